@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+COMPONENTS := protocol frontend router worker deploy bench
+
+.PHONY: serve test test-slow lint types
+
+serve: $(INSTALLED)
+	@exec $(BIN)/tokenyard serve $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy has to see the components under their import name, so it is shown the checkout through a link.
+types: $(INSTALLED)
+	@mkdir -p .venv/typed && ln -sfn "$(CURDIR)" .venv/typed/tokenyard
+	MYPYPATH=.venv/typed $(BIN)/mypy --strict $(COMPONENTS:%=-p tokenyard.%)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,1 @@
+"""The HTTP side: API dialects, prompts and text. It keeps nothing between requests."""

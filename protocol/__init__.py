@@ -1,0 +1,1 @@
+"""What the components share: wire messages, block hashes, sockets and the description of a model."""

@@ -1,0 +1,29 @@
+"""Names for blocks of KV. A block's hash covers every token up to its end, so equal hashes mean equal prefixes."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import TypeAlias
+
+BlockHash: TypeAlias = bytes
+
+HASH_BYTES = 16
+
+
+def root_hash(model_identity: str, cache_salt: str) -> BlockHash:
+    """The parent of a sequence's first block. Sequences with different roots share nothing."""
+    return _digest(_digest(model_identity.encode()) + _digest(cache_salt.encode()))
+
+
+def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
+    """The hashes of the whole blocks in `tokens`, which follow the block `parent`."""
+    hashes = []
+    for start in range(0, len(tokens) - block_size + 1, block_size):
+        parent = _digest(parent + struct.pack(f"<{block_size}I", *tokens[start : start + block_size]))
+        hashes.append(parent)
+    return hashes
+
+
+def _digest(data: bytes) -> BlockHash:
+    # With a weak hash, one user could craft a prompt that plants KV in another's prefix.
+    return hashlib.blake2b(data, digest_size=HASH_BYTES).digest()

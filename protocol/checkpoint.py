@@ -1,0 +1,29 @@
+"""Reads the small text files in a model's folder, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from .errors import SetupError
+
+Contents = TypeVar("Contents")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, less the byte-order mark and the line ends that Windows editors add."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(path: Path, contents: type[Contents]) -> Contents:
+    try:
+        # Python's parser, because transformers writes NaN and Infinity into these files.
+        return msgspec.convert(json.loads(read_text(path)), contents)
+    except (json.JSONDecodeError, msgspec.ValidationError) as error:
+        raise SetupError(f"{path} is malformed: {error}.") from error

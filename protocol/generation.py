@@ -1,0 +1,122 @@
+"""The messages between a frontend and a worker. They speak of token ids, never of text."""
+
+from enum import Enum
+from typing import TypeAlias
+
+from msgspec import Struct
+
+AttemptId: TypeAlias = int
+"""One try at one choice on one worker. Frontends draw it at random, so it is unique in the fleet."""
+
+MAX_TOP_LOGPROBS = 20
+
+
+class FinishReason(Enum):
+    END_OF_SEQUENCE = "end_of_sequence"
+    STOP = "stop"  # a stop string or a stop token
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    CONTENT_FILTER = "content_filter"
+    ERROR = "error"
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How each token is chosen. The draw for a token comes from (seed, choice, position) and nothing else."""
+
+    seed: int = 0
+    choice: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # this and the next count generated tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    logit_bias: dict[int, float] = {}
+
+
+class Stopping(Struct, frozen=True, omit_defaults=True):
+    """When a choice ends. The token that ends it is sent like any other; none can be drawn before `min_tokens`."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    eos_tokens: frozenset[int] = frozenset()
+    stop_tokens: frozenset[int] = frozenset()
+
+
+class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Produce one choice. Its whole state follows from this message, so any worker can take it up at any point."""
+
+    attempt: AttemptId
+    prompt: list[int]
+    sampling: Sampling
+    stopping: Stopping
+    generated: list[int] = []  # by earlier attempts; they count towards `stopping`
+    cache_salt: str = ""
+    logprobs: int | None = None  # how many alternatives to report with each generated token
+    prompt_logprobs: int | None = None  # the same for the prompt; reported only if nothing is generated yet
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Drop an attempt. There is no reply, and deltas that were under way may still arrive."""
+
+    attempt: AttemptId
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """Every attempt that this frontend still wants from this worker. The worker drops the rest."""
+
+    attempts: list[AttemptId]
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    attempt: AttemptId
+
+
+class Refused(Struct, frozen=True, tag=True):
+    """The worker cannot run this `Generate`, and has not begun to."""
+
+    attempt: AttemptId
+    reason: str
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities at one position, before penalties, biases and temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class PromptReport(Struct, frozen=True):
+    cached_tokens: int
+    logprobs: list[TokenLogprobs] | None = None  # for each prompt token but the first
+
+
+class Delta(Struct, frozen=True, array_like=True):
+    """What one step added to one attempt. `tokens` is empty only when `max_tokens` leaves room for none."""
+
+    attempt: AttemptId
+    position: int  # how many generated tokens come before these
+    tokens: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    finish: FinishReason | None = None
+    prompt: PromptReport | None = None  # set at position 0
+
+
+class Deltas(Struct, frozen=True, tag=True):
+    """All that one step produced for one frontend."""
+
+    deltas: list[Delta]
+
+
+class Pong(Struct, frozen=True, tag=True):
+    """For each attempt in the `Ping`, the position after its last delta, or None if the worker does not hold it.
+
+    A connection keeps its order, so a frontend that is at any other position has lost a message.
+    """
+
+    positions: dict[AttemptId, int | None]
+
+
+ToWorker: TypeAlias = Generate | Cancel | Ping
+FromWorker: TypeAlias = Accepted | Refused | Deltas | Pong

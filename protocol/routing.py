@@ -1,0 +1,127 @@
+"""The messages to and from the router. All that it knows is soft: workers and frontends keep repeating it."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from .blocks import BlockHash
+from .generation import AttemptId
+
+WorkerId: TypeAlias = str
+Role: TypeAlias = Literal["both", "prefill", "decode"]
+State: TypeAlias = Literal["starting", "ready", "draining"]
+
+HEARTBEAT_S = 1.0
+"""The longest that a live process goes without a `Load`, a `Subscribe` or a `Ping`."""
+
+SILENCE_S = 5.0
+"""A process that says nothing for this long is taken for dead."""
+
+
+class ModelCard(Struct, frozen=True):
+    """What a frontend must know of a loaded model, beyond its tokenizer."""
+
+    identity: str  # covers everything that changes the KV, and starts the chain of block hashes
+    block_size: int
+    vocab_size: int  # rows in the embedding, which may be more or fewer than the tokenizer's tokens
+    max_model_len: int  # prompt and output together
+
+
+class WorkerInfo(Struct, frozen=True):
+    """What changes only with a new `Hello`."""
+
+    id: WorkerId
+    model: str  # the name that clients ask for
+    address: str  # where frontends connect
+    host: str
+    pid: int
+    role: Role = "both"
+    state: State = "starting"
+    card: ModelCard | None = None  # None while starting
+
+
+class Occupancy(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    queued_tokens: int = 0  # prompt tokens that are neither computed nor cached, over all its sequences
+    blocks_total: int = 0
+    blocks_in_use: int = 0  # held by sequences; a block that is merely cached is not in use
+    blocks_fetched: int = 0
+
+
+# From workers.
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """A worker and a snapshot of its cache. Sent at the start, when its state changes, and in reply to `Resync`."""
+
+    worker: WorkerInfo
+    occupancy: Occupancy
+    blocks: list[BlockHash]
+    event_number: int  # of the last `CacheEvents` that `blocks` includes
+
+
+class CacheEvents(Struct, frozen=True, tag=True):
+    """The net change to a worker's cache: no hash is in both lists."""
+
+    worker: WorkerId
+    number: int  # one more than the last
+    stored: list[BlockHash]
+    removed: list[BlockHash]
+
+
+class Load(Struct, frozen=True, tag=True):
+    """Sent when requests come, go or finish their prompts, and as a heartbeat."""
+
+    worker: WorkerId
+    occupancy: Occupancy
+    event_number: int  # of the last `CacheEvents` sent
+    arrived: list[AttemptId]  # received since the last `Load`, so `occupancy` accounts for them from now on
+    prefilling: list[AttemptId]  # held, with prompt blocks that no `CacheEvents` has announced yet
+
+
+# To workers.
+
+
+class Resync(Struct, frozen=True, tag=True):
+    """The router does not know this worker, or has missed some of its events."""
+
+
+# From frontends.
+
+
+class Subscribe(Struct, frozen=True, tag=True):
+    """Asks for the `Fleet` now, and whenever its membership changes in the next `SILENCE_S`."""
+
+
+class Route(Struct, frozen=True, tag=True):
+    """Asks for one worker for some choices of one prompt."""
+
+    attempt: AttemptId  # of the first choice; it names the `Placement` and the booking
+    model: str
+    tokens: int  # the prompt and whatever is generated so far
+    blocks: list[BlockHash]  # of those tokens
+    choices: int = 1
+    avoid: list[WorkerId] = []  # workers that this frontend has found dead
+
+
+# To frontends.
+
+
+class Placement(Struct, frozen=True, tag=True):
+    attempt: AttemptId
+    worker: WorkerId | None  # None if no worker is ready
+
+
+class Member(Struct, frozen=True):
+    worker: WorkerInfo
+    occupancy: Occupancy
+
+
+class Fleet(Struct, frozen=True, tag=True):
+    router_pid: int
+    members: list[Member]
+
+
+ToRouter: TypeAlias = Hello | CacheEvents | Load | Subscribe | Route
+RouterToFrontend: TypeAlias = Placement | Fleet
