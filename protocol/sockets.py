@@ -9,7 +9,7 @@ import logging
 import socket
 import uuid
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import msgspec
 import zmq
@@ -116,7 +116,7 @@ class _Channel:
 
     def _read(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if self.socket.closed or not self.socket.EVENTS & _READABLE:
+            if self.socket.closed or not cast(int, self.socket.get(zmq.EVENTS)) & _READABLE:
                 return
             frames = self.socket.recv_multipart(zmq.DONTWAIT)
             try:
