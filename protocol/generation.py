@@ -10,6 +10,9 @@ AttemptId: TypeAlias = int
 
 MAX_TOP_LOGPROBS = 20
 
+STUCK_S = 30.0
+"""No step that has taken less than this counts as stuck."""
+
 
 class FinishReason(Enum):
     END_OF_SEQUENCE = "end_of_sequence"
@@ -55,6 +58,8 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: str = ""
     logprobs: int | None = None  # how many alternatives to report with each generated token
     prompt_logprobs: int | None = None  # the same for the prompt; reported only if nothing is generated yet
+    fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
+    admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -69,6 +74,10 @@ class Ping(Struct, frozen=True, tag=True):
     attempts: list[AttemptId]
 
 
+class Drain(Struct, frozen=True, tag=True):
+    """Ask for no more work, and exit once no attempt is left. Frontends move their attempts if they can."""
+
+
 class Accepted(Struct, frozen=True, tag=True):
     attempt: AttemptId
 
@@ -78,6 +87,7 @@ class Refused(Struct, frozen=True, tag=True):
 
     attempt: AttemptId
     reason: str
+    retry_after_s: float | None = None  # set if the queue is full; otherwise no retry would help
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -116,7 +126,13 @@ class Pong(Struct, frozen=True, tag=True):
     """
 
     positions: dict[AttemptId, int | None]
+    step_s: float = 0.0  # how long the engine has been in its current step
+    expected_step_s: float = 0.0
+
+    @property
+    def stuck(self) -> bool:
+        return self.step_s > max(STUCK_S, 10 * self.expected_step_s)
 
 
-ToWorker: TypeAlias = Generate | Cancel | Ping
+ToWorker: TypeAlias = Generate | Cancel | Ping | Drain
 FromWorker: TypeAlias = Accepted | Refused | Deltas | Pong

@@ -38,6 +38,8 @@ class WorkerInfo(Struct, frozen=True):
     role: Role = "both"
     state: State = "starting"
     card: ModelCard | None = None  # None while starting
+    blocks_address: str | None = None  # where other workers fetch its KV
+    simulated: bool = False  # its tokens and timings are made up
 
 
 class Occupancy(Struct, frozen=True):
@@ -103,6 +105,8 @@ class Route(Struct, frozen=True, tag=True):
     blocks: list[BlockHash]  # of those tokens
     choices: int = 1
     avoid: list[WorkerId] = []  # workers that this frontend has found dead
+    source: WorkerId | None = None  # the live worker that has computed all this so far, and is handing it on
+    resuming: bool = False  # some tokens are generated, so there is no first token left for a prefill worker to make
 
 
 # To frontends.
@@ -111,6 +115,8 @@ class Route(Struct, frozen=True, tag=True):
 class Placement(Struct, frozen=True, tag=True):
     attempt: AttemptId
     worker: WorkerId | None  # None if no worker is ready
+    fetch_from: WorkerId | None = None
+    prefill_only: bool = False  # ask it for one token, then route the rest with it as the `source`
 
 
 class Member(Struct, frozen=True):
