@@ -1,0 +1,135 @@
+"""Talks HTTP to one OpenAI-compatible server."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp.http import HttpProcessingError
+
+from ..protocol.errors import SetupError
+from .figures import Timeline
+from .stream import RequestError, Stream, error_message, quote
+from .workloads import Request
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    model: str | None
+    api_key: str | None
+    temperature: float
+    top_p: float
+    timeout_s: float  # for each event, so a slow answer may take as long as it likes
+
+
+class _ModelList(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
+def root_url(url: str) -> str:
+    """The server's address, with a scheme and without /v1."""
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, settings: ClientSettings) -> AsyncIterator["Client"]:
+    async with aiohttp.ClientSession(
+        # A server may close an idle connection just as it is reused, which would read as a failed request.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else None,
+        timeout=aiohttp.ClientTimeout(total=None),
+    ) as http:
+        client = Client(http, root_url(url), settings)
+        await client.find_model()
+        yield client
+
+
+class Client:
+    def __init__(self, http: aiohttp.ClientSession, url: str, settings: ClientSettings) -> None:
+        self.url = url
+        self.model = settings.model
+        self.simulated = False
+        self._http = http
+        self._settings = settings
+
+    async def find_model(self) -> None:
+        """Settles on the model to ask for. With a name given, the server need not have a list."""
+        try:
+            models = await self._list_models()
+        except RequestError as error:
+            if self.model is None:
+                raise SetupError(f"Cannot list the models at {self.url}/v1/models: {error}") from error
+            return
+        entry = next((entry for entry in models if self.model in (None, entry.get("id"))), {})
+        self.model = self.model or entry.get("id")
+        if not isinstance(self.model, str):
+            raise SetupError(f"{self.url}/v1/models lists no model. Name one with --model.")
+        self.simulated = any(isinstance(value, str) and "simulated" in value for value in entry.values())
+
+    async def complete(self, request: Request) -> Timeline:
+        """Streams one answer to its end, or raises `RequestError`."""
+        body = aiohttp.BytesPayload(self._encode(request), content_type="application/json")
+        stream = Stream(request.output_tokens, sent_s=time.perf_counter())
+        with self._failures_explained():
+            async with (
+                asyncio.timeout(self._settings.timeout_s) as stall,
+                self._http.post(f"{self.url}/v1/completions", data=body) as response,
+            ):
+                await _check_status(response)
+                async for line in response.content:
+                    if not line.startswith(b"data:"):  # so pings don't hide a stall
+                        continue
+                    now_s, data = time.perf_counter(), line.removeprefix(b"data:").strip()
+                    if data == b"[DONE]":
+                        self.simulated |= "simulated" in stream.fingerprint
+                        return stream.end(now_s)
+                    stream.add(data, now_s)
+                    stall.reschedule(asyncio.get_running_loop().time() + self._settings.timeout_s)
+        raise RequestError("the stream ended without [DONE]")
+
+    async def _list_models(self) -> list[dict[str, Any]]:
+        with self._failures_explained():
+            async with asyncio.timeout(self._settings.timeout_s), self._http.get(f"{self.url}/v1/models") as response:
+                await _check_status(response)
+                body = await response.read()
+        try:
+            return msgspec.json.decode(body, type=_ModelList).data
+        except ValueError as error:
+            raise RequestError(f"not a list of models: {quote(body)}") from error
+
+    def _encode(self, request: Request) -> bytes:
+        return msgspec.json.encode(
+            {
+                "model": self.model,
+                "prompt": request.prompt,
+                "max_tokens": request.output_tokens,
+                "ignore_eos": True,
+                "temperature": self._settings.temperature,
+                "top_p": self._settings.top_p,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+        )
+
+    @contextlib.contextmanager
+    def _failures_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError as error:
+            raise RequestError(f"no progress for {self._settings.timeout_s:g} s (--timeout)") from error
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
+            raise RequestError("not an HTTP URL, such as http://127.0.0.1:8000") from error
+        except aiohttp.ClientConnectorError as error:
+            raise RequestError(f"cannot connect ({quote(str(error.os_error))}). Is the server running?") from error
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            raise RequestError(f"the connection broke: {quote(str(error))}") from error
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        advice = " (check --api-key)" if response.status == 401 else ""
+        raise RequestError(f"HTTP {response.status}: {error_message(await response.read())}{advice}")

@@ -1,0 +1,88 @@
+"""Takes servers through the same workloads in turn, and gathers the results."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from ..protocol.errors import SetupError
+from .client import Client, ClientSettings, connect, root_url
+from .figures import Figures, medians, ratios
+from .load import measure, warm_up
+from .stream import RequestError
+
+
+class Run(msgspec.Struct, frozen=True):
+    """One workload on one server, once. It has either figures or the cause of its failure."""
+
+    workload: str
+    url: str
+    seed: int
+    figures: Figures | None = None
+    failure: str | None = None
+
+
+class Server(msgspec.Struct, frozen=True):
+    url: str
+    model: str | None
+    simulated: bool
+
+
+class Result(msgspec.Struct, frozen=True):
+    """One workload on one server, over the runs that succeeded."""
+
+    workload: str
+    url: str
+    median: Figures
+    ratio: Figures | None  # to the last server, which has none
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    servers: list[Server]
+    results: list[Result]
+    runs: list[Run]
+
+    @property
+    def failed_runs(self) -> list[Run]:
+        return [run for run in self.runs if run.failure is not None]
+
+
+async def compare(
+    urls: Sequence[str],
+    workloads: Sequence[str],
+    seeds: Sequence[int],
+    settings: ClientSettings,
+    on_run: Callable[[Run], None],
+) -> Comparison:
+    if len({root_url(url) for url in urls}) < len(urls):
+        raise SetupError("A server is named twice, so its cache would answer its second turn. Use --runs to repeat.")
+    runs = []
+    async with contextlib.AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(connect(url, settings)) for url in urls]
+        for client in clients:
+            await warm_up(client)
+        for seed in seeds:
+            for workload in workloads:
+                for client in clients:  # innermost, so that a machine's drift reaches all servers alike
+                    runs.append(await _run(client, workload, seed))
+                    on_run(runs[-1])
+    servers = [Server(client.url, client.model, client.simulated) for client in clients]
+    results = [result for workload in workloads for result in _results(workload, servers, runs)]
+    return Comparison(servers, results, runs)
+
+
+async def _run(client: Client, workload: str, seed: int) -> Run:
+    try:
+        return Run(workload, client.url, seed, figures=await measure(client, workload, seed))
+    except RequestError as error:
+        return Run(workload, client.url, seed, failure=str(error))
+
+
+def _results(workload: str, servers: Sequence[Server], runs: Sequence[Run]) -> list[Result]:
+    def median_at(url: str) -> Figures:
+        return medians([run.figures for run in runs if run.figures and (run.workload, run.url) == (workload, url)])
+
+    *others, last = (server.url for server in servers)
+    baseline = median_at(last)
+    compared = [Result(workload, url, median_at(url), ratios(median_at(url), baseline)) for url in others]
+    return [*compared, Result(workload, last, baseline, ratio=None)]

@@ -1,0 +1,47 @@
+"""Runs one workload once against one server."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import Iterator
+
+from ..protocol.errors import SetupError
+from .client import Client
+from .figures import Figures, Timeline, summarize
+from .stream import RequestError
+from .workloads import TOKEN_IDS, Request, request_queues
+
+
+async def warm_up(client: Client) -> None:
+    """Pays for what a server does only once, with a prompt that no workload will repeat."""
+    try:
+        await client.complete(Request(random.choices(TOKEN_IDS, k=32), output_tokens=8))
+    except RequestError as error:
+        raise SetupError(f"The warm-up request to {client.url} failed: {error}") from error
+
+
+async def measure(client: Client, workload: str, seed: int) -> Figures:
+    """Raises the first `RequestError` and drops the other requests, since part of a workload compares with nothing."""
+    measured: list[asyncio.Task[list[Timeline]]] = []
+    background: list[asyncio.Task[list[Timeline]]] = []
+
+    async def send_in_turn(requests: Iterator[Request]) -> list[Timeline]:
+        return [await client.complete(request) for request in requests]
+
+    def still_measuring(_: Request) -> bool:
+        return not all(task.done() for task in measured)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for group, queue in request_queues(workload, seed):
+                for _ in range(group.clients):
+                    if group.is_background:
+                        background.append(tasks.create_task(send_in_turn(itertools.takewhile(still_measuring, queue))))
+                    else:
+                        measured.append(tasks.create_task(send_in_turn(queue)))
+    except* RequestError as failures:
+        raise failures.exceptions[0] from None
+    return summarize(
+        [timeline for task in measured for timeline in task.result()],
+        background_requests=sum(len(task.result()) for task in background) if background else None,
+    )

@@ -1,0 +1,82 @@
+"""Writes a comparison for people or for programs."""
+
+import sys
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .comparison import Comparison, Result, Run, Server
+from .stream import quote
+from .workloads import WORKLOADS, describe
+
+# A field of `Figures`, with its label and its decimal places.
+_ROWS = {
+    "output_tokens_per_s": ("Output tokens/s", 1),
+    "first_token_p50_ms": ("First token p50, ms", 1),
+    "first_token_p99_ms": ("First token p99, ms", 1),
+    "gap_p50_ms": ("Gap p50, ms", 1),
+    "gap_p99_ms": ("Gap p99, ms", 1),
+    "cached_tokens": ("Cached tokens", 0),
+    "background_requests": ("Background requests", 0),
+}
+
+
+def print_progress(run: Run) -> None:
+    print(_describe_run(run), file=sys.stderr, flush=True)
+
+
+def print_json(comparison: Comparison) -> None:
+    print(msgspec.json.format(msgspec.json.encode(comparison)).decode())
+
+
+def print_tables(comparison: Comparison) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)  # some of the text is a server's
+    for server in comparison.servers:
+        console.print(_describe_server(server), soft_wrap=True)
+    if (run_count := len({run.seed for run in comparison.runs})) > 1:
+        console.print(f"Medians of {run_count} runs.")
+    if len(comparison.servers) > 1:
+        console.print(f"Ratios are to {comparison.servers[-1].url}.")
+    for workload in dict.fromkeys(result.workload for result in comparison.results):
+        console.print(f"\n{describe(workload)}", style="bold", soft_wrap=True)
+        console.print(_table(workload, [result for result in comparison.results if result.workload == workload]))
+    if comparison.failed_runs:
+        console.print("\nThese runs failed, and are left out above:", style="bold red")
+        for run in comparison.failed_runs:
+            console.print(_describe_run(run), soft_wrap=True)
+
+
+def _describe_server(server: Server) -> str:
+    caveat = " (simulated: these figures are not a real model's)" if server.simulated else ""
+    return f"{server.url} serves {quote(str(server.model))}{caveat}"
+
+
+def _describe_run(run: Run) -> str:
+    heading = f"seed {run.seed}, {run.workload}, {run.url}"
+    if run.figures is None:
+        return f"{heading}: failed: {run.failure}"
+    speed, cached = _number(run.figures.output_tokens_per_s, 1), _number(run.figures.cached_tokens, 0)
+    return f"{heading}: {speed} output tokens/s, cached tokens {cached}"
+
+
+def _table(workload: str, results: list[Result]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    for result in results:
+        table.add_column(result.url, justify="right", overflow="fold")
+    has_background = any(group.is_background for group in WORKLOADS[workload])
+    for field, (label, decimals) in _ROWS.items():
+        if field != "background_requests" or has_background:
+            table.add_row(label, *(_cell(result, field, decimals) for result in results))
+    return table
+
+
+def _cell(result: Result, field: str, decimals: int) -> str:
+    value = _number(getattr(result.median, field), decimals)
+    ratio = getattr(result.ratio, field) if result.ratio else None
+    return value if ratio is None else f"{value} ({ratio:.2f}x)"
+
+
+def _number(value: float | None, decimals: int) -> str:
+    return "n/a" if value is None else f"{value:,.{decimals}f}"

@@ -1,0 +1,69 @@
+"""The named workloads, and the requests that a seed makes of them."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# Vocabularies keep their special tokens at either end. These ids are ordinary in all the common ones.
+TOKEN_IDS = range(1_000, 10_000)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """Clients that share a queue of requests. Each sends the next one as soon as its last has ended."""
+
+    clients: int
+    requests: int | None  # None makes it background load, which goes on until the other groups are done
+    prompt_tokens: int  # after the shared prefix, if there is one
+    output_tokens: int
+    prefixes: int = 1
+    prefix_tokens: int = 0
+
+    @property
+    def is_background(self) -> bool:
+        return self.requests is None
+
+    def draw_requests(self, rng: random.Random) -> Iterator[Request]:
+        prefixes = [rng.choices(TOKEN_IDS, k=self.prefix_tokens) for _ in range(self.prefixes)]
+        for _ in itertools.islice(itertools.count(), self.requests):
+            yield Request(rng.choice(prefixes) + rng.choices(TOKEN_IDS, k=self.prompt_tokens), self.output_tokens)
+
+    def __str__(self) -> str:
+        clients = "1 client" if self.clients == 1 else f"{self.clients} clients"
+        requests = "in the background" if self.is_background else f"{self.requests} requests"
+        prefix = f"one of {self.prefixes} shared {self.prefix_tokens:,}-token prefixes + " if self.prefix_tokens else ""
+        return f"{clients}, {requests}, {prefix}{self.prompt_tokens:,} in, {self.output_tokens:,} out"
+
+
+WORKLOADS = {
+    "single": [Group(clients=1, requests=8, prompt_tokens=128, output_tokens=128)],
+    "batch": [Group(clients=32, requests=64, prompt_tokens=128, output_tokens=128)],
+    "prefix": [Group(clients=8, requests=48, prefixes=4, prefix_tokens=1024, prompt_tokens=64, output_tokens=32)],
+    "mixed": [
+        Group(clients=4, requests=8, prompt_tokens=64, output_tokens=256),
+        Group(clients=1, requests=None, prompt_tokens=1024, output_tokens=1),
+    ],
+}
+DEFAULT_WORKLOADS = ("single", "batch", "prefix")
+
+
+def describe(workload: str) -> str:
+    return f"{workload}: {'; '.join(map(str, WORKLOADS[workload]))}"
+
+
+def request_queues(workload: str, seed: int) -> list[tuple[Group, Iterator[Request]]]:
+    """Each group with its requests.
+
+    Every group has a generator of its own, so its prompts repeat no other's and don't depend on a server's timing.
+    """
+    return [
+        (group, group.draw_requests(random.Random(f"{seed}/{workload}/{index}")))
+        for index, group in enumerate(WORKLOADS[workload])
+    ]
