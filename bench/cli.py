@@ -14,7 +14,7 @@ _WORKLOAD_HELP = "\n\n".join(
 
 
 def bench(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Several are compared with the last.")],
+    urls: Annotated[list[str], typer.Argument(metavar="URL", help="Several are compared with the last.")],
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_WORKLOAD_HELP)] = None,
     runs: Annotated[int, typer.Option(min=1, help="Repeat everything this often, and report medians.")] = 1,
     seed: Annotated[int | None, typer.Option(help="The first run's seed; later runs count up. Default: fresh.")] = None,
