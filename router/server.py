@@ -1,0 +1,74 @@
+"""The router's socket and clock."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+
+from ..protocol.routing import SILENCE_S, CacheEvents, Fleet, Hello, Load, Route, Subscribe, ToRouter
+from ..protocol.sockets import Listener, Peer
+from .core import Router
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.25
+
+
+class RouterServer:
+    """Serves a `Router` on the running loop.
+
+    Its clock counts ticks, so it stands still while the process does. A router that wakes from a pause therefore does
+    not mistake its own deafness for the silence of every worker.
+    """
+
+    def __init__(self, listening: socket.socket) -> None:
+        self._router = Router()
+        self._now_s = 0.0
+        self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
+        self._published_version = self._router.fleet_version
+        self._listener: Listener[ToRouter] = Listener(listening, ToRouter, self._receive)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
+        self.address = self._listener.address
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._listener.close()
+
+    def _receive(self, peer: Peer, message: ToRouter) -> None:
+        match message:
+            case Route():
+                self._listener.send(peer, self._router.place(message, self._now_s))
+            case CacheEvents() | Load():
+                if (resync := self._router.update(message, self._now_s)) is not None:
+                    self._listener.send(peer, resync)
+            case Hello():
+                self._router.greet(message, self._now_s)
+                self._publish_changes()
+            case Subscribe():
+                self._subscribers[peer] = self._now_s + SILENCE_S
+                self._listener.send(peer, self._fleet())
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
+        self._now_s += TICK_S
+        self._subscribers = {peer: ends_s for peer, ends_s in self._subscribers.items() if self._now_s < ends_s}
+        for worker in self._router.expire(self._now_s):
+            log.warning("Worker %s has been silent for %g s, and gets no more requests", worker, SILENCE_S)
+        self._publish_changes()
+
+    def _publish_changes(self) -> None:
+        if self._published_version != self._router.fleet_version:
+            self._published_version = self._router.fleet_version
+            fleet = self._fleet()
+            for peer in self._subscribers:
+                self._listener.send(peer, fleet)
+
+    def _fleet(self) -> Fleet:
+        return Fleet(os.getpid(), self._router.members())
+
+
+async def serve(listening: socket.socket) -> None:
+    """Runs a router until cancelled."""
+    with contextlib.closing(RouterServer(listening)):
+        await asyncio.Event().wait()

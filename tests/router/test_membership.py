@@ -1,0 +1,86 @@
+import pytest
+
+from tests.router.messages import blocks_of, hello, load, route
+from tokenyard.protocol.routing import HEARTBEAT_S, SILENCE_S, CacheEvents, Resync
+from tokenyard.router.core import Router
+
+PROMPT = range(64)
+BLOCKS = blocks_of(PROMPT)
+
+
+class WatchedRouter(Router):
+    """Knows worker "a", which has the whole prompt cached as of its event 3."""
+
+    def __init__(self):
+        super().__init__(policy=self._watch)
+        self.greet(hello("a", PROMPT, event_number=3), now_s=0)
+
+    def cached_tokens(self):
+        """How much of the prompt the worker is credited with."""
+        self.place(route(1, PROMPT), now_s=0)
+        return len(PROMPT) - self._seen.uncached_tokens - self._seen.shared_tokens
+
+    def _watch(self, candidates):
+        (self._seen,) = candidates
+        return self._seen
+
+
+@pytest.fixture
+def router():
+    return WatchedRouter()
+
+
+def test_events_in_order_keep_the_index_up_to_date(router):
+    assert router.update(CacheEvents("a", 4, stored=[], removed=BLOCKS[1:]), now_s=0) is None
+    assert router.update(CacheEvents("a", 5, stored=BLOCKS[1:2], removed=[]), now_s=0) is None
+    assert router.update(load("a", event_number=5), now_s=0) is None
+    assert router.cached_tokens() == 32
+
+
+def test_a_hello_replaces_all_that_was_known_of_a_cache(router):
+    router.greet(hello("a", PROMPT[:16]), now_s=0)
+    assert router.cached_tokens() == 16
+
+
+@pytest.mark.parametrize(
+    "message",
+    [CacheEvents("a", 5, [], []), load("a", event_number=4), load("a"), CacheEvents("new", 1, BLOCKS, []), load("new")],
+    ids=["skipped event", "lost last event", "restarted count", "stranger's events", "stranger's load"],
+)
+def test_a_message_out_of_step_gets_a_resync_once_a_heartbeat(router, message):
+    replies = [router.update(message, now_s) for now_s in (0, 0, HEARTBEAT_S / 2, HEARTBEAT_S, HEARTBEAT_S)]
+    assert replies == [Resync(), None, None, Resync(), None]
+    assert [member.worker.id for member in router.members()] == ["a"]
+
+
+def test_a_snapshot_closes_a_gap(router):
+    router.update(CacheEvents("a", 9, [], []), now_s=0)
+    router.greet(hello("a", PROMPT, event_number=9), now_s=0)
+    assert router.update(CacheEvents("a", 10, stored=[], removed=BLOCKS[3:]), now_s=2 * HEARTBEAT_S) is None
+    assert router.cached_tokens() == 48
+
+
+def test_a_worker_out_of_step_still_lives_and_reports_its_load(router):
+    router.update(load("a", event_number=9, running=7), now_s=SILENCE_S - 1)
+    assert router.expire(SILENCE_S) == []
+    assert router.members()[0].occupancy.running == 7
+
+
+def test_a_silent_worker_is_forgotten_until_it_says_hello_again(router):
+    assert router.expire(SILENCE_S - 0.1) == []
+    assert router.expire(SILENCE_S) == ["a"]
+    assert router.members() == []
+    assert router.place(route(2, PROMPT), SILENCE_S).worker is None
+    assert router.update(load("a", event_number=3), SILENCE_S) == Resync()
+    router.greet(hello("a"), SILENCE_S)
+    assert router.cached_tokens() == 0
+
+
+def test_the_fleet_has_a_new_version_only_when_membership_or_state_changes(router):
+    version = router.fleet_version
+    router.greet(hello("a", running=1), now_s=0)
+    router.update(load("a", running=2), now_s=0)
+    router.expire(now_s=1)
+    assert router.fleet_version == version
+    router.greet(hello("a", state="draining"), now_s=1)
+    assert router.fleet_version > version
