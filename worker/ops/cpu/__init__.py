@@ -1,0 +1,60 @@
+"""The operations on a CPU: Numba kernels with fp32 activations, which give a row the same bits in any batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from .. import AttentionShape
+from . import pointwise
+from .attention import CpuAttention
+from .draw import draw
+from .linear import PackedMatrix
+
+
+class CpuOps:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    lookahead = 0
+    graph_sizes: tuple[int, ...] = ()
+
+    def __init__(self, threads: int | None = None) -> None:
+        """The number of threads holds for kernels that are called from this thread."""
+        numba.set_num_threads(min(threads or numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
+        return PackedMatrix(weight, bias)
+
+    def paged_attention(self, shape: AttentionShape, blocks: int) -> CpuAttention:
+        return CpuAttention(shape, blocks)
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        pointwise.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
+        return out
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        pointwise.norm_heads(qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps)
+
+    def gate(self, x: Tensor) -> Tensor:
+        out = torch.empty(x.shape[0], x.shape[1] // 2)
+        pointwise.gate(x.numpy(), out.numpy())
+        return out
+
+    def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
+        tokens = torch.empty(logits.shape[0], dtype=torch.int32)
+        draw(logits.numpy(), settings.numpy(), tokens.numpy())
+        return tokens
+
+    def upload(self, array: npt.NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return lambda: tensor
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return function
