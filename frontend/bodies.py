@@ -1,0 +1,81 @@
+"""Reads JSON bodies into structs, with errors that name the field."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+
+from .errors import BodyTooLarge, ClientLeft, InvalidRequest, Unsupported
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+MAX_BODY_BYTES = 16 * 2**20
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LOCATION = re.compile(r" - at (?:`key` in )?`\$\.(.+?)(?:\[\.\.\.\])?`$")  # how msgspec ends its messages
+_MISSING = re.compile(r"missing required field `(.+?)`")
+
+
+async def read_body(http: HttpRequest) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in http.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise BodyTooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+    except ClientDisconnect as error:
+        raise ClientLeft("The client left before it had sent the body.") from error
+    return bytes(body)
+
+
+def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequence[object]]) -> Body:
+    """A null is an absent field, and an unknown one is ignored.
+
+    `unsupported` has the known fields that cannot be honoured, each with the values that ask for nothing.
+    """
+    try:
+        fields = msgspec.json.decode(raw, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise _explain(raw, error) from error
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name, value in fields.items():
+        if name in unsupported and value not in unsupported[name]:
+            instead = "".join(f", or send {json.dumps(harmless)}" for harmless in unsupported[name][:1])
+            raise Unsupported(f"This server does not support `{name}`. Leave it out{instead}.", name)
+    try:
+        return msgspec.convert(fields, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        path = [found[1] for pattern in (_LOCATION, _MISSING) if (found := pattern.search(str(error)))]
+        field = ".".join(path)
+        raise InvalidRequest(f"`{field}` is not valid. {_LOCATION.sub('', str(error))}.", field) from error
+
+
+def _explain(raw: bytes, error: Exception) -> InvalidRequest:
+    """Python's parser accepts what other programs wrongly write as JSON, so it can say which field holds that."""
+    try:
+        lenient = json.loads(raw)
+        for field, flaw in _flaws(lenient if isinstance(lenient, dict) else {}, ""):
+            return InvalidRequest(f"`{field}` holds {flaw}.", field)
+    except (ValueError, RecursionError):
+        pass
+    return InvalidRequest(f"The body must be a JSON object in UTF-8: {error}.")
+
+
+def _flaws(value: object, path: str) -> Iterator[tuple[str, str]]:
+    match value:
+        case float() if not math.isfinite(value):
+            yield path, f"{value}, which is not a finite number"
+        case str() if surrogate := _SURROGATE.search(value):
+            yield path, f"the lone surrogate U+{ord(surrogate[0]):X}, which is not a character"
+        case list():
+            for index, item in enumerate(value):
+                yield from _flaws(item, f"{path}[{index}]")
+        case dict():
+            for key, item in value.items():
+                yield from _flaws(key, path)
+                yield from _flaws(item, f"{path}.{key}" if path else key)

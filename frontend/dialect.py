@@ -1,0 +1,37 @@
+"""What an API must provide to be served: a translation to the one request, and from the one stream of events."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from .aggregator import Answer
+from .errors import RequestError
+from .events import Event
+from .model import Model
+from .request import Request
+
+
+class Reply(Protocol):
+    """Writes the answer to one request."""
+
+    def whole(self, answer: Answer) -> Struct: ...
+
+    def stream(self, events: Sequence[Event]) -> bytes:
+        """Server-sent events. The `Usage` ends the stream."""
+
+    def stream_failure(self, error: RequestError) -> bytes: ...
+
+
+class Call(Protocol):
+    """The body of a request for generation."""
+
+    @property
+    def model(self) -> str | None: ...
+
+    @property
+    def stream(self) -> bool: ...
+
+    def request(self, model: Model) -> Request: ...
+
+    def reply(self, model: Model, simulated: bool) -> Reply: ...

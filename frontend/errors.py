@@ -1,0 +1,73 @@
+"""The ways in which a request fails. Each dialect writes them in its own shape."""
+
+from http import HTTPStatus
+
+
+class RequestError(Exception):
+    status: int = HTTPStatus.INTERNAL_SERVER_ERROR
+    code: str | None = None
+    retry_after_s: float | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the field that is at fault
+
+
+class InvalidRequest(RequestError):
+    status = HTTPStatus.BAD_REQUEST
+
+
+class Unsupported(InvalidRequest):
+    code = "unsupported_parameter"
+
+
+class ContextOverflow(InvalidRequest):
+    code = "context_length_exceeded"
+
+    def __init__(self, max_model_len: int, length: str, param: str) -> None:
+        # Clients recognise an overflow by these opening words.
+        super().__init__(
+            f"This model's maximum context length is {max_model_len} tokens, for the prompt and the answer together, "
+            f"but the prompt has {length}. Shorten `{param}`.",
+            param,
+        )
+
+
+class Forbidden(RequestError):
+    status = HTTPStatus.FORBIDDEN
+
+
+class UnknownModel(RequestError):
+    status = HTTPStatus.NOT_FOUND
+    code = "model_not_found"
+
+
+class UnknownWorker(RequestError):
+    status = HTTPStatus.NOT_FOUND
+    code = "worker_not_found"
+
+
+class BodyTooLarge(RequestError):
+    status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+
+
+class Overloaded(RequestError):
+    status = HTTPStatus.TOO_MANY_REQUESTS
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class ClientLeft(RequestError):
+    status = 499  # nginx's number for it; no client ever sees it
+
+
+class WorkerFailed(RequestError):
+    code = "worker_failed"
+
+
+class Unavailable(RequestError):
+    status = HTTPStatus.SERVICE_UNAVAILABLE
+    code = "no_worker"

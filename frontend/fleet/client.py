@@ -1,0 +1,78 @@
+"""The dispatcher's sockets and clock."""
+
+import asyncio
+import contextlib
+import functools
+import random
+
+from ...protocol.generation import FromWorker, ToWorker
+from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
+from ...protocol.sockets import Dialer
+from .dispatcher import Dispatcher
+from .placer import ROUTER_PATIENCE_S
+
+TICK_S = 0.25
+
+
+class FleetClient:
+    """Runs a `Dispatcher` on the running loop, and is its `Network`.
+
+    The clock counts ticks, so it stands still while the process does: a pause here is not the workers' silence.
+    """
+
+    def __init__(self, router_address: str) -> None:
+        self.dispatcher = Dispatcher(self, random.Random())
+        self._loop = asyncio.get_running_loop()
+        self._fleet: Fleet | None = None
+        self._fleet_arrived = asyncio.Event()
+        self._workers: dict[WorkerId, Dialer[FromWorker]] = {}
+        self._router: Dialer[RouterToFrontend] = Dialer(
+            router_address, RouterToFrontend, self._on_router_message, self.dispatcher.on_router_closed
+        )
+        self._timer: asyncio.Handle = self._loop.call_soon(self._tick, 0.0)
+
+    async def fleet(self) -> Fleet | None:
+        """What the router says now or, if it does not answer, what it said last."""
+        self._fleet_arrived.clear()
+        self.to_router(Subscribe())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._fleet_arrived.wait(), ROUTER_PATIENCE_S)
+        return self._fleet
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._router.close()
+        for worker in list(self._workers):
+            self.disconnect(worker)
+
+    def connect(self, worker: WorkerInfo) -> None:
+        on_message = functools.partial(self.dispatcher.on_worker_message, worker.id)
+        # Waiting one turn lets in the last deltas of a worker that has finished its streams and left.
+        on_disconnect = functools.partial(self._loop.call_soon, self._on_worker_closed, worker)
+        self._workers[worker.id] = Dialer(worker.address, FromWorker, on_message, on_disconnect)
+
+    def disconnect(self, worker: WorkerId) -> None:
+        self._workers.pop(worker).close()
+
+    def to_worker(self, worker: WorkerId, message: ToWorker) -> None:
+        self._workers[worker].send(message)
+
+    def to_router(self, message: Route | Subscribe) -> None:
+        self._router.send(message)
+
+    def _on_router_message(self, message: RouterToFrontend) -> None:
+        if isinstance(message, Fleet):
+            self._fleet = message
+            self._fleet_arrived.set()
+        self.dispatcher.on_router_message(message)
+
+    def _on_worker_closed(self, worker: WorkerInfo) -> None:
+        if worker.id in self._workers:
+            # A new socket, so that no `Pong` left in the old one brings the worker back to life.
+            self.disconnect(worker.id)
+            self.connect(worker)
+            self.dispatcher.on_worker_closed(worker.id)
+
+    def _tick(self, now_s: float) -> None:
+        self._timer = self._loop.call_later(TICK_S, self._tick, now_s + TICK_S)
+        self.dispatcher.tick(now_s)

@@ -1,0 +1,214 @@
+"""Sees each choice through to its end, on however many workers that takes.
+
+A crash, a lost message, a drain and the end of a remote prefill all have one remedy: place the choice again, with the
+tokens that it has so far. Messages and the time come in through the methods; messages go out through a `Network`.
+"""
+
+import logging
+import random
+
+from msgspec.structs import replace
+
+from ...protocol.generation import (
+    Accepted,
+    AttemptId,
+    Cancel,
+    Delta,
+    Deltas,
+    FinishReason,
+    FromWorker,
+    Ping,
+    Pong,
+    Refused,
+)
+from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Placement, RouterToFrontend, Subscribe, WorkerId
+from ..errors import InvalidRequest, Overloaded, RequestError, Unavailable, WorkerFailed
+from .jobs import Admitted, Attempt, Cause, Choice, Job, Link, Progress, Resumed, Seat
+from .membership import Membership
+from .network import Network
+from .placer import WORKER_PATIENCE_S, Placer
+
+log = logging.getLogger(__name__)
+
+MAX_CRASHES = 2
+"""In a row, with no token between them. A request that kills its workers must not be shown to the whole fleet."""
+
+
+class Dispatcher:
+    def __init__(self, network: Network, rng: random.Random) -> None:
+        self.membership = Membership(network)
+        self._network = network
+        self._rng = rng
+        self._placer = Placer(network, self.membership, self._draw_id, self._launch)
+        self._now_s = 0.0
+        self._next_heartbeat_s = 0.0
+
+    def submit(self, job: Job) -> None:
+        """The first choice goes ahead alone, so that a request is refused whole or not at all."""
+        self._placer.place(job.choices[:1], self._now_s)
+
+    def cancel(self, *choices: Choice) -> None:
+        """Lets go of all that the choices hold. Harmless if they have ended."""
+        for choice in choices:
+            self._placer.withdraw(choice)
+            self._give_up(choice)
+            self._release_relieved(choice)
+
+    def tick(self, now_s: float) -> None:
+        self._now_s = now_s
+        links = self.membership.links.values()
+        self._bury([link for link in links if now_s - link.heard_s >= SILENCE_S], "has fallen silent")
+        self._review()
+        for job in dict.fromkeys(choice.job for choice in self._placer.overdue(now_s)):
+            self._fail(job, Unavailable(f"No worker for {job.model} became ready within {WORKER_PATIENCE_S:g} s."))
+        if now_s >= self._next_heartbeat_s:
+            self._next_heartbeat_s = now_s + HEARTBEAT_S
+            self._network.to_router(Subscribe())
+            for link in links:  # idle and dead ones too: that is how a freeze, or a thaw, is noticed
+                self._network.to_worker(link.id, Ping(list(link.attempts)))
+
+    def on_router_message(self, message: RouterToFrontend) -> None:
+        self._placer.router_answers = True
+        match message:
+            case Placement():
+                self._placer.on_placement(message)
+            case Fleet():
+                self._bury(self.membership.update(message, self._now_s), "has been replaced")
+                self._review()
+
+    def on_router_closed(self) -> None:
+        self._placer.router_answers = False
+        self._review()
+
+    def on_worker_message(self, worker: WorkerId, message: FromWorker) -> None:
+        link = self.membership.links[worker]
+        link.heard_s = self._now_s
+        match message:
+            case Deltas():
+                for delta in message.deltas:
+                    if attempt := _current(link, delta.attempt):
+                        self._advance(attempt, delta)
+            case Accepted() if attempt := _current(link, message.attempt):
+                self._admit(attempt)
+            case Refused() if attempt := _current(link, message.attempt):
+                self._fail(attempt.choice.job, _refusal(message))
+            case Pong(stuck=True):
+                self._bury([link], "is stuck in a step")
+            case Pong():
+                link.alive = True
+                self._reconcile(link, message)
+
+    def on_worker_closed(self, worker: WorkerId) -> None:
+        self._bury([self.membership.links[worker]], "has closed its connection")
+
+    def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Seat) -> None:
+        for choice in choices:
+            if choice.attempt is not None:
+                # A draining worker stays, and answers fetches, for as long as its attempts are not cancelled.
+                choice.relieved.append(choice.attempt)
+                choice.job.post(Resumed("drain"))
+            attempt = Attempt(first_id if choice is choices[0] else self._draw_id(), choice, seat)
+            choice.attempt = seat.link.attempts[attempt.id] = attempt
+            self._network.to_worker(seat.link.id, choice.resume(attempt.id, seat))
+
+    def _admit(self, attempt: Attempt) -> None:
+        """Any word that a worker holds the attempt will do, since its `Accepted` may have been lost."""
+        job = attempt.choice.job
+        if not job.admitted:
+            job.admitted = True
+            job.post(Admitted())
+            siblings = job.prompts[0]
+            self._launch(siblings[1:], self._draw_id(), attempt.seat)
+            self._placer.place(job.choices[len(siblings) :], self._now_s)
+
+    def _advance(self, attempt: Attempt, delta: Delta) -> None:
+        choice, link = attempt.choice, attempt.seat.link
+        self._admit(attempt)
+        if delta.finish is FinishReason.ERROR:
+            return self._fail(choice.job, WorkerFailed("The worker failed while it was computing this request."))
+        if delta.position != len(choice.generated):
+            return self._resume([choice], "lost_message")
+        choice.generated += delta.tokens
+        choice.crashes = 0
+        self._release_relieved(choice)
+        if delta.finish is not None:
+            del link.attempts[attempt.id]
+            choice.attempt = None
+            self._placer.withdraw(choice)
+            wants_more = len(choice.generated) < choice.order.stopping.max_tokens
+            if attempt.seat.prefill_only and delta.finish is FinishReason.LENGTH and wants_more:
+                delta = replace(delta, finish=None)
+                self._resume([choice], "prefill", source=link.id)
+        return choice.job.post(Progress(choice.index, delta))
+
+    def _reconcile(self, link: Link, pong: Pong) -> None:
+        for attempt_id, position in pong.positions.items():
+            if attempt := _current(link, attempt_id):
+                if position == len(attempt.choice.generated):
+                    self._admit(attempt)
+                else:
+                    self._resume([attempt.choice], "lost_message")
+
+    def _bury(self, links: list[Link], why: str) -> None:
+        """All are marked first, so that no choice is moved from one dead worker to the next."""
+        links = [link for link in links if link.alive]
+        for link in links:
+            link.alive = False
+        for link in links:
+            if link.attempts:
+                log.warning("Worker %s %s. Its streams will go on elsewhere.", link.id, why)
+            for choice in link.choices():
+                choice.crashes += 1
+            for job in dict.fromkeys(choice.job for choice in link.choices() if choice.crashes >= MAX_CRASHES):
+                self._fail(job, WorkerFailed(f"{MAX_CRASHES} workers in a row died while they held this request."))
+            self._resume(link.choices(), "crash")
+            for attempt in list(link.attempts.values()):
+                attempt.choice.relieved.remove(attempt)
+                self._drop(attempt)
+        self.membership.prune()
+
+    def _review(self) -> None:
+        """Acts on the membership as it now is. A choice stays on a draining worker until it has a seat elsewhere."""
+        self._placer.review(self._now_s)
+        for link in self.membership.links.values():
+            if link.info.state == "draining":
+                staying = [choice for choice in link.choices() if choice not in self._placer]
+                self._placer.place(staying, self._now_s, source=link.id)
+
+    def _resume(self, choices: list[Choice], cause: Cause, source: WorkerId | None = None) -> None:
+        for choice in choices:
+            self._give_up(choice)
+            choice.job.post(Resumed(cause))
+        self._placer.place(choices, self._now_s, source)
+
+    def _fail(self, job: Job, error: RequestError) -> None:
+        self.cancel(*job.choices)
+        job.post(error)
+
+    def _give_up(self, choice: Choice) -> None:
+        if choice.attempt is not None:
+            self._drop(choice.attempt)
+            choice.attempt = None
+
+    def _release_relieved(self, choice: Choice) -> None:
+        while choice.relieved:
+            self._drop(choice.relieved.pop())
+
+    def _drop(self, attempt: Attempt) -> None:
+        del attempt.seat.link.attempts[attempt.id]
+        self._network.to_worker(attempt.seat.link.id, Cancel(attempt.id))
+
+    def _draw_id(self) -> AttemptId:
+        return self._rng.getrandbits(63)
+
+
+def _current(link: Link, attempt_id: AttemptId) -> Attempt | None:
+    """The attempt, unless it has been given up or relieved."""
+    attempt = link.attempts.get(attempt_id)
+    return attempt if attempt is not None and attempt.choice.attempt is attempt else None
+
+
+def _refusal(refused: Refused) -> RequestError:
+    if refused.retry_after_s is None:
+        return InvalidRequest(refused.reason)
+    return Overloaded(refused.reason, refused.retry_after_s)

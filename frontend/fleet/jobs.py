@@ -1,0 +1,112 @@
+"""The dispatcher's records. A job has choices, and a choice is made by one attempt after another."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...protocol.generation import AttemptId, Delta, Generate
+from ...protocol.routing import WorkerId, WorkerInfo
+from ..errors import RequestError
+
+Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill"]
+
+
+class Admitted(Struct, frozen=True):
+    """A worker has taken the job on. No `Progress` comes before this."""
+
+
+class Progress(Struct, frozen=True):
+    """Whichever attempts they come from, a choice's deltas have no gap and no overlap, and only the last finishes."""
+
+    choice: int
+    delta: Delta
+
+
+class Resumed(Struct, frozen=True):
+    cause: Cause
+
+
+Update: TypeAlias = Admitted | Progress | Resumed | RequestError
+
+
+class Job:
+    """All the choices of one request. Each finishes exactly once, unless an error ends them all."""
+
+    def __init__(self, model: str, orders: list[list[Generate]], post: Callable[[Update], None]) -> None:
+        indices = itertools.count()
+        self.model = model
+        self.post = post
+        self.admitted = False  # until then, only the first choice has an attempt
+        self.prompts = [
+            [Choice(self, next(indices), prompt, order) for order in siblings] for prompt, siblings in enumerate(orders)
+        ]
+        self.choices = [choice for siblings in self.prompts for choice in siblings]
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    job: Job
+    index: int
+    prompt: int  # which of the job's prompts it answers
+    order: Generate  # all but what differs between attempts
+    generated: list[int] = field(default_factory=list)
+    attempt: "Attempt | None" = None  # the only one whose deltas count
+    relieved: "list[Attempt]" = field(default_factory=list)  # kept on draining workers until `attempt` has their KV
+    crashes: int = 0  # since its last token
+
+    def resume(self, attempt: AttemptId, seat: "Seat") -> Generate:
+        """The message with which a worker takes the choice up where it stands."""
+        stopping = self.order.stopping
+        if seat.prefill_only:
+            limit = min(stopping.max_tokens, len(self.generated) + 1)
+            stopping = replace(stopping, max_tokens=limit, min_tokens=min(stopping.min_tokens, limit))
+        return replace(
+            self.order,
+            attempt=attempt,
+            stopping=stopping,
+            generated=self.generated.copy(),
+            fetch_from=seat.fetch_from,
+            admitted=self.job.admitted,
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """A worker as this frontend sees it."""
+
+    info: WorkerInfo
+    heard_s: float
+    alive: bool = True
+    listed: bool = True  # in the router's last `Fleet`
+    attempts: "dict[AttemptId, Attempt]" = field(default_factory=dict)
+
+    @property
+    def id(self) -> WorkerId:
+        return self.info.id
+
+    @property
+    def ready(self) -> bool:
+        return self.alive and self.info.state == "ready"
+
+    def choices(self) -> list[Choice]:
+        """Those that depend on this worker for their next token."""
+        return [attempt.choice for attempt in self.attempts.values() if attempt.choice.attempt is attempt]
+
+
+class Seat(Struct, frozen=True):
+    """A `Placement` on a worker that this frontend can use."""
+
+    link: Link
+    fetch_from: str | None = None  # a `blocks_address`
+    prefill_only: bool = False
+
+
+@dataclass(eq=False, frozen=True, slots=True)
+class Attempt:
+    id: AttemptId
+    choice: Choice
+    seat: Seat

@@ -1,0 +1,129 @@
+"""Finds seats for choices. The router decides if it can; otherwise the frontend does, or the choices wait."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+
+from ...protocol.blocks import hash_blocks, root_hash
+from ...protocol.generation import AttemptId
+from ...protocol.routing import Placement, Route, WorkerId
+from .jobs import Choice, Seat
+from .membership import Membership
+from .network import Network
+
+ROUTER_PATIENCE_S = 0.5
+WORKER_PATIENCE_S = 30.0
+
+
+@dataclass(eq=False, slots=True)
+class _Search:
+    attempt: AttemptId  # for the first choice
+    model: str
+    choices: list[Choice]
+    source: WorkerId | None
+    began_s: float
+    asked_s: float | None = None  # None while there is no worker to ask for
+
+
+class Placer:
+    """A choice is in one search at most, and a search with no choice left is dropped."""
+
+    def __init__(
+        self,
+        network: Network,
+        membership: Membership,
+        draw_id: Callable[[], AttemptId],
+        on_seated: Callable[[list[Choice], AttemptId, Seat], None],
+    ) -> None:
+        self.router_answers = True
+        self._network = network
+        self._membership = membership
+        self._draw_id = draw_id
+        self._on_seated = on_seated
+        self._searches: dict[AttemptId, _Search] = {}
+        self._search_of: dict[Choice, _Search] = {}
+
+    def __contains__(self, choice: Choice) -> bool:
+        return choice in self._search_of
+
+    def place(self, choices: Iterable[Choice], now_s: float, source: WorkerId | None = None) -> None:
+        """Siblings that still have the same tokens stay together. `source` is a live worker that has their KV."""
+        groups: dict[Hashable, list[Choice]] = defaultdict(list)
+        for choice in choices:
+            self.withdraw(choice)
+            groups[choice if choice.generated else (choice.job, choice.prompt)].append(choice)
+        for group in groups.values():
+            search = _Search(self._draw_id(), group[0].job.model, group, source, began_s=now_s)
+            self._searches[search.attempt] = search
+            self._search_of |= dict.fromkeys(group, search)
+            self._pursue(search, now_s)
+
+    def withdraw(self, choice: Choice) -> None:
+        if (search := self._search_of.pop(choice, None)) is not None:
+            search.choices.remove(choice)
+            if not search.choices:
+                del self._searches[search.attempt]
+
+    def on_placement(self, placement: Placement) -> None:
+        if (search := self._searches.get(placement.attempt)) is None:
+            return
+        link = None if placement.worker is None else self._membership.links.get(placement.worker)
+        if link is not None and link.ready:
+            fetch_from = self._membership.blocks_address(placement.fetch_from)
+            self._conclude(search, Seat(link, fetch_from, placement.prefill_only))
+        else:
+            self._decide_alone(search)
+
+    def review(self, now_s: float) -> None:
+        """Moves on the searches that were waiting for a worker, or for a router that has not answered."""
+        for search in list(self._searches.values()):
+            if search.asked_s is not None and now_s - search.asked_s >= ROUTER_PATIENCE_S:
+                self.router_answers = False
+            if search.asked_s is None or not self.router_answers:
+                self._pursue(search, now_s)
+
+    def overdue(self, now_s: float) -> list[Choice]:
+        """The choices that have waited too long for any worker to be ready."""
+        return [
+            choice
+            for search in self._searches.values()
+            if search.asked_s is None and now_s - search.began_s >= WORKER_PATIENCE_S
+            for choice in search.choices
+            if choice.attempt is None  # one that is still on a draining worker can finish there
+        ]
+
+    def _pursue(self, search: _Search, now_s: float) -> None:
+        if self.router_answers and self._membership.can_serve(search.model):
+            search.asked_s = now_s
+            self._network.to_router(self._route(search))
+        else:
+            self._decide_alone(search)
+
+    def _decide_alone(self, search: _Search) -> None:
+        search.asked_s = None
+        if ready := self._membership.ready(search.model):
+            link = min(ready, key=lambda link: (link.info.role == "prefill", len(link.attempts)))
+            source = None if search.source == link.id else search.source
+            self._conclude(search, Seat(link, self._membership.blocks_address(source)))
+
+    def _conclude(self, search: _Search, seat: Seat) -> None:
+        del self._searches[search.attempt]
+        for choice in search.choices:
+            del self._search_of[choice]
+        self._on_seated(search.choices, search.attempt, seat)
+
+    def _route(self, search: _Search) -> Route:
+        first = search.choices[0]
+        card = self._membership.cards[search.model]
+        tokens = first.order.prompt + first.generated
+        siblings = search.choices if first.job.admitted else first.job.prompts[0]  # they follow once it is admitted
+        return Route(
+            attempt=search.attempt,
+            model=search.model,
+            tokens=len(tokens),
+            blocks=hash_blocks(root_hash(card.identity, first.order.cache_salt), tokens, card.block_size),
+            choices=len(siblings),
+            avoid=self._membership.dead(),
+            source=search.source,
+            resuming=bool(first.generated),
+        )

@@ -1,0 +1,93 @@
+"""What a frontend reads from a model's folder: all but the weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ..protocol.checkpoint import read_json, read_text
+from ..protocol.generation import Sampling
+from .text.chat_template import ChatTemplate
+from .text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    sampling: Sampling  # for what a request leaves unset
+    eos_tokens: frozenset[int]
+
+
+class _Config(Struct):
+    eos_token_id: int | list[int] | None = None
+
+    def eos_tokens(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+
+
+class _GenerationConfig(_Config):
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def sampling(self) -> Sampling:
+        given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+        return msgspec.convert(given | ({"temperature": 0.0} if self.do_sample is False else {}), Sampling)
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _TemplateConfig(Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+    def default(self) -> str | None:
+        if isinstance(self.chat_template, list):
+            return next((each.template for each in self.chat_template if each.name == "default"), None)
+        return self.chat_template
+
+
+def load_model(name: str, folder: Path, chat_template: Path | None = None) -> Model:
+    """Raises `SetupError` if a file is missing or malformed. `chat_template` replaces the model's own."""
+    tokenizer = Tokenizer.load(folder / "tokenizer.json")
+    config = read_json(folder / "config.json", _Config)
+    generation_path = folder / "generation_config.json"
+    generation = read_json(generation_path, _GenerationConfig) if generation_path.exists() else _GenerationConfig()
+    special_tokens = _read_special_tokens(folder)
+    tokenizer_eos = tokenizer.backend.token_to_id(special_tokens.get("eos_token", ""))
+    eos_tokens = [*config.eos_tokens(), *generation.eos_tokens(), tokenizer_eos]
+    return Model(
+        name=name,
+        tokenizer=tokenizer,
+        chat_template=_read_chat_template(folder, chat_template, special_tokens),
+        sampling=generation.sampling(),
+        eos_tokens=frozenset(token for token in eos_tokens if token is not None),
+    )
+
+
+def _read_special_tokens(folder: Path) -> dict[str, str]:
+    tokens = {}
+    for path in filter(Path.exists, [folder / "special_tokens_map.json", folder / "tokenizer_config.json"]):
+        for name, value in read_json(path, dict[str, Any]).items():
+            match value:
+                case str(text) | {"content": str(text)} if name.endswith("_token"):
+                    tokens[name] = text
+    return tokens
+
+
+def _read_chat_template(folder: Path, override: Path | None, special_tokens: dict[str, str]) -> ChatTemplate | None:
+    path, config_path = override or folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    if override or path.exists():
+        return ChatTemplate(read_text(path), str(path), special_tokens)
+    if config_path.exists() and (source := read_json(config_path, _TemplateConfig).default()):
+        return ChatTemplate(source, str(config_path), special_tokens)
+    return None

@@ -1,0 +1,1 @@
+"""The OpenAI dialect, with the extra sampling fields that vLLM's clients send."""

@@ -1,0 +1,97 @@
+"""The fields that chat and text completions share, with their limits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ..bodies import decode_body
+from ..model import Model
+from ..request import Request
+
+MAX_N = 128
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+_Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+_Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
+_Stop: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+)
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class OpenAICall(Struct, frozen=True, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        "response_format": [{"type": "text"}],
+        "structured_outputs": [{}],
+        "guided_json": [],
+        "guided_regex": [],
+        "guided_choice": [],
+        "guided_grammar": [],
+        "json_schema": [],
+        "grammar": [""],
+        "allowed_token_ids": [],
+        "bad_words": [[]],
+        "use_beam_search": [False],
+        "include_stop_str_in_output": [False],
+        "truncate_prompt_tokens": [],
+        "prompt_logprobs": [],
+    }
+    """Known fields that cannot be honoured, each with the values that ask for nothing."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, description="0 and -1 keep every token.")] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
+    add_special_tokens: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: Annotated[str, Meta(max_length=1024, description="Only equal salts share cached prefixes.")] = ""
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, cls.unsupported)
+
+    def _request(self, model: Model, **particulars: Any) -> Request:
+        given = {field: value for field in _SAMPLING_FIELDS if (value := getattr(self, field)) is not None}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Request(
+            sampling=replace(model.sampling, **given),
+            seed=self.seed,
+            n=self.n,
+            add_special_tokens=self.add_special_tokens,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            stop_strings=[stop for stop in stops if stop],
+            stop_tokens=self.stop_token_ids,
+            skip_special_tokens=self.skip_special_tokens,
+            cache_salt=self.cache_salt,
+            **particulars,
+        )

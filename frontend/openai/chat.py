@@ -1,0 +1,148 @@
+"""`/v1/chat/completions`: a conversation in, the assistant's message out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from ...protocol.generation import MAX_TOP_LOGPROBS
+from ..aggregator import Answer
+from ..errors import InvalidRequest
+from ..events import ScoredToken, Text
+from ..model import Model
+from ..request import Conversation, Request
+from ..text.tokenizer import Spelling
+from .calls import OpenAICall
+from .messages import Message
+from .replies import LOWEST_LOGPROB, REASONS, CompletionUsage, Envelope, OpenAIReply, Reason
+
+
+class ChatRequest(OpenAICall, frozen=True, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **OpenAICall.unsupported,
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+        "reasoning_effort": ["none"],
+        "modalities": [["text"]],
+        "audio": [],
+        "web_search_options": [],
+        "documents": [[]],
+        "chat_template": [],
+        "continue_final_message": [False],
+        "echo": [False],
+        "best_of": [1],
+    }
+
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def request(self, model: Model) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        turns = [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        return self._request(
+            model,
+            prompts=[Conversation(turns, variables)],
+            prompt_field="messages",
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+    def reply(self, model: Model, simulated: bool) -> "ChatReply":
+        return ChatReply(model.name, simulated, bool(self.stream_options.include_usage))
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class AssistantMessage(Struct):
+    role: Literal["assistant"]
+    content: str
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Reason
+
+
+class ChatCompletion(Envelope, tag="chat.completion"):
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+
+
+class MessageDelta(Struct, omit_defaults=True):
+    role: Literal["assistant"] | None = None
+    content: str | None = None
+
+
+class ChunkChoice(Struct):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: Reason | None
+
+
+class ChatChunk(Envelope, tag="chat.completion.chunk"):
+    choices: list[ChunkChoice]
+    usage: CompletionUsage | None = None
+
+
+class ChatReply(OpenAIReply):
+    id_prefix = "chatcmpl"
+
+    def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
+        super().__init__(model, simulated, include_usage)
+        self._begun: set[int] = set()
+
+    def whole(self, answer: Answer) -> ChatCompletion:
+        choices = [
+            ChatChoice(text.choice, AssistantMessage("assistant", text.text), _logprobs(text), REASONS[finish.reason])
+            for text, finish in answer.choices
+        ]
+        return ChatCompletion(*self._envelope, choices, CompletionUsage.of(answer.usage))
+
+    def _chunk(self, text: Text, reason: Reason | None) -> ChatChunk:
+        if text.choice in self._begun:
+            delta = MessageDelta(content=None if reason else text.text)
+        else:  # the role comes with the first token: a chunk of its own would fake the time to first token
+            self._begun.add(text.choice)
+            delta = MessageDelta("assistant", text.text)
+        return ChatChunk(*self._envelope, [ChunkChoice(text.choice, delta, _logprobs(text), reason)])
+
+    def _usage_chunk(self, usage: CompletionUsage) -> ChatChunk:
+        return ChatChunk(*self._envelope, [], usage)
+
+
+def _logprobs(text: Text) -> ChatLogprobs | None:
+    return ChatLogprobs([_token_logprob(token) for token in text.tokens]) if text.tokens else None
+
+
+def _token_logprob(token: ScoredToken) -> TokenLogprob:
+    assert token.logprob is not None  # a chat echoes no prompt
+    top = [TopLogprob(*_entry(spelling, logprob)) for spelling, logprob in token.top]
+    return TokenLogprob(*_entry(token.spelling, token.logprob), top)
+
+
+def _entry(spelling: Spelling, logprob: float) -> tuple[str, float, list[int]]:
+    return spelling.text, max(LOWEST_LOGPROB, logprob), list(spelling.utf8)

@@ -1,0 +1,109 @@
+"""`/v1/completions`: prompts in, text out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, cast
+
+from msgspec import Meta, Struct
+
+from ...protocol.generation import MAX_TOP_LOGPROBS
+from ..aggregator import Answer
+from ..errors import InvalidRequest, Unsupported
+from ..events import ScoredToken, Text
+from ..model import Model
+from ..request import Prompt, Request
+from .calls import Count, OpenAICall
+from .replies import LOWEST_LOGPROB, REASONS, CompletionUsage, Envelope, OpenAIReply, Reason
+
+
+class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **OpenAICall.unsupported,
+        "suffix": [""],
+        "prompt_embeds": [],
+    }
+
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    max_tokens: Count = 16
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    echo: bool = False
+    best_of: Count | None = None
+
+    def request(self, model: Model) -> Request:
+        if (self.best_of or 0) > self.n:
+            raise Unsupported("This server does not support a `best_of` above `n`. Leave it out.", "best_of")
+        return self._request(
+            model,
+            prompts=self._prompts(),
+            prompt_field="prompt",
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.logprobs,
+            echo=self.echo,
+        )
+
+    def reply(self, model: Model, simulated: bool) -> "CompletionReply":
+        return CompletionReply(model.name, simulated, bool(self.stream_options.include_usage))
+
+    def _prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = set(map(type, self.prompt))
+        if len(kinds) > 1:
+            raise InvalidRequest("`prompt` must hold only strings, only token ids, or only lists of ids.", "prompt")
+        return cast(list[Prompt], [self.prompt] if kinds == {int} else self.prompt)
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Reason | None
+
+
+class Completion(Envelope, tag="text_completion"):
+    choices: list[CompletionChoice]
+    usage: CompletionUsage | None = None
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+
+    def whole(self, answer: Answer) -> Completion:
+        choices = [_choice(text, REASONS[finish.reason]) for text, finish in answer.choices]
+        return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage))
+
+    def _chunk(self, text: Text, reason: Reason | None) -> Completion:
+        return Completion(*self._envelope, [_choice(text, reason)])
+
+    def _usage_chunk(self, usage: CompletionUsage) -> Completion:
+        return Completion(*self._envelope, [], usage)
+
+
+def _choice(text: Text, reason: Reason | None) -> CompletionChoice:
+    return CompletionChoice(text.choice, text.text, _logprobs(text.tokens) if text.tokens else None, reason)
+
+
+def _logprobs(tokens: list[ScoredToken]) -> CompletionLogprobs:
+    return CompletionLogprobs(
+        tokens=[token.spelling.text for token in tokens],
+        token_logprobs=[None if token.logprob is None else max(LOWEST_LOGPROB, token.logprob) for token in tokens],
+        top_logprobs=[_alternatives(token) for token in tokens],
+        text_offset=[token.offset for token in tokens],
+    )
+
+
+def _alternatives(token: ScoredToken) -> dict[str, float] | None:
+    """The likeliest tokens and the chosen one. Of several that read alike, the likeliest stands for all."""
+    if token.logprob is None:
+        return None
+    by_text: dict[str, float] = {}
+    for spelling, logprob in [*token.top, (token.spelling, token.logprob)]:
+        by_text.setdefault(spelling.text, max(LOWEST_LOGPROB, logprob))
+    return by_text

@@ -1,0 +1,71 @@
+"""Chat messages as clients send them, and how each becomes a turn that a template can read."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from ..errors import InvalidRequest, Unsupported
+from ..text.chat_template import Turn
+
+
+class ContentPart(Struct, frozen=True):
+    type: str
+    text: str | None = None
+
+
+class FunctionCall(Struct, frozen=True):
+    name: str
+    arguments: str | None = None
+
+
+class ToolCall(Struct, frozen=True):
+    function: FunctionCall
+    id: str | None = None
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def turn(self, field: str) -> Turn:
+        """`field` is this message's place in the body, for errors."""
+        calls = [_past_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(self.tool_calls or [])]
+        return Turn(
+            role=self.role,
+            content=self._text(f"{field}.content"),
+            name=self.name,
+            reasoning_content=self.reasoning_content or self.reasoning,
+            tool_calls=calls or None,
+            tool_call_id=self.tool_call_id,
+        )
+
+    def _text(self, field: str) -> str:
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest(f"`{field}` is missing. Only an assistant's message may have none.", field)
+        if isinstance(self.content, list):
+            return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(self.content))
+        return self.content or ""
+
+
+def _part_text(part: ContentPart, field: str) -> str:
+    if part.type != "text":
+        raise Unsupported(f"`{field}` is of type {part.type!r}, but this model takes only text.", field)
+    if part.text is None:
+        raise InvalidRequest(f"`{field}.text` is missing.", f"{field}.text")
+    return part.text
+
+
+def _past_call(call: ToolCall, field: str) -> dict[str, Any]:
+    """Templates take the arguments as an object, and would encode a string a second time."""
+    try:
+        arguments = msgspec.json.decode(call.function.arguments or "{}")
+    except (msgspec.DecodeError, RecursionError) as error:
+        field = f"{field}.function.arguments"
+        raise InvalidRequest(f"`{field}` must be JSON: {error}.", field) from error
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

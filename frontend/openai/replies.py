@@ -1,0 +1,113 @@
+"""What chat and text completions share on the way out: the envelope, usage, finish reasons and errors."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import ClassVar, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from ...protocol.generation import FinishReason
+from ..aggregator import Answer
+from ..errors import RequestError
+from ..events import Event, Finish, Text, Usage
+
+Reason: TypeAlias = Literal["stop", "length", "content_filter"]
+
+REASONS: dict[FinishReason, Reason] = {  # `ERROR` is never a finish: it is raised
+    FinishReason.END_OF_SEQUENCE: "stop",
+    FinishReason.STOP: "stop",
+    FinishReason.LENGTH: "length",
+    FinishReason.CANCELLED: "stop",
+    FinishReason.CONTENT_FILTER: "content_filter",
+}
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON lacks."""
+
+_encode = msgspec.json.Encoder().encode
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(Struct):
+    error: ErrorDetail
+
+    @classmethod
+    def of(cls, error: RequestError) -> "ErrorBody":
+        kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            kind = "rate_limit_error"
+        return cls(ErrorDetail(str(error), kind, error.param, error.code))
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class CompletionUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+    @classmethod
+    def of(cls, usage: Usage) -> "CompletionUsage":
+        total_tokens = usage.prompt_tokens + usage.completion_tokens
+        return cls(usage.prompt_tokens, usage.completion_tokens, total_tokens, PromptTokensDetails(usage.cached_tokens))
+
+
+class Envelope(Struct, tag_field="object", omit_defaults=True):
+    """Each kind adds its `choices` and its `usage`."""
+
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+
+
+class OpenAIReply(ABC):
+    id_prefix: ClassVar[str]
+
+    def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
+        fingerprint = "tokenyard-simulated" if simulated else "tokenyard"
+        self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, fingerprint)
+        self._include_usage = include_usage
+
+    @abstractmethod
+    def whole(self, answer: Answer) -> Envelope: ...
+
+    def stream(self, events: Sequence[Event]) -> bytes:
+        frames = []
+        for event in events:
+            match event:
+                case Text():
+                    frames.append(_frame(self._chunk(event, None)))
+                case Finish():
+                    frames.append(_frame(self._chunk(Text(event.choice, ""), REASONS[event.reason])))
+                case Usage():
+                    if self._include_usage:
+                        frames.append(_frame(self._usage_chunk(CompletionUsage.of(event))))
+                    frames.append(b"data: [DONE]\n\n")
+        return b"".join(frames)
+
+    def stream_failure(self, error: RequestError) -> bytes:
+        return _frame(ErrorBody.of(error))
+
+    @abstractmethod
+    def _chunk(self, text: Text, reason: Reason | None) -> Envelope: ...
+
+    @abstractmethod
+    def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...
+
+
+def _frame(data: Struct) -> bytes:
+    return b"data: %b\n\n" % _encode(data)

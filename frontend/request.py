@@ -1,0 +1,133 @@
+"""The one request that every dialect translates to, and how it becomes a `Generate` for each choice."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..protocol.generation import Generate, Sampling, Stopping
+from ..protocol.routing import ModelCard
+from .errors import ContextOverflow, InvalidRequest
+from .model import Model
+from .text.chat_template import Turn
+
+MAX_CHOICES = 2048
+"""Prompts x n."""
+
+_SEEDS = 2**63
+_GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+
+
+class Conversation(Struct, frozen=True):
+    turns: list[Turn]
+    variables: dict[str, Any]  # for the template
+
+
+Prompt: TypeAlias = str | list[int] | Conversation
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """Dialects check each value on its own. What depends on the model, or on another value, is checked by `plan`."""
+
+    prompts: list[Prompt]
+    prompt_field: str  # what the dialect calls them, for errors
+    sampling: Sampling
+    seed: int | None = None
+    n: int = 1
+    add_special_tokens: bool = False
+    max_tokens: int | None = None  # None is the rest of the context
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_strings: list[str] = []
+    stop_tokens: list[int] = []
+    logprobs: int | None = None  # how many alternatives to report with each token
+    echo: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+
+
+def plan(request: Request, model: Model, card: ModelCard) -> list[list[Generate]]:
+    """The choices of each prompt, with no attempt named yet. Touches no shared state, so it may run on a thread."""
+    if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
+        field = request.prompt_field
+        raise InvalidRequest(f"`{field}` and `n` ask for {choices} choices; the limit is {MAX_CHOICES}.", field)
+    if request.max_tokens is not None and request.min_tokens > request.max_tokens:
+        raise InvalidRequest(
+            f"`min_tokens` is {request.min_tokens}, above the `max_tokens` of {request.max_tokens}.", "min_tokens"
+        )
+    if request.max_tokens == 0 and not request.echo:
+        raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
+    vocab_size = min(model.tokenizer.size, card.vocab_size)
+    _check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
+    _check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
+    sampling = _settle_sampling(request, card)
+    planned = []
+    for prompt in request.prompts:
+        tokens = _tokenize(prompt, request, model, card)
+        _check_ids(tokens, vocab_size, request.prompt_field)
+        first = Generate(
+            attempt=0,
+            prompt=tokens,
+            sampling=sampling,
+            stopping=_stopping(request, len(tokens), model, card),
+            cache_salt=request.cache_salt,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.echo else None,
+        )
+        planned.append([replace(first, sampling=replace(sampling, choice=choice)) for choice in range(request.n)])
+    return planned
+
+
+def _tokenize(prompt: Prompt, request: Request, model: Model, card: ModelCard) -> list[int]:
+    field = request.prompt_field
+    if isinstance(prompt, Conversation):
+        if model.chat_template is None:
+            raise InvalidRequest(
+                f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
+            )
+        prompt = model.chat_template.render(prompt.turns, prompt.variables)
+    if isinstance(prompt, str):
+        if len(prompt) > card.max_model_len * model.tokenizer.longest_token_chars:  # not worth seconds of tokenizing
+            raise ContextOverflow(card.max_model_len, f"{len(prompt)} characters", field)
+        prompt = model.tokenizer.encode(prompt, request.add_special_tokens)
+    if not prompt:
+        raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
+    return prompt
+
+
+def _check_ids(tokens: Iterable[int], vocab_size: int, field: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(
+                f"`{field}` holds the token id {token}, but the vocabulary's size is {vocab_size}: "
+                f"ids run from 0 to {vocab_size - 1}.",
+                field,
+            )
+
+
+def _settle_sampling(request: Request, card: ModelCard) -> Sampling:
+    """Fixes the seed, so that any worker draws alike, and gives the extreme values their plain meaning."""
+    sampling = request.sampling
+    return replace(
+        sampling,
+        seed=secrets.randbelow(_SEEDS) if request.seed is None else request.seed % _SEEDS,
+        temperature=0.0 if sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0 else sampling.temperature,
+        top_k=sampling.top_k if 0 < (sampling.top_k or 0) < card.vocab_size else None,
+        top_p=sampling.top_p or 1.0,
+    )
+
+
+def _stopping(request: Request, prompt_tokens: int, model: Model, card: ModelCard) -> Stopping:
+    room = card.max_model_len - prompt_tokens
+    if room < (0 if request.max_tokens == 0 else 1):
+        raise ContextOverflow(card.max_model_len, f"{prompt_tokens} tokens", request.prompt_field)
+    max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+    eos_tokens = [] if request.ignore_eos else [token for token in model.eos_tokens if 0 <= token < card.vocab_size]
+    return Stopping(
+        max_tokens=max_tokens,
+        min_tokens=min(request.min_tokens, max_tokens),
+        eos_tokens=frozenset(eos_tokens),
+        stop_tokens=frozenset(request.stop_tokens),
+    )

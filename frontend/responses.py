@@ -1,0 +1,64 @@
+"""HTTP responses: plain JSON, and the answer to a generation, which runs for as long as its client stays."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .aggregator import aggregate
+from .dialect import Reply
+from .errors import RequestError
+from .generation import Generation
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+]
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class GenerationResponse(Response):
+    """Sends no header until a worker has accepted the request, so that a refusal has its proper status."""
+
+    def __init__(self, generation: Generation, reply: Reply, stream: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            with self._generation:
+                await self._generation.admission()
+                if self._stream:
+                    await self._send_stream(send)
+                else:
+                    events = [event async for batch in self._generation.batches() for event in batch]
+                    await JsonResponse(self._reply.whole(aggregate(events)))(scope, receive, send)
+        finally:
+            watcher.cancel()
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._generation.abandon()
+
+    async def _send_stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        ending = b""
+        try:
+            async for events in self._generation.batches():
+                await send({"type": "http.response.body", "body": self._reply.stream(events), "more_body": True})
+        except RequestError as error:
+            ending = self._reply.stream_failure(error)
+        await send({"type": "http.response.body", "body": ending})

@@ -1,0 +1,88 @@
+"""Renders a conversation to the same bytes as transformers' `apply_chat_template`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+import msgspec
+
+from ...protocol.errors import SetupError
+from ..errors import InvalidRequest
+
+
+class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A message as templates expect it. They test whether a key is present, so an unset one is left out."""
+
+    role: str
+    content: str
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
+        """`origin` says where the source came from; `special_tokens` are variables such as `bos_token`."""
+        try:
+            self._template = _environment().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"The chat template in {origin} fails at line {error.lineno}: {error.message}") from error
+        self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._knows_developer = re.search("""["']developer["']""", source) is not None
+
+    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+        messages = msgspec.to_builtins(turns if self._knows_developer else _developer_as_system(turns))
+        try:
+            return self._template.render({**self._defaults, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
+            raise InvalidRequest(f"The model's chat template rejects these `messages`: {error}", "messages") from error
+
+
+def _developer_as_system(turns: Sequence[Turn]) -> list[Turn]:
+    """Many templates allow just one system message, so a developer message joins the one that it follows."""
+    result: list[Turn] = []
+    for turn in turns:
+        if turn.role != "developer":
+            result.append(turn)
+        elif result and result[-1].role == "system":
+            result[-1] = Turn("system", f"{result[-1].content}\n\n{turn.content}")
+        else:
+            result.append(Turn("system", turn.content))
+    return result
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it an instance attribute)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,34 @@
+"""Finds stop strings in text that arrives in pieces. The result does not depend on where the pieces are cut."""
+
+import bisect
+from collections.abc import Iterable
+
+
+class StopMatcher:
+    """Holds back only the text that could still turn out to begin a stop string."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.matched: str | None = None
+        self._stops = sorted(stops)
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        """The text that is now known to come before any stop string. Once `matched` is set, there is no more."""
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            end, start = min(found)  # the first to be complete, and of those the longest
+            self.matched = text[start:end]
+            return text[:start]
+        start = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
+        self._held = text[start:]
+        return text[:start]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect.bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -1,0 +1,73 @@
+"""A model's `tokenizer.json`, used as it is."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+from msgspec import Struct
+from tokenizers.decoders import DecodeStream
+
+from ...protocol.checkpoint import read_text
+from ...protocol.errors import SetupError
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte
+
+# Byte-level vocabularies spell each printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+
+
+class Spelling(Struct, frozen=True):
+    """One token on its own. Where it holds only part of a character, `text` has U+FFFD and `utf8` the true bytes."""
+
+    text: str
+    utf8: bytes
+
+
+class Tokenizer:
+    """SentencePiece drops the space that opens a text. So tokens from the middle of one are decoded after an anchor."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        vocabulary = backend.get_vocab(with_added_tokens=True)
+        self.backend = backend
+        self.size: int = max(vocabulary.values()) + 1
+        self.longest_token_chars = max(map(len, vocabulary))
+        self.special = frozenset(token for token, added in backend.get_added_tokens_decoder().items() if added.special)
+        self.spell = functools.cache(self._spell)
+        self._anchor = self.encode("a")
+        self._anchor_chars = len(backend.decode(self._anchor))
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        text = read_text(path)
+        try:
+            return cls(tokenizers.Tokenizer.from_str(text))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"{path} is not a tokenizer: {error}.") from error
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike `encode`, the batch form releases the GIL.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, tokens: Sequence[int], mid_text: bool) -> str:
+        anchor, anchor_chars = (self._anchor, self._anchor_chars) if mid_text else ([], 0)
+        return self.backend.decode([*anchor, *tokens], skip_special_tokens=False)[anchor_chars:]
+
+    def decode_stream(self, mid_text: bool) -> DecodeStream:
+        return DecodeStream(self._anchor if mid_text else [], skip_special_tokens=False)
+
+    def _spell(self, token: int) -> Spelling:
+        text = self.decode([token], mid_text=True)
+        if "\ufffd" in text:
+            piece = self.backend.id_to_token(token) or ""
+            if byte := _BYTE_PIECE.fullmatch(piece):
+                return Spelling(text, bytes.fromhex(byte[1]))
+            if _BYTE_OF.keys() >= set(piece):
+                return Spelling(text, bytes(_BYTE_OF[char] for char in piece))
+        return Spelling(text, text.encode())
