@@ -51,6 +51,14 @@ class Occupancy(Struct, frozen=True):
     blocks_fetched: int = 0
 
 
+class Rates(Struct, frozen=True):
+    """A worker's recent speed, as it has measured it. None until it has done such work."""
+
+    prefill_tokens_per_s: float | None = None
+    decode_step_s: float | None = None  # of a step that only decodes
+    fetch_tokens_per_s: float | None = None  # of KV arriving from peers
+
+
 # From workers.
 
 
@@ -80,6 +88,7 @@ class Load(Struct, frozen=True, tag=True):
     event_number: int  # of the last `CacheEvents` sent
     arrived: list[AttemptId]  # received since the last `Load`, so `occupancy` accounts for them from now on
     prefilling: list[AttemptId]  # held, with prompt blocks that no `CacheEvents` has announced yet
+    rates: Rates = Rates()
 
 
 # To workers.

@@ -1,0 +1,37 @@
+"""What a worker is told when it starts. Importing this does not import torch."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from ..protocol.routing import Role, WorkerId
+
+Device: TypeAlias = Literal["cpu", "cuda"]
+Dtype: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
+EngineKind: TypeAlias = Literal["torch", "simulated"]
+
+
+class EngineSettings(Struct, frozen=True):
+    """None leaves a choice to the engine, which knows the model and the device."""
+
+    folder: str
+    kind: EngineKind = "torch"
+    device: Device = "cpu"
+    dtype: Dtype = "auto"
+    tensor_parallel: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None  # for each rank
+    gpu_memory_fraction: float = 0.9
+    neighbours: int = 1  # the processes that divide this machine's cores and memory, this one included
+
+
+class WorkerSettings(Struct, frozen=True):
+    id: WorkerId
+    model_name: str
+    router_address: str
+    engine: EngineSettings
+    role: Role = "both"
+    host: str = "127.0.0.1"  # it listens on this address, and tells its peers to use it
+    max_waiting: int = 1024  # sequences in the queue, past which new requests are refused
