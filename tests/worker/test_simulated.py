@@ -1,0 +1,114 @@
+import math
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from tokenyard.protocol.generation import FinishReason, Generate, Sampling, Stopping
+from tokenyard.protocol.routing import ModelCard
+from tokenyard.worker import simulated
+from tokenyard.worker.engine import Engine
+from tokenyard.worker.pool import BlockPool
+from tokenyard.worker.scheduler import Scheduler
+from tokenyard.worker.simulated import SimulatedRunner, Timing
+from tokenyard.worker.step import Chunk, Step
+
+BLOCK_SIZE = 4
+REQUEST = Generate(1, list(range(10)), Sampling(seed=7), Stopping(max_tokens=20))
+
+
+class Clock:
+    """Stands in for the `time` module. Each sleep overruns by a millisecond, as real ones do."""
+
+    now_s = 0.0
+
+    def monotonic(self):
+        return self.now_s
+
+    def sleep(self, seconds):
+        self.now_s += seconds + 0.001
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(simulated, "time", clock := Clock())
+    return clock
+
+
+def run(*requests, vocab_size=1000, blocks=100, max_step_tokens=64):
+    """The first request's deltas."""
+    scheduler = Scheduler(BlockPool(blocks, BLOCK_SIZE), "simulated", 8, max_step_tokens)
+    runner = SimulatedRunner(Timing(), vocab_size, BLOCK_SIZE)
+    engine = Engine(ModelCard("simulated", BLOCK_SIZE, vocab_size, 400), scheduler, runner)
+    for request in reversed(requests):
+        scheduler.add(request)
+    return [delta for deltas in iter(engine.step, None) for delta in deltas if delta.attempt == requests[0].attempt]
+
+
+def tokens(*requests, **options):
+    return [token for delta in run(*requests, **options) for token in delta.tokens]
+
+
+def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
+    decode, prefill = Chunk(0, 99_999, 100_000, None, [], True), Chunk(1, 0, 2500, [0] * 2500, [], False)
+    assert Timing().step_s(Step([], [decode])) == pytest.approx(0.006 + 0.0047)
+    assert Timing().step_s(Step([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
+
+
+def test_late_wakings_do_not_add_up(clock):
+    run(replace(REQUEST, stopping=Stopping(max_tokens=300)))
+    assert clock.now_s == pytest.approx(10 / 25_000 + 300 * 0.006 + sum(range(10, 310)) * 47e-9 + 0.001)
+
+
+def test_a_stream_is_the_same_resumed_in_chunks_or_preempted_in_a_crowd():
+    alone = tokens(REQUEST)
+    assert len(set(alone)) > 15
+    assert tokens(replace(REQUEST, generated=alone[:7])) == alone[7:]
+    assert tokens(REQUEST, max_step_tokens=3) == alone
+    assert tokens(REQUEST, replace(REQUEST, attempt=2, prompt=[5] * 10), blocks=9) == alone
+
+
+@pytest.mark.parametrize(
+    "change", [{"sampling": Sampling(seed=8)}, {"sampling": Sampling(seed=7, choice=1)}, {"prompt": [1] * 10}]
+)
+def test_the_seed_the_choice_and_the_prompt_each_change_the_tokens(change):
+    assert tokens(replace(REQUEST, **change)) != tokens(REQUEST)
+
+
+def test_greedy_tokens_ignore_the_seed():
+    first, second = (tokens(replace(REQUEST, sampling=Sampling(seed, temperature=0))) for seed in (1, 2))
+    assert first == second
+
+
+def test_nothing_ends_a_stream_before_min_tokens():
+    stopping = Stopping(max_tokens=100, min_tokens=30, eos_tokens=frozenset({0, 1}), stop_tokens=frozenset({3}))
+    deltas = run(replace(REQUEST, stopping=stopping), vocab_size=4)
+    assert [delta.tokens for delta in deltas[:30]] == [[2]] * 30
+    assert deltas[-1].finish in (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
+
+
+def test_logprobs_are_those_of_a_distribution():
+    deltas = run(replace(REQUEST, logprobs=3, prompt_logprobs=2), max_step_tokens=4)
+    scored = [(delta.tokens[0], delta.logprobs[0], 3) for delta in deltas]
+    scored += [(token, score, 2) for token, score in zip(REQUEST.prompt[1:], deltas[0].prompt.logprobs, strict=True)]
+    for token, score, alternatives in scored:
+        top = dict(score.top)
+        assert len(top) == alternatives and top[token] == score.logprob
+        assert list(top.values()) == sorted(top.values(), reverse=True)
+        assert sum(map(math.exp, top.values())) <= 1
+
+
+def test_copies_share_a_link_of_the_stated_speed(clock):
+    runner = SimulatedRunner(Timing(fetch_bytes_per_s=1000, kv_bytes_per_token=500), 10, BLOCK_SIZE)
+    runner.read_blocks([0])
+    contents = runner.read_blocks([1, 2])()
+    assert clock.now_s == pytest.approx(6.001)
+    runner.write_blocks([3, 4], contents)
+    with pytest.raises(ValueError, match="not 1 blocks"):
+        runner.write_blocks([3], contents)
+
+
+def test_it_needs_no_torch():
+    check = "import sys, tokenyard.worker.simulated; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
