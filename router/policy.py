@@ -1,11 +1,13 @@
 """Chooses a worker for a request. A policy is a pure function of its candidates."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from ..protocol.routing import WorkerId
+
+Disaggregate: TypeAlias = Literal["auto", "always", "never"]
 
 FLOOR_TOKENS = 256
 """The least that a prompt counts for. Decoding costs something too, or a cached prefix would draw any crowd."""

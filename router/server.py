@@ -9,6 +9,7 @@ import socket
 from ..protocol.routing import SILENCE_S, CacheEvents, Fleet, Hello, Load, Route, Subscribe, ToRouter
 from ..protocol.sockets import Listener, Peer
 from .core import Router
+from .policy import Disaggregate
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class RouterServer:
         return Fleet(os.getpid(), self._router.members())
 
 
-async def serve(listening: socket.socket) -> None:
+async def serve(listening: socket.socket, disaggregate: Disaggregate = "auto") -> None:
     """Runs a router until cancelled."""
     with contextlib.closing(RouterServer(listening)):
         await asyncio.Event().wait()
