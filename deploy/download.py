@@ -1,0 +1,55 @@
+"""Finds a model's folder: the one given, one in the Hub's cache, or a new download."""
+
+import contextlib
+import functools
+import logging
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from ..protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_TEXT_FILES = ["*.json", "*.jinja", "*.txt"]
+_WEIGHTS = "*.safetensors"
+_OTHER_FORMATS = ["*/*", "consolidated*"]  # many repositories hold the model again, for other runtimes
+
+
+def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise SetupError(f"--revision picks a version on the Hub, but {model} is a folder. Leave it out.")
+        return path.resolve()
+    if path.exists():
+        raise SetupError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
+    try:
+        return _snapshot(model, revision, weights)
+    except errors.HFValidationError as error:
+        raise SetupError(f"{model!r} is neither a folder nor a Hub name of the form owner/model.") from error
+    except errors.GatedRepoError as error:
+        raise SetupError(f"{model} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{model} has no revision {revision!r} on the Hub. Check --revision.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise SetupError(
+            f"There is no folder or Hub model named {model}. Check the spelling; a private one needs `hf auth login`."
+        ) from error
+    except (OSError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise SetupError(f"Cannot download {model}: {cause}. Check its name and the network.") from error
+
+
+def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
+    wanted = [*_TEXT_FILES, _WEIGHTS] if weights else _TEXT_FILES
+    fetch = functools.partial(
+        snapshot_download, model, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
+    )
+    with contextlib.suppress(errors.LocalEntryNotFoundError):
+        cached = Path(str(fetch(local_files_only=True)))
+        # Another program may have cached the tokenizer alone.
+        if not weights or any(cached.glob(_WEIGHTS)):
+            return cached
+    log.info("Downloading %s", model)
+    return Path(str(fetch()))

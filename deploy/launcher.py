@@ -1,0 +1,112 @@
+"""`tokenyard serve`: runs a router, the frontends and a supervisor on this machine, and keeps them running."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import tempfile
+import time
+
+from ..protocol.errors import SetupError
+from ..protocol.sockets import address_of
+from .child import Assignment, Component, run_child
+from .download import find_model
+from .gpus import count_gpus
+from .listening import listen, url_of
+from .logs import log_as
+from .options import ServeOptions
+from .plan import Plan, lay_out, make_plan, may_use_gpus
+from .progress import ready_message, wait_until_ready
+
+log = logging.getLogger(__name__)
+
+RESTART_INTERVAL_S = 1.0
+"""The least time between two starts of one child."""
+
+GRACE_S = 300.0
+"""How long streams may go on after SIGTERM."""
+
+
+def launch(options: ServeOptions) -> None:
+    """Returns once a signal has stopped the server. Raises `SetupError` if anything fails before it is ready."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for the downloads under way
+    log_as("serve")
+    with listen(options.host, options.port) as http, listen("127.0.0.1", 0) as router:
+        layout = lay_out(options, count_gpus() if may_use_gpus(options) else 0)
+        folder = find_model(options.model, options.revision, weights=options.engine != "simulated")
+        # Not under TMPDIR, which is often too long a path for the Unix sockets that Ray keeps here.
+        with tempfile.TemporaryDirectory(prefix="tokenyard-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as scratch:
+            asyncio.run(Launcher(make_plan(options, layout, folder), http, router, scratch).run())
+
+
+class Launcher:
+    def __init__(self, plan: Plan, http: socket.socket, router: socket.socket, scratch: str) -> None:
+        self._plan = plan
+        self._http = http
+        self._router = router
+        self._scratch = scratch
+        self._ready = False
+        self._failure: str | None = None
+        self._winding_down = asyncio.Event()  # the frontends are finishing their streams
+        self._stopping = asyncio.Event()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._stopping.set)
+        loop.add_signal_handler(signal.SIGTERM, self._wind_down)
+        never = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(self._keep("supervisor", [], until=never)),
+                group.create_task(self._keep("router", [self._router], until=never)),
+                group.create_task(self._keep_frontends()),
+                group.create_task(self._announce()),
+            ]
+            await self._stopping.wait()
+            for task in tasks:
+                task.cancel()
+        if self._failure is not None:
+            raise SetupError(self._failure)
+
+    async def _announce(self) -> None:
+        url = url_of(self._http)
+        await wait_until_ready(self._plan, url)
+        self._ready = True
+        print(ready_message(self._plan, url), flush=True)
+
+    async def _keep_frontends(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(self._plan.frontends):
+                group.create_task(self._keep("frontend", [self._http], until=self._winding_down))
+        self._stopping.set()
+
+    async def _keep(self, component: Component, sockets: list[socket.socket], until: asyncio.Event) -> None:
+        descriptors = [each.fileno() for each in sockets]
+        assignment = Assignment(component, self._plan, address_of(self._router), self._scratch, descriptors)
+        while not until.is_set():
+            next_start_s = time.monotonic() + RESTART_INTERVAL_S
+            status = await run_child(assignment, self._fail, until)
+            if not until.is_set():
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                self._fail(f"The {component} {how}.")
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(until.wait(), next_start_s - time.monotonic())
+
+    def _fail(self, failure: str) -> None:
+        """Before the server has been ready, the same start would only fail again."""
+        if self._ready:
+            log.warning("%s Starting another.", failure)
+        elif not self._stopping.is_set():
+            self._failure = failure
+            self._stopping.set()
+
+    def _wind_down(self) -> None:
+        if not self._ready or self._winding_down.is_set():
+            self._stopping.set()
+            return
+        log.info("Finishing the open requests. Another signal stops at once.")
+        self._winding_down.set()
+        self._http.close()
+        asyncio.get_running_loop().call_later(GRACE_S, self._stopping.set)

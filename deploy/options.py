@@ -1,0 +1,66 @@
+"""The flags of `tokenyard serve`. Its help, its variables and the keys of its config file all follow from this."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from ..router.policy import Disaggregate
+from ..worker.settings import Dtype, EngineKind
+from .config import use_config
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _flag(help: str, **limits: Any) -> Any:
+    return typer.Option(help=help, **limits)
+
+
+def _count(help: str, least: int = 1) -> Any:
+    return typer.Option(help=help, min=least, metavar="N")
+
+
+def _with_vllm_name(ours: str, vllms: str, help: str, **limits: Any) -> Any:
+    variables = ["TOKENYARD_" + name.upper().replace("-", "_") for name in (ours, vllms)]
+    return typer.Option(f"--{ours}", f"--{vllms}", help=help, envvar=variables, **limits)
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    """Serve a model behind the OpenAI API."""
+
+    model: Annotated[
+        str, typer.Argument(envvar="TOKENYARD_MODEL", help="A name on the Hugging Face Hub, or a folder.")
+    ] = DEFAULT_MODEL
+    config: Annotated[
+        Path | None, _flag("A TOML file of these flags.", metavar="FILE", is_eager=True, callback=use_config)
+    ] = None
+
+    host: Annotated[str, _flag("The address to listen on.", metavar="ADDRESS")] = "127.0.0.1"
+    port: Annotated[int, _flag("0 takes any free port.", min=0, max=65535, metavar="N")] = 8000
+    frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
+
+    served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", metavar="NAME")] = None
+    revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", metavar="REV")] = None
+    dtype: Annotated[Dtype, _flag("The type to compute in.")] = "auto"
+    max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
+    chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", metavar="FILE")] = None
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
+    workers: Annotated[int | None, _count("Mixed or decode workers. Default: all that the GPUs hold, or 1.")] = None
+    prefill_workers: Annotated[int, _count("Further workers, which compute prompts for the others.", least=0)] = 0
+    disaggregate: Annotated[Disaggregate, _flag("When a prompt goes to a prefill worker; auto is if it pays.")] = "auto"
+    tensor_parallel: Annotated[
+        int, _with_vllm_name("tensor-parallel", "tensor-parallel-size", "GPUs for each worker.", min=1, metavar="N")
+    ] = 1
+    engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
+
+    gpu_memory_fraction: Annotated[
+        float,
+        _with_vllm_name("gpu-memory-fraction", "gpu-memory-utilization", "The share of each GPU.", metavar="SHARE"),
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[int | None, _count("Each rank's KV cache. Default: from the free memory.")] = None
+    max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step of a worker.")] = None
+    max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None
+    max_waiting: Annotated[int, _count("Sequences in a worker's queue, past which requests get a 429.")] = 1024

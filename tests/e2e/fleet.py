@@ -1,0 +1,115 @@
+"""Runs the real `tokenyard serve`, for tests that use it as a client or an operator would."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import urllib.request
+import uuid
+from functools import cached_property
+from pathlib import Path
+
+import openai
+import psutil
+
+from tests.waiting import wait_until
+
+TOKENYARD = Path(sys.executable).with_name("tokenyard")
+START_TIMEOUT_S = 600  # the first start compiles the kernels
+
+_MARK = "TOKENYARD_TEST_RUN"
+_READY = re.compile(r"^Serving (.+) at (http://\S+) ", re.MULTILINE)
+
+
+class Server:
+    def __init__(self, command, log_path, env, cwd):
+        self._log_path = log_path
+        self._mark = uuid.uuid4().hex
+        # Ray's workers overwrite their environment in /proc with a title, unless they are told not to.
+        env = os.environ | env | {_MARK: self._mark, "SPT_NOENV": "1"}
+        with log_path.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env, cwd=cwd, start_new_session=True)
+
+    @property
+    def log(self):
+        """All that it has printed."""
+        return self._log_path.read_text(errors="replace")
+
+    def wait_until_ready(self):
+        wait_until(lambda: _READY.search(self.log) or self.process.poll() is not None, START_TIMEOUT_S)
+        assert self.process.poll() is None, f"the server exited:\n{self.log}"
+        self.model, self.url = _READY.search(self.log).groups()
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
+
+    def fleet(self):
+        with urllib.request.urlopen(f"{self.url}/fleet", timeout=60) as response:
+            return json.load(response)
+
+    def workers(self, state="ready"):
+        return [worker for worker in self.fleet()["workers"] if worker["state"] == state]
+
+    @contextlib.contextmanager
+    def replacing(self, worker):
+        """For a block that ends `worker`, an entry of `workers()`. Afterwards, waits until a new one is ready."""
+        before = {each["id"] for each in self.workers()} | {worker["id"]}
+        yield
+
+        def replaced():
+            ready = {each["id"] for each in self.workers()}
+            return ready - before and worker["id"] not in ready
+
+        wait_until(replaced, START_TIMEOUT_S)
+
+    def processes(self):
+        """Every live process that came from this server, whoever its parent is now."""
+        return [
+            process
+            for process in psutil.process_iter(["environ", "status"])
+            if (process.info["environ"] or {}).get(_MARK) == self._mark and process.info["status"] != "zombie"
+        ]
+
+    def children(self, component):
+        """The launcher's processes for "router", "frontend" or "supervisor"."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.cmdline()[-1:] == [component]:
+                    found.append(child)
+        return found
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        try:
+            self.process.wait(60)
+        finally:
+            for process in self.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+@contextlib.contextmanager
+def starting(*flags, program=(TOKENYARD,), env=None, cwd=None):
+    """`tokenyard serve` with these flags, on a free port. It may not be ready yet."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*program, "serve", "--port", "0", *map(str, flags)]
+        server = Server(command, Path(folder, "log"), env or {}, cwd)
+        try:
+            yield server
+        finally:
+            server.stop()
+            print(server.log)  # pytest shows it if the test fails
+
+
+@contextlib.contextmanager
+def serving(*flags, **how):
+    """`tokenyard serve` with these flags, once all its workers are ready."""
+    with starting(*flags, **how) as server:
+        server.wait_until_ready()
+        yield server
