@@ -51,4 +51,5 @@ async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
     """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns."""
     model = settings.load_model()
     with contextlib.closing(FleetClient(settings.router_address)) as client:
+        await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
         await HttpServer(Service([model], client)).serve([listening])

@@ -46,9 +46,11 @@ class FleetClient:
             self.disconnect(worker)
 
     def connect(self, worker: WorkerInfo) -> None:
+        def on_disconnect() -> None:
+            # Waiting one turn lets in the last deltas of a worker that has finished its streams and left.
+            self._loop.call_soon(self._on_worker_closed, worker)
+
         on_message = functools.partial(self.dispatcher.on_worker_message, worker.id)
-        # Waiting one turn lets in the last deltas of a worker that has finished its streams and left.
-        on_disconnect = functools.partial(self._loop.call_soon, self._on_worker_closed, worker)
         self._workers[worker.id] = Dialer(worker.address, FromWorker, on_message, on_disconnect)
 
     def disconnect(self, worker: WorkerId) -> None:

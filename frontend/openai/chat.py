@@ -1,9 +1,9 @@
 """`/v1/chat/completions`: a conversation in, the assistant's message out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ...protocol.generation import MAX_TOP_LOGPROBS
 from ..aggregator import Answer
@@ -41,7 +41,7 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def request(self, model: Model) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -113,7 +113,7 @@ class ChatReply(OpenAIReply):
 
     def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
         super().__init__(model, simulated, include_usage)
-        self._begun: set[int] = set()
+        self._opened = 0  # how many choices have had their role
 
     def whole(self, answer: Answer) -> ChatCompletion:
         choices = [
@@ -122,12 +122,21 @@ class ChatReply(OpenAIReply):
         ]
         return ChatCompletion(*self._envelope, choices, CompletionUsage.of(answer.usage))
 
+    def _chunks(self, text: Text, reason: Reason | None) -> Iterator[ChatChunk]:
+        """No role goes out ahead of the first token, where it would fake the time to first token.
+
+        The SDK needs choices to open in order, and counts twice the logprobs in a chunk that opens one.
+        """
+        while self._opened < text.choice + bool(text.tokens):
+            yield self._chunk(Text(self._opened, ""), None)
+        yield self._chunk(text, reason)
+
     def _chunk(self, text: Text, reason: Reason | None) -> ChatChunk:
-        if text.choice in self._begun:
-            delta = MessageDelta(content=None if reason else text.text)
-        else:  # the role comes with the first token: a chunk of its own would fake the time to first token
-            self._begun.add(text.choice)
+        if text.choice == self._opened:
+            self._opened += 1
             delta = MessageDelta("assistant", text.text)
+        else:
+            delta = MessageDelta(content=None if reason else text.text)
         return ChatChunk(*self._envelope, [ChunkChoice(text.choice, delta, _logprobs(text), reason)])
 
     def _usage_chunk(self, usage: CompletionUsage) -> ChatChunk:

@@ -1,6 +1,6 @@
 """`/v1/completions`: prompts in, text out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, cast
 
 from msgspec import Meta, Struct
@@ -79,8 +79,8 @@ class CompletionReply(OpenAIReply):
         choices = [_choice(text, REASONS[finish.reason]) for text, finish in answer.choices]
         return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage))
 
-    def _chunk(self, text: Text, reason: Reason | None) -> Completion:
-        return Completion(*self._envelope, [_choice(text, reason)])
+    def _chunks(self, text: Text, reason: Reason | None) -> Iterator[Completion]:
+        yield Completion(*self._envelope, [_choice(text, reason)])
 
     def _usage_chunk(self, usage: CompletionUsage) -> Completion:
         return Completion(*self._envelope, [], usage)

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import ClassVar, Literal, TypeAlias
 
@@ -74,25 +74,28 @@ class Envelope(Struct, tag_field="object", omit_defaults=True):
     system_fingerprint: str
 
 
+def server_name(simulated: bool) -> str:
+    return "tokenyard-simulated" if simulated else "tokenyard"
+
+
 class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
-        fingerprint = "tokenyard-simulated" if simulated else "tokenyard"
-        self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, fingerprint)
+        self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, server_name(simulated))
         self._include_usage = include_usage
 
     @abstractmethod
     def whole(self, answer: Answer) -> Envelope: ...
 
     def stream(self, events: Sequence[Event]) -> bytes:
-        frames = []
+        frames: list[bytes] = []
         for event in events:
             match event:
                 case Text():
-                    frames.append(_frame(self._chunk(event, None)))
+                    frames += map(_frame, self._chunks(event, None))
                 case Finish():
-                    frames.append(_frame(self._chunk(Text(event.choice, ""), REASONS[event.reason])))
+                    frames += map(_frame, self._chunks(Text(event.choice, ""), REASONS[event.reason]))
                 case Usage():
                     if self._include_usage:
                         frames.append(_frame(self._usage_chunk(CompletionUsage.of(event))))
@@ -103,7 +106,7 @@ class OpenAIReply(ABC):
         return _frame(ErrorBody.of(error))
 
     @abstractmethod
-    def _chunk(self, text: Text, reason: Reason | None) -> Envelope: ...
+    def _chunks(self, text: Text, reason: Reason | None) -> Iterator[Envelope]: ...
 
     @abstractmethod
     def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...

@@ -11,14 +11,14 @@ from ..schemas import Schemas
 from ..service import Service
 from .chat import ChatChunk, ChatCompletion, ChatRequest
 from .completions import Completion, CompletionRequest
+from .replies import server_name
 
 
 class ModelEntry(Struct, tag_field="object", tag="model"):
     id: str
     created: int
-    owned_by: str
+    owned_by: str  # says so if the engine is simulated
     max_model_len: int | None  # None until a worker has loaded the model
-    simulated: bool
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -30,8 +30,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
     def describe(name: str) -> ModelEntry:
         card = service.membership.cards.get(name)
-        max_model_len = card.max_model_len if card else None
-        return ModelEntry(name, started, "tokenyard", max_model_len, service.membership.simulated(name))
+        owner = server_name(service.membership.simulated(name))
+        return ModelEntry(name, started, owner, card.max_model_len if card else None)
 
     @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
     async def chat_completions(http: HttpRequest) -> Response:

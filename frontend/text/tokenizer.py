@@ -2,12 +2,10 @@
 
 import functools
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
 from msgspec import Struct
-from tokenizers.decoders import DecodeStream
 
 from ...protocol.checkpoint import read_text
 from ...protocol.errors import SetupError
@@ -28,8 +26,6 @@ class Spelling(Struct, frozen=True):
 
 
 class Tokenizer:
-    """SentencePiece drops the space that opens a text. So tokens from the middle of one are decoded after an anchor."""
-
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -55,15 +51,10 @@ class Tokenizer:
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def decode(self, tokens: Sequence[int], mid_text: bool) -> str:
-        anchor, anchor_chars = (self._anchor, self._anchor_chars) if mid_text else ([], 0)
-        return self.backend.decode([*anchor, *tokens], skip_special_tokens=False)[anchor_chars:]
-
-    def decode_stream(self, mid_text: bool) -> DecodeStream:
-        return DecodeStream(self._anchor if mid_text else [], skip_special_tokens=False)
-
-    def _spell(self, token: int) -> Spelling:
-        text = self.decode([token], mid_text=True)
+    def _spell(self, token: int, opening: bool = False) -> Spelling:
+        """SentencePiece drops the space that opens a text, so any other token is decoded after an anchor."""
+        anchor, anchor_chars = ([], 0) if opening else (self._anchor, self._anchor_chars)
+        text = self.backend.decode([*anchor, token], skip_special_tokens=False)[anchor_chars:]
         if "\ufffd" in text:
             piece = self.backend.id_to_token(token) or ""
             if byte := _BYTE_PIECE.fullmatch(piece):

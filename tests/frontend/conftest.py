@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+
+from tests.frontend.site import MODEL, running_site
+from tokenyard.frontend.model import load_model
+
+
+@pytest.fixture(scope="session")
+def model(smollm2):
+    return load_model(MODEL, smollm2)
+
+
+@pytest.fixture
+def empty_site(model):
+    """A frontend and a router, with no worker yet."""
+    with running_site(model) as site:
+        yield site
+
+
+@pytest.fixture
+def site(empty_site, worker):
+    return empty_site
+
+
+@pytest.fixture
+def worker(empty_site):
+    return empty_site.add_worker()
+
+
+@pytest.fixture(scope="module")
+def shared_site(model):
+    """For the many tests that change nothing."""
+    with running_site(model) as site:
+        site.add_worker()
+        yield site
+
+
+@pytest.fixture
+def folder(smollm2, tmp_path):
+    """A copy of the real model's folder, less its weights, for a test to change."""
+    return shutil.copytree(
+        smollm2, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile
+    )

@@ -1,0 +1,110 @@
+"""A worker that keeps to the protocol but computes nothing: its tokens come from a script."""
+
+import random
+from dataclasses import dataclass
+
+from tokenyard.protocol.generation import (
+    Accepted,
+    Cancel,
+    Delta,
+    Deltas,
+    Drain,
+    FinishReason,
+    Generate,
+    Ping,
+    Pong,
+    PromptReport,
+    Refused,
+    TokenLogprobs,
+)
+
+EOS = 2  # SmolLM2's <|im_end|>
+WORDS = range(1000, 40_000)  # none of them is special
+
+
+def drawn(sampling, position):
+    """What an unscripted worker produces. Like a real draw, it follows from the seed, the choice and the position."""
+    return random.Random(f"{sampling.seed} {sampling.choice} {position}").choice(WORDS)
+
+
+def scores(token, alternatives):
+    """Every token has a logprob of -0.5, and is likelier than the alternatives, which are the first `WORDS`."""
+    others = [(other, -1.0 - rank) for rank, other in enumerate(WORDS[:alternatives])]
+    return TokenLogprobs(-0.5, [(token, -0.5), *others][:alternatives])
+
+
+@dataclass
+class Run:
+    order: Generate
+    position: int
+
+
+class ScriptedWorker:
+    """Has no socket and no clock. It talks to one frontend, through `receive` and `send`."""
+
+    def __init__(self, send):
+        self.script = None  # the tokens of every choice, which `EOS` follows; None to draw them
+        self.pause_at = None  # the position that no choice gets past
+        self.tokens_per_step = 1
+        self.cached_tokens = 0
+        self.refusal = None  # (reason, retry_after_s) for each request that is not yet admitted
+        self.step_s = 0.0
+        self.draining = False
+        self.orders = []  # every `Generate` received
+        self.runs = {}
+        self._send = send
+
+    def receive(self, message):
+        match message:
+            case Generate():
+                self.orders.append(message)
+                if self.refusal and not message.admitted:
+                    self._send(Refused(message.attempt, *self.refusal))
+                else:
+                    self.runs[message.attempt] = Run(message, len(message.generated))
+                    self._send(Accepted(message.attempt))
+            case Cancel(attempt):
+                self.runs.pop(attempt, None)
+            case Ping(attempts):
+                self.runs = {attempt: run for attempt, run in self.runs.items() if attempt in attempts}
+                positions = {attempt: run.position for attempt, run in self.runs.items()}
+                self._send(Pong({attempt: positions.get(attempt) for attempt in attempts}, self.step_s))
+            case Drain():
+                self.draining = True
+
+    def step(self):
+        running = [run for run in self.runs.values() if self.pause_at is None or run.position < self.pause_at]
+        if running:
+            self._send(Deltas([self._advance(run) for run in running]))
+
+    def _advance(self, run):
+        order, start, tokens = run.order, run.position, []
+        finish = None if order.stopping.max_tokens else FinishReason.LENGTH
+        while finish is None and len(tokens) < self.tokens_per_step:
+            tokens.append(self._token(order, run.position))
+            run.position += 1
+            finish = _finish(order.stopping, tokens[-1], run.position)
+        if finish:
+            del self.runs[order.attempt]
+        logprobs = None if order.logprobs is None else [scores(token, order.logprobs) for token in tokens]
+        return Delta(order.attempt, start, tokens, logprobs, finish, None if start else self._report(order))
+
+    def _token(self, order, position):
+        if self.script is None:
+            return drawn(order.sampling, position)
+        token = self.script[position] if position < len(self.script) else EOS
+        forbidden = position < order.stopping.min_tokens and token in order.stopping.eos_tokens
+        return WORDS[0] if forbidden else token
+
+    def _report(self, order):
+        if order.prompt_logprobs is None:
+            return PromptReport(self.cached_tokens)
+        return PromptReport(0, [scores(token, order.prompt_logprobs) for token in order.prompt[1:]])
+
+
+def _finish(stopping, token, generated):
+    if token in stopping.eos_tokens:
+        return FinishReason.END_OF_SEQUENCE
+    if token in stopping.stop_tokens:
+        return FinishReason.STOP
+    return FinishReason.LENGTH if generated >= stopping.max_tokens else None
