@@ -1,12 +1,14 @@
 """The load book: what each worker last reported, plus the requests placed on it that its reports do not show yet."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId
-from ..protocol.routing import SILENCE_S, Load, Occupancy, Route, WorkerId
+from ..protocol.routing import SILENCE_S, Load, Occupancy, Route
 from .index import BlockIndex
+from .table import Column, Row, WorkerTable
 
 BOOKING_TIMEOUT_S = SILENCE_S
 """A request that has not reached its worker by then never will: its frontend has died or gone elsewhere."""
@@ -20,66 +22,74 @@ class _Booking:
 
 
 @dataclass(slots=True)
-class Account:
-    """One worker's load. The totals are kept rather than derived, as each placement reads them for every worker."""
-
-    reported: Occupancy = field(default_factory=Occupancy)
-    requests: int = 0  # running, waiting and in transit
-    queued_tokens: int = 0  # prompt tokens left to compute for those
-    last_placement: int = 0  # placements are numbered from 1, across the fleet
+class _Account:
+    reported: Occupancy
     in_transit: dict[AttemptId, _Booking] = field(default_factory=dict)
-    unannounced: set[AttemptId] = field(default_factory=set)  # in transit or prefilling: their blocks are booked
-
-    def total_up(self) -> None:
-        bookings = self.in_transit.values()
-        self.requests = self.reported.running + self.reported.waiting + sum(booking.requests for booking in bookings)
-        self.queued_tokens = self.reported.queued_tokens + sum(booking.tokens for booking in bookings)
+    unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
+    claims: Counter[BlockHash] = field(default_factory=Counter)  # how many of those have each block
 
 
 class LoadBook:
-    """A placement books load until the request reaches its worker, and blocks until the worker has announced them."""
+    """A placement books load until the request reaches its worker, and blocks until the worker has announced them.
 
-    def __init__(self) -> None:
-        self.accounts: dict[WorkerId, Account] = {}
-        self._blocks: BlockIndex[tuple[WorkerId, AttemptId]] = BlockIndex()
+    The book keeps the table's columns of load up to date.
+    """
+
+    def __init__(self, table: WorkerTable) -> None:
+        self._table = table
+        self._accounts: dict[Row, _Account] = {}
+        self._blocks = BlockIndex()
         self._placements = 0
 
-    def report(self, worker: WorkerId, occupancy: Occupancy) -> None:
+    def reported(self, row: Row) -> Occupancy:
+        return self._accounts[row].reported
+
+    def report(self, row: Row, occupancy: Occupancy) -> None:
         """Takes a worker's own figures, and opens its account if it is new."""
-        account = self.accounts.setdefault(worker, Account())
-        account.reported = occupancy
-        account.total_up()
+        self._accounts.setdefault(row, _Account(occupancy)).reported = occupancy
+        self._total_up(row)
 
-    def book(self, worker: WorkerId, route: Route, uncached_tokens: int, now_s: float) -> None:
-        self._placements += 1
-        account = self.accounts[worker]
-        account.last_placement = self._placements
+    def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float) -> None:
+        account = self._accounts[row]
         account.in_transit[route.attempt] = _Booking(route.choices, uncached_tokens, now_s + BOOKING_TIMEOUT_S)
-        account.unannounced.add(route.attempt)
-        account.total_up()
-        self._blocks.add((worker, route.attempt), route.blocks)
+        if route.attempt not in account.unannounced:  # a frontend may ask twice
+            account.unannounced[route.attempt] = route.blocks
+            account.claims.update(route.blocks)
+            self._blocks.add(row, route.blocks)
+        self._placements += 1
+        self._table.last_placement[row] = self._placements
+        self._total_up(row)
 
-    def settle(self, load: Load, now_s: float) -> None:
+    def settle(self, row: Row, load: Load, now_s: float) -> None:
         """Ends the bookings that `load` accounts for, and those that are overdue."""
-        account = self.accounts[load.worker]
+        account = self._accounts[row]
         arrived = {*load.arrived, *load.prefilling}  # the `Load` that told of an arrival may have been lost
         account.in_transit = {
             attempt: booking
             for attempt, booking in account.in_transit.items()
             if attempt not in arrived and now_s < booking.expires_s
         }
-        for attempt in account.unannounced.difference(account.in_transit, load.prefilling):
-            account.unannounced.remove(attempt)
-            self._blocks.forget((load.worker, attempt))
-        self.report(load.worker, load.occupancy)
+        for attempt in set(account.unannounced).difference(account.in_transit, load.prefilling):
+            self._release(row, account.unannounced.pop(attempt))
+        self.report(row, load.occupancy)
 
-    def forget(self, worker: WorkerId) -> None:
-        for attempt in self.accounts.pop(worker).unannounced:
-            self._blocks.forget((worker, attempt))
+    def forget(self, row: Row) -> None:
+        del self._accounts[row]
+        self._blocks.forget(row)
 
-    def match(self, blocks: Sequence[BlockHash]) -> dict[WorkerId, int]:
+    def match(self, blocks: Sequence[BlockHash]) -> Column:
         """How many of the leading `blocks` each worker will have once it has computed the prompts booked on it."""
-        lengths: dict[WorkerId, int] = {}
-        for (worker, _), length in self._blocks.match(blocks).items():
-            lengths[worker] = max(length, lengths.get(worker, 0))
-        return lengths
+        return self._blocks.match(blocks, len(self._table))
+
+    def _release(self, row: Row, blocks: list[BlockHash]) -> None:
+        claims = self._accounts[row].claims
+        for block in blocks:
+            if others := claims.pop(block) - 1:
+                claims[block] = others
+        self._blocks.remove(row, (block for block in blocks if block not in claims))
+
+    def _total_up(self, row: Row) -> None:
+        account = self._accounts[row]
+        bookings = account.in_transit.values()
+        requests, tokens = sum(each.requests for each in bookings), sum(each.tokens for each in bookings)
+        self._table.set_load(row, account.reported, requests, tokens)

@@ -1,22 +1,24 @@
 """The router without its sockets: messages and the time go in, and replies come out. It runs in virtual time too."""
 
-from collections.abc import Iterator
+import numpy as np
 
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId
 from .book import LoadBook
 from .index import BlockIndex
-from .policy import Candidate, Policy, least_delay
+from .policy import Policy, Survey, least_delay
 from .roster import Roster
+from .table import WorkerTable
 
 
 class Router:
-    """The roster, the cache index and the load book always know the same workers."""
+    """The roster, the table, the cache index and the load book always know the same workers."""
 
     def __init__(self, policy: Policy = least_delay) -> None:
         self._policy = policy
         self._roster = Roster()
-        self._cache: BlockIndex[WorkerId] = BlockIndex()
-        self._book = LoadBook()
+        self._table = WorkerTable()
+        self._cache = BlockIndex()
+        self._book = LoadBook(self._table)
 
     @property
     def fleet_version(self) -> int:
@@ -24,55 +26,62 @@ class Router:
         return self._roster.version
 
     def members(self) -> list[Member]:
-        return [Member(info, self._book.accounts[worker].reported) for worker, info in self._roster.workers.items()]
+        return [Member(info, self._book.reported(self._table.rows[info.id])) for info in self._roster.workers.values()]
 
     def greet(self, hello: Hello, now_s: float) -> None:
-        worker = hello.worker.id
+        info = hello.worker
+        if (known := self._roster.workers.get(info.id)) and (known.address, known.pid) != (info.address, info.pid):
+            self._forget(info.id)  # a replacement has none of the bookings and rates of its namesake
         self._roster.enrol(hello, now_s)
-        self._cache.forget(worker)
-        self._cache.add(worker, hello.blocks)
-        self._book.report(worker, hello.occupancy)
+        row = self._table.seat(info)
+        self._cache.forget(row)
+        self._cache.add(row, hello.blocks)
+        self._book.report(row, hello.occupancy)
 
     def update(self, message: CacheEvents | Load, now_s: float) -> Resync | None:
         in_step = self._roster.follow(message, now_s)
-        match message:
-            case CacheEvents(worker, _, stored, removed) if in_step:
-                self._cache.add(worker, stored)
-                self._cache.remove(worker, removed)
-            case Load(worker) if worker in self._roster.workers:  # true even if events before it were lost
-                self._book.settle(message, now_s)
+        if (row := self._table.rows.get(message.worker)) is not None:
+            match message:
+                case CacheEvents(_, _, stored, removed) if in_step:
+                    self._cache.add(row, stored)
+                    self._cache.remove(row, removed)
+                case Load():  # true even if events before it were lost
+                    self._book.settle(row, message, now_s)
+                    self._table.set_rates(row, message.rates)
         return None if in_step else self._roster.resync(message.worker, now_s)
 
     def place(self, route: Route, now_s: float) -> Placement:
-        candidates = list(self._candidates(route))
-        if not candidates:
+        if (survey := self._survey(route)) is None:
             return Placement(route.attempt, None)
-        chosen = self._policy(candidates)
-        self._book.book(chosen.worker, route, chosen.uncached_tokens, now_s)
-        return Placement(route.attempt, chosen.worker)
+        decision = self._policy(survey)
+        self._book.book(decision.worker, route, decision.computed_tokens, now_s)
+        fetch_from = None if decision.peer is None else self._table.worker[decision.peer]
+        return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only)
 
     def expire(self, now_s: float) -> list[WorkerId]:
         """Forgets the workers that have fallen silent, and returns them."""
         silent = self._roster.expire(now_s)
         for worker in silent:
-            self._cache.forget(worker)
-            self._book.forget(worker)
+            self._forget(worker)
         return silent
 
-    def _candidates(self, route: Route) -> Iterator[Candidate]:
-        cached, booked = self._cache.match(route.blocks), self._book.match(route.blocks)
-        for worker, info in self._roster.workers.items():
-            if info.model != route.model or info.state != "ready" or info.card is None or worker in route.avoid:
-                continue
-            account, block_size = self._book.accounts[worker], info.card.block_size
-            cached_tokens = cached.get(worker, 0) * block_size
-            coming_tokens = max(booked.get(worker, 0) * block_size - cached_tokens, 0)
-            yield Candidate(
-                worker=worker,
-                requests=account.requests,
-                queued_tokens=account.queued_tokens,
-                shared_tokens=min(coming_tokens, account.queued_tokens),
-                uncached_tokens=route.tokens - cached_tokens - coming_tokens,
-                free_tokens=(account.reported.blocks_total - account.reported.blocks_in_use) * block_size,
-                last_placement=account.last_placement,
-            )
+    def _forget(self, worker: WorkerId) -> None:
+        row = self._table.rows[worker]
+        self._cache.forget(row)
+        self._book.forget(row)
+        self._table.vacate(worker)
+
+    def _survey(self, route: Route) -> Survey | None:
+        table = self._table
+        usable = table.model == route.model
+        usable[[table.rows[worker] for worker in route.avoid if worker in table.rows]] = False
+        if not (candidates := usable & table.ready).any():
+            return None
+        cached = self._cache.match(route.blocks, len(table))
+        source = None if route.source is None else table.rows.get(route.source)
+        if source is not None and not (usable[source] and table.lends[source]):
+            source = None
+        if source is not None and route.resuming:
+            cached[source] = len(route.blocks)  # its latest events may not be here yet
+        expected = np.maximum(cached, self._book.match(route.blocks))
+        return Survey(route, table, candidates, source, cached * table.block_size, expected * table.block_size)

@@ -1,81 +1,68 @@
 """The cache index: who holds which blocks. Hashes are chained, so a flat map finds prefixes and no tree is needed."""
 
-import heapq
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from ..protocol.blocks import BlockHash
-
-Holder = TypeVar("Holder", bound=Hashable)
-
-
-class _Holding(NamedTuple):
-    slot: int
-    bit: int  # 1 << slot, made once and shared by all the blocks that have no other holder
-    blocks: set[BlockHash]
+from .table import Column, Row
 
 
-class BlockIndex(Generic[Holder]):
-    """Each holder has a slot, and each block a mask with the bits of its holders' slots.
+class BlockIndex:
+    """Each block has a mask, with a bit for the row of each worker that holds it.
 
-    So matching costs one lookup and one AND for each block of the prompt, however many holders share it, and
-    forgetting a holder visits only that holder's blocks.
+    So matching costs one lookup and one AND for each block of the prompt, however many workers share it, and
+    forgetting a worker visits only that worker's blocks.
     """
 
     def __init__(self) -> None:
         self._masks: dict[BlockHash, int] = {}  # never 0
-        self._holdings: dict[Holder, _Holding] = {}
-        self._holder_in: dict[int, Holder] = {}  # by slot
-        self._vacant_slots: list[int] = []  # a heap: reusing the lowest keeps the masks short
+        self._bits: dict[Row, int] = {}  # 1 << row, made once and shared by all the blocks that have no other holder
+        # Not sets, which are larger, and which the garbage collector would walk through while requests wait.
+        self._held: defaultdict[Row, dict[BlockHash, None]] = defaultdict(dict)
 
     def __len__(self) -> int:
         """How many distinct blocks are held."""
         return len(self._masks)
 
-    def add(self, holder: Holder, blocks: Sequence[BlockHash]) -> None:
-        _, bit, held = self._holdings.get(holder) or self._seat(holder)
-        held.update(blocks)
-        masks = self._masks
+    def add(self, row: Row, blocks: Sequence[BlockHash]) -> None:
+        self._held[row] |= dict.fromkeys(blocks)
+        masks, bit = self._masks, self._bits.setdefault(row, 1 << row)
         for block in blocks:
             mask = masks.get(block)
             masks[block] = mask | bit if mask else bit
 
-    def remove(self, holder: Holder, blocks: Iterable[BlockHash]) -> None:
-        _, bit, held = self._holdings[holder]
-        for block in held.intersection(blocks):
-            held.remove(block)
-            if mask := self._masks.pop(block) ^ bit:
-                self._masks[block] = mask
+    def remove(self, row: Row, blocks: Iterable[BlockHash]) -> None:
+        held, bit = self._held[row], 1 << row
+        for block in blocks:
+            if block in held:
+                del held[block]
+                if mask := self._masks.pop(block) ^ bit:
+                    self._masks[block] = mask
 
-    def forget(self, holder: Holder) -> None:
-        if holding := self._holdings.get(holder):
-            self.remove(holder, holding.blocks)
-            del self._holdings[holder], self._holder_in[holding.slot]
-            heapq.heappush(self._vacant_slots, holding.slot)
+    def forget(self, row: Row) -> None:
+        self.remove(row, list(self._held[row]))
+        del self._held[row]
 
-    def match(self, blocks: Sequence[BlockHash]) -> dict[Holder, int]:
-        """How many of the leading `blocks` each holder has without a gap. Those with none are left out."""
-        lengths: dict[Holder, int] = {}
-        unbroken = self._masks.get(blocks[0], 0) if blocks else 0
+    def match(self, blocks: Sequence[BlockHash], rows: int) -> Column:
+        """For each of the table's `rows`, how many of the leading `blocks` its worker has without a gap."""
+        ending: dict[int, int] = {}  # for a length, the mask of the workers that have just that many
+        unbroken = (1 << rows) - 1
         for length, block in enumerate(blocks):
-            if not unbroken:
-                break
-            remaining = unbroken & self._masks.get(block, 0)
-            if remaining != unbroken:
-                lengths |= dict.fromkeys(self._holders(unbroken ^ remaining), length)
-                unbroken = remaining
-        return lengths | dict.fromkeys(self._holders(unbroken), len(blocks))
+            if (remaining := unbroken & self._masks.get(block, 0)) != unbroken:
+                ending[length], unbroken = unbroken ^ remaining, remaining
+                if not unbroken:
+                    break
+        ending[len(blocks)] = unbroken
+        return _spread(ending, rows)
 
-    def _seat(self, holder: Holder) -> _Holding:
-        slot = heapq.heappop(self._vacant_slots) if self._vacant_slots else len(self._holdings)
-        self._holder_in[slot] = holder
-        self._holdings[holder] = _Holding(slot, 1 << slot, set())
-        return self._holdings[holder]
 
-    def _holders(self, mask: int) -> list[Holder]:
-        holders = []
-        while mask:
-            slot = mask.bit_length() - 1
-            holders.append(self._holder_in[slot])
-            mask ^= 1 << slot
-        return holders
+def _spread(masks: dict[int, int], rows: int) -> Column:
+    """A column in which each row has the key of the one mask that has its bit."""
+    width = rows // 8 + 1
+    packed = np.frombuffer(b"".join([mask.to_bytes(width, "little") for mask in masks.values()]), np.uint8)
+    mask_of, row_of = np.divmod(np.flatnonzero(np.unpackbits(packed, bitorder="little").view(bool)), 8 * width)
+    column = np.empty(rows)
+    column[row_of] = np.fromiter(masks, float)[mask_of]
+    return column

@@ -1,11 +1,13 @@
-"""Chooses a worker for a request. A policy is a pure function of its candidates."""
+"""Decides where a request runs, where it fetches from, and whether a prefill worker starts it. It is all pure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+import numpy as np
+from msgspec import Struct, structs
 
-from ..protocol.routing import WorkerId
+from ..protocol.routing import Route
+from .table import Column, Mask, Row, WorkerTable
 
 Disaggregate: TypeAlias = Literal["auto", "always", "never"]
 
@@ -13,30 +15,100 @@ FLOOR_TOKENS = 256
 """The least that a prompt counts for. Decoding costs something too, or a cached prefix would draw any crowd."""
 
 
-class Candidate(Struct, frozen=True, gc=False):
-    """One ready worker, bookings included, as one request sees it."""
+class Survey(Struct, frozen=True):
+    """The fleet as one request sees it."""
 
-    worker: WorkerId
-    requests: int
-    queued_tokens: int  # prompt tokens that it has yet to compute for those requests
-    shared_tokens: int  # the part of its queue that is also this request's prefix
-    uncached_tokens: int  # what this request would add to its queue
-    free_tokens: int  # the KV that no sequence holds
-    last_placement: int  # higher is more recent
-
-
-Policy: TypeAlias = Callable[[Sequence[Candidate]], Candidate]
-"""Picks one of one or more candidates."""
+    route: Route
+    workers: WorkerTable
+    candidates: Mask  # ready, of its model and not to be avoided; there is at least one
+    source: Row | None  # the worker that is handing it on, if that one answers fetches
+    cached_tokens: Column  # how much of it each worker has
+    expected_tokens: Column  # the same, once each has computed the prompts in its queue
 
 
-def least_delay(candidates: Sequence[Candidate]) -> Candidate:
-    """The lowest (queued + uncached prompt tokens) x (requests + 1), among the workers with room if there are any."""
-    with_room = [each for each in candidates if each.queued_tokens + each.uncached_tokens <= each.free_tokens]
-    return min(with_room or candidates, key=_rank)
+class Decision(Struct, frozen=True):
+    worker: Row
+    computed_tokens: int  # what the request adds to that worker's queue
+    peer: Row | None = None  # to fetch from
+    prefill_only: bool = False
 
 
-def _rank(candidate: Candidate) -> tuple[int, int, int]:
-    # Waiting for its own prefix costs a request nothing that it would not pay elsewhere, and saves computing it twice.
-    tokens = candidate.queued_tokens - candidate.shared_tokens + candidate.uncached_tokens
-    # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
-    return max(tokens, FLOOR_TOKENS) * (candidate.requests + 1), tokens, candidate.last_placement
+Policy: TypeAlias = Callable[[Survey], Decision]
+
+
+def least_delay(survey: Survey, disaggregate: Disaggregate = "auto") -> Decision:
+    """The best worker of the decode pool, unless the best of the prefill pool should make the first token."""
+    workers, candidates, offers = survey.workers, survey.candidates, _Offers(survey)
+    if survey.source is not None and (heirs := candidates & workers.like(survey.source)).any():
+        candidates = heirs
+    decoders, prefillers = candidates & ~workers.prefills, candidates & workers.prefills
+    if not decoders.any():
+        return offers.best(prefillers)
+    local = offers.best(decoders)
+    if disaggregate == "never" or survey.route.resuming or not prefillers.any():
+        return local
+    if not (prefillers := prefillers & workers.lends & workers.like(local.worker)).any():
+        return local
+    remote = structs.replace(offers.best(prefillers), prefill_only=True)
+    if disaggregate == "always":
+        return remote
+    handover_s = _fetch_s(workers, survey.route.tokens - survey.expected_tokens, remote.worker)[local.worker]
+    return remote if offers.delay_s(remote.worker) + handover_s < offers.delay_s(local.worker) else local
+
+
+def lowest(among: Mask, *keys: Column) -> Row:
+    """The row with the lowest first key. Each later key breaks the ties that are left."""
+    rows = np.flatnonzero(among)
+    for key in keys:
+        values = key[rows]
+        rows = rows[values == values.min()]
+    return int(rows[0])
+
+
+class _Offers:
+    """What the request would cost on each worker, in the tokens that the worker could prefill in that time."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._workers = workers = survey.workers
+        self._uncached = survey.route.tokens - survey.expected_tokens
+        self._peer, self._fetches, fetched, self._fetching = _plan_fetches(survey)
+        self._computed = self._uncached - fetched
+        # Waiting for its own prefix costs a request nothing that it would not pay elsewhere.
+        self._ahead = np.maximum(workers.queued_tokens - (survey.expected_tokens - survey.cached_tokens), 0)
+
+    def best(self, among: Mask) -> Decision:
+        """The lowest (tokens until its next token) x (requests + 1), among the workers with room if there are any."""
+        workers = self._workers
+        with_room = among & (workers.queued_tokens + self._uncached <= workers.free_tokens)
+        tokens = self._ahead + self._fetching + self._computed
+        cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1)
+        # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
+        row = lowest(with_room if with_room.any() else among, cost, tokens, self._uncached, workers.last_placement)
+        return Decision(row, int(self._computed[row]), self._peer if self._fetches[row] else None)
+
+    def delay_s(self, row: Row) -> float:
+        """The request's wait for its first token, plus the time that its prefill takes from each of the others."""
+        workers = self._workers
+        tokens = self._ahead[row] + self._fetching[row] + self._computed[row] * (workers.requests[row] + 1)
+        return float(tokens / workers.prefill_tokens_per_s[row])
+
+
+def _plan_fetches(survey: Survey) -> tuple[Row | None, Mask, Column, Column]:
+    """The peer; which workers would fetch from it; how many tokens; and how many they could prefill meanwhile."""
+    workers, peer = survey.workers, survey.source
+    if peer is None:
+        if not (lenders := survey.candidates & workers.lends & (survey.cached_tokens > 0)).any():
+            nothing = np.zeros(len(workers))
+            return None, nothing.astype(bool), nothing, nothing
+        peer = lowest(lenders, -survey.cached_tokens, workers.queued_tokens, workers.requests)
+    lacking = np.maximum(survey.cached_tokens[peer] - survey.expected_tokens, 0)
+    fetching = _fetch_s(workers, lacking, peer) * workers.prefill_tokens_per_s
+    # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
+    fetches = workers.like(peer) & ((fetching < lacking) | (peer == survey.source))
+    fetches[peer] = False
+    return peer, fetches, lacking * fetches, np.fmin(fetching, lacking) * fetches
+
+
+def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
+    """Each end of a fetch waits for a step to finish."""
+    return tokens / workers.fetch_tokens_per_s + workers.decode_step_s + float(workers.decode_step_s[peer])

@@ -5,11 +5,12 @@ import contextlib
 import logging
 import os
 import socket
+from functools import partial
 
 from ..protocol.routing import SILENCE_S, CacheEvents, Fleet, Hello, Load, Route, Subscribe, ToRouter
 from ..protocol.sockets import Listener, Peer
 from .core import Router
-from .policy import Disaggregate
+from .policy import Disaggregate, least_delay
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,8 @@ class RouterServer:
     not mistake its own deafness for the silence of every worker.
     """
 
-    def __init__(self, listening: socket.socket) -> None:
-        self._router = Router()
+    def __init__(self, listening: socket.socket, disaggregate: Disaggregate = "auto") -> None:
+        self._router = Router(partial(least_delay, disaggregate=disaggregate))
         self._now_s = 0.0
         self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
         self._published_version = self._router.fleet_version
@@ -71,5 +72,5 @@ class RouterServer:
 
 async def serve(listening: socket.socket, disaggregate: Disaggregate = "auto") -> None:
     """Runs a router until cancelled."""
-    with contextlib.closing(RouterServer(listening)):
+    with contextlib.closing(RouterServer(listening, disaggregate)):
         await asyncio.Event().wait()

@@ -5,7 +5,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tokenyard.router.index import BlockIndex
 
-holders = st.sampled_from("abcde")
+ROWS = 17
+holders = st.sampled_from([0, 1, 7, 8, 16])
 block_lists = st.lists(st.sampled_from([bytes([n]) for n in range(6)]), max_size=8)
 
 
@@ -27,8 +28,8 @@ class IndexBesidePlainSets(RuleBasedStateMachine):
 
     @rule(blocks=block_lists)
     def match(self, blocks):
-        prefixes = {holder: list(takewhile(held.__contains__, blocks)) for holder, held in self.sets.items()}
-        assert self.index.match(blocks) == {holder: len(prefix) for holder, prefix in prefixes.items() if prefix}
+        prefixes = [list(takewhile(self.sets.get(row, ()).__contains__, blocks)) for row in range(ROWS)]
+        assert self.index.match(blocks, ROWS).tolist() == list(map(len, prefixes))
 
     @invariant()
     def keeps_no_block_that_nobody_holds(self):
@@ -43,4 +44,4 @@ def test_each_of_a_thousand_holders_is_matched_to_its_own_depth():
     depths = {holder: holder % 100 + 1 for holder in range(1000)}
     for holder, depth in depths.items():
         index.add(holder, blocks[:depth])
-    assert index.match(blocks) == depths
+    assert index.match(blocks, 1000).tolist() == list(depths.values())

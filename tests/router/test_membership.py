@@ -3,6 +3,7 @@ import pytest
 from tests.router.messages import blocks_of, hello, load, route
 from tokenyard.protocol.routing import HEARTBEAT_S, SILENCE_S, CacheEvents, Resync
 from tokenyard.router.core import Router
+from tokenyard.router.policy import least_delay
 
 PROMPT = range(64)
 BLOCKS = blocks_of(PROMPT)
@@ -18,11 +19,11 @@ class WatchedRouter(Router):
     def cached_tokens(self):
         """How much of the prompt the worker is credited with."""
         self.place(route(1, PROMPT), now_s=0)
-        return len(PROMPT) - self._seen.uncached_tokens - self._seen.shared_tokens
-
-    def _watch(self, candidates):
-        (self._seen,) = candidates
         return self._seen
+
+    def _watch(self, survey):
+        (self._seen,) = survey.cached_tokens
+        return least_delay(survey)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 
 from tests.router.messages import BLOCK_SIZE, hello, load, route
 from tokenyard.router.core import Router
+from tokenyard.router.policy import Decision
 
 _numbers = count(1)
 
@@ -94,5 +95,5 @@ def test_a_worker_without_room_is_passed_over_unless_none_has_any():
 
 
 def test_another_policy_can_be_put_in():
-    router = router_with(hello("a"), hello("b"), policy=lambda candidates: candidates[-1])
+    router = router_with(hello("a"), hello("b"), policy=lambda survey: Decision(1, survey.route.tokens))
     assert [place(router, fresh(5)) for _ in range(3)] == ["b"] * 3

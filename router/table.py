@@ -1,0 +1,79 @@
+"""The fleet as columns with a row for each worker, so that a placement does not loop over workers."""
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..protocol.routing import Occupancy, Rates, WorkerId, WorkerInfo
+
+Row: TypeAlias = int
+Column: TypeAlias = NDArray[np.float64]
+Mask: TypeAlias = NDArray[np.bool_]
+
+
+class WorkerTable:
+    """A copy of what the roster and the load book know. A vacant row has no worker and no model."""
+
+    def __init__(self) -> None:
+        self.rows: dict[WorkerId, Row] = {}
+        self.worker = np.empty(0, object)
+        self.model = np.empty(0, object)
+        self.ready = np.empty(0, bool)
+        self.prefills = np.empty(0, bool)  # it is in the prefill pool
+        self.lends = np.empty(0, bool)  # it answers fetches
+        self.block_size = np.empty(0)
+        self.requests = np.empty(0)  # running, waiting and in transit
+        self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for those
+        self.free_tokens = np.empty(0)  # the KV that no sequence holds
+        self.last_placement = np.empty(0)  # higher is more recent
+        self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that nothing is found to beat it
+        self.decode_step_s = np.empty(0)
+        self.fetch_tokens_per_s = np.empty(0)  # infinite until measured, so that a fetch gets tried
+        self._identity = np.empty(0, object)
+
+    def __len__(self) -> int:
+        return len(self.worker)
+
+    def like(self, row: Row) -> Mask:
+        """The workers that can use this one's KV."""
+        return np.equal(self._identity, self._identity[row])
+
+    def seat(self, info: WorkerInfo) -> Row:
+        """Describes a worker, in a vacant row if it is new."""
+        if info.id not in self.rows:
+            self.rows[info.id] = self._vacant_row()
+        row, card = self.rows[info.id], info.card
+        self.worker[row], self.model[row] = info.id, info.model
+        self._identity[row] = card and f"{card.identity}/{card.block_size}"
+        self.ready[row] = card is not None and info.state == "ready"
+        self.prefills[row] = info.role == "prefill"
+        self.lends[row] = card is not None and info.blocks_address is not None
+        self.block_size[row] = card.block_size if card else 0
+        return row
+
+    def vacate(self, worker: WorkerId) -> None:
+        row = self.rows.pop(worker)
+        self.worker[row] = self.model[row] = None
+
+    def set_load(self, row: Row, reported: Occupancy, booked_requests: int, booked_tokens: int) -> None:
+        self.requests[row] = reported.running + reported.waiting + booked_requests
+        self.queued_tokens[row] = reported.queued_tokens + booked_tokens
+        self.free_tokens[row] = (reported.blocks_total - reported.blocks_in_use) * self.block_size[row]
+
+    def set_rates(self, row: Row, rates: Rates) -> None:
+        self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan
+        self.decode_step_s[row] = rates.decode_step_s or 0
+        self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or math.inf
+
+    def _vacant_row(self) -> Row:
+        if len(self.rows) == len(self):
+            for name, column in vars(self).items():
+                if isinstance(column, np.ndarray):
+                    setattr(self, name, np.append(column, np.zeros(1, column.dtype)))
+            self.worker[-1] = None
+        row: Row = self.worker.tolist().index(None)
+        self.last_placement[row] = 0
+        self.set_rates(row, Rates())
+        return row
