@@ -33,7 +33,7 @@ def _defaults(context: typer.Context, path: Path) -> dict[str, str]:
             # As text, so that it is held to the same rules as on the command line.
             flag.process_value(context, str(value))
         except typer.BadParameter as error:
-            raise SetupError(f"{path} has a bad value for {key}: {error.message}") from error
+            raise SetupError(f"{path} gives {key} the value {value!r}: {error.message}") from error
         defaults[str(flag.name)] = str(value)
     return defaults
 

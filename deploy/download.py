@@ -17,6 +17,8 @@ _OTHER_FORMATS = ["*/*", "consolidated*"]  # many repositories hold the model ag
 
 
 def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
+    if not model:
+        raise SetupError("The name of the model is empty. Give a name on the Hub, or a folder.")
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -36,7 +38,7 @@ def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
         raise SetupError(
             f"There is no folder or Hub model named {model}. Check the spelling; a private one needs `hf auth login`."
         ) from error
-    except (OSError, errors.HTTPError) as error:
+    except Exception as error:  # the disk, the Hub, or whichever HTTP library this version of its client uses
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise SetupError(f"Cannot download {model}: {cause}. Check its name and the network.") from error
 

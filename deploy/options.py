@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import typer
 
-from ..router.policy import Disaggregate
 from ..worker.settings import Dtype, EngineKind
 from .config import use_config
+
+Disaggregate: TypeAlias = Literal["auto", "always", "never"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

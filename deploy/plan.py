@@ -6,9 +6,8 @@ from msgspec import Struct
 
 from ..protocol.errors import SetupError
 from ..protocol.routing import Role
-from ..router.policy import Disaggregate
 from ..worker.settings import Device, EngineSettings
-from .options import ServeOptions
+from .options import Disaggregate, ServeOptions
 
 
 class Layout(Struct, frozen=True):

@@ -71,7 +71,7 @@ class Server:
         """Every live process that came from this server, whoever its parent is now."""
         return [
             process
-            for process in psutil.process_iter(["environ", "status"])
+            for process in psutil.process_iter(["environ", "name", "status"])
             if (process.info["environ"] or {}).get(_MARK) == self._mark and process.info["status"] != "zombie"
         ]
 

@@ -1,0 +1,69 @@
+"""As much of the Hugging Face Hub as a download needs, on loopback."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL = "owner/model"
+COMMIT = "c" * 40
+FILES = [
+    "config.json",
+    "chat_template.jinja",
+    "model.safetensors",
+    "consolidated.safetensors",
+    "pytorch_model.bin",
+    "onnx/config.json",
+]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """Each file holds its own name."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        match self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/"):
+            case ["owner", "model"] | ["owner", "model", "revision", "main"]:
+                siblings = [{"rfilename": name} for name in FILES]
+                self._reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings}))
+            case ["owner", "model", "revision", _]:
+                self._reply(404, "", {"X-Error-Code": "RevisionNotFound"})
+            case ["owner", "model", "tree", _]:
+                tree = [{"type": "file", "path": name, "size": len(name), "oid": _digest(name)} for name in FILES]
+                self._reply(200, json.dumps(tree))
+            case ["owner", "model", "resolve", _, name]:
+                self._reply(200, name, {"X-Repo-Commit": COMMIT, "ETag": _digest(name)})
+            case ["owner", "gated", *_]:
+                self._reply(403, "", {"X-Error-Code": "GatedRepo"})
+            case _:
+                self._reply(404, "", {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in dict(headers, **{"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def running_hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.requests = []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,71 @@
+import functools
+
+import huggingface_hub
+import pytest
+
+from tests.deploy.hub_double import MODEL, running_hub
+from tokenyard.deploy import download
+from tokenyard.deploy.download import find_model
+from tokenyard.protocol.errors import SetupError
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with running_hub() as hub:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # it ignores `endpoint`
+        ours = {"endpoint": hub.url, "cache_dir": tmp_path / "cache", "token": False}
+        monkeypatch.setattr(download, "snapshot_download", functools.partial(huggingface_hub.snapshot_download, **ours))
+        yield hub
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+
+
+def test_only_the_files_that_are_needed_are_downloaded():
+    assert files_in(find_model(MODEL, None, weights=False)) == {"config.json", "chat_template.jinja"}
+    folder = find_model(MODEL, None, weights=True)
+    assert files_in(folder) == {"config.json", "chat_template.jinja", "model.safetensors"}
+
+
+def test_a_cached_model_is_found_without_the_network(hub):
+    folder = find_model(MODEL, None, weights=True)
+    hub.requests.clear()
+    assert find_model(MODEL, None, weights=True) == folder
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_is_finished():
+    template = find_model(MODEL, None, weights=True) / "chat_template.jinja"
+    template.unlink()
+    find_model(MODEL, None, weights=True)
+    assert template.exists()
+
+
+def test_a_folder_is_used_as_it_is(hub, tmp_path):
+    assert find_model(str(tmp_path), None, weights=True) == tmp_path.resolve()
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("owner/mdoel", None, "no folder or Hub model named owner/mdoel"),
+        ("owner/gated", None, "owner/gated is gated"),
+        (MODEL, "v9", "no revision 'v9'"),
+        ("/no/such/folder", None, "neither a folder nor a Hub name"),
+        ("", None, "is empty"),
+        (__file__, None, "is a file"),
+        (".", "main", "--revision"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_explained(model, revision, message):
+    with pytest.raises(SetupError, match=message):
+        find_model(model, revision, weights=True)
+
+
+def test_a_hub_that_is_down_is_explained(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(SetupError, match=r"Cannot download owner/model: .*refused"):
+        find_model(MODEL, None, weights=True)

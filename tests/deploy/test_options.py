@@ -1,0 +1,87 @@
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tokenyard.deploy import launcher
+from tokenyard.deploy.cli import app
+from tokenyard.deploy.options import ServeOptions
+from tokenyard.protocol.errors import SetupError
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """The options that `tokenyard serve` would launch with."""
+
+    def parse(*flags, env=None, config=None):
+        launched = []
+        monkeypatch.setattr(launcher, "launch", launched.append)
+        if config is not None:
+            (tmp_path / "serve.toml").write_bytes(config.encode())
+            flags = [*flags, "--config", str(tmp_path / "serve.toml")]
+        result = CliRunner().invoke(app, ["serve", *flags], env=env, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return dataclasses.replace(launched[0], config=None)
+
+    return parse
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(parse):
+    options = parse(
+        *("--port", "1"),
+        env={"TOKENYARD_PORT": "2", "TOKENYARD_WORKERS": "2"},
+        config="model = 'a/b'\nport = 3\nworkers = 3\nfrontends = 3",
+    )
+    assert options == ServeOptions(model="a/b", port=1, workers=2, frontends=3)
+
+
+def test_the_file_can_be_named_by_a_variable(parse, tmp_path):
+    (tmp_path / "other.toml").write_text("model = 'a/b'\nmax_model_len = 64")
+    env = {"TOKENYARD_CONFIG": str(tmp_path / "other.toml"), "TOKENYARD_MODEL": "c/d"}
+    assert parse(env=env) == ServeOptions(model="c/d", max_model_len=64)
+
+
+def test_vllms_names_work_everywhere(parse):
+    expected = ServeOptions(tensor_parallel=2, gpu_memory_fraction=0.5)
+    assert parse("--tensor-parallel-size", "2", "--gpu-memory-utilization", "0.5") == expected
+    assert parse(env={"TOKENYARD_TENSOR_PARALLEL_SIZE": "2", "TOKENYARD_GPU_MEMORY_UTILIZATION": "0.5"}) == expected
+    assert parse(config="tensor-parallel-size = 2\ngpu_memory_utilization = 0.5") == expected
+
+
+def test_a_file_saved_on_windows_is_read(parse):
+    assert parse(config="\ufeffport = 1\r\ndtype = 'float32'\r\n") == ServeOptions(port=1, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("wrokers = 2", "unknown key 'wrokers'. Did you mean 'workers'"),
+        ("[serve]\nport = 1", r"unknown key 'serve'.*outside any \[table\]"),
+        ("config = 'other.toml'", "unknown key 'config'"),
+        ("workers = 0", "gives workers the value 0: .*1"),
+        ("workers = 1.5", "gives workers the value 1.5: .*integer"),
+        ("workers = true", "gives workers the value True"),
+        ("model = ['a', 'b']", "one string or number"),
+        ("device = 'tpu'", "gives device the value 'tpu': .*cuda"),
+        ("max-waiting = 1\nmax_waiting = 2", "twice"),
+        ("port: 1", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(parse, config, message):
+    with pytest.raises(SetupError, match=f"serve.toml .*{message}"):
+        parse(config=config)
+
+
+def test_help_imports_no_heavy_library():
+    code = "import sys, tokenyard.deploy.cli; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not imported & {"aiohttp", "fastapi", "huggingface_hub", "numpy", "ray", "torch", "zmq"}
+
+
+def test_every_flag_is_documented():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    flags = [f"`--{field.name.replace('_', '-')}" for field in dataclasses.fields(ServeOptions)[1:]]
+    assert [flag for flag in flags if flag not in page] == []

@@ -1,0 +1,145 @@
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenyard.deploy.plan import Pool
+from tokenyard.deploy.supervisor.roster import LOADING_PATIENCE_S, MAX_BACK_OFF_S, PATIENCE_S, Kill, Roster, Start
+from tokenyard.protocol.generation import Pong
+from tokenyard.worker.settings import EngineSettings
+
+WELL = Pong({})
+STUCK = Pong({}, step_s=31, expected_step_s=0.1)
+
+
+def pool(role="both", size=1):
+    return Pool("model", role, size, EngineSettings("folder"), max_waiting=8)
+
+
+def roster_of(*pools):
+    numbers = itertools.count()
+    return Roster(list(pools), lambda _: f"w{next(numbers)}")
+
+
+def serving():
+    """A roster whose one worker, w0, became ready at time 0."""
+    roster = roster_of(pool())
+    roster.decide(0)
+    roster.placed("w0", 0)
+    roster.loaded("w0", 0)
+    return roster
+
+
+def next_start(roster, now_s):
+    """When the roster next starts a worker, and its id."""
+    for when_s in range(now_s, now_s + 1000):
+        if decisions := roster.decide(when_s):
+            return when_s, decisions[0].worker
+    raise AssertionError("no worker was started")
+
+
+def test_every_pool_is_filled_once():
+    decode, prefill = pool("decode", 2), pool("prefill")
+    roster = roster_of(decode, prefill)
+    assert roster.decide(0) == [Start("w0", decode), Start("w1", decode), Start("w2", prefill)]
+    assert roster.decide(1) == []
+
+
+def test_a_worker_that_served_is_replaced_at_once_under_a_new_id():
+    roster = serving()
+    roster.ended("w0", 5)
+    assert roster.decide(5) == [Start("w1", pool())]
+
+
+def test_a_silent_worker_is_killed_and_replaced_once():
+    roster = serving()
+    roster.answered("w0", WELL, 100)
+    assert roster.decide(100 + PATIENCE_S - 1) == []
+    assert roster.decide(100 + PATIENCE_S) == [Kill("w0", "has been silent for 15 s"), Start("w1", pool())]
+    roster.ended("w0", 200)
+    assert roster.decide(200) == []
+
+
+def test_the_routers_word_does_not_keep_a_silent_worker_alive():
+    roster = serving()
+    roster.loaded("w0", PATIENCE_S)
+    assert isinstance(roster.decide(PATIENCE_S)[0], Kill)
+
+
+def test_a_worker_that_stays_stuck_is_killed():
+    roster = serving()
+    roster.answered("w0", STUCK, PATIENCE_S)
+    assert roster.decide(PATIENCE_S)[0] == Kill("w0", "is stuck in a step")
+
+
+def test_a_step_that_spans_a_pause_of_the_whole_machine_is_forgiven():
+    roster = serving()
+    roster.answered("w0", STUCK, 1)
+    assert roster.decide(1) == []
+    roster.answered("w0", WELL, 2)
+    assert roster.decide(1 + PATIENCE_S) == []
+
+
+def test_a_long_step_that_was_expected_is_not_stuck():
+    roster = serving()
+    roster.answered("w0", Pong({}, step_s=500, expected_step_s=100), 500)
+    assert roster.decide(500) == []
+
+
+def test_a_worker_may_wait_for_a_place_and_load_for_as_long_as_it_answers():
+    roster = roster_of(pool())
+    roster.decide(0)
+    assert roster.decide(10_000) == []
+    roster.placed("w0", 10_000)
+    assert roster.decide(10_000 + LOADING_PATIENCE_S - 1) == []
+    roster.answered("w0", WELL, 20_000)
+    assert roster.decide(20_000) == []
+    assert isinstance(roster.decide(20_000 + LOADING_PATIENCE_S)[0], Kill)
+
+
+def test_silence_while_loading_is_not_held_against_a_worker_once_it_is_ready():
+    roster = roster_of(pool())
+    roster.decide(0)
+    roster.placed("w0", 0)
+    roster.loaded("w0", 100)
+    assert roster.decide(101) == []
+
+
+def test_failures_to_load_back_off_until_a_worker_is_ready():
+    roster = roster_of(pool())
+    now_s, worker = next_start(roster, 0)
+    waits_s = []
+    for becomes_ready in [False] * 8 + [True, False]:
+        if becomes_ready:
+            roster.loaded(worker, now_s)
+        roster.ended(worker, now_s)
+        started_s, worker = next_start(roster, now_s)
+        waits_s.append(started_s - now_s)
+        now_s = started_s
+    assert waits_s == [1, 2, 4, 8, 16, 32, 60, 60, 0, 1]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["placed", "loaded", "ended"]), st.integers(0, 8), st.integers(0, 200))))
+def test_pools_never_overfill_and_always_refill(events):
+    sizes = {"decode": 2, "prefill": 1}
+    roster = roster_of(*(pool(role, size) for role, size in sizes.items()))
+    running, now_s = {}, 0
+
+    def carry_out():
+        for decision in roster.decide(now_s):
+            if isinstance(decision, Start):
+                running[decision.worker] = decision.pool.role
+            else:
+                del running[decision.worker]
+        return {role: list(running.values()).count(role) for role in sizes}
+
+    for event, number, elapsed_s in events:
+        assert all(count <= sizes[role] for role, count in carry_out().items())
+        getattr(roster, event)(f"w{number}", now_s)
+        if event == "ended":
+            running.pop(f"w{number}", None)
+        now_s += elapsed_s
+    for elapsed_s in (LOADING_PATIENCE_S, MAX_BACK_OFF_S):
+        now_s += elapsed_s
+        counts = carry_out()
+    assert counts == sizes
