@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ..protocol.checkpoint import read_json, read_text
 from ..protocol.generation import Sampling
+from .ranges import RepetitionPenalty, Share, Temperature, TopK
 from .text.chat_template import ChatTemplate
 from .text.tokenizer import Tokenizer
 
@@ -31,11 +32,11 @@ class _Config(Struct):
 
 class _GenerationConfig(_Config):
     do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: RepetitionPenalty | None = None
 
     def sampling(self) -> Sampling:
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}

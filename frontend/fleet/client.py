@@ -69,7 +69,8 @@ class FleetClient:
         self.dispatcher.on_router_message(message)
 
     def _on_worker_closed(self, worker: WorkerInfo) -> None:
-        if worker.id in self._workers:
+        # Each failed redial comes here too. Acting on those would redial with no pause.
+        if worker.id in self._workers and self.dispatcher.membership.links[worker.id].alive:
             # A new socket, so that no `Pong` left in the old one brings the worker back to life.
             self.disconnect(worker.id)
             self.connect(worker)

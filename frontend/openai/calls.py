@@ -8,15 +8,13 @@ from msgspec.structs import replace
 
 from ..bodies import decode_body
 from ..model import Model
+from ..ranges import Bias, Count, Penalty, RepetitionPenalty, Seed, Share, Temperature, TopK
 from ..request import Request
 
 MAX_N = 128
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 
-Count: TypeAlias = Annotated[int, Meta(ge=0)]
-_Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
-_Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
 _Stop: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 
 _SAMPLING_FIELDS = (
@@ -58,15 +56,15 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, description="0 and -1 keep every token.")] | None = None
-    top_p: _Share | None = None
-    min_p: _Share | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: Seed | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: dict[int, Bias] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []

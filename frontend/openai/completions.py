@@ -10,8 +10,9 @@ from ..aggregator import Answer
 from ..errors import InvalidRequest, Unsupported
 from ..events import ScoredToken, Text
 from ..model import Model
+from ..ranges import Count
 from ..request import Prompt, Request
-from .calls import Count, OpenAICall
+from .calls import OpenAICall
 from .replies import LOWEST_LOGPROB, REASONS, CompletionUsage, Envelope, OpenAIReply, Reason
 
 

@@ -31,6 +31,8 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
 class ChatTemplate:
     def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
         """`origin` says where the source came from; `special_tokens` are variables such as `bos_token`."""
+        if not source.strip():
+            raise SetupError(f"The chat template in {origin} is empty.")
         try:
             self._template = _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:

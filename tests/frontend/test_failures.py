@@ -7,7 +7,8 @@ import pytest
 
 from tests.frontend.site import read
 from tests.waiting import wait_until
-from tokenyard.frontend.fleet import placer
+from tokenyard.frontend.fleet import client, placer
+from tokenyard.protocol.sockets import Dialer
 
 SEEDED = {"seed": 3, "n": 2, "max_tokens": 10, "logprobs": 1, "echo": True}
 
@@ -141,6 +142,16 @@ def test_draining_an_unknown_worker_names_the_known_ones(shared_site):
     reply = shared_site.post("/fleet/w9/drain")
     assert (reply.status, reply.json["error"]["code"]) == (404, "worker_not_found")
     assert "w0" in reply.json["error"]["message"]
+
+
+def test_a_dead_worker_gets_one_new_socket_however_often_it_is_redialled(site, worker, monkeypatch):
+    dialled = []
+    monkeypatch.setattr(client, "Dialer", lambda address, *rest: dialled.append(address) or Dialer(address, *rest))
+    site.kill(worker)
+    wait_until(lambda: site.get("/health").status == 503)
+    site.add_worker()
+    site.complete()
+    assert dialled.count(worker.info.address) == 1
 
 
 def test_streams_and_new_requests_go_on_without_the_router(site, worker):

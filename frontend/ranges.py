@@ -1,0 +1,14 @@
+"""The values that a sampling setting may take, in any dialect and in a model's generation config."""
+
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta
+
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+Seed: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Temperature: TypeAlias = Annotated[float, Meta(ge=0, le=100)]
+TopK: TypeAlias = Annotated[int, Meta(ge=-1, description="0 and -1 keep every token.")]
+Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty: TypeAlias = Annotated[float, Meta(ge=0.01, le=100)]
+Bias: TypeAlias = Annotated[float, Meta(ge=-100, le=100)]
