@@ -9,6 +9,7 @@ from .generation import AttemptId
 
 WorkerId: TypeAlias = str
 Role: TypeAlias = Literal["both", "prefill", "decode"]
+Disaggregate: TypeAlias = Literal["auto", "always", "never"]  # when a prefill worker makes the first token
 State: TypeAlias = Literal["starting", "ready", "draining"]
 
 HEARTBEAT_S = 1.0

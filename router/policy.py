@@ -1,15 +1,14 @@
 """Decides where a request runs, where it fetches from, and whether a prefill worker starts it. It is all pure."""
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from msgspec import Struct, structs
 
+from ..protocol.routing import Disaggregate as Disaggregate
 from ..protocol.routing import Route
 from .table import Column, Mask, Row, WorkerTable
-
-Disaggregate: TypeAlias = Literal["auto", "always", "never"]
 
 FLOOR_TOKENS = 256
 """The least that a prompt counts for. Decoding costs something too, or a cached prefix would draw any crowd."""

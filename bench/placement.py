@@ -1,0 +1,90 @@
+"""Measures the router alone, with a large fleet: `python -m tokenyard.bench.placement`."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+import msgspec
+import psutil
+import typer
+
+from ..protocol.blocks import HASH_BYTES, BlockHash
+from ..protocol.routing import Hello, Load, ModelCard, Occupancy, Rates, Role, Route, WorkerInfo
+from ..router.core import Router
+from .figures import percentile
+
+CARD = ModelCard("bench", block_size=16, vocab_size=128_000, max_model_len=128_000)
+RATES = Rates(prefill_tokens_per_s=25_000, decode_step_s=0.01, fetch_tokens_per_s=100_000)
+
+
+class Yard:
+    """A router whose workers all hold the start of one shared prompt, to different depths, and prompts of their own."""
+
+    def __init__(self, workers: int, blocks: int, prompt_tokens: int) -> None:
+        self.router = Router()
+        self._rng = random.Random(0)
+        self._workers = workers
+        self._tokens = prompt_tokens
+        self._length = prompt_tokens // CARD.block_size
+        self._shared = self._draw(self._length)
+        self._own_blocks = max(blocks // workers, self._length)
+        for number in range(workers):
+            role: Role = "prefill" if number % 4 == 3 else "decode"
+            info = WorkerInfo(str(number), "bench", "", "", 0, role, "ready", CARD, blocks_address="")
+            held = self._shared[: number % self._length + 1] + self._draw(self._own_blocks, random.Random(number + 1))
+            self.router.greet(Hello(info, Occupancy(), held, event_number=0), now_s=0)
+            self._report(info.id, arrived=[])
+
+    def prompts(self) -> dict[str, Callable[[], list[BlockHash]]]:
+        return {
+            "cached nowhere": lambda: self._draw(self._length),
+            "cached on one worker": self._cached_on_one,
+            "first block on all, the rest new": lambda: self._shared[:1] + self._draw(self._length - 1),
+            "on all, to different depths": lambda: self._shared,
+        }
+
+    def time_placements(self, prompt: Callable[[], list[BlockHash]], count: int) -> Iterator[float]:
+        """CPU seconds from a `Route`'s bytes to its `Placement`'s, with as many bookings open as there are workers."""
+        decoder, booked = msgspec.msgpack.Decoder(Route), deque[tuple[str, int]]()
+        for attempt in range(count):
+            frame = msgspec.msgpack.encode(Route(attempt, "bench", self._tokens, prompt()))
+            began_s = time.thread_time()
+            placement = self.router.place(decoder.decode(frame), now_s=0)
+            msgspec.msgpack.encode(placement)
+            yield time.thread_time() - began_s
+            booked.append((str(placement.worker), attempt))
+            while len(booked) > (self._workers if attempt < count - 1 else 0):
+                worker, arrived = booked.popleft()
+                self._report(worker, [arrived])
+
+    def _report(self, worker: str, arrived: list[int]) -> None:
+        running, queued_tokens = self._rng.randrange(32), self._rng.randrange(16_000)
+        occupancy = Occupancy(running, 0, queued_tokens, blocks_total=28_000, blocks_in_use=500 * running)
+        self.router.update(Load(worker, occupancy, 0, arrived, [], RATES), now_s=0)
+
+    def _cached_on_one(self) -> list[BlockHash]:
+        return self._draw(self._length, random.Random(self._rng.randrange(self._workers) + 1))
+
+    def _draw(self, count: int, rng: random.Random | None = None) -> list[BlockHash]:
+        data = (rng or self._rng).randbytes(count * HASH_BYTES)
+        return [data[start : start + HASH_BYTES] for start in range(0, len(data), HASH_BYTES)]
+
+
+def main(
+    workers: Annotated[int, typer.Option(min=1)] = 1000,
+    blocks: Annotated[int, typer.Option(min=0, help="Distinct blocks in the index.")] = 10_000_000,
+    prompt_tokens: Annotated[int, typer.Option(min=CARD.block_size)] = 8000,
+    placements: Annotated[int, typer.Option(min=1, help="For each kind of prompt.")] = 3000,
+) -> None:
+    yard = Yard(workers, blocks, prompt_tokens)
+    print(f"{workers:,} workers and {blocks:,} blocks: {psutil.Process().memory_info().rss / 1e9:.2f} GB resident")
+    for name, prompt in yard.prompts().items():
+        times_ms = [1000 * time_s for time_s in yard.time_placements(prompt, placements)]
+        p50, p99 = percentile(times_ms, 50), percentile(times_ms, 99)
+        print(f"{prompt_tokens:,} tokens, {name}: p50 {p50:.2f} ms, p99 {p99:.2f} ms, most {max(times_ms):.1f} ms")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,97 @@
+"""Plays the frontend's part: sends each request of a trace where the router says, and times its tokens."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+from ...protocol.blocks import hash_blocks, root_hash
+from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping
+from ...protocol.routing import Placement, Role, Route, WorkerId
+from ...router.core import Router
+from .clock import Clock
+from .figures import Served
+from .policies import POLICIES, Ledger
+from .settings import PolicyName, Setup
+from .trace import Request, Trace
+from .worker import MODEL, Site, VirtualWorker
+
+
+def run(trace: Trace, policy: PolicyName, setup: Setup) -> list[Served]:
+    """Every request of the trace, in the order in which they ended."""
+    return _Fleet(trace, policy, setup).run()
+
+
+@dataclass(slots=True)
+class _Stream:
+    request: Request
+    prompt: list[int]
+    own_token: int  # in no other request; it is all that this one generates
+    arrived_s: float
+    first_token_s: float = 0.0
+    cached_tokens: int = 0
+
+
+class _Fleet:
+    def __init__(self, trace: Trace, policy: PolicyName, setup: Setup) -> None:
+        self._block_size = trace.block_size
+        self._clock = Clock()
+        self._ledger = Ledger()
+        self._router = Router(POLICIES[policy](self._ledger, setup.disaggregate))
+        self._workers: dict[WorkerId, VirtualWorker] = {}
+        self._numbers = itertools.count()  # for attempts and for tokens
+        self._token_of: defaultdict[int | str, int] = defaultdict(self._numbers.__next__)  # by hash id
+        self._attempts: dict[AttemptId, tuple[_Stream, Placement]] = {}
+        self._served: list[Served] = []
+        site = Site(self._clock, self._router, self._workers, setup, trace.block_size, self._receive)
+        for number in range(setup.workers + setup.prefill_workers):
+            role: Role = "both" if number < setup.workers else "prefill"
+            self._workers[str(number)] = VirtualWorker(str(number), role, site)
+        for request in trace.requests:
+            arrival_s = (request.timestamp_ms - trace.requests[0].timestamp_ms) / 1000 / setup.speed
+            self._clock.call_at(arrival_s, partial(self._arrive, request))
+
+    def run(self) -> list[Served]:
+        self._clock.run()
+        assert not self._attempts, f"{len(self._attempts)} requests never ended"
+        return self._served
+
+    def _arrive(self, request: Request) -> None:
+        """Each of the trace's blocks becomes one token, repeated."""
+        prompt: list[int] = []
+        for hash_id in request.hash_ids:
+            prompt += [self._token_of[hash_id]] * self._block_size
+        own_token = next(self._numbers)
+        prompt = prompt[: request.input_length] + [own_token] * (request.input_length - len(prompt))
+        self._place(_Stream(request, prompt, own_token, self._clock.now_s), generated=[])
+
+    def _place(self, stream: _Stream, generated: list[int], source: WorkerId | None = None) -> None:
+        attempt, tokens = next(self._numbers), stream.prompt + generated
+        blocks = hash_blocks(root_hash(MODEL, ""), tokens, self._block_size)
+        route = Route(attempt, MODEL, len(tokens), blocks, source=source, resuming=bool(generated))
+        placement = self._router.place(route, self._clock.now_s)
+        assert placement.worker is not None
+        self._attempts[attempt] = stream, placement
+        wanted = stream.request.output_length
+        sampling, stopping = Sampling(stream.own_token), Stopping(min(wanted, 1) if placement.prefill_only else wanted)
+        request = Generate(attempt, stream.prompt, sampling, stopping, generated, fetch_from=placement.fetch_from)
+        self._workers[placement.worker].submit(request)
+
+    def _receive(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if delta.prompt is not None:
+                stream, _ = self._attempts[delta.attempt]
+                stream.first_token_s, stream.cached_tokens = self._clock.now_s, delta.prompt.cached_tokens
+                self._ledger.end_prefill(delta.attempt)
+            if delta.finish is not None:
+                self._end_attempt(delta)
+
+    def _end_attempt(self, last: Delta) -> None:
+        stream, placement = self._attempts.pop(last.attempt)
+        self._ledger.close(last.attempt)
+        gaps = stream.request.output_length - 1
+        if placement.prefill_only and gaps > 0:
+            return self._place(stream, last.tokens, source=placement.worker)
+        tpot_s = (self._clock.now_s - stream.first_token_s) / gaps if gaps > 0 else None
+        ttft_s = stream.first_token_s - stream.arrived_s
+        return self._served.append(Served(len(stream.prompt), stream.cached_tokens, ttft_s, tpot_s))

@@ -1,0 +1,47 @@
+"""Writes a replay's figures for people or for programs."""
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .figures import Results, summarize
+from .settings import Setup
+from .trace import Trace
+
+# A field of `Figures`, with its heading, its scale and its decimal places.
+_COLUMNS = {
+    "hit_rate": ("Cache hits, %", 100, 1),
+    "ttft_mean_s": ("First token, mean s", 1, 3),
+    "ttft_p99_s": ("First token, p99 s", 1, 3),
+    "tpot_mean_s": ("Per token, mean ms", 1000, 1),
+}
+
+
+def describe(name: str, trace: Trace, setup: Setup) -> str:
+    prefill = f" and {setup.prefill_workers} for prefill" if setup.prefill_workers else ""
+    return (
+        f"{name}: {len(trace.requests):,} requests in blocks of {trace.block_size}, at {setup.speed:g}x speed, "
+        f"on {setup.workers} simulated worker{'s' * (setup.workers > 1)}{prefill}"
+    )
+
+
+def print_json(results: Results) -> None:
+    figures = {policy: summarize(served) for policy, served in results.items()}
+    print(msgspec.json.format(msgspec.json.encode(figures)).decode())
+
+
+def print_table(caption: str, results: Results) -> None:
+    table = Table("Policy", box=box.SIMPLE_HEAD, show_edge=False)
+    for heading, _, _ in _COLUMNS.values():
+        table.add_column(heading.replace(", ", ",\n"), justify="right")
+    for policy, served in results.items():
+        figures = summarize(served)
+        table.add_row(policy, *(_cell(getattr(figures, field), *style) for field, (_, *style) in _COLUMNS.items()))
+    console = Console(markup=False, emoji=False, highlight=False)  # the caption has a file's name in it
+    console.print(caption, soft_wrap=True)
+    console.print(table)
+
+
+def _cell(value: float | None, scale: int, decimals: int) -> str:
+    return "n/a" if value is None else f"{value * scale:,.{decimals}f}"

@@ -1,0 +1,25 @@
+"""What a replay is told. Every command imports this, so it imports little."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from ...protocol.routing import Disaggregate
+from ...worker.simulated import Timing
+
+
+class PolicyName(StrEnum):
+    DEFAULT = "default"
+    ROUND_ROBIN = "round-robin"
+    LEAST_LOADED = "least-loaded"
+    DYNAMO = "dynamo"
+
+
+class Setup(Struct, frozen=True):
+    workers: int = 8
+    prefill_workers: int = 0  # besides those
+    disaggregate: Disaggregate = "auto"
+    speed: float = 1.0  # divides the gaps between arrivals
+    timing: Timing = Timing()
+    max_sequences: int = 256
+    max_step_tokens: int = 8192
