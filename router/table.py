@@ -38,7 +38,8 @@ class WorkerTable:
 
     def like(self, row: Row) -> Mask:
         """The workers that can use this one's KV."""
-        return np.equal(self._identity, self._identity[row])
+        like: Mask = self._identity == self._identity[row]
+        return like
 
     def seat(self, info: WorkerInfo) -> Row:
         """Describes a worker, in a vacant row if it is new."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ...protocol.errors import PolicyName, SetupError
+from ...protocol.errors import SetupError
 from ...protocol.routing import Disaggregate
 from ...worker.simulated import Timing
 from .settings import PolicyName, Setup
