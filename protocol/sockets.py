@@ -22,6 +22,7 @@ Peer: TypeAlias = bytes
 _QUEUE_MESSAGES = 65_536
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
 _READABLE = int(zmq.POLLIN)
+_DISCONNECTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
 def address_of(listening: socket.socket) -> str:
@@ -55,7 +56,10 @@ class Listener(Generic[Message]):
 
 
 class Dialer(Generic[Message]):
-    """Talks to one `Listener`. It connects and reconnects by itself, and queues what is sent meanwhile."""
+    """Talks to one `Listener`. It connects and reconnects by itself, and queues what is sent meanwhile.
+
+    `on_disconnect` is called when the connection is lost, and each time that it cannot be made.
+    """
 
     def __init__(
         self,
@@ -68,7 +72,7 @@ class Dialer(Generic[Message]):
         self._channel = _Channel(_open(zmq.DEALER), self._receive)
         self._on_message = on_message
         # pyzmq would name the monitor after a descriptor, which the next socket may reuse before the name is free.
-        disconnects = self._channel.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{uuid.uuid4()}")
+        disconnects = self._channel.socket.get_monitor_socket(_DISCONNECTS, f"inproc://{uuid.uuid4()}")
         self._monitor = _Channel(disconnects, lambda _: on_disconnect())
         self._channel.socket.connect(address)
 

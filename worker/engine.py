@@ -1,25 +1,79 @@
 """Runs a scheduler's steps on a runner. It needs no Ray and no sockets, so tests and benchmarks call it directly."""
 
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from ..protocol.generation import Delta
+from ..protocol.blocks import BlockHash
+from ..protocol.generation import AttemptId, Delta, Generate
 from ..protocol.routing import ModelCard
+from .pace import Pace
+from .pool import BlockPool
 from .scheduler import Scheduler
-from .step import Outcome, Runner
+from .step import Limits, Outcome, Runner, Step
 
 
 class Engine:
-    def __init__(self, card: ModelCard, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int) -> None:
         self.card = card
-        self.scheduler = scheduler
-        self.runner = runner
-        self._in_flight: deque[Callable[[], Outcome]] = deque()
+        self.limits = limits
+        self.block_bytes = block_bytes
+        self.pace = Pace()
+        self.pool = BlockPool(limits.blocks, card.block_size)
+        self.scheduler = Scheduler(self.pool, card.identity, limits.sequences, limits.step_tokens)
+        self._runner = runner
+        self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
+        self._started_s = 0.0  # when the runner got to the oldest of those
+
+    def objection(self, request: Generate) -> str | None:
+        """Why a request cannot be run, if it cannot. Any thread may ask."""
+        tokens, stopping, card = request.prompt + request.generated, request.stopping, self.card
+        if not request.prompt:
+            return "The prompt is empty."
+        if (length := len(request.prompt) + stopping.max_tokens) > card.max_model_len:
+            return f"The prompt and max_tokens come to {length} tokens, and the context holds {card.max_model_len}."
+        if len(request.generated) >= max(stopping.max_tokens, 1):
+            return f"{len(request.generated)} tokens are generated already, and max_tokens is {stopping.max_tokens}."
+        for token in (min(tokens), max(tokens), *request.sampling.logit_bias):
+            if not 0 <= token < card.vocab_size:
+                return f"The token id {token} is not in the vocabulary of {card.vocab_size}."
+        return None
 
     def step(self) -> list[Delta] | None:
         """Launches the next step, and then waits for the oldest. None if there is nothing to do for now."""
+        if not self._in_flight:
+            self._started_s = time.perf_counter()
         if step := self.scheduler.plan():
-            self._in_flight.append(self.runner.launch(step))
-            if len(self._in_flight) <= self.runner.lookahead:
+            self._in_flight.append((step, self._runner.launch(step)))
+            if len(self._in_flight) <= self._runner.lookahead:
                 return []
-        return self.scheduler.commit(self._in_flight.popleft()()) if self._in_flight else None
+        if not self._in_flight:
+            return None
+        step, wait = self._in_flight.popleft()
+        outcome = wait()
+        started_s, self._started_s = self._started_s, time.perf_counter()
+        self.pace.record(step, self._started_s - started_s)
+        return self.scheduler.commit(outcome)
+
+    def run(self, requests: Iterable[Generate]) -> dict[AttemptId, list[Delta]]:
+        """Adds the requests, and steps until there is nothing left to do."""
+        for request in requests:
+            self.scheduler.add(request)
+        streams: dict[AttemptId, list[Delta]] = {}
+        while (deltas := self.step()) is not None:
+            for delta in deltas:
+                streams.setdefault(delta.attempt, []).append(delta)
+        return streams
+
+    def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
+        """Starts copying out as many of the leading blocks as are here."""
+        blocks = self.pool.match(hashes)
+        return self._runner.read_blocks(blocks) if blocks else lambda: memoryview(b"")
+
+    def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int:
+        """Takes what a peer's `read` gave, if the attempt still wants it, and says how many blocks that was."""
+        count, rest = divmod(len(contents), self.block_bytes)
+        if rest or not 0 < count <= len(hashes) or not (blocks := self.scheduler.receive(attempt, hashes[:count])):
+            return 0
+        self._runner.write_blocks(blocks, contents)
+        return count

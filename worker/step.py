@@ -12,6 +12,15 @@ Slot: TypeAlias = int
 """Where a runner keeps a running sequence's block table, sampling state and latest token."""
 
 
+class Limits(Struct, frozen=True):
+    """The most that a scheduler asks of its runner."""
+
+    blocks: int
+    model_len: int
+    sequences: int
+    step_tokens: int
+
+
 class Join(Struct, frozen=True):
     """A sequence takes over a slot."""
 

@@ -58,10 +58,20 @@ class PagedAttention(Protocol):
 class Ops(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and KV
+    weight_dtype: torch.dtype
+    default_sequences: int  # in a step
+    default_step_tokens: int
     lookahead: int  # see `Runner`
     graph_sizes: tuple[int, ...]  # the batch sizes at which decoding is worth capturing, in rising order
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
+    def free_bytes(self) -> int:
+        """The memory that this worker may still take."""
+
+    def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
+        """The memory to give to KV. One whole context takes `context_bytes`, and `rehearse` runs the largest step."""
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Takes tensors from the host, in any floating-point type."""
 
     def paged_attention(self, shape: AttentionShape, blocks: int) -> PagedAttention: ...
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 import numpy.typing as npt
+import psutil
 import torch
 from torch import Tensor
 
@@ -14,20 +15,33 @@ from .attention import CpuAttention
 from .draw import draw
 from .linear import PackedMatrix
 
+_AMPLE_KV_BYTES = 4 << 30
+
 
 class CpuOps:
     device = torch.device("cpu")
     dtype = torch.float32
+    default_sequences = 64
+    default_step_tokens = 512
     lookahead = 0
     graph_sizes: tuple[int, ...] = ()
 
-    def __init__(self, threads: int | None = None) -> None:
-        """The number of threads holds for kernels that are called from this thread."""
-        numba.set_num_threads(min(threads or numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_NUM_THREADS))
+    def __init__(self, weight_dtype: torch.dtype, neighbours: int = 1) -> None:
+        """Takes an even share of the machine's cores, for the kernels that are called from this thread."""
+        self.weight_dtype = weight_dtype
+        self._neighbours = neighbours
         torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
+        numba.set_num_threads(max(numba.config.NUMBA_NUM_THREADS // neighbours, 1))
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available // self._neighbours
+
+    def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
+        """Unlike a GPU, the machine has other uses for its memory."""
+        return min(self.free_bytes() // 2, max(context_bytes, _AMPLE_KV_BYTES))
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(weight, bias)
+        return PackedMatrix(weight.to(self.weight_dtype), bias)
 
     def paged_attention(self, shape: AttentionShape, blocks: int) -> CpuAttention:
         return CpuAttention(shape, blocks)

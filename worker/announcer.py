@@ -1,0 +1,49 @@
+"""Keeps the router told of a worker's state, load and cache."""
+
+from msgspec import structs
+
+from ..protocol.blocks import BlockHash
+from ..protocol.generation import AttemptId
+from ..protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, WorkerInfo
+from ..protocol.sockets import Dialer
+from .loop import Report
+
+
+class Announcer:
+    """It has its own copy of the cached hashes, so that a snapshot need not wait for the engine."""
+
+    def __init__(self, router_address: str, info: WorkerInfo) -> None:
+        self.info = info
+        self.occupancy = Occupancy()
+        self._prefilling: list[AttemptId] = []
+        self._rates = Rates()
+        self._blocks: set[BlockHash] = set()
+        self._event_number = 0
+        self._router: Dialer[Resync] = Dialer(router_address, Resync, lambda _: self.greet())
+        self.greet()
+
+    def greet(self, **changes: object) -> None:
+        """Sends a snapshot, after any changes to `info`."""
+        self.info = structs.replace(self.info, **changes)
+        self._router.send(Hello(self.info, self.occupancy, list(self._blocks), self._event_number))
+
+    def announce(self, report: Report, rates: Rates) -> None:
+        if report.stored or report.removed:
+            self._blocks.update(report.stored)
+            self._blocks.difference_update(report.removed)
+            self._event_number += 1
+            self._router.send(CacheEvents(self.info.id, self._event_number, report.stored, report.removed))
+        changed = report.arrived or report.occupancy != self.occupancy
+        self.occupancy, self._prefilling, self._rates = report.occupancy, report.prefilling, rates
+        if changed:
+            self._send_load(report.arrived)
+
+    def beat(self) -> None:
+        self._send_load(arrived=[])
+
+    def close(self) -> None:
+        self._router.close()
+
+    def _send_load(self, arrived: list[AttemptId]) -> None:
+        load = Load(self.info.id, self.occupancy, self._event_number, arrived, self._prefilling, self._rates)
+        self._router.send(load)

@@ -1,0 +1,63 @@
+"""Fetches KV from peers, and reads it out for them. However a fetch ends, its sequence computes what is missing."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ..protocol.blocks import BlockHash
+from ..protocol.generation import AttemptId
+from .loop import EngineLoop
+from .scheduler import Want
+from .transport import Source
+
+CHUNK_BYTES = 4 << 20
+CHUNKS_IN_FLIGHT = 4
+
+
+class Exchange:
+    def __init__(self, loop: EngineLoop, connect: Callable[[str], Source]) -> None:
+        self._loop = loop
+        self._engine = loop.engine
+        self._connect = connect
+        self._fetches: dict[AttemptId, asyncio.Task[None]] = {}
+        self._waiter = ThreadPoolExecutor(1, "blocks")  # one thread, so that replies keep their order
+        self.last_read_s = 0.0
+
+    async def read(self, hashes: list[BlockHash]) -> memoryview:
+        self.last_read_s = time.monotonic()
+        wait = await asyncio.wrap_future(self._loop.copy(lambda: self._engine.read(hashes)))
+        return await asyncio.wrap_future(self._waiter.submit(wait))
+
+    def start(self, want: Want) -> None:
+        self._fetches[want.attempt] = asyncio.create_task(self._fetch(want))
+
+    def abandon(self, attempt: AttemptId) -> None:
+        if task := self._fetches.pop(attempt, None):
+            task.cancel()
+
+    async def _fetch(self, want: Want) -> None:
+        started_s = time.monotonic()
+        try:
+            with contextlib.closing(self._connect(want.address)) as source:
+                blocks = await self._pull(source, want)
+            if tokens := blocks * self._engine.card.block_size:
+                self._engine.pace.fetch_tokens_per_s.add(tokens, time.monotonic() - started_s)
+        finally:
+            self._loop.end_fetch(want.attempt)
+
+    async def _pull(self, source: Source, want: Want) -> int:
+        """Moves chunks until one falls short, and says how many blocks came."""
+        size = max(CHUNK_BYTES // self._engine.block_bytes, 1)
+        moves: list[asyncio.Task[int]] = []
+        async with asyncio.TaskGroup() as group:
+            for start in range(0, len(want.hashes), size):
+                if len(moves) >= CHUNKS_IN_FLIGHT and await moves[-CHUNKS_IN_FLIGHT] < size:
+                    break
+                moves.append(group.create_task(self._move(source, want.attempt, want.hashes[start : start + size])))
+        return sum(move.result() for move in moves)
+
+    async def _move(self, source: Source, attempt: AttemptId, hashes: list[BlockHash]) -> int:
+        contents = await source.read(hashes)
+        return await asyncio.wrap_future(self._loop.copy(lambda: self._engine.write(attempt, hashes, contents)))

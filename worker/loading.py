@@ -1,0 +1,84 @@
+"""Builds an engine over a torch model: picks the operations, loads the weights and sizes the pool."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from msgspec import Struct, structs
+
+from ..protocol.errors import SetupError
+from ..protocol.generation import MAX_TOP_LOGPROBS, Generate, Sampling, Stopping
+from ..protocol.routing import ModelCard
+from .engine import Engine
+from .models.config import read_config
+from .models.decoder import Decoder
+from .models.shard import Shard
+from .models.weights import Weights
+from .ops import BLOCK_SIZE, Ops
+from .runner import TorchRunner
+from .settings import EngineSettings
+from .sizing import fitted_context, size, wanted_context
+from .step import Limits, Runner
+
+WHOLE = Shard()
+
+
+class Loaded(Struct, frozen=True):
+    card: ModelCard
+    limits: Limits
+    runner: TorchRunner
+
+    def engine(self, runner: Runner | None = None) -> Engine:
+        """`runner` may stand in front of the loaded one."""
+        return Engine(self.card, self.limits, runner or self.runner, self.runner.block_bytes)
+
+
+def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None) -> Loaded:
+    """Every rank of a worker calls this, on the thread that is to run its steps."""
+    folder = Path(settings.folder)
+    config, weights = read_config(folder), Weights(folder)
+    context = wanted_context(settings, config.max_positions)
+    ops = ops or _choose_ops(settings, weights.dtype)
+    if (needed := weights.parameters * ops.weight_dtype.itemsize // shard.ranks) > (free := ops.free_bytes()):
+        raise SetupError(
+            f"The model's weights need {size(needed)} on each {ops.device.type} device, and {size(free)} is free. "
+            "Use fewer workers, a smaller model or a higher --tensor-parallel."
+        )
+    decoder = Decoder(config, weights, ops, shard)
+    limits = _fit(settings, decoder, context)
+    precision = f"{ops.device.type} {ops.weight_dtype} {ops.dtype}".encode()
+    identity = hashlib.blake2b(config.fingerprint + weights.fingerprint() + precision, digest_size=16).hexdigest()
+    card = ModelCard(identity, BLOCK_SIZE, config.vocab_size, limits.model_len)
+    return Loaded(card, limits, TorchRunner(decoder, limits))
+
+
+def _choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
+    asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    from .ops.cpu import CpuOps
+
+    return CpuOps(asked or stored, settings.neighbours)
+
+
+def _fit(settings: EngineSettings, decoder: Decoder, context: int) -> Limits:
+    ops, shape = decoder.ops, decoder.attention_shape
+    token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * ops.dtype.itemsize
+    sequences = settings.max_num_seqs or ops.default_sequences
+    limits = Limits(0, context, sequences, settings.max_num_batched_tokens or ops.default_step_tokens)
+    context_bytes = -(-context // BLOCK_SIZE) * BLOCK_SIZE * token_bytes
+    budget = settings.kv_cache_memory_bytes or ops.kv_budget_bytes(context_bytes, lambda: _rehearse(decoder, limits))
+    own_blocks = torch.tensor([max(budget, 0) // (token_bytes * BLOCK_SIZE)], device=ops.device)
+    blocks = int(decoder.shard.join(own_blocks, dim=0).min())
+    context = fitted_context(settings, context, blocks * BLOCK_SIZE, token_bytes)
+    return structs.replace(limits, blocks=blocks, model_len=context)
+
+
+def _rehearse(decoder: Decoder, limits: Limits) -> None:
+    """Runs the step that takes the most memory: a full one, in which every sequence asks for everything."""
+    length = min(max(limits.step_tokens // limits.sequences, 1), limits.model_len - 1)
+    limits = structs.replace(limits, blocks=limits.sequences * (length // BLOCK_SIZE + 2))
+    card = ModelCard("rehearsal", BLOCK_SIZE, decoder.config.vocab_size, limits.model_len)
+    sampling, top = Sampling(top_p=0.5, repetition_penalty=2), MAX_TOP_LOGPROBS
+    Loaded(card, limits, TorchRunner(decoder, limits)).engine().run(
+        Generate(attempt, [0] * length, sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
+        for attempt in range(limits.sequences)
+    )

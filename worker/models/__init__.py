@@ -1,0 +1,1 @@
+"""A checkpoint's folder, read into a network over the operations in `ops`."""

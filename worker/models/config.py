@@ -1,0 +1,121 @@
+"""The shape of a decoder, from its `config.json`. transformers supplies each family's defaults."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ...protocol.checkpoint import read_json
+from ...protocol.errors import SetupError
+
+
+class Traits(Struct, frozen=True):
+    """All that sets one family apart from another."""
+
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False
+    windows: list[int | None] = []  # for each layer, if any has a sliding window
+
+
+def _windows_by_layer(config: Any) -> list[int | None]:
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+
+
+FAMILIES: dict[str, Callable[[Any], Traits]] = {
+    "llama": lambda c: Traits(qkv_bias=c.attention_bias, output_bias=c.attention_bias, mlp_bias=c.mlp_bias),
+    "mistral": lambda c: Traits(windows=[c.sliding_window] * c.num_hidden_layers),
+    "qwen2": lambda c: Traits(qkv_bias=True, windows=_windows_by_layer(c)),
+    "qwen3": lambda c: Traits(c.attention_bias, c.attention_bias, head_norms=True, windows=_windows_by_layer(c)),
+}
+
+# `dynamic` scaling begins only past the trained context, which is never exceeded here.
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+class Config(Struct, frozen=True):
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_eps: float
+    max_positions: int
+    tied: bool  # the embedding is also the output layer
+    traits: Traits
+    frequencies: list[float]  # of the rotations, in radians a position
+    rotation_scale: float
+
+    @property
+    def fingerprint(self) -> bytes:
+        return hashlib.blake2b(repr(self).encode()).digest()
+
+    def window(self, layer: int) -> int:
+        return (self.traits.windows and self.traits.windows[layer]) or self.max_positions
+
+    def rotations(self, positions: int) -> Tensor:
+        """[positions, 2, head_size / 2]: cosines and sines."""
+        angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.frequencies)).double()
+        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.rotation_scale).float()
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    fields = read_json(path, dict[str, Any])
+    family = fields.pop("model_type", None)
+    _require(path, "model_type", family, tuple(FAMILIES))
+    if fields.get("quantization_config"):
+        raise SetupError(f"{path} describes a quantised checkpoint. Use one in bfloat16, float16 or float32.")
+    try:
+        config: Any = AutoConfig.for_model(family, **fields)
+    except Exception as error:  # transformers' validators raise many kinds
+        raise SetupError(f"{path} is malformed: {' '.join(str(error).split())}") from error
+    _require(path, "hidden_act", config.hidden_act, ("silu",))
+    _require(path, "rope_type", config.rope_parameters["rope_type"], ROPE_TYPES)
+    _require(path, "partial_rotary_factor", config.rope_parameters.get("partial_rotary_factor", 1), (1,))
+
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    frequencies, rotation_scale = _rope(config, head_size)
+    return Config(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        norm_eps=config.rms_norm_eps,
+        max_positions=_max_positions(config),
+        tied=config.tie_word_embeddings,
+        traits=FAMILIES[family](config),
+        frequencies=frequencies.tolist(),
+        rotation_scale=rotation_scale,
+    )
+
+
+def _require(path: Path, key: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise SetupError(f"{path} has the {key} {value!r}. Supported: {', '.join(map(str, supported))}.")
+
+
+def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
+    rope = config.rope_parameters
+    if rope["rope_type"] in ("default", "dynamic"):
+        return 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+
+def _max_positions(config: Any) -> int:
+    """Qwen's model cards have users add YaRN and leave `max_position_embeddings` as it was."""
+    rope = config.rope_parameters
+    stretched = rope["rope_type"] == "yarn" and rope["original_max_position_embeddings"] * (rope["factor"] or 1)
+    return int(max(config.max_position_embeddings, stretched))

@@ -1,0 +1,45 @@
+"""One rank's share of a tensor-parallel model, and the collectives that join the shares."""
+
+import torch
+import torch.distributed as dist
+from msgspec import Struct
+from torch import Tensor
+
+from ...protocol.errors import SetupError
+from ..ops import AttentionShape
+from .config import Config
+
+
+class Shard(Struct, frozen=True):
+    """The default is the whole model, and needs no process group."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def part(self, items: int, width: int = 1) -> slice:
+        """This rank's run of `items`, each `width` wide. With fewer items than ranks, neighbours share one."""
+        start = items * self.rank // self.ranks
+        return slice(start * width, max(items * (self.rank + 1) // self.ranks, start + 1) * width)
+
+    def attention_shape(self, config: Config) -> AttentionShape:
+        if config.heads % self.ranks or (config.kv_heads % self.ranks and self.ranks % config.kv_heads):
+            raise SetupError(
+                f"The model's {config.heads} attention heads and {config.kv_heads} KV heads cannot be divided evenly "
+                f"among {self.ranks} ranks. Choose another --tensor-parallel."
+            )
+        kv_heads = max(config.kv_heads // self.ranks, 1)
+        return AttentionShape(config.layers, config.heads // self.ranks, kv_heads, config.head_size)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Adds up every rank's `x`, in place."""
+        if self.ranks > 1:
+            dist.all_reduce(x)
+        return x
+
+    def join(self, x: Tensor, dim: int) -> Tensor:
+        """Every rank's `x`, side by side."""
+        if self.ranks == 1:
+            return x
+        parts = [torch.empty_like(x) for _ in range(self.ranks)]
+        dist.all_gather(parts, x)
+        return torch.cat(parts, dim)

@@ -1,0 +1,94 @@
+"""Turns logits into tokens, on the device. A row's token depends on its own request and logits, and nothing else."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..protocol.generation import Generate, Sampling
+from .ops import Ops
+from .step import Chunk, Join, Slot
+
+_GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """The number in [0, 1) behind a draw. It has 24 bits, so that float32 holds it exactly."""
+    digest = hashlib.blake2b(b"%d,%d,%d" % (seed, choice, position), digest_size=3).digest()
+    return int.from_bytes(digest) / 2**24
+
+
+class Sampler:
+    """Applies biases, then the bans of `min_tokens`, then penalties, and draws. Only rows that ask pay for each."""
+
+    def __init__(self, ops: Ops, slots: int, vocab_size: int) -> None:
+        self._ops = ops
+        self._vocab_size = vocab_size
+        self.requests: dict[Slot, Generate] = {}
+        # These hold only for slots with penalties.
+        self._counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=ops.device)  # of generated tokens
+        self._prompted = torch.empty(slots, vocab_size, dtype=torch.bool, device=ops.device)
+
+    def join(self, join: Join) -> None:
+        self.requests[join.slot] = request = join.request
+        if _has_penalties(request.sampling):
+            generated, prompt = (self._ops.upload(np.array(x, np.int64)) for x in (request.generated, request.prompt))
+            self._counts[join.slot].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
+            self._prompted[join.slot].zero_().index_fill_(0, prompt, True)
+
+    def __call__(self, logits: Tensor, chunks: list[Chunk]) -> Tensor:
+        """The token that follows each chunk. `logits` has a row for each, and is overwritten."""
+        requests = [self.requests[chunk.slot] for chunk in chunks]
+        positions = [chunk.end - len(request.prompt) for chunk, request in zip(chunks, requests, strict=True)]
+        settings = self._ops.upload(np.array(list(map(self._settings, requests, positions)), np.float32))
+        self._bias(logits, requests, positions)
+        penalised = [row for row, request in enumerate(requests) if _has_penalties(request.sampling)]
+        if not penalised:
+            return self._ops.draw(logits, settings)
+
+        rows, slots = self._ops.upload(np.array([penalised, [chunks[row].slot for row in penalised]])).unbind()
+        logits[rows] = self._penalise(logits[rows], slots, [requests[row].sampling for row in penalised])
+        tokens = self._ops.draw(logits, settings)
+        self._counts[slots, tokens[rows]] += 1
+        return tokens
+
+    def _settings(self, request: Generate, position: int) -> tuple[float, ...]:
+        sampling = request.sampling
+        if sampling.temperature < _GREEDY_BELOW:
+            return 0, self._vocab_size, 1, 0, 0
+        top_k = min(sampling.top_k or self._vocab_size, self._vocab_size)
+        draw = uniform(sampling.seed, sampling.choice, position)
+        return sampling.temperature, top_k, sampling.top_p, sampling.min_p, draw
+
+    def _bias(self, logits: Tensor, requests: list[Generate], positions: list[int]) -> None:
+        places: list[int] = []
+        amounts: list[float] = []
+        for row, (request, position) in enumerate(zip(requests, positions, strict=True)):
+            biases, stopping = request.sampling.logit_bias, request.stopping
+            if position < stopping.min_tokens:
+                endings = (token for token in stopping.eos_tokens | stopping.stop_tokens if token < self._vocab_size)
+                biases = biases | dict.fromkeys(endings, -np.inf)
+            if biases:
+                places += (row * self._vocab_size + token for token in biases)
+                amounts += biases.values()
+        if places:
+            upload = self._ops.upload
+            logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
+
+    def _penalise(self, logits: Tensor, slots: Tensor, samplings: list[Sampling]) -> Tensor:
+        strengths = self._ops.upload(np.array([_penalties(sampling) for sampling in samplings], np.float32))
+        repetition, frequency, presence = strengths.split(1, dim=1)
+        counts = self._counts[slots]
+        generated = counts > 0
+        dampened = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(generated | self._prompted[slots], dampened, logits)
+        return logits - frequency * counts - presence * generated
+
+
+def _penalties(sampling: Sampling) -> tuple[float, float, float]:
+    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+
+
+def _has_penalties(sampling: Sampling) -> bool:
+    return _penalties(sampling) != (1, 0, 0)

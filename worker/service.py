@@ -1,0 +1,83 @@
+"""A loaded worker's dealings with frontends: it admits their requests, and sends each its deltas."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from msgspec import structs
+
+from ..protocol.generation import Accepted, AttemptId, Cancel, Deltas, FromWorker, Generate, Ping, Pong, Refused
+from ..protocol.routing import Occupancy
+from ..protocol.sockets import Peer
+from .attempts import Attempts
+from .exchange import Exchange
+from .loop import EngineLoop, Report
+
+LINGER_S = 1.0
+"""A draining worker stays this long after its last work, for requests and fetches that are already on their way."""
+
+
+class Service:
+    def __init__(
+        self, loop: EngineLoop, exchange: Exchange, send: Callable[[Peer, FromWorker], bool], max_waiting: int
+    ) -> None:
+        self._loop = loop
+        self._engine = loop.engine
+        self._exchange = exchange
+        self._send = send
+        self._max_waiting = max_waiting
+        self._attempts = Attempts()
+        self._occupancy = Occupancy()
+        self._last_end_s = 0.0
+
+    @property
+    def idle(self) -> bool:
+        quiet_s = time.monotonic() - max(self._last_end_s, self._exchange.last_read_s)
+        return not self._attempts and quiet_s > LINGER_S
+
+    def receive(self, peer: Peer, message: Generate | Cancel | Ping) -> None:
+        self._attempts.hear(peer, time.monotonic())
+        match message:
+            case Generate():
+                self._send(peer, self._admit(peer, message))
+            case Cancel(attempt):
+                self._drop([attempt])
+            case Ping(wanted):
+                held = self._attempts.owned_by(peer)
+                self._drop(held.keys() - wanted)
+                expected_s = self._engine.pace.prefill_s(self._engine.limits.step_tokens)
+                self._send(peer, Pong({each: held.get(each) for each in wanted}, self._loop.turn_s, expected_s))
+
+    def deliver(self, report: Report) -> None:
+        self._occupancy = report.occupancy
+        for peer, deltas in self._attempts.advance(report.deltas).items():
+            if not self._send(peer, Deltas(deltas)):  # its streams now have a gap, so it will not want the rest
+                self._drop(self._attempts.owned_by(peer))
+        self._drop(delta.attempt for delta in report.deltas if delta.finish)
+        for want in report.wants:
+            if want.attempt in self._attempts:
+                self._exchange.start(want)
+
+    def drop_abandoned(self) -> None:
+        self._drop(self._attempts.abandoned(time.monotonic()))
+
+    def _admit(self, peer: Peer, request: Generate) -> Accepted | Refused:
+        if objection := self._engine.objection(request):
+            return Refused(request.attempt, objection)
+        if request.attempt in self._attempts:
+            return Refused(request.attempt, "This attempt is running already.")
+        # The engine's own count lags behind a burst.
+        waiting = max(self._occupancy.waiting, len(self._attempts) - self._engine.limits.sequences)
+        if waiting >= self._max_waiting and not request.admitted:
+            backlog_s = self._engine.pace.backlog_s(structs.replace(self._occupancy, waiting=waiting))
+            return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
+        self._attempts.add(peer, request)
+        self._loop.add(request)
+        return Accepted(request.attempt)
+
+    def _drop(self, attempts: Iterable[AttemptId]) -> None:
+        for attempt in attempts:
+            if attempt in self._attempts:
+                self._engine.pace.output_tokens.add(self._attempts.remove(attempt))
+                self._exchange.abandon(attempt)
+                self._loop.cancel(attempt)
+                self._last_end_s = time.monotonic()

@@ -1,0 +1,25 @@
+"""Fits the context and the pool of KV to the model and the memory, or says with the numbers why they do not fit."""
+
+from ..protocol.errors import SetupError
+from .settings import EngineSettings
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def wanted_context(settings: EngineSettings, max_positions: int) -> int:
+    if settings.max_model_len and settings.max_model_len > max_positions:
+        raise SetupError(f"--max-model-len is {settings.max_model_len}, but the model allows at most {max_positions}.")
+    return settings.max_model_len or max_positions
+
+
+def fitted_context(settings: EngineSettings, wanted: int, pool_tokens: int, token_bytes: int) -> int:
+    """A context has to fit in the pool, or its sequence could never finish. Only the default is cut to fit."""
+    if (needed := settings.max_model_len or 2) > pool_tokens:
+        raise SetupError(
+            f"A context of {needed} tokens needs {size(needed * token_bytes)} of KV cache, and there is room for "
+            f"{pool_tokens} tokens ({size(pool_tokens * token_bytes)}). Lower --max-model-len, or give the cache more "
+            "with --kv-cache-memory-bytes or --gpu-memory-fraction."
+        )
+    return min(wanted, pool_tokens)

@@ -1,0 +1,59 @@
+"""Makes the engine that the settings ask for, and warms it up. torch is imported only if that engine needs it."""
+
+import socket
+from pathlib import Path
+
+from msgspec import Struct
+
+from ..protocol.checkpoint import read_json
+from ..protocol.generation import Generate, Sampling, Stopping
+from ..protocol.routing import ModelCard
+from .engine import Engine
+from .pace import Pace
+from .settings import EngineSettings
+from .simulated import STAND_IN_BYTES, SimulatedRunner, Timing
+from .sizing import fitted_context, wanted_context
+from .step import Limits
+
+_SIMULATED_BLOCK_SIZE = 16
+
+
+class _Dimensions(Struct):
+    vocab_size: int
+    max_position_embeddings: int
+
+
+def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
+    if settings.kind == "simulated":
+        engine = simulate(settings, Timing())
+    elif settings.tensor_parallel > 1:
+        from .group import lead
+
+        engine = lead(settings, rendezvous)
+    else:
+        from .loading import load
+
+        engine = load(settings).engine()
+    warm_up(engine)
+    return engine
+
+
+def simulate(settings: EngineSettings, timing: Timing) -> Engine:
+    model = read_json(Path(settings.folder) / "config.json", _Dimensions)
+    block_size, token_bytes = _SIMULATED_BLOCK_SIZE, timing.kv_bytes_per_token
+    blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * block_size)
+    wanted = wanted_context(settings, model.max_position_embeddings)
+    context = fitted_context(settings, wanted, blocks * block_size, token_bytes)
+    limits = Limits(blocks, context, settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192)
+    card = ModelCard("simulated", block_size, model.vocab_size, context)
+    return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, block_size), STAND_IN_BYTES)
+
+
+def warm_up(engine: Engine) -> None:
+    """One request has the kernels compiled, and a second gives the first measurements of speed."""
+    outputs = min(4, engine.limits.model_len - 1)
+    prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
+    for attempt in range(2):
+        engine.pace = Pace()
+        sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
+        engine.run([Generate(attempt, prompt, sampling, Stopping(outputs), cache_salt=f"warm-up {attempt}")])

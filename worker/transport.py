@@ -1,0 +1,67 @@
+"""Carries blocks between workers over ZeroMQ, on connections of their own. Another transport needs only a `Source`."""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from ..protocol.blocks import BlockHash
+from ..protocol.routing import SILENCE_S
+from ..protocol.sockets import Dialer, Listener, Peer
+from ..protocol.transfer import Blocks, Fetch
+
+NOTHING = memoryview(b"")
+
+
+class Source(Protocol):
+    """A peer's cache, for the length of one fetch."""
+
+    async def read(self, hashes: list[BlockHash]) -> memoryview:
+        """The leading blocks that the peer has. A peer that is slow or gone has none."""
+
+    def close(self) -> None: ...
+
+
+class ZmqSource:
+    def __init__(self, address: str) -> None:
+        self._numbers = itertools.count()
+        self._replies: dict[int, asyncio.Future[memoryview]] = {}
+        self._peer: Dialer[Blocks] = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
+
+    async def read(self, hashes: list[BlockHash]) -> memoryview:
+        number = next(self._numbers)
+        if not self._peer.send(Fetch(number, hashes)):
+            return NOTHING
+        reply = self._replies[number] = asyncio.get_running_loop().create_future()
+        await asyncio.wait([reply], timeout=SILENCE_S)
+        return reply.result() if reply.done() else NOTHING
+
+    def close(self) -> None:
+        self._peer.close()
+        for number in list(self._replies):
+            self._receive(Blocks(number, NOTHING))
+
+    def _receive(self, blocks: Blocks) -> None:
+        if reply := self._replies.pop(blocks.number, None):
+            reply.set_result(blocks.contents)
+
+
+class ZmqBlockServer:
+    """Answers fetches with `read`, in the order in which they come."""
+
+    def __init__(self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[memoryview]]) -> None:
+        self._read = read
+        self._answers: set[asyncio.Task[None]] = set()
+        self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive)
+        self.address = self._listener.address
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _receive(self, peer: Peer, fetch: Fetch) -> None:
+        self._answers.add(task := asyncio.create_task(self._answer(peer, fetch)))
+        task.add_done_callback(self._answers.discard)
+
+    async def _answer(self, peer: Peer, fetch: Fetch) -> None:
+        self._listener.send(peer, Blocks(fetch.number, await self._read(fetch.hashes)))

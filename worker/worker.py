@@ -1,0 +1,51 @@
+"""One worker: an engine on the caller's thread, and a server on another."""
+
+import asyncio
+import socket
+import threading
+
+import uvloop
+
+from ..protocol.sockets import address_of
+from .loop import EngineLoop, Report
+from .server import WorkerServer
+from .settings import EngineSettings, WorkerSettings
+from .startup import start_engine
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings) -> None:
+        """Starts to listen, and tells the router that this worker is starting."""
+        self._settings = settings
+        listening, self._rendezvous = (socket.create_server((settings.host, 0)) for _ in range(2))
+        self.address, self.rendezvous = address_of(listening), address_of(self._rendezvous)
+        self._io = uvloop.new_event_loop()
+        threading.Thread(target=self._io.run_forever, name="io", daemon=True).start()
+
+        async def listen() -> WorkerServer:
+            return WorkerServer(settings, listening)
+
+        self._server = asyncio.run_coroutine_threadsafe(listen(), self._io).result()
+
+    def run(self) -> None:
+        """Loads the model, and serves until drained. Raises `SetupError` if the model cannot be served."""
+        try:
+            with self._rendezvous:
+                loop = EngineLoop(start_engine(self._settings.engine, self._rendezvous))
+            reports: asyncio.Queue[Report] = asyncio.Queue()
+            serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, reports), self._io)
+            loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))
+            serving.result()
+        finally:
+            self._io.call_soon_threadsafe(self._server.close)
+
+    def drain(self) -> None:
+        """Any thread or signal handler may call this."""
+        self._io.call_soon_threadsafe(self._server.drain)
+
+
+def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
+    """Runs one of the later ranks of a tensor-parallel worker, for as long as the first is there."""
+    from . import group
+
+    group.follow(settings, rank, rendezvous)
