@@ -12,6 +12,7 @@ from ..ranges import Bias, Count, Penalty, RepetitionPenalty, Seed, Share, Tempe
 from ..request import Request
 
 MAX_N = 128
+MAX_BIASES = 4096
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 
@@ -64,7 +65,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
-    logit_bias: dict[int, Bias] | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []

@@ -1,9 +1,17 @@
+import logging
 import shutil
 
 import pytest
 
 from tests.frontend.site import MODEL, running_site
 from tokenyard.frontend.model import load_model
+
+
+@pytest.fixture(autouse=True)
+def no_logged_error(caplog):
+    """The HTTP server and the sockets log an exception and carry on, so a test would not otherwise see it."""
+    yield
+    assert [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
 
 
 @pytest.fixture(scope="session")

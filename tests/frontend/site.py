@@ -117,7 +117,7 @@ class Site(Client):
         self.tokenizer = model.tokenizer
         self.workers = []
         self._call = portal.call
-        self.router = self._call(RouterServer, listen())
+        self.router = self._call(RouterServer, listen(), "always")
         self._fleet = self._call(FleetClient, self.router.address)
         self._server = HttpServer(Service([model], self._fleet))
         self._serving = portal.start_task_soon(self._server.serve, [listening])
@@ -137,7 +137,7 @@ class Site(Client):
 
     def restart_router(self):
         port = int(self.router.address.rpartition(":")[2])
-        self.router = self._call(RouterServer, listen(port))
+        self.router = self._call(RouterServer, listen(port), "always")
 
     def metric(self, name):
         """The value of the line in /metrics that starts with `name`."""

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import openai
 import pytest
@@ -33,6 +34,7 @@ BAD_ANYWHERE = [
     {"logit_bias": {str(HUGE): 1}},
     {"logit_bias": {"word": 1}},
     {"logit_bias": {"5": 101}},
+    {"logit_bias": dict.fromkeys(range(4097), 1)},
     {"stop_token_ids": [49152]},
     {"stop": 5},
     {"stop": "\ud800"},
@@ -116,6 +118,11 @@ def test_a_bad_message_is_named_by_its_path(shared_site, message, param):
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"a":' * 100_000], ids=len)
 def test_a_body_that_is_no_json_object_is_refused(shared_site, body):
     assert "JSON object" in error_of(shared_site.post(COMPLETIONS, body))["message"]
+
+
+def test_the_error_in_the_manual_is_a_real_one(shared_site):
+    reply = shared_site.post(COMPLETIONS, {"prompt": "x", "n": 129})
+    assert json.dumps(reply.json) in (Path(__file__).parents[2] / "docs/api.md").read_text(encoding="utf-8")
 
 
 def test_a_body_over_the_limit_is_refused(shared_site):

@@ -1,4 +1,4 @@
-"""Clients that leave, and workers and routers that fail, over real sockets."""
+"""Clients that leave, streams that change workers, and routers that fail, over real sockets."""
 
 import select
 
@@ -101,6 +101,14 @@ def test_a_request_that_kills_two_workers_is_not_shown_to_a_third(site, worker):
     with pytest.raises(openai.APIError, match="2 workers in a row died"):
         list(stream)
     assert third.orders == []
+
+
+def test_a_stream_that_begins_on_a_prefill_worker_reads_like_any_other(site, worker):
+    expected = transcript(start(site))
+    prefill = site.add_worker(role="prefill")
+    assert transcript(start(site)) == expected
+    assert [order.stopping.max_tokens for order in prefill.orders] == [1, 1]
+    assert [(len(order.generated), order.fetch_from) for order in worker.orders[2:]] == [(1, "blocks-of-w1")] * 2
 
 
 def test_a_drained_stream_moves_with_its_kv(site, worker):
