@@ -1,0 +1,108 @@
+import pytest
+import torch
+
+from tests.worker.ops import reference
+from tests.worker.ops.paging import attend_in_steps, rotations_for
+from tokenyard.worker.ops import AttentionShape
+from tokenyard.worker.ops.cpu import CpuOps
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SHAPES = [AttentionShape(2, 9, 3, 64), AttentionShape(1, 4, 4, 24), AttentionShape(1, 16, 1, 128)]
+
+
+@pytest.fixture
+def ops():
+    torch.manual_seed(0)
+    return CpuOps(torch.float32)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (7, 37, 19), (131, 100, 576)])
+def test_linear_matches_the_reference_at_ragged_sizes(ops, dtype, rows, outputs, inputs):
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)
+    assert_close(CpuOps(dtype).matrix(weight, bias)(x), reference.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_matrix_gives_back_its_own_rows(ops, dtype):
+    weight, indices = torch.randn(45, 20).to(dtype), torch.randperm(45).int()
+    assert torch.equal(CpuOps(dtype).matrix(weight).lookup(indices), weight[indices].float())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear_gives_a_row_the_same_bits_in_any_batch_and_on_any_threads(ops, dtype):
+    x, weight = torch.randn(131, 200), torch.randn(77, 200)
+    together = CpuOps(dtype).matrix(weight)(x)
+    single_threaded = CpuOps(dtype, neighbours=1000).matrix(weight)
+    for rows in (1, 2, 5, 13):
+        assert torch.equal(torch.cat([single_threaded(part) for part in x.split(rows)]), together)
+
+
+def test_add_norm_matches_the_reference_and_keeps_the_sum(ops):
+    x, residual, weight = torch.randn(5, 77), torch.randn(5, 77), torch.randn(77)
+    total = x + residual
+    assert_close(ops.add_norm(x, residual, weight, 1e-5), reference.rms_norm(total, weight, 1e-5))
+    assert torch.equal(residual, total)
+
+
+def test_norm_heads_leaves_the_values_alone(ops):
+    qkv, weight = torch.randn(5, 8, 24), torch.randn(6, 24)
+    expected = torch.cat([reference.rms_norm(qkv[:, :6], weight, 1e-6), qkv[:, 6:]], dim=1)
+    ops.norm_heads(qkv.view(5, -1), weight, 1e-6)
+    assert_close(qkv, expected)
+
+
+def test_gate_matches_the_reference_far_from_zero_too(ops):
+    x = torch.randn(4, 2 * 45) * torch.tensor([0.01, 1, 10, 200])[:, None]
+    assert_close(ops.gate(x), reference.gate(x))
+
+
+def random_sequences(shape):
+    return [torch.randn(length, (shape.heads + 2 * shape.kv_heads) * shape.head_size) for length in (1, 16, 49, 150)]
+
+
+@pytest.mark.parametrize("window", [1000, 21, 1])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_matches_the_reference_on_ragged_steps_and_shuffled_blocks(ops, shape, window):
+    sequences = random_sequences(shape)
+    for qkv, out in zip(sequences, attend_in_steps(ops, shape, sequences, window, seed=0), strict=True):
+        assert_close(out, reference.attention(qkv, shape, rotations_for(150, shape.head_size), window))
+
+
+@pytest.mark.parametrize("window", [1000, 21])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention_gives_the_same_bits_however_a_sequence_is_cut(ops, shape, window):
+    sequences = random_sequences(shape)
+    decoded = torch.cat(attend_in_steps(ops, shape, sequences, window, seed=0, chunk_sizes=[1]))
+    for seed in range(3):
+        assert torch.equal(torch.cat(attend_in_steps(ops, shape, sequences, window, seed)), decoded)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(1, 1000, 1, 0), (0.5, 1000, 1, 0), (1.5, 7, 1, 0), (1, 1000, 0.8, 0), (1, 1000, 1, 0.1), (2, 40, 0.7, 0.05)],
+)
+def test_evenly_spread_draws_follow_the_cut_distribution(ops, settings):
+    logits, draws = torch.randn(1000) * 2, 4000
+    rows = torch.tensor([[*settings, (each + 0.5) / draws] for each in range(draws)])
+    shares = ops.draw(logits.repeat(draws, 1), rows).bincount(minlength=1000) / draws
+    expected = reference.distribution(logits, *settings)
+    assert (shares - expected).abs().max() < 1.1 / draws
+    assert not shares[expected == 0].any()
+
+
+@pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
+def test_a_banned_token_is_not_drawn_at_either_end_of_the_range(ops, uniform):
+    logits = torch.randn(1, 600)
+    logits[0, :300] = logits[0, 310:] = -torch.inf
+    assert ops.draw(logits, torch.tensor([[1, 600, 1, 0, uniform]]).float()).item() == (309 if uniform else 300)
+
+
+def test_a_greedy_draw_takes_the_first_of_the_likeliest(ops):
+    logits = torch.randn(2, 999)
+    logits[0, [998]] = logits[1, [40, 700]] = 50
+    assert ops.draw(logits, torch.tensor([[0, 999, 1, 0, 0.9]] * 2)).tolist() == [998, 40]

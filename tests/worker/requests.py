@@ -1,0 +1,31 @@
+"""Short ways to make requests and to read their deltas."""
+
+import itertools
+import random
+
+from tokenyard.protocol.generation import Generate, Sampling, Stopping
+
+GREEDY = Sampling(temperature=0)
+
+_attempts = itertools.count(1000)
+
+
+def random_prompt(length, seed=0, vocab_size=200):
+    return random.Random(seed).choices(range(vocab_size), k=length)
+
+
+def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, **fields):
+    return Generate(next(_attempts), prompt, sampling, stopping or Stopping(max_tokens), **fields)
+
+
+def run_one(engine, generate, crowd=()):
+    """Its deltas. The crowd arrives first."""
+    return engine.run([*crowd, generate])[generate.attempt]
+
+
+def tokens_of(deltas):
+    return [token for delta in deltas for token in delta.tokens]
+
+
+def logprobs_of(deltas):
+    return [each for delta in deltas for each in delta.logprobs]

@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from tests.worker.checkpoints import VARIANTS, make_checkpoint, reference_greedy, reference_logits, reference_model
+from tests.worker.requests import random_prompt, request, run_one, tokens_of
+from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.forward import Forward
+from tokenyard.worker.models.config import read_config
+from tokenyard.worker.models.decoder import Decoder
+from tokenyard.worker.models.shard import Shard
+from tokenyard.worker.models.weights import Weights
+from tokenyard.worker.ops.cpu import CpuOps
+from tokenyard.worker.step import Chunk, Limits
+
+
+def logits_of(folder, tokens):
+    weights = Weights(folder)
+    decoder = Decoder(read_config(folder), weights, CpuOps(weights.dtype), Shard())
+    forward = Forward(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
+    return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, list(range(16)), draws=False)]))
+
+
+def assert_like_transformers(folder, engine, prompt):
+    model = reference_model(folder)
+    assert (logits_of(folder, prompt) - reference_logits(model, prompt)).abs().max() < 1e-3
+    assert tokens_of(run_one(engine, request(prompt, 24))) == reference_greedy(model, prompt, 24)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_matches_transformers(tmp_path, make_engine, variant):
+    folder = make_checkpoint(tmp_path, variant)
+    assert_like_transformers(folder, make_engine(folder, max_num_batched_tokens=23), random_prompt(100))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_half_precision_checkpoints_match_transformers(tmp_path, make_engine, dtype):
+    folder = make_checkpoint(tmp_path, "qwen3", dtype, max_shard_size="40KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    assert_like_transformers(folder, make_engine(folder), random_prompt(40))
+
+
+def test_smollm2_matches_transformers(smollm2, make_engine):
+    text = "The tide comes in twice a day, because the Moon pulls on the sea. In 1687, Isaac Newton"
+    prompt = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(text).ids
+    assert_like_transformers(smollm2, make_engine(smollm2), prompt)
+
+
+@pytest.fixture
+def copied(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
+    folder = make_checkpoint(tmp_path, "llama-linear")
+    expected = read_config(folder)
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 1e4, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert read_config(folder) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'. Supported: llama, mistral, qwen2, qwen3"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_size": "wide"}, "config.json is malformed"),
+        (
+            {"intermediate_size": 91},
+            r"gate_proj.weight .* has the shape \(90, 64\), but config.json implies \(91, 64\)",
+        ),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(copied, make_engine, changes, complaint):
+    edit_config(copied, **changes)
+    with pytest.raises(SetupError, match=complaint):
+        make_engine(copied)
+
+
+def test_a_truncated_weights_file_is_named(copied, make_engine):
+    path = copied / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(SetupError, match=r"model\.safetensors cannot be read"):
+        make_engine(copied)
+
+
+def test_pickled_weights_are_not_loaded(copied, make_engine):
+    (copied / "model.safetensors").rename(copied / "pytorch_model.bin")
+    with pytest.raises(SetupError, match="Only safetensors"):
+        make_engine(copied)
+
+
+def test_identity_follows_the_weights_config_and_precision_but_not_the_folder(tiny, copied, make_engine):
+    identities = [make_engine(tiny).card.identity, make_engine(tiny, dtype="bfloat16").card.identity]
+    assert make_engine(copied, max_model_len=50).card.identity == identities[0]
+    edit_config(copied, rms_norm_eps=1e-3)
+    identities.append(make_engine(copied).card.identity)
+    tensors = load_file(copied / "model.safetensors")
+    tuned = "model.layers.1.self_attn.v_proj.weight"
+    save_file(tensors | {tuned: tensors[tuned] + 0.01}, copied / "model.safetensors")
+    identities.append(make_engine(copied).card.identity)
+    assert len(set(identities)) == 4
+
+
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # of the tiny model's KV
+
+
+def test_the_context_defaults_to_the_most_that_fits(make_engine):
+    assert make_engine().card.max_model_len == 256
+    assert make_engine(kv_cache_memory_bytes=100 * TOKEN_BYTES).card.max_model_len == 96
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"max_model_len": 257}, "is 257, but the model allows at most 256"),
+        ({"max_model_len": 200, "kv_cache_memory_bytes": 100 * TOKEN_BYTES}, "200 tokens needs .* room for 96 tokens"),
+        ({"neighbours": 10**9}, "weights need 0.3 MiB on each cpu device, and 0.0 MiB is free"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_numbers(make_engine, settings, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        make_engine(**settings)
