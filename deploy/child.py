@@ -1,7 +1,7 @@
 """Both ends of the tie between the launcher and one of its children.
 
 The child's standard input brings its assignment and then stays open as a lifeline: when it closes, the launcher has
-died, and the child ends too. Its standard output carries reports of failure, of which the launcher is the judge.
+died, and the child's session is ended. Its standard output carries reports of failure, and closes when it exits.
 """
 
 import asyncio
@@ -10,10 +10,9 @@ import os
 import shutil
 import socket
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 
 import msgspec
 
@@ -30,7 +29,7 @@ class Assignment(msgspec.Struct, frozen=True):
     component: Component
     plan: Plan
     router_address: str
-    scratch: str  # a folder that goes when the launcher does
+    scratch: str  # a folder of its own, removed by the launcher or, failing that, on the launcher's death
     descriptors: list[int]  # of the listening sockets that it inherits
 
 
@@ -49,11 +48,11 @@ async def run_child(assignment: Assignment, on_report: Callable[[str], None], wi
         process.stdin.write(msgspec.json.encode(assignment) + b"\n")
         async for line in process.stdout:
             on_report(msgspec.json.decode(line, type=str))
-        return await process.wait()
     finally:
         terminator.cancel()
         end_session(process.pid)
-        await process.wait()
+        status = await process.wait()
+    return status
 
 
 async def _terminate_on(event: asyncio.Event, process: asyncio.subprocess.Process) -> None:
@@ -63,14 +62,15 @@ async def _terminate_on(event: asyncio.Event, process: asyncio.subprocess.Proces
 
 
 def _main() -> None:
-    # The pipes move to private descriptors, so that no library and no grandchild can use them.
-    lifeline, reports = os.fdopen(os.dup(0), "rb"), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    if not (line := lifeline.readline()):
+    if not (line := sys.stdin.buffer.readline()):
         return
     assignment = msgspec.json.decode(line, type=Assignment)
-    threading.Thread(target=_end_with_launcher, args=(lifeline, assignment.scratch), daemon=True).start()
+    if os.fork() == 0:
+        _watch_lifeline(assignment)
+    reports = os.dup(1)
+    # No library or grandchild may use the pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     log_as(assignment.component)
 
     def report(failure: str) -> None:
@@ -94,11 +94,14 @@ def _run(assignment: Assignment, report: Callable[[str], None]) -> None:
             components.run_supervisor(assignment.plan, assignment.router_address, Path(assignment.scratch), report)
 
 
-def _end_with_launcher(lifeline: BinaryIO, scratch: str) -> None:
-    os.read(lifeline.fileno(), 1)  # unbuffered: a daemon thread that holds a buffer's lock aborts Python's exit
-    end_session(os.getpid())
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
+def _watch_lifeline(assignment: Assignment) -> NoReturn:
+    """In a process, since a thread would wait on a child that is frozen, or that holds the GIL as Ray can."""
+    for descriptor in (1, *assignment.descriptors):
+        os.close(descriptor)
+    sys.stdin.buffer.read()
+    end_session(os.getsid(0))
+    shutil.rmtree(assignment.scratch, ignore_errors=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":

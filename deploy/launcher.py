@@ -36,17 +36,14 @@ def launch(options: ServeOptions) -> None:
     with listen(options.host, options.port) as http, listen("127.0.0.1", 0) as router:
         layout = lay_out(options, count_gpus() if may_use_gpus(options) else 0)
         folder = find_model(options.model, options.revision, weights=options.engine != "simulated")
-        # Not under TMPDIR, which is often too long a path for the Unix sockets that Ray keeps here.
-        with tempfile.TemporaryDirectory(prefix="tokenyard-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as scratch:
-            asyncio.run(Launcher(make_plan(options, layout, folder), http, router, scratch).run())
+        asyncio.run(Launcher(make_plan(options, layout, folder), http, router).run())
 
 
 class Launcher:
-    def __init__(self, plan: Plan, http: socket.socket, router: socket.socket, scratch: str) -> None:
+    def __init__(self, plan: Plan, http: socket.socket, router: socket.socket) -> None:
         self._plan = plan
         self._http = http
         self._router = router
-        self._scratch = scratch
         self._ready = False
         self._failure: str | None = None
         self._winding_down = asyncio.Event()  # the frontends are finishing their streams
@@ -83,16 +80,25 @@ class Launcher:
         self._stopping.set()
 
     async def _keep(self, component: Component, sockets: list[socket.socket], until: asyncio.Event) -> None:
-        descriptors = [each.fileno() for each in sockets]
-        assignment = Assignment(component, self._plan, address_of(self._router), self._scratch, descriptors)
         while not until.is_set():
             next_start_s = time.monotonic() + RESTART_INTERVAL_S
-            status = await run_child(assignment, self._fail, until)
+            ending = await self._run_once(component, sockets, until)
             if not until.is_set():
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                self._fail(f"The {component} {how}.")
+                self._fail(f"The {component} {ending}.")
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(until.wait(), next_start_s - time.monotonic())
+
+    async def _run_once(self, component: Component, sockets: list[socket.socket], until: asyncio.Event) -> str:
+        """Says how the child ended."""
+        descriptors = [each.fileno() for each in sockets]
+        try:
+            # Not under TMPDIR, which is often too long a path for the Unix sockets that Ray keeps here.
+            with tempfile.TemporaryDirectory(prefix="tokenyard-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as scratch:
+                assignment = Assignment(component, self._plan, address_of(self._router), scratch, descriptors)
+                status = await run_child(assignment, self._fail, until)
+        except OSError as error:
+            return f"could not start: {error}"
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def _fail(self, failure: str) -> None:
         """Before the server has been ready, the same start would only fail again."""

@@ -1,0 +1,59 @@
+"""An installed Tokenyard serves a chat, away from the checkout.
+
+Each install gets an environment of its own. To save fetching torch again, that borrows the libraries of the one that
+runs the tests, though not its Tokenyard; pip still checks them against the package's requirements.
+"""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.fleet import serving
+
+pytestmark = pytest.mark.slow
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=None):
+    return subprocess.check_output(command, cwd=cwd, text=True).strip()
+
+
+def wheel(folder):
+    """Built from a source archive, which must therefore be complete too."""
+    run("git", "clone", "--quiet", CHECKOUT, folder / "source")
+    run(sys.executable, "-m", "build", "--outdir", folder, folder / "source")
+    return next(folder.glob("*.whl"))
+
+
+def git_url(_):
+    return f"git+{CHECKOUT.as_uri()}"
+
+
+def environment_with(package, folder):
+    venv.create(folder, with_pip=True)
+    python = folder / "bin/python"
+    run(python, "-m", "pip", "install", "--no-deps", package)
+    # A folder that a .pth file names has its own .pth files left unread, and with them the link to the checkout.
+    libraries = run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
+    Path(libraries, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(python, "-m", "pip", "install", "--no-index", "tokenyard")
+    return python
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_install_serves_a_chat(source, smollm2, tmp_path):
+    python = environment_with(source(tmp_path), tmp_path / "environment")
+    where = run(python, "-c", "import tokenyard.worker as worker; print(worker.__file__)", cwd=tmp_path)
+    assert Path(where).is_relative_to(tmp_path / "environment")
+
+    with serving(smollm2, program=[python.with_name("tokenyard")], cwd=tmp_path) as server:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = server.client.chat.completions.create(
+            model=server.model, messages=messages, temperature=0, max_tokens=16
+        )
+    assert "Paris" in answer.choices[0].message.content

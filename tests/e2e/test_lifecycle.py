@@ -1,0 +1,237 @@
+"""Starting, stopping and mending the processes of `tokenyard serve`."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.e2e.fleet import START_TIMEOUT_S, TOKENYARD, serving, starting
+from tests.waiting import wait_until
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def simulated(smollm2):
+    return (smollm2, "--engine", "simulated")
+
+
+@pytest.fixture(scope="module")
+def server(simulated):
+    """Each test leaves it whole again."""
+    with serving(*simulated, "--frontends", 2, "--served-model-name", "tiny") as server:
+        wait_until(lambda: all(map(is_serving, server.children("frontend"))), 120)
+        yield server
+
+
+def is_serving(frontend):
+    """It has dialled the router or a worker."""
+    return any(connection.raddr for connection in frontend.net_connections())
+
+
+def complete(server, tokens=4, **more):
+    messages = [{"role": "user", "content": "Hello"}]
+    return server.client.chat.completions.create(
+        model=server.model, messages=messages, max_tokens=tokens, extra_body={"ignore_eos": True}, **more
+    )
+
+
+def assert_serves(server):
+    assert complete(server).usage.completion_tokens == 4
+
+
+def assert_nothing_is_left(server):
+    server.process.wait(60)
+    wait_until(lambda: not server.processes())
+    assert "Traceback" not in server.log
+
+
+def error_of(*flags):
+    """The last line of a server that fails to start, which is all that it says beyond its progress."""
+    with starting(*flags) as server:
+        assert server.process.wait(START_TIMEOUT_S) == 1
+        assert server.processes() == []
+        [line] = [line for line in server.log.splitlines() if " INFO " not in line]
+        return line
+
+
+def drain(worker_id, url):
+    return subprocess.run([TOKENYARD, "drain", worker_id, "--url", url], capture_output=True, text=True)
+
+
+def test_the_printed_curl_line_works(server):
+    assert "SIMULATED" in server.log
+    [curl] = [line for line in server.log.splitlines() if line.lstrip().startswith("curl ")]
+    if not shutil.which("curl"):
+        pytest.skip("curl is not installed")
+    assert '"chat.completion"' in subprocess.check_output(curl, shell=True, text=True)
+
+
+def test_every_process_listens_on_loopback_only(server):
+    listening = [each for process in server.processes() for each in process.net_connections() if not each.raddr]
+    assert "raylet" in [process.name() for process in server.processes()]
+    assert {each.laddr.ip for each in listening} - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
+
+
+def test_a_worker_runs_at_the_launchers_priority(server):
+    assert psutil.Process(server.workers()[0]["pid"]).nice() == psutil.Process(server.process.pid).nice()
+
+
+def test_a_killed_router_is_replaced(server):
+    old = server.fleet()["router"]["pid"]
+    os.kill(old, signal.SIGKILL)
+    assert_serves(server)
+    wait_until(lambda: server.fleet()["router"]["pid"] != old and server.workers(), 60)
+    assert_serves(server)
+
+
+def test_killed_frontends_are_replaced_on_the_same_port(server):
+    old = server.children("frontend")
+    assert len(old) == 2
+    for frontend in old:
+        frontend.kill()
+    psutil.wait_procs(old)
+    assert_serves(server)
+    wait_until(lambda: len(set(server.children("frontend")) - set(old)) == 2)
+
+
+def test_a_killed_worker_is_replaced_and_ray_says_nothing(server):
+    [worker] = server.workers()
+    with server.replacing(worker):
+        os.kill(worker["pid"], signal.SIGKILL)
+    assert_serves(server)
+    assert f"Worker {worker['id']} died" in server.log
+    assert "raylet" not in server.log
+
+
+def test_a_drained_worker_is_replaced(server):
+    [worker] = server.workers()
+    with server.replacing(worker):
+        assert drain(worker["id"], server.url).returncode == 0
+    assert f"Worker {worker['id']} has drained" in server.log
+
+
+def test_draining_an_unknown_worker_names_the_known_ones(server):
+    refused = drain("nobody", server.url)
+    assert refused.returncode == 1
+    [line] = refused.stderr.splitlines()
+    assert "'nobody'" in line and server.workers()[0]["id"] in line
+
+
+@slow
+def test_sigterm_drains_a_worker(server):
+    [worker] = server.workers()
+    with server.replacing(worker):
+        os.kill(worker["pid"], signal.SIGTERM)
+    assert f"Worker {worker['id']} has drained" in server.log
+
+
+@slow
+def test_a_frozen_worker_is_killed_and_replaced(server):
+    [worker] = server.workers()
+    with server.replacing(worker):
+        os.kill(worker["pid"], signal.SIGSTOP)
+    wait_until(lambda: not psutil.pid_exists(worker["pid"]))
+    assert_serves(server)
+
+
+@slow
+@pytest.mark.parametrize("victim", ["supervisor", "raylet", "gcs_server"])
+def test_ray_and_its_supervisor_are_replaced_together(server, victim):
+    [worker], [supervisor] = server.workers(), server.children("supervisor")
+    ray = supervisor.children(recursive=True)
+    with server.replacing(worker):
+        {"supervisor": supervisor, **{process.name(): process for process in ray}}[victim].kill()
+    assert_serves(server)
+    assert not set(ray) & set(server.processes())
+
+
+@slow
+def test_the_ranks_of_a_worker_are_replaced_together(tmp_path, smollm2):
+    def ranks():
+        return {process for process in server.processes() if process.name().startswith("ray::Rank")}
+
+    with serving(splittable_model(tmp_path, smollm2), "--tensor-parallel", 2, "--device", "cpu") as server:
+        [worker], old = server.workers(), ranks()
+        [follower] = [rank for rank in old if rank.pid != worker["pid"]]
+        with server.replacing(worker):
+            follower.kill()
+        wait_until(lambda: not ranks() & old)
+        assert len(ranks()) == 2
+        assert_serves(server)
+
+
+def splittable_model(folder, smollm2):
+    """The real model has three key heads, which two ranks cannot share."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=49152, **shape)).save_pretrained(folder)
+    shutil.copy(smollm2 / "tokenizer.json", folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, *(pytest.param(each, marks=slow) for each in (signal.SIGINT, signal.SIGTERM))]
+)
+def test_a_signal_leaves_no_process_and_no_file(simulated, number):
+    with serving(*simulated) as server:
+        scratch = Path(server.children("supervisor")[0].cwd())
+        assert server.workers()[0]["pid"] in [process.pid for process in server.processes()]
+        os.killpg(server.process.pid, number)  # as a terminal does
+        assert_nothing_is_left(server)
+        assert server.process.returncode == (-number if number == signal.SIGKILL else 0)
+        assert not scratch.exists()
+
+
+@slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_while_ray_starts_leaves_no_process(simulated, number):
+    with starting(*simulated) as server:
+        wait_until(lambda: "gcs_server" in [process.info["name"] for process in server.processes()], START_TIMEOUT_S)
+        server.process.send_signal(number)
+        assert_nothing_is_left(server)
+
+
+@slow
+def test_sigterm_finishes_the_open_streams(simulated):
+    with serving(*simulated) as server:
+        stream = complete(server, 500, stream=True, stream_options={"include_usage": True})
+        next(stream)
+        server.process.terminate()
+        assert list(stream)[-1].usage.completion_tokens == 500
+        assert_nothing_is_left(server)
+
+
+def test_a_port_in_use_is_one_line(simulated):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert error_of(*simulated, "--port", port).startswith(f"Error: Port {port} on 127.0.0.1 is in use.")
+
+
+def test_a_missing_folder_is_one_line(tmp_path):
+    assert "is neither a folder nor a Hub name" in error_of(tmp_path / "missing", "--device", "cpu")
+
+
+def test_a_file_that_every_frontend_refuses_is_one_line(simulated, tmp_path):
+    line = error_of(*simulated, "--frontends", 2, "--chat-template", tmp_path / "missing.jinja")
+    assert line.startswith(f"Error: Cannot read {tmp_path / 'missing.jinja'}")
+
+
+@slow
+def test_a_model_that_every_worker_refuses_is_one_line(simulated):
+    assert "1000000" in error_of(*simulated, "--workers", 2, "--max-model-len", 1_000_000).replace(",", "")
+
+
+def test_draining_with_no_server_is_one_line():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        refused = drain("any", url)
+    assert refused.returncode == 1
+    assert refused.stderr.splitlines() == [f"Error: No server answers at {url}. Is it running, and is --url right?"]
