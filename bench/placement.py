@@ -1,9 +1,10 @@
-"""Measures the router alone, with a large fleet: `python -m tokenyard.bench.placement`."""
+"""Measures the router alone, with a large fleet: `python -m tokenfleet.bench.placement`."""
 
 import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from statistics import fmean
 from typing import Annotated
 
 import msgspec
@@ -11,7 +12,7 @@ import psutil
 import typer
 
 from ..protocol.blocks import HASH_BYTES, BlockHash
-from ..protocol.routing import Hello, Load, ModelCard, Occupancy, Rates, Role, Route, WorkerInfo
+from ..protocol.routing import CacheEvents, Hello, Load, ModelCard, Occupancy, Rates, Role, Route, WorkerInfo
 from ..router.core import Router
 from .figures import percentile
 
@@ -19,7 +20,7 @@ CARD = ModelCard("bench", block_size=16, vocab_size=128_000, max_model_len=128_0
 RATES = Rates(prefill_tokens_per_s=25_000, decode_step_s=0.01, fetch_tokens_per_s=100_000)
 
 
-class Yard:
+class LargeFleet:
     """A router whose workers all hold the start of one shared prompt, to different depths, and prompts of their own."""
 
     def __init__(self, workers: int, blocks: int, prompt_tokens: int) -> None:
@@ -59,6 +60,15 @@ class Yard:
                 worker, arrived = booked.popleft()
                 self._report(worker, [arrived])
 
+    def time_turnover(self, prompts: int) -> Iterator[float]:
+        """CPU seconds for each `CacheEvents` of a worker that stores a new prompt and evicts its last."""
+        stored: list[BlockHash] = []
+        for number in range(1, prompts + 1):
+            stored, removed = self._draw(self._length), stored
+            began_s = time.thread_time()
+            self.router.update(CacheEvents("0", number, stored, removed), now_s=0)
+            yield time.thread_time() - began_s
+
     def _report(self, worker: str, arrived: list[int]) -> None:
         running, queued_tokens = self._rng.randrange(32), self._rng.randrange(16_000)
         occupancy = Occupancy(running, 0, queued_tokens, blocks_total=28_000, blocks_in_use=500 * running)
@@ -78,12 +88,21 @@ def main(
     prompt_tokens: Annotated[int, typer.Option(min=CARD.block_size)] = 8000,
     placements: Annotated[int, typer.Option(min=1, help="For each kind of prompt.")] = 3000,
 ) -> None:
-    yard = Yard(workers, blocks, prompt_tokens)
-    print(f"{workers:,} workers and {blocks:,} blocks: {psutil.Process().memory_info().rss / 1e9:.2f} GB resident")
-    for name, prompt in yard.prompts().items():
-        times_ms = [1000 * time_s for time_s in yard.time_placements(prompt, placements)]
-        p50, p99 = percentile(times_ms, 50), percentile(times_ms, 99)
-        print(f"{prompt_tokens:,} tokens, {name}: p50 {p50:.2f} ms, p99 {p99:.2f} ms, most {max(times_ms):.1f} ms")
+    fleet = LargeFleet(workers, blocks, prompt_tokens)
+    print(f"{workers:,} workers and {blocks:,} blocks: {_resident()}")
+    for name, prompt in fleet.prompts().items():
+        print(f"Placing a prompt, {name}: {_describe(fleet.time_placements(prompt, placements))}")
+    print(f"Indexing a prompt and evicting another: {_describe(fleet.time_turnover(placements))}")
+    print(f"At the end: {_resident()}")
+
+
+def _describe(times_s: Iterator[float]) -> str:
+    times_ms = [1000 * time_s for time_s in times_s]
+    return f"mean {fmean(times_ms):.2f} ms, p99 {percentile(times_ms, 99):.2f} ms, longest {max(times_ms):.0f} ms"
+
+
+def _resident() -> str:
+    return f"{psutil.Process().memory_info().rss / 1e9:.2f} GB resident"
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The load book: what each worker last reported, plus the requests placed on it that its reports do not show yet."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..protocol.blocks import BlockHash
@@ -26,7 +25,6 @@ class _Account:
     reported: Occupancy
     in_transit: dict[AttemptId, _Booking] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
-    claims: Counter[BlockHash] = field(default_factory=Counter)  # how many of those have each block
 
 
 class LoadBook:
@@ -52,10 +50,7 @@ class LoadBook:
     def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float) -> None:
         account = self._accounts[row]
         account.in_transit[route.attempt] = _Booking(route.choices, uncached_tokens, now_s + BOOKING_TIMEOUT_S)
-        if route.attempt not in account.unannounced:  # a frontend may ask twice
-            account.unannounced[route.attempt] = route.blocks
-            account.claims.update(route.blocks)
-            self._blocks.add(row, route.blocks)
+        self._blocks.add(row, account.unannounced.setdefault(route.attempt, route.blocks))
         self._placements += 1
         self._table.last_placement[row] = self._placements
         self._total_up(row)
@@ -70,26 +65,30 @@ class LoadBook:
             if attempt not in arrived and now_s < booking.expires_s
         }
         for attempt in set(account.unannounced).difference(account.in_transit, load.prefilling):
-            self._release(row, account.unannounced.pop(attempt))
+            blocks = account.unannounced.pop(attempt)
+            self._blocks.remove(row, blocks[_longest_shared(blocks, account.unannounced.values()) :])
         self.report(row, load.occupancy)
 
     def forget(self, row: Row) -> None:
-        del self._accounts[row]
-        self._blocks.forget(row)
+        for blocks in self._accounts.pop(row).unannounced.values():
+            self._blocks.remove(row, blocks)
 
     def match(self, blocks: Sequence[BlockHash]) -> Column:
         """How many of the leading `blocks` each worker will have once it has computed the prompts booked on it."""
         return self._blocks.match(blocks, len(self._table))
-
-    def _release(self, row: Row, blocks: list[BlockHash]) -> None:
-        claims = self._accounts[row].claims
-        for block in blocks:
-            if others := claims.pop(block) - 1:
-                claims[block] = others
-        self._blocks.remove(row, (block for block in blocks if block not in claims))
 
     def _total_up(self, row: Row) -> None:
         account = self._accounts[row]
         bookings = account.in_transit.values()
         requests, tokens = sum(each.requests for each in bookings), sum(each.tokens for each in bookings)
         self._table.set_load(row, account.reported, requests, tokens)
+
+
+def _longest_shared(blocks: list[BlockHash], others: Iterable[list[BlockHash]]) -> int:
+    """How many of the leading `blocks` are in any of the `others`. Equal hashes mean equal prefixes."""
+    shared = 0
+    for other in others:
+        end = min(len(blocks), len(other))
+        while shared < end and blocks[shared] == other[shared]:
+            shared += 1
+    return shared

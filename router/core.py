@@ -4,7 +4,7 @@ import numpy as np
 
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId
 from .book import LoadBook
-from .index import BlockIndex
+from .index import CacheIndex
 from .policy import Policy, Survey, least_delay
 from .roster import Roster
 from .table import WorkerTable
@@ -17,7 +17,7 @@ class Router:
         self._policy = policy
         self._roster = Roster()
         self._table = WorkerTable()
-        self._cache = BlockIndex()
+        self._cache = CacheIndex()
         self._book = LoadBook(self._table)
 
     @property
@@ -35,7 +35,7 @@ class Router:
         self._roster.enrol(hello, now_s)
         row = self._table.seat(info)
         self._cache.forget(row)
-        self._cache.add(row, hello.blocks)
+        self._cache.update(row, hello.blocks, removed=[])
         self._book.report(row, hello.occupancy)
 
     def update(self, message: CacheEvents | Load, now_s: float) -> Resync | None:
@@ -43,8 +43,7 @@ class Router:
         if (row := self._table.rows.get(message.worker)) is not None:
             match message:
                 case CacheEvents(_, _, stored, removed) if in_step:
-                    self._cache.add(row, stored)
-                    self._cache.remove(row, removed)
+                    self._cache.update(row, stored, removed)
                 case Load():  # true even if events before it were lost
                     self._book.settle(row, message, now_s)
                     self._table.set_rates(row, message.rates)
@@ -73,7 +72,7 @@ class Router:
 
     def _survey(self, route: Route) -> Survey | None:
         table = self._table
-        usable = table.model == route.model
+        usable = table.serving(route.model)
         usable[[table.rows[worker] for worker in route.avoid if worker in table.rows]] = False
         if not (candidates := usable & table.ready).any():
             return None

@@ -1,68 +1,102 @@
-"""The cache index: who holds which blocks. Hashes are chained, so a flat map finds prefixes and no tree is needed."""
+"""Who holds which blocks. Hashes are chained, so a flat map finds prefixes and no tree is needed."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache, reduce
 
 import numpy as np
 
 from ..protocol.blocks import BlockHash
 from .table import Column, Row
 
+STRIDE = 16
+"""How many blocks a match leaps over at a time. In a large index, each lookup is a miss in the processor's cache."""
+
 
 class BlockIndex:
     """Each block has a mask, with a bit for the row of each worker that holds it.
 
-    So matching costs one lookup and one AND for each block of the prompt, however many workers share it, and
-    forgetting a worker visits only that worker's blocks.
+    So a match costs the same, however many workers share the prompt.
     """
 
     def __init__(self) -> None:
-        self._masks: dict[BlockHash, int] = {}  # never 0
-        self._bits: dict[Row, int] = {}  # 1 << row, made once and shared by all the blocks that have no other holder
-        # Not sets, which are larger, and which the garbage collector would walk through while requests wait.
-        self._held: defaultdict[Row, dict[BlockHash, None]] = defaultdict(dict)
+        # By a hash's last byte. Dicts rebuild themselves as keys come and go, and one of millions would take a second.
+        self._shards: list[dict[BlockHash, int]] = [{} for _ in range(256)]
 
     def __len__(self) -> int:
         """How many distinct blocks are held."""
-        return len(self._masks)
+        return sum(map(len, self._shards))
 
-    def add(self, row: Row, blocks: Sequence[BlockHash]) -> None:
-        self._held[row] |= dict.fromkeys(blocks)
-        masks, bit = self._masks, self._bits.setdefault(row, 1 << row)
+    def add(self, row: Row, blocks: Iterable[BlockHash]) -> None:
+        shards, bit = self._shards, _bit(row)
         for block in blocks:
-            mask = masks.get(block)
-            masks[block] = mask | bit if mask else bit
+            if (mask := shards[block[-1]].setdefault(block, bit)) is not bit:
+                shards[block[-1]][block] = mask | bit
 
     def remove(self, row: Row, blocks: Iterable[BlockHash]) -> None:
-        held, bit = self._held[row], 1 << row
+        shards, bit = self._shards, _bit(row)
         for block in blocks:
-            if block in held:
-                del held[block]
-                if mask := self._masks.pop(block) ^ bit:
-                    self._masks[block] = mask
-
-    def forget(self, row: Row) -> None:
-        self.remove(row, list(self._held[row]))
-        del self._held[row]
+            if (mask := shards[block[-1]].pop(block, bit)) != bit:
+                shards[block[-1]][block] = mask & ~bit
 
     def match(self, blocks: Sequence[BlockHash], rows: int) -> Column:
-        """For each of the table's `rows`, how many of the leading `blocks` its worker has without a gap."""
-        ending: dict[int, int] = {}  # for a length, the mask of the workers that have just that many
-        unbroken = (1 << rows) - 1
-        for length, block in enumerate(blocks):
-            if (remaining := unbroken & self._masks.get(block, 0)) != unbroken:
-                ending[length], unbroken = unbroken ^ remaining, remaining
-                if not unbroken:
-                    break
-        ending[len(blocks)] = unbroken
-        return _spread(ending, rows)
+        """For each of the table's `rows`, how many of the leading `blocks` its worker has.
+
+        Workers evict a prefix from its end, so one that has a block nearly always has those before it. A gap inside
+        a stride can go unseen, and then costs a recompute.
+        """
+        shards = self._shards
+        unbroken = (1 << rows) - 1  # the workers that have every block so far
+        leaps: list[int] = []  # that mask, for each stride that none of them drops out in
+        steps: list[int] = []  # and for each block of the other strides
+        for start in range(0, len(blocks), STRIDE):
+            stride = blocks[start : start + STRIDE]
+            if len(stride) == STRIDE and unbroken & shards[stride[-1][-1]].get(stride[-1], 0) == unbroken:
+                leaps.append(unbroken)
+                continue
+            for block in stride:
+                steps.append(unbroken := unbroken & shards[block[-1]].get(block, 0))
+            if not unbroken:
+                break
+        return STRIDE * _tally(leaps, rows) + _tally(steps, rows)
 
 
-def _spread(masks: dict[int, int], rows: int) -> Column:
-    """A column in which each row has the key of the one mask that has its bit."""
-    width = rows // 8 + 1
-    packed = np.frombuffer(b"".join([mask.to_bytes(width, "little") for mask in masks.values()]), np.uint8)
-    mask_of, row_of = np.divmod(np.flatnonzero(np.unpackbits(packed, bitorder="little").view(bool)), 8 * width)
-    column = np.empty(rows)
-    column[row_of] = np.fromiter(masks, float)[mask_of]
-    return column
+class CacheIndex(BlockIndex):
+    """Also lists each worker's blocks, so that forgetting one does not search the whole index."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Not sets, which are larger, and which the garbage collector would walk through while requests wait.
+        self._held: defaultdict[Row, dict[BlockHash, None]] = defaultdict(dict)
+
+    def update(self, row: Row, stored: list[BlockHash], removed: list[BlockHash]) -> None:
+        held = self._held[row]
+        held |= dict.fromkeys(stored)
+        for block in removed:
+            held.pop(block, None)
+        self.add(row, stored)
+        self.remove(row, removed)
+
+    def forget(self, row: Row) -> None:
+        self.remove(row, self._held.pop(row, ()))
+
+
+@cache  # one object serves all the blocks that have no other holder
+def _bit(row: Row) -> int:
+    return 1 << row
+
+
+def _tally(masks: list[int], rows: int) -> Column:
+    """For each row, how many of the masks have its bit, given that no mask adds a bit to the one before.
+
+    It is found a binary digit at a time, for all rows at once: a tally has the digit 4, say, if the row is in an odd
+    number of the 4th, 8th, 12th and so on.
+    """
+    if not masks or not masks[0]:
+        return np.zeros(rows)
+    digits, width = [1 << power for power in range(len(masks).bit_length())], rows // 8 + 1
+    planes = b"".join([reduce(operator.xor, masks[digit - 1 :: digit]).to_bytes(width, "little") for digit in digits])
+    bits = np.unpackbits(np.frombuffer(planes, np.uint8).reshape(-1, width), axis=1, count=rows, bitorder="little")
+    tally: Column = np.einsum("d,dr->r", np.array(digits, float), bits)
+    return tally

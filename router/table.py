@@ -14,12 +14,11 @@ Mask: TypeAlias = NDArray[np.bool_]
 
 
 class WorkerTable:
-    """A copy of what the roster and the load book know. A vacant row has no worker and no model."""
+    """A copy of what the roster and the load book know. A vacant row has no worker, and is not ready."""
 
     def __init__(self) -> None:
         self.rows: dict[WorkerId, Row] = {}
         self.worker = np.empty(0, object)
-        self.model = np.empty(0, object)
         self.ready = np.empty(0, bool)
         self.prefills = np.empty(0, bool)  # it is in the prefill pool
         self.lends = np.empty(0, bool)  # it answers fetches
@@ -31,10 +30,15 @@ class WorkerTable:
         self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that nothing is found to beat it
         self.decode_step_s = np.empty(0)
         self.fetch_tokens_per_s = np.empty(0)  # infinite until measured, so that a fetch gets tried
-        self._identity = np.empty(0, object)
+        self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
+        self._identity = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self.worker)
+
+    def serving(self, model: str) -> Mask:
+        serving: Mask = self._model == hash(model)
+        return serving
 
     def like(self, row: Row) -> Mask:
         """The workers that can use this one's KV."""
@@ -46,8 +50,8 @@ class WorkerTable:
         if info.id not in self.rows:
             self.rows[info.id] = self._vacant_row()
         row, card = self.rows[info.id], info.card
-        self.worker[row], self.model[row] = info.id, info.model
-        self._identity[row] = card and f"{card.identity}/{card.block_size}"
+        self.worker[row], self._model[row] = info.id, hash(info.model)
+        self._identity[row] = hash(card and (card.identity, card.block_size))
         self.ready[row] = card is not None and info.state == "ready"
         self.prefills[row] = info.role == "prefill"
         self.lends[row] = card is not None and info.blocks_address is not None
@@ -56,7 +60,7 @@ class WorkerTable:
 
     def vacate(self, worker: WorkerId) -> None:
         row = self.rows.pop(worker)
-        self.worker[row] = self.model[row] = None
+        self.worker[row], self.ready[row] = None, False
 
     def set_load(self, row: Row, reported: Occupancy, booked_requests: int, booked_tokens: int) -> None:
         self.requests[row] = reported.running + reported.waiting + booked_requests

@@ -1,35 +1,46 @@
 from itertools import takewhile
 
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from tokenyard.router.index import BlockIndex
+from tokenyard.router.index import STRIDE, CacheIndex
 
 ROWS = 17
-holders = st.sampled_from([0, 1, 7, 8, 16])
-block_lists = st.lists(st.sampled_from([bytes([n]) for n in range(6)]), max_size=8)
+rows = st.sampled_from([0, 1, 7, 8, 16])
+# A prompt is a path of turns. A block is named by the whole path up to it, as its hash would be.
+paths = st.lists(st.sampled_from([b"a", b"b", b"a" * (STRIDE - 1), b"a" * STRIDE]), max_size=5).map(b"".join)
+
+
+def blocks_of(path):
+    return [path[: end + 1] for end in range(len(path))]
 
 
 class IndexBesidePlainSets(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.index, self.sets = BlockIndex(), {}
+        self.index, self.sets = CacheIndex(), {row: set() for row in range(ROWS)}
 
-    @rule(holder=holders, added=block_lists, removed=block_lists)
-    def change(self, holder, added, removed):
-        self.index.add(holder, added)
-        self.index.remove(holder, removed)
-        self.sets[holder] = self.sets.get(holder, set()).union(added).difference(removed)
+    @rule(row=rows, path=paths)
+    def store(self, row, path):
+        self.index.update(row, blocks_of(path), [])
+        self.sets[row].update(blocks_of(path))
 
-    @rule(holder=holders)
-    def forget(self, holder):
-        self.index.forget(holder)
-        self.sets.pop(holder, None)
+    @rule(row=rows, path=paths)
+    def evict_a_block_and_all_that_follow_it(self, row, path):
+        removed = {path} | {block for block in self.sets[row] if block.startswith(path)}
+        self.index.update(row, [], list(removed))
+        self.sets[row] -= removed
 
-    @rule(blocks=block_lists)
-    def match(self, blocks):
-        prefixes = [list(takewhile(self.sets.get(row, ()).__contains__, blocks)) for row in range(ROWS)]
-        assert self.index.match(blocks, ROWS).tolist() == list(map(len, prefixes))
+    @rule(row=rows)
+    def forget(self, row):
+        self.index.forget(row)
+        self.sets[row].clear()
+
+    @rule(path=paths)
+    def match(self, path):
+        prefixes = [list(takewhile(held.__contains__, blocks_of(path))) for held in self.sets.values()]
+        assert self.index.match(blocks_of(path), ROWS).tolist() == list(map(len, prefixes))
 
     @invariant()
     def keeps_no_block_that_nobody_holds(self):
@@ -37,11 +48,18 @@ class IndexBesidePlainSets(RuleBasedStateMachine):
 
 
 TestIndexAgreesWithPlainSets = IndexBesidePlainSets.TestCase
+TestIndexAgreesWithPlainSets.settings = settings(derandomize=True, deadline=None)
 
 
-def test_each_of_a_thousand_holders_is_matched_to_its_own_depth():
-    index, blocks = BlockIndex(), [n.to_bytes(2) for n in range(100)]
-    depths = {holder: holder % 100 + 1 for holder in range(1000)}
-    for holder, depth in depths.items():
-        index.add(holder, blocks[:depth])
-    assert index.match(blocks, 1000).tolist() == list(depths.values())
+def test_each_of_a_thousand_workers_is_matched_to_its_own_depth():
+    index, blocks = CacheIndex(), blocks_of(b"a" * 512)
+    depths = [row % 513 for row in range(1000)]
+    for row, depth in enumerate(depths):
+        index.update(row, blocks[:depth], [])
+    assert index.match(blocks, 1000).tolist() == depths
+
+
+def test_blocks_after_a_gap_of_a_stride_count_for_nothing():
+    index, blocks = CacheIndex(), blocks_of(b"a" * 100)
+    index.update(0, blocks, removed=blocks[21 : 21 + STRIDE])
+    assert index.match(blocks, 1).tolist() == [21]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.router.messages import blocks_of, hello, load, route
-from tokenyard.protocol.routing import HEARTBEAT_S, SILENCE_S, CacheEvents, Resync
+from tokenyard.protocol.routing import HEARTBEAT_S, SILENCE_S, CacheEvents, Placement, Rates, Resync
 from tokenyard.router.core import Router
 from tokenyard.router.policy import least_delay
 
@@ -75,6 +75,41 @@ def test_a_silent_worker_is_forgotten_until_it_says_hello_again(router):
     assert router.update(load("a", event_number=3), SILENCE_S) == Resync()
     router.greet(hello("a"), SILENCE_S)
     assert router.cached_tokens() == 0
+
+
+def test_a_dead_worker_is_not_chosen_or_fetched_from_for_its_cache():
+    router = Router()
+    for each in hello("a", PROMPT), hello("b"):
+        router.greet(each, now_s=0)
+    router.update(load("b", rates=Rates(prefill_tokens_per_s=100)), now_s=1)
+    assert router.place(route(1, PROMPT, avoid=["a"], source="a"), now_s=1) == Placement(1, "b")
+    assert router.expire(SILENCE_S) == ["a"]
+    assert router.place(route(2, PROMPT, source="a"), SILENCE_S) == Placement(2, "b")
+
+
+def test_a_restarted_worker_is_credited_with_no_cache_and_no_bookings():
+    router = Router()
+    for each in hello("a", PROMPT), hello("b", PROMPT[:16]):
+        router.greet(each, now_s=0)
+    assert router.place(route(1, PROMPT), now_s=0).worker == "a"
+    router.greet(hello("a", pid=2), now_s=0)
+    assert router.place(route(2, PROMPT), now_s=0).worker == "b"
+    assert router.place(route(3, range(1000, 1064)), now_s=0).worker == "a"
+
+
+def test_a_newcomer_inherits_nothing_from_the_worker_whose_row_it_takes(router):
+    router.expire(SILENCE_S)
+    router.greet(hello("new"), SILENCE_S)
+    assert router.cached_tokens() == 0
+
+
+def test_a_restarted_router_gets_back_every_worker_and_finds_the_warm_one():
+    router = Router()
+    for worker in "abc":
+        assert router.update(load(worker, event_number=7), now_s=0) == Resync()
+        router.greet(hello(worker, PROMPT if worker == "b" else (), event_number=7), now_s=0)
+    assert [member.worker.id for member in router.members()] == ["a", "b", "c"]
+    assert router.place(route(1, PROMPT), now_s=0).worker == "b"
 
 
 def test_the_fleet_has_a_new_version_only_when_membership_or_state_changes(router):

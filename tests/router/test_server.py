@@ -31,8 +31,8 @@ class Peer:
 
 
 @contextlib.contextmanager
-def router_and_peers():
-    server = RouterServer(socket.create_server(("127.0.0.1", 0)))
+def router_and_peers(**options):
+    server = RouterServer(socket.create_server(("127.0.0.1", 0)), **options)
     worker, frontend = Peer(server.address), Peer(server.address)
     with contextlib.closing(server), contextlib.closing(worker.dialer), contextlib.closing(frontend.dialer):
         yield worker, frontend
@@ -69,6 +69,15 @@ def test_a_subscriber_hears_of_each_change_and_is_sent_to_the_cached_prefix():
                 {"a": "ready", "b": "ready"},
             ]
             assert await frontend.ask(route(2, PROMPT)) == Placement(2, "b")
+
+    asyncio.run(run())
+
+
+def test_the_server_disaggregates_as_it_is_told():
+    async def run():
+        with router_and_peers(disaggregate="always") as (worker, _):
+            placement = await worker.ask(hello("d", role="decode"), hello("p", role="prefill"), route(1, PROMPT))
+            assert placement == Placement(1, "p", prefill_only=True)
 
     asyncio.run(run())
 

@@ -1,0 +1,130 @@
+"""Fetches from peers, remote prefills and handovers."""
+
+from functools import partial
+
+import pytest
+from msgspec.structs import replace
+
+from tests.router.messages import CARD, UNMEASURED, hello, load, route
+from tokenyard.protocol.routing import Placement, Rates
+from tokenyard.router.core import Router
+from tokenyard.router.policy import least_delay
+
+PROMPT = range(4000)  # 4 s of prefill
+FAST_LINK = Rates(prefill_tokens_per_s=1000, decode_step_s=0.02, fetch_tokens_per_s=20_000)
+SLOW_LINK = replace(FAST_LINK, fetch_tokens_per_s=100)
+UNTRIED_LINK = replace(FAST_LINK, fetch_tokens_per_s=None)
+OTHER_WEIGHTS = replace(CARD, identity="other weights")
+
+
+def place(*hellos, rates=FAST_LINK, disaggregate="auto", prompt=PROMPT, **options):
+    router = Router(partial(least_delay, disaggregate=disaggregate))
+    for each in hellos:
+        router.greet(each, now_s=0)
+        router.update(replace(load(each.worker.id, rates=rates), occupancy=each.occupancy), now_s=0)
+    return router.place(route(1, prompt, **options), now_s=0)
+
+
+def busy(worker, cached=(), **options):
+    return hello(worker, cached, running=8, queued_tokens=8000, **options)
+
+
+def decoder(worker="d", cached=(), **options):
+    return hello(worker, cached, role="decode", **options)
+
+
+def prefiller(worker="p", cached=(), **options):
+    return hello(worker, cached, role="prefill", **options)
+
+
+@pytest.mark.parametrize(
+    ("rates", "peer"),
+    [(FAST_LINK, "a"), (UNTRIED_LINK, "a"), (SLOW_LINK, None), (UNMEASURED, None)],
+    ids=["fast link", "untried link", "slow link", "no rate to beat"],
+)
+def test_a_busy_peers_prefix_is_fetched_only_if_that_beats_recomputing_it(rates, peer):
+    assert place(busy("a", PROMPT), hello("b"), rates=rates) == Placement(1, "b", peer)
+
+
+@pytest.mark.parametrize("rates", [FAST_LINK, UNTRIED_LINK, replace(UNTRIED_LINK, decode_step_s=None)])
+def test_nothing_is_fetched_from_a_peer_that_could_take_the_request_at_once(rates):
+    assert place(hello("a"), hello("b", PROMPT), rates=rates) == Placement(1, "b")
+
+
+def test_a_short_queue_beats_a_long_fetch():
+    rates = replace(FAST_LINK, fetch_tokens_per_s=2000)
+    assert place(hello("a", PROMPT, running=1, queued_tokens=500), hello("b"), rates=rates) == Placement(1, "a")
+    assert place(hello("a", PROMPT, running=1, queued_tokens=1500), hello("b"), rates=rates) == Placement(1, "b", "a")
+
+
+def test_a_block_or_two_are_not_worth_the_round_trip():
+    assert place(busy("a", PROMPT[:32]), hello("b")) == Placement(1, "b")
+
+
+def test_the_peer_is_the_least_busy_of_those_with_the_longest_prefix():
+    peers = busy("a", PROMPT), hello("b", PROMPT[:1000], running=9), hello("c", PROMPT, running=9)
+    assert place(*peers, hello("d")) == Placement(1, "d", "c")
+
+
+def test_a_peer_that_lends_nothing_or_is_leaving_is_not_fetched_from():
+    closed = busy("a", PROMPT)
+    closed = replace(closed, worker=replace(closed.worker, blocks_address=None))
+    assert place(closed, hello("b", PROMPT, state="draining"), hello("c")) == Placement(1, "c")
+
+
+@pytest.mark.parametrize("card", [OTHER_WEIGHTS, replace(CARD, block_size=32)])
+def test_kv_never_moves_between_model_identities(card):
+    assert place(busy("a", PROMPT), hello("b", card=card)) == Placement(1, "b")
+    assert place(hello("a", state="draining"), hello("b", card=card), source="a", resuming=True) == Placement(1, "b")
+    assert place(prefiller(), decoder(card=card), disaggregate="always") == Placement(1, "d")
+
+
+@pytest.mark.parametrize("rates", [FAST_LINK, UNTRIED_LINK])
+def test_a_prompt_that_would_stall_many_streams_goes_to_a_prefill_worker(rates):
+    assert place(decoder(running=4), prefiller(), rates=rates) == Placement(1, "p", prefill_only=True)
+
+
+@pytest.mark.parametrize(
+    ("fleet", "options"),
+    [
+        ([decoder(), prefiller()], {}),
+        ([decoder(running=4), prefiller()], {"rates": SLOW_LINK}),
+        ([decoder(running=4), prefiller()], {"rates": UNMEASURED}),
+        ([decoder(running=4), prefiller()], {"prompt": range(8)}),
+        ([decoder(running=4), prefiller(running=3, queued_tokens=12_000)], {}),
+        ([decoder(cached=PROMPT, running=4), prefiller()], {}),
+        ([decoder(running=4), prefiller()], {"disaggregate": "never"}),
+        ([decoder(running=4), prefiller()], {"disaggregate": "always", "resuming": True}),
+    ],
+    ids=["nobody to stall", "slow link", "unmeasured", "short", "prefill backlog", "cached", "never", "resuming"],
+)
+def test_otherwise_the_decode_worker_does_the_whole_job(fleet, options):
+    assert place(*fleet, **options) == Placement(1, "d")
+
+
+def test_always_disaggregates_whatever_the_rates():
+    placement = place(decoder(), prefiller(), rates=UNMEASURED, prompt=range(3), disaggregate="always")
+    assert placement == Placement(1, "p", prefill_only=True)
+
+
+def test_a_prefill_worker_fetches_the_earlier_turns_from_the_decode_worker():
+    assert place(decoder(cached=PROMPT[:2000], running=4), prefiller()) == Placement(1, "p", "d", prefill_only=True)
+
+
+@pytest.mark.parametrize("disaggregate", ["auto", "always", "never"])
+def test_if_either_pool_is_empty_the_other_does_the_whole_job(disaggregate):
+    assert place(decoder(running=4), prefiller(state="starting"), disaggregate=disaggregate) == Placement(1, "d")
+    assert place(decoder(), prefiller(), disaggregate=disaggregate, avoid=["d"]) == Placement(1, "p")
+    assert place(prefiller(), disaggregate=disaggregate, source="p", resuming=True) == Placement(1, "p")
+
+
+@pytest.mark.parametrize("rates", [FAST_LINK, SLOW_LINK, UNMEASURED])
+@pytest.mark.parametrize("source", [prefiller("s"), decoder("s", state="draining")], ids=["prefill", "drain"])
+def test_a_handover_fetches_from_its_source_even_before_the_index_has_its_blocks(source, rates):
+    others = prefiller("idle"), decoder("stranger", card=OTHER_WEIGHTS), decoder("busier", running=9)
+    assert place(source, *others, decoder(running=3), rates=rates, source="s", resuming=True) == Placement(1, "d", "s")
+
+
+def test_a_stream_whose_worker_crashed_fetches_its_prompt_from_the_prefill_worker():
+    placement = place(prefiller(cached=PROMPT), decoder("dead", PROMPT), decoder(), avoid=["dead"], resuming=True)
+    assert placement == Placement(1, "d", "p")
