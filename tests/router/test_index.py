@@ -28,7 +28,7 @@ class IndexBesidePlainSets(RuleBasedStateMachine):
 
     @rule(row=rows, path=paths)
     def evict_a_block_and_all_that_follow_it(self, row, path):
-        removed = {path} | {block for block in self.sets[row] if block.startswith(path)}
+        removed = {block for held in self.sets.values() for block in held if block.startswith(path)}
         self.index.update(row, [], list(removed))
         self.sets[row] -= removed
 
