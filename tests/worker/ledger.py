@@ -1,0 +1,95 @@
+"""A runner whose KV is the tokens themselves, so that any wrong block shows at once."""
+
+import msgspec
+
+from tokenyard.protocol.generation import TokenLogprobs
+from tokenyard.protocol.routing import ModelCard
+from tokenyard.worker.engine import Engine
+from tokenyard.worker.step import Limits, Outcome
+
+BLOCK_SIZE = 4
+VOCAB_SIZE = 5
+CELL_BYTES = 8
+
+
+def fingerprint(tokens):
+    return (hash(tuple(tokens)) % 2**64).to_bytes(CELL_BYTES)
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % VOCAB_SIZE
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class Tenant(msgspec.Struct):
+    tokens: list
+    table: dict
+
+
+class LedgerRunner:
+    """Each cell of a block holds a fingerprint of all the tokens up to it. A step checks every cell that it reads."""
+
+    def __init__(self, limits, lookahead):
+        self.lookahead = lookahead
+        self.computed_tokens = 0
+        self.steps = []
+        self._limits = limits
+        self._blocks = [[bytes(CELL_BYTES)] * BLOCK_SIZE for _ in range(limits.blocks)]
+        self._tenants = {}
+
+    def launch(self, step):
+        self.steps.append(step)
+        tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
+        assert 0 < tokens <= self._limits.step_tokens
+        self.computed_tokens += tokens
+        for join in step.joins:
+            assert 0 <= join.slot < self._limits.sequences
+            self._tenants[join.slot] = Tenant(
+                join.request.prompt + join.request.generated, dict(enumerate(join.blocks))
+            )
+        for chunk in step.chunks:
+            self._store(chunk, self._tenants[chunk.slot])
+        outcome = Outcome({}, {}, {})
+        for chunk in step.chunks:
+            self._attend(chunk, self._tenants[chunk.slot], outcome)
+        return lambda: outcome
+
+    def read_blocks(self, blocks):
+        contents = b"".join(cell for block in blocks for cell in self._blocks[block])
+        return lambda: memoryview(contents)
+
+    def write_blocks(self, blocks, contents):
+        cells = [bytes(contents[start : start + CELL_BYTES]) for start in range(0, len(contents), CELL_BYTES)]
+        for index, block in enumerate(blocks):
+            self._blocks[block] = cells[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
+
+    def _store(self, chunk, tenant):
+        assert (chunk.tokens or tenant.tokens[-1:]) == tenant.tokens[chunk.start : chunk.end]
+        tenant.table.update(enumerate(chunk.blocks, chunk.start // BLOCK_SIZE))
+        for position in range(chunk.start, chunk.end):
+            index, cell = divmod(position, BLOCK_SIZE)
+            self._blocks[tenant.table[index]][cell] = fingerprint(tenant.tokens[: position + 1])
+
+    def _attend(self, chunk, tenant, outcome):
+        for position in range(chunk.end):
+            index, cell = divmod(position, BLOCK_SIZE)
+            assert self._blocks[tenant.table[index]][cell] == fingerprint(tenant.tokens[: position + 1])
+        if chunk.targets:
+            outcome.scores[chunk.slot] = [TokenLogprobs(-each, []) for each in chunk.targets]
+        if chunk.draws:
+            assert chunk.end == len(tenant.tokens)
+            outcome.tokens[chunk.slot] = next_token(tenant.tokens)
+            tenant.tokens.append(outcome.tokens[chunk.slot])
+
+
+def ledger_engine(blocks=64, sequences=8, step_tokens=64, lookahead=0, identity="ledger"):
+    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens)
+    runner = LedgerRunner(limits, lookahead)
+    card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len)
+    return Engine(card, limits, runner, BLOCK_SIZE * CELL_BYTES), runner

@@ -1,0 +1,82 @@
+"""Tensor-parallel ranks, each in a process of its own, against one rank that holds the whole model."""
+
+import multiprocessing
+import socket
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from tests.worker.checkpoints import make_checkpoint
+from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tokenyard.protocol.blocks import hash_blocks, root_hash
+from tokenyard.protocol.errors import SetupError
+from tokenyard.protocol.generation import Sampling
+from tokenyard.protocol.sockets import address_of
+from tokenyard.worker.group import follow, lead
+from tokenyard.worker.loading import load
+from tokenyard.worker.models.shard import Shard
+from tokenyard.worker.models.weights import Weights
+from tokenyard.worker.settings import EngineSettings
+
+OWN, FOREIGN = random_prompt(50, seed=1), random_prompt(50, seed=2)
+
+
+def sampled(prompt, **fields):
+    return request(prompt, 12, Sampling(seed=3, top_k=20, frequency_penalty=0.5), logprobs=1, **fields)
+
+
+def blocks_of(engine, prompt):
+    return bytes(engine.read(hash_blocks(root_hash(engine.card.identity, ""), prompt, 16))())
+
+
+def as_leader(settings, rendezvous, foreign_blocks):
+    engine = lead(settings, rendezvous)
+    own = run_one(engine, sampled(OWN))
+    engine.scheduler.add(fetching := sampled(FOREIGN, fetch_from="peer"))
+    engine.step()
+    [want] = engine.scheduler.take_wants()
+    engine.write(want.attempt, want.hashes, memoryview(foreign_blocks))
+    engine.scheduler.end_fetch(want.attempt)
+    hosts = {each.laddr.ip for each in psutil.Process().net_connections()}
+    return own, engine.run([])[fetching.attempt], blocks_of(engine, OWN), engine.card, hosts
+
+
+@pytest.mark.parametrize("variant", ["qwen3", pytest.param("llama-biases", marks=pytest.mark.slow)])
+def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, variant):
+    """The second variant has one KV head, which both ranks hold."""
+    whole = make_engine(make_checkpoint(tmp_path, variant))
+    expected = [run_one(whole, sampled(prompt)) for prompt in (OWN, FOREIGN)]
+    settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2)
+    context = multiprocessing.get_context("spawn")
+    with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
+        follower = context.Process(target=follow, args=(settings, 1, address_of(rendezvous)), daemon=True)
+        follower.start()
+        *streams, blocks, card, hosts = leader.submit(
+            as_leader, settings, rendezvous, blocks_of(whole, FOREIGN)
+        ).result()
+    follower.join(60)
+
+    assert follower.exitcode == 0
+    assert (card, hosts) == (whole.card, {"127.0.0.1"})
+    assert streams[1][0].prompt.cached_tokens == 48
+    for ours, theirs in zip(streams, expected, strict=True):
+        assert tokens_of(ours) == tokens_of(theirs)
+        logprobs = [[each.logprob for each in logprobs_of(deltas)] for deltas in (ours, theirs)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
+    kv = [torch.frombuffer(bytearray(each), dtype=torch.float32) for each in (blocks, blocks_of(whole, OWN))]
+    torch.testing.assert_close(*kv, atol=1e-4, rtol=1e-4)
+
+
+def test_a_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
+    sizes, read = [], Weights.read
+    monkeypatch.setattr(Weights, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])
+    monkeypatch.setattr(Shard, "join", lambda self, x, dim: x)
+    load(EngineSettings(str(tiny)), Shard(1, 2))
+    assert 0.5 < sum(sizes) / Weights(tiny).parameters < 0.53
+
+
+def test_heads_that_do_not_divide_are_refused(tiny):
+    with pytest.raises(SetupError, match="4 attention heads and 2 KV heads cannot be divided evenly among 3 ranks"):
+        load(EngineSettings(str(tiny)), Shard(0, 3))
