@@ -39,7 +39,7 @@ def as_leader(settings, rendezvous, foreign_blocks):
     [want] = engine.scheduler.take_wants()
     engine.write(want.attempt, want.hashes, memoryview(foreign_blocks))
     engine.scheduler.end_fetch(want.attempt)
-    hosts = {each.laddr.ip for each in psutil.Process().net_connections()}
+    hosts = {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()}
     return own, engine.run([])[fetching.attempt], blocks_of(engine, OWN), engine.card, hosts
 
 
