@@ -55,6 +55,11 @@ class Server:
     def workers(self, state="ready"):
         return [worker for worker in self.fleet()["workers"] if worker["state"] == state]
 
+    def wait_until_idle(self):
+        """No worker has a sequence, or a block in use."""
+        fields = "running", "waiting", "blocks_in_use"
+        wait_until(lambda: not any(worker[field] for worker in self.fleet()["workers"] for field in fields))
+
     @contextlib.contextmanager
     def replacing(self, worker):
         """For a block that ends `worker`, an entry of `workers()`. Afterwards, waits until a new one is ready."""
