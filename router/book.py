@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId
 from ..protocol.routing import SILENCE_S, Load, Occupancy, Route
@@ -11,6 +13,13 @@ from .table import Column, Row, WorkerTable
 
 BOOKING_TIMEOUT_S = SILENCE_S
 """A request that has not reached its worker by then never will: its frontend has died or gone elsewhere."""
+
+
+class Loan(Struct, frozen=True):
+    """KV that a request is to fetch."""
+
+    peer: Row
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +34,11 @@ class _Account:
     reported: Occupancy
     in_transit: dict[AttemptId, _Booking] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
+    loans: dict[AttemptId, Loan] = field(default_factory=dict)  # to some of those
 
 
 class LoadBook:
-    """A placement books load until the request reaches its worker, and blocks until the worker has announced them.
+    """A placement books load until the request reaches its worker, and its blocks and fetch until its prefill ends.
 
     The book keeps the table's columns of load up to date.
     """
@@ -47,10 +57,13 @@ class LoadBook:
         self._accounts.setdefault(row, _Account(occupancy)).reported = occupancy
         self._total_up(row)
 
-    def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float) -> None:
+    def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float, loan: Loan | None = None) -> None:
         account = self._accounts[row]
         account.in_transit[route.attempt] = _Booking(route.choices, uncached_tokens, now_s + BOOKING_TIMEOUT_S)
         self._blocks.add(row, account.unannounced.setdefault(route.attempt, route.blocks))
+        if loan and route.attempt not in account.loans:
+            account.loans[route.attempt] = loan
+            self._table.lent_tokens[loan.peer] += loan.tokens
         self._placements += 1
         self._table.last_placement[row] = self._placements
         self._total_up(row)
@@ -65,17 +78,26 @@ class LoadBook:
             if attempt not in arrived and now_s < booking.expires_s
         }
         for attempt in set(account.unannounced).difference(account.in_transit, load.prefilling):
-            blocks = account.unannounced.pop(attempt)
-            self._blocks.remove(row, blocks[_longest_shared(blocks, account.unannounced.values()) :])
+            self._release(row, attempt)
         self.report(row, load.occupancy)
 
     def forget(self, row: Row) -> None:
-        for blocks in self._accounts.pop(row).unannounced.values():
-            self._blocks.remove(row, blocks)
+        for attempt in list(self._accounts[row].unannounced):
+            self._release(row, attempt)
+        del self._accounts[row]
+        for account in self._accounts.values():
+            account.loans = {attempt: loan for attempt, loan in account.loans.items() if loan.peer != row}
 
     def match(self, blocks: Sequence[BlockHash]) -> Column:
         """How many of the leading `blocks` each worker will have once it has computed the prompts booked on it."""
         return self._blocks.match(blocks, len(self._table))
+
+    def _release(self, row: Row, attempt: AttemptId) -> None:
+        account = self._accounts[row]
+        blocks = account.unannounced.pop(attempt)
+        self._blocks.remove(row, blocks[_longest_shared(blocks, account.unannounced.values()) :])
+        if loan := account.loans.pop(attempt, None):
+            self._table.lent_tokens[loan.peer] -= loan.tokens
 
     def _total_up(self, row: Row) -> None:
         account = self._accounts[row]

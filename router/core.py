@@ -1,13 +1,16 @@
 """The router without its sockets: messages and the time go in, and replies come out. It runs in virtual time too."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId
 from .book import LoadBook
+from .demand import Demand
 from .index import CacheIndex
 from .policy import Policy, Survey, least_delay
 from .roster import Roster
-from .table import WorkerTable
+from .table import Column, WorkerTable
 
 
 class Router:
@@ -19,6 +22,7 @@ class Router:
         self._table = WorkerTable()
         self._cache = CacheIndex()
         self._book = LoadBook(self._table)
+        self._demand: defaultdict[str, Demand] = defaultdict(Demand)  # by model
 
     @property
     def fleet_version(self) -> int:
@@ -53,8 +57,8 @@ class Router:
         if (survey := self._survey(route)) is None:
             return Placement(route.attempt, None)
         decision = self._policy(survey)
-        self._book.book(decision.worker, route, decision.computed_tokens, now_s)
-        fetch_from = None if decision.peer is None else self._table.worker[decision.peer]
+        self._book.book(decision.worker, route, decision.uncached_tokens, now_s, decision.loan)
+        fetch_from = None if decision.loan is None else self._table.worker[decision.loan.peer]
         return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only)
 
     def expire(self, now_s: float) -> list[WorkerId]:
@@ -83,4 +87,12 @@ class Router:
         if source is not None and route.resuming:
             cached[source] = len(route.blocks)  # its latest events may not be here yet
         expected = np.maximum(cached, self._book.match(route.blocks))
-        return Survey(route, table, candidates, source, cached * table.block_size, expected * table.block_size)
+        hot = self._hot_blocks(route, cached[candidates], expected[candidates])
+        return Survey(route, table, candidates, source, *(each * table.block_size for each in (cached, expected, hot)))
+
+    def _hot_blocks(self, route: Route, cached: Column, expected: Column) -> int:
+        """The length of the longest cached prefix if too few of the candidates hold it, or else 0."""
+        demand, length = self._demand[route.model], int(cached.max())
+        prefix = route.blocks[length - 1] if length else None
+        demand.note(prefix, workers=len(cached))
+        return length if prefix and demand.exceeds(prefix, holders=int((expected >= length).sum())) else 0

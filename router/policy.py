@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from ..protocol.routing import Disaggregate as Disaggregate
 from ..protocol.routing import Route
+from .book import Loan
 from .table import Column, Mask, Row, WorkerTable
 
 FLOOR_TOKENS = 256
@@ -23,12 +24,13 @@ class Survey(Struct, frozen=True):
     source: Row | None  # the worker that is handing it on, if that one answers fetches
     cached_tokens: Column  # how much of it each worker has
     expected_tokens: Column  # the same, once each has computed the prompts in its queue
+    hot_tokens: Column  # a prefix so much in demand that more workers should have it
 
 
 class Decision(Struct, frozen=True):
     worker: Row
-    computed_tokens: int  # what the request adds to that worker's queue
-    peer: Row | None = None  # to fetch from
+    uncached_tokens: int  # what the request adds to that worker's queue, be it computed or fetched
+    loan: Loan | None = None
     prefill_only: bool = False
 
 
@@ -70,20 +72,26 @@ class _Offers:
     def __init__(self, survey: Survey) -> None:
         self._workers = workers = survey.workers
         self._uncached = survey.route.tokens - survey.expected_tokens
-        self._peer, self._fetches, fetched, self._fetching = _plan_fetches(survey)
-        self._computed = self._uncached - fetched
-        # Waiting for its own prefix costs a request nothing that it would not pay elsewhere.
-        self._ahead = np.maximum(workers.queued_tokens - (survey.expected_tokens - survey.cached_tokens), 0)
+        self._peer, self._fetches, self._fetched, self._fetching = _plan_fetches(survey)
+        self._computed = self._uncached - self._fetched
+        # The part of a queue that is the request's own prefix is no work of others, so it is set apart. Waiting for it
+        # costs something only where another worker has that part already.
+        coming = np.minimum(survey.expected_tokens - survey.cached_tokens, workers.queued_tokens)
+        self._ahead = workers.queued_tokens - coming
+        self._needless_wait = np.minimum(survey.cached_tokens[survey.candidates].max() - survey.cached_tokens, coming)
+        # A copy of a hot prefix is paid for by the requests to come, so it does not count against this one.
+        self._own = np.minimum(self._fetching + self._computed, survey.route.tokens - survey.hot_tokens)
 
     def best(self, among: Mask) -> Decision:
         """The lowest (tokens until its next token) x (requests + 1), among the workers with room if there are any."""
         workers = self._workers
         with_room = among & (workers.queued_tokens + self._uncached <= workers.free_tokens)
-        tokens = self._ahead + self._fetching + self._computed
-        cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1)
+        tokens = self._ahead + self._own
+        cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(with_room if with_room.any() else among, cost, tokens, self._uncached, workers.last_placement)
-        return Decision(row, int(self._computed[row]), self._peer if self._fetches[row] else None)
+        loan = Loan(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
+        return Decision(row, int(self._uncached[row]), loan)
 
     def delay_s(self, row: Row) -> float:
         """The request's wait for its first token, plus the time that its prefill takes from each of the others."""
@@ -99,7 +107,7 @@ def _plan_fetches(survey: Survey) -> tuple[Row | None, Mask, Column, Column]:
         if not (lenders := survey.candidates & workers.lends & (survey.cached_tokens > 0)).any():
             nothing = np.zeros(len(workers))
             return None, nothing.astype(bool), nothing, nothing
-        peer = lowest(lenders, -survey.cached_tokens, workers.queued_tokens, workers.requests)
+        peer = lowest(lenders, -survey.cached_tokens, workers.lent_tokens, workers.queued_tokens, workers.requests)
     lacking = np.maximum(survey.cached_tokens[peer] - survey.expected_tokens, 0)
     fetching = _fetch_s(workers, lacking, peer) * workers.prefill_tokens_per_s
     # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
@@ -109,5 +117,6 @@ def _plan_fetches(survey: Survey) -> tuple[Row | None, Mask, Column, Column]:
 
 
 def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
-    """Each end of a fetch waits for a step to finish."""
-    return tokens / workers.fetch_tokens_per_s + workers.decode_step_s + float(workers.decode_step_s[peer])
+    """A fetch shares the peer's link with those under way, and each end of it waits for a step to finish."""
+    moving_s: Column = (tokens + workers.lent_tokens[peer]) / workers.fetch_tokens_per_s
+    return moving_s + workers.decode_step_s + float(workers.decode_step_s[peer])

@@ -12,6 +12,9 @@ Row: TypeAlias = int
 Column: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
+UNTRIED_LINK = 2
+"""Until it is measured, fetching counts as this many times as fast as prefill: so it is tried, but not by a herd."""
+
 
 class WorkerTable:
     """A copy of what the roster and the load book know. A vacant row has no worker, and is not ready."""
@@ -26,10 +29,11 @@ class WorkerTable:
         self.requests = np.empty(0)  # running, waiting and in transit
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for those
         self.free_tokens = np.empty(0)  # the KV that no sequence holds
+        self.lent_tokens = np.empty(0)  # of KV that others may be fetching from it now
         self.last_placement = np.empty(0)  # higher is more recent
         self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that nothing is found to beat it
         self.decode_step_s = np.empty(0)
-        self.fetch_tokens_per_s = np.empty(0)  # infinite until measured, so that a fetch gets tried
+        self.fetch_tokens_per_s = np.empty(0)
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
         self._identity = np.empty(0, np.int64)
 
@@ -70,7 +74,7 @@ class WorkerTable:
     def set_rates(self, row: Row, rates: Rates) -> None:
         self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan
         self.decode_step_s[row] = rates.decode_step_s or 0
-        self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or math.inf
+        self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or UNTRIED_LINK * self.prefill_tokens_per_s[row]
 
     def _vacant_row(self) -> Row:
         if len(self.rows) == len(self):
@@ -79,6 +83,6 @@ class WorkerTable:
                     setattr(self, name, np.append(column, np.zeros(1, column.dtype)))
             self.worker[-1] = None
         row: Row = self.worker.tolist().index(None)
-        self.last_placement[row] = 0
+        self.lent_tokens[row] = self.last_placement[row] = 0
         self.set_rates(row, Rates())
         return row

@@ -24,12 +24,12 @@ class Ledger:
 
     def open(self, route: Route, decision: Decision) -> None:
         self._entries[route.attempt] = route, decision
-        self.prefill_tokens[decision.worker] += decision.computed_tokens
+        self.prefill_tokens[decision.worker] += decision.uncached_tokens
         self.blocks[decision.worker].update(route.blocks)
 
     def end_prefill(self, attempt: AttemptId) -> None:
         if entry := self._entries.get(attempt):
-            self.prefill_tokens[entry[1].worker] -= entry[1].computed_tokens
+            self.prefill_tokens[entry[1].worker] -= entry[1].uncached_tokens
 
     def close(self, attempt: AttemptId) -> None:
         if entry := self._entries.pop(attempt, None):

@@ -68,7 +68,9 @@ class VirtualWorker:
         for want in self._scheduler.take_wants():
             self._site.workers[want.address]._lend(want, self)
         self._busy = step is not None
-        if step is not None:
+        if step is None:
+            self._report()
+        else:
             step_s = self._timing.step_s(step)
             self._step_ends_s = self._site.clock.now_s + step_s
             self._site.clock.call_at(self._step_ends_s, partial(self._end_step, step, step_s))

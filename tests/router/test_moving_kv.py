@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from tests.router.messages import CARD, UNMEASURED, hello, load, route
+from tests.router.messages import CARD, UNMEASURED, blocks_of, hello, load, route
 from tokenyard.protocol.routing import Placement, Rates
 from tokenyard.router.core import Router
 from tokenyard.router.policy import least_delay
@@ -17,12 +17,16 @@ UNTRIED_LINK = replace(FAST_LINK, fetch_tokens_per_s=None)
 OTHER_WEIGHTS = replace(CARD, identity="other weights")
 
 
-def place(*hellos, rates=FAST_LINK, disaggregate="auto", prompt=PROMPT, **options):
+def router_with(*hellos, rates=FAST_LINK, disaggregate="auto"):
     router = Router(partial(least_delay, disaggregate=disaggregate))
     for each in hellos:
         router.greet(each, now_s=0)
         router.update(replace(load(each.worker.id, rates=rates), occupancy=each.occupancy), now_s=0)
-    return router.place(route(1, prompt, **options), now_s=0)
+    return router
+
+
+def place(*hellos, rates=FAST_LINK, disaggregate="auto", prompt=PROMPT, **options):
+    return router_with(*hellos, rates=rates, disaggregate=disaggregate).place(route(1, prompt, **options), now_s=0)
 
 
 def busy(worker, cached=(), **options):
@@ -55,6 +59,22 @@ def test_a_short_queue_beats_a_long_fetch():
     rates = replace(FAST_LINK, fetch_tokens_per_s=2000)
     assert place(hello("a", PROMPT, running=1, queued_tokens=500), hello("b"), rates=rates) == Placement(1, "a")
     assert place(hello("a", PROMPT, running=1, queued_tokens=1500), hello("b"), rates=rates) == Placement(1, "b", "a")
+
+
+@pytest.mark.parametrize("end", ["is done", "has a new borrower", "has a new lender"])
+def test_a_peers_link_counts_as_taken_until_the_fetch(end):
+    prompts = [range(start, start + 4000) for start in range(3)]
+    lender = replace(busy("a"), blocks=[block for prompt in prompts for block in blocks_of(prompt)])
+    router = router_with(lender, hello("b"), hello("c"), hello("d"), rates=UNTRIED_LINK)
+    assert router.place(route(0, prompts[0]), now_s=0) == Placement(0, "b", "a")
+    assert router.place(route(1, prompts[1]), now_s=0) == Placement(1, "c")
+    if end == "has a new lender":
+        router.greet(replace(lender, worker=replace(lender.worker, pid=2)), now_s=0)
+    if end == "has a new borrower":
+        router.greet(hello("b", pid=2), now_s=0)
+    router.update(load("b", arrived=[0], running=1), now_s=0)
+    assert router.place(route(2, prompts[2]), now_s=0) == Placement(2, "d", "a")
+    assert router.place(route(3, prompts[0]), now_s=0).fetch_from is None
 
 
 def test_a_block_or_two_are_not_worth_the_round_trip():

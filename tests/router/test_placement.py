@@ -5,6 +5,7 @@ import pytest
 
 from tests.router.messages import BLOCK_SIZE, hello, load, route
 from tokenyard.router.core import Router
+from tokenyard.router.demand import WINDOW
 from tokenyard.router.policy import Decision
 
 _numbers = count(1)
@@ -79,7 +80,26 @@ def test_chats_that_share_only_a_short_system_prompt_spread():
 def test_a_hot_prefix_does_not_pile_onto_one_worker():
     prefix = fresh(2048)
     router = router_with(hello("a", prefix), *map(hello, "bcd"))
-    assert Counter(place(router, prefix) for _ in range(64)) == dict.fromkeys("abcd", 16)
+    # The others have yet to compute the prefix, which is worth 2048 / FLOOR_TOKENS requests.
+    assert Counter(place(router, prefix) for _ in range(64)) == {"a": 22, "b": 14, "c": 14, "d": 14}
+
+
+def test_a_long_prefix_is_copied_once_it_draws_more_than_its_holders_share():
+    prefix = fresh(16_000)
+    router = router_with(hello("a", prefix), hello("b"))
+    assert [place(router, prefix) for _ in range(WINDOW + 1)] == ["a"] * WINDOW + ["b"]
+
+
+def test_prefixes_that_each_draw_a_fair_share_stay_where_they_are():
+    first, second = fresh(16_000), fresh(16_000)
+    router = router_with(hello("a", first, running=9), hello("b", second))
+    assert [place(router, prefix) for prefix in [first, second] * 20] == ["a", "b"] * 20
+
+
+def test_even_a_hot_prefix_goes_to_its_holder_while_that_is_idle():
+    prefix = fresh(2048)
+    router = router_with(hello("a"), hello("b", prefix))
+    assert {place_and_finish(router, prefix + fresh(5)) for _ in range(4 * WINDOW)} == {"b"}
 
 
 def test_each_choice_counts_as_a_request():
