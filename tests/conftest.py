@@ -1,10 +1,15 @@
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Triton reads this as it is imported, and transformers may import it before any test of a kernel does.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

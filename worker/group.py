@@ -14,6 +14,7 @@ import torch.distributed as dist
 from .engine import Engine
 from .loading import load
 from .models.shard import Shard
+from .ops.cuda.requirements import check_requirements
 from .pool import BlockId
 from .settings import EngineSettings
 from .step import Outcome, Runner, Step
@@ -98,6 +99,8 @@ def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Sto
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+    if settings.device == "cuda":
+        check_requirements()  # ahead of NCCL, whose own complaint would not say what to do
     backend = {"cpu": "gloo", "cuda": "nccl"}[settings.device]
     dist.init_process_group(backend, store=store, rank=rank, world_size=settings.tensor_parallel)
     return Shard(rank, settings.tensor_parallel)

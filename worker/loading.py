@@ -44,16 +44,27 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
             f"The model's weights need {size(needed)} on each {ops.device.type} device, and {size(free)} is free. "
             "Use fewer workers, a smaller model or a higher --tensor-parallel."
         )
-    decoder = Decoder(config, weights, ops, shard)
-    limits = _fit(settings, decoder, context)
+    try:
+        decoder = Decoder(config, weights, ops, shard)
+        limits = _fit(settings, decoder, context)
+        runner = TorchRunner(decoder, limits)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"The device ran out of memory, with {size(free)} to use and {size(needed)} of weights. Lower "
+            f"--max-num-batched-tokens, --max-num-seqs or --kv-cache-memory-bytes, or raise --tensor-parallel. {error}"
+        ) from error
     precision = f"{ops.device.type} {ops.weight_dtype} {ops.dtype}".encode()
     identity = hashlib.blake2b(config.fingerprint + weights.fingerprint() + precision, digest_size=16).hexdigest()
     card = ModelCard(identity, BLOCK_SIZE, config.vocab_size, limits.model_len)
-    return Loaded(card, limits, TorchRunner(decoder, limits))
+    return Loaded(card, limits, runner)
 
 
 def _choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
     asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if settings.device == "cuda":
+        from .ops.cuda import open_gpu
+
+        return open_gpu(asked, stored, settings.gpu_memory_fraction)
     from .ops.cpu import CpuOps
 
     return CpuOps(asked or stored, settings.neighbours)

@@ -1,0 +1,66 @@
+"""Stand-ins for a GPU."""
+
+import gc
+import weakref
+
+import torch
+
+from tokenyard.worker.ops.cuda.device import Card
+
+
+class HostDevice:
+    """Keeps tensors in the host's memory, where Triton's interpreter runs the kernels."""
+
+    place = torch.device("cpu")
+    card = Card("interpreter", capability=90, processors=1, memory_bytes=(512 + 8) << 20)
+
+    def __init__(self):
+        self.graphs = weakref.WeakSet()
+        self.replayed_rows = []
+
+    def free_bytes(self):
+        return self.card.memory_bytes
+
+    def transient_bytes(self, work):
+        work()
+        gc.collect()
+        return 0
+
+    def upload(self, array):
+        return torch.from_numpy(array).to(self.place, copy=True)
+
+    def download(self, tensor):
+        copy = tensor.clone()
+        return lambda: copy
+
+    def capture(self, function):
+        """As with graphs in one pool, the result is always the same buffer, and a replay spoils all the others."""
+        result = function()
+
+        def replay():
+            for graph in self.graphs:
+                graph.result.fill_(torch.nan)
+            self.replayed_rows.append(len(result))
+            return result.copy_(function())
+
+        replay.result = result
+        self.graphs.add(replay)
+        return replay
+
+
+class MetaDevice(HostDevice):
+    """Its tensors have shapes and no contents, so reading one back raises. Downloads are counted, and give zeros."""
+
+    place = torch.device("meta")
+
+    def __init__(self, card):
+        super().__init__()
+        self.card = card
+        self.waits = 0
+
+    def download(self, tensor):
+        def wait():
+            self.waits += 1
+            return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+        return wait

@@ -1,0 +1,26 @@
+"""The operations on an NVIDIA GPU: cuBLAS for linear layers, Triton for the rest, and CUDA graphs for decoding."""
+
+import torch
+
+from ....protocol.errors import SetupError
+from .. import Ops
+from .device import Card, Gpu
+from .requirements import check_requirements
+
+
+def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: float) -> Ops:
+    """The operations on this process's GPU, for a checkpoint whose weights are `stored` in that type."""
+    check_requirements()
+    from .ops import CudaOps  # it imports Triton, which has only now been found
+
+    gpu = Gpu()
+    return CudaOps(gpu, choose_dtype(gpu.card, asked, stored), memory_fraction)
+
+
+def choose_dtype(card: Card, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+    if asked == torch.bfloat16 and not card.is_modern:
+        raise SetupError(
+            f"bfloat16 needs compute capability 8.0, and the {card.name} has {card.capability / 10}. "
+            "Use --dtype float16."
+        )
+    return asked or (torch.bfloat16 if card.is_modern and stored != torch.float16 else torch.float16)

@@ -1,0 +1,117 @@
+"""All that needs a real GPU: memory, copies and graphs. Work goes on one stream, so it takes effect in order."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from ....protocol.errors import SetupError
+
+
+class Card(NamedTuple):
+    name: str
+    capability: int  # 90 for sm_90
+    processors: int
+    memory_bytes: int
+
+    @property
+    def is_modern(self) -> bool:
+        """Whether it has bfloat16, and tensor cores that Triton uses."""
+        return self.capability >= 80
+
+
+class Device(Protocol):
+    """`upload`, `download` and `capture` are those of `Ops`."""
+
+    place: torch.device
+    card: Card
+
+    def free_bytes(self) -> int:
+        """What no process is using."""
+
+    def transient_bytes(self, work: Callable[[], None]) -> int:
+        """Does the work, and says how much more memory it held at its peak than it left behind."""
+
+    def upload(self, array: npt.NDArray[Any]) -> Tensor: ...
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]: ...
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]: ...
+
+
+class Gpu:
+    """Pinned buffers come from torch's cache, which reuses one only once it is dropped and its copy has finished."""
+
+    def __init__(self) -> None:
+        try:
+            self.place = torch.device("cuda", torch.cuda.current_device())
+            self._side_stream = torch.cuda.Stream()
+            _, memory_bytes = torch.cuda.mem_get_info()
+        except RuntimeError as error:
+            raise SetupError(f"The GPU cannot be opened: {error}") from error
+        card = torch.cuda.get_device_properties(self.place)
+        self.card = Card(card.name, 10 * card.major + card.minor, card.multi_processor_count, memory_bytes)
+        self._graphs: WeakSet[_Graph] = WeakSet()
+
+    def free_bytes(self) -> int:
+        _release_unused()
+        return torch.cuda.mem_get_info()[0]
+
+    def transient_bytes(self, work: Callable[[], None]) -> int:
+        _release_unused()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        _release_unused()
+        return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+    def upload(self, array: npt.NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+        copied = torch.cuda.Event(blocking=True)  # its waiter sleeps, and does not wait for any later step
+        copied.record()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Graphs share their memory, so a result lasts only until any of them is replayed."""
+        # A pool cannot be used again after its last graph has gone, so it is taken from one that is still here.
+        graph = _Graph(function, self._side_stream, sibling=next(iter(self._graphs), None))
+        self._graphs.add(graph)
+        return graph
+
+
+class _Graph:
+    def __init__(self, function: Callable[[], Tensor], stream: torch.cuda.Stream, sibling: "_Graph | None") -> None:
+        self._function = function  # a graph holds only addresses, and this keeps the tensors at them alive
+        self._graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            function()  # what a first call does cannot be captured: compiling, cuBLAS's workspace, NCCL's handshake
+        pool = sibling._graph.pool() if sibling else None
+        gc.disable()  # freeing an older graph would spoil this capture
+        try:
+            # Entering waits for the device. Other threads, NCCL's watchdog for one, may go on calling CUDA.
+            with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
+                self._result = function()
+        finally:
+            gc.enable()
+
+    def __call__(self) -> Tensor:
+        self._graph.replay()
+        return self._result
+
+
+def _release_unused() -> None:
+    torch.cuda.synchronize()
+    gc.collect()  # a graph and its function's owner refer to each other
+    torch.cuda.empty_cache()

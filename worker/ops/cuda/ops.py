@@ -1,0 +1,75 @@
+"""Puts the kernels and a device together as `Ops`, and shares out the card's memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import AttentionShape
+from . import pointwise
+from .attention import CudaAttention
+from .device import Device
+from .draw import draw
+
+SPARE_BYTES = 512 << 20
+"""For what a rehearsal does not show: the driver's copy of each graph, kernels loaded later, and fragmentation."""
+
+
+class CublasMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        return F.embedding(indices, self.weight)
+
+
+class CudaOps:
+    default_sequences = 256
+    default_step_tokens = 8192
+    lookahead = 1
+    graph_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
+
+    add_norm = staticmethod(pointwise.add_norm)
+    norm_heads = staticmethod(pointwise.norm_heads)
+    gate = staticmethod(pointwise.gate)
+    draw = staticmethod(draw)
+
+    def __init__(self, device: Device, dtype: torch.dtype, memory_fraction: float) -> None:
+        self.device = device.place
+        self.dtype = self.weight_dtype = dtype
+        self._device = device
+        share_bytes = int(memory_fraction * device.card.memory_bytes)
+        self._off_limits_bytes = max(device.free_bytes() - share_bytes, 0) + SPARE_BYTES
+        self._latest_kv_bytes = 0
+
+    def free_bytes(self) -> int:
+        return max(self._device.free_bytes() - self._off_limits_bytes, 0)
+
+    def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
+        """A rehearsal builds a whole runner, graphs and tables included. Only its small pool of KV is not to count."""
+        working_bytes = self._device.transient_bytes(rehearse) - self._latest_kv_bytes
+        return self.free_bytes() - working_bytes
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> CublasMatrix:
+        place = self.device, self.dtype
+        return CublasMatrix(weight.contiguous().to(*place), None if bias is None else bias.to(*place))
+
+    def paged_attention(self, shape: AttentionShape, blocks: int) -> CudaAttention:
+        kv = CudaAttention(shape, blocks, self.dtype, self._device)
+        self._latest_kv_bytes = kv.keys.nbytes + kv.values.nbytes
+        return kv
+
+    def upload(self, array: npt.NDArray[Any]) -> Tensor:
+        return self._device.upload(array)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return self._device.download(tensor)
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self._device.capture(function)

@@ -1,0 +1,81 @@
+"""Norms and the gated activation. They compute in float32, whatever they load and store."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiling import padded, warps_for
+
+_HEADS_PER_PROGRAM = 8
+_GATES_PER_PROGRAM = 1024
+
+
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    out, lanes = torch.empty_like(x), padded(width)
+    _add_norm[(rows,)](x, residual, weight, out, eps, width, lanes, num_warps=warps_for(lanes))
+    return out
+
+
+def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
+    (rows, width), (heads, size) = qkv.shape, weight.shape
+    grid, lanes = (rows, -(-heads // _HEADS_PER_PROGRAM)), padded(size)
+    warps = warps_for(_HEADS_PER_PROGRAM * lanes)
+    _norm_heads[grid](qkv, weight, eps, width, heads, size, _HEADS_PER_PROGRAM, lanes, num_warps=warps)
+
+
+def gate(x: Tensor) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(rows, width)
+    _gate[rows, -(-width // _GATES_PER_PROGRAM)](x, out, width, _GATES_PER_PROGRAM)
+    return out
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    column = tl.arange(0, LANES)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    scale = tl.load(weight + column, inside).to(tl.float32)
+    total = tl.load(x + at, inside, other=0).to(tl.float32) + tl.load(residual + at, inside, other=0).to(tl.float32)
+    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, inside)
+    tl.store(residual + at, total, inside)
+
+
+@triton.jit
+def _norm_heads(
+    qkv: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = qkv + tl.program_id(0).to(tl.int64) * WIDTH
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
+    lane = tl.arange(0, LANES)[None, :]
+    at, inside = head * SIZE + lane, (head < HEADS) & (lane < SIZE)
+    scale = tl.load(weight + at, inside).to(tl.float32)
+    x = tl.load(row + at, inside, other=0).to(tl.float32)
+    tl.store(row + at, x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] * scale, inside)
+
+
+@triton.jit
+def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    inside = column < WIDTH
+    gates = tl.load(x + 2 * row * WIDTH + column, inside).to(tl.float32)
+    ups = tl.load(x + (2 * row + 1) * WIDTH + column, inside).to(tl.float32)
+    decay = tl.exp(-tl.abs(gates))
+    tl.store(out + row * WIDTH + column, gates * tl.where(gates >= 0, 1, decay) / (1 + decay) * ups, inside)

@@ -1,0 +1,66 @@
+"""Rotates queries and keys, and puts keys and values in their blocks, in one pass over each row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import BLOCK_SIZE, AttentionShape, Batch
+from .tiling import padded, warps_for
+
+_HEADS_PER_PROGRAM = 8
+
+
+def rotate_and_store(
+    shape: AttentionShape, qkv: Tensor, keys: Tensor, values: Tensor, rotations: Tensor, batch: Batch
+) -> None:
+    """`keys` and `values` are one layer's."""
+    half = shape.head_size // 2
+    grid = qkv.shape[0], -(-(shape.heads + 2 * shape.kv_heads) // _HEADS_PER_PROGRAM)
+    constants = shape.heads, shape.kv_heads, half, BLOCK_SIZE, _HEADS_PER_PROGRAM, padded(half)
+    warps = warps_for(_HEADS_PER_PROGRAM * padded(half))
+    _rotate_and_store[grid](qkv, keys, values, rotations, batch.positions, batch.blocks, *constants, num_warps=warps)
+
+
+# A batch's tensors are rows of one array, so their alignment changes with its length.
+@triton.jit(do_not_specialize=["positions", "blocks"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]  # queries, then keys, then values
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    lane = tl.arange(0, LANES)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (lane < HALF)
+
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
+    xs, ys = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
+    position, block = tl.load(positions + row), tl.load(blocks + row).to(tl.int64)
+    rotation = rotations + position * 2 * HALF + lane + 0 * head  # as wide as the rest, to share their layout
+    cosines, sines = (
+        tl.load(rotation, inside & ~is_value, other=1),
+        tl.load(rotation + HALF, inside & ~is_value, other=0),
+    )
+    xs, ys = xs * cosines - ys * sines, ys * cosines + xs * sines
+
+    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    at = ((block * KV_HEADS + kv_head) * BLOCK + position % BLOCK) * 2 * HALF + lane
+    _store_halves(source, xs, ys, inside & is_query, HALF)
+    _store_halves(keys + at, xs, ys, inside & ~is_query & ~is_value, HALF)
+    _store_halves(values + at, xs, ys, inside & is_value, HALF)
+
+
+@triton.jit
+def _store_halves(target: tl.tensor, xs: tl.tensor, ys: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(target, xs, mask)
+    tl.store(target + HALF, ys, mask)
