@@ -14,6 +14,9 @@ from .table import Column, Mask, Row, WorkerTable
 FLOOR_TOKENS = 256
 """The least that a prompt counts for. Decoding costs something too, or a cached prefix would draw any crowd."""
 
+UNTRIED_LINK = 2
+"""Until a worker has fetched, it is taken to fetch this many times as fast as it prefills, so that it gets to try."""
+
 
 class Survey(Struct, frozen=True):
     """The fleet as one request sees it."""
@@ -118,5 +121,8 @@ def _plan_fetches(survey: Survey) -> tuple[Row | None, Mask, Column, Column]:
 
 def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
     """A fetch shares the peer's link with those under way, and each end of it waits for a step to finish."""
-    moving_s: Column = (tokens + workers.lent_tokens[peer]) / workers.fetch_tokens_per_s
+    rates, under_way = workers.fetch_tokens_per_s, workers.lent_tokens[peer]
+    if not under_way:  # a peer gets one trial at a time, as its link may prove to be very slow
+        rates = np.where(np.isnan(rates), UNTRIED_LINK * workers.prefill_tokens_per_s, rates)
+    moving_s: Column = (tokens + under_way) / rates
     return moving_s + workers.decode_step_s + float(workers.decode_step_s[peer])

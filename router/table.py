@@ -12,9 +12,6 @@ Row: TypeAlias = int
 Column: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
-UNTRIED_LINK = 2
-"""Until it is measured, fetching counts as this many times as fast as prefill: so it is tried, but not by a herd."""
-
 
 class WorkerTable:
     """A copy of what the roster and the load book know. A vacant row has no worker, and is not ready."""
@@ -33,7 +30,7 @@ class WorkerTable:
         self.last_placement = np.empty(0)  # higher is more recent
         self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that nothing is found to beat it
         self.decode_step_s = np.empty(0)
-        self.fetch_tokens_per_s = np.empty(0)
+        self.fetch_tokens_per_s = np.empty(0)  # NaN until measured
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
         self._identity = np.empty(0, np.int64)
 
@@ -74,7 +71,7 @@ class WorkerTable:
     def set_rates(self, row: Row, rates: Rates) -> None:
         self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan
         self.decode_step_s[row] = rates.decode_step_s or 0
-        self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or UNTRIED_LINK * self.prefill_tokens_per_s[row]
+        self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or math.nan
 
     def _vacant_row(self) -> Row:
         if len(self.rows) == len(self):

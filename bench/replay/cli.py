@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,14 +23,18 @@ def _positive(value: float) -> float:
     return value
 
 
-def _figure(meaning: str) -> Any:
-    return typer.Option(help=meaning, callback=_positive)
+def _not_negative(value: float) -> float:
+    return value and _positive(value)
+
+
+def _figure(meaning: str, check: Callable[[float], float] = _positive) -> Any:
+    return typer.Option(help=meaning, callback=check)
 
 
 def replay(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="Requests in Mooncake's format, one a line.")],
     workers: Annotated[int, typer.Option(min=1, help="Workers that decode.")] = _SETUP.workers,
-    speed: Annotated[float, typer.Option(callback=_positive, help="Requests arrive this many times as fast.")] = 1.0,
+    speed: Annotated[float, _figure("Requests arrive this many times as fast.")] = 1.0,
     policy: Annotated[list[PolicyName] | None, typer.Option(help="Repeat it for several. Default: all.")] = None,
     prefill_workers: Annotated[int, typer.Option(min=0, help="More workers, in the prefill pool.")] = 0,
     disaggregate: Annotated[Disaggregate, typer.Option(help="When the default policy uses that pool.")] = "auto",
@@ -39,7 +44,9 @@ def replay(
     kv_tokens: Annotated[int, _figure("Tokens of KV that a worker holds.")] = _TIMING.kv_tokens,
     prefill_tokens_per_s: Annotated[float, _figure("A worker's speed at prompts.")] = _TIMING.prefill_tokens_per_s,
     step_ms: Annotated[float, _figure("What any step takes.")] = _TIMING.step_base_s * 1e3,
-    context_token_ns: Annotated[float, _figure("What each token of context adds.")] = _TIMING.context_token_s * 1e9,
+    context_token_ns: Annotated[
+        float, _figure("Added by each token of context.", _not_negative)
+    ] = _TIMING.context_token_s * 1e9,
     fetch_gb_per_s: Annotated[float, _figure("The speed of a worker's link.")] = _TIMING.fetch_bytes_per_s / 1e9,
     kv_bytes_per_token: Annotated[int, _figure("What a fetch moves.")] = _TIMING.kv_bytes_per_token,
     max_num_seqs: Annotated[int, _figure("Sequences that a worker runs at once.")] = _SETUP.max_sequences,

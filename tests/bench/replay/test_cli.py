@@ -1,0 +1,60 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+POLICIES = ["default", "round-robin", "least-loaded", "dynamo"]
+TRACE = "a & b.jsonl"
+
+
+@pytest.fixture
+def replay(tmp_path):
+    request = {"input_length": 2000, "output_length": 3, "hash_ids": [1, 2, 3, 4]}
+    (tmp_path / TRACE).write_text("".join(json.dumps({"timestamp": ms} | request) + "\n" for ms in (0, 5000)))
+
+    def replay(*flags):
+        command = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "replay", TRACE, *flags]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    return replay
+
+
+def test_it_writes_a_table_and_a_plot_of_all_four_policies(replay, tmp_path):
+    caption, *table = replay("--workers", "2", "--speed", "3").stdout.splitlines()
+    assert caption == f"{TRACE}: 2 requests in blocks of 512, at 3x speed, on 2 simulated workers"
+    hits = dict(row.split()[:2] for row in table[-4:])
+    assert hits == {"default": "38.4", "round-robin": "0.0", "least-loaded": "0.0", "dynamo": "38.4"}
+    plot = ElementTree.parse(tmp_path / "replay.svg")
+    assert len(plot.findall(".//{*}polyline")) == 2 * len(POLICIES)
+    assert {caption, *POLICIES} <= {text.text for text in plot.findall(".//{*}text")}
+
+
+def test_json_has_the_figures_by_policy_and_follows_the_timing_flags(replay, tmp_path):
+    timing = "--prefill-tokens-per-s", "1000", "--step-ms", "20", "--context-token-ns", "0"
+    figures = json.loads(replay("--json", "--policy", "round-robin", *timing).stdout)
+    expected = {"hit_rate": 0, "ttft_mean_s": 2.02, "ttft_p99_s": 2.02, "tpot_mean_s": 0.02}
+    assert figures == {"round-robin": pytest.approx(expected)}
+    assert [path.name for path in tmp_path.iterdir()] == [TRACE]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--speed", "0"], "--speed"),
+        (["--step-ms", "nan"], "--step-ms"),
+        (["--policy", "best"], "least-loaded"),
+        (["--plot", "nowhere/plot.svg"], "folder that exists"),
+        (["--kv-tokens", "1000"], "line 1"),
+    ],
+)
+def test_a_bad_flag_is_explained_before_any_replay(replay, flags, complaint):
+    result = replay(*flags)
+    assert result.returncode != 0 and complaint in result.stderr
+    assert "Traceback" not in result.stderr and "Replaying" not in result.stderr
+
+
+def test_other_commands_do_not_pay_for_its_imports():
+    check = "import sys, tokenyard.bench.replay.cli; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
