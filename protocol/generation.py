@@ -58,6 +58,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: str = ""
     logprobs: int | None = None  # how many alternatives to report with each generated token
     prompt_logprobs: int | None = None  # the same for the prompt; reported only if nothing is generated yet
+    grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
 

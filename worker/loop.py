@@ -65,7 +65,12 @@ class EngineLoop:
     def copy(self, work: Callable[[], Result]) -> Future[Result]:
         """Reads or writes KV, in turn with other copies."""
         future: Future[Result] = Future()
-        self._leave(self._copies, lambda: future.set_running_or_notify_cancel() and future.set_result(work()))
+
+        def chore() -> None:
+            if future.set_running_or_notify_cancel():
+                future.set_result(work())
+
+        self._leave(self._copies, chore)
         return future
 
     def stop(self) -> None:

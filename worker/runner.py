@@ -86,7 +86,7 @@ class TorchRunner:
         rows = hidden[chunk.start - chunk.end :][: len(targets)]
         parts = [
             self._logprobs(self._decoder.logits(part), tokens, [top] * len(tokens))
-            for part, tokens in zip(rows.split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
+            for part, tokens in zip(torch.split(rows, SCORED_ROWS), torch.split(targets, SCORED_ROWS), strict=True)
         ]
         return lambda: [each for wait in parts for each in wait()]
 

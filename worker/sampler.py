@@ -78,7 +78,7 @@ class Sampler:
 
     def _penalise(self, logits: Tensor, slots: Tensor, samplings: list[Sampling]) -> Tensor:
         strengths = self._ops.upload(np.array([_penalties(sampling) for sampling in samplings], np.float32))
-        repetition, frequency, presence = strengths.split(1, dim=1)
+        repetition, frequency, presence = strengths[:, None].unbind(2)
         counts = self._counts[slots]
         generated = counts > 0
         dampened = torch.where(logits > 0, logits / repetition, logits * repetition)
