@@ -35,13 +35,14 @@ def git_url(_):
 
 
 def environment_with(package, folder):
-    venv.create(folder, with_pip=True)
+    venv.create(folder, symlinks=True)
     python = folder / "bin/python"
-    run(python, "-m", "pip", "install", "--no-deps", package)
+    install = [sys.executable, "-m", "pip", "--python", python, "install"]
+    run(*install, "--no-deps", package)
     # A folder that a .pth file names has its own .pth files left unread, and with them the link to the checkout.
     libraries = run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
     Path(libraries, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(python, "-m", "pip", "install", "--no-index", "tokenyard")
+    run(*install, "--no-index", "tokenyard")
     return python
 
 

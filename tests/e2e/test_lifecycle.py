@@ -15,6 +15,12 @@ from tests.waiting import wait_until
 
 slow = pytest.mark.slow
 
+TELL_ENVIRONMENT = """
+import os, signal
+names = "HOME", "OMP_NUM_THREADS", "OMP_WAIT_POLICY"
+signal.signal(signal.SIGUSR2, lambda *_: print("environment:", *map(os.environ.get, names)))
+"""
+
 
 @pytest.fixture(scope="module")
 def simulated(smollm2):
@@ -45,6 +51,12 @@ def assert_serves(server):
     assert complete(server).usage.completion_tokens == 4
 
 
+def assert_listens_on_loopback_only(server):
+    pids = {process.pid for process in server.processes()}
+    hosts = {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and not each.raddr}
+    assert hosts - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
+
+
 def assert_nothing_is_left(server):
     server.process.wait(60)
     wait_until(lambda: not server.processes())
@@ -73,9 +85,8 @@ def test_the_printed_curl_line_works(server):
 
 
 def test_every_process_listens_on_loopback_only(server):
-    listening = [each for process in server.processes() for each in process.net_connections() if not each.raddr]
     assert "raylet" in [process.name() for process in server.processes()]
-    assert {each.laddr.ip for each in listening} - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
+    assert_listens_on_loopback_only(server)
 
 
 def test_a_worker_runs_at_the_launchers_priority(server):
@@ -124,6 +135,18 @@ def test_draining_an_unknown_worker_names_the_known_ones(server):
 
 
 @slow
+def test_a_worker_has_the_users_environment_and_prints_to_the_terminal(simulated, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(TELL_ENVIRONMENT)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    on_one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), TOKENYARD]
+    with serving(*simulated, "--workers", 2, program=on_one_core, env={"PYTHONPATH": str(tmp_path)}) as server:
+        os.kill(server.workers()[0]["pid"], signal.SIGUSR2)
+        [line] = wait_until(lambda: [line for line in server.log.splitlines() if "environment:" in line])
+    assert line == f"environment: {os.environ['HOME']} None passive"
+
+
+@slow
 def test_sigterm_drains_a_worker(server):
     [worker] = server.workers()
     with server.replacing(worker):
@@ -163,6 +186,7 @@ def test_the_ranks_of_a_worker_are_replaced_together(tmp_path, smollm2):
             follower.kill()
         wait_until(lambda: not ranks() & old)
         assert len(ranks()) == 2
+        assert_listens_on_loopback_only(server)
         assert_serves(server)
 
 
@@ -172,7 +196,8 @@ def splittable_model(folder, smollm2):
 
     shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=49152, **shape)).save_pretrained(folder)
-    shutil.copy(smollm2 / "tokenizer.json", folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smollm2 / name, folder)
     return folder
 
 
