@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,26 +15,36 @@ from ...router.table import Column, Row
 from .settings import PolicyName
 
 
+class _Entry(NamedTuple):
+    worker: Row
+    prefill_tokens: int
+    blocks: list[BlockHash]
+
+
 class Ledger:
     """Dynamo's kind of record: what each worker has been given, by the router's own count and not by reports."""
 
     def __init__(self) -> None:
         self.prefill_tokens: Counter[Row] = Counter()  # of the requests that have no token yet
         self.blocks: defaultdict[Row, Counter[BlockHash]] = defaultdict(Counter)  # of those that have not ended
-        self._entries: dict[AttemptId, tuple[Route, Decision]] = {}
+        self._entries: dict[AttemptId, _Entry] = {}
 
     def open(self, route: Route, decision: Decision) -> None:
-        self._entries[route.attempt] = route, decision
+        self._entries[route.attempt] = _Entry(decision.worker, decision.uncached_tokens, route.blocks)
         self.prefill_tokens[decision.worker] += decision.uncached_tokens
         self.blocks[decision.worker].update(route.blocks)
 
     def end_prefill(self, attempt: AttemptId) -> None:
         if entry := self._entries.get(attempt):
-            self.prefill_tokens[entry[1].worker] -= entry[1].uncached_tokens
+            self.prefill_tokens[entry.worker] -= entry.prefill_tokens
 
     def close(self, attempt: AttemptId) -> None:
         if entry := self._entries.pop(attempt, None):
-            self.blocks[entry[1].worker] -= Counter(entry[0].blocks)
+            self.blocks[entry.worker] -= Counter(entry.blocks)
+
+    def blocks_with(self, worker: Row, blocks: set[BlockHash]) -> int:
+        held = self.blocks[worker].keys()
+        return len(held) + len(blocks) - len(held & blocks)
 
 
 def round_robin(survey: Survey) -> Decision:
@@ -46,9 +57,9 @@ def least_loaded(survey: Survey) -> Decision:
 
 def dynamo(ledger: Ledger, survey: Survey) -> Decision:
     """The lowest prefill blocks + decode blocks, both as they would be with this request."""
-    route, rows = survey.route, range(len(survey.workers))
+    route, blocks, rows = survey.route, set(survey.route.blocks), range(len(survey.workers))
     prefill_tokens = np.array([ledger.prefill_tokens[row] for row in rows]) + route.tokens - survey.cached_tokens
-    decode_blocks = [len(held) + sum(b not in held for b in route.blocks) for held in (ledger.blocks[r] for r in rows)]
+    decode_blocks = [ledger.blocks_with(row, blocks) for row in rows]
     decision = _lowest_cost(survey, prefill_tokens / survey.workers.block_size + decode_blocks)
     ledger.open(route, decision)
     return decision
