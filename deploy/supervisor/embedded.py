@@ -81,7 +81,7 @@ def _start(pools: list[Pool], scratch: Path) -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.ERROR,
-            _temp_dir=str(scratch),
+            _temp_dir=str(scratch / "ray"),  # Ray makes this folder writable by all, so it sits in a private one
         )
     except Exception as error:  # Ray raises many kinds, the plain one among them
         raise SetupError(f"Ray did not start: {error}") from error

@@ -89,6 +89,11 @@ def test_every_process_listens_on_loopback_only(server):
     assert_listens_on_loopback_only(server)
 
 
+def test_no_other_user_can_reach_rays_files(server):
+    [supervisor] = server.children("supervisor")
+    assert Path(supervisor.cwd()).stat().st_mode & 0o077 == 0
+
+
 def test_a_worker_runs_at_the_launchers_priority(server):
     assert psutil.Process(server.workers()[0]["pid"]).nice() == psutil.Process(server.process.pid).nice()
 
