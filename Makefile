@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPONENTS := protocol frontend router worker deploy bench
 
-.PHONY: serve test test-slow lint types
+.PHONY: serve test test-slow gpu-check lint types
 
 serve: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve $(ARGS)
@@ -13,6 +13,13 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Installs nothing: $(PYTHON) is shown the checkout under its import name, through a link.
+gpu-check:
+	@path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$(CURDIR)" "$$path/tokenyard"; \
+	export PYTHONPATH="$$path$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1; \
+	$(PYTHON) -m pytest -m gpu tests/worker/cuda $(ARGS); tested=$$?; \
+	$(PYTHON) -m tokenyard.bench.gpu && exit $$tested
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,9 +1,9 @@
 """Stand-ins for a GPU."""
 
-import gc
 import weakref
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tokenyard.worker.ops.cuda.device import Card
 
@@ -12,7 +12,7 @@ class HostDevice:
     """Keeps tensors in the host's memory, where Triton's interpreter runs the kernels."""
 
     place = torch.device("cpu")
-    card = Card("interpreter", capability=90, processors=1, memory_bytes=(512 + 8) << 20)
+    card = Card("interpreter", capability=90, processors=1, memory_bytes=1040 << 20)
 
     def __init__(self):
         self.graphs = weakref.WeakSet()
@@ -23,7 +23,6 @@ class HostDevice:
 
     def transient_bytes(self, work):
         work()
-        gc.collect()
         return 0
 
     def upload(self, array):
@@ -58,9 +57,16 @@ class MetaDevice(HostDevice):
         self.card = card
         self.waits = 0
 
+    def upload(self, array):
+        with _disable_current_modes():  # the host's side of a copy is no stray tensor
+            return super().upload(array)
+
     def download(self, tensor):
+        with _disable_current_modes():
+            zeros = torch.zeros(tensor.shape, dtype=tensor.dtype)
+
         def wait():
             self.waits += 1
-            return torch.zeros(tensor.shape, dtype=tensor.dtype)
+            return zeros
 
         return wait

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .tiling import padded, warps_for
 
-_MAX_RUN = 8192  # tokens that a program holds at once
+_MAX_RUN = 4096  # tokens that a program holds at once
 
 
 def draw(logits: Tensor, settings: Tensor) -> Tensor:

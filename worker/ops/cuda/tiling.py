@@ -43,7 +43,7 @@ def tilings(head_size: int, dtype: torch.dtype, card: Card) -> tuple[Tiling, Til
         return Tiling(LEAST_DOT, 16, warps=4, stages=1), Tiling(32, 16, warps=8, stages=1)
     if head_size > 128:
         return Tiling(LEAST_DOT, 32, warps=4, stages=3), Tiling(64, 32, warps=4, stages=3)
-    return Tiling(LEAST_DOT, 64, warps=4, stages=3), Tiling(128, 64, warps=8, stages=3)
+    return Tiling(LEAST_DOT, 64, warps=4, stages=3), Tiling(128, 64, warps=8, stages=5)
 
 
 def splits_for(programs: int, card: Card) -> int:
