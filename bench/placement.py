@@ -21,7 +21,7 @@ RATES = Rates(prefill_tokens_per_s=25_000, decode_step_s=0.01, fetch_tokens_per_
 
 
 class LargeFleet:
-    """A router whose workers all hold the start of one shared prompt, to different depths, and prompts of their own."""
+    """A router whose workers each hold a common prefix, more or less of another, and blocks of their own."""
 
     def __init__(self, workers: int, blocks: int, prompt_tokens: int) -> None:
         self.router = Router()
@@ -29,12 +29,13 @@ class LargeFleet:
         self._workers = workers
         self._tokens = prompt_tokens
         self._length = prompt_tokens // CARD.block_size
-        self._shared = self._draw(self._length)
-        self._own_blocks = max(blocks // workers, self._length)
+        self._common, self._ragged = self._draw(self._length // 2), self._draw(self._length)
+        own_blocks = max(blocks // workers, self._length)
         for number in range(workers):
             role: Role = "prefill" if number % 4 == 3 else "decode"
             info = WorkerInfo(str(number), "bench", "", "", 0, role, "ready", CARD, blocks_address="")
-            held = self._shared[: number % self._length + 1] + self._draw(self._own_blocks, random.Random(number + 1))
+            own = self._draw(own_blocks, random.Random(number + 1))
+            held = self._common + self._ragged[: number % self._length + 1] + own
             self.router.greet(Hello(info, Occupancy(), held, event_number=0), now_s=0)
             self._report(info.id, arrived=[])
 
@@ -42,8 +43,8 @@ class LargeFleet:
         return {
             "cached nowhere": lambda: self._draw(self._length),
             "cached on one worker": self._cached_on_one,
-            "first block on all, the rest new": lambda: self._shared[:1] + self._draw(self._length - 1),
-            "on all, to different depths": lambda: self._shared,
+            "first half on every worker": lambda: self._common + self._draw(self._length - len(self._common)),
+            "on every worker, to every depth": lambda: self._ragged,
         }
 
     def time_placements(self, prompt: Callable[[], list[BlockHash]], count: int) -> Iterator[float]:

@@ -64,6 +64,8 @@ def lowest(among: Mask, *keys: Column) -> Row:
     """The row with the lowest first key. Each later key breaks the ties that are left."""
     rows = np.flatnonzero(among)
     for key in keys:
+        if len(rows) == 1:
+            break
         values = key[rows]
         rows = rows[values == values.min()]
     return int(rows[0])
