@@ -104,7 +104,7 @@ class PromptReport(Struct, frozen=True):
 
 
 class Delta(Struct, frozen=True, array_like=True):
-    """What one step added to one attempt. `tokens` is empty only when `max_tokens` leaves room for none."""
+    """What one step added to one attempt. `tokens` is empty only on an error, or if `max_tokens` is 0."""
 
     attempt: AttemptId
     position: int  # how many generated tokens come before these

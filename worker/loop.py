@@ -13,6 +13,7 @@ from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId, Delta, Generate
 from ..protocol.routing import Occupancy
 from .engine import Engine
+from .grammar import Constraint
 from .scheduler import Want
 
 Result = TypeVar("Result")
@@ -49,9 +50,9 @@ class EngineLoop:
         started_s = self._turn_started_s
         return 0.0 if started_s is None else time.monotonic() - started_s
 
-    def add(self, request: Generate) -> None:
+    def add(self, request: Generate, constraint: Constraint | None = None) -> None:
         def chore() -> None:
-            self.engine.scheduler.add(request)
+            self.engine.scheduler.add(request, constraint)
             self._arrived.append(request.attempt)
 
         self._leave(self._chores, chore)

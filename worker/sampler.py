@@ -11,6 +11,7 @@ from .ops import Ops
 from .step import Chunk, Join, Slot
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+_BAN = -1e30  # finite, so that a grammar can end before `min_tokens` if it has to
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -20,7 +21,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class Sampler:
-    """Applies biases, then the bans of `min_tokens`, then penalties, and draws. Only rows that ask pay for each."""
+    """Applies biases, the bans of `min_tokens`, grammars and penalties, and draws. Only rows that ask pay for each."""
 
     def __init__(self, ops: Ops, slots: int, vocab_size: int) -> None:
         self._ops = ops
@@ -43,6 +44,7 @@ class Sampler:
         positions = [chunk.end - len(request.prompt) for chunk, request in zip(chunks, requests, strict=True)]
         settings = self._ops.upload(np.array(list(map(self._settings, requests, positions)), np.float32))
         self._bias(logits, requests, positions)
+        self._mask(logits, chunks)
         penalised = [row for row, request in enumerate(requests) if _has_penalties(request.sampling)]
         if not penalised:
             return self._ops.draw(logits, settings)
@@ -68,13 +70,19 @@ class Sampler:
             biases, stopping = request.sampling.logit_bias, request.stopping
             if position < stopping.min_tokens:
                 endings = (token for token in stopping.eos_tokens | stopping.stop_tokens if token < self._vocab_size)
-                biases = biases | dict.fromkeys(endings, -np.inf)
+                biases = biases | dict.fromkeys(endings, _BAN)
             if biases:
                 places += (row * self._vocab_size + token for token in biases)
                 amounts += biases.values()
         if places:
             upload = self._ops.upload
             logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
+
+    def _mask(self, logits: Tensor, chunks: list[Chunk]) -> None:
+        if masks := {row: np.frombuffer(chunk.allowed, np.uint8) for row, chunk in enumerate(chunks) if chunk.allowed}:
+            rows, octets = self._ops.upload(np.array(list(masks))), self._ops.upload(np.stack(list(masks.values())))
+            bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+            logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
 
     def _penalise(self, logits: Tensor, slots: Tensor, samplings: list[Sampling]) -> Tensor:
         strengths = self._ops.upload(np.array([_penalties(sampling) for sampling in samplings], np.float32))

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from ..protocol.blocks import BlockHash, root_hash
 from ..protocol.generation import AttemptId, Delta, Generate
 from ..protocol.routing import Occupancy
+from .grammar import Constraint
 from .pool import BlockId, BlockPool
 from .sequence import Sequence
 from .step import Chunk, Join, Outcome, Slot, Step
@@ -40,8 +41,9 @@ class Scheduler:
         self._blocks_fetched = 0
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
 
-    def add(self, request: Generate) -> None:
-        sequence = Sequence(request, root_hash(self._identity, request.cache_salt), self.pool.block_size)
+    def add(self, request: Generate, constraint: Constraint | None = None) -> None:
+        root = root_hash(self._identity, request.cache_salt)
+        sequence = Sequence(request, root, self.pool.block_size, constraint)
         sequence.planned = len(self.pool.match(sequence.reusable)) * self.pool.block_size
         self._sequences[request.attempt] = sequence
         if request.generated:  # its client is in the middle of reading it
@@ -59,6 +61,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, if there is anything to compute. Earlier steps need not have been committed."""
+        if self._in_flight and any(sequence.constraint and sequence.awaited for sequence in self._running):
+            return None  # its next mask depends on the token in flight
         self._grow()
         budget = self.max_step_tokens
         planned = []

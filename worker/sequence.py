@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ..protocol.blocks import BlockHash, hash_blocks
 from ..protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
+from .grammar import Constraint
 from .pool import BlockId
 from .step import Chunk, Slot
 
@@ -19,6 +20,7 @@ class Sequence:
     request: Generate
     root: BlockHash
     block_size: int
+    constraint: Constraint | None = None
     tokens: list[int] = field(init=False)  # the prompt, then whatever is generated
     hashes: list[BlockHash] = field(init=False)  # of the whole blocks in `tokens`
     blocks: list[BlockId] = field(default_factory=list)
@@ -62,7 +64,8 @@ class Sequence:
         self.awaited += draws
         blocks = self.blocks[start // self.block_size : (end - 1) // self.block_size + 1]
         targets = None if self.scores is None else self.request.prompt[start + 1 : end + 1] or None
-        return Chunk(slot, start, end, self.tokens[start:end] or None, blocks, draws, targets)
+        allowed = self.constraint.allowed() if self.constraint and draws else None
+        return Chunk(slot, start, end, self.tokens[start:end] or None, blocks, draws, targets, allowed)
 
     def extend(self, token: int, logprobs: TokenLogprobs | None) -> Delta:
         """Takes the result of a draw."""
@@ -72,6 +75,8 @@ class Sequence:
         self.scores = None
         if position >= self.request.stopping.max_tokens:  # the request was for its prompt alone
             return Delta(attempt, position, [], None, FinishReason.LENGTH, report)
+        if self.constraint and not self.constraint.advance(token):
+            return Delta(attempt, position, [], None, FinishReason.ERROR, report)
         self.tokens.append(token)
         if len(self.tokens) % self.block_size == 0:
             parent = self.hashes[-1] if self.hashes else self.root

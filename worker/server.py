@@ -9,6 +9,7 @@ from ..protocol.routing import HEARTBEAT_S, WorkerInfo
 from ..protocol.sockets import Listener, Peer
 from .announcer import Announcer
 from .exchange import Exchange
+from .grammar import Grammars
 from .loop import EngineLoop, Report
 from .service import Service
 from .settings import WorkerSettings
@@ -35,11 +36,11 @@ class WorkerServer:
         self._draining = asyncio.Event()
         self._heart = asyncio.create_task(self._beat())
 
-    async def serve(self, loop: EngineLoop, reports: asyncio.Queue[Report]) -> None:
+    async def serve(self, loop: EngineLoop, grammars: Grammars | None, reports: asyncio.Queue[Report]) -> None:
         """Serves an engine until it has drained."""
         exchange = Exchange(loop, ZmqSource)
         blocks = ZmqBlockServer(socket.create_server((self._settings.host, 0)), exchange.read)
-        self._service = service = Service(loop, exchange, self._listener.send, self._settings.max_waiting)
+        self._service = service = Service(loop, exchange, grammars, self._listener.send, self._settings.max_waiting)
         try:
             self._announcer.announce(await reports.get(), loop.engine.pace.rates())
             self._announcer.greet(state="ready", card=loop.engine.card, blocks_address=blocks.address)

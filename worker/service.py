@@ -1,7 +1,10 @@
 """A loaded worker's dealings with frontends: it admits their requests, and sends each its deltas."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec import structs
 
@@ -10,6 +13,7 @@ from ..protocol.routing import Occupancy
 from ..protocol.sockets import Peer
 from .attempts import Attempts
 from .exchange import Exchange
+from .grammar import Constraint, GrammarError, Grammars
 from .loop import EngineLoop, Report
 
 LINGER_S = 1.0
@@ -18,11 +22,19 @@ LINGER_S = 1.0
 
 class Service:
     def __init__(
-        self, loop: EngineLoop, exchange: Exchange, send: Callable[[Peer, FromWorker], bool], max_waiting: int
+        self,
+        loop: EngineLoop,
+        exchange: Exchange,
+        grammars: Grammars | None,
+        send: Callable[[Peer, FromWorker], bool],
+        max_waiting: int,
     ) -> None:
+        """With no `grammars`, requests run without theirs."""
         self._loop = loop
         self._engine = loop.engine
         self._exchange = exchange
+        self._grammars = grammars
+        self._compilers = ThreadPoolExecutor(thread_name_prefix="grammars")
         self._send = send
         self._max_waiting = max_waiting
         self._attempts = Attempts()
@@ -37,8 +49,10 @@ class Service:
     def receive(self, peer: Peer, message: Generate | Cancel | Ping) -> None:
         self._attempts.hear(peer, time.monotonic())
         match message:
+            case Generate() if refusal := self._refusal(message):
+                self._send(peer, refusal)
             case Generate():
-                self._send(peer, self._admit(peer, message))
+                self._admit(peer, message)
             case Cancel(attempt):
                 self._drop([attempt])
             case Ping(wanted):
@@ -60,7 +74,7 @@ class Service:
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()))
 
-    def _admit(self, peer: Peer, request: Generate) -> Accepted | Refused:
+    def _refusal(self, request: Generate) -> Refused | None:
         if objection := self._engine.objection(request):
             return Refused(request.attempt, objection)
         if request.attempt in self._attempts:
@@ -70,9 +84,27 @@ class Service:
         if waiting >= self._max_waiting and not request.admitted:
             backlog_s = self._engine.pace.backlog_s(structs.replace(self._occupancy, waiting=waiting))
             return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
+        return None
+
+    def _admit(self, peer: Peer, request: Generate) -> None:
         self._attempts.add(peer, request)
-        self._loop.add(request)
-        return Accepted(request.attempt)
+        if request.grammar is not None and self._grammars:
+            compiling = asyncio.wrap_future(self._compilers.submit(self._grammars.compile, request))
+            compiling.add_done_callback(partial(self._on_compiled, peer, request))
+        else:
+            self._start(peer, request, None)
+
+    def _on_compiled(self, peer: Peer, request: Generate, compiled: asyncio.Future[Constraint]) -> None:
+        try:
+            self._start(peer, request, compiled.result())
+        except GrammarError as error:
+            self._drop([request.attempt])
+            self._send(peer, Refused(request.attempt, str(error)))
+
+    def _start(self, peer: Peer, request: Generate, constraint: Constraint | None) -> None:
+        if request.attempt in self._attempts:  # it may have been dropped while its grammar compiled
+            self._loop.add(request, constraint)
+            self._send(peer, Accepted(request.attempt))
 
     def _drop(self, attempts: Iterable[AttemptId]) -> None:
         for attempt in attempts:

@@ -39,6 +39,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     blocks: list[BlockId]  # those that `start` to `end` fall in
     draws: bool  # whether the next token is to be drawn
     targets: list[int] | None = None  # the prompt tokens that follow each of these, if their logprobs are wanted
+    allowed: bytes | None = None  # a bit for each token that may be drawn, lowest first, if not all may
 
 
 class Step(Struct, frozen=True, tag=True):

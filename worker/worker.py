@@ -3,10 +3,12 @@
 import asyncio
 import socket
 import threading
+from pathlib import Path
 
 import uvloop
 
 from ..protocol.sockets import address_of
+from .grammar import Grammars
 from .loop import EngineLoop, Report
 from .server import WorkerServer
 from .settings import EngineSettings, WorkerSettings
@@ -29,11 +31,14 @@ class Worker:
 
     def run(self) -> None:
         """Loads the model, and serves until drained. Raises `SetupError` if the model cannot be served."""
+        settings = self._settings.engine
         try:
             with self._rendezvous:
-                loop = EngineLoop(start_engine(self._settings.engine, self._rendezvous))
+                loop = EngineLoop(start_engine(settings, self._rendezvous))
+            simulated = settings.kind == "simulated"
+            grammars = None if simulated else Grammars(Path(settings.folder), loop.engine.card.vocab_size)
             reports: asyncio.Queue[Report] = asyncio.Queue()
-            serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, reports), self._io)
+            serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, grammars, reports), self._io)
             loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))
             serving.result()
         finally:

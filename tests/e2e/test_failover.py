@@ -157,14 +157,6 @@ class TestMixedWorkers:
             assert again.usage.prompt_tokens_details.cached_tokens == 64
         assert [worker["blocks_fetched"] for worker in server.workers()] == fetched
 
-    def test_every_worker_killed(self, server, undisturbed):
-        stream = Stream(server)
-        stream.wait_for(10)
-        for worker in sorted(server.workers(), key=lambda worker: worker["running"]):
-            os.kill(worker["pid"], signal.SIGKILL)
-        wait_until(lambda: httpx2.get(f"{server.url}/health").status_code == 503)
-        assert stream.result() == undisturbed["short"]
-
 
 class TestPrefillAndDecodeWorkers:
     @pytest.fixture(scope="class")
@@ -198,3 +190,14 @@ class TestPrefillAndDecodeWorkers:
             if victim == "decode":
                 os.kill(workers["prefill"]["pid"], signal.SIGCONT)
             assert stream.result() == undisturbed["short"]
+
+
+def test_a_stream_waits_for_the_replacement_of_the_only_worker(smollm2):
+    """On the simulated engine, whose workers start well within the wait even on a busy machine."""
+    with serving(smollm2, "--engine", "simulated") as server:
+        expected, [worker] = Stream(server).result(), server.workers()
+        stream = Stream(server)
+        os.kill(worker["pid"], signal.SIGKILL)
+        wait_until(lambda: httpx2.get(f"{server.url}/health").status_code == 503)
+        assert stream.result() == expected
+        assert resumptions(server, "crash") == 2

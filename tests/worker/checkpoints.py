@@ -1,9 +1,11 @@
 """Small random checkpoints, and what transformers makes of them."""
 
+import tokenizers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB_SIZE = 211
+SPECIAL = ["<|endoftext|>", "<|start|>", "<|end|>"]
 
 _SMALL = {
     "vocab_size": VOCAB_SIZE,
@@ -41,7 +43,19 @@ def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean="norm" in name, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    ascii_tokenizer().save(str(folder / "tokenizer.json"))
     return folder
+
+
+def ascii_tokenizer():
+    """Three special tokens, and then one for each printable character. The model has more rows than that."""
+    characters = ["Ġ", *map(chr, range(33, 127))]
+    vocabulary = {piece: token for token, piece in enumerate([*SPECIAL, *characters])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    return tokenizer
 
 
 def reference_model(folder):

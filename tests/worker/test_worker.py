@@ -9,15 +9,16 @@ import threading
 import pytest
 
 from tests.waiting import until
-from tests.worker.checkpoints import make_checkpoint
+from tests.worker.checkpoints import ascii_tokenizer, make_checkpoint
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
-from tokenyard.protocol.generation import Accepted, Cancel, Deltas, Drain, FromWorker, Ping, Pong, Refused
+from tokenyard.protocol.generation import Accepted, Cancel, Deltas, Drain, FromWorker, Ping, Pong, Refused, Stopping
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync, ToRouter
 from tokenyard.protocol.sockets import Dialer, Listener, address_of
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker import attempts, exchange, startup, transport
+from tokenyard.worker.grammar import Grammars
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
 from tokenyard.worker.worker import Worker
 
@@ -125,6 +126,21 @@ async def test_a_request_that_cannot_run_is_refused_and_harms_nobody(start):
     refusal = await probe.ask(request([10**6]), Refused)
     assert "1000000" in refusal.reason and refusal.retry_after_s is None
     assert len(await probe.generate(request(PROMPT, 3))) == 3
+
+
+async def test_a_grammar_compiles_while_other_requests_run_and_a_bad_one_is_refused(start, monkeypatch):
+    released, compile_grammar = threading.Event(), Grammars.compile
+    monkeypatch.setattr(Grammars, "compile", lambda *arguments: released.wait() and compile_grammar(*arguments))
+    probe, stopping = await start(), Stopping(9, eos_tokens=frozenset([2]))
+    probe.frontend.send(held := request(PROMPT, stopping=stopping, grammar='start: "ok"'))
+    probe.frontend.send(dropped := request(PROMPT, stopping=stopping, grammar='start: "ok"'))
+    probe.frontend.send(Cancel(dropped.attempt))
+    assert len(await probe.generate(request(PROMPT, 3))) == 3
+    released.set()
+    assert "unclosed group" in (await probe.ask(request(PROMPT, grammar="start: /(/"), Refused)).reason
+    await until(lambda: len(probe.deltas(held)) == 3)
+    assert ascii_tokenizer().decode(tokens_of(probe.deltas(held))) == "ok"
+    assert Accepted(dropped.attempt) not in probe.heard
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "left out of a ping", "closed", "silent"])

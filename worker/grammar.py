@@ -1,0 +1,59 @@
+"""Holds a sequence's output to a grammar, with llguidance."""
+
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from ..protocol.checkpoint import read_text
+from ..protocol.errors import SetupError
+from ..protocol.generation import Generate
+
+
+class GrammarError(Exception):
+    """The message is for the client."""
+
+
+class Grammars:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        """Holds the GIL for up to a second, so it is made before the worker is ready."""
+        path = folder / "tokenizer.json"
+        try:
+            self._tokenizer = LLTokenizer(read_text(path))
+        except ValueError as error:
+            raise SetupError(f"{path} cannot be used for grammars: {error}.") from error
+        self._vocab_size = vocab_size
+
+    def compile(self, request: Generate) -> "Constraint":
+        """The state after the tokens generated so far. It is slow, but releases the GIL."""
+        matcher = LLMatcher(self._tokenizer, request.grammar or "", log_level=0)
+        matcher.consume_tokens(request.generated)
+        matcher.compute_bitmask()  # the first one builds much of the lexer
+        if matcher.is_error():
+            raise GrammarError(f"The grammar cannot be used: {matcher.get_error()}")
+        endings = [token for token in request.stopping.eos_tokens if token < self._vocab_size]
+        return Constraint(matcher, self._vocab_size, endings, self._tokenizer.eos_tokens)
+
+
+class Constraint:
+    """The request says which tokens end the output, so llguidance's own guess at those is overruled."""
+
+    def __init__(self, matcher: LLMatcher, vocab_size: int, endings: list[int], guessed: list[int]) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self._endings = endings
+        self._guessed = guessed
+
+    def allowed(self) -> bytes:
+        """A bit for each token, lowest first."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.unpackbits(mask, count=max(self._vocab_size, 8 * len(mask)), bitorder="little")
+        bits[self._guessed] = False
+        bits[self._endings] = self._matcher.is_accepting()
+        return np.packbits(bits[: self._vocab_size], bitorder="little").tobytes()
+
+    def advance(self, token: int) -> bool:
+        """False if the grammar has proved too costly to follow, or has run into a dead end."""
+        if token in self._endings:
+            return self._matcher.is_accepting()
+        return token not in self._guessed and self._matcher.consume_token(token)
