@@ -14,6 +14,7 @@ from . import pointwise
 from .attention import CpuAttention
 from .draw import draw
 from .linear import PackedMatrix
+from .team import Team
 
 _AMPLE_KV_BYTES = 4 << 30
 
@@ -27,11 +28,11 @@ class CpuOps:
     graph_sizes: tuple[int, ...] = ()
 
     def __init__(self, weight_dtype: torch.dtype, neighbours: int = 1) -> None:
-        """Takes an even share of the machine's cores, for the kernels that are called from this thread."""
+        """Takes an even share of the machine's cores."""
         self.weight_dtype = weight_dtype
         self._neighbours = neighbours
         torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
-        numba.set_num_threads(max(numba.config.NUMBA_NUM_THREADS // neighbours, 1))
+        self._team = Team(max(numba.config.NUMBA_NUM_THREADS // neighbours, 1))
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available // self._neighbours
@@ -41,27 +42,29 @@ class CpuOps:
         return min(self.free_bytes() // 2, max(context_bytes, _AMPLE_KV_BYTES))
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(weight.to(self.weight_dtype), bias)
+        return PackedMatrix(self._team, weight.to(self.weight_dtype), bias)
 
     def paged_attention(self, shape: AttentionShape, blocks: int) -> CpuAttention:
-        return CpuAttention(shape, blocks)
+        return CpuAttention(self._team, shape, blocks)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
-        pointwise.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
+        pointwise.add_norm(self._team.board, x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
         return out
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        pointwise.norm_heads(qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps)
+        pointwise.norm_heads(
+            self._team.board, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps
+        )
 
     def gate(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape[0], x.shape[1] // 2)
-        pointwise.gate(x.numpy(), out.numpy())
+        pointwise.gate(self._team.board, x.numpy(), out.numpy())
         return out
 
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = torch.empty(logits.shape[0], dtype=torch.int32)
-        draw(logits.numpy(), settings.numpy(), tokens.numpy())
+        draw(self._team.board, logits.numpy(), settings.numpy(), tokens.numpy())
         return tokens
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:

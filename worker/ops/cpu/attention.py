@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
-from numba import get_num_threads, prange
 from torch import Tensor
 
 from .. import BLOCK_SIZE, AttentionShape, Batch
 from .arithmetic import ONE, exponentiate, total
 from .jit import Floats, Ints, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
+from .team import Board, Team, spread
 
 _multiply_keys = product(BLOCK_SIZE)
 _add_values = product(PANEL, accumulate=True)
@@ -17,7 +17,8 @@ _add_values = product(PANEL, accumulate=True)
 class CpuAttention:
     """A block's keys are stored transposed, so that both halves of attention are the linear layers' product."""
 
-    def __init__(self, shape: AttentionShape, blocks: int) -> None:
+    def __init__(self, team: Team, shape: AttentionShape, blocks: int) -> None:
+        self._team = team
         layers, self._heads, kv_heads, self._head_size = shape
         group = self._heads // kv_heads
         self.tile_tokens = max(2 * TILE_ROWS // group, 1)
@@ -27,36 +28,41 @@ class CpuAttention:
         self.keys = keys.permute(0, 2, 1, 4, 3)
         self.values = values.transpose(1, 2)[..., : self._head_size]
         self._keys, self._values = list(keys.numpy()), list(values.numpy())
-        self._scores = np.empty((get_num_threads(), self.tile_tokens * group, (blocks + 1) * BLOCK_SIZE), np.float32)
 
     def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: Batch) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
         places = batch.positions.numpy(), batch.blocks.numpy()
-        _rotate_and_store(heads, rotations.numpy(), *places, self._keys[layer], self._values[layer])
+        _rotate_and_store(self._team.board, heads, rotations.numpy(), *places, self._keys[layer], self._values[layer])
 
     def attend(self, layer: int, qkv: Tensor, batch: Batch, window: int) -> Tensor:
         rows = qkv.shape[0]
         heads = qkv.numpy().reshape(rows, -1, self._head_size)
         out = np.empty((rows, self._heads, self._head_size), np.float32)
         places = batch.positions.numpy(), batch.slots.numpy(), batch.tiles.numpy(), batch.tables.numpy()
-        _attend(heads, self._keys[layer], self._values[layer], *places, window, self._scores, out)
+        _attend(self._team.board, heads, self._keys[layer], self._values[layer], *places, window, out)
         return torch.from_numpy(out.reshape(rows, -1))
 
 
 @kernel
 def _rotate_and_store(
-    heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+    board: Board, heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+) -> None:
+    spread(board, _rotate_and_store_row, len(heads), (heads, rotations, positions, blocks, keys, values))
+
+
+@routine
+def _rotate_and_store_row(
+    row: int, heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
 ) -> None:
     kv_heads, size = len(keys), heads.shape[2]
     first_value = heads.shape[1] - kv_heads
-    for row in prange(len(heads)):
-        position, block = positions[row], blocks[row]
-        for head in range(first_value):
-            _rotate(heads[row, head], rotations[position, 0], rotations[position, 1])
-        for head in range(kv_heads):
-            for i in range(size):
-                keys[head, block, i, position % BLOCK_SIZE] = heads[row, first_value - kv_heads + head, i]
-            _scale(heads[row, first_value + head], ONE, values[head, block, position % BLOCK_SIZE, :size])
+    position, block = positions[row], blocks[row]
+    for head in range(first_value):
+        _rotate(heads[row, head], rotations[position, 0], rotations[position, 1])
+    for head in range(kv_heads):
+        for i in range(size):
+            keys[head, block, i, position % BLOCK_SIZE] = heads[row, first_value - kv_heads + head, i]
+        _scale(heads[row, first_value + head], ONE, values[head, block, position % BLOCK_SIZE, :size])
 
 
 @routine
@@ -74,6 +80,7 @@ def _scale(source: Floats, factor: np.float32, target: Floats) -> None:
 
 @kernel
 def _attend(
+    board: Board,
     heads: Floats,
     keys: Floats,
     values: Floats,
@@ -82,24 +89,35 @@ def _attend(
     tiles: Ints,
     tables: Ints,
     window: int,
-    scores: Floats,
     out: Floats,
 ) -> None:
-    threads, kv_heads = len(scores), len(keys)
-    group = out.shape[1] // kv_heads
-    for thread in prange(threads):
-        # Neighbouring tasks cost about the same, so dealing them out in turn is fair.
-        for task in range(thread, (len(tiles) - 1) * kv_heads, threads):
-            tile, head = divmod(task, kv_heads)
-            top, bottom, left, right = tiles[tile], tiles[tile + 1], head * group, (head + 1) * group
-            queries, results = heads[top:bottom, left:right], out[top:bottom, left:right]
-            table, start = tables[slots[top]], positions[top]
-            _attend_tile(queries, keys[head], values[head], table, start, window, scores[thread], results)
+    arguments = heads, keys, values, positions, slots, tiles, tables, window, out
+    spread(board, _attend_head, (len(tiles) - 1) * len(keys), arguments)
+
+
+@routine
+def _attend_head(
+    task: int,
+    heads: Floats,
+    keys: Floats,
+    values: Floats,
+    positions: Ints,
+    slots: Ints,
+    tiles: Ints,
+    tables: Ints,
+    window: int,
+    out: Floats,
+) -> None:
+    head, tile = divmod(task, len(tiles) - 1)
+    group = out.shape[1] // len(keys)
+    rows, queries = slice(tiles[tile], tiles[tile + 1]), slice(head * group, (head + 1) * group)
+    table, start = tables[slots[rows.start]], positions[rows.start]
+    _attend_tile(heads[rows, queries], keys[head], values[head], table, start, window, out[rows, queries])
 
 
 @routine
 def _attend_tile(
-    queries: Floats, keys: Floats, values: Floats, table: Ints, start: int, window: int, scratch: Floats, out: Floats
+    queries: Floats, keys: Floats, values: Floats, table: Ints, start: int, window: int, out: Floats
 ) -> None:
     """Consecutive tokens from `start`, and the heads that share one KV head. queries, out: [tokens, group, size]"""
     tokens, group, size = queries.shape
@@ -107,7 +125,7 @@ def _attend_tile(
     first_block, end_block = max(start + 1 - window, 0) // BLOCK_SIZE, -(-end // BLOCK_SIZE)
     flat = np.ascontiguousarray(queries).reshape(rows, size)
     width = (end_block | 1) * BLOCK_SIZE  # an odd number of cache lines, so that the rows do not evict each other
-    scores = scratch.reshape(-1)[: rows * width].reshape(rows, width)
+    scores = np.empty((rows, width), np.float32)
     for block in range(first_block, end_block):
         for top in range(0, rows, TILE_ROWS):
             band = slice(top, top + TILE_ROWS)

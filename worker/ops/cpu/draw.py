@@ -1,18 +1,22 @@
 """Draws tokens without sorting the vocabulary: top-k, top-p and min-p each come down to a least weight."""
 
 import numpy as np
-from numba import prange
 
 from .arithmetic import ONE, ZERO, exponentiate, maximum
 from .jit import Floats, Ints, kernel, reduction, routine
+from .team import Board, spread
 
 _RUN = 256  # the cumulative distribution is searched in runs of this many tokens, and then within one
 
 
 @kernel
-def draw(logits: Floats, settings: Floats, tokens: Ints) -> None:
-    for row in prange(len(logits)):
-        tokens[row] = _draw(logits[row], settings[row])
+def draw(board: Board, logits: Floats, settings: Floats, tokens: Ints) -> None:
+    spread(board, _draw_row, len(logits), (logits, settings, tokens))
+
+
+@routine
+def _draw_row(row: int, logits: Floats, settings: Floats, tokens: Ints) -> None:
+    tokens[row] = _draw(logits[row], settings[row])
 
 
 @routine

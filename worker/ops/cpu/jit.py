@@ -21,8 +21,8 @@ numba.config.CACHE_DIR = str(_CACHES / "tokenyard" / "kernels" / _SOURCES.hexdig
 
 
 def kernel(function: Function) -> Function:
-    """An entry point, whose `prange` loop is shared among the threads. It releases the GIL."""
-    return cast(Function, numba.njit(function, parallel=_ONLY_PRANGE.copy(), nogil=True, cache=True, **_NO_CHECKS))
+    """An entry point. It releases the GIL."""
+    return cast(Function, numba.njit(function, nogil=True, cache=True, **_NO_CHECKS))
 
 
 def routine(function: Function) -> Function:
@@ -36,4 +36,3 @@ def reduction(function: Function) -> Function:
 
 
 _NO_CHECKS = {"error_model": "numpy"}  # a test for division by zero would keep a loop from being vectorised
-_ONLY_PRANGE = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"), False)

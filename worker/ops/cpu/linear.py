@@ -5,11 +5,11 @@ from typing import Any
 import numpy.typing as npt
 import torch
 import torch.nn.functional as F
-from numba import prange
 from torch import Tensor
 
-from .jit import Floats, kernel
+from .jit import Floats, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
+from .team import Board, Team, spread
 
 _BAND_ROWS = 8 * TILE_ROWS  # this many rows of input stay in the L2 cache while the weights stream past
 _VIEWED_AS = {torch.float32: torch.float32, torch.float16: torch.int16, torch.bfloat16: torch.uint32}
@@ -20,7 +20,8 @@ _multiply_panel = product(PANEL)
 class PackedMatrix:
     """A weight cut into panels of outputs, each of which is read from start to end: [panels, inputs, PANEL]."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, team: Team, weight: Tensor, bias: Tensor | None) -> None:
+        self._team = team
         self._outputs, inputs = weight.shape
         self._bias = None if bias is None else bias.float()
         panels = F.pad(weight, (0, 0, 0, -self._outputs % PANEL)).view(-1, PANEL, inputs)
@@ -34,7 +35,7 @@ class PackedMatrix:
     def __call__(self, x: Tensor) -> Tensor:
         padded = len(self._words) * PANEL
         y = torch.empty(x.shape[0], padded)
-        _linear(x.numpy(), self._words, y.numpy())
+        _linear(self._team.board, x.numpy(), self._words, y.numpy())
         if padded != self._outputs:
             y = y[:, : self._outputs].contiguous()
         return y if self._bias is None else y.add_(self._bias)
@@ -44,11 +45,14 @@ class PackedMatrix:
 
 
 @kernel
-def _linear(x: Floats, panels: npt.NDArray[Any], y: Floats) -> None:
-    for band in range(0, len(x), _BAND_ROWS):
-        rows = min(_BAND_ROWS, len(x) - band)
-        tiles = -(-rows // TILE_ROWS)
-        for panel in prange(len(panels)):
-            for tile in range(tiles):  # of even heights, since a short tile cannot keep the multipliers busy
-                top, bottom = band + rows * tile // tiles, band + rows * (tile + 1) // tiles
-                _multiply_panel(y[top:bottom, panel * PANEL :], x[top:bottom], panels[panel])
+def _linear(board: Board, x: Floats, panels: npt.NDArray[Any], y: Floats) -> None:
+    for top in range(0, len(x), _BAND_ROWS):
+        spread(board, _multiply_band, len(panels), (x[top : top + _BAND_ROWS], panels, y[top : top + _BAND_ROWS]))
+
+
+@routine
+def _multiply_band(panel: int, x: Floats, panels: npt.NDArray[Any], y: Floats) -> None:
+    tiles = -(-len(x) // TILE_ROWS)
+    for tile in range(tiles):  # of even heights, since a short tile cannot keep the multipliers busy
+        top, bottom = len(x) * tile // tiles, len(x) * (tile + 1) // tiles
+        _multiply_panel(y[top:bottom, panel * PANEL :], x[top:bottom], panels[panel])
