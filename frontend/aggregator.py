@@ -1,32 +1,67 @@
 """Folds a stream of events into a whole answer, so that the streamed and the whole form cannot disagree."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from .events import Event, Finish, Text, Usage
+from .events import Arguments, Event, Finish, Piece, Reasoning, ScoredToken, Text, ToolCall, Usage
+
+
+class Completed(Struct, frozen=True):
+    """One choice."""
+
+    parts: list[Piece]  # in the order of writing; each call has its arguments
+    tokens: list[ScoredToken]
+    finish: Finish
+
+    @property
+    def text(self) -> Text:
+        content = "".join(part.text for part in self.parts if isinstance(part, Text))
+        return Text(self.finish.choice, content, self.tokens or None)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
 
 
 class Answer(Struct, frozen=True):
-    choices: list[tuple[Text, Finish]]  # in the order of their indices
+    choices: list[Completed]  # in the order of their indices
     usage: Usage
 
 
 def aggregate(events: Iterable[Event]) -> Answer:
-    texts: dict[int, list[Text]] = defaultdict(list)
+    pieces: dict[int, list[Piece]] = defaultdict(list)
+    tokens: dict[int, list[ScoredToken]] = defaultdict(list)
     finishes: dict[int, Finish] = {}
     for event in events:
         match event:
             case Text():
-                texts[event.choice].append(event)
+                tokens[event.choice] += event.tokens or ()
+                if event.text:
+                    pieces[event.choice].append(Text(event.choice, event.text))
+            case Reasoning() | ToolCall() | Arguments():
+                pieces[event.choice].append(event)
             case Finish():
                 finishes[event.choice] = event
             case Usage():
-                return Answer([(_join(choice, texts[choice]), finishes[choice]) for choice in sorted(finishes)], event)
+                choices = [Completed(join(pieces[each]), tokens[each], finishes[each]) for each in sorted(finishes)]
+                return Answer(choices, event)
     raise ValueError("The stream ended before its usage.")
 
 
-def _join(choice: int, pieces: list[Text]) -> Text:
-    tokens = [token for piece in pieces for token in piece.tokens or ()]
-    return Text(choice, "".join(piece.text for piece in pieces), tokens or None)
+def part_of(piece: Piece) -> object:
+    """Neighbouring pieces for which this is equal belong to one part."""
+    return piece.index if isinstance(piece, ToolCall | Arguments) else type(piece)
+
+
+def join(pieces: Iterable[Piece]) -> list[Piece]:
+    """One choice's pieces, with those of each part made into one."""
+    runs = [list(run) for _, run in itertools.groupby(pieces, part_of)]
+    return [replace(run[0], text="".join(piece.text for piece in run)) for run in runs]

@@ -1,4 +1,4 @@
-"""The HTTP application: every dialect's routes, and one shape for errors."""
+"""The HTTP application: every dialect's routes, and its errors in the dialect's shape."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,8 @@ from fastapi import Request as HttpRequest
 from starlette.exceptions import HTTPException
 
 from . import operations
+from .anthropic import routes as anthropic
+from .anthropic.reply import FaultBody
 from .errors import RequestError
 from .openai import routes as openai
 from .openai.replies import ErrorBody
@@ -19,27 +21,28 @@ from .service import Service
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", redoc_url=None)
     schemas = Schemas(error=ErrorBody)
-    for routes in (openai, operations):
+    for routes in (openai, anthropic, operations):
         routes.add_routes(app, service, schemas)
     schemas.publish(app)
 
-    def refuse(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
+    def refuse(http: HttpRequest, error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
         service.metrics.refused(error)
-        return JsonResponse(ErrorBody.of(error), error.status, headers)
+        body = FaultBody.of(error) if http.url.path.startswith(anthropic.PREFIX) else ErrorBody.of(error)
+        return JsonResponse(body, error.status, headers)
 
     @app.exception_handler(RequestError)
-    async def on_request_error(_: HttpRequest, error: RequestError) -> Response:
+    async def on_request_error(http: HttpRequest, error: RequestError) -> Response:
         wait_s = error.retry_after_s
-        return refuse(error, None if wait_s is None else {"Retry-After": str(max(1, math.ceil(wait_s)))})
+        return refuse(http, error, None if wait_s is None else {"Retry-After": str(max(1, math.ceil(wait_s)))})
 
     @app.exception_handler(HTTPException)
     async def on_wrong_route(http: HttpRequest, wrong: HTTPException) -> Response:
         error = RequestError(f"{wrong.detail}: {http.method} {http.url.path}. The routes are listed at /docs.")
         error.status = wrong.status_code
-        return refuse(error, wrong.headers)
+        return refuse(http, error, wrong.headers)
 
     @app.exception_handler(Exception)
-    async def on_bug(_: HttpRequest, __: Exception) -> Response:
-        return refuse(RequestError("The server failed unexpectedly. Its log has the details."))
+    async def on_bug(http: HttpRequest, _: Exception) -> Response:
+        return refuse(http, RequestError("The server failed unexpectedly. Its log has the details."))
 
     return app

@@ -47,11 +47,16 @@ def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequenc
         if name in unsupported and value not in unsupported[name]:
             instead = "".join(f", or send {json.dumps(harmless)}" for harmless in unsupported[name][:1])
             raise Unsupported(f"This server does not support `{name}`. Leave it out{instead}.", name)
+    return convert(fields, shape)
+
+
+def convert(fields: object, shape: type[Body], place: str = "") -> Body:
+    """`place` is where the fields are in the body."""
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
         path = [found[1] for pattern in (_LOCATION, _MISSING) if (found := pattern.search(str(error)))]
-        field = ".".join(path)
+        field = ".".join(filter(None, [place, *path]))
         raise InvalidRequest(f"`{field}` is not valid. {_LOCATION.sub('', str(error))}.", field) from error
 
 

@@ -1,4 +1,4 @@
-"""The one stream that every dialect translates from: each choice's `Text`s and its `Finish`, and lastly the `Usage`.
+"""The one stream that every dialect translates from: each choice's `Piece`s and its `Finish`, and lastly the `Usage`.
 
 A failure is not an event. It is raised, so it can never be taken for a finish.
 """
@@ -26,15 +26,47 @@ class Text(Struct, frozen=True):
     tokens: list[ScoredToken] | None = None  # if logprobs were asked for
 
 
+class Reasoning(Struct, frozen=True):
+    choice: int
+    text: str
+
+
+class ToolCall(Struct, frozen=True):
+    choice: int
+    index: int  # among the choice's calls
+    id: str
+    name: str
+    text: str  # its arguments in JSON, or the start of them
+
+
+class Arguments(Struct, frozen=True):
+    """More of the latest call's."""
+
+    choice: int
+    index: int
+    text: str
+
+
+class Prefilled(Struct, frozen=True):
+    """Comes with a choice's first token, for a dialect that reports on the prompt at the start."""
+
+    prompt_tokens: int
+    cached_tokens: int
+
+
 class Finish(Struct, frozen=True):
     choice: int
     reason: FinishReason
+    called: bool = False  # it was not cut off, it has calls, and all of them are whole
+    stop_string: str | None = None
 
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int  # each prompt counts once, whatever `n` is
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # among the completion's
 
 
-Event: TypeAlias = Text | Finish | Usage
+Piece: TypeAlias = Text | Reasoning | ToolCall | Arguments
+Event: TypeAlias = Piece | Prefilled | Finish | Usage

@@ -3,28 +3,26 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from ..protocol.generation import Delta, FinishReason, Generate
+from ..protocol.generation import Delta, FinishReason
 from .errors import ClientLeft, RequestError
 from .events import Event, Usage
 from .fleet.dispatcher import Dispatcher
 from .fleet.jobs import Job, Progress, Resumed, Update
 from .metrics import Meter
 from .model import Model
-from .request import Request
+from .request import Plan
 from .transcriber import Transcriber
 
 
 class Generation:
     """A context manager: entering it submits the work, and leaving it cancels whatever has not finished."""
 
-    def __init__(
-        self, request: Request, orders: list[list[Generate]], model: Model, dispatcher: Dispatcher, meter: Meter
-    ) -> None:
+    def __init__(self, plan: Plan, model: Model, dispatcher: Dispatcher, meter: Meter) -> None:
         self._dispatcher = dispatcher
         self._meter = meter
-        self._job = Job(model.name, orders, self._post)
+        self._job = Job(model.name, plan.orders, self._post)
         self._transcribers = [
-            Transcriber(choice.index, choice.order, request, model.tokenizer) for choice in self._job.choices
+            Transcriber(choice.index, choice.order, plan.request, plan.reading, model) for choice in self._job.choices
         ]
         self._unfinished = len(self._transcribers)
         self._updates: list[Update] = []
@@ -96,4 +94,5 @@ class Generation:
             prompt_tokens=sum(len(choice.order.prompt) for choice in firsts),
             cached_tokens=sum(self._transcribers[choice.index].cached_tokens for choice in firsts),
             completion_tokens=sum(transcriber.completion_tokens for transcriber in self._transcribers),
+            reasoning_tokens=sum(transcriber.reasoning_tokens for transcriber in self._transcribers),
         )

@@ -9,7 +9,10 @@ from msgspec import Struct
 
 from ..protocol.checkpoint import read_json, read_text
 from ..protocol.generation import Sampling
+from .parsing.formats import CallFormat, ThinkFormat
+from .parsing.selection import Clues, choose_call_format, choose_think_format
 from .ranges import RepetitionPenalty, Share, Temperature, TopK
+from .text.blocklist import Blocklist
 from .text.chat_template import ChatTemplate
 from .text.tokenizer import Tokenizer
 
@@ -21,9 +24,18 @@ class Model:
     chat_template: ChatTemplate | None
     sampling: Sampling  # for what a request leaves unset
     eos_tokens: frozenset[int]
+    call_format: CallFormat | None  # None leaves calls in the content, unless a grammar has made them
+    think_format: ThinkFormat | None
+    blocklist: Blocklist | None
+
+    def sampling_with(self, **fields: Any) -> Sampling:
+        """A field that is None is unset."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return msgspec.structs.replace(self.sampling, **given)
 
 
 class _Config(Struct):
+    model_type: str | None = None
     eos_token_id: int | list[int] | None = None
 
     def eos_tokens(self) -> list[int]:
@@ -57,8 +69,15 @@ class _TemplateConfig(Struct):
         return self.chat_template
 
 
-def load_model(name: str, folder: Path, chat_template: Path | None = None) -> Model:
-    """Raises `SetupError` if a file is missing or malformed. `chat_template` replaces the model's own."""
+def load_model(
+    name: str,
+    folder: Path,
+    chat_template: Path | None = None,
+    tool_parser: str | None = None,
+    reasoning_parser: str | None = None,
+    blocked_phrases: Path | None = None,
+) -> Model:
+    """Raises `SetupError` for a bad file or parser. `chat_template` replaces the model's own."""
     tokenizer = Tokenizer.load(folder / "tokenizer.json")
     config = read_json(folder / "config.json", _Config)
     generation_path = folder / "generation_config.json"
@@ -66,12 +85,18 @@ def load_model(name: str, folder: Path, chat_template: Path | None = None) -> Mo
     special_tokens = _read_special_tokens(folder)
     tokenizer_eos = tokenizer.backend.token_to_id(special_tokens.get("eos_token", ""))
     eos_tokens = [*config.eos_tokens(), *generation.eos_tokens(), tokenizer_eos]
+    template = _read_chat_template(folder, chat_template, special_tokens)
+    repository = [part for part in folder.parts if part.startswith("models--")]  # in the Hub's cache
+    clues = Clues(config.model_type, " ".join([name, folder.name, *repository]), template.source if template else "")
     return Model(
         name=name,
         tokenizer=tokenizer,
-        chat_template=_read_chat_template(folder, chat_template, special_tokens),
+        chat_template=template,
         sampling=generation.sampling(),
         eos_tokens=frozenset(token for token in eos_tokens if token is not None),
+        call_format=choose_call_format(tool_parser, clues),
+        think_format=choose_think_format(reasoning_parser, clues),
+        blocklist=Blocklist.load(blocked_phrases) if blocked_phrases else None,
     )
 
 

@@ -1,9 +1,14 @@
-"""The values that a sampling setting may take, in any dialect and in a model's generation config."""
+"""The values that a sampling or stop setting may take, in any dialect and in a model's generation config."""
 
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+
+StopString: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+StopStrings: TypeAlias = Annotated[list[StopString], Meta(max_length=MAX_STOPS)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Seed: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Temperature: TypeAlias = Annotated[float, Meta(ge=0, le=100)]

@@ -2,16 +2,19 @@
 
 import secrets
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
+from .conversation import Conversation, render
 from .errors import ContextOverflow, InvalidRequest
+from .grammar.answer import build_grammar
+from .grammar.constraint import Constraint
 from .model import Model
-from .text.chat_template import Turn
+from .parsing.parser import Reading
 
 MAX_CHOICES = 2048
 """Prompts x n."""
@@ -20,18 +23,13 @@ _SEEDS = 2**63
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
-class Conversation(Struct, frozen=True):
-    turns: list[Turn]
-    variables: dict[str, Any]  # for the template
-
-
 Prompt: TypeAlias = str | list[int] | Conversation
 
 
 class Request(Struct, frozen=True, kw_only=True):
     """Dialects check each value on its own. What depends on the model, or on another value, is checked by `plan`."""
 
-    prompts: list[Prompt]
+    prompts: list[Prompt]  # a conversation comes alone
     prompt_field: str  # what the dialect calls them, for errors
     sampling: Sampling
     seed: int | None = None
@@ -46,10 +44,23 @@ class Request(Struct, frozen=True, kw_only=True):
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
+    constraint: Constraint | None = None
+
+    @property
+    def constrained(self) -> bool:
+        """Whether it needs a grammar."""
+        tools = first.tools if isinstance(first := self.prompts[0], Conversation) else None
+        return self.constraint is not None or (tools is not None and tools.constrained)
 
 
-def plan(request: Request, model: Model, card: ModelCard) -> list[list[Generate]]:
-    """The choices of each prompt, with no attempt named yet. Touches no shared state, so it may run on a thread."""
+class Plan(Struct, frozen=True):
+    request: Request
+    orders: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
+    reading: Reading
+
+
+def plan(request: Request, model: Model, card: ModelCard) -> Plan:
+    """Touches no shared state, so it may run on a thread. If the request is constrained, it must."""
     if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
         field = request.prompt_field
         raise InvalidRequest(f"`{field}` and `n` ask for {choices} choices; the limit is {MAX_CHOICES}.", field)
@@ -63,31 +74,40 @@ def plan(request: Request, model: Model, card: ModelCard) -> list[list[Generate]
     _check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
     _check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
     sampling = _settle_sampling(request, card)
-    planned = []
+    planned, reading, grammar = [], Reading(), None
     for prompt in request.prompts:
+        if isinstance(prompt, Conversation):
+            prompt, reading = render(prompt, model, request.prompt_field)
         tokens = _tokenize(prompt, request, model, card)
         _check_ids(tokens, vocab_size, request.prompt_field)
+        if request.constrained:
+            grammar = grammar or _grammar(request, reading, model)
         first = Generate(
             attempt=0,
             prompt=tokens,
             sampling=sampling,
             stopping=_stopping(request, len(tokens), model, card),
             cache_salt=request.cache_salt,
+            grammar=grammar,
             logprobs=request.logprobs,
             prompt_logprobs=request.logprobs if request.echo else None,
         )
         planned.append([replace(first, sampling=replace(sampling, choice=choice)) for choice in range(request.n)])
-    return planned
+    return Plan(request, planned, reading)
 
 
-def _tokenize(prompt: Prompt, request: Request, model: Model, card: ModelCard) -> list[int]:
+def _grammar(request: Request, reading: Reading, model: Model) -> str:
+    if request.ignore_eos or not model.eos_tokens:
+        raise InvalidRequest(
+            "A constrained answer ends with an end-of-sequence token, so the model needs one and `ignore_eos` "
+            "must be false.",
+            "ignore_eos",
+        )
+    return build_grammar(request.constraint, reading, model.tokenizer)
+
+
+def _tokenize(prompt: str | list[int], request: Request, model: Model, card: ModelCard) -> list[int]:
     field = request.prompt_field
-    if isinstance(prompt, Conversation):
-        if model.chat_template is None:
-            raise InvalidRequest(
-                f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
-            )
-        prompt = model.chat_template.render(prompt.turns, prompt.variables)
     if isinstance(prompt, str):
         if len(prompt) > card.max_model_len * model.tokenizer.longest_token_chars:  # not worth seconds of tokenizing
             raise ContextOverflow(card.max_model_len, f"{len(prompt)} characters", field)

@@ -58,7 +58,8 @@ class GenerationResponse(Response):
         ending = b""
         try:
             async for events in self._generation.batches():
-                await send({"type": "http.response.body", "body": self._reply.stream(events), "more_body": True})
+                if body := self._reply.stream(events):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
         except RequestError as error:
             ending = self._reply.stream_failure(error)
         await send({"type": "http.response.body", "body": ending})

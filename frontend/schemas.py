@@ -14,12 +14,17 @@ class Schemas:
         self._shapes: list[type] = []
 
     def operation(
-        self, answer: type, body: type | None = None, chunk: type | None = None, status: int = 200
+        self,
+        answer: type,
+        body: type | None = None,
+        chunk: type | None = None,
+        status: int = 200,
+        error: type | None = None,
     ) -> dict[str, Any]:
         """The `openapi_extra` of a route. `chunk` is the shape of its server-sent events, if it can stream."""
         content = self._content(answer) | (self._content(chunk, "text/event-stream") if chunk else {})
-        error = {"description": "An error", "content": self._content(self._error)}
-        operation: dict[str, Any] = {"responses": {str(status): {"content": content}, "default": error}}
+        failure = {"description": "An error", "content": self._content(error or self._error)}
+        operation: dict[str, Any] = {"responses": {str(status): {"content": content}, "default": failure}}
         if body:
             operation["requestBody"] = {"required": True, "content": self._content(body)}
         return operation

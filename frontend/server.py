@@ -22,10 +22,16 @@ class FrontendSettings(msgspec.Struct, frozen=True):
     folder: str  # holds the tokenizer and the configs
     router_address: str
     chat_template: str | None = None  # the path of a file that replaces the model's own
+    tool_parser: str | None = None  # a name, "none" or "auto"; None is "auto" that may find nothing
+    reasoning_parser: str | None = None
+    blocked_phrases: str | None = None  # the path of a file
 
     def load_model(self) -> Model:
-        """Raises `SetupError` for a bad file."""
-        return load_model(self.model_name, Path(self.folder), Path(self.chat_template) if self.chat_template else None)
+        """Raises `SetupError` for a bad file or parser."""
+        template, phrases = (Path(path) if path else None for path in (self.chat_template, self.blocked_phrases))
+        return load_model(
+            self.model_name, Path(self.folder), template, self.tool_parser, self.reasoning_parser, phrases
+        )
 
 
 class HttpServer(uvicorn.Server):

@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request as HttpRequest
 
-from ..protocol.generation import Generate
 from .bodies import read_body
 from .dialect import Call
 from .errors import InvalidRequest, Unavailable, UnknownModel
@@ -14,11 +14,14 @@ from .fleet.client import FleetClient
 from .generation import Generation
 from .metrics import Meter, Metrics
 from .model import Model
-from .request import Request, plan
+from .request import plan
 from .responses import GenerationResponse
 
 INLINE_BODY_BYTES = 4096
 """A larger body is rendered and tokenized on a thread, so that other streams go on. A smaller one is done sooner."""
+
+MAX_COMPILING = 8
+"""Grammars have their own threads, so that slow ones keep no long prompt waiting."""
 
 
 class Service:
@@ -27,6 +30,7 @@ class Service:
         self.client = client
         self.membership = client.dispatcher.membership
         self.metrics = Metrics()
+        self._compilers = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
     def healthy(self) -> bool:
@@ -49,11 +53,14 @@ class Service:
         if (card := self.membership.cards.get(model.name)) is None:
             raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
 
-        def prepare() -> tuple[Request, list[list[Generate]]]:
+        if len(raw) > INLINE_BODY_BYTES:
+            request = await asyncio.to_thread(call.request, model)
+        else:
             request = call.request(model)
-            return request, plan(request, model, card)
-
-        request, orders = prepare() if len(raw) <= INLINE_BODY_BYTES else await asyncio.to_thread(prepare)
-        meter = Meter(self.metrics, model.name, arrived_s)
-        generation = Generation(request, orders, model, self.client.dispatcher, meter)
+        if request.constrained or len(raw) > INLINE_BODY_BYTES:
+            threads = self._compilers if request.constrained else None
+            planned = await asyncio.get_running_loop().run_in_executor(threads, plan, request, model, card)
+        else:
+            planned = plan(request, model, card)
+        generation = Generation(planned, model, self.client.dispatcher, Meter(self.metrics, model.name, arrived_s))
         return GenerationResponse(generation, call.reply(model, self.membership.simulated(model.name)), call.stream)

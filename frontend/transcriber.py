@@ -1,31 +1,51 @@
-"""Turns one choice's deltas into events. It does the accounting, however far the worker overran a stop string."""
+"""Turns one choice's deltas into events. It does the accounting, however far the worker overran a stop string.
+
+Text passes the detokenizer, the stop strings, and then the content filter and the parser if the request has them.
+"""
+
+from collections import deque
 
 from ..protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
-from .events import Event, Finish, ScoredToken, Text
+from .aggregator import join
+from .events import Event, Finish, Prefilled, ScoredToken, Text
+from .model import Model
+from .parsing.parser import Parser, Reading
 from .request import Request
+from .text.blocklist import PhraseFilter
 from .text.detokenizer import Detokenizer
 from .text.stops import StopMatcher
-from .text.tokenizer import Tokenizer
+
+_OWN_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
 
 class Transcriber:
-    def __init__(self, choice: int, order: Generate, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, choice: int, order: Generate, request: Request, reading: Reading, model: Model) -> None:
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.finish: FinishReason | None = None
         self._choice = choice
         self._order = order
         self._echo = request.echo
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens)
+        self._tokenizer = tokenizer = model.tokenizer
+        kept = tokenizer.special_in(reading.markers)
+        self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings)
+        self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
+        self._parser = Parser(choice, reading) if reading.thinking or reading.tools else None
         self._decoded_chars = 0
+        self._cleared_chars = 0  # that the filter has let through
+        self._uncleared: deque[ScoredToken] = deque()
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
 
     def take(self, delta: Delta) -> list[Event]:
         """The events for the next delta. There are no more once `finish` is set."""
         events: list[Event] = []
         if delta.prompt is not None:
             self.cached_tokens = delta.prompt.cached_tokens
+            events.append(Prefilled(len(self._order.prompt), self.cached_tokens))
             if self._echo:
                 events.append(self._echo_prompt(delta.prompt))
         text, scored = "", []
@@ -36,14 +56,20 @@ class Transcriber:
             if self.finish is not None:
                 break
         self.finish = self.finish or delta.finish
-        if self.finish is None:
+        if self.finish is not None:
+            text += self._flush()
+        if self._filter is not None:
+            scored = self._clear(scored)
+        if self._parser is not None:
+            events += join(self._parser.drain())
+            if scored:
+                events.append(Text(self._choice, "", scored))
+        elif text or scored or self.finish is None:
             events.append(Text(self._choice, text, scored or None))
-            return events
-        if self._stops.matched is None:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        if text or scored:
-            events.append(Text(self._choice, text, scored or None))
-        return [*events, Finish(self._choice, self.finish)]
+        if self.finish is not None:
+            called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
+            events.append(Finish(self._choice, self.finish, called, self._stops.matched))
+        return events
 
     def _take_token(self, token: int) -> str:
         stopping = self._order.stopping
@@ -57,7 +83,40 @@ class Transcriber:
             text = self._stops.push(text)
             if self._stops.matched is not None:
                 self.finish = FinishReason.STOP
+        if self._filter is not None:
+            text = self._screen(self._filter, text)
+        if self._parser is not None:
+            self._parser.push(text)
+            if self._parser.done:
+                self.finish = self.finish or FinishReason.STOP
         return text
+
+    def _flush(self) -> str:
+        """What each stage was holding back, unless a later one has ended the text."""
+        text = ""
+        if self._stops.matched is None:
+            text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        if self._filter is not None:
+            text = "" if self._filter.blocked else self._screen(self._filter, text) + self._filter.flush()
+        if self._parser is not None:
+            self._parser.close(text)
+        return text
+
+    def _screen(self, phrases: PhraseFilter, text: str) -> str:
+        text = phrases.push(text)
+        self._cleared_chars += len(text)
+        if phrases.blocked:
+            self.finish = FinishReason.CONTENT_FILTER
+        return text
+
+    def _clear(self, scored: list[ScoredToken]) -> list[ScoredToken]:
+        """Logprobs spell their tokens, so they wait until the filter has let that text through."""
+        waiting, cleared = self._uncleared, []
+        waiting.extend(scored)
+        ended_clean = self.finish not in (None, FinishReason.CONTENT_FILTER)
+        while waiting and (ended_clean or waiting[0].offset + len(waiting[0].spelling.text) <= self._cleared_chars):
+            cleared.append(waiting.popleft())
+        return cleared
 
     def _echo_prompt(self, report: PromptReport) -> Text:
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
@@ -68,7 +127,7 @@ class Transcriber:
             pieces.append(detokenizer.push(token))
             self._decoded_chars += len(pieces[-1])
         text = "".join(pieces) + detokenizer.flush()
-        self._decoded_chars = len(text)
+        self._decoded_chars = self._cleared_chars = len(text)
         return Text(self._choice, text, scored or None)
 
     def _score(self, token: int, logprobs: TokenLogprobs | None) -> ScoredToken:

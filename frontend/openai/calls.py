@@ -1,22 +1,32 @@
 """The fields that chat and text completions share, with their limits."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from ..bodies import decode_body
+from ..grammar.constraint import Constraint
 from ..model import Model
-from ..ranges import Bias, Count, Penalty, RepetitionPenalty, Seed, Share, Temperature, TopK
+from ..ranges import (
+    MAX_STOPS,
+    Bias,
+    Count,
+    Penalty,
+    RepetitionPenalty,
+    Seed,
+    Share,
+    StopString,
+    StopStrings,
+    Temperature,
+    TopK,
+)
 from ..request import Request
+from ..tools import Schema
+from .formats import ResponseFormat, StructuredOutputs, Texts, only
 
 MAX_N = 128
 MAX_BIASES = 4096
-MAX_STOPS = 256
-MAX_STOP_CHARS = 1024
-
-_Stop: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -36,12 +46,7 @@ class StreamOptions(Struct, frozen=True):
 
 class OpenAICall(Struct, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
-        "response_format": [{"type": "text"}],
-        "structured_outputs": [{}],
-        "guided_json": [],
-        "guided_regex": [],
-        "guided_choice": [],
-        "guided_grammar": [],
+        "structural_tag": [],
         "json_schema": [],
         "grammar": [""],
         "allowed_token_ids": [],
@@ -68,21 +73,34 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
+    stop: StopString | StopStrings = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
     add_special_tokens: bool = False
     skip_special_tokens: bool = True
     cache_salt: Annotated[str, Meta(max_length=1024, description="Only equal salts share cached prefixes.")] = ""
+    response_format: ResponseFormat = ResponseFormat("text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         return decode_body(raw, cls, cls.unsupported)
 
+    def _constraints(self) -> list[Constraint | None]:
+        guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
+        return [
+            self.response_format.constraint("response_format"),
+            *self.structured_outputs.constraints("structured_outputs."),
+            *guided.constraints("guided_"),
+        ]
+
     def _request(self, model: Model, **particulars: Any) -> Request:
-        given = {field: value for field in _SAMPLING_FIELDS if (value := getattr(self, field)) is not None}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Request(
-            sampling=replace(model.sampling, **given),
+            sampling=model.sampling_with(**{field: getattr(self, field) for field in _SAMPLING_FIELDS}),
             seed=self.seed,
             n=self.n,
             add_special_tokens=self.add_special_tokens,
@@ -92,5 +110,6 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
             stop_tokens=self.stop_token_ids,
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
+            constraint=only(self._constraints()),
             **particulars,
         )

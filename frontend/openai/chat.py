@@ -1,30 +1,29 @@
 """`/v1/chat/completions`: a conversation in, the assistant's message out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, field
 
 from ...protocol.generation import MAX_TOP_LOGPROBS
-from ..aggregator import Answer
+from ..aggregator import Answer, Completed
+from ..conversation import Conversation, template_variables
 from ..errors import InvalidRequest
-from ..events import ScoredToken, Text
+from ..events import Piece, Reasoning, ScoredToken, Text
 from ..model import Model
-from ..request import Conversation, Request
+from ..request import Request
 from ..text.tokenizer import Spelling
 from .calls import OpenAICall
 from .messages import Message
-from .replies import LOWEST_LOGPROB, REASONS, CompletionUsage, Envelope, OpenAIReply, Reason
+from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
+from .tools import MessageToolCall, ToolChoice, toolset
 
 
 class ChatRequest(OpenAICall, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         **OpenAICall.unsupported,
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
         "functions": [[]],
         "function_call": ["none", "auto"],
-        "reasoning_effort": ["none"],
         "modalities": [["text"]],
         "audio": [],
         "web_search_options": [],
@@ -42,15 +41,20 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
     def request(self, model: Model) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         turns = [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
         variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        tools = toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
         return self._request(
             model,
-            prompts=[Conversation(turns, variables)],
+            prompts=[Conversation(turns, template_variables(self.reasoning_effort, variables), tools)],
             prompt_field="messages",
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
@@ -74,9 +78,18 @@ class ChatLogprobs(Struct):
     content: list[TokenLogprob]
 
 
-class AssistantMessage(Struct):
+class AssistantMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    reasoning_content: str | None = None  # clients read this or the next
+    reasoning: str | None = None
+    tool_calls: list[MessageToolCall] | None = None
+
+    @classmethod
+    def of(cls, choice: Completed) -> Self:
+        reasoning = choice.reasoning or None
+        calls = [MessageToolCall.of(call, streamed=False) for call in choice.calls] or None
+        return cls("assistant", choice.text.text or (None if reasoning or calls else ""), reasoning, reasoning, calls)
 
 
 class ChatChoice(Struct):
@@ -94,6 +107,9 @@ class ChatCompletion(Envelope, tag="chat.completion"):
 class MessageDelta(Struct, omit_defaults=True):
     role: Literal["assistant"] | None = None
     content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[MessageToolCall] | None = None
 
 
 class ChunkChoice(Struct):
@@ -117,27 +133,35 @@ class ChatReply(OpenAIReply):
 
     def whole(self, answer: Answer) -> ChatCompletion:
         choices = [
-            ChatChoice(text.choice, AssistantMessage("assistant", text.text), _logprobs(text), REASONS[finish.reason])
-            for text, finish in answer.choices
+            ChatChoice(each.finish.choice, AssistantMessage.of(each), _logprobs(each.text), reason_of(each.finish))
+            for each in answer.choices
         ]
         return ChatCompletion(*self._envelope, choices, CompletionUsage.of(answer.usage))
 
-    def _chunks(self, text: Text, reason: Reason | None) -> Iterator[ChatChunk]:
+    def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[ChatChunk]:
         """No role goes out ahead of the first token, where it would fake the time to first token.
 
         The SDK needs choices to open in order, and counts twice the logprobs in a chunk that opens one.
         """
-        while self._opened < text.choice + bool(text.tokens):
-            yield self._chunk(Text(self._opened, ""), None)
-        yield self._chunk(text, reason)
+        logprobs = _logprobs(piece) if isinstance(piece, Text) else None
+        while self._opened < piece.choice + bool(logprobs):
+            yield self._chunk(self._opened, MessageDelta(content=""), None, None)
+        match piece:
+            case Text():
+                delta = MessageDelta(content=None if reason and piece.choice < self._opened else piece.text)
+            case Reasoning():
+                delta = MessageDelta(reasoning_content=piece.text, reasoning=piece.text)
+            case _:
+                delta = MessageDelta(tool_calls=[MessageToolCall.of(piece, streamed=True)])
+        yield self._chunk(piece.choice, delta, logprobs, reason)
 
-    def _chunk(self, text: Text, reason: Reason | None) -> ChatChunk:
-        if text.choice == self._opened:
+    def _chunk(
+        self, choice: int, delta: MessageDelta, logprobs: ChatLogprobs | None, reason: Reason | None
+    ) -> ChatChunk:
+        if choice == self._opened:
             self._opened += 1
-            delta = MessageDelta("assistant", text.text)
-        else:
-            delta = MessageDelta(content=None if reason else text.text)
-        return ChatChunk(*self._envelope, [ChunkChoice(text.choice, delta, _logprobs(text), reason)])
+            delta.role = "assistant"
+        return ChatChunk(*self._envelope, [ChunkChoice(choice, delta, logprobs, reason)])
 
     def _usage_chunk(self, usage: CompletionUsage) -> ChatChunk:
         return ChatChunk(*self._envelope, [], usage)

@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 from ...protocol.generation import MAX_TOP_LOGPROBS
 from ..aggregator import Answer
 from ..errors import InvalidRequest, Unsupported
-from ..events import ScoredToken, Text
+from ..events import Piece, ScoredToken, Text
 from ..model import Model
 from ..ranges import Count
 from ..request import Prompt, Request
 from .calls import OpenAICall
-from .replies import LOWEST_LOGPROB, REASONS, CompletionUsage, Envelope, OpenAIReply, Reason
+from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
 
 
 class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
@@ -77,11 +77,12 @@ class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
 
     def whole(self, answer: Answer) -> Completion:
-        choices = [_choice(text, REASONS[finish.reason]) for text, finish in answer.choices]
+        choices = [_choice(each.text, reason_of(each.finish)) for each in answer.choices]
         return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage))
 
-    def _chunks(self, text: Text, reason: Reason | None) -> Iterator[Completion]:
-        yield Completion(*self._envelope, [_choice(text, reason)])
+    def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[Completion]:
+        assert isinstance(piece, Text)  # only the answer to a conversation is parsed
+        yield Completion(*self._envelope, [_choice(piece, reason)])
 
     def _usage_chunk(self, usage: CompletionUsage) -> Completion:
         return Completion(*self._envelope, [], usage)

@@ -1,12 +1,14 @@
 """Chat messages as clients send them, and how each becomes a turn that a template can read."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from ..errors import InvalidRequest, Unsupported
-from ..text.chat_template import Turn
+from ..text.chat_template import PastCall, PastFunction, Turn
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
 class ContentPart(Struct, frozen=True):
@@ -35,7 +37,10 @@ class Message(Struct, frozen=True):
 
     def turn(self, field: str) -> Turn:
         """`field` is this message's place in the body, for errors."""
-        calls = [_past_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(self.tool_calls or [])]
+        calls = [
+            past_call(call.id, call.function, f"{field}.tool_calls[{index}].function")
+            for index, call in enumerate(self.tool_calls or [])
+        ]
         return Turn(
             role=self.role,
             content=self._text(f"{field}.content"),
@@ -48,24 +53,27 @@ class Message(Struct, frozen=True):
     def _text(self, field: str) -> str:
         if self.content is None and self.role != "assistant":
             raise InvalidRequest(f"`{field}` is missing. Only an assistant's message may have none.", field)
-        if isinstance(self.content, list):
-            return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(self.content))
-        return self.content or ""
+        return joined_text(self.content or "", field)
+
+
+def joined_text(content: str | list[ContentPart], field: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
 
 
 def _part_text(part: ContentPart, field: str) -> str:
-    if part.type != "text":
+    if part.type not in _TEXT_PARTS:
         raise Unsupported(f"`{field}` is of type {part.type!r}, but this model takes only text.", field)
     if part.text is None:
         raise InvalidRequest(f"`{field}.text` is missing.", f"{field}.text")
     return part.text
 
 
-def _past_call(call: ToolCall, field: str) -> dict[str, Any]:
-    """Templates take the arguments as an object, and would encode a string a second time."""
+def past_call(call_id: str | None, function: FunctionCall, field: str) -> PastCall:
     try:
-        arguments = msgspec.json.decode(call.function.arguments or "{}")
+        arguments = msgspec.json.decode(function.arguments or "{}")
     except (msgspec.DecodeError, RecursionError) as error:
-        field = f"{field}.function.arguments"
+        field = f"{field}.arguments"
         raise InvalidRequest(f"`{field}` must be JSON: {error}.", field) from error
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+    return PastCall(call_id, PastFunction(function.name, arguments))

@@ -13,9 +13,9 @@ from msgspec import Struct
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
 from ..errors import RequestError
-from ..events import Event, Finish, Text, Usage
+from ..events import Arguments, Event, Finish, Piece, Reasoning, Text, ToolCall, Usage
 
-Reason: TypeAlias = Literal["stop", "length", "content_filter"]
+Reason: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls"]
 
 REASONS: dict[FinishReason, Reason] = {  # `ERROR` is never a finish: it is raised
     FinishReason.END_OF_SEQUENCE: "stop",
@@ -29,6 +29,10 @@ LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 
 _encode = msgspec.json.Encoder().encode
+
+
+def reason_of(finish: Finish) -> Reason:
+    return "tool_calls" if finish.called else REASONS[finish.reason]
 
 
 class ErrorDetail(Struct):
@@ -53,16 +57,22 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
 class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
     @classmethod
     def of(cls, usage: Usage) -> "CompletionUsage":
         total_tokens = usage.prompt_tokens + usage.completion_tokens
-        return cls(usage.prompt_tokens, usage.completion_tokens, total_tokens, PromptTokensDetails(usage.cached_tokens))
+        details = PromptTokensDetails(usage.cached_tokens), CompletionTokensDetails(usage.reasoning_tokens)
+        return cls(usage.prompt_tokens, usage.completion_tokens, total_tokens, *details)
 
 
 class Envelope(Struct, tag_field="object", omit_defaults=True):
@@ -92,10 +102,10 @@ class OpenAIReply(ABC):
         frames: list[bytes] = []
         for event in events:
             match event:
-                case Text():
+                case Text() | Reasoning() | ToolCall() | Arguments():
                     frames += map(_frame, self._chunks(event, None))
                 case Finish():
-                    frames += map(_frame, self._chunks(Text(event.choice, ""), REASONS[event.reason]))
+                    frames += map(_frame, self._chunks(Text(event.choice, ""), reason_of(event)))
                 case Usage():
                     if self._include_usage:
                         frames.append(_frame(self._usage_chunk(CompletionUsage.of(event))))
@@ -106,7 +116,7 @@ class OpenAIReply(ABC):
         return _frame(ErrorBody.of(error))
 
     @abstractmethod
-    def _chunks(self, text: Text, reason: Reason | None) -> Iterator[Envelope]: ...
+    def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[Envelope]: ...
 
     @abstractmethod
     def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...

@@ -12,6 +12,8 @@ from ..service import Service
 from .chat import ChatChunk, ChatCompletion, ChatRequest
 from .completions import Completion, CompletionRequest
 from .replies import server_name
+from .response_items import ResponseObject
+from .responses import ResponsesRequest
 
 
 class ModelEntry(Struct, tag_field="object", tag="model"):
@@ -42,6 +44,11 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def completions(http: HttpRequest) -> Response:
         """Continues one or more prompts, given as text or as token ids."""
         return await service.generate(http, CompletionRequest.decode)
+
+    @app.post("/v1/responses", openapi_extra=schemas.operation(ResponseObject, ResponsesRequest))
+    async def responses(http: HttpRequest) -> Response:
+        """Answers a conversation with a list of items, and stores nothing."""
+        return await service.generate(http, ResponsesRequest.decode)
 
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
     async def list_models() -> Response:

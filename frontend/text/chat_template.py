@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -17,6 +17,16 @@ from ...protocol.errors import SetupError
 from ..errors import InvalidRequest
 
 
+class PastFunction(msgspec.Struct, frozen=True):
+    name: str
+    arguments: Any  # decoded, since most templates would encode a string a second time
+
+
+class PastCall(msgspec.Struct, frozen=True, tag_field="type", tag="function"):
+    id: str | None
+    function: PastFunction
+
+
 class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     """A message as templates expect it. They test whether a key is present, so an unset one is left out."""
 
@@ -24,8 +34,24 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     content: str
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
+
+    def with_encoded_arguments(self) -> "Turn":
+        calls = [
+            PastCall(call.id, PastFunction(call.function.name, _to_json(call.function.arguments)))
+            for call in self.tool_calls or ()
+        ]
+        return msgspec.structs.replace(self, tool_calls=calls)
+
+
+class Abilities(msgspec.Struct, frozen=True):
+    """What a template puts in the prompt, rather than drop or refuse."""
+
+    system: bool
+    tools: bool
+    arguments: Literal["object", "string"] | None  # the form in which it shows past calls
+    results: bool
 
 
 class ChatTemplate:
@@ -39,13 +65,42 @@ class ChatTemplate:
             raise SetupError(f"The chat template in {origin} fails at line {error.lineno}: {error.message}") from error
         self._defaults = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search("""["']developer["']""", source) is not None
+        self.source = source
+        self.abilities = self._probe()
 
-    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any], field: str = "messages") -> str:
         messages = msgspec.to_builtins(turns if self._knows_developer else _developer_as_system(turns))
         try:
             return self._template.render({**self._defaults, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
-            raise InvalidRequest(f"The model's chat template rejects these `messages`: {error}", "messages") from error
+            raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
+
+    def _probe(self) -> Abilities:
+        """Renders small conversations, and looks for a word from each in the prompt."""
+        word, call_id = "zqprobe", "a" * 9
+        schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
+        ask = Turn("user", "Hi")
+
+        def shows(*turns: Turn, description: str = "F") -> bool:
+            tool = {"type": "function", "function": {"name": "f", "description": description, "parameters": schema}}
+            try:
+                return word in self.render(turns, {"tools": [tool], "add_generation_prompt": True})
+            except InvalidRequest:
+                return False
+
+        def call(value: str) -> Turn:
+            return Turn("assistant", "", tool_calls=[PastCall(call_id, PastFunction("f", {"x": value}))])
+
+        arguments: Literal["object", "string"] | None = None
+        caller, result = Turn("assistant", "OK"), Turn("tool", word, name="f", tool_call_id=call_id)
+        other = msgspec.structs.replace(result, content="OK")
+        if shows(ask, call(word), other):
+            arguments, caller = "object", call("")
+        elif shows(ask, call(word).with_encoded_arguments(), other):
+            arguments, caller = "string", call("").with_encoded_arguments()
+        return Abilities(
+            shows(Turn("system", word), ask), shows(ask, description=word), arguments, shows(ask, caller, result)
+        )
 
 
 def _developer_as_system(turns: Sequence[Turn]) -> list[Turn]:

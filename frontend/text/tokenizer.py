@@ -10,6 +10,7 @@ from msgspec import Struct
 from ...protocol.checkpoint import read_text
 from ...protocol.errors import SetupError
 
+_TAG = re.compile("<.*>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte
 
 # Byte-level vocabularies spell each printable byte as itself, and the others as the characters from U+0100 on.
@@ -33,8 +34,14 @@ class Tokenizer:
         self.backend = backend
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token_chars = max(map(len, vocabulary))
-        self.special = frozenset(token for token, added in backend.get_added_tokens_decoder().items() if added.special)
+        added = backend.get_added_tokens_decoder()
+        self.special = frozenset(token for token in added if added[token].special)
+        self.markers = {  # the tokens that llguidance does not take for text
+            each.content: token for token, each in added.items() if each.special or _TAG.fullmatch(each.content)
+        }
         self.spell = functools.cache(self._spell)
+        self.special_in = functools.cache(self._special_in)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, reverse=True))) or '(?!)'})")
         self._anchor = self.encode("a")
         self._anchor_chars = len(backend.decode(self._anchor))
 
@@ -50,6 +57,13 @@ class Tokenizer:
         # Unlike `encode`, the batch form releases the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def split_markers(self, text: str) -> list[str]:
+        """Plain text and markers by turns, with plain text first and last."""
+        return self._marker.split(text)
+
+    def _special_in(self, texts: tuple[str, ...]) -> frozenset[int]:
+        return self.special & {self.markers[marker] for text in texts for marker in self.split_markers(text)[1::2]}
 
     def _spell(self, token: int, opening: bool = False) -> Spelling:
         """SentencePiece drops the space that opens a text, so any other token is decoded after an anchor."""

@@ -46,8 +46,13 @@ BAD_ANYWHERE = [
     {"stream": "yes"},
     {"cache_salt": 1},
     {"model": 1},
-    {"response_format": {"type": "json_object"}},
-    {"guided_regex": "a+"},
+    {"response_format": {"type": "json_schema"}},
+    {"response_format": {"type": "json_object"}, "guided_regex": "a+"},
+    {"guided_regex": "a("},
+    {"guided_choice": []},
+    {"guided_json": "{"},
+    {"ignore_eos": True, "guided_regex": "a+"},
+    {"bad_words": ["a"]},
     {"best_of": 2},
 ]
 BAD_COMPLETIONS = [
@@ -68,7 +73,8 @@ BAD_CHATS = [
     {"messages": []},
     {"top_logprobs": 21, "logprobs": True},
     {"top_logprobs": 1},
-    {"tools": [{"type": "function", "function": {"name": "tide"}}]},
+    {"tools": [{"type": "function", "function": {"name": "high tide"}}]},
+    {"tool_choice": {"function": {"name": "wind"}}, "tools": [{"type": "function", "function": {"name": "tide"}}]},
     {"tool_choice": "required"},
     {"modalities": ["text", "audio"]},
 ]

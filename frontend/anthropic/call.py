@@ -1,0 +1,158 @@
+"""The body of `/v1/messages`, and how it becomes a conversation."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct, field
+
+from ..bodies import convert, decode_body
+from ..conversation import Conversation, in_place, template_variables, thinking_switches
+from ..errors import Unsupported
+from ..grammar.constraint import JsonSchema
+from ..model import Model
+from ..ranges import Share, StopStrings, Temperature, TopK
+from ..request import Request
+from ..text.chat_template import PastCall, PastFunction, Turn
+from ..tools import Schema, Tool, Toolset, offer
+from .reply import MessageReply
+
+_BILLING = "x-anthropic-billing-header:"
+"""Opens a system block that Claude Code changes with each request, and that would spoil the cache."""
+
+
+class InputBlock(Struct, frozen=True):
+    """A text, thinking, tool_use or tool_result block."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str | None = None
+    name: str = ""
+    input: dict[str, Any] = field(default_factory=dict)
+    tool_use_id: str | None = None
+    content: Any = None  # a result's is checked as it is read, since other blocks have other shapes here
+
+
+class _Result(Struct, frozen=True):
+    content: str | list[InputBlock]
+
+
+class InputMessage(Struct, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[InputBlock]
+
+    def turns(self, place: str) -> Iterator[Turn]:
+        """Results are turns of their own, which come before what else the message has."""
+        texts, thoughts, calls, results = [], [], [], []
+        for index, block in enumerate(_blocks(self.content)):
+            match block.type:
+                case "thinking" | "redacted_thinking":
+                    thoughts.append(block.thinking)
+                case "tool_use":
+                    calls.append(PastCall(block.id, PastFunction(block.name, block.input)))
+                case "tool_result":
+                    inner = f"{place}[{index}].content"
+                    content = convert({"content": block.content or ""}, _Result, f"{place}[{index}]").content
+                    results.append(Turn("tool", _joined(content, inner), tool_call_id=block.tool_use_id))
+                case _:
+                    texts.append(_text(block, f"{place}[{index}]"))
+        yield from results
+        if texts or calls or not results:
+            reasoning = "\n".join(thoughts) or None
+            yield Turn(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls or None)
+
+
+class InputTool(Struct, frozen=True):
+    name: str = ""
+    type: str = "custom"  # the others are built into Anthropic's models, and are left out
+    description: str | None = None
+    input_schema: Schema | None = None
+    strict: bool | None = None
+
+
+class ToolUse(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingConfig(Struct, frozen=True):
+    type: str
+
+
+class OutputFormat(Struct, frozen=True):
+    type: Literal["json_schema"]
+    schema: Schema
+
+
+class OutputConfig(Struct, frozen=True):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
+    system: str | list[InputBlock] = ""
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    stop_sequences: StopStrings = field(default_factory=list)
+    tools: list[InputTool] = field(default_factory=list)
+    tool_choice: ToolUse = ToolUse()
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the former name of `output_config.format`
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, {"container": [], "mcp_servers": [[]]})
+
+    def conversation(self) -> Conversation:
+        system = _joined([block for block in _blocks(self.system) if not block.text.startswith(_BILLING)], "system")
+        turns = [Turn("system", system)] if system else []
+        for index, message in enumerate(self.messages):
+            turns += message.turns(f"messages[{index}].content")
+        switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
+        variables = template_variables(self.output_config.effort, switches | self.chat_template_kwargs)
+        return Conversation(in_place(turns), variables, self._toolset())
+
+    def request(self, model: Model) -> Request:
+        if self.messages[-1].role == "assistant":
+            raise Unsupported("This server cannot continue an answer. End `messages` with a user's.", "messages")
+        format = self.output_config.format or self.output_format
+        return Request(
+            prompts=[self.conversation()],
+            prompt_field="messages",
+            sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
+            max_tokens=self.max_tokens,
+            stop_strings=[stop for stop in self.stop_sequences if stop],
+            constraint=JsonSchema("output_config.format", format.schema) if format else None,
+        )
+
+    def reply(self, model: Model, simulated: bool) -> MessageReply:
+        return MessageReply(model.name)
+
+    def _toolset(self) -> Toolset | None:
+        use = self.tool_choice
+        own = [tool for tool in self.tools if tool.type == "custom"]
+        tools = [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
+        named = use.name if use.type == "tool" else None
+        return None if use.type == "none" else offer(tools, use.type == "any", named, not use.disable_parallel_tool_use)
+
+
+def _blocks(content: str | list[InputBlock]) -> list[InputBlock]:
+    return [InputBlock("text", content)] if isinstance(content, str) else content
+
+
+def _joined(content: str | list[InputBlock], place: str) -> str:
+    return "\n".join(_text(block, f"{place}[{index}]") for index, block in enumerate(_blocks(content)))
+
+
+def _text(block: InputBlock, place: str) -> str:
+    if block.type != "text":
+        raise Unsupported(f"`{place}` is of type {block.type!r}, but this model takes only text.", place)
+    return block.text

@@ -1,0 +1,40 @@
+"""The routes under `/v1/messages`."""
+
+import asyncio
+
+from fastapi import FastAPI, Response
+from fastapi import Request as HttpRequest
+from msgspec import Struct
+
+from ..bodies import read_body
+from ..conversation import render
+from ..responses import JsonResponse
+from ..schemas import Schemas
+from ..service import Service
+from .call import MessagesRequest
+from .reply import FaultBody, OutputMessage
+
+PREFIX = "/v1/messages"
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
+    @app.post(PREFIX, openapi_extra=schemas.operation(OutputMessage, MessagesRequest, error=FaultBody))
+    async def messages(http: HttpRequest) -> Response:
+        """Answers a conversation, in Anthropic's dialect."""
+        return await service.generate(http, MessagesRequest.decode)
+
+    @app.post(f"{PREFIX}/count_tokens", openapi_extra=schemas.operation(TokenCount, MessagesRequest, error=FaultBody))
+    async def count_tokens(http: HttpRequest) -> Response:
+        """The length of the prompt that the same body would give, even if the context has no room for it."""
+        call = MessagesRequest.decode(await read_body(http))
+        model = service.model(call.model)
+
+        def count() -> int:
+            prompt, _ = render(call.conversation(), model, "messages")
+            return len(model.tokenizer.encode(prompt))
+
+        return JsonResponse(TokenCount(await asyncio.to_thread(count)))

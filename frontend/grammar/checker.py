@@ -1,0 +1,32 @@
+"""Compiles a client's grammar in a process of its own, before any worker sees it.
+
+llguidance follows references by recursion, so a long chain of them overflows the stack and kills whichever process
+is compiling. A process can also be stopped when it takes too long, which a thread cannot.
+"""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+MAX_GRAMMAR_BYTES = 512 * 2**10
+COMPILE_LIMIT_S = 5.0
+MAX_MESSAGE_CHARS = 1000
+
+_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))]
+
+
+@functools.lru_cache(maxsize=128)  # an agent sends the same tools with every turn
+def checked(grammar: str) -> str:
+    """The grammar as a worker takes it, or a `ValueError` that says what is wrong with it."""
+    if len(source := grammar.encode()) > MAX_GRAMMAR_BYTES:
+        raise ValueError(f"Its grammar has {len(source)} bytes; the limit is {MAX_GRAMMAR_BYTES}.")
+    try:
+        trial = subprocess.run(_COMMAND, input=source, capture_output=True, timeout=COMPILE_LIMIT_S, check=False)
+    except subprocess.TimeoutExpired as error:
+        raise ValueError(f"It takes more than {COMPILE_LIMIT_S:g} s to compile. Simplify it.") from error
+    if trial.returncode < 0:
+        raise ValueError("Its rules or references are nested too deeply to compile.")
+    if trial.returncode > 0:
+        raise ValueError(trial.stderr.decode(errors="replace").strip()[:MAX_MESSAGE_CHARS])
+    return trial.stdout.decode()

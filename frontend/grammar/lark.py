@@ -1,0 +1,74 @@
+"""Writes grammars in llguidance's Lark. Its text cannot match a marker that is one token, so those go by their ids."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from ..text.tokenizer import Tokenizer
+from ..tools import Schema
+
+ANY = "/(?s:.*)/"
+
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""As templates print JSON. Where whitespace is free, a small model can write it for ever."""
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+class Lark:
+    """Each method returns an expression, and defines whatever that needs."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._names: dict[tuple[str, str], str] = {}
+        self._nested: list[dict[str, Any]] = []
+
+    def literal(self, text: str) -> str:
+        return self._sequence(self._tokenizer.split_markers(text))
+
+    def rule(self, expression: str) -> str:
+        return self._define("r{}", expression)
+
+    def text(self, without: Iterable[str], pattern: str = ANY) -> str:
+        """Any text that matches a pattern and holds none of some markers."""
+        markers = list(map(quote, without))
+        return self._define("T{}", f"{pattern} & ~({ANY} {either(markers)} {ANY})" if markers else pattern)
+
+    def through(self, text: str, marker: str) -> str:
+        """A `text`, and then a marker that it does not hold. The lexer cannot look ahead to see where one ends."""
+        plain, *rest = self._tokenizer.split_markers(marker)
+        if not rest:
+            return self._define("r{}[lazy]", f"{text} {quote(marker)}").removesuffix("[lazy]")
+        return f"{self._define('T{}', f'{text} {quote(plain)}') if plain else text} {self._sequence(['', *rest])}"
+
+    def json(self, schema: Schema, lenient: bool = False) -> str:
+        """A lenient schema may have keywords that llguidance cannot enforce."""
+        return self.nested(
+            json_schema=schema | {"x-guidance": _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}}
+        )
+
+    def nested(self, **grammar: Any) -> str:
+        self._nested.append({"name": f"g{len(self._nested)}", **grammar})
+        return f"@{self._nested[-1]['name']}"
+
+    def finish(self, start: str) -> str:
+        rules = "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
+        if len(self._tokenizer.split_markers(json.dumps(self._nested, ensure_ascii=False))) > 1:
+            # Text that is the only way on gets tokenized, and a marker in it would become a token that is forbidden.
+            rules = '%llguidance {"no_forcing": true}\n' + rules
+        return json.dumps({"grammars": [{"lark_grammar": rules}, *self._nested]}, ensure_ascii=False)
+
+    def _sequence(self, parts: list[str]) -> str:
+        markers = self._tokenizer.markers
+        return " ".join(
+            f"<[{markers[part]}]>" if index % 2 else quote(part) for index, part in enumerate(parts) if part
+        )
+
+    def _define(self, form: str, body: str) -> str:
+        return self._names.setdefault((form, body), form.format(len(self._names)))

@@ -1,0 +1,156 @@
+"""The body of `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct, field
+
+from ..bodies import convert, decode_body
+from ..conversation import Conversation, in_place, template_variables
+from ..errors import InvalidRequest, Unsupported
+from ..model import Model
+from ..ranges import Seed, Share, Temperature
+from ..request import Request
+from ..text.chat_template import PastCall, PastFunction, Turn
+from ..tools import Schema, Tool, offer
+from .formats import ResponseFormat
+from .messages import ContentPart, FunctionCall, joined_text, past_call
+from .response_items import ResponseObject, ResponseReply, Target
+
+_UNSUPPORTED: Mapping[str, Sequence[object]] = {
+    "previous_response_id": [],
+    "conversation": [],
+    "prompt": [],
+    "background": [False],
+    "truncation": ["disabled"],
+    "top_logprobs": [0],
+}
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputItem(Struct, frozen=True):
+    """A message, reasoning, a call or a call's output."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
+    call_id: str | None = None
+    name: str = ""
+    namespace: str | None = None
+    arguments: str | None = None
+    input: str = ""
+    output: str | list[ContentPart] = ""
+
+    def turn(self, place: str) -> Turn:
+        name = _qualified(self.namespace, self.name)
+        match self.type:
+            case "message" if self.role and self.content is not None:
+                return Turn(self.role, joined_text(self.content, f"{place}.content"))
+            case "message":
+                raise InvalidRequest(f"`{place}` is a message, and needs a `role` and `content`.", place)
+            case "reasoning":
+                reasoning = joined_text(self.content or self.summary or "", f"{place}.content")
+                return Turn("assistant", "", reasoning_content=reasoning)
+            case "function_call":
+                call = past_call(self.call_id, FunctionCall(name, self.arguments), place)
+                return Turn("assistant", "", tool_calls=[call])
+            case "custom_tool_call":
+                call = PastCall(self.call_id, PastFunction(name, {"input": self.input}))
+                return Turn("assistant", "", tool_calls=[call])
+            case "function_call_output" | "custom_tool_call_output":
+                return Turn("tool", joined_text(self.output, f"{place}.output"), tool_call_id=self.call_id)
+        raise Unsupported(f"This server does not support `{place}`, which is of type {self.type!r}.", place)
+
+
+class CustomFormat(Struct, frozen=True):
+    definition: str | None = None
+
+
+class ResponseTool(Struct, frozen=True):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: "list[ResponseTool] | None" = None
+
+    def functions(self, namespace: str | None = None) -> Iterator[tuple[Tool, Target]]:
+        """A custom tool is a function of one string. One that OpenAI would run itself is left out."""
+        name, target = _qualified(namespace, self.name), Target(self.name, namespace, self.type == "custom")
+        match self.type:
+            case "function":
+                yield Tool.of(name, self.description, self.parameters, self.strict), target
+            case "custom":
+                definition = self.format.definition if self.format else None
+                grammar = definition and f"Its input's grammar:\n{definition}"
+                yield Tool.of(name, "\n".join(filter(None, [self.description, grammar])), _FREE_TEXT, False), target
+            case "namespace":
+                for tool in self.tools or ():
+                    yield from tool.functions(self.name)
+
+
+class NamedTool(Struct, frozen=True):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class TextConfig(Struct, frozen=True):
+    format: ResponseFormat | None = None
+
+
+class ReasoningConfig(Struct, frozen=True):
+    effort: str | None = None
+
+
+class ResponsesRequest(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    input: str | Annotated[list[InputItem], Meta(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    seed: Seed | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    metadata: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, _UNSUPPORTED)
+
+    def request(self, model: Model) -> Request:
+        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        turns = [Turn("system", self.instructions)] if self.instructions else []
+        turns += [item.turn(f"input[{index}]") for index, item in enumerate(items)]
+        choice, tools = self.tool_choice, [tool for tool, _ in self._functions()]
+        named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None
+        toolset = None if choice == "none" else offer(tools, choice == "required", named, self.parallel_tool_calls)
+        variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
+        return Request(
+            prompts=[Conversation(in_place(turns), variables, toolset)],
+            prompt_field="input",
+            sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
+            seed=self.seed,
+            max_tokens=self.max_output_tokens,
+            constraint=self.text.format.constraint("text.format") if self.text.format else None,
+        )
+
+    def reply(self, model: Model, simulated: bool) -> ResponseReply:
+        echoed = {name: getattr(self, name) for name in ResponseObject.echoed}
+        return ResponseReply(model.name, echoed, {tool.name: target for tool, target in self._functions()})
+
+    def _functions(self) -> Iterator[tuple[Tool, Target]]:
+        for index, tool in enumerate(self.tools):
+            yield from convert(tool, ResponseTool, f"tools[{index}]").functions()
+
+
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name

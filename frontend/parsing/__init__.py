@@ -1,0 +1,1 @@
+"""Finds the reasoning and the tool calls in what a model writes, as it writes it."""

@@ -1,0 +1,161 @@
+"""The scanners that all formats share. Each is a generator, which yields when it has to wait for more text.
+
+So a parser reads as if it had the whole text, and its result cannot depend on where the pieces are cut.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+_Result = TypeVar("_Result")
+Scan: TypeAlias = Generator[None, None, _Result]
+Sink: TypeAlias = Callable[[str], None]
+
+SPACES = re.compile(r"\s*")
+
+_WORD = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|\S+")
+_SCALAR = re.compile(r"[\w.+-]*")
+_IN_STRING = re.compile(r'[^"\\]*')
+_BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')  # `<` and a backtick begin the markers that follow JSON
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
+
+
+@functools.cache
+def words(phrase: str) -> list[str]:
+    """The parts of a format's fixed text, between which a model may write any whitespace or none."""
+    return _WORD.findall(phrase)
+
+
+@functools.cache
+def _finder(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches a marker, as group 1, or else the start of one at the end of the text."""
+    starts = [re.escape(marker[:length]) for marker in markers for length in range(len(marker))]
+    return re.compile(rf"({'|'.join(map(re.escape, markers)) or '(?!)'})|(?:{'|'.join(starts)})\Z")
+
+
+class Cursor:
+    """A place in a text that is still arriving."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self._text = ""
+        self._at = 0
+        self._taken: list[str] = []
+
+    def feed(self, piece: str) -> None:
+        self._text, self._at = self._text[self._at :] + piece, 0
+
+    def take(self, chars: int) -> str:
+        self._taken.append(text := self._text[self._at : self._at + chars])
+        self._at += len(text)
+        return text
+
+    def mark(self) -> int:
+        return len(self._taken)
+
+    def rewind(self, mark: int) -> int:
+        """Goes back to a mark, and says by how many characters."""
+        back = "".join(self._taken[mark:])
+        del self._taken[mark:]
+        if len(back) <= self._at:
+            self._at -= len(back)
+        else:
+            self._text, self._at = back + self._text[self._at :], 0
+        return len(back)
+
+    def peek(self) -> Scan[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def run(self, characters: re.Pattern[str]) -> Scan[str]:
+        """Takes all that a pattern of the form `[…]*` matches."""
+        pieces = []
+        while (yield from self.peek()) and (piece := self._take_run(characters)):
+            pieces.append(piece)
+        return "".join(pieces)
+
+    def literal(self, text: str) -> Scan[bool]:
+        """Takes `text`, if it comes next."""
+        while (ahead := self._text[self._at : self._at + len(text)]) != text:
+            if self.ended or not text.startswith(ahead):
+                return False
+            yield
+        self.take(len(text))
+        return True
+
+    def accept(self, phrase: str) -> Scan[bool]:
+        """Takes the words of `phrase`, each with the whitespace before it, or else takes nothing."""
+        mark = self.mark()
+        for word in words(phrase):
+            yield from self.run(SPACES)
+            if not (yield from self.literal(word)):
+                self.rewind(mark)
+                return False
+        return True
+
+    def sees(self, *phrases: str) -> Scan[bool]:
+        """Whether one of the phrases comes next."""
+        mark = self.mark()
+        for phrase in phrases:
+            if (yield from self.accept(phrase)):
+                self.rewind(mark)
+                return True
+        return False
+
+    def skip(self, phrase: str) -> Scan[None]:
+        """Takes whichever words of `phrase` are there, even one that the end of the text cuts short."""
+        for word in words(phrase):
+            if not (yield from self.accept(word)) and self.ended:
+                rest = self._text[self._at :]
+                self.take(len(rest) if word.startswith(rest.lstrip()) else 0)
+
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Scan[str | None]:
+        """Passes on the text before the first marker, which it returns but does not take. None means the end."""
+        finder = _finder(markers)
+        while True:
+            found = finder.search(self._text, self._at)
+            assert found  # the empty text is the start of any marker
+            end = found.end() if self.ended and found[1] is None else found.start()
+            if end > self._at:
+                sink(self.take(end - self._at))
+            if self.ended or found[1] is not None:
+                return found[1]
+            yield
+
+    def json(self, sink: Sink) -> Scan[None]:
+        """Passes on one JSON value, or as much as could be one. It follows quotes and brackets, and checks no more."""
+        depth = 0
+        while char := (yield from self.peek()):
+            if char == '"':
+                yield from self._string(sink)
+            elif char in "{[" or (depth and char in "}]"):
+                depth += 1 if char in "{[" else -1
+                sink(self.take(1))
+            elif not depth:
+                sink((yield from self.run(_SCALAR)))
+            elif text := self._take_run(_BETWEEN_STRINGS):
+                sink(text)
+            else:
+                return
+            if not depth:
+                return
+
+    def _string(self, sink: Sink) -> Scan[None]:
+        sink(self.take(1))
+        while char := (yield from self.peek()):
+            if char == '"':
+                sink(self.take(1))
+                return
+            if char == "\\":
+                sink(self.take(1))
+                yield from self.peek()
+                sink(self.take(1))
+            else:  # models write line breaks into strings, where JSON has to escape them
+                sink(self._take_run(_IN_STRING).translate(_ESCAPES))
+
+    def _take_run(self, characters: re.Pattern[str]) -> str:
+        found = characters.match(self._text, self._at)
+        return self.take(len(found[0])) if found else ""

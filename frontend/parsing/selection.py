@@ -1,0 +1,112 @@
+"""Chooses a model's parsers: by a flag, by what its chat template shows, or by the type in its config."""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping
+
+from msgspec import Struct
+
+from ...protocol.errors import SetupError
+from .formats import CALL_FORMATS, END_THINK, THINK, THINK_FORMATS, CallFormat, Syntax, ThinkFormat
+
+log = logging.getLogger(__name__)
+
+_QWEN3 = ("qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+
+TOOL_PARSER_OF = {
+    **dict.fromkeys(("qwen2", *_QWEN3), "qwen3"),
+    "deepseek_v3": "deepseek_v3",
+    "deepseek_v32": "deepseek_v32",
+    "kimi_k2": "kimi_k2",
+    "kimi_k25": "kimi_k2",
+    "glm4": "glm4",
+}
+REASONING_PARSER_OF = {
+    **dict.fromkeys(_QWEN3, "qwen3"),
+    "deepseek_v3": "deepseek-r1",  # this and the next only with R1 in the model's name
+    "deepseek_v32": "deepseek-r1",
+    "nemotron_h": "nano-v3",
+}
+ALIASES = {"hermes": "qwen3", "glm45": "glm4", "glm47": "glm4", "nemotron-v3": "nano-v3"}
+
+_R1 = re.compile("(?<![a-z])r1", re.IGNORECASE)
+
+
+class Clues(Struct, frozen=True):
+    model_type: str | None
+    name: str
+    template: str  # its source
+
+
+class Choice(Struct, frozen=True):
+    parser: str | None
+    reason: str
+
+
+def choose_call_format(flag: str | None, clues: Clues) -> CallFormat | None:
+    """A model with no format of its own is given Qwen's. Of several variants, the template's comes first."""
+    parser = _choose("tool", flag, CALL_FORMATS, TOOL_PARSER_OF, _detect_calls, clues)
+    if flag == "none":
+        return None
+    return sorted(CALL_FORMATS[parser or "qwen3"], key=lambda syntax: not _shows(clues.template, syntax))
+
+
+def choose_think_format(flag: str | None, clues: Clues) -> ThinkFormat | None:
+    if (parser := _choose("reasoning", flag, THINK_FORMATS, REASONING_PARSER_OF, _detect_reasoning, clues)) is None:
+        return None
+    format = THINK_FORMATS[parser]
+    return ThinkFormat(format.starts_inside and THINK not in clues.template, format.other_ends)
+
+
+def _choose(
+    kind: str,
+    flag: str | None,
+    parsers: Collection[str],
+    parser_of: Mapping[str, str],
+    detect: Callable[[Clues], Choice],
+    clues: Clues,
+) -> str | None:
+    option = f"--{kind}-parser"
+    named = {name: name for name in parsers} | {alias: name for alias, name in ALIASES.items() if name in parsers}
+    spelt = {name.replace("_", "-"): parser for name, parser in named.items()}
+    if flag is None or flag == "auto":
+        choice = detect(clues)
+    elif (parser := spelt.get(flag.replace("_", "-"))) or flag == "none":
+        choice = Choice(parser, f"{option} says so")
+    else:
+        raise SetupError(f"There is no {kind} parser {flag!r}. Give {option} auto, none or one of: {', '.join(named)}.")
+    if flag == "auto" and choice.parser is None:
+        raise SetupError(
+            f"{option} auto found no parser, because {choice.reason}. The supported model types are: "
+            f"{', '.join(parser_of)}. Leave the flag out, or give it one of: {', '.join(named)}."
+        )
+    log.info("The %s parser is %s, because %s.", kind, choice.parser or "none", choice.reason)
+    return choice.parser
+
+
+def _detect_calls(clues: Clues) -> Choice:
+    for parser, format in CALL_FORMATS.items():
+        if syntax := next((syntax for syntax in format if _shows(clues.template, syntax)), None):
+            return Choice(parser, f"the chat template has {' and '.join(syntax.evidence)}")
+    return _by_type(TOOL_PARSER_OF, clues)
+
+
+def _detect_reasoning(clues: Clues) -> Choice:
+    choice = _by_type(REASONING_PARSER_OF, clues)
+    if choice.parser == "deepseek-r1":
+        if _R1.search(clues.name):
+            return Choice(choice.parser, f"{choice.reason} and the name has R1")
+        choice = Choice(None, f"{choice.reason} but the name has no R1")
+    if choice.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in clues.template), None)):
+        return Choice("qwen3", f"the chat template has {tag}")
+    return choice
+
+
+def _by_type(parser_of: Mapping[str, str], clues: Clues) -> Choice:
+    if parser := parser_of.get(clues.model_type or ""):
+        return Choice(parser, f"the model_type is {clues.model_type}")
+    return Choice(None, f"neither the chat template nor the model_type {clues.model_type!r} points to one")
+
+
+def _shows(template: str, syntax: Syntax) -> bool:
+    return bool(syntax.evidence) and all(text in template for text in syntax.evidence)

@@ -1,0 +1,57 @@
+"""Finds blocked phrases in text that arrives in pieces, at a cost that does not grow with the number of phrases."""
+
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self, TypeAlias
+
+from ...protocol.checkpoint import read_text
+
+_Node: TypeAlias = dict[str, "_Node"]
+_END = ""  # the key of a node at which a phrase is complete
+
+
+class Blocklist:
+    """A trie. Case is ignored."""
+
+    def __init__(self, phrases: Iterable[str]) -> None:
+        self.root: _Node = {}
+        for phrase in phrases:
+            node = self.root
+            for char in phrase:
+                node = node.setdefault(char.casefold(), {})
+            node[_END] = {}
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """One phrase to a line. Models write accented letters composed, while some editors do not."""
+        lines = unicodedata.normalize("NFC", read_text(path)).splitlines()
+        return cls(filter(None, map(str.strip, lines)))
+
+
+class PhraseFilter:
+    """Holds back only the text that could still turn out to begin a phrase."""
+
+    def __init__(self, blocklist: Blocklist) -> None:
+        self.blocked = False
+        self._root = blocklist.root
+        self._held = ""
+        self._partial: list[tuple[int, _Node]] = []  # each match under way, with its length; the longest is first
+
+    def push(self, text: str) -> str:
+        """The text that is now known to come before any phrase. Once `blocked` is set, there is no more."""
+        seen = self._held + text
+        for end, char in enumerate(text, len(self._held) + 1):
+            key, partial = char.casefold(), [*self._partial, (0, self._root)]
+            self._partial = [(length + 1, node[key]) for length, node in partial if key in node]
+            for length, node in self._partial:
+                if _END in node:
+                    self.blocked, self._held = True, ""
+                    return seen[: end - length]
+        clear = len(seen) - (self._partial[0][0] if self._partial else 0)
+        self._held = seen[clear:]
+        return seen[:clear]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,54 @@
+"""The functions that a request offers to the model, in no dialect's words."""
+
+import re
+from typing import Any, Self, TypeAlias
+
+from msgspec import Struct
+
+from .errors import InvalidRequest
+
+Schema: TypeAlias = dict[str, Any]
+
+NAME = re.compile(r"""[^\s<>\[\]{}"\\]*""")
+"""What a tool's name is made of: nothing that a format uses to end one."""
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    parameters: Schema
+    strict: bool
+    spec: dict[str, Any]  # what the template is shown: a chat completions tool, with its keys in the client's order
+
+    @classmethod
+    def of(cls, name: str, description: str | None, parameters: Schema | None, strict: bool | None) -> Self:
+        parameters = parameters or {"type": "object", "properties": {}}
+        function = {"name": name, "description": description or "", "parameters": parameters}
+        return cls(name, parameters, bool(strict), {"type": "function", "function": function})
+
+
+class Toolset(Struct, frozen=True):
+    offered: list[Tool]  # all that the prompt shows, so that a change of `tool_choice` spoils no cached prefix
+    allowed: list[Tool]
+    forced: bool
+    parallel: bool
+
+    @property
+    def constrained(self) -> bool:
+        """Whether calls are held to a grammar."""
+        return self.forced or any(tool.strict for tool in self.allowed)
+
+
+def offer(tools: list[Tool], forced: bool, named: str | None, parallel: bool) -> Toolset | None:
+    """`named` is a tool that must be called, once."""
+    for tool in tools:
+        if not tool.name or not NAME.fullmatch(tool.name):
+            raise InvalidRequest(
+                f"`tools` has the name {tool.name!r}. Use letters, digits, underscores, hyphens and dots.", "tools"
+            )
+    if named is not None:
+        if not (chosen := [tool for tool in tools if tool.name == named]):
+            raise InvalidRequest(f"`tool_choice` names {named!r}, which is not among the `tools`.", "tool_choice")
+        return Toolset(tools, chosen, forced=True, parallel=False)
+    if forced and not tools:
+        raise InvalidRequest("`tool_choice` asks for a call, but `tools` has no function.", "tool_choice")
+    return Toolset(tools, tools, forced, parallel) if tools else None
