@@ -1,4 +1,4 @@
-"""Times the engine alone on one GPU, with random weights in the shape of Qwen3-0.6B: `python -m tokenyard.bench.gpu`."""
+"""Times the engine alone on one GPU, with random weights in the shape of Qwen3-0.6B. `make gpu-check` runs it."""
 
 import random
 import sys
@@ -52,8 +52,9 @@ class Result:
 
 def save_random_model(folder: Path, fields: dict[str, Any], device: torch.device) -> int:
     """Says how many bytes its weights take."""
+    config = AutoConfig.for_model(**fields)
     with device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     model.save_pretrained(folder)
     return sum(parameter.nbytes for parameter in model.parameters())
 

@@ -12,7 +12,7 @@ class HostDevice:
     """Keeps tensors in the host's memory, where Triton's interpreter runs the kernels."""
 
     place = torch.device("cpu")
-    card = Card("interpreter", capability=90, processors=1, memory_bytes=1040 << 20)
+    card = Card("interpreter", capability=90, processors=1, memory_bytes=1 << 30)
 
     def __init__(self):
         self.graphs = weakref.WeakSet()

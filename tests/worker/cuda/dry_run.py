@@ -16,6 +16,7 @@ from tests.worker.requests import random_prompt, request
 from tokenyard.bench.gpu import QWEN3_0_6B
 from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.protocol.routing import ModelCard
+from tokenyard.worker.forward import Forward
 from tokenyard.worker.loading import WHOLE, Loaded
 from tokenyard.worker.models.config import read_config
 from tokenyard.worker.models.decoder import Decoder
@@ -54,7 +55,7 @@ def meta_engine(model, device, dtype=torch.bfloat16):
     ops = CudaOps(device, dtype, 1)
     ops.graph_sizes = (1, 2, 16, 256)
     limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
-    runner = TorchRunner(Decoder(config, _NoWeights(), ops, WHOLE), limits)
+    runner = TorchRunner(Forward(Decoder(config, _NoWeights(), ops, WHOLE), limits), limits)
     return Loaded(ModelCard(model, BLOCK_SIZE, config.vocab_size, limits.model_len), limits, runner).engine()
 
 

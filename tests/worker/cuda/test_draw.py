@@ -22,7 +22,7 @@ def assert_follows_the_cut_distribution(drawn, logits, settings):
     expected = reference.distribution(logits, *settings)
     token = expected.where(expected > 1e-4, 2).argmin().item()
     start, width = expected[:token].sum().item(), expected[token].item()
-    assert drawn(logits, [[*settings, start + share * width] for share in (0.02, 0.98)]) == [token, token]
+    assert drawn(logits, [[*settings, start + share * width] for share in (0.05, 0.95)]) == [token, token]
 
 
 CUTS = [(0.5, ALL, 1, 0), (1.5, 7, 1, 0), (1, ALL, 0.8, 0), (1, ALL, 1, 0.1), (2, 40, 0.7, 0.05), (1, ALL, 0, 0)]

@@ -4,12 +4,14 @@ from itertools import product
 
 import pytest
 import torch
+from msgspec import structs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
 from tests.worker.cuda.devices import MetaDevice
 from tests.worker.cuda.dry_run import CARDS, SHARED_BYTES, compile_and_serve, every_kind_of_request, meta_engine
+from tokenyard.bench.gpu import QWEN3_0_6B
 from tokenyard.worker.runner import TorchRunner
 
 KERNELS = {"_add_norm", "_attend", "_draw", "_gate", "_join", "_rotate_and_store"}
@@ -40,8 +42,9 @@ def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch):
     )
 
     def launch(runner, step, unwatched=TorchRunner.launch):
+        masked = structs.replace(step.chunks[0], allowed=b"\xff" * (QWEN3_0_6B["vocab_size"] // 8))  # as by a grammar
         with watch:
-            return unwatched(runner, step)
+            return unwatched(runner, structs.replace(step, chunks=[masked, *step.chunks[1:]]))
 
     monkeypatch.setattr(TorchRunner, "launch", launch)
     meta_engine("qwen3-0.6b", device).run(every_kind_of_request())

@@ -12,7 +12,7 @@ from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.loading import load
 from tokenyard.worker.ops import BLOCK_SIZE
-from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
 from tokenyard.worker.settings import EngineSettings
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
@@ -21,7 +21,7 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes
 @pytest.fixture
 def cuda_engine(device):
     def make(folder, dtype=torch.float32, **settings):
-        ops = CudaOps(device, dtype, 0.5)
+        ops = CudaOps(device, dtype, (SPARE_BYTES + (256 << 20)) / device.card.memory_bytes)
         ops.graph_sizes = (1, 4)
         return load(EngineSettings(str(folder), **SMALL | settings), ops=ops).engine()
 

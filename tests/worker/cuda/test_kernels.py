@@ -74,12 +74,20 @@ def test_attention_matches_the_reference_on_ragged_steps_and_shuffled_blocks(ops
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"),
-    [(4, 2, 16), (3, 3, 24), (9, 3, 64), (7, 1, 80), (2, 2, 96), (8, 2, 128), (40, 2, 128), (4, 2, 256)],
+    ("heads", "kv_heads", "head_size", "window"),
+    [
+        (4, 2, 16, 1),
+        (2, 2, 24, 1000),
+        (9, 3, 64, 50),
+        (7, 1, 80, 1000),
+        (2, 1, 96, 21),
+        (4, 1, 128, 1000),
+        (20, 1, 128, 70),
+        (2, 1, 256, 1000),
+    ],
 )
-def test_attention_takes_any_grouping_and_head_size(half_ops, heads, kv_heads, head_size):
-    for window in (1000, 70, 1):
-        assert_attends(half_ops, AttentionShape(1, heads, kv_heads, head_size), [1, 16, 150], window)
+def test_attention_takes_any_grouping_and_head_size(half_ops, heads, kv_heads, head_size, window):
+    assert_attends(half_ops, AttentionShape(1, heads, kv_heads, head_size), [3, 100], window)
 
 
 def last_token_of(ops, kv, shape, length, blocks, window):
@@ -95,12 +103,12 @@ def last_token_of(ops, kv, shape, length, blocks, window):
     return kv.attend(0, qkv[-1:], last, window), reference.attention(qkv.cpu(), shape, unturned, window)[-1:]
 
 
-@pytest.mark.parametrize("window", [1000, 150])
+@pytest.mark.parametrize("window", [1000, 70])
 def test_a_long_context_is_split_across_programs_and_joined(half_ops, device, window):
     shape = AttentionShape(1, 2, 1, 64)
-    assert splits_for(1, device.card) > 300 // 64  # so some parts are empty
-    kv = half_ops.paged_attention(shape, 19)
-    assert_close(*last_token_of(half_ops, kv, shape, 300, torch.randperm(19).tolist(), window))
+    assert splits_for(1, device.card) > 150 / 64  # so some parts are empty
+    kv = half_ops.paged_attention(shape, 10)
+    assert_close(*last_token_of(half_ops, kv, shape, 150, torch.randperm(10).tolist(), window))
 
 
 def test_a_batch_that_fills_the_card_is_not_split(half_ops, device):

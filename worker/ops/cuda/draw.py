@@ -138,9 +138,9 @@ def _cut_off(
     bits = 0
     for step in range(30):
         trial = bits | (1 << 29 >> step)
-        if _mass(weights, count, trial.to(tl.float32, bitcast=True), BY_COUNT, RUN) >= wanted:
+        if _mass(weights, count, tl.cast(trial, tl.float32, bitcast=True), BY_COUNT, RUN) >= wanted:
             bits = trial
-    return tl.minimum(bits.to(tl.float32, bitcast=True), 1)
+    return tl.minimum(tl.cast(bits, tl.float32, bitcast=True), 1)
 
 
 @triton.jit

@@ -38,7 +38,11 @@ def heads_together(shape: AttentionShape) -> int:
 
 
 def tilings(head_size: int, dtype: torch.dtype, card: Card) -> tuple[Tiling, Tiling]:
-    """For single tokens, which are bound by memory, and for prompts, which are bound by arithmetic."""
+    """For single tokens, which are bound by memory, and for prompts, which are bound by arithmetic.
+
+    Keys are found through the block table, so it takes two stages to load one tile ahead. These fit in the 99 KiB of
+    shared memory of sm_89, and leave room for several programs of single tokens to cover each other's waits.
+    """
     if dtype == torch.float32 or not card.is_modern:  # no tensor cores, and so the operands have to fit in registers
         return Tiling(LEAST_DOT, 16, warps=4, stages=1), Tiling(32, 16, warps=8, stages=1)
     if head_size > 128:
