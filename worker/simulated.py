@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ..protocol.generation import Generate, TokenLogprobs
 from .pool import BlockId
-from .step import Outcome, Slot, Step
+from .step import Chunk, Outcome, Slot, Step
 
 STAND_IN_BYTES = 64
 """What travels in place of a block's KV."""
@@ -51,6 +51,7 @@ class SimulatedRunner:
     def __init__(self, timing: Timing, vocab_size: int, block_size: int) -> None:
         self._timing = timing
         self._vocab_size = vocab_size
+        self._every_token = (1 << vocab_size) - 1  # as a mask
         self._block_size = block_size
         self._tenants: dict[Slot, _Tenant] = {}
         self._device = _Queue()
@@ -66,7 +67,7 @@ class SimulatedRunner:
             if chunk.targets:
                 outcome.scores[chunk.slot] = [self._score(each, request.prompt_logprobs or 0) for each in chunk.targets]
             if chunk.draws:
-                outcome.tokens[chunk.slot] = token = self._draw(request, key, chunk.end - len(request.prompt))
+                outcome.tokens[chunk.slot] = token = self._draw(request, key, chunk)
                 if request.logprobs is not None:
                     outcome.logprobs[chunk.slot] = self._score(token, request.logprobs)
 
@@ -90,14 +91,21 @@ class SimulatedRunner:
         if contents.nbytes != len(blocks) * STAND_IN_BYTES:
             raise ValueError(f"{contents.nbytes} bytes are not {len(blocks)} blocks of {STAND_IN_BYTES} bytes.")
 
-    def _draw(self, request: Generate, key: bytes, position: int) -> int:
+    def _draw(self, request: Generate, key: bytes, chunk: Chunk) -> int:
+        """A token picked by hash, or the next after it that may be drawn."""
+        position, stopping = chunk.end - len(request.prompt), request.stopping
         digest = hashlib.blake2b(position.to_bytes(8), key=key, digest_size=8).digest()
         token = int.from_bytes(digest) % self._vocab_size
-        if position >= request.stopping.min_tokens:
+        if chunk.allowed is None and position >= stopping.min_tokens:
             return token
-        ending = request.stopping.eos_tokens | request.stopping.stop_tokens
-        onwards = ((token + offset) % self._vocab_size for offset in range(self._vocab_size))
-        return next((each for each in onwards if each not in ending), token)
+        allowed = self._every_token
+        if chunk.allowed is not None:
+            allowed &= int.from_bytes(chunk.allowed, "little")
+        if position < stopping.min_tokens:
+            ending = sum(1 << each for each in stopping.eos_tokens | stopping.stop_tokens if each < self._vocab_size)
+            allowed = allowed & ~ending or allowed
+        onwards = allowed >> token << token or allowed or 1
+        return (onwards & -onwards).bit_length() - 1
 
     def _score(self, token: int, alternatives: int) -> TokenLogprobs:
         """Gives `token` a probability of a half, the next id a quarter, and so on."""

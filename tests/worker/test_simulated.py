@@ -9,10 +9,8 @@ from tokenyard.protocol.generation import FinishReason, Generate, Sampling, Stop
 from tokenyard.protocol.routing import ModelCard
 from tokenyard.worker import simulated
 from tokenyard.worker.engine import Engine
-from tokenyard.worker.pool import BlockPool
-from tokenyard.worker.scheduler import Scheduler
-from tokenyard.worker.simulated import SimulatedRunner, Timing
-from tokenyard.worker.step import Chunk, Step
+from tokenyard.worker.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
+from tokenyard.worker.step import Chunk, Join, Limits, Step
 
 BLOCK_SIZE = 4
 REQUEST = Generate(1, list(range(10)), Sampling(seed=7), Stopping(max_tokens=20))
@@ -38,12 +36,9 @@ def clock(monkeypatch):
 
 def run(*requests, vocab_size=1000, blocks=100, max_step_tokens=64):
     """The first request's deltas."""
-    scheduler = Scheduler(BlockPool(blocks, BLOCK_SIZE), "simulated", 8, max_step_tokens)
+    card, limits = ModelCard("simulated", BLOCK_SIZE, vocab_size, 400), Limits(blocks, 400, 8, max_step_tokens)
     runner = SimulatedRunner(Timing(), vocab_size, BLOCK_SIZE)
-    engine = Engine(ModelCard("simulated", BLOCK_SIZE, vocab_size, 400), scheduler, runner)
-    for request in reversed(requests):
-        scheduler.add(request)
-    return [delta for deltas in iter(engine.step, None) for delta in deltas if delta.attempt == requests[0].attempt]
+    return Engine(card, limits, runner, STAND_IN_BYTES).run(reversed(requests))[requests[0].attempt]
 
 
 def tokens(*requests, **options):
@@ -86,6 +81,14 @@ def test_nothing_ends_a_stream_before_min_tokens():
     deltas = run(replace(REQUEST, stopping=stopping), vocab_size=4)
     assert [delta.tokens for delta in deltas[:30]] == [[2]] * 30
     assert deltas[-1].finish in (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
+
+
+def test_only_the_tokens_that_a_grammar_allows_are_drawn():
+    runner, allowed = SimulatedRunner(Timing(), 20, BLOCK_SIZE), (1 << 3 | 1 << 12 | 1 << 23).to_bytes(4, "little")
+    steps = [
+        Step([Join(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], True, None, allowed)]) for end in range(10, 50)
+    ]
+    assert {runner.launch(step)().tokens[0] for step in steps} == {3, 12}
 
 
 def test_logprobs_are_those_of_a_distribution():
