@@ -26,6 +26,7 @@ class ModelCard(Struct, frozen=True):
     block_size: int
     vocab_size: int  # rows in the embedding, which may be more or fewer than the tokenizer's tokens
     max_model_len: int  # prompt and output together
+    shares_blocks: bool = True  # if not, its workers reuse no prefix and have no KV to fetch
 
 
 class WorkerInfo(Struct, frozen=True):

@@ -86,7 +86,7 @@ class Router:
             source = None
         if source is not None and route.resuming:
             cached[source] = len(route.blocks)  # its latest events may not be here yet
-        expected = np.maximum(cached, self._book.match(route.blocks))
+        expected = np.maximum(cached, self._book.match(route.blocks) * table.reuses)
         hot = self._hot_blocks(route, cached[candidates], expected[candidates])
         return Survey(route, table, candidates, source, *(each * table.block_size for each in (cached, expected, hot)))
 

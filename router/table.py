@@ -21,6 +21,7 @@ class WorkerTable:
         self.worker = np.empty(0, object)
         self.ready = np.empty(0, bool)
         self.prefills = np.empty(0, bool)  # it is in the prefill pool
+        self.reuses = np.empty(0, bool)  # a prefix that it has computed saves it work
         self.lends = np.empty(0, bool)  # it answers fetches
         self.block_size = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
@@ -55,7 +56,8 @@ class WorkerTable:
         self._identity[row] = hash(card and (card.identity, card.block_size))
         self.ready[row] = card is not None and info.state == "ready"
         self.prefills[row] = info.role == "prefill"
-        self.lends[row] = card is not None and info.blocks_address is not None
+        self.reuses[row] = card is not None and card.shares_blocks
+        self.lends[row] = self.reuses[row] and info.blocks_address is not None
         self.block_size[row] = card.block_size if card else 0
         return row
 

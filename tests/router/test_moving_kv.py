@@ -122,6 +122,15 @@ def test_otherwise_the_decode_worker_does_the_whole_job(fleet, options):
     assert place(*fleet, **options) == Placement(1, "d")
 
 
+def test_workers_that_share_no_blocks_neither_disaggregate_nor_gather_a_burst():
+    card = replace(CARD, shares_blocks=False)
+    router = router_with(prefiller(card=card), decoder("a", card=card), decoder("b", card=card), disaggregate="always")
+    assert [router.place(route(attempt, PROMPT), now_s=0) for attempt in (1, 2)] == [
+        Placement(1, "a"),
+        Placement(2, "b"),
+    ]
+
+
 def test_always_disaggregates_whatever_the_rates():
     placement = place(decoder(), prefiller(), rates=UNMEASURED, prompt=range(3), disaggregate="always")
     assert placement == Placement(1, "p", prefill_only=True)
