@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -23,7 +23,11 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path, contents: type[Contents]) -> Contents:
     try:
-        # Python's parser, because transformers writes NaN and Infinity into these files.
-        return msgspec.convert(json.loads(read_text(path)), contents)
-    except (json.JSONDecodeError, msgspec.ValidationError) as error:
+        # Python's parser, because transformers writes NaN and Infinity into these files, bare or wrapped.
+        return msgspec.convert(json.loads(read_text(path), object_hook=_special_float), contents)
+    except (ValueError, TypeError) as error:
         raise SetupError(f"{path} is malformed: {error}.") from error
+
+
+def _special_float(fields: dict[str, Any]) -> object:
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields

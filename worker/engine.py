@@ -19,7 +19,7 @@ class Engine:
         self.limits = limits
         self.block_bytes = block_bytes
         self.pace = Pace()
-        self.pool = BlockPool(limits.blocks, card.block_size)
+        self.pool = BlockPool(limits.blocks, card.block_size, card.shares_blocks)
         self.scheduler = Scheduler(self.pool, card.identity, limits.sequences, limits.step_tokens)
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()

@@ -1,5 +1,6 @@
 """Lays a step's chunks out as rows on the device, and runs the decoder over them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from .models.decoder import Decoder
 from .ops import BLOCK_SIZE, Batch
-from .step import Chunk, Join, Limits
+from .pool import BlockId
+from .step import Chunk, Limits, Step
 
 
 class Forward:
@@ -16,14 +18,18 @@ class Forward:
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self._decoder = decoder
-        self._ops = ops = decoder.ops
+        self.ops = ops = decoder.ops
+        self.vocab_size = decoder.config.vocab_size
+        self.lookahead = ops.lookahead
+        # A block on the wire, whatever the sharding: keys and values, by layer and head.
+        self._block_shape = 2, decoder.config.layers, decoder.config.kv_heads, BLOCK_SIZE, decoder.config.head_size
+        self.block_bytes = torch.Size(self._block_shape).numel() * ops.dtype.itemsize
         self.kv = ops.paged_attention(decoder.attention_shape, limits.blocks + 1)
         self._rotations = decoder.config.rotations(limits.model_len).to(ops.device)
         self._padding = (0, True, 0, limits.sequences, limits.blocks)
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
         self._tables = zeros(limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
         self.latest_tokens = zeros(limits.sequences + 1)
-        """What each slot drew last. A step reads it there, so it can start before the host has seen the token."""
 
         sizes = [size for size in ops.graph_sizes if size < limits.sequences]
         sizes += ops.graph_sizes[len(sizes) : len(sizes) + 1]
@@ -34,8 +40,12 @@ class Forward:
             for size, rows in reversed(self._inputs.items())
         }
 
-    def join(self, join: Join) -> None:
-        self._tables[join.slot, : len(join.blocks)] = self._ops.upload(np.array(join.blocks, np.int32))
+    def seat(self, step: Step) -> None:
+        for join in step.joins:
+            self._tables[join.slot, : len(join.blocks)] = self.ops.upload(np.array(join.blocks, np.int32))
+
+    def rows(self, chunk: Chunk) -> int:
+        return chunk.end - chunk.start
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
         """The hidden states of the chunks' tokens, perhaps followed by padding. Chunks of one token come first."""
@@ -51,11 +61,28 @@ class Forward:
             self._inputs[size].copy_(self._upload_rows(rows + [self._padding] * (size - len(rows))))
             return self._graphs[size]()
         singles = sum(chunk.end - chunk.start == 1 for chunk in chunks)
-        return self._run(self._upload_rows(rows), self._ops.upload(np.array([*tiles, len(rows)], np.int32)), singles)
+        return self._run(self._upload_rows(rows), self.ops.upload(np.array([*tiles, len(rows)], np.int32)), singles)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._decoder.logits(rows)
+
+    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
+        indices, kv, shard = self.ops.upload(np.array(blocks)), self.kv, self._decoder.shard
+        own = torch.stack([each.transpose(0, 1).index_select(0, indices) for each in (kv.keys, kv.values)], dim=1)
+        copies = max(shard.ranks // self._decoder.config.kv_heads, 1)  # of each head, where ranks outnumber them
+        wait = self.ops.download(shard.join(own.contiguous(), dim=3)[:, :, :, ::copies].contiguous())
+        return lambda: wait().view(torch.uint8).flatten().numpy().data
+
+    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
+        indices, kv = self.ops.upload(np.array(blocks)), self.kv
+        heads = self._decoder.shard.part(self._decoder.config.kv_heads)
+        octets = np.frombuffer(contents, np.uint8).reshape(len(blocks), *self._block_shape[:-1], -1)
+        keys, values = self.ops.upload(octets[:, :, :, heads].copy()).view(self.ops.dtype).unbind(1)
+        kv.keys.transpose(0, 1)[indices], kv.values.transpose(0, 1)[indices] = keys, values
 
     def _upload_rows(self, rows: list[tuple[int, ...]]) -> Tensor:
         """[5, rows]: the token, whether it is known, its position, its slot and its block."""
-        return self._ops.upload(np.array(rows, np.int32).T.copy())
+        return self.ops.upload(np.array(rows, np.int32).T.copy())
 
     def _run(self, rows: Tensor, tiles: Tensor, singles: int) -> Tensor:
         tokens, known, positions, slots, blocks = rows.unbind()

@@ -1,6 +1,6 @@
-"""Builds an engine over a torch model: picks the operations, loads the weights and sizes the pool."""
+"""Builds an engine over a torch model: picks the path and the operations, loads the weights and sizes the pool."""
 
-import hashlib
+import logging
 from pathlib import Path
 
 import torch
@@ -10,15 +10,21 @@ from ..protocol.errors import SetupError
 from ..protocol.generation import MAX_TOP_LOGPROBS, Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
 from .engine import Engine
-from .models.config import read_config
+from .forward import Forward
+from .memory import fitting_in_memory
+from .models.architecture import read_architecture
+from .models.config import misfit, read_config
 from .models.decoder import Decoder
 from .models.shard import Shard
 from .models.weights import Weights
 from .ops import BLOCK_SIZE, Ops
-from .runner import TorchRunner
+from .runner import Network, TorchRunner
 from .settings import EngineSettings
-from .sizing import fitted_context, size, wanted_context
+from .sizing import fitted_context, wanted_context
 from .step import Limits, Runner
+from .stock.loading import load_stock
+
+log = logging.getLogger(__name__)
 
 WHOLE = Shard()
 
@@ -36,27 +42,29 @@ class Loaded(Struct, frozen=True):
 def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None) -> Loaded:
     """Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
-    config, weights = read_config(folder), Weights(folder)
-    context = wanted_context(settings, config.max_positions)
+    architecture, weights = read_architecture(folder), Weights(folder)
+    if (reason := misfit(architecture)) and shard.ranks > 1:
+        raise SetupError(f"A model with {reason} takes the transformers path, which has no --tensor-parallel.")
     ops = ops or _choose_ops(settings, weights.dtype)
-    if (needed := weights.parameters * ops.weight_dtype.itemsize // shard.ranks) > (free := ops.free_bytes()):
-        raise SetupError(
-            f"The model's weights need {size(needed)} on each {ops.device.type} device, and {size(free)} is free. "
-            "Use fewer workers, a smaller model or a higher --tensor-parallel."
-        )
-    try:
+    network: Network
+    if reason:
+        log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
+        network, limits, identity = load_stock(settings, architecture, weights, ops)
+    else:
+        log.info("Taking the native path, for the model_type %r.", architecture.model_type)
+        network, limits, identity = _load_native(settings, weights, ops, shard)
+    card = ModelCard(identity, BLOCK_SIZE, network.vocab_size, limits.model_len, shares_blocks=network.block_bytes > 0)
+    return Loaded(card, limits, TorchRunner(network, limits))
+
+
+def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Shard) -> tuple[Forward, Limits, str]:
+    config = read_config(Path(settings.folder))
+    context = wanted_context(settings, config.max_positions)
+    with fitting_in_memory(weights.parameters * ops.weight_dtype.itemsize // shard.ranks, ops.free_bytes(), ops.device):
         decoder = Decoder(config, weights, ops, shard)
         limits = _fit(settings, decoder, context)
-        runner = TorchRunner(decoder, limits)
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            f"The device ran out of memory, with {size(free)} to use and {size(needed)} of weights. Lower "
-            f"--max-num-batched-tokens, --max-num-seqs or --kv-cache-memory-bytes, or raise --tensor-parallel. {error}"
-        ) from error
-    precision = f"{ops.device.type} {ops.weight_dtype} {ops.dtype}".encode()
-    identity = hashlib.blake2b(config.fingerprint + weights.fingerprint() + precision, digest_size=16).hexdigest()
-    card = ModelCard(identity, BLOCK_SIZE, config.vocab_size, limits.model_len)
-    return Loaded(card, limits, runner)
+        forward = Forward(decoder, limits)
+    return forward, limits, weights.identity(config.fingerprint, f"{ops.device.type} {ops.weight_dtype} {ops.dtype}")
 
 
 def _choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
@@ -89,7 +97,7 @@ def _rehearse(decoder: Decoder, limits: Limits) -> None:
     limits = structs.replace(limits, blocks=limits.sequences * (length // BLOCK_SIZE + 2))
     card = ModelCard("rehearsal", BLOCK_SIZE, decoder.config.vocab_size, limits.model_len)
     sampling, top = Sampling(top_p=0.5, repetition_penalty=2), MAX_TOP_LOGPROBS
-    Loaded(card, limits, TorchRunner(decoder, limits)).engine().run(
+    Loaded(card, limits, TorchRunner(Forward(decoder, limits), limits)).engine().run(
         Generate(attempt, [0] * length, sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
         for attempt in range(limits.sequences)
     )

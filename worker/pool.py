@@ -12,9 +12,11 @@ BlockId: TypeAlias = int
 class BlockPool:
     """Each block is in exactly one state: held by some sequences, cached, or free."""
 
-    def __init__(self, total: int, block_size: int) -> None:
+    def __init__(self, total: int, block_size: int, shares: bool = True) -> None:
+        """A pool that `shares` nothing seals nothing, and so never matches, caches or publishes a block."""
         self.total = total
         self.block_size = block_size
+        self._shares = shares
         self._holders: dict[BlockId, int] = {}
         self._cached: OrderedDict[BlockId, None] = OrderedDict()  # least recently used first
         self._free = list(reversed(range(total)))  # a stack, so memory that was never needed is never touched
@@ -52,7 +54,7 @@ class BlockPool:
 
     def seal(self, block: BlockId, block_hash: BlockHash) -> None:
         """Offers a full block for reuse. If another block has the same contents, this one stays private."""
-        if block_hash not in self._block_of:
+        if self._shares and block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
             self._note(block_hash, stored=True)

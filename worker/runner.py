@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..protocol.generation import MAX_TOP_LOGPROBS, TokenLogprobs
-from .forward import Forward
-from .models.decoder import Decoder
-from .ops import BLOCK_SIZE
+from .ops import Ops
 from .pool import BlockId
 from .sampler import Sampler
 from .step import Chunk, Limits, Outcome, Slot, Step
@@ -19,25 +18,49 @@ SCORED_ROWS = 128
 """A prompt's logprobs are computed this many positions at a time, since each takes a row of logits."""
 
 
+class Network(Protocol):
+    """A model with the KV of its sequences: `Forward` or `StockForward`."""
+
+    ops: Ops
+    vocab_size: int
+    lookahead: int  # see `Runner`
+    block_bytes: int
+    latest_tokens: Tensor
+    """What each slot drew last. A step reads it there, so it can start before the host has seen the token."""
+
+    def seat(self, step: Step) -> None:
+        """Takes note of the sequences that have come and gone."""
+
+    def rows(self, chunk: Chunk) -> int:
+        """How many of its last tokens get a row: all of them if it has targets, and at least one."""
+
+    def __call__(self, chunks: list[Chunk]) -> Tensor:
+        """The chunks' rows, perhaps followed by padding. Chunks of one token come first."""
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """[rows, vocab_size], in float32"""
+
+    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]: ...
+
+    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None: ...
+
+
 class TorchRunner:
-    def __init__(self, decoder: Decoder, limits: Limits) -> None:
-        self._decoder = decoder
-        self._ops = decoder.ops
-        self._forward = Forward(decoder, limits)
-        self._sampler = Sampler(self._ops, limits.sequences, decoder.config.vocab_size)
-        self.lookahead = self._ops.lookahead
-        # A block on the wire, whatever the sharding: keys and values, by layer and head.
-        self._block_shape = 2, decoder.config.layers, decoder.config.kv_heads, BLOCK_SIZE, decoder.config.head_size
-        self.block_bytes = torch.Size(self._block_shape).numel() * self._ops.dtype.itemsize
+    def __init__(self, network: Network, limits: Limits) -> None:
+        self._network = network
+        self._ops = network.ops
+        self._sampler = Sampler(self._ops, limits.sequences, network.vocab_size)
+        self.lookahead = network.lookahead
+        self.block_bytes = network.block_bytes
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], Outcome]:
+        self._network.seat(step)
         for join in step.joins:
-            self._forward.join(join)
             self._sampler.join(join)
         chunks = sorted(step.chunks, key=lambda chunk: chunk.end - chunk.start)
-        hidden = self._forward(chunks)
-        spans = list(zip(chunks, accumulate(chunk.end - chunk.start for chunk in chunks), strict=True))
+        hidden = self._network(chunks)
+        spans = list(zip(chunks, accumulate(map(self._network.rows, chunks)), strict=True))
         scores = {chunk.slot: self._score(chunk, hidden[:end]) for chunk, end in spans if chunk.targets}
         drawing = [(chunk, end - 1) for chunk, end in spans if chunk.draws]
         draws = self._draw(drawing, hidden) if drawing else lambda: ({}, {})
@@ -45,19 +68,11 @@ class TorchRunner:
 
     @torch.inference_mode()
     def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
-        indices, kv, shard = self._ops.upload(np.array(blocks)), self._forward.kv, self._decoder.shard
-        own = torch.stack([each.transpose(0, 1).index_select(0, indices) for each in (kv.keys, kv.values)], dim=1)
-        copies = max(shard.ranks // self._decoder.config.kv_heads, 1)  # of each head, where ranks outnumber them
-        wait = self._ops.download(shard.join(own.contiguous(), dim=3)[:, :, :, ::copies].contiguous())
-        return lambda: wait().view(torch.uint8).flatten().numpy().data
+        return self._network.read_blocks(blocks)
 
     @torch.inference_mode()
     def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
-        indices, kv = self._ops.upload(np.array(blocks)), self._forward.kv
-        heads = self._decoder.shard.part(self._decoder.config.kv_heads)
-        octets = np.frombuffer(contents, np.uint8).reshape(len(blocks), *self._block_shape[:-1], -1)
-        keys, values = self._ops.upload(octets[:, :, :, heads].copy()).view(self._ops.dtype).unbind(1)
-        kv.keys.transpose(0, 1)[indices], kv.values.transpose(0, 1)[indices] = keys, values
+        self._network.write_blocks(blocks, contents)
 
     def _draw(
         self, drawing: list[tuple[Chunk, int]], hidden: Tensor
@@ -65,13 +80,13 @@ class TorchRunner:
         """Draws a token for each chunk, from the row of `hidden` that is given with it."""
         chunks, slots = [chunk for chunk, _ in drawing], [chunk.slot for chunk, _ in drawing]
         last_rows, device_slots = self._ops.upload(np.array([[row for _, row in drawing], slots])).unbind()
-        logits = self._decoder.logits(hidden[last_rows])
+        logits = self._network.logits(hidden[last_rows])
         requests = self._sampler.requests
         tops = {row: top for row, slot in enumerate(slots) if (top := requests[slot].logprobs) is not None}
         reported = self._ops.upload(np.array(list(tops))) if tops else slice(0)
         untouched = logits[reported]  # a copy, since the sampler overwrites the logits
 
-        self._forward.latest_tokens[device_slots] = tokens = self._sampler(logits, chunks)
+        self._network.latest_tokens[device_slots] = tokens = self._sampler(logits, chunks)
         logprobs = self._logprobs(untouched, tokens[reported], list(tops.values())) if tops else list
         drawn = self._ops.download(tokens)
         return lambda: (
@@ -85,7 +100,7 @@ class TorchRunner:
         targets = self._ops.upload(np.array(chunk.targets))
         rows = hidden[chunk.start - chunk.end :][: len(targets)]
         parts = [
-            self._logprobs(self._decoder.logits(part), tokens, [top] * len(tokens))
+            self._logprobs(self._network.logits(part), tokens, [top] * len(tokens))
             for part, tokens in zip(torch.split(rows, SCORED_ROWS), torch.split(targets, SCORED_ROWS), strict=True)
         ]
         return lambda: [each for wait in parts for each in wait()]

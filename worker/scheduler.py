@@ -36,7 +36,8 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
         self._vacant_slots = list(reversed(range(max_sequences)))
-        self._joins: dict[Slot, Join] = {}  # for the next step
+        self._joins: dict[Slot, Join] = {}  # this and the next are for the next step
+        self._vacated: set[Slot] = set()
         self._wants: list[Want] = []
         self._blocks_fetched = 0
         self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
@@ -76,7 +77,8 @@ class Scheduler:
             return None
         self._in_flight.append(planned)
         joins, self._joins = self._joins, {}
-        return Step(list(joins.values()), [chunk for _, chunk in planned])
+        vacated, self._vacated = self._vacated, set()
+        return Step(list(joins.values()), [chunk for _, chunk in planned], list(vacated))
 
     def commit(self, outcome: Outcome) -> list[Delta]:
         """Takes the outcome of the oldest step in flight."""
@@ -183,4 +185,5 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         self._vacant_slots.append(slot := self._running.pop(sequence))
         self._joins.pop(slot, None)
+        self._vacated.add(slot)
         sequence.blocks, sequence.fetch_from = [], None

@@ -43,7 +43,10 @@ class WorkerServer:
         self._service = service = Service(loop, exchange, grammars, self._listener.send, self._settings.max_waiting)
         try:
             self._announcer.announce(await reports.get(), loop.engine.pace.rates())
-            self._announcer.greet(state="ready", card=loop.engine.card, blocks_address=blocks.address)
+            card = loop.engine.card
+            self._announcer.greet(
+                state="ready", card=card, blocks_address=blocks.address if card.shares_blocks else None
+            )
             self._announcer.beat()
             relay = asyncio.create_task(self._relay(loop, service, reports))
             await self._draining.wait()

@@ -45,6 +45,7 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
 class Step(Struct, frozen=True, tag=True):
     joins: list[Join]
     chunks: list[Chunk]
+    vacated: list[Slot] = []  # since the last step; some may have been taken over again
 
 
 class Outcome(Struct, frozen=True):

@@ -4,8 +4,7 @@ import os
 import signal
 from typing import TypeAlias
 
-import psutil
-
+from ...worker.cores import usable_cores
 from ...worker.settings import WorkerSettings
 from ..logs import log_as
 
@@ -24,7 +23,7 @@ class Rank:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        if settings.engine.neighbours > _cores():
+        if settings.engine.neighbours > usable_cores():
             os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin on a shared core starve each other
         log_as(f"{settings.id}/{rank}" if rank else settings.id)
 
@@ -44,7 +43,3 @@ class Rank:
         from ...worker.worker import follow
 
         follow(self._settings.engine, self._rank, rendezvous)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1

@@ -1,8 +1,10 @@
 """Small random checkpoints, and what transformers makes of them."""
 
+import json
+
 import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 VOCAB_SIZE = 211
 SPECIAL = ["<|endoftext|>", "<|start|>", "<|end|>"]
@@ -34,12 +36,46 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 32}),
 }
 
+_EXPERTS = {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+_DELTA_NET = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_DEEPSEEK = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_DEEPSEEK |= {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 32, "v_head_dim": 16}
+_DEEPSEEK |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+_MAMBA2 = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+
+
+def _with_vision(text, vision, **fields):
+    return {"text_config": _SMALL | text, "vision_config": vision} | fields
+
+
+STOCK_VARIANTS = {
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 4}),
+    "qwen3_next": ("qwen3_next", _QWEN_EXPERTS | _DELTA_NET),
+    "qwen3_5": ("qwen3_5", _with_vision(_DELTA_NET, _QWEN_VISION)),
+    "qwen3_5_moe": ("qwen3_5_moe", _with_vision(_QWEN_EXPERTS | _DELTA_NET, _QWEN_VISION)),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
+    "deepseek_v32": ("deepseek_v32", _DEEPSEEK | {"index_topk": 40, "index_head_dim": 16, "index_n_heads": 16}),
+    "kimi_k25": ("kimi_k25", _with_vision(_DEEPSEEK, _KIMI_VISION, projection_hidden_size=16)),
+    "glm4": ("glm4", {"head_dim": 16, "pad_token_id": 0}),
+    "nemotron_h": ("nemotron_h", _MAMBA2 | {"head_dim": 16, "layers_block_type": ["mamba", "attention", "mlp"]}),
+    "gemma": ("gemma", {"head_dim": 16}),
+    "phi": ("phi", {}),
+    "mamba": ("mamba", {}),
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}),
+}
+"""Those that take the transformers path."""
+
 
 def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **overrides):
     """Every weight is random, the norms and biases too, and large enough for a mistake to show."""
-    family, fields = VARIANTS[variant]
+    family, fields = (VARIANTS | STOCK_VARIANTS)[variant]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SMALL | fields | overrides))
+    config = AutoConfig.for_model(family, **({} if "text_config" in fields else _SMALL) | fields | overrides)
+    model = _auto_class(config).from_config(config)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean="norm" in name, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
@@ -59,7 +95,17 @@ def ascii_tokenizer():
 
 
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder))
+    return auto_class.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def _auto_class(config):
+    return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def reference_logits(model, tokens):

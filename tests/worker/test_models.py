@@ -6,7 +6,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from tests.worker.checkpoints import VARIANTS, make_checkpoint, reference_greedy, reference_logits, reference_model
+from tests.worker.checkpoints import (
+    VARIANTS,
+    edit_config,
+    make_checkpoint,
+    reference_greedy,
+    reference_logits,
+    reference_model,
+)
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.forward import Forward
@@ -55,11 +62,6 @@ def copied(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "copy")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
     folder = make_checkpoint(tmp_path, "llama-linear")
     expected = read_config(folder)
@@ -73,9 +75,10 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'. Supported: llama, mistral, qwen2, qwen3"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"model_type": "tidal"}, "model_type 'tidal', which transformers .* lacks"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantised checkpoint \(awq\)"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantised checkpoint \(fp8\)"),
+        ({"architectures": ["TwoWayLlama"], "auto_map": {"AutoModel": "own.TwoWayLlama"}}, "TwoWayLlama, from code"),
         ({"hidden_size": "wide"}, "config.json is malformed"),
         (
             {"intermediate_size": 91},
@@ -100,6 +103,12 @@ def test_a_truncated_weights_file_is_named(copied, make_engine):
 def test_pickled_weights_are_not_loaded(copied, make_engine):
     (copied / "model.safetensors").rename(copied / "pytorch_model.bin")
     with pytest.raises(SetupError, match="Only safetensors"):
+        make_engine(copied)
+
+
+def test_an_adapter_is_refused(copied, make_engine):
+    (copied / "adapter_config.json").write_text("{}")
+    with pytest.raises(SetupError, match="holds an adapter"):
         make_engine(copied)
 
 

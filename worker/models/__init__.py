@@ -1,1 +1,1 @@
-"""A checkpoint's folder, read into a network over the operations in `ops`."""
+"""A checkpoint's folder, read into our own decoder over the operations in `ops`, or into transformers' module."""

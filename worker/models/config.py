@@ -1,18 +1,16 @@
-"""The shape of a decoder, from its `config.json`. transformers supplies each family's defaults."""
+"""Which checkpoints our own decoder runs, and the shape that it takes for each."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
-from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ...protocol.checkpoint import read_json
-from ...protocol.errors import SetupError
+from .architecture import Architecture, read_architecture
 
 
 class Traits(Struct, frozen=True):
@@ -37,7 +35,7 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
 }
 
 # `dynamic` scaling begins only past the trained context, which is never exceeded here.
-ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "yarn"]
 
 
 class Config(Struct, frozen=True):
@@ -68,21 +66,25 @@ class Config(Struct, frozen=True):
         return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.rotation_scale).float()
 
 
-def read_config(folder: Path) -> Config:
-    path = folder / "config.json"
-    fields = read_json(path, dict[str, Any])
-    family = fields.pop("model_type", None)
-    _require(path, "model_type", family, tuple(FAMILIES))
-    if fields.get("quantization_config"):
-        raise SetupError(f"{path} describes a quantised checkpoint. Use one in bfloat16, float16 or float32.")
-    try:
-        config: Any = AutoConfig.for_model(family, **fields)
-    except Exception as error:  # transformers' validators raise many kinds
-        raise SetupError(f"{path} is malformed: {' '.join(str(error).split())}") from error
-    _require(path, "hidden_act", config.hidden_act, ("silu",))
-    _require(path, "rope_type", config.rope_parameters["rope_type"], ROPE_TYPES)
-    _require(path, "partial_rotary_factor", config.rope_parameters.get("partial_rotary_factor", 1), (1,))
+def misfit(architecture: Architecture) -> str | None:
+    """What keeps the decoder from running this model, if anything does."""
+    if architecture.model_type not in FAMILIES:
+        return f"the model_type {architecture.model_type!r}"
+    rope = architecture.rope_parameters
+    needs: list[tuple[str, object, Sequence[object]]] = [
+        ("hidden_act", architecture.hidden_act, ["silu"]),
+        ("rope_type", rope["rope_type"], ROPE_TYPES),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1]),
+    ]
+    for key, value, supported in needs:
+        if value not in supported:
+            return f"the {key} {value!r}"
+    return None
 
+
+def read_config(folder: Path) -> Config:
+    """For a model with no `misfit`."""
+    config = read_architecture(folder)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, rotation_scale = _rope(config, head_size)
     return Config(
@@ -96,15 +98,10 @@ def read_config(folder: Path) -> Config:
         norm_eps=config.rms_norm_eps,
         max_positions=_max_positions(config),
         tied=config.tie_word_embeddings,
-        traits=FAMILIES[family](config),
+        traits=FAMILIES[config.model_type](config),
         frequencies=frequencies.tolist(),
         rotation_scale=rotation_scale,
     )
-
-
-def _require(path: Path, key: str, value: object, supported: tuple[object, ...]) -> None:
-    if value not in supported:
-        raise SetupError(f"{path} has the {key} {value!r}. Supported: {', '.join(map(str, supported))}.")
 
 
 def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:

@@ -37,6 +37,9 @@ class Weights:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
                     self._entries[name] = _Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        for name in self._entries:
+            if name.endswith("weight"):  # a quantised one, whether or not the config says so
+                self._dtype(name)
 
     @property
     def parameters(self) -> int:
@@ -47,15 +50,15 @@ class Weights:
         """That of the largest tensor."""
         return self._dtype(max(self._entries, key=lambda name: torch.Size(self._entries[name].shape).numel()))
 
-    def fingerprint(self) -> bytes:
+    def identity(self, config: bytes, precision: str) -> str:
         """Tells checkpoints apart without reading them whole: training that changes a tensor changes all its rows."""
-        digest = hashlib.blake2b()
+        digest = hashlib.blake2b(config + precision.encode(), digest_size=16)
         for name, entry in sorted(self._entries.items()):
             if entry.shape and entry.dtype in _DTYPES:
                 middle = entry.shape[0] // 2
                 rows = slice(middle, middle + 1) if len(entry.shape) > 1 else _ALL
                 digest.update(self.read(name, entry.shape, rows).float().numpy().tobytes())
-        return digest.digest()
+        return digest.hexdigest()
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """Part of a tensor, whose whole has to be of this `shape`."""

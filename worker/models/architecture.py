@@ -1,0 +1,64 @@
+"""Reads `config.json` into transformers' description of the model, and refuses what would be misread."""
+
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from ...protocol.checkpoint import read_json
+from ...protocol.errors import SetupError
+
+Architecture: TypeAlias = Any
+"""One of transformers' configs. Each model type has fields of its own."""
+
+ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Model types that transformers lacks, and those that it has with the same layers."""
+
+_QUANTISATION_KEYS = ("quantization_config", "quantization")
+# With these, a config could name a kernel to download or a pickle to load.
+_LOADER_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
+
+
+def read_architecture(folder: Path) -> Architecture:
+    if (folder / "adapter_config.json").exists():
+        raise SetupError(f"{folder} holds an adapter. Merge it into its base model, and serve the result.")
+    path = folder / "config.json"
+    fields = _vetted(path, read_json(path, dict[str, Any]))
+    model_type = fields.pop("model_type", None)
+    if not isinstance(model_type, str) or (model_type := ALIASES.get(model_type, model_type)) not in CONFIG_MAPPING:
+        raise SetupError(
+            f"{path} has the model_type {model_type!r}, which transformers {transformers.__version__} lacks. "
+            "A newer version may have it. Code that comes with a model is never run."
+        )
+    try:
+        architecture = AutoConfig.for_model(model_type, **fields)
+    except Exception as error:  # transformers' validators raise many kinds
+        raise SetupError(f"{path} is malformed: {one_line(error)}") from error
+    if "auto_map" in fields:
+        built_in = set(map(_plain, dir(transformers)))
+        if own := [name for name in architecture.architectures or [] if _plain(name) not in built_in]:
+            raise SetupError(f"{path} asks for {own[0]}, from code that comes with the model. That is never run.")
+    return architecture
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _vetted(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
+    """A model with several parts has a config for each, inside its own."""
+    if key := next(filter(fields.get, _QUANTISATION_KEYS), None):
+        method = fields[key].get("quant_method", key) if isinstance(fields[key], dict) else key
+        raise SetupError(
+            f"{path} describes a quantised checkpoint ({method}). Use one in bfloat16, float16 or float32."
+        )
+    return {
+        key: _vetted(path, value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key not in _QUANTISATION_KEYS and not any(each in key for each in _LOADER_KEYS)
+    }
+
+
+def _plain(class_name: str) -> str:
+    return class_name.replace("_", "").lower()

@@ -1,0 +1,46 @@
+"""Loads one of transformers' own modules from a folder, from safetensors and with no code but transformers'."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from transformers.utils import logging as transformers_logging
+
+from ...protocol.errors import SetupError
+from ..cores import usable_cores
+from .architecture import Architecture, one_line
+
+Module: TypeAlias = Any
+"""One of transformers' models. Each takes and returns what its type needs."""
+
+
+def load_module(
+    auto_class: Any, folder: Path, architecture: Architecture, device: torch.device, dtype: torch.dtype
+) -> Module:
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or some modules would download kernels and run them
+    transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers_logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        module, report = auto_class.from_pretrained(
+            folder,
+            config=architecture,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that they are reported
+            output_loading_info=True,
+        )
+    except Exception as error:  # each model type has its own ways to fail
+        raise SetupError(f"transformers cannot load {folder}: {one_line(error)}") from error
+    # transformers fills in with random numbers whatever it does not find. No caller uses an encoder's spare pooler.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise SetupError(f"The weights in {folder} lack {missing[0]}.")
+    for name, stored, implied in sorted(report["mismatched_keys"]):
+        raise SetupError(f"{name} in {folder} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}.")
+    return module.to(device).requires_grad_(False)
+
+
+def share_cores(neighbours: int) -> None:
+    """Gives torch an even share of the cores that this process may use."""
+    torch.set_num_threads(max(usable_cores() // neighbours, 1))

@@ -1,0 +1,67 @@
+"""Loads a model that takes the transformers path, and finds how many of its sequences and tokens fit."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from ...protocol.errors import SetupError
+from ..memory import fitting_in_memory
+from ..models.architecture import Architecture
+from ..models.stock import load_module, share_cores
+from ..models.weights import Weights
+from ..ops import BLOCK_SIZE, Ops
+from ..settings import EngineSettings
+from ..sizing import fitted_context, wanted_context
+from ..step import Limits
+from .forward import StockForward
+from .probe import Habits, probe
+
+SEQUENCES = 16
+"""They take turns within a step, so more of them would add to each one's pauses and nothing to the throughput."""
+
+STEP_TOKENS = 512
+
+UNBOUNDED_CONTEXT = 32_768
+"""The default for a model with no limit of its own, such as a recurrent one."""
+
+
+def load_stock(
+    settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
+) -> tuple[StockForward, Limits, str]:
+    auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
+    unbounded = max(UNBOUNDED_CONTEXT, settings.max_model_len or 0)
+    context = wanted_context(settings, getattr(text, "max_position_embeddings", None) or unbounded)
+    dtype = ops.dtype if settings.dtype == "auto" else ops.weight_dtype
+    share_cores(settings.neighbours)
+    with fitting_in_memory(weights.parameters * dtype.itemsize, ops.free_bytes(), ops.device):
+        module = load_module(auto_class, Path(settings.folder), architecture, ops.device, dtype)
+        habits = probe(module)
+    limits = _fit(settings, habits, ops.free_bytes(), context)
+    identity = weights.identity(architecture.to_json_string().encode(), f"transformers {ops.device.type} {dtype}")
+    return StockForward(module, ops, text.vocab_size, limits.sequences, habits.takes_runs), limits, identity
+
+
+def _auto_class(architecture: Architecture) -> Any:
+    """A model that also takes images is served for text."""
+    classes = [getattr(transformers, name, None) for name in architecture.architectures or []]
+    if not architecture.is_encoder_decoder and all(each is None or each.can_generate() for each in classes):
+        if type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        if type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    name = (architecture.architectures or [architecture.model_type])[0]
+    raise SetupError(
+        f"{name} is not a decoder that generates text. Nor is it a reranker, or an embedder with a modules.json."
+    )
+
+
+def _fit(settings: EngineSettings, habits: Habits, free_bytes: int, context: int) -> Limits:
+    """Caches grow by copying, and a step's needs vary with the model, so half of the memory is left for that."""
+    budget = settings.kv_cache_memory_bytes or free_bytes // 2
+    sequences = min(settings.max_num_seqs or SEQUENCES, max(budget // 2 // max(habits.sequence_bytes, 1), 1))
+    room = max(budget - sequences * habits.sequence_bytes, 0) // (habits.token_bytes * BLOCK_SIZE)
+    blocks = min(room, sequences * (context // BLOCK_SIZE + 2))
+    context = fitted_context(settings, context, blocks * BLOCK_SIZE, habits.token_bytes)
+    return Limits(blocks, context, sequences, settings.max_num_batched_tokens or STEP_TOKENS)
