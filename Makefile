@@ -30,7 +30,9 @@ types: $(INSTALLED)
 	@mkdir -p .venv/typed && ln -sfn "$(CURDIR)" .venv/typed/tokenyard
 	MYPYPATH=.venv/typed $(BIN)/mypy --strict $(COMPONENTS:%=-p tokenyard.%)
 
+# The tests read trl's chat templates and never import it, so it comes without its training libraries.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --constraint constraints.txt --no-deps trl
 	@touch $@

@@ -6,7 +6,6 @@ content. From then on it is a call, whose arguments go out as they come.
 
 import json
 import re
-from collections.abc import Sequence
 
 from ..tools import NAME, Schema, Toolset
 from .cursor import SPACES, Cursor, Scan, words
@@ -33,15 +32,15 @@ class CallReader:
         triggers = tuple(syntax.trigger for syntax in self._format if syntax.trigger)
         trigger: str | None = ""
         while trigger is not None:
-            yield from self._attempt([syntax for syntax in self._format if syntax.trigger == trigger], len(trigger))
+            yield from self._attempt(trigger)
             if self._output.calls and not self._parallel:
                 return
             trigger = yield from self._cursor.until(triggers, self._output.text)
 
-    def _attempt(self, syntaxes: Sequence[Syntax], trigger_chars: int) -> Scan[None]:
+    def _attempt(self, trigger: str) -> Scan[None]:
         """Text that no variant takes for a call is not looked at again, which keeps the time linear."""
-        cursor, mark, furthest = self._cursor, self._cursor.mark(), trigger_chars
-        for syntax in syntaxes:
+        cursor, mark, furthest = self._cursor, self._cursor.mark(), len(trigger)
+        for syntax in (syntax for syntax in self._format if bool(syntax.trigger) == bool(trigger)):
             if (yield from cursor.accept(syntax.opening)) and (yield from self._call(syntax)):
                 yield from self._further_calls(syntax)
                 return

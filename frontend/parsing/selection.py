@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -27,7 +27,8 @@ REASONING_PARSER_OF = {
     "deepseek_v32": "deepseek-r1",
     "nemotron_h": "nano-v3",
 }
-ALIASES = {"hermes": "qwen3", "glm45": "glm4", "glm47": "glm4", "nemotron-v3": "nano-v3"}
+TOOL_PARSERS = {name: name for name in CALL_FORMATS} | {"hermes": "qwen3", "glm45": "glm4", "glm47": "glm4"}
+REASONING_PARSERS = {name: name for name in THINK_FORMATS} | {"nemotron-v3": "nano-v3"}
 
 _R1 = re.compile("(?<![a-z])r1", re.IGNORECASE)
 
@@ -45,14 +46,15 @@ class Choice(Struct, frozen=True):
 
 def choose_call_format(flag: str | None, clues: Clues) -> CallFormat | None:
     """A model with no format of its own is given Qwen's. Of several variants, the template's comes first."""
-    parser = _choose("tool", flag, CALL_FORMATS, TOOL_PARSER_OF, _detect_calls, clues)
+    parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, clues)
     if flag == "none":
         return None
     return sorted(CALL_FORMATS[parser or "qwen3"], key=lambda syntax: not _shows(clues.template, syntax))
 
 
 def choose_think_format(flag: str | None, clues: Clues) -> ThinkFormat | None:
-    if (parser := _choose("reasoning", flag, THINK_FORMATS, REASONING_PARSER_OF, _detect_reasoning, clues)) is None:
+    parser = _choose("reasoning", flag, REASONING_PARSERS, REASONING_PARSER_OF, _detect_reasoning, clues)
+    if parser is None:
         return None
     format = THINK_FORMATS[parser]
     return ThinkFormat(format.starts_inside and THINK not in clues.template, format.other_ends)
@@ -61,13 +63,12 @@ def choose_think_format(flag: str | None, clues: Clues) -> ThinkFormat | None:
 def _choose(
     kind: str,
     flag: str | None,
-    parsers: Collection[str],
+    named: Mapping[str, str],
     parser_of: Mapping[str, str],
     detect: Callable[[Clues], Choice],
     clues: Clues,
 ) -> str | None:
     option = f"--{kind}-parser"
-    named = {name: name for name in parsers} | {alias: name for alias, name in ALIASES.items() if name in parsers}
     spelt = {name.replace("_", "-"): parser for name, parser in named.items()}
     if flag is None or flag == "auto":
         choice = detect(clues)

@@ -68,8 +68,11 @@ class ChatTemplate:
         self.source = source
         self.abilities = self._probe()
 
-    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any], field: str = "messages") -> str:
+    def render(self, turns: list[Turn], variables: Mapping[str, Any], field: str = "messages") -> str:
         messages = msgspec.to_builtins(turns if self._knows_developer else _developer_as_system(turns))
+        for message in messages:
+            if "reasoning_content" in message:  # some templates read it by this name
+                message["thinking"] = message["reasoning_content"]
         try:
             return self._template.render({**self._defaults, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
@@ -84,7 +87,7 @@ class ChatTemplate:
         def shows(*turns: Turn, description: str = "F") -> bool:
             tool = {"type": "function", "function": {"name": "f", "description": description, "parameters": schema}}
             try:
-                return word in self.render(turns, {"tools": [tool], "add_generation_prompt": True})
+                return word in self.render(list(turns), {"tools": [tool], "add_generation_prompt": True})
             except InvalidRequest:
                 return False
 

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.frontend.families import relative, serving, with_markers
 from tests.frontend.site import MODEL, running_site
 from tokenyard.frontend.model import load_model
 
@@ -41,6 +42,13 @@ def shared_site(model):
     """For the many tests that change nothing."""
     with running_site(model) as site:
         site.add_worker()
+        yield site
+
+
+@pytest.fixture(scope="module")
+def qwen(model):
+    """A site with Qwen3's template, and a worker for each test to script."""
+    with serving(relative(model, "qwen3", tokenizer=with_markers(model.tokenizer, True))) as site:
         yield site
 
 

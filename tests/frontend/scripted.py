@@ -77,6 +77,13 @@ class ScriptedWorker:
         if running:
             self._send(Deltas([self._advance(run) for run in running]))
 
+    def fail(self):
+        """Ends every attempt in an error."""
+        runs, self.runs = self.runs, {}
+        self._send(
+            Deltas([Delta(attempt, run.position, [], finish=FinishReason.ERROR) for attempt, run in runs.items()])
+        )
+
     def _advance(self, run):
         order, start, tokens = run.order, run.position, []
         finish = None if order.stopping.max_tokens else FinishReason.LENGTH

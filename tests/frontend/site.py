@@ -132,6 +132,18 @@ class Site(Client):
         wait_until(lambda: worker.info.id in self._fleet.dispatcher.membership.links)
         return worker
 
+    def say(self, text, tokens_per_step=1):
+        """Scripts the first worker."""
+        self.workers[0].script, self.workers[0].tokens_per_step = self.tokenizer.encode(text), tokens_per_step
+
+    @property
+    def prompt(self):
+        """The first worker's latest."""
+        return self.tokenizer.backend.decode(self.workers[0].orders[-1].prompt, skip_special_tokens=False)
+
+    def fail(self, worker):
+        self._call(worker.fail)
+
     def kill(self, process):
         self._call(process.close)
 

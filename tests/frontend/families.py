@@ -1,0 +1,98 @@
+"""Models of other families: SmolLM2's tokenizer with their markers added, and their real templates from trl."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have a full-width bar)
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+
+import tokenizers
+from msgspec.structs import replace
+
+from tests.frontend.site import CARD, running_site
+from tokenyard.frontend.aggregator import join
+from tokenyard.frontend.events import Reasoning, Text, ToolCall
+from tokenyard.frontend.model import Model
+from tokenyard.frontend.openai.chat import ChatRequest
+from tokenyard.frontend.parsing.parser import Parser
+from tokenyard.frontend.parsing.selection import Clues, choose_call_format, choose_think_format
+from tokenyard.frontend.request import plan
+from tokenyard.frontend.text.chat_template import ChatTemplate
+from tokenyard.frontend.text.tokenizer import Tokenizer
+
+TEMPLATES = {
+    path.stem: path.read_text(encoding="utf-8")
+    for path in sorted(importlib.metadata.distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
+}
+SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+MARKERS = [
+    *(f"<{slash}{tag}>" for tag in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")),
+    *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")),
+    *(f"<|tool_call{name}|>" for name in ("s_section_begin", "s_section_end", "_begin", "_argument_begin", "_end")),
+    *("｜DSML｜", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+]
+ROOMY = replace(CARD, vocab_size=50_000, max_model_len=8192)
+
+ASK = {"role": "user", "content": "When is high water?"}
+PORT_AND_DAYS = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}
+BREST = {"port": "Brest", "days": 2}
+
+
+def tool(name="tide", parameters=PORT_AND_DAYS, **others):
+    function = {"name": name, "description": "Tide tables", "parameters": parameters, **others}
+    return {"type": "function", "function": function}
+
+
+@functools.cache
+def with_markers(tokenizer, special):
+    """The tokenizer with each marker as one token, flagged special or not."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_tokens([tokenizers.AddedToken(marker, special=special, normalized=False) for marker in MARKERS])
+    return Tokenizer(backend)
+
+
+@functools.cache
+def template(name):
+    return ChatTemplate(TEMPLATES[name], name, SPECIAL_TOKENS)
+
+
+def relative(model, name, tool_parser=None, reasoning_parser=None, **changes):
+    """`model`, with one of trl's templates and the parsers that go with it."""
+    clues = Clues(None, name, TEMPLATES[name])
+    formats = {
+        "call_format": choose_call_format(tool_parser, clues),
+        "think_format": choose_think_format(reasoning_parser, clues),
+    }
+    return Model(**vars(model) | formats | {"chat_template": template(name)} | changes)
+
+
+def planned(model, messages=(ASK,), **fields):
+    call = ChatRequest.decode(json.dumps({"messages": messages, **fields}).encode())
+    return plan(call.request(model), model, ROOMY)
+
+
+@contextlib.contextmanager
+def serving(model):
+    with running_site(model) as site:
+        site.add_worker(ROOMY)
+        yield site
+
+
+def parse(reading, *pieces):
+    """The parts as (kind or name, text), and whether they end in calls that can be run."""
+    parser = Parser(0, reading)
+    for piece in pieces:
+        parser.push(piece)
+    parser.close()
+    kinds = {Text: "text", Reasoning: "reasoning"}
+    parts = join(parser.drain())
+    return [
+        (part.name if isinstance(part, ToolCall) else kinds[type(part)], part.text) for part in parts
+    ], parser.called
+
+
+def calls_in(reading, text):
+    parts, called = parse(reading, text)
+    assert called, parts
+    return [(name, json.loads(text)) for name, text in parts if name not in ("text", "reasoning")]
