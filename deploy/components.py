@@ -18,7 +18,8 @@ def run_router(plan: Plan, listening: socket.socket) -> None:
 def run_frontend(plan: Plan, router_address: str, listening: socket.socket) -> None:
     from ..frontend.server import FrontendSettings, serve
 
-    uvloop.run(serve(FrontendSettings(plan.model_name, plan.folder, router_address, plan.chat_template), listening))
+    text = plan.chat_template, plan.tool_parser, plan.reasoning_parser, plan.blocked_phrases
+    uvloop.run(serve(FrontendSettings(plan.model_name, plan.folder, router_address, *text), listening))
 
 
 def run_supervisor(plan: Plan, router_address: str, scratch: Path, report: Callable[[str], None]) -> None:

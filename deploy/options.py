@@ -27,6 +27,11 @@ def _with_vllm_name(ours: str, vllms: str, help: str, **limits: Any) -> Any:
     return typer.Option(f"--{ours}", f"--{vllms}", help=help, envvar=variables, **limits)
 
 
+def _parser_flag(kind: str, what: str) -> Any:
+    help = f"The format of the model's {what}: a name, none or auto. Default: auto, which may find none."
+    return typer.Option(f"--{kind}-parser", f"--{kind}_parser", help=help, metavar="NAME")
+
+
 @dataclass(frozen=True)
 class ServeOptions:
     """Serve a model behind the OpenAI API."""
@@ -47,6 +52,9 @@ class ServeOptions:
     dtype: Annotated[Dtype, _flag("The type to compute in.")] = "auto"
     max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
     chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", metavar="FILE")] = None
+    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls")] = None
+    reasoning_parser: Annotated[str | None, _parser_flag("reasoning", "reasoning")] = None
+    blocked_phrases: Annotated[Path | None, _flag("Phrases that end an answer, one a line.", metavar="FILE")] = None
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
     workers: Annotated[int | None, _count("Mixed or decode workers. Default: all that the GPUs hold, or 1.")] = None

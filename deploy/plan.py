@@ -33,6 +33,9 @@ class Plan(Struct, frozen=True):
     model_name: str
     folder: str
     chat_template: str | None
+    tool_parser: str | None
+    reasoning_parser: str | None
+    blocked_phrases: str | None
     frontends: int
     disaggregate: Disaggregate
     pools: list[Pool]
@@ -81,6 +84,9 @@ def make_plan(options: ServeOptions, layout: Layout, folder: Path) -> Plan:
         model_name=name,
         folder=str(folder),
         chat_template=str(options.chat_template.expanduser()) if options.chat_template else None,
+        tool_parser=options.tool_parser,
+        reasoning_parser=options.reasoning_parser,
+        blocked_phrases=str(options.blocked_phrases.expanduser()) if options.blocked_phrases else None,
         frontends=options.frontends,
         disaggregate=options.disaggregate,
         pools=[Pool(name, role, size, engine, options.max_waiting) for role, size in layout.workers.items()],
