@@ -10,6 +10,9 @@ AttemptId: TypeAlias = int
 
 MAX_TOP_LOGPROBS = 20
 
+OUTPUT_BYTES = 4
+"""Of each number in an embedding, or of a score: they travel as little-endian float32."""
+
 STUCK_S = 30.0
 """No step that has taken less than this counts as stuck."""
 
@@ -63,6 +66,24 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
 
 
+class Passage(Struct, frozen=True, array_like=True):
+    """One input of an embedder or a reranker, special tokens included."""
+
+    tokens: list[int]
+    second_segment: int | None = None  # where the tokens of type 1 start, in a pair of texts
+
+
+class Encode(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Embed or score some passages. One `Delta` answers for them all, so another attempt simply starts again."""
+
+    attempt: AttemptId
+    passages: list[Passage]
+    admitted: bool = False
+
+
+Order: TypeAlias = Generate | Encode
+
+
 class Cancel(Struct, frozen=True, tag=True):
     """Drop an attempt. There is no reply, and deltas that were under way may still arrive."""
 
@@ -84,7 +105,7 @@ class Accepted(Struct, frozen=True, tag=True):
 
 
 class Refused(Struct, frozen=True, tag=True):
-    """The worker cannot run this `Generate`, and has not begun to."""
+    """The worker cannot run this `Order`, and has not begun to."""
 
     attempt: AttemptId
     reason: str
@@ -104,7 +125,7 @@ class PromptReport(Struct, frozen=True):
 
 
 class Delta(Struct, frozen=True, array_like=True):
-    """What one step added to one attempt. `tokens` is empty only on an error, or if `max_tokens` is 0."""
+    """What one step added to one attempt. `tokens` is empty only for an `Encode`, an error or a `max_tokens` of 0."""
 
     attempt: AttemptId
     position: int  # how many generated tokens come before these
@@ -112,6 +133,7 @@ class Delta(Struct, frozen=True, array_like=True):
     logprobs: list[TokenLogprobs] | None = None
     finish: FinishReason | None = None
     prompt: PromptReport | None = None  # set at position 0
+    outputs: bytes | None = None  # for an `Encode`: each passage's embedding or logit, in order
 
 
 class Deltas(Struct, frozen=True, tag=True):
@@ -135,5 +157,5 @@ class Pong(Struct, frozen=True, tag=True):
         return self.step_s > max(STUCK_S, 10 * self.expected_step_s)
 
 
-ToWorker: TypeAlias = Generate | Cancel | Ping | Drain
+ToWorker: TypeAlias = Order | Cancel | Ping | Drain
 FromWorker: TypeAlias = Accepted | Refused | Deltas | Pong

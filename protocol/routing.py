@@ -1,5 +1,6 @@
 """The messages to and from the router. All that it knows is soft: workers and frontends keep repeating it."""
 
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -27,6 +28,14 @@ class ModelCard(Struct, frozen=True):
     vocab_size: int  # rows in the embedding, which may be more or fewer than the tokenizer's tokens
     max_model_len: int  # prompt and output together
     shares_blocks: bool = True  # if not, its workers reuse no prefix and have no KV to fetch
+    dimensions: int | None = None  # of an embedder's or a reranker's output for one passage
+
+    def unknown_token(self, tokens: Iterable[int]) -> str | None:
+        """A complaint about the first id that the model has no row for, if there is one."""
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                return f"The token id {token} is not in the vocabulary of {self.vocab_size}."
+        return None
 
 
 class WorkerInfo(Struct, frozen=True):

@@ -6,7 +6,7 @@ from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId
 from ..protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, WorkerInfo
 from ..protocol.sockets import Dialer
-from .loop import Report
+from .report import Report
 
 
 class Announcer:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..protocol.generation import AttemptId, Delta, Generate
+from ..protocol.generation import AttemptId, Delta, Generate, Order
 from ..protocol.routing import SILENCE_S
 from ..protocol.sockets import Peer
 
@@ -29,8 +29,8 @@ class Attempts:
     def hear(self, peer: Peer, now_s: float) -> None:
         self._heard_s[peer] = now_s
 
-    def add(self, owner: Peer, request: Generate) -> None:
-        self._held[request.attempt] = _Held(owner, len(request.generated))
+    def add(self, owner: Peer, request: Order) -> None:
+        self._held[request.attempt] = _Held(owner, len(request.generated) if isinstance(request, Generate) else 0)
 
     def remove(self, attempt: AttemptId) -> int:
         """Returns the position that it had reached."""

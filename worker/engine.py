@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from ..protocol.blocks import BlockHash
-from ..protocol.generation import AttemptId, Delta, Generate
+from ..protocol.generation import AttemptId, Delta, Generate, Order
 from ..protocol.routing import ModelCard
+from .grammar import Constraint
 from .pace import Pace
 from .pool import BlockPool
+from .report import Report
 from .scheduler import Scheduler
 from .step import Limits, Outcome, Runner, Step
 
@@ -25,8 +27,9 @@ class Engine:
         self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those
 
-    def objection(self, request: Generate) -> str | None:
-        """Why a request cannot be run, if it cannot. Any thread may ask."""
+    def objection(self, request: Order) -> str | None:
+        if not isinstance(request, Generate):
+            return "This model only generates."
         tokens, stopping, card = request.prompt + request.generated, request.stopping, self.card
         if not request.prompt:
             return "The prompt is empty."
@@ -34,10 +37,14 @@ class Engine:
             return f"The prompt and max_tokens come to {length} tokens, and the context holds {card.max_model_len}."
         if len(request.generated) >= max(stopping.max_tokens, 1):
             return f"{len(request.generated)} tokens are generated already, and max_tokens is {stopping.max_tokens}."
-        for token in (min(tokens), max(tokens), *request.sampling.logit_bias):
-            if not 0 <= token < card.vocab_size:
-                return f"The token id {token} is not in the vocabulary of {card.vocab_size}."
-        return None
+        return card.unknown_token([min(tokens), max(tokens), *request.sampling.logit_bias])
+
+    def add(self, request: Order, constraint: Constraint | None = None) -> None:
+        assert isinstance(request, Generate)
+        self.scheduler.add(request, constraint)
+
+    def cancel(self, attempt: AttemptId) -> None:
+        self.scheduler.cancel(attempt)
 
     def step(self) -> list[Delta] | None:
         """Launches the next step, and then waits for the oldest. None if there is nothing to do for now."""
@@ -65,6 +72,10 @@ class Engine:
                 streams.setdefault(delta.attempt, []).append(delta)
         return streams
 
+    def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
+        prefilling, occupancy = list(self.scheduler.prefilling()), self.scheduler.occupancy()
+        return Report(deltas, arrived, prefilling, occupancy, self.scheduler.take_wants(), *self.pool.take_changes())
+
     def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
         """Starts copying out as many of the leading blocks as are here."""
         blocks = self.pool.match(hashes)
@@ -77,3 +88,6 @@ class Engine:
             return 0
         self._runner.write_blocks(blocks, contents)
         return count
+
+    def end_fetch(self, attempt: AttemptId) -> None:
+        self.scheduler.end_fetch(attempt)

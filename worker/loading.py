@@ -45,7 +45,7 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     architecture, weights = read_architecture(folder), Weights(folder)
     if (reason := misfit(architecture)) and shard.ranks > 1:
         raise SetupError(f"A model with {reason} takes the transformers path, which has no --tensor-parallel.")
-    ops = ops or _choose_ops(settings, weights.dtype)
+    ops = ops or choose_ops(settings, weights.dtype)
     network: Network
     if reason:
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
@@ -67,7 +67,7 @@ def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Sh
     return forward, limits, weights.identity(config.fingerprint, f"{ops.device.type} {ops.weight_dtype} {ops.dtype}")
 
 
-def _choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
+def choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
     asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if settings.device == "cuda":
         from .ops.cuda import open_gpu

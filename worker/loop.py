@@ -5,16 +5,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-from msgspec import Struct
+from typing import Protocol, TypeVar
 
 from ..protocol.blocks import BlockHash
-from ..protocol.generation import AttemptId, Delta, Generate
-from ..protocol.routing import Occupancy
-from .engine import Engine
+from ..protocol.generation import AttemptId, Delta, Order
+from ..protocol.routing import ModelCard
 from .grammar import Constraint
-from .scheduler import Want
+from .pace import Pace
+from .report import Report
+from .step import Limits
 
 Result = TypeVar("Result")
 
@@ -22,20 +21,35 @@ COPY_SHARE = 0.25
 """Between two steps, copies of KV may take this share of the last step's time. So they slow decoding, never stop it."""
 
 
-class Report(Struct, frozen=True):
-    """What one turn of the loop changed."""
+class AnyEngine(Protocol):
+    """What a worker serves: an `Engine` or an `EncodingEngine`."""
 
-    deltas: list[Delta]
-    wants: list[Want]
-    stored: list[BlockHash]
-    removed: list[BlockHash]
-    arrived: list[AttemptId]
-    prefilling: list[AttemptId]
-    occupancy: Occupancy
+    card: ModelCard
+    limits: Limits
+    pace: Pace
+    block_bytes: int
+
+    def objection(self, request: Order) -> str | None:
+        """Why a request cannot be run, if it cannot. Any thread may ask."""
+
+    def add(self, request: Order, constraint: Constraint | None = None) -> None: ...
+
+    def cancel(self, attempt: AttemptId) -> None: ...
+
+    def step(self) -> list[Delta] | None:
+        """None if there is nothing to do for now."""
+
+    def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report: ...
+
+    def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]: ...
+
+    def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int: ...
+
+    def end_fetch(self, attempt: AttemptId) -> None: ...
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AnyEngine) -> None:
         self.engine = engine
         self._chores: deque[Callable[[], object]] = deque()
         self._copies: deque[Callable[[], object]] = deque()
@@ -50,18 +64,18 @@ class EngineLoop:
         started_s = self._turn_started_s
         return 0.0 if started_s is None else time.monotonic() - started_s
 
-    def add(self, request: Generate, constraint: Constraint | None = None) -> None:
+    def add(self, request: Order, constraint: Constraint | None = None) -> None:
         def chore() -> None:
-            self.engine.scheduler.add(request, constraint)
+            self.engine.add(request, constraint)
             self._arrived.append(request.attempt)
 
         self._leave(self._chores, chore)
 
     def cancel(self, attempt: AttemptId) -> None:
-        self._leave(self._chores, lambda: self.engine.scheduler.cancel(attempt))
+        self._leave(self._chores, lambda: self.engine.cancel(attempt))
 
     def end_fetch(self, attempt: AttemptId) -> None:
-        self._leave(self._chores, lambda: self.engine.scheduler.end_fetch(attempt))
+        self._leave(self._chores, lambda: self.engine.end_fetch(attempt))
 
     def copy(self, work: Callable[[], Result]) -> Future[Result]:
         """Reads or writes KV, in turn with other copies."""
@@ -87,7 +101,8 @@ class EngineLoop:
             started_s = time.monotonic()
             deltas = self.engine.step()
             step_s = time.monotonic() - started_s
-            publish(self._report(deltas or []))
+            arrived, self._arrived = self._arrived, []
+            publish(self.engine.report(deltas or [], arrived))
             self._turn_started_s = None
             if deltas is None and not self._copies and not self._stopped:
                 self._wake.wait()
@@ -103,11 +118,3 @@ class EngineLoop:
             self._copies.popleft()()
             if time.monotonic() > until_s:
                 break
-
-    def _report(self, deltas: list[Delta]) -> Report:
-        scheduler = self.engine.scheduler
-        arrived, self._arrived = self._arrived, []
-        changes = self.engine.pool.take_changes()
-        return Report(
-            deltas, scheduler.take_wants(), *changes, arrived, [*scheduler.prefilling()], scheduler.occupancy()
-        )

@@ -4,13 +4,14 @@ import asyncio
 import os
 import socket
 
-from ..protocol.generation import Drain, Generate, Ping, Pong, Refused, ToWorker
+from ..protocol.generation import Drain, Encode, Generate, Ping, Pong, Refused, ToWorker
 from ..protocol.routing import HEARTBEAT_S, WorkerInfo
 from ..protocol.sockets import Listener, Peer
 from .announcer import Announcer
 from .exchange import Exchange
 from .grammar import Grammars
-from .loop import EngineLoop, Report
+from .loop import EngineLoop
+from .report import Report
 from .service import Service
 from .settings import WorkerSettings
 from .transport import ZmqBlockServer, ZmqSource
@@ -88,5 +89,5 @@ class WorkerServer:
                 self._service.receive(peer, message)
             case Ping(attempts):
                 self._listener.send(peer, Pong(dict.fromkeys(attempts)))
-            case Generate(attempt):
+            case Generate(attempt) | Encode(attempt):
                 self._listener.send(peer, Refused(attempt, "The model is still loading.", HEARTBEAT_S))

@@ -8,13 +8,26 @@ from functools import partial
 
 from msgspec import structs
 
-from ..protocol.generation import Accepted, AttemptId, Cancel, Deltas, FromWorker, Generate, Ping, Pong, Refused
+from ..protocol.generation import (
+    Accepted,
+    AttemptId,
+    Cancel,
+    Deltas,
+    Encode,
+    FromWorker,
+    Generate,
+    Order,
+    Ping,
+    Pong,
+    Refused,
+)
 from ..protocol.routing import Occupancy
 from ..protocol.sockets import Peer
 from .attempts import Attempts
 from .exchange import Exchange
 from .grammar import Constraint, GrammarError, Grammars
-from .loop import EngineLoop, Report
+from .loop import EngineLoop
+from .report import Report
 
 LINGER_S = 1.0
 """A draining worker stays this long after its last work, for requests and fetches that are already on their way."""
@@ -46,12 +59,12 @@ class Service:
         quiet_s = time.monotonic() - max(self._last_end_s, self._exchange.last_read_s)
         return not self._attempts and quiet_s > LINGER_S
 
-    def receive(self, peer: Peer, message: Generate | Cancel | Ping) -> None:
+    def receive(self, peer: Peer, message: Order | Cancel | Ping) -> None:
         self._attempts.hear(peer, time.monotonic())
         match message:
-            case Generate() if refusal := self._refusal(message):
+            case Generate() | Encode() if refusal := self._refusal(message):
                 self._send(peer, refusal)
-            case Generate():
+            case Generate() | Encode():
                 self._admit(peer, message)
             case Cancel(attempt):
                 self._drop([attempt])
@@ -74,7 +87,7 @@ class Service:
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()))
 
-    def _refusal(self, request: Generate) -> Refused | None:
+    def _refusal(self, request: Order) -> Refused | None:
         if objection := self._engine.objection(request):
             return Refused(request.attempt, objection)
         if request.attempt in self._attempts:
@@ -86,9 +99,9 @@ class Service:
             return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
         return None
 
-    def _admit(self, peer: Peer, request: Generate) -> None:
+    def _admit(self, peer: Peer, request: Order) -> None:
         self._attempts.add(peer, request)
-        if request.grammar is not None and self._grammars:
+        if isinstance(request, Generate) and request.grammar is not None and self._grammars:
             compiling = asyncio.wrap_future(self._compilers.submit(self._grammars.compile, request))
             compiling.add_done_callback(partial(self._on_compiled, peer, request))
         else:
@@ -101,7 +114,7 @@ class Service:
             self._drop([request.attempt])
             self._send(peer, Refused(request.attempt, str(error)))
 
-    def _start(self, peer: Peer, request: Generate, constraint: Constraint | None) -> None:
+    def _start(self, peer: Peer, request: Order, constraint: Constraint | None) -> None:
         if request.attempt in self._attempts:  # it may have been dropped while its grammar compiled
             self._loop.add(request, constraint)
             self._send(peer, Accepted(request.attempt))

@@ -8,7 +8,9 @@ from msgspec import Struct
 from ..protocol.checkpoint import read_json
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
+from ..protocol.tasks import read_task
 from .engine import Engine
+from .loop import AnyEngine
 from .pace import Pace
 from .settings import EngineSettings
 from .simulated import STAND_IN_BYTES, SimulatedRunner, Timing
@@ -23,7 +25,11 @@ class _Dimensions(Struct):
     max_position_embeddings: int
 
 
-def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
+def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
+    if (task := read_task(Path(settings.folder))) != "generate":
+        from .encoding.loading import load_encoder
+
+        return load_encoder(settings, task)
     if settings.kind == "simulated":
         engine = simulate(settings, Timing())
     elif settings.tensor_parallel > 1:

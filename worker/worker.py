@@ -8,8 +8,10 @@ from pathlib import Path
 import uvloop
 
 from ..protocol.sockets import address_of
+from .engine import Engine
 from .grammar import Grammars
-from .loop import EngineLoop, Report
+from .loop import EngineLoop
+from .report import Report
 from .server import WorkerServer
 from .settings import EngineSettings, WorkerSettings
 from .startup import start_engine
@@ -35,8 +37,8 @@ class Worker:
         try:
             with self._rendezvous:
                 loop = EngineLoop(start_engine(settings, self._rendezvous))
-            simulated = settings.kind == "simulated"
-            grammars = None if simulated else Grammars(Path(settings.folder), loop.engine.card.vocab_size)
+            draws = settings.kind == "torch" and isinstance(loop.engine, Engine)
+            grammars = Grammars(Path(settings.folder), loop.engine.card.vocab_size) if draws else None
             reports: asyncio.Queue[Report] = asyncio.Queue()
             serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, grammars, reports), self._io)
             loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))

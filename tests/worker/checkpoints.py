@@ -4,7 +4,14 @@ import json
 
 import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 VOCAB_SIZE = 211
 SPECIAL = ["<|endoftext|>", "<|start|>", "<|end|>"]
@@ -80,6 +87,27 @@ def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size
         torch.nn.init.normal_(parameter, mean="norm" in name, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     ascii_tokenizer().save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def make_encoder(folder, family="bert", pooling=None, layers=(), labels=None):
+    """An embedder with sentence-transformers' files in their older form or, given `labels`, a classifier."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **_SMALL, pad_token_id=0, num_labels=labels or 2)
+    model = (AutoModelForSequenceClassification if labels else AutoModel).from_config(config)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean="norm" in name.lower(), std=0.2)
+    model.save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=ascii_tokenizer(), pad_token=SPECIAL[0]).save_pretrained(folder)
+    if not labels:
+        kinds = enumerate(["Transformer", "Pooling", *layers])
+        modules = [
+            {"name": str(n), "path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+            for n, kind in kinds
+        ]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "1_Pooling").mkdir()
+        (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 64} | (pooling or {})))
     return folder
 
 

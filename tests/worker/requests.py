@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from tokenyard.protocol.generation import Generate, Sampling, Stopping
+from tokenyard.protocol.generation import Encode, Generate, Passage, Sampling, Stopping
 
 GREEDY = Sampling(temperature=0)
 
@@ -16,6 +16,10 @@ def random_prompt(length, seed=0, vocab_size=200):
 
 def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, **fields):
     return Generate(next(_attempts), prompt, sampling, stopping or Stopping(max_tokens), **fields)
+
+
+def encoding(*inputs):
+    return Encode(next(_attempts), [Passage(tokens) for tokens in inputs])
 
 
 def run_one(engine, generate, crowd=()):

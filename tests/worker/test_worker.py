@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from tests.waiting import until
-from tests.worker.checkpoints import ascii_tokenizer, make_checkpoint
-from tests.worker.requests import random_prompt, request, run_one, tokens_of
+from tests.worker.checkpoints import ascii_tokenizer, make_checkpoint, make_encoder
+from tests.worker.requests import encoding, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Accepted, Cancel, Deltas, Drain, FromWorker, Ping, Pong, Refused, Stopping
@@ -269,3 +269,13 @@ async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start,
             assert len(await target.generate(request([1, 2, 3], 2))) == 2
             target.frontend.send(Cancel(held.attempt))
         await target.emptied()
+
+
+async def test_an_embedder_answers_with_one_delta_and_each_kind_of_worker_refuses_the_others_orders(start, tmp_path):
+    embedder, generator = await start(make_encoder(tmp_path)), await start()
+    [delta] = await embedder.generate(encoding(PROMPT, [5]))
+    assert len(delta.outputs) == 2 * embedder.info.card.dimensions * 4
+    assert embedder.info.blocks_address is None
+    assert (await embedder.ask(request(PROMPT), Refused)).reason == "This model does not generate."
+    assert (await generator.ask(encoding(PROMPT), Refused)).reason == "This model only generates."
+    await embedder.emptied()

@@ -9,15 +9,27 @@ from transformers.utils import logging as transformers_logging
 
 from ...protocol.errors import SetupError
 from ..cores import usable_cores
+from ..memory import fitting_in_memory
+from ..ops import Ops
+from ..settings import EngineSettings
 from .architecture import Architecture, one_line
+from .weights import Weights
 
 Module: TypeAlias = Any
 """One of transformers' models. Each takes and returns what its type needs."""
 
 
 def load_module(
-    auto_class: Any, folder: Path, architecture: Architecture, device: torch.device, dtype: torch.dtype
+    auto_class: Any, settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
 ) -> Module:
+    """Also gives torch this worker's share of the cores, which the CPU's own kernels keep for themselves."""
+    torch.set_num_threads(max(usable_cores() // settings.neighbours, 1))
+    dtype = ops.dtype if settings.dtype == "auto" else ops.weight_dtype
+    with fitting_in_memory(weights.parameters * dtype.itemsize, ops.free_bytes(), ops.device):
+        return _read_module(auto_class, Path(settings.folder), architecture, dtype).to(ops.device)
+
+
+def _read_module(auto_class: Any, folder: Path, architecture: Architecture, dtype: torch.dtype) -> Module:
     os.environ["USE_HUB_KERNELS"] = "NO"  # or some modules would download kernels and run them
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers_logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -38,9 +50,4 @@ def load_module(
         raise SetupError(f"The weights in {folder} lack {missing[0]}.")
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise SetupError(f"{name} in {folder} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}.")
-    return module.to(device).requires_grad_(False)
-
-
-def share_cores(neighbours: int) -> None:
-    """Gives torch an even share of the cores that this process may use."""
-    torch.set_num_threads(max(usable_cores() // neighbours, 1))
+    return module.requires_grad_(False)

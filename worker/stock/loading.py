@@ -1,15 +1,13 @@
 """Loads a model that takes the transformers path, and finds how many of its sequences and tokens fit."""
 
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from ...protocol.errors import SetupError
-from ..memory import fitting_in_memory
 from ..models.architecture import Architecture
-from ..models.stock import load_module, share_cores
+from ..models.stock import load_module
 from ..models.weights import Weights
 from ..ops import BLOCK_SIZE, Ops
 from ..settings import EngineSettings
@@ -33,13 +31,10 @@ def load_stock(
     auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
     unbounded = max(UNBOUNDED_CONTEXT, settings.max_model_len or 0)
     context = wanted_context(settings, getattr(text, "max_position_embeddings", None) or unbounded)
-    dtype = ops.dtype if settings.dtype == "auto" else ops.weight_dtype
-    share_cores(settings.neighbours)
-    with fitting_in_memory(weights.parameters * dtype.itemsize, ops.free_bytes(), ops.device):
-        module = load_module(auto_class, Path(settings.folder), architecture, ops.device, dtype)
-        habits = probe(module)
+    module = load_module(auto_class, settings, architecture, weights, ops)
+    habits = probe(module)
     limits = _fit(settings, habits, ops.free_bytes(), context)
-    identity = weights.identity(architecture.to_json_string().encode(), f"transformers {ops.device.type} {dtype}")
+    identity = weights.identity(architecture.to_json_string().encode(), f"stock {ops.device.type} {module.dtype}")
     return StockForward(module, ops, text.vocab_size, limits.sequences, habits.takes_runs), limits, identity
 
 

@@ -1,0 +1,95 @@
+"""Gathers passages of like length into batches, whichever orders they come from. It has no tensors or sockets."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...protocol.generation import AttemptId, Delta, Encode, FinishReason, Passage
+
+PADDING_SHARE = 1 / 16
+"""Of a full step, the most that any step spends on padding: about what starting one more step would cost."""
+
+
+@dataclass(slots=True, eq=False)
+class _Order:
+    request: Encode
+    left: dict[int, Passage] = field(init=False)  # by index
+    tokens: int = field(init=False)  # in those
+    outputs: dict[int, bytes] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.left = dict(enumerate(self.request.passages))
+        self.tokens = sum(len(passage.tokens) for passage in self.request.passages)
+
+
+class Entry(NamedTuple):
+    attempt: AttemptId
+    place: int  # among its order's passages
+    passage: Passage
+
+
+class Batcher:
+    """A batch is built around a passage of the oldest order or, every other time, of the smallest.
+
+    So no order starves, and a lone query does not wait for a whole corpus.
+    """
+
+    def __init__(self, max_passages: int, max_step_tokens: int) -> None:
+        self._max_passages = max_passages
+        self._max_step_tokens = max_step_tokens
+        self._orders: dict[AttemptId, _Order] = {}  # oldest first
+        self._by_length: defaultdict[int, dict[tuple[AttemptId, int], Passage]] = defaultdict(dict)  # oldest first
+        self._oldest_leads = False
+
+    def add(self, request: Encode) -> None:
+        self._orders[request.attempt] = _Order(request)
+        for place, passage in enumerate(request.passages):
+            self._by_length[len(passage.tokens)][request.attempt, place] = passage
+
+    def cancel(self, attempt: AttemptId) -> None:
+        if order := self._orders.get(attempt):
+            for place in list(order.left):
+                self._take(attempt, place)
+            del self._orders[attempt]
+
+    def plan(self) -> list[Entry]:
+        """The next batch, which has to be committed before anything else is done. Empty if there is no work."""
+        if not self._orders:
+            return []
+        self._oldest_leads = not self._oldest_leads
+        orders = self._orders.values()
+        leader = next(iter(orders)) if self._oldest_leads else min(orders, key=lambda order: order.tokens)
+        batch = [self._take(leader.request.attempt, next(iter(leader.left)))]
+        own = longest = tokens = len(batch[0].passage.tokens)
+        for length in sorted(self._by_length, key=lambda length: abs(length - own)):
+            while length in self._by_length and self._fits(len(batch) + 1, max(longest, length), tokens + length):
+                batch.append(self._take(*next(iter(self._by_length[length]))))
+                longest, tokens = max(longest, length), tokens + length
+        return batch
+
+    def commit(self, batch: list[Entry], outputs: list[bytes]) -> list[Delta]:
+        deltas = []
+        for (attempt, place, _), output in zip(batch, outputs, strict=True):
+            order = self._orders[attempt]
+            order.outputs[place] = output
+            if len(order.outputs) == len(order.request.passages):
+                whole = b"".join(output for _, output in sorted(order.outputs.items()))
+                deltas.append(Delta(attempt, 0, [], finish=FinishReason.STOP, outputs=whole))
+                del self._orders[attempt]
+        return deltas
+
+    def queued_tokens(self) -> dict[AttemptId, int]:
+        return {attempt: order.tokens for attempt, order in self._orders.items()}
+
+    def _fits(self, passages: int, longest: int, tokens: int) -> bool:
+        padded, budget = passages * longest, self._max_step_tokens
+        return passages <= self._max_passages and padded <= budget and padded - tokens <= PADDING_SHARE * budget
+
+    def _take(self, attempt: AttemptId, place: int) -> Entry:
+        order = self._orders[attempt]
+        length = len((passage := order.left.pop(place)).tokens)
+        order.tokens -= length
+        del self._by_length[length][attempt, place]
+        if not self._by_length[length]:
+            del self._by_length[length]
+        return Entry(attempt, place, passage)

@@ -1,0 +1,31 @@
+"""Runs one batch of passages through transformers' own module, and a head."""
+
+import numpy as np
+import torch
+
+from ...protocol.generation import Passage
+from ..models.stock import Module
+from .heads import Head
+
+
+class Encoder:
+    def __init__(self, module: Module, head: Head) -> None:
+        self._module = module
+        self._head = head
+        self._padding = getattr(module.config, "pad_token_id", None) or 0
+        self._has_segments = getattr(module.config, "type_vocab_size", 0) > 1
+        module.config.use_cache = False
+
+    @torch.inference_mode()
+    def __call__(self, passages: list[Passage]) -> list[bytes]:
+        shape = len(passages), max(len(passage.tokens) for passage in passages)
+        tokens, mask, segments = inputs = np.zeros((3, *shape), np.int64)
+        tokens.fill(self._padding)
+        for row, passage in enumerate(passages):
+            length = len(passage.tokens)
+            tokens[row, :length], mask[row, :length] = passage.tokens, 1
+            segments[row, passage.second_segment or length : length] = 1
+        input_ids, attention_mask, token_type_ids = torch.from_numpy(inputs).to(self._module.device).unbind()
+        extra = {"token_type_ids": token_type_ids} if self._has_segments else {}
+        output = self._module(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **extra)
+        return [row.tobytes() for row in self._head(output, attention_mask.bool()).cpu().numpy().astype("<f4")]

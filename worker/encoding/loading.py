@@ -1,0 +1,90 @@
+"""Builds the engine of an embedder or a reranker, and warms it up."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import transformers
+from msgspec import Struct
+from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING
+
+from ...protocol.checkpoint import read_json
+from ...protocol.errors import SetupError
+from ...protocol.generation import OUTPUT_BYTES, Passage
+from ...protocol.routing import ModelCard
+from ...protocol.tasks import Task
+from ..loading import choose_ops
+from ..models.architecture import Architecture, read_architecture
+from ..models.stock import Module, load_module
+from ..models.weights import Weights
+from ..ops import BLOCK_SIZE
+from ..settings import EngineSettings
+from ..sizing import wanted_context
+from ..step import Limits
+from .encoder import Encoder
+from .engine import EncodingEngine
+from .heads import classifier_head, read_embedding_head
+
+log = logging.getLogger(__name__)
+
+STEP_TOKENS = {"cpu": 1024, "cuda": 16_384}
+PASSAGES = 256
+
+
+class _Lengths(Struct):
+    max_seq_length: float | None = None
+    model_max_length: float | None = None  # a huge number stands for no limit
+
+
+def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
+    folder = Path(settings.folder)
+    architecture, weights = read_architecture(folder), Weights(folder)
+    ops = choose_ops(settings, weights.dtype)
+    log.info("Taking the transformers path, to %s with the model_type %r.", task, architecture.model_type)
+    head = classifier_head if task == "rerank" else read_embedding_head(folder, ops.device)
+    auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
+    module = load_module(auto_class, settings, architecture, weights, ops)
+    encoder = Encoder(module, head)
+    dimensions = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
+
+    positions = _positions(module)
+    context = wanted_context(settings, positions) if settings.max_model_len else min(positions, _trained_length(folder))
+    step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[settings.device]
+    limits = Limits(0, context, settings.max_num_seqs or PASSAGES, step_tokens)
+    identity = weights.identity(architecture.to_json_string().encode(), f"{task} {ops.device.type} {module.dtype}")
+    vocab_size = architecture.get_text_config().vocab_size
+    card = ModelCard(identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=dimensions)
+    return EncodingEngine(card, limits, encoder)
+
+
+def _embedder_class(architecture: Architecture) -> Any:
+    """Of an encoder-decoder, the encoder."""
+    has_own = type(architecture) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    return transformers.AutoModelForTextEncoding if has_own else transformers.AutoModel
+
+
+def _reranker_class(folder: Path, architecture: Architecture) -> Any:
+    path = folder / "config.json"
+    if architecture.num_labels != 1:
+        raise SetupError(f"{path} describes a classifier with {architecture.num_labels} labels. A reranker has one.")
+    if architecture.get_text_config().pad_token_id is None:
+        raise SetupError(f"{path} has no pad_token_id, by which the model finds the end of each input. Add one.")
+    return transformers.AutoModelForSequenceClassification
+
+
+def _positions(module: Module) -> int:
+    """RoBERTa and its kin number their positions from past the padding's."""
+    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    positions: int = getattr(module.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    return positions if padding is None else positions - int(padding) - 1
+
+
+def _trained_length(folder: Path) -> int:
+    """Where sentence-transformers would cut an input."""
+    for path in filter(Path.exists, [folder / "sentence_bert_config.json", folder / "tokenizer_config.json"]):
+        lengths = read_json(path, _Lengths)
+        if length := lengths.max_seq_length or lengths.model_max_length:
+            return int(length)
+    return sys.maxsize
