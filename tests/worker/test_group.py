@@ -72,6 +72,7 @@ def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, 
 def test_a_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
     sizes, read = [], Weights.read
     monkeypatch.setattr(Weights, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])
+    monkeypatch.setattr(Shard, "sum", lambda self, x: x)
     monkeypatch.setattr(Shard, "join", lambda self, x, dim: x)
     load(EngineSettings(str(tiny)), Shard(1, 2))
     assert 0.5 < sum(sizes) / Weights(tiny).parameters < 0.53

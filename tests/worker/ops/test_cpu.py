@@ -106,3 +106,18 @@ def test_a_greedy_draw_takes_the_first_of_the_likeliest(ops):
     logits = torch.randn(2, 999)
     logits[0, [998]] = logits[1, [40, 700]] = 50
     assert ops.draw(logits, torch.tensor([[0, 999, 1, 0, 0.9]] * 2)).tolist() == [998, 40]
+
+
+def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(ops):
+    matrix, table = ops.matrix(torch.randn(38, 16), torch.randn(38)), torch.randn(9, 16)
+    indices, seen = torch.tensor([1, 2]), torch.zeros(9)
+
+    def function():
+        seen[indices] = 1
+        x = table[indices] * seen.sum()
+        return ops.gate(matrix(ops.add_norm(x, torch.zeros_like(x), table[0], 1e-5))) + x[:, :1]
+
+    replay = ops.capture(function)
+    for rows in ([3, 4], [8, 0]):
+        indices.copy_(torch.tensor(rows))
+        assert torch.equal(replay(), function())

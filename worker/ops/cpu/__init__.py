@@ -14,6 +14,7 @@ from . import pointwise
 from .attention import CpuAttention
 from .draw import draw
 from .linear import PackedMatrix
+from .tape import record
 from .team import Team
 
 _AMPLE_KV_BYTES = 4 << 30
@@ -25,7 +26,7 @@ class CpuOps:
     default_sequences = 64
     default_step_tokens = 512
     lookahead = 0
-    graph_sizes: tuple[int, ...] = ()
+    graph_sizes = tuple(range(1, 9))  # with no gaps, since padding is not free
 
     def __init__(self, weight_dtype: torch.dtype, neighbours: int = 1) -> None:
         """Takes an even share of the machine's cores."""
@@ -49,22 +50,22 @@ class CpuOps:
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
-        pointwise.add_norm(self._team.board, x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
+        self._team.run(pointwise.add_norm, x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
         return out
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        pointwise.norm_heads(
-            self._team.board, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps
+        self._team.run(
+            pointwise.norm_heads, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps
         )
 
     def gate(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape[0], x.shape[1] // 2)
-        pointwise.gate(self._team.board, x.numpy(), out.numpy())
+        self._team.run(pointwise.gate, x.numpy(), out.numpy())
         return out
 
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = torch.empty(logits.shape[0], dtype=torch.int32)
-        draw(self._team.board, logits.numpy(), settings.numpy(), tokens.numpy())
+        self._team.run(draw, logits.numpy(), settings.numpy(), tokens.numpy())
         return tokens
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
@@ -74,4 +75,4 @@ class CpuOps:
         return lambda: tensor
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return function
+        return record(self._team, function)

@@ -32,14 +32,14 @@ class CpuAttention:
     def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: Batch) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
         places = batch.positions.numpy(), batch.blocks.numpy()
-        _rotate_and_store(self._team.board, heads, rotations.numpy(), *places, self._keys[layer], self._values[layer])
+        self._team.run(_rotate_and_store, heads, rotations.numpy(), *places, self._keys[layer], self._values[layer])
 
     def attend(self, layer: int, qkv: Tensor, batch: Batch, window: int) -> Tensor:
         rows = qkv.shape[0]
         heads = qkv.numpy().reshape(rows, -1, self._head_size)
         out = np.empty((rows, self._heads, self._head_size), np.float32)
         places = batch.positions.numpy(), batch.slots.numpy(), batch.tiles.numpy(), batch.tables.numpy()
-        _attend(self._team.board, heads, self._keys[layer], self._values[layer], *places, window, out)
+        self._team.run(_attend, heads, self._keys[layer], self._values[layer], *places, window, out)
         return torch.from_numpy(out.reshape(rows, -1))
 
 

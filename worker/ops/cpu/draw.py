@@ -7,6 +7,7 @@ from .jit import Floats, Ints, kernel, reduction, routine
 from .team import Board, spread
 
 _RUN = 256  # the cumulative distribution is searched in runs of this many tokens, and then within one
+_DIGIT_BITS = 10
 
 
 @kernel
@@ -29,7 +30,7 @@ def _draw(weights: Floats, settings: Floats) -> int:
     if top_k < len(weights):
         least = _cut_off(weights, top_k, by_count=True)
     if top_p < 1:
-        least = max(least, _cut_off(weights, top_p * _mass(weights, least, False), by_count=False))
+        least = max(least, _cut_off(weights, top_p * _mass(weights, least), by_count=False))
     return _quantile(weights, max(least, min_p), uniform)
 
 
@@ -44,20 +45,24 @@ def _first(x: Floats, value: np.float32) -> int:
 @routine
 def _cut_off(weights: Floats, wanted: np.float32, by_count: bool) -> np.float32:
     """The highest bar at which the weights that clear it still make up the `wanted` mass or count."""
-    # Positive floats are ordered as their bits are, so thirty halvings find the bar exactly.
-    low, high = 0, int(np.float32(1).view(np.int32))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if _mass(weights, np.int32(middle).view(np.float32), by_count) >= wanted:
-            low = middle
-        else:
-            high = middle - 1
-    return np.int32(low).view(np.float32)
+    # Floats from 0 to 1 are ordered as their low thirty bits are, so the bar is found one digit of those at a time.
+    bits, bar, rest = weights.view(np.int32), 0, float(wanted)
+    for shift in range(2 * _DIGIT_BITS, -1, -_DIGIT_BITS):
+        masses = np.zeros(1 << _DIGIT_BITS)
+        for i in range(len(bits)):
+            if bits[i] >> shift >> _DIGIT_BITS == bar:
+                masses[bits[i] >> shift & len(masses) - 1] += ONE if by_count else weights[i]
+        digit = len(masses) - 1
+        while digit and (masses[digit] < rest or not masses[digit]):
+            rest -= masses[digit]
+            digit -= 1
+        bar = bar << _DIGIT_BITS | digit
+    return np.int32(bar).view(np.float32)
 
 
 @routine
 def _quantile(weights: Floats, least: np.float32, uniform: np.float32) -> int:
-    runs = np.array([_mass(weights[start : start + _RUN], least, False) for start in range(0, len(weights), _RUN)])
+    runs = np.array([_mass(weights[start : start + _RUN], least) for start in range(0, len(weights), _RUN)])
     run, rest = _locate(runs, ZERO, float(uniform) * runs.astype(np.float64).sum())
     return run * _RUN + _locate(weights[run * _RUN : (run + 1) * _RUN], least, rest)[0]
 
@@ -76,8 +81,8 @@ def _locate(weights: Floats, least: np.float32, point: float) -> tuple[int, floa
 
 
 @reduction
-def _mass(weights: Floats, least: np.float32, by_count: bool) -> np.float32:
+def _mass(weights: Floats, least: np.float32) -> np.float32:
     result = ZERO
     for i in range(len(weights)):
-        result += (ONE if by_count else weights[i]) if weights[i] >= least else ZERO
+        result += weights[i] if weights[i] >= least else ZERO
     return result

@@ -35,7 +35,7 @@ class PackedMatrix:
     def __call__(self, x: Tensor) -> Tensor:
         padded = len(self._words) * PANEL
         y = torch.empty(x.shape[0], padded)
-        _linear(self._team.board, x.numpy(), self._words, y.numpy())
+        self._team.run(_linear, x.numpy(), self._words, y.numpy())
         if padded != self._outputs:
             y = y[:, : self._outputs].contiguous()
         return y if self._bias is None else y.add_(self._bias)

@@ -5,9 +5,12 @@ Here the caller posts its tasks on a board and sets to work. Helpers take tasks 
 caller waits only for those that were taken. On a busy machine a step slows down by its share of the cores, no more.
 """
 
+import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,7 +44,7 @@ _read, _write = (
 
 
 class Team:
-    """One thread at a time may post on `board`. The helpers leave when the team is collected."""
+    """One thread at a time may run kernels. The helpers leave when the team is collected."""
 
     def __init__(self, threads: int) -> None:
         self.board: Board = np.zeros(_CELLS, np.int64)
@@ -51,6 +54,21 @@ class Team:
             threading.Thread(target=_help_until_dismissed, args=(self.board, os.dup(ear)), daemon=True).start()
         for descriptor in (ear, int(self.board[_BELL])):
             weakref.finalize(self, os.close, descriptor).atexit = False
+        self._tape: list[Callable[[], object]] | None = None
+
+    def run(self, function: Callable[..., None], *arguments: object) -> None:
+        """Calls a kernel, whose first parameter is the board."""
+        function(self.board, *arguments)
+        if self._tape is not None:
+            self._tape.append(partial(function, self.board, *arguments))
+
+    @contextlib.contextmanager
+    def recording(self, tape: list[Callable[[], object]]) -> Iterator[None]:
+        self._tape = tape
+        try:
+            yield
+        finally:
+            self._tape = None
 
 
 def _help_until_dismissed(board: Board, ear: int) -> None:
