@@ -1,4 +1,4 @@
-"""Measures the router alone, with a large fleet: `python -m tokenfleet.bench.placement`."""
+"""Measures the router alone, with a large fleet: `python -m tokenyard.bench.placement`."""
 
 import random
 import time
