@@ -60,6 +60,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     generated: list[int] = []  # by earlier attempts; they count towards `stopping`
     cache_salt: str = ""
     logprobs: int | None = None  # how many alternatives to report with each generated token
+    after_sampling: bool = False  # those logprobs are of the distribution that the token was drawn from
     prompt_logprobs: int | None = None  # the same for the prompt; reported only if nothing is generated yet
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
@@ -113,7 +114,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
-    """The model's own log-probabilities at one position, before penalties, biases and temperature."""
+    """Log-probabilities at one position: as a rule the model's own, before penalties, biases and temperature."""
 
     logprob: float
     top: list[tuple[int, float]]  # (token, logprob), likeliest first

@@ -29,6 +29,7 @@ class ModelCard(Struct, frozen=True):
     max_model_len: int  # prompt and output together
     shares_blocks: bool = True  # if not, its workers reuse no prefix and have no KV to fetch
     dimensions: int | None = None  # of an embedder's or a reranker's output for one passage
+    max_num_seqs: int = 1  # that a worker runs at once
 
     def unknown_token(self, tokens: Iterable[int]) -> str | None:
         """A complaint about the first id that the model has no row for, if there is one."""

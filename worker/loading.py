@@ -53,7 +53,8 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     else:
         log.info("Taking the native path, for the model_type %r.", architecture.model_type)
         network, limits, identity = _load_native(settings, weights, ops, shard)
-    card = ModelCard(identity, BLOCK_SIZE, network.vocab_size, limits.model_len, shares_blocks=network.block_bytes > 0)
+    shares = network.block_bytes > 0
+    card = ModelCard(identity, BLOCK_SIZE, network.vocab_size, limits.model_len, shares, max_num_seqs=limits.sequences)
     return Loaded(card, limits, TorchRunner(network, limits))
 
 

@@ -83,11 +83,11 @@ class TorchRunner:
         logits = self._network.logits(hidden[last_rows])
         requests = self._sampler.requests
         tops = {row: top for row, slot in enumerate(slots) if (top := requests[slot].logprobs) is not None}
-        reported = self._ops.upload(np.array(list(tops))) if tops else slice(0)
-        untouched = logits[reported]  # a copy, since the sampler overwrites the logits
-
-        self._network.latest_tokens[device_slots] = tokens = self._sampler(logits, chunks)
-        logprobs = self._logprobs(untouched, tokens[reported], list(tops.values())) if tops else list
+        tokens, reported = self._sampler(logits, chunks)
+        self._network.latest_tokens[device_slots] = tokens
+        logprobs: Callable[[], list[TokenLogprobs]] = list
+        if reported is not None:
+            logprobs = self._logprobs(reported, tokens[self._ops.upload(np.array(list(tops)))], list(tops.values()))
         drawn = self._ops.download(tokens)
         return lambda: (
             dict(zip(slots, drawn().tolist(), strict=True)),

@@ -11,6 +11,7 @@ from .ops import Ops
 from .step import Chunk, Join, Slot
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+_LEAST_TEMPERATURE = 1e-30  # stands for 0
 _BAN = -1e30  # finite, so that a grammar can end before `min_tokens` if it has to
 
 
@@ -38,22 +39,29 @@ class Sampler:
             self._counts[join.slot].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
             self._prompted[join.slot].zero_().index_fill_(0, prompt, True)
 
-    def __call__(self, logits: Tensor, chunks: list[Chunk]) -> Tensor:
-        """The token that follows each chunk. `logits` has a row for each, and is overwritten."""
+    def __call__(self, logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
+        """The token that follows each chunk, and the logits to report for those that ask for logprobs, if any do.
+
+        `logits` has a row for each chunk, and is overwritten.
+        """
         requests = [self.requests[chunk.slot] for chunk in chunks]
         positions = [chunk.end - len(request.prompt) for chunk, request in zip(chunks, requests, strict=True)]
         settings = self._ops.upload(np.array(list(map(self._settings, requests, positions)), np.float32))
+        reporting = [row for row, request in enumerate(requests) if request.logprobs is not None]
+        reported = logits[self._ops.upload(np.array(reporting))] if reporting else None
         self._bias(logits, requests, positions)
         self._mask(logits, chunks)
-        penalised = [row for row, request in enumerate(requests) if _has_penalties(request.sampling)]
-        if not penalised:
-            return self._ops.draw(logits, settings)
+        if penalised := [row for row, request in enumerate(requests) if _has_penalties(request.sampling)]:
+            rows, slots = self._ops.upload(np.array([penalised, [chunks[row].slot for row in penalised]])).unbind()
+            logits[rows] = self._penalise(logits[rows], slots, [requests[row].sampling for row in penalised])
+        for place, row in enumerate(reporting):
+            if reported is not None and requests[row].after_sampling:
+                reported[place] = _after_cuts(logits[row], settings[row])
 
-        rows, slots = self._ops.upload(np.array([penalised, [chunks[row].slot for row in penalised]])).unbind()
-        logits[rows] = self._penalise(logits[rows], slots, [requests[row].sampling for row in penalised])
         tokens = self._ops.draw(logits, settings)
-        self._counts[slots, tokens[rows]] += 1
-        return tokens
+        if penalised:
+            self._counts[slots, tokens[rows]] += 1
+        return tokens, reported
 
     def _settings(self, request: Generate, position: int) -> tuple[float, ...]:
         sampling = request.sampling
@@ -92,6 +100,17 @@ class Sampler:
         dampened = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(generated | self._prompted[slots], dampened, logits)
         return logits - frequency * counts - presence * generated
+
+
+def _after_cuts(logits: Tensor, settings: Tensor) -> Tensor:
+    """One row's logits as `Ops.draw` weighs them. It sorts, which a draw never does, so only a report pays for it."""
+    temperature, top_k, top_p, min_p, _ = settings.unbind()
+    scaled = (logits - logits.max()) / temperature.clamp(min=_LEAST_TEMPERATURE)
+    weights = scaled.exp()
+    ranked = weights.sort(descending=True).values * (torch.arange(len(logits), device=logits.device) < top_k)
+    kept = (ranked > 0) & (ranked.cumsum(0) - ranked < top_p * ranked.sum())
+    least = torch.maximum(torch.where(kept, ranked, 1).min(), min_p)
+    return scaled.masked_fill(weights < least, -torch.inf)
 
 
 def _penalties(sampling: Sampling) -> tuple[float, float, float]:

@@ -51,7 +51,7 @@ def simulate(settings: EngineSettings, timing: Timing) -> Engine:
     wanted = wanted_context(settings, model.max_position_embeddings)
     context = fitted_context(settings, wanted, blocks * block_size, token_bytes)
     limits = Limits(blocks, context, settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192)
-    card = ModelCard("simulated", block_size, model.vocab_size, context)
+    card = ModelCard("simulated", block_size, model.vocab_size, context, max_num_seqs=limits.sequences)
     return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, block_size), STAND_IN_BYTES)
 
 

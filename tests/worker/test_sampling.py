@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from tests.worker.checkpoints import VOCAB_SIZE, reference_logits, reference_model
+from tests.worker.ops.reference import distribution
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 
@@ -85,3 +87,23 @@ def test_prompt_logprobs_cover_every_position_even_when_the_prompt_is_cached(mak
     assert_logprobs(first[0].prompt.logprobs, prompt[1:], reference_logits(model, prompt)[:-1].log_softmax(1), top=2)
     assert second[0].prompt.logprobs == first[0].prompt.logprobs
     assert tokens_of(first) == []
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(5, 1, 0), (VOCAB_SIZE, 0.6, 0), (15, 0.9, 0.3), (1, 1, 0)])
+def test_logprobs_after_sampling_are_those_of_the_distribution_drawn_from(make_engine, model, top_k, top_p, min_p):
+    logits = reference_logits(model, PROMPT)[-1]
+    sampling = Sampling(temperature=0.5, top_k=top_k, top_p=top_p, min_p=min_p, logit_bias={int(logits.argmax()): -1})
+    plain, after = (request(PROMPT, 1, sampling, logprobs=20, after_sampling=flag) for flag in (False, True))
+    streams = make_engine().run([plain, request(PROMPT, 1), after])
+    [own], [drawn] = (logprobs_of(streams[each.attempt]) for each in (plain, after))
+    assert own.top[0][1] == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
+
+    logits[logits.argmax()] -= 1
+    expected = distribution(logits, 0.5, top_k, top_p, min_p)
+    assert [math.exp(logprob) for _, logprob in drawn.top] == pytest.approx(expected.topk(20).values.tolist(), abs=1e-4)
+    assert math.exp(drawn.logprob) == pytest.approx(expected[tokens_of(streams[after.attempt])].item(), abs=1e-4)
+
+
+def test_after_sampling_a_greedy_token_is_certain(make_engine):
+    [entry] = logprobs_of(run_one(make_engine(), request(PROMPT, 1, logprobs=2, after_sampling=True)))
+    assert (entry.logprob, entry.top[1][1]) == (0, -math.inf)

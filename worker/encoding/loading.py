@@ -46,7 +46,7 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
     module = load_module(auto_class, settings, architecture, weights, ops)
     encoder = Encoder(module, head)
-    dimensions = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
+    width = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
 
     positions = _positions(module)
     context = wanted_context(settings, positions) if settings.max_model_len else min(positions, _trained_length(folder))
@@ -54,7 +54,9 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     limits = Limits(0, context, settings.max_num_seqs or PASSAGES, step_tokens)
     identity = weights.identity(architecture.to_json_string().encode(), f"{task} {ops.device.type} {module.dtype}")
     vocab_size = architecture.get_text_config().vocab_size
-    card = ModelCard(identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=dimensions)
+    card = ModelCard(
+        identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=width, max_num_seqs=limits.sequences
+    )
     return EncodingEngine(card, limits, encoder)
 
 
