@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt"]
 _WEIGHTS = "*.safetensors"
-_OTHER_FORMATS = ["*/*", "consolidated*"]  # many repositories hold the model again, for other runtimes
+# Many repositories hold the model again, for other runtimes. Only sentence-transformers' folders start with a digit.
+_OTHER_FORMATS = ["[!0-9]*/*", "consolidated*"]
 
 
 def find_model(model: str, revision: str | None, *, weights: bool) -> Path:

@@ -15,6 +15,7 @@ FILES = [
     "consolidated.safetensors",
     "pytorch_model.bin",
     "onnx/config.json",
+    "1_Pooling/config.json",
 ]
 
 
@@ -32,7 +33,8 @@ class _Handler(BaseHTTPRequestHandler):
             case ["owner", "model", "tree", _]:
                 tree = [{"type": "file", "path": name, "size": len(name), "oid": _digest(name)} for name in FILES]
                 self._reply(200, json.dumps(tree))
-            case ["owner", "model", "resolve", _, name]:
+            case ["owner", "model", "resolve", _, *parts]:
+                name = "/".join(parts)
                 self._reply(200, name, {"X-Repo-Commit": COMMIT, "ETag": _digest(name)})
             case ["owner", "gated", *_]:
                 self._reply(403, "", {"X-Error-Code": "GatedRepo"})

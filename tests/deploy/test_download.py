@@ -19,13 +19,13 @@ def hub(monkeypatch, tmp_path):
 
 
 def files_in(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
 def test_only_the_files_that_are_needed_are_downloaded():
-    assert files_in(find_model(MODEL, None, weights=False)) == {"config.json", "chat_template.jinja"}
-    folder = find_model(MODEL, None, weights=True)
-    assert files_in(folder) == {"config.json", "chat_template.jinja", "model.safetensors"}
+    texts = {"config.json", "chat_template.jinja", "1_Pooling/config.json"}
+    assert files_in(find_model(MODEL, None, weights=False)) == texts
+    assert files_in(find_model(MODEL, None, weights=True)) == texts | {"model.safetensors"}
 
 
 def test_a_cached_model_is_found_without_the_network(hub):
