@@ -102,7 +102,8 @@ def _with_history(turns: list[Turn], abilities: Abilities, syntax: Syntax) -> tu
     for turn in turns:
         result.append(_with_calls(turn, abilities, syntax, calls) if turn.tool_calls else turn)
         calls += len(turn.tool_calls or ())
-    if abilities.results or all(turn.role != "tool" for turn in turns):
+    heeded = abilities.results and (abilities.trained or not calls)  # or the model would only repeat its call
+    if heeded or all(turn.role != "tool" for turn in turns):
         return result, calls
     return merged(
         Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>") if turn.role == "tool" else turn

@@ -152,6 +152,7 @@ HERMES = Syntax(evidence=("<tool_call>",), start="<tool_call>\n", envelope="argu
 CALL_FORMATS: dict[str, CallFormat] = {  # in the order in which a template is searched for evidence
     "deepseek_v32": [
         _dsml(("｜DSML｜", "function_calls"), "｜DSML｜", "function_calls"),
+        _dsml(("｜DSML｜", "tool_calls>"), "｜DSML｜", "tool_calls"),
         _dsml(("｜DSML｜",), "｜DSML｜ ", "calls"),
     ],
     "deepseek_v3": [_deepseek((_SEP, "```json"), "function" + _SEP, "\n```json\n", "\n```", "\n")],

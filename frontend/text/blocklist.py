@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self, TypeAlias
 
 from ...protocol.checkpoint import read_text
+from ...protocol.errors import SetupError
 
 _Node: TypeAlias = dict[str, "_Node"]
 _END = ""  # the key of a node at which a phrase is complete
@@ -26,7 +27,9 @@ class Blocklist:
     def load(cls, path: Path) -> Self:
         """One phrase to a line. Models write accented letters composed, while some editors do not."""
         lines = unicodedata.normalize("NFC", read_text(path)).splitlines()
-        return cls(filter(None, map(str.strip, lines)))
+        if not (phrases := [line.strip() for line in lines if line.strip()]):
+            raise SetupError(f"{path} has no phrases. Write one a line, or leave out --blocked-phrases.")
+        return cls(phrases)
 
 
 class PhraseFilter:

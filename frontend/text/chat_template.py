@@ -52,6 +52,7 @@ class Abilities(msgspec.Struct, frozen=True):
     tools: bool
     arguments: Literal["object", "string"] | None  # the form in which it shows past calls
     results: bool
+    trained: bool  # it has heard of tools, and does not show results only because it prints any role
 
 
 class ChatTemplate:
@@ -102,7 +103,11 @@ class ChatTemplate:
         elif shows(ask, call(word).with_encoded_arguments(), other):
             arguments, caller = "string", call("").with_encoded_arguments()
         return Abilities(
-            shows(Turn("system", word), ask), shows(ask, description=word), arguments, shows(ask, caller, result)
+            system=shows(Turn("system", word), ask),
+            tools=shows(ask, description=word),
+            arguments=arguments,
+            results=shows(ask, caller, result),
+            trained="tool" in self.source,
         )
 
 

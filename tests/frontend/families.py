@@ -37,11 +37,25 @@ ROOMY = replace(CARD, vocab_size=50_000, max_model_len=8192)
 ASK = {"role": "user", "content": "When is high water?"}
 PORT_AND_DAYS = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}
 BREST = {"port": "Brest", "days": 2}
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>'
+THOUGHT = "<think>\nTables needed.\n</think>\n\n"
 
 
 def tool(name="tide", parameters=PORT_AND_DAYS, **others):
     function = {"name": name, "description": "Tide tables", "parameters": parameters, **others}
     return {"type": "function", "function": function}
+
+
+def exchange(*every, encode=json.dumps, content=""):
+    """A turn with calls, and their results."""
+    calls = [
+        {"id": f"call{index:05}", "type": "function", "function": {"name": "tide", "arguments": encode(arguments)}}
+        for index, arguments in enumerate(every)
+    ]
+    results = [
+        {"role": "tool", "content": "High at 06:10", "name": "tide", "tool_call_id": call["id"]} for call in calls
+    ]
+    return [ASK, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
 
 @functools.cache

@@ -7,19 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.frontend.families import ASK, BREST, relative, serving, tool, with_markers
+from tests.frontend.families import ASK, BREST, CALL, THOUGHT, exchange, relative, serving, tool, with_markers
 from tests.frontend.site import MODEL
 from tests.frontend.test_answers import spelt_bytewise
-from tests.frontend.test_templates import exchange
 from tests.frontend.test_text import cut_at_first_stop
 from tests.waiting import wait_until
 from tokenyard.frontend.model import load_model
 from tokenyard.frontend.parsing.formats import CALL_FORMATS, HERMES
 from tokenyard.frontend.text.blocklist import Blocklist, PhraseFilter
 from tokenyard.protocol.errors import SetupError
-
-CALL = HERMES.write([("tide", BREST)])
-THOUGHT = "<think>\nTables needed.\n</think>\n\n"
 
 
 def both_ways(site, **fields):
@@ -143,7 +139,7 @@ def filtered(model):
     ],
 )
 def test_an_answer_ends_before_a_blocked_phrase_and_so_do_its_logprobs(filtered, script, text, reason, tokens_per_step):
-    filtered.say(script, tokens_per_step)
+    filtered.workers[0].tokens_per_step = tokens_per_step
     filtered.workers[0].script = spelt_bytewise(filtered.tokenizer, script)
     (choice,) = both_ways(filtered, logprobs=True, stop="plan is!", min_tokens=3).choices
     assert (choice.message.content, choice.finish_reason) == (text, reason)
@@ -174,6 +170,7 @@ def test_a_phrase_file_may_come_from_any_editor_and_a_bad_one_is_named(smollm2, 
     path = tmp_path / "phrases.txt"
     path.write_bytes("\ufeff ebb tide\t\r\n\r\nmare\u0301e".encode())
     assert load_model(MODEL, smollm2, blocked_phrases=path).blocklist.root == Blocklist(["Ebb tide", "marée"]).root
-    path.write_bytes("ebb".encode("utf-16"))
-    with pytest.raises(SetupError, match=r"phrases\.txt is not UTF-8"):
-        load_model(MODEL, smollm2, blocked_phrases=path)
+    for contents, cause in ("ebb".encode("utf-16"), "is not UTF-8"), (b" \n", "has no phrases"):
+        path.write_bytes(contents)
+        with pytest.raises(SetupError, match=f"phrases.txt {cause}"):
+            load_model(MODEL, smollm2, blocked_phrases=path)

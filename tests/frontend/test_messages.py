@@ -3,9 +3,8 @@
 import anthropic
 import pytest
 
-from tests.frontend.families import ASK, BREST, PORT_AND_DAYS, tool
+from tests.frontend.families import ASK, BREST, CALL, PORT_AND_DAYS, THOUGHT, tool
 from tests.frontend.site import MODEL
-from tests.frontend.test_agents import CALL, THOUGHT
 
 TIDE = {"name": "tide", "description": "Tide tables", "input_schema": PORT_AND_DAYS}
 ASKING = {"model": MODEL, "messages": [ASK], "max_tokens": 1000}

@@ -6,9 +6,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.frontend.families import ASK, BREST, PORT_AND_DAYS, tool
+from tests.frontend.families import ASK, BREST, CALL, PORT_AND_DAYS, THOUGHT, tool
 from tests.frontend.site import MODEL
-from tests.frontend.test_agents import CALL, THOUGHT
 from tokenyard.frontend.parsing.formats import HERMES
 
 TIDE = {"type": "function", "strict": False, **tool()["function"]}

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.frontend.families import ASK, BREST, SPECIAL_TOKENS, TEMPLATES, calls_in, relative, tool
+from tests.frontend.families import ASK, BREST, SPECIAL_TOKENS, TEMPLATES, calls_in, exchange, relative, tool
 from tests.frontend.site import MODEL
 from tests.frontend.test_prompts import edit_json
 from tokenyard.frontend.conversation import render
@@ -32,18 +32,6 @@ CHAT = [
     {"role": "assistant", "content": "At six. 潮", "reasoning_content": "Hm."},
     {"role": "user", "content": "Why?"},
 ]
-
-
-def exchange(*every, encode=json.dumps, content=""):
-    """A turn with calls, and their results."""
-    calls = [
-        {"id": f"call{index:05}", "type": "function", "function": {"name": "tide", "arguments": encode(arguments)}}
-        for index, arguments in enumerate(every)
-    ]
-    results = [
-        {"role": "tool", "content": "High at 06:10", "name": "tide", "tool_call_id": call["id"]} for call in calls
-    ]
-    return [ASK, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
 
 def rendered(model, messages, **fields):
