@@ -18,14 +18,13 @@ def run_router(plan: Plan, listening: socket.socket) -> None:
 def run_frontend(plan: Plan, router_address: str, listening: socket.socket) -> None:
     from ..frontend.server import FrontendSettings, serve
 
-    text = plan.chat_template, plan.tool_parser, plan.reasoning_parser, plan.blocked_phrases
-    uvloop.run(serve(FrontendSettings(plan.model_name, plan.folder, router_address, *text), listening))
+    uvloop.run(serve(FrontendSettings(plan.models, router_address), listening))
 
 
 def run_supervisor(plan: Plan, router_address: str, scratch: Path, report: Callable[[str], None]) -> None:
     from .supervisor.embedded import embedded_ray
 
-    with embedded_ray(plan.pools, scratch) as environment:
+    with embedded_ray(plan, scratch) as environment:
         from .supervisor.server import Supervisor  # imports Ray, which reads its settings as it is imported
 
         uvloop.run(Supervisor(plan.pools, router_address, environment, report).run())

@@ -1,41 +1,73 @@
-"""Reads a command's flags from a TOML file. They become its defaults, so a variable or a real flag overrides them."""
+"""Reads a command's flags from a TOML file. They become its defaults, so a variable or a real flag overrides them.
+
+Each `[[models]]` table names a model, and has the flags that are for it alone.
+"""
 
 import difflib
 import tomllib
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
 from ..protocol.checkpoint import read_text
 from ..protocol.errors import SetupError
 
+FLEET_WIDE = ("host", "port", "frontends", "disaggregate")
 
-def use_config(context: typer.Context, path: Path | None) -> Path | None:
+
+class Config(NamedTuple):
+    models: list[dict[str, Any]]  # by the flags' Python names
+
+
+def use_config(context: typer.Context, name: str | None) -> Config | None:
     """The callback of an eager `--config`."""
-    if path is not None:
-        context.default_map = _defaults(context, path)
-    return path
+    if name is None:
+        return None
+    path = Path(name)
+    keys = _read(path)
+    tables = keys.pop("models", [])
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise SetupError(f"{path} must give each of its models a table of its own, under the line [[models]].")
+    defaults = _settings(context, str(path), keys)
+    models = [_model(context, f"{path} in model {number}", table) for number, table in enumerate(tables, 1)]
+    if models and "model" in defaults:
+        raise SetupError(f"{path} has both a model at the top and [[models]] tables. Give each model a table.")
+    context.default_map = {key: str(value) for key, value in defaults.items()}
+    return Config(models)
 
 
-def _defaults(context: typer.Context, path: Path) -> dict[str, str]:
-    flags = {name.lstrip("-"): flag for flag in context.command.params if not flag.is_eager for name in flag.opts}
-    defaults: dict[str, str] = {}
-    for key, value in _read(path).items():
+def _model(context: typer.Context, place: str, table: dict[str, Any]) -> dict[str, Any]:
+    settings = _settings(context, place, table, barred=FLEET_WIDE, name="served-model-name")
+    if "model" not in settings:
+        raise SetupError(f'{place} does not say which model it is. Add model = "..." with a Hub name or a folder.')
+    return settings
+
+
+def _settings(
+    context: typer.Context, place: str, keys: dict[str, Any], barred: Container[str] = (), **aliases: str
+) -> dict[str, Any]:
+    settable = [flag for flag in context.command.params if not flag.is_eager and flag.nargs == 1]
+    flags = {name.lstrip("-"): flag for flag in settable for name in flag.opts}
+    flags |= {alias: flags[name] for alias, name in aliases.items()}
+    settings: dict[str, Any] = {}
+    for key, value in keys.items():
         flag = flags.get(key.replace("_", "-"))
         if flag is None:
-            raise SetupError(f"{path} has the unknown key {key!r}. {_hint(context, key, list(flags))}")
+            raise SetupError(f"{place} has the unknown key {key!r}. {_hint(context, key, list(flags))}")
+        if flag.name in barred:
+            raise SetupError(f"{place} sets {key}, which is for all the models. Move it above the first [[models]].")
         if isinstance(value, bool) or not isinstance(value, str | int | float):
-            raise SetupError(f"{path} gives {key} the value {value!r}. Give it one string or number.")
-        if flag.name in defaults:
-            raise SetupError(f"{path} sets {key} twice, under two spellings. Keep one.")
+            raise SetupError(f"{place} gives {key} the value {value!r}. Give it one string or number.")
+        if flag.name in settings:
+            raise SetupError(f"{place} sets {key} twice, under two spellings. Keep one.")
         try:
             # As text, so that it is held to the same rules as on the command line.
-            flag.process_value(context, str(value))
+            settings[str(flag.name)] = flag.process_value(context, str(value))
         except typer.BadParameter as error:
-            raise SetupError(f"{path} gives {key} the value {value!r}: {error.message}") from error
-        defaults[str(flag.name)] = str(value)
-    return defaults
+            raise SetupError(f"{place} gives {key} the value {value!r}: {error.message}") from error
+    return settings
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -48,4 +80,4 @@ def _read(path: Path) -> dict[str, Any]:
 def _hint(context: typer.Context, key: str, known: list[str]) -> str:
     if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
         return f"Did you mean {close[0]!r}?"
-    return f"The keys are the flags of `{context.command_path}`, outside any [table]."
+    return f"The keys are the flags of `{context.command_path}`, outside any [table] but [[models]]."

@@ -11,13 +11,15 @@ import time
 
 from ..protocol.errors import SetupError
 from ..protocol.sockets import address_of
+from ..protocol.tasks import read_task
 from .child import Assignment, Component, run_child
 from .download import find_model
 from .gpus import count_gpus
+from .layout import check, lay_out, may_use_gpus
 from .listening import listen, url_of
 from .logs import log_as
 from .options import ServeOptions
-from .plan import Plan, lay_out, make_plan, may_use_gpus
+from .plan import Plan, Served, make_plan
 from .progress import ready_message, wait_until_ready
 
 log = logging.getLogger(__name__)
@@ -34,9 +36,17 @@ def launch(options: ServeOptions) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for the downloads under way
     log_as("serve")
     with listen(options.host, options.port) as http, listen("127.0.0.1", 0) as router:
-        layout = lay_out(options, count_gpus() if may_use_gpus(options) else 0)
-        folder = find_model(options.model, options.revision, weights=options.engine != "simulated")
-        asyncio.run(Launcher(make_plan(options, layout, folder), http, router).run())
+        asyncio.run(Launcher(_prepare(options.each_model()), http, router).run())
+
+
+def _prepare(models: list[ServeOptions]) -> Plan:
+    """The weights are downloaded last, when nothing else stands in the way."""
+    gpus = count_gpus() if any(map(may_use_gpus, models)) else 0
+    check(models, gpus)
+    tasks = [read_task(find_model(each.source, each.revision, weights=False)) for each in models]
+    layouts = lay_out(list(zip(models, tasks, strict=True)), gpus)
+    folders = [find_model(each.source, each.revision, weights=each.engine != "simulated") for each in models]
+    return make_plan(list(map(Served, models, folders, tasks, layouts)), gpus)
 
 
 class Launcher:

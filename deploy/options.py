@@ -1,13 +1,13 @@
 """The flags of `tokenyard serve`. Its help, its variables and the keys of its config file all follow from this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 import typer
 
 from ..worker.settings import Dtype, EngineKind
-from .config import use_config
+from .config import Config, use_config
 
 Disaggregate: TypeAlias = Literal["auto", "always", "never"]
 
@@ -34,13 +34,20 @@ def _parser_flag(kind: str, what: str) -> Any:
 
 @dataclass(frozen=True)
 class ServeOptions:
-    """Serve a model behind the OpenAI API."""
+    """Serve models behind the OpenAI API."""
 
     model: Annotated[
-        str, typer.Argument(envvar="TOKENYARD_MODEL", help="A name on the Hugging Face Hub, or a folder.")
-    ] = DEFAULT_MODEL
+        str | None,
+        typer.Argument(
+            envvar="TOKENYARD_MODEL", help=f"A name on the Hugging Face Hub, or a folder. Default: {DEFAULT_MODEL}."
+        ),
+    ] = None
+    more_models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="Others to serve with it.")] = (
+        None
+    )
     config: Annotated[
-        Path | None, _flag("A TOML file of these flags.", metavar="FILE", is_eager=True, callback=use_config)
+        Config | None,
+        _flag("A TOML file of these flags.", metavar="FILE", parser=str, is_eager=True, callback=use_config),
     ] = None
 
     host: Annotated[str, _flag("The address to listen on.", metavar="ADDRESS")] = "127.0.0.1"
@@ -66,10 +73,31 @@ class ServeOptions:
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
 
     gpu_memory_fraction: Annotated[
-        float,
-        _with_vllm_name("gpu-memory-fraction", "gpu-memory-utilization", "The share of each GPU.", metavar="SHARE"),
-    ] = 0.9
+        float | None,
+        _with_vllm_name(
+            "gpu-memory-fraction",
+            "gpu-memory-utilization",
+            "A worker's share of its GPU. Default: 0.9, divided among those that share it.",
+            metavar="SHARE",
+        ),
+    ] = None
     kv_cache_memory_bytes: Annotated[int | None, _count("Each rank's KV cache. Default: from the free memory.")] = None
     max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step of a worker.")] = None
     max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None
     max_waiting: Annotated[int, _count("Sequences in a worker's queue, past which requests get a 429.")] = 1024
+
+    @property
+    def source(self) -> str:
+        return DEFAULT_MODEL if self.model is None else self.model
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.source
+
+    def each_model(self) -> "list[ServeOptions]":
+        """Models that are named outside the file take the place of its list, and keep their tables in it."""
+        tables = self.config.models if self.config else []
+        if self.model is not None:
+            by_source = {table["model"]: table for table in reversed(tables)}
+            tables = [by_source.get(source, {"model": source}) for source in [self.model, *(self.more_models or ())]]
+        return [replace(self, more_models=None, config=None, **table) for table in tables or [{}]]

@@ -1,18 +1,28 @@
-"""Turns the flags and the number of GPUs into the processes to run."""
+"""Turns each model's flags, folder and layout into the processes to run."""
 
 from pathlib import Path
 
 from msgspec import Struct
 
-from ..protocol.errors import SetupError
+from ..frontend.settings import ModelSettings
 from ..protocol.routing import Role
-from ..worker.settings import Device, EngineSettings
+from ..protocol.tasks import Task
+from ..worker.settings import EngineSettings
+from .layout import Layout
 from .options import Disaggregate, ServeOptions
 
 
-class Layout(Struct, frozen=True):
-    device: Device
-    workers: dict[Role, int]
+class Served(Struct, frozen=True):
+    """One of the models to serve."""
+
+    options: ServeOptions
+    folder: Path
+    task: Task
+    layout: Layout
+
+    @property
+    def ranks(self) -> int:
+        return sum(self.layout.workers.values()) * self.options.tensor_parallel
 
 
 class Pool(Struct, frozen=True):
@@ -23,6 +33,8 @@ class Pool(Struct, frozen=True):
     size: int
     engine: EngineSettings
     max_waiting: int
+    task: Task = "generate"
+    gpu_claim: float = 0  # of each rank
 
     @property
     def ranks(self) -> int:
@@ -30,73 +42,59 @@ class Pool(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    model_name: str
-    folder: str
-    chat_template: str | None
-    tool_parser: str | None
-    reasoning_parser: str | None
-    blocked_phrases: str | None
+    models: list[ModelSettings]
     frontends: int
     disaggregate: Disaggregate
     pools: list[Pool]
+    gpus: int
 
     @property
     def workers(self) -> int:
         return sum(pool.size for pool in self.pools)
 
 
-def may_use_gpus(options: ServeOptions) -> bool:
-    return options.device != "cpu" and options.engine != "simulated"
-
-
-def lay_out(options: ServeOptions, gpus: int) -> Layout:
-    """Refuses all that can be refused without the model, and so before a download."""
-    _check(options)
-    prefill, group = options.prefill_workers, options.tensor_parallel
-    on_gpus = may_use_gpus(options) and (gpus > 0 or options.device == "cuda")
-    workers = options.workers or (max(1, gpus // group - prefill) if on_gpus else 1)
-    if on_gpus and (needed := (workers + prefill) * group) > gpus:
-        raise SetupError(
-            f"Too few GPUs: {needed} needed, {gpus} visible (--workers {workers}, --prefill-workers {prefill}, "
-            f"--tensor-parallel {group}). Ask for fewer, check CUDA_VISIBLE_DEVICES, or pass --device cpu."
+def make_plan(served: list[Served], gpus: int) -> Plan:
+    pools = [
+        Pool(
+            each.options.name,
+            role,
+            size,
+            _engine(each, served),
+            each.options.max_waiting,
+            each.task,
+            each.layout.gpu_claim if each.layout.device == "cuda" else 0,
         )
-    return Layout(
-        "cuda" if on_gpus else "cpu", {"decode": workers, "prefill": prefill} if prefill else {"both": workers}
+        for each in served
+        for role, size in each.layout.workers.items()
+    ]
+    shared = served[0].options
+    return Plan([_model(each) for each in served], shared.frontends, shared.disaggregate, pools, gpus)
+
+
+def _model(served: Served) -> ModelSettings:
+    options = served.options
+    template, phrases = (
+        str(Path(path).expanduser()) if path else None for path in (options.chat_template, options.blocked_phrases)
+    )
+    return ModelSettings(
+        options.name, str(served.folder), template, options.tool_parser, options.reasoning_parser, phrases
     )
 
 
-def make_plan(options: ServeOptions, layout: Layout, folder: Path) -> Plan:
-    name = options.served_model_name or options.model
-    engine = EngineSettings(
-        folder=str(folder),
+def _engine(served: Served, everything: list[Served]) -> EngineSettings:
+    """Models that generate divide the cores. The others work in bursts, so each of them may use all."""
+    options = served.options
+    rivals = [each for each in everything if each is served or each.task == served.task == "generate"]
+    return EngineSettings(
+        folder=str(served.folder),
         kind=options.engine,
-        device=layout.device,
+        device=served.layout.device,
         dtype=options.dtype,
         tensor_parallel=options.tensor_parallel,
         max_model_len=options.max_model_len,
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
-        gpu_memory_fraction=options.gpu_memory_fraction,
-        neighbours=sum(layout.workers.values()) * options.tensor_parallel,
+        gpu_memory_fraction=served.layout.gpu_memory_fraction,
+        neighbours=sum(each.ranks for each in rivals),
     )
-    return Plan(
-        model_name=name,
-        folder=str(folder),
-        chat_template=str(options.chat_template.expanduser()) if options.chat_template else None,
-        tool_parser=options.tool_parser,
-        reasoning_parser=options.reasoning_parser,
-        blocked_phrases=str(options.blocked_phrases.expanduser()) if options.blocked_phrases else None,
-        frontends=options.frontends,
-        disaggregate=options.disaggregate,
-        pools=[Pool(name, role, size, engine, options.max_waiting) for role, size in layout.workers.items()],
-    )
-
-
-def _check(options: ServeOptions) -> None:
-    if not 0 < options.gpu_memory_fraction <= 1:
-        raise SetupError(f"--gpu-memory-fraction is {options.gpu_memory_fraction:g}. Give a share above 0, up to 1.")
-    if options.disaggregate == "always" and not options.prefill_workers:
-        raise SetupError("--disaggregate always needs a prefill worker. Add --prefill-workers 1.")
-    if options.engine == "simulated" and options.tensor_parallel > 1:
-        raise SetupError("--engine simulated has no weights to divide. Leave out --tensor-parallel.")

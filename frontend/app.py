@@ -10,7 +10,10 @@ from starlette.exceptions import HTTPException
 from . import operations
 from .anthropic import routes as anthropic
 from .anthropic.reply import FaultBody
+from .encoding import routes as encoding
 from .errors import RequestError
+from .llama import routes as llama
+from .llama.reply import NativeErrorBody
 from .openai import routes as openai
 from .openai.replies import ErrorBody
 from .responses import JsonResponse
@@ -21,14 +24,13 @@ from .service import Service
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", redoc_url=None)
     schemas = Schemas(error=ErrorBody)
-    for routes in (openai, anthropic, operations):
+    for routes in (openai, encoding, anthropic, llama, operations):
         routes.add_routes(app, service, schemas)
     schemas.publish(app)
 
     def refuse(http: HttpRequest, error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
         service.metrics.refused(error)
-        body = FaultBody.of(error) if http.url.path.startswith(anthropic.PREFIX) else ErrorBody.of(error)
-        return JsonResponse(body, error.status, headers)
+        return JsonResponse(_error_body(http.url.path, error), error.status, headers)
 
     @app.exception_handler(RequestError)
     async def on_request_error(http: HttpRequest, error: RequestError) -> Response:
@@ -46,3 +48,9 @@ def create_app(service: Service) -> FastAPI:
         return refuse(http, RequestError("The server failed unexpectedly. Its log has the details."))
 
     return app
+
+
+def _error_body(path: str, error: RequestError) -> object:
+    if path.startswith(anthropic.PREFIX):
+        return FaultBody.of(error)
+    return NativeErrorBody.of(error) if path in llama.PATHS else ErrorBody.of(error)

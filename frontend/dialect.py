@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from msgspec import Struct
-
 from .aggregator import Answer
 from .errors import RequestError
 from .events import Event
-from .model import Model
+from .model import Model, Skill
 from .request import Request
 
 
 class Reply(Protocol):
     """Writes the answer to one request."""
 
-    def whole(self, answer: Answer) -> Struct: ...
+    def whole(self, answer: Answer) -> object: ...
 
     def stream(self, events: Sequence[Event]) -> bytes:
         """Server-sent events. The `Usage` ends the stream."""
@@ -28,6 +26,9 @@ class Call(Protocol):
 
     @property
     def model(self) -> str | None: ...
+
+    @property
+    def skill(self) -> Skill: ...
 
     @property
     def stream(self) -> bool: ...

@@ -24,13 +24,30 @@ class Unsupported(InvalidRequest):
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 
-    def __init__(self, max_model_len: int, length: str, param: str) -> None:
+    def __init__(self, limit: int, length: int, param: str, unit: str = "tokens") -> None:
         # Clients recognise an overflow by these opening words.
         super().__init__(
-            f"This model's maximum context length is {max_model_len} tokens, for the prompt and the answer together, "
-            f"but the prompt has {length}. Shorten `{param}`.",
+            f"This model's maximum context length is {limit} tokens, for the prompt and the answer together, "
+            f"but the prompt has {length} {unit}. Shorten `{param}`.",
             param,
         )
+        self.limit = limit
+        self.tokens = length if unit == "tokens" else None
+
+
+class InputTooLong(InvalidRequest):
+    code = ContextOverflow.code
+
+    def __init__(self, limit: int, length: int, param: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens, but `{param}` comes to {length} or more. "
+            "Shorten it, or set `truncate` to true.",
+            param,
+        )
+
+
+class NotImplementedByModel(RequestError):
+    status = HTTPStatus.NOT_IMPLEMENTED
 
 
 class Forbidden(RequestError):

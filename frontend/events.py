@@ -14,8 +14,19 @@ from .text.tokenizer import Spelling
 class ScoredToken(Struct, frozen=True):
     spelling: Spelling
     offset: int  # where it starts in the choice's text, in characters
-    logprob: float | None  # None for the first token of a prompt
+    logprob: float | None  # None if not asked for, and for the first token of a prompt
     top: list[tuple[Spelling, float]]  # likeliest first
+
+
+class Usage(Struct, frozen=True):
+    """Of the whole request, as an event. A `Finish` has one for its own choice."""
+
+    prompt_tokens: int  # each prompt counts once, whatever `n` is
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # among the completion's
+    prompt_s: float = 0.0  # from the request's arrival to its first token
+    completion_s: float = 0.0  # from there to its last
 
 
 class Text(Struct, frozen=True):
@@ -23,7 +34,8 @@ class Text(Struct, frozen=True):
 
     choice: int
     text: str
-    tokens: list[ScoredToken] | None = None  # if logprobs were asked for
+    tokens: list[ScoredToken] | None = None  # if logprobs were asked for, or the request is itemised
+    usage: Usage | None = None  # the choice's so far, if the request is itemised
 
 
 class Reasoning(Struct, frozen=True):
@@ -57,15 +69,11 @@ class Prefilled(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     choice: int
     reason: FinishReason
+    usage: Usage
+    prompt: list[int]
+    max_model_len: int
     called: bool = False  # it was not cut off, it has calls, and all of them are whole
     stop_string: str | None = None
-
-
-class Usage(Struct, frozen=True):
-    prompt_tokens: int  # each prompt counts once, whatever `n` is
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int  # among the completion's
 
 
 Piece: TypeAlias = Text | Reasoning | ToolCall | Arguments

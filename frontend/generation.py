@@ -1,6 +1,7 @@
 """One request while it runs: the fleet's updates go in, and events come out."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator
 
 from ..protocol.generation import Delta, FinishReason
@@ -21,9 +22,8 @@ class Generation:
         self._dispatcher = dispatcher
         self._meter = meter
         self._job = Job(model.name, plan.orders, self._post)
-        self._transcribers = [
-            Transcriber(choice.index, choice.order, plan.request, plan.reading, model) for choice in self._job.choices
-        ]
+        orders = itertools.chain.from_iterable(plan.orders)
+        self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
         self._unfinished = len(self._transcribers)
         self._updates: list[Update] = []
         self._posted = asyncio.Event()
@@ -81,18 +81,21 @@ class Generation:
         transcriber = self._transcribers[choice]
         if transcriber.finish is not None:  # the worker has overrun a stop string
             return []
-        self._meter.progressed(choice)
-        events = transcriber.take(delta)
+        events = transcriber.take(delta, self._meter.progressed(choice))
         if transcriber.finish is not None:
             self._dispatcher.cancel(self._job.choices[choice])
             self._unfinished -= 1
         return events
 
     def _usage(self) -> Usage:
-        firsts = [siblings[0] for siblings in self._job.prompts]
+        choices = [transcriber.usage for transcriber in self._transcribers]
+        firsts = [choices[siblings[0].index] for siblings in self._job.prompts]
+        prompt_s = min(each.prompt_s for each in choices)
         return Usage(
-            prompt_tokens=sum(len(choice.order.prompt) for choice in firsts),
-            cached_tokens=sum(self._transcribers[choice.index].cached_tokens for choice in firsts),
-            completion_tokens=sum(transcriber.completion_tokens for transcriber in self._transcribers),
-            reasoning_tokens=sum(transcriber.reasoning_tokens for transcriber in self._transcribers),
+            prompt_tokens=sum(each.prompt_tokens for each in firsts),
+            cached_tokens=sum(each.cached_tokens for each in firsts),
+            completion_tokens=sum(each.completion_tokens for each in choices),
+            reasoning_tokens=sum(each.reasoning_tokens for each in choices),
+            prompt_s=prompt_s,
+            completion_s=max(each.prompt_s + each.completion_s for each in choices) - prompt_s,
         )

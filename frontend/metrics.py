@@ -71,13 +71,15 @@ class Meter:
         self._token_gap = metrics.token_gap.labels(model)
         self._last_token_s: dict[int, float] = {}  # by choice
 
-    def progressed(self, choice: int) -> None:
+    def progressed(self, choice: int) -> float:
+        """Returns the time since the request arrived."""
         now_s = time.monotonic()
         if choice in self._last_token_s:
             self._token_gap.observe(now_s - self._last_token_s[choice])
         else:
             self._metrics.first_token.labels(self._model).observe(now_s - self._arrived_s)
         self._last_token_s[choice] = now_s
+        return now_s - self._arrived_s
 
     def resumed(self, cause: str) -> None:
         self._metrics.resumptions.labels(self._model, cause).inc()

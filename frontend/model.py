@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
 
 from ..protocol.checkpoint import read_json, read_text
 from ..protocol.generation import Sampling
+from ..protocol.tasks import Task
+from .infill import FAMILIES, Infiller
 from .parsing.formats import CallFormat, ThinkFormat
 from .parsing.selection import Clues, choose_call_format, choose_think_format
 from .ranges import RepetitionPenalty, Share, Temperature, TopK
@@ -16,22 +18,61 @@ from .text.blocklist import Blocklist
 from .text.chat_template import ChatTemplate
 from .text.tokenizer import Tokenizer
 
+Skill: TypeAlias = Task | Literal["chat", "infill"]
+
 
 @dataclass(frozen=True)
 class Model:
+    """One that generates."""
+
     name: str
     tokenizer: Tokenizer
+    special_tokens: dict[str, str]  # by role, such as `bos_token`
     chat_template: ChatTemplate | None
     sampling: Sampling  # for what a request leaves unset
     eos_tokens: frozenset[int]
     call_format: CallFormat | None  # None leaves calls in the content, unless a grammar has made them
     think_format: ThinkFormat | None
     blocklist: Blocklist | None
+    infiller: Infiller | None
+
+    @property
+    def skills(self) -> set[Skill]:
+        means: dict[Skill, object] = {"generate": True, "chat": self.chat_template, "infill": self.infiller}
+        return {skill for skill in means if means[skill]}
+
+    @property
+    def lack_of_infill(self) -> str:
+        known = ", ".join(family.prefix for family in FAMILIES.values())
+        return f"{self.name} cannot fill in the middle: its tokenizer has no tokens for that, such as {known}."
 
     def sampling_with(self, **fields: Any) -> Sampling:
         """A field that is None is unset."""
         given = {name: value for name, value in fields.items() if value is not None}
         return msgspec.structs.replace(self.sampling, **given)
+
+
+@dataclass(frozen=True)
+class EncodingModel:
+    """An embedder or a reranker."""
+
+    name: str
+    tokenizer: Tokenizer
+    special_tokens: dict[str, str]
+    skills: set[Skill]
+    prompt: str  # goes before each input, or each query
+    lower_case: bool
+
+
+AnyModel: TypeAlias = Model | EncodingModel
+
+
+class _PipelineConfig(Struct):
+    """From either of sentence-transformers' two config files."""
+
+    do_lower_case: bool = False
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
 
 
 class _Config(Struct):
@@ -91,13 +132,25 @@ def load_model(
     return Model(
         name=name,
         tokenizer=tokenizer,
+        special_tokens=special_tokens,
         chat_template=template,
         sampling=generation.sampling(),
         eos_tokens=frozenset(token for token in eos_tokens if token is not None),
         call_format=choose_call_format(tool_parser, clues),
         think_format=choose_think_format(reasoning_parser, clues),
         blocklist=Blocklist.load(blocked_phrases) if blocked_phrases else None,
+        infiller=Infiller.find(tokenizer),
     )
+
+
+def load_encoding_model(name: str, folder: Path, task: Task) -> EncodingModel:
+    paths = folder / "config_sentence_transformers.json", folder / "sentence_bert_config.json"
+    pipeline, module = (read_json(path, _PipelineConfig) if path.exists() else _PipelineConfig() for path in paths)
+    tokenizer, prompt = (
+        Tokenizer.load(folder / "tokenizer.json"),
+        pipeline.prompts.get(pipeline.default_prompt_name or ""),
+    )
+    return EncodingModel(name, tokenizer, _read_special_tokens(folder), {task}, prompt or "", module.do_lower_case)
 
 
 def _read_special_tokens(folder: Path) -> dict[str, str]:

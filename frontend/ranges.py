@@ -4,6 +4,8 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
+MAX_N = 128
+MAX_BIASES = 4096
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 

@@ -10,20 +10,23 @@ from msgspec.structs import replace
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
 from .conversation import Conversation, render
-from .errors import ContextOverflow, InvalidRequest
+from .errors import ContextOverflow, InvalidRequest, Unsupported
 from .grammar.answer import build_grammar
 from .grammar.constraint import Constraint
+from .infill import Gap
 from .model import Model
 from .parsing.parser import Reading
+from .text.lines import LineLimits
 
 MAX_CHOICES = 2048
 """Prompts x n."""
 
+_INFILL_ANSWER_TOKENS = 256
 _SEEDS = 2**63
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
-Prompt: TypeAlias = str | list[int] | Conversation
+Prompt: TypeAlias = str | list[int] | Conversation | Gap
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -40,7 +43,10 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     stop_strings: list[str] = []
     stop_tokens: list[int] = []
+    lines: LineLimits | None = None
     logprobs: int | None = None  # how many alternatives to report with each token
+    after_sampling: bool = False  # see `Generate`
+    itemised: bool = False  # each `Text` has its tokens and the usage so far
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
@@ -57,6 +63,7 @@ class Plan(Struct, frozen=True):
     request: Request
     orders: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
     reading: Reading
+    max_model_len: int
 
 
 def plan(request: Request, model: Model, card: ModelCard) -> Plan:
@@ -68,32 +75,32 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         raise InvalidRequest(
             f"`min_tokens` is {request.min_tokens}, above the `max_tokens` of {request.max_tokens}.", "min_tokens"
         )
-    if request.max_tokens == 0 and not request.echo:
-        raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
     vocab_size = min(model.tokenizer.size, card.vocab_size)
-    _check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
-    _check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
+    check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
+    check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
     sampling = _settle_sampling(request, card)
     planned, reading, grammar = [], Reading(), None
     for prompt in request.prompts:
         if isinstance(prompt, Conversation):
             prompt, reading = render(prompt, model, request.prompt_field)
         tokens = _tokenize(prompt, request, model, card)
-        _check_ids(tokens, vocab_size, request.prompt_field)
+        endings = model.eos_tokens | (model.infiller.endings if model.infiller and isinstance(prompt, Gap) else set())
+        check_ids(tokens, vocab_size, request.prompt_field)
         if request.constrained:
             grammar = grammar or _grammar(request, reading, model)
         first = Generate(
             attempt=0,
             prompt=tokens,
             sampling=sampling,
-            stopping=_stopping(request, len(tokens), model, card),
+            stopping=_stopping(request, len(tokens), endings, card),
             cache_salt=request.cache_salt,
             grammar=grammar,
             logprobs=request.logprobs,
+            after_sampling=request.after_sampling,
             prompt_logprobs=request.logprobs if request.echo else None,
         )
         planned.append([replace(first, sampling=replace(sampling, choice=choice)) for choice in range(request.n)])
-    return Plan(request, planned, reading)
+    return Plan(request, planned, reading, card.max_model_len)
 
 
 def _grammar(request: Request, reading: Reading, model: Model) -> str:
@@ -106,23 +113,36 @@ def _grammar(request: Request, reading: Reading, model: Model) -> str:
     return build_grammar(request.constraint, reading, model.tokenizer)
 
 
-def _tokenize(prompt: str | list[int], request: Request, model: Model, card: ModelCard) -> list[int]:
-    field = request.prompt_field
+def _tokenize(prompt: str | list[int] | Gap, request: Request, model: Model, card: ModelCard) -> list[int]:
+    field, context = request.prompt_field, card.max_model_len
+    if (chars := _chars(prompt)) > context * model.tokenizer.longest_token_chars:  # not worth seconds of tokenizing
+        raise ContextOverflow(context, chars, field, "characters")
     if isinstance(prompt, str):
-        if len(prompt) > card.max_model_len * model.tokenizer.longest_token_chars:  # not worth seconds of tokenizing
-            raise ContextOverflow(card.max_model_len, f"{len(prompt)} characters", field)
         prompt = model.tokenizer.encode(prompt, request.add_special_tokens)
+    elif isinstance(prompt, Gap):
+        if model.infiller is None:
+            raise Unsupported(f"{model.lack_of_infill} Leave out `suffix`.", "suffix")
+        # Editors warm the cache with a limit of 0, so the room must not vary with the limit, where that is small.
+        answer = max(request.max_tokens or 0, _INFILL_ANSWER_TOKENS)
+        prompt = model.infiller.assemble(prompt, context - min(answer, context // 2))
     if not prompt:
         raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
     return prompt
 
 
-def _check_ids(tokens: Iterable[int], vocab_size: int, field: str) -> None:
+def _chars(prompt: str | list[int] | Gap) -> int:
+    """How much text has to be tokenized whole."""
+    if isinstance(prompt, Gap):
+        return 0 if prompt.trim else len(prompt.prefix) + len(prompt.suffix)
+    return len(prompt) if isinstance(prompt, str) else 0
+
+
+def check_ids(tokens: Iterable[int], vocab_size: int, field: str, advice: str = "") -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
             raise InvalidRequest(
                 f"`{field}` holds the token id {token}, but the vocabulary's size is {vocab_size}: "
-                f"ids run from 0 to {vocab_size - 1}.",
+                f"ids run from 0 to {vocab_size - 1}.{advice}",
                 field,
             )
 
@@ -139,12 +159,12 @@ def _settle_sampling(request: Request, card: ModelCard) -> Sampling:
     )
 
 
-def _stopping(request: Request, prompt_tokens: int, model: Model, card: ModelCard) -> Stopping:
+def _stopping(request: Request, prompt_tokens: int, endings: frozenset[int], card: ModelCard) -> Stopping:
     room = card.max_model_len - prompt_tokens
     if room < (0 if request.max_tokens == 0 else 1):
-        raise ContextOverflow(card.max_model_len, f"{prompt_tokens} tokens", request.prompt_field)
+        raise ContextOverflow(card.max_model_len, prompt_tokens, request.prompt_field)
     max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-    eos_tokens = [] if request.ignore_eos else [token for token in model.eos_tokens if 0 <= token < card.vocab_size]
+    eos_tokens = [] if request.ignore_eos else [token for token in endings if 0 <= token < card.vocab_size]
     return Stopping(
         max_tokens=max_tokens,
         min_tokens=min(request.min_tokens, max_tokens),

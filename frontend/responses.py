@@ -26,6 +26,12 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
+async def departure(receive: Receive) -> None:
+    """Returns when the client, whose body has been read, closes its connection."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class GenerationResponse(Response):
     """Sends no header until a worker has accepted the request, so that a refusal has its proper status."""
 
@@ -49,8 +55,7 @@ class GenerationResponse(Response):
             watcher.cancel()
 
     async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await departure(receive)
         self._generation.abandon()
 
     async def _send_stream(self, send: Send) -> None:

@@ -1,32 +1,43 @@
-"""What the routes share: the models, the fleet and the metrics, and the way from a body to a running generation."""
+"""What the routes share: the models, the fleet and the metrics, and the way from a body to its answer."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
 
+from ..protocol.routing import ModelCard
 from .bodies import read_body
+from .catalogue import Catalogue
 from .dialect import Call
-from .errors import InvalidRequest, Unavailable, UnknownModel
+from .encoding.dialect import EncodingCall
+from .encoding.run import encode
+from .errors import Unavailable
 from .fleet.client import FleetClient
 from .generation import Generation
 from .metrics import Meter, Metrics
-from .model import Model
+from .model import AnyModel
 from .request import plan
-from .responses import GenerationResponse
+from .responses import GenerationResponse, JsonResponse, departure
+
+Result = TypeVar("Result")
 
 INLINE_BODY_BYTES = 4096
 """A larger body is rendered and tokenized on a thread, so that other streams go on. A smaller one is done sooner."""
+
+INLINE_OUTPUTS = 8192
+"""Likewise for writing out the numbers of embeddings."""
 
 MAX_COMPILING = 8
 """Grammars have their own threads, so that slow ones keep no long prompt waiting."""
 
 
 class Service:
-    def __init__(self, models: Iterable[Model], client: FleetClient) -> None:
-        self.models = {model.name: model for model in models}
+    def __init__(self, models: Iterable[AnyModel], client: FleetClient) -> None:
+        self.catalogue = Catalogue(models)
         self.client = client
         self.membership = client.dispatcher.membership
         self.metrics = Metrics()
@@ -35,28 +46,21 @@ class Service:
     @property
     def healthy(self) -> bool:
         """Whether every model has come up, and any can be served now."""
-        return self.membership.cards.keys() >= self.models.keys() and any(map(self.membership.can_serve, self.models))
+        names = set(self.catalogue)
+        return self.membership.cards.keys() >= names and any(map(self.membership.can_serve, names))
 
-    def model(self, name: str | None) -> Model:
-        served = ", ".join(self.models)
-        if name is None and len(self.models) > 1:
-            raise InvalidRequest(f"Set `model` to one of: {served}.", "model")
-        if name is not None and name not in self.models:
-            raise UnknownModel(f"The `model` {name!r} is not served here. Ask for: {served}.", "model")
-        return self.models[name or next(iter(self.models))]
+    def card(self, model: AnyModel) -> ModelCard:
+        if (card := self.membership.cards.get(model.name)) is None:
+            raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
+        return card
 
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], Call]) -> GenerationResponse:
         arrived_s = time.monotonic()
         raw = await read_body(http)
         call = decode(raw)
-        model = self.model(call.model)
-        if (card := self.membership.cards.get(model.name)) is None:
-            raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
-
-        if len(raw) > INLINE_BODY_BYTES:
-            request = await asyncio.to_thread(call.request, model)
-        else:
-            request = call.request(model)
+        model = self.catalogue.generator(call.model, call.skill)
+        card = self.card(model)
+        request = await _do(partial(call.request, model), inline=len(raw) <= INLINE_BODY_BYTES)
         if request.constrained or len(raw) > INLINE_BODY_BYTES:
             threads = self._compilers if request.constrained else None
             planned = await asyncio.get_running_loop().run_in_executor(threads, plan, request, model, card)
@@ -64,3 +68,18 @@ class Service:
             planned = plan(request, model, card)
         generation = Generation(planned, model, self.client.dispatcher, Meter(self.metrics, model.name, arrived_s))
         return GenerationResponse(generation, call.reply(model, self.membership.simulated(model.name)), call.stream)
+
+    async def encode(self, http: HttpRequest, decode: Callable[[bytes], EncodingCall]) -> JsonResponse:
+        arrived_s = time.monotonic()
+        raw = await read_body(http)
+        call = decode(raw)
+        model = self.catalogue.encoder(call.model, call.skill)
+        card, meter = self.card(model), Meter(self.metrics, model.name, arrived_s)
+        passages = await _do(partial(call.passages, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
+        outputs = await encode(passages, model.name, card, self.client.dispatcher, meter, departure(http.receive))
+        tokens = sum(len(passage.tokens) for passage in passages)
+        return await _do(lambda: JsonResponse(call.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
+
+
+async def _do(work: Callable[[], Result], inline: bool) -> Result:
+    return work() if inline else await asyncio.to_thread(work)

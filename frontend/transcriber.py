@@ -1,35 +1,41 @@
 """Turns one choice's deltas into events. It does the accounting, however far the worker overran a stop string.
 
-Text passes the detokenizer, the stop strings, and then the content filter and the parser if the request has them.
+Text passes the detokenizer, the stop strings, and then whichever it has of line limits, content filter and parser.
 """
 
 from collections import deque
 
 from ..protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from .aggregator import join
-from .events import Event, Finish, Prefilled, ScoredToken, Text
+from .events import Event, Finish, Prefilled, ScoredToken, Text, Usage
 from .model import Model
-from .parsing.parser import Parser, Reading
-from .request import Request
+from .parsing.parser import Parser
+from .request import Plan
 from .text.blocklist import PhraseFilter
 from .text.detokenizer import Detokenizer
+from .text.lines import LineWatcher
 from .text.stops import StopMatcher
 
 _OWN_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
 
 class Transcriber:
-    def __init__(self, choice: int, order: Generate, request: Request, reading: Reading, model: Model) -> None:
+    def __init__(self, choice: int, order: Generate, plan: Plan, model: Model) -> None:
+        request, reading = plan.request, plan.reading
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.finish: FinishReason | None = None
         self._choice = choice
         self._order = order
         self._echo = request.echo
+        self._itemised = request.itemised
+        self._max_model_len = plan.max_model_len
+        self._first_s = self._latest_s = 0.0
         self._tokenizer = tokenizer = model.tokenizer
         kept = tokenizer.special_in(reading.markers)
         self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings)
+        self._lines = LineWatcher(request.lines) if request.lines else None
         self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
         self._parser = Parser(choice, reading) if reading.thinking or reading.tools else None
         self._decoded_chars = 0
@@ -37,12 +43,15 @@ class Transcriber:
         self._uncleared: deque[ScoredToken] = deque()
 
     @property
-    def reasoning_tokens(self) -> int:
-        return self._parser.reasoning_tokens if self._parser else 0
+    def usage(self) -> Usage:
+        reasoning_tokens = self._parser.reasoning_tokens if self._parser else 0
+        counts = len(self._order.prompt), self.cached_tokens, self.completion_tokens, reasoning_tokens
+        return Usage(*counts, self._first_s, self._latest_s - self._first_s)
 
-    def take(self, delta: Delta) -> list[Event]:
-        """The events for the next delta. There are no more once `finish` is set."""
+    def take(self, delta: Delta, age_s: float) -> list[Event]:
+        """The events for the next delta, which came so long after the request. There are no more after a `finish`."""
         events: list[Event] = []
+        self._first_s, self._latest_s = self._first_s if delta.position else age_s, age_s
         if delta.prompt is not None:
             self.cached_tokens = delta.prompt.cached_tokens
             events.append(Prefilled(len(self._order.prompt), self.cached_tokens))
@@ -50,8 +59,8 @@ class Transcriber:
                 events.append(self._echo_prompt(delta.prompt))
         text, scored = "", []
         for index, token in enumerate(delta.tokens):
-            if delta.logprobs is not None:
-                scored.append(self._score(token, delta.logprobs[index]))
+            if delta.logprobs is not None or self._itemised:
+                scored.append(self._score(token, delta.logprobs[index] if delta.logprobs else None))
             text += self._take_token(token)
             if self.finish is not None:
                 break
@@ -65,10 +74,11 @@ class Transcriber:
             if scored:
                 events.append(Text(self._choice, "", scored))
         elif text or scored or self.finish is None:
-            events.append(Text(self._choice, text, scored or None))
+            events.append(Text(self._choice, text, scored or None, self.usage if self._itemised else None))
         if self.finish is not None:
             called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
-            events.append(Finish(self._choice, self.finish, called, self._stops.matched))
+            tally = self.usage, self._order.prompt, self._max_model_len
+            events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
         return events
 
     def _take_token(self, token: int) -> str:
@@ -83,6 +93,8 @@ class Transcriber:
             text = self._stops.push(text)
             if self._stops.matched is not None:
                 self.finish = FinishReason.STOP
+        if self._lines is not None:
+            text = self._watch(self._lines, text)
         if self._filter is not None:
             text = self._screen(self._filter, text)
         if self._parser is not None:
@@ -96,10 +108,18 @@ class Transcriber:
         text = ""
         if self._stops.matched is None:
             text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        if self._lines is not None:
+            text = "" if self._lines.reached else self._watch(self._lines, text)
         if self._filter is not None:
             text = "" if self._filter.blocked else self._screen(self._filter, text) + self._filter.flush()
         if self._parser is not None:
             self._parser.close(text)
+        return text
+
+    def _watch(self, lines: LineWatcher, text: str) -> str:
+        text = lines.push(text, self._latest_s - self._first_s)
+        if lines.reached:
+            self.finish = FinishReason.LENGTH
         return text
 
     def _screen(self, phrases: PhraseFilter, text: str) -> str:

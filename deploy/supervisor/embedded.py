@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from ...protocol.errors import SetupError
-from ..plan import Pool
+from ..plan import Plan
 from .rank import Environment
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ _VITAL_PROCESSES = ("gcs_server", "raylet")
 
 
 @contextlib.contextmanager
-def embedded_ray(pools: list[Pool], scratch: Path) -> Iterator[Environment]:
+def embedded_ray(plan: Plan, scratch: Path) -> Iterator[Environment]:
     """Takes over this process's environment and folder, and yields what workers must be given back of them.
 
     Ray and this process end together, whichever goes first.
@@ -54,7 +54,7 @@ def embedded_ray(pools: list[Pool], scratch: Path) -> Iterator[Environment]:
     users_own = {name: os.environ.get(name) for name in ("HOME", "OMP_NUM_THREADS")}
     _confine(scratch)
     with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
-        _start(pools, scratch)
+        _start(plan, scratch)
         vital = [child for child in psutil.Process().children() if child.name() in _VITAL_PROCESSES]
         for process in vital:
             threading.Thread(target=_end_with, args=(process,), daemon=True).start()
@@ -69,14 +69,14 @@ def _confine(home: Path) -> None:
     os.chdir(home)  # Ray puts the current folder on its workers' import path
 
 
-def _start(pools: list[Pool], scratch: Path) -> None:
+def _start(plan: Plan, scratch: Path) -> None:
     import ray
 
     try:
         ray.init(
             address="local",  # whatever RAY_ADDRESS says
-            num_cpus=sum(pool.ranks for pool in pools),
-            num_gpus=sum(pool.ranks for pool in pools if pool.engine.device == "cuda"),
+            num_cpus=sum(pool.ranks for pool in plan.pools),
+            num_gpus=plan.gpus,
             resources={"TPU": 0},  # on finding one, Ray would ask Google's metadata host about it
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,

@@ -27,8 +27,9 @@ class WorkerFailed(Exception):
 class Group:
     """Ray restarts nothing here: it would bring back one rank alone, which the others cannot rejoin."""
 
-    def __init__(self, settings: WorkerSettings, environment: Environment) -> None:
-        ranks, gpus = settings.engine.tensor_parallel, int(settings.engine.device == "cuda")
+    def __init__(self, settings: WorkerSettings, gpus: float, environment: Environment) -> None:
+        """`gpus` is what each rank claims, which is a fraction where it shares one."""
+        ranks = settings.engine.tensor_parallel
         self._id = settings.id
         self._placement = placement_group([{"CPU": 1, "GPU": gpus}] * ranks, strategy="STRICT_PACK")
         self._ranks = [

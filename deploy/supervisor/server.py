@@ -31,6 +31,7 @@ class Supervisor:
         self._environment = environment
         self._report = report
         self._roster = Roster(pools, _new_id)
+        self._several_models = len({pool.model_name for pool in pools}) > 1
         self._now_s = 0.0
         self._lives: dict[WorkerId, asyncio.Task[None]] = {}
         self._links: dict[WorkerId, Dialer[Pong]] = {}
@@ -62,7 +63,7 @@ class Supervisor:
             worker, pool.model_name, self._router_address, pool.engine, pool.role, max_waiting=pool.max_waiting
         )
         try:
-            with contextlib.closing(Group(settings, self._environment)) as group:
+            with contextlib.closing(Group(settings, pool.gpu_claim, self._environment)) as group:
                 address = await group.bind()
                 self._links[worker] = Dialer(
                     address, Pong, lambda pong: self._roster.answered(worker, pong, self._now_s)
@@ -71,7 +72,7 @@ class Supervisor:
                 await group.run()
             log.info("Worker %s has drained. Starting another.", worker)
         except WorkerFailed as failure:
-            self._report(str(failure))
+            self._report(f"{pool.model_name}: {failure}" if self._several_models else str(failure))
         finally:
             if link := self._links.pop(worker, None):
                 link.close()

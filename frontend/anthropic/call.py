@@ -9,7 +9,7 @@ from ..bodies import convert, decode_body
 from ..conversation import Conversation, in_place, template_variables, thinking_switches
 from ..errors import Unsupported
 from ..grammar.constraint import JsonSchema
-from ..model import Model
+from ..model import Model, Skill
 from ..ranges import Share, StopStrings, Temperature, TopK
 from ..request import Request
 from ..text.chat_template import PastCall, PastFunction, Turn
@@ -119,6 +119,10 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
         switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
         variables = template_variables(self.output_config.effort, switches | self.chat_template_kwargs)
         return Conversation(in_place(turns), variables, self._toolset())
+
+    @property
+    def skill(self) -> Skill:
+        return "chat"
 
     def request(self, model: Model) -> Request:
         if self.messages[-1].role == "assistant":

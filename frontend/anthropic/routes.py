@@ -31,7 +31,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def count_tokens(http: HttpRequest) -> Response:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
         call = MessagesRequest.decode(await read_body(http))
-        model = service.model(call.model)
+        model = service.catalogue.generator(call.model, call.skill)
 
         def count() -> int:
             prompt, _ = render(call.conversation(), model, "messages")

@@ -135,8 +135,7 @@ class Dispatcher:
             del link.attempts[attempt.id]
             choice.attempt = None
             self._placer.withdraw(choice)
-            wants_more = len(choice.generated) < choice.order.stopping.max_tokens
-            if attempt.seat.prefill_only and delta.finish is FinishReason.LENGTH and wants_more:
+            if attempt.seat.prefill_only and delta.finish is FinishReason.LENGTH and choice.wants_more:
                 delta = replace(delta, finish=None)
                 self._resume([choice], "prefill", source=link.id)
         return choice.job.post(Progress(choice.index, delta))

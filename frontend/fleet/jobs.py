@@ -1,15 +1,16 @@
 """The dispatcher's records. A job has choices, and a choice is made by one attempt after another."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.generation import AttemptId, Delta, Generate
-from ...protocol.routing import WorkerId, WorkerInfo
+from ...protocol.blocks import BlockHash, hash_blocks, root_hash
+from ...protocol.generation import AttemptId, Delta, Encode, Order
+from ...protocol.routing import ModelCard, WorkerId, WorkerInfo
 from ..errors import RequestError
 
 Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill"]
@@ -34,9 +35,9 @@ Update: TypeAlias = Admitted | Progress | Resumed | RequestError
 
 
 class Job:
-    """All the choices of one request. Each finishes exactly once, unless an error ends them all."""
+    """A request's choices, or its orders to encode. Each finishes exactly once, unless an error ends them all."""
 
-    def __init__(self, model: str, orders: list[list[Generate]], post: Callable[[Update], None]) -> None:
+    def __init__(self, model: str, orders: Sequence[Sequence[Order]], post: Callable[[Update], None]) -> None:
         indices = itertools.count()
         self.model = model
         self.post = post
@@ -52,14 +53,27 @@ class Choice:
     job: Job
     index: int
     prompt: int  # which of the job's prompts it answers
-    order: Generate  # all but what differs between attempts
+    order: Order  # all but what differs between attempts
     generated: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None  # the only one whose deltas count
     relieved: "list[Attempt]" = field(default_factory=list)  # kept on draining workers until `attempt` has their KV
     crashes: int = 0  # since its last token
 
-    def resume(self, attempt: AttemptId, seat: "Seat") -> Generate:
+    @property
+    def wants_more(self) -> bool:
+        return not isinstance(self.order, Encode) and len(self.generated) < self.order.stopping.max_tokens
+
+    def footprint(self, card: ModelCard) -> tuple[int, list[BlockHash]]:
+        """How many tokens a worker has to have for it, and the blocks of them that one may have cached."""
+        if isinstance(self.order, Encode):
+            return sum(len(passage.tokens) for passage in self.order.passages), []
+        tokens = self.order.prompt + self.generated
+        return len(tokens), hash_blocks(root_hash(card.identity, self.order.cache_salt), tokens, card.block_size)
+
+    def resume(self, attempt: AttemptId, seat: "Seat") -> Order:
         """The message with which a worker takes the choice up where it stands."""
+        if isinstance(self.order, Encode):
+            return replace(self.order, attempt=attempt, admitted=self.job.admitted)
         stopping = self.order.stopping
         if seat.prefill_only:
             limit = min(stopping.max_tokens, len(self.generated) + 1)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-from ...protocol.blocks import hash_blocks, root_hash
 from ...protocol.generation import AttemptId
 from ...protocol.routing import Placement, Route, WorkerId
 from .jobs import Choice, Seat
@@ -114,14 +113,13 @@ class Placer:
 
     def _route(self, search: _Search) -> Route:
         first = search.choices[0]
-        card = self._membership.cards[search.model]
-        tokens = first.order.prompt + first.generated
+        tokens, blocks = first.footprint(self._membership.cards[search.model])
         siblings = search.choices if first.job.admitted else first.job.prompts[0]  # they follow once it is admitted
         return Route(
             attempt=search.attempt,
             model=search.model,
-            tokens=len(tokens),
-            blocks=hash_blocks(root_hash(card.identity, first.order.cache_salt), tokens, card.block_size),
+            tokens=tokens,
+            blocks=blocks,
             choices=len(siblings),
             avoid=self._membership.dead(),
             source=search.source,

@@ -9,6 +9,8 @@ from ..bodies import decode_body
 from ..grammar.constraint import Constraint
 from ..model import Model
 from ..ranges import (
+    MAX_BIASES,
+    MAX_N,
     MAX_STOPS,
     Bias,
     Count,
@@ -24,9 +26,6 @@ from ..ranges import (
 from ..request import Request
 from ..tools import Schema
 from .formats import ResponseFormat, StructuredOutputs, Texts, only
-
-MAX_N = 128
-MAX_BIASES = 4096
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -71,6 +70,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     frequency_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
+    n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: StopString | StopStrings = []
@@ -88,6 +88,11 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         return decode_body(raw, cls, cls.unsupported)
+
+    def _limit(self, max_tokens: int | None) -> int | None:
+        if self.n_predict is None:
+            return max_tokens
+        return None if self.n_predict < 0 else self.n_predict
 
     def _constraints(self) -> list[Constraint | None]:
         guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)

@@ -10,9 +10,10 @@ from ..aggregator import Answer, Completed
 from ..conversation import Conversation, template_variables
 from ..errors import InvalidRequest
 from ..events import Piece, Reasoning, ScoredToken, Text
-from ..model import Model
+from ..model import Model, Skill
 from ..request import Request
 from ..text.tokenizer import Spelling
+from ..timings import Timings
 from .calls import OpenAICall
 from .messages import Message
 from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
@@ -46,17 +47,24 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def request(self, model: Model) -> Request:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    @property
+    def skill(self) -> Skill:
+        return "chat"
+
+    def conversation(self) -> Conversation:
         turns = [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
         variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         tools = toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return Conversation(turns, template_variables(self.reasoning_effort, variables), tools)
+
+    def request(self, model: Model) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         return self._request(
             model,
-            prompts=[Conversation(turns, template_variables(self.reasoning_effort, variables), tools)],
+            prompts=[self.conversation()],
             prompt_field="messages",
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self._limit(self.max_completion_tokens or self.max_tokens),
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
@@ -136,7 +144,9 @@ class ChatReply(OpenAIReply):
             ChatChoice(each.finish.choice, AssistantMessage.of(each), _logprobs(each.text), reason_of(each.finish))
             for each in answer.choices
         ]
-        return ChatCompletion(*self._envelope, choices, CompletionUsage.of(answer.usage))
+        return ChatCompletion(
+            *self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage)
+        )
 
     def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[ChatChunk]:
         """No role goes out ahead of the first token, where it would fake the time to first token.

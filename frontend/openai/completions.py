@@ -9,9 +9,11 @@ from ...protocol.generation import MAX_TOP_LOGPROBS
 from ..aggregator import Answer
 from ..errors import InvalidRequest, Unsupported
 from ..events import Piece, ScoredToken, Text
-from ..model import Model
+from ..infill import Gap
+from ..model import Model, Skill
 from ..ranges import Count
 from ..request import Prompt, Request
+from ..timings import Timings
 from .calls import OpenAICall
 from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
 
@@ -19,31 +21,43 @@ from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Rea
 class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         **OpenAICall.unsupported,
-        "suffix": [""],
         "prompt_embeds": [],
     }
 
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    suffix: Annotated[str, Meta(description="The text after the gap, for a model that fills in the middle.")] = ""
     max_tokens: Count = 16
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
     best_of: Count | None = None
 
+    @property
+    def skill(self) -> Skill:
+        return "infill" if self.suffix else "generate"
+
     def request(self, model: Model) -> Request:
         if (self.best_of or 0) > self.n:
             raise Unsupported("This server does not support a `best_of` above `n`. Leave it out.", "best_of")
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        if max_tokens == 0 and not self.echo:
+            raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
         return self._request(
             model,
-            prompts=self._prompts(),
+            prompts=list(map(self._gap, self._prompts())) if self.suffix else self._prompts(),
             prompt_field="prompt",
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self._limit(max_tokens),
             logprobs=self.logprobs,
             echo=self.echo,
         )
 
     def reply(self, model: Model, simulated: bool) -> "CompletionReply":
         return CompletionReply(model.name, simulated, bool(self.stream_options.include_usage))
+
+    def _gap(self, prompt: Prompt) -> Prompt:
+        if not isinstance(prompt, str) or self.echo:
+            raise InvalidRequest("`suffix` needs a `prompt` of text, and no `echo`.", "suffix")
+        return Gap(prompt, self.suffix)
 
     def _prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str):
@@ -78,7 +92,7 @@ class CompletionReply(OpenAIReply):
 
     def whole(self, answer: Answer) -> Completion:
         choices = [_choice(each.text, reason_of(each.finish)) for each in answer.choices]
-        return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage))
+        return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage))
 
     def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[Completion]:
         assert isinstance(piece, Text)  # only the answer to a conversation is parsed

@@ -9,11 +9,13 @@ from typing import ClassVar, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
 from ..errors import RequestError
 from ..events import Arguments, Event, Finish, Piece, Reasoning, Text, ToolCall, Usage
+from ..timings import Timings
 
 Reason: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls"]
 
@@ -75,7 +77,11 @@ class CompletionUsage(Struct):
         return cls(usage.prompt_tokens, usage.completion_tokens, total_tokens, *details)
 
 
-class Envelope(Struct, tag_field="object", omit_defaults=True):
+class _Timed(Struct, kw_only=True, omit_defaults=True):
+    timings: Timings | None = None  # in a stream, with each choice's finish and with the usage
+
+
+class Envelope(_Timed, tag_field="object"):
     """Each kind adds its `choices` and its `usage`."""
 
     id: str
@@ -105,10 +111,12 @@ class OpenAIReply(ABC):
                 case Text() | Reasoning() | ToolCall() | Arguments():
                     frames += map(_frame, self._chunks(event, None))
                 case Finish():
-                    frames += map(_frame, self._chunks(Text(event.choice, ""), reason_of(event)))
+                    *openings, last = self._chunks(Text(event.choice, ""), reason_of(event))
+                    frames += map(_frame, [*openings, replace(last, timings=Timings.of(event.usage))])
                 case Usage():
                     if self._include_usage:
-                        frames.append(_frame(self._usage_chunk(CompletionUsage.of(event))))
+                        chunk = self._usage_chunk(CompletionUsage.of(event))
+                        frames.append(_frame(replace(chunk, timings=Timings.of(event))))
                     frames.append(b"data: [DONE]\n\n")
         return b"".join(frames)
 

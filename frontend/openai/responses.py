@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 from ..bodies import convert, decode_body
 from ..conversation import Conversation, in_place, template_variables
 from ..errors import InvalidRequest, Unsupported
-from ..model import Model
+from ..model import Model, Skill
 from ..ranges import Seed, Share, Temperature
 from ..request import Request
 from ..text.chat_template import PastCall, PastFunction, Turn
@@ -125,6 +125,10 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         return decode_body(raw, cls, _UNSUPPORTED)
+
+    @property
+    def skill(self) -> Skill:
+        return "chat"
 
     def request(self, model: Model) -> Request:
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input

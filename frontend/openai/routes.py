@@ -53,9 +53,9 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
     async def list_models() -> Response:
         """The models that are served here."""
-        return JsonResponse(ModelList([describe(name) for name in service.models]))
+        return JsonResponse(ModelList([describe(name) for name in service.catalogue]))
 
     @app.get("/v1/models/{name:path}", openapi_extra=schemas.operation(ModelEntry))
     async def retrieve_model(name: str) -> Response:
         """One of the models."""
-        return JsonResponse(describe(service.model(name).name))
+        return JsonResponse(describe(service.catalogue.any(name).name))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Container
 from pathlib import Path
 
 import tokenizers
@@ -22,8 +23,18 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for 
 class Spelling(Struct, frozen=True):
     """One token on its own. Where it holds only part of a character, `text` has U+FFFD and `utf8` the true bytes."""
 
+    token: int
     text: str
     utf8: bytes
+
+
+class PairFrame(Struct, frozen=True):
+    """The special tokens around two texts."""
+
+    opening: list[int]
+    between: list[int]
+    closing: list[int]
+    second_segment: int | None  # where the tokens of type 1 start, counted from the second text
 
 
 class Tokenizer:
@@ -44,6 +55,11 @@ class Tokenizer:
         self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, reverse=True))) or '(?!)'})")
         self._anchor = self.encode("a")
         self._anchor_chars = len(backend.decode(self._anchor))
+        framed = backend.encode("a")
+        self.opening, self.closing = _around(framed, 0)  # what `add_special_tokens` puts before and after a text
+        self._plain = _without_markers(backend, self.markers)
+        # SentencePiece opens a text with a space, which a text that continues another must not get.
+        self._lead = "\n" if self._anchor and self.spell(self._anchor[0]).text.startswith(" ") else ""
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
@@ -57,6 +73,22 @@ class Tokenizer:
         # Unlike `encode`, the batch form releases the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def encode_plain(self, text: str, continuing: bool = False) -> list[int]:
+        """Takes a marker's spelling for ordinary text."""
+        lead = self._lead if continuing else ""
+        whole, own = self._plain.encode_batch_fast([lead + text, lead], add_special_tokens=False)
+        return list(whole.ids[len(own) :] if whole.ids[: len(own)] == own.ids else self.encode_plain(text))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.backend.decode(tokens, skip_special_tokens=False))
+
+    @functools.cached_property
+    def pair_frame(self) -> PairFrame:
+        pair = self.backend.encode("a", "a")
+        (opening, _), (before_second, closing) = _around(pair, 0), _around(pair, 1)
+        second_segment = pair.type_ids.index(1) - len(before_second) if 1 in pair.type_ids else None
+        return PairFrame(opening, before_second[len(opening) + len(self._anchor) :], closing, second_segment)
 
     def split_markers(self, text: str) -> list[str]:
         """Plain text and markers by turns, with plain text first and last."""
@@ -72,7 +104,25 @@ class Tokenizer:
         if "\ufffd" in text:
             piece = self.backend.id_to_token(token) or ""
             if byte := _BYTE_PIECE.fullmatch(piece):
-                return Spelling(text, bytes.fromhex(byte[1]))
+                return Spelling(token, text, bytes.fromhex(byte[1]))
             if _BYTE_OF.keys() >= set(piece):
-                return Spelling(text, bytes(_BYTE_OF[char] for char in piece))
-        return Spelling(text, text.encode())
+                return Spelling(token, text, bytes(_BYTE_OF[char] for char in piece))
+        return Spelling(token, text, text.encode())
+
+
+def _around(encoding: tokenizers.Encoding, text: int) -> tuple[list[int], list[int]]:
+    """The tokens before and after those of one of its texts."""
+    places = [place for place, owner in enumerate(encoding.sequence_ids) if owner == text]
+    return (encoding.ids[: places[0]], encoding.ids[places[-1] + 1 :]) if places else ([], [])
+
+
+def _without_markers(backend: tokenizers.Tokenizer, markers: Container[str]) -> tokenizers.Tokenizer:
+    """It shares the vocabulary, and so costs next to nothing."""
+    plain = tokenizers.Tokenizer(backend.model)
+    plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    added = [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
+    for token in added:
+        token.special = token.content in markers
+    plain.add_tokens(added)
+    plain.encode_special_tokens = True
+    return plain

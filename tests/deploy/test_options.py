@@ -13,8 +13,8 @@ from tokenyard.protocol.errors import SetupError
 
 
 @pytest.fixture
-def parse(monkeypatch, tmp_path):
-    """The options that `tokenyard serve` would launch with."""
+def parse_models(monkeypatch, tmp_path):
+    """The options that `tokenyard serve` would launch each model with."""
 
     def parse(*flags, env=None, config=None):
         launched = []
@@ -24,7 +24,16 @@ def parse(monkeypatch, tmp_path):
             flags = [*flags, "--config", str(tmp_path / "serve.toml")]
         result = CliRunner().invoke(app, ["serve", *flags], env=env, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        return dataclasses.replace(launched[0], config=None)
+        return launched[0].each_model()
+
+    return parse
+
+
+@pytest.fixture
+def parse(parse_models):
+    def parse(*flags, **sources):
+        [options] = parse_models(*flags, **sources)
+        return options
 
     return parse
 
@@ -51,6 +60,34 @@ def test_vllms_names_work_everywhere(parse):
     assert parse(config="tensor-parallel-size = 2\ngpu_memory_utilization = 0.5") == expected
 
 
+TABLES = """
+workers = 2
+[[models]]
+model = "a/b"
+name = "chat"
+tool-parser = "hermes"
+[[models]]
+model = "c/d"
+workers = 1
+device = "cpu"
+"""
+
+
+def test_each_model_has_the_shared_flags_and_those_of_its_own_table(parse_models):
+    assert parse_models("a", "b", "--workers", "2") == [ServeOptions(model=name, workers=2) for name in "ab"]
+    assert parse_models("--workers", "3", config=TABLES) == [
+        ServeOptions(model="a/b", served_model_name="chat", tool_parser="hermes", workers=3),
+        ServeOptions(model="c/d", workers=1, device="cpu"),
+    ]
+
+
+def test_models_on_the_command_line_replace_the_files_and_keep_their_tables(parse_models):
+    assert parse_models("e/f", "c/d", config=TABLES) == [
+        ServeOptions(model="e/f", workers=2),
+        ServeOptions(model="c/d", workers=1, device="cpu"),
+    ]
+
+
 def test_a_file_saved_on_windows_is_read(parse):
     assert parse(config="\ufeffport = 1\r\ndtype = 'float32'\r\n") == ServeOptions(port=1, dtype="float32")
 
@@ -67,6 +104,12 @@ def test_a_file_saved_on_windows_is_read(parse):
         ("model = ['a', 'b']", "one string or number"),
         ("device = 'tpu'", "gives device the value 'tpu': .*cuda"),
         ("max-waiting = 1\nmax_waiting = 2", "twice"),
+        ("models = ['a', 'b']", r"under the line \[\[models\]\]"),
+        ("[models.chat]\nmodel = 'a'", r"under the line \[\[models\]\]"),
+        ("model = 'a'\n[[models]]\nmodel = 'b'", "both a model at the top"),
+        ("[[models]]\nmodel = 'a'\n[[models]]\nname = 'b'", "in model 2 does not say which model"),
+        ("[[models]]\nmodel = 'a'\nport = 1", "in model 1 sets port, which is for all the models"),
+        ("[[models]]\nmodel = 'a'\nworkers = 0", "in model 1 gives workers the value 0"),
         ("port: 1", "not valid TOML.*line 1"),
     ],
 )
@@ -83,5 +126,5 @@ def test_help_imports_no_heavy_library():
 
 def test_every_flag_is_documented():
     page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    flags = [f"`--{field.name.replace('_', '-')}" for field in dataclasses.fields(ServeOptions)[1:]]
+    flags = [f"`--{field.name.replace('_', '-')}" for field in dataclasses.fields(ServeOptions)[2:]]
     assert [flag for flag in flags if flag not in page] == []

@@ -4,15 +4,28 @@ import pytest
 from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager
 
 from tokenyard.deploy.gpus import count_gpus
+from tokenyard.deploy.layout import Layout, check, lay_out
 from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.plan import Layout, lay_out, make_plan
+from tokenyard.deploy.plan import Served, make_plan
 from tokenyard.deploy.progress import ready_message
 from tokenyard.protocol.errors import SetupError
 
 
-def plan_for(gpus=0, **flags):
-    options = ServeOptions(**flags)
-    return make_plan(options, lay_out(options, gpus), Path("/model"))
+def model(name="chat", task="generate", **flags):
+    return ServeOptions(model=name, **flags), task
+
+
+EMBEDDER, RERANKER = model("embedder", "embed"), model("reranker", "rerank")
+
+
+def layouts(models, gpus):
+    check([options for options, _ in models], gpus)
+    return lay_out(models, gpus)
+
+
+def plan_for(*models, gpus=0):
+    pairs = zip(models, layouts(models, gpus), strict=True)
+    return make_plan([Served(options, Path("/model"), task, layout) for (options, task), layout in pairs], gpus)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +43,7 @@ def plan_for(gpus=0, **flags):
     ],
 )
 def test_workers_fill_the_gpus_unless_told_otherwise(flags, gpus, layout):
-    assert lay_out(ServeOptions(**flags), gpus) == layout
+    assert layouts([model(**flags)], gpus) == [layout]
 
 
 @pytest.mark.parametrize(
@@ -47,11 +60,11 @@ def test_workers_fill_the_gpus_unless_told_otherwise(flags, gpus, layout):
 )
 def test_what_cannot_run_is_refused_with_the_numbers(flags, gpus, message):
     with pytest.raises(SetupError, match=message):
-        lay_out(ServeOptions(**flags), gpus)
+        layouts([model(**flags)], gpus)
 
 
 def test_every_rank_of_every_pool_is_a_neighbour():
-    plan = plan_for(workers=2, prefill_workers=1, tensor_parallel=2)
+    plan = plan_for(model(workers=2, prefill_workers=1, tensor_parallel=2))
     assert [(pool.role, pool.size, pool.engine.neighbours) for pool in plan.pools] == [
         ("decode", 2, 6),
         ("prefill", 1, 6),
@@ -68,6 +81,45 @@ def test_gpus_are_counted_within_cuda_visible_devices(monkeypatch, visible, gpus
 
 
 def test_the_ready_message_says_what_is_running():
-    plan = plan_for(gpus=8, model="a/b", prefill_workers=1, tensor_parallel=2)
+    plan = plan_for(model("a/b", prefill_workers=1, tensor_parallel=2), gpus=8)
     expected = "Serving a/b at http://h:1 (3 decode workers and 1 prefill worker on cuda, 2 ranks each)"
     assert expected in ready_message(plan, "http://h:1")
+
+
+@pytest.mark.parametrize(
+    ("models", "gpus", "expected"),
+    [
+        ([model(), EMBEDDER, RERANKER], 1, [(1, 0.998, 0.7), (1, 0.001, 0.1), (1, 0.001, 0.1)]),
+        ([model(), EMBEDDER], 4, [(4, 0.999, 0.8), (1, 0.001, 0.1)]),
+        ([model(workers=3), EMBEDDER], 4, [(3, 1, 0.9), (1, 1, 0.9)]),
+        ([model(), model("coder")], 4, [(2, 1, 0.9), (2, 1, 0.9)]),
+        ([model(), model("coder")], 1, [(1, 0.5, 0.45), (1, 0.5, 0.45)]),
+        ([model(), model("coder", gpu_memory_fraction=0.2)], 1, [(1, 0.5, 0.7), (1, 0.5, 0.2)]),
+        ([EMBEDDER, RERANKER], 2, [(1, 1, 0.9), (1, 1, 0.9)]),
+        ([model(), model("embedder", "embed", device="cpu")], 1, [(1, 1, 0.9), (1, 1, 0.9)]),
+    ],
+)
+def test_models_share_gpus_only_if_there_are_too_few(models, gpus, expected):
+    found = [(each.workers["both"], each.gpu_claim, each.gpu_memory_fraction) for each in layouts(models, gpus)]
+    assert found == [pytest.approx(each) for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("models", "gpus", "message"),
+    [
+        ([model(), model()], 0, "Two models are named 'chat'"),
+        ([model(gpu_memory_fraction=0.95), EMBEDDER], 1, "take 1.05 of its memory"),
+        ([model(gpu_memory_fraction=0.9), model("coder")], 1, "take 0.9 of its memory"),
+        ([model(tensor_parallel=2), model("coder")], 2, "need 3, and 2 are visible"),
+        ([model("embedder", "embed", prefill_workers=1)], 0, "embedder does not generate"),
+    ],
+)
+def test_models_that_cannot_run_together_are_refused(models, gpus, message):
+    with pytest.raises(SetupError, match=message):
+        layouts(models, gpus)
+
+
+def test_models_that_generate_divide_the_cores_and_the_others_do_not():
+    plan = plan_for(model(workers=2), model("coder"), EMBEDDER)
+    assert [(pool.engine.neighbours, pool.gpu_claim) for pool in plan.pools] == [(3, 0), (3, 0), (1, 0)]
+    assert "curl http://h:1/v1/embeddings" in ready_message(plan, "http://h:1")

@@ -1,6 +1,7 @@
 """A worker that keeps to the protocol but computes nothing: its tokens come from a script."""
 
 import random
+import struct
 from dataclasses import dataclass
 
 from tokenyard.protocol.generation import (
@@ -9,6 +10,7 @@ from tokenyard.protocol.generation import (
     Delta,
     Deltas,
     Drain,
+    Encode,
     FinishReason,
     Generate,
     Ping,
@@ -45,23 +47,24 @@ class ScriptedWorker:
     def __init__(self, send):
         self.script = None  # the tokens of every choice, which `EOS` follows; None to draw them
         self.pause_at = None  # the position that no choice gets past
+        self.encode = lambda passage: [len(passage.tokens), passage.tokens[1], 12]
         self.tokens_per_step = 1
         self.cached_tokens = 0
         self.refusal = None  # (reason, retry_after_s) for each request that is not yet admitted
         self.step_s = 0.0
         self.draining = False
-        self.orders = []  # every `Generate` received
+        self.orders = []  # every `Order` received
         self.runs = {}
         self._send = send
 
     def receive(self, message):
         match message:
-            case Generate():
+            case Generate() | Encode():
                 self.orders.append(message)
                 if self.refusal and not message.admitted:
                     self._send(Refused(message.attempt, *self.refusal))
                 else:
-                    self.runs[message.attempt] = Run(message, len(message.generated))
+                    self.runs[message.attempt] = Run(message, len(getattr(message, "generated", ())))
                     self._send(Accepted(message.attempt))
             case Cancel(attempt):
                 self.runs.pop(attempt, None)
@@ -85,6 +88,12 @@ class ScriptedWorker:
         )
 
     def _advance(self, run):
+        if isinstance(run.order, Encode):
+            del self.runs[run.order.attempt]
+            numbers = [number for passage in run.order.passages for number in self.encode(passage)]
+            return Delta(
+                run.order.attempt, 0, [], None, FinishReason.STOP, outputs=struct.pack(f"<{len(numbers)}f", *numbers)
+            )
         order, start, tokens = run.order, run.position, []
         finish = None if order.stopping.max_tokens else FinishReason.LENGTH
         while finish is None and len(tokens) < self.tokens_per_step:

@@ -31,14 +31,14 @@ def listen(port=0):
 
 
 class SocketWorker(ScriptedWorker):
-    def __init__(self, name, router_address, card, **info):
+    def __init__(self, name, router_address, card, model=MODEL, **info):
         super().__init__(lambda message: self._listener.send(self._frontend, message))
         self._frontend = None
         self._listener = Listener(listen(), ToWorker, self._on_message)
         self._router = Dialer(router_address, Resync, lambda _: None)
         self._tasks = [asyncio.create_task(self._run_engine()), asyncio.create_task(self._report_to_router())]
         self.info = WorkerInfo(
-            name, MODEL, self._listener.address, "localhost", 1, card=card, blocks_address=f"blocks-of-{name}", **info
+            name, model, self._listener.address, "localhost", 1, card=card, blocks_address=f"blocks-of-{name}", **info
         )
 
     def close(self):
@@ -111,15 +111,15 @@ def read(connection):
 
 
 class Site(Client):
-    def __init__(self, model, portal):
+    def __init__(self, models, portal):
         listening = listen()
         super().__init__(listening.getsockname()[1])
-        self.tokenizer = model.tokenizer
+        self.tokenizer = models[0].tokenizer
         self.workers = []
         self._call = portal.call
         self.router = self._call(RouterServer, listen(), "always")
         self._fleet = self._call(FleetClient, self.router.address)
-        self._server = HttpServer(Service([model], self._fleet))
+        self._server = HttpServer(Service(models, self._fleet))
         self._serving = portal.start_task_soon(self._server.serve, [listening])
 
     def add_worker(self, card=CARD, script=None, pause_at=None, **info):
@@ -165,9 +165,9 @@ class Site(Client):
 
 
 @contextlib.contextmanager
-def running_site(model):
+def running_site(*models):
     with (
         start_blocking_portal(backend_options={"use_uvloop": True}) as portal,
-        contextlib.closing(Site(model, portal)) as site,
+        contextlib.closing(Site(models, portal)) as site,
     ):
         yield site

@@ -12,8 +12,10 @@ from tests.waiting import wait_until
 PROCESS = """
 import socket, sys, uvloop
 from tokenyard.frontend.server import FrontendSettings, serve
+from tokenyard.frontend.settings import ModelSettings
 
-uvloop.run(serve(FrontendSettings(*sys.argv[2:]), socket.socket(fileno=int(sys.argv[1]))))
+settings = FrontendSettings([ModelSettings(*sys.argv[2:4])], sys.argv[4])
+uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1]))))
 assert not {"torch", "transformers", "ray"} & sys.modules.keys()
 """
 

@@ -32,7 +32,7 @@ def load_stock(
     unbounded = max(UNBOUNDED_CONTEXT, settings.max_model_len or 0)
     context = wanted_context(settings, getattr(text, "max_position_embeddings", None) or unbounded)
     module = load_module(auto_class, settings, architecture, weights, ops)
-    habits = probe(module)
+    habits = probe(module, text.vocab_size)
     limits = _fit(settings, habits, ops.free_bytes(), context)
     identity = weights.identity(architecture.to_json_string().encode(), f"stock {ops.device.type} {module.dtype}")
     return StockForward(module, ops, text.vocab_size, limits.sequences, habits.takes_runs), limits, identity

@@ -23,8 +23,9 @@ class Habits(NamedTuple):
 
 
 @torch.inference_mode()
-def probe(module: Module) -> Habits:
-    name, tokens = type(module).__name__, torch.arange(100, 100 + 2 * _RUN, device=module.device)
+def probe(module: Module, vocab_size: int) -> Habits:
+    name = type(module).__name__
+    tokens = torch.arange(2 * _RUN, device=module.device) + vocab_size // 4  # special tokens are at the ends
     try:
         expected, cache = advance(module, {}, tokens, _RUN)
         if not cache:

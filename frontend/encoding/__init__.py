@@ -1,0 +1,1 @@
+"""Embeddings and reranking: the requests that are answered with numbers, and not with tokens."""

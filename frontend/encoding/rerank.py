@@ -1,0 +1,80 @@
+"""`/v1/rerank`. The key that holds the documents picks the shape: Jina's and Cohere's, or TEI's."""
+
+from typing import Annotated, Self, TypeAlias
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from ...protocol.generation import Passage
+from ...protocol.routing import ModelCard
+from ..bodies import decode_body
+from ..errors import InvalidRequest
+from ..model import EncodingModel, Skill
+from .dialect import Outputs
+from .embeddings import EncodingUsage
+from .passages import MAX_INPUTS, Fitter, Truncation
+
+
+class Document(Struct, frozen=True):
+    text: str
+
+
+Documents: TypeAlias = Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_INPUTS)]
+
+
+class Ranked(Struct, omit_defaults=True):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(Struct, tag_field="object", tag="list"):
+    model: str
+    usage: EncodingUsage
+    results: list[Ranked]
+    data: list[Ranked]  # the same, where Continue looks for them
+
+
+class RankedText(Struct, omit_defaults=True):
+    index: int
+    score: float
+    text: str | None = None
+
+
+class RerankRequest(Truncation, frozen=True, kw_only=True):
+    query: str
+    model: str | None = None
+    documents: Documents | None = None
+    texts: Annotated[Documents, Meta(description="In place of `documents`, for TEI's bare array.")] | None = None
+    top_n: Annotated[int, Meta(description="0 or less keeps all.")] = 0
+    return_documents: bool = False
+    return_text: bool = False
+    raw_scores: Annotated[bool, Meta(description="Logits, in place of scores from 0 to 1.")] = False
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        call = decode_body(raw, cls, {})
+        if (call.documents is None) == (call.texts is None):
+            raise InvalidRequest("Give either `documents` or `texts`.", "documents")
+        return call
+
+    @property
+    def skill(self) -> Skill:
+        return "rerank"
+
+    def passages(self, model: EncodingModel, card: ModelCard) -> list[Passage]:
+        fitter, field = Fitter(model, card, self), "texts" if self.texts else "documents"
+        query = fitter.tokenize(model.prompt + self.query)
+        return [fitter.pair(query, fitter.tokenize(text), f"{field}[{n}]") for n, text in enumerate(self._texts())]
+
+    def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
+        logits, texts = outputs[:, 0].astype(float), self._texts()
+        scores = (logits if self.raw_scores else np.exp(-np.logaddexp(0, -logits))).tolist()
+        best = np.argsort(-logits, kind="stable")[: self.top_n if 0 < self.top_n < len(texts) else None].tolist()
+        if self.texts:
+            return [RankedText(n, scores[n], texts[n] if self.return_text else None) for n in best]
+        results = [Ranked(n, scores[n], Document(texts[n]) if self.return_documents else None) for n in best]
+        return Ranking(model.name, EncodingUsage(tokens, tokens), results, results)
+
+    def _texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in self.documents or self.texts or ()]

@@ -1,0 +1,154 @@
+"""Embeddings and reranking. A scripted worker's vector is the passage's length, its second token and 12."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import tokenizers
+from huggingface_hub import snapshot_download
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from tests.frontend.site import MODEL, read, running_site
+from tests.waiting import wait_until
+from tokenyard.frontend.encoding.passages import ORDER_PASSAGES, Fitter, Truncation
+from tokenyard.frontend.settings import ModelSettings
+from tokenyard.protocol.routing import ModelCard
+
+CARD = ModelCard("encoder", 16, vocab_size=30_522, max_model_len=16, shares_blocks=False, dimensions=3)
+CLS, SEP, A = 101, 102, 1037
+DOCUMENTS = ["a", "a a a", "a a"]
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    folder = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["*.json"])
+    return ModelSettings("embedder", folder).load()
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    folder = snapshot_download("cross-encoder/ms-marco-MiniLM-L6-v2", allow_patterns=["*.json"])
+    return ModelSettings("reranker", folder).load(), Path(folder)
+
+
+@pytest.fixture
+def site(model, embedder, reranker):
+    with running_site(model, embedder, reranker[0]) as site:
+        site.add_worker(CARD, model="embedder")
+        site.add_worker(replace(CARD, dimensions=1), model="reranker").encode = lambda each: [len(each.tokens) - 6]
+        yield site
+
+
+def vectors(reply):
+    return [each["embedding"] for each in reply.json["data"]]
+
+
+def test_inputs_come_as_text_or_ids_and_vectors_as_floats_or_base64(site):
+    answer = site.openai.embeddings.create(model="embedder", input=["a a", "a"])  # the SDK asks for base64
+    assert [(each.index, each.embedding) for each in answer.data] == [(0, [4, A, 12]), (1, [3, A, 12])]
+    assert (answer.model, answer.usage.prompt_tokens, answer.usage.total_tokens) == ("embedder", 7, 7)
+    assert vectors(site.post("/v1/embeddings", {"input": "a"})) == [[3, A, 12]]
+    assert vectors(site.post("/v1/embeddings", {"input": [7, 8]})) == [[2, 8, 12]]
+    assert vectors(site.post("/v1/embeddings", {"input": [[7, 8, 9], [7, 9]]})) == [[3, 8, 12], [2, 9, 12]]
+    assert site.post("/embedding", {"content": "a"}).json == [{"index": 0, "embedding": [[3, A, 12]]}]
+
+
+def test_fewer_dimensions_have_unit_length(site):
+    assert vectors(site.post("/v1/embeddings", {"input": [1, 4, 1], "dimensions": 2})) == [pytest.approx([0.6, 0.8])]
+
+
+def test_long_input_is_cut_only_on_request_and_keeps_its_special_tokens(site):
+    body = {"input": ["a", "a " * 100_000]}
+    error = site.post("/v1/embeddings", body).json["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "input[1]")
+    for asked, length in [
+        ({"truncate": True}, 16),
+        ({"truncate_prompt_tokens": -1}, 16),
+        ({"truncate_prompt_tokens": 5}, 5),
+    ]:
+        assert site.post("/v1/embeddings", body | asked).status == 200
+        assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, *[A] * (length - 2), SEP]
+
+
+def test_a_default_prompt_goes_before_each_text(embedder):
+    fitter = Fitter(dataclasses.replace(embedder, prompt="a "), CARD, Truncation())
+    assert fitter.text("a", "input").tokens == [CLS, A, A, SEP]
+
+
+@given(st.integers(1, 20), st.integers(1, 20))
+def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker, query_words, document_words):
+    model, folder = reranker
+    reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    reference.enable_truncation(CARD.max_model_len)
+    texts, fitter = ("tide " * query_words, "water " * document_words), Fitter(model, CARD, Truncation(truncate=True))
+    passage, expected = fitter.pair(*map(fitter.tokenize, texts), "documents"), reference.encode(*texts)
+    assert (passage.tokens, passage.second_segment) == (expected.ids, expected.type_ids.index(1))
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v1/reranking", "/rerank", "/reranking"])
+def test_documents_are_ranked_in_jinas_shape(site, path):
+    body = {"query": "a", "documents": [{"text": "a"}, *DOCUMENTS[1:]], "top_n": 2, "return_documents": True}
+    results = [
+        {"index": 1, "relevance_score": pytest.approx(0.7310586), "document": {"text": "a a a"}},
+        {"index": 2, "relevance_score": 0.5, "document": {"text": "a a"}},
+    ]
+    usage = {"prompt_tokens": 18, "total_tokens": 18}
+    expected = {"model": "reranker", "object": "list", "usage": usage, "results": results, "data": results}
+    assert site.post(path, body).json == expected
+
+
+def test_texts_are_ranked_in_teis_shape(site):
+    answer = site.post("/rerank", {"query": "a", "texts": DOCUMENTS, "raw_scores": True, "return_text": True}).json
+    assert answer == [{"index": n, "score": score, "text": DOCUMENTS[n]} for n, score in [(1, 1), (2, 0), (0, -1)]]
+
+
+def test_bad_requests_are_refused_by_field(site):
+    for path, body, status, param, words in [
+        ("/v1/embeddings", {"input": []}, 400, "input", "length >= 1"),
+        ("/v1/embeddings", {"input": [[]]}, 400, "input[0]", "no tokens"),
+        ("/v1/embeddings", {"input": ["a", 1]}, 400, "input", "only strings"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, 400, "input", "2048"),
+        ("/v1/embeddings", {"input": [[100_000]]}, 400, "input", "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 0}, 400, "dimensions", ">= 1"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 4}, 400, "dimensions", "has 3"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, 400, "truncate_prompt_tokens", "no room"),
+        ("/v1/embeddings", {"input": "a", "model": "other"}, 404, "model", f"{MODEL}, embedder, reranker"),
+        ("/v1/embeddings", {"input": "a", "model": "reranker"}, 400, "model", "Ask for: embedder"),
+        ("/v1/rerank", {"query": "a", "documents": ["a"], "model": MODEL}, 400, "model", "cannot rerank"),
+        ("/v1/rerank", {"query": "a", "documents": []}, 400, "documents", "length >= 1"),
+        ("/v1/rerank", {"query": "a"}, 400, "documents", "`texts`"),
+        ("/v1/rerank", {"query": "a", "documents": ["a " * 20]}, 400, "documents[0]", "`truncate`"),
+        ("/v1/completions", {"prompt": "a", "model": "embedder"}, 400, "model", f"Ask for: {MODEL}"),
+    ]:
+        reply = site.post(path, body)
+        assert (reply.status, reply.json["error"]["param"]) == (status, param), body
+        assert words in reply.json["error"]["message"]
+    assert not any(worker.orders for worker in site.workers)
+
+
+def test_a_large_request_outlives_its_worker_and_keeps_its_order(site):
+    doomed, inputs = site.workers[0], [[1, n, *[1] * (n % 7)] for n in range(3 * ORDER_PASSAGES)]
+    doomed.pause_at = 0
+    connection = site.send("POST", "/v1/embeddings", {"input": inputs})
+    wait_until(lambda: len(doomed.runs) == 3)
+    site.add_worker(CARD, model="embedder")
+    site.kill(doomed)
+    assert vectors(read(connection)) == [[len(each), each[1], 12] for each in inputs]
+    assert site.metric("resumptions_total") == 3
+
+
+def test_a_client_that_leaves_takes_its_work_with_it(site):
+    worker = site.workers[0]
+    worker.pause_at = 0
+    connection = site.send("POST", "/v1/embeddings", {"input": "a"})
+    wait_until(lambda: worker.runs)
+    connection.close()
+    wait_until(lambda: not worker.runs)
+
+
+def test_a_full_queue_is_a_429(site):
+    site.workers[0].refusal = "The queue is full.", 2.5
+    reply = site.post("/v1/embeddings", {"input": "a"})
+    assert (reply.status, reply.headers["retry-after"]) == (429, "3")
