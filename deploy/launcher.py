@@ -21,6 +21,7 @@ from .logs import log_as
 from .options import ServeOptions
 from .plan import Plan, Served, make_plan
 from .progress import ready_message, wait_until_ready
+from .watchdog import watch_router
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class Launcher:
             tasks = [
                 group.create_task(self._keep("supervisor", [], until=never)),
                 group.create_task(self._keep("router", [self._router], until=never)),
+                group.create_task(watch_router(address_of(self._router))),
                 group.create_task(self._keep_frontends()),
                 group.create_task(self._announce()),
             ]

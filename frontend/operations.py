@@ -73,7 +73,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def fleet() -> Response:
         """The router and its workers."""
         report = await service.client.fleet()
-        workers = [WorkerStatus.of(member) for member in report.members] if report else []
+        dead = service.membership.dead()  # a frontend knows before the router does
+        workers = [WorkerStatus.of(each) for each in report.members if each.worker.id not in dead] if report else []
         return JsonResponse(FleetStatus(RouterStatus(report.router_pid if report else None), workers))
 
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))

@@ -35,11 +35,12 @@ async def departure(receive: Receive) -> None:
 class GenerationResponse(Response):
     """Sends no header until a worker has accepted the request, so that a refusal has its proper status."""
 
-    def __init__(self, generation: Generation, reply: Reply, stream: bool) -> None:
+    def __init__(self, generation: Generation, reply: Reply, stream: bool, simulated: bool) -> None:
         super().__init__()
         self._generation = generation
         self._reply = reply
         self._stream = stream
+        self._label = [(b"tokenyard-engine", b"simulated")] if simulated else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
@@ -50,7 +51,9 @@ class GenerationResponse(Response):
                     await self._send_stream(send)
                 else:
                     events = [event async for batch in self._generation.batches() for event in batch]
-                    await JsonResponse(self._reply.whole(aggregate(events)))(scope, receive, send)
+                    whole = JsonResponse(self._reply.whole(aggregate(events)))
+                    whole.raw_headers += self._label
+                    await whole(scope, receive, send)
         finally:
             watcher.cancel()
 
@@ -59,7 +62,7 @@ class GenerationResponse(Response):
         self._generation.abandon()
 
     async def _send_stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._label})
         ending = b""
         try:
             async for events in self._generation.batches():

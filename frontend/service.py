@@ -67,7 +67,8 @@ class Service:
         else:
             planned = plan(request, model, card)
         generation = Generation(planned, model, self.client.dispatcher, Meter(self.metrics, model.name, arrived_s))
-        return GenerationResponse(generation, call.reply(model, self.membership.simulated(model.name)), call.stream)
+        simulated = self.membership.simulated(model.name)
+        return GenerationResponse(generation, call.reply(model, simulated), call.stream, simulated)
 
     async def encode(self, http: HttpRequest, decode: Callable[[bytes], EncodingCall]) -> JsonResponse:
         arrived_s = time.monotonic()

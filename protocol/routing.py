@@ -52,6 +52,7 @@ class WorkerInfo(Struct, frozen=True):
     card: ModelCard | None = None  # None while starting
     blocks_address: str | None = None  # where other workers fetch its KV
     simulated: bool = False  # its tokens and timings are made up
+    max_waiting: int | None = None  # the queue at which it refuses new requests
 
 
 class Occupancy(Struct, frozen=True):
@@ -128,6 +129,7 @@ class Route(Struct, frozen=True, tag=True):
     avoid: list[WorkerId] = []  # workers that this frontend has found dead
     source: WorkerId | None = None  # the live worker that has computed all this so far, and is handing it on
     resuming: bool = False  # some tokens are generated, so there is no first token left for a prefill worker to make
+    may_stay: bool = False  # it is still streaming from `source`, which is the answer if no other can run it at once
 
 
 # To frontends.

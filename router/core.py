@@ -55,7 +55,7 @@ class Router:
 
     def place(self, route: Route, now_s: float) -> Placement:
         if (survey := self._survey(route)) is None:
-            return Placement(route.attempt, None)
+            return Placement(route.attempt, route.source if route.may_stay else None)
         decision = self._policy(survey)
         self._book.book(decision.worker, route, decision.uncached_tokens, now_s, decision.loan)
         fetch_from = None if decision.loan is None else self._table.worker[decision.loan.peer]
@@ -78,7 +78,10 @@ class Router:
         table = self._table
         usable = table.serving(route.model)
         usable[[table.rows[worker] for worker in route.avoid if worker in table.rows]] = False
-        if not (candidates := usable & table.ready).any():
+        candidates = usable & table.ready
+        if route.may_stay:  # in a queue it would only pause
+            candidates &= (table.vacant_slots >= route.choices) & (table.free_tokens >= route.tokens)
+        if not candidates.any():
             return None
         cached = self._cache.match(route.blocks, len(table))
         source = None if route.source is None else table.rows.get(route.source)

@@ -51,7 +51,9 @@ def least_delay(survey: Survey, disaggregate: Disaggregate = "auto") -> Decision
     local = offers.best(decoders)
     if disaggregate == "never" or survey.route.resuming or not prefillers.any():
         return local
-    if not (prefillers := prefillers & workers.lends & workers.like(local.worker)).any():
+    # A handover is never refused, so a request that the decode pool has no place for has to meet its refusal now.
+    prefillers &= workers.lends & workers.like(local.worker) & ~workers.full
+    if workers.full[local.worker] or not prefillers.any():
         return local
     remote = structs.replace(offers.best(prefillers), prefill_only=True)
     if disaggregate == "always":
@@ -90,11 +92,12 @@ class _Offers:
     def best(self, among: Mask) -> Decision:
         """The lowest (tokens until its next token) x (requests + 1), among the workers with room if there are any."""
         workers = self._workers
-        with_room = among & (workers.queued_tokens + self._uncached <= workers.free_tokens)
+        for preferred in (~workers.full, workers.queued_tokens + self._uncached <= workers.free_tokens):
+            among = among & preferred if (among & preferred).any() else among
         tokens = self._ahead + self._own
         cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
-        row = lowest(with_room if with_room.any() else among, cost, tokens, self._uncached, workers.last_placement)
+        row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
         loan = Loan(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
         return Decision(row, int(self._uncached[row]), loan)
 

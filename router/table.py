@@ -25,6 +25,8 @@ class WorkerTable:
         self.lends = np.empty(0, bool)  # it answers fetches
         self.block_size = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
+        self.vacant_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
+        self.max_waiting = np.empty(0)
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for those
         self.free_tokens = np.empty(0)  # the KV that no sequence holds
         self.lent_tokens = np.empty(0)  # of KV that others may be fetching from it now
@@ -32,6 +34,7 @@ class WorkerTable:
         self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that nothing is found to beat it
         self.decode_step_s = np.empty(0)
         self.fetch_tokens_per_s = np.empty(0)  # NaN until measured
+        self._slots = np.empty(0)
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
         self._identity = np.empty(0, np.int64)
 
@@ -41,6 +44,11 @@ class WorkerTable:
     def serving(self, model: str) -> Mask:
         serving: Mask = self._model == hash(model)
         return serving
+
+    @property
+    def full(self) -> Mask:
+        """The workers that would refuse a new request."""
+        return -self.vacant_slots >= self.max_waiting
 
     def like(self, row: Row) -> Mask:
         """The workers that can use this one's KV."""
@@ -59,6 +67,8 @@ class WorkerTable:
         self.reuses[row] = card is not None and card.shares_blocks
         self.lends[row] = self.reuses[row] and info.blocks_address is not None
         self.block_size[row] = card.block_size if card else 0
+        self._slots[row] = card.max_num_seqs if card else 0
+        self.max_waiting[row] = info.max_waiting or math.inf
         return row
 
     def vacate(self, worker: WorkerId) -> None:
@@ -67,6 +77,9 @@ class WorkerTable:
 
     def set_load(self, row: Row, reported: Occupancy, booked_requests: int, booked_tokens: int) -> None:
         self.requests[row] = reported.running + reported.waiting + booked_requests
+        # A queue beside vacant slots means that blocks are short, or that the queue is about to start.
+        slots = reported.running if reported.waiting else self._slots[row]
+        self.vacant_slots[row] = slots - self.requests[row]
         self.queued_tokens[row] = reported.queued_tokens + booked_tokens
         self.free_tokens[row] = (reported.blocks_total - reported.blocks_in_use) * self.block_size[row]
 

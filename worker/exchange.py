@@ -14,6 +14,7 @@ from .transport import Source
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_IN_FLIGHT = 4
+LEAST_PATIENCE_S = 10.0
 
 
 class Exchange:
@@ -39,11 +40,14 @@ class Exchange:
 
     async def _fetch(self, want: Want) -> None:
         started_s = time.monotonic()
+        pace, block_size, blocks = self._engine.pace, self._engine.card.block_size, len(want.hashes)
         try:
-            with contextlib.closing(self._connect(want.address)) as source:
-                blocks = await self._pull(source, want)
-            if tokens := blocks * self._engine.card.block_size:
-                self._engine.pace.fetch_tokens_per_s.add(tokens, time.monotonic() - started_s)
+            # Twice a recompute, so a fetch that runs out of time is sure to be recorded as not paying.
+            patience_s = max(LEAST_PATIENCE_S, 2 * pace.prefill_s(blocks * block_size))
+            with contextlib.closing(self._connect(want.address)) as source, contextlib.suppress(TimeoutError):
+                blocks = await asyncio.wait_for(self._pull(source, want), patience_s)
+            if blocks:
+                pace.fetch_tokens_per_s.add(blocks * block_size, time.monotonic() - started_s)
         finally:
             self._loop.end_fetch(want.attempt)
 

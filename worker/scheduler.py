@@ -4,6 +4,7 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 """
 
 from collections import deque
+from itertools import filterfalse, takewhile
 
 from msgspec import Struct, structs
 
@@ -47,8 +48,8 @@ class Scheduler:
         sequence = Sequence(request, root, self.pool.block_size, constraint)
         sequence.planned = len(self.pool.match(sequence.reusable)) * self.pool.block_size
         self._sequences[request.attempt] = sequence
-        if request.generated:  # its client is in the middle of reading it
-            self._waiting.appendleft(sequence)
+        if request.generated:  # its client is in the middle of reading it, so it goes before any that has not begun
+            self._waiting.insert(sum(1 for _ in takewhile(lambda each: each.generated, self._waiting)), sequence)
         else:
             self._waiting.append(sequence)
 
@@ -148,18 +149,18 @@ class Scheduler:
 
     def _admit(self) -> Sequence | None:
         """Moves the first waiting sequence to a slot, with blocks for all its tokens, if there is room."""
-        if not self._waiting or not self._vacant_slots or (sequence := self._waiting[0]).awaited:
+        sequence = next(filterfalse(self._awaits_a_fetch, self._waiting), None) if self._vacant_slots else None
+        if sequence is None or sequence.awaited:
             return None
         reusable = sequence.reusable
         reused = self.pool.match(reusable)
         missing = reusable[len(reused) :]
-        if missing and self._is_being_fetched(missing[0], len(reused)):
-            return None
         fresh = -(-len(sequence.tokens) // self.pool.block_size) - len(reused)
         # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
         if (blocks := self.pool.claim(fresh, reused, spare=len(self._running))) is None:
             return None
-        self._running[self._waiting.popleft()] = slot = self._vacant_slots.pop()
+        self._waiting.remove(sequence)
+        self._running[sequence] = slot = self._vacant_slots.pop()
         sequence.blocks, sequence.sealed, sequence.planned = blocks, len(reused), len(reused) * self.pool.block_size
         request = structs.replace(sequence.request, generated=sequence.tokens[len(sequence.request.prompt) :])
         self._joins[slot] = Join(slot, request, blocks.copy())
@@ -169,8 +170,12 @@ class Scheduler:
             sequence.fetch_from = None
         return sequence
 
-    def _is_being_fetched(self, block_hash: BlockHash, index: int) -> bool:
-        return any(each.fetch_from and each.hashes[index : index + 1] == [block_hash] for each in self._running)
+    def _awaits_a_fetch(self, sequence: Sequence) -> bool:
+        """Whether the next block that another sequence is fetching is one of this one's too."""
+        return any(
+            each.fetch_from and each.reusable[each.sealed :][:1] == sequence.reusable[each.sealed :][:1] != []
+            for each in self._running
+        )
 
     def _seal(self, sequence: Sequence) -> None:
         # A block is offered as soon as it is planned. Each layer stores a whole step's KV before it attends, so

@@ -32,6 +32,7 @@ class WorkerServer:
             os.getpid(),
             settings.role,
             simulated=settings.engine.kind == "simulated",
+            max_waiting=settings.max_waiting,
         )
         self._announcer = Announcer(settings.router_address, info)
         self._draining = asyncio.Event()

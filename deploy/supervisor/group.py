@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _Actor: Any = ray.remote(Rank)
 
+_CPUS = 0.5  # of the one that Ray has for each rank, so a replacement can start beside a worker that is draining
+
 
 class WorkerFailed(Exception):
     """The message is for the user."""
@@ -31,10 +33,12 @@ class Group:
         """`gpus` is what each rank claims, which is a fraction where it shares one."""
         ranks = settings.engine.tensor_parallel
         self._id = settings.id
-        self._placement = placement_group([{"CPU": 1, "GPU": gpus}] * ranks, strategy="STRICT_PACK")
+        self._placement = placement_group([{"CPU": _CPUS, "GPU": gpus}] * ranks, strategy="STRICT_PACK")
         self._ranks = [
             _Actor.options(
-                num_cpus=1, num_gpus=gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank)
+                num_cpus=_CPUS,
+                num_gpus=gpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
             ).remote(settings, rank, environment)
             for rank in range(ranks)
         ]

@@ -15,6 +15,9 @@ PATIENCE_S = 3 * SILENCE_S
 LOADING_PATIENCE_S = 300.0
 """While a worker loads, a library on a slow disk can hold up its I/O thread for a long time."""
 
+DRAIN_S = 300.0
+"""Streams that are still on a draining worker by then are resumed elsewhere, as after a crash."""
+
 MAX_BACK_OFF_S = 60.0
 
 
@@ -42,10 +45,11 @@ class _Worker:
     ready: bool = False
     well_s: float | None = None  # when it was last known to be well; None until Ray has found it a place
     stuck: bool = False
+    draining_since_s: float | None = None
 
 
 class Roster:
-    """Each place in a pool is always either a worker or a vacancy."""
+    """Each place in a pool is always either a worker or a vacancy. A draining worker has given up its place."""
 
     def __init__(self, pools: list[Pool], new_id: Callable[[Pool], WorkerId]) -> None:
         self._new_id = new_id
@@ -68,9 +72,15 @@ class Roster:
         if (worker := self._workers.get(worker_id)) and not worker.ready:
             worker.ready, worker.well_s = True, now_s
 
+    def draining(self, worker_id: WorkerId, now_s: float) -> None:
+        """Its replacement is asked for at once, and starts as soon as Ray has a device for it."""
+        if (worker := self._workers.get(worker_id)) and worker.draining_since_s is None:
+            worker.draining_since_s = now_s
+            self._vacancies.append(_Vacancy(worker.pool))
+
     def ended(self, worker_id: WorkerId, now_s: float) -> None:
         """One that has served is replaced at once. Those that fail to load wait 1 s, then twice as long each time."""
-        if worker := self._workers.pop(worker_id, None):
+        if (worker := self._workers.pop(worker_id, None)) and worker.draining_since_s is None:
             wait_s = 0.0 if worker.ready else max(1.0, worker.back_off_s)
             self._vacancies.append(_Vacancy(worker.pool, now_s + wait_s, min(2 * wait_s, MAX_BACK_OFF_S)))
 
@@ -89,6 +99,8 @@ class Roster:
 
 
 def _fault(worker: _Worker, now_s: float) -> str | None:
+    if worker.draining_since_s is not None and now_s - worker.draining_since_s >= DRAIN_S:
+        return f"has not drained in {DRAIN_S:g} s"
     patience_s = PATIENCE_S if worker.ready else LOADING_PATIENCE_S
     if worker.well_s is None or now_s - worker.well_s < patience_s:
         return None

@@ -70,7 +70,7 @@ class Supervisor:
                 )
                 self._roster.placed(worker, self._now_s)
                 await group.run()
-            log.info("Worker %s has drained. Starting another.", worker)
+            log.info("Worker %s has drained.", worker)
         except WorkerFailed as failure:
             self._report(f"{pool.model_name}: {failure}" if self._several_models else str(failure))
         finally:
@@ -83,6 +83,8 @@ class Supervisor:
         for member in fleet.members:
             if member.worker.card is not None:
                 self._roster.loaded(member.worker.id, self._now_s)
+            if member.worker.state == "draining":
+                self._roster.draining(member.worker.id, self._now_s)
 
 
 def _new_id(pool: Pool) -> WorkerId:

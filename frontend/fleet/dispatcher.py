@@ -6,6 +6,7 @@ tokens that it has so far. Messages and the time come in through the methods; me
 
 import logging
 import random
+from fractions import Fraction
 
 from msgspec.structs import replace
 
@@ -23,7 +24,7 @@ from ...protocol.generation import (
 )
 from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Placement, RouterToFrontend, Subscribe, WorkerId
 from ..errors import InvalidRequest, Overloaded, RequestError, Unavailable, WorkerFailed
-from .jobs import Admitted, Attempt, Cause, Choice, Job, Link, Progress, Resumed, Seat
+from .jobs import NO_CRASHES, Admitted, Attempt, Cause, Choice, Job, Link, Progress, Resumed, Seat
 from .membership import Membership
 from .network import Network
 from .placer import WORKER_PATIENCE_S, Placer
@@ -32,6 +33,9 @@ log = logging.getLogger(__name__)
 
 MAX_CRASHES = 2
 """In a row, with no token between them. A request that kills its workers must not be shown to the whole fleet."""
+
+UNANSWERED_PER_CRASH = 3
+"""A worker that never answered was most likely dead already, as when a host goes down, so it counts for less."""
 
 
 class Dispatcher:
@@ -104,7 +108,7 @@ class Dispatcher:
     def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Seat) -> None:
         for choice in choices:
             if choice.attempt is not None:
-                # A draining worker stays, and answers fetches, for as long as its attempts are not cancelled.
+                # A draining worker stays, and answers fetches, while its attempts run.
                 choice.relieved.append(choice.attempt)
                 choice.job.post(Resumed("drain"))
             attempt = Attempt(first_id if choice is choices[0] else self._draw_id(), choice, seat)
@@ -114,6 +118,7 @@ class Dispatcher:
     def _admit(self, attempt: Attempt) -> None:
         """Any word that a worker holds the attempt will do, since its `Accepted` may have been lost."""
         job = attempt.choice.job
+        attempt.answered = True
         if not job.admitted:
             job.admitted = True
             job.post(Admitted())
@@ -129,7 +134,7 @@ class Dispatcher:
         if delta.position != len(choice.generated):
             return self._resume([choice], "lost_message")
         choice.generated += delta.tokens
-        choice.crashes = 0
+        choice.crashes = NO_CRASHES
         self._release_relieved(choice)
         if delta.finish is not None:
             del link.attempts[attempt.id]
@@ -157,7 +162,7 @@ class Dispatcher:
             if link.attempts:
                 log.warning("Worker %s %s. Its streams will go on elsewhere.", link.id, why)
             for choice in link.choices():
-                choice.crashes += 1
+                choice.crashes += Fraction(1, 1 if choice.attempt and choice.attempt.answered else UNANSWERED_PER_CRASH)
             for job in dict.fromkeys(choice.job for choice in link.choices() if choice.crashes >= MAX_CRASHES):
                 self._fail(job, WorkerFailed(f"{MAX_CRASHES} workers in a row died while they held this request."))
             self._resume(link.choices(), "crash")

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -14,6 +15,8 @@ from ...protocol.routing import ModelCard, WorkerId, WorkerInfo
 from ..errors import RequestError
 
 Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill"]
+
+NO_CRASHES = Fraction(0)
 
 
 class Admitted(Struct, frozen=True):
@@ -57,7 +60,7 @@ class Choice:
     generated: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None  # the only one whose deltas count
     relieved: "list[Attempt]" = field(default_factory=list)  # kept on draining workers until `attempt` has their KV
-    crashes: int = 0  # since its last token
+    crashes: Fraction = NO_CRASHES  # since its last token
 
     @property
     def wants_more(self) -> bool:
@@ -68,6 +71,8 @@ class Choice:
         if isinstance(self.order, Encode):
             return sum(len(passage.tokens) for passage in self.order.passages), []
         tokens = self.order.prompt + self.generated
+        if self.order.prompt_logprobs is not None and not self.generated:  # every position has to be computed
+            return len(tokens), []
         return len(tokens), hash_blocks(root_hash(card.identity, self.order.cache_salt), tokens, card.block_size)
 
     def resume(self, attempt: AttemptId, seat: "Seat") -> Order:
@@ -119,8 +124,9 @@ class Seat(Struct, frozen=True):
     prefill_only: bool = False
 
 
-@dataclass(eq=False, frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Attempt:
     id: AttemptId
     choice: Choice
     seat: Seat
+    answered: bool = False  # its worker has shown that it holds it

@@ -21,7 +21,7 @@ class _Search:
     choices: list[Choice]
     source: WorkerId | None
     began_s: float
-    asked_s: float | None = None  # None while there is no worker to ask for
+    asked_s: float | None = None  # None while there is no worker to ask for, or none has room
 
 
 class Placer:
@@ -67,7 +67,9 @@ class Placer:
         if (search := self._searches.get(placement.attempt)) is None:
             return
         link = None if placement.worker is None else self._membership.links.get(placement.worker)
-        if link is not None and link.ready:
+        if link is not None and link.id == search.source and search.choices[0].attempt is not None:
+            search.asked_s = None  # it stays where it is until the next review
+        elif link is not None and link.ready:
             fetch_from = self._membership.blocks_address(placement.fetch_from)
             self._conclude(search, Seat(link, fetch_from, placement.prefill_only))
         else:
@@ -124,4 +126,5 @@ class Placer:
             avoid=self._membership.dead(),
             source=search.source,
             resuming=bool(first.generated),
+            may_stay=bool(first.generated) and first.attempt is not None,
         )

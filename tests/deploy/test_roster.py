@@ -4,7 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard.deploy.plan import Pool
-from tokenyard.deploy.supervisor.roster import LOADING_PATIENCE_S, MAX_BACK_OFF_S, PATIENCE_S, Kill, Roster, Start
+from tokenyard.deploy.supervisor.roster import (
+    DRAIN_S,
+    LOADING_PATIENCE_S,
+    MAX_BACK_OFF_S,
+    PATIENCE_S,
+    Kill,
+    Roster,
+    Start,
+)
 from tokenyard.protocol.generation import Pong
 from tokenyard.worker.settings import EngineSettings
 
@@ -36,6 +44,17 @@ def next_start(roster, now_s):
         if decisions := roster.decide(when_s):
             return when_s, decisions[0].worker
     raise AssertionError("no worker was started")
+
+
+def test_a_draining_worker_is_replaced_at_once_and_only_once_and_has_a_deadline():
+    roster = serving()
+    for now_s in (1, 2):
+        roster.draining("w0", now_s)
+    assert roster.decide(2) == [Start("w1", pool())]
+    roster.answered("w0", WELL, DRAIN_S)
+    assert roster.decide(DRAIN_S) == []
+    assert roster.decide(DRAIN_S + 1) == [Kill("w0", "has not drained in 300 s")]
+    assert roster.decide(DRAIN_S + 100) == []
 
 
 def test_every_pool_is_filled_once():

@@ -19,6 +19,7 @@ def test_a_full_queue_says_when_to_come_back_and_the_admitted_finish(smollm2):
     with serving(smollm2, "--engine", "simulated", "--max-num-seqs", 1, "--max-waiting", 2) as server:
         assert list(stream(400))[-1].system_fingerprint == "tokenyard-simulated"
         running = stream(8000)
+        assert running.response.headers["tokenyard-engine"] == "simulated"
         wait_until(lambda: [(each["running"], each["waiting"]) for each in server.workers()] == [(1, 0)])
         queued = [stream(5) for _ in range(2)]
         with pytest.raises(openai.RateLimitError) as refusal:

@@ -106,6 +106,14 @@ def test_a_killed_router_is_replaced(server):
     assert_serves(server)
 
 
+@slow
+def test_a_frozen_router_is_replaced(server):
+    old = server.fleet()["router"]["pid"]
+    os.kill(old, signal.SIGSTOP)
+    assert_serves(server)
+    wait_until(lambda: server.fleet()["router"]["pid"] != old and server.workers(), 120)
+
+
 def test_killed_frontends_are_replaced_on_the_same_port(server):
     old = server.children("frontend")
     assert len(old) == 2
@@ -129,7 +137,7 @@ def test_a_drained_worker_is_replaced(server):
     [worker] = server.workers()
     with server.replacing(worker):
         assert drain(worker["id"], server.url).returncode == 0
-    assert f"Worker {worker['id']} has drained" in server.log
+    wait_until(lambda: f"Worker {worker['id']} has drained." in server.log)
 
 
 def test_draining_an_unknown_worker_names_the_known_ones(server):
@@ -156,7 +164,7 @@ def test_sigterm_drains_a_worker(server):
     [worker] = server.workers()
     with server.replacing(worker):
         os.kill(worker["pid"], signal.SIGTERM)
-    assert f"Worker {worker['id']} has drained" in server.log
+    wait_until(lambda: f"Worker {worker['id']} has drained." in server.log)
 
 
 @slow

@@ -106,6 +106,33 @@ def test_crashes_do_not_add_up_if_tokens_come_between_them(world):
     assert submission.errors == []
 
 
+@pytest.mark.parametrize(("dead", "survives"), [("abc", True), ("abcd", False)])
+def test_workers_that_were_dead_already_count_for_less_than_a_crash(world, dead, survives):
+    for name in "abcde":
+        world.add(name)
+    submission = under_way(world)
+    for name in dead:
+        world.nodes[name].frozen = True
+    for name in dead:
+        world.run_until(lambda name=name: world.dispatcher.membership.links[name].attempts)
+        world.kill(name)
+    world.run_until(lambda: submission.whole or submission.errors)
+    assert submission.whole is survives
+
+
+def test_a_stream_stays_on_a_draining_worker_until_a_peer_has_a_slot(world):
+    world.add("a")
+    submission, place = under_way(world, max_tokens=100), world.place
+    heir = world.add("b")
+    world.place = lambda route: Placement(route.attempt, route.source) if route.may_stay else place(route)
+    world.drain("a")
+    world.run_until(lambda: len(submission.tokens()) > 30)
+    assert heir.orders == []
+    world.place = place
+    world.run_until(lambda: submission.whole)
+    assert [order.fetch_from for order in heir.orders] == ["blocks-of-a"]
+
+
 def test_workers_that_fall_silent_together_count_as_one_crash(world):
     cut_off = [world.add("a"), world.add("b")]
     submission = under_way(world)

@@ -157,3 +157,26 @@ def test_a_handover_fetches_from_its_source_even_before_the_index_has_its_blocks
 def test_a_stream_whose_worker_crashed_fetches_its_prompt_from_the_prefill_worker():
     placement = place(prefiller(cached=PROMPT), decoder("dead", PROMPT), decoder(), avoid=["dead"], resuming=True)
     assert placement == Placement(1, "d", "p")
+
+
+def bounded(greeting):
+    """It runs four sequences at once, and lets four wait."""
+    return replace(greeting, worker=replace(greeting.worker, card=replace(CARD, max_num_seqs=4), max_waiting=4))
+
+
+@pytest.mark.parametrize(("running", "worker"), [(3, "b"), (4, "a")])
+def test_a_stream_leaves_a_draining_worker_only_for_a_vacant_slot(running, worker):
+    fleet = hello("a", PROMPT, state="draining"), bounded(hello("b", running=running))
+    assert place(*fleet, source="a", resuming=True, may_stay=True).worker == worker
+
+
+@pytest.mark.parametrize(("waiting", "worker"), [(3, "a"), (4, "b")])
+def test_a_worker_that_would_refuse_is_passed_over_whatever_it_has_cached(waiting, worker):
+    fleet = bounded(hello("a", PROMPT, running=4, waiting=waiting)), bounded(hello("b", running=1))
+    assert place(*fleet, rates=SLOW_LINK).worker == worker
+
+
+@pytest.mark.parametrize(("decoding", "prefilling", "worker"), [(3, 3, "p"), (4, 0, "d"), (0, 4, "d")])
+def test_a_prefill_worker_is_no_way_around_a_full_queue(decoding, prefilling, worker):
+    fleet = decoder(running=4, waiting=decoding), prefiller(running=4, waiting=prefilling)
+    assert place(*map(bounded, fleet), disaggregate="always").worker == worker

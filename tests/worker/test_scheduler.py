@@ -148,6 +148,19 @@ def test_a_resumed_sequence_recomputes_at_most_a_block_after_a_fetch():
     assert runner.computed_tokens <= BLOCK_SIZE
 
 
+def test_a_sibling_waits_for_a_fetch_without_holding_up_the_queue():
+    engine, runner = ledger_engine()
+    siblings, other = [request(prompt_of(30), fetch_from="peer") for _ in range(2)], request(prompt_of(9, seed=1), 1)
+    assert list(engine.run([*siblings, other])) == [other.attempt]
+    assert (len(engine.scheduler.take_wants()), runner.computed_tokens) == (1, 9)
+
+
+def test_resumed_sequences_go_before_new_ones_and_keep_their_order():
+    engine, _ = ledger_engine(sequences=1)
+    new, *resumed = [request([1], 2, generated=generated) for generated in ([], [1], [2], [3])]
+    assert list(engine.run([new, *resumed])) == [each.attempt for each in (*resumed, new)]
+
+
 def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
     (source, _), (target, _) = ledger_engine(), ledger_engine(blocks=10)
     run_one(source, request(prompt_of(30), 1))

@@ -25,6 +25,7 @@ from ..step import Limits
 from .encoder import Encoder
 from .engine import EncodingEngine
 from .heads import classifier_head, read_embedding_head
+from .linears import OwnLinears
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     head = classifier_head if task == "rerank" else read_embedding_head(folder, ops.device)
     auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
     module = load_module(auto_class, settings, architecture, weights, ops)
+    if ops.device.type == "cpu" and module.dtype == ops.dtype:
+        OwnLinears(module, ops)
     encoder = Encoder(module, head)
     width = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
 
