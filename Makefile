@@ -14,7 +14,8 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
 
-# Installs nothing: $(PYTHON) is shown the checkout under its import name, through a link.
+# Installs nothing: the environment if there is one, or else $(PYTHON), is shown the checkout through a link.
+gpu-check: PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check:
 	@path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$(CURDIR)" "$$path/tokenyard"; \
 	export PYTHONPATH="$$path$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1; \

@@ -5,7 +5,7 @@ import functools
 import logging
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
 from ..protocol.errors import SetupError
 
@@ -49,10 +49,9 @@ def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
     fetch = functools.partial(
         snapshot_download, model, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
     )
-    with contextlib.suppress(errors.LocalEntryNotFoundError):
-        cached = Path(str(fetch(local_files_only=True)))
-        # Another program may have cached the tokenizer alone.
-        if not weights or any(cached.glob(_WEIGHTS)):
-            return cached
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+        # Without the repository's list of files, there is no telling whether another program cached only some.
+        get_cached_repo_tree(model, revision=revision)
+        return Path(str(fetch(local_files_only=True)))
     log.info("Downloading %s", model)
     return Path(str(fetch()))

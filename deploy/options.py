@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 import typer
 
+from ..protocol.routing import Disaggregate
 from ..worker.settings import Dtype, EngineKind
 from .config import Config, use_config
-
-Disaggregate: TypeAlias = Literal["auto", "always", "never"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,9 +26,9 @@ def _with_vllm_name(ours: str, vllms: str, help: str, **limits: Any) -> Any:
     return typer.Option(f"--{ours}", f"--{vllms}", help=help, envvar=variables, **limits)
 
 
-def _parser_flag(kind: str, what: str) -> Any:
+def _parser_flag(kind: str, what: str, *aliases: str) -> Any:
     help = f"The format of the model's {what}: a name, none or auto. Default: auto, which may find none."
-    return typer.Option(f"--{kind}-parser", f"--{kind}_parser", help=help, metavar="NAME")
+    return typer.Option(f"--{kind}-parser", f"--{kind}_parser", *aliases, help=help, metavar="NAME")
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,10 @@ class ServeOptions:
 
     served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", metavar="NAME")] = None
     revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", metavar="REV")] = None
-    dtype: Annotated[Dtype, _flag("The type to compute in.")] = "auto"
+    dtype: Annotated[Dtype, _flag("The type of the weights; on a GPU, of all the arithmetic.")] = "auto"
     max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
     chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", metavar="FILE")] = None
-    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls")] = None
+    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "--tool-call-parser")] = None
     reasoning_parser: Annotated[str | None, _parser_flag("reasoning", "reasoning")] = None
     blocked_phrases: Annotated[Path | None, _flag("Phrases that end an answer, one a line.", metavar="FILE")] = None
 

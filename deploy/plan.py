@@ -5,11 +5,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..frontend.settings import ModelSettings
-from ..protocol.routing import Role
+from ..protocol.routing import Disaggregate, Role
 from ..protocol.tasks import Task
 from ..worker.settings import EngineSettings
 from .layout import Layout
-from .options import Disaggregate, ServeOptions
+from .options import ServeOptions
 
 
 class Served(Struct, frozen=True):

@@ -20,7 +20,7 @@ from .models.weights import Weights
 from .ops import BLOCK_SIZE, Ops
 from .runner import Network, TorchRunner
 from .settings import EngineSettings
-from .sizing import fitted_context, wanted_context
+from .sizing import asked_kv_bytes, fitted_context, wanted_context
 from .step import Limits, Runner
 from .stock.loading import load_stock
 
@@ -85,7 +85,8 @@ def _fit(settings: EngineSettings, decoder: Decoder, context: int) -> Limits:
     sequences = settings.max_num_seqs or ops.default_sequences
     limits = Limits(0, context, sequences, settings.max_num_batched_tokens or ops.default_step_tokens)
     context_bytes = -(-context // BLOCK_SIZE) * BLOCK_SIZE * token_bytes
-    budget = settings.kv_cache_memory_bytes or ops.kv_budget_bytes(context_bytes, lambda: _rehearse(decoder, limits))
+    asked = asked_kv_bytes(settings, ops.free_bytes())
+    budget = asked or ops.kv_budget_bytes(context_bytes, lambda: _rehearse(decoder, limits))
     own_blocks = torch.tensor([max(budget, 0) // (token_bytes * BLOCK_SIZE)], device=ops.device)
     blocks = int(decoder.shard.join(own_blocks, dim=0).min())
     context = fitted_context(settings, context, blocks * BLOCK_SIZE, token_bytes)

@@ -12,9 +12,10 @@ from .sizing import size
 @contextlib.contextmanager
 def fitting_in_memory(weight_bytes: int, free_bytes: int, device: torch.device) -> Iterator[None]:
     if weight_bytes > free_bytes:
+        remedy = "fewer workers" if device.type == "cpu" else "a higher --gpu-memory-fraction or --tensor-parallel"
         raise SetupError(
             f"The model's weights need {size(weight_bytes)} on each {device.type} device, and {size(free_bytes)} is "
-            "free. Use fewer workers, a smaller model or a higher --tensor-parallel."
+            f"free. Use a smaller model, or {remedy}."
         )
     try:
         yield

@@ -8,6 +8,15 @@ def size(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
+def asked_kv_bytes(settings: EngineSettings, free_bytes: int) -> int | None:
+    """On a CPU a pool takes memory as it is used, so one that is too large would otherwise fail only under load."""
+    if (asked := settings.kv_cache_memory_bytes) and asked > free_bytes:
+        raise SetupError(
+            f"--kv-cache-memory-bytes is {size(asked)}, and {size(free_bytes)} is free beside the weights."
+        )
+    return asked
+
+
 def wanted_context(settings: EngineSettings, max_positions: int) -> int:
     if settings.max_model_len and settings.max_model_len > max_positions:
         raise SetupError(f"--max-model-len is {settings.max_model_len}, but the model allows at most {max_positions}.")

@@ -32,6 +32,7 @@ _SETTINGS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or it copies the current folder to each worker
     "RAY_AUTH_MODE": "token",  # or any user of the machine can run code in it
     # Workers get the machine, and only the supervisor gives up on them.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0",  # or every worker would take the first GPU
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "1000000",

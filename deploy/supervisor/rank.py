@@ -4,7 +4,7 @@ import os
 import signal
 from typing import TypeAlias
 
-from ...worker.cores import usable_cores
+from ...worker.machine import usable_cores
 from ...worker.settings import WorkerSettings
 from ..logs import log_as
 

@@ -54,6 +54,9 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
         "include_stop_str_in_output": [False],
         "truncate_prompt_tokens": [],
         "prompt_logprobs": [],
+        "return_token_ids": [False],
+        "return_tokens_as_token_ids": [False],
+        "typical_p": [1],
     }
     """Known fields that cannot be honoured, each with the values that ask for nothing."""
 

@@ -22,6 +22,8 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         **OpenAICall.unsupported,
         "prompt_embeds": [],
+        "tools": [[]],
+        "top_logprobs": [0],  # here `logprobs` is the number of alternatives
     }
 
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]

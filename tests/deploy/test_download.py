@@ -15,6 +15,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # it ignores `endpoint`
         ours = {"endpoint": hub.url, "cache_dir": tmp_path / "cache", "token": False}
         monkeypatch.setattr(download, "snapshot_download", functools.partial(huggingface_hub.snapshot_download, **ours))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(ours["cache_dir"]))
         yield hub
 
 
@@ -40,6 +41,12 @@ def test_an_interrupted_download_is_finished():
     template.unlink()
     find_model(MODEL, None, weights=True)
     assert template.exists()
+
+
+def test_a_model_that_another_program_cached_in_part_is_completed(hub):
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download(MODEL, name, endpoint=hub.url, token=False)
+    assert "chat_template.jinja" in files_in(find_model(MODEL, None, weights=True))
 
 
 def test_a_folder_is_used_as_it_is(hub, tmp_path):

@@ -10,7 +10,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer, make_encoder
 from tests.worker.requests import encoding
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.cores import usable_cores
+from tokenyard.worker.machine import usable_cores
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup import start_engine
 

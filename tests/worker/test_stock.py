@@ -22,8 +22,8 @@ from tests.worker.checkpoints import (
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
-from tokenyard.worker.cores import usable_cores
 from tokenyard.worker.loading import load
+from tokenyard.worker.machine import usable_cores
 from tokenyard.worker.models.shard import Shard
 from tokenyard.worker.settings import EngineSettings
 

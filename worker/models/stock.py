@@ -8,7 +8,7 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from ...protocol.errors import SetupError
-from ..cores import usable_cores
+from ..machine import usable_cores
 from ..memory import fitting_in_memory
 from ..ops import Ops
 from ..settings import EngineSettings

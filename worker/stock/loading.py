@@ -11,7 +11,7 @@ from ..models.stock import load_module
 from ..models.weights import Weights
 from ..ops import BLOCK_SIZE, Ops
 from ..settings import EngineSettings
-from ..sizing import fitted_context, wanted_context
+from ..sizing import asked_kv_bytes, fitted_context, wanted_context
 from ..step import Limits
 from .forward import StockForward
 from .probe import Habits, probe
@@ -54,7 +54,7 @@ def _auto_class(architecture: Architecture) -> Any:
 
 def _fit(settings: EngineSettings, habits: Habits, free_bytes: int, context: int) -> Limits:
     """Caches grow by copying, and a step's needs vary with the model, so half of the memory is left for that."""
-    budget = settings.kv_cache_memory_bytes or free_bytes // 2
+    budget = asked_kv_bytes(settings, free_bytes) or free_bytes // 2
     sequences = min(settings.max_num_seqs or SEQUENCES, max(budget // 2 // max(habits.sequence_bytes, 1), 1))
     room = max(budget - sequences * habits.sequence_bytes, 0) // (habits.token_bytes * BLOCK_SIZE)
     blocks = min(room, sequences * (context // BLOCK_SIZE + 2))

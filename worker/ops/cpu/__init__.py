@@ -5,10 +5,10 @@ from typing import Any
 
 import numba
 import numpy.typing as npt
-import psutil
 import torch
 from torch import Tensor
 
+from ...machine import available_bytes, usable_cores
 from .. import AttentionShape
 from . import pointwise
 from .attention import CpuAttention
@@ -33,10 +33,10 @@ class CpuOps:
         self.weight_dtype = weight_dtype
         self._neighbours = neighbours
         torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
-        self._team = Team(max(numba.config.NUMBA_NUM_THREADS // neighbours, 1))
+        self._team = Team(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // neighbours, 1))
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available // self._neighbours
+        return available_bytes() // self._neighbours
 
     def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
         """Unlike a GPU, the machine has other uses for its memory."""

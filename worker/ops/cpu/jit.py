@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -10,14 +11,29 @@ import numba
 import numpy as np
 import numpy.typing as npt
 
+from ....protocol.errors import SetupError
+
 Floats: TypeAlias = npt.NDArray[np.float32]
 Ints: TypeAlias = npt.NDArray[np.int32]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba checks only the file that a kernel is defined in, so the folder is named after all that a kernel can call.
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-_CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-numba.config.CACHE_DIR = str(_CACHES / "tokenyard" / "kernels" / _SOURCES.hexdigest()[:16])
+
+def _cache_folder() -> Path:
+    """Numba checks only the file that a kernel is defined in, so the folder is named after all that one can call."""
+    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+    caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = Path(caches, "tokenyard", "kernels", sources.hexdigest()[:16])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(
+            f"Compiled kernels cannot be kept in {folder}: {error.strerror}. Set NUMBA_CACHE_DIR to a writable folder."
+        ) from error
+    return folder
+
+
+numba.config.CACHE_DIR = str(_cache_folder())
 
 
 def kernel(function: Function) -> Function:

@@ -28,11 +28,15 @@ def _check_compiler() -> None:
     """Triton builds a Python extension when it first runs, with the compiler and the headers that are tried here."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if (compiler := next(filter(None, map(shutil.which, names)), None)) is None:
-        raise SetupError(f"Triton needs a C compiler, and there is no {' or '.join(names)}. Install gcc, or set CC.")
+        raise SetupError(
+            f"Triton needs a C compiler, and there is no {' or '.join(names)}. Install gcc, set CC, "
+            "or use --device cpu."
+        )
     command = [compiler, "-fsyntax-only", f"-I{sysconfig.get_path('include', 'posix_prefix')}", "-xc", "-"]
     trial = subprocess.run(command, input="#include <Python.h>", capture_output=True, text=True)
     if trial.returncode:
         raise SetupError(
             f"Triton needs Python's headers, and {compiler} cannot compile Python.h. Install them "
-            f"(python{sysconfig.get_python_version()}-dev on Debian and Ubuntu). It said: {trial.stderr.strip()}"
+            f"(python{sysconfig.get_python_version()}-dev on Debian and Ubuntu), or use --device cpu. "
+            f"It said: {trial.stderr.strip()}"
         )

@@ -1,0 +1,30 @@
+"""The cores and memory that the workers on this machine have between them, within any container's limits."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Threads beyond a quota would only use it up by spinning."""
+    cores = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    quota = _limit("cpu.max")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def available_bytes() -> int:
+    available = psutil.virtual_memory().available
+    if not (limit := _limit("memory.max")):
+        return available
+    # The rest of what a container is charged for is cached files, which give way.
+    usage = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
+    return min(available, limit[0] - int(usage["anon"]))
+
+
+def _limit(name: str) -> list[int]:
+    words = path.read_text().split() if (path := CGROUP / name).exists() else []
+    return [] if "max" in words else list(map(int, words))
