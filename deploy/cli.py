@@ -1,6 +1,7 @@
 """The `tokenyard` command. A command imports what it needs when it runs, so that `--help` is instant."""
 
 import functools
+import io
 import sys
 from typing import Annotated, Any
 
@@ -51,6 +52,8 @@ app.command()(replay)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's name may not fit the locale
     try:
         app(prog_name="tokenyard")
     except SetupError as error:
