@@ -135,6 +135,7 @@ class Delta(Struct, frozen=True, array_like=True):
     finish: FinishReason | None = None
     prompt: PromptReport | None = None  # set at position 0
     outputs: bytes | None = None  # for an `Encode`: each passage's embedding or logit, in order
+    fault: str | None = None  # with an error that is the request's own: the cause, for the client
 
 
 class Deltas(Struct, frozen=True, tag=True):

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ..protocol.checkpoint import read_text
 from ..protocol.errors import SetupError
 from ..protocol.generation import Generate
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # or a message has the parser's state and the whole grammar
 
 
 class GrammarError(Exception):
@@ -26,11 +28,11 @@ class Grammars:
 
     def compile(self, request: Generate) -> "Constraint":
         """The state after the tokens generated so far. It is slow, but releases the GIL."""
-        matcher = LLMatcher(self._tokenizer, request.grammar or "", log_level=0)
+        matcher = LLMatcher(self._tokenizer, request.grammar or "", log_level=0, limits=_LIMITS)
         matcher.consume_tokens(request.generated)
         matcher.compute_bitmask()  # the first one builds much of the lexer
         if matcher.is_error():
-            raise GrammarError(f"The grammar cannot be used: {matcher.get_error()}")
+            raise GrammarError(_fault(matcher))
         endings = [token for token in request.stopping.eos_tokens if token < self._vocab_size]
         return Constraint(matcher, self._vocab_size, endings, self._tokenizer.eos_tokens)
 
@@ -43,6 +45,11 @@ class Constraint:
         self._vocab_size = vocab_size
         self._endings = endings
         self._guessed = guessed
+
+    @property
+    def fault(self) -> str:
+        """Why `advance` has failed."""
+        return _fault(self._matcher)
 
     def allowed(self) -> bytes:
         """A bit for each token, lowest first."""
@@ -57,3 +64,10 @@ class Constraint:
         if token in self._endings:
             return self._matcher.is_accepting()
         return token not in self._guessed and self._matcher.consume_token(token)
+
+
+def _fault(matcher: LLMatcher) -> str:
+    cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    if cause in ("", "NoExtensionBias"):
+        cause = "no token can continue the answer. Look for a rule or a required property that never ends."
+    return f"The grammar or schema cannot be used: {cause}"

@@ -76,7 +76,7 @@ class Sequence:
         if position >= self.request.stopping.max_tokens:  # the request was for its prompt alone
             return Delta(attempt, position, [], None, FinishReason.LENGTH, report)
         if self.constraint and not self.constraint.advance(token):
-            return Delta(attempt, position, [], None, FinishReason.ERROR, report)
+            return Delta(attempt, position, [], None, FinishReason.ERROR, report, fault=self.constraint.fault)
         self.tokens.append(token)
         if len(self.tokens) % self.block_size == 0:
             parent = self.hashes[-1] if self.hashes else self.root

@@ -129,6 +129,8 @@ class Dispatcher:
     def _advance(self, attempt: Attempt, delta: Delta) -> None:
         choice, link = attempt.choice, attempt.seat.link
         self._admit(attempt)
+        if delta.fault is not None:
+            return self._fail(choice.job, InvalidRequest(delta.fault))
         if delta.finish is FinishReason.ERROR:
             return self._fail(choice.job, WorkerFailed("The worker failed while it was computing this request."))
         if delta.position != len(choice.generated):

@@ -12,6 +12,10 @@ ANY = "/(?s:.*)/"
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As templates print JSON. Where whitespace is free, a small model can write it for ever."""
 
+_OPTIONS = '%llguidance {"no_forcing": true}'
+"""Forcing works out the text that is the only way on. That never returns if the text is endless, and turns a marker
+in it into a token that is forbidden. The option covers nested grammars, which cannot unset it."""
+
 
 def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
@@ -58,10 +62,9 @@ class Lark:
         return f"@{self._nested[-1]['name']}"
 
     def finish(self, start: str) -> str:
-        rules = "\n".join([f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())])
-        if len(self._tokenizer.split_markers(json.dumps(self._nested, ensure_ascii=False))) > 1:
-            # Text that is the only way on gets tokenized, and a marker in it would become a token that is forbidden.
-            rules = '%llguidance {"no_forcing": true}\n' + rules
+        rules = "\n".join(
+            [_OPTIONS, f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
+        )
         return json.dumps({"grammars": [{"lark_grammar": rules}, *self._nested]}, ensure_ascii=False)
 
     def _sequence(self, parts: list[str]) -> str:

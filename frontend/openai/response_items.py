@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
-from ..errors import RequestError
+from ..errors import InvalidRequest, RequestError
 from ..events import Finish, Piece, Prefilled, Reasoning, ToolCall, Usage
 from ..parsing.values import decode
 from ..parts import Frame, PartsReply, new_id
@@ -145,7 +145,8 @@ class ResponseReply(PartsReply):
         )
 
     def stream_failure(self, error: RequestError) -> bytes:
-        failed = replace(self._response, status="failed", error=ResponseError("server_error", str(error)))
+        code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
+        failed = replace(self._response, status="failed", error=ResponseError(code, str(error)))
         opening = [] if self._events else self._lifecycle()
         return b"".join(map(self._encode, [*opening, ("response.failed", {"response": failed})]))
 

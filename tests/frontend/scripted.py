@@ -80,11 +80,16 @@ class ScriptedWorker:
         if running:
             self._send(Deltas([self._advance(run) for run in running]))
 
-    def fail(self):
+    def fail(self, fault=None):
         """Ends every attempt in an error."""
         runs, self.runs = self.runs, {}
         self._send(
-            Deltas([Delta(attempt, run.position, [], finish=FinishReason.ERROR) for attempt, run in runs.items()])
+            Deltas(
+                [
+                    Delta(attempt, run.position, [], finish=FinishReason.ERROR, fault=fault)
+                    for attempt, run in runs.items()
+                ]
+            )
         )
 
     def _advance(self, run):

@@ -141,8 +141,8 @@ class Site(Client):
         """The first worker's latest."""
         return self.tokenizer.backend.decode(self.workers[0].orders[-1].prompt, skip_special_tokens=False)
 
-    def fail(self, worker):
-        self._call(worker.fail)
+    def fail(self, worker, fault=None):
+        self._call(worker.fail, fault)
 
     def kill(self, process):
         self._call(process.close)

@@ -3,16 +3,21 @@
 import functools
 import json
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
+import openai
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from tests.frontend.families import BREST, MARKERS, calls_in, parse, planned, relative, tool, with_markers
+from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, relative, tool, with_markers
 from tests.frontend.scripted import EOS
+from tests.frontend.site import MODEL
+from tests.waiting import wait_until
 from tokenyard.frontend.errors import InvalidRequest
 from tokenyard.frontend.grammar import answer, checker
 from tokenyard.frontend.parsing.formats import CALL_FORMATS
@@ -180,6 +185,39 @@ def test_json_mode_allows_any_object(model):
 
 def test_a_choice_may_spell_a_marker(model):
     assert Rules(model, guided_choice=["a<|im_start|>b"]).wander(0) == "a<|im_start|>b"
+
+
+FOLLOW = """
+import sys
+from llguidance import LLMatcher, LLTokenizer
+for grammar in sys.argv[1:]:
+    matcher = LLMatcher(LLTokenizer("byte"), grammar)
+    for _ in range(9):
+        assert matcher.consume_token(matcher.compute_logit_bias().index(200))
+"""
+
+
+def test_a_grammar_that_forces_endless_text_does_not_hang_whatever_options_it_sets(model):
+    endless, forcing = 'start: A "a"\nA: /a+/', '%llguidance {"no_forcing": false}\n'
+    sources = endless, endless.replace("A", '"Hi" /[a-z]{2}/ A', 1), forcing + endless
+    sources += (f"start: %lark {{\n{forcing}{endless}\n}}",)
+    grammars = [planned(model, guided_grammar=source).orders[0][0].grammar for source in sources]
+    subprocess.run([sys.executable, "-c", FOLLOW, *grammars], check=True, timeout=30)  # a hang takes no signal
+
+
+def test_a_grammar_that_fails_on_the_way_is_the_requests_fault(site, worker):
+    worker.pause_at = 1
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(site.chat)
+        wait_until(lambda: worker.runs)
+        chunks = site.chat(stream=True)
+        events = site.openai.responses.create(model=MODEL, input=[ASK], stream=True)
+        site.fail(worker, "Too many items.")
+        with pytest.raises(openai.BadRequestError, match="Too many items"):
+            whole.result()
+    with pytest.raises(openai.APIError, match="Too many items") as failure:
+        list(chunks)
+    assert (failure.value.type, list(events)[-1].response.error.code) == ("invalid_request_error", "invalid_prompt")
 
 
 def chain(links):

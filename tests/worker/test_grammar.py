@@ -2,6 +2,7 @@ import re
 
 import pytest
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer
 from tests.worker.requests import random_prompt, request, tokens_of
@@ -70,9 +71,16 @@ def test_min_tokens_holds_as_far_as_the_grammar_allows(run):
 def test_a_dead_end_fails_its_own_request_only(run):
     stuck, sound = run(constrained(pattern="abé"), constrained())  # this vocabulary cannot spell it
     assert stuck[-1].finish is FinishReason.ERROR
+    assert "no token can continue" in stuck[-1].fault
     assert re.fullmatch(PATTERN, text_of(sound))
 
 
 def test_generated_tokens_that_break_the_grammar_are_refused(run):
     with pytest.raises(GrammarError, match="cannot be used"):
         run(constrained(generated=[4]))
+
+
+def test_a_grammar_that_proves_too_costly_says_why_without_the_parsers_state(run):
+    options = " ".join(f'"k{number};"?' for number in range(2500))
+    (deltas,) = run(replace(constrained(), grammar=f'start: /[ab]/ /[cd]/ rest\nrest: {options} "."'))
+    assert re.fullmatch(r"The grammar or schema cannot be used: .*Current row has \d+ items.*", deltas[-1].fault)
