@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, Self, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
@@ -87,7 +88,7 @@ class MessageReply(PartsReply):
             self._id,
             self._model,
             MessageUsage(*counts, ThinkingTokens(usage.reasoning_tokens)),
-            [_block(part, part.text) for part in choice.parts],
+            [_whole_block(part) for part in choice.parts],
             reason,
             choice.finish.stop_string if reason == "stop_sequence" else None,
         )
@@ -100,7 +101,7 @@ class MessageReply(PartsReply):
         yield "message_start", {"message": OutputMessage(self._id, self._model, usage)}
 
     def _open(self, first: Piece) -> Iterator[Frame]:
-        yield "content_block_start", {"index": self._index, "content_block": _block(first, "")}
+        yield "content_block_start", {"index": self._index, "content_block": _empty_block(first)}
 
     def _extend(self, first: Piece, text: str) -> Iterator[Frame]:
         match first:
@@ -122,14 +123,21 @@ class MessageReply(PartsReply):
         yield "message_stop", {}
 
 
-def _block(part: Piece, text: str) -> Block:
+def _empty_block(part: Piece) -> Block:
+    return _whole_block(replace(part, text="{}" if isinstance(part, ToolCall) else ""))
+
+
+def _whole_block(part: Piece) -> Block:
+    """A `tool_use` block can hold only an object, so a broken or cut-off call is text."""
     match part:
         case Reasoning():
-            return ThinkingBlock(text)
+            return ThinkingBlock(part.text)
+        case ToolCall() if isinstance(arguments := decode(part.text), dict):
+            return ToolUseBlock(part.id, part.name, arguments)
         case ToolCall():
-            return ToolUseBlock(part.id, part.name, arguments if isinstance(arguments := decode(text), dict) else {})
+            return TextBlock(f"{part.name} {part.text}")
         case _:
-            return TextBlock(text)
+            return TextBlock(part.text)
 
 
 def _stop_reason(finish: Finish) -> StopReason:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ..parsing.cursor import words
 from ..parsing.formats import Parameters, Syntax
 from ..parsing.values import declared_types, follow
 from ..tools import Schema, Tool, Toolset
@@ -12,6 +13,7 @@ _NUMBER = "\0"  # stands for the number in a call's id
 _PLAIN_KEY = re.compile(r'[^<>"\n]+')
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_DECLARE_MORE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "unevaluatedProperties"}
 _PLAIN_STRING = {"type", "minLength", "maxLength"}
 
 
@@ -30,9 +32,13 @@ def calls_rule(lark: Lark, syntax: Syntax, tools: Toolset, after_text: str | Non
 def _call(lark: Lark, syntax: Syntax, tool: Tool) -> str:
     """From the name on. Every format with parameters also takes a JSON object, which can express any schema."""
     head, schema = _head(lark, syntax, tool.name), _closed(tool.parameters)
-    arguments = _parameters(lark, syntax.parameters, schema, tool.strict) if syntax.parameters else None
-    if arguments is None:
-        arguments = lark.json(schema, lenient=not tool.strict)
+    native = _parameters(lark, syntax, syntax.parameters, schema, tool) if syntax.parameters else None
+    if native is None:
+        arguments = lark.json(schema, tool)
+    elif schema.get("additionalProperties") is False:
+        arguments = native
+    else:  # only JSON has room for the undeclared ones
+        arguments = either([native, lark.json(schema, tool)])
     return f"{head} {arguments} {lark.literal(syntax.tail)}"
 
 
@@ -44,33 +50,45 @@ def _head(lark: Lark, syntax: Syntax, name: str) -> str:
 
 
 def _closed(schema: Schema) -> Schema:
-    """A function takes the arguments that it declares, unless it says that it takes others."""
-    if "properties" in schema or schema.keys() <= _ANNOTATIONS:
-        return {"type": "object", "additionalProperties": False} | schema
-    return {"type": "object"} | schema
+    """A function takes the arguments that it declares, unless it says that it takes others, or may declare more."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    closes = (
+        ("properties" in schema or schema.keys() <= _ANNOTATIONS)
+        and schema.keys().isdisjoint(_DECLARE_MORE)
+        and _all_declared(required, properties)
+    )
+    return {"type": "object"} | ({"additionalProperties": False} if closes else {}) | schema
 
 
-def _parameters(lark: Lark, form: Parameters, schema: Schema, strict: bool) -> str | None:
-    """None if they cannot say exactly what the schema does."""
+def _all_declared(required: Any, properties: Any) -> bool:
+    return (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
+    )
+
+
+def _parameters(lark: Lark, syntax: Syntax, form: Parameters, schema: Schema, tool: Tool) -> str | None:
+    """None if they cannot list what the schema declares or, for a strict tool, say exactly what it does."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (
         schema.keys() <= _PLAIN_OBJECT | _ANNOTATIONS
-        and (schema["type"], schema.get("additionalProperties")) == ("object", False)
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in properties for key in required)
+        and schema["type"] == "object"
+        and (schema.get("additionalProperties") is False or (properties and not tool.strict))
+        and _all_declared(required, properties)
         and all(_PLAIN_KEY.fullmatch(key) and isinstance(value, dict) for key, value in properties.items())
     ):
         return None
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    strings = _Strings(lark, syntax, form, tool.strict)
     rules = []
     for key, value in properties.items():
         if _refers_outside(value | definitions):
             return None
         if (types := declared_types(value, schema)) and "string" not in types:
             head = lark.literal(form.start + key + (form.json_middle or form.middle))
-            rule = f"{head} {lark.json(value | definitions, lenient=not strict)} {lark.literal(form.end)}"
-        elif raw := _raw(lark, form, form.start + key, value, schema):
+            rule = f"{head} {lark.json(value | definitions, tool)} {lark.literal(form.end)}"
+        elif raw := strings.parameter(form.start + key, value, schema):
             rule = raw
         else:
             return None
@@ -78,31 +96,49 @@ def _parameters(lark: Lark, form: Parameters, schema: Schema, strict: bool) -> s
     return " ".join(rules)
 
 
-def _raw(lark: Lark, form: Parameters, start: str, value: Any, root: Schema) -> str | None:
-    """A parameter that is a string with no more than a length or a list of values, or such a string or null."""
-    match _bare(follow(value["$ref"], root) if _bare(value).keys() == {"$ref"} else value):
-        case {"anyOf": [other, {"type": "null"}], **rest} if not rest and isinstance(other, dict):
-            string = _raw_string(lark, form, start, _bare(other))
-        case {"type": ["string", "null"], **rest} if "enum" not in rest:
-            string = _raw_string(lark, form, start, {"type": "string", **rest})
-        case plain:
-            return _raw_string(lark, form, start, plain)
-    null = f"{lark.literal(start + (form.json_middle or form.middle))} {lark.literal('null' + form.end)}"
-    return string and either([string, null])
+class _Strings:
+    """Raw strings can be held to a length or a list of values. Other demands are ignored, unless the tool is strict."""
 
+    def __init__(self, lark: Lark, syntax: Syntax, form: Parameters, strict: bool) -> None:
+        self._lark = lark
+        self._form = form
+        self._strict = strict
+        self._ends = [form.end.strip()]  # the texts at which the parser might end a value
+        if syntax.forgetful:
+            self._ends += ["\n" + form.start, words(syntax.end)[-1]]
 
-def _raw_string(lark: Lark, form: Parameters, start: str, value: Schema) -> str | None:
-    head, tag = lark.literal(start + form.middle), form.end.strip()
-    match value:
-        case {"enum": [_, *_] as texts, **rest} if rest in ({}, {"type": "string"}):
-            if all(isinstance(text, str) and tag not in text for text in texts):
-                return f"{head} {either(lark.literal(text + form.end) for text in texts)}"
-        case {"type": "string"} if value.keys() <= _PLAIN_STRING:
-            low, high = value.get("minLength", 0), value.get("maxLength")
-            if type(low) is int and (high is None or type(high) is int):
-                pattern = f"/(?s:.{{{low},{'' if high is None else high}}})/" if low or high is not None else ANY
-                return f"{head} {lark.through(lark.text([tag], pattern), form.end)}"
-    return None
+    def parameter(self, start: str, value: Any, root: Schema) -> str | None:
+        """A string, or a string or null."""
+        lark, form = self._lark, self._form
+        match _bare(follow(value["$ref"], root) if _bare(value).keys() == {"$ref"} else value):
+            case {"anyOf": [other, {"type": "null"}], **rest} if not rest and isinstance(other, dict):
+                string = self._string(start, _bare(other))
+            case {"type": ["string", "null"], **rest} if "enum" not in rest:
+                string = self._string(start, {"type": "string", **rest})
+            case plain:
+                return self._string(start, plain)
+        null = f"{lark.literal(start + (form.json_middle or form.middle))} {lark.literal('null' + form.end)}"
+        return string and either([string, null])
+
+    def _string(self, start: str, value: Schema) -> str | None:
+        lark, form = self._lark, self._form
+        head = lark.literal(start + form.middle)
+        match value:
+            case {"enum": [_, *_] as texts, **rest} if rest in ({}, {"type": "string"}):
+                if all(isinstance(text, str) and not any(end in text for end in self._ends) for text in texts):
+                    return f"{head} {either(lark.literal(text + form.end) for text in texts)}"
+            case {"const": text, **rest}:
+                return self._string(start, {**rest, "enum": [text]})
+            case _ if self._is_free(value):
+                low, high = value.get("minLength", 0), value.get("maxLength")
+                if type(low) is int and (high is None or type(high) is int):
+                    pattern = f"/(?s:.{{{low},{'' if high is None else high}}})/" if low or high is not None else ANY
+                    return f"{head} {lark.through(lark.text(self._ends, pattern), form.end)}"
+        return None
+
+    def _is_free(self, value: Schema) -> bool:
+        """Whether any text of the right length will do. One that may be of another type will not."""
+        return value.get("type") == "string" and (value.keys() <= _PLAIN_STRING or not self._strict)
 
 
 def _bare(schema: Any) -> Schema:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..text.tokenizer import Tokenizer
-from ..tools import Schema
+from ..tools import Schema, Tool
 
 ANY = "/(?s:.*)/"
 
@@ -51,11 +51,11 @@ class Lark:
             return self._define("r{}[lazy]", f"{text} {quote(marker)}").removesuffix("[lazy]")
         return f"{self._define('T{}', f'{text} {quote(plain)}') if plain else text} {self._sequence(['', *rest])}"
 
-    def json(self, schema: Schema, lenient: bool = False) -> str:
-        """A lenient schema may have keywords that llguidance cannot enforce."""
-        return self.nested(
-            json_schema=schema | {"x-guidance": _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}}
-        )
+    def json(self, schema: Schema, tool: Tool | None = None) -> str:
+        """The schema of a tool that is not strict may have keywords that llguidance cannot enforce."""
+        lenient = tool is not None and not tool.strict
+        options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+        return self.nested(json_schema=schema | {"x-guidance": options}, tool=tool and tool.name)
 
     def nested(self, **grammar: Any) -> str:
         self._nested.append({"name": f"g{len(self._nested)}", **grammar})

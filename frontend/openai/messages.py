@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from ..errors import InvalidRequest, Unsupported
+from ..parsing.values import decode
 from ..text.chat_template import PastCall, PastFunction, Turn
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
@@ -37,10 +37,7 @@ class Message(Struct, frozen=True):
 
     def turn(self, field: str) -> Turn:
         """`field` is this message's place in the body, for errors."""
-        calls = [
-            past_call(call.id, call.function, f"{field}.tool_calls[{index}].function")
-            for index, call in enumerate(self.tool_calls or [])
-        ]
+        calls = [past_call(call.id, call.function) for call in self.tool_calls or []]
         return Turn(
             role=self.role,
             content=self._text(f"{field}.content"),
@@ -70,10 +67,9 @@ def _part_text(part: ContentPart, field: str) -> str:
     return part.text
 
 
-def past_call(call_id: str | None, function: FunctionCall, field: str) -> PastCall:
-    try:
-        arguments = msgspec.json.decode(function.arguments or "{}")
-    except (msgspec.DecodeError, RecursionError) as error:
-        field = f"{field}.arguments"
-        raise InvalidRequest(f"`{field}` must be JSON: {error}.", field) from error
+def past_call(call_id: str | None, function: FunctionCall) -> PastCall:
+    """A broken or cut-off call comes back like any other. Templates need an object, so its text is put in one."""
+    arguments = decode(function.arguments or "{}")
+    if arguments is UNSET:
+        arguments = {"invalid_json": function.arguments}
     return PastCall(call_id, PastFunction(function.name, arguments))

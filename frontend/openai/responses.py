@@ -53,7 +53,7 @@ class InputItem(Struct, frozen=True):
                 reasoning = joined_text(self.content or self.summary or "", f"{place}.content")
                 return Turn("assistant", "", reasoning_content=reasoning)
             case "function_call":
-                call = past_call(self.call_id, FunctionCall(name, self.arguments), place)
+                call = past_call(self.call_id, FunctionCall(name, self.arguments))
                 return Turn("assistant", "", tool_calls=[call])
             case "custom_tool_call":
                 call = PastCall(self.call_id, PastFunction(name, {"input": self.input}))

@@ -7,16 +7,17 @@ content. From then on it is a call, whose arguments go out as they come.
 import json
 import re
 
-from ..tools import NAME, Schema, Toolset
-from .cursor import SPACES, Cursor, Scan, words
+from ..tools import NAME, Toolset
+from .cursor import SPACES, Cursor, Scan, Sink, words
 from .formats import CallFormat, Parameters, Syntax
 from .output import Output
-from .values import declared_types, decode, to_json
+from .values import NOT_STRING, Signature, ValueWriter, decode
 
 _KEY = re.compile(r'[^<>"\n]*')
 _NUMBERED = re.compile(r"^functions\.|:\d+$")
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_ENVELOPE_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_LABEL_KEYS = ("type", "id")
+_ENVELOPE_KEYS = ("name", *_LABEL_KEYS, *_ARGUMENT_KEYS)
 
 
 class CallReader:
@@ -77,38 +78,52 @@ class CallReader:
             yield from self._stream_call(name)
         elif form and (yield from cursor.sees(form.start, words(syntax.end)[0])):
             self._output.open_call(name)
-            yield from self._parameters(form, words(syntax.end)[0], self._schemas.get(name, {}))
+            yield from self._parameters(syntax, form, Signature(self._schemas.get(name, {})))
         else:
             return False
         return True
 
     def _envelope(self, syntax: Syntax) -> Scan[bool]:
         """The members may come in any order. Arguments that come before the name have to wait for it."""
-        cursor, opened = self._cursor, False
+        cursor = self._cursor
         members: dict[str, str] = {}
         more = yield from cursor.accept("{")
         while more and (yield from cursor.sees('"')):
             key = decode((yield from self._json()))
-            if not (opened or key in _ENVELOPE_KEYS) or not (yield from cursor.accept(":")):
-                break
+            if key not in _ENVELOPE_KEYS or not (yield from cursor.accept(":")):
+                return False
             key = "arguments" if key in _ARGUMENT_KEYS else str(key)
-            name = None if opened or key != "arguments" else self._name(members, syntax)
+            name = self._name(members, syntax) if key == "arguments" else None
             if name and (yield from self._object_follows()):
-                opened = True
                 yield from self._stream_call(name)
-            else:
-                members[key] = yield from self._json()
+                yield from self._late_members()
+                return True
+            members[key] = yield from self._json()
             more = yield from cursor.accept(",")
-        closed = bool(opened or members) and (yield from cursor.accept("}"))
-        return opened or (closed and self._whole_call(members, syntax))
+        return bool(members) and (yield from cursor.accept("}")) and self._whole_call(members, syntax)
+
+    def _late_members(self) -> Scan[None]:
+        """The arguments have gone out, so whatever else the model had to say here is content."""
+        cursor, mark = self._cursor, self._cursor.mark()
+        while (yield from cursor.accept(",")) and (yield from cursor.sees('"')):
+            key = decode((yield from self._json()))
+            if not (yield from cursor.accept(":")):
+                break
+            yield from self._json()
+            if key not in _LABEL_KEYS:
+                self._output.text(cursor.take(cursor.rewind(mark)))
+            mark = cursor.mark()
+        cursor.rewind(mark)
+        if not (yield from cursor.accept("}")):
+            yield from cursor.accept(", }")
 
     def _name(self, members: dict[str, str], syntax: Syntax) -> str | None:
-        """With no marker, only the name of a tool tells a call from an answer in JSON."""
+        """With no marker, only the name of a tool, with arguments, tells a call from an answer in JSON."""
         name = decode(members.get("name", ""))
         return name if isinstance(name, str) and (syntax.trigger or name in self._schemas) else None
 
     def _whole_call(self, members: dict[str, str], syntax: Syntax) -> bool:
-        arguments = members.get("arguments", "{}")
+        arguments = members.get("arguments", "{}" if syntax.trigger else "")
         if isinstance(encoded_twice := decode(arguments), str):
             arguments = encoded_twice
         if not (name := self._name(members, syntax)) or not isinstance(decode(arguments), dict):
@@ -131,39 +146,49 @@ class CallReader:
         yield from self._cursor.json(pieces.append)
         return "".join(pieces)
 
-    def _parameters(self, form: Parameters, end: str, schema: Schema) -> Scan[None]:
+    def _parameters(self, syntax: Syntax, form: Parameters, signature: Signature) -> Scan[None]:
         """Writes them as a JSON object, which is closed only if the call is."""
         cursor, write, comma = self._cursor, self._output.arguments, ""
-        properties = found if isinstance(found := schema.get("properties"), dict) else {}
+        unseen = set(signature.declared)
         write("{")
         while (yield from cursor.accept(form.start)):
             key = yield from cursor.run(_KEY)
             if form.json_middle and (yield from cursor.accept(form.json_middle)):
-                types = set()
+                types = NOT_STRING
             elif (yield from cursor.accept(form.middle)):
-                types = {"string"} if form.json_middle else declared_types(properties.get(key), schema)
+                types = {"string"} if form.json_middle else signature.types(key)
             else:
                 return
             write(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
             comma = ", "
-            if not (yield from self._value(form, end, types)):
-                return
-        if (yield from cursor.sees(end)):
+            unseen.discard(key)
+            value = ValueWriter(types, write)
+            value.close(whole=(yield from self._value(syntax, form, unseen, value.push)))
+        if (yield from cursor.sees(*words(syntax.end))):
             write("}")
 
-    def _value(self, form: Parameters, end: str, types: set[str]) -> Scan[bool]:
-        """Nothing in a value is escaped, so its closing tag counts only if a parameter or the call's end is next."""
-        cursor, write, streamed = self._cursor, self._output.arguments, types == {"string"}
-        pieces: list[str] = []
-        sink = (lambda text: write(json.dumps(text, ensure_ascii=False)[1:-1])) if streamed else pieces.append
+    def _value(self, syntax: Syntax, form: Parameters, unseen: set[str], sink: Sink) -> Scan[bool]:
+        """Nothing in a value is escaped, so its closing tag counts only if a parameter or an end is next."""
+        cursor, ends = self._cursor, words(syntax.end)
+        tags = form.end, form.end.strip()
+        hints = ("\n" + form.start, "\n" + ends[0], ends[0]) if syntax.forgetful else ()
         if form.middle.endswith("\n"):
             yield from cursor.literal("\n")
-        write('"' if streamed else "")
-        while tag := (yield from cursor.until((form.end, form.end.strip()), sink)):
-            cursor.take(len(tag))
-            if (yield from cursor.sees(form.start, end)):
-                write('"' if streamed else to_json("".join(pieces), types))
+        while marker := (yield from cursor.until((*tags, *hints), sink)):
+            if marker in hints and ((yield from cursor.sees(syntax.end)) or (yield from self._opens(form, unseen))):
                 return True
-            sink(tag)
-        write("".join(pieces))
+            cursor.take(len(marker))
+            if marker in tags and (
+                (yield from cursor.sees(form.start, *ends)) or cursor.ends_within(form.start, *ends)
+            ):
+                return True
+            sink(marker)
         return False
+
+    def _opens(self, form: Parameters, keys: set[str]) -> Scan[bool]:
+        """Whether a parameter with one of the keys comes next."""
+        cursor, mark = self._cursor, self._cursor.mark()
+        named = (yield from cursor.accept(form.start)) and (yield from cursor.run(_KEY)) in keys
+        opens = named and (yield from cursor.accept(form.middle))
+        cursor.rewind(mark)
+        return opens

@@ -16,6 +16,7 @@ SPACES = re.compile(r"\s*")
 
 _WORD = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|\S+")
 _SCALAR = re.compile(r"[\w.+-]*")
+_HEX = re.compile(r"[0-9a-fA-F]*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')  # `<` and a backtick begin the markers that follow JSON
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
@@ -105,12 +106,15 @@ class Cursor:
                 return True
         return False
 
+    def ends_within(self, *phrases: str) -> bool:
+        """Whether the text has ended with no more than the start of one of the phrases."""
+        return self.ended and any(phrase.startswith(self._text[self._at :].lstrip()) for phrase in phrases)
+
     def skip(self, phrase: str) -> Scan[None]:
         """Takes whichever words of `phrase` are there, even one that the end of the text cuts short."""
         for word in words(phrase):
-            if not (yield from self.accept(word)) and self.ended:
-                rest = self._text[self._at :]
-                self.take(len(rest) if word.startswith(rest.lstrip()) else 0)
+            if not (yield from self.accept(word)) and self.ends_within(word):
+                self.take(len(self._text))
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Scan[str | None]:
         """Passes on the text before the first marker, which it returns but does not take. None means the end."""
@@ -150,11 +154,20 @@ class Cursor:
                 sink(self.take(1))
                 return
             if char == "\\":
-                sink(self.take(1))
-                yield from self.peek()
-                sink(self.take(1))
+                sink((yield from self._escape()))
             else:  # models write line breaks into strings, where JSON has to escape them
                 sink(self._take_run(_IN_STRING).translate(_ESCAPES))
+
+    def _escape(self) -> Scan[str]:
+        """Models write escapes that JSON lacks. An apostrophe needs none, and elsewhere the backslash is meant."""
+        self.take(1)
+        char = yield from self.peek()
+        if char in '"\\/bfnrt':
+            return "\\" + self.take(1)
+        if char == "u":
+            code = self.take(1) + (yield from self.run(_HEX))
+            return ("\\" if len(code) > 4 else "\\\\") + code
+        return "" if char == "'" else "\\\\"
 
     def _take_run(self, characters: re.Pattern[str]) -> str:
         found = characters.match(self._text, self._at)

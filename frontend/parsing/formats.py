@@ -42,6 +42,7 @@ class Syntax(Struct, frozen=True, kw_only=True):
     parameters: Parameters | None = None  # the arguments are these, or else a JSON object
     numbered: bool = False  # the name is written as the call's id, `functions.NAME:N`
     aside: str | None = None  # a marker that may follow the name, with a word that means nothing here
+    forgetful: bool = False  # its models may leave out a parameter's closing tag
 
     @property
     def trigger(self) -> str:
@@ -135,6 +136,7 @@ _QWEN_XML = Syntax(
     middle=">\n",
     parameters=Parameters("<parameter=", ">\n", "\n</parameter>", separator="\n"),
     end="</function>\n</tool_call>",
+    forgetful=True,
 )
 _KIMI = Syntax(
     evidence=("<|tool_calls_section_begin|>",),

@@ -174,3 +174,14 @@ def test_a_phrase_file_may_come_from_any_editor_and_a_bad_one_is_named(smollm2, 
         path.write_bytes(contents)
         with pytest.raises(SetupError, match=f"phrases.txt {cause}"):
             load_model(MODEL, smollm2, blocked_phrases=path)
+
+
+def test_a_call_that_was_cut_off_may_come_back_as_history(qwen):
+    qwen.say(CALL.partition("est")[0])
+    message = qwen.chat(tools=[tool()]).choices[0].message
+    (call,) = message.tool_calls
+    shown = json.dumps({"invalid_json": '{"port": "Br'})
+    qwen.chat([ASK, message, {"role": "tool", "tool_call_id": call.id, "content": "Again."}], tools=[tool()])
+    assert shown in qwen.prompt
+    qwen.openai.responses.create(model=MODEL, input=[ASK, {"type": "function_call", **call.function.to_dict()}])
+    assert shown in qwen.prompt

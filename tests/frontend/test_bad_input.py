@@ -112,7 +112,7 @@ def test_a_bad_value_is_refused_by_name_before_any_worker_sees_it(shared_site, p
             "messages[0].content[0]",
         ),
         (
-            {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": "{"}}]},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": 5}}]},
             "messages[0].tool_calls[0].function.arguments",
         ),
     ],

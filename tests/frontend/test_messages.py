@@ -127,3 +127,10 @@ def test_a_failure_in_a_stream_is_an_error_event(site, worker):
         site.fail(worker)
         with pytest.raises(anthropic.APIStatusError, match="worker failed"):
             stream.until_done()
+
+
+def test_a_broken_call_is_text_in_a_whole_message(qwen, messages):
+    qwen.say(CALL.replace("2", "two"))
+    answer = messages.create(**ASKING, tools=[TIDE])
+    assert [block.text for block in answer.content] == ['tide {"port": "Brest", "days": two}']
+    assert answer.stop_reason == "end_turn"

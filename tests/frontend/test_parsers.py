@@ -116,6 +116,7 @@ def test_output_in_which_no_call_begins_is_all_content(name, data):
         ("glm4", "<tool_call>is a tag</tool_call>"),
         ("llama3_json", f'{{"name": "Ada", "parameters": {JSON}}}'),
         ("llama3_json", '{"name": "tide", "height": 4}'),
+        ("llama3_json", '{"name": "tide", "type": "physical", "id": 3}'),
         ("llama3_json", '<|python_tag|>search.call(query="tide")'),
     ],
 )
@@ -170,6 +171,8 @@ def test_a_line_break_in_a_json_string_is_escaped():
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "7", "7"),
         ({"anyOf": [{"type": "array"}, {"type": "string"}]}, "[1]", [1]),
+        ({"type": "array"}, "['a']", "['a']"),
+        ({"type": "array"}, '["a\nb"]', ["a\nb"]),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/code"}, "1", "1"),
         ({"$ref": "#/properties/x"}, "1", 1),
@@ -195,6 +198,78 @@ def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
 )
 def test_reasoning_is_told_from_content(name, begun, text, parts):
     assert parse(reading("qwen3_coder", thinking=Thinking(THINK_FORMATS[name], begun)), *text)[0] == parts
+
+
+def either_way(how, text):
+    assert parse(how, text) == parse(how, *text)
+    return parse(how, text)
+
+
+def test_escapes_that_json_lacks_are_repaired():
+    text = r'<tool_call>{"name": "tide", "arguments": {"port": "it\'s \d C:\users \u00e9\\d\n\""}}'
+    [(_, arguments)], called = either_way(reading(), text)
+    assert (json.loads(arguments), called) == ({"port": "it's \\d C:\\users é\\d\n\""}, True)
+
+
+@pytest.mark.parametrize(
+    ("rest", "parts", "called"),
+    [
+        ("\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>", [("tide", JSON)], True),
+        (f"\n</function>\n</tool_call>\n<tool_call>\n{XML}", [("tide", '{"port": "Brest"}'), ("tide", JSON)], True),
+        ("\n</parameter>\n</tool_call>\nDone", [("tide", '{"port": "Brest"}'), ("text", "\nDone")], True),
+        ("\n</parameter>\n", [("tide", '{"port": "Brest"')], False),
+        ("\n</parameter>\n</func", [("tide", '{"port": "Brest"')], False),
+    ],
+)
+def test_a_value_ends_though_the_model_leaves_out_a_closing_tag(rest, parts, called):
+    text = f"<tool_call>\n<function=tide>\n<parameter=port>\nBrest{rest}"
+    assert either_way(reading("qwen3_coder"), text) == (parts, called)
+
+
+def test_a_value_may_hold_tags_that_open_no_missing_parameter_and_end_no_call():
+    calls = [("tide", {"port": "a\n<parameter=port>\n<parameter=wind>\nb <parameter=days>\n</function>\nc"})]
+    assert calls_in(reading("qwen3_coder"), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4", "deepseek_v32"])
+@pytest.mark.parametrize(
+    ("kind", "value"), [("array", ["a", "Brest"]), ("object", {"a": "Brest"}), (["string", "null"], "null in Brest")]
+)
+def test_arrays_objects_and_optional_strings_leave_as_they_come(name, kind, value):
+    how, text = (
+        reading(name, {"properties": {"x": {"type": kind}}}),
+        CALL_FORMATS[name][0].write([("tide", {"x": value})]),
+    )
+    parser = Parser(0, how)
+    parser.push(text.partition("Brest")[0] + "Bre")
+    assert "".join(piece.text for piece in parser.drain()) == json.dumps({"x": value}).partition("st")[0]
+    assert either_way(how, text) == ([("tide", json.dumps({"x": value}))], True)
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        {"$ref": "#/$defs/port", "$defs": {"port": PORT_AND_DAYS}},
+        {"anyOf": [{"properties": {}}, PORT_AND_DAYS]},
+        {"additionalProperties": {"type": "string"}},
+    ],
+)
+def test_a_string_stays_one_wherever_the_tool_declares_it(root):
+    calls = [("tide", {"port": "123"})]
+    assert calls_in(reading("qwen3_coder", root), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
+
+
+@pytest.mark.parametrize(
+    ("rest", "content"),
+    [
+        (', "days": 2, "id": 1}\n</tool_call>', ', "days": 2'),
+        (', "Sorry, no.', ', "Sorry, no.'),
+        (", or not", ", or not"),
+    ],
+)
+def test_what_follows_the_arguments_is_content(rest, content):
+    text = f'<tool_call>{{"name": "tide", "arguments": {JSON}{rest}'
+    assert either_way(reading(), text)[0] == [("tide", JSON), ("text", content)]
 
 
 def work(how, text):
