@@ -1,0 +1,61 @@
+"""Embeddings from a server, one sentence a request, beside sentence-transformers batching in this process.
+
+python -m tokenyard.bench.embeddings URL MODEL
+"""
+
+import asyncio
+import random
+import statistics
+import time
+
+import aiohttp
+import typer
+import uvloop
+
+CLIENTS = 32
+SENTENCES = 1024
+ROUNDS = 3
+
+_WORDS = "the tide comes in twice a day because moon pulls on sea and ships wait for high water near harbour".split()  # noqa: SIM905
+
+
+def sentences(seed: int) -> list[str]:
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(_WORDS, k=rng.randint(8, 32))) + "." for _ in range(SENTENCES)]
+
+
+async def ask_server(url: str, model: str, texts: list[str]) -> None:
+    unsent = iter(texts)
+
+    async def client(session: aiohttp.ClientSession) -> None:
+        for text in unsent:
+            body = {"model": model, "input": text, "encoding_format": "base64"}
+            async with session.post(f"{url}/v1/embeddings", json=body) as response:
+                await response.read()
+
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
+
+
+def main(url: str, model: str) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    library = SentenceTransformer(model)
+    contenders = {
+        "server": lambda texts: uvloop.run(ask_server(url, model, texts)),
+        "sentence-transformers": lambda texts: library.encode(texts, batch_size=CLIENTS),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for seed in range(ROUNDS + 1):
+        for name, run in contenders.items():
+            texts, started_s = sentences(seed), time.perf_counter()
+            run(texts)
+            rates[name].append(SENTENCES / (time.perf_counter() - started_s))
+    medians = [statistics.median(each[1:]) for each in rates.values()]  # the first round warms both up
+    for name, median in zip(rates, medians, strict=True):
+        print(f"{name}: {median:.0f} sentences/s")
+    print(f"ratio: {medians[0] / medians[1]:.2f}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
