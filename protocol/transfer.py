@@ -15,3 +15,4 @@ class Blocks(Struct, frozen=True, tag=True):
 
     number: int
     contents: memoryview
+    queued_s: float = 0.0  # how long the fetch waited there for a step to end

@@ -4,20 +4,26 @@ import asyncio
 import itertools
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..protocol.blocks import BlockHash
 from ..protocol.routing import SILENCE_S
 from ..protocol.sockets import Dialer, Listener, Peer
 from ..protocol.transfer import Blocks, Fetch
 
-NOTHING = memoryview(b"")
+
+class Parcel(NamedTuple):
+    contents: memoryview
+    queued_s: float = 0.0
+
+
+NOTHING = Parcel(memoryview(b""))
 
 
 class Source(Protocol):
     """A peer's cache, for the length of one fetch."""
 
-    async def read(self, hashes: list[BlockHash]) -> memoryview:
+    async def read(self, hashes: list[BlockHash]) -> Parcel:
         """The leading blocks that the peer has. A peer that is slow or gone has none."""
 
     def close(self) -> None: ...
@@ -26,10 +32,10 @@ class Source(Protocol):
 class ZmqSource:
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
-        self._replies: dict[int, asyncio.Future[memoryview]] = {}
+        self._replies: dict[int, asyncio.Future[Parcel]] = {}
         self._peer: Dialer[Blocks] = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
 
-    async def read(self, hashes: list[BlockHash]) -> memoryview:
+    async def read(self, hashes: list[BlockHash]) -> Parcel:
         number = next(self._numbers)
         if not self._peer.send(Fetch(number, hashes)):
             return NOTHING
@@ -40,17 +46,17 @@ class ZmqSource:
     def close(self) -> None:
         self._peer.close()
         for number in list(self._replies):
-            self._receive(Blocks(number, NOTHING))
+            self._receive(Blocks(number, *NOTHING))
 
     def _receive(self, blocks: Blocks) -> None:
         if reply := self._replies.pop(blocks.number, None):
-            reply.set_result(blocks.contents)
+            reply.set_result(Parcel(blocks.contents, blocks.queued_s))
 
 
 class ZmqBlockServer:
     """Answers fetches with `read`, in the order in which they come."""
 
-    def __init__(self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[memoryview]]) -> None:
+    def __init__(self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[Parcel]]) -> None:
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()
         self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive)
@@ -64,4 +70,4 @@ class ZmqBlockServer:
         task.add_done_callback(self._answers.discard)
 
     async def _answer(self, peer: Peer, fetch: Fetch) -> None:
-        self._listener.send(peer, Blocks(fetch.number, await self._read(fetch.hashes)))
+        self._listener.send(peer, Blocks(fetch.number, *await self._read(fetch.hashes)))

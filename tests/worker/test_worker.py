@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import socket
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +22,7 @@ from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker import attempts, exchange, startup, transport
 from tokenyard.worker.grammar import Grammars
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
+from tokenyard.worker.simulated import STAND_IN_BYTES
 from tokenyard.worker.worker import Worker
 
 pytestmark = pytest.mark.anyio
@@ -228,6 +231,18 @@ async def test_a_fetch_in_many_chunks_takes_what_the_peer_has_and_computes_the_r
     await asyncio.gather(source.emptied(), target.emptied())
     assert target.occupancy.blocks_fetched == 21
     assert target.all(Load)[-1].rates.fetch_tokens_per_s > 0
+
+
+async def test_the_wait_for_a_peers_step_does_not_count_against_the_link(start, monkeypatch):
+    def answer(asker, fetch):
+        skipped_s.append(1000)
+        source.send(asker, Blocks(fetch.number, memoryview(bytes(STAND_IN_BYTES * len(fetch.hashes))), queued_s=1000))
+
+    target, skipped_s = await start(kind="simulated"), []
+    monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped_s)))
+    with contextlib.closing(source := Listener(listening(), Fetch, answer)):
+        await target.generate(request(PROMPT, fetch_from=source.address))
+    assert await until(lambda: target.all(Load)[-1].rates.fetch_tokens_per_s) > len(PROMPT) / 1000
 
 
 async def test_nothing_is_fetched_from_a_peer_with_other_weights(start, tmp_path):
