@@ -1,7 +1,8 @@
-"""Turns a conversation into a prompt. What a template would lose of tools, calls and results is put to it as text."""
+"""Turns a conversation into a prompt. What a template would lose or refuse is put to it in another form."""
 
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ from .errors import InvalidRequest
 from .model import Model
 from .parsing.formats import END_THINK, HERMES, THINK, Syntax
 from .parsing.parser import Reading, Thinking
-from .text.chat_template import Abilities, Turn
+from .text.chat_template import INSTRUCTING, Abilities, ChatTemplate, Turn
 from .tools import Tool, Toolset
 
 _BRIEFING = """\
@@ -65,7 +66,7 @@ def in_place(turns: Iterable[Turn]) -> list[Turn]:
     """Late instructions become the user's: some templates refuse them, and moving them up would spoil the cache."""
     result: list[Turn] = []
     for turn in turns:
-        if turn.role in ("system", "developer"):
+        if turn.role in INSTRUCTING:
             turn = Turn("user" if result and result[-1].role != "system" else "system", turn.content)
         result.append(turn)
     return merged(result)
@@ -78,9 +79,10 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, R
             f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
         )
     format, tools, variables = model.call_format or [HERMES], conversation.tools, conversation.variables
-    turns, past_calls = _with_history(conversation.turns, template.abilities, format[0])
+    turns = _suited(conversation.turns, template, format[0])
+    past_calls = sum(len(turn.tool_calls or ()) for turn in conversation.turns)
     if tools and template.abilities.tools:
-        variables = variables | {"tools": [tool.spec for tool in tools.offered]}
+        variables = variables | {"tools": [tool.spec_with(template.abilities.needs) for tool in tools.offered]}
     elif tools:
         turns = _with_briefing(turns, tools.offered, template.abilities, format[0])
     prompt = template.render(turns, variables, field)
@@ -96,19 +98,51 @@ def _thinking(prompt: str, variables: dict[str, Any], model: Model) -> Thinking 
     return Thinking(format, begun, stands_in=variables.get("force_nonempty_content") is True)
 
 
-def _with_history(turns: list[Turn], abilities: Abilities, syntax: Syntax) -> tuple[list[Turn], int]:
-    """The turns in a form that the template shows, and how many calls they have."""
+def _suited(turns: list[Turn], template: ChatTemplate, syntax: Syntax) -> list[Turn]:
+    """The turns in a form that the template shows."""
+    suited = _with_history(turns, template.abilities, syntax)
+    if template.keeps_instructions(suited):
+        return suited
+    first, *rest = in_place(turns)
+    if first.role == "system" and not template.abilities.system:
+        first = replace(first, role="user")
+    return _with_history(merged([first, *rest]), template.abilities, syntax)
+
+
+def _with_history(turns: list[Turn], abilities: Abilities, syntax: Syntax) -> list[Turn]:
     result, calls = [], 0
-    for turn in turns:
+    for turn in turns if abilities.parallel else _one_call_each(turns):
+        if turn.tool_calls and turn.content and not abilities.preamble:
+            result.append(replace(turn, tool_calls=None))
+            turn = Turn(turn.role, "", tool_calls=turn.tool_calls)
         result.append(_with_calls(turn, abilities, syntax, calls) if turn.tool_calls else turn)
         calls += len(turn.tool_calls or ())
     heeded = abilities.results and (abilities.trained or not calls)  # or the model would only repeat its call
     if heeded or all(turn.role != "tool" for turn in turns):
-        return result, calls
+        return result
     return merged(
         Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>") if turn.role == "tool" else turn
         for turn in result
-    ), calls
+    )
+
+
+def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
+    """Each call gets a turn of its own, which its result follows."""
+    runs: list[list[Turn]] = []
+    for turn in turns:
+        if runs and turn.role == "tool":
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    for first, *results in runs:
+        calls = first.tool_calls or []
+        places = {call.id: place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(result.tool_call_id, len(calls)))
+        callers = [
+            replace(first, tool_calls=calls[:1] or None),
+            *(Turn(first.role, "", tool_calls=[call]) for call in calls[1:]),
+        ]
+        yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(callers, results)))
 
 
 def _with_calls(turn: Turn, abilities: Abilities, syntax: Syntax, first_number: int) -> Turn:
@@ -129,6 +163,6 @@ def _with_briefing(turns: list[Turn], tools: list[Tool], abilities: Abilities, s
         example=syntax.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})]).lstrip(),
     )
     first, *rest = turns
-    if first.role in ("system", "developer"):
+    if first.role in INSTRUCTING:
         return [replace(first, content=f"{first.content}\n\n{briefing}"), *rest]
     return [*merged([Turn("system" if abilities.system else "user", briefing), first]), *rest]

@@ -1,6 +1,7 @@
 """The functions that a request offers to the model, in no dialect's words."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Self, TypeAlias
 
 from msgspec import Struct
@@ -24,6 +25,13 @@ class Tool(Struct, frozen=True):
         parameters = parameters or {"type": "object", "properties": {}}
         function = {"name": name, "description": description or "", "parameters": parameters}
         return cls(name, parameters, bool(strict), {"type": "function", "function": function})
+
+    def spec_with(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The spec, with an empty value for each of the keys that the client left out."""
+        function, empty = self.spec["function"], self.of(self.name, None, None, None).spec["function"]
+        return self.spec | {
+            "function": function | {key: empty[key] for key in sorted(keys) if function.get(key) is None}
+        }
 
 
 class Toolset(Struct, frozen=True):

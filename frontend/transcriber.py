@@ -9,7 +9,7 @@ from ..protocol.generation import Delta, FinishReason, Generate, PromptReport, T
 from .aggregator import join
 from .events import Event, Finish, Prefilled, ScoredToken, Text, Usage
 from .model import Model
-from .parsing.parser import Parser
+from .parsing.parser import Parser, ReasoningSplitter
 from .request import Plan
 from .text.blocklist import PhraseFilter
 from .text.detokenizer import Detokenizer
@@ -35,6 +35,7 @@ class Transcriber:
         kept = tokenizer.special_in(reading.markers)
         self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings)
+        self._splitter = ReasoningSplitter(reading.thinking) if reading.thinking and request.stop_strings else None
         self._lines = LineWatcher(request.lines) if request.lines else None
         self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
         self._parser = Parser(choice, reading) if reading.thinking or reading.tools else None
@@ -89,10 +90,12 @@ class Transcriber:
             return ""
         text = self._detokenizer.push(token)
         self._decoded_chars += len(text)
+        reasoning, text = self._split(text)
         if self.completion_tokens > stopping.min_tokens:
             text = self._stops.push(text)
             if self._stops.matched is not None:
                 self.finish = FinishReason.STOP
+        text = reasoning + text
         if self._lines is not None:
             text = self._watch(self._lines, text)
         if self._filter is not None:
@@ -107,7 +110,8 @@ class Transcriber:
         """What each stage was holding back, unless a later one has ended the text."""
         text = ""
         if self._stops.matched is None:
-            text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+            reasoning, text = self._split(self._detokenizer.flush(), last=True)
+            text = reasoning + self._stops.push(text) + self._stops.flush()
         if self._lines is not None:
             text = "" if self._lines.reached else self._watch(self._lines, text)
         if self._filter is not None:
@@ -115,6 +119,10 @@ class Transcriber:
         if self._parser is not None:
             self._parser.close(text)
         return text
+
+    def _split(self, text: str, last: bool = False) -> tuple[str, str]:
+        """Stop strings are for the answer, so the reasoning goes round them."""
+        return self._splitter.split(text, last) if self._splitter else ("", text)
 
     def _watch(self, lines: LineWatcher, text: str) -> str:
         text = lines.push(text, self._latest_s - self._first_s)

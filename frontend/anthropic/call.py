@@ -1,13 +1,15 @@
 """The body of `/v1/messages`, and how it becomes a conversation."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from ..bodies import convert, decode_body
 from ..conversation import Conversation, in_place, template_variables, thinking_switches
-from ..errors import Unsupported
+from ..errors import InvalidRequest, Unsupported
 from ..grammar.constraint import JsonSchema
 from ..model import Model, Skill
 from ..ranges import Share, StopStrings, Temperature, TopK
@@ -16,8 +18,8 @@ from ..text.chat_template import PastCall, PastFunction, Turn
 from ..tools import Schema, Tool, Toolset, offer
 from .reply import MessageReply
 
-_BILLING = "x-anthropic-billing-header:"
-"""Opens a system block that Claude Code changes with each request, and that would spoil the cache."""
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""A line at the start of a system block that Claude Code changes with each request, and that would spoil the cache."""
 
 
 class InputBlock(Struct, frozen=True):
@@ -30,6 +32,7 @@ class InputBlock(Struct, frozen=True):
     name: str = ""
     input: dict[str, Any] = field(default_factory=dict)
     tool_use_id: str | None = None
+    is_error: bool | None = None
     content: Any = None  # a result's is checked as it is read, since other blocks have other shapes here
 
 
@@ -53,7 +56,8 @@ class InputMessage(Struct, frozen=True):
                 case "tool_result":
                     inner = f"{place}[{index}].content"
                     content = convert({"content": block.content or ""}, _Result, f"{place}[{index}]").content
-                    results.append(Turn("tool", _joined(content, inner), tool_call_id=block.tool_use_id))
+                    text = ("Error: " if block.is_error else "") + _joined(content, inner)
+                    results.append(Turn("tool", text, tool_call_id=block.tool_use_id))
                 case _:
                     texts.append(_text(block, f"{place}[{index}]"))
         yield from results
@@ -64,10 +68,19 @@ class InputMessage(Struct, frozen=True):
 
 class InputTool(Struct, frozen=True):
     name: str = ""
-    type: str = "custom"  # the others are built into Anthropic's models, and are left out
+    type: str | None = None  # any but `custom` is built into Anthropic's models, and is left out
     description: str | None = None
     input_schema: Schema | None = None
     strict: bool | None = None
+    function: Any = None  # this and the next give away a tool in OpenAI's shape
+    parameters: Any = None
+
+    def tool(self, place: str) -> Tool | None:
+        if self.type == "function" or self.function is not None or self.parameters is not None:
+            raise InvalidRequest(f"`{place}` has OpenAI's shape. Give it `name`, `input_schema` and no `type`.", place)
+        if self.type not in (None, "custom"):
+            return None
+        return Tool.of(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolUse(Struct, frozen=True):
@@ -77,7 +90,7 @@ class ToolUse(Struct, frozen=True):
 
 
 class ThinkingConfig(Struct, frozen=True):
-    type: str
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(Struct, frozen=True):
@@ -112,7 +125,8 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
         return decode_body(raw, cls, {"container": [], "mcp_servers": [[]]})
 
     def conversation(self) -> Conversation:
-        system = _joined([block for block in _blocks(self.system) if not block.text.startswith(_BILLING)], "system")
+        blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in _blocks(self.system)]
+        system = _joined([block for block in blocks if block.text or block.type != "text"], "system")
         turns = [Turn("system", system)] if system else []
         for index, message in enumerate(self.messages):
             turns += message.turns(f"messages[{index}].content")
@@ -142,8 +156,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
 
     def _toolset(self) -> Toolset | None:
         use = self.tool_choice
-        own = [tool for tool in self.tools if tool.type == "custom"]
-        tools = [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
+        tools = [own for index, tool in enumerate(self.tools) if (own := tool.tool(f"tools[{index}]"))]
         named = use.name if use.type == "tool" else None
         return None if use.type == "none" else offer(tools, use.type == "any", named, not use.disable_parallel_tool_use)
 

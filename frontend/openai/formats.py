@@ -28,7 +28,9 @@ class ResponseFormat(Struct, frozen=True):
         return None if self.type == "text" else JsonSchema(field, {"type": "object"} if schema is None else schema)
 
 
-class StructuredOutputs(Struct, frozen=True):
+class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
+    """To ignore a misspelt key would leave the answer unconstrained."""
+
     json: Schema | str | None = None
     regex: str | None = None
     choice: Texts | None = None

@@ -24,6 +24,9 @@ _UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "background": [False],
     "truncation": ["disabled"],
     "top_logprobs": [0],
+    "response_format": [{"type": "text"}],
+    "structured_outputs": [{}],
+    **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
 }
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

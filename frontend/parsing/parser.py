@@ -1,6 +1,7 @@
 """Parses one choice: first any reasoning, and then content and calls."""
 
 import re
+import sys
 
 from msgspec import Struct
 
@@ -18,6 +19,10 @@ class Thinking(Struct, frozen=True):
     format: ThinkFormat
     begun: bool  # if not, there is reasoning only if the output opens with its tag
     stands_in: bool = False  # the reasoning is the content too, if that would be blank
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return "\n" + END_THINK, END_THINK, *self.format.other_ends
 
 
 class Reading(Struct, frozen=True):
@@ -89,8 +94,44 @@ class Parser:
             self._output.reasoning(text)
 
         yield from cursor.run(_NEWLINES)
-        yield from cursor.until(("\n" + END_THINK, END_THINK, *thinking.format.other_ends), sink)
+        yield from cursor.until(thinking.ends, sink)
         self.reasoning_tokens = self._tokens
-        if (yield from cursor.accept(END_THINK)):
-            yield from cursor.run(_NEWLINES)
+        yield from _leave_reasoning(cursor)
         return "".join(pieces)
+
+
+class ReasoningSplitter:
+    """Tells the raw reasoning, with its tags, from what follows it, for a stage that comes before the parser."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self._cursor = Cursor()
+        self._scan = self._read(thinking)
+        self._held = ""  # while it may or may not open the reasoning
+        self._inside = self._past = False
+
+    def split(self, text: str, last: bool = False) -> tuple[str, str]:
+        if self._past:
+            return "", text
+        self._cursor.feed(text)
+        self._cursor.ended = last
+        next(self._scan, None)
+        text, self._held = self._held + text, ""
+        if self._past:
+            edge = max(0, len(text) - len(self._cursor.take(sys.maxsize)))
+            return text[:edge], text[edge:]
+        if self._inside:
+            return text, ""
+        self._held = text
+        return "", ""
+
+    def _read(self, thinking: Thinking) -> Scan[None]:
+        self._inside = thinking.begun or (yield from self._cursor.accept(THINK))
+        if self._inside:
+            yield from self._cursor.until(thinking.ends, lambda _: None)
+            yield from _leave_reasoning(self._cursor)
+        self._past = True
+
+
+def _leave_reasoning(cursor: Cursor) -> Scan[None]:
+    if (yield from cursor.accept(END_THINK)):
+        yield from cursor.run(_NEWLINES)

@@ -46,10 +46,10 @@ class Choice(Struct, frozen=True):
 
 def choose_call_format(flag: str | None, clues: Clues) -> CallFormat | None:
     """A model with no format of its own is given Qwen's. Of several variants, the template's comes first."""
-    parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, clues)
-    if flag == "none":
+    parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, clues, fallback="qwen3")
+    if parser is None:
         return None
-    return sorted(CALL_FORMATS[parser or "qwen3"], key=lambda syntax: not _shows(clues.template, syntax))
+    return sorted(CALL_FORMATS[parser], key=lambda syntax: not _shows(clues.template, syntax))
 
 
 def choose_think_format(flag: str | None, clues: Clues) -> ThinkFormat | None:
@@ -67,6 +67,7 @@ def _choose(
     parser_of: Mapping[str, str],
     detect: Callable[[Clues], Choice],
     clues: Clues,
+    fallback: str | None = None,
 ) -> str | None:
     option = f"--{kind}-parser"
     spelt = {name.replace("_", "-"): parser for name, parser in named.items()}
@@ -81,6 +82,8 @@ def _choose(
             f"{option} auto found no parser, because {choice.reason}. The supported model types are: "
             f"{', '.join(parser_of)}. Leave the flag out, or give it one of: {', '.join(named)}."
         )
+    if flag is None and choice.parser is None and fallback:
+        choice = Choice(fallback, f"that is the fallback, and {choice.reason}")
     log.info("The %s parser is %s, because %s.", kind, choice.parser or "none", choice.reason)
     return choice.parser
 

@@ -12,9 +12,14 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 import msgspec
+from msgspec.structs import replace
 
 from ...protocol.errors import SetupError
 from ..errors import InvalidRequest
+
+INSTRUCTING = ("system", "developer")
+
+_WORD = "zqprobe"
 
 
 class PastFunction(msgspec.Struct, frozen=True):
@@ -42,7 +47,7 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
             PastCall(call.id, PastFunction(call.function.name, _to_json(call.function.arguments)))
             for call in self.tool_calls or ()
         ]
-        return msgspec.structs.replace(self, tool_calls=calls)
+        return replace(self, tool_calls=calls)
 
 
 class Abilities(msgspec.Struct, frozen=True):
@@ -53,6 +58,9 @@ class Abilities(msgspec.Struct, frozen=True):
     arguments: Literal["object", "string"] | None  # the form in which it shows past calls
     results: bool
     trained: bool  # it has heard of tools, and does not show results only because it prints any role
+    parallel: bool  # several calls in one turn
+    preamble: bool  # text in a turn that has calls
+    needs: frozenset[str]  # which of a tool's optional keys it cannot do without
 
 
 class ChatTemplate:
@@ -79,35 +87,51 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
             raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
 
+    def keeps_instructions(self, turns: list[Turn]) -> bool:
+        """Whether it shows every system and developer message, in the places that these have."""
+        marks = {index: f"{_WORD}{index}q" for index, turn in enumerate(turns) if turn.role in INSTRUCTING}
+        if not marks or (list(marks) == [0] and turns[0].role == "system"):
+            return not marks or self.abilities.system
+        prompt = self._attempt([replace(turn, content=marks.get(index, "OK")) for index, turn in enumerate(turns)])
+        return set(marks.values()) <= set(re.findall(rf"{_WORD}\d+q", prompt))
+
+    def _attempt(self, turns: list[Turn], **variables: Any) -> str:
+        """Nothing if the template refuses."""
+        try:
+            return self.render(turns, {"add_generation_prompt": True, **variables})
+        except InvalidRequest:
+            return ""
+
     def _probe(self) -> Abilities:
         """Renders small conversations, and looks for a word from each in the prompt."""
-        word, call_id = "zqprobe", "a" * 9
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
-        ask = Turn("user", "Hi")
+        ask, ids = Turn("user", "Hi"), ("a" * 9, "b" * 9)
 
-        def shows(*turns: Turn, description: str = "F") -> bool:
-            tool = {"type": "function", "function": {"name": "f", "description": description, "parameters": schema}}
-            try:
-                return word in self.render(list(turns), {"tools": [tool], "add_generation_prompt": True})
-            except InvalidRequest:
-                return False
+        def prompt(*turns: Turn, description: str = "F", without: str = "") -> str:
+            function = {"name": "f", "description": description, "parameters": schema}
+            function.pop(without, None)
+            return self._attempt(list(turns), tools=[{"type": "function", "function": function}])
 
-        def call(value: str) -> Turn:
-            return Turn("assistant", "", tool_calls=[PastCall(call_id, PastFunction("f", {"x": value}))])
+        def exchange(*values: str, encoded: bool, text: str = "", result: str = "OK") -> str:
+            calls = [PastCall(id, PastFunction("f", {"x": value})) for id, value in zip(ids, values, strict=False)]
+            caller = Turn("assistant", text, tool_calls=calls or None)
+            results = [Turn("tool", result, name="f", tool_call_id=id) for id in ids[: len(calls) or 1]]
+            return prompt(ask, caller.with_encoded_arguments() if encoded else caller, *results)
 
-        arguments: Literal["object", "string"] | None = None
-        caller, result = Turn("assistant", "OK"), Turn("tool", word, name="f", tool_call_id=call_id)
-        other = msgspec.structs.replace(result, content="OK")
-        if shows(ask, call(word), other):
-            arguments, caller = "object", call("")
-        elif shows(ask, call(word).with_encoded_arguments(), other):
-            arguments, caller = "string", call("").with_encoded_arguments()
+        encoded = _WORD not in exchange(_WORD, encoded=False)
+        calls = _WORD in exchange(_WORD, encoded=encoded)
+        answered = (
+            exchange("", encoded=encoded, result=_WORD) if calls else exchange(encoded=False, text="OK", result=_WORD)
+        )
         return Abilities(
-            system=shows(Turn("system", word), ask),
-            tools=shows(ask, description=word),
-            arguments=arguments,
-            results=shows(ask, caller, result),
+            system=_WORD in prompt(Turn("system", _WORD), ask),
+            tools=_WORD in prompt(ask, description=_WORD),
+            arguments=("string" if encoded else "object") if calls else None,
+            results=_WORD in answered,
             trained="tool" in self.source,
+            parallel=not calls or exchange(_WORD, _WORD, encoded=encoded).count(_WORD) >= 2,
+            preamble=not calls or _WORD in exchange("", encoded=encoded, text=_WORD),
+            needs=frozenset(key for key in ("description", "parameters") if not prompt(ask, without=key)),
         )
 
 

@@ -185,3 +185,19 @@ def test_a_call_that_was_cut_off_may_come_back_as_history(qwen):
     assert shown in qwen.prompt
     qwen.openai.responses.create(model=MODEL, input=[ASK, {"type": "function_call", **call.function.to_dict()}])
     assert shown in qwen.prompt
+
+
+@pytest.mark.parametrize(
+    ("script", "stop", "reasoning", "content"),
+    [
+        ("<think>\nOne.\n\nTwo.\n</think>\n\nSix.\n\nMore", "\n\n", "One.\n\nTwo.", "Six."),
+        ("<think>Six?</think>Six.", "Six", "Six?", None),
+        ("<think>Six? </thi", "Six", "Six? </thi", None),
+        ("<b>Six.", "<b>", None, ""),
+        ("\n<thi", "Six", None, "\n<thi"),
+    ],
+)
+def test_stop_strings_apply_from_the_end_of_the_reasoning(qwen, script, stop, reasoning, content):
+    qwen.say(script)
+    message = both_ways(qwen, stop=stop).choices[0].message.to_dict()
+    assert (message.get("reasoning"), message["content"]) == (reasoning, content)

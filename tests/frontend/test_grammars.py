@@ -282,6 +282,7 @@ def chain(links):
         ({"guided_json": {"type": "tidal"}}, "guided_json", "tidal"),
         ({"response_format": AS_DAYS | {"json_schema": {"schema": {"not": {}}}}}, "response_format", "not"),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look-around"),
+        ({"structured_outputs": {"json_schema": DAYS}}, "structured_outputs", "unknown field `json_schema`"),
         ({"guided_grammar": "root = a"}, "guided_grammar", "neither Lark"),
         ({"guided_grammar": chain(20_000)}, "guided_grammar", "nested too deeply"),
         (

@@ -112,6 +112,9 @@ def test_a_demand_reaches_the_worker_as_a_grammar(qwen, messages, fields):
         ({"messages": [ASK, {"role": "assistant", "content": "At"}]}, 400, "cannot continue"),
         ({"messages": [{"role": "user", "content": "tide " * 9000}]}, 400, "prompt is too long"),
         ({"tool_choice": {"type": "any"}}, 400, "`tool_choice`"),
+        ({"tools": [tool()]}, 400, "`tools[0]` has OpenAI's shape"),
+        ({"tools": [TIDE, tool()["function"]]}, 400, "`tools[1]` has OpenAI's shape"),
+        ({"thinking": {"type": "off"}}, 400, "`thinking.type`"),
     ],
 )
 def test_an_error_has_anthropics_shape(qwen, fields, status, cause):
@@ -134,3 +137,13 @@ def test_a_broken_call_is_text_in_a_whole_message(qwen, messages):
     answer = messages.create(**ASKING, tools=[TIDE])
     assert [block.text for block in answer.content] == ['tide {"port": "Brest", "days": two}']
     assert answer.stop_reason == "end_turn"
+
+
+def test_the_rest_of_a_billed_system_prompt_a_failed_result_and_a_tool_of_no_type_reach_the_model(qwen, messages):
+    use = {"type": "tool_use", "id": "a", "name": "tide", "input": BREST}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "No port.", "is_error": True}
+    history = [ASK, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    qwen.say("")
+    system = "x-anthropic-billing-header: a\nBe brief."
+    messages.create(**ASKING | {"messages": history}, system=system, tools=[TIDE | {"type": None}])
+    assert all(text in qwen.prompt for text in ("system\nBe brief.", "Tide tables", "Error: No port."))

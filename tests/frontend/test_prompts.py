@@ -93,8 +93,8 @@ def test_a_template_that_rejects_the_messages_says_why(demanding):
 
 
 def test_a_template_that_knows_developers_is_shown_them(folder):
-    (folder / "chat_template.jinja").write_text("{{ messages[0].role == 'developer' }}")
-    assert ours(load_model(MODEL, folder), [{"role": "developer", "content": "Hi"}]) == "True"
+    (folder / "chat_template.jinja").write_text("{{ messages[0].role == 'developer' }} {{ messages[0].content }}")
+    assert ours(load_model(MODEL, folder), [{"role": "developer", "content": "Hi"}]) == "True Hi"
 
 
 def test_the_flags_template_comes_before_the_files_and_that_before_the_configs(folder, tmp_path):

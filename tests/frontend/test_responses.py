@@ -105,6 +105,8 @@ def test_a_demand_reaches_the_worker_as_a_grammar(qwen, fields):
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"guided_regex": "a"}, "guided_regex"),
         ({"input": [{"type": "item_reference", "id": "item_1"}]}, "input[0]"),
         ({"input": [{"role": "user"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),

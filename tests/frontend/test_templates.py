@@ -176,7 +176,7 @@ def test_earlier_reasoning_reaches_the_template_under_either_name(model, field):
         ("qwen3_5", MODEL, "qwen3_5_think", "qwen3_coder", "qwen3"),
         ("deepseek_v3", "DeepSeek-V3.1", "deepseekv3_v5", "deepseek_v31", "qwen3"),
         ("qwen2", MODEL, "deepseek_r1_distill", "deepseek_v3", "qwen3"),
-        ("llama", MODEL, None, "none", None),
+        ("llama", MODEL, None, "qwen3", None),
     ],
 )
 def test_parsers_follow_the_template_and_then_the_model_type(
@@ -211,3 +211,36 @@ def test_a_malformed_config_is_named(folder, contents):
     (folder / "config.json").write_text(contents)
     with pytest.raises(SetupError, match=r"config\.json is malformed"):
         load_model(MODEL, folder, tool_parser="auto")
+
+
+@pytest.mark.parametrize("name", TEXT_TEMPLATES)
+def test_no_template_loses_or_refuses_what_agents_send_and_no_other_prompt_changes(model, name):
+    def bare(key):
+        return [{"type": "function", "function": {k: v for k, v in TOOLS[0]["function"].items() if k != key}}]
+
+    def called(*every, content=""):
+        return exchange(*every, content=content), exchange(*every, content=content, encode=dict)
+
+    model, late = relative(model, name), [*CHAT[:2], {"role": "system", "content": "In French."}, CHAT[2]]
+    cases = [
+        ([SYSTEM, ASK], [SYSTEM, ASK], None, ["Be brief."]),
+        (late, late, None, ["In French."]),
+        ([SYSTEM, *late], [SYSTEM, *late], None, ["Be brief.", "In French."]),
+        ([*late[:2], late[2] | {"role": "developer"}, late[3]], None, None, ["In French."]),
+        (*called(BREST, {"port": "Cork"}), TOOLS, ["Tide tables", "Brest", "Cork", "06:10"]),
+        (*called(BREST, content="Let me see."), TOOLS, ["Tide tables", "Let me see.", "Brest", "06:10"]),
+        ([ASK], [ASK], bare("description"), ["zone"]),
+        ([ASK], [ASK], bare("parameters"), ["Tide tables"]),
+    ]
+    for sent, decoded, tools, needed in cases:
+        prompt, _ = rendered(model, sent, tools=tools)
+        assert [word for word in needed if word not in prompt] == []
+        expected = decoded and theirs(name, decoded, tools=tools)
+        if expected and all(word in expected for word in needed):
+            assert undated(prompt) == undated(expected)
+
+
+def test_where_a_turn_has_room_for_one_call_each_is_followed_by_its_own_result(model):
+    ask, calls, first, second = exchange(BREST, {"port": "Cork"})
+    prompt, _ = rendered(relative(model, "llama3_1"), [ask, calls, second | {"content": "07:20"}, first], tools=TOOLS)
+    assert re.search("Brest.*06:10.*Cork.*07:20", prompt, re.DOTALL)
