@@ -31,3 +31,13 @@ def read_json(path: Path, contents: type[Contents]) -> Contents:
 
 def _special_float(fields: dict[str, Any]) -> object:
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+
+def config_path(folder: Path) -> Path:
+    """Refuses by name the folders that are commonly taken for a model."""
+    path = folder / "config.json"
+    if (folder / "adapter_config.json").exists():
+        raise SetupError(f"{folder} holds an adapter. Merge it into its base model, and serve the result.")
+    if not path.exists():
+        raise SetupError(f"{folder} has no config.json. A model is that and safetensors weights; GGUF is not read.")
+    return path

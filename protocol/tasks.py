@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from .checkpoint import read_json
+from .checkpoint import config_path, read_json
 
 Task: TypeAlias = Literal["generate", "embed", "rerank"]
 
@@ -15,7 +15,7 @@ class _Config(Struct):
 
 
 def read_task(folder: Path) -> Task:
-    path = folder / "config.json"
+    path = config_path(folder)
     if any(name.endswith("ForSequenceClassification") for name in read_json(path, _Config).architectures or []):
         return "rerank"
     return "embed" if (folder / "modules.json").exists() else "generate"

@@ -1,7 +1,7 @@
 """Turns a request's texts into passages that fit the model, and those into orders."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -21,6 +21,7 @@ class Truncation(Struct, frozen=True, kw_only=True):
     """TEI's way to ask for it, and vLLM's."""
 
     truncate: bool = False
+    truncation_direction: Literal["Right", "right"] = "Right"
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, description="-1 is the most that the model takes.")] = 0
 
 
@@ -35,8 +36,11 @@ class Fitter:
 
     def tokenize(self, text: str) -> list[int]:
         """With no special tokens. Of a huge text, only enough to overflow."""
-        text = text[: (self._limit + 1) * self._model.tokenizer.longest_token_chars * 2]
-        return self._model.tokenizer.encode(text.lower() if self._model.lower_case else text)
+        tokenizer, text = self._model.tokenizer, text.lower() if self._model.lower_case else text
+        head = text[: (self._limit + 1) * tokenizer.longest_token_chars * 2]
+        tokens = tokenizer.encode(head)
+        # WordPiece makes no token of whitespace, and a single one of a word that is too long.
+        return tokens if head == text or len(tokens) > self._limit else tokenizer.encode(text)
 
     def ids(self, tokens: list[int], field: str) -> Passage:
         return self._checked(Passage(tokens[: self._limit] if self._cuts else tokens), field)

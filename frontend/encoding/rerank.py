@@ -53,7 +53,7 @@ class RerankRequest(Truncation, frozen=True, kw_only=True):
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        call = decode_body(raw, cls, {})
+        call = decode_body(raw, cls, {"max_tokens_per_doc": []})
         if (call.documents is None) == (call.texts is None):
             raise InvalidRequest("Give either `documents` or `texts`.", "documents")
         return call

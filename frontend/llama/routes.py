@@ -49,7 +49,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/tokenize", openapi_extra=operation(Tokenized, TokenizeRequest))
     async def tokenize(http: HttpRequest) -> Response:
         """The token ids of a text."""
-        call = decode_body(await read_body(http), TokenizeRequest, {})
+        call = decode_body(await read_body(http), TokenizeRequest, {"messages": []})
         return JsonResponse(await asyncio.to_thread(call.answer, service.catalogue.any(call.model)))
 
     @app.post("/detokenize", openapi_extra=operation(Detokenized, DetokenizeRequest))

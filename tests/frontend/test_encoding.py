@@ -72,6 +72,11 @@ def test_long_input_is_cut_only_on_request_and_keeps_its_special_tokens(site):
         assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, *[A] * (length - 2), SEP]
 
 
+def test_text_after_a_long_run_that_makes_no_tokens_is_kept(site):
+    assert site.post("/v1/embeddings", {"input": " " * 20_000 + "a a"}).status == 200
+    assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, A, A, SEP]
+
+
 def test_a_default_prompt_goes_before_each_text(embedder):
     fitter = Fitter(dataclasses.replace(embedder, prompt="a "), CARD, Truncation())
     assert fitter.text("a", "input").tokens == [CLS, A, A, SEP]
@@ -120,6 +125,20 @@ def test_bad_requests_are_refused_by_field(site):
         ("/v1/rerank", {"query": "a", "documents": []}, 400, "documents", "length >= 1"),
         ("/v1/rerank", {"query": "a"}, 400, "documents", "`texts`"),
         ("/v1/rerank", {"query": "a", "documents": ["a " * 20]}, 400, "documents[0]", "`truncate`"),
+        (
+            "/v1/rerank",
+            {"query": "a", "texts": ["a"], "truncation_direction": "Left"},
+            400,
+            "truncation_direction",
+            "Left",
+        ),
+        (
+            "/v1/rerank",
+            {"query": "a", "texts": ["a"], "max_tokens_per_doc": 9},
+            400,
+            "max_tokens_per_doc",
+            "max_tokens",
+        ),
         ("/v1/completions", {"prompt": "a", "model": "embedder"}, 400, "model", f"Ask for: {MODEL}"),
     ]:
         reply = site.post(path, body)
@@ -152,3 +171,8 @@ def test_a_full_queue_is_a_429(site):
     site.workers[0].refusal = "The queue is full.", 2.5
     reply = site.post("/v1/embeddings", {"input": "a"})
     assert (reply.status, reply.headers["retry-after"]) == (429, "3")
+
+
+def test_tokenize_refuses_messages_and_does_not_count_them_as_nothing(site):
+    reply = site.post("/tokenize", {"messages": [{"role": "user", "content": "a"}]})
+    assert reply.status == 400 and "messages" in reply.json["error"]["message"]

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, Cache
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, Cache
 
 from tests.worker.checkpoints import (
     STOCK_VARIANTS,
@@ -49,6 +49,25 @@ def test_each_type_gives_the_greedy_tokens_of_transformers(tmp_path, make_engine
     deltas = run_one(engine, request(PROMPT, 12), crowd=[request(random_prompt(9, seed=1), 12)])
     assert not engine.card.shares_blocks
     assert tokens_of(deltas) == reference_greedy(reference_model(tmp_path), PROMPT, 12)
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("mpt", {"max_seq_len": 32}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "pad_token_id": 0}),
+    ],
+)
+def test_the_context_ends_where_the_module_would_crash_or_go_wrong(tmp_path, make_engine, model_type, fields):
+    small = {"vocab_size": 211, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "eos_token_id": 2}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **small, **fields)).save_pretrained(tmp_path)
+    engine = make_engine(tmp_path, max_num_batched_tokens=16)
+    assert engine.card.max_model_len == 32
+    expected = reference_greedy(reference_model(tmp_path), PROMPT[:20], 12)
+    assert tokens_of(run_one(engine, request(PROMPT[:20], 12))) == expected
 
 
 def test_kimi_k2_runs_as_the_deepseek_that_it_is(tmp_path, make_engine):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 
 Architecture: TypeAlias = Any
@@ -21,9 +21,7 @@ _LOADER_KEYS = ("attn_implementation", "experts_implementation", "transformers_w
 
 
 def read_architecture(folder: Path) -> Architecture:
-    if (folder / "adapter_config.json").exists():
-        raise SetupError(f"{folder} holds an adapter. Merge it into its base model, and serve the result.")
-    path = folder / "config.json"
+    path = config_path(folder)
     fields = _vetted(path, read_json(path, dict[str, Any]))
     model_type = fields.pop("model_type", None)
     if not isinstance(model_type, str) or (model_type := ALIASES.get(model_type, model_type)) not in CONFIG_MAPPING:

@@ -45,8 +45,9 @@ def _read_module(auto_class: Any, folder: Path, architecture: Architecture, dtyp
         )
     except Exception as error:  # each model type has its own ways to fail
         raise SetupError(f"transformers cannot load {folder}: {one_line(error)}") from error
-    # transformers fills in with random numbers whatever it does not find. No caller uses an encoder's spare pooler.
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+    # transformers fills in with random numbers whatever it does not find. An embedder's pooler is never used.
+    unused = ("pooler.",) if module.base_model is module else ()
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise SetupError(f"The weights in {folder} lack {missing[0]}.")
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise SetupError(f"{name} in {folder} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}.")

@@ -24,18 +24,28 @@ STEP_TOKENS = 512
 UNBOUNDED_CONTEXT = 32_768
 """The default for a model with no limit of its own, such as a recurrent one."""
 
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
 
 def load_stock(
     settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
 ) -> tuple[StockForward, Limits, str]:
     auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
     unbounded = max(UNBOUNDED_CONTEXT, settings.max_model_len or 0)
-    context = wanted_context(settings, getattr(text, "max_position_embeddings", None) or unbounded)
+    context = wanted_context(settings, _max_positions(text) or unbounded)
     module = load_module(auto_class, settings, architecture, weights, ops)
     habits = probe(module, text.vocab_size)
     limits = _fit(settings, habits, ops.free_bytes(), context)
     identity = weights.identity(architecture.to_json_string().encode(), f"stock {ops.device.type} {module.dtype}")
     return StockForward(module, ops, text.vocab_size, limits.sequences, habits.takes_runs), limits, identity
+
+
+def _max_positions(text: Architecture) -> int | None:
+    """Past its original length LongRoPE rotates every position anew, so the cached keys would be wrong."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
 
 
 def _auto_class(architecture: Architecture) -> Any:
