@@ -7,6 +7,7 @@ import asyncio
 import random
 import statistics
 import time
+from collections.abc import Callable
 
 import aiohttp
 import typer
@@ -41,7 +42,7 @@ def main(url: str, model: str) -> None:
     from sentence_transformers import SentenceTransformer
 
     library = SentenceTransformer(model)
-    contenders = {
+    contenders: dict[str, Callable[[list[str]], object]] = {
         "server": lambda texts: uvloop.run(ask_server(url, model, texts)),
         "sentence-transformers": lambda texts: library.encode(texts, batch_size=CLIENTS),
     }

@@ -22,7 +22,7 @@ from tokenyard.protocol.sockets import Dialer, Listener
 from tokenyard.router.server import RouterServer
 
 MODEL = "smol"
-CARD = ModelCard("weights", block_size=16, vocab_size=49_152, max_model_len=512)
+CARD = ModelCard("weights", block_size=16, vocab_size=49_152, max_model_len=512, max_num_seqs=64)
 STEP_S = 0.001
 
 
