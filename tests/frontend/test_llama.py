@@ -202,7 +202,7 @@ def test_props_have_llama_cpps_fields(shared_site):
     assert (props.keys(), props["chat_template_caps"].keys()) == (PROPS, CAPS)
     assert props["default_generation_settings"]["n_ctx"] == CARD.max_model_len
     assert props["default_generation_settings"]["params"].keys() == SETTINGS
-    assert (props["eos_token"], props["total_slots"]) == ("<|im_end|>", 1)
+    assert (props["eos_token"], props["total_slots"]) == ("<|im_end|>", 64)
     assert shared_site.get(f"/v1/props?model={MODEL}&autoload=false").json == props
 
 
