@@ -151,6 +151,7 @@ class TestMixedWorkers:
         wait_until(lambda: server.fleet()["router"] != router and len(server.workers()) == 2)
         fetched = [worker["blocks_fetched"] for worker in server.workers()]
         for _ in range(2):  # a router with no index would send one of two to the cold worker
+            server.wait_until_idle()
             again = server.client.completions.create(
                 model=server.model, prompt=SHORT, max_tokens=1, extra_body={"cache_salt": stream.salt}
             )

@@ -92,11 +92,14 @@ def test_a_seeded_request_is_the_same_among_unseeded_ones(server):
 
 
 def test_a_repeated_prefix_goes_to_the_worker_that_has_it(server):
-    prefixes = [random_prompt(64, seed, 9000) for seed in (1, 2)]
-    turns = [prefixes[each] for each in (0, 1, 1, 1, 0, 0)]
-    usages = [complete(server, [*prefix, 100 + turn], max_tokens=1).usage for turn, prefix in enumerate(turns)]
-    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, 64, 64, 64, 64]
-    assert [worker["blocks_fetched"] for worker in server.workers()] == [0, 0]
+    def cached_tokens(turn, prefix):
+        server.wait_until_idle()  # a worker that the router still takes for busy would be spared
+        usage = complete(server, [*random_prompt(64, prefix, 9000), 100 + turn], max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    fetched = [worker["blocks_fetched"] for worker in server.workers()]
+    assert [cached_tokens(*each) for each in enumerate([1, 2, 2, 2, 1, 1])] == [0, 0, 64, 64, 64, 64]
+    assert [worker["blocks_fetched"] for worker in server.workers()] == fetched
 
 
 def endless(server, prompt):
