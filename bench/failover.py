@@ -68,7 +68,8 @@ async def _measure(port: int, runs: int) -> None:
             print(
                 f"{name}: pause {statistics.median(pauses_s):.2f} s (at most {max(pauses_s):.2f} s), "
                 f"usual gap {statistics.median(gaps_s):.3f} s, recompute alone {statistics.median(recomputes_s):.2f} s"
-                + " (simulated)" * client.simulated
+                + " (simulated)"
+                * client.simulated
             )
 
 
