@@ -65,11 +65,10 @@ async def _measure(port: int, runs: int) -> None:
     async with connect(f"http://127.0.0.1:{port}", ClientSettings(None, None, 0, 1, timeout_s=60)) as client:
         for name, number in SIGNALS.items():
             pauses_s, gaps_s, recomputes_s = zip(*[await _trial(client, number) for _ in range(runs)], strict=True)
+            label = f"{name} (simulated)" if client.simulated else name
             print(
-                f"{name}: pause {statistics.median(pauses_s):.2f} s (at most {max(pauses_s):.2f} s), "
+                f"{label}: pause {statistics.median(pauses_s):.2f} s (at most {max(pauses_s):.2f} s), "
                 f"usual gap {statistics.median(gaps_s):.3f} s, recompute alone {statistics.median(recomputes_s):.2f} s"
-                + " (simulated)"
-                * client.simulated
             )
 
 
