@@ -16,7 +16,8 @@ def run_router(plan: Plan, listening: socket.socket) -> None:
 
 
 def run_frontend(plan: Plan, router_address: str, listening: socket.socket) -> None:
-    from ..frontend.server import FrontendSettings, serve
+    from ..frontend.server import serve
+    from ..frontend.settings import FrontendSettings
 
     uvloop.run(serve(FrontendSettings(plan.models, router_address), listening))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..protocol.routing import Disaggregate
-from ..worker.settings import Dtype, EngineKind
+from ..worker.settings import Dtype, EngineKind, Quantize
 from .config import Config, use_config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +56,8 @@ class ServeOptions:
     served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", metavar="NAME")] = None
     revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", metavar="REV")] = None
     dtype: Annotated[Dtype, _flag("The type of the weights; on a GPU, of all the arithmetic.")] = "auto"
+    quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
+    speculate: Annotated[int | None, _count("The most tokens guessed ahead of a sequence. 0 is none.", least=0)] = None
     max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
     chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", metavar="FILE")] = None
     tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "--tool-call-parser")] = None
@@ -70,6 +72,9 @@ class ServeOptions:
         int, _with_vllm_name("tensor-parallel", "tensor-parallel-size", "GPUs for each worker.", min=1, metavar="N")
     ] = 1
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
+    simulated_step_ms: Annotated[
+        float | None, _flag("A fixed time for each simulated step. Default: an H100's.", min=0, metavar="MS")
+    ] = None
 
     gpu_memory_fraction: Annotated[
         float | None,

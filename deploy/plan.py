@@ -97,4 +97,7 @@ def _engine(served: Served, everything: list[Served]) -> EngineSettings:
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
         gpu_memory_fraction=served.layout.gpu_memory_fraction,
         neighbours=sum(each.ranks for each in rivals),
+        quantize=options.quantize,
+        speculate=options.speculate,
+        simulated_step_s=None if options.simulated_step_ms is None else options.simulated_step_ms / 1000,
     )

@@ -4,21 +4,15 @@ import contextlib
 import socket
 from types import FrameType
 
-import msgspec
 import uvicorn
 
 from .app import create_app
 from .fleet.client import FleetClient
 from .service import Service
-from .settings import ModelSettings
+from .settings import FrontendSettings
 
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that none sends a request on one that is closing."""
-
-
-class FrontendSettings(msgspec.Struct, frozen=True):
-    models: list[ModelSettings]
-    router_address: str
 
 
 class HttpServer(uvicorn.Server):

@@ -1,4 +1,4 @@
-"""What a frontend is told of each model. Importing this imports none of the frontend's libraries."""
+"""What a frontend is told when it starts. Importing this imports none of the frontend's libraries."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,3 +30,18 @@ class ModelSettings(Struct, frozen=True):
             return load_encoding_model(self.name, folder, task)
         template, phrases = (Path(path) if path else None for path in (self.chat_template, self.blocked_phrases))
         return load_model(self.name, folder, template, self.tool_parser, self.reasoning_parser, phrases)
+
+
+class Access(Struct, frozen=True):
+    """Who may call a frontend."""
+
+    api_keys: list[str] = []  # with none, anybody may
+    admin_keys: list[str] = []  # for changes to the fleet; with none, those are for clients on loopback
+    allowed_origins: list[str] = []  # other sites whose pages may call it, or "*"
+
+
+class FrontendSettings(Struct, frozen=True):
+    models: list[ModelSettings]
+    router_address: str
+    access: Access = Access()
+    exports_workers: bool = True  # /metrics also has the series that a router of its own would export

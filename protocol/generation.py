@@ -65,6 +65,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
+    request_id: str = ""  # for logs
 
 
 class Passage(Struct, frozen=True, array_like=True):
@@ -80,6 +81,7 @@ class Encode(Struct, frozen=True, tag=True, omit_defaults=True):
     attempt: AttemptId
     passages: list[Passage]
     admitted: bool = False
+    request_id: str = ""
 
 
 Order: TypeAlias = Generate | Encode
@@ -123,6 +125,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
 class PromptReport(Struct, frozen=True):
     cached_tokens: int
     logprobs: list[TokenLogprobs] | None = None  # for each prompt token but the first
+    queued_s: float = 0.0  # from its arrival at the worker to the first step that it was in
 
 
 class Delta(Struct, frozen=True, array_like=True):

@@ -130,6 +130,7 @@ class Route(Struct, frozen=True, tag=True):
     source: WorkerId | None = None  # the live worker that has computed all this so far, and is handing it on
     resuming: bool = False  # some tokens are generated, so there is no first token left for a prefill worker to make
     may_stay: bool = False  # it is still streaming from `source`, which is the answer if no other can run it at once
+    request_id: str = ""  # for logs
 
 
 # To frontends.

@@ -9,6 +9,7 @@ from ..protocol.routing import Role, WorkerId
 Device: TypeAlias = Literal["cpu", "cuda"]
 Dtype: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
 EngineKind: TypeAlias = Literal["torch", "simulated"]
+Quantize: TypeAlias = Literal["none", "int8"]
 
 
 class EngineSettings(Struct, frozen=True):
@@ -25,6 +26,9 @@ class EngineSettings(Struct, frozen=True):
     kv_cache_memory_bytes: int | None = None  # for each rank
     gpu_memory_fraction: float = 0.9
     neighbours: int = 1  # the processes that divide this machine's cores and memory, this one included
+    quantize: Quantize = "none"
+    speculate: int | None = None  # the most tokens drafted for a sequence in one step
+    simulated_step_s: float | None = None  # every step of a simulated engine takes this long, whatever it holds
 
 
 class WorkerSettings(Struct, frozen=True):
@@ -35,3 +39,4 @@ class WorkerSettings(Struct, frozen=True):
     role: Role = "both"
     host: str = "127.0.0.1"  # it listens on this address, and tells its peers to use it
     max_waiting: int = 1024  # sequences in the queue, past which new requests are refused
+    encrypt_blocks: bool = True  # in a cluster with a secret

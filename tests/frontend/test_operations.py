@@ -11,8 +11,8 @@ from tests.waiting import wait_until
 
 PROCESS = """
 import socket, sys, uvloop
-from tokenyard.frontend.server import FrontendSettings, serve
-from tokenyard.frontend.settings import ModelSettings
+from tokenyard.frontend.server import serve
+from tokenyard.frontend.settings import FrontendSettings, ModelSettings
 
 settings = FrontendSettings([ModelSettings(*sys.argv[2:4])], sys.argv[4])
 uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1]))))
