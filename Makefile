@@ -3,10 +3,14 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPONENTS := protocol frontend router worker deploy bench
 
-.PHONY: serve test test-slow gpu-check lint types
+.PHONY: serve tools test test-slow gpu-check lint types
 
 serve: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve $(ARGS)
+
+# The programs without which the tests of the manifests, the page and several hosts are skipped.
+tools:
+	.ci/install-tools
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" $(ARGS)

@@ -1,0 +1,19 @@
+"""Finds the programs that tests need besides Python's packages. `make tools` installs them."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+_INSTALLED = Path(__file__).parents[1] / ".tools" / "bin"
+
+
+def require(program):
+    """The path of `program`. Where it is missing the test is skipped, except in CI, where it fails."""
+    if path := shutil.which(program, path=_INSTALLED) or shutil.which(program):
+        return path
+    reason = f"{program} is not installed; `make tools` installs it"
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
