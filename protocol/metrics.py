@@ -1,0 +1,49 @@
+"""The workers' series for Prometheus. A router exports them, or under `tokenyard serve` its frontends do."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from .routing import Member, State
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_OCCUPANCY = {  # by the field of `Occupancy`
+    "running": (GaugeMetricFamily, "running", "Sequences that a worker is computing."),
+    "waiting": (GaugeMetricFamily, "waiting", "Sequences in a worker's queue."),
+    "queued_tokens": (GaugeMetricFamily, "queued_tokens", "Prompt tokens that a worker has yet to compute."),
+    "blocks_total": (GaugeMetricFamily, "blocks", "KV blocks that a worker has."),
+    "blocks_in_use": (GaugeMetricFamily, "blocks_in_use", "KV blocks held by a worker's sequences."),
+    "blocks_fetched": (CounterMetricFamily, "blocks_fetched", "KV blocks that a worker has received from its peers."),
+}
+
+
+def worker_series(members: Sequence[Member]) -> Iterator[Metric]:
+    counts = Counter((each.worker.model, each.worker.role, each.worker.state) for each in members)
+    workers = GaugeMetricFamily("tokenyard_workers", "Workers that the router knows.", labels=["model", "role", "state"])
+    for model, role in sorted({(model, role) for model, role, _ in counts}):
+        for state in get_args(State):
+            workers.add_metric([model, role, state], counts[model, role, state])
+    yield workers
+    for field, (kind, name, meaning) in _OCCUPANCY.items():
+        family = kind(f"tokenyard_worker_{name}", meaning, labels=["model", "role", "worker"])
+        for each in members:
+            family.add_metric([each.worker.model, each.worker.role, each.worker.id], getattr(each.occupancy, field))
+        yield family
+
+
+def exposition(series: Iterable[Metric]) -> bytes:
+    """Prometheus' text format."""
+    return generate_latest(_Collected(series))
+
+
+@dataclass
+class _Collected:
+    series: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.series
