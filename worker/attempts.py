@@ -1,8 +1,10 @@
 """Which frontend owns each attempt, and how far it has been told. It has no sockets, and the time is passed in."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from ..protocol.generation import AttemptId, Delta, Generate, Order
 from ..protocol.routing import SILENCE_S
@@ -10,14 +12,17 @@ from ..protocol.sockets import Peer
 
 
 @dataclass(slots=True)
-class _Held:
+class Held:
     owner: Peer
+    request_id: str
     position: int
+    arrived_s: float
+    queued_s: float = 0.0
 
 
 class Attempts:
     def __init__(self) -> None:
-        self._held: dict[AttemptId, _Held] = {}
+        self._held: dict[AttemptId, Held] = {}
         self._heard_s: dict[Peer, float] = {}
 
     def __len__(self) -> int:
@@ -29,12 +34,18 @@ class Attempts:
     def hear(self, peer: Peer, now_s: float) -> None:
         self._heard_s[peer] = now_s
 
-    def add(self, owner: Peer, request: Order) -> None:
-        self._held[request.attempt] = _Held(owner, len(request.generated) if isinstance(request, Generate) else 0)
+    def add(self, owner: Peer, request: Order, now_s: float) -> None:
+        position = len(request.generated) if isinstance(request, Generate) else 0
+        self._held[request.attempt] = Held(owner, request.request_id, position, now_s)
 
-    def remove(self, attempt: AttemptId) -> int:
-        """Returns the position that it had reached."""
-        return self._held.pop(attempt).position
+    def remove(self, attempt: AttemptId) -> Held:
+        return self._held.pop(attempt)
+
+    def begin(self, begun_s: Mapping[AttemptId, float]) -> None:
+        """Notes when each of these had its first step."""
+        for attempt, at_s in begun_s.items():
+            if held := self._held.get(attempt):
+                held.queued_s = at_s - held.arrived_s
 
     def owned_by(self, peer: Peer) -> dict[AttemptId, int]:
         """Its attempts, with their positions."""
@@ -46,6 +57,8 @@ class Attempts:
         for delta in deltas:
             if held := self._held.get(delta.attempt):
                 held.position = delta.position + len(delta.tokens)
+                if delta.prompt is not None:
+                    delta = replace(delta, prompt=replace(delta.prompt, queued_s=held.queued_s))
                 by_owner[held.owner].append(delta)
         return by_owner
 

@@ -26,6 +26,7 @@ class Engine:
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those
+        self._planned_s = 0.0
 
     def objection(self, request: Order) -> str | None:
         if not isinstance(request, Generate):
@@ -48,8 +49,9 @@ class Engine:
 
     def step(self) -> list[Delta] | None:
         """Launches the next step, and then waits for the oldest. None if there is nothing to do for now."""
+        self._planned_s = time.monotonic()
         if not self._in_flight:
-            self._started_s = time.perf_counter()
+            self._started_s = self._planned_s
         if step := self.scheduler.plan():
             self._in_flight.append((step, self._runner.launch(step)))
             if len(self._in_flight) <= self._runner.lookahead:
@@ -58,7 +60,7 @@ class Engine:
             return None
         step, wait = self._in_flight.popleft()
         outcome = wait()
-        started_s, self._started_s = self._started_s, time.perf_counter()
+        started_s, self._started_s = self._started_s, time.monotonic()
         self.pace.record(step, self._started_s - started_s)
         return self.scheduler.commit(outcome)
 
@@ -74,7 +76,8 @@ class Engine:
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
         prefilling, occupancy = list(self.scheduler.prefilling()), self.scheduler.occupancy()
-        return Report(deltas, arrived, prefilling, occupancy, self.scheduler.take_wants(), *self.pool.take_changes())
+        wants, begun_s = self.scheduler.take_wants(), dict.fromkeys(self.scheduler.begun, self._planned_s)
+        return Report(deltas, arrived, prefilling, occupancy, wants, *self.pool.take_changes(), begun_s)
 
     def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
         """Starts copying out as many of the leading blocks as are here."""

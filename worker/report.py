@@ -18,3 +18,4 @@ class Report(Struct, frozen=True):
     wants: list[Want] = []
     stored: list[BlockHash] = []
     removed: list[BlockHash] = []
+    begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`

@@ -32,6 +32,7 @@ class Scheduler:
         self.pool = pool
         self.max_step_tokens = max_step_tokens
         self.preemptions = 0
+        self.begun: list[AttemptId] = []  # those whose first step is the one just planned
         self._identity = identity
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._waiting: deque[Sequence] = deque()
@@ -63,6 +64,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, if there is anything to compute. Earlier steps need not have been committed."""
+        self.begun = []
         if self._in_flight and any(sequence.constraint and sequence.awaited for sequence in self._running):
             return None  # its next mask depends on the token in flight
         self._grow()
@@ -71,6 +73,8 @@ class Scheduler:
         ready = deque(sorted(self._running, key=lambda sequence: sequence.left))  # so a prompt never starves a decode
         while budget and (sequence := ready.popleft() if ready else self._admit()):
             if sequence.fetch_from is None and (count := min(sequence.left, budget)):
+                if sequence.cached_tokens is None:
+                    self.begun.append(sequence.request.attempt)
                 planned.append((sequence, sequence.plan(self._running[sequence], count)))
                 self._seal(sequence)
                 budget -= count

@@ -28,6 +28,11 @@ class Timing(Struct, frozen=True):
     fetch_bytes_per_s: float = 2.8e9
     kv_bytes_per_token: int = 131_072
 
+    @classmethod
+    def fixed(cls, step_s: float | None) -> "Timing":
+        """Every step takes `step_s`, whatever it holds. None gives the defaults."""
+        return cls() if step_s is None else cls(prefill_tokens_per_s=math.inf, step_base_s=step_s, context_token_s=0)
+
     def step_s(self, step: Step) -> float:
         """A chunk of one token is a decode, whose arithmetic is hidden behind those reads."""
         prefill_tokens = sum(tokens for chunk in step.chunks if (tokens := chunk.end - chunk.start) > 1)

@@ -19,6 +19,7 @@ class Limits(Struct, frozen=True):
     model_len: int
     sequences: int
     step_tokens: int
+    drafts: int = 0  # tokens guessed ahead of one sequence
 
 
 class Join(Struct, frozen=True):
@@ -52,6 +53,10 @@ class Outcome(Struct, frozen=True):
     tokens: dict[Slot, int]
     logprobs: dict[Slot, TokenLogprobs] = {}  # of those tokens, where the request asks for them
     scores: dict[Slot, list[TokenLogprobs]] = {}  # of the chunks' targets
+
+
+class RunnerLost(Exception):
+    """A step has failed in a way that no later step can be trusted after."""
 
 
 class Runner(Protocol):

@@ -51,6 +51,11 @@ def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
     assert Timing().step_s(Step([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
 
 
+def test_a_fixed_step_takes_as_long_whatever_it_holds():
+    decode, prefill = Chunk(0, 99_999, 100_000, None, [], True), Chunk(1, 0, 2500, [0] * 2500, [], False)
+    assert {Timing.fixed(0.02).step_s(Step([], chunks)) for chunks in ([decode], [decode, prefill])} == {0.02}
+
+
 def test_late_wakings_do_not_add_up(clock):
     run(replace(REQUEST, stopping=Stopping(max_tokens=300)))
     assert clock.now_s == pytest.approx(10 / 25_000 + 300 * 0.006 + sum(range(10, 310)) * 47e-9 + 0.001)

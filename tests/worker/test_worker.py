@@ -204,6 +204,31 @@ async def test_a_full_queue_refuses_newcomers_but_not_streams_that_are_moving_in
     probe.frontend.send(Ping([]))
 
 
+async def test_the_time_in_the_queue_runs_from_arrival_to_the_first_step(start):
+    probe = await start(kind="simulated", max_num_seqs=1)
+    await probe.ask(ahead := request(PROMPT, ENDLESS), Deltas)
+    sent_s = time.monotonic()
+    await probe.ask(behind := request(PROMPT, 1), Accepted)
+    accepted_s = time.monotonic()
+    await probe.ask(Ping([ahead.attempt, behind.attempt]), Deltas)
+    held_s = time.monotonic() - accepted_s
+    probe.frontend.send(Cancel(ahead.attempt))
+    [delta] = await until(lambda: probe.deltas(behind))
+    assert held_s < delta.prompt.queued_s < time.monotonic() - sent_s
+
+
+async def test_the_log_follows_a_request_by_its_id_and_quotes_no_token(start, caplog):
+    probe = await start(kind="simulated")
+    caplog.set_level("DEBUG", "tokenyard.worker.service")
+    await probe.generate(served := request(PROMPT, 3, request_id="served"))
+    await probe.ask(refused := request([10**6], request_id="refused"), Refused)
+    assert [(each.request_id, each.getMessage()) for each in caplog.records] == [
+        ("served", f"Took attempt {served.attempt}."),
+        ("served", f"Ended attempt {served.attempt} at position 3: length."),
+        ("refused", f"Refused attempt {refused.attempt}: it cannot be run."),
+    ]
+
+
 async def test_a_draining_worker_finishes_what_it_has_and_then_returns(start):
     probe = await start(kind="simulated")
     await probe.ask(generate := request(PROMPT, 400), Deltas)
