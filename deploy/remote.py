@@ -37,8 +37,8 @@ async def is_healthy(url: str) -> bool:
     return status == HTTPStatus.OK
 
 
-async def worker_states(url: str) -> list[State]:
-    _, body = await _ask("GET", url, "/fleet")
+async def worker_states(url: str, key: str | None = None) -> list[State]:
+    _, body = await _ask("GET", url, "/fleet", key)
     return [worker.state for worker in msgspec.json.decode(body, type=_Fleet).workers]
 
 
@@ -52,10 +52,12 @@ async def drain(url: str, worker: WorkerId) -> None:
         raise SetupError(f"{url} answered {status}, and not as Tokenyard does. Check --url.") from None
 
 
-async def _ask(method: str, url: str, path: str) -> tuple[int, bytes]:
+async def _ask(method: str, url: str, path: str, key: str | None = None) -> tuple[int, bytes]:
     root = url.rstrip("/").removesuffix("/v1")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    timeout = aiohttp.ClientTimeout(_TIMEOUT_S)
     try:
-        async with aiohttp.request(method, root + path, timeout=aiohttp.ClientTimeout(_TIMEOUT_S)) as response:
+        async with aiohttp.request(method, root + path, headers=headers, timeout=timeout) as response:
             return response.status, await response.read()
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
         raise SetupError(f"{url!r} is not a URL like http://127.0.0.1:8000.") from error
