@@ -1,6 +1,7 @@
 """The cluster's secret. A process has one, which all of its sockets use."""
 
 import hashlib
+import os
 import secrets
 
 from .errors import SetupError
@@ -23,6 +24,15 @@ def use_secret(secret: str | None) -> None:
             f"The cluster's secret has fewer than {SHORTEST} characters. Make one with `tokenyard secret`."
         )
     _secret = secret
+
+
+def use_secret_from_environment() -> None:
+    """It has no flag, which any user of the machine could read."""
+    use_secret(os.environ.get("TOKENYARD_SECRET") or None)
+
+
+def current_secret() -> str | None:
+    return _secret
 
 
 def derived_key(purpose: str) -> bytes | None:
