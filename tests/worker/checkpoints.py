@@ -90,10 +90,10 @@ def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size
     return folder
 
 
-def make_encoder(folder, family="bert", pooling=None, layers=(), labels=None):
+def make_encoder(folder, family="bert", pooling=None, layers=(), labels=None, **overrides):
     """An embedder with sentence-transformers' files in their older form or, given `labels`, a classifier."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_SMALL, pad_token_id=0, num_labels=labels or 2)
+    config = AutoConfig.for_model(family, **_SMALL | overrides, pad_token_id=0, num_labels=labels or 2)
     model = (AutoModelForSequenceClassification if labels else AutoModel).from_config(config)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean="norm" in name.lower(), std=0.2)

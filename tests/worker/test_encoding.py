@@ -47,6 +47,27 @@ def test_pooling_and_normalisation_come_from_the_checkpoint(tmp_path, family, mo
     assert_like_sentence_transformers(make_encoder(tmp_path, family, pooling, layers))
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("roberta", {"hidden_size": 80, "num_attention_heads": 2}),
+        ("camembert", {"hidden_size": 24}),
+        ("bert", {"hidden_act": "relu"}),
+        ("bert", {"is_decoder": True}),
+        ("mpnet", {}),
+    ],
+)
+def test_odd_widths_and_other_kinds_of_layer_match_the_library(tmp_path, family, fields):
+    assert_like_sentence_transformers(make_encoder(tmp_path, family, **fields))
+
+
+def test_a_passage_gets_the_same_vector_in_any_batch(tmp_path):
+    engine, texts = start(make_encoder(tmp_path)), ["tides " * 30 + "." * length for length in range(1, 6)]
+    alone = np.concatenate([encode(engine, [text]) for text in texts])
+    assert encode(engine, texts) == pytest.approx(alone, abs=1e-6)
+    assert alone == pytest.approx(SentenceTransformer(str(tmp_path)).encode(texts), abs=1e-4)
+
+
 def test_a_pipeline_with_a_dense_layer_loads_as_the_library_saves_it_today(tmp_path):
     model = SentenceTransformer(str(make_encoder(tmp_path / "old", pooling={"pooling_mode": ["mean", "cls"]})))
     SentenceTransformer(modules=[*model, Dense(128, 24), Normalize()]).save(
@@ -55,7 +76,7 @@ def test_a_pipeline_with_a_dense_layer_loads_as_the_library_saves_it_today(tmp_p
     assert_like_sentence_transformers(tmp_path / "new")
 
 
-@pytest.mark.parametrize("family", ["bert", "llama"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "llama"])
 def test_a_reranker_gives_the_logits_of_a_cross_encoder(tmp_path, family):
     folder = make_encoder(tmp_path, family, labels=1)
     expected = CrossEncoder(str(folder)).predict([("Tides", text) for text in TEXTS], activation_fn=lambda x: x)

@@ -18,7 +18,7 @@ from ..loading import choose_ops
 from ..models.architecture import Architecture, read_architecture
 from ..models.stock import Module, load_module
 from ..models.weights import Weights
-from ..ops import BLOCK_SIZE
+from ..ops import BLOCK_SIZE, Ops
 from ..settings import EngineSettings
 from ..sizing import wanted_context
 from ..step import Limits
@@ -47,7 +47,7 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
     module = load_module(auto_class, settings, architecture, weights, ops)
     if ops.device.type == "cpu" and module.dtype == ops.dtype:
-        OwnLinears(module, ops)
+        _use_own_kernels(module, ops)
     encoder = Encoder(module, head)
     width = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
 
@@ -61,6 +61,16 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
         identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=width, max_num_seqs=limits.sequences
     )
     return EncodingEngine(card, limits, encoder)
+
+
+def _use_own_kernels(module: Module, ops: Ops) -> None:
+    from ..ops.cpu import CpuOps  # here, so that a GPU's worker does without Numba
+    from .bert import OwnLayers, has_bert_layers
+
+    assert isinstance(ops, CpuOps)
+    if has_bert_layers(module):
+        OwnLayers(module, ops)
+    OwnLinears(module, ops)
 
 
 def _embedder_class(architecture: Architecture) -> Any:
