@@ -65,7 +65,7 @@ class Infiller(Struct, frozen=True):
 
     def assemble(self, gap: Gap, room: int) -> list[int]:
         """If the gap may be trimmed to `room` tokens, the text that is farthest from it goes first."""
-        encode, opening = self.tokenizer.encode_plain, self.tokenizer.opening
+        encode, opening = self.tokenizer.encode_plain, self.tokenizer.native_opening
         if gap.trim:
             room, chars = max(room - len(opening) - 3, 1), room * self.tokenizer.longest_token_chars
             prefix, suffix = encode(gap.prefix[-chars:]), encode(gap.suffix[:chars], continuing=True)

@@ -25,7 +25,7 @@ _Choices: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_N)]
 def tokenize(parts: Mixed, tokenizer: Tokenizer, add_special: bool, parse_special: bool = True) -> list[int]:
     """Ids stand as they are. Only a prompt that starts with text gets the model's opening tokens."""
     encode = tokenizer.encode if parse_special else tokenizer.encode_plain
-    opening = tokenizer.opening if add_special and parts and isinstance(parts[0], str) else []
+    opening = tokenizer.native_opening if add_special and parts and isinstance(parts[0], str) else []
     return [*opening, *(token for part in parts for token in (encode(part) if isinstance(part, str) else [part]))]
 
 

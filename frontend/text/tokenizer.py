@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 from msgspec import Struct
 
-from ...protocol.checkpoint import read_text
+from ...protocol.checkpoint import read_json, read_text
 from ...protocol.errors import SetupError
 
 _TAG = re.compile("<.*>")
@@ -37,8 +37,23 @@ class PairFrame(Struct, frozen=True):
     second_segment: int | None  # where the tokens of type 1 start, counted from the second text
 
 
+class _AddedToken(Struct):
+    content: str
+
+
+class _Config(Struct):
+    """From `tokenizer_config.json`."""
+
+    add_bos_token: bool | None = None
+    bos_token: str | _AddedToken | None = None
+
+    def wanted_bos(self) -> str | None:
+        bos = self.bos_token if self.add_bos_token else None
+        return bos.content if isinstance(bos, _AddedToken) else bos
+
+
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, wanted_bos: str | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
         vocabulary = backend.get_vocab(with_added_tokens=True)
@@ -57,15 +72,18 @@ class Tokenizer:
         self._anchor_chars = len(backend.decode(self._anchor))
         framed = backend.encode("a")
         self.opening, self.closing = _around(framed, 0)  # what `add_special_tokens` puts before and after a text
+        # A model may ask for BOS in its config alone. transformers ignores that, but llama.cpp's prompts have it.
+        self.native_opening = self.opening or ([vocabulary[wanted_bos]] if wanted_bos in vocabulary else [])
         self._plain = _without_markers(backend, self.markers)
         # SentencePiece opens a text with a space, which a text that continues another must not get.
         self._lead = "\n" if self._anchor and self.spell(self._anchor[0]).text.startswith(" ") else ""
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
-        text = read_text(path)
+        text, config_path = read_text(path), path.with_name("tokenizer_config.json")
+        config = read_json(config_path, _Config) if config_path.exists() else _Config()
         try:
-            return cls(tokenizers.Tokenizer.from_str(text))
+            return cls(tokenizers.Tokenizer.from_str(text), config.wanted_bos())
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{path} is not a tokenizer: {error}.") from error
 

@@ -1,10 +1,13 @@
 import dataclasses
+import json
 
 import pytest
 import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from tests.frontend.site import CARD, MODEL, running_site
 from tokenyard.frontend.infill import Gap, Infiller, Snippet
+from tokenyard.frontend.llama.calls import tokenize
 from tokenyard.frontend.text.tokenizer import Tokenizer
 
 QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>", "<|fim_pad|>"]
@@ -50,6 +53,31 @@ def in_a_repository(repository, separator):
 )
 def test_each_familys_prompt_is_right_token_by_token(markers, bos, before):
     assert assembled(spelling_out(markers, bos)) == [*before, markers[0], *"ab", markers[1], *"cd", markers[2]]
+
+
+@pytest.mark.parametrize(
+    ("in_tokenizer", "config", "opening"),
+    [
+        (False, {"add_bos_token": True, "bos_token": {"__type": "AddedToken", "content": "<s>"}}, ["<s>"]),
+        (False, {"add_bos_token": True, "bos_token": "<s>"}, ["<s>"]),
+        (True, {"add_bos_token": True, "bos_token": "<s>"}, ["<s>"]),
+        (True, {"add_bos_token": False, "bos_token": "<s>"}, ["<s>"]),
+        (False, {"add_bos_token": False, "bos_token": "<s>"}, []),
+        (False, {"add_bos_token": True, "bos_token": None}, []),
+        (False, {"bos_token": "<s>"}, []),
+    ],
+)
+def test_native_prompts_have_one_bos_if_either_file_asks_and_others_are_as_in_transformers(
+    tmp_path, in_tokenizer, config, opening
+):
+    spelling_out(DEEPSEEK, in_tokenizer).backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer.load(tmp_path / "tokenizer.json")
+    assert assembled(tokenizer, Gap("a", "b")) == [*opening, DEEPSEEK[0], "a", DEEPSEEK[1], "b", DEEPSEEK[2]]
+    assert list(map(tokenizer.backend.id_to_token, tokenize(["a"], tokenizer, add_special=True))) == [*opening, "a"]
+    assert tokenizer.encode("a", add_special_tokens=True) == PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(
+        "a"
+    )
 
 
 def test_codellama_opens_the_prefix_with_a_space_but_not_the_suffix():
