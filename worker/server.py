@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 
+from ..protocol.addresses import listen_on
 from ..protocol.generation import Drain, Encode, Generate, Ping, Pong, Refused, ToWorker
 from ..protocol.routing import HEARTBEAT_S, WorkerInfo
 from ..protocol.sockets import Listener, Peer
@@ -41,7 +42,7 @@ class WorkerServer:
     async def serve(self, loop: EngineLoop, grammars: Grammars | None, reports: asyncio.Queue[Report]) -> None:
         """Serves an engine until it has drained."""
         exchange = Exchange(loop, ZmqSource)
-        blocks = ZmqBlockServer(socket.create_server((self._settings.host, 0)), exchange.read)
+        blocks = ZmqBlockServer(listen_on(self._settings.host), exchange.read, plain=not self._settings.encrypt_blocks)
         self._service = service = Service(loop, exchange, grammars, self._listener.send, self._settings.max_waiting)
         try:
             self._announcer.announce(await reports.get(), loop.engine.pace.rates())

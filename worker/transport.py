@@ -2,14 +2,18 @@
 
 import asyncio
 import itertools
+import logging
 import socket
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
 from ..protocol.blocks import BlockHash
+from ..protocol.errors import SetupError
 from ..protocol.routing import SILENCE_S
 from ..protocol.sockets import Dialer, Listener, Peer
 from ..protocol.transfer import Blocks, Fetch
+
+log = logging.getLogger(__name__)
 
 
 class Parcel(NamedTuple):
@@ -33,18 +37,23 @@ class ZmqSource:
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[Parcel]] = {}
-        self._peer: Dialer[Blocks] = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
+        self._peer: Dialer[Blocks] | None = None
+        try:
+            self._peer = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
+        except SetupError as error:
+            log.warning("Computing blocks that cannot be fetched. %s", error)
 
     async def read(self, hashes: list[BlockHash]) -> Parcel:
         number = next(self._numbers)
-        if not self._peer.send(Fetch(number, hashes)):
+        if self._peer is None or not self._peer.send(Fetch(number, hashes)):
             return NOTHING
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
         await asyncio.wait([reply], timeout=SILENCE_S)
         return reply.result() if reply.done() else NOTHING
 
     def close(self) -> None:
-        self._peer.close()
+        if self._peer is not None:
+            self._peer.close()
         for number in list(self._replies):
             self._receive(Blocks(number, *NOTHING))
 
@@ -56,10 +65,12 @@ class ZmqSource:
 class ZmqBlockServer:
     """Answers fetches with `read`, in the order in which they come."""
 
-    def __init__(self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[Parcel]]) -> None:
+    def __init__(
+        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[Parcel]], plain: bool = False
+    ) -> None:
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()
-        self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive)
+        self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive, plain)
         self.address = self._listener.address
 
     def close(self) -> None:

@@ -1,0 +1,83 @@
+"""A ZeroMQ socket on the running asyncio loop.
+
+Frames are handed to a callback, since a future for each, as in `zmq.asyncio`, would be paid on the token path.
+"""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from typing import cast
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+log = logging.getLogger(__name__)
+
+_MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
+_READABLE = int(zmq.POLLIN)
+
+
+class Channel:
+    """Hands each message on a socket to a callback.
+
+    ZeroMQ's descriptor signals only that the socket's state changed, and any call on the socket may swallow that
+    signal. So the socket is read until it is empty, and looked at again after every send.
+    """
+
+    def __init__(self, zmq_socket: zmq.Socket[bytes], on_frames: Callable[[list[bytes]], None]) -> None:
+        self.socket = zmq_socket
+        self._on_frames = on_frames
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self.socket.fileno(), self._read)
+        self._loop.call_soon(self._read)
+
+    def send(self, frames: list[bytes]) -> bool:
+        try:
+            self.socket.send_multipart(frames, zmq.DONTWAIT)
+        except zmq.ZMQError:  # the queue is full, the peer has gone, or this socket is closed
+            return False
+        finally:
+            self._loop.call_soon(self._read)
+        return True
+
+    def close(self) -> None:
+        if not self.socket.closed:
+            self._loop.remove_reader(self.socket.fileno())
+            self.socket.close(linger=0)
+
+    def _read(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if self.socket.closed or not cast(int, self.socket.get(zmq.EVENTS)) & _READABLE:
+                return
+            frames = self.socket.recv_multipart(zmq.DONTWAIT)
+            try:
+                self._on_frames(frames)
+            except Exception:
+                log.exception("Failed to handle a message")
+        self._loop.call_soon(self._read)
+
+
+class Monitor:
+    """Tells a callback what becomes of a socket's connections: each event, and its descriptor or error code."""
+
+    def __init__(self, watched: zmq.Socket[bytes], on_event: Callable[[int, int], None]) -> None:
+        # pyzmq would name it after a descriptor, which the next socket may reuse before the name is free.
+        name = f"inproc://{uuid.uuid4()}"
+        watched.monitor(name)
+        events = watched.context.socket(zmq.PAIR)
+        events.set(zmq.RCVHWM, 0)  # a full queue would stop ZeroMQ's thread, and every connection with it
+        events.connect(name)
+        self._watched = watched
+        self._on_event = on_event
+        self._channel = Channel(events, self._receive)
+
+    def close(self) -> None:
+        """Before the watched socket is closed."""
+        if not self._watched.closed:
+            self._watched.monitor(None, 0)
+        self._channel.close()
+
+    def _receive(self, frames: list[bytes]) -> None:
+        message = parse_monitor_message(frames)
+        self._on_event(message["event"], message["value"])

@@ -1,0 +1,59 @@
+"""How the two ends of a connection show that they hold the cluster's secret.
+
+With CURVE, every listener has one key pair and every dialer another, so each end knows the other's public key and
+accepts no other. A plain connection starts with a password instead, which tells nothing of those keys.
+"""
+
+import hmac
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from .secret import derived_key
+
+GATE = "inproc://zeromq.zap.01"
+"""Where ZeroMQ asks whether to admit a peer (RFC 27). If nothing is bound there, it admits anyone."""
+
+_USER = b"tokenyard"
+
+
+class Credentials(NamedTuple):
+    listener_key: bytes  # both are private keys
+    dialer_key: bytes
+    password: bytes
+    plain: bool
+
+    @classmethod
+    def of_process(cls, plain: bool) -> "Credentials | None":
+        """None if this process has no secret."""
+        listener, dialer, password = (derived_key(f"zeromq {use}") for use in ("listener", "dialer", "password"))
+        if listener is None or dialer is None or password is None:
+            return None
+        return cls(z85.encode(listener), z85.encode(dialer), z85.encode(password), plain)
+
+    def demand(self, listener: zmq.Socket[bytes]) -> None:
+        listener.set(zmq.ZAP_DOMAIN, _USER)
+        if self.plain:
+            listener.set(zmq.PLAIN_SERVER, 1)
+        else:
+            listener.set(zmq.CURVE_SERVER, 1)
+            listener.set(zmq.CURVE_SECRETKEY, self.listener_key)
+
+    def present(self, dialer: zmq.Socket[bytes]) -> None:
+        if self.plain:
+            dialer.set(zmq.PLAIN_USERNAME, _USER)
+            dialer.set(zmq.PLAIN_PASSWORD, self.password)
+        else:
+            dialer.set(zmq.CURVE_SERVERKEY, zmq.curve_public(self.listener_key))
+            dialer.set(zmq.CURVE_PUBLICKEY, zmq.curve_public(self.dialer_key))
+            dialer.set(zmq.CURVE_SECRETKEY, self.dialer_key)
+
+    def judge(self, request: list[bytes]) -> list[bytes]:
+        """The reply to a request at the `GATE`, whose last frame is the peer's password or public key."""
+        version, request_id, *_, shown = request
+        expected = self.password if self.plain else z85.decode(zmq.curve_public(self.dialer_key))
+        return [version, request_id, b"200" if hmac.compare_digest(shown, expected) else b"400", b"", b"", b""]
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
