@@ -1,0 +1,73 @@
+"""Renders the Helm chart, and works out what Kubernetes would run for each of its containers."""
+
+import base64
+import json
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from tests.tools import require
+
+CHART = Path(__file__).parents[2] / "deploy/helm/tokenyard"
+
+
+class Process(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+
+
+def helm(*arguments, values):
+    command = [require("helm"), *arguments, CHART, "--values", "-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+class Release:
+    """Its Services are tokenyard-frontend, tokenyard-router and tokenyard-head."""
+
+    def __init__(self, values):
+        rendered = helm("template", "tokenyard", "--namespace", "serving", values=values)
+        assert rendered.returncode == 0, rendered.stderr
+        self.objects = list(filter(None, yaml.safe_load_all(rendered.stdout)))
+
+    def all(self, kind):
+        """By the last word of their names."""
+        return {each["metadata"]["name"].split("-")[-1]: each for each in self.objects if each["kind"] == kind}
+
+    @property
+    def pods(self):
+        return {name: deployment["spec"]["template"] for name, deployment in self.all("Deployment").items()}
+
+    @property
+    def containers(self):
+        """frontend, router, head, supervisor (which is in the head's pod) and node."""
+        return {each["name"]: each for pod in self.pods.values() for each in pod["spec"]["containers"]}
+
+    @property
+    def secrets(self):
+        return {key: base64.b64decode(text).decode() for key, text in self.all("Secret")["secrets"]["data"].items()}
+
+    def process(self, name, pod_ip, folder):
+        """The files of the container's ConfigMap are written under `folder`, and its arguments name them there."""
+        container = self.containers[name]
+        env = {each["name"]: value for each in container["env"] if (value := self._value(each, pod_ip)) is not None}
+        mounted = Path(folder, name)
+        mounted.mkdir(exist_ok=True)
+        for file, text in self.all("ConfigMap").get(name, {}).get("data", {}).items():
+            (mounted / file).write_text(text.replace("/etc/tokenyard", str(mounted)))
+        words = (word.replace("/etc/tokenyard", str(mounted)) for word in container["command"] + container["args"])
+        return Process([re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], word) for word in words], env)
+
+    def _value(self, variable, pod_ip):
+        match variable:
+            case {"value": value}:
+                return value
+            case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
+                return pod_ip
+            case {"valueFrom": {"secretKeyRef": {"key": key, "optional": optional}}}:
+                return self.secrets.get(key) if optional else self.secrets[key]
+            case {"valueFrom": {"configMapKeyRef": {"name": name, "key": key}}}:
+                return self.all("ConfigMap")[name.split("-")[-1]]["data"][key]
+        raise ValueError(f"{variable} has a source that these tests do not know.")
