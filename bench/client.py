@@ -73,11 +73,12 @@ class Client:
     async def complete(self, request: Request) -> Timeline:
         """Streams one answer to its end, or raises `RequestError`."""
         body = aiohttp.BytesPayload(self._encode(request), content_type="application/json")
-        stream = Stream(request.output_tokens, sent_s=time.perf_counter())
+        route = "chat/completions" if request.is_chat else "completions"
+        stream = Stream(1 if request.may_stop else request.output_tokens, sent_s=time.perf_counter())
         with self._failures_explained():
             async with (
                 asyncio.timeout(self._settings.timeout_s) as stall,
-                self._http.post(f"{self.url}/v1/completions", data=body) as response,
+                self._http.post(f"{self.url}/v1/{route}", data=body) as response,
             ):
                 await _check_status(response)
                 async for line in response.content:
@@ -105,9 +106,9 @@ class Client:
         return msgspec.json.encode(
             {
                 "model": self.model,
-                "prompt": request.prompt,
+                "messages" if request.is_chat else "prompt": request.prompt,
                 "max_tokens": request.output_tokens,
-                "ignore_eos": True,
+                "ignore_eos": not request.may_stop,
                 "temperature": self._settings.temperature,
                 "top_p": self._settings.top_p,
                 "stream": True,

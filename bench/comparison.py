@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ..protocol.errors import SetupError
-from .client import Client, ClientSettings, connect, root_url
+from .client import Client, ClientSettings, connect
 from .figures import Figures, medians, ratios
 from .load import measure, warm_up
 from .stream import RequestError
@@ -54,8 +53,6 @@ async def compare(
     settings: ClientSettings,
     on_run: Callable[[Run], None],
 ) -> Comparison:
-    if len({root_url(url) for url in urls}) < len(urls):
-        raise SetupError("A server is named twice, so its cache would answer its second turn. Use --runs to repeat.")
     runs = []
     async with contextlib.AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(connect(url, settings)) for url in urls]

@@ -16,6 +16,8 @@ class Timeline(msgspec.Struct, frozen=True):
     ended_s: float
     output_tokens: int
     cached_tokens: int | None
+    prompt_tokens: int | None = None
+    text: str = ""
 
     @property
     def first_token_s(self) -> float:

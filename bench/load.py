@@ -9,13 +9,14 @@ from ..protocol.errors import SetupError
 from .client import Client
 from .figures import Figures, Timeline, summarize
 from .stream import RequestError
-from .workloads import TOKEN_IDS, Request, request_queues
+from .workloads import TOKEN_IDS, Message, Request, request_queues
 
 
-async def warm_up(client: Client) -> None:
+async def warm_up(client: Client, chat: bool = False) -> None:
     """Pays for what a server does only once, with a prompt that no workload will repeat."""
+    prompt = [Message("user", "Say hello.")] if chat else random.choices(TOKEN_IDS, k=32)
     try:
-        await client.complete(Request(random.choices(TOKEN_IDS, k=32), output_tokens=8))
+        await client.complete(Request(prompt, output_tokens=8))
     except RequestError as error:
         raise SetupError(f"The warm-up request to {client.url} failed: {error}") from error
 

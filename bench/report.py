@@ -12,7 +12,7 @@ from .stream import quote
 from .workloads import WORKLOADS, describe
 
 # A field of `Figures`, with its label and its decimal places.
-_ROWS = {
+ROWS = {
     "output_tokens_per_s": ("Output tokens/s", 1),
     "first_token_p50_ms": ("First token p50, ms", 1),
     "first_token_p99_ms": ("First token p99, ms", 1),
@@ -24,17 +24,22 @@ _ROWS = {
 
 
 def print_progress(run: Run) -> None:
-    print(_describe_run(run), file=sys.stderr, flush=True)
+    print(describe_run(run), file=sys.stderr, flush=True)
 
 
-def print_json(comparison: Comparison) -> None:
-    print(msgspec.json.format(msgspec.json.encode(comparison)).decode())
+def as_json(results: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(results)).decode()
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Some of the text is a server's, so none of it is read as markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def print_tables(comparison: Comparison) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)  # some of the text is a server's
+    console = plain_console()
     for server in comparison.servers:
-        console.print(_describe_server(server), soft_wrap=True)
+        console.print(describe_server(server), soft_wrap=True)
     if (run_count := len({run.seed for run in comparison.runs})) > 1:
         console.print(f"Medians of {run_count} runs.")
     if len(comparison.servers) > 1:
@@ -45,19 +50,19 @@ def print_tables(comparison: Comparison) -> None:
     if comparison.failed_runs:
         console.print("\nThese runs failed, and are left out above:", style="bold red")
         for run in comparison.failed_runs:
-            console.print(_describe_run(run), soft_wrap=True)
+            console.print(describe_run(run), soft_wrap=True)
 
 
-def _describe_server(server: Server) -> str:
+def describe_server(server: Server) -> str:
     caveat = " (simulated: these figures are not a real model's)" if server.simulated else ""
     return f"{server.url} serves {quote(str(server.model))}{caveat}"
 
 
-def _describe_run(run: Run) -> str:
+def describe_run(run: Run) -> str:
     heading = f"seed {run.seed}, {run.workload}, {run.url}"
     if run.figures is None:
         return f"{heading}: failed: {run.failure}"
-    speed, cached = _number(run.figures.output_tokens_per_s, 1), _number(run.figures.cached_tokens, 0)
+    speed, cached = number(run.figures.output_tokens_per_s, 1), number(run.figures.cached_tokens, 0)
     return f"{heading}: {speed} output tokens/s, cached tokens {cached}"
 
 
@@ -66,17 +71,17 @@ def _table(workload: str, results: list[Result]) -> Table:
     for result in results:
         table.add_column(result.url, justify="right", overflow="fold")
     has_background = any(group.is_background for group in WORKLOADS[workload])
-    for field, (label, decimals) in _ROWS.items():
+    for field, (label, decimals) in ROWS.items():
         if field != "background_requests" or has_background:
             table.add_row(label, *(_cell(result, field, decimals) for result in results))
     return table
 
 
 def _cell(result: Result, field: str, decimals: int) -> str:
-    value = _number(getattr(result.median, field), decimals)
+    value = number(getattr(result.median, field), decimals)
     ratio = getattr(result.ratio, field) if result.ratio else None
     return value if ratio is None else f"{value} ({ratio:.2f}x)"
 
 
-def _number(value: float | None, decimals: int) -> str:
+def number(value: float | None, decimals: int) -> str:
     return "n/a" if value is None else f"{value:,.{decimals}f}"

@@ -11,8 +11,15 @@ class RequestError(Exception):
     """A request did not get its whole answer. The message is the cause."""
 
 
+class _Delta(msgspec.Struct, frozen=True):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
 class _Choice(msgspec.Struct):
     text: str | None = None
+    delta: _Delta = _Delta()  # what a chat has in place of text
     finish_reason: str | None = None
 
 
@@ -22,6 +29,7 @@ class _PromptDetails(msgspec.Struct):
 
 class _Usage(msgspec.Struct):
     completion_tokens: int
+    prompt_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -47,6 +55,7 @@ class Stream:
         self._expected_tokens = expected_tokens
         self._sent_s = sent_s
         self._arrivals_s: list[float] = []
+        self._pieces: list[str] = []
         self._finish_reason: str | None = None
         self._usage: _Usage | None = None
 
@@ -58,8 +67,10 @@ class Stream:
         if event.error is not None:
             raise RequestError(f"error event: {error_message(data)}")
         for choice in event.choices or ():
-            if choice.text:
+            piece = choice.text or choice.delta.content or ""
+            if piece or choice.delta.reasoning_content or choice.delta.reasoning:
                 self._arrivals_s.append(now_s)
+                self._pieces.append(piece)
             self._finish_reason = choice.finish_reason or self._finish_reason
         self._usage = event.usage or self._usage
         self.fingerprint = event.system_fingerprint or self.fingerprint
@@ -75,7 +86,8 @@ class Stream:
                 f"got {tokens} of {self._expected_tokens} tokens (finish reason: {quote(self._finish_reason)}); "
                 "the server must honour ignore_eos and have room for the whole answer"
             )
-        return Timeline(self._sent_s, self._arrivals_s, now_s, tokens, details.cached_tokens if details else None)
+        cached, text = details.cached_tokens if details else None, "".join(self._pieces)
+        return Timeline(self._sent_s, self._arrivals_s, now_s, tokens, cached, self._usage.prompt_tokens, text)
 
 
 def error_message(body: bytes) -> str:

@@ -4,15 +4,27 @@ import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 # Vocabularies keep their special tokens at either end. These ids are ordinary in all the common ones.
 TOKEN_IDS = range(1_000, 10_000)
 
 
 @dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+@dataclass(frozen=True)
 class Request:
-    prompt: list[int]
+    prompt: list[int] | list[Message]  # of a completion, or of a chat
     output_tokens: int
+    may_stop: bool = False  # if so, the model ends its answer, and `output_tokens` is only a limit
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompt[0], Message)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "frontend": {"protocol"},
     "router": {"protocol"},
     "worker": {"protocol"},
-    "bench": {"protocol", "router", "worker"},
+    "bench": {"protocol", "router", "worker", "deploy"},
 }
 
 

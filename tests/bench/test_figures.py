@@ -57,7 +57,7 @@ def test_a_ratio_needs_both_figures_and_a_baseline_above_zero():
 
 @pytest.mark.parametrize("events", [openai_events, llama_cpp_events])
 def test_both_ways_to_end_a_stream_give_the_same_timeline(events):
-    expected = Timeline(sent_s=0, arrivals_s=[1, 2, 3], ended_s=5, output_tokens=3, cached_tokens=7)
+    expected = Timeline(sent_s=0, arrivals_s=[1, 2, 3], ended_s=5, output_tokens=3, cached_tokens=7, text="aaa")
     assert read(events(3, cached_tokens=7), expected_tokens=3) == expected
 
 

@@ -1,0 +1,80 @@
+"""What `tokenyard bench` does: a comparison on fixed workloads or a load test, and then its reports."""
+
+import asyncio
+import os
+import random
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+import typer
+
+from ..protocol.errors import SetupError
+from . import report
+from .client import ClientSettings, root_url
+from .comparison import compare
+from .loadtest import terminal
+from .loadtest.run import load_test
+from .options import BenchOptions
+from .workloads import DEFAULT_WORKLOADS, WORKLOADS
+
+
+def run(options: BenchOptions) -> None:
+    urls = [root_url(url) for url in options.urls]
+    if not urls:
+        raise SetupError("Name a server, such as http://127.0.0.1:8000.")
+    if len(set(urls)) < len(urls):
+        raise SetupError("A server is named twice, so its cache would answer its second turn. Use --runs to repeat.")
+    for path in filter(None, (options.result_filename, options.report)):
+        check_writable(path)
+    first_seed = random.randrange(10**9) if options.seed is None else options.seed
+    seeds = range(first_seed, first_seed + options.runs)
+    settings = ClientSettings(options.model, options.api_key, options.temperature, options.top_p, options.timeout_s)
+    if not (_load_test if options.load_flags else _compare)(options, urls, seeds, settings):
+        raise typer.Exit(1)
+
+
+def check_writable(path: Path) -> None:
+    """Before the measuring, so that none of it is lost to a slip in a file's name."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SetupError(f"Cannot write {path}. Name a file in a folder that exists and may be written.")
+
+
+def _compare(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int], settings: ClientSettings) -> bool:
+    workloads = list(dict.fromkeys(options.workload or DEFAULT_WORKLOADS))
+    for name in workloads:
+        if name not in WORKLOADS:
+            raise SetupError(f"There is no workload named {name!r}. Choose from {', '.join(WORKLOADS)}.")
+    comparison = asyncio.run(compare(urls, workloads, seeds, settings, report.print_progress))
+    _publish(options, comparison, lambda: report.print_tables(comparison), lambda: "")
+    return not comparison.failed_runs
+
+
+def _load_test(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int], settings: ClientSettings) -> bool:
+    test = load_test(options, urls, seeds, settings)
+    brief = msgspec.structs.replace(test, stages=[msgspec.structs.replace(each, records=[]) for each in test.stages])
+    results = test if options.save_detailed else brief
+    _publish(options, results, lambda: terminal.print_tables(test), lambda: "")
+    for warning in test.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    return test.whole and not test.failed
+
+
+def _publish(options: BenchOptions, results: object, print_tables: Callable[[], None], page: Callable[[], str]) -> None:
+    if options.as_json:
+        print(report.as_json(results))
+    else:
+        print_tables()
+    if options.result_filename:
+        _write(options.result_filename, report.as_json(results) + "\n")
+    if options.report:
+        _write(options.report, page())
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
+    print(f"Wrote {path}", file=sys.stderr)

@@ -1,0 +1,115 @@
+"""From the command's flags to a load test's stages, or to an error that says what is wrong with them."""
+
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ...protocol.errors import SetupError
+from ..options import TARGETS, BenchOptions
+from ..replay.trace import read_trace
+from .traffic import Load, Recorded, Stage, Synthetic
+
+DEFAULT_NUM_PROMPTS = 100
+
+_Number = TypeVar("_Number", int, float)
+_SYNTHETIC_FLAGS = {  # each with the field that it sets
+    "random_input_len": "input_tokens",
+    "random_output_len": "output_tokens",
+    "random_prefix_len": "prefix_tokens",
+    "random_range_ratio": "range_ratio",
+    "burstiness": "burstiness",
+    "turns": "turns",
+    "think_time": "think_s",
+}
+_NEEDS = {
+    "speed": "trace",
+    "block_size": "trace",
+    "length_scale": "trace",
+    "think_time": "turns",
+    "burstiness": "request_rate",
+    "client_host": "ray_address",
+}
+
+
+def plan_stages(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int]) -> list[Stage]:
+    """Servers take turns at each load, so that a machine's drift reaches all alike."""
+    _check_combination(options)
+    traffic, loads = _traffic(options), _loads(options)
+    limited = options.num_prompts or options.duration or options.trace
+    num_prompts = options.num_prompts if limited else DEFAULT_NUM_PROMPTS
+    for load in loads:
+        if load == Load() and num_prompts is None:
+            raise SetupError("--duration alone would send without limit. Add --request-rate or --max-concurrency.")
+        if load.max_concurrency and load.max_concurrency < (options.clients or 1):
+            raise SetupError(f"{options.clients} clients cannot share a --max-concurrency of {load.max_concurrency}.")
+    return [
+        Stage(url, traffic, load, seed, num_prompts, options.duration)
+        for seed, load, url in itertools.product(seeds, loads, urls)
+    ]
+
+
+def parse_targets(words: Sequence[str]) -> dict[str, float]:
+    """Milliseconds by name."""
+    targets = {}
+    for word in _split(words):
+        name, _, value = word.partition(":")
+        if name not in TARGETS:
+            raise SetupError(f"--goodput takes NAME:MILLISECONDS, where NAME is {' or '.join(TARGETS)}, not {word!r}.")
+        targets[name] = _positive(f"--goodput {name}", value, float)
+    return targets
+
+
+def _check_combination(options: BenchOptions) -> None:
+    given = options.load_flags
+    if options.workload:
+        raise SetupError(
+            f"--workload has a fixed load, so it does not go with {_flag(given[0])}. "
+            "Shape a load test with --random-input-len, --random-output-len and --max-concurrency."
+        )
+    for name in given:
+        if name in _NEEDS and _NEEDS[name] not in given:
+            raise SetupError(f"{_flag(name)} needs {_flag(_NEEDS[name])}.")
+        if options.trace and name in ("request_rate", *_SYNTHETIC_FLAGS):
+            raise SetupError(f"{_flag(name)} does not go with --trace, which has its own. See --speed, --length-scale.")
+
+
+def _traffic(options: BenchOptions) -> Synthetic | Recorded:
+    if options.trace:
+        trace = read_trace(options.trace, kv_tokens=sys.maxsize, block_size=options.block_size)
+        return Recorded(options.trace.name, trace, options.length_scale or 1.0)
+    given = {field: getattr(options, name) for name, field in _SYNTHETIC_FLAGS.items() if name in options.load_flags}
+    return Synthetic(**given)
+
+
+def _loads(options: BenchOptions) -> list[Load]:
+    rates = [
+        None if word == "inf" else _positive("--request-rate", word, float) for word in _split(options.request_rate)
+    ]
+    limits = [_positive("--max-concurrency", word, int) for word in _split(options.max_concurrency)]
+    speeds = [_positive("--speed", word, float) for word in _split(options.speed)]
+    loads = [
+        Load(rate, limit, speed)
+        for limit in limits or [None]
+        for rate in rates or [None]
+        for speed in speeds or [1.0 if options.trace else None]
+    ]
+    return list(dict.fromkeys(loads))  # a load that came twice would be answered from the cache
+
+
+def _split(values: Sequence[str] | None) -> list[str]:
+    return [word for value in values or () for word in value.replace(",", " ").split() or [value]]
+
+
+def _positive(flag: str, word: str, kind: Callable[[str], _Number]) -> _Number:
+    try:
+        if 0 < (value := kind(word)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise SetupError(f"{flag} takes a {'whole ' * (kind is int)}number above 0, not {word!r}.")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

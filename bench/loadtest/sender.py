@@ -1,0 +1,122 @@
+"""One client of a load test. It is the same object in the command's own process and in a Ray actor."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import resource
+import time
+from dataclasses import replace
+
+from ..client import Client, ClientSettings, connect
+from ..comparison import Server
+from ..load import warm_up
+from ..stream import RequestError
+from ..workloads import Message
+from .records import Record
+from .traffic import Session, Stage
+
+
+class Sender:
+    """Client `number` of `count`. Every method is a coroutine, since the caller may be on another machine."""
+
+    def __init__(self, number: int, count: int, settings: ClientSettings) -> None:
+        self._number, self._count, self._settings = number, count, settings
+        self._connections = contextlib.AsyncExitStack()
+        self._clients: dict[str, Client] = {}
+        self._start_s = 0.0
+        self._records: list[Record] = []
+        self._in_flight = 0
+
+    async def prepare(self, url: str, chat: bool) -> Server:
+        """Raises `SetupError` unless the server answers this client."""
+        _allow_many_connections()
+        client = self._clients[url] = await self._connections.enter_async_context(connect(url, self._settings))
+        await warm_up(client, chat)
+        return Server(client.url, client.model, client.simulated)
+
+    async def pid(self) -> int:
+        return os.getpid()
+
+    async def clock_s(self) -> float:
+        return time.perf_counter()
+
+    async def send(self, stage: Stage, start_s: float) -> float:
+        """Begins when its own clock shows `start_s`. Returns the share of a core that it took."""
+        self._start_s = start_s
+        places = _Places(stage.places(self._number, self._count))
+        await self._wait_until(0)
+        cpu_s = time.thread_time()
+        async with asyncio.TaskGroup() as tasks:
+            for session in stage.sessions(self._number, self._count):
+                await self._wait_until(session.due_s)
+                free_s = await places.take()
+                if stage.is_closed_loop:
+                    if not stage.admits(free_s):
+                        break
+                    session = session._replace(due_s=free_s)
+                task = tasks.create_task(self._converse(stage, session, free_s))
+                task.add_done_callback(lambda _: places.give_back(self._now_s()))
+        return (time.thread_time() - cpu_s) / max(self._now_s(), 1.0)  # a moment's work is no sign of strain
+
+    async def collect(self) -> tuple[list[Record], int]:
+        """The requests that have ended since the last call, and how many are open."""
+        records, self._records = self._records, []
+        return records, self._in_flight
+
+    async def close(self) -> None:
+        await self._connections.aclose()
+
+    async def _converse(self, stage: Stage, session: Session, free_s: float) -> None:
+        """Each turn carries the server's real answers so far. A failure ends the conversation."""
+        due_s, history = session.due_s, []
+        for turn, request in enumerate(session.requests):
+            request = replace(request, prompt=[*history, *request.prompt])  # type: ignore[arg-type]
+            late_s = max(0.0, self._now_s() - max(due_s, free_s))
+            record = functools.partial(Record, self._number, session.number, turn, due_s, late_s)
+            self._in_flight += 1
+            try:
+                answer = await self._clients[stage.url].complete(request)
+            except RequestError as error:
+                self._records.append(record(self._now_s(), failure=str(error)))
+                return
+            finally:
+                self._in_flight -= 1
+            ended_s, arrivals_s = answer.ended_s - self._start_s, [at_s - self._start_s for at_s in answer.arrivals_s]
+            counts = answer.prompt_tokens, answer.output_tokens, answer.cached_tokens
+            self._records.append(record(ended_s, None, arrivals_s, *counts))
+            due_s, history = ended_s + stage.think_s, [*request.prompt, Message("assistant", answer.text)]
+            if turn + 1 == len(session.requests) or not stage.admits(due_s):
+                return
+            await self._wait_until(due_s)
+
+    def _now_s(self) -> float:
+        return time.perf_counter() - self._start_s
+
+    async def _wait_until(self, due_s: float) -> None:
+        """Yields even when it is late, so that the streams are still read."""
+        await asyncio.sleep(due_s - self._now_s())
+        while self._now_s() < due_s:  # a timer may be a fraction of a millisecond early
+            await asyncio.sleep(0.001)
+
+
+class _Places:
+    """A semaphore that says when each place came free, which tells a wait for the server from a slow client."""
+
+    def __init__(self, count: int | None) -> None:
+        self._unused = float("inf") if count is None else count
+        self._freed_s: asyncio.Queue[float] = asyncio.Queue()
+
+    async def take(self) -> float:
+        self._unused -= 1
+        return 0.0 if self._unused >= 0 else await self._freed_s.get()
+
+    def give_back(self, now_s: float) -> None:
+        self._freed_s.put_nowait(now_s)
+
+
+def _allow_many_connections() -> None:
+    """Each open request has a socket, and a shell's usual limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,138 @@
+"""A load test's progress and results, as text."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+
+from ..report import describe_server, number, plain_console
+from .conductor import Outcome
+from .summary import LoadTest, Spread, StageResult
+
+LATENCIES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Gap between tokens",
+    "e2el": "Whole request",
+}
+_LOG_EVERY_S = 5.0
+_MOST_CAUSES = 5
+
+
+class Progress:
+    """A line for each stage: redrawn in place on a terminal, and written every few seconds to anything else."""
+
+    def __init__(self, stages: int, console: Console, live: Live) -> None:
+        self._stages, self._console, self._live = stages, console, live
+        self._outcome: Outcome | None = None
+        self._number = self._counted = self._failed = self._tokens = 0
+        self._began_s = self._logged_s = 0.0
+
+    def __call__(self, outcome: Outcome) -> None:
+        now_s = time.monotonic()
+        if outcome is not self._outcome:
+            self.end_stage()
+            self._outcome, self._number, self._began_s = outcome, self._number + 1, now_s
+            self._counted = self._failed = self._tokens = 0
+        for record in outcome.records[self._counted :]:
+            self._failed += record.failure is not None
+            self._tokens += record.output_tokens
+        self._counted = len(outcome.records)
+        if self._console.is_terminal:
+            self._live.update(self._line(outcome), refresh=True)
+        elif now_s - self._logged_s >= _LOG_EVERY_S:
+            self._logged_s = now_s
+            self._console.print(self._line(outcome), soft_wrap=True)
+
+    def end_stage(self) -> None:
+        if self._outcome:
+            self._console.print(self._line(self._outcome), soft_wrap=True)
+
+    def _line(self, outcome: Outcome) -> str:
+        stage, elapsed_s = outcome.stage, time.monotonic() - self._began_s
+        limit = f" of {stage.duration_s:g}" if stage.duration_s else ""
+        return (
+            f"Stage {self._number}/{self._stages}, {stage.load}, {stage.url}: {elapsed_s:.0f}{limit} s, "
+            f"{self._counted - self._failed:,} completed, {self._failed:,} failed, "
+            f"{sum(outcome.in_flight.values()):,} open, {self._tokens:,} tokens"
+        )
+
+
+@contextlib.contextmanager
+def showing_progress(stages: int) -> Iterator[Progress]:
+    console = plain_console(stderr=True)
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        progress = Progress(stages, console, live)
+        yield progress
+        progress.end_stage()
+
+
+def figure_rows(test: LoadTest) -> dict[str, Callable[[StageResult], str]]:
+    """Each figure's label, with the way to write it."""
+    rows: dict[str, Callable[[StageResult], str]] = {
+        "Completed": lambda stage: number(stage.completed, 0),
+        "Failed": lambda stage: number(stage.failed, 0),
+        "Requests/s": lambda stage: number(stage.requests_per_s, 2),
+        "Output tokens/s": lambda stage: number(stage.output_tokens_per_s, 1),
+    }
+    if test.targets_ms:
+        rows["Goodput, requests/s"] = lambda stage: number(stage.goodput_per_s, 2)
+        rows["Within targets"] = lambda stage: percent(stage.good_share)
+    return rows | {"Prompt tokens cached": lambda stage: percent(stage.cached_share)}
+
+
+def describe_targets(test: LoadTest) -> str:
+    return ", ".join(f"{LATENCIES[name].lower()} within {ms:,g} ms" for name, ms in test.targets_ms.items())
+
+
+def describe_clients(test: LoadTest) -> str:
+    count = "1 client" if len(test.clients) == 1 else f"{len(test.clients)} clients"
+    return f"{count} on {', '.join(dict.fromkeys(client.host for client in test.clients))}"
+
+
+def failure_lines(test: LoadTest) -> Iterator[str]:
+    for stage in test.stages:
+        causes = list(stage.failures.items())
+        yield from (f"{count:,} at {test.label(stage)}: {cause}" for cause, count in causes[:_MOST_CAUSES])
+        if others := sum(count for _, count in causes[_MOST_CAUSES:]):
+            yield f"{others:,} at {test.label(stage)}: other causes, which the JSON lists"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that 100% means all."""
+    return "n/a" if share is None else f"{int(1000 * share + 1e-9) / 10:.1f}%"
+
+
+def print_tables(test: LoadTest) -> None:
+    console = plain_console()
+    for server in test.servers:
+        console.print(describe_server(server), soft_wrap=True)
+    console.print(f"{test.traffic}, from {describe_clients(test)}.", soft_wrap=True)
+    if test.targets_ms:
+        console.print(f"Targets: {describe_targets(test)}.", soft_wrap=True)
+    per_table = max(1, (console.width - 32) // 12)
+    for first in range(0, len(test.stages), per_table):
+        console.print()
+        console.print(_table(test, test.stages[first : first + per_table]))
+    if test.failed:
+        console.print(f"\nFailed requests: {test.failed:,}", style="bold red")
+        for line in failure_lines(test):
+            console.print(line, soft_wrap=True)
+
+
+def _table(test: LoadTest, stages: list[StageResult]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    table.columns[0].no_wrap = True
+    for stage in stages:
+        table.add_column(test.label(stage).replace(", ", "\n"), justify="right", overflow="fold")
+    for label, write in figure_rows(test).items():
+        table.add_row(label, *map(write, stages))
+    for name, label in LATENCIES.items():
+        spreads: list[Spread | None] = [getattr(stage, f"{name}_ms") for stage in stages]
+        for rank in ("p50", "p99"):
+            table.add_row(f"{label} {rank}, ms", *(number(getattr(each, rank, None), 1) for each in spreads))
+    return table
