@@ -58,6 +58,7 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
     ("model_type", "fields"),
     [
         ("mpt", {"max_seq_len": 32}),
+        ("moshi", {"sliding_window": 32, "ffn_dim": 64}),
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "pad_token_id": 0}),
     ],
 )
@@ -68,6 +69,12 @@ def test_the_context_ends_where_the_module_would_crash_or_go_wrong(tmp_path, mak
     assert engine.card.max_model_len == 32
     expected = reference_greedy(reference_model(tmp_path), PROMPT[:20], 12)
     assert tokens_of(run_one(engine, request(PROMPT[:20], 12))) == expected
+
+
+def test_a_module_that_masks_its_sliding_window_is_served_past_it(tmp_path, make_engine):
+    engine = make_engine(make_checkpoint(tmp_path, "mistral", hidden_act="gelu", sliding_window=20))
+    assert not engine.card.shares_blocks
+    assert tokens_of(run_one(engine, request(PROMPT, 12))) == reference_greedy(reference_model(tmp_path), PROMPT, 12)
 
 
 def test_kimi_k2_runs_as_the_deepseek_that_it_is(tmp_path, make_engine):

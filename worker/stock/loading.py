@@ -1,5 +1,6 @@
 """Loads a model that takes the transformers path, and finds how many of its sequences and tokens fit."""
 
+import logging
 from typing import Any
 
 import transformers
@@ -15,6 +16,8 @@ from ..sizing import asked_kv_bytes, fitted_context, wanted_context
 from ..step import Limits
 from .forward import StockForward
 from .probe import Habits, probe
+
+log = logging.getLogger(__name__)
 
 SEQUENCES = 16
 """They take turns within a step, so more of them would add to each one's pauses and nothing to the throughput."""
@@ -35,6 +38,11 @@ def load_stock(
     context = wanted_context(settings, _max_positions(text) or unbounded)
     module = load_module(auto_class, settings, architecture, weights, ops)
     habits = probe(module, text.vocab_size)
+    if habits.reach and habits.reach < context:
+        log.warning(
+            "The context ends at %d tokens, since this module goes wrong past its sliding window.", habits.reach
+        )
+        context = wanted_context(settings, habits.reach)
     limits = _fit(settings, habits, ops.free_bytes(), context)
     identity = weights.identity(architecture.to_json_string().encode(), f"stock {ops.device.type} {module.dtype}")
     return StockForward(module, ops, text.vocab_size, limits.sequences, habits.takes_runs), limits, identity
