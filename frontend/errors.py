@@ -2,6 +2,9 @@
 
 from http import HTTPStatus
 
+STATUSES = (400, 401, 403, 404, 405, 413, 429, 499, 500, 501, 503)
+"""All that a request can be refused with."""
+
 
 class RequestError(Exception):
     status: int = HTTPStatus.INTERNAL_SERVER_ERROR
@@ -48,6 +51,11 @@ class InputTooLong(InvalidRequest):
 
 class NotImplementedByModel(RequestError):
     status = HTTPStatus.NOT_IMPLEMENTED
+
+
+class Unauthorized(RequestError):
+    status = HTTPStatus.UNAUTHORIZED
+    code = "invalid_api_key"
 
 
 class Forbidden(RequestError):

@@ -21,7 +21,7 @@ class Generation:
     def __init__(self, plan: Plan, model: Model, dispatcher: Dispatcher, meter: Meter) -> None:
         self._dispatcher = dispatcher
         self._meter = meter
-        self._job = Job(model.name, plan.orders, self._post)
+        self._job = Job(model.name, plan.orders, self._post, meter.request_id)
         orders = itertools.chain.from_iterable(plan.orders)
         self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
         self._unfinished = len(self._transcribers)
@@ -81,7 +81,9 @@ class Generation:
         transcriber = self._transcribers[choice]
         if transcriber.finish is not None:  # the worker has overrun a stop string
             return []
-        events = transcriber.take(delta, self._meter.progressed(choice))
+        counted = transcriber.completion_tokens
+        events = transcriber.take(delta, self._meter.progressed(choice, delta))
+        self._meter.generated(transcriber.completion_tokens - counted)
         if transcriber.finish is not None:
             self._dispatcher.cancel(self._job.choices[choice])
             self._unfinished -= 1

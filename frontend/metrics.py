@@ -1,94 +1,97 @@
-"""What this frontend has served, and what the router last said of the workers, for Prometheus."""
+"""The series that a frontend exports, and the meter that each request feeds them through."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import Metric
 
-from ..protocol.generation import FinishReason
-from ..protocol.routing import Member
-from .errors import RequestError
+from ..protocol.generation import Delta, FinishReason
+from .errors import STATUSES, RequestError
 from .events import Usage
-
-_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
-
-_OCCUPANCY = {
-    "running": "Sequences that a worker is computing.",
-    "waiting": "Sequences in a worker's queue.",
-    "blocks_total": "KV blocks that a worker has.",
-    "blocks_in_use": "KV blocks held by a worker's sequences.",
-    "blocks_fetched": "KV blocks that a worker has received from its peers.",
-}
+from .fleet.jobs import Cause
+from .tallies import Counter, Histogram, Tallies
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        self.requests = self._counter("requests", "Requests that a worker took on.", "model")
-        self.refusals = self._counter("refusals", "Requests answered with an error status.", "status")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens.", "model")
-        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that were not computed again.", "model")
-        self.completion_tokens = self._counter("completion_tokens", "Generated tokens.", "model")
-        self.finishes = self._counter("finishes", "Choices that have ended.", "model", "reason")
-        self.resumptions = self._counter("resumptions", "Choices taken up by a new attempt.", "model", "cause")
-        self.first_token = self._histogram("time_to_first_token_seconds", "From a request to a choice's first token.")
-        self.token_gap = self._histogram("token_gap_seconds", "Between one token of a choice and the next.")
-        self._workers = self._gauge("workers", "Workers that the router knows.", "model", "role", "state")
-        self._occupancy = {
-            field: self._gauge(f"worker_{field}", meaning, "model", "worker") for field, meaning in _OCCUPANCY.items()
-        }
+    """Frontends that are given the same `folder` each report the sum of them all."""
+
+    def __init__(self, models: Sequence[str], folder: Path | None = None) -> None:
+        reasons = [reason.value for reason in FinishReason]
+        self.requests = Counter("requests", "Requests that a worker took on.", model=models)
+        self.refusals = Counter("refusals", "Requests answered with an error status.", status=map(str, STATUSES))
+        self.prompt_tokens = Counter("prompt_tokens", "Prompt tokens.", model=models)
+        self.cached_tokens = Counter("cached_tokens", "Prompt tokens that were not computed again.", model=models)
+        self.completion_tokens = Counter("completion_tokens", "Generated tokens.", model=models)
+        self.finishes = Counter("finishes", "Choices that have ended.", model=models, reason=reasons)
+        self.resumptions = Counter(
+            "resumptions", "Choices taken up by a new attempt.", model=models, cause=get_args(Cause)
+        )
+        self.queue_time = Histogram("queue_time_seconds", "A choice's wait in its worker's queue.", model=models)
+        self.first_token = Histogram(
+            "time_to_first_token_seconds", "From a request to a choice's first token.", model=models
+        )
+        self.token_gap = Histogram("token_gap_seconds", "Between one token of a choice and the next.", model=models)
+        self.duration = Histogram("request_duration_seconds", "From a request to its end.", model=models)
+        self._tallies = Tallies(list(vars(self).values()), folder)
 
     def refused(self, error: RequestError) -> None:
-        self.refusals.labels(int(error.status)).inc()
+        self.refusals.add(1, str(int(error.status)))
 
-    def render(self, members: Iterable[Member]) -> bytes:
-        for gauge in (self._workers, *self._occupancy.values()):
-            gauge.clear()
-        for member in members:
-            worker = member.worker
-            self._workers.labels(worker.model, worker.role, worker.state).inc()
-            for field, gauge in self._occupancy.items():
-                gauge.labels(worker.model, worker.id).set(getattr(member.occupancy, field))
-        return generate_latest(self._registry)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"tokenyard_{name}", meaning, labels, registry=self._registry)
-
-    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(f"tokenyard_{name}", meaning, labels, registry=self._registry)
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"tokenyard_{name}", meaning, ["model"], registry=self._registry, buckets=_BUCKETS_S)
+    def series(self) -> list[Metric]:
+        return self._tallies.report()
 
 
 class Meter:
-    """Measures one request."""
+    """Measures one request to a model."""
 
-    def __init__(self, metrics: Metrics, model: str, arrived_s: float) -> None:
+    def __init__(self, metrics: Metrics, model: str, request_id: str, arrived_s: float) -> None:
+        self.request_id = request_id
         self._metrics = metrics
         self._model = model
         self._arrived_s = arrived_s
-        self._token_gap = metrics.token_gap.labels(model)
         self._last_token_s: dict[int, float] = {}  # by choice
+        self._queued_s = 0.0
+        self._usage: Usage | None = None
+        self._reasons: Sequence[FinishReason] = ()
 
-    def progressed(self, choice: int) -> float:
+    def progressed(self, choice: int, delta: Delta) -> float:
         """Returns the time since the request arrived."""
         now_s = time.monotonic()
-        if choice in self._last_token_s:
-            self._token_gap.observe(now_s - self._last_token_s[choice])
+        if delta.position:
+            self._metrics.token_gap.add(now_s - self._last_token_s[choice], self._model)
         else:
-            self._metrics.first_token.labels(self._model).observe(now_s - self._arrived_s)
+            self._metrics.first_token.add(now_s - self._arrived_s, self._model)
+        if delta.prompt is not None:
+            self._metrics.queue_time.add(delta.prompt.queued_s, self._model)
+            self._queued_s = max(self._queued_s, delta.prompt.queued_s)
         self._last_token_s[choice] = now_s
         return now_s - self._arrived_s
 
-    def resumed(self, cause: str) -> None:
-        self._metrics.resumptions.labels(self._model, cause).inc()
+    def generated(self, tokens: int) -> None:
+        self._metrics.completion_tokens.add(tokens, self._model)
 
-    def ended(self, usage: Usage, reasons: Iterable[FinishReason]) -> None:
+    def resumed(self, cause: Cause) -> None:
+        self._metrics.resumptions.add(1, self._model, cause)
+
+    def ended(self, usage: Usage, reasons: Sequence[FinishReason]) -> None:
         metrics, model = self._metrics, self._model
-        metrics.requests.labels(model).inc()
-        metrics.prompt_tokens.labels(model).inc(usage.prompt_tokens)
-        metrics.cached_tokens.labels(model).inc(usage.cached_tokens)
-        metrics.completion_tokens.labels(model).inc(usage.completion_tokens)
+        self._usage, self._reasons = usage, reasons
+        metrics.requests.add(1, model)
+        metrics.duration.add(time.monotonic() - self._arrived_s, model)
+        metrics.prompt_tokens.add(usage.prompt_tokens, model)
+        metrics.cached_tokens.add(usage.cached_tokens, model)
         for reason in reasons:
-            metrics.finishes.labels(model, reason.value).inc()
+            metrics.finishes.add(1, model, reason.value)
+
+    def summary(self) -> str:
+        """For the log."""
+        if (usage := self._usage) is None:
+            return f"model={self._model}"
+        reasons = ",".join(sorted({reason.value for reason in self._reasons}))
+        return (
+            f"model={self._model} finish={reasons} prompt_tokens={usage.prompt_tokens} "
+            f"cached_tokens={usage.cached_tokens} completion_tokens={usage.completion_tokens} "
+            f"queue_ms={1000 * self._queued_s:.1f} first_token_ms={1000 * usage.prompt_s:.1f}"
+        )

@@ -1,20 +1,20 @@
 """The routes for those who run the server: probes, metrics, the state of the fleet, and draining."""
 
-import ipaddress
 from http import HTTPStatus
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from msgspec import Struct
 from msgspec.structs import asdict
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from ..protocol.generation import Drain
+from ..protocol.metrics import CONTENT_TYPE, exposition, worker_series
 from ..protocol.routing import Member, Role, State, WorkerId
-from .errors import Forbidden, UnknownWorker
+from .errors import UnknownWorker
 from .responses import JsonResponse
 from .schemas import Schemas
 from .service import Service
+from .visit import Visit
 
 
 class Status(Struct):
@@ -65,9 +65,12 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        """This frontend's counters and the workers' gauges, in Prometheus' text format."""
-        report = await service.client.fleet()
-        return Response(service.metrics.render(report.members if report else []), media_type=CONTENT_TYPE_LATEST)
+        """The series of the frontends on this port and, under `tokenyard serve`, of the workers, for Prometheus."""
+        series = service.metrics.series()
+        if service.exports_workers:
+            report = await service.client.fleet()
+            series += worker_series(report.members if report else [])
+        return Response(exposition(series), media_type=CONTENT_TYPE)
 
     @app.get("/fleet", openapi_extra=schemas.operation(FleetStatus))
     async def fleet() -> Response:
@@ -79,26 +82,11 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))
     async def drain(worker_id: str, http: HttpRequest) -> Response:
-        """Moves a worker's streams elsewhere, after which it exits. Only for clients on the server's own machine."""
-        _require_operator(http)
+        """Moves a worker's streams elsewhere, after which it exits. Takes an admin key, or loopback if none is set."""
+        visit = Visit.of(http)
+        service.guard.require_operator(visit.caller, visit.headers, http.client.host if http.client else "")
         if worker_id not in service.membership.links:
             known = ", ".join(service.membership.links) or "none"
             raise UnknownWorker(f"There is no worker {worker_id!r} to drain. The workers are: {known}.", "worker_id")
         service.client.to_worker(worker_id, Drain())
         return JsonResponse(Status("draining"), HTTPStatus.ACCEPTED)
-
-
-def _require_operator(http: HttpRequest) -> None:
-    if http.client is None or not _is_loopback(http.client.host):
-        raise Forbidden("Workers can be drained only from the server's own machine, over loopback.")
-    # Any web page can make a browser post to loopback, and can point its own host name there.
-    own_page = f"{http.url.scheme}://{http.url.netloc}" if _is_loopback(http.url.hostname or "") else None
-    if http.headers.get("origin", own_page) != own_page:
-        raise Forbidden("Workers cannot be drained from another site's page.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,7 +1,9 @@
 """Runs one frontend."""
 
 import contextlib
+import os
 import socket
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
@@ -24,6 +26,7 @@ class HttpServer(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=False,
+            proxy_headers=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_S,
         )
@@ -35,8 +38,13 @@ class HttpServer(uvicorn.Server):
 
 
 async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
-    """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns."""
+    """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns.
+
+    Those that share one are given the same PROMETHEUS_MULTIPROC_DIR, an empty folder, to add up their metrics in.
+    """
+    metrics_folder = Path(folder) if (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")) else None
     models = [model.load() for model in settings.models]
     with contextlib.closing(FleetClient(settings.router_address)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
-        await HttpServer(Service(models, client)).serve([listening])
+        service = Service(models, client, settings.access, settings.exports_workers, metrics_folder)
+        await HttpServer(service).serve([listening])

@@ -1,15 +1,17 @@
 """What the routes share: the models, the fleet and the metrics, and the way from a body to its answer."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from ..protocol.routing import ModelCard
+from .access import Guard
 from .bodies import read_body
 from .catalogue import Catalogue
 from .dialect import Call
@@ -22,6 +24,8 @@ from .metrics import Meter, Metrics
 from .model import AnyModel
 from .request import plan
 from .responses import GenerationResponse, JsonResponse, departure
+from .settings import Access
+from .visit import Visit
 
 Result = TypeVar("Result")
 
@@ -36,11 +40,20 @@ MAX_COMPILING = 8
 
 
 class Service:
-    def __init__(self, models: Iterable[AnyModel], client: FleetClient) -> None:
+    def __init__(
+        self,
+        models: Iterable[AnyModel],
+        client: FleetClient,
+        access: Access | None = None,
+        exports_workers: bool = True,
+        metrics_folder: Path | None = None,
+    ) -> None:
         self.catalogue = Catalogue(models)
         self.client = client
         self.membership = client.dispatcher.membership
-        self.metrics = Metrics()
+        self.metrics = Metrics(list(self.catalogue), metrics_folder)
+        self.exports_workers = exports_workers
+        self.guard = Guard(access or Access())
         self._compilers = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
@@ -55,31 +68,35 @@ class Service:
         return card
 
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], Call]) -> GenerationResponse:
-        arrived_s = time.monotonic()
         raw = await read_body(http)
         call = decode(raw)
         model = self.catalogue.generator(call.model, call.skill)
-        card = self.card(model)
+        meter, card = self._meter(http, model), self.card(model)
         request = await _do(partial(call.request, model), inline=len(raw) <= INLINE_BODY_BYTES)
+        request = replace(request, cache_salt=Visit.of(http).caller.realm + request.cache_salt)
         if request.constrained or len(raw) > INLINE_BODY_BYTES:
             threads = self._compilers if request.constrained else None
             planned = await asyncio.get_running_loop().run_in_executor(threads, plan, request, model, card)
         else:
             planned = plan(request, model, card)
-        generation = Generation(planned, model, self.client.dispatcher, Meter(self.metrics, model.name, arrived_s))
+        generation = Generation(planned, model, self.client.dispatcher, meter)
         simulated = self.membership.simulated(model.name)
         return GenerationResponse(generation, call.reply(model, simulated), call.stream, simulated)
 
     async def encode(self, http: HttpRequest, decode: Callable[[bytes], EncodingCall]) -> JsonResponse:
-        arrived_s = time.monotonic()
         raw = await read_body(http)
         call = decode(raw)
         model = self.catalogue.encoder(call.model, call.skill)
-        card, meter = self.card(model), Meter(self.metrics, model.name, arrived_s)
+        meter, card = self._meter(http, model), self.card(model)
         passages = await _do(partial(call.passages, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
         outputs = await encode(passages, model.name, card, self.client.dispatcher, meter, departure(http.receive))
         tokens = sum(len(passage.tokens) for passage in passages)
         return await _do(lambda: JsonResponse(call.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
+
+    def _meter(self, http: HttpRequest, model: AnyModel) -> Meter:
+        visit = Visit.of(http)
+        visit.meter = Meter(self.metrics, model.name, visit.id, visit.arrived_s)
+        return visit.meter
 
 
 async def _do(work: Callable[[], Result], inline: bool) -> Result:

@@ -1,14 +1,19 @@
 """What a frontend is told when it starts. Importing this imports none of the frontend's libraries."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from ..protocol.errors import SetupError
 from ..protocol.tasks import read_task
 
 if TYPE_CHECKING:
     from .model import AnyModel
+
+_KEY = re.compile("[!-~]+")
+_ORIGIN = re.compile(r"\*|(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z\d._-]+|\[[a-f\d:]+\])(:\d+)?")
 
 
 class ModelSettings(Struct, frozen=True):
@@ -38,6 +43,20 @@ class Access(Struct, frozen=True):
     api_keys: list[str] = []  # with none, anybody may
     admin_keys: list[str] = []  # for changes to the fleet; with none, those are for clients on loopback
     allowed_origins: list[str] = []  # other sites whose pages may call it, or "*"
+
+    def __post_init__(self) -> None:
+        for flag, keys in (("--api-key", self.api_keys), ("--admin-key", self.admin_keys)):
+            if not all(map(_KEY.fullmatch, keys)):
+                raise SetupError(f"Each {flag} must be one or more printable ASCII characters, with no space.")
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise SetupError(
+                    f"--allowed-origins has {origin!r}, which no browser would send. Give '*', or an origin in lower "
+                    "case, with no path, closing slash or default port: https://example.com, http://localhost:3000."
+                )
+
+    def __repr__(self) -> str:
+        return f"Access({len(self.api_keys)} API keys, {len(self.admin_keys)} admin keys, {self.allowed_origins})"
 
 
 class FrontendSettings(Struct, frozen=True):

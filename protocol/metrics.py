@@ -24,7 +24,9 @@ _OCCUPANCY = {  # by the field of `Occupancy`
 
 def worker_series(members: Sequence[Member]) -> Iterator[Metric]:
     counts = Counter((each.worker.model, each.worker.role, each.worker.state) for each in members)
-    workers = GaugeMetricFamily("tokenyard_workers", "Workers that the router knows.", labels=["model", "role", "state"])
+    workers = GaugeMetricFamily(
+        "tokenyard_workers", "Workers that the router knows.", labels=["model", "role", "state"]
+    )
     for model, role in sorted({(model, role) for model, role, _ in counts}):
         for state in get_args(State):
             workers.add_metric([model, role, state], counts[model, role, state])

@@ -7,9 +7,10 @@ import os
 import socket
 from functools import partial
 
-from ..protocol.routing import SILENCE_S, CacheEvents, Fleet, Hello, Load, Route, Subscribe, ToRouter
+from ..protocol.routing import SILENCE_S, CacheEvents, Fleet, Hello, Load, Member, Route, Subscribe, ToRouter
 from ..protocol.sockets import Listener, Peer
 from .core import Router
+from .exporter import exporting
 from .policy import Disaggregate, least_delay
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ class RouterServer:
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self.address = self._listener.address
 
+    async def members(self) -> list[Member]:
+        return self._router.members()
+
     def close(self) -> None:
         self._timer.cancel()
         self._listener.close()
@@ -40,7 +44,9 @@ class RouterServer:
     def _receive(self, peer: Peer, message: ToRouter) -> None:
         match message:
             case Route():
-                self._listener.send(peer, self._router.place(message, self._now_s))
+                placement = self._router.place(message, self._now_s)
+                self._listener.send(peer, placement)
+                log.debug("%d tokens: %s", message.tokens, placement, extra={"request_id": message.request_id})
             case CacheEvents() | Load():
                 if (resync := self._router.update(message, self._now_s)) is not None:
                     self._listener.send(peer, resync)
@@ -70,7 +76,12 @@ class RouterServer:
         return Fleet(os.getpid(), self._router.members())
 
 
-async def serve(listening: socket.socket, disaggregate: Disaggregate = "auto") -> None:
-    """Runs a router until cancelled."""
-    with contextlib.closing(RouterServer(listening, disaggregate)):
+async def serve(
+    listening: socket.socket, disaggregate: Disaggregate = "auto", *, metrics_address: tuple[str, int] | None = None
+) -> None:
+    """Runs a router until cancelled. Raises `SetupError` if it cannot serve the workers' series at that address."""
+    with (
+        contextlib.closing(RouterServer(listening, disaggregate)) as server,
+        exporting(metrics_address, server.members) if metrics_address else contextlib.nullcontext(),
+    ):
         await asyncio.Event().wait()

@@ -16,7 +16,13 @@ from ..parts import Frame, PartsReply, new_id
 StopReason: TypeAlias = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "refusal"]
 
 _CUT_OFF: dict[FinishReason, StopReason] = {FinishReason.LENGTH: "max_tokens", FinishReason.CONTENT_FILTER: "refusal"}
-_ERROR_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Fault(Struct):

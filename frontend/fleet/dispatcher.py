@@ -37,6 +37,13 @@ MAX_CRASHES = 2
 UNANSWERED_PER_CRASH = 3
 """A worker that never answered was most likely dead already, as when a host goes down, so it counts for less."""
 
+_LEVELS: dict[Cause, int] = {
+    "crash": logging.WARNING,
+    "lost_message": logging.WARNING,
+    "drain": logging.INFO,
+    "prefill": logging.DEBUG,
+}
+
 
 class Dispatcher:
     def __init__(self, network: Network, rng: random.Random) -> None:
@@ -110,7 +117,7 @@ class Dispatcher:
             if choice.attempt is not None:
                 # A draining worker stays, and answers fetches, while its attempts run.
                 choice.relieved.append(choice.attempt)
-                choice.job.post(Resumed("drain"))
+                _announce(choice, "drain", choice.attempt.seat.link)
             attempt = Attempt(first_id if choice is choices[0] else self._draw_id(), choice, seat)
             choice.attempt = seat.link.attempts[attempt.id] = attempt
             self._network.to_worker(seat.link.id, choice.resume(attempt.id, seat))
@@ -134,7 +141,7 @@ class Dispatcher:
         if delta.finish is FinishReason.ERROR:
             return self._fail(choice.job, WorkerFailed("The worker failed while it was computing this request."))
         if delta.position != len(choice.generated):
-            return self._resume([choice], "lost_message")
+            return self._resume([choice], "lost_message", link)
         choice.generated += delta.tokens
         choice.crashes = NO_CRASHES
         self._release_relieved(choice)
@@ -144,7 +151,7 @@ class Dispatcher:
             self._placer.withdraw(choice)
             if attempt.seat.prefill_only and delta.finish is FinishReason.LENGTH and choice.wants_more:
                 delta = replace(delta, finish=None)
-                self._resume([choice], "prefill", source=link.id)
+                self._resume([choice], "prefill", link)
         return choice.job.post(Progress(choice.index, delta))
 
     def _reconcile(self, link: Link, pong: Pong) -> None:
@@ -153,7 +160,7 @@ class Dispatcher:
                 if position == len(attempt.choice.generated):
                     self._admit(attempt)
                 else:
-                    self._resume([attempt.choice], "lost_message")
+                    self._resume([attempt.choice], "lost_message", link)
 
     def _bury(self, links: list[Link], why: str) -> None:
         """All are marked first, so that no choice is moved from one dead worker to the next."""
@@ -167,7 +174,7 @@ class Dispatcher:
                 choice.crashes += Fraction(1, 1 if choice.attempt and choice.attempt.answered else UNANSWERED_PER_CRASH)
             for job in dict.fromkeys(choice.job for choice in link.choices() if choice.crashes >= MAX_CRASHES):
                 self._fail(job, WorkerFailed(f"{MAX_CRASHES} workers in a row died while they held this request."))
-            self._resume(link.choices(), "crash")
+            self._resume(link.choices(), "crash", link)
             for attempt in list(link.attempts.values()):
                 attempt.choice.relieved.remove(attempt)
                 self._drop(attempt)
@@ -181,11 +188,11 @@ class Dispatcher:
                 staying = [choice for choice in link.choices() if choice not in self._placer]
                 self._placer.place(staying, self._now_s, source=link.id)
 
-    def _resume(self, choices: list[Choice], cause: Cause, source: WorkerId | None = None) -> None:
+    def _resume(self, choices: list[Choice], cause: Cause, left: Link) -> None:
         for choice in choices:
             self._give_up(choice)
-            choice.job.post(Resumed(cause))
-        self._placer.place(choices, self._now_s, source)
+            _announce(choice, cause, left)
+        self._placer.place(choices, self._now_s, left.id if cause == "prefill" else None)
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.cancel(*job.choices)
@@ -212,6 +219,12 @@ def _current(link: Link, attempt_id: AttemptId) -> Attempt | None:
     """The attempt, unless it has been given up or relieved."""
     attempt = link.attempts.get(attempt_id)
     return attempt if attempt is not None and attempt.choice.attempt is attempt else None
+
+
+def _announce(choice: Choice, cause: Cause, left: Link) -> None:
+    choice.job.post(Resumed(cause))
+    line, extra = "Choice %d leaves worker %s after %d tokens: %s", {"request_id": choice.job.request_id}
+    log.log(_LEVELS[cause], line, choice.index, left.id, len(choice.generated), cause, extra=extra)
 
 
 def _refusal(refused: Refused) -> RequestError:

@@ -40,10 +40,13 @@ Update: TypeAlias = Admitted | Progress | Resumed | RequestError
 class Job:
     """A request's choices, or its orders to encode. Each finishes exactly once, unless an error ends them all."""
 
-    def __init__(self, model: str, orders: Sequence[Sequence[Order]], post: Callable[[Update], None]) -> None:
+    def __init__(
+        self, model: str, orders: Sequence[Sequence[Order]], post: Callable[[Update], None], request_id: str = ""
+    ) -> None:
         indices = itertools.count()
         self.model = model
         self.post = post
+        self.request_id = request_id
         self.admitted = False  # until then, only the first choice has an attempt
         self.prompts = [
             [Choice(self, next(indices), prompt, order) for order in siblings] for prompt, siblings in enumerate(orders)
@@ -78,7 +81,7 @@ class Choice:
     def resume(self, attempt: AttemptId, seat: "Seat") -> Order:
         """The message with which a worker takes the choice up where it stands."""
         if isinstance(self.order, Encode):
-            return replace(self.order, attempt=attempt, admitted=self.job.admitted)
+            return replace(self.order, attempt=attempt, admitted=self.job.admitted, request_id=self.job.request_id)
         stopping = self.order.stopping
         if seat.prefill_only:
             limit = min(stopping.max_tokens, len(self.generated) + 1)
@@ -90,6 +93,7 @@ class Choice:
             generated=self.generated.copy(),
             fetch_from=seat.fetch_from,
             admitted=self.job.admitted,
+            request_id=self.job.request_id,
         )
 
 

@@ -127,4 +127,5 @@ class Placer:
             source=search.source,
             resuming=bool(first.generated),
             may_stay=bool(first.generated) and first.attempt is not None,
+            request_id=first.job.request_id,
         )

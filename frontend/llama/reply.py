@@ -29,6 +29,8 @@ STOP_TYPES: dict[FinishReason, StopType] = {  # `ERROR` is never a finish: it is
 }
 
 _ERROR_TYPES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
     HTTPStatus.TOO_MANY_REQUESTS: "unavailable_error",
     HTTPStatus.INTERNAL_SERVER_ERROR: "server_error",

@@ -50,6 +50,7 @@ class ScriptedWorker:
         self.encode = lambda passage: [len(passage.tokens), passage.tokens[1], 12]
         self.tokens_per_step = 1
         self.cached_tokens = 0
+        self.queued_s = 0.0
         self.refusal = None  # (reason, retry_after_s) for each request that is not yet admitted
         self.step_s = 0.0
         self.draining = False
@@ -119,7 +120,7 @@ class ScriptedWorker:
 
     def _report(self, order):
         if order.prompt_logprobs is None:
-            return PromptReport(self.cached_tokens)
+            return PromptReport(self.cached_tokens, queued_s=self.queued_s)
         return PromptReport(0, [scores(token, order.prompt_logprobs) for token in order.prompt[1:]])
 
 

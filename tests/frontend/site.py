@@ -97,11 +97,16 @@ class Client:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) != 0
 
-    def get(self, path):
-        return read(self.send("GET", path))
+    def get(self, path, headers=()):
+        return read(self.send("GET", path, headers=headers))
 
     def post(self, path, body=None, headers=()):
         return read(self.send("POST", path, body, headers))
+
+    def metric(self, name):
+        """The sum of the lines in /metrics that start with `name`."""
+        lines = self.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"tokenyard_{name}"))
 
 
 def read(connection):
@@ -111,7 +116,7 @@ def read(connection):
 
 
 class Site(Client):
-    def __init__(self, models, portal):
+    def __init__(self, models, portal, **options):
         listening = listen()
         super().__init__(listening.getsockname()[1])
         self.tokenizer = models[0].tokenizer
@@ -119,7 +124,7 @@ class Site(Client):
         self._call = portal.call
         self.router = self._call(RouterServer, listen(), "always")
         self._fleet = self._call(FleetClient, self.router.address)
-        self._server = HttpServer(Service(models, self._fleet))
+        self._server = HttpServer(Service(models, self._fleet, **options))
         self._serving = portal.start_task_soon(self._server.serve, [listening])
 
     def add_worker(self, card=CARD, script=None, pause_at=None, **info):
@@ -151,11 +156,6 @@ class Site(Client):
         port = int(self.router.address.rpartition(":")[2])
         self.router = self._call(RouterServer, listen(port), "always")
 
-    def metric(self, name):
-        """The value of the line in /metrics that starts with `name`."""
-        lines = self.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"tokenyard_{name}"))
-
     def close(self):
         self.openai.close()
         self._server.should_exit = self._server.force_exit = True
@@ -165,9 +165,10 @@ class Site(Client):
 
 
 @contextlib.contextmanager
-def running_site(*models):
+def running_site(*models, **options):
+    """The `options` are those of a `Service`."""
     with (
         start_blocking_portal(backend_options={"use_uvloop": True}) as portal,
-        contextlib.closing(Site(models, portal)) as site,
+        contextlib.closing(Site(models, portal, **options)) as site,
     ):
         yield site

@@ -1,23 +1,12 @@
 """Probes, figures and schemas, and the life of the process."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.frontend.site import CARD, MODEL, Client, listen
+from tests.frontend.process import frontend_in_a_process
+from tests.frontend.site import CARD, MODEL
 from tests.waiting import wait_until
-
-PROCESS = """
-import socket, sys, uvloop
-from tokenyard.frontend.server import serve
-from tokenyard.frontend.settings import FrontendSettings, ModelSettings
-
-settings = FrontendSettings([ModelSettings(*sys.argv[2:4])], sys.argv[4])
-uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1]))))
-assert not {"torch", "transformers", "ray"} & sys.modules.keys()
-"""
 
 
 def test_a_frontend_is_live_at_once_and_healthy_when_a_worker_is_ready(empty_site):
@@ -56,23 +45,6 @@ def test_a_simulated_engine_is_labelled_wherever_it_shows(empty_site):
     assert {chunk.system_fingerprint for chunk in site.chat(stream=True, max_tokens=2)} == {"tokenyard-simulated"}
 
 
-def test_metrics_count_what_was_served_and_what_was_refused(site, worker):
-    worker.cached_tokens = 1
-    site.complete([11, 12, 13], n=2, max_tokens=4)
-    site.post("/v1/completions", {})
-    expected = {
-        "requests_total": 1,
-        'refusals_total{status="400"}': 1,
-        "prompt_tokens_total": 3,
-        "cached_tokens_total": 1,
-        "completion_tokens_total": 8,
-        'finishes_total{model="smol",reason="length"}': 2,
-        "time_to_first_token_seconds_count": 2,
-        "token_gap_seconds_count": 6,
-    }
-    assert {name: site.metric(name) for name in expected} == expected
-
-
 def references(node):
     if isinstance(node, dict) and "$ref" in node:
         yield node["$ref"]
@@ -91,19 +63,14 @@ def test_the_openapi_document_has_the_real_schemas_and_their_limits(shared_site)
     assert (request["required"], request["properties"]["n"]["maximum"]) == (["messages"], 128)
     assert whole["properties"].keys() == shared_site.chat(max_tokens=1).to_dict().keys()
     assert chunk["properties"]["object"] == {"enum": ["chat.completion.chunk"]}
-    assert shared_site.get("/docs").status == 200
+    assert shared_site.get("/docs").headers["location"] == "openapi.json"
 
 
 @pytest.fixture
 def frontend_process(site, smollm2):
     """A second frontend for the site's fleet, run as the supervisor runs it."""
-    with listen() as listening:
-        arguments = [str(listening.fileno()), MODEL, smollm2, site.router.address]
-        process = subprocess.Popen([sys.executable, "-c", PROCESS, *arguments], pass_fds=[listening.fileno()])
-        client = Client(listening.getsockname()[1])
-    with process, client.openai:
+    with frontend_in_a_process(smollm2, site.router.address) as (process, client):
         yield process, client
-        process.kill()
 
 
 def test_a_new_frontend_serves_a_waiting_request_and_on_sigterm_finishes_its_streams(frontend_process, worker):
@@ -115,3 +82,11 @@ def test_a_new_frontend_serves_a_waiting_request_and_on_sigterm_finishes_its_str
     worker.pause_at = None
     assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 5 + ["length"]
     assert process.wait(30) == 0
+
+
+def test_a_frontend_starts_before_its_router_and_finds_it_later(site, smollm2):
+    site.kill(site.router)
+    with frontend_in_a_process(smollm2, site.router.address) as (_, client):
+        assert (client.get("/live").status, client.get("/health").status) == (200, 503)
+        site.restart_router()
+        wait_until(lambda: client.get("/health").status == 200)

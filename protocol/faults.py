@@ -1,0 +1,15 @@
+"""How a bug is written to the log by a process that handles users' text."""
+
+import traceback
+
+
+def trace(error: BaseException) -> str:
+    """A traceback with each exception's type but not its message, which may quote a prompt or a key."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    return "\nwhich led to:\n".join(
+        "".join(traceback.format_tb(each.__traceback__)) + type(each).__qualname__ for each in reversed(chain)
+    )
