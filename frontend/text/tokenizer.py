@@ -99,7 +99,8 @@ class Tokenizer:
         return list(whole.ids[len(own) :] if whole.ids[: len(own)] == own.ids else self.encode_plain(text))
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self.backend.decode(tokens, skip_special_tokens=False))
+        (text,) = self.backend.decode_batch([tokens], skip_special_tokens=False)  # as in `encode`
+        return str(text)
 
     @functools.cached_property
     def pair_frame(self) -> PairFrame:
