@@ -1,0 +1,123 @@
+"""`tokenyard chat`. Answers go to standard output, and all else to standard error, so that a pipe gets only them."""
+
+import asyncio
+import contextlib
+import importlib
+import sys
+
+from msgspec.structs import replace
+from rich.console import Console
+from rich.text import Text
+
+from ...protocol.errors import SetupError
+from .remote import ChatRequest, Message, Server, Timings
+from .terminal import lines, one_line
+
+_ENDINGS = {"length": "cut off at the length limit", "content_filter": "cut off by the content filter"}
+
+
+def talk(server: Server, opening: ChatRequest) -> None:
+    """`opening` has the settings, and the messages that every conversation starts with."""
+    opening = replace(opening, model=opening.model or asyncio.run(_first_that_chats(server)))
+    if sys.stdin.isatty():
+        return _converse(server, opening)
+    if not (message := sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()):
+        raise SetupError("The input is empty. Pipe in a message, or run this in a terminal.")
+    answer = _Answer()
+    answer.receive(server, _with(opening, Message("user", message)))
+    if answer.ending:
+        _remark(f"The answer was {answer.ending}.")
+    return None
+
+
+def _converse(server: Server, opening: ChatRequest) -> None:
+    importlib.import_module("readline")  # with which `input` has editing and history
+    _remark(f"Talking to {one_line(str(opening.model))}. Ctrl-C stops an answer, /new starts again, Ctrl-D leaves.")
+    history = opening
+    while (message := _read_message()) is not None:
+        if message == "/new":
+            history = opening
+            _remark("This is a new conversation.")
+        elif message:
+            history = _take_turn(server, history, message)
+
+
+def _read_message() -> str | None:
+    try:
+        return input("\n> ").strip()
+    except (EOFError, KeyboardInterrupt):
+        print()
+        return None
+
+
+def _take_turn(server: Server, history: ChatRequest, message: str) -> ChatRequest:
+    """Returns the history from now on. A message that got no answer is left out of it."""
+    asked, answer = _with(history, Message("user", message)), _Answer()
+    try:
+        answer.receive(server, asked)
+        _remark(", ".join(filter(None, [answer.timings and _figures(answer.timings), answer.ending])))
+    except KeyboardInterrupt:
+        _remark("Stopped.")
+    except SetupError as error:
+        _remark(f"Error: {error}", "red")
+    return _with(asked, Message("assistant", answer.text)) if answer.text else history
+
+
+class _Answer:
+    """Prints an answer as it comes, and keeps what has come if it is interrupted."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.ending: str | None = None  # if the model did not end it
+        self.timings: Timings | None = None
+        self._is_reasoning = False
+
+    def receive(self, server: Server, request: ChatRequest) -> None:
+        try:
+            asyncio.run(self._follow(server, request))
+        finally:
+            self._end_reasoning()
+            if self.text and not self.text.endswith("\n"):
+                print(flush=True)
+
+    async def _follow(self, server: Server, request: ChatRequest) -> None:
+        async with contextlib.aclosing(server.chat(request)) as chunks:
+            async for chunk in chunks:
+                self.timings = chunk.timings
+                for choice in chunk.choices:
+                    self.ending = _ENDINGS.get(choice.finish_reason or "")
+                    if reasoning := choice.delta.reasoning_content:
+                        self._is_reasoning = True
+                        _remark(lines(reasoning), end="")
+                    if content := choice.delta.content:
+                        self._end_reasoning()
+                        self.text += content
+                        print(lines(content), end="", flush=True)
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            self._is_reasoning = False
+            _remark("\n")
+
+
+async def _first_that_chats(server: Server) -> str:
+    models = await server.models()
+    for model in models:
+        if model.skills is None or "chat" in model.skills:
+            return model.id
+    raise SetupError(f"No model at {server.url} can chat. It has: {one_line(', '.join(each.id for each in models))}.")
+
+
+def _with(request: ChatRequest, message: Message) -> ChatRequest:
+    return replace(request, messages=[*request.messages, message])
+
+
+def _figures(timings: Timings) -> str:
+    return (
+        f"{timings.predicted_n} tokens, {timings.predicted_per_second:.1f} tokens/s, first after "
+        f"{timings.prompt_ms:.0f} ms, {timings.cache_n} of {timings.cache_n + timings.prompt_n} prompt tokens cached"
+    )
+
+
+def _remark(text: str, style: str = "dim", end: str = "\n") -> None:
+    Console(stderr=True, soft_wrap=True).print(Text(text, style), end=end)

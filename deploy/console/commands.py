@@ -1,0 +1,70 @@
+"""The commands' flags. Each imports what it needs when it runs, so that `--help` is instant."""
+
+from typing import Annotated, Any
+
+import typer
+
+_LOCAL_URL = "http://127.0.0.1:8000"
+
+
+def _flag(name: str, metavar: str | None, help: str, **limits: Any) -> Any:
+    variable = f"TOKENYARD_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, metavar=metavar, help=help, **limits)
+
+
+Url = Annotated[str, _flag("url", "URL", "The server's address.")]
+ApiKey = Annotated[str | None, _flag("api-key", "KEY", "A key that the server takes, if it asks for one.")]
+
+
+def status(
+    url: Url = _LOCAL_URL,
+    api_key: ApiKey = None,
+    as_json: Annotated[bool, _flag("json", None, "Print what GET /fleet answers, on one line.")] = False,
+    watch: Annotated[bool, _flag("watch", None, "Look again every second, until Ctrl-C.")] = False,
+) -> None:
+    """Show each worker's state, load and cache.
+
+    Exits with 0 if every model has a ready worker, 3 if one has none, and 1 if the server could not be asked.
+    """
+    from .remote import Server
+    from .status import show, watch_fleet
+
+    server = Server(url, api_key)
+    if watch:
+        watch_fleet(server, as_json)
+    elif not show(server, as_json):
+        raise typer.Exit(3)
+
+
+def chat(
+    url: Url = _LOCAL_URL,
+    api_key: ApiKey = None,
+    model: Annotated[str | None, _flag("model", "NAME", "By default, the first that can chat.")] = None,
+    system: Annotated[str | None, _flag("system", "TEXT", "The system message.")] = None,
+    max_tokens: Annotated[int | None, _flag("max-tokens", "N", "The longest answer.", min=1)] = None,
+    temperature: Annotated[float | None, _flag("temperature", "T", "0 takes the likeliest token.", min=0)] = None,
+) -> None:
+    """Talk to a model.
+
+    Ctrl-C stops an answer, /new starts again, and Ctrl-D leaves. Piped input is sent as one message.
+    """
+    from .chat import talk
+    from .remote import ChatRequest, Message, Server
+
+    opening = [Message("system", system)] if system else []
+    talk(Server(url, api_key), ChatRequest(model, opening, max_tokens, temperature))
+
+
+def drain(
+    worker: Annotated[str, typer.Argument(help="An id from `tokenyard status`.")],
+    url: Url = _LOCAL_URL,
+    api_key: ApiKey = None,
+    admin_key: Annotated[str | None, _flag("admin-key", "KEY", "Needed if the server has any.")] = None,
+) -> None:
+    """Move a worker's streams elsewhere, then replace it."""
+    import asyncio
+
+    from .remote import Server
+
+    asyncio.run(Server(url, admin_key or api_key).drain(worker))
+    print(f"Draining {worker}. It will be replaced once its streams have moved or finished.")

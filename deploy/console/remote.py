@@ -1,0 +1,180 @@
+"""A running server's HTTP API, as far as the commands need it. Every failure is a `SetupError`."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from http import HTTPStatus
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from ...protocol.errors import SetupError
+from ...protocol.routing import Role, State, WorkerId
+from .terminal import one_line
+
+Shape = TypeVar("Shape")
+
+_QUICK = aiohttp.ClientTimeout(total=10)
+_PATIENT = aiohttp.ClientTimeout(sock_connect=10)  # an answer may wait in a queue, and go on, for any time
+
+
+class NoAnswer(SetupError):
+    pass
+
+
+class Worker(Struct):
+    id: WorkerId
+    model: str
+    role: Role
+    state: State
+    host: str
+    running: int
+    waiting: int
+    blocks_total: int
+    blocks_in_use: int
+    blocks_fetched: int
+    blocks_cached: int = 0
+    simulated: bool = False
+
+
+class Fleet(Struct):
+    workers: list[Worker]
+
+
+class Model(Struct):
+    id: str
+    skills: list[str] | None = None
+
+
+class Message(Struct):
+    role: str
+    content: str
+
+
+class ChatRequest(Struct, omit_defaults=True):
+    model: str | None
+    messages: list[Message]
+    max_tokens: int | None = None
+    temperature: float | None = None
+    stream: bool = False
+
+
+class Delta(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+
+
+class Choice(Struct):
+    delta: Delta
+    finish_reason: str | None = None
+
+
+class Timings(Struct):
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    predicted_n: int
+    predicted_per_second: float
+
+
+class _Error(Struct):
+    message: str
+
+
+class Chunk(Struct):
+    choices: list[Choice] = []
+    timings: Timings | None = None  # comes with the finish
+    error: _Error | None = None
+
+
+class _Refusal(Struct):
+    error: _Error
+
+
+class _Models(Struct):
+    data: list[Model]
+
+
+class Server:
+    def __init__(self, url: str, key: str | None = None) -> None:
+        """`key` may be a server's own variable, which holds several with spaces between. The first is used."""
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {first}" for first in (key or "").split()[:1]}
+        if not all(value.isascii() and value.isprintable() for value in self._headers.values()):
+            raise SetupError("The key has a character that no key has. Keys are printable ASCII.")
+
+    async def is_healthy(self) -> bool:
+        async with self._open("GET", "/health", expect=None) as response:
+            return response.status == HTTPStatus.OK
+
+    async def fleet(self) -> tuple[Fleet, Any]:
+        """What the commands know of it, and all of the JSON."""
+        async with self._open("GET", "/fleet") as response:
+            body = await response.read()
+        return self._decode(body, Fleet), self._decode(body, object)
+
+    async def models(self) -> list[Model]:
+        async with self._open("GET", "/v1/models") as response:
+            return self._decode(await response.read(), _Models).data
+
+    async def drain(self, worker: WorkerId) -> None:
+        async with self._open("POST", f"/fleet/{quote(worker, safe='')}/drain", expect=HTTPStatus.ACCEPTED):
+            pass
+
+    async def chat(self, request: ChatRequest) -> AsyncGenerator[Chunk, None]:
+        body = msgspec.to_builtins(msgspec.structs.replace(request, stream=True))
+        async with self._open("POST", "/v1/chat/completions", body, timeout=_PATIENT) as response:
+            with contextlib.suppress(aiohttp.ClientError):
+                async for line in response.content:
+                    field, _, data = line.partition(b":")
+                    if data.strip() == b"[DONE]":
+                        return
+                    if field == b"data":
+                        if (chunk := self._decode(data, Chunk)).error is not None:
+                            raise SetupError(one_line(chunk.error.message))
+                        yield chunk
+        raise NoAnswer(f"The connection to {self.url} ended before the answer did.")
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        expect: HTTPStatus | None = HTTPStatus.OK,
+        timeout: aiohttp.ClientTimeout = _QUICK,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with aiohttp.request(
+                method, self.url + path, json=body, headers=self._headers, timeout=timeout
+            ) as response:
+                if expect not in (None, response.status):
+                    raise self._refusal(response.status, await response.read())
+                yield response
+        except aiohttp.ClientSSLError as error:
+            raise SetupError(f"No secure connection to {self.url} could be made: {error.os_error}") from error
+        except (ValueError, aiohttp.NonHttpUrlClientError) as error:
+            raise SetupError(f"{self.url!r} is not a URL like http://127.0.0.1:8000.") from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise NoAnswer(f"No server answers at {self.url}. Is it running, and is --url right?") from error
+
+    def _refusal(self, status: int, body: bytes) -> SetupError:
+        try:
+            message = one_line(msgspec.json.decode(body, type=_Refusal).error.message)
+        except ValueError:
+            # A proxy answers so while the server behind it restarts.
+            kind = NoAnswer if status >= HTTPStatus.INTERNAL_SERVER_ERROR else SetupError
+            return kind(f"{self.url} answered {status}, and not as Tokenyard does. Check --url.")
+        if status == HTTPStatus.UNAUTHORIZED:
+            flag = "--admin-key" if "admin" in message else "--api-key"
+            problem = "does not accept this key. Check" if self._headers else "asks for a key. Give it with"
+            message = f"{self.url} {problem} {flag}."
+        return SetupError(message)
+
+    def _decode(self, body: bytes, shape: type[Shape]) -> Shape:
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except ValueError:
+            raise SetupError(f"{self.url} answered, but not as Tokenyard does. Check --url.") from None

@@ -1,0 +1,20 @@
+// Asks the server about itself every second, for as long as the page is in view.
+
+import { get } from "./api.js";
+import { offerModels } from "./chat.js";
+import { showFleet, showOutage } from "./fleet.js";
+
+const POLL_MS = 1000;
+
+async function poll() {
+  try {
+    const { data: models } = await get("v1/models");
+    offerModels(models);
+    showFleet(await get("fleet"), models);
+  } catch (error) {
+    showOutage(error);
+  }
+  setTimeout(() => requestAnimationFrame(poll), POLL_MS); // a hidden tab gets no frames
+}
+
+poll();
