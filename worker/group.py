@@ -17,7 +17,7 @@ from .models.shard import Shard
 from .ops.cuda.requirements import check_requirements
 from .pool import BlockId
 from .settings import EngineSettings
-from .step import Outcome, Runner, Step
+from .step import Outcome, Runner, RunnerLost, Step
 
 
 class _Read(msgspec.Struct, frozen=True, tag=True):
@@ -41,8 +41,11 @@ class _Leader:
         self.lookahead = runner.lookahead
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
-        self._share(step)
-        return self._runner.launch(step)
+        try:
+            self._share(step)
+            return self._runner.launch(step)
+        except Exception as error:
+            raise RunnerLost("The ranks may no longer be in step.") from error
 
     def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
         self._share(_Read(blocks))

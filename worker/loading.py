@@ -45,6 +45,8 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     architecture, weights = read_architecture(folder), Weights(folder)
     if (reason := misfit(architecture)) and shard.ranks > 1:
         raise SetupError(f"A model with {reason} takes the transformers path, which has no --tensor-parallel.")
+    if reason and settings.speculate:
+        raise SetupError(f"A model with {reason} takes the transformers path, which has no --speculate.")
     ops = ops or choose_ops(settings, weights.dtype)
     network: Network
     if reason:
@@ -83,7 +85,8 @@ def _fit(settings: EngineSettings, decoder: Decoder, context: int) -> Limits:
     ops, shape = decoder.ops, decoder.attention_shape
     token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * ops.dtype.itemsize
     sequences = settings.max_num_seqs or ops.default_sequences
-    limits = Limits(0, context, sequences, settings.max_num_batched_tokens or ops.default_step_tokens)
+    drafts = ops.default_drafts if settings.speculate is None else settings.speculate
+    limits = Limits(0, context, sequences, settings.max_num_batched_tokens or ops.default_step_tokens, drafts)
     context_bytes = -(-context // BLOCK_SIZE) * BLOCK_SIZE * token_bytes
     asked = asked_kv_bytes(settings, ops.free_bytes())
     budget = asked or ops.kv_budget_bytes(context_bytes, lambda: _rehearse(decoder, limits))

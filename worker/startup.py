@@ -31,7 +31,7 @@ def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngi
 
         return load_encoder(settings, task)
     if settings.kind == "simulated":
-        engine = simulate(settings, Timing())
+        engine = simulate(settings, Timing.fixed(settings.simulated_step_s))
     elif settings.tensor_parallel > 1:
         from .group import lead
 
@@ -50,7 +50,8 @@ def simulate(settings: EngineSettings, timing: Timing) -> Engine:
     blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * block_size)
     wanted = wanted_context(settings, model.max_position_embeddings)
     context = fitted_context(settings, wanted, blocks * block_size, token_bytes)
-    limits = Limits(blocks, context, settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192)
+    sequences, step_tokens = settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192
+    limits = Limits(blocks, context, sequences, step_tokens, settings.speculate or 0)
     card = ModelCard("simulated", block_size, model.vocab_size, context, max_num_seqs=limits.sequences)
     return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, block_size), STAND_IN_BYTES)
 

@@ -61,6 +61,7 @@ class Ops(Protocol):
     weight_dtype: torch.dtype
     default_sequences: int  # in a step
     default_step_tokens: int
+    default_drafts: int  # see `Limits`
     lookahead: int  # see `Runner`
     graph_sizes: tuple[int, ...]  # the batch sizes at which decoding is worth capturing, in rising order
 

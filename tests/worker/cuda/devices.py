@@ -21,6 +21,9 @@ class HostDevice:
     def free_bytes(self):
         return self.card.memory_bytes
 
+    def held_bytes(self):
+        return 0
+
     def transient_bytes(self, work):
         work()
         return 0

@@ -67,9 +67,9 @@ def test_bfloat16_is_refused_on_a_card_without_it():
 @pytest.mark.parametrize(("others_gib", "kv_gib"), [(0, 60 - 16 - 2), (10, 60 - 16 - 2), (50, 30 - 16 - 2)])
 def test_kv_gets_what_weights_and_a_step_leave_of_the_share_or_of_what_is_free(others_gib, kv_gib):
     device = MetaDevice(CARDS[90])
-    device.free_bytes = lambda: (80 - others_gib) * GIB
     ops = CudaOps(device, torch.bfloat16, 0.75)
-    device.free_bytes = lambda: (80 - others_gib - 16) * GIB
+    device.free_bytes = lambda: (80 - others_gib - 16) * GIB  # the others came while it loaded
+    device.held_bytes = lambda: 16 * GIB
     device.transient_bytes = lambda work: work() and 3 * GIB
     budget = ops.kv_budget_bytes(0, lambda: ops.paged_attention(AttentionShape(16, 8, 8, 128), 1024))  # 1 GiB
     assert budget == kv_gib * GIB - SPARE_BYTES

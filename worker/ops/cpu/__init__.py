@@ -25,6 +25,7 @@ class CpuOps:
     dtype = torch.float32
     default_sequences = 64
     default_step_tokens = 512
+    default_drafts = 7
     lookahead = 0
     graph_sizes = tuple(range(1, 9))  # with no gaps, since padding is not free
 

@@ -33,6 +33,9 @@ class Device(Protocol):
     def free_bytes(self) -> int:
         """What no process is using."""
 
+    def held_bytes(self) -> int:
+        """What this process's tensors and graphs take."""
+
     def transient_bytes(self, work: Callable[[], None]) -> int:
         """Does the work, and says how much more memory it held at its peak than it left behind."""
 
@@ -60,6 +63,10 @@ class Gpu:
     def free_bytes(self) -> int:
         _release_unused()
         return torch.cuda.mem_get_info()[0]
+
+    def held_bytes(self) -> int:
+        _release_unused()
+        return torch.cuda.memory_reserved()
 
     def transient_bytes(self, work: Callable[[], None]) -> int:
         _release_unused()

@@ -32,6 +32,7 @@ class CublasMatrix(NamedTuple):
 class CudaOps:
     default_sequences = 256
     default_step_tokens = 8192
+    default_drafts = 0
     lookahead = 1
     graph_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
 
@@ -44,12 +45,12 @@ class CudaOps:
         self.device = device.place
         self.dtype = self.weight_dtype = dtype
         self._device = device
-        share_bytes = int(memory_fraction * device.card.memory_bytes)
-        self._off_limits_bytes = max(device.free_bytes() - share_bytes, 0) + SPARE_BYTES
+        self._share_bytes = int(memory_fraction * device.card.memory_bytes)
         self._latest_kv_bytes = 0
 
     def free_bytes(self) -> int:
-        return max(self._device.free_bytes() - self._off_limits_bytes, 0)
+        """Others on the card count against what is free, and not against this worker's share."""
+        return max(min(self._device.free_bytes(), self._share_bytes - self._device.held_bytes()) - SPARE_BYTES, 0)
 
     def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
         """A rehearsal builds a whole runner, graphs and tables included. Only its small pool of KV is not to count."""
