@@ -50,6 +50,13 @@ def test_passages_of_like_length_share_a_batch_whoever_sent_them():
     ]
 
 
+def test_where_padding_is_skipped_the_nearest_lengths_fill_the_batch():
+    batcher = Batcher(64, STEP_TOKENS, skips_padding=True)
+    for length in (10, 60, 30, 3, 20):
+        batcher.add(encoding([1] * length))
+    assert sorted(len(entry.passage.tokens) for entry in step(batcher)[0]) == [3, 10, 20, 30]
+
+
 def test_a_query_does_not_wait_for_a_corpus_and_queries_do_not_starve_one():
     batcher, answered = Batcher(64, STEP_TOKENS), []
     batcher.add(corpus := encoding(*[[1] * 100] * 10))

@@ -34,9 +34,11 @@ class Batcher:
     So no order starves, and a lone query does not wait for a whole corpus.
     """
 
-    def __init__(self, max_passages: int, max_step_tokens: int) -> None:
+    def __init__(self, max_passages: int, max_step_tokens: int, skips_padding: bool = False) -> None:
+        """If the model `skips_padding`, a batch takes in other lengths until it is full."""
         self._max_passages = max_passages
         self._max_step_tokens = max_step_tokens
+        self._max_padding = max_step_tokens * (1 if skips_padding else PADDING_SHARE)
         self._orders: dict[AttemptId, _Order] = {}  # oldest first
         self._by_length: defaultdict[int, dict[tuple[AttemptId, int], Passage]] = defaultdict(dict)  # oldest first
         self._oldest_leads = False
@@ -82,8 +84,8 @@ class Batcher:
         return {attempt: order.tokens for attempt, order in self._orders.items()}
 
     def _fits(self, passages: int, longest: int, tokens: int) -> bool:
-        padded, budget = passages * longest, self._max_step_tokens
-        return passages <= self._max_passages and padded <= budget and padded - tokens <= PADDING_SHARE * budget
+        padded = passages * longest
+        return passages <= self._max_passages and padded <= min(self._max_step_tokens, tokens + self._max_padding)
 
     def _take(self, attempt: AttemptId, place: int) -> Entry:
         order = self._orders[attempt]

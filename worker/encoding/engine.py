@@ -18,12 +18,14 @@ from .batcher import Batcher
 class EncodingEngine:
     block_bytes = 0
 
-    def __init__(self, card: ModelCard, limits: Limits, encoder: Callable[[list[Passage]], list[bytes]]) -> None:
+    def __init__(
+        self, card: ModelCard, limits: Limits, encoder: Callable[[list[Passage]], list[bytes]], skips_padding: bool
+    ) -> None:
         self.card = card
         # A passage is never split, so one that is longer than a step makes a step of its own.
         self.limits = structs.replace(limits, step_tokens=max(limits.step_tokens, limits.model_len))
         self.pace = Pace()
-        self._batcher = Batcher(limits.sequences, limits.step_tokens)
+        self._batcher = Batcher(limits.sequences, limits.step_tokens, skips_padding)
         self._encoder = encoder
 
     def objection(self, request: Order) -> str | None:

@@ -46,8 +46,10 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     head = classifier_head if task == "rerank" else read_embedding_head(folder, ops.device)
     auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
     module = load_module(auto_class, settings, architecture, weights, ops)
+    skips_padding = False
     if ops.device.type == "cpu" and module.dtype == ops.dtype:
-        _use_own_kernels(module, ops)
+        skips_padding = _replace_layers(module, ops)
+        OwnLinears(module, ops)
     encoder = Encoder(module, head)
     width = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
 
@@ -60,17 +62,18 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     card = ModelCard(
         identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=width, max_num_seqs=limits.sequences
     )
-    return EncodingEngine(card, limits, encoder)
+    return EncodingEngine(card, limits, encoder, skips_padding)
 
 
-def _use_own_kernels(module: Module, ops: Ops) -> None:
+def _replace_layers(module: Module, ops: Ops) -> bool:
+    """Says whether they were of a kind that the CPU has kernels for."""
     from ..ops.cpu import CpuOps  # here, so that a GPU's worker does without Numba
     from .bert import OwnLayers, has_bert_layers
 
     assert isinstance(ops, CpuOps)
-    if has_bert_layers(module):
+    if known := has_bert_layers(module):
         OwnLayers(module, ops)
-    OwnLinears(module, ops)
+    return known
 
 
 def _embedder_class(architecture: Architecture) -> Any:
