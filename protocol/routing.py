@@ -62,6 +62,7 @@ class Occupancy(Struct, frozen=True):
     blocks_total: int = 0
     blocks_in_use: int = 0  # held by sequences; a block that is merely cached is not in use
     blocks_fetched: int = 0
+    blocks_cached: int = 0  # hold KV that can be reused, and are not in use
 
 
 class Rates(Struct, frozen=True):
