@@ -66,5 +66,5 @@ def drain(
 
     from .remote import Server
 
-    asyncio.run(Server(url, admin_key or api_key).drain(worker))
+    asyncio.run(Server(url, admin_key or api_key, "--admin-key").drain(worker))
     print(f"Draining {worker}. It will be replaced once its streams have moved or finished.")

@@ -98,11 +98,13 @@ class _Models(Struct):
 
 
 class Server:
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
         """`key` may be a server's own variable, which holds several with spaces between. The first is used."""
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Authorization": f"Bearer {first}" for first in (key or "").split()[:1]}
-        if not all(value.isascii() and value.isprintable() for value in self._headers.values()):
+        self._key_flag = key_flag
+        key, *_ = (key or "").split() or [""]
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        if not (key.isascii() and key.isprintable()):
             raise SetupError("The key has a character that no key has. Keys are printable ASCII.")
 
     async def is_healthy(self) -> bool:
@@ -168,9 +170,8 @@ class Server:
             kind = NoAnswer if status >= HTTPStatus.INTERNAL_SERVER_ERROR else SetupError
             return kind(f"{self.url} answered {status}, and not as Tokenyard does. Check --url.")
         if status == HTTPStatus.UNAUTHORIZED:
-            flag = "--admin-key" if "admin" in message else "--api-key"
             problem = "does not accept this key. Check" if self._headers else "asks for a key. Give it with"
-            message = f"{self.url} {problem} {flag}."
+            message = f"{self.url} {problem} {self._key_flag}."
         return SetupError(message)
 
     def _decode(self, body: bytes, shape: type[Shape]) -> Shape:
