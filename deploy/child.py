@@ -8,35 +8,37 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NoReturn, TypeAlias
+from typing import NoReturn
 
 import msgspec
 
 from ..protocol.errors import SetupError
-from . import components
-from .logs import log_as
-from .plan import Plan
+from ..protocol.secret import use_secret_from_environment
+from .jobs import Job, Provisions, name_of, reaches_beyond
+from .logs import LogStyle, log_as
 from .sessions import end_session
 
-Component: TypeAlias = Literal["router", "frontend", "supervisor"]
+FAREWELL_S = 10.0
+"""For a child to end its processes on other machines."""
 
 
 class Assignment(msgspec.Struct, frozen=True):
-    component: Component
-    plan: Plan
-    router_address: str
-    scratch: str  # a folder of its own, removed by the launcher or, failing that, on the launcher's death
+    job: Job
+    logs: LogStyle
+    scratch: str  # this folder and the next are removed by the launcher or, failing that, on the launcher's death
+    common: str
     descriptors: list[int]  # of the listening sockets that it inherits
 
 
 async def run_child(assignment: Assignment, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
     """Returns the child's exit status. `wind_down` sends it SIGTERM; cancelling kills it. Either leaves nothing."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, assignment.component),  # the last is only for `ps`
+        *(sys.executable, "-P", "-m", __name__, name_of(assignment.job)),  # the last is only for `ps`
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         pass_fds=assignment.descriptors,
@@ -50,6 +52,10 @@ async def run_child(assignment: Assignment, on_report: Callable[[str], None], wi
             on_report(msgspec.json.decode(line, type=str))
     finally:
         terminator.cancel()
+        if reaches_beyond(assignment.job):
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                process.send_signal(signal.SIGINT)
+                await asyncio.wait_for(process.stdout.read(), FAREWELL_S)
         end_session(process.pid)
         status = await process.wait()
     return status
@@ -71,27 +77,20 @@ def _main() -> None:
     # No library or grandchild may use the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    log_as(assignment.component)
+    log_as(name_of(assignment.job), assignment.logs)
+    use_secret_from_environment()
 
     def report(failure: str) -> None:
         os.write(reports, msgspec.json.encode(failure) + b"\n")
 
+    sockets = [socket.socket(fileno=descriptor) for descriptor in assignment.descriptors]
     try:
-        _run(assignment, report)
+        assignment.job.run(
+            Provisions(sockets, Path(assignment.scratch), Path(assignment.common), assignment.logs, report)
+        )
     except SetupError as error:
         report(str(error))
         sys.exit(1)
-
-
-def _run(assignment: Assignment, report: Callable[[str], None]) -> None:
-    sockets = [socket.socket(fileno=descriptor) for descriptor in assignment.descriptors]
-    match assignment.component:
-        case "router":
-            components.run_router(assignment.plan, sockets[0])
-        case "frontend":
-            components.run_frontend(assignment.plan, assignment.router_address, sockets[0])
-        case "supervisor":
-            components.run_supervisor(assignment.plan, assignment.router_address, Path(assignment.scratch), report)
 
 
 def _watch_lifeline(assignment: Assignment) -> NoReturn:
@@ -100,7 +99,8 @@ def _watch_lifeline(assignment: Assignment) -> NoReturn:
         os.close(descriptor)
     sys.stdin.buffer.read()
     end_session(os.getsid(0))
-    shutil.rmtree(assignment.scratch, ignore_errors=True)
+    for folder in (assignment.scratch, assignment.common):
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 

@@ -2,19 +2,22 @@
 
 import functools
 import io
+import pkgutil
+import signal
 import sys
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from ..bench.cli import bench
 from ..bench.replay.cli import replay
 from ..protocol.errors import SetupError
-from .options import ServeOptions
+from ..protocol.secret import new_secret, use_secret_from_environment
+from .console.commands import chat, drain, status
+from .logs import log_as
+from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 
 _FROM_VARIABLES = {"auto_envvar_prefix": "TOKENYARD"}
-
-Url = Annotated[str, typer.Option(help="The server's address.")]
 
 app = typer.Typer(
     help="Serve language models behind the OpenAI API.",
@@ -26,29 +29,43 @@ app = typer.Typer(
 )
 
 
-@app.command("serve", context_settings=_FROM_VARIABLES)
-@functools.wraps(ServeOptions, updated=())  # Typer takes the fields for the command's parameters
-def serve(**flags: Any) -> None:
-    from .launcher import launch
-
-    launch(ServeOptions(**flags))
-
-
-@app.command(context_settings=_FROM_VARIABLES)
-def drain(
-    worker: Annotated[str, typer.Argument(help="An id from GET /fleet.")], url: Url = "http://127.0.0.1:8000"
-) -> None:
-    """Move a worker's streams elsewhere, then replace it."""
-    import asyncio
-
-    from . import remote
-
-    asyncio.run(remote.drain(url, worker))
-    print(f"Draining {worker}. It will be replaced once its streams have moved or finished.")
+def _add_server(name: str, options_type: type[ProcessOptions], function: str) -> None:
+    @app.command(name, context_settings=_FROM_VARIABLES)
+    @functools.wraps(options_type, updated=())  # Typer takes the fields for the command's parameters
+    def run(**flags: Any) -> None:
+        options = options_type(**flags)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for the downloads under way
+        log_as(name, options.logs)
+        use_secret_from_environment()
+        pkgutil.resolve_name(f"{__package__}.{function}")(options)
 
 
+_add_server("serve", ServeOptions, "serve:serve")
+for command in (status, chat, drain):
+    app.command(context_settings=_FROM_VARIABLES)(command)
 app.command()(bench)
 app.command()(replay)
+_add_server("frontend", FrontendOptions, "serve:serve_http")
+_add_server("router", RouterOptions, "components:run_router")
+_add_server("supervisor", SupervisorOptions, "components:run_supervisor")
+_add_server("worker", WorkerOptions, "components:run_worker")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def node(context: typer.Context) -> None:
+    """Run `ray start` with Tokenyard's settings.
+
+    Its flags are those of `ray start`: --head on one machine, and --address=HEAD:6379 on the others.
+    """
+    from .cluster.node import start_node
+
+    start_node(context.args)
+
+
+@app.command()
+def secret() -> None:
+    """Print a new secret, for TOKENYARD_SECRET or as a key."""
+    print(new_secret())
 
 
 def main() -> None:

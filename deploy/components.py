@@ -1,31 +1,78 @@
-"""Runs one component in this process. Each imports only its own libraries, so that a router restarts in a moment."""
+"""The commands that run a router, a supervisor or a worker in this process, for a container or a service manager."""
 
-import socket
-from collections.abc import Callable
-from pathlib import Path
+import asyncio
+import contextlib
+import logging
+import signal
 
 import uvloop
 
-from .plan import Plan
+from ..protocol.errors import SetupError
+from ..worker.settings import WorkerSettings
+from .gpus import count_gpus
+from .layout import check, check_memory_share, device_for, may_use_gpus
+from .listening import listen, own_address, router_address
+from .logs import log_as
+from .options import RouterOptions, SupervisorOptions, WorkerOptions
+from .plan import engine_settings, new_worker_id
+
+log = logging.getLogger(__name__)
 
 
-def run_router(plan: Plan, listening: socket.socket) -> None:
+def run_router(options: RouterOptions) -> None:
     from ..router.server import serve
 
-    uvloop.run(serve(listening, plan.disaggregate))
+    async def until_signalled() -> None:
+        metrics_address = options.host, options.metrics_port
+        serving = asyncio.create_task(serve(listening, options.disaggregate, metrics_address=metrics_address))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving
+
+    listening = listen(options.host, options.port)
+    log.info("Routing on port %d", listening.getsockname()[1])
+    uvloop.run(until_signalled())
 
 
-def run_frontend(plan: Plan, router_address: str, listening: socket.socket) -> None:
-    from ..frontend.server import serve
-    from ..frontend.settings import FrontendSettings
+def run_supervisor(options: SupervisorOptions) -> None:
+    from .cluster.joining import join
+    from .cluster.nodes import cluster_gpus
+    from .preparation import prepare_workers
+    from .progress import describe_workers
+    from .supervisor.process import supervise
 
-    uvloop.run(serve(FrontendSettings(plan.models, router_address), listening))
+    address, models = router_address(options.router), options.each_model()
+    check(models, gpus=0)
+    join(options.ray_address)
+    plan = prepare_workers(models, cluster_gpus())
+    for name in plan.model_names:
+        log.info("Supervising %s (%s)", name, describe_workers(plan, name))
+    supervise(plan, address, options.logs, report=lambda failure: log.warning("%s Starting another.", failure))
 
 
-def run_supervisor(plan: Plan, router_address: str, scratch: Path, report: Callable[[str], None]) -> None:
-    from .supervisor.embedded import embedded_ray
+def run_worker(options: WorkerOptions) -> None:
+    from ..worker.worker import Worker
+    from .download import find_model
 
-    with embedded_ray(plan, scratch) as environment:
-        from .supervisor.server import Supervisor  # imports Ray, which reads its settings as it is imported
-
-        uvloop.run(Supervisor(plan.pools, router_address, environment, report).run())
+    address, (options, *others) = router_address(options.router), options.each_model()
+    if others:
+        raise SetupError(f"A worker runs one model, and was given {len(others) + 1}. Name one of them as MODEL.")
+    check_memory_share(options)
+    folder = find_model(options.source, options.revision, weights=options.engine != "simulated")
+    device = device_for(options, count_gpus() if may_use_gpus(options) else 0)
+    settings = WorkerSettings(
+        new_worker_id(options.role),
+        options.name,
+        address,
+        engine_settings(options, folder, device),
+        options.role,
+        own_address(options.host, address),
+        options.max_waiting,
+        options.kv_transfer == "encrypted",
+    )
+    log_as(settings.id, options.logs)
+    worker = Worker(settings)
+    signal.signal(signal.SIGTERM, lambda *_: worker.drain())
+    log.info("Loading %s on %s, to serve at %s", options.name, device, worker.address)
+    worker.run()

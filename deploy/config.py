@@ -1,6 +1,7 @@
 """Reads a command's flags from a TOML file. They become its defaults, so a variable or a real flag overrides them.
 
-Each `[[models]]` table names a model, and has the flags that are for it alone.
+Each `[[models]]` table names a model, and has the flags that are for it alone. Commands can share a file:
+each passes over the keys that only the others have.
 """
 
 import difflib
@@ -10,11 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import typer
+from typer.core import TyperGroup
 
 from ..protocol.checkpoint import read_text
 from ..protocol.errors import SetupError
 
-FLEET_WIDE = ("host", "port", "frontends", "disaggregate")
+FLEET_WIDE = (
+    *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
+    *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
+)
 
 
 class Config(NamedTuple):
@@ -34,8 +39,9 @@ def use_config(context: typer.Context, name: str | None) -> Config | None:
     models = [_model(context, f"{path} in model {number}", table) for number, table in enumerate(tables, 1)]
     if models and "model" in defaults:
         raise SetupError(f"{path} has both a model at the top and [[models]] tables. Give each model a table.")
-    context.default_map = {key: str(value) for key, value in defaults.items()}
-    return Config(models)
+    context.default_map = {key: _as_text(value) for key, value in defaults.items()}
+    own = {flag.name for flag in context.command.params}
+    return Config([{key: value for key, value in model.items() if key in own} for model in models])
 
 
 def _model(context: typer.Context, place: str, table: dict[str, Any]) -> dict[str, Any]:
@@ -48,8 +54,7 @@ def _model(context: typer.Context, place: str, table: dict[str, Any]) -> dict[st
 def _settings(
     context: typer.Context, place: str, keys: dict[str, Any], barred: Container[str] = (), **aliases: str
 ) -> dict[str, Any]:
-    settable = [flag for flag in context.command.params if not flag.is_eager and flag.nargs == 1]
-    flags = {name.lstrip("-"): flag for flag in settable for name in flag.opts}
+    flags = _flags(context)
     flags |= {alias: flags[name] for alias, name in aliases.items()}
     settings: dict[str, Any] = {}
     for key, value in keys.items():
@@ -58,16 +63,30 @@ def _settings(
             raise SetupError(f"{place} has the unknown key {key!r}. {_hint(context, key, list(flags))}")
         if flag.name in barred:
             raise SetupError(f"{place} sets {key}, which is for all the models. Move it above the first [[models]].")
-        if isinstance(value, bool) or not isinstance(value, str | int | float):
+        values = value if flag.multiple and isinstance(value, list) else [value]
+        if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
             raise SetupError(f"{place} gives {key} the value {value!r}. Give it one string or number.")
         if flag.name in settings:
             raise SetupError(f"{place} sets {key} twice, under two spellings. Keep one.")
         try:
-            # As text, so that it is held to the same rules as on the command line.
-            settings[str(flag.name)] = flag.process_value(context, str(value))
+            settings[str(flag.name)] = flag.process_value(context, _as_text(values if flag.multiple else value))
         except typer.BadParameter as error:
             raise SetupError(f"{place} gives {key} the value {value!r}: {error.message}") from error
     return settings
+
+
+def _flags(context: typer.Context) -> dict[str, Any]:
+    """Of all the commands that read a file, by each of their names. Where two have a name, this command's counts."""
+    group = context.find_root().command
+    assert isinstance(group, TyperGroup)
+    readers = [each for each in group.commands.values() if any(flag.name == "config" for flag in each.params)]
+    settable = [flag for each in [*readers, context.command] for flag in each.params if not flag.is_eager]
+    return {name.lstrip("-"): flag for flag in settable if flag.nargs == 1 for name in flag.opts}
+
+
+def _as_text(value: object) -> str | list[str]:
+    """So that it is held to the same rules as on the command line."""
+    return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,16 +1,19 @@
-"""The launcher's listening sockets. It holds them, so clients queue while the process behind one is replaced."""
+"""Turns the addresses in flags into sockets, and into addresses for others."""
 
 import errno
 import ipaddress
 import os
 import socket
 
+from ..protocol.addresses import Address
 from ..protocol.errors import SetupError
+from ..protocol.secret import require_secret
 
 _BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """The launcher holds on to such a socket, so clients queue while the process behind it is replaced."""
     try:
         # Where a name such as localhost has both kinds of address, IPv4 is the one that every client tries.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -31,3 +34,29 @@ def url_of(listening: socket.socket) -> str:
     if listening.family == socket.AF_INET6:
         return f"http://[{'::1' if everywhere else host}]:{port}"
     return f"http://{'127.0.0.1' if everywhere else host}:{port}"
+
+
+def router_address(flag: str) -> str:
+    try:
+        address = Address.parse(flag if "://" in flag else f"tcp://{flag}")
+    except SetupError as error:
+        raise SetupError(f"--router is {flag!r}. Give the router's HOST:PORT, such as 10.0.0.1:7000.") from error
+    if not address.is_loopback:
+        require_secret(f"A router at {address.host}")
+    return address.endpoint
+
+
+def own_address(host: str | None, router: str) -> str:
+    """The one that a worker gives its peers. Without a `host`, or with a wildcard, it is the one towards the router."""
+    if host is not None:
+        with listen(host, 0) as listening:
+            if not ipaddress.ip_address(chosen := listening.getsockname()[0]).is_unspecified:
+                return str(chosen)
+    address = Address.parse(router)
+    try:
+        family, *_, target = min(socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM))
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # which picks a route, and sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise SetupError(f"There is no route to the router at {address.host}: {error.strerror}.") from error

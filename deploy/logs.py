@@ -1,9 +1,60 @@
-"""One look for the log lines of every process."""
+"""One look for the log lines of every process: text for people, or JSON for collectors."""
 
 import logging
+from datetime import UTC, datetime
+from typing import Literal, TypeAlias
+
+import msgspec
+
+LogFormat: TypeAlias = Literal["text", "json"]
+LogLevel: TypeAlias = Literal["debug", "info", "warning"]
 
 
-def log_as(process: str) -> None:
+class LogStyle(msgspec.Struct, frozen=True):
+    format: LogFormat = "text"
+    level: LogLevel = "info"
+
+
+def log_as(process: str, style: LogStyle) -> None:
     """Sends Tokenyard's news, and other libraries' warnings, to standard error under the name `process`."""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {process}: %(message)s", datefmt="%H:%M:%S", force=True)
-    logging.getLogger("tokenyard").setLevel(logging.INFO)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json(process) if style.format == "json" else _Text(process))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("tokenyard").setLevel(style.level.upper())
+
+
+class _Text(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        request = f" [{request_id}]" if (request_id := getattr(record, "request_id", None)) else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {self._process}{request}: {record.message}"
+
+
+class _Line(msgspec.Struct, omit_defaults=True):
+    time: datetime
+    level: str
+    process: str
+    message: str
+    request_id: str | None = None
+    traceback: str | None = None
+
+
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = _Line(
+            datetime.fromtimestamp(record.created, UTC),
+            record.levelname.lower(),
+            self._process,
+            record.getMessage().encode(errors="backslashreplace").decode(),
+            getattr(record, "request_id", None) or None,
+            self.formatException(record.exc_info) if record.exc_info else None,
+        )
+        return msgspec.json.encode(line).decode()

@@ -1,29 +1,34 @@
-"""The flags of `tokenyard serve`. Its help, its variables and the keys of its config file all follow from this."""
+"""The flags of the commands that serve. Their help, their variables and the keys of a config file follow from this."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import typer
 
-from ..protocol.routing import Disaggregate
+from ..protocol.routing import Disaggregate, Role
 from ..worker.settings import Dtype, EngineKind, Quantize
 from .config import Config, use_config
+from .logs import LogFormat, LogLevel, LogStyle
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _flag(help: str, **limits: Any) -> Any:
-    return typer.Option(help=help, **limits)
+def _flag(help: str, metavar: str | None = None, **limits: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, **limits)
 
 
 def _count(help: str, least: int = 1) -> Any:
-    return typer.Option(help=help, min=least, metavar="N")
+    return _flag(help, "N", min=least)
 
 
-def _with_vllm_name(ours: str, vllms: str, help: str, **limits: Any) -> Any:
-    variables = ["TOKENYARD_" + name.upper().replace("-", "_") for name in (ours, vllms)]
-    return typer.Option(f"--{ours}", f"--{vllms}", help=help, envvar=variables, **limits)
+def _port(help: str) -> Any:
+    return _flag(help, "N", min=0, max=65535)
+
+
+def _two_names(first: str, second: str, help: str, **limits: Any) -> Any:
+    variables = ["TOKENYARD_" + name.upper().replace("-", "_") for name in (first, second)]
+    return typer.Option(f"--{first}", f"--{second}", help=help, envvar=variables, **limits)
 
 
 def _parser_flag(kind: str, what: str, *aliases: str) -> Any:
@@ -31,64 +36,46 @@ def _parser_flag(kind: str, what: str, *aliases: str) -> Any:
     return typer.Option(f"--{kind}-parser", f"--{kind}_parser", *aliases, help=help, metavar="NAME")
 
 
+_MODEL = typer.Argument(
+    envvar="TOKENYARD_MODEL", help=f"A name on the Hugging Face Hub, or a folder. Default: {DEFAULT_MODEL}."
+)
+_MORE_MODELS = typer.Argument(metavar="[MODEL]...", help="Others to serve with it.")
+_CONFIG = _flag("A TOML file of these flags.", "FILE", parser=str, is_eager=True, callback=use_config)
+_HOST = _flag("The address to listen on.", "ADDRESS")
+_ROUTER = _flag("Where the router listens.", "HOST:PORT")
+_DISAGGREGATE = _flag("When a prompt goes to a prefill worker; auto is if it pays.")
+_WORKERS = _two_names(
+    "workers", "min-workers", "Mixed or decode workers. Default: all that the GPUs hold, or 1.", min=1, metavar="N"
+)
+_PREFILL_WORKERS = _two_names(
+    "prefill-workers", "min-prefill-workers", "Workers that compute prompts for the others.", min=0, metavar="N"
+)
+_TENSOR_PARALLEL = _two_names("tensor-parallel", "tensor-parallel-size", "GPUs for each worker.", min=1, metavar="N")
+_GPU_MEMORY_FRACTION = _two_names(
+    "gpu-memory-fraction",
+    "gpu-memory-utilization",
+    "A worker's share of its GPU. Default: 0.9, divided among those that share it.",
+    metavar="SHARE",
+)
+
+
 @dataclass(frozen=True)
-class ServeOptions:
-    """Serve models behind the OpenAI API."""
+class ProcessOptions:
+    config: Annotated[Config | None, _CONFIG] = None
+    log_format: Annotated[LogFormat, _flag("json writes one object a line.")] = "text"
+    log_level: Annotated[LogLevel, _flag("debug follows each request through every process.")] = "info"
 
-    model: Annotated[
-        str | None,
-        typer.Argument(
-            envvar="TOKENYARD_MODEL", help=f"A name on the Hugging Face Hub, or a folder. Default: {DEFAULT_MODEL}."
-        ),
-    ] = None
-    more_models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="Others to serve with it.")] = (
-        None
-    )
-    config: Annotated[
-        Config | None,
-        _flag("A TOML file of these flags.", metavar="FILE", parser=str, is_eager=True, callback=use_config),
-    ] = None
+    @property
+    def logs(self) -> LogStyle:
+        return LogStyle(self.log_format, self.log_level)
 
-    host: Annotated[str, _flag("The address to listen on.", metavar="ADDRESS")] = "127.0.0.1"
-    port: Annotated[int, _flag("0 takes any free port.", min=0, max=65535, metavar="N")] = 8000
-    frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
 
-    served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", metavar="NAME")] = None
-    revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", metavar="REV")] = None
-    dtype: Annotated[Dtype, _flag("The type of the weights; on a GPU, of all the arithmetic.")] = "auto"
-    quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
-    speculate: Annotated[int | None, _count("The most tokens guessed ahead of a sequence. 0 is none.", least=0)] = None
-    max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
-    chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", metavar="FILE")] = None
-    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "--tool-call-parser")] = None
-    reasoning_parser: Annotated[str | None, _parser_flag("reasoning", "reasoning")] = None
-    blocked_phrases: Annotated[Path | None, _flag("Phrases that end an answer, one a line.", metavar="FILE")] = None
-
-    device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
-    workers: Annotated[int | None, _count("Mixed or decode workers. Default: all that the GPUs hold, or 1.")] = None
-    prefill_workers: Annotated[int, _count("Further workers, which compute prompts for the others.", least=0)] = 0
-    disaggregate: Annotated[Disaggregate, _flag("When a prompt goes to a prefill worker; auto is if it pays.")] = "auto"
-    tensor_parallel: Annotated[
-        int, _with_vllm_name("tensor-parallel", "tensor-parallel-size", "GPUs for each worker.", min=1, metavar="N")
-    ] = 1
-    engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
-    simulated_step_ms: Annotated[
-        float | None, _flag("A fixed time for each simulated step. Default: an H100's.", min=0, metavar="MS")
-    ] = None
-
-    gpu_memory_fraction: Annotated[
-        float | None,
-        _with_vllm_name(
-            "gpu-memory-fraction",
-            "gpu-memory-utilization",
-            "A worker's share of its GPU. Default: 0.9, divided among those that share it.",
-            metavar="SHARE",
-        ),
-    ] = None
-    kv_cache_memory_bytes: Annotated[int | None, _count("Each rank's KV cache. Default: from the free memory.")] = None
-    max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step of a worker.")] = None
-    max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None
-    max_waiting: Annotated[int, _count("Sequences in a worker's queue, past which requests get a 429.")] = 1024
+@dataclass(frozen=True)
+class ModelOptions(ProcessOptions):
+    model: Annotated[str | None, _MODEL] = None
+    more_models: Annotated[list[str] | None, _MORE_MODELS] = None
+    served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", "NAME")] = None
+    revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", "REV")] = None
 
     @property
     def source(self) -> str:
@@ -98,10 +85,103 @@ class ServeOptions:
     def name(self) -> str:
         return self.served_model_name or self.source
 
-    def each_model(self) -> "list[ServeOptions]":
+    def each_model(self) -> list[Self]:
         """Models that are named outside the file take the place of its list, and keep their tables in it."""
         tables = self.config.models if self.config else []
         if self.model is not None:
             by_source = {table["model"]: table for table in reversed(tables)}
             tables = [by_source.get(source, {"model": source}) for source in [self.model, *(self.more_models or ())]]
         return [replace(self, more_models=None, config=None, **table) for table in tables or [{}]]
+
+
+@dataclass(frozen=True)
+class HttpOptions(ModelOptions):
+    host: Annotated[str, _HOST] = "127.0.0.1"
+    port: Annotated[int, _port("0 takes any free port.")] = 8000
+    frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
+    api_key: Annotated[list[str] | None, _flag("Clients must send one of these. Repeat it for several.", "KEY")] = None
+    admin_key: Annotated[list[str] | None, _flag("Needed to drain. Default: clients on loopback may.", "KEY")] = None
+    allowed_origins: Annotated[list[str] | None, _flag("A site whose pages may call it, or *.", "ORIGIN")] = None
+
+    chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", "FILE")] = None
+    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "--tool-call-parser")] = None
+    reasoning_parser: Annotated[str | None, _parser_flag("reasoning", "reasoning")] = None
+    blocked_phrases: Annotated[Path | None, _flag("Phrases that end an answer, one a line.", "FILE")] = None
+
+
+@dataclass(frozen=True)
+class EngineOptions(ModelOptions):
+    device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
+    dtype: Annotated[Dtype, _flag("The type of the weights; on a GPU, of all the arithmetic.")] = "auto"
+    quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
+    speculate: Annotated[int | None, _count("The most tokens guessed ahead of a sequence. 0 is none.", least=0)] = None
+    engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
+    simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
+
+    max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
+    gpu_memory_fraction: Annotated[float | None, _GPU_MEMORY_FRACTION] = None
+    kv_cache_memory_bytes: Annotated[int | None, _count("Each rank's KV cache. Default: from the free memory.")] = None
+    max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step of a worker.")] = None
+    max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None
+    max_waiting: Annotated[int, _count("Sequences in a worker's queue, past which requests get a 429.")] = 1024
+    kv_transfer: Annotated[Literal["encrypted", "plain"], _flag("How KV travels, given a secret.")] = "encrypted"
+
+
+@dataclass(frozen=True)
+class FleetOptions(EngineOptions):
+    workers: Annotated[int | None, _WORKERS] = None
+    max_workers: Annotated[int | None, _count("Scale up to this many under load.")] = None
+    prefill_workers: Annotated[int, _PREFILL_WORKERS] = 0
+    max_prefill_workers: Annotated[int | None, _count("Scale up to this many under load.")] = None
+    scale_up_delay: Annotated[float, _flag("How long a pool is strained before it grows.", "SECONDS", min=1)] = 10
+    scale_down_delay: Annotated[float, _flag("How long it is slack before it shrinks.", "SECONDS", min=1)] = 300
+    tensor_parallel: Annotated[int, _TENSOR_PARALLEL] = 1
+
+    ray_address: Annotated[str | None, _flag("A Ray cluster's head, or auto. Default: a private Ray.", "ADDRESS")] = (
+        None
+    )
+    fleet_name: Annotated[str, _flag("Tells apart fleets that share a Ray cluster.", "NAME")] = "default"
+    worker_cpus: Annotated[int, _count("CPUs that each rank claims on a Ray cluster.")] = 1
+
+
+@dataclass(frozen=True)
+class ServeOptions(FleetOptions, HttpOptions):
+    """Serve models behind the OpenAI API."""
+
+    disaggregate: Annotated[Disaggregate, _DISAGGREGATE] = "auto"
+
+
+@dataclass(frozen=True)
+class FrontendOptions(HttpOptions):
+    """Run the HTTP side alone, for a router elsewhere."""
+
+    router: Annotated[str, _ROUTER] = "127.0.0.1:7000"
+
+
+@dataclass(frozen=True)
+class RouterOptions(ProcessOptions):
+    """Run the router alone."""
+
+    host: Annotated[str, _HOST] = "127.0.0.1"
+    port: Annotated[int, _port("For frontends, workers and the supervisor.")] = 7000
+    metrics_port: Annotated[int, _port("For Prometheus, which finds the workers' series here.")] = 7001
+    disaggregate: Annotated[Disaggregate, _DISAGGREGATE] = "auto"
+
+
+@dataclass(frozen=True)
+class SupervisorOptions(FleetOptions):
+    """Have a Ray cluster place workers, and replace and scale them."""
+
+    router: Annotated[str, _ROUTER] = "127.0.0.1:7000"
+    ray_address: Annotated[str, _flag("The head of the cluster that this machine is in, or auto.", "ADDRESS")] = "auto"
+
+
+@dataclass(frozen=True)
+class WorkerOptions(EngineOptions):
+    """Run one worker, with no Ray and no supervisor."""
+
+    router: Annotated[str, _ROUTER] = "127.0.0.1:7000"
+    host: Annotated[str | None, _flag("Where peers reach it. Default: its address towards the router.", "ADDRESS")] = (
+        None
+    )
+    role: Annotated[Role, _flag("What it computes.")] = "both"

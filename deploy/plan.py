@@ -1,21 +1,22 @@
-"""Turns each model's flags, folder and layout into the processes to run."""
+"""Turns each model's flags, folder and layout into the workers to run."""
 
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from ..frontend.settings import ModelSettings
-from ..protocol.routing import Disaggregate, Role
+from ..protocol.routing import Role, WorkerId
 from ..protocol.tasks import Task
-from ..worker.settings import EngineSettings
-from .layout import Layout
-from .options import ServeOptions
+from ..worker.settings import Device, EngineSettings
+from .layout import USABLE_MEMORY, Layout
+from .options import EngineOptions, FleetOptions
 
 
 class Served(Struct, frozen=True):
     """One of the models to serve."""
 
-    options: ServeOptions
+    options: FleetOptions
     folder: Path
     task: Task
     layout: Layout
@@ -25,79 +26,115 @@ class Served(Struct, frozen=True):
         return sum(self.layout.workers.values()) * self.options.tensor_parallel
 
 
+class Snapshot(Struct, frozen=True):
+    """A model on the Hub, for each of a cluster's nodes to download."""
+
+    name: str
+    commit: str
+
+
 class Pool(Struct, frozen=True):
     """Workers that are all alike."""
 
     model_name: str
     role: Role
-    size: int
+    size: int  # at the start, and at the least
     engine: EngineSettings
     max_waiting: int
     task: Task = "generate"
     gpu_claim: float = 0  # of each rank
+    cpu_claim: float = 0.5  # a private Ray has one for each rank, so a replacement can start beside one that drains
+    headroom: int = 0  # how many more it may have under load
+    encrypt_blocks: bool = True
+    snapshot: Snapshot | None = None  # takes the place of the engine's folder
 
     @property
-    def ranks(self) -> int:
-        return self.size * self.engine.tensor_parallel
+    def max_size(self) -> int:
+        return self.size + self.headroom
+
+    @property
+    def max_ranks(self) -> int:
+        return self.max_size * self.engine.tensor_parallel
+
+
+class Delays(Struct, frozen=True):
+    up_s: float
+    down_s: float
 
 
 class Plan(Struct, frozen=True):
-    models: list[ModelSettings]
-    frontends: int
-    disaggregate: Disaggregate
     pools: list[Pool]
     gpus: int
+    delays: Delays
+    ray_address: str | None  # None for a private Ray
+    fleet_name: str
 
     @property
     def workers(self) -> int:
         return sum(pool.size for pool in self.pools)
 
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys(pool.model_name for pool in self.pools))
 
-def make_plan(served: list[Served], gpus: int) -> Plan:
-    pools = [
-        Pool(
-            each.options.name,
-            role,
-            size,
-            _engine(each, served),
-            each.options.max_waiting,
-            each.task,
-            each.layout.gpu_claim if each.layout.device == "cuda" else 0,
-        )
-        for each in served
-        for role, size in each.layout.workers.items()
-    ]
+
+def make_plan(served: Sequence[Served], gpus: int) -> Plan:
+    pools = [_pool(each, role, served) for each in served for role in each.layout.workers]
     shared = served[0].options
-    return Plan([_model(each) for each in served], shared.frontends, shared.disaggregate, pools, gpus)
+    delays = Delays(shared.scale_up_delay, shared.scale_down_delay)
+    return Plan(pools, gpus, delays, shared.ray_address, shared.fleet_name)
 
 
-def _model(served: Served) -> ModelSettings:
-    options = served.options
-    template, phrases = (
-        str(Path(path).expanduser()) if path else None for path in (options.chat_template, options.blocked_phrases)
-    )
-    return ModelSettings(
-        options.name, str(served.folder), template, options.tool_parser, options.reasoning_parser, phrases
-    )
+def new_worker_id(role: Role) -> WorkerId:
+    """Random, so that it is new even to frontends that have outlived a supervisor."""
+    return f"{'worker' if role == 'both' else role}-{secrets.token_hex(4)}"
 
 
-def _engine(served: Served, everything: list[Served]) -> EngineSettings:
-    """Models that generate divide the cores. The others work in bursts, so each of them may use all."""
-    options = served.options
-    rivals = [each for each in everything if each is served or each.task == served.task == "generate"]
+def engine_settings(options: EngineOptions, folder: Path, device: Device) -> EngineSettings:
+    """For a worker of one rank, which has its machine to itself."""
     return EngineSettings(
-        folder=str(served.folder),
+        folder=str(folder),
         kind=options.engine,
-        device=served.layout.device,
+        device=device,
         dtype=options.dtype,
-        tensor_parallel=options.tensor_parallel,
         max_model_len=options.max_model_len,
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
-        gpu_memory_fraction=served.layout.gpu_memory_fraction,
-        neighbours=sum(each.ranks for each in rivals),
+        gpu_memory_fraction=options.gpu_memory_fraction or USABLE_MEMORY,
         quantize=options.quantize,
         speculate=options.speculate,
         simulated_step_s=None if options.simulated_step_ms is None else options.simulated_step_ms / 1000,
     )
+
+
+def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
+    """Models that generate divide the cores. The others work in bursts, so each of them may use all."""
+    options, layout = served.options, served.layout
+    rivals = [each for each in everything if each is served or each.task == served.task == "generate"]
+    engine = structs.replace(
+        engine_settings(options, served.folder, layout.device),
+        tensor_parallel=options.tensor_parallel,
+        gpu_memory_fraction=layout.gpu_memory_fraction,
+        neighbours=sum(each.ranks for each in rivals),
+    )
+    most = layout.workers[role]
+    if role == "prefill":
+        least = options.prefill_workers or 1
+    else:
+        least = options.workers or (1 if options.max_workers else most)
+    pool = Pool(
+        options.name,
+        role,
+        least,
+        engine,
+        options.max_waiting,
+        served.task,
+        gpu_claim=layout.gpu_claim if layout.device == "cuda" else 0,
+        headroom=most - least,
+        encrypt_blocks=options.kv_transfer == "encrypted",
+    )
+    if options.ray_address is None:
+        return pool
+    snapshot = None if Path(options.source).expanduser().is_dir() else Snapshot(options.source, served.folder.name)
+    return structs.replace(pool, cpu_claim=options.worker_cpus, snapshot=snapshot)

@@ -33,15 +33,13 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 @contextlib.contextmanager
 def using_ray(address: str | None, cpus: int = 1, gpus: int = 0) -> Iterator[None]:
     """Joins the cluster at `address`, of which this machine must be a node. With None, starts one of this size."""
-    with scratch_folder() as scratch:
+    with contextlib.ExitStack() as stack:
         if address is None:
-            start_private(Path(scratch), cpus, gpus)
+            start_private(Path(stack.enter_context(scratch_folder())), cpus, gpus)
         else:
-            join(Path(scratch), address)
-        try:
-            yield
-        finally:
-            sys.modules["ray"].shutdown()
+            join(address)
+        stack.callback(sys.modules["ray"].shutdown)
+        yield
 
 
 def start_private(scratch: Path, cpus: int, gpus: int) -> None:
@@ -51,7 +49,6 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
     os.environ.update(environment.EVERYWHERE | environment.ON_ONE_MACHINE | environment.private_home(scratch))
     try:
         _init(
-            scratch,
             address="local",  # whatever RAY_ADDRESS says
             num_cpus=cpus,
             num_gpus=gpus,
@@ -66,13 +63,13 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
         environment.set_variables({"HOME": users_home})
 
 
-def join(scratch: Path, address: str) -> None:
+def join(address: str) -> None:
     use_secret_from_environment()
     os.environ.update(environment.EVERYWHERE | environment.cluster_token())
     if address != "auto":
         _wait_for_head(address)
     try:
-        _init(scratch, address=address)
+        _init(address=address)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise SetupError(
@@ -99,8 +96,8 @@ def _wait_for_head(address: str) -> None:
         time.sleep(0.5)
 
 
-def _init(scratch: Path, **settings: Any) -> None:
+def _init(**settings: Any) -> None:
     import ray
 
-    with contextlib.chdir(scratch):  # Ray puts the current folder on its workers' import path
+    with contextlib.chdir("/"):  # Ray puts the current folder on its workers' import path
         ray.init(namespace=_NAMESPACE, logging_level=logging.ERROR, **settings)

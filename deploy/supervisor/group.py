@@ -1,58 +1,127 @@
-"""One worker as Ray sees it: an actor for each rank, placed together and ended together."""
+"""One worker as Ray sees it: an actor for each rank, placed together and ended together.
+
+They are named and detached, so that they go on serving without their supervisor, and the next one can find them.
+"""
 
 import asyncio
 import contextlib
+import hashlib
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Awaitable, Iterator
+from importlib.metadata import version
+from typing import Any, NamedTuple, Self
 
+import msgspec
 import ray
+from msgspec import structs
 from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util import get_placement_group, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ...protocol.errors import SetupError
-from ...worker.settings import WorkerSettings
-from .rank import Environment, Rank
+from ...protocol.routing import WorkerId
+from ..cluster.nodes import NodeId
+from ..plan import Pool
+from .rank import Rank, Surroundings
 
 log = logging.getLogger(__name__)
 
 _Actor: Any = ray.remote(Rank)
-
-_CPUS = 0.5  # of the one that Ray has for each rank, so a replacement can start beside a worker that is draining
 
 
 class WorkerFailed(Exception):
     """The message is for the user."""
 
 
+class Label(NamedTuple):
+    """The name of a worker's placement group."""
+
+    fleet_name: str
+    worker: WorkerId
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return "/".join(("tokenyard", *self))
+
+
+def fingerprint(pool: Pool, surroundings: Surroundings) -> str:
+    """Differs if a worker would. The size of its pool is no reason to replace it."""
+    alone = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, neighbours=1))
+    settings = msgspec.msgpack.encode([version("tokenyard"), alone, surroundings.router_address, surroundings.logs])
+    return hashlib.blake2b(settings, digest_size=6).hexdigest()
+
+
 class Group:
     """Ray restarts nothing here: it would bring back one rank alone, which the others cannot rejoin."""
 
-    def __init__(self, settings: WorkerSettings, gpus: float, environment: Environment) -> None:
-        """`gpus` is what each rank claims, which is a fraction where it shares one."""
-        ranks = settings.engine.tensor_parallel
-        self._id = settings.id
-        self._placement = placement_group([{"CPU": _CPUS, "GPU": gpus}] * ranks, strategy="STRICT_PACK")
-        self._ranks = [
+    def __init__(self, label: Label, placement: Any, ranks: list[Any], node: NodeId | None) -> None:
+        self.label = label
+        self.node = node  # until Ray has placed it, the one that it asked for
+        self._placement = placement
+        self._ranks = ranks
+
+    @classmethod
+    def start(cls, worker: WorkerId, pool: Pool, surroundings: Surroundings, node: NodeId | None) -> Self:
+        """Until some node has room, the placement group is a demand that Ray's autoscaler sees."""
+        label = Label(surroundings.fleet_name, worker, fingerprint(pool, surroundings))
+        bundles = [{"CPU": pool.cpu_claim, "GPU": pool.gpu_claim}] * pool.engine.tensor_parallel
+        placement = placement_group(bundles, "STRICT_PACK", str(label), "detached", _soft_target_node_id=node)
+        ranks = [
             _Actor.options(
-                num_cpus=_CPUS,
-                num_gpus=gpus,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
-            ).remote(settings, rank, environment)
-            for rank in range(ranks)
+                name=f"{worker}/{rank}",
+                lifetime="detached",
+                num_cpus=pool.cpu_claim,
+                num_gpus=pool.gpu_claim,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, rank),
+            ).remote(worker, rank, pool, surroundings)
+            for rank in range(len(bundles))
         ]
+        return cls(label, placement, ranks, node)
+
+    @classmethod
+    def left_behind(cls, fleet_name: str) -> Iterator[Self]:
+        """The groups of earlier supervisors. One that has lost a rank comes with none, and can only be closed."""
+        for record in placement_group_table().values():
+            match record["name"].split("/"):
+                case ["tokenyard", fleet, worker, settings] if fleet == fleet_name and record["state"] != "REMOVED":
+                    try:
+                        ranks = [ray.get_actor(f"{worker}/{rank}") for rank in record["bundles"]]
+                    except ValueError:
+                        ranks = []
+                    node = record["bundles_to_node_id"].get(0) or None
+                    yield cls(Label(fleet, worker, settings), get_placement_group(record["name"]), ranks, node)
+
+    @property
+    def whole(self) -> bool:
+        return bool(self._ranks)
+
+    async def placed(self) -> NodeId:
+        with self._explaining_failure():
+            self.node = node = str(await self._ranks[0].node.remote())
+        return node
 
     async def bind(self) -> str:
-        """Waits for Ray to place the worker, and returns its address."""
+        """Waits for its node to have the model, and returns the worker's address."""
         with self._explaining_failure():
             address, self._rendezvous = await self._ranks[0].bind.remote()
         return str(address)
 
     async def run(self) -> None:
         """Returns once the worker has drained. Raises `WorkerFailed` as soon as any rank fails."""
-        leader = asyncio.ensure_future(self._ranks[0].lead.remote())
-        followers = [asyncio.ensure_future(rank.follow.remote(self._rendezvous)) for rank in self._ranks[1:]]
+        leader, *followers = self._ranks
+        await self._follow(leader.lead.remote(), *(rank.follow.remote(self._rendezvous) for rank in followers))
+
+    async def watch(self) -> None:
+        """The same, for one that is running already."""
+        await self._follow(*(rank.wait.remote() for rank in self._ranks))
+
+    def close(self) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)
+        remove_placement_group(self._placement)
+
+    async def _follow(self, *calls: Awaitable[None]) -> None:
+        leader, *followers = map(asyncio.ensure_future, calls)
         try:
             with self._explaining_failure():
                 for ending in asyncio.as_completed([leader, *followers]):
@@ -64,19 +133,18 @@ class Group:
             for call in [leader, *followers]:
                 call.cancel()
 
-    def close(self) -> None:
-        for rank in self._ranks:
-            ray.kill(rank)
-        remove_placement_group(self._placement)
-
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
+        worker = self.label.worker
         try:
             yield
         except RayTaskError as error:
             if isinstance(error.cause, SetupError):
                 raise WorkerFailed(str(error.cause)) from error
             log.error("%s", error)
-            raise WorkerFailed(f"Worker {self._id} crashed: {error.cause!r}.") from error
+            raise WorkerFailed(f"Worker {worker} crashed: {error.cause!r}.") from error
         except RayError as error:
-            raise WorkerFailed(f"Worker {self._id} died: it was killed, or ran out of memory.") from error
+            if getattr(error, "actor_init_failed", False):
+                cause = str(error).strip().splitlines()[-1]
+                raise WorkerFailed(f"Worker {worker} did not start: {cause}. Has its node this Tokenyard?") from error
+            raise WorkerFailed(f"Worker {worker} died: it was killed, ran out of memory, or lost its node.") from error

@@ -1,4 +1,5 @@
 import dataclasses
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -6,9 +7,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tokenyard.deploy import launcher
+from tokenyard.deploy import cli, components, serve
 from tokenyard.deploy.cli import app
-from tokenyard.deploy.options import ServeOptions
+from tokenyard.deploy.options import FrontendOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 from tokenyard.protocol.errors import SetupError
 
 
@@ -16,13 +17,16 @@ from tokenyard.protocol.errors import SetupError
 def parse_models(monkeypatch, tmp_path):
     """The options that `tokenyard serve` would launch each model with."""
 
-    def parse(*flags, env=None, config=None):
+    def parse(*flags, env=None, config=None, command="serve"):
         launched = []
-        monkeypatch.setattr(launcher, "launch", launched.append)
+        for module, function in (serve, "serve"), (serve, "serve_http"), (components, "run_supervisor"):
+            monkeypatch.setattr(module, function, launched.append)
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        monkeypatch.setattr(cli, "log_as", lambda *_: None)
         if config is not None:
             (tmp_path / "serve.toml").write_bytes(config.encode())
             flags = [*flags, "--config", str(tmp_path / "serve.toml")]
-        result = CliRunner().invoke(app, ["serve", *flags], env=env, catch_exceptions=False)
+        result = CliRunner().invoke(app, [command, *flags], env=env, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return launched[0].each_model()
 
@@ -88,6 +92,25 @@ def test_models_on_the_command_line_replace_the_files_and_keep_their_tables(pars
     ]
 
 
+def test_a_flag_that_repeats_is_a_list_in_a_file_and_has_spaces_in_a_variable(parse):
+    assert parse("--api-key", "a", "--api-key", "b").api_key == ["a", "b"]
+    assert parse(env={"TOKENYARD_API_KEY": "a b"}).api_key == ["a", "b"]
+    assert parse(config="api-key = ['a', 'b']").api_key == ["a", "b"]
+    assert parse(config="api-key = 'one'").api_key == ["one"]
+
+
+def test_components_share_a_file_and_each_takes_its_own_keys(parse_models):
+    config = "port = 1\nrouter = 'r:2'" + TABLES
+    assert parse_models(command="frontend", config=config) == [
+        FrontendOptions(model="a/b", served_model_name="chat", tool_parser="hermes", port=1, router="r:2"),
+        FrontendOptions(model="c/d", port=1, router="r:2"),
+    ]
+    assert parse_models(command="supervisor", config=config) == [
+        SupervisorOptions(model="a/b", served_model_name="chat", workers=2, router="r:2"),
+        SupervisorOptions(model="c/d", workers=1, device="cpu", router="r:2"),
+    ]
+
+
 def test_a_file_saved_on_windows_is_read(parse):
     assert parse(config="\ufeffport = 1\r\ndtype = 'float32'\r\n") == ServeOptions(port=1, dtype="float32")
 
@@ -124,7 +147,8 @@ def test_help_imports_no_heavy_library():
     assert not imported & {"aiohttp", "fastapi", "huggingface_hub", "numpy", "ray", "torch", "zmq"}
 
 
-def test_every_flag_is_documented():
+@pytest.mark.parametrize("options", [ServeOptions, FrontendOptions, RouterOptions, SupervisorOptions, WorkerOptions])
+def test_every_flag_is_documented(options):
     page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    flags = [f"`--{field.name.replace('_', '-')}" for field in dataclasses.fields(ServeOptions)[2:]]
-    assert [flag for flag in flags if flag not in page] == []
+    names = [field.name for field in dataclasses.fields(options) if field.name not in ("model", "more_models")]
+    assert [name for name in names if f"`--{name.replace('_', '-')}" not in page] == []

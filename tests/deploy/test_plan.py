@@ -6,8 +6,9 @@ from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager
 from tokenyard.deploy.gpus import count_gpus
 from tokenyard.deploy.layout import Layout, check, lay_out
 from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.plan import Served, make_plan
+from tokenyard.deploy.plan import Served, Snapshot, make_plan
 from tokenyard.deploy.progress import ready_message
+from tokenyard.deploy.serve import serve
 from tokenyard.protocol.errors import SetupError
 
 
@@ -54,13 +55,45 @@ def test_workers_fill_the_gpus_unless_told_otherwise(flags, gpus, layout):
         ({"prefill_workers": 1}, 1, "2 needed, 1 visible"),
         ({"gpu_memory_fraction": 90}, 1, "--gpu-memory-fraction is 90"),
         ({"gpu_memory_fraction": float("nan")}, 1, "--gpu-memory-fraction is nan"),
-        ({"disaggregate": "always"}, 0, "--prefill-workers"),
+        ({"max_workers": 3}, 2, "3 needed, 2 visible"),
+        ({"workers": 3, "max_workers": 2}, 0, "--max-workers is 2, which is below --min-workers, 3"),
+        ({"prefill_workers": 3, "max_prefill_workers": 2}, 0, "--max-prefill-workers is 2"),
+        ({"fleet_name": "a/b"}, 0, "--fleet-name is 'a/b'"),
         ({"engine": "simulated", "tensor_parallel": 2}, 0, "--tensor-parallel"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_numbers(flags, gpus, message):
     with pytest.raises(SetupError, match=message):
         layouts([model(**flags)], gpus)
+
+
+def test_always_disaggregating_needs_a_prefill_worker():
+    with pytest.raises(SetupError, match="--prefill-workers"):
+        serve(ServeOptions(disaggregate="always"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "bounds"),
+    [
+        ({"max_workers": 4}, [(1, 4)]),
+        ({"workers": 2, "max_workers": 4, "max_prefill_workers": 3}, [(2, 4), (1, 3)]),
+        ({"prefill_workers": 2, "max_prefill_workers": 3}, [(5, 5), (2, 3)]),
+    ],
+)
+def test_each_pool_has_its_own_bounds(flags, bounds):
+    assert [(pool.size, pool.max_size) for pool in plan_for(model(**flags), gpus=8).pools] == bounds
+
+
+def test_on_a_cluster_a_rank_claims_what_it_will_use_and_gpus_may_come_later():
+    cluster = {"ray_address": "auto", "device": "cuda"}
+    plan = plan_for(
+        model("a/b", workers=9, **cluster),
+        model("a/c", gpu_memory_fraction=0.4, **cluster),
+        model("a/d", "embed", **cluster),
+    )
+    found = [(pool.size, pool.gpu_claim, pool.engine.gpu_memory_fraction) for pool in plan.pools]
+    assert found == [(9, 1, 0.9), (1, 0.4, 0.4), (1, 0.1, 0.1)]
+    assert plan.pools[0].snapshot == Snapshot("a/b", commit="model")
 
 
 def test_every_rank_of_every_pool_is_a_neighbour():
@@ -96,6 +129,7 @@ def test_the_ready_message_says_what_is_running():
         ([model(), model("coder")], 1, [(1, 0.5, 0.45), (1, 0.5, 0.45)]),
         ([model(), model("coder", gpu_memory_fraction=0.2)], 1, [(1, 0.5, 0.7), (1, 0.5, 0.2)]),
         ([EMBEDDER, RERANKER], 2, [(1, 1, 0.9), (1, 1, 0.9)]),
+        ([EMBEDDER, RERANKER], 1, [(1, 0.001, 0.45), (1, 0.001, 0.45)]),
         ([model(), model("embedder", "embed", device="cpu")], 1, [(1, 1, 0.9), (1, 1, 0.9)]),
     ],
 )

@@ -9,6 +9,8 @@ from tokenyard.deploy.supervisor.roster import (
     LOADING_PATIENCE_S,
     MAX_BACK_OFF_S,
     PATIENCE_S,
+    PLACING_S,
+    Dismiss,
     Kill,
     Roster,
     Start,
@@ -20,8 +22,8 @@ WELL = Pong({})
 STUCK = Pong({}, step_s=31, expected_step_s=0.1)
 
 
-def pool(role="both", size=1):
-    return Pool("model", role, size, EngineSettings("folder"), max_waiting=8)
+def pool(role="both", size=1, headroom=0):
+    return Pool("model", role, size, EngineSettings("folder"), max_waiting=8, headroom=headroom)
 
 
 def roster_of(*pools):
@@ -136,6 +138,88 @@ def test_failures_to_load_back_off_until_a_worker_is_ready():
         waits_s.append(started_s - now_s)
         now_s = started_s
     assert waits_s == [1, 2, 4, 8, 16, 32, 60, 60, 0, 1]
+
+
+def come_up(roster, worker, node="node", now_s=0):
+    roster.hosted(worker, node)
+    roster.loaded(worker, now_s)
+
+
+def test_a_pool_shrinks_by_what_costs_least_and_nothing_is_replaced():
+    elastic = pool(headroom=3)
+    roster = roster_of(elastic)
+    roster.resize(elastic, 3)
+    assert len(roster.decide(0)) == 3
+    come_up(roster, "w0")
+    come_up(roster, "w2")
+    roster.resize(elastic, 4)
+    decisions = []
+    for size in (3, 2, 1):
+        roster.resize(elastic, size)
+        decisions.append(roster.decide(1))
+    unneeded = "is no longer needed"
+    assert decisions == [[], [Dismiss("w1", unneeded, drain=False)], [Dismiss("w2", unneeded, drain=True)]]
+    roster.draining("w2", 2)
+    for worker in ("w1", "w2"):
+        roster.ended(worker, 3)
+    assert roster.decide(4) == []
+    assert roster.members(elastic) == ["w0"]
+
+
+def test_a_worker_on_a_stopping_node_drains_at_once_if_another_serves():
+    pair = pool(size=2)
+    roster = roster_of(pair)
+    roster.decide(0)
+    come_up(roster, "w0", "a")
+    come_up(roster, "w1", "b")
+    roster.evacuate({"a"})
+    assert roster.decide(1) == [Dismiss("w0", "is on a node that is stopping"), Start("w2", pair)]
+    roster.evacuate({"a"})
+    assert roster.decide(2) == []
+
+
+def test_the_last_worker_serves_until_its_replacement_does():
+    roster = serving()
+    roster.hosted("w0", "a")
+    roster.evacuate({"a"})
+    assert roster.decide(0) == [Start("w1", pool())]
+    roster.hosted("w1", "b")
+    assert roster.decide(PLACING_S) == []
+    roster.loaded("w1", PLACING_S)
+    assert [each.worker for each in roster.decide(PLACING_S)] == ["w0"]
+
+
+def test_the_last_worker_makes_way_if_its_replacement_has_no_room():
+    single = pool()
+    roster = roster_of(single)
+    roster.adopt("old", single, "a", outdated=True, now_s=0)
+    assert roster.decide(0) == [Start("w0", single)]
+    assert roster.decide(PLACING_S - 1) == []
+    assert roster.decide(PLACING_S) == [Dismiss("old", "has outdated settings")]
+
+
+def test_adoption_keeps_a_pool_at_the_size_that_it_had_grown_to_within_its_bounds():
+    elastic = pool(headroom=1)
+    roster = roster_of(elastic)
+    for worker in "abc":
+        roster.adopt(worker, elastic, "node", outdated=False, now_s=0)
+    assert roster.decide(0) == [Dismiss("c", "is no longer needed")]
+    assert roster.members(elastic) == ["a", "b"]
+
+
+def test_outdated_workers_go_one_at_a_time_and_a_replacement_that_cannot_load_halts_that():
+    pair = pool(size=2)
+    roster = roster_of(pair)
+    for worker in "ab":
+        roster.adopt(worker, pair, "node", outdated=True, now_s=0)
+    assert roster.decide(0) == [Dismiss("a", "has outdated settings"), Start("w0", pair)]
+    for worker in ("a", "w0"):
+        roster.ended(worker, 0)
+    assert roster.decide(0) == []
+    assert roster.decide(1) == [Start("w1", pair)]
+    assert roster.decide(2) == []
+    come_up(roster, "w1", now_s=2)
+    assert roster.decide(3) == [Dismiss("b", "has outdated settings"), Start("w2", pair)]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["placed", "loaded", "ended"]), st.integers(0, 8), st.integers(0, 200))))

@@ -1,0 +1,78 @@
+"""`tokenyard serve`, which runs every component, and `tokenyard frontend`, which runs only its HTTP side."""
+
+import asyncio
+import logging
+import socket
+from functools import partial
+
+from ..frontend.settings import FrontendSettings
+from ..protocol.addresses import Address
+from ..protocol.errors import SetupError
+from ..protocol.secret import require_secret
+from ..protocol.sockets import address_of
+from .cluster.joining import using_ray
+from .cluster.nodes import cluster_gpus, own_node
+from .console.remote import Server
+from .gpus import count_gpus
+from .jobs import FrontendJob, RouterJob, SupervisorJob
+from .launcher import Child, Launcher
+from .layout import check, may_use_gpus
+from .listening import listen, router_address, url_of
+from .options import FrontendOptions, ServeOptions
+from .preparation import prepare_frontend, prepare_workers
+from .progress import ready_message, wait_until_live, wait_until_ready
+from .watchdog import watch_router
+
+log = logging.getLogger(__name__)
+
+
+def serve(options: ServeOptions) -> None:
+    """Returns once a signal has stopped the server. Raises `SetupError` if anything fails before it is ready."""
+    models = options.each_model()
+    if options.disaggregate == "always" and not any(
+        each.prefill_workers or each.max_prefill_workers for each in models
+    ):
+        raise SetupError("--disaggregate always needs a prefill worker. Add --prefill-workers 1.")
+    with listen(options.host, options.port) as http:
+        router_host, gpus = _look_around(models)
+        check(models, gpus)
+        with listen(router_host, 0) as router:
+            address, url = address_of(router), url_of(http)
+            settings = prepare_frontend(options, address, exports_workers=True)
+            plan = prepare_workers(models, gpus)
+            keys = settings.access.api_keys
+
+            async def become_ready() -> None:
+                await wait_until_ready(plan, Server(url, keys[0] if keys else None))
+                print(ready_message(plan, url, bool(keys)), flush=True)
+
+            others = [Child(SupervisorJob(plan, address)), Child(RouterJob(options.disaggregate), router)]
+            launcher = Launcher(_frontends(settings, options.frontends, http), others, options.logs)
+            asyncio.run(launcher.run(become_ready, partial(watch_router, address)))
+
+
+def serve_http(options: FrontendOptions) -> None:
+    address = router_address(options.router)
+    with listen(options.host, options.port) as http:
+        settings, url = prepare_frontend(options, address, exports_workers=False), url_of(http)
+
+        async def become_ready() -> None:
+            await wait_until_live(Server(url))
+            log.info("Listening at %s", url)
+
+        asyncio.run(Launcher(_frontends(settings, options.frontends, http), [], options.logs).run(become_ready))
+
+
+def _frontends(settings: FrontendSettings, count: int, http: socket.socket) -> list[Child]:
+    return [Child(FrontendJob(settings, shares_port=count > 1), http)] * count
+
+
+def _look_around(models: list[ServeOptions]) -> tuple[str, int]:
+    """The address at which workers can reach this machine, and how many GPUs there are for them."""
+    if models[0].ray_address is None:
+        return "127.0.0.1", count_gpus() if any(map(may_use_gpus, models)) else 0
+    with using_ray(models[0].ray_address):
+        host, gpus = own_node().address, cluster_gpus()
+    if not Address(host, 0).is_loopback:
+        require_secret("Serving on a Ray cluster")
+    return host, gpus

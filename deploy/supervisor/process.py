@@ -1,0 +1,99 @@
+"""The supervisor's process: its connection to Ray, its signals, and its workers' logs.
+
+Ray reads its settings as it is imported, so what imports it is imported only once this process has joined.
+"""
+
+import asyncio
+import contextlib
+import io
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from ...protocol.errors import SetupError
+from ...protocol.secret import current_secret
+from ..cluster.joining import start_private
+from ..logs import LogStyle
+from ..plan import Plan
+from .rank import Surroundings
+
+log = logging.getLogger(__name__)
+
+HANDOVER_S = 30.0
+"""How long to wait for Ray to notice that the last supervisor has gone."""
+
+_VITAL_PROCESSES = ("gcs_server", "raylet")
+
+
+def start_own_ray(plan: Plan, scratch: Path) -> None:
+    """Ray and this process end together, whichever goes first."""
+    os.chdir(scratch)
+    start_private(scratch, sum(pool.max_ranks for pool in plan.pools), plan.gpus)
+    for child in psutil.Process().children():
+        if child.name() in _VITAL_PROCESSES:
+            threading.Thread(target=_end_with, args=(child,), daemon=True).start()
+
+
+def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[[str], None]) -> None:
+    """In a process that has joined Ray. SIGTERM leaves the workers for the next supervisor; SIGINT removes them."""
+    import ray
+
+    from .server import Supervisor
+
+    async def until_interrupted() -> None:
+        running = asyncio.create_task(supervisor.run())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, running.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an orderly exit would wait on Ray
+    ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
+    with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
+        _claim(plan.fleet_name)
+        supervisor = Supervisor(plan, Surroundings(plan.fleet_name, router_address, logs, current_secret()), report)
+        uvloop.run(until_interrupted())
+        supervisor.remove_workers()
+
+
+def _claim(fleet_name: str) -> None:
+    """Two supervisors would take each other's workers. Ray gives a name out once, until its owner has gone."""
+    from ray.exceptions import RaySystemError
+    from ray.util import placement_group
+
+    deadline_s = time.monotonic() + HANDOVER_S
+    while time.monotonic() < deadline_s:
+        with contextlib.suppress(RaySystemError):
+            placement_group([{"node:__internal_head__": 0.001}], name=f"tokenyard/{fleet_name}")
+            return
+        time.sleep(1)
+    raise SetupError(f"This Ray cluster already has a supervisor for {fleet_name!r}. Pass another --fleet-name.")
+
+
+def _end_with(process: psutil.Process) -> None:
+    name = process.name()
+    process.wait()
+    log.error("Ray's %s has died.", name)
+    os._exit(1)
+
+
+class _WorkerLines(io.TextIOBase):
+    """Ray prints its workers' output among its own remarks. This passes on the first and drops the second."""
+
+    _FROM_WORKER = re.compile(r"\(Rank pid=\d+(?:, ip=[^)]+)?\) (.*)", re.DOTALL)
+
+    def write(self, text: str) -> int:
+        if line := self._FROM_WORKER.match(text):
+            print(line[1], file=sys.__stderr__, flush=True)
+        return len(text)
+
+    def fileno(self) -> int:
+        return 2

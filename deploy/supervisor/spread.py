@@ -1,0 +1,26 @@
+"""Picks a node for a worker. Left to itself Ray fills one node first, and its loss would take a whole model along."""
+
+from collections.abc import Iterable
+
+from ..cluster.nodes import Node, NodeId
+from ..plan import Pool
+
+
+def pick_node(pool: Pool, nodes: Iterable[Node], residents: list[tuple[NodeId | None, Pool]]) -> NodeId | None:
+    """Of the nodes with room, the one with the fewest workers of this pool, then of this model, then of any."""
+
+    def pools_on(node: Node) -> list[Pool]:
+        return [each for home, each in residents if home == node.id]
+
+    def has_room(node: Node) -> bool:
+        pools = [pool, *pools_on(node)]
+        cpus = sum(each.cpu_claim * each.engine.tensor_parallel for each in pools)
+        gpus = sum(each.gpu_claim * each.engine.tensor_parallel for each in pools)
+        return not node.draining and cpus <= node.cpus and round(gpus, 6) <= node.gpus
+
+    def crowding(node: Node) -> tuple[int, int, int]:
+        pools = pools_on(node)
+        return pools.count(pool), sum(each.model_name == pool.model_name for each in pools), len(pools)
+
+    node = min(filter(has_room, nodes), key=crowding, default=None)
+    return node and node.id
