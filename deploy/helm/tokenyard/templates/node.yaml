@@ -3,6 +3,9 @@
 {{- $gpus := eq .Values.device "cuda" | ternary (int $node.gpus) 0 }}
 {{- $resources := deepCopy $node.resources }}
 {{- if $gpus }}{{ $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" $gpus)) }}{{ end }}
+{{- if and (eq (toString $node.maxSurge) "0") (eq (toString $node.maxUnavailable) "0") }}
+{{- fail "node.maxSurge and node.maxUnavailable are both 0, so no update could begin. Raise one of them." }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

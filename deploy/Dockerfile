@@ -1,0 +1,38 @@
+# From the root of the checkout:
+#   docker build -f deploy/Dockerfile -t tokenyard:0.1.0-cuda .
+#   docker build -f deploy/Dockerfile -t tokenyard:0.1.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX_URL=... .
+
+ARG DEVICE=cuda
+
+FROM python:3.11-slim-bookworm AS cpu
+
+# torch's packages bring CUDA's libraries, and the container runtime brings the driver. Triton compiles an extension
+# when it first runs, with gcc and the Python headers that this base has.
+FROM cpu AS cuda
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+FROM cpu AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+FROM ${DEVICE}
+# PyTorch's index of CPU builds, or of builds for another CUDA. pip's usual index has a CUDA build, which runs on a
+# CPU too and is gigabytes larger.
+ARG TORCH_INDEX_URL=""
+COPY constraints.txt /opt/
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url="$TORCH_INDEX_URL"} "$(grep ^torch== /opt/constraints.txt)"
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install --no-cache-dir --constraint /opt/constraints.txt /wheel/*.whl
+
+# Models and compiled kernels are cached in the home. A new volume that is mounted there takes its owner.
+RUN groupadd --gid 10001 tokenyard && useradd --uid 10001 --gid 10001 --create-home tokenyard
+USER 10001:10001
+WORKDIR /home/tokenyard
+ENV HOME=/home/tokenyard PYTHONUNBUFFERED=1
+
+EXPOSE 8000
+ENTRYPOINT ["tokenyard"]
+CMD ["--help"]
