@@ -13,6 +13,54 @@ from tests.tools import require
 
 CHART = Path(__file__).parents[2] / "deploy/helm/tokenyard"
 
+EXAMPLES = {
+    "default": {},
+    "small": {
+        "device": "cpu",
+        "flags": {"served-model-name": "small"},
+        "frontend": {"replicas": 1, "autoscaling": {"enabled": False}},
+        "supervisor": {"flags": {"engine": "simulated", "workers": 2, "prefill-workers": 1}},
+        "networkPolicy": {"enabled": False},
+        "disruptionBudgets": {"frontend": None, "node": None},
+    },
+    "full": {
+        "image": {"repository": "registry.example/tokenyard", "tag": "7", "pullSecrets": [{"name": "registry"}]},
+        "models": [
+            {"model": "Qwen/Qwen3-32B", "tensor-parallel": 2, "min-workers": 1, "max-workers": 4},
+            {"model": "/models/embedder", "name": "embedder", "workers": 1},
+        ],
+        "secrets": {"apiKeys": ["first", "second"], "adminKeys": ["admin"], "hfToken": "token"},
+        "frontend": {
+            "flags": {"allowed-origins": ["https://app.example"], "chat-template": "/etc/tokenyard/chat.jinja"},
+            "files": {"chat.jinja": "{{ messages[0].content }}\n"},
+            "service": {"type": "LoadBalancer", "port": 80, "annotations": {"internal": "true"}},
+            "podAnnotations": {"team": "serving"},
+        },
+        "router": {"extraArgs": ["--disaggregate", "always"]},
+        "head": {"priorityClassName": "high", "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}]},
+        "supervisor": {"extraArgs": ["--kv-transfer=plain"]},
+        "node": {
+            "replicas": 3,
+            "gpus": 4,
+            "maxSurge": "25%",
+            "maxUnavailable": 0,
+            "cacheVolume": {"persistentVolumeClaim": {"claimName": "cache"}},
+            "resources": {"limits": {"memory": "256Gi"}},
+            "nodeSelector": {"gpu": "h100"},
+            "runtimeClassName": "nvidia",
+            "extraArgs": ["--num-cpus=16"],
+        },
+        "extraVolumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "extraVolumeMounts": [{"name": "models", "mountPath": "/models", "readOnly": True}],
+        "networkPolicy": {
+            "clients": [{"ipBlock": {"cidr": "192.0.2.0/24"}}],
+            "scrapers": [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}],
+        },
+        "disruptionBudgets": {"head": 0, "frontend": "25%"},
+        "monitoring": {"serviceMonitor": True, "prometheusRule": True, "dashboard": True, "labels": {"release": "p"}},
+    },
+}
+
 
 class Process(NamedTuple):
     argv: list[str]
@@ -27,8 +75,8 @@ def helm(*arguments, values):
 class Release:
     """Its Services are tokenyard-frontend, tokenyard-router and tokenyard-head."""
 
-    def __init__(self, values):
-        rendered = helm("template", "tokenyard", "--namespace", "serving", values=values)
+    def __init__(self, values, *flags):
+        rendered = helm("template", "tokenyard", "--namespace", "serving", *flags, values=values)
         assert rendered.returncode == 0, rendered.stderr
         self.objects = list(filter(None, yaml.safe_load_all(rendered.stdout)))
 

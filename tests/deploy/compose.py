@@ -1,0 +1,25 @@
+"""Reads deploy/compose.yaml as Docker would."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.tools import require
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SETTINGS = {"TOKENYARD_SECRET": "s" * 32, "TOKENYARD_API_KEY": "first-key"}
+
+
+def compose_config(profile, settings, folder):
+    """Runs on a copy in `folder`, with `settings` for its .env, so that the checkout's own plays no part."""
+    shutil.copy(DEPLOY / "compose.yaml", folder)
+    (folder / ".env").write_text("".join(f"{name}='{value}'\n" for name, value in settings.items()))
+    command = [require("docker-compose"), "--profile", profile, "config", "--format", "json"]
+    return subprocess.run(command, cwd=folder, env={"HOME": str(folder)}, capture_output=True, text=True)
+
+
+def services(profile, folder, **settings):
+    config = compose_config(profile, SETTINGS | settings, folder)
+    assert (config.returncode, config.stderr) == (0, "")
+    return json.loads(config.stdout)["services"]
