@@ -17,6 +17,8 @@ from .comparison import compare
 from .loadtest import terminal
 from .loadtest.run import load_test
 from .options import BenchOptions
+from .pages.comparison import comparison_page
+from .pages.load_test import load_test_page
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 
@@ -47,7 +49,7 @@ def _compare(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int], s
         if name not in WORKLOADS:
             raise SetupError(f"There is no workload named {name!r}. Choose from {', '.join(WORKLOADS)}.")
     comparison = asyncio.run(compare(urls, workloads, seeds, settings, report.print_progress))
-    _publish(options, comparison, lambda: report.print_tables(comparison), lambda: "")
+    _publish(options, comparison, lambda: report.print_tables(comparison), lambda: comparison_page(comparison))
     return not comparison.failed_runs
 
 
@@ -55,7 +57,7 @@ def _load_test(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int],
     test = load_test(options, urls, seeds, settings)
     brief = msgspec.structs.replace(test, stages=[msgspec.structs.replace(each, records=[]) for each in test.stages])
     results = test if options.save_detailed else brief
-    _publish(options, results, lambda: terminal.print_tables(test), lambda: "")
+    _publish(options, results, lambda: terminal.print_tables(test), lambda: load_test_page(test))
     for warning in test.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     return test.whole and not test.failed

@@ -73,11 +73,11 @@ def _table(workload: str, results: list[Result]) -> Table:
     has_background = any(group.is_background for group in WORKLOADS[workload])
     for field, (label, decimals) in ROWS.items():
         if field != "background_requests" or has_background:
-            table.add_row(label, *(_cell(result, field, decimals) for result in results))
+            table.add_row(label, *(cell(result, field, decimals) for result in results))
     return table
 
 
-def _cell(result: Result, field: str, decimals: int) -> str:
+def cell(result: Result, field: str, decimals: int) -> str:
     value = number(getattr(result.median, field), decimals)
     ratio = getattr(result.ratio, field) if result.ratio else None
     return value if ratio is None else f"{value} ({ratio:.2f}x)"

@@ -2,9 +2,11 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from .drafts import DRAFTS
 
 # Vocabularies keep their special tokens at either end. These ids are ordinary in all the common ones.
 TOKEN_IDS = range(1_000, 10_000)
@@ -54,7 +56,23 @@ class Group:
         return f"{clients}, {requests}, {prefix}{self.prompt_tokens:,} in, {self.output_tokens:,} out"
 
 
-WORKLOADS = {
+class Proofreading:
+    """One client has paragraphs corrected, so most of each answer repeats its prompt, as edits to text and code do."""
+
+    clients = 1
+    is_background = False
+
+    def draw_requests(self, rng: random.Random) -> Iterator[Request]:
+        task = "Correct the spelling mistakes in this paragraph. Keep everything else the same."
+        for draft in DRAFTS:
+            role = f"Job {rng.randrange(10_000, 100_000)}. You are a careful proofreader."  # new to any cache
+            yield Request([Message("system", role), Message("user", f"{task}\n\n{draft}")], 128, may_stop=True)
+
+    def __str__(self) -> str:
+        return f"1 client, {len(DRAFTS)} chat requests, each to correct a paragraph, up to 128 out"
+
+
+WORKLOADS: dict[str, Sequence[Group | Proofreading]] = {
     "single": [Group(clients=1, requests=8, prompt_tokens=128, output_tokens=128)],
     "batch": [Group(clients=32, requests=64, prompt_tokens=128, output_tokens=128)],
     "prefix": [Group(clients=8, requests=48, prefixes=4, prefix_tokens=1024, prompt_tokens=64, output_tokens=32)],
@@ -62,6 +80,7 @@ WORKLOADS = {
         Group(clients=4, requests=8, prompt_tokens=64, output_tokens=256),
         Group(clients=1, requests=None, prompt_tokens=1024, output_tokens=1),
     ],
+    "rewrite": [Proofreading()],
 }
 DEFAULT_WORKLOADS = ("single", "batch", "prefix")
 
@@ -70,7 +89,7 @@ def describe(workload: str) -> str:
     return f"{workload}: {'; '.join(map(str, WORKLOADS[workload]))}"
 
 
-def request_queues(workload: str, seed: int) -> list[tuple[Group, Iterator[Request]]]:
+def request_queues(workload: str, seed: int) -> list[tuple[Group | Proofreading, Iterator[Request]]]:
     """Each group with its requests.
 
     Every group has a generator of its own, so its prompts repeat no other's and don't depend on a server's timing.

@@ -13,6 +13,7 @@ from .records import Effort, Host, Record
 from .traffic import Stage
 
 POLL_S = 0.25
+SILENCE_S = 30.0  # Ray notices a client that has died, but not one that is frozen
 _CLOCK_READINGS = 8
 _NOTICE_S = 0.2  # for the order to start to reach every client
 
@@ -86,7 +87,7 @@ class Conductor:
         offsets = {}
         for number, member in enumerate(self._members):
             with _noting_loss(outcome, number):
-                offsets[number] = await read_offset(member.clock_s)
+                offsets[number] = await asyncio.wait_for(read_offset(member.clock_s), SILENCE_S)
         start_s = time.perf_counter() + _NOTICE_S
         async with asyncio.TaskGroup() as tasks:
             for number, offset in offsets.items():
@@ -99,15 +100,22 @@ class Conductor:
             with _noting_loss(outcome, number):
                 while True:
                     finished, _ = await asyncio.wait([sending], timeout=POLL_S)
-                    records, outcome.in_flight[number] = await member.collect()
-                    outcome.records += records
-                    self._on_progress(outcome)
+                    await self._collect(outcome, number, SILENCE_S)
                     if finished:
                         outcome.efforts[number] = Effort(sending.result(), 1000 * offset.error_s)
                         return
+        except asyncio.CancelledError:
+            with _noting_loss(outcome, number):
+                await self._collect(outcome, number, patience_s=2)
+            raise
         finally:
             sending.cancel()
             await asyncio.gather(sending, return_exceptions=True)
+
+    async def _collect(self, outcome: Outcome, number: int, patience_s: float) -> None:
+        records, outcome.in_flight[number] = await asyncio.wait_for(self._members[number].collect(), patience_s)
+        outcome.records += records
+        self._on_progress(outcome)
 
 
 async def read_offset(clock_s: Callable[[], Awaitable[float]]) -> Offset:
@@ -125,6 +133,6 @@ async def read_offset(clock_s: Callable[[], Awaitable[float]]) -> Offset:
 def _noting_loss(outcome: Outcome, number: int) -> Iterator[None]:
     try:
         yield
-    except ClientLost as error:
-        outcome.efforts[number] = Effort(lost=str(error))
+    except (ClientLost, TimeoutError) as error:
+        outcome.efforts[number] = Effort(lost=str(error) or "it stopped answering")
         outcome.in_flight[number] = 0

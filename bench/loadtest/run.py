@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 
 import uvloop
@@ -37,7 +38,7 @@ def _clients(options: BenchOptions, settings: ClientSettings) -> Iterator[Sequen
     if count == 1 and options.ray_address is None:
         yield [(Host(socket.gethostname(), os.getpid()), Sender(0, 1, settings))]
         return
-    with using_ray(options.ray_address):
+    with contextlib.redirect_stdout(sys.stderr), using_ray(options.ray_address):  # Ray's remarks would spoil the JSON
         from .actors import actors
 
         with actors(count, options.client_host or (), settings) as clients:

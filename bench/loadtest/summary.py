@@ -12,7 +12,7 @@ from .records import Effort, Host, Record
 from .traffic import Load
 
 BUSY_CPU_SHARE = 0.8
-LATE_MS = 10.0
+LATE_MS = 20.0
 LATE_SHARE = 0.1  # of the time to first token, which includes it
 
 
@@ -75,11 +75,6 @@ class LoadTest(Struct, frozen=True):
         if len({each.seed for each in self.stages}) > 1:
             parts.append(f"seed {stage.seed}")
         return ", ".join(parts)
-
-    def capacity(self, url: str) -> StageResult | None:
-        """The server's stage with the most goodput."""
-        stages = [stage for stage in self.stages if stage.url == url and stage.goodput_per_s]
-        return max(stages, key=lambda stage: stage.goodput_per_s or 0, default=None)
 
 
 def summarize(

@@ -21,6 +21,7 @@ LATENCIES = {
 }
 _LOG_EVERY_S = 5.0
 _MOST_CAUSES = 5
+_LABEL_WIDTH = 31
 
 
 class Progress:
@@ -114,7 +115,8 @@ def print_tables(test: LoadTest) -> None:
     console.print(f"{test.traffic}, from {describe_clients(test)}.", soft_wrap=True)
     if test.targets_ms:
         console.print(f"Targets: {describe_targets(test)}.", soft_wrap=True)
-    per_table = max(1, (console.width - 32) // 12)
+    widest = max(len(part) for stage in test.stages for part in [*test.label(stage).split(", "), "1,000.0"])
+    per_table = max(1, (console.width - _LABEL_WIDTH) // (widest + 2))
     for first in range(0, len(test.stages), per_table):
         console.print()
         console.print(_table(test, test.stages[first : first + per_table]))
@@ -125,7 +127,7 @@ def print_tables(test: LoadTest) -> None:
 
 
 def _table(test: LoadTest, stages: list[StageResult]) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     table.columns[0].no_wrap = True
     for stage in stages:
         table.add_column(test.label(stage).replace(", ", "\n"), justify="right", overflow="fold")

@@ -32,6 +32,13 @@ def llama_cpp_events(tokens, cached_tokens=0):
     return [PING, *[text()] * tokens, text("", "length", usage=usage(tokens, cached_tokens)), DONE]
 
 
+def chat_events(words, finish_reason="length"):
+    """Opens with a delta that has no text, as servers do."""
+    deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in words)]
+    ending = event(choices=[{"delta": {}, "finish_reason": finish_reason}], usage=usage(len(words)))
+    return [*(event(choices=[{"delta": delta}]) for delta in deltas), ending, DONE]
+
+
 def streaming(events_for):
     """An answer that writes `events_for(max_tokens)`."""
 
@@ -70,6 +77,7 @@ class ServerDouble:
     async def _serve(self, listening):
         app = web.Application(middlewares=[self._authorize])
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/chat/completions", self._complete)
         if self._models is not None:
             app.router.add_get("/v1/models", self._list_models)
         runner = web.AppRunner(app, handler_cancellation=True)
@@ -89,4 +97,5 @@ class ServerDouble:
 
     async def _complete(self, request):
         self.bodies.append(body := await request.json())
+        assert ("messages" in body) == ("/chat/" in request.path)
         return await (self._answer if len(self.bodies) > 1 else self._warm_up)(request, body)

@@ -6,8 +6,9 @@ from collections import Counter
 
 import pytest
 
-from tests.bench.server_double import healthy, openai_events, streaming
+from tests.bench.server_double import chat_events, healthy, openai_events, streaming
 from tests.waiting import until
+from tokenyard.bench.drafts import DRAFTS
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,15 @@ def test_requests_are_greedy_streams_of_ordinary_token_ids(serve, bench):
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+
+
+def test_rewrite_has_each_draft_corrected_in_a_chat_that_the_model_may_end(serve, bench):
+    server = serve(streaming(lambda _: chat_events(["Done", "."], "stop")))
+    assert bench(f"{server.url} --workload rewrite --runs 2 --seed 1").exit_code == 0
+    chats = [body["messages"] for body in server.bodies[1:]]
+    assert [user["content"].partition("\n\n")[2] for _, user in chats] == [*DRAFTS, *DRAFTS]
+    assert len({system["content"] for system, _ in chats}) == len(chats), "a cache would answer the second run"
+    assert {(body["ignore_eos"], body["temperature"]) for body in server.bodies[1:]} == {(False, 0)}
 
 
 def test_flags_reach_the_server(serve, bench):

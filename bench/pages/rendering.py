@@ -1,0 +1,21 @@
+"""Fills in the templates beside this file. Every value is escaped, since some are a server's words."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import jinja2
+
+from ..report import number
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["number"] = number
+
+
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(template).render(values, written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC")
