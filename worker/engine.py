@@ -1,18 +1,22 @@
 """Runs a scheduler's steps on a runner. It needs no Ray and no sockets, so tests and benchmarks call it directly."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from ..protocol.blocks import BlockHash
-from ..protocol.generation import AttemptId, Delta, Generate, Order
+from ..protocol.generation import AttemptId, Delta, Generate, Order, Sampling, Stopping
 from ..protocol.routing import ModelCard
+from .failure import describe, fail
 from .grammar import Constraint
 from .pace import Pace
 from .pool import BlockPool
 from .report import Report
 from .scheduler import Scheduler
-from .step import Limits, Outcome, Runner, Step
+from .step import Chunk, Join, Limits, Outcome, Runner, RunnerLost, Step
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -22,7 +26,7 @@ class Engine:
         self.block_bytes = block_bytes
         self.pace = Pace()
         self.pool = BlockPool(limits.blocks, card.block_size, card.shares_blocks)
-        self.scheduler = Scheduler(self.pool, card.identity, limits.sequences, limits.step_tokens)
+        self.scheduler = Scheduler(self.pool, card.identity, limits.sequences, limits.step_tokens, limits.drafts)
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those
@@ -47,29 +51,37 @@ class Engine:
     def cancel(self, attempt: AttemptId) -> None:
         self.scheduler.cancel(attempt)
 
-    def step(self) -> list[Delta] | None:
-        """Launches the next step, and then waits for the oldest. None if there is nothing to do for now."""
+    def step(self, recovers: bool = True) -> list[Delta] | None:
+        """Launches the next step, and then waits for the oldest. None if there is nothing to do for now.
+
+        If it `recovers`, a failed step ends only the request that caused it.
+        """
         self._planned_s = time.monotonic()
         if not self._in_flight:
             self._started_s = self._planned_s
-        if step := self.scheduler.plan():
-            self._in_flight.append((step, self._runner.launch(step)))
-            if len(self._in_flight) <= self._runner.lookahead:
-                return []
-        if not self._in_flight:
+        if not (step := self.scheduler.plan()) and not self._in_flight:
             return None
-        step, wait = self._in_flight.popleft()
-        outcome = wait()
+        try:
+            if step:
+                self._in_flight.append((step, self._runner.launch(step)))
+                if len(self._in_flight) <= self._runner.lookahead:
+                    return []
+            step, wait = self._in_flight.popleft()
+            outcome = wait()
+        except Exception as error:
+            if not recovers or isinstance(error, RunnerLost):
+                raise
+            return self._recover(error)
         started_s, self._started_s = self._started_s, time.monotonic()
         self.pace.record(step, self._started_s - started_s)
         return self.scheduler.commit(outcome)
 
     def run(self, requests: Iterable[Generate]) -> dict[AttemptId, list[Delta]]:
-        """Adds the requests, and steps until there is nothing left to do."""
+        """Adds the requests, and steps until there is nothing left to do. A failed step raises."""
         for request in requests:
             self.scheduler.add(request)
         streams: dict[AttemptId, list[Delta]] = {}
-        while (deltas := self.step()) is not None:
+        while (deltas := self.step(recovers=False)) is not None:
             for delta in deltas:
                 streams.setdefault(delta.attempt, []).append(delta)
         return streams
@@ -94,3 +106,21 @@ class Engine:
 
     def end_fetch(self, attempt: AttemptId) -> None:
         self.scheduler.end_fetch(attempt)
+
+    def _recover(self, error: Exception) -> list[Delta]:
+        self._in_flight.clear()
+        culprit = self.scheduler.retract()
+        self._check_runner()
+        if culprit is None:
+            log.warning("A step has failed, so each of its sequences will be tried alone: %s", describe(error))
+            return []
+        self.scheduler.cancel(culprit.request.attempt)
+        return [fail(culprit.request, error, culprit.generated)]
+
+    def _check_runner(self) -> None:
+        """Raises if even the plainest step fails. Then no request is to blame, and they had better run elsewhere."""
+        blocks = self.pool.claim(1)
+        assert blocks, "No sequence is running, so no block is held."
+        join = Join(0, Generate(0, [0], Sampling(), Stopping(1)), blocks)
+        self._runner.launch(Step([join], [Chunk(0, 0, 1, [0], blocks, draws=1)]))()
+        self.pool.release(blocks)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .drafting import full_rows
 from .models.decoder import Decoder
 from .ops import BLOCK_SIZE, Batch
 from .pool import BlockId
@@ -31,7 +32,7 @@ class Forward:
         self._tables = zeros(limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
         self.latest_tokens = zeros(limits.sequences + 1)
 
-        sizes = [size for size in ops.graph_sizes if size < limits.sequences]
+        sizes = [size for size in ops.graph_sizes if size < max(limits.sequences, full_rows(limits.drafts))]
         sizes += ops.graph_sizes[len(sizes) : len(sizes) + 1]
         self._inputs = {size: self._upload_rows([self._padding] * size).clone() for size in sizes}
         # Largest first, so that the others can reuse its memory.
@@ -57,7 +58,9 @@ class Forward:
             for position, token in enumerate(chunk.tokens or [0], chunk.start):
                 rows.append((token, known, position, chunk.slot, chunk.blocks[position // BLOCK_SIZE - first_block]))
 
-        if len(rows) == len(chunks) and (size := next((size for size in self._inputs if size >= len(rows)), None)):
+        # In a graph every row is a tile. That suits guesses too, since a layer stores all its KV before it attends.
+        size = next((size for size in self._inputs if size >= len(rows)), None)
+        if size and all(chunk.decodes for chunk in chunks):
             self._inputs[size].copy_(self._upload_rows(rows + [self._padding] * (size - len(rows))))
             return self._graphs[size]()
         singles = sum(chunk.end - chunk.start == 1 for chunk in chunks)
@@ -87,6 +90,7 @@ class Forward:
     def _run(self, rows: Tensor, tiles: Tensor, singles: int) -> Tensor:
         tokens, known, positions, slots, blocks = rows.unbind()
         self._tables[slots, positions // BLOCK_SIZE] = blocks
-        tokens = torch.where(known.bool(), tokens, self.latest_tokens[slots])
+        if self.lookahead:
+            tokens = torch.where(known.bool(), tokens, self.latest_tokens[slots])
         batch = Batch(positions, slots, blocks, tiles, singles, self._tables)
         return self._decoder(tokens, batch, self._rotations, self.kv)

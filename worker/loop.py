@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId, Delta, Order
 from ..protocol.routing import ModelCard
+from .failure import fail
 from .grammar import Constraint
 from .pace import Pace
 from .report import Report
@@ -55,6 +56,7 @@ class EngineLoop:
         self._copies: deque[Callable[[], object]] = deque()
         self._wake = threading.Event()
         self._arrived: list[AttemptId] = []
+        self._failed: list[Delta] = []  # of those
         self._turn_started_s: float | None = None
         self._stopped = False
 
@@ -66,8 +68,11 @@ class EngineLoop:
 
     def add(self, request: Order, constraint: Constraint | None = None) -> None:
         def chore() -> None:
-            self.engine.add(request, constraint)
             self._arrived.append(request.attempt)
+            try:
+                self.engine.add(request, constraint)
+            except Exception as error:
+                self._failed.append(fail(request, error))
 
         self._leave(self._chores, chore)
 
@@ -101,8 +106,8 @@ class EngineLoop:
             started_s = time.monotonic()
             deltas = self.engine.step()
             step_s = time.monotonic() - started_s
-            arrived, self._arrived = self._arrived, []
-            publish(self.engine.report(deltas or [], arrived))
+            publish(self.engine.report(self._failed + (deltas or []), self._arrived))
+            self._arrived, self._failed = [], []
             self._turn_started_s = None
             if deltas is None and not self._copies and not self._stopped:
                 self._wake.wait()

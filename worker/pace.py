@@ -39,11 +39,10 @@ class Pace:
         self.output_tokens = Ratio()  # of a sequence
 
     def record(self, step: Step, duration_s: float) -> None:
-        tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
-        if tokens == len(step.chunks):
+        if all(chunk.decodes for chunk in step.chunks):
             self.decode_step_s.add(duration_s)
         else:
-            self.prefill_tokens_per_s.add(tokens, duration_s)
+            self.prefill_tokens_per_s.add(sum(chunk.end - chunk.start for chunk in step.chunks), duration_s)
 
     def rates(self) -> Rates:
         return Rates(self.prefill_tokens_per_s.value, self.decode_step_s.value, self.fetch_tokens_per_s.value)

@@ -47,7 +47,7 @@ class BlockPool:
             return None
         for block in reused:
             self._cached.pop(block, None)
-        blocks = [*reused, *(self._free.pop() if self._free else self._evict() for _ in range(fresh))]
+        blocks = [*reused, *(self._take_empty() for _ in range(fresh))]
         for block in blocks:
             self._holders[block] = self._holders.get(block, 0) + 1
         return blocks
@@ -69,13 +69,22 @@ class BlockPool:
             else:
                 self._free.append(block)
 
+    def discard(self, blocks: Iterable[BlockId]) -> None:
+        """Frees those of the blocks that are cached, since their contents cannot be trusted."""
+        for block in blocks:
+            if block in self._cached:
+                self._free.append(self._evict(block))
+
     def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The hashes that have been stored and removed, on balance, since the last call."""
         changes, self._changes = self._changes.items(), {}
         return [each for each, stored in changes if stored], [each for each, stored in changes if not stored]
 
-    def _evict(self) -> BlockId:
-        block, _ = self._cached.popitem(last=False)
+    def _take_empty(self) -> BlockId:
+        return self._free.pop() if self._free else self._evict(next(iter(self._cached)))
+
+    def _evict(self, block: BlockId) -> BlockId:
+        del self._cached[block]
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
         self._note(block_hash, stored=False)

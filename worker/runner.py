@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from ..protocol.generation import MAX_TOP_LOGPROBS, TokenLogprobs
 from .ops import Ops
 from .pool import BlockId
-from .sampler import Sampler
+from .sampler import Draw, Sampler
 from .step import Chunk, Limits, Outcome, Slot, Step
+
+Item = TypeVar("Item")
 
 SCORED_ROWS = 128
 """A prompt's logprobs are computed this many positions at a time, since each takes a row of logits."""
@@ -26,7 +28,7 @@ class Network(Protocol):
     lookahead: int  # see `Runner`
     block_bytes: int
     latest_tokens: Tensor
-    """What each slot drew last. A step reads it there, so it can start before the host has seen the token."""
+    """What each slot drew last, given a `lookahead`. So a step can start before the host has seen the token."""
 
     def seat(self, step: Step) -> None:
         """Takes note of the sequences that have come and gone."""
@@ -62,9 +64,10 @@ class TorchRunner:
         hidden = self._network(chunks)
         spans = list(zip(chunks, accumulate(map(self._network.rows, chunks)), strict=True))
         scores = {chunk.slot: self._score(chunk, hidden[:end]) for chunk, end in spans if chunk.targets}
-        drawing = [(chunk, end - 1) for chunk, end in spans if chunk.draws]
-        draws = self._draw(drawing, hidden) if drawing else lambda: ({}, {})
-        return lambda: Outcome(*draws(), {slot: wait() for slot, wait in scores.items()})
+        draws = [draw for chunk in chunks for draw in self._sampler.draws(chunk)]
+        rows = [row for chunk, end in spans for row in range(end - chunk.draws, end)]
+        drawn = self._draw(draws, rows, hidden) if draws else lambda: ({}, {})
+        return lambda: Outcome(*drawn(), {slot: wait() for slot, wait in scores.items()})
 
     @torch.inference_mode()
     def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
@@ -75,24 +78,21 @@ class TorchRunner:
         self._network.write_blocks(blocks, contents)
 
     def _draw(
-        self, drawing: list[tuple[Chunk, int]], hidden: Tensor
-    ) -> Callable[[], tuple[dict[Slot, int], dict[Slot, TokenLogprobs]]]:
-        """Draws a token for each chunk, from the row of `hidden` that is given with it."""
-        chunks, slots = [chunk for chunk, _ in drawing], [chunk.slot for chunk, _ in drawing]
-        last_rows, device_slots = self._ops.upload(np.array([[row for _, row in drawing], slots])).unbind()
-        logits = self._network.logits(hidden[last_rows])
-        requests = self._sampler.requests
-        tops = {row: top for row, slot in enumerate(slots) if (top := requests[slot].logprobs) is not None}
-        tokens, reported = self._sampler(logits, chunks)
-        self._network.latest_tokens[device_slots] = tokens
+        self, draws: list[Draw], rows: list[int], hidden: Tensor
+    ) -> Callable[[], tuple[dict[Slot, list[int]], dict[Slot, list[TokenLogprobs]]]]:
+        """Makes each draw from its row of `hidden`."""
+        upload, slots = self._ops.upload, [draw.slot for draw in draws]
+        if len(rows) < len(hidden):
+            hidden = hidden[upload(np.array(rows))]
+        tokens, reported = self._sampler(self._network.logits(hidden), draws)
+        if self.lookahead:  # of a slot's several draws any may land here, since the next step waits to see them all
+            self._network.latest_tokens[upload(np.array(slots))] = tokens
+        tops = {row: top for row, draw in enumerate(draws) if (top := draw.request.logprobs) is not None}
         logprobs: Callable[[], list[TokenLogprobs]] = list
         if reported is not None:
-            logprobs = self._logprobs(reported, tokens[self._ops.upload(np.array(list(tops)))], list(tops.values()))
+            logprobs = self._logprobs(reported, tokens[upload(np.array(list(tops)))], list(tops.values()))
         drawn = self._ops.download(tokens)
-        return lambda: (
-            dict(zip(slots, drawn().tolist(), strict=True)),
-            {slots[row]: each for row, each in zip(tops, logprobs(), strict=True)},
-        )
+        return lambda: (_by_slot(slots, drawn().tolist()), _by_slot([slots[row] for row in tops], logprobs()))
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Callable[[], list[TokenLogprobs]]:
         """The logprobs of a chunk's targets. Its own rows are the last of `hidden`."""
@@ -115,3 +115,10 @@ class TorchRunner:
             TokenLogprobs(own, list(zip(likeliest[:top], theirs[:top], strict=True)))
             for top, [own], likeliest, theirs in zip(tops, *(wait().tolist() for wait in waits), strict=True)
         ]
+
+
+def _by_slot(slots: list[Slot], items: list[Item]) -> dict[Slot, list[Item]]:
+    groups: dict[Slot, list[Item]] = {}
+    for slot, item in zip(slots, items, strict=True):
+        groups.setdefault(slot, []).append(item)
+    return groups

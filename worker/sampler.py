@@ -1,6 +1,8 @@
 """Turns logits into tokens, on the device. A row's token depends on its own request and logits, and nothing else."""
 
 import hashlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +23,16 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
+class Draw(NamedTuple):
+    """What one row of logits is for."""
+
+    slot: Slot
+    request: Generate
+    position: int
+    guesses: list[int]  # those of its chunk that it follows; the rows just before it are the draws that test them
+    allowed: bytes | None
+
+
 class Sampler:
     """Applies biases, the bans of `min_tokens`, grammars and penalties, and draws. Only rows that ask pay for each."""
 
@@ -39,42 +51,47 @@ class Sampler:
             self._counts[join.slot].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
             self._prompted[join.slot].zero_().index_fill_(0, prompt, True)
 
-    def __call__(self, logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
-        """The token that follows each chunk, and the logits to report for those that ask for logprobs, if any do.
+    def draws(self, chunk: Chunk) -> list[Draw]:
+        request, tokens = self.requests[chunk.slot], chunk.tokens or []
+        position = chunk.end + 1 - chunk.draws - len(request.prompt)
+        return [
+            Draw(chunk.slot, request, position + ahead, tokens[1 : 1 + ahead], chunk.allowed)
+            for ahead in range(chunk.draws)
+        ]
 
-        `logits` has a row for each chunk, and is overwritten.
+    def __call__(self, logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor | None]:
+        """The token of each draw, and the logits to report for those that ask for logprobs, if any do.
+
+        `logits` has a row for each draw, and is overwritten.
         """
-        requests = [self.requests[chunk.slot] for chunk in chunks]
-        positions = [chunk.end - len(request.prompt) for chunk, request in zip(chunks, requests, strict=True)]
-        settings = self._ops.upload(np.array(list(map(self._settings, requests, positions)), np.float32))
-        reporting = [row for row, request in enumerate(requests) if request.logprobs is not None]
+        settings = self._ops.upload(np.array(list(map(self._settings, draws)), np.float32))
+        reporting = [row for row, draw in enumerate(draws) if draw.request.logprobs is not None]
         reported = logits[self._ops.upload(np.array(reporting))] if reporting else None
-        self._bias(logits, requests, positions)
-        self._mask(logits, chunks)
-        if penalised := [row for row, request in enumerate(requests) if _has_penalties(request.sampling)]:
-            rows, slots = self._ops.upload(np.array([penalised, [chunks[row].slot for row in penalised]])).unbind()
-            logits[rows] = self._penalise(logits[rows], slots, [requests[row].sampling for row in penalised])
+        self._bias(logits, draws)
+        self._mask(logits, draws)
+        penalised = {row: draw for row, draw in enumerate(draws) if _has_penalties(draw.request.sampling)}
+        count_tokens = self._penalise(logits, penalised) if penalised else None
         for place, row in enumerate(reporting):
-            if reported is not None and requests[row].after_sampling:
+            if reported is not None and draws[row].request.after_sampling:
                 reported[place] = _after_cuts(logits[row], settings[row])
 
         tokens = self._ops.draw(logits, settings)
-        if penalised:
-            self._counts[slots, tokens[rows]] += 1
+        if count_tokens:
+            count_tokens(tokens)
         return tokens, reported
 
-    def _settings(self, request: Generate, position: int) -> tuple[float, ...]:
-        sampling = request.sampling
+    def _settings(self, draw: Draw) -> tuple[float, ...]:
+        sampling = draw.request.sampling
         if sampling.temperature < _GREEDY_BELOW:
             return 0, self._vocab_size, 1, 0, 0
         top_k = min(sampling.top_k or self._vocab_size, self._vocab_size)
-        draw = uniform(sampling.seed, sampling.choice, position)
-        return sampling.temperature, top_k, sampling.top_p, sampling.min_p, draw
+        point = uniform(sampling.seed, sampling.choice, draw.position)
+        return sampling.temperature, top_k, sampling.top_p, sampling.min_p, point
 
-    def _bias(self, logits: Tensor, requests: list[Generate], positions: list[int]) -> None:
+    def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
         places: list[int] = []
         amounts: list[float] = []
-        for row, (request, position) in enumerate(zip(requests, positions, strict=True)):
+        for row, (_, request, position, _, _) in enumerate(draws):
             biases, stopping = request.sampling.logit_bias, request.stopping
             if position < stopping.min_tokens:
                 endings = (token for token in stopping.eos_tokens | stopping.stop_tokens if token < self._vocab_size)
@@ -86,20 +103,37 @@ class Sampler:
             upload = self._ops.upload
             logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
 
-    def _mask(self, logits: Tensor, chunks: list[Chunk]) -> None:
-        if masks := {row: np.frombuffer(chunk.allowed, np.uint8) for row, chunk in enumerate(chunks) if chunk.allowed}:
+    def _mask(self, logits: Tensor, draws: list[Draw]) -> None:
+        if masks := {row: np.frombuffer(draw.allowed, np.uint8) for row, draw in enumerate(draws) if draw.allowed}:
             rows, octets = self._ops.upload(np.array(list(masks))), self._ops.upload(np.stack(list(masks.values())))
             bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
             logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
 
-    def _penalise(self, logits: Tensor, slots: Tensor, samplings: list[Sampling]) -> Tensor:
-        strengths = self._ops.upload(np.array([_penalties(sampling) for sampling in samplings], np.float32))
-        repetition, frequency, presence = strengths[:, None].unbind(2)
+    def _penalise(self, logits: Tensor, draws: dict[int, Draw]) -> Callable[[Tensor], None]:
+        """Penalises these rows. The result counts their tokens, but for any that followed a wrong guess."""
+        upload, vocab_size = self._ops.upload, self._vocab_size
+        rows, slots = upload(np.array([list(draws), [draw.slot for draw in draws.values()]])).unbind()
+        guesses = [
+            (place, guess, testing_row)
+            for place, (row, draw) in enumerate(draws.items())
+            for testing_row, guess in enumerate(draw.guesses, row - len(draw.guesses))
+        ]
+        places, guessed, testing_rows = upload(np.array(guesses, np.int64).reshape(-1, 3)).unbind(1)
         counts = self._counts[slots]
-        generated = counts > 0
-        dampened = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(generated | self._prompted[slots], dampened, logits)
-        return logits - frequency * counts - presence * generated
+        counts.view(-1).index_add_(0, places * vocab_size + guessed, torch.ones_like(guessed, dtype=counts.dtype))
+
+        strengths = upload(np.array([_penalties(draw.request.sampling) for draw in draws.values()], np.float32))
+        repetition, frequency, presence = strengths[:, None].unbind(2)
+        own, generated = logits[rows], counts > 0
+        dampened = torch.where(own > 0, own / repetition, own * repetition)
+        own = torch.where(generated | self._prompted[slots], dampened, own)
+        logits[rows] = own - frequency * counts - presence * generated
+
+        def count(tokens: Tensor) -> None:
+            misses = torch.zeros_like(rows).index_add_(0, places, (tokens[testing_rows] != guessed).long())
+            self._counts.view(-1).index_add_(0, slots * vocab_size + tokens[rows], (misses == 0).int())
+
+        return count
 
 
 def _after_cuts(logits: Tensor, settings: Tensor) -> Tensor:

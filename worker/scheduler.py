@@ -4,13 +4,16 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 """
 
 from collections import deque
-from itertools import filterfalse, takewhile
+from collections.abc import Collection, Iterator
+from itertools import takewhile
 
 from msgspec import Struct, structs
 
 from ..protocol.blocks import BlockHash, root_hash
 from ..protocol.generation import AttemptId, Delta, Generate
 from ..protocol.routing import Occupancy
+from .drafting import allot, full_rows
+from .failure import fail
 from .grammar import Constraint
 from .pool import BlockId, BlockPool
 from .sequence import Sequence
@@ -28,12 +31,16 @@ class Want(Struct, frozen=True):
 class Scheduler:
     """Any one request must fit in the pool by itself. Then the oldest always makes progress."""
 
-    def __init__(self, pool: BlockPool, identity: str, max_sequences: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, pool: BlockPool, identity: str, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
+    ) -> None:
         self.pool = pool
         self.max_step_tokens = max_step_tokens
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # those whose first step is the one just planned
         self._identity = identity
+        self._max_drafts = max_drafts
+        self._full_rows = min(full_rows(max_drafts), max_step_tokens)
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
@@ -42,12 +49,14 @@ class Scheduler:
         self._vacated: set[Slot] = set()
         self._wants: list[Want] = []
         self._blocks_fetched = 0
-        self._in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
+        self._in_flight: deque[dict[Sequence, Chunk]] = deque()
+        self._unfit: Sequence | None = None  # it found no room, and no block has been released since
+        self._suspects: list[Sequence] = []  # they ran when a step failed, and each has yet to draw a token alone
 
     def add(self, request: Generate, constraint: Constraint | None = None) -> None:
         root = root_hash(self._identity, request.cache_salt)
         sequence = Sequence(request, root, self.pool.block_size, constraint)
-        sequence.planned = len(self.pool.match(sequence.reusable)) * self.pool.block_size
+        self._look_up(sequence)
         self._sequences[request.attempt] = sequence
         if request.generated:  # its client is in the middle of reading it, so it goes before any that has not begun
             self._waiting.insert(sum(1 for _ in takewhile(lambda each: each.generated, self._waiting)), sequence)
@@ -57,6 +66,8 @@ class Scheduler:
     def cancel(self, attempt: AttemptId) -> None:
         if (sequence := self._sequences.pop(attempt, None)) is None:
             return
+        if sequence in self._suspects:
+            self._suspects.remove(sequence)
         if sequence in self._running:
             self._vacate(sequence)
         else:
@@ -65,39 +76,66 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, if there is anything to compute. Earlier steps need not have been committed."""
         self.begun = []
-        if self._in_flight and any(sequence.constraint and sequence.awaited for sequence in self._running):
-            return None  # its next mask depends on the token in flight
+        if self._in_flight and self._needs_outcome():
+            return None
         self._grow()
         budget = self.max_step_tokens
-        planned = []
-        ready = deque(sorted(self._running, key=lambda sequence: sequence.left))  # so a prompt never starves a decode
-        while budget and (sequence := ready.popleft() if ready else self._admit()):
+        planned: dict[Sequence, Chunk] = {}
+        for sequence in self._turns():
             if sequence.fetch_from is None and (count := min(sequence.left, budget)):
                 if sequence.cached_tokens is None:
                     self.begun.append(sequence.request.attempt)
-                planned.append((sequence, sequence.plan(self._running[sequence], count)))
+                planned[sequence] = sequence.plan(self._running[sequence], count)
                 self._seal(sequence)
-                budget -= count
+                if not (budget := budget - count):
+                    break
         if not planned:
             return None
+        if not self._in_flight and all(chunk.draws and chunk.decodes for chunk in planned.values()):
+            for sequence, drafts in self._draft(planned).items():
+                if self._stretch(sequence, sequence.planned + len(drafts)):
+                    planned[sequence] = sequence.plan_drafts(self._running[sequence], drafts)
         self._in_flight.append(planned)
         joins, self._joins = self._joins, {}
         vacated, self._vacated = self._vacated, set()
-        return Step(list(joins.values()), [chunk for _, chunk in planned], list(vacated))
+        return Step(list(joins.values()), list(planned.values()), list(vacated))
 
     def commit(self, outcome: Outcome) -> list[Delta]:
         """Takes the outcome of the oldest step in flight."""
         deltas = []
-        for sequence, chunk in self._in_flight.popleft():
+        for sequence, chunk in self._in_flight.popleft().items():
             if self._sequences.get(sequence.request.attempt) is not sequence:  # it ended while the step ran
                 continue
             if chunk.targets and sequence.scores is not None:
                 sequence.scores[chunk.start : chunk.end] = outcome.scores[chunk.slot]
             if chunk.draws:
-                deltas.append(delta := sequence.extend(outcome.tokens[chunk.slot], outcome.logprobs.get(chunk.slot)))
+                if sequence in self._suspects:
+                    self._suspects.remove(sequence)
+                try:
+                    delta = sequence.extend(outcome.tokens[chunk.slot], outcome.logprobs.get(chunk.slot))
+                except Exception as error:
+                    delta = fail(sequence.request, error, sequence.generated)
+                deltas.append(delta)
                 if delta.finish:
                     self.cancel(delta.attempt)
         return deltas
+
+    def retract(self) -> Sequence | None:
+        """Takes back the steps in flight, one of which has failed, and leaves no sequence running.
+
+        Those that ran will each go on alone until they have drawn a token. One that fails even so is returned.
+        """
+        lost, self._in_flight = self._in_flight, deque()
+        culprit = next((each for each in self._suspects[:1] if each in lost[0]), None)
+        if culprit is None:
+            self._suspects += [sequence for sequence in self._running if sequence not in self._suspects]
+        while self._running:
+            self._preempt_newest()
+        for planned in lost:
+            for sequence, chunk in planned.items():
+                sequence.awaited, sequence.drafts = 0, []
+                self.pool.discard(chunk.blocks)
+        return culprit
 
     def take_wants(self) -> list[Want]:
         wants, self._wants = self._wants, []
@@ -109,7 +147,7 @@ class Scheduler:
         if sequence is None or sequence.fetch_from is None or sequence not in self._running:
             return None
         span = slice(sequence.sealed, sequence.sealed + len(hashes))
-        if sequence.reusable[span] != hashes:
+        if sequence.upcoming(len(hashes)) != hashes:
             return None
         sequence.planned = span.stop * self.pool.block_size
         self._seal(sequence)
@@ -139,6 +177,33 @@ class Scheduler:
             blocks_fetched=self._blocks_fetched,
         )
 
+    def _needs_outcome(self) -> bool:
+        """Whether the next step has to wait for those in flight: for its masks, its drafts, or a suspect's verdict."""
+        if self._suspects or any(each.drafts or (each.constraint and each.awaited) for each in self._running):
+            return True
+        return all(each.left == 1 for each in self._running) and bool(self._draft(self._running))
+
+    def _turns(self) -> Iterator[Sequence]:
+        """The sequences that may spend the budget, in order. Those that wait are admitted as it reaches them."""
+        for suspect in self._suspects[:1]:
+            if suspect in self._running or self._admit(suspect):
+                yield suspect
+                return
+        yield from sorted(self._running, key=lambda sequence: sequence.left)  # so a prompt never starves a decode
+        while not self._suspects and (sequence := self._next_waiting()) and self._admit(sequence):
+            yield sequence
+
+    def _draft(self, decoding: Collection[Sequence]) -> dict[Sequence, list[int]]:
+        if len(decoding) >= self._full_rows:
+            return {}
+        return allot({each: each.guesses(self._max_drafts) for each in decoding}, self._full_rows)
+
+    def _stretch(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives a sequence blocks for so many tokens, if they can be spared."""
+        if (lacking := -(-tokens // self.pool.block_size) - len(sequence.blocks)) > 0:
+            sequence.blocks += self.pool.claim(lacking, spare=len(self._running) - 1) or []
+        return len(sequence.blocks) * self.pool.block_size >= tokens
+
     def _grow(self) -> None:
         """Gives each running sequence room for its next token, at the expense of the newest if need be."""
         for sequence in list(self._running):
@@ -146,40 +211,51 @@ class Scheduler:
                 if block := self.pool.claim(1):
                     sequence.blocks += block
                 else:
-                    newest = next(reversed(self._running))
-                    self._vacate(newest)
-                    self._waiting.appendleft(newest)
+                    self._preempt_newest()
                     self.preemptions += 1
 
-    def _admit(self) -> Sequence | None:
-        """Moves the first waiting sequence to a slot, with blocks for all its tokens, if there is room."""
-        sequence = next(filterfalse(self._awaits_a_fetch, self._waiting), None) if self._vacant_slots else None
-        if sequence is None or sequence.awaited:
+    def _preempt_newest(self) -> None:
+        self._vacate(newest := next(reversed(self._running)))
+        self._waiting.appendleft(newest)
+
+    def _next_waiting(self) -> Sequence | None:
+        """The first, but for any that needs the very block that a running sequence is fetching."""
+        if not self._waiting or not self._vacant_slots:
             return None
-        reusable = sequence.reusable
-        reused = self.pool.match(reusable)
-        missing = reusable[len(reused) :]
+        fetched = [(each.sealed, block) for each in self._running if each.fetch_from for block in each.upcoming(1)]
+        for sequence in self._waiting:
+            if not any(place < sequence.reusable and sequence.hashes[place] == block for place, block in fetched):
+                return sequence
+        return None
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Moves a waiting sequence to a slot, with blocks for all its tokens, if there is room."""
+        if not self._vacant_slots or sequence.awaited:
+            return False
+        if sequence is self._unfit and not self.pool.match(sequence.upcoming(1)):
+            return False  # as before, and to look again at every step would take longer the longer it is
+        reused = self._look_up(sequence)
         fresh = -(-len(sequence.tokens) // self.pool.block_size) - len(reused)
         # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
         if (blocks := self.pool.claim(fresh, reused, spare=len(self._running))) is None:
-            return None
+            self._unfit = sequence
+            return False
         self._waiting.remove(sequence)
         self._running[sequence] = slot = self._vacant_slots.pop()
-        sequence.blocks, sequence.sealed, sequence.planned = blocks, len(reused), len(reused) * self.pool.block_size
+        sequence.blocks, sequence.sealed = blocks, len(reused)
         request = structs.replace(sequence.request, generated=sequence.tokens[len(sequence.request.prompt) :])
         self._joins[slot] = Join(slot, request, blocks.copy())
-        if sequence.fetch_from and missing:
+        if sequence.fetch_from and (missing := sequence.upcoming(fresh)):
             self._wants.append(Want(request.attempt, sequence.fetch_from, missing))
         else:
             sequence.fetch_from = None
-        return sequence
+        return True
 
-    def _awaits_a_fetch(self, sequence: Sequence) -> bool:
-        """Whether the next block that another sequence is fetching is one of this one's too."""
-        return any(
-            each.fetch_from and each.reusable[each.sealed :][:1] == sequence.reusable[each.sealed :][:1] != []
-            for each in self._running
-        )
+    def _look_up(self, sequence: Sequence) -> list[BlockId]:
+        """The blocks that a waiting sequence could start from."""
+        reused = self.pool.match(sequence.hashes[: sequence.reusable])
+        sequence.planned = len(reused) * self.pool.block_size
+        return reused
 
     def _seal(self, sequence: Sequence) -> None:
         # A block is offered as soon as it is planned. Each layer stores a whole step's KV before it attends, so
@@ -195,4 +271,4 @@ class Scheduler:
         self._vacant_slots.append(slot := self._running.pop(sequence))
         self._joins.pop(slot, None)
         self._vacated.add(slot)
-        sequence.blocks, sequence.fetch_from = [], None
+        sequence.blocks, sequence.fetch_from, self._unfit = [], None, None

@@ -26,6 +26,7 @@ from ..protocol.routing import Occupancy
 from ..protocol.sockets import Peer
 from .attempts import Attempts
 from .exchange import Exchange
+from .failure import fail
 from .grammar import Constraint, GrammarError, Grammars
 from .loop import EngineLoop
 from .report import Report
@@ -125,6 +126,9 @@ class Service:
         except GrammarError as error:
             self._drop([request.attempt], "its grammar cannot be used")
             self._refuse(peer, request, Refused(request.attempt, str(error)))
+        except Exception as error:
+            self._drop([request.attempt], "error")
+            self._send(peer, Deltas([fail(request, error)]))
 
     def _start(self, peer: Peer, request: Order, constraint: Constraint | None) -> None:
         if request.attempt in self._attempts:  # it may have been dropped while its grammar compiled

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ..protocol.generation import Generate, TokenLogprobs
 from .pool import BlockId
-from .step import Chunk, Outcome, Slot, Step
+from .step import Outcome, Slot, Step
 
 STAND_IN_BYTES = 64
 """What travels in place of a block's KV."""
@@ -72,9 +72,10 @@ class SimulatedRunner:
             if chunk.targets:
                 outcome.scores[chunk.slot] = [self._score(each, request.prompt_logprobs or 0) for each in chunk.targets]
             if chunk.draws:
-                outcome.tokens[chunk.slot] = token = self._draw(request, key, chunk)
+                ends = range(chunk.end + 1 - chunk.draws, chunk.end + 1)
+                outcome.tokens[chunk.slot] = tokens = [self._draw(request, key, end, chunk.allowed) for end in ends]
                 if request.logprobs is not None:
-                    outcome.logprobs[chunk.slot] = self._score(token, request.logprobs)
+                    outcome.logprobs[chunk.slot] = [self._score(token, request.logprobs) for token in tokens]
 
         def result() -> Outcome:
             wait()
@@ -96,19 +97,18 @@ class SimulatedRunner:
         if contents.nbytes != len(blocks) * STAND_IN_BYTES:
             raise ValueError(f"{contents.nbytes} bytes are not {len(blocks)} blocks of {STAND_IN_BYTES} bytes.")
 
-    def _draw(self, request: Generate, key: bytes, chunk: Chunk) -> int:
+    def _draw(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
         """A token picked by hash, or the next after it that may be drawn."""
-        position, stopping = chunk.end - len(request.prompt), request.stopping
+        position, stopping = end - len(request.prompt), request.stopping
         digest = hashlib.blake2b(position.to_bytes(8), key=key, digest_size=8).digest()
         token = int.from_bytes(digest) % self._vocab_size
-        if chunk.allowed is None and position >= stopping.min_tokens:
+        banned = stopping.eos_tokens | stopping.stop_tokens if position < stopping.min_tokens else frozenset()
+        if mask is None and token not in banned:
             return token
         allowed = self._every_token
-        if chunk.allowed is not None:
-            allowed &= int.from_bytes(chunk.allowed, "little")
-        if position < stopping.min_tokens:
-            ending = sum(1 << each for each in stopping.eos_tokens | stopping.stop_tokens if each < self._vocab_size)
-            allowed = allowed & ~ending or allowed
+        if mask is not None:
+            allowed &= int.from_bytes(mask, "little")
+        allowed = allowed & ~sum(1 << each for each in banned if each < self._vocab_size) or allowed
         onwards = allowed >> token << token or allowed or 1
         return (onwards & -onwards).bit_length() - 1
 

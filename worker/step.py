@@ -31,16 +31,21 @@ class Join(Struct, frozen=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """Consecutive tokens of one sequence, whose KV is to be computed."""
+    """Consecutive tokens of one sequence, whose KV is to be computed. The last `draws - 1` of them are guesses."""
 
     slot: Slot
     start: int
     end: int
     tokens: list[int] | None  # None for the token that the slot drew last, which the host has yet to see
     blocks: list[BlockId]  # those that `start` to `end` fall in
-    draws: bool  # whether the next token is to be drawn
+    draws: int  # after how many of its last tokens the next one is to be drawn
     targets: list[int] | None = None  # the prompt tokens that follow each of these, if their logprobs are wanted
     allowed: bytes | None = None  # a bit for each token that may be drawn, lowest first, if not all may
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is one token, with any guesses at what follows."""
+        return self.end - self.start <= (self.draws or 1)
 
 
 class Step(Struct, frozen=True, tag=True):
@@ -50,8 +55,8 @@ class Step(Struct, frozen=True, tag=True):
 
 
 class Outcome(Struct, frozen=True):
-    tokens: dict[Slot, int]
-    logprobs: dict[Slot, TokenLogprobs] = {}  # of those tokens, where the request asks for them
+    tokens: dict[Slot, list[int]]  # every draw, even those that follow a wrong guess
+    logprobs: dict[Slot, list[TokenLogprobs]] = {}  # of those tokens, where the request asks for them
     scores: dict[Slot, list[TokenLogprobs]] = {}  # of the chunks' targets
 
 

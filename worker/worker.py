@@ -1,13 +1,12 @@
 """One worker: an engine on the caller's thread, and a server on another."""
 
 import asyncio
-import socket
 import threading
 from pathlib import Path
 
 import uvloop
 
-from ..protocol.sockets import address_of
+from ..protocol.addresses import address_of, listen_on
 from .engine import Engine
 from .grammar import Grammars
 from .loop import EngineLoop
@@ -21,7 +20,8 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         """Starts to listen, and tells the router that this worker is starting."""
         self._settings = settings
-        listening, self._rendezvous = (socket.create_server((settings.host, 0)) for _ in range(2))
+        listening = listen_on(settings.host)
+        self._rendezvous = listen_on("127.0.0.1")  # it checks no secret, and all ranks are on this machine
         self.address, self.rendezvous = address_of(listening), address_of(self._rendezvous)
         self._io = uvloop.new_event_loop()
         threading.Thread(target=self._io.run_forever, name="io", daemon=True).start()

@@ -40,7 +40,7 @@ class VirtualWorker:
         self._scheduler = Scheduler(self._pool, MODEL, site.setup.max_sequences, site.setup.max_step_tokens)
         self._busy = False
         self._step_ends_s = self._link_free_s = 0.0
-        self._token_of: dict[Slot, int] = {}
+        self._token_of: dict[Slot, list[int]] = {}
         self._arrived: list[AttemptId] = []
         self._prefilling: list[AttemptId] = []
         self._event_number = self._reported_in_use = 0
@@ -77,7 +77,7 @@ class VirtualWorker:
 
     def _end_step(self, step: Step, step_s: float) -> None:
         self._pace.record(step, step_s)
-        self._token_of |= {join.slot: join.request.sampling.seed for join in step.joins}
+        self._token_of |= {join.slot: [join.request.sampling.seed] for join in step.joins}
         deltas = self._scheduler.commit(Outcome(self._token_of))
         # A real worker reports whenever its occupancy changes. These are the cheap signs that it may have.
         has_news = self._arrived or self._prefilling or self._pool.in_use != self._reported_in_use

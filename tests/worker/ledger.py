@@ -5,7 +5,7 @@ import msgspec
 from tokenyard.protocol.generation import TokenLogprobs
 from tokenyard.protocol.routing import ModelCard
 from tokenyard.worker.engine import Engine
-from tokenyard.worker.step import Limits, Outcome
+from tokenyard.worker.step import Limits, Outcome, RunnerLost
 
 BLOCK_SIZE = 4
 VOCAB_SIZE = 5
@@ -17,7 +17,9 @@ def fingerprint(tokens):
 
 
 def next_token(tokens):
-    return hash(tuple(tokens)) % VOCAB_SIZE
+    """It mostly repeats itself, so that guesses both hit and miss."""
+    chance, fresh = divmod(hash(tuple(tokens)), VOCAB_SIZE)
+    return tokens[-3] if len(tokens) >= 3 and chance % 6 else fresh
 
 
 def continuation(prompt, count):
@@ -28,6 +30,7 @@ def continuation(prompt, count):
 
 
 class Tenant(msgspec.Struct):
+    attempt: int
     tokens: list
     table: dict
 
@@ -39,11 +42,18 @@ class LedgerRunner:
         self.lookahead = lookahead
         self.computed_tokens = 0
         self.steps = []
+        self.poisoned = set()  # attempts whose chunks make a step fail, with nothing but garbage stored
         self._limits = limits
         self._blocks = [[bytes(CELL_BYTES)] * BLOCK_SIZE for _ in range(limits.blocks)]
         self._tenants = {}
 
     def launch(self, step):
+        try:
+            return self._launch(step)
+        except (AssertionError, LookupError) as error:
+            raise RunnerLost from error  # or the engine would try again, and hide it
+
+    def _launch(self, step):
         self.steps.append(step)
         tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
         assert 0 < tokens <= self._limits.step_tokens
@@ -51,8 +61,12 @@ class LedgerRunner:
         for join in step.joins:
             assert 0 <= join.slot < self._limits.sequences
             self._tenants[join.slot] = Tenant(
-                join.request.prompt + join.request.generated, dict(enumerate(join.blocks))
+                join.request.attempt, join.request.prompt + join.request.generated, dict(enumerate(join.blocks))
             )
+        if any(self._tenants[chunk.slot].attempt in self.poisoned for chunk in step.chunks):
+            for block in (block for chunk in step.chunks for block in chunk.blocks):
+                self._blocks[block] = [bytes(CELL_BYTES)] * BLOCK_SIZE
+            raise ValueError(step.chunks[0].tokens)
         for chunk in step.chunks:
             self._store(chunk, self._tenants[chunk.slot])
         outcome = Outcome({}, {}, {})
@@ -70,6 +84,8 @@ class LedgerRunner:
             self._blocks[block] = cells[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
 
     def _store(self, chunk, tenant):
+        if chunk.draws > 1:
+            tenant.tokens += chunk.tokens[1:]
         assert (chunk.tokens or tenant.tokens[-1:]) == tenant.tokens[chunk.start : chunk.end]
         tenant.table.update(enumerate(chunk.blocks, chunk.start // BLOCK_SIZE))
         for position in range(chunk.start, chunk.end):
@@ -84,12 +100,17 @@ class LedgerRunner:
             outcome.scores[chunk.slot] = [TokenLogprobs(-each, []) for each in chunk.targets]
         if chunk.draws:
             assert chunk.end == len(tenant.tokens)
-            outcome.tokens[chunk.slot] = next_token(tenant.tokens)
-            tenant.tokens.append(outcome.tokens[chunk.slot])
+            known = chunk.end + 1 - chunk.draws
+            outcome.tokens[chunk.slot] = [next_token(tenant.tokens[:end]) for end in range(known, chunk.end + 1)]
+            guesses, tenant.tokens = tenant.tokens[known:], tenant.tokens[:known]
+            for token, guess in zip(outcome.tokens[chunk.slot], [*guesses, None], strict=True):
+                tenant.tokens.append(token)
+                if token != guess:
+                    break
 
 
-def ledger_engine(blocks=64, sequences=8, step_tokens=64, lookahead=0, identity="ledger"):
-    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens)
+def ledger_engine(blocks=64, sequences=8, step_tokens=64, lookahead=0, drafts=0, identity="ledger"):
+    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts)
     runner = LedgerRunner(limits, lookahead)
     card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len)
     return Engine(card, limits, runner, BLOCK_SIZE * CELL_BYTES), runner

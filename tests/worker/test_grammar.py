@@ -8,19 +8,20 @@ from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer
 from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.worker.grammar import GrammarError, Grammars
+from tokenyard.worker.ops.cpu import CpuOps
 
 PATTERN = r"[a-f]{3,12}-[0-9]{2,9}( !)?"
 END = 2
 
 
 @pytest.fixture
-def run(tiny, make_engine):
+def run(tiny, make_engine, monkeypatch):
     """Runs requests together, and gives the deltas of each."""
     grammars = Grammars(tiny, VOCAB_SIZE)
 
     def run(*requests, lookahead=0, **settings):
+        monkeypatch.setattr(CpuOps, "lookahead", lookahead)
         engine = make_engine(**settings)
-        engine._runner.lookahead = lookahead
         for each in requests:
             engine.scheduler.add(each, each.grammar and grammars.compile(each))
         streams = engine.run([])

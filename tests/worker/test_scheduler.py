@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +19,7 @@ class Trial:
     def __init__(self, chance):
         self.chance = chance
         sizes = chance.randint(8, 20), chance.randint(1, 5), chance.choice([1, 3, 8, 50]), chance.randint(0, 2)
-        self.engine, _ = ledger_engine(*sizes)
+        self.engine, self.runner = ledger_engine(*sizes, drafts=chance.choice([0, 2, 7]))
         self.peer, _ = ledger_engine(blocks=12)
         self.streams, self.requests, self.wants, self.announced = {}, {}, [], set()
 
@@ -35,6 +37,8 @@ class Trial:
         if chance.random() < 0.7:
             run_one(self.peer, request(prompt, 12))
         self.requests[generate.attempt], self.streams[generate.attempt] = generate, []
+        if chance.random() < 0.05:
+            self.runner.poisoned.add(generate.attempt)
         self.engine.scheduler.add(generate)
 
     def cancel(self):
@@ -76,8 +80,12 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance
 
     for attempt, deltas in trial.streams.items():
         generate = trial.requests[attempt]
+        if attempt in trial.runner.poisoned:
+            assert [(delta.tokens, delta.finish) for delta in deltas] == [([], FinishReason.ERROR)]
+            continue
         assert generate.generated + tokens_of(deltas) == continuation(generate.prompt, generate.stopping.max_tokens)
-        assert [delta.position for delta in deltas] == [len(generate.generated) + each for each in range(len(deltas))]
+        lengths = (len(delta.tokens) for delta in deltas[:-1])
+        assert [delta.position for delta in deltas] == list(accumulate(lengths, initial=len(generate.generated)))
         assert [delta.finish for delta in deltas] == [None] * (len(deltas) - 1) + [FinishReason.LENGTH]
         if generate.prompt_logprobs is not None and not generate.generated:
             assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt[1:]
@@ -153,6 +161,14 @@ def test_a_sibling_waits_for_a_fetch_without_holding_up_the_queue():
     siblings, other = [request(prompt_of(30), fetch_from="peer") for _ in range(2)], request(prompt_of(9, seed=1), 1)
     assert list(engine.run([*siblings, other])) == [other.attempt]
     assert (len(engine.scheduler.take_wants()), runner.computed_tokens) == (1, 9)
+
+
+def test_a_prompt_that_waits_for_room_is_not_looked_up_again_at_every_step(monkeypatch):
+    engine, _ = ledger_engine(blocks=100, step_tokens=400)
+    looked_up, match = [], engine.pool.match
+    monkeypatch.setattr(engine.pool, "match", lambda hashes: looked_up.append(len(hashes)) or match(hashes))
+    streams = engine.run([request(prompt_of(200), 100), request(prompt_of(300, seed=1), 1)])
+    assert len(streams) == 2 and sum(count > 1 for count in looked_up) < 10
 
 
 def test_resumed_sequences_go_before_new_ones_and_keep_their_order():

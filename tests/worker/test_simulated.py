@@ -93,7 +93,7 @@ def test_only_the_tokens_that_a_grammar_allows_are_drawn():
     steps = [
         Step([Join(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], True, None, allowed)]) for end in range(10, 50)
     ]
-    assert {runner.launch(step)().tokens[0] for step in steps} == {3, 12}
+    assert {runner.launch(step)().tokens[0][0] for step in steps} == {3, 12}
 
 
 def test_logprobs_are_those_of_a_distribution():

@@ -12,15 +12,26 @@ import pytest
 
 from tests.waiting import until
 from tests.worker.checkpoints import ascii_tokenizer, make_checkpoint, make_encoder
-from tests.worker.requests import encoding, random_prompt, request, run_one, tokens_of
+from tests.worker.requests import encoding, logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
-from tokenyard.protocol.generation import Accepted, Cancel, Deltas, Drain, FromWorker, Ping, Pong, Refused, Stopping
+from tokenyard.protocol.generation import (
+    Accepted,
+    Cancel,
+    Deltas,
+    Drain,
+    FinishReason,
+    FromWorker,
+    Ping,
+    Pong,
+    Refused,
+    Stopping,
+)
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync, ToRouter
 from tokenyard.protocol.sockets import Dialer, Listener, address_of
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker import attempts, exchange, startup, transport
-from tokenyard.worker.grammar import Grammars
+from tokenyard.worker.grammar import Constraint, Grammars
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
 from tokenyard.worker.simulated import STAND_IN_BYTES
 from tokenyard.worker.worker import Worker
@@ -129,6 +140,18 @@ async def test_a_request_that_cannot_run_is_refused_and_harms_nobody(start):
     refusal = await probe.ask(request([10**6]), Refused)
     assert "1000000" in refusal.reason and refusal.retry_after_s is None
     assert len(await probe.generate(request(PROMPT, 3))) == 3
+
+
+@pytest.mark.parametrize("place", [(Grammars, "compile"), (Constraint, "allowed"), (Constraint, "advance")])
+async def test_an_exception_over_one_request_ends_it_alone_and_is_logged_with_its_id(start, monkeypatch, caplog, place):
+    probe = await start()
+    monkeypatch.setattr(*place, lambda *_: 1 / 0)
+    await probe.ask(bystander := request(PROMPT, 200), Accepted)
+    [delta] = await probe.generate(request(PROMPT, grammar='start: "ok"', request_id="doomed"))
+    assert (delta.finish, delta.fault) == (FinishReason.ERROR, None)
+    assert [each.request_id for each in caplog.records if each.levelname == "ERROR"] == ["doomed"]
+    await until(lambda: len(tokens_of(probe.deltas(bystander))) == 200)
+    await probe.emptied()
 
 
 async def test_a_grammar_compiles_while_other_requests_run_and_a_bad_one_is_refused(start, monkeypatch):
@@ -252,7 +275,7 @@ async def test_a_fetch_in_many_chunks_takes_what_the_peer_has_and_computes_the_r
     deltas = await target.generate(request(prompt, logprobs=2, fetch_from=source.info.blocks_address))
     assert deltas[0].prompt.cached_tokens == 21 * 16
     undisturbed = await source.generate(request(prompt, logprobs=2, cache_salt="fresh"))
-    assert [(each.tokens, each.logprobs) for each in deltas] == [(each.tokens, each.logprobs) for each in undisturbed]
+    assert (tokens_of(deltas), logprobs_of(deltas)) == (tokens_of(undisturbed), logprobs_of(undisturbed))
     await asyncio.gather(source.emptied(), target.emptied())
     assert target.occupancy.blocks_fetched == 21
     assert target.all(Load)[-1].rates.fetch_tokens_per_s > 0
