@@ -6,7 +6,7 @@ const TREND_POINTS = 60;
 const ROLES = { prefill: "prefill", decode: "decode", both: "prefill + decode" }; // in the order of their rows
 
 const pools = new KeyedList(byId("pools"), "pool");
-const trends = { running: [], waiting: [], kv: [] };
+const trends = {};
 
 const sum = (workers, field) => workers.reduce((total, worker) => total + (worker[field] ?? 0), 0);
 const ready = (workers) => workers.filter((worker) => worker.state === "ready").length;
@@ -31,7 +31,7 @@ export function showFleet(fleet, models) {
 
 export function showOutage(error) {
   showHealth("Unreachable", "bad");
-  showProblem(`${error.message} This is the fleet as it was last seen.`);
+  showProblem(`${error.message} Trying again every second.`);
 }
 
 function showProblem(text) {
@@ -57,14 +57,14 @@ function showTotals(workers) {
   extendTrend("kv", kv);
 }
 
-/** The newest point is at the right edge. The top is the greatest value in view, and at least 1. */
+/** The points span the width, however few there are yet. The top is the greatest value in view, and at least 1. */
 function extendTrend(name, value) {
-  const values = (trends[name] = [...trends[name], value].slice(-TREND_POINTS));
+  const values = (trends[name] = [...(trends[name] ?? [value]), value].slice(-TREND_POINTS));
   const top = Math.max(1, ...values);
-  const x = (index) => 100 - (100 * (values.length - 1 - index)) / (TREND_POINTS - 1);
+  const x = (index) => (100 * index) / (values.length - 1);
   const line = values.map((each, index) => `${x(index)},${19 - (18 * each) / top}`).join(" ");
   const [area, edge] = byId(`trend-${name}`).children;
-  area.setAttribute("points", `${x(0)},20 ${line} 100,20`);
+  area.setAttribute("points", `0,20 ${line} 100,20`);
   edge.setAttribute("points", line);
 }
 
