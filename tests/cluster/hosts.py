@@ -1,0 +1,148 @@
+"""Several hosts on one machine. Each has its own network, processes, name and scratch folders, and no route out."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.waiting import wait_until
+
+SWITCH = "192.0.2.1"
+_NAMESPACES = ["--net", "--mount", "--pid", "--uts"]
+
+
+class Unavailable(Exception):
+    pass
+
+
+def _hold(command):
+    """Keeps the namespaces that `command` makes until its input is closed, which this process's death also does."""
+    holder = subprocess.Popen(
+        [*command, "sh", "-c", "echo && exec cat"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+    if not holder.stdout.readline():
+        raise Unavailable(holder.stderr.read().decode().strip())
+    return holder
+
+
+def _entering(pid, *namespaces):
+    return ["nsenter", f"--target={pid}", "--user", "--preserve-credentials", *namespaces]
+
+
+def _shell(prefix, *lines):
+    done = subprocess.run([*prefix, "sh", "-ec", "\n".join(lines)], capture_output=True, text=True)
+    if done.returncode:
+        raise Unavailable(done.stderr.strip())
+
+
+class Program:
+    def __init__(self, command, env, log_path):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            self._entry = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True)
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self._entry.poll() is None
+
+    def send_signal(self, number):
+        [inside] = wait_until(psutil.Process(self._entry.pid).children)
+        inside.send_signal(number)
+
+    def finish(self, timeout_s=300):
+        """Its status and its standard output."""
+        output, _ = self._entry.communicate(timeout=timeout_s)
+        return self._entry.returncode, output
+
+
+class Host:
+    def __init__(self, network, name, address):
+        self.name, self.address, self._network = name, address, network
+        self._holder = _hold([*network.inside, "unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"])
+        [first] = psutil.Process(self._holder.pid).children()
+        self._inside = _entering(first.pid, *_NAMESPACES)
+        _shell(
+            network.inside,
+            f"ip link add {name} type veth peer name eth0 netns {first.pid}",
+            f"ip link set {name} master switch up",
+        )
+        _shell(
+            self._inside,
+            f"hostname {name}",
+            f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up",
+            f"mount --bind {network.folder}/hosts /etc/hosts",
+            f"mount -t tmpfs none {network.folder}/tmp; mount -t tmpfs none /dev/shm",
+        )
+
+    def run(self, argv, env=None):
+        scratch = str(self._network.folder / "tmp")
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        env = os.environ | {"PATH": path, "TMPDIR": scratch, "RAY_TMPDIR": scratch} | (env or {})
+        log_path = self._network.folder / f"{len(self._network.programs):02}-{self.name}-{argv[1]}.log"
+        self._network.programs.append(program := Program([*self._inside, *map(str, argv)], env, log_path))
+        return program
+
+    def cut_off(self):
+        """Its cable is pulled: its peers are told nothing."""
+        _shell(self._network.inside, f"ip link set {self.name} nomaster")
+
+    def destroy(self):
+        self._holder.stdin.close()
+        self._holder.wait(60)
+
+
+class Network:
+    """Raises `Unavailable` where the kernel or the tools do not allow it."""
+
+    def __init__(self, stack):
+        self._stack = stack
+        # Not under TMPDIR, which may be too long a path for Ray's sockets.
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hosts-", dir="/tmp")))
+        self.programs = []
+        self._hosts = 0
+        (self.folder / "tmp").mkdir()
+        (self.folder / "hosts").write_text("127.0.0.1 localhost\n")
+        holder = stack.enter_context(_hold(["unshare", "--user", "--map-root-user", "--net"]))
+        self.inside = _entering(holder.pid, "--net")
+        _shell(self.inside, f"ip link add switch up type bridge; ip address add {SWITCH}/24 dev switch")
+
+    def add_host(self, name):
+        self._hosts += 1
+        address = f"192.0.2.{self._hosts + 1}"
+        with (self.folder / "hosts").open("a") as hosts:
+            hosts.write(f"{address} {name} tokenyard-{name}\n")
+        host = Host(self, name, address)
+        self._stack.callback(host.destroy)
+        return host
+
+    def forward(self, host, port):
+        """A port on the test's own loopback that leads to one inside."""
+        with socket.create_server(("127.0.0.1", 0)) as listening:
+            command = [sys.executable, Path(__file__).with_name("relay.py"), listening.fileno(), host.address, port]
+            relay = subprocess.Popen(
+                [*self.inside, *map(str, command)], stdin=subprocess.PIPE, pass_fds=[listening.fileno()]
+            )
+            self._stack.enter_context(relay)
+            return listening.getsockname()[1]
+
+    def print_logs(self):
+        for path in sorted(self.folder.glob("*.log")):
+            print(f"---- {path.name}\n{path.read_text(errors='replace')[-6000:]}")
+
+
+@contextlib.contextmanager
+def network():
+    with contextlib.ExitStack() as stack:
+        yield Network(stack)
