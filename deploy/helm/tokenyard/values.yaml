@@ -27,7 +27,7 @@ secrets:
   # spaces), metrics-key (one of the API keys, for the ServiceMonitor) and, if need be, hf-token.
   existingSecret: ""
 
-# Each of the four components also takes extraArgs, env, nodeSelector, tolerations, affinity, podAnnotations,
+# frontend, router, head and node also take extraArgs, env, nodeSelector, tolerations, affinity, podAnnotations,
 # priorityClassName and runtimeClassName.
 
 frontend:
@@ -58,7 +58,7 @@ head:
 
 # It runs in the head's pod. Changing its flags restarts it alone.
 supervisor:
-  # Of `tokenyard supervisor`: workers, min-workers, max-workers, prefill-workers, tensor-parallel, engine, dtype, ...
+  # Of `tokenyard supervisor`: workers (1 by default), max-workers, prefill-workers, tensor-parallel, engine, dtype, ...
   flags: {}
   extraArgs: []
   resources:

@@ -125,6 +125,9 @@ env:
 {{ include "tokenyard.config" (list . .Values.frontend.flags) | trim }}
 {{- end }}
 
+{{/* Left to itself, the supervisor would choose the device and the number of workers from the nodes that have joined. */}}
 {{- define "tokenyard.supervisorConfig" -}}
-{{ include "tokenyard.config" (list . (merge (dict "device" .Values.device) .Values.supervisor.flags)) | trim }}
+{{- $flags := mergeOverwrite (dict "device" .Values.device) (deepCopy .Values.flags) .Values.supervisor.flags }}
+{{- if not (pick $flags "workers" "min-workers") }}{{ $_ := set $flags "workers" 1 }}{{ end }}
+{{- include "tokenyard.config" (list . $flags) | trim }}
 {{- end }}
