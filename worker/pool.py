@@ -29,6 +29,10 @@ class BlockPool:
         return len(self._holders)
 
     @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 

@@ -175,6 +175,7 @@ class Scheduler:
             blocks_total=self.pool.total,
             blocks_in_use=self.pool.in_use,
             blocks_fetched=self._blocks_fetched,
+            blocks_cached=self.pool.cached,
         )
 
     def _needs_outcome(self) -> bool:

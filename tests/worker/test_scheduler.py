@@ -91,7 +91,7 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance
             assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt[1:]
     pool, occupancy = trial.engine.pool, trial.engine.scheduler.occupancy()
     assert (occupancy.running, occupancy.waiting, occupancy.queued_tokens, pool.in_use) == (0, 0, 0, 0)
-    assert pool.available == pool.total
+    assert (pool.available, occupancy.blocks_cached) == (pool.total, len(trial.announced))
     assert all(pool.match([each]) for each in trial.announced)
 
 
