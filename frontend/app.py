@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
 
-from . import operations
+from . import operations, page
 from .anthropic import routes as anthropic
 from .anthropic.reply import FaultBody
 from .encoding import routes as encoding
@@ -20,7 +20,7 @@ from .service import Service
 def create_app(service: Service) -> Gate:
     # FastAPI's own pages for the schemas would load their scripts from other sites.
     api = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", docs_url=None, redoc_url=None)
-    public: set[str] = set()
+    public = page.add_routes(api)
     schemas = Schemas(error=ErrorBody)
     for routes in (openai, encoding, anthropic, llama, operations):
         routes.add_routes(api, service, schemas)

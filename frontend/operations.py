@@ -37,6 +37,7 @@ class WorkerStatus(Struct):
     waiting: int
     blocks_total: int
     blocks_in_use: int
+    blocks_cached: int
     blocks_fetched: int
 
     @classmethod

@@ -18,6 +18,7 @@ _OCCUPANCY = {  # by the field of `Occupancy`
     "queued_tokens": (GaugeMetricFamily, "queued_tokens", "Prompt tokens that a worker has yet to compute."),
     "blocks_total": (GaugeMetricFamily, "blocks", "KV blocks that a worker has."),
     "blocks_in_use": (GaugeMetricFamily, "blocks_in_use", "KV blocks held by a worker's sequences."),
+    "blocks_cached": (GaugeMetricFamily, "blocks_cached", "KV blocks that a worker keeps for reuse."),
     "blocks_fetched": (CounterMetricFamily, "blocks_fetched", "KV blocks that a worker has received from its peers."),
 }
 

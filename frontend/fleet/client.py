@@ -3,13 +3,17 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import random
 
+from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
 from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
 from ...protocol.sockets import Dialer
 from .dispatcher import Dispatcher
 from .placer import ROUTER_PATIENCE_S
+
+log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 
@@ -51,13 +55,19 @@ class FleetClient:
             self._loop.call_soon(self._on_worker_closed, worker)
 
         on_message = functools.partial(self.dispatcher.on_worker_message, worker.id)
-        self._workers[worker.id] = Dialer(worker.address, FromWorker, on_message, on_disconnect)
+        try:
+            self._workers[worker.id] = Dialer(worker.address, FromWorker, on_message, on_disconnect)
+        except SetupError as error:
+            log.warning("Worker %s cannot be used. %s", worker.id, error)
+            self._loop.call_soon(self.dispatcher.on_worker_closed, worker.id)
 
     def disconnect(self, worker: WorkerId) -> None:
-        self._workers.pop(worker).close()
+        if dialer := self._workers.pop(worker, None):
+            dialer.close()
 
     def to_worker(self, worker: WorkerId, message: ToWorker) -> None:
-        self._workers[worker].send(message)
+        if dialer := self._workers.get(worker):
+            dialer.send(message)
 
     def to_router(self, message: Route | Subscribe) -> None:
         self._router.send(message)

@@ -110,7 +110,8 @@ class Dispatcher:
                 self._reconcile(link, message)
 
     def on_worker_closed(self, worker: WorkerId) -> None:
-        self._bury([self.membership.links[worker]], "has closed its connection")
+        if link := self.membership.links.get(worker):
+            self._bury([link], "has closed its connection")
 
     def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Seat) -> None:
         for choice in choices:

@@ -6,6 +6,7 @@ from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from msgspec import Struct
 
+from ..model import Skill
 from ..responses import JsonResponse
 from ..schemas import Schemas
 from ..service import Service
@@ -21,6 +22,7 @@ class ModelEntry(Struct, tag_field="object", tag="model"):
     created: int
     owned_by: str  # says so if the engine is simulated
     max_model_len: int | None  # None until a worker has loaded the model
+    skills: list[Skill]
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -33,7 +35,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     def describe(name: str) -> ModelEntry:
         card = service.membership.cards.get(name)
         owner = server_name(service.membership.simulated(name))
-        return ModelEntry(name, started, owner, card.max_model_len if card else None)
+        skills = sorted(service.catalogue.any(name).skills)
+        return ModelEntry(name, started, owner, card.max_model_len if card else None, skills)
 
     @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
     async def chat_completions(http: HttpRequest) -> Response:

@@ -37,9 +37,8 @@ class SocketWorker(ScriptedWorker):
         self._listener = Listener(listen(), ToWorker, self._on_message)
         self._router = Dialer(router_address, Resync, lambda _: None)
         self._tasks = [asyncio.create_task(self._run_engine()), asyncio.create_task(self._report_to_router())]
-        self.info = WorkerInfo(
-            name, model, self._listener.address, "localhost", 1, card=card, blocks_address=f"blocks-of-{name}", **info
-        )
+        usual = WorkerInfo(name, model, self._listener.address, "localhost", 1, card=card)
+        self.info = replace(usual, blocks_address=f"blocks-of-{name}", **info)
 
     def close(self):
         for task in self._tasks:

@@ -171,3 +171,11 @@ def test_streams_and_new_requests_go_on_without_the_router(site, worker):
     site.restart_router()
     site.add_worker()
     wait_until(lambda: len(site.get("/fleet").json["workers"]) == 2)
+
+
+def test_a_worker_that_cannot_be_dialled_is_reported_once_and_left_out(site, worker, caplog):
+    site.add_worker(address="nonsense")
+    for _ in range(3):
+        site.complete(max_tokens=1)
+    assert [each["id"] for each in site.get("/fleet").json["workers"]] == ["w0"]
+    assert caplog.text.count("Worker w1 cannot be used") == 1

@@ -36,6 +36,12 @@ def test_every_route_but_the_probes_needs_a_key(locked):
     assert {path for method, path in routes if read(locked.send(method, path)).status != 401} == {"/live", "/health"}
 
 
+def test_the_page_and_its_files_load_with_no_key(locked):
+    page = locked.get("/")
+    files = re.findall(r'"(?:\./)?(page/[^"]+)"', page.text)
+    assert {page.status, *(locked.get(f"/{file}").status for file in files)} == {200} and files
+
+
 @pytest.mark.parametrize(
     ("headers", "status"),
     [

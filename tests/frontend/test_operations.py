@@ -21,13 +21,14 @@ def test_a_frontend_is_live_at_once_and_healthy_when_a_worker_is_ready(empty_sit
 def test_the_model_is_listed_with_its_context(shared_site):
     (entry,) = shared_site.openai.models.list()
     assert (entry.id, entry.object, entry.max_model_len) == (MODEL, "model", CARD.max_model_len)
+    assert entry.skills == ["chat", "generate"]
     assert shared_site.openai.models.retrieve(MODEL) == entry
     assert "simulated" not in shared_site.get("/v1/models").text
 
 
 def test_the_fleet_is_described_with_the_figures_that_the_router_has_now(site, worker):
     identity = {"id": "w0", "model": MODEL, "role": "both", "state": "ready", "host": "localhost", "pid": 1}
-    figures = {"running": 0, "waiting": 0, "blocks_total": 1000, "blocks_in_use": 0, "blocks_fetched": 0}
+    figures = {"running": 0, "waiting": 0, "blocks_total": 1000, "blocks_in_use": 0, "blocks_cached": 0, "blocks_fetched": 0}
     workers = [identity | figures | {"simulated": False}]
     assert site.get("/fleet").json == {"router": {"pid": os.getpid()}, "workers": workers}
     worker.pause_at = 0

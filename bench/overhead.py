@@ -1,0 +1,144 @@
+"""The CPU time that a server's frontend and router spend on each streamed token, and on each request.
+
+    python -m tokenyard.bench.overhead URL[=PID,PID...]...
+
+The servers run on this machine, in front of simulated engines, and take turns under the same load.
+"""
+
+import asyncio
+import contextlib
+import random
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import aiohttp
+import psutil
+import typer
+
+from ..protocol.errors import SetupError
+from .client import Client, ClientSettings, connect, root_url
+from .drafts import DRAFTS
+from .stream import RequestError
+from .workloads import TOKEN_IDS, Message, Request
+
+CLIENTS = 64
+PROMPT_TOKENS = 128
+STREAM_TOKENS = 256
+STREAMS = 2 * CLIENTS
+SHORT_REQUESTS = 24 * CLIENTS
+
+_WORDS = sorted({word for draft in DRAFTS for word in draft.split() if word.isalpha() and len(word) <= 4})
+
+
+@dataclass
+class Overhead:
+    """One server's CPU time, with a figure for each round."""
+
+    url: str
+    token_s: list[float] = field(default_factory=list)  # the share of the streams' requests is in it
+    request_s: list[float] = field(default_factory=list)  # with one output token
+
+
+async def measure_overhead(servers: Mapping[str, Sequence[int]], rounds: int = 3, chat: bool = False) -> list[Overhead]:
+    """`servers` has each URL with the pids to charge. With none, they are what listens there, and Tokenyard's router.
+
+    Prompts are token ids or, with `chat`, as many short words in a message. Raises `SetupError` or `RequestError`.
+    """
+    settings = ClientSettings(model=None, api_key=None, temperature=0.0, top_p=1.0, timeout_s=60.0)
+    async with contextlib.AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(connect(url, settings)) for url in servers]
+        charged = [_processes(pids or await _find_pids(root_url(url))) for url, pids in servers.items()]
+        overheads = [Overhead(url) for url in servers]
+        for client in clients:
+            await _run(client, _requests(random.Random(), CLIENTS, STREAM_TOKENS, chat))
+        for _ in range(rounds):
+            seed = random.random()  # new to any cache, and the same for every server
+            for client, processes, overhead in zip(clients, charged, overheads, strict=True):
+                rng = random.Random(seed)
+                streams_s = await _cost_s(client, processes, _requests(rng, STREAMS, STREAM_TOKENS, chat))
+                short_s = await _cost_s(client, processes, _requests(rng, SHORT_REQUESTS, 1, chat))
+                overhead.token_s.append(streams_s / (STREAMS * STREAM_TOKENS))
+                overhead.request_s.append(short_s / SHORT_REQUESTS)
+    return overheads
+
+
+def _requests(rng: random.Random, count: int, output_tokens: int, chat: bool) -> Iterator[Request]:
+    for _ in range(count):
+        if chat:
+            yield Request([Message("user", " ".join(rng.choices(_WORDS, k=PROMPT_TOKENS)))], output_tokens)
+        else:
+            yield Request(rng.choices(TOKEN_IDS, k=PROMPT_TOKENS), output_tokens)
+
+
+async def _run(client: Client, requests: Iterator[Request]) -> None:
+    async def send_in_turn() -> None:
+        for request in requests:
+            await client.complete(request)
+
+    await asyncio.gather(*(send_in_turn() for _ in range(CLIENTS)))
+
+
+async def _cost_s(client: Client, processes: Sequence[psutil.Process], requests: Iterator[Request]) -> float:
+    def used_s() -> float:
+        return sum(times.user + times.system for times in (process.cpu_times() for process in processes))
+
+    before_s = used_s()
+    await _run(client, requests)
+    return used_s() - before_s
+
+
+def _processes(pids: Sequence[int]) -> list[psutil.Process]:
+    try:
+        return [psutil.Process(pid) for pid in set(pids)]
+    except psutil.NoSuchProcess as error:
+        raise SetupError(f"There is no process {error.pid} on this machine.") from error
+
+
+async def _find_pids(url: str) -> list[int]:
+    port = urlsplit(url).port or 80
+    pids = [process.pid for process in psutil.process_iter() if _listens(process, port)]
+    if not pids:
+        raise SetupError(f"No process of yours on this machine listens on port {port}. Give the pids: {url}=PID,PID.")
+    async with aiohttp.request("GET", f"{url}/fleet") as fleet:
+        return [*pids, (await fleet.json())["router"]["pid"]] if fleet.ok else pids
+
+
+def _listens(process: psutil.Process, port: int) -> bool:
+    try:
+        return any(each.status == psutil.CONN_LISTEN and each.laddr[1] == port for each in process.net_connections())
+    except psutil.Error:  # it is another user's, or has exited
+        return False
+
+
+def _server(argument: str) -> tuple[str, list[int]]:
+    url, _, pids = argument.partition("=")
+    try:
+        return url, [int(pid) for pid in pids.split(",") if pid]
+    except ValueError as error:
+        raise SetupError(f"{pids!r} is not a list of pids, such as 120,121.") from error
+
+
+def main(
+    servers: Annotated[list[str], typer.Argument(metavar="URL[=PID,PID...]...")],
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    chat: Annotated[bool, typer.Option(help="Send chat messages, not token ids.")] = False,
+) -> None:
+    """Prints each server's median CPU time per streamed token and per request, and the range over the rounds."""
+    try:
+        overheads = asyncio.run(measure_overhead(dict(map(_server, servers)), rounds, chat))
+    except (SetupError, RequestError) as error:
+        sys.exit(str(error))
+    for each in overheads:
+        print(f"{each.url}: {_spread(each.token_s)} a token, {_spread(each.request_s)} a request")
+
+
+def _spread(figures_s: Sequence[float]) -> str:
+    return f"{1e6 * statistics.median(figures_s):.1f} µs ({1e6 * min(figures_s):.1f} to {1e6 * max(figures_s):.1f})"
+
+
+if __name__ == "__main__":
+    typer.run(main)
