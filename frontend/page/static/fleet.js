@@ -20,7 +20,14 @@ export function showFleet(fleet, models) {
     if (!byModel.has(worker.model)) byModel.set(worker.model, []);
     byModel.get(worker.model).push(worker);
   }
-  pools.update(byModel, (view, workers, name) => fillPool(view, workers, models.find(({ id }) => id === name), name));
+  pools.update(byModel, (view, workers, name) =>
+    fillPool(
+      view,
+      workers,
+      models.find(({ id }) => id === name),
+      name,
+    ),
+  );
   showTotals(fleet.workers);
   const served = [...byModel.values()].filter(ready).length;
   if (served === byModel.size) showHealth("Serving", "good");
@@ -89,7 +96,10 @@ function fillWorker(view, worker) {
     view[field].classList.toggle("zero", !worker[field]);
   }
   const { blocks_total: total, blocks_in_use: used, blocks_cached: cached = 0, blocks_fetched: fetched } = worker;
-  for (const [segment, blocks] of [[view.used, used], [view.cached, cached]]) {
+  for (const [segment, blocks] of [
+    [view.used, used],
+    [view.cached, cached],
+  ]) {
     segment.style.width = `${100 * share(blocks, total)}%`;
     segment.classList.toggle("some", blocks > 0);
   }
