@@ -7,7 +7,9 @@ import signal
 
 import uvloop
 
+from ..protocol.addresses import Address
 from ..protocol.errors import SetupError
+from ..protocol.secret import require_secret
 from ..worker.settings import WorkerSettings
 from .gpus import count_gpus
 from .layout import check, check_memory_share, device_for, may_use_gpus
@@ -31,6 +33,8 @@ def run_router(options: RouterOptions) -> None:
             await serving
 
     listening = listen(options.host, options.port)
+    if not Address(*listening.getsockname()[:2]).is_loopback:
+        require_secret(f"Listening on {options.host}")
     log.info("Routing on port %d", listening.getsockname()[1])
     uvloop.run(until_signalled())
 
