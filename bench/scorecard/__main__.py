@@ -1,0 +1,100 @@
+"""The command."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...protocol.errors import SetupError
+from ..client import connect
+from ..command import check_writable
+from ..load import warm_up
+from . import samples
+from .rows import ROWS, SITTINGS, Row, turns
+from .samples import Machine, Sample
+from .sittings import GREEDY, Examiner, Peer
+from .table import markdown
+
+_RESULTS_HELP = "Each measurement is added to this file as it is made. The table covers all that the file holds."
+
+
+def _peer(help: str) -> Any:
+    return typer.Option(metavar="URL", help=help)
+
+
+def main(
+    llama_f16: Annotated[str | None, _peer("llama.cpp's server, with SmolLM2-135M-Instruct in F16.")] = None,
+    llama_q8: Annotated[str | None, _peer("The same in Q8_0.")] = None,
+    llama_360m: Annotated[str | None, _peer("The same with SmolLM2-360M-Instruct in F16.")] = None,
+    dynamo: Annotated[str | None, _peer("Dynamo's frontend on this machine, over mock engines.")] = None,
+    dynamo_pid: Annotated[
+        list[int] | None, typer.Option(metavar="PID", help="A process to charge. Default: the one that listens there.")
+    ] = None,
+    row: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help=f"Of {', '.join(ROWS)}. Default: all.")
+    ] = None,
+    runs: Annotated[int, typer.Option(min=0, metavar="N", help="0 only prints the table of --results.")] = 3,
+    results: Annotated[Path | None, typer.Option(metavar="FILE", help=_RESULTS_HELP)] = None,
+    simulated: Annotated[bool, typer.Option("--simulated", help="A rehearsal: serve with no real model.")] = False,
+) -> None:
+    """Measure Tokenyard beside its peers, and print a Markdown table. Keep the machine otherwise idle."""
+    given = {"llama-f16": llama_f16, "llama-q8": llama_q8, "llama-360m": llama_360m, "dynamo": dynamo}
+    peers = {name: Peer(url, dynamo_pid or ()) for name, url in given.items() if url}
+    chosen = _choose(row)
+    if results:
+        check_writable(results)
+    earlier = samples.read(results) if results else []
+    entries: list[Sample | Machine] = []
+
+    def keep(entry: Sample | Machine) -> None:
+        entries.append(entry)
+        if results:
+            samples.append(results, entry)
+        if isinstance(entry, Sample):
+            print(f"{entry.probe}: {entry.failure or f'{entry.value:,.2f}'}", file=sys.stderr, flush=True)
+
+    for each in chosen:
+        if runs and (peer := each.missing_peer(peers)):
+            print(f"Skipping {each.name}, which needs --{peer}.", file=sys.stderr)
+    runnable = [each for each in chosen if not each.missing_peer(peers)]
+    try:
+        if runs and runnable:
+            asyncio.run(_measure(runnable, peers, runs, simulated, keep))
+    finally:  # even after Ctrl-C
+        if entries or not (runs and runnable):
+            print(markdown(chosen, earlier + entries, peers))
+    if any(isinstance(entry, Sample) and entry.failure for entry in entries):
+        raise typer.Exit(1)
+
+
+def _choose(words: Sequence[str] | None) -> list[Row]:
+    names = [name.strip() for word in words or ROWS for name in word.split(",")]
+    for name in names:
+        if name not in ROWS:
+            raise SetupError(f"There is no row named {name!r}. Choose from {', '.join(ROWS)}.")
+    return [row for row in ROWS.values() if row.name in names]
+
+
+async def _measure(
+    rows: Sequence[Row], peers: Mapping[str, Peer], runs: int, simulated: bool, keep: Callable[[Sample | Machine], None]
+) -> None:
+    for peer in peers.values():  # a wrong URL should not come to light after half an hour
+        async with connect(peer.url, GREEDY) as client:
+            await warm_up(client)
+    from .. import roofline  # which loads Numba
+
+    keep(machine := Machine(*roofline.measure()))
+    examiner = Examiner(peers, machine, simulated)
+    for sitting in SITTINGS:
+        if probes := turns(row for row in sitting if row in rows):
+            await examiner.sit(probes, runs, keep)
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(main)
+    except SetupError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,104 @@
+"""The table: what each row measures, on which servers, and the bar that it has to clear."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Contender(NamedTuple):
+    label: str
+    flags: tuple[str, ...] | None  # of `tokenyard serve`. A peer has none, since the user starts it.
+    model: str = SMALL_MODEL
+    weight_bytes: float = 2
+
+
+# Looping answers to random prompts would flatter speculation, so it is off outside its own rows.
+_PLAIN = ("--speculate", "0")
+CONTENDERS = {
+    "plain": Contender("Tokenyard, `--speculate 0`", _PLAIN),
+    "default": Contender("Tokenyard", ()),
+    "int8": Contender("Tokenyard, int8", (*_PLAIN, "--quantize", "int8"), weight_bytes=1),
+    "large": Contender("Tokenyard, 360M", _PLAIN, LARGE_MODEL),
+    "paced": Contender("Tokenyard", (*_PLAIN, "--engine", "simulated", "--simulated-step-ms", "6", "--workers", "2")),
+    "llama-f16": Contender("llama.cpp, F16", None),
+    "llama-q8": Contender("llama.cpp, Q8_0", None, weight_bytes=34 / 32),
+    "llama-360m": Contender("llama.cpp, F16", None, LARGE_MODEL),
+    "dynamo": Contender("Dynamo", None),
+}
+
+
+class Probe(Struct, frozen=True):
+    """One figure of one server. Rows that name the same one share its runs."""
+
+    server: str
+    work: str  # a workload of `tokenyard bench`, or one of the `UNITS`
+    sampled: bool = False  # at temperature 0.7 and top-p 0.9, and not greedy
+
+    def __str__(self) -> str:
+        return f"{self.work}{', sampled,' if self.sampled else ''} on {self.server}"
+
+
+UNITS = {"token-cpu": " µs", "request-cpu": " µs", "start": " s", "perplexity": ""}
+"""Of the figures that are better when lower. The others are output tokens a second."""
+
+
+class Row(NamedTuple):
+    name: str
+    title: str
+    ours: Probe
+    against: Probe | None
+    bar: float  # for the ratio, or with nothing to be against, for the figure
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [self.against, self.ours] if self.against else [self.ours]
+
+    @property
+    def is_a_ceiling(self) -> bool:
+        return self.ours.work in UNITS
+
+    def missing_peer(self, given: Collection[str]) -> str | None:
+        peer = self.against and self.against.server
+        return peer if peer and CONTENDERS[peer].flags is None and peer not in given else None
+
+
+def _row(name: str, title: str, work: str, ours: str, against: str, bar: float) -> Row:
+    return Row(name, title, Probe(ours, work), Probe(against, work), bar)
+
+
+SITTINGS = [
+    [
+        _row("single", "`single`", "single", "plain", "llama-f16", 1.1),
+        _row("batch", "`batch`", "batch", "plain", "llama-f16", 1.3),
+        _row("prefix", "`prefix`", "prefix", "plain", "llama-f16", 2.5),
+        Row("top-p", "`batch` at 0.7, top-p 0.9", Probe("plain", "batch", sampled=True), Probe("plain", "batch"), 0.9),
+        _row("rewrite", "`rewrite` with speculation", "rewrite", "default", "plain", 1.8),
+        *(
+            _row(f"speculation-{work}", f"`{work}` with speculation", work, "default", "plain", 0.97)
+            for work in ("single", "batch", "prefix")
+        ),
+    ],
+    [_row("int8", "`single` with int8", "single", "int8", "llama-q8", 1.3)],
+    [_row("perplexity", "Perplexity with int8", "perplexity", "int8", "plain", 1.01)],
+    [
+        _row("token-cpu", "Frontend and router CPU, per token", "token-cpu", "paced", "dynamo", 0.7),
+        _row("request-cpu", "The same, per request", "request-cpu", "paced", "dynamo", 1),
+    ],
+    [Row("start", "Start, with model and kernels cached", Probe("default", "start"), None, 20)],
+    [_row("batch-360m", "`batch` on the 360M model", "batch", "large", "llama-360m", 1.3)],
+]
+"""The rows of a sitting take turns within each run. Only its own servers are up meanwhile."""
+
+ROWS = {row.name: row for sitting in SITTINGS for row in sitting}
+
+
+def turns(rows: Iterable[Row]) -> list[Probe]:
+    """One run's probes: each once, and beside those that it is compared with, since a machine's speed drifts."""
+    by_work: dict[str, dict[Probe, None]] = {}
+    for row in rows:
+        by_work.setdefault(row.ours.work, {}).update(dict.fromkeys(row.probes))
+    return [probe for probes in by_work.values() for probe in probes]

@@ -1,0 +1,53 @@
+"""Starts and stops `tokenyard serve`."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...protocol.errors import SetupError
+from ..stream import quote
+
+START_TIMEOUT_S = 900  # a first start downloads and compiles
+_STOP_TIMEOUT_S = 30
+_COMMAND = (sys.executable, "-P", "-c", "from tokenyard.deploy.cli import main; main()", "serve", "--port", "0")
+_READY = re.compile(rb"^Serving .+ at (http://\S+) ", re.MULTILINE)
+
+
+class Started(NamedTuple):
+    url: str
+    took_s: float
+
+
+@contextlib.asynccontextmanager
+async def serving(arguments: Sequence[str]) -> AsyncIterator[Started]:
+    """The server has its default settings but for `arguments`, whatever variables the user has set."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TOKENYARD_")}
+    with tempfile.NamedTemporaryFile() as log:
+        began_s = time.perf_counter()
+        process = await asyncio.create_subprocess_exec(*_COMMAND, *arguments, stdout=log, stderr=log, env=environment)
+        try:
+            while not (ready := _READY.search(output := Path(log.name).read_bytes())):
+                if process.returncode is not None or time.perf_counter() - began_s > START_TIMEOUT_S:
+                    last_line = quote(output.strip().rpartition(b"\n")[2])
+                    raise SetupError(f"`tokenyard serve {' '.join(arguments)}` did not start: {last_line}")
+                await asyncio.sleep(0.05)
+            yield Started(ready[1].decode(), time.perf_counter() - began_s)
+        finally:
+            await _stop(process)
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), _STOP_TIMEOUT_S)
+        except TimeoutError:
+            process.kill()  # its children end when it does
+    await process.wait()

@@ -1,0 +1,50 @@
+"""How near a rate comes to the machine's limits, counting only the work that any engine would have to do."""
+
+from msgspec import Struct
+
+from ..workloads import WORKLOADS, Group
+
+
+class Network(Struct, frozen=True):
+    """From the config.json of a model like Llama."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+
+    @property
+    def layer_weights(self) -> int:
+        kv_size = self.hidden_size // self.num_attention_heads * self.num_key_value_heads
+        widths = 2 * self.hidden_size + 2 * kv_size + 3 * self.intermediate_size
+        return self.num_hidden_layers * self.hidden_size * widths
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    def flops(self, start: int, end: int) -> int:
+        """To take the tokens at these positions through the layers, attention included."""
+        attended = sum(range(start + 1, end + 1))
+        return 2 * (end - start) * self.layer_weights + 4 * self.num_hidden_layers * self.hidden_size * attended
+
+
+def is_bound_by_memory(workload: str) -> bool:
+    """A lone sequence reads every weight for each token. A batch shares that, and is left with the arithmetic."""
+    return WORKLOADS[workload][0].clients == 1
+
+
+def bytes_per_token(network: Network, weight_bytes: float) -> float:
+    return (network.layer_weights + network.head_weights) * weight_bytes
+
+
+def flops_per_token(network: Network, workload: str) -> float:
+    """For each output token, with its part of the prompts. A shared prefix counts once."""
+    [group] = WORKLOADS[workload]
+    assert isinstance(group, Group) and group.requests
+    end = group.prefix_tokens + group.prompt_tokens + group.output_tokens - 1  # the last token is not fed back
+    each = network.flops(group.prefix_tokens, end) + 2 * group.output_tokens * network.head_weights
+    total = group.prefixes * network.flops(0, group.prefix_tokens) + group.requests * each
+    return total / (group.requests * group.output_tokens)

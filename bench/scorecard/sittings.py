@@ -1,0 +1,111 @@
+"""Takes the measurements: brings up a sitting's servers, and has them take turns."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...deploy.download import find_model
+from ...protocol.checkpoint import config_path, read_json
+from ...protocol.errors import SetupError
+from .. import perplexity
+from ..client import ClientSettings, connect
+from ..load import measure, warm_up
+from ..overhead import measure_overhead
+from ..stream import RequestError
+from .rows import CONTENDERS, Probe
+from .samples import Machine, Sample
+from .serving import Started, serving
+from .shares import Network, bytes_per_token, flops_per_token, is_bound_by_memory
+
+GREEDY = ClientSettings(model=None, api_key=None, temperature=0, top_p=1, timeout_s=300)
+_SAMPLED = replace(GREEDY, temperature=0.7, top_p=0.9)
+
+
+class Peer(NamedTuple):
+    url: str
+    pids: Sequence[int] = ()  # whose CPU time counts. With none, it is that of whatever listens at the URL.
+
+
+class Examiner:
+    def __init__(self, peers: Mapping[str, Peer], machine: Machine, simulated: bool) -> None:
+        self._peers, self._machine, self._simulated = peers, machine, simulated
+        self._started_before: set[str] = set()
+
+    async def sit(self, probes: Sequence[Probe], run_count: int, on_sample: Callable[[Sample], None]) -> None:
+        """Whatever fails is reported as a sample, so that the other sittings go on."""
+        runs = random.sample(range(10**9), run_count)  # they are also the seeds, and so are new to any cache
+        method = {
+            "start": self._starts,
+            "perplexity": self._perplexities,
+            "token-cpu": self._overheads,
+            "request-cpu": self._overheads,
+        }.get(probes[0].work, self._rates)
+        try:
+            async for sample in method(probes, runs):
+                on_sample(sample)
+        except (SetupError, RequestError) as error:
+            for probe in probes:
+                on_sample(Sample(probe, runs[0], failure=str(error)))
+
+    async def _rates(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
+        async with self._servers(probes) as servers:
+            for run in runs:
+                for probe in probes:
+                    try:
+                        yield await self._rate(probe, run, servers[probe.server].url)
+                    except (SetupError, RequestError) as error:
+                        yield Sample(probe, run, failure=str(error))
+
+    async def _rate(self, probe: Probe, run: int, url: str) -> Sample:
+        seed = -run if probe.sampled else run  # or it would find the greedy run's prompts in the same server's cache
+        async with connect(url, _SAMPLED if probe.sampled else GREEDY) as client:
+            await warm_up(client)
+            rate = (await measure(client, probe.work, seed)).output_tokens_per_s or 0
+        contender = CONTENDERS[probe.server]
+        network = read_json(config_path(find_model(contender.model, None, weights=False)), Network)
+        if is_bound_by_memory(probe.work):
+            share = rate * bytes_per_token(network, contender.weight_bytes) / self._machine.bytes_per_s
+        else:
+            share = rate * flops_per_token(network, probe.work) / self._machine.flops_per_s
+        return Sample(probe, run, rate, share, client.simulated)
+
+    async def _overheads(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
+        async with self._servers(probes) as servers:
+            overheads = dict(zip(servers, await measure_overhead(dict(servers.values()), len(runs)), strict=True))
+        for probe in probes:
+            overhead = overheads[probe.server]
+            times_s = overhead.token_s if probe.work == "token-cpu" else overhead.request_s
+            for run, time_s in zip(runs, times_s, strict=True):
+                yield Sample(probe, run, 1e6 * time_s)
+
+    async def _starts(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
+        [probe] = probes
+        if probe.server not in self._started_before:
+            async with self._serving(probe.server):
+                pass  # to fill the caches
+        for run in runs:
+            async with self._serving(probe.server) as started:
+                yield Sample(probe, run, started.took_s, simulated=self._simulated)
+
+    async def _perplexities(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
+        """Once, since it is the same every time."""
+        async with self._servers(probes) as servers:
+            for probe in probes:
+                value = await asyncio.to_thread(perplexity.measure, servers[probe.server].url)
+                yield Sample(probe, runs[0], value, simulated=self._simulated)
+
+    @contextlib.asynccontextmanager
+    async def _servers(self, probes: Sequence[Probe]) -> AsyncIterator[dict[str, Peer]]:
+        async with contextlib.AsyncExitStack() as stack:
+            yield {
+                name: self._peers.get(name) or Peer((await stack.enter_async_context(self._serving(name))).url)
+                for name in dict.fromkeys(probe.server for probe in probes)
+            }
+
+    def _serving(self, name: str) -> contextlib.AbstractAsyncContextManager[Started]:
+        self._started_before.add(name)
+        contender = CONTENDERS[name]
+        return serving([contender.model, *(contender.flags or ()), *["--engine", "simulated"] * self._simulated])

@@ -1,0 +1,72 @@
+"""From samples to the table."""
+
+import pytest
+
+from tokenyard.bench.scorecard import samples
+from tokenyard.bench.scorecard.rows import ROWS, SITTINGS, Probe, turns
+from tokenyard.bench.scorecard.samples import Machine, Sample
+from tokenyard.bench.scorecard.table import markdown
+from tokenyard.protocol.errors import SetupError
+
+OURS, THEIRS = Probe("plain", "single"), Probe("llama-f16", "single")
+X = "\N{MULTIPLICATION SIGN}"
+
+
+def cells(row, entries, peers=()):
+    headings, _, line, *_ = (line.strip("|").split(" | ") for line in markdown([ROWS[row]], entries, peers).split("\n"))
+    return {heading.strip(): cell.strip() for heading, cell in zip(headings, line, strict=True)}
+
+
+def series(probe, *values, share=None):
+    return [Sample(probe, run, value, share) for run, value in enumerate(values)]
+
+
+def test_a_row_has_the_medians_their_ratio_and_the_shares():
+    assert cells("single", series(OURS, 60, 90, 66, share=0.7) + series(THEIRS, 50, 60, 55, share=0.5)) == {
+        "Work": "`single`",
+        "Tokenyard": "66.0",
+        "Against": "55.0 (llama.cpp, F16)",
+        "Ratio": f"1.20{X}",
+        "Each run": "1.20, 1.50, 1.20",
+        "Bar": f"≥ 1.1{X}",
+        "Verdict": "met",
+        "Share of the machine": "70% and 50% of bandwidth",
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "ours", "verdict"),
+    [("batch", 129, "**missed**"), ("token-cpu", 69, "met"), ("token-cpu", 71, "**missed**"), ("start", 19, "met")],
+)
+def test_a_rate_has_to_reach_its_bar_and_a_cost_to_stay_under_it(row, ours, verdict):
+    assert cells(row, series(ROWS[row].ours, ours) + series(ROWS[row].against, 100))["Verdict"] == verdict
+
+
+def test_only_runs_that_both_sides_finished_are_compared():
+    row = cells("single", [*series(OURS, 60, 1000, 2000), *series(THEIRS, 30), Sample(THEIRS, 1, failure="broke")])
+    assert (row["Ratio"], row["Verdict"]) == (f"2.00{X}", "met; 1 failed")
+
+
+def test_a_row_without_figures_says_why():
+    assert cells("single", series(OURS, 60))["Verdict"] == "skipped: no `--llama-f16`"
+    assert cells("single", [], peers=["llama-f16"])["Verdict"] == "not run"
+    assert cells("single", [Sample(THEIRS, 0, failure="<b>|*")])["Verdict"] == r"failed: \<b\>\|\*"
+
+
+def test_rows_share_their_runs_and_each_workload_is_done_with_before_the_next():
+    probes = turns(SITTINGS[0])
+    assert [probe.work for probe in probes] == ["single"] * 3 + ["batch"] * 4 + ["prefix"] * 3 + ["rewrite"] * 2
+    assert len(set(probes)) == len(probes)
+
+
+def test_samples_come_back_from_their_file(tmp_path):
+    entries = [Machine(2e10, 1e11), Sample(OURS, 1, 60.5, 0.7), Sample(THEIRS, 1, failure="broke")]
+    for entry in entries:
+        samples.append(tmp_path / "results", entry)
+    assert samples.read(tmp_path / "results") == entries
+
+
+def test_a_file_of_something_else_is_refused(tmp_path):
+    (tmp_path / "notes.md").write_text("# Notes\n")
+    with pytest.raises(SetupError, match="does not hold this command's results"):
+        samples.read(tmp_path / "notes.md")
