@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.deploy.chart import Process
 from tests.tools import require
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -23,3 +24,15 @@ def services(profile, folder, **settings):
     config = compose_config(profile, SETTINGS | settings, folder)
     assert (config.returncode, config.stderr) == (0, "")
     return json.loads(config.stdout)["services"]
+
+
+def processes_of(services):
+    """What each container of Tokenyard's image runs."""
+    return {
+        name: Process(
+            [*(service.get("entrypoint") or ["tokenyard"]), *service["command"]],
+            {variable: value for variable, value in service["environment"].items() if value is not None},
+        )
+        for name, service in services.items()
+        if "build" in service
+    }

@@ -57,4 +57,4 @@ class Machine:
 
     def _run(self, command):
         env = {"HOME": str(self._home), "PATH": "/usr/bin:/bin", "RAY_HEAD_IP": "192.0.2.1", "OMP_NUM_THREADS": "1"}
-        subprocess.run(["bash", "-c", f"({command})"], env=env, capture_output=True, text=True, check=True)
+        subprocess.run(["bash", "-c", f"({command})"], env=env, capture_output=True, text=True, check=True, timeout=60)

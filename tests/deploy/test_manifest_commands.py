@@ -1,5 +1,6 @@
 """Every command, variable and config file in the manifests is one that the real command line accepts."""
 
+import functools
 import json
 import os
 import re
@@ -10,14 +11,16 @@ from unittest import mock
 
 import pytest
 import typer
+import yaml
 
 from tests.deploy.chart import EXAMPLES, Process, Release
-from tests.deploy.compose import DEPLOY, SETTINGS, services
+from tests.deploy.compose import DEPLOY, SETTINGS, processes_of, services
 from tests.deploy.ray_machine import FILES, Machine
 from tokenyard.deploy.cli import app
 from tokenyard.deploy.layout import check
 from tokenyard.deploy.options import FrontendOptions, SupervisorOptions
 
+PAGE = DEPLOY.parent / "docs/deployment.md"
 TOKENYARD = typer.main.get_command(app)
 
 PARSE_AS_RAY_START = """
@@ -41,14 +44,12 @@ def of_chart(values, folder):
 
 
 def of_compose(profile, folder):
-    for service in services(profile, folder).values():
-        if "build" in service:
-            env = {name: value for name, value in service["environment"].items() if value is not None}
-            if service.get("entrypoint") == ["sh", "-c"]:
-                for command in service["command"][0].split(" && exec "):
-                    yield Process(shlex.split(command), env)
-            else:
-                yield Process(["tokenyard", *service["command"]], env)
+    for process in processes_of(services(profile, folder)).values():
+        match process.argv:
+            case ["sh", "-c", script]:
+                yield from (Process(shlex.split(command), process.env) for command in script.split(" && exec "))
+            case _:
+                yield process
 
 
 def of_ray_up(file, folder):
@@ -58,7 +59,7 @@ def of_ray_up(file, folder):
 
 @pytest.fixture(scope="module")
 def processes(tmp_path_factory):
-    new_folder = lambda: tmp_path_factory.mktemp("manifest")  # noqa: E731
+    new_folder = functools.partial(tmp_path_factory.mktemp, "manifest")
     return [
         *(each for values in EXAMPLES.values() for each in of_chart(values, new_folder()).values()),
         *(each for profile in ("cpu", "gpu") for each in of_compose(profile, new_folder())),
@@ -82,7 +83,7 @@ def test_every_variable_in_the_manifests_and_their_page_is_one_that_tokenyard_re
     manifests = [
         path for pattern in ("*.yaml", "*.tpl", "*.txt", "*.sh", "Dockerfile") for path in DEPLOY.rglob(pattern)
     ]
-    text = "".join(path.read_text() for path in [*manifests, DEPLOY.parent / "docs/deployment.md"])
+    text = "".join(path.read_text() for path in [*manifests, PAGE])
     assert set(re.findall(r"TOKENYARD_[A-Z_]+", text)) - known == {"TOKENYARD_SECRET"}
 
 
@@ -106,3 +107,10 @@ def test_the_charts_values_become_the_options_that_they_name(tmp_path):
 )
 def test_the_number_of_workers_never_depends_on_which_nodes_have_joined(values, workers, tmp_path):
     assert parse(of_chart(values, tmp_path)["supervisor"]).params["workers"] == workers
+
+
+def test_the_pages_examples_for_helm_and_kuberay_are_accepted(tmp_path):
+    values, ray_cluster = map(yaml.safe_load, re.findall(r"```yaml(.*?)```", PAGE.read_text(), re.DOTALL))
+    assert parse(of_chart(values, tmp_path)["supervisor"]).params["prefill_workers"] == 1
+    _, sidecar = ray_cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert parse(Process(["tokenyard", *sidecar["args"]], {})).params["ray_address"] == "auto"
