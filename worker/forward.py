@@ -30,6 +30,7 @@ class Forward:
         self._padding = (0, True, 0, limits.sequences, limits.blocks)
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
         self._tables = zeros(limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
+        self._tables[limits.sequences].fill_(limits.blocks)
         self.latest_tokens = zeros(limits.sequences + 1)
 
         sizes = [size for size in ops.graph_sizes if size < max(limits.sequences, full_rows(limits.drafts))]
@@ -52,11 +53,18 @@ class Forward:
         """The hidden states of the chunks' tokens, perhaps followed by padding. Chunks of one token come first."""
         rows: list[tuple[int, ...]] = []
         tiles: list[int] = []
+        opened: list[tuple[int, int, int]] = []  # entries for the tables; most steps of a lone sequence have none
         for chunk in chunks:
             tiles += range(len(rows), len(rows) + chunk.end - chunk.start, self.kv.tile_tokens)
             known, first_block = chunk.tokens is not None, chunk.start // BLOCK_SIZE
             for position, token in enumerate(chunk.tokens or [0], chunk.start):
-                rows.append((token, known, position, chunk.slot, chunk.blocks[position // BLOCK_SIZE - first_block]))
+                block = chunk.blocks[position // BLOCK_SIZE - first_block]
+                rows.append((token, known, position, chunk.slot, block))
+                if position % BLOCK_SIZE == 0:
+                    opened.append((chunk.slot, position // BLOCK_SIZE, block))
+        if opened:
+            slots, places, blocks = self.ops.upload(np.array(opened, np.int32)).unbind(1)
+            self._tables[slots, places] = blocks
 
         # In a graph every row is a tile. That suits guesses too, since a layer stores all its KV before it attends.
         size = next((size for size in self._inputs if size >= len(rows)), None)
@@ -89,7 +97,6 @@ class Forward:
 
     def _run(self, rows: Tensor, tiles: Tensor, singles: int) -> Tensor:
         tokens, known, positions, slots, blocks = rows.unbind()
-        self._tables[slots, positions // BLOCK_SIZE] = blocks
         if self.lookahead:
             tokens = torch.where(known.bool(), tokens, self.latest_tokens[slots])
         batch = Batch(positions, slots, blocks, tiles, singles, self._tables)

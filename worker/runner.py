@@ -82,7 +82,7 @@ class TorchRunner:
     ) -> Callable[[], tuple[dict[Slot, list[int]], dict[Slot, list[TokenLogprobs]]]]:
         """Makes each draw from its row of `hidden`."""
         upload, slots = self._ops.upload, [draw.slot for draw in draws]
-        if len(rows) < len(hidden):
+        if len(rows) < hidden.shape[0]:
             hidden = hidden[upload(np.array(rows))]
         tokens, reported = self._sampler(self._network.logits(hidden), draws)
         if self.lookahead:  # of a slot's several draws any may land here, since the next step waits to see them all

@@ -113,14 +113,15 @@ class Sampler:
         """Penalises these rows. The result counts their tokens, but for any that followed a wrong guess."""
         upload, vocab_size = self._ops.upload, self._vocab_size
         rows, slots = upload(np.array([list(draws), [draw.slot for draw in draws.values()]])).unbind()
+        counts = self._counts[slots]
         guesses = [
             (place, guess, testing_row)
             for place, (row, draw) in enumerate(draws.items())
             for testing_row, guess in enumerate(draw.guesses, row - len(draw.guesses))
         ]
-        places, guessed, testing_rows = upload(np.array(guesses, np.int64).reshape(-1, 3)).unbind(1)
-        counts = self._counts[slots]
-        counts.view(-1).index_add_(0, places * vocab_size + guessed, torch.ones_like(guessed, dtype=counts.dtype))
+        if guesses:
+            places, guessed, testing_rows = upload(np.array(guesses)).unbind(1)
+            counts.view(-1).index_add_(0, places * vocab_size + guessed, torch.ones_like(guessed, dtype=counts.dtype))
 
         strengths = upload(np.array([_penalties(draw.request.sampling) for draw in draws.values()], np.float32))
         repetition, frequency, presence = strengths[:, None].unbind(2)
@@ -130,8 +131,10 @@ class Sampler:
         logits[rows] = own - frequency * counts - presence * generated
 
         def count(tokens: Tensor) -> None:
-            misses = torch.zeros_like(rows).index_add_(0, places, (tokens[testing_rows] != guessed).long())
-            self._counts.view(-1).index_add_(0, slots * vocab_size + tokens[rows], (misses == 0).int())
+            stands = torch.ones_like(rows, dtype=counts.dtype)
+            if guesses:
+                stands.index_add_(0, places, (tokens[testing_rows] != guessed).int(), alpha=-1).clamp_(min=0)
+            self._counts.view(-1).index_add_(0, slots * vocab_size + tokens[rows], stands)
 
         return count
 
