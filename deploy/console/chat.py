@@ -55,7 +55,8 @@ def _take_turn(server: Server, history: ChatRequest, message: str) -> ChatReques
     asked, answer = _with(history, Message("user", message)), _Answer()
     try:
         answer.receive(server, asked)
-        _remark(", ".join(filter(None, [answer.timings and _figures(answer.timings), answer.ending])))
+        figures = _figures(answer.timings) if answer.timings else None
+        _remark(", ".join(filter(None, [figures, answer.ending])))
     except KeyboardInterrupt:
         _remark("Stopped.")
     except SetupError as error:

@@ -102,9 +102,9 @@ def _heading(model: str, pool: list[Worker]) -> Text:
 
 
 def _table(pool: list[Worker]) -> Table:
-    words = (Column(name, overflow="fold") for name in _WORDS)  # an id must be there whole, to be copied
+    words = (Column(name, overflow="fold", no_wrap=name != "HOST") for name in _WORDS)  # an id is there to be copied
     numbers = (Column(name, justify="right", no_wrap=True) for name in _NUMBERS)
-    table = Table(*words, *numbers, box=None, header_style="dim", padding=(0, 0, 0, 1))
+    table = Table(*words, *numbers, box=None, header_style="dim", pad_edge=False)
     for worker in pool:
         table.add_row(
             Text(one_line(worker.id)),

@@ -1,0 +1,76 @@
+"""Headless Chromium, which can reach nothing but loopback."""
+
+import contextlib
+import os
+
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
+
+from tests.tools import require
+from tests.waiting import wait_until
+
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-dev-shm-usage",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+class Browser:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, url, width=1360, height=800, scheme="light"):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+        self.driver.get(url)
+
+    def run(self, script, *arguments):
+        return self.driver.execute_script(script, *arguments)
+
+    def find(self, selector):
+        return self.driver.find_element(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        """Of the matching elements that are shown, read in one go since the page keeps changing."""
+        shown = "[...document.querySelectorAll(arguments[0])].filter(each => each.checkVisibility())"
+        return self.run(f"return {shown}.map(each => each.innerText)", selector)
+
+    def sees(self, selector, *expected):
+        """Waits until those elements have exactly those texts."""
+        with contextlib.suppress(AssertionError):
+            return wait_until(lambda: self.texts(selector) == list(expected))
+        raise AssertionError(f"{selector} shows {self.texts(selector)}, not {list(expected)}")
+
+    def press(self, *keys):
+        """Wherever the focus is."""
+        self.driver.switch_to.active_element.send_keys(*keys)
+
+    def send(self, message):
+        wait_until(lambda: self.texts("#model") not in ([], [""]) and self.texts("#send"))
+        self.find("#message").send_keys(message, Keys.ENTER)
+
+    def complaints(self):
+        """Uncaught errors and breaches of the content security policy, since the last call."""
+        return [entry["message"] for entry in self.driver.get_log("browser") if entry["source"] != "network"]
+
+
+@contextlib.contextmanager
+def chromium():
+    options = webdriver.ChromeOptions()
+    options.binary_location = require("chromium")
+    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
+    for flag in FLAGS + (["--no-sandbox"] if os.geteuid() == 0 else []):  # as root, it starts only without one
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(require("chromedriver"))) as driver:
+        yield Browser(driver)
