@@ -83,10 +83,12 @@ class Supervisor:
         while groups.keys() - (self._members or {}).keys() and self._now_s < deadline_s:
             await self._tick(router)
 
-        pools = {(pool.model_name, pool.role): pool for pool in self._plan.pools}
+        # Mixed and decode workers can stand in for each other, when prefill workers come or go.
+        pools = {(pool.model_name, pool.role == "prefill"): pool for pool in self._plan.pools}
         for worker, group in groups.items():
             info = member.worker if (member := (self._members or {}).get(worker)) else None
-            if info and info.card and group.whole and group.node and (pool := pools.get((info.model, info.role))):
+            pool = pools.get((info.model, info.role == "prefill")) if info else None
+            if pool and info and info.card and group.whole and group.node:
                 log.info("Adopting worker %s on %s.", worker, info.host)
                 outdated = group.label.fingerprint != fingerprint(pool, self._surroundings)
                 self._roster.adopt(worker, pool, group.node, outdated, self._now_s)

@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
+from tests.tools import require
 from tests.waiting import wait_until
 
 SWITCH = "192.0.2.1"
@@ -21,9 +23,12 @@ class Unavailable(Exception):
 
 
 def _hold(command):
-    """Keeps the namespaces that `command` makes until its input is closed, which this process's death also does."""
+    """Keeps the namespaces that `command` makes until its input is closed, which this process's death also does.
+
+    The shell stays, to reap orphans as a host's first process must.
+    """
     holder = subprocess.Popen(
-        [*command, "sh", "-c", "echo && exec cat"],
+        [*command, "sh", "-c", "echo; cat; :"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -46,8 +51,13 @@ def _shell(prefix, *lines):
 class Program:
     def __init__(self, command, env, log_path):
         self._log_path = log_path
-        with log_path.open("w") as log:
-            self._entry = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True)
+        self._output_path = log_path.with_suffix(".out")
+        with log_path.open("w") as log, self._output_path.open("w") as output:
+            self._entry = subprocess.Popen(command, env=env, stdout=output, stderr=log)
+
+    @property
+    def output(self):
+        return self._output_path.read_text(errors="replace")
 
     @property
     def log(self):
@@ -63,8 +73,7 @@ class Program:
 
     def finish(self, timeout_s=300):
         """Its status and its standard output."""
-        output, _ = self._entry.communicate(timeout=timeout_s)
-        return self._entry.returncode, output
+        return self._entry.wait(timeout_s), self.output
 
 
 class Host:
@@ -144,5 +153,16 @@ class Network:
 
 @contextlib.contextmanager
 def network():
+    """Skips the test where there can be none."""
+    for program in ("ip", "unshare", "nsenter"):
+        require(program)
     with contextlib.ExitStack() as stack:
-        yield Network(stack)
+        try:
+            made = Network(stack)
+            made.add_host("trial").destroy()
+        except Unavailable as refusal:
+            pytest.skip(f"this user may not make network namespaces: {refusal}")
+        try:
+            yield made
+        finally:
+            made.print_logs()

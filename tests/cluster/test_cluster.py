@@ -12,11 +12,10 @@ import openai
 import pytest
 
 from tests import waiting
-from tests.cluster.hosts import Unavailable, network
+from tests.cluster.hosts import network
 from tests.conftest import SMOLLM2
 from tests.deploy.chart import Release
 from tests.e2e.fleet import START_TIMEOUT_S
-from tests.tools import require
 
 pytestmark = pytest.mark.slow
 wait_until = functools.partial(waiting.wait_until, timeout_s=120, poll_s=0.2)
@@ -49,12 +48,12 @@ class Cluster:
         self.release = Release(VALUES)
         self.nodes = {}  # by address: the host and its `tokenyard node`
         self.head, router, self.frontend = map(net.add_host, ("head", "router", "frontend"))
-        self.head_node = self.start("head", self.head)
+        self.head_node = self.start_ray("head", self.head)
         self.supervisor = self.start("supervisor", self.head)
         self.router = self.start("router", router)
         self.http = self.start("frontend", self.frontend)
         self.load_node = net.add_host("load")
-        self.start("node", self.load_node, "--num-cpus=0")
+        self.start_ray("node", self.load_node, "--num-cpus=0")
         for _ in range(WORKERS):
             self.add_node()
         self.url = f"http://127.0.0.1:{net.forward(self.frontend, 8000)}"
@@ -64,12 +63,19 @@ class Cluster:
         argv, env = self.release.process(container, host.address, self.network.folder)
         return host.run([*argv, *more], env | {"HF_HUB_OFFLINE": "1"})
 
+    def start_ray(self, container, host, *more):
+        """One node at a time, since a raylet gives up on an agent that takes 15 s to start."""
+        program = self.start(container, host, *more)
+        wait_until(lambda: "Ray runtime started" in program.output or not program.running)
+        assert program.running, program.log
+        return program
+
     def run_on_head(self, *argv):
         return self.head.run(argv, {"TOKENYARD_SECRET": self.release.secrets["cluster-secret"]})
 
     def add_node(self):
         host = self.network.add_host(f"node{len(self.nodes)}")
-        self.nodes[host.address] = host, self.start("node", host)
+        self.nodes[host.address] = host, self.start_ray("node", host)
         return host
 
     def workers(self):
@@ -128,14 +134,8 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def started(smollm2):
-    for program in ("ip", "unshare", "nsenter"):
-        require(program)
-    with contextlib.ExitStack() as stack:
-        try:
-            cluster = Cluster(stack.enter_context(network()))
-        except Unavailable as refusal:
-            pytest.skip(f"this user may not make network namespaces: {refusal}")
-        yield cluster
+    with network() as net:
+        yield Cluster(net)
 
 
 @pytest.fixture

@@ -1,30 +1,20 @@
 """The compose file's commands and variables, each on a host of its own in place of a container."""
 
-import contextlib
-
 import openai
 import pytest
 
-from tests.cluster.hosts import Unavailable, network
+from tests.cluster.hosts import network
 from tests.deploy.compose import SETTINGS, processes_of, services
 from tests.e2e.fleet import START_TIMEOUT_S
-from tests.tools import require
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_cpu_profile_serves_a_request(smollm2, tmp_path):
-    for program in ("ip", "unshare", "nsenter"):
-        require(program)
     found = services("cpu", tmp_path, TOKENYARD_MODEL=smollm2, TOKENYARD_ENGINE="simulated")
-    with contextlib.ExitStack() as stack:
-        try:
-            net = stack.enter_context(network())
-            hosts = {name: net.add_host(name) for name in processes_of(found)}
-        except Unavailable as refusal:
-            pytest.skip(f"this user may not make network namespaces: {refusal}")
-        stack.callback(net.print_logs)
+    with network() as net:
+        hosts = {name: net.add_host(name) for name in processes_of(found)}
         programs = [hosts[name].run(*process) for name, process in processes_of(found).items()]
 
         def healthy():
