@@ -43,10 +43,8 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     """Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
     architecture, weights = read_architecture(folder), Weights(folder)
-    if (reason := misfit(architecture)) and shard.ranks > 1:
-        raise SetupError(f"A model with {reason} takes the transformers path, which has no --tensor-parallel.")
-    if reason and settings.speculate:
-        raise SetupError(f"A model with {reason} takes the transformers path, which has no --speculate.")
+    if reason := misfit(architecture):
+        _refuse_native_flags(settings, shard, reason)
     ops = ops or choose_ops(settings, weights.dtype)
     network: Network
     if reason:
@@ -58,6 +56,16 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     shares = network.block_bytes > 0
     card = ModelCard(identity, BLOCK_SIZE, network.vocab_size, limits.model_len, shares, max_num_seqs=limits.sequences)
     return Loaded(card, limits, TorchRunner(network, limits))
+
+
+def _refuse_native_flags(settings: EngineSettings, shard: Shard, reason: str) -> None:
+    flags = {
+        "--tensor-parallel": shard.ranks > 1,
+        "--speculate": settings.speculate,
+        "--quantize": settings.quantize != "none",
+    }
+    if flag := next(filter(flags.get, flags), None):
+        raise SetupError(f"A model with {reason} takes the transformers path, which has no {flag}.")
 
 
 def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Shard) -> tuple[Forward, Limits, str]:
@@ -72,13 +80,14 @@ def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Sh
 
 def choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
     asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    quantised = settings.quantize == "int8"
     if settings.device == "cuda":
         from .ops.cuda import open_gpu
 
-        return open_gpu(asked, stored, settings.gpu_memory_fraction)
+        return open_gpu(asked, stored, settings.gpu_memory_fraction, quantised)
     from .ops.cpu import CpuOps
 
-    return CpuOps(asked or stored, settings.neighbours)
+    return CpuOps(torch.int8 if quantised else asked or stored, settings.neighbours)
 
 
 def _fit(settings: EngineSettings, decoder: Decoder, context: int) -> Limits:

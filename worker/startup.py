@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ..protocol.checkpoint import read_json
+from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
 from ..protocol.tasks import read_task
@@ -27,6 +28,8 @@ class _Dimensions(Struct):
 
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
     if (task := read_task(Path(settings.folder))) != "generate":
+        if settings.quantize != "none":
+            raise SetupError(f"--quantize is for models that generate text, and {settings.folder} is one to {task}.")
         from .encoding.loading import load_encoder
 
         return load_encoder(settings, task)

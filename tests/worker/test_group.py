@@ -43,12 +43,18 @@ def as_leader(settings, rendezvous, foreign_blocks):
     return own, engine.run([])[fetching.attempt], blocks_of(engine, OWN), engine.card, hosts
 
 
-@pytest.mark.parametrize("variant", ["qwen3", pytest.param("llama-biases", marks=pytest.mark.slow)])
-def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, variant):
-    """The second variant has one KV head, which both ranks hold."""
-    whole = make_engine(make_checkpoint(tmp_path, variant))
+@pytest.mark.parametrize(
+    ("variant", "quantize", "sizes"),
+    [
+        ("qwen3", "none", {}),
+        pytest.param("llama-biases", "none", {}, marks=pytest.mark.slow),  # both ranks hold its one KV head
+        pytest.param("qwen3", "int8", {"intermediate_size": 128}, marks=pytest.mark.slow),  # no group is split
+    ],
+)
+def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, variant, quantize, sizes):
+    whole = make_engine(make_checkpoint(tmp_path, variant, **sizes), quantize=quantize)
     expected = [run_one(whole, sampled(prompt)) for prompt in (OWN, FOREIGN)]
-    settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2)
+    settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2, quantize=quantize)
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
         follower = context.Process(target=follow, args=(settings, 1, address_of(rendezvous)), daemon=True)

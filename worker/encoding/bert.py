@@ -48,7 +48,7 @@ class _Layer:
     def __init__(self, layer: Module, ops: CpuOps) -> None:
         attention, inner = layer.attention.self, layer.intermediate.dense
         parts, heads = (attention.query, attention.key, attention.value), attention.num_attention_heads
-        self._team = ops._team
+        self._team = ops.team
         self._qkv = ops.matrix(torch.cat([part.weight for part in parts]))
         self._qkv_bias = torch.stack([part.bias.view(heads, -1) for part in parts]).numpy()
         self._inner, self._inner_bias = ops.matrix(inner.weight), inner.bias.numpy().copy()
@@ -69,7 +69,7 @@ class _Output:
 
     def __init__(self, output: Module, ops: CpuOps) -> None:
         dense, norm = output.dense, output.LayerNorm
-        self._team = ops._team
+        self._team = ops.team
         self._matrix = ops.matrix(dense.weight)
         self._constants = *torch.stack([dense.bias, norm.weight, norm.bias]).numpy(), norm.eps
 

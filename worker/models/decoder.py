@@ -42,7 +42,8 @@ class _Loader:
         """The rows of these tokens, with zeros for any past the end."""
         shape = self.config.vocab_size, self.config.hidden_size
         weight = self.weights.read(f"{name}.weight", shape, slice(tokens.start, min(tokens.stop, shape[0])))
-        return self.ops.matrix(F.pad(weight, (0, 0, 0, len(tokens) - len(weight))))
+        missing = len(tokens) - len(weight)
+        return self.ops.matrix(F.pad(weight, (0, 0, 0, missing)) if missing else weight)
 
 
 class _Layer:
@@ -86,16 +87,15 @@ class Decoder:
         load = _Loader(config, weights, ops, shard)
         share = -(-config.vocab_size // shard.ranks)
         self._tokens = range(shard.rank * share, (shard.rank + 1) * share)
+        # The largest come first, so that their passing copies do not come on top of the whole model.
         self._embedding = load.vocabulary("model.embed_tokens", self._tokens)
+        self._head = self._embedding if config.tied else load.vocabulary("lm_head", self._tokens)
         self._layers = [_Layer(load, index) for index in range(config.layers)]
         self._norm = load.vector("model.norm", config.hidden_size)
-        self._head = self._embedding if config.tied else load.vocabulary("lm_head", self._tokens)
 
     def __call__(self, tokens: Tensor, batch: Batch, rotations: Tensor, kv: PagedAttention) -> Tensor:
         """[rows] -> [rows, hidden_size]"""
-        indices = tokens - self._tokens.start
-        here = indices.clamp(0, len(self._tokens) - 1)
-        x = self.shard.sum(self._embedding.lookup(here) * (here == indices)[:, None])
+        x = self.shard.sum(self._embedding.lookup(tokens - self._tokens.start))
         residual = torch.zeros_like(x)
         for layer in self._layers:
             x = layer(x, residual, batch, rotations, kv)

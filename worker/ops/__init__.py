@@ -35,7 +35,7 @@ class Matrix(Protocol):
         """[rows, inputs] -> [rows, outputs]"""
 
     def lookup(self, indices: Tensor) -> Tensor:
-        """The weight's own rows, as an embedding: [rows] -> [rows, inputs]"""
+        """The weight's own rows, as an embedding, and zeros for those that it lacks: [rows] -> [rows, inputs]"""
 
 
 class PagedAttention(Protocol):
@@ -58,7 +58,7 @@ class PagedAttention(Protocol):
 class Ops(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and KV
-    weight_dtype: torch.dtype
+    weight_dtype: torch.dtype  # of matrices; int8 stands for those of `quantising`
     default_sequences: int  # in a step
     default_step_tokens: int
     default_drafts: int  # see `Limits`
@@ -99,4 +99,7 @@ class Ops(Protocol):
         """Starts a copy to the host. The result waits for it."""
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A cheaper way to call a function that always does the same work on the same memory."""
+        """A cheaper way to call a function that always does the same work on the same memory.
+
+        Its result lasts until any captured function is called.
+        """

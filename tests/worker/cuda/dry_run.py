@@ -48,11 +48,11 @@ class _NoWeights:
         return torch.empty(shape, device="meta")[(rows, columns)[: len(shape)]]
 
 
-def meta_engine(model, device, dtype=torch.bfloat16):
+def meta_engine(model, device, dtype=torch.bfloat16, quantised=False):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model] | {"num_hidden_layers": 2}))
         config = read_config(Path(folder))
-    ops = CudaOps(device, dtype, 1)
+    ops = CudaOps(device, dtype, 1, quantised)
     ops.graph_sizes = (1, 2, 16, 256)
     limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
     runner = TorchRunner(Forward(Decoder(config, _NoWeights(), ops, WHOLE), limits), limits)
@@ -112,11 +112,11 @@ class _Driver:
 _driver = _Driver()
 
 
-def compile_and_serve(model, capability, dtype):
+def compile_and_serve(model, capability, dtype, quantised=False):
     """The cubins that start-up launches, and those that serving then does. Needs a process with no interpreter."""
     triton.runtime.driver.set_active(_driver)
     _driver.capability, _driver.launched = capability, set()
-    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), dtype))
+    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), dtype, quantised))
     at_start, _driver.launched = _driver.launched, set()
     for count in (0, 1, 2, 16, 140):
         engine.run([*(request(random_prompt(2 + each % 3), 3) for each in range(count)), *every_kind_of_request()])

@@ -90,3 +90,14 @@ def test_every_kernel_compiles_for_the_card_before_serving_begins(compiler, mode
     assert max(cubin.shared_bytes for cubin in at_start) <= SHARED_BYTES[capability]
     if model != "head-256":
         assert not any(cubin.stack_bytes for cubin in at_start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (75, "float16")])
+def test_so_do_those_for_int8(compiler, capability, dtype):
+    at_start, serving = compiler.submit(
+        compile_and_serve, "qwen3-0.6b", capability, getattr(torch, dtype), True
+    ).result()
+    products = [cubin for cubin in at_start if cubin.kernel == "_multiply"]
+    assert products and serving == at_start
+    assert all(cubin.shared_bytes <= SHARED_BYTES[capability] and not cubin.stack_bytes for cubin in products)

@@ -34,6 +34,17 @@ def test_a_matrix_multiplies_and_gives_back_its_own_rows(ops):
     matrix, indices = ops.matrix(weight.cpu().float(), bias.cpu().float()), torch.randperm(37).int().to(ops.device)
     assert_close(matrix(x), reference.linear(x, weight, bias))
     assert torch.equal(matrix.lookup(indices), weight[indices])
+    assert not matrix.lookup(torch.tensor([-1, 37], device=ops.device)).any()
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (19, 37, 19), (70, 40, 100)])
+def test_an_int8_matrix_does_so_with_the_weights_that_a_cpu_would_keep(device, ops, rows, outputs, inputs):
+    x, weight, bias = randn(ops, rows, inputs), torch.randn(outputs, inputs) / 8, randn(ops, outputs)
+    matrix = CudaOps(device, ops.dtype, 1, quantised=True).matrix(weight, bias.cpu())
+    kept, indices = reference.stored(weight, torch.int8).to(ops.device), torch.randperm(outputs).int().to(ops.device)
+    assert_close(matrix(x), reference.linear(x, kept, bias))
+    assert_close(matrix.lookup(indices), kept[indices])
+    assert not matrix.lookup(torch.tensor([-1, outputs], device=ops.device)).any()
 
 
 @pytest.mark.parametrize("width", [77, 5120])

@@ -6,6 +6,15 @@ import torch.nn.functional as F
 from tokenyard.worker.ops import BLOCK_SIZE
 
 
+def stored(weight, dtype):
+    """What a matrix that is kept in this type multiplies by."""
+    if dtype != torch.int8:
+        return weight.to(dtype).float()
+    groups = weight.float().split(32, dim=1)
+    steps = [(group.abs().amax(1, keepdim=True) / 127).bfloat16().float() for group in groups]
+    return torch.cat([(group / step).round() * step for group, step in zip(groups, steps, strict=True)], dim=1)
+
+
 def linear(x, weight, bias=None):
     return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
 

@@ -1,12 +1,14 @@
+from functools import partial
+
 import pytest
 import torch
 
 from tests.worker.ops import reference
 from tests.worker.ops.paging import attend_in_steps, rotations_for
-from tokenyard.worker.ops import AttentionShape
+from tokenyard.worker.ops import AttentionShape, Batch
 from tokenyard.worker.ops.cpu import CpuOps
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
 SHAPES = [AttentionShape(2, 9, 3, 64), AttentionShape(1, 4, 4, 24), AttentionShape(1, 16, 1, 128)]
 
 
@@ -21,16 +23,25 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (7, 37, 19), (131, 100, 576)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (2, 5, 70), (7, 37, 19), (131, 300, 576)])
 def test_linear_matches_the_reference_at_ragged_sizes(ops, dtype, rows, outputs, inputs):
-    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)
-    assert_close(CpuOps(dtype).matrix(weight, bias)(x), reference.linear(x, weight, bias))
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    assert_close(CpuOps(dtype).matrix(weight, bias)(x), reference.linear(x, reference.stored(weight, dtype), bias))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_matrix_gives_back_its_own_rows(ops, dtype):
-    weight, indices = torch.randn(45, 20).to(dtype), torch.randperm(45).int()
-    assert torch.equal(CpuOps(dtype).matrix(weight).lookup(indices), weight[indices].float())
+def test_a_matrix_gives_back_its_own_rows_and_zeros_for_others(ops, dtype):
+    weight, indices = torch.randn(45, 50), torch.randperm(45).int()
+    matrix = CpuOps(dtype).matrix(weight)
+    assert torch.equal(matrix.lookup(indices), reference.stored(weight, dtype)[indices])
+    assert not matrix.lookup(torch.tensor([-1000, -1, 45, 64, 1000]).int()).any()
+
+
+def test_int8_keeps_each_weight_to_within_half_a_step_of_its_own_group(ops):
+    sizes = torch.tensor([0, 1e-20, 1e-3, 1, 1e4]).repeat_interleave(32)
+    weight = (torch.rand(500, 160) * 2 - 1) * sizes
+    kept = CpuOps(torch.int8).matrix(weight).lookup(torch.arange(500).int())
+    assert ((kept - weight).abs() <= sizes / 127 * 0.503).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -38,7 +49,7 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_on_any_threads(ops, d
     x, weight = torch.randn(131, 200), torch.randn(77, 200)
     together = CpuOps(dtype).matrix(weight)(x)
     single_threaded = CpuOps(dtype, neighbours=1000).matrix(weight)
-    for rows in (1, 2, 5, 13):
+    for rows in (1, 2, 3, 5, 13, 50):
         assert torch.equal(torch.cat([single_threaded(part) for part in x.split(rows)]), together)
 
 
@@ -121,3 +132,34 @@ def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(
     for rows in ([3, 4], [8, 0]):
         indices.copy_(torch.tensor(rows))
         assert torch.equal(replay(), function())
+
+
+def test_captured_functions_share_their_buffers_and_stay_right(ops):
+    matrix, inputs = ops.matrix(torch.randn(64, 64) / 8), [torch.randn(3, 64), torch.randn(4, 64)]
+
+    def deep(x):
+        for _ in range(50):
+            x = matrix(x)
+            addresses.add(x.data_ptr())
+        return x
+
+    addresses = set()
+    replays = [ops.capture(partial(deep, x)) for x in inputs]
+    for replay in replays:
+        replay()
+    assert len(addresses) <= 4
+    for x, replay in zip(inputs * 2, replays * 2, strict=True):
+        x.normal_()
+        assert torch.equal(replay(), deep(x))
+
+
+def test_rows_of_one_sequence_attend_alike_whether_or_not_they_are_given_as_one_tile(ops):
+    """In a replayed step each row is its own tile, and so are those that pad it."""
+    shape, ints = SHAPES[0], partial(torch.tensor, dtype=torch.int32)
+    qkv, rotations = torch.randn(9, 15 * 64), rotations_for(9, 64)
+    positions, slots = ints([*range(7), 0, 0]), ints([0] * 7 + [1, 1])
+    qkv[8] = qkv[7]
+    expected = [reference.attention(part, shape, rotations, 100) for part in qkv.split([7, 1, 1])]
+    kv, batch = ops.paged_attention(shape, 2), Batch(positions, slots, slots, ints(range(10)), 9, ints([[0], [1]]))
+    kv.rotate_and_store(0, qkv, rotations, batch)
+    assert_close(kv.attend(0, qkv, batch, 100), torch.cat(expected))

@@ -14,7 +14,8 @@ from . import pointwise
 from .attention import CpuAttention
 from .draw import draw
 from .linear import PackedMatrix
-from .tape import record
+from .storage import Arena, Scratch
+from .tape import Tape
 from .team import Team
 
 _AMPLE_KV_BYTES = 4 << 30
@@ -27,14 +28,15 @@ class CpuOps:
     default_step_tokens = 512
     default_drafts = 7
     lookahead = 0
-    graph_sizes = tuple(range(1, 9))  # with no gaps, since padding is not free
+    graph_sizes = tuple(range(1, 33))  # with no gaps, since padding is not free; each is recorded at its first use
 
     def __init__(self, weight_dtype: torch.dtype, neighbours: int = 1) -> None:
-        """Takes an even share of the machine's cores."""
+        """Takes an even share of the machine's cores. Matrices are quantised if `weight_dtype` is int8."""
         self.weight_dtype = weight_dtype
         self._neighbours = neighbours
         torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
-        self._team = Team(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // neighbours, 1))
+        self.team = Team(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // neighbours, 1))
+        self._arena, self._scratch = Arena(), Scratch()
 
     def free_bytes(self) -> int:
         return available_bytes() // self._neighbours
@@ -44,29 +46,27 @@ class CpuOps:
         return min(self.free_bytes() // 2, max(context_bytes, _AMPLE_KV_BYTES))
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return PackedMatrix(self._team, weight.to(self.weight_dtype), bias)
+        return PackedMatrix(self.team, self._arena, weight, bias, self.weight_dtype)
 
     def paged_attention(self, shape: AttentionShape, blocks: int) -> CpuAttention:
-        return CpuAttention(self._team, shape, blocks)
+        return CpuAttention(self.team, shape, blocks)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        self._team.run(pointwise.add_norm, x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
+        out = torch.empty(x.shape)
+        self.team.run(pointwise.add_norm, x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
         return out
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        self._team.run(
-            pointwise.norm_heads, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps
-        )
+        self.team.run(pointwise.norm_heads, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps)
 
     def gate(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape[0], x.shape[1] // 2)
-        self._team.run(pointwise.gate, x.numpy(), out.numpy())
+        self.team.run(pointwise.gate, x.numpy(), out.numpy())
         return out
 
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = torch.empty(logits.shape[0], dtype=torch.int32)
-        self._team.run(draw, logits.numpy(), settings.numpy(), tokens.numpy())
+        self.team.run(draw, logits.numpy(), settings.numpy(), tokens.numpy())
         return tokens
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
@@ -76,4 +76,4 @@ class CpuOps:
         return lambda: tensor
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return record(self._team, function)
+        return Tape(self.team, self._scratch, function)

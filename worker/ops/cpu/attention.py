@@ -6,9 +6,11 @@ from torch import Tensor
 
 from .. import BLOCK_SIZE, AttentionShape, Batch
 from .arithmetic import ONE, exponentiate, total
-from .jit import Floats, Ints, kernel, routine
+from .jit import Floats, Ints, inner, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
 from .team import Board, Team, spread
+
+_BLOCKS_AHEAD = 2  # are being fetched, since the hardware cannot tell where the next block lies
 
 _multiply_keys = product(BLOCK_SIZE)
 _add_values = product(PANEL, accumulate=True)
@@ -37,10 +39,13 @@ class CpuAttention:
     def attend(self, layer: int, qkv: Tensor, batch: Batch, window: int) -> Tensor:
         rows = qkv.shape[0]
         heads = qkv.numpy().reshape(rows, -1, self._head_size)
-        out = np.empty((rows, self._heads, self._head_size), np.float32)
-        places = batch.positions.numpy(), batch.slots.numpy(), batch.tiles.numpy(), batch.tables.numpy()
-        self._team.run(_attend, heads, self._keys[layer], self._values[layer], *places, window, out)
-        return torch.from_numpy(out.reshape(rows, -1))
+        out = torch.empty(rows, self._heads * self._head_size)
+        places = batch.positions.numpy(), batch.slots.numpy(), batch.tables.numpy()
+        results = out.numpy().reshape(rows, self._heads, self._head_size)
+        self._team.run(
+            _attend, heads, self._keys[layer], self._values[layer], *places, self.tile_tokens, window, results
+        )
+        return out
 
 
 @kernel
@@ -86,13 +91,13 @@ def _attend(
     values: Floats,
     positions: Ints,
     slots: Ints,
-    tiles: Ints,
     tables: Ints,
+    tile_tokens: int,
     window: int,
     out: Floats,
 ) -> None:
-    arguments = heads, keys, values, positions, slots, tiles, tables, window, out
-    spread(board, _attend_head, (len(tiles) - 1) * len(keys), arguments)
+    arguments = heads, keys, values, positions, slots, tables, tile_tokens, window, out
+    spread(board, _attend_head, len(heads) * len(keys), arguments)
 
 
 @routine
@@ -103,16 +108,27 @@ def _attend_head(
     values: Floats,
     positions: Ints,
     slots: Ints,
-    tiles: Ints,
     tables: Ints,
+    tile_tokens: int,
     window: int,
     out: Floats,
 ) -> None:
-    head, tile = divmod(task, len(tiles) - 1)
+    """A row that starts a tile does all of it. Tiles are found here, so that a replayed step can have any."""
+    head, first = divmod(task, len(heads))
+    if _continues(first, positions, slots, tile_tokens):
+        return
+    end = first + 1
+    while end < len(heads) and _continues(end, positions, slots, tile_tokens):
+        end += 1
     group = out.shape[1] // len(keys)
-    rows, queries = slice(tiles[tile], tiles[tile + 1]), slice(head * group, (head + 1) * group)
-    table, start = tables[slots[rows.start]], positions[rows.start]
+    rows, queries = slice(first, end), slice(head * group, (head + 1) * group)
+    table, start = tables[slots[first]], positions[first]
     _attend_tile(heads[rows, queries], keys[head], values[head], table, start, window, out[rows, queries])
+
+
+@routine
+def _continues(row: int, positions: Ints, slots: Ints, tile_tokens: int) -> bool:
+    return bool(row % tile_tokens and slots[row] == slots[row - 1] and positions[row] == positions[row - 1] + 1)
 
 
 @routine
@@ -122,14 +138,15 @@ def _attend_tile(
     """Consecutive tokens from `start`, and the heads that share one KV head. queries, out: [tokens, group, size]"""
     tokens, group, size = queries.shape
     rows, end = tokens * group, start + tokens
-    first_block, end_block = max(start + 1 - window, 0) // BLOCK_SIZE, -(-end // BLOCK_SIZE)
-    flat = np.ascontiguousarray(queries).reshape(rows, size)
-    width = (end_block | 1) * BLOCK_SIZE  # an odd number of cache lines, so that the rows do not evict each other
+    first_block = max(start + 1 - window, 0) // BLOCK_SIZE
+    blocks = table[first_block : -(-end // BLOCK_SIZE)]
+    start, end = start - first_block * BLOCK_SIZE, end - first_block * BLOCK_SIZE
+    flat = np.empty((rows, size), np.float32)
+    for row in range(rows):
+        _scale(queries[row // group, row % group], ONE, flat[row])
+    width = (len(blocks) | 1) * BLOCK_SIZE  # an odd number of cache lines, so that the rows do not evict each other
     scores = np.empty((rows, width), np.float32)
-    for block in range(first_block, end_block):
-        for top in range(0, rows, TILE_ROWS):
-            band = slice(top, top + TILE_ROWS)
-            _multiply_keys(scores[band, block * BLOCK_SIZE :], flat[band], keys[table[block]])
+    _score(flat, keys, values, blocks, scores)
 
     norms = np.empty(rows, np.float32)
     for row in range(rows):
@@ -137,15 +154,33 @@ def _attend_tile(
         low = max(high - window, 0)
         exponentiate(scores[row, low:high], np.float32(size**-0.5))
         norms[row] = ONE / total(scores[row, low:high])
-        scores[row, first_block * BLOCK_SIZE : low] = 0  # a term of zero leaves a sum's bits as they are
+        scores[row, :low] = 0  # a term of zero leaves a sum's bits as they are
         scores[row, high:end] = 0
 
     sums = np.zeros((rows, values.shape[2]), np.float32)
-    for block in range(first_block, end_block):
-        stored = values[table[block], : end - block * BLOCK_SIZE]  # what lies beyond may not even be finite
-        for top in range(0, rows, TILE_ROWS):
-            band = slice(top, top + TILE_ROWS)
-            for column in range(0, size, PANEL):
-                _add_values(sums[band, column:], scores[band, block * BLOCK_SIZE :], stored[:, column:])
+    _mix(scores, values, blocks, end, sums)
     for row in range(rows):
         _scale(sums[row], norms[row], out[row // group, row % group])
+
+
+@inner
+def _score(queries: Floats, keys: Floats, values: Floats, blocks: Ints, scores: Floats) -> None:
+    for block in range(len(blocks)):
+        later = block + _BLOCKS_AHEAD
+        ahead = keys[blocks[later]] if later < len(blocks) else values[blocks[later % len(blocks)]]
+        for top in range(0, len(queries), TILE_ROWS):
+            band = slice(top, top + TILE_ROWS)
+            _multiply_keys(scores[band, block * BLOCK_SIZE :], queries[band], keys[blocks[block]], ahead)
+
+
+@inner
+def _mix(scores: Floats, values: Floats, blocks: Ints, end: int, sums: Floats) -> None:
+    panels = sums.shape[1] // PANEL
+    for block in range(len(blocks)):
+        stored = values[blocks[block], : end - block * BLOCK_SIZE]  # what lies beyond may not even be finite
+        ahead = values[blocks[min(block + _BLOCKS_AHEAD, len(blocks) - 1)]].reshape(panels, BLOCK_SIZE * PANEL)
+        for top in range(0, len(sums), TILE_ROWS):
+            band = slice(top, top + TILE_ROWS)
+            weights = scores[band, block * BLOCK_SIZE :]
+            for panel in range(panels):
+                _add_values(sums[band, panel * PANEL :], weights, stored[:, panel * PANEL :], ahead[panel])

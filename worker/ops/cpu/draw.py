@@ -7,7 +7,6 @@ from .jit import Floats, Ints, kernel, reduction, routine
 from .team import Board, spread
 
 _RUN = 256  # the cumulative distribution is searched in runs of this many tokens, and then within one
-_DIGIT_BITS = 10
 
 
 @kernel
@@ -45,18 +44,13 @@ def _first(x: Floats, value: np.float32) -> int:
 @routine
 def _cut_off(weights: Floats, wanted: np.float32, by_count: bool) -> np.float32:
     """The highest bar at which the weights that clear it still make up the `wanted` mass or count."""
-    # Floats from 0 to 1 are ordered as their low thirty bits are, so the bar is found one digit of those at a time.
-    bits, bar, rest = weights.view(np.int32), 0, float(wanted)
-    for shift in range(2 * _DIGIT_BITS, -1, -_DIGIT_BITS):
-        masses = np.zeros(1 << _DIGIT_BITS)
-        for i in range(len(bits)):
-            if bits[i] >> shift >> _DIGIT_BITS == bar:
-                masses[bits[i] >> shift & len(masses) - 1] += ONE if by_count else weights[i]
-        digit = len(masses) - 1
-        while digit and (masses[digit] < rest or not masses[digit]):
-            rest -= masses[digit]
-            digit -= 1
-        bar = bar << _DIGIT_BITS | digit
+    # Floats from 0 to 1 are ordered as their low thirty bits are, so the bar is found one of those at a time.
+    bar = 0
+    for bit in range(29, -1, -1):
+        higher = np.int32(bar | 1 << bit).view(np.float32)
+        cleared = _count(weights, higher) if by_count else _mass(weights, higher)
+        if cleared >= wanted and cleared > 0:
+            bar |= 1 << bit
     return np.int32(bar).view(np.float32)
 
 
@@ -85,4 +79,12 @@ def _mass(weights: Floats, least: np.float32) -> np.float32:
     result = ZERO
     for i in range(len(weights)):
         result += weights[i] if weights[i] >= least else ZERO
+    return result
+
+
+@reduction
+def _count(weights: Floats, least: np.float32) -> np.float32:
+    result = ZERO
+    for i in range(len(weights)):
+        result += ONE if weights[i] >= least else ZERO
     return result

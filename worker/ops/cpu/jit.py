@@ -12,6 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ....protocol.errors import SetupError
+from .. import BLOCK_SIZE
+from ..quantising import GROUP
 
 Floats: TypeAlias = npt.NDArray[np.float32]
 Ints: TypeAlias = npt.NDArray[np.int32]
@@ -20,7 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _cache_folder() -> Path:
     """Numba checks only the file that a kernel is defined in, so the folder is named after all that one can call."""
-    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    sources = hashlib.sha256(b"".join([b"%d %d" % (BLOCK_SIZE, GROUP), *map(Path.read_bytes, paths)]))
     caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(caches, "tokenyard", "kernels", sources.hexdigest()[:16])
     try:
@@ -44,6 +47,11 @@ def kernel(function: Function) -> Function:
 def routine(function: Function) -> Function:
     """A part of a kernel."""
     return cast(Function, numba.njit(function, fastmath=False, **_NO_CHECKS))
+
+
+def inner(function: Function) -> Function:
+    """A routine that allocates nothing and returns no array, so that its slices need not count references."""
+    return cast(Function, numba.njit(function, _nrt=False, fastmath=False, **_NO_CHECKS))
 
 
 def reduction(function: Function) -> Function:

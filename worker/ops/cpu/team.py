@@ -3,14 +3,14 @@
 OpenMP makes every thread attend every loop, so one that has lost its core stalls them all, hundreds of times a step.
 Here the caller posts its tasks on a board and sets to work. Helpers take tasks if they happen to be running, and the
 caller waits only for those that were taken. On a busy machine a step slows down by its share of the cores, no more.
+
+Each thread has a lane of consecutive tasks, so that it streams through memory, and then it helps with the others'.
 """
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,18 +21,25 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .jit import kernel, routine
+from .storage import aligned
 
 Board: TypeAlias = npt.NDArray[np.int64]
+Job: TypeAlias = npt.NDArray[np.int64]
+"""A kernel's call as plain words: its task's address, the number of tasks, and their arguments."""
 
-# The board's cells, a cache line apart where threads write to them.
-_UNTAKEN, _FUNCTION, _ARGUMENTS, _COUNT, _RUNS = range(5)
-_UNFINISHED = 8
-_SLEEPERS, _BELL, _THREADS, _CELLS = range(16, 20)
+_TASK_ADDRESS, _COUNT, _ARGUMENTS = range(3)
+_JOB_CELLS = 128
+
+# The board's cells, a cache line apart where threads write to them. It starts with the latest job, and ends in lanes.
+_LINE = 8
+_UNFINISHED = _JOB_CELLS
+_SLEEPERS, _BELL, _THREADS = range(_UNFINISHED + _LINE, _UNFINISHED + _LINE + 3)
+_LANES = _SLEEPERS + _LINE
+_UNTAKEN, _END = range(2)  # within a lane
 
 # A helper offers its core to other threads all the time, and the caller only if a helper seems to have lost its own.
 _HELPER_LOOKS, _CALLER_LOOKS = 250, 500_000
 _PATIENCE = 2000  # offers before a helper sleeps: about a millisecond, which bridges two steps
-_RUNS_PER_THREAD = 6  # tasks are taken in runs: few enough to stream memory, and enough to even out
 
 _I64 = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64])  # (index, address of the arguments)
@@ -47,32 +54,28 @@ class Team:
     """One thread at a time may run kernels. The helpers leave when the team is collected."""
 
     def __init__(self, threads: int) -> None:
-        self.board: Board = np.zeros(_CELLS, np.int64)
+        self.board: Board = aligned(np.zeros(_LANES + (threads + 1) * _LINE, np.int64))
+        self.listener: Callable[[Job], None] | None = None
         ear, self.board[_BELL] = os.pipe()
         self.board[_THREADS] = threads
-        for _ in range(threads - 1):
-            threading.Thread(target=_help_until_dismissed, args=(self.board, os.dup(ear)), daemon=True).start()
+        for lane in range(1, threads):
+            threading.Thread(target=_help_until_dismissed, args=(self.board, lane, os.dup(ear)), daemon=True).start()
         for descriptor in (ear, int(self.board[_BELL])):
             weakref.finalize(self, os.close, descriptor).atexit = False
-        self._tape: list[Callable[[], object]] | None = None
 
     def run(self, function: Callable[..., None], *arguments: object) -> None:
-        """Calls a kernel, whose first parameter is the board."""
+        """Calls a kernel, whose first parameter is the board, and whose body is one `spread`."""
         function(self.board, *arguments)
-        if self._tape is not None:
-            self._tape.append(partial(function, self.board, *arguments))
+        if self.listener:
+            self.listener(self.board[:_JOB_CELLS].copy())
 
-    @contextlib.contextmanager
-    def recording(self, tape: list[Callable[[], object]]) -> Iterator[None]:
-        self._tape = tape
-        try:
-            yield
-        finally:
-            self._tape = None
+    def repeat(self, jobs: Job) -> None:
+        """Runs jobs that the listener was given, a row each. They hold addresses, and keep no memory alive."""
+        _repeat(self.board, jobs)
 
 
-def _help_until_dismissed(board: Board, ear: int) -> None:
-    _help(board, ear)
+def _help_until_dismissed(board: Board, lane: int, ear: int) -> None:
+    _help(board, lane, ear)
     os.close(ear)
 
 
@@ -82,21 +85,22 @@ def _spread(_: Any, board: Any, task: Any, count: Any, arguments: Any) -> Any:
             _borrow(context, builder, *each)
             for each in zip(arguments, cgutils.unpack_tuple(builder, values[3]), strict=True)
         ]
-        packed = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, given))
+        packed = cgutils.make_anonymous_struct(builder, given)
 
         compiled = task.dispatcher.get_compile_result(types.void(types.int64, *arguments))
         context.add_linking_libs([compiled.library])
         entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
         entry.linkage = "internal"
         inner = ir.IRBuilder(entry.append_basic_block())
-        unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(entry.args[1], packed.type)), len(given))
+        unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(entry.args[1], packed.type.as_pointer())))
         context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [entry.args[0], *unpacked])
         inner.ret_void()
 
-        addresses = [builder.ptrtoint(each, _I64) for each in (entry, packed)]
-        context.compile_internal(
-            builder, _post, types.void(board, *[types.int64] * 3), [values[0], *addresses, values[2]]
-        )
+        job = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(entry, _I64), values[2], packed])
+        assert context.get_abi_sizeof(job.type) <= 8 * _JOB_CELLS, "A task has more arguments than a job holds."
+        cells = context.make_array(board)(context, builder, values[0]).data
+        builder.store(job, builder.bitcast(cells, job.type.as_pointer()))
+        context.compile_internal(builder, _post.py_func, types.void(board), values[:1])
 
     return types.void(board, task, types.int64, arguments), emit
 
@@ -114,28 +118,40 @@ def _borrow(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return array._getvalue()
 
 
-def _post(board: Board, function: int, arguments: int, count: int) -> None:
+@kernel
+def _repeat(board: Board, jobs: Job) -> None:
+    for job in range(len(jobs)):
+        for cell in range(_JOB_CELLS):
+            board[cell] = jobs[job, cell]
+        _post(board)
+
+
+@routine
+def _post(board: Board) -> None:
+    count, threads = board[_COUNT], board[_THREADS]
     if count == 1:
-        _call(function, 0, arguments)
+        _perform(board, 0)
         return
-    board[_FUNCTION], board[_ARGUMENTS], board[_COUNT] = function, arguments, count
-    board[_RUNS] = board[_UNFINISHED] = runs = min(count, _RUNS_PER_THREAD * board[_THREADS])
-    _swap(board, _UNTAKEN, runs)
+    board[_UNFINISHED] = count
+    for lane in range(threads):
+        start, end = -(-count * lane // threads), -(-count * (lane + 1) // threads)
+        board[_LANES + lane * _LINE + _END] = end
+        _swap(board, _LANES + lane * _LINE + _UNTAKEN, end - start)
     if _load(board, _SLEEPERS):
         _write(board[_BELL], board.ctypes, _swap(board, _SLEEPERS, 0))  # a byte for each
-    _work(board)
+    _work(board, 0)
     while not _soon(board, _UNFINISHED, False, _CALLER_LOOKS):
         _yield_core()
 
 
 @kernel
-def _help(board: Board, ear: int) -> None:
+def _help(board: Board, lane: int, ear: int) -> None:
     byte = np.empty(1, np.uint8)
     while True:
         idle = 0
         while idle < _PATIENCE:
-            if _soon(board, _UNTAKEN, True, _HELPER_LOOKS):
-                _work(board)
+            if _soon(board, _LANES + lane * _LINE + _UNTAKEN, True, _HELPER_LOOKS):
+                _work(board, lane)
                 idle = 0
             else:
                 _yield_core()
@@ -146,16 +162,22 @@ def _help(board: Board, ear: int) -> None:
 
 
 @routine
-def _work(board: Board) -> None:
-    while True:
-        end = _add(board, _UNTAKEN, -1)
-        if end <= 0:
-            return
-        # The rest of the board is read only now, since it cannot change while a run is unfinished.
-        function, arguments, count, runs = board[_FUNCTION], board[_ARGUMENTS], board[_COUNT], board[_RUNS]
-        for index in range(count * (end - 1) // runs, count * end // runs):
-            _call(function, index, arguments)
-        _add(board, _UNFINISHED, -1)
+def _work(board: Board, own_lane: int) -> None:
+    finished, threads = 0, board[_THREADS]
+    for turn in range(threads):
+        lane = _LANES + (own_lane + turn) % threads * _LINE
+        while _load(board, lane + _UNTAKEN) > 0:
+            untaken = _add(board, lane + _UNTAKEN, -1)
+            if untaken > 0:  # the job is read only now, since it cannot change while a task is unfinished
+                _perform(board, board[lane + _END] - untaken)
+                finished += 1
+    if finished:
+        _add(board, _UNFINISHED, -finished)
+
+
+@routine
+def _perform(board: Board, task: int) -> None:
+    _call(board[_TASK_ADDRESS], task, board.ctypes.data + 8 * _ARGUMENTS)
 
 
 @routine

@@ -8,13 +8,13 @@ from .device import Card, Gpu
 from .requirements import check_requirements
 
 
-def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: float) -> Ops:
+def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: float, quantised: bool) -> Ops:
     """The operations on this process's GPU, for a checkpoint whose weights are `stored` in that type."""
     check_requirements()
     from .ops import CudaOps  # it imports Triton, which has only now been found
 
     gpu = Gpu()
-    return CudaOps(gpu, choose_dtype(gpu.card, asked, stored), memory_fraction)
+    return CudaOps(gpu, choose_dtype(gpu.card, asked, stored), memory_fraction, quantised)
 
 
 def choose_dtype(card: Card, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:

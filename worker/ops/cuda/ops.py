@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import AttentionShape
+from .. import AttentionShape, Matrix
 from . import pointwise
 from .attention import CudaAttention
 from .device import Device
 from .draw import draw
+from .quantised import Int8Matrix
 
 SPARE_BYTES = 512 << 20
 """For what a rehearsal does not show: the driver's copy of each graph, kernels loaded later, and fragmentation."""
@@ -26,7 +27,8 @@ class CublasMatrix(NamedTuple):
         return F.linear(x, self.weight, self.bias)
 
     def lookup(self, indices: Tensor) -> Tensor:
-        return F.embedding(indices, self.weight)
+        held = indices.clamp(0, len(self.weight) - 1)
+        return F.embedding(held, self.weight) * (held == indices)[:, None]
 
 
 class CudaOps:
@@ -41,9 +43,10 @@ class CudaOps:
     gate = staticmethod(pointwise.gate)
     draw = staticmethod(draw)
 
-    def __init__(self, device: Device, dtype: torch.dtype, memory_fraction: float) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype, memory_fraction: float, quantised: bool = False) -> None:
         self.device = device.place
-        self.dtype = self.weight_dtype = dtype
+        self.dtype = dtype
+        self.weight_dtype = torch.int8 if quantised else dtype
         self._device = device
         self._share_bytes = int(memory_fraction * device.card.memory_bytes)
         self._latest_kv_bytes = 0
@@ -57,8 +60,10 @@ class CudaOps:
         working_bytes = self._device.transient_bytes(rehearse) - self._latest_kv_bytes
         return self.free_bytes() - working_bytes
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> CublasMatrix:
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         place = self.device, self.dtype
+        if self.weight_dtype == torch.int8:
+            return Int8Matrix(weight, bias, *place)
         return CublasMatrix(weight.contiguous().to(*place), None if bias is None else bias.to(*place))
 
     def paged_attention(self, shape: AttentionShape, blocks: int) -> CudaAttention:

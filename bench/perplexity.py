@@ -1,0 +1,84 @@
+"""A model's perplexity at each of some servers, from the logprobs of prompts, to see what quantising costs.
+
+python -m tokenyard.bench.perplexity URL BASELINE_URL
+"""
+
+import asyncio
+import math
+import statistics
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import aiohttp
+import msgspec
+import typer
+
+from ..protocol.errors import SetupError
+from .client import root_url
+from .stream import error_message
+
+PASSAGES = 16
+PASSAGE_CHARACTERS = 1800
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None]  # None for the first token, which follows nothing
+
+
+class _Choice(msgspec.Struct):
+    logprobs: _Logprobs
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+def passages() -> list[str]:
+    """Parts of the language reference, which comes with Python."""
+    texts = sorted({" ".join(text.split())[:PASSAGE_CHARACTERS] for text in topics.values()})
+    return [text for text in texts if len(text) == PASSAGE_CHARACTERS][:PASSAGES]
+
+
+def perplexity(logprobs: list[float]) -> float:
+    return math.exp(-statistics.fmean(logprobs))
+
+
+def measure(url: str, model: str | None = None, api_key: str | None = None) -> float:
+    """`model` is needed if the server has several."""
+    try:
+        answer = msgspec.json.decode(asyncio.run(_score(root_url(url), model, api_key)), type=_Completion)
+    except (aiohttp.ClientError, msgspec.DecodeError) as error:
+        raise SetupError(f"{url} gave no logprobs for the prompts: {error}") from error
+    logprobs = [each for choice in answer.choices for each in choice.logprobs.token_logprobs if each is not None]
+    if not logprobs:
+        raise SetupError(f"{url} gave no logprobs for the prompts. It has to support `echo`.")
+    return perplexity(logprobs)
+
+
+async def _score(url: str, model: str | None, api_key: str | None) -> bytes:
+    body = {"model": model, "prompt": passages(), "echo": True, "logprobs": 0, "max_tokens": 0}
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    async with (
+        aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None)) as http,
+        http.post(f"{url}/v1/completions", json=body) as response,
+    ):
+        if response.status != 200:
+            raise SetupError(f"{url} answered HTTP {response.status}: {error_message(await response.read())}")
+        return await response.read()
+
+
+def main(
+    urls: Annotated[list[str], typer.Argument(metavar="URL", help="Several are compared with the last.")],
+    model: Annotated[str | None, typer.Option(help="Needed if the servers have several.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Sent to every server as a bearer token.")] = None,
+) -> None:
+    try:
+        figures = [measure(url, model, api_key) for url in urls]
+    except SetupError as error:
+        raise SystemExit(str(error)) from error
+    for url, figure in zip(urls, figures, strict=True):
+        print(f"{url}: perplexity {figure:.4f} ({figure / figures[-1] - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,47 @@
+"""Memory that the kernels get through faster than they would through what `malloc` gives."""
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+_LINE_BYTES = 64
+_SLAB_BYTES = 256 << 20
+
+
+def aligned(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """The array from its first cache line on."""
+    return array[-array.ctypes.data % _LINE_BYTES // array.itemsize :]
+
+
+class Arena:
+    """Lays weights end to end in large slabs, for which NumPy asks for huge pages. Untouched pages take no memory."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = torch.Size(shape).numel() * dtype.itemsize
+        if size > len(self._rest):
+            self._rest = aligned(np.empty(max(size, _SLAB_BYTES) + _LINE_BYTES, np.uint8))
+        taken, self._rest = self._rest[:size], aligned(self._rest[size:])
+        return torch.from_numpy(taken).view(dtype).view(shape)
+
+
+class Scratch:
+    """Buffers that are used again once their tensors are dropped, and are never freed: their addresses stay good."""
+
+    def __init__(self) -> None:
+        self._unused: dict[int, list[npt.NDArray[np.uint8]]] = defaultdict(list)  # by size, a power of two
+
+    def like(self, tensor: Tensor) -> Tensor:
+        size = 1 << (tensor.nbytes - 1).bit_length()
+        unused = self._unused[size]
+        buffer = unused.pop() if unused else aligned(np.empty(size + _LINE_BYTES, np.uint8))
+        lent = buffer[: tensor.nbytes].view(tensor.numpy().dtype).reshape(tensor.shape)
+        weakref.finalize(lent, unused.append, buffer).atexit = False
+        return torch.from_numpy(lent)
