@@ -115,6 +115,8 @@ def _with_history(turns: list[Turn], abilities: Abilities, syntax: Syntax) -> li
         if turn.tool_calls and turn.content and not abilities.preamble:
             result.append(replace(turn, tool_calls=None))
             turn = Turn(turn.role, "", tool_calls=turn.tool_calls)
+        if turn.tool_calls and turn.content and turn.reasoning_content and not abilities.reasoned_preamble:
+            turn = replace(turn, content=f"{turn.reasoning_content}\n\n{turn.content}", reasoning_content=None)
         result.append(_with_calls(turn, abilities, syntax, calls) if turn.tool_calls else turn)
         calls += len(turn.tool_calls or ())
     heeded = abilities.results and (abilities.trained or not calls)  # or the model would only repeat its call

@@ -60,6 +60,7 @@ class Abilities(msgspec.Struct, frozen=True):
     trained: bool  # it has heard of tools, and does not show results only because it prints any role
     parallel: bool  # several calls in one turn
     preamble: bool  # text in a turn that has calls
+    reasoned_preamble: bool  # reasoning as well, in such a turn
     needs: frozenset[str]  # which of a tool's optional keys it cannot do without
 
 
@@ -112,9 +113,11 @@ class ChatTemplate:
             function.pop(without, None)
             return self._attempt(list(turns), tools=[{"type": "function", "function": function}])
 
-        def exchange(*values: str, encoded: bool, text: str = "", result: str = "OK") -> str:
+        def exchange(
+            *values: str, encoded: bool, text: str = "", result: str = "OK", thought: str | None = None
+        ) -> str:
             calls = [PastCall(id, PastFunction("f", {"x": value})) for id, value in zip(ids, values, strict=False)]
-            caller = Turn("assistant", text, tool_calls=calls or None)
+            caller = Turn("assistant", text, reasoning_content=thought, tool_calls=calls or None)
             results = [Turn("tool", result, name="f", tool_call_id=id) for id in ids[: len(calls) or 1]]
             return prompt(ask, caller.with_encoded_arguments() if encoded else caller, *results)
 
@@ -131,6 +134,7 @@ class ChatTemplate:
             trained="tool" in self.source,
             parallel=not calls or exchange(_WORD, _WORD, encoded=encoded).count(_WORD) >= 2,
             preamble=not calls or _WORD in exchange("", encoded=encoded, text=_WORD),
+            reasoned_preamble=not calls or bool(exchange("", encoded=encoded, text="OK", thought="OK")),
             needs=frozenset(key for key in ("description", "parameters") if not prompt(ask, without=key)),
         )
 

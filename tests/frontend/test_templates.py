@@ -244,3 +244,11 @@ def test_where_a_turn_has_room_for_one_call_each_is_followed_by_its_own_result(m
     ask, calls, first, second = exchange(BREST, {"port": "Cork"})
     prompt, _ = rendered(relative(model, "llama3_1"), [ask, calls, second | {"content": "07:20"}, first], tools=TOOLS)
     assert re.search("Brest.*06:10.*Cork.*07:20", prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", TEXT_TEMPLATES)
+def test_a_past_call_may_have_both_reasoning_and_text(model, name):
+    ask, caller, result = exchange(BREST, content="Let me see.")
+    prompt, _ = rendered(relative(model, name), [ask, caller | {"reasoning_content": "Hm."}, result], tools=TOOLS)
+    assert "Let me see." in prompt and "Brest" in prompt
+    assert name != "gptoss" or "analysis<|message|>Hm.\n\nLet me see.<|end|>" in prompt
