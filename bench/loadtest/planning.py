@@ -87,14 +87,10 @@ def _loads(options: BenchOptions) -> list[Load]:
     rates = [
         None if word == "inf" else _positive("--request-rate", word, float) for word in _split(options.request_rate)
     ]
-    limits = [_positive("--max-concurrency", word, int) for word in _split(options.max_concurrency)]
-    speeds = [_positive("--speed", word, float) for word in _split(options.speed)]
-    loads = [
-        Load(rate, limit, speed)
-        for limit in limits or [None]
-        for rate in rates or [None]
-        for speed in speeds or [1.0 if options.trace else None]
-    ]
+    limits: list[int | None] = [_positive("--max-concurrency", word, int) for word in _split(options.max_concurrency)]
+    speeds: list[float | None] = [_positive("--speed", word, float) for word in _split(options.speed)]
+    points = itertools.product(limits or [None], rates or [None], speeds or [1.0 if options.trace else None])
+    loads = [Load(rate, limit, speed) for limit, rate, speed in points]
     return list(dict.fromkeys(loads))  # a load that came twice would be answered from the cache
 
 

@@ -7,6 +7,7 @@ import os
 import resource
 import time
 from dataclasses import replace
+from typing import Any
 
 from ..client import Client, ClientSettings, connect
 from ..comparison import Server
@@ -69,9 +70,10 @@ class Sender:
 
     async def _converse(self, stage: Stage, session: Session, free_s: float) -> None:
         """Each turn carries the server's real answers so far. A failure ends the conversation."""
-        due_s, history = session.due_s, []
+        due_s = session.due_s
+        history: list[Any] = []  # of messages, since only chats have a second turn
         for turn, request in enumerate(session.requests):
-            request = replace(request, prompt=[*history, *request.prompt])  # type: ignore[arg-type]
+            request = replace(request, prompt=[*history, *request.prompt])
             late_s = max(0.0, self._now_s() - max(due_s, free_s))
             record = functools.partial(Record, self._number, session.number, turn, due_s, late_s)
             self._in_flight += 1

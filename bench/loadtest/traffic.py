@@ -28,12 +28,8 @@ class Load(Struct, frozen=True):
     speed: float | None = None  # of a trace
 
     def __str__(self) -> str:
-        parts = [
-            self.request_rate and f"{self.request_rate:g}/s",
-            self.speed and f"{self.speed:g}x speed",
-            self.max_concurrency and f"{self.max_concurrency} at once",
-        ]
-        return ", ".join(filter(None, parts)) or "all at once"
+        parts = {"/s": self.request_rate, "x speed": self.speed, " at once": self.max_concurrency}
+        return ", ".join(f"{value:g}{unit}" for unit, value in parts.items() if value) or "all at once"
 
 
 class Synthetic(Struct, frozen=True):

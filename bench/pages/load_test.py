@@ -66,8 +66,7 @@ def _sweep_charts(test: LoadTest) -> list[Chart]:
         for colour, server in enumerate(test.servers):
             by_load = [[each for each in test.stages if (each.url, each.load) == (server.url, load)] for load in loads]
             for order, (name, figure) in enumerate(figures.items()):
-                label = name if len(test.servers) == 1 else f"{server.url}, {name}"
-                series.append(Series(label, _medians(by_load, figure), colour % 6, "dashed" if order else "line"))
+                series.append(Series(name, _medians(by_load, figure), colour % 6, "dashed" if order else "line"))
         return series
 
     def rate(title: str, figures: dict[str, _Figure]) -> Chart:
