@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from .engine import Engine
 from .loading import load
+from .memory import settle
 from .models.shard import Shard
 from .ops.cuda.requirements import check_requirements
 from .pool import BlockId
@@ -80,6 +81,7 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     leader = _connection(socket.create_connection((host, int(port))))
     store = dist.TCPStore(host, int(leader.recv_bytes()), settings.tensor_parallel)
     runner = load(settings, _enter_group(settings, rank, host, store)).runner
+    settle()
     decoder = msgspec.msgpack.Decoder(_Call)
     with contextlib.suppress(EOFError):
         while True:

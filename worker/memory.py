@@ -1,6 +1,9 @@
-"""Turns a lack of memory while a model loads into an error with the numbers."""
+"""Memory while a model loads: a lack of it becomes an error with the numbers, and what is left over goes back."""
 
 import contextlib
+import ctypes
+import gc
+import platform
 from collections.abc import Iterator
 
 import torch
@@ -24,3 +27,11 @@ def fitting_in_memory(weight_bytes: int, free_bytes: int, device: torch.device) 
             f"The device ran out of memory, with {size(free_bytes)} to use and {size(weight_bytes)} of weights. Lower "
             f"--max-num-batched-tokens, --max-num-seqs or --kv-cache-memory-bytes, or raise --tensor-parallel. {error}"
         ) from error
+
+
+def settle() -> None:
+    """Frees what loading left behind. The rest stays, so no later collection need pause a step to visit it."""
+    gc.collect()
+    gc.freeze()
+    if platform.libc_ver()[0] == "glibc":  # it would keep the passing copies of the weights
+        ctypes.CDLL(None).malloc_trim(0)

@@ -9,7 +9,7 @@ from ..protocol.checkpoint import read_json
 from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
-from ..protocol.tasks import read_task
+from ..protocol.tasks import Task, read_task
 from .engine import Engine
 from .loop import AnyEngine
 from .pace import Pace
@@ -27,24 +27,32 @@ class _Dimensions(Struct):
 
 
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
-    if (task := read_task(Path(settings.folder))) != "generate":
-        if settings.quantize != "none":
-            raise SetupError(f"--quantize is for models that generate text, and {settings.folder} is one to {task}.")
-        from .encoding.loading import load_encoder
+    task = read_task(Path(settings.folder))
+    if task == "generate" and settings.kind == "simulated":
+        warm_up(simulated := simulate(settings, Timing.fixed(settings.simulated_step_s)))
+        return simulated
+    from .memory import settle
 
-        return load_encoder(settings, task)
-    if settings.kind == "simulated":
-        engine = simulate(settings, Timing.fixed(settings.simulated_step_s))
-    elif settings.tensor_parallel > 1:
-        from .group import lead
+    engine = _start_generator(settings, rendezvous) if task == "generate" else _start_encoder(settings, task)
+    settle()
+    return engine
 
-        engine = lead(settings, rendezvous)
-    else:
-        from .loading import load
 
-        engine = load(settings).engine()
+def _start_generator(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
+    from .group import lead
+    from .loading import load
+
+    engine = lead(settings, rendezvous) if settings.tensor_parallel > 1 else load(settings).engine()
     warm_up(engine)
     return engine
+
+
+def _start_encoder(settings: EngineSettings, task: Task) -> AnyEngine:
+    if settings.quantize != "none":
+        raise SetupError(f"--quantize is for models that generate text, and {settings.folder} is one to {task}.")
+    from .encoding.loading import load_encoder
+
+    return load_encoder(settings, task)
 
 
 def simulate(settings: EngineSettings, timing: Timing) -> Engine:
