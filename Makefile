@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPONENTS := protocol frontend router worker deploy bench
 
-.PHONY: serve tools test test-slow gpu-check lint types
+.PHONY: serve tools test test-slow soak gpu-check lint types
 
 serve: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve $(ARGS)
@@ -17,6 +17,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Ten minutes on the real model, then ten on the simulated engine. SOAK_SEED picks other requests and blows.
+soak: $(INSTALLED)
+	SOAK_SECONDS=600 $(BIN)/pytest -s tests/soak $(ARGS)
 
 # Installs nothing: the environment if there is one, or else $(PYTHON), is shown the checkout through a link.
 gpu-check: PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

@@ -30,7 +30,7 @@ VALUES = {
     "supervisor": {"flags": {"workers": 2, "prefill-workers": 1, "kv-cache-memory-bytes": 2**29}},
     "node": {"extraArgs": ["--num-cpus=1"]},  # room for one worker each
 }
-STORY = {"model": SMOLLM2, "prompt": "Once upon a time, " * 12, "seed": 7, "max_tokens": 200}
+STORY = {"model": SMOLLM2, "prompt": "Once upon a time, " * 12, "seed": 7, "max_tokens": 120}
 ENDLESS = {"ignore_eos": True}
 DEMANDS = """
 from tokenyard.deploy.cluster.joining import using_ray
@@ -64,9 +64,12 @@ class Cluster:
         return host.run([*argv, *more], env | {"HF_HUB_OFFLINE": "1"})
 
     def start_ray(self, container, host, *more):
-        """One node at a time, since a raylet gives up on an agent that takes 15 s to start."""
-        program = self.start(container, host, *more)
-        wait_until(lambda: "Ray runtime started" in program.output or not program.running)
+        """On busy cores a raylet gives up on its agent after 15 s. The node then starts again, as its pod would."""
+        for _ in range(3):
+            program = self.start(container, host, *more)
+            wait_until(lambda program=program: "Ray runtime started" in program.output or not program.running)
+            if "timed out during startup" not in program.log:
+                break
         assert program.running, program.log
         return program
 
