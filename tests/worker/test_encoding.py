@@ -10,6 +10,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer, make_encoder
 from tests.worker.requests import encoding
 from tokenyard.protocol.errors import SetupError
+from tokenyard.protocol.generation import FinishReason
+from tokenyard.worker.encoding.engine import EncodingEngine
 from tokenyard.worker.machine import usable_cores
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup import start_engine
@@ -92,6 +94,26 @@ def test_the_context_is_the_trained_length_unless_more_is_asked_for(tmp_path):
     assert [start(folder, max_model_len=asked).card.max_model_len for asked in (None, 200)] == [64, 200]
     with pytest.raises(SetupError, match="allows at most 255"):
         start(folder, max_model_len=256)
+
+
+def test_an_exception_ends_only_the_order_that_causes_it(tmp_path):
+    engine = start(make_encoder(tmp_path))
+    orders = [encoding([5, 6]), encoding([5, VOCAB_SIZE], [5] * 256), encoding([7, 8])]
+    for order in orders:
+        engine.add(order)
+    finishes = {delta.attempt: delta.finish for deltas in iter(engine.step, None) for delta in deltas}
+    assert [finishes[order.attempt] for order in orders] == [FinishReason.STOP, FinishReason.ERROR, FinishReason.STOP]
+
+
+def test_an_encoder_that_fails_on_everything_takes_the_worker_down(tmp_path):
+    def lost_device(passages):
+        raise RuntimeError("The device is lost.")
+
+    working = start(make_encoder(tmp_path))
+    engine = EncodingEngine(working.card, working.limits, lost_device, skips_padding=False)
+    engine.add(encoding([5]))
+    with pytest.raises(RuntimeError, match="lost"):
+        engine.step()
 
 
 def test_an_order_that_would_crash_the_module_is_objected_to(tmp_path):

@@ -48,6 +48,9 @@ class Batcher:
         for place, passage in enumerate(request.passages):
             self._by_length[len(passage.tokens)][request.attempt, place] = passage
 
+    def request(self, attempt: AttemptId) -> Encode:
+        return self._orders[attempt].request
+
     def cancel(self, attempt: AttemptId) -> None:
         if order := self._orders.get(attempt):
             for place in list(order.left):

@@ -1,5 +1,6 @@
 """Runs a batcher's batches on an encoder. Like `Engine`, it needs no Ray and no sockets."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -8,11 +9,14 @@ from msgspec import structs
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Encode, Order, Passage
 from ...protocol.routing import ModelCard, Occupancy
+from ..failure import describe, fail
 from ..grammar import Constraint
 from ..pace import Pace
 from ..report import Report
 from ..step import Limits
-from .batcher import Batcher
+from .batcher import Batcher, Entry
+
+log = logging.getLogger(__name__)
 
 
 class EncodingEngine:
@@ -50,10 +54,28 @@ class EncodingEngine:
     def step(self) -> list[Delta] | None:
         if not (batch := self._batcher.plan()):
             return None
+        return self._run(batch)
+
+    def _run(self, batch: list[Entry]) -> list[Delta]:
         passages, started_s = [entry.passage for entry in batch], time.perf_counter()
-        outputs = self._encoder(passages)
+        try:
+            outputs = self._encoder(passages)
+        except Exception as error:  # each model type has its own ways to fail
+            return self._recover(batch, error)
         self.pace.prefill_tokens_per_s.add(sum(len(each.tokens) for each in passages), time.perf_counter() - started_s)
         return self._batcher.commit(batch, outputs)
+
+    def _recover(self, batch: list[Entry], error: Exception) -> list[Delta]:
+        """Ends only the orders that fail on their own."""
+        self._encoder([Passage([0])])  # if even this raises, no order is to blame, and they had better run elsewhere
+        attempts = dict.fromkeys(entry.attempt for entry in batch)
+        if len(attempts) > 1:
+            log.warning("A batch has failed, so each of its orders will be tried alone: %s", describe(error))
+            shares = ([entry for entry in batch if entry.attempt == attempt] for attempt in attempts)
+            return [delta for share in shares for delta in self._run(share)]
+        request = self._batcher.request(batch[0].attempt)
+        self._batcher.cancel(request.attempt)
+        return [fail(request, error)]
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
         queued = self._batcher.queued_tokens()
