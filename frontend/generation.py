@@ -1,8 +1,8 @@
 """One request while it runs: the fleet's updates go in, and events come out."""
 
 import asyncio
+import functools
 import itertools
-from collections.abc import AsyncIterator
 
 from ..protocol.generation import Delta, FinishReason
 from .errors import ClientLeft, RequestError
@@ -24,9 +24,10 @@ class Generation:
         self._job = Job(model.name, plan.orders, self._post, meter.request_id)
         orders = itertools.chain.from_iterable(plan.orders)
         self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
-        self._unfinished = len(self._transcribers)
-        self._updates: list[Update] = []
-        self._posted = asyncio.Event()
+        self.unfinished = len(self._transcribers)  # how many choices
+        self.updates: list[Progress] = []
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
         self._failure: RequestError | None = None
 
     def __enter__(self) -> "Generation":
@@ -37,7 +38,7 @@ class Generation:
         self._dispatcher.cancel(*self._job.choices)
         if self._job.admitted:
             reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
-            self._meter.ended(self._usage(), [transcriber.finish or reason for transcriber in self._transcribers])
+            self._meter.ended(self._usage, [transcriber.finish or reason for transcriber in self._transcribers])
 
     def abandon(self) -> None:
         """The client has gone."""
@@ -46,36 +47,34 @@ class Generation:
     async def admission(self) -> None:
         """Waits until a worker has taken the request on, or raises the reason why none will."""
         while not self._job.admitted:
-            if self._failure is not None:
-                raise self._failure
-            self._posted.clear()
-            await self._posted.wait()
+            await self.news()
 
-    async def batches(self) -> AsyncIterator[list[Event]]:
-        """All the events that are waiting, each time that there are some."""
-        while self._unfinished:
-            if self._failure is not None and not self._updates:
-                raise self._failure
-            await self._posted.wait()
-            self._posted.clear()
-            updates, self._updates = self._updates, []
-            events: list[Event] = []
-            for update in updates:
-                match update:
-                    case Progress():
-                        events += self._transcribe(update.choice, update.delta)
-                    case Resumed():
-                        self._meter.resumed(update.cause)
-            if not self._unfinished:
-                events.append(self._usage())
-            if events:
-                yield events
+    def news(self) -> asyncio.Future[None]:
+        """To be awaited when there are no `updates` to `take`. Raises the request's failure, if it has failed."""
+        if self._failure is not None:
+            raise self._failure
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def take(self) -> list[Event]:
+        """All the events that are waiting. Once no choice is `unfinished`, the last of them is the `Usage`."""
+        events: list[Event] = []
+        for progress in self.updates:
+            events += self._transcribe(progress.choice, progress.delta)
+        self.updates.clear()
+        if not self.unfinished:
+            events.append(self._usage)
+        return events
 
     def _post(self, update: Update) -> None:
-        if isinstance(update, RequestError):
+        if isinstance(update, Progress):
+            self.updates.append(update)
+        elif isinstance(update, Resumed):
+            self._meter.resumed(update.cause)
+        elif isinstance(update, RequestError):
             self._failure = self._failure or update
-        self._updates.append(update)
-        self._posted.set()
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _transcribe(self, choice: int, delta: Delta) -> list[Event]:
         transcriber = self._transcribers[choice]
@@ -86,10 +85,12 @@ class Generation:
         self._meter.generated(transcriber.completion_tokens - counted)
         if transcriber.finish is not None:
             self._dispatcher.cancel(self._job.choices[choice])
-            self._unfinished -= 1
+            self.unfinished -= 1
         return events
 
+    @functools.cached_property
     def _usage(self) -> Usage:
+        """Once it is over."""
         choices = [transcriber.usage for transcriber in self._transcribers]
         firsts = [choices[siblings[0].index] for siblings in self._job.prompts]
         prompt_s = min(each.prompt_s for each in choices)

@@ -47,13 +47,7 @@ class GenerationResponse(Response):
         try:
             with self._generation:
                 await self._generation.admission()
-                if self._stream:
-                    await self._send_stream(send)
-                else:
-                    events = [event async for batch in self._generation.batches() for event in batch]
-                    whole = JsonResponse(self._reply.whole(aggregate(events)))
-                    whole.raw_headers += self._label
-                    await whole(scope, receive, send)
+                await (self._send_stream(send) if self._stream else self._send_whole(scope, receive, send))
         finally:
             watcher.cancel()
 
@@ -61,13 +55,25 @@ class GenerationResponse(Response):
         await departure(receive)
         self._generation.abandon()
 
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        events = self._generation.take()
+        while self._generation.unfinished:
+            await self._generation.news()
+            events += self._generation.take()
+        whole = JsonResponse(self._reply.whole(aggregate(events)))
+        whole.raw_headers += self._label
+        await whole(scope, receive, send)
+
     async def _send_stream(self, send: Send) -> None:
+        """One write for all that is waiting. The last also ends the response."""
+        generation, reply = self._generation, self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._label})
-        ending = b""
         try:
-            async for events in self._generation.batches():
-                if body := self._reply.stream(events):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            while generation.unfinished:
+                if not generation.updates:
+                    await generation.news()
+                body = reply.stream(events) if (events := generation.take()) else b""
+                if body or not generation.unfinished:
+                    await send({"type": "http.response.body", "body": body, "more_body": generation.unfinished > 0})
         except RequestError as error:
-            ending = self._reply.stream_failure(error)
-        await send({"type": "http.response.body", "body": ending})
+            await send({"type": "http.response.body", "body": reply.stream_failure(error)})

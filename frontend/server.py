@@ -1,6 +1,7 @@
 """Runs one frontend."""
 
 import contextlib
+import gc
 import os
 import socket
 from pathlib import Path
@@ -15,6 +16,12 @@ from .settings import FrontendSettings
 
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that none sends a request on one that is closing."""
+
+ACCEPTS_PER_TURN = 16
+"""The loop takes one connection from each descriptor in a turn, and a turn under load lasts milliseconds."""
+
+YOUNG_OBJECTS = 20_000
+"""Between collections of garbage. At Python's default, most of what a collection looks at is still in use."""
 
 
 class HttpServer(uvicorn.Server):
@@ -47,4 +54,7 @@ async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
     with contextlib.closing(FleetClient(settings.router_address)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
         service = Service(models, client, settings.access, settings.exports_workers, metrics_folder)
-        await HttpServer(service).serve([listening])
+        server = HttpServer(service)
+        gc.freeze()  # or each full collection would stall the streams to walk through the libraries
+        gc.set_threshold(YOUNG_OBJECTS)
+        await server.serve([listening, *(listening.dup() for _ in range(ACCEPTS_PER_TURN - 1))])

@@ -35,6 +35,7 @@ class Transcriber:
         kept = tokenizer.special_in(reading.markers)
         self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings)
+        self._has_stops = bool(request.stop_strings)
         self._splitter = ReasoningSplitter(reading.thinking) if reading.thinking and request.stop_strings else None
         self._lines = LineWatcher(request.lines) if request.lines else None
         self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
@@ -90,12 +91,8 @@ class Transcriber:
             return ""
         text = self._detokenizer.push(token)
         self._decoded_chars += len(text)
-        reasoning, text = self._split(text)
-        if self.completion_tokens > stopping.min_tokens:
-            text = self._stops.push(text)
-            if self._stops.matched is not None:
-                self.finish = FinishReason.STOP
-        text = reasoning + text
+        if self._has_stops:
+            text = self._look_for_stops(text)
         if self._lines is not None:
             text = self._watch(self._lines, text)
         if self._filter is not None:
@@ -119,6 +116,14 @@ class Transcriber:
         if self._parser is not None:
             self._parser.close(text)
         return text
+
+    def _look_for_stops(self, text: str) -> str:
+        reasoning, text = self._split(text)
+        if self.completion_tokens > self._order.stopping.min_tokens:
+            text = self._stops.push(text)
+            if self._stops.matched is not None:
+                self.finish = FinishReason.STOP
+        return reasoning + text
 
     def _split(self, text: str, last: bool = False) -> tuple[str, str]:
         """Stop strings are for the answer, so the reasoning goes round them."""

@@ -1,5 +1,6 @@
 """Names for blocks of KV. A block's hash covers every token up to its end, so equal hashes mean equal prefixes."""
 
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ BlockHash: TypeAlias = bytes
 HASH_BYTES = 16
 
 
+@functools.lru_cache(maxsize=1024)
 def root_hash(model_identity: str, cache_salt: str) -> BlockHash:
     """The parent of a sequence's first block. Sequences with different roots share nothing."""
     return _digest(_digest(model_identity.encode()) + _digest(cache_salt.encode()))
@@ -17,9 +19,9 @@ def root_hash(model_identity: str, cache_salt: str) -> BlockHash:
 
 def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
     """The hashes of the whole blocks in `tokens`, which follow the block `parent`."""
-    hashes = []
-    for start in range(0, len(tokens) - block_size + 1, block_size):
-        parent = _digest(parent + struct.pack(f"<{block_size}I", *tokens[start : start + block_size]))
+    hashes, packed, width = [], struct.pack(f"<{len(tokens)}I", *tokens), 4 * block_size
+    for end in range(width, len(packed) + 1, width):
+        parent = _digest(parent + packed[end - width : end])
         hashes.append(parent)
     return hashes
 

@@ -4,7 +4,6 @@ Frames are handed to a callback, since a future for each, as in `zmq.asyncio`, w
 """
 
 import asyncio
-import logging
 import uuid
 from collections.abc import Callable
 from typing import cast
@@ -12,10 +11,11 @@ from typing import cast
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-log = logging.getLogger(__name__)
+from .faults import contain
 
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
-_READABLE = int(zmq.POLLIN)
+# As plain numbers: arithmetic on pyzmq's enums, as in its `send_multipart`, costs more than a send.
+_READABLE, _LAST, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Channel:
@@ -34,11 +34,14 @@ class Channel:
 
     def send(self, frames: list[bytes]) -> bool:
         try:
-            self.socket.send_multipart(frames, zmq.DONTWAIT)
+            for frame in frames[:-1]:
+                self.socket.send(frame, _MORE)
+            self.socket.send(frames[-1], _LAST)
         except zmq.ZMQError:  # the queue is full, the peer has gone, or this socket is closed
             return False
         finally:
-            self._loop.call_soon(self._read)
+            if self._is_readable():
+                self._loop.call_soon(self._read)
         return True
 
     def close(self) -> None:
@@ -48,14 +51,13 @@ class Channel:
 
     def _read(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if self.socket.closed or not cast(int, self.socket.get(zmq.EVENTS)) & _READABLE:
+            if not self._is_readable():
                 return
-            frames = self.socket.recv_multipart(zmq.DONTWAIT)
-            try:
-                self._on_frames(frames)
-            except Exception:
-                log.exception("Failed to handle a message")
+            contain(self._on_frames, self.socket.recv_multipart(_LAST))
         self._loop.call_soon(self._read)
+
+    def _is_readable(self) -> bool:
+        return not self.socket.closed and bool(cast(int, self.socket.get(zmq.EVENTS)) & _READABLE)
 
 
 class Monitor:

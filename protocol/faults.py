@@ -1,6 +1,21 @@
 """How a bug is written to the log by a process that handles users' text."""
 
+import logging
 import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+log = logging.getLogger(__name__)
+
+Message = TypeVar("Message")
+
+
+def contain(handle: Callable[[Message], None], message: Message) -> None:
+    """A failure costs that one message."""
+    try:
+        handle(message)
+    except Exception as error:
+        log.error("Failed to handle a message:\n%s", trace(error))
 
 
 def trace(error: BaseException) -> str:

@@ -2,6 +2,9 @@
 
 A send never blocks: it says whether the message was queued, and even a queued one can be lost with its connection.
 In a process with the cluster's secret they talk only to others that hold it. Without it, they stay on loopback.
+
+Each delivery wakes two threads at either end, which costs more than most messages take to handle. So messages that
+are posted in one turn of the loop travel together, a frame each, and so do the replies that they get at once.
 """
 
 import asyncio
@@ -19,6 +22,7 @@ from .addresses import Address, address_of
 from .channel import Channel, Monitor
 from .complaints import Complaints
 from .credentials import GATE, Credentials
+from .faults import contain
 from .secret import require_secret
 
 __all__ = ["Dialer", "Listener", "Peer", "address_of"]
@@ -58,6 +62,7 @@ class Listener(Generic[Message]):
         self._on_message = on_message
         self._complaints = Complaints()
         self._codec = _Codec(accepts, self.address)
+        self._replies: dict[Peer, list[bytes]] = {}  # to the peer whose messages are being handled
         self._newcomers: set[int] = set()  # the connections accepted since a handshake last ended
         # A context of its own has its own gate, and its own thread: encrypting blocks holds up no token.
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -73,7 +78,12 @@ class Listener(Generic[Message]):
         router.bind(bound.endpoint)
 
     def send(self, peer: Peer, message: msgspec.Struct) -> bool:
-        return (frame := self._codec.encode(message)) is not None and self._channel.send([peer, frame])
+        if (frame := self._codec.encode(message)) is None:
+            return False
+        if peer in self._replies:
+            self._replies[peer].append(frame)
+            return True
+        return self._channel.send([peer, frame])
 
     def close(self) -> None:
         for part in self._parts:
@@ -81,8 +91,11 @@ class Listener(Generic[Message]):
         self._context.term()
 
     def _receive(self, frames: list[bytes]) -> None:
-        if (message := self._codec.decode(frames[-1])) is not None:
-            self._on_message(frames[0], message)
+        peer = frames[0]
+        self._replies[peer] = []
+        self._codec.deliver(frames[1:], functools.partial(self._on_message, peer))
+        if replies := self._replies.pop(peer):
+            self._channel.send([peer, *replies])
 
     def _on_event(self, event: int, value: int) -> None:
         match event:
@@ -120,6 +133,8 @@ class Dialer(Generic[Message]):
         self._on_disconnect = on_disconnect
         self._complaints = Complaints()
         self._codec = _Codec(accepts, address)
+        self._posted: list[bytes] = []
+        self._loop = asyncio.get_running_loop()
         self._refusals = 0
         self._reached_s = time.monotonic()
         self._redial: asyncio.Handle | None = None
@@ -133,16 +148,30 @@ class Dialer(Generic[Message]):
         dealer.connect(self._address.endpoint)
 
     def send(self, message: msgspec.Struct) -> bool:
-        return (frame := self._codec.encode(message)) is not None and self._channel.send([frame])
+        """Sends it now, after whatever has been posted."""
+        if (frame := self._codec.encode(message)) is None:
+            return False
+        self._posted.append(frame)
+        return self._flush()
+
+    def post(self, message: msgspec.Struct) -> None:
+        """Sends it when this turn of the loop is over."""
+        if (frame := self._codec.encode(message)) is not None:
+            if not self._posted:
+                self._loop.call_soon(self._flush)
+            self._posted.append(frame)
 
     def close(self) -> None:
         self._cancel_redial()
         self._monitor.close()
         self._channel.close()
 
+    def _flush(self) -> bool:
+        frames, self._posted = self._posted, []
+        return not frames or self._channel.send(frames)
+
     def _receive(self, frames: list[bytes]) -> None:
-        if (message := self._codec.decode(frames[-1])) is not None:
-            self._on_message(message)
+        self._codec.deliver(frames, self._on_message)
 
     def _on_event(self, event: int, _: int) -> None:
         match event:
@@ -157,7 +186,7 @@ class Dialer(Generic[Message]):
             case zmq.EVENT_DISCONNECTED:
                 # After a refusal or a bad frame, ZeroMQ gives up for good. Otherwise it says at once that it retries.
                 self._cancel_redial()
-                self._redial = asyncio.get_running_loop().call_later(_REDIAL_S, self._start_again)
+                self._redial = self._loop.call_later(_REDIAL_S, self._start_again)
                 self._reached_s = time.monotonic()
                 self._on_disconnect()
             case zmq.EVENT_CLOSED:
@@ -200,7 +229,12 @@ class _Codec:
         self._complaints.warn("Dropped a %s of %d bytes at %s: it is too large.", name, len(frame), self._address)
         return None
 
-    def decode(self, frame: bytes) -> Any:
+    def deliver(self, frames: list[bytes], on_message: Callable[[Any], None]) -> None:
+        for frame in frames:
+            if (message := self._decode(frame)) is not None:
+                contain(on_message, message)
+
+    def _decode(self, frame: bytes) -> Any:
         try:
             return self._decoder.decode(frame)
         except wire.OtherVersion as kind:

@@ -22,8 +22,7 @@ class Loan(Struct, frozen=True):
     tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Booking:
+class _Booking(Struct, frozen=True):
     requests: int
     tokens: int
     expires_s: float
@@ -101,8 +100,10 @@ class LoadBook:
 
     def _total_up(self, row: Row) -> None:
         account = self._accounts[row]
-        bookings = account.in_transit.values()
-        requests, tokens = sum(each.requests for each in bookings), sum(each.tokens for each in bookings)
+        requests = tokens = 0
+        for booking in account.in_transit.values():
+            requests += booking.requests
+            tokens += booking.tokens
         self._table.set_load(row, account.reported, requests, tokens)
 
 

@@ -10,7 +10,7 @@ from .demand import Demand
 from .index import CacheIndex
 from .policy import Policy, Survey, least_delay
 from .roster import Roster
-from .table import Column, WorkerTable
+from .table import Column, WorkerTable, greatest, some
 
 
 class Router:
@@ -77,11 +77,13 @@ class Router:
     def _survey(self, route: Route) -> Survey | None:
         table = self._table
         usable = table.serving(route.model)
-        usable[[table.rows[worker] for worker in route.avoid if worker in table.rows]] = False
+        for worker in route.avoid:
+            if worker in table.rows:
+                usable[table.rows[worker]] = False
         candidates = usable & table.ready
         if route.may_stay:  # in a queue it would only pause
             candidates &= (table.vacant_slots >= route.choices) & (table.free_tokens >= route.tokens)
-        if not candidates.any():
+        if not some(candidates):
             return None
         cached = self._cache.match(route.blocks, len(table))
         source = None if route.source is None else table.rows.get(route.source)
@@ -91,11 +93,12 @@ class Router:
             cached[source] = len(route.blocks)  # its latest events may not be here yet
         expected = np.maximum(cached, self._book.match(route.blocks) * table.reuses)
         hot = self._hot_blocks(route, cached[candidates], expected[candidates])
-        return Survey(route, table, candidates, source, *(each * table.block_size for each in (cached, expected, hot)))
+        size = table.block_size
+        return Survey(route, table, candidates, source, cached * size, expected * size, hot * size)
 
     def _hot_blocks(self, route: Route, cached: Column, expected: Column) -> int:
         """The length of the longest cached prefix if too few of the candidates hold it, or else 0."""
-        demand, length = self._demand[route.model], int(cached.max())
+        demand, length = self._demand[route.model], int(greatest(cached))
         prefix = route.blocks[length - 1] if length else None
         demand.note(prefix, workers=len(cached))
-        return length if prefix and demand.exceeds(prefix, holders=int((expected >= length).sum())) else 0
+        return length if prefix and demand.exceeds(prefix, holders=some(expected >= length)) else 0

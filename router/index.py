@@ -47,6 +47,8 @@ class BlockIndex:
         a stride can go unseen, and then costs a recompute.
         """
         shards = self._shards
+        if not blocks or blocks[0] not in shards[blocks[0][-1]]:
+            return np.zeros(rows)
         unbroken = (1 << rows) - 1  # the workers that have every block so far
         leaps: list[int] = []  # that mask, for each stride that none of them drops out in
         steps: list[int] = []  # and for each block of the other strides
@@ -57,6 +59,8 @@ class BlockIndex:
                 continue
             for block in stride:
                 steps.append(unbroken := unbroken & shards[block[-1]].get(block, 0))
+                if not unbroken:
+                    break
             if not unbroken:
                 break
         return STRIDE * _tally(leaps, rows) + _tally(steps, rows)

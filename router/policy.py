@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from ..protocol.routing import Disaggregate as Disaggregate
 from ..protocol.routing import Route
 from .book import Loan
-from .table import Column, Mask, Row, WorkerTable
+from .table import Column, Mask, Row, WorkerTable, greatest, least, some
 
 FLOOR_TOKENS = 256
 """The least that a prompt counts for. Decoding costs something too, or a cached prefix would draw any crowd."""
@@ -43,17 +43,17 @@ Policy: TypeAlias = Callable[[Survey], Decision]
 def least_delay(survey: Survey, disaggregate: Disaggregate = "auto") -> Decision:
     """The best worker of the decode pool, unless the best of the prefill pool should make the first token."""
     workers, candidates, offers = survey.workers, survey.candidates, _Offers(survey)
-    if survey.source is not None and (heirs := candidates & workers.like(survey.source)).any():
+    if survey.source is not None and some(heirs := candidates & workers.like(survey.source)):
         candidates = heirs
     decoders, prefillers = candidates & ~workers.prefills, candidates & workers.prefills
-    if not decoders.any():
+    if not some(decoders):
         return offers.best(prefillers)
     local = offers.best(decoders)
-    if disaggregate == "never" or survey.route.resuming or not prefillers.any():
+    if disaggregate == "never" or survey.route.resuming or not some(prefillers):
         return local
     # A handover is never refused, so a request that the decode pool has no place for has to meet its refusal now.
     prefillers &= workers.lends & workers.like(local.worker) & ~workers.full
-    if workers.full[local.worker] or not prefillers.any():
+    if workers.full[local.worker] or not some(prefillers):
         return local
     remote = structs.replace(offers.best(prefillers), prefill_only=True)
     if disaggregate == "always":
@@ -64,12 +64,12 @@ def least_delay(survey: Survey, disaggregate: Disaggregate = "auto") -> Decision
 
 def lowest(among: Mask, *keys: Column) -> Row:
     """The row with the lowest first key. Each later key breaks the ties that are left."""
-    rows = np.flatnonzero(among)
+    (rows,) = among.nonzero()
     for key in keys:
         if len(rows) == 1:
             break
         values = key[rows]
-        rows = rows[values == values.min()]
+        rows = rows[values == least(values)]
     return int(rows[0])
 
 
@@ -80,12 +80,13 @@ class _Offers:
         self._workers = workers = survey.workers
         self._uncached = survey.route.tokens - survey.expected_tokens
         self._peer, self._fetches, self._fetched, self._fetching = _plan_fetches(survey)
+        longest = greatest(survey.cached_tokens[survey.candidates])
         self._computed = self._uncached - self._fetched
         # The part of a queue that is the request's own prefix is no work of others, so it is set apart. Waiting for it
         # costs something only where another worker has that part already.
         coming = np.minimum(survey.expected_tokens - survey.cached_tokens, workers.queued_tokens)
         self._ahead = workers.queued_tokens - coming
-        self._needless_wait = np.minimum(survey.cached_tokens[survey.candidates].max() - survey.cached_tokens, coming)
+        self._needless_wait = np.minimum(longest - survey.cached_tokens, coming)
         # A copy of a hot prefix is paid for by the requests to come, so it does not count against this one.
         self._own = np.minimum(self._fetching + self._computed, survey.route.tokens - survey.hot_tokens)
 
@@ -93,7 +94,8 @@ class _Offers:
         """The lowest (tokens until its next token) x (requests + 1), among the workers with room if there are any."""
         workers = self._workers
         for preferred in (~workers.full, workers.queued_tokens + self._uncached <= workers.free_tokens):
-            among = among & preferred if (among & preferred).any() else among
+            if some(narrowed := among & preferred):
+                among = narrowed
         tokens = self._ahead + self._own
         cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
@@ -112,7 +114,7 @@ def _plan_fetches(survey: Survey) -> tuple[Row | None, Mask, Column, Column]:
     """The peer; which workers would fetch from it; how many tokens; and how many they could prefill meanwhile."""
     workers, peer = survey.workers, survey.source
     if peer is None:
-        if not (lenders := survey.candidates & workers.lends & (survey.cached_tokens > 0)).any():
+        if not some(lenders := survey.candidates & workers.lends & (survey.cached_tokens > 0)):
             nothing = np.zeros(len(workers))
             return None, nothing.astype(bool), nothing, nothing
         peer = lowest(lenders, -survey.cached_tokens, workers.lent_tokens, workers.queued_tokens, workers.requests)

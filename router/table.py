@@ -13,6 +13,19 @@ Column: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 
+def some(mask: Mask) -> int:
+    """How many. On a few rows, this and the next two take a fraction of the time of `any`, `min` and `max`."""
+    return int(np.count_nonzero(mask))
+
+
+def least(column: Column) -> float:
+    return column.item(column.argmin())
+
+
+def greatest(column: Column) -> float:
+    return column.item(column.argmax())
+
+
 class WorkerTable:
     """A copy of what the roster and the load book know. A vacant row has no worker, and is not ready."""
 
@@ -26,7 +39,7 @@ class WorkerTable:
         self.block_size = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
         self.vacant_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
-        self.max_waiting = np.empty(0)
+        self.full = np.empty(0, bool)  # it would refuse a new request
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for those
         self.free_tokens = np.empty(0)  # the KV that no sequence holds
         self.lent_tokens = np.empty(0)  # of KV that others may be fetching from it now
@@ -35,6 +48,7 @@ class WorkerTable:
         self.decode_step_s = np.empty(0)
         self.fetch_tokens_per_s = np.empty(0)  # NaN until measured
         self._slots = np.empty(0)
+        self._max_waiting = np.empty(0)
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
         self._identity = np.empty(0, np.int64)
 
@@ -44,11 +58,6 @@ class WorkerTable:
     def serving(self, model: str) -> Mask:
         serving: Mask = self._model == hash(model)
         return serving
-
-    @property
-    def full(self) -> Mask:
-        """The workers that would refuse a new request."""
-        return -self.vacant_slots >= self.max_waiting
 
     def like(self, row: Row) -> Mask:
         """The workers that can use this one's KV."""
@@ -68,7 +77,7 @@ class WorkerTable:
         self.lends[row] = self.reuses[row] and info.blocks_address is not None
         self.block_size[row] = card.block_size if card else 0
         self._slots[row] = card.max_num_seqs if card else 0
-        self.max_waiting[row] = info.max_waiting or math.inf
+        self._max_waiting[row] = info.max_waiting or math.inf
         return row
 
     def vacate(self, worker: WorkerId) -> None:
@@ -76,12 +85,13 @@ class WorkerTable:
         self.worker[row], self.ready[row] = None, False
 
     def set_load(self, row: Row, reported: Occupancy, booked_requests: int, booked_tokens: int) -> None:
-        self.requests[row] = reported.running + reported.waiting + booked_requests
+        self.requests[row] = requests = reported.running + reported.waiting + booked_requests
         # A queue beside vacant slots means that blocks are short, or that the queue is about to start.
-        slots = reported.running if reported.waiting else self._slots[row]
-        self.vacant_slots[row] = slots - self.requests[row]
+        slots = reported.running if reported.waiting else self._slots.item(row)
+        self.vacant_slots[row] = slots - requests
+        self.full[row] = requests - slots >= self._max_waiting.item(row)
         self.queued_tokens[row] = reported.queued_tokens + booked_tokens
-        self.free_tokens[row] = (reported.blocks_total - reported.blocks_in_use) * self.block_size[row]
+        self.free_tokens[row] = (reported.blocks_total - reported.blocks_in_use) * self.block_size.item(row)
 
     def set_rates(self, row: Row, rates: Rates) -> None:
         self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan

@@ -67,10 +67,10 @@ class FleetClient:
 
     def to_worker(self, worker: WorkerId, message: ToWorker) -> None:
         if dialer := self._workers.get(worker):
-            dialer.send(message)
+            dialer.post(message)
 
     def to_router(self, message: Route | Subscribe) -> None:
-        self._router.send(message)
+        self._router.post(message)
 
     def _on_router_message(self, message: RouterToFrontend) -> None:
         if isinstance(message, Fleet):

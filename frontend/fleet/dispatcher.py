@@ -130,13 +130,15 @@ class Dispatcher:
         if not job.admitted:
             job.admitted = True
             job.post(Admitted())
-            siblings = job.prompts[0]
-            self._launch(siblings[1:], self._draw_id(), attempt.seat)
-            self._placer.place(job.choices[len(siblings) :], self._now_s)
+            if len(job.choices) > 1:
+                siblings = job.prompts[0]
+                self._launch(siblings[1:], self._draw_id(), attempt.seat)
+                self._placer.place(job.choices[len(siblings) :], self._now_s)
 
     def _advance(self, attempt: Attempt, delta: Delta) -> None:
         choice, link = attempt.choice, attempt.seat.link
-        self._admit(attempt)
+        if not attempt.answered:
+            self._admit(attempt)
         if delta.fault is not None:
             return self._fail(choice.job, InvalidRequest(delta.fault))
         if delta.finish is FinishReason.ERROR:
@@ -145,7 +147,8 @@ class Dispatcher:
             return self._resume([choice], "lost_message", link)
         choice.generated += delta.tokens
         choice.crashes = NO_CRASHES
-        self._release_relieved(choice)
+        if choice.relieved:
+            self._release_relieved(choice)
         if delta.finish is not None:
             del link.attempts[attempt.id]
             choice.attempt = None

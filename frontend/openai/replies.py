@@ -30,6 +30,8 @@ REASONS: dict[FinishReason, Reason] = {  # `ERROR` is never a finish: it is rais
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 
+_SLOT = "the text"
+
 _encode = msgspec.json.Encoder().encode
 
 
@@ -100,6 +102,7 @@ class OpenAIReply(ABC):
     def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
         self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, server_name(simulated))
         self._include_usage = include_usage
+        self._moulds: dict[int, tuple[bytes, bytes]] = {}  # by choice: what goes before and after its text
 
     @abstractmethod
     def whole(self, answer: Answer) -> Envelope: ...
@@ -108,8 +111,13 @@ class OpenAIReply(ABC):
         frames: list[bytes] = []
         for event in events:
             match event:
+                case Text() if event.tokens is None and event.choice in self._moulds:
+                    before, after = self._moulds[event.choice]
+                    frames += before, _encode(event.text), after
                 case Text() | Reasoning() | ToolCall() | Arguments():
                     frames += map(_frame, self._chunks(event, None))
+                    if event.choice not in self._moulds and not isinstance(events[-1], Usage):
+                        self._moulds[event.choice] = self._mould(event.choice)
                 case Finish():
                     *openings, last = self._chunks(Text(event.choice, ""), reason_of(event))
                     frames += map(_frame, [*openings, replace(last, timings=Timings.of(event.usage))])
@@ -122,6 +130,12 @@ class OpenAIReply(ABC):
 
     def stream_failure(self, error: RequestError) -> bytes:
         return _frame(ErrorBody.of(error))
+
+    def _mould(self, choice: int) -> tuple[bytes, bytes]:
+        """After a choice's first chunk, those of plain text differ in nothing else, so the rest is encoded once."""
+        (chunk,) = self._chunks(Text(choice, _SLOT), None)
+        before, _, after = _frame(chunk).rpartition(_encode(_SLOT))
+        return before, after
 
     @abstractmethod
     def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[Envelope]: ...

@@ -18,19 +18,24 @@ class Detokenizer:
     ) -> None:
         """`after` are the tokens that come before, such as the prompt. `kept` are special, but never skipped."""
         self._kept = kept
-        self._spell = tokenizer.spell
+        self._tokenizer = tokenizer
         self._skipped = tokenizer.special if skip_special_tokens else frozenset()
         self._opening = self._skipped.issuperset(after)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._partial = b""  # the start of a character
 
     def push(self, token: int) -> str:
         """The text that `token` completes."""
         if token in self._skipped and token not in self._kept:
             return ""
-        spelling = self._spell(token, self._opening)
-        self._opening = False
-        return self._utf8.decode(spelling.utf8)
+        if self._opening:
+            self._opening, utf8 = False, self._tokenizer.spell(token, True).utf8
+        else:
+            utf8 = self._partial + self._tokenizer.spell(token).utf8
+        text, used = codecs.utf_8_decode(utf8, "replace")
+        self._partial = utf8[used:]
+        return text
 
     def flush(self) -> str:
         """What is left of a character that was cut short."""
-        return self._utf8.decode(b"", final=True)
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
