@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import numpy.typing as npt
 
 from ..worker.machine import usable_cores
+from ..worker.ops.cpu.jit import kernel
 from ..worker.ops.cpu.simd import PANEL, TILE_ROWS, product
 
 _READ_BYTES = 1 << 30  # far more than the caches hold
@@ -49,7 +49,7 @@ def _least_time_s(cores: int, work: Callable[[int], object]) -> float:
     return min(times_s)
 
 
-@numba.njit(nogil=True)
+@kernel
 def _read(streams: npt.NDArray[np.int64]) -> int:
     total = 0
     for i in range(0, streams.shape[1], 8):  # one word brings in its whole cache line
@@ -58,7 +58,7 @@ def _read(streams: npt.NDArray[np.int64]) -> int:
     return total
 
 
-@numba.njit(nogil=True)
+@kernel
 def _multiply_often() -> float:
     a, b = np.ones((TILE_ROWS, _INNER), np.float32), np.ones((_INNER, PANEL), np.float32)
     c = np.empty((TILE_ROWS, PANEL), np.float32)
