@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
 
-_FULL_ROWS = 8  # a step with this many is busy with arithmetic
 _FIXED_ROWS = 4  # a step takes about as long as this many rows, for reading the weights, and then its own rows
 _LONG_MATCH = 8  # longer ones are not told apart
 _LEARNING_RATE = 1 / 8
@@ -63,11 +62,6 @@ class Drafter:
             differences = (back for back in range(reach) if tokens[source - 1 - back] != tokens[seen - 1 - back])
             self._source, self._matched = source, next(differences, reach)
         self._places[pair] = seen
-
-
-def full_rows(max_drafts: int) -> int:
-    """The size at which a step has no more room for guesses."""
-    return max(_FULL_ROWS, 1 + max_drafts) if max_drafts else 0
 
 
 def allot(offers: Mapping[Key, Iterator[Guess]], most_rows: int) -> dict[Key, list[int]]:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .drafting import full_rows
 from .models.decoder import Decoder
 from .ops import BLOCK_SIZE, Batch
 from .pool import BlockId
@@ -33,7 +32,7 @@ class Forward:
         self._tables[limits.sequences].fill_(limits.blocks)
         self.latest_tokens = zeros(limits.sequences + 1)
 
-        sizes = [size for size in ops.graph_sizes if size < max(limits.sequences, full_rows(limits.drafts))]
+        sizes = [size for size in ops.graph_sizes if size < max(limits.sequences, 1 + limits.drafts)]
         sizes += ops.graph_sizes[len(sizes) : len(sizes) + 1]
         self._inputs = {size: self._upload_rows([self._padding] * size).clone() for size in sizes}
         # Largest first, so that the others can reuse its memory.

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from ..protocol.blocks import BlockHash, root_hash
 from ..protocol.generation import AttemptId, Delta, Generate
 from ..protocol.routing import Occupancy
-from .drafting import allot, full_rows
+from .drafting import allot
 from .failure import fail
 from .grammar import Constraint
 from .pool import BlockId, BlockPool
@@ -39,8 +39,7 @@ class Scheduler:
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # those whose first step is the one just planned
         self._identity = identity
-        self._max_drafts = max_drafts
-        self._full_rows = min(full_rows(max_drafts), max_step_tokens)
+        self._full_rows = min(1 + max_drafts, max_step_tokens)  # a step with this many has no room for guesses
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
@@ -197,7 +196,7 @@ class Scheduler:
     def _draft(self, decoding: Collection[Sequence]) -> dict[Sequence, list[int]]:
         if len(decoding) >= self._full_rows:
             return {}
-        return allot({each: each.guesses(self._max_drafts) for each in decoding}, self._full_rows)
+        return allot({each: each.guesses() for each in decoding}, self._full_rows)
 
     def _stretch(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a sequence blocks for so many tokens, if they can be spared."""

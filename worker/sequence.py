@@ -78,13 +78,13 @@ class Sequence:
         tokens, allowed = self.tokens[start:end] or None, self._allowed if draws else None
         return Chunk(slot, start, end, tokens, self._blocks_of(start, end), draws, targets, allowed)
 
-    def guesses(self, most: int) -> Iterator[Guess]:
+    def guesses(self) -> Iterator[Guess]:
         """At what follows `tokens`. There are none under a grammar, whose masks would have to follow them."""
         if self.constraint:
             return iter(())
         self._drafter = self._drafter or Drafter(self.tokens)  # only now, since a busy worker never asks
         room = self.request.stopping.max_tokens - self.generated - 1
-        return islice(self._drafter.guesses(), max(min(most, room), 0))
+        return islice(self._drafter.guesses(), max(room, 0))
 
     def plan_drafts(self, slot: Slot, drafts: list[int]) -> Chunk:
         """Replaces the chunk just planned for the last token. The drafts do not count as planned until they stand."""

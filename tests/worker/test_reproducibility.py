@@ -73,6 +73,13 @@ def test_resumed_from_fetched_blocks(fresh, alone):
     assert answer(target.run([])[resumed.attempt]) == alone[13:]
 
 
+def test_with_and_without_drafts(fresh):
+    repeating = request(PROMPT[:12] * 4, 24, structs.replace(SAMPLING, temperature=0.5), logprobs=5)
+    plain, fast = (run_one(fresh(drafts=drafts), repeating) for drafts in (0, 5))
+    assert answer(fast) == answer(plain)
+    assert len(fast) < len(plain)
+
+
 @pytest.mark.parametrize("change", [{"seed": 6}, {"choice": 1}])
 def test_but_another_seed_or_choice_differs(fresh, alone, change):
     assert answer(run_one(fresh(), seeded(structs.replace(SAMPLING, **change)))) != alone
