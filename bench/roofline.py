@@ -19,7 +19,7 @@ _READ_BYTES = 1 << 30  # far more than the caches hold
 _STREAMS = 4  # a core fetches more from several places at once than from one
 _INNER = 256  # so that both operands stay in the L1 cache
 _PRODUCTS = 50_000
-_TRIALS = 10
+_TRIALS = 40
 
 _multiply = product(PANEL)
 

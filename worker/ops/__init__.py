@@ -58,7 +58,7 @@ class PagedAttention(Protocol):
 class Ops(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and KV
-    weight_dtype: torch.dtype  # of matrices; int8 stands for those of `quantising`
+    weight_dtype: torch.dtype  # of matrices; int8 means as `quantising` makes them
     default_sequences: int  # in a step
     default_step_tokens: int
     default_drafts: int  # see `Limits`

@@ -10,6 +10,6 @@ _LEAST_SCALE = 1e-30  # for a group of zeros
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     """[..., inputs] -> int8 [..., groups, GROUP] and their scales in bfloat16. Zeros fill the last group."""
-    groups = F.pad(weight, (0, -weight.shape[-1] % GROUP)).float().unflatten(-1, (-1, GROUP))
+    groups = F.pad(weight, (0, -weight.shape[-1] % GROUP)).float().reshape(*weight.shape[:-1], -1, GROUP)
     scales = (groups.abs().amax(-1) / 127).clamp_(min=_LEAST_SCALE).bfloat16()  # its rounding cannot lead past 127
     return (groups / scales[..., None].float()).round_().char(), scales

@@ -14,6 +14,7 @@ from . import pointwise
 from .attention import CpuAttention
 from .draw import draw
 from .linear import PackedMatrix
+from .simd import TILE_ROWS
 from .storage import Arena, Scratch
 from .tape import Tape
 from .team import Team
@@ -26,7 +27,7 @@ class CpuOps:
     dtype = torch.float32
     default_sequences = 64
     default_step_tokens = 512
-    default_drafts = 7
+    default_drafts = TILE_ROWS - 1  # one tile's arithmetic hides behind reading the weights
     lookahead = 0
     graph_sizes = tuple(range(1, 33))  # with no gaps, since padding is not free; each is recorded at its first use
 

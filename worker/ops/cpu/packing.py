@@ -12,14 +12,14 @@ _PIECE_WEIGHTS = 1 << 17  # are packed at a time, so that the copies stay in the
 
 
 def pack(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
-    """[outputs, inputs] -> [panels, rows, PANEL]. Zeros make up an even number of panels."""
+    """[outputs, inputs] -> [panels, rows, PANEL]. Zeros pad it to an even number of panels, so that they pair up."""
     outputs, inputs = weight.shape
     rows = -(-inputs // GROUP) * (GROUP + 2) if dtype == torch.int8 else inputs
     panels = arena.take((2 * -(-outputs // (2 * PANEL)), rows, PANEL), dtype)
     count = max(_PIECE_WEIGHTS // (inputs * PANEL), 1)
     for first in range(0, len(panels), count):
         target, piece = panels[first : first + count], weight[first * PANEL : (first + count) * PANEL].detach()
-        piece = F.pad(piece, (0, 0, 0, len(target) * PANEL - len(piece))).view(len(target), PANEL, inputs)
+        piece = F.pad(piece, (0, 0, 0, len(target) * PANEL - len(piece))).reshape(len(target), PANEL, inputs)
         if dtype == torch.int8:
             _place_quantised(piece, target.view(len(target), -1, GROUP + 2, PANEL))
         else:
@@ -37,6 +37,6 @@ def _place_quantised(source: Tensor, groups: Tensor) -> None:
 def _place(source: Tensor, target: Tensor) -> None:
     """[panels, PANEL, rows] into [panels, rows, PANEL]"""
     if target.dtype == torch.bfloat16:  # two share a word, and are told apart with one shift and one mask
-        target.unflatten(2, (-1, 2)).copy_(source.unflatten(1, (2, -1)).permute(0, 3, 2, 1))
+        torch.unflatten(target, 2, (-1, 2)).copy_(torch.unflatten(source, 1, (2, -1)).permute(0, 3, 2, 1))
     else:
         target.copy_(source.transpose(1, 2))

@@ -64,7 +64,7 @@ class Team:
             weakref.finalize(self, os.close, descriptor).atexit = False
 
     def run(self, function: Callable[..., None], *arguments: object) -> None:
-        """Calls a kernel, whose first parameter is the board, and whose body is one `spread`."""
+        """Calls a kernel, whose first parameter is the board, and which does all its work in one `spread`."""
         function(self.board, *arguments)
         if self.listener:
             self.listener(self.board[:_JOB_CELLS].copy())
@@ -100,7 +100,7 @@ def _spread(_: Any, board: Any, task: Any, count: Any, arguments: Any) -> Any:
         assert context.get_abi_sizeof(job.type) <= 8 * _JOB_CELLS, "A task has more arguments than a job holds."
         cells = context.make_array(board)(context, builder, values[0]).data
         builder.store(job, builder.bitcast(cells, job.type.as_pointer()))
-        context.compile_internal(builder, _post.py_func, types.void(board), values[:1])
+        context.compile_internal(builder, lambda posted: _post(posted), types.void(board), values[:1])
 
     return types.void(board, task, types.int64, arguments), emit
 
