@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..frontend.settings import Access, FrontendSettings, ModelSettings
-from ..protocol.errors import SetupError
 from ..protocol.tasks import read_task
 from .download import find_model
 from .layout import check, check_names, lay_out
@@ -14,10 +13,6 @@ from .plan import Plan, Served, make_plan
 
 def prepare_frontend(options: HttpOptions, router_address: str, exports_workers: bool) -> FrontendSettings:
     access = Access(*(list(each or ()) for each in (options.api_key, options.admin_key, options.allowed_origins)))
-    if not all(
-        key.isascii() and key.isprintable() and key.split() == [key] for key in access.api_keys + access.admin_keys
-    ):
-        raise SetupError("A key is empty, or has a space or a character outside ASCII. `tokenyard secret` makes one.")
     models = options.each_model()
     check_names(models)
     return FrontendSettings(list(map(_for_frontend, models)), router_address, access, exports_workers)

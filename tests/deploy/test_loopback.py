@@ -17,7 +17,17 @@ from tests.waiting import wait_until
 # The namespace has an outward address too, on loopback's device, for a program that prefers one to find.
 NETWORK = 'ip link set lo up && ip address add 192.0.2.1/32 dev lo && ip route add default dev lo && exec "$@"'
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", NETWORK, "sh"]
-STRACE = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", "trace=bind,connect,sendto,sendmsg,sendmmsg", "-o"]
+STRACE = [
+    "strace",
+    "-f",
+    "--seccomp-bpf",
+    "-qq",
+    "-s0",
+    "-yy",
+    "-e",
+    "trace=bind,connect,sendto,sendmsg,sendmmsg",
+    "-o",
+]
 ADDRESS = re.compile(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
 
 
@@ -63,4 +73,7 @@ def test_a_head_node_talks_to_no_other_machine(trace, tmp_path):
                 for process in psutil.Process(tracer.pid).children(recursive=True):
                     process.kill()
 
-    assert {str(each) for each in addresses_in(trace) if not each.is_loopback} - {"0.0.0.0", "::"} == {"192.0.2.1"}
+    # Ray learns its own address from the route to 8.8.8.8. Connecting a UDP socket sends nothing.
+    outward = {str(each) for each in addresses_in(trace) if not each.is_loopback} - {"0.0.0.0", "::", "8.8.8.8"}
+    assert outward == {"192.0.2.1"}
+    assert all(re.search(r"connect\(\d+<UDP", call) for call in trace.read_text().splitlines() if "8.8.8.8" in call)

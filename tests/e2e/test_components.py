@@ -69,7 +69,7 @@ def test_components_find_each_other_in_any_order_and_end_cleanly(smollm2, tmp_pa
         (["worker", "--router", "7000"], "HOST:PORT"),
         (["supervisor", "--ray-address", "ray://127.0.0.1:10001"], "HOST:PORT"),
         (["supervisor", "--ray-address", "local"], "HOST:PORT"),
-        (["frontend", "--port", "0", "--api-key", ""], "A key is empty"),
+        (["frontend", "--port", "0", "--api-key", ""], "Each --api-key must be"),
     ],
 )
 def test_a_component_that_cannot_start_says_why_in_one_line(words, message):
