@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from .errors import BodyTooLarge, ClientLeft, InvalidRequest, Unsupported
@@ -23,14 +22,13 @@ _MISSING = re.compile(r"missing required field `(.+?)`")
 
 async def read_body(http: HttpRequest) -> bytes:
     body = bytearray()
-    try:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise BodyTooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
-    except ClientDisconnect as error:
-        raise ClientLeft("The client left before it had sent the body.") from error
-    return bytes(body)
+    while (message := await http.receive())["type"] == "http.request":
+        body += message["body"]
+        if len(body) > MAX_BODY_BYTES:
+            raise BodyTooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+        if not message["more_body"]:
+            return bytes(body)
+    raise ClientLeft("The client left before it had sent the body.")
 
 
 def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequence[object]]) -> Body:

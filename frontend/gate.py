@@ -74,7 +74,7 @@ class Gate:
                 await (await self._refuse(http, error))(scope, receive, visit.send)
         finally:
             # Any other path is the client's own text.
-            visit.report(method, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
+            visit.end(scope, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
 
     def _admit(self, visit: Visit, scope: Scope) -> Response | None:
         """Raises the reason for a refusal. Returns the answer to a browser's preflight, which never has a key."""

@@ -1,7 +1,6 @@
 """One request while it runs: the fleet's updates go in, and events come out."""
 
 import asyncio
-import functools
 import itertools
 
 from ..protocol.generation import Delta, FinishReason
@@ -38,7 +37,8 @@ class Generation:
         self._dispatcher.cancel(*self._job.choices)
         if self._job.admitted:
             reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
-            self._meter.ended(self._usage, [transcriber.finish or reason for transcriber in self._transcribers])
+            self._meter.ended(self._usage(), [transcriber.finish or reason for transcriber in self._transcribers])
+        self._job.close()
 
     def abandon(self) -> None:
         """The client has gone."""
@@ -63,7 +63,7 @@ class Generation:
             events += self._transcribe(progress.choice, progress.delta)
         self.updates.clear()
         if not self.unfinished:
-            events.append(self._usage)
+            events.append(self._usage())
         return events
 
     def _post(self, update: Update) -> None:
@@ -88,10 +88,10 @@ class Generation:
             self.unfinished -= 1
         return events
 
-    @functools.cached_property
     def _usage(self) -> Usage:
-        """Once it is over."""
         choices = [transcriber.usage for transcriber in self._transcribers]
+        if len(choices) == 1:
+            return choices[0]
         firsts = [choices[siblings[0].index] for siblings in self._job.prompts]
         prompt_s = min(each.prompt_s for each in choices)
         return Usage(

@@ -1,7 +1,7 @@
 """The one request that every dialect translates to, and how it becomes a `Generate` for each choice."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -99,7 +99,8 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             after_sampling=request.after_sampling,
             prompt_logprobs=request.logprobs if request.echo else None,
         )
-        planned.append([replace(first, sampling=replace(sampling, choice=choice)) for choice in range(request.n)])
+        others = [replace(first, sampling=replace(sampling, choice=choice)) for choice in range(1, request.n)]
+        planned.append([first, *others])
     return Plan(request, planned, reading, card.max_model_len)
 
 
@@ -137,8 +138,8 @@ def _chars(prompt: str | list[int] | Gap) -> int:
     return len(prompt) if isinstance(prompt, str) else 0
 
 
-def check_ids(tokens: Iterable[int], vocab_size: int, field: str, advice: str = "") -> None:
-    for token in (min(tokens, default=0), max(tokens, default=0)):
+def check_ids(tokens: Collection[int], vocab_size: int, field: str, advice: str = "") -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < vocab_size:
             raise InvalidRequest(
                 f"`{field}` holds the token id {token}, but the vocabulary's size is {vocab_size}: "

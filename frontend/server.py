@@ -11,13 +11,14 @@ import uvicorn
 
 from .app import create_app
 from .fleet.client import FleetClient
+from .model import Model
 from .service import Service
 from .settings import FrontendSettings
 
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that none sends a request on one that is closing."""
 
-ACCEPTS_PER_TURN = 16
+ACCEPTS_PER_TURN = 8
 """The loop takes one connection from each descriptor in a turn, and a turn under load lasts milliseconds."""
 
 YOUNG_OBJECTS = 20_000
@@ -51,6 +52,9 @@ async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
     """
     metrics_folder = Path(folder) if (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")) else None
     models = [model.load() for model in settings.models]
+    for model in models:
+        if isinstance(model, Model):
+            _ = model.tokenizer.utf8  # made now, or the first request would stall the loop
     with contextlib.closing(FleetClient(settings.router_address)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
         service = Service(models, client, settings.access, settings.exports_workers, metrics_folder)

@@ -44,8 +44,10 @@ class Visit:
             message["headers"] = [*message["headers"], *self.answer_headers]
         return self._send(message)
 
-    def report(self, method: str, route: str) -> None:
-        """Holds none of the client's words but its id. Probes, scrapes and other reads show only when debugging."""
+    def end(self, scope: Scope, route: str) -> None:
+        """Logs none of the client's words but its id. Probes, scrapes and other reads show only when debugging."""
+        del scope[_IN_SCOPE]  # it is in a cycle with the server's own record of the request
+        method = scope["method"]
         routine = method != "POST" and self.refusal is None
         if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
             facts = f" {self.meter.summary()}" if self.meter else ""

@@ -53,6 +53,14 @@ class Job:
         ]
         self.choices = [choice for siblings in self.prompts for choice in siblings]
 
+    def close(self) -> None:
+        """Once the dispatcher has let go. It unties the cycles, so that the memory is free without a collection."""
+        self.prompts, self.choices, self.post = [], [], _ignore
+
+
+def _ignore(_: Update) -> None:
+    pass
+
 
 @dataclass(eq=False, slots=True)
 class Choice:

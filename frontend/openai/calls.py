@@ -37,6 +37,7 @@ _SAMPLING_FIELDS = (
     "repetition_penalty",
     "logit_bias",
 )
+_UNSTRUCTURED = StructuredOutputs()
 
 
 class StreamOptions(Struct, frozen=True):
@@ -82,7 +83,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     cache_salt: Annotated[str, Meta(max_length=1024, description="Only equal salts share cached prefixes.")] = ""
     response_format: ResponseFormat = ResponseFormat("text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = _UNSTRUCTURED
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
     guided_choice: Texts | None = None
@@ -99,11 +100,11 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
 
     def _constraints(self) -> list[Constraint | None]:
         guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
-        return [
-            self.response_format.constraint("response_format"),
-            *self.structured_outputs.constraints("structured_outputs."),
-            *guided.constraints("guided_"),
-        ]
+        constraints = [self.response_format.constraint("response_format")]
+        for prefix, outputs in (("structured_outputs.", self.structured_outputs), ("guided_", guided)):
+            if outputs != _UNSTRUCTURED:
+                constraints += outputs.constraints(prefix)
+        return constraints
 
     def _request(self, model: Model, **particulars: Any) -> Request:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop

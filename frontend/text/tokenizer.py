@@ -103,6 +103,15 @@ class Tokenizer:
         return str(text)
 
     @functools.cached_property
+    def utf8(self) -> list[bytes]:
+        """By token, what `spell` would give. It is read for every generated token, so it is made at one go."""
+        texts = self.backend.decode_batch([[*self._anchor, token] for token in range(self.size)], False)
+        return [
+            self.spell(token).utf8 if "\ufffd" in text else text[self._anchor_chars :].encode()
+            for token, text in enumerate(texts)
+        ]
+
+    @functools.cached_property
     def pair_frame(self) -> PairFrame:
         pair = self.backend.encode("a", "a")
         (opening, _), (before_second, closing) = _around(pair, 0), _around(pair, 1)

@@ -176,3 +176,8 @@ def test_a_full_queue_is_a_429(site):
 def test_tokenize_refuses_messages_and_does_not_count_them_as_nothing(site):
     reply = site.post("/tokenize", {"messages": [{"role": "user", "content": "a"}]})
     assert reply.status == 400 and "messages" in reply.json["error"]["message"]
+
+
+def test_a_request_id_reaches_an_encoder(site):
+    site.post("/v1/embeddings", {"input": "a"}, {"X-Request-Id": "trace-1"})
+    assert site.workers[0].orders[0].request_id == "trace-1"

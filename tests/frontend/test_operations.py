@@ -28,7 +28,14 @@ def test_the_model_is_listed_with_its_context(shared_site):
 
 def test_the_fleet_is_described_with_the_figures_that_the_router_has_now(site, worker):
     identity = {"id": "w0", "model": MODEL, "role": "both", "state": "ready", "host": "localhost", "pid": 1}
-    figures = {"running": 0, "waiting": 0, "blocks_total": 1000, "blocks_in_use": 0, "blocks_cached": 0, "blocks_fetched": 0}
+    figures = {
+        "running": 0,
+        "waiting": 0,
+        "blocks_total": 1000,
+        "blocks_in_use": 0,
+        "blocks_cached": 0,
+        "blocks_fetched": 0,
+    }
     workers = [identity | figures | {"simulated": False}]
     assert site.get("/fleet").json == {"router": {"pid": os.getpid()}, "workers": workers}
     worker.pause_at = 0

@@ -1,5 +1,8 @@
 """The detokenizer against the tokenizer's own decoding, and the stop matcher against a plain search."""
 
+import sys
+import threading
+
 import pytest
 import tokenizers
 from hypothesis import assume, given
@@ -91,3 +94,20 @@ def test_text_is_cut_at_the_first_stop_string_and_held_only_while_it_could_begin
         undecided = [start for start in range(len(seen)) if any(stop.startswith(seen[start:]) for stop in stops)]
         assert out == seen[: min(undecided, default=len(seen))]
     assert (out + matcher.flush(), matcher.matched) == cut_at_first_stop("".join(pieces), stops)
+
+
+def test_the_table_of_every_tokens_bytes_agrees_with_spelling_them_one_by_one(tokenizer):
+    assert tokenizer.utf8 == [tokenizer.spell(token).utf8 for token in range(tokenizer.size)]
+
+
+def test_tokenizing_lets_other_threads_run(model):
+    """With no switches forced, this thread gets the GIL back before the end only if the tokenizer gives it up."""
+    encoder = threading.Thread(target=model.tokenizer.encode, args=[" word" * 500_000])
+    usual_s = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        encoder.start()
+        assert encoder.is_alive()
+    finally:
+        sys.setswitchinterval(usual_s)
+        encoder.join()

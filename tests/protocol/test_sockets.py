@@ -61,3 +61,20 @@ def test_a_send_to_an_unknown_peer_reports_failure():
         listener.close()
 
     asyncio.run(run())
+
+
+def test_posted_messages_keep_their_order_among_sent_ones_and_a_failure_costs_only_its_own(caplog):
+    async def run():
+        listener, replies = acknowledging_listener(), []
+        dialer = Dialer(listener.address, FromWorker, replies.append)
+        for attempt in (1, 0, 2):
+            dialer.post(Cancel(attempt))
+        dialer.send(Cancel(4))
+        dialer.post(Cancel(5))
+        await until(lambda: len(replies) == 4)
+        dialer.close()
+        listener.close()
+        return replies
+
+    assert asyncio.run(run()) == [Accepted(1000), Accepted(500), Accepted(250), Accepted(200)]
+    assert "ZeroDivisionError" in caplog.text and "by zero" not in caplog.text

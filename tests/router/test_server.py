@@ -103,6 +103,17 @@ def test_only_current_subscribers_hear_that_a_worker_has_fallen_silent():
     asyncio.run(run())
 
 
+def test_silence_is_a_warning_unless_the_worker_was_draining(caplog):
+    async def run():
+        with router_and_peers() as (worker, frontend):
+            await worker.ask(hello("lost"), hello("retired", state="draining"), Subscribe())
+            await live_through(SILENCE_S + TICK_S)
+            assert states(await frontend.ask(Subscribe())) == {}
+
+    asyncio.run(run())
+    assert "lost" in caplog.text and "retired" not in caplog.text
+
+
 def test_a_router_that_was_paused_keeps_its_workers():
     async def run():
         with router_and_peers() as (worker, frontend):
