@@ -93,7 +93,8 @@ class Gate:
         return None
 
     async def _refuse(self, http: HttpRequest, cause: Exception) -> Response:
-        path, headers = http.scope["path"], {}
+        path = http.scope["path"]
+        headers: dict[str, str] = {}
         match cause:
             case RequestError():
                 error = cause

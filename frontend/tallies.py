@@ -6,6 +6,7 @@ stays there, so no total ever falls.
 """
 
 import itertools
+import math
 import mmap
 import tempfile
 from array import array
@@ -86,10 +87,10 @@ class Tallies:
             counter.keep_in(self._cells[span])
 
     def report(self) -> list[Metric]:
-        totals = self._cells.tolist()
+        totals = list(self._cells)
         if self._folder is not None:
             arrays = [array("d", path.read_bytes()) for path in self._folder.glob(f"*{_SUFFIX}")]
-            totals = [sum(column) for column in itertools.zip_longest(*arrays, fillvalue=0.0)]  # a new one is empty
+            totals = list(map(math.fsum, itertools.zip_longest(*arrays, fillvalue=0.0)))  # a new one is empty
         return [counter.report(totals[span]) for counter, span in self._spans.items()]
 
 
