@@ -18,6 +18,7 @@ class Announcer:
         self._prefilling: list[AttemptId] = []
         self._rates = Rates()
         self._blocks: set[BlockHash] = set()
+        self._unannounced: dict[BlockHash, bool] = {}  # whether each is cached now
         self._event_number = 0
         self._router: Dialer[Resync] = Dialer(router_address, Resync, lambda _: self.greet())
         self.greet()
@@ -28,14 +29,13 @@ class Announcer:
         self._router.send(Hello(self.info, self.occupancy, list(self._blocks), self._event_number))
 
     def announce(self, report: Report, rates: Rates) -> None:
-        if report.stored or report.removed:
-            self._blocks.update(report.stored)
-            self._blocks.difference_update(report.removed)
-            self._event_number += 1
-            self._router.send(CacheEvents(self.info.id, self._event_number, report.stored, report.removed))
-        changed = report.arrived or report.occupancy != self.occupancy
+        """A step that only decodes wakes no router: the blocks that it fills go with the next news, or heartbeat."""
+        self._blocks.update(report.stored)
+        self._blocks.difference_update(report.removed)
+        self._unannounced |= dict.fromkeys(report.stored, True) | dict.fromkeys(report.removed, False)
+        changed = _queues(report.occupancy) != _queues(self.occupancy) or report.prefilling != self._prefilling
         self.occupancy, self._prefilling, self._rates = report.occupancy, report.prefilling, rates
-        if changed:
+        if changed or report.arrived:
             self._send_load(report.arrived)
 
     def beat(self) -> None:
@@ -45,5 +45,14 @@ class Announcer:
         self._router.close()
 
     def _send_load(self, arrived: list[AttemptId]) -> None:
+        if changes := self._unannounced:
+            self._unannounced = {}
+            self._event_number += 1
+            stored, removed = ([block for block in changes if changes[block] is cached] for cached in (True, False))
+            self._router.post(CacheEvents(self.info.id, self._event_number, stored, removed))
         load = Load(self.info.id, self.occupancy, self._event_number, arrived, self._prefilling, self._rates)
         self._router.send(load)
+
+
+def _queues(occupancy: Occupancy) -> tuple[int, int, int]:
+    return occupancy.running, occupancy.waiting, occupancy.queued_tokens

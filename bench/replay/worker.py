@@ -79,7 +79,7 @@ class VirtualWorker:
         self._pace.record(step, step_s)
         self._token_of |= {join.slot: [join.request.sampling.seed] for join in step.joins}
         deltas = self._scheduler.commit(Outcome(self._token_of))
-        # A real worker reports whenever its occupancy changes. These are the cheap signs that it may have.
+        # A real worker reports when its queues change, and at each heartbeat, for which a new block stands in here.
         has_news = self._arrived or self._prefilling or self._pool.in_use != self._reported_in_use
         if has_news or any(delta.finish for delta in deltas):
             self._report()
