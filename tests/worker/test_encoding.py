@@ -56,6 +56,7 @@ def test_pooling_and_normalisation_come_from_the_checkpoint(tmp_path, family, mo
         ("camembert", {"hidden_size": 24}),
         ("bert", {"hidden_act": "relu"}),
         ("bert", {"is_decoder": True}),
+        ("bert", {"hidden_size": 39, "num_attention_heads": 3, "intermediate_size": 37}),
         ("mpnet", {}),
     ],
 )
@@ -128,6 +129,7 @@ def test_an_order_that_would_crash_the_module_is_objected_to(tmp_path):
     ("checkpoint", "complaint"),
     [
         ({"labels": 3}, "a classifier with 3 labels"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type 'relative_key'"),
         ({"layers": ["LSTM"]}, "has the modules Transformer, Pooling, LSTM"),
         ({"pooling": {"pooling_mode": "median"}}, "pooling_mode 'median'"),
         ({"pooling": {"include_prompt": False}}, "include_prompt"),

@@ -41,6 +41,7 @@ class _Lengths(Struct):
 def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     folder = Path(settings.folder)
     architecture, weights = read_architecture(folder), Weights(folder)
+    _refuse_relative_positions(folder, architecture)
     ops = choose_ops(settings, weights.dtype)
     log.info("Taking the transformers path, to %s with the model_type %r.", task, architecture.model_type)
     head = classifier_head if task == "rerank" else read_embedding_head(folder, ops.device)
@@ -63,6 +64,14 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
         identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=width, max_num_seqs=limits.sequences
     )
     return EncodingEngine(card, limits, encoder, skips_padding)
+
+
+def _refuse_relative_positions(folder: Path, architecture: Architecture) -> None:
+    """transformers 5 has dropped these from BERT and its kin, and would run the model as if it had none."""
+    if (kind := getattr(architecture, "position_embedding_type", None)) in ("relative_key", "relative_key_query"):
+        raise SetupError(
+            f"{folder / 'config.json'} has the position_embedding_type {kind!r}, which transformers no longer runs."
+        )
 
 
 def _replace_layers(module: Module, ops: Ops) -> bool:
