@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
+from ..deploy.console.remote import bearer
 from ..protocol.errors import SetupError
 from .figures import Timeline
 from .stream import RequestError, Stream, error_message, quote
@@ -40,7 +41,7 @@ async def connect(url: str, settings: ClientSettings) -> AsyncIterator["Client"]
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is reused, which would read as a failed request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else None,
+        headers=bearer(settings.api_key),
         timeout=aiohttp.ClientTimeout(total=None),
     ) as http:
         client = Client(http, root_url(url), settings)
@@ -64,10 +65,11 @@ class Client:
             if self.model is None:
                 raise SetupError(f"Cannot list the models at {self.url}/v1/models: {error}") from error
             return
-        entry = next((entry for entry in models if self.model in (None, entry.get("id"))), {})
+        generators = (entry for entry in models if "generate" in (entry.get("skills") or ["generate"]))
+        entry = next((entry for entry in generators if self.model in (None, entry.get("id"))), {})
         self.model = self.model or entry.get("id")
         if not isinstance(self.model, str):
-            raise SetupError(f"{self.url}/v1/models lists no model. Name one with --model.")
+            raise SetupError(f"{self.url}/v1/models lists no model that generates. Name one with --model.")
         self.simulated = any(isinstance(value, str) and "simulated" in value for value in entry.values())
 
     async def complete(self, request: Request) -> Timeline:

@@ -16,8 +16,8 @@ _WORKLOAD_HELP = "\n\n".join(
 )
 
 
-def _flag(metavar: str, help: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, **limits)
+def _flag(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, **settings)
 
 
 def _amount(metavar: str, help: str, may_be_zero: bool = False, most: float = 1e9) -> Any:
@@ -37,8 +37,10 @@ class _CommonOptions:
     workload: Annotated[list[str] | None, _flag("NAME", _WORKLOAD_HELP)] = None
     runs: Annotated[int, _flag("N", "Repeat everything this often.", min=1)] = 1
     seed: Annotated[int | None, _flag("N", "The first run's seed; later runs count up. Default: fresh.")] = None
-    model: Annotated[str | None, _flag("NAME", "Default: the first that each server lists.")] = None
-    api_key: Annotated[str | None, _flag("KEY", "Sent to every server as a bearer token.")] = None
+    model: Annotated[str | None, _flag("NAME", "Default: the first on each server that generates.")] = None
+    api_key: Annotated[
+        str | None, _flag("KEY", "Sent to every server as a bearer token.", envvar="TOKENYARD_API_KEY")
+    ] = None
     temperature: Annotated[float, _flag("T", "0 is greedy.", min=0)] = 0.0
     top_p: Annotated[float, _flag("P", "1 keeps every token.", min=0, max=1)] = 1.0
     timeout_s: Annotated[float, _flag("SECONDS", "How long a request may make no progress.", "--timeout", min=0)] = 300

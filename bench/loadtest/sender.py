@@ -17,6 +17,9 @@ from ..workloads import Message
 from .records import Record
 from .traffic import Session, Stage
 
+REST_S = 0.1
+"""After a failure in a closed loop, which would otherwise spin on a server that is down or refuses at once."""
+
 
 class Sender:
     """Client `number` of `count`. Every method is a coroutine, since the caller may be on another machine."""
@@ -56,7 +59,7 @@ class Sender:
                     if not stage.admits(free_s):
                         break
                     session = session._replace(due_s=free_s)
-                task = tasks.create_task(self._converse(stage, session, free_s))
+                task = tasks.create_task(self._hold_place(stage, session, free_s))
                 task.add_done_callback(lambda _: places.give_back(self._now_s()))
         return (time.thread_time() - cpu_s) / max(self._now_s(), 1.0)  # a moment's work is no sign of strain
 
@@ -68,8 +71,12 @@ class Sender:
     async def close(self) -> None:
         await self._connections.aclose()
 
-    async def _converse(self, stage: Stage, session: Session, free_s: float) -> None:
-        """Each turn carries the server's real answers so far. A failure ends the conversation."""
+    async def _hold_place(self, stage: Stage, session: Session, free_s: float) -> None:
+        if not await self._converse(stage, session, free_s) and stage.is_closed_loop:
+            await self._wait_until(self._now_s() + REST_S)
+
+    async def _converse(self, stage: Stage, session: Session, free_s: float) -> bool:
+        """Each turn carries the server's real answers so far. A failure ends the conversation, and gives False."""
         due_s = session.due_s
         history: list[Any] = []  # of messages, since only chats have a second turn
         for turn, request in enumerate(session.requests):
@@ -81,7 +88,7 @@ class Sender:
                 answer = await self._clients[stage.url].complete(request)
             except RequestError as error:
                 self._records.append(record(self._now_s(), failure=str(error)))
-                return
+                return False
             finally:
                 self._in_flight -= 1
             ended_s, arrivals_s = answer.ended_s - self._start_s, [at_s - self._start_s for at_s in answer.arrivals_s]
@@ -89,8 +96,9 @@ class Sender:
             self._records.append(record(ended_s, None, arrivals_s, *counts))
             due_s, history = ended_s + stage.think_s, [*request.prompt, Message("assistant", answer.text)]
             if turn + 1 == len(session.requests) or not stage.admits(due_s):
-                return
+                break
             await self._wait_until(due_s)
+        return True
 
     def _now_s(self) -> float:
         return time.perf_counter() - self._start_s

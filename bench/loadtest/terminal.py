@@ -98,9 +98,9 @@ def describe_clients(test: LoadTest) -> str:
 def failure_lines(test: LoadTest) -> Iterator[str]:
     for stage in test.stages:
         causes = list(stage.failures.items())
-        yield from (f"{count:,} at {test.label(stage)}: {cause}" for cause, count in causes[:_MOST_CAUSES])
+        yield from (f"At {test.label(stage)}, {count:,} failed: {cause}" for cause, count in causes[:_MOST_CAUSES])
         if others := sum(count for _, count in causes[_MOST_CAUSES:]):
-            yield f"{others:,} at {test.label(stage)}: other causes, which the JSON lists"
+            yield f"At {test.label(stage)}, {others:,} failed of other causes, which the JSON lists"
 
 
 def percent(share: float | None) -> str:

@@ -97,15 +97,19 @@ class _Models(Struct):
     data: list[Model]
 
 
+def bearer(keys: str | None) -> dict[str, str]:
+    """The headers that present a key. A server's own variable holds several, with spaces between: the first is used."""
+    key, *_ = (keys or "").split() or [""]
+    if not (key.isascii() and key.isprintable()):
+        raise SetupError("The key has a character that no key has. Keys are printable ASCII.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 class Server:
     def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
-        """`key` may be a server's own variable, which holds several with spaces between. The first is used."""
         self.url = url.rstrip("/").removesuffix("/v1")
         self._key_flag = key_flag
-        key, *_ = (key or "").split() or [""]
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        if not (key.isascii() and key.isprintable()):
-            raise SetupError("The key has a character that no key has. Keys are printable ASCII.")
+        self._headers = bearer(key)
 
     async def is_healthy(self) -> bool:
         async with self._open("GET", "/health", expect=None) as response:

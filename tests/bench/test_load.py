@@ -86,6 +86,17 @@ def test_flags_reach_the_server(serve, bench):
     assert {(body["model"], body["temperature"], body["top_p"]) for body in server.bodies} == {("mine", 0.7, 0.9)}
 
 
+def test_the_key_may_come_from_the_servers_own_variable(serve, bench, monkeypatch):
+    monkeypatch.setenv("TOKENYARD_API_KEY", "first second")
+    assert bench(f"{serve(api_key='first').url} --workload single").exit_code == 0
+
+
+def test_the_default_model_is_the_first_that_generates(serve, bench):
+    server = serve(models=[{"id": "embedder", "skills": ["embed"]}, {"id": "writer", "skills": ["chat", "generate"]}])
+    bench(f"{server.url} --workload single")
+    assert {body["model"] for body in server.bodies} == {"writer"}
+
+
 @pytest.mark.parametrize("form", ["http://{}/", "http://{}/v1", "http://{}/v1/", "{}"])
 def test_a_url_may_take_any_usual_form(serve, bench, form):
     server = serve()

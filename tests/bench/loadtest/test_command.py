@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from tests.bench.server_double import chat_events, healthy, streaming
 from tests.bench.test_failures import dying, overloaded, silent
 from tests.waiting import until, wait_until
+from tokenyard.bench.loadtest.sender import REST_S
 from tokenyard.protocol.errors import SetupError
 
 SHORT = "--random-input-len 4 --random-output-len 2"
@@ -58,8 +60,13 @@ def test_broken_streams_are_counted_and_the_test_goes_on(serve, bench):
     server = serve(fail_some)
     output = bench(f"{server.url} --max-concurrency 1 --num-prompts 10 {SHORT}")
     assert (output.exit_code, len(server.prompts)) == (1, 10)
-    assert "2 at 1 at once: HTTP 503: Too busy\n1 at 1 at once: the connection broke" in output.stdout
+    assert "At 1 at once, 2 failed: HTTP 503: Too busy\nAt 1 at once, 1 failed: the connection broke" in output.stdout
     assert "7 completed, 3 failed, 0 open" in output.stderr
+
+
+def test_a_closed_loop_does_not_spin_on_a_server_that_refuses_at_once(serve, results):
+    test = results(f"{serve(overloaded).url} --max-concurrency 2 --duration 0.3 {SHORT}")
+    assert 2 <= test["failed"] <= 2 * math.ceil(0.3 / REST_S)
 
 
 def test_servers_take_turns_at_each_load_of_a_sweep_with_the_same_prompts(serve, results):
