@@ -46,6 +46,7 @@ class Traffic:
 
     async def learn_answers(self):
         self._twins = await asyncio.gather(*(self._ask(*request) for request in self._requests))
+        self.most_open = 0
 
     async def client(self, rng, until):
         await asyncio.sleep(rng.uniform(0, 5))
