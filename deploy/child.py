@@ -90,7 +90,7 @@ def _main() -> None:
         )
     except SetupError as error:
         report(str(error))
-        sys.exit(1)
+        os._exit(1)  # the launcher may answer with a signal, which Ray's exit handlers would print as a crash
 
 
 def _watch_lifeline(assignment: Assignment) -> NoReturn:

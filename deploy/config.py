@@ -65,6 +65,8 @@ def _settings(
             raise SetupError(f"{place} sets {key}, which is for all the models. Move it above the first [[models]].")
         values = value if flag.multiple and isinstance(value, list) else [value]
         if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
+            if flag.multiple:  # its value may hold keys, which stay out of logs
+                raise SetupError(f"{place} gives {key} something other than a string or a list of strings.")
             raise SetupError(f"{place} gives {key} the value {value!r}. Give it one string or number.")
         if flag.name in settings:
             raise SetupError(f"{place} sets {key} twice, under two spellings. Keep one.")

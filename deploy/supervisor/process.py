@@ -67,13 +67,16 @@ def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[
 def _claim(fleet_name: str) -> None:
     """Two supervisors would take each other's workers. Ray gives a name out once, until its owner has gone."""
     from ray.exceptions import RaySystemError
-    from ray.util import placement_group
+    from ray.util import get_placement_group, placement_group
 
-    deadline_s = time.monotonic() + HANDOVER_S
+    name, deadline_s = f"tokenyard/{fleet_name}", time.monotonic() + HANDOVER_S
     while time.monotonic() < deadline_s:
-        with contextlib.suppress(RaySystemError):
-            placement_group([{"node:__internal_head__": 0.001}], name=f"tokenyard/{fleet_name}")
-            return
+        try:
+            get_placement_group(name)  # looks first, since Ray logs an error for each refusal
+        except ValueError:
+            with contextlib.suppress(RaySystemError):
+                placement_group([{"node:__internal_head__": 0.001}], name=name)
+                return
         time.sleep(1)
     raise SetupError(f"This Ray cluster already has a supervisor for {fleet_name!r}. Pass another --fleet-name.")
 

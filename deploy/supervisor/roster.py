@@ -80,20 +80,25 @@ class Roster:
         """The workers that have a place in it, oldest first."""
         return [name for name, worker in self._workers.items() if worker.pool is pool and not worker.leaving]
 
-    def adopt(self, worker_id: WorkerId, pool: Pool, node: NodeId, outdated: bool, now_s: float) -> None:
+    def adopt(
+        self, worker_id: WorkerId, pool: Pool, node: NodeId, outdated: bool, now_s: float, draining: bool = False
+    ) -> None:
         """Takes on a worker that an earlier supervisor left serving, perhaps in a pool that it had scaled up."""
-        if vacant := self._vacant(pool):
+        worker = _Worker(pool, now_s, node=node, ready=True, well_s=now_s, outdated=outdated)
+        if draining:  # it gets no place, or it could push out its own replacement
+            worker.leaving, worker.draining_since_s = "is draining", now_s
+        elif vacant := self._vacant(pool):
             self._vacancies.remove(vacant[0])
-        self._workers[worker_id] = _Worker(pool, now_s, node=node, ready=True, well_s=now_s, outdated=outdated)
+        self._workers[worker_id] = worker
         self.resize(pool, min(self.size(pool), pool.max_size))
 
     def resize(self, pool: Pool, size: int) -> None:
-        """It shrinks by what costs least: vacancies, then workers that are loading, then the newest."""
+        """It shrinks by what costs least: vacancies, then loading workers, then outdated ones, then the newest."""
         self._vacancies += [_Vacancy(pool) for _ in range(size - self.size(pool))]
         for vacancy in self._vacant(pool)[: self.size(pool) - size]:
             self._vacancies.remove(vacancy)
         workers = [self._workers[name] for name in self.members(pool)]
-        for worker in sorted(workers, key=lambda worker: not worker.ready)[size:]:
+        for worker in sorted(workers, key=lambda worker: (not worker.ready, worker.outdated))[size:]:
             worker.leaving = "is no longer needed"
 
     def hosted(self, worker_id: WorkerId, node: NodeId) -> None:

@@ -8,7 +8,7 @@ from collections import deque
 from statistics import fmean
 from typing import NamedTuple
 
-from ...protocol.routing import Member
+from ...protocol.routing import SILENCE_S, Member
 from ..plan import Delays, Pool
 
 KV_PRESSURE = 0.9
@@ -31,12 +31,13 @@ class Scaler:
     def __init__(self, pool: Pool, delays: Delays) -> None:
         self._pool = pool
         self._delays = delays
-        self._samples: deque[_Sample] = deque()  # all taken with the pool at its present size
+        self._samples: deque[_Sample] = deque()  # all taken with the pool at its present size, and with no gap
         self._size = pool.size
 
     def advise(self, size: int, ready: list[Member], now_s: float) -> int:
         """The size that the pool should have. It does not grow further while any of its workers is still to come."""
-        if size != self._size or not ready:
+        gap = self._samples and now_s - self._samples[-1].time_s > SILENCE_S  # the router has been away
+        if size != self._size or not ready or gap:
             self._size = size
             self._samples.clear()
         if not ready:

@@ -9,19 +9,22 @@ from functools import partial
 from typing import Any
 
 from ...protocol.generation import Drain, Ping, Pong
-from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Member, Subscribe, WorkerId
+from ...protocol.routing import HEARTBEAT_S, Fleet, Member, Subscribe, WorkerId
 from ...protocol.sockets import Dialer
-from ..cluster.nodes import survey
+from ..cluster.nodes import NodeId, survey
 from ..plan import Plan, Pool, new_worker_id
 from .group import Group, WorkerFailed, fingerprint
 from .rank import Surroundings
-from .roster import PLACING_S, Dismiss, Kill, Roster, Start
+from .roster import PATIENCE_S, PLACING_S, Dismiss, Kill, Roster, Start
 from .scaling import Scaler
 from .spread import pick_node
 
 log = logging.getLogger(__name__)
 
 TICK_S = HEARTBEAT_S / 2
+
+DOUBT_S = 90.0
+"""How long a node is avoided after a worker on it was given up. Ray takes a minute to see that a node is cut off."""
 
 
 @dataclass(slots=True)
@@ -45,6 +48,7 @@ class Supervisor:
         self._scalers = {pool: Scaler(pool, plan.delays) for pool in plan.pools if pool.headroom}
         self._now_s = 0.0
         self._nodes = survey()
+        self._doubted_until_s: dict[NodeId, float] = {}
         self._members: dict[WorkerId, Member] | None = None  # as the router last listed them
         self._charges: dict[WorkerId, _Charge] = {}
         self._tasks = asyncio.TaskGroup()
@@ -79,8 +83,10 @@ class Supervisor:
         groups = {group.label.worker: group for group in Group.left_behind(self._plan.fleet_name)}
         while groups and self._members is None:
             await self._tick(router)
-        deadline_s = self._now_s + SILENCE_S  # a router that has just started hears from each within a heartbeat
-        while groups.keys() - (self._members or {}).keys() and self._now_s < deadline_s:
+        # The router may be new, and workers slow to notice if the last one's host vanished without a word.
+        expected = {worker for worker, group in groups.items() if group.whole and group.node}
+        deadline_s = self._now_s + PATIENCE_S
+        while expected - (self._members or {}).keys() and self._now_s < deadline_s:
             await self._tick(router)
 
         # Mixed and decode workers can stand in for each other, when prefill workers come or go.
@@ -91,7 +97,7 @@ class Supervisor:
             if pool and info and info.card and group.whole and group.node:
                 log.info("Adopting worker %s on %s.", worker, info.host)
                 outdated = group.label.fingerprint != fingerprint(pool, self._surroundings)
-                self._roster.adopt(worker, pool, group.node, outdated, self._now_s)
+                self._roster.adopt(worker, pool, group.node, outdated, self._now_s, info.state == "draining")
                 self._keep(worker, pool, group, group.watch)
                 self._link(worker, info.address)
             else:
@@ -102,10 +108,13 @@ class Supervisor:
         match decision:
             case Start(worker, pool):
                 residents = [(charge.group.node, charge.pool) for charge in self._charges.values()]
-                group = Group.start(worker, pool, self._surroundings, pick_node(pool, self._nodes, residents))
+                doubted = {node for node, until_s in self._doubted_until_s.items() if self._now_s < until_s}
+                group = Group.start(worker, pool, self._surroundings, pick_node(pool, self._nodes, residents, doubted))
                 self._keep(worker, pool, group, partial(self._start, worker, pool, group))
             case Kill(worker, reason):
                 self._report(f"Worker {worker} {reason}.")
+                if node := self._charges[worker].group.node:
+                    self._doubted_until_s[node] = self._now_s + DOUBT_S
                 self._end(worker)
             case Dismiss(worker, reason, drain):
                 log.info("Worker %s %s, and is to %s.", worker, reason, "drain" if drain else "stop")

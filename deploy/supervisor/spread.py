@@ -1,13 +1,18 @@
 """Picks a node for a worker. Left to itself Ray fills one node first, and its loss would take a whole model along."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from ..cluster.nodes import Node, NodeId
 from ..plan import Pool
 
 
-def pick_node(pool: Pool, nodes: Iterable[Node], residents: list[tuple[NodeId | None, Pool]]) -> NodeId | None:
-    """Of the nodes with room, the one with the fewest workers of this pool, then of this model, then of any."""
+def pick_node(
+    pool: Pool, nodes: Iterable[Node], residents: list[tuple[NodeId | None, Pool]], doubted: Container[NodeId] = ()
+) -> NodeId | None:
+    """Of the nodes with room, the one with the fewest workers of this pool, then of this model, then of any.
+
+    One that is `doubted` comes last: a node that has just been cut off is also the emptiest.
+    """
 
     def pools_on(node: Node) -> list[Pool]:
         return [each for home, each in residents if home == node.id]
@@ -22,5 +27,5 @@ def pick_node(pool: Pool, nodes: Iterable[Node], residents: list[tuple[NodeId | 
         pools = pools_on(node)
         return pools.count(pool), sum(each.model_name == pool.model_name for each in pools), len(pools)
 
-    node = min(filter(has_room, nodes), key=crowding, default=None)
+    node = min(filter(has_room, nodes), key=lambda node: (node.id in doubted, crowding(node)), default=None)
     return node and node.id

@@ -67,6 +67,11 @@ class Program:
     def running(self):
         return self._entry.poll() is None
 
+    def child(self, name):
+        """The first process under it whose command ends with `name`."""
+        family = psutil.Process(self._entry.pid).children(recursive=True)
+        return next(process for process in family if process.cmdline()[-1:] == [name])
+
     def send_signal(self, number):
         [inside] = wait_until(psutil.Process(self._entry.pid).children)
         inside.send_signal(number)

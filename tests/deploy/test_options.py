@@ -125,6 +125,7 @@ def test_a_file_saved_on_windows_is_read(parse):
         ("workers = 1.5", "gives workers the value 1.5: .*integer"),
         ("workers = true", "gives workers the value True"),
         ("model = ['a', 'b']", "one string or number"),
+        ("api-key = ['hush', true]", "gives api-key something other than a string or a list of strings.$"),
         ("device = 'tpu'", "gives device the value 'tpu': .*cuda"),
         ("max-waiting = 1\nmax_waiting = 2", "twice"),
         ("models = ['a', 'b']", r"under the line \[\[models\]\]"),

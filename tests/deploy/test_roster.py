@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -205,6 +206,24 @@ def test_adoption_keeps_a_pool_at_the_size_that_it_had_grown_to_within_its_bound
         roster.adopt(worker, elastic, "node", outdated=False, now_s=0)
     assert roster.decide(0) == [Dismiss("c", "is no longer needed")]
     assert roster.members(elastic) == ["a", "b"]
+
+
+@pytest.mark.parametrize("order", [("old", "new"), ("new", "old")])
+def test_an_adopted_worker_that_is_draining_leaves_its_place_to_its_replacement(order):
+    single = pool()
+    roster = roster_of(single)
+    for worker in order:
+        roster.adopt(worker, single, "node", outdated=False, now_s=0, draining=worker == "old")
+    assert roster.decide(0) == []
+    assert roster.members(single) == ["new"]
+
+
+def test_of_too_many_adopted_workers_an_outdated_one_goes():
+    single = pool()
+    roster = roster_of(single)
+    for worker in ("old", "new"):
+        roster.adopt(worker, single, "node", outdated=worker == "old", now_s=0)
+    assert roster.decide(0) == [Dismiss("old", "is no longer needed")]
 
 
 def test_outdated_workers_go_one_at_a_time_and_a_replacement_that_cannot_load_halts_that():

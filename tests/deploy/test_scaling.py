@@ -50,6 +50,13 @@ def test_bursts_that_are_over_before_a_worker_could_load_change_nothing():
     assert sizes(lambda now_s, workers: streams(50 if now_s % 30 < 5 else 3, workers)) == [1]
 
 
+@pytest.mark.parametrize("count", [0, 50])
+def test_one_sample_after_the_router_has_been_away_changes_nothing(count):
+    scaler = Scaler(POOL, Delays(up_s=10, down_s=60))
+    assert scaler.advise(2, [Member(WORKER, streams(16, 2))] * 2, 0) == 2
+    assert scaler.advise(2, [Member(WORKER, streams(count, 2))] * 2, 100) == 2
+
+
 @pytest.mark.parametrize("mean", range(4, 80, 3))
 def test_a_steady_noisy_load_never_makes_it_turn_back_twice(mean):
     noise = random.Random(mean)
@@ -72,3 +79,9 @@ def test_workers_spread_over_the_nodes_that_have_room():
     for _ in range(7):
         residents.append((pick_node(POOL, nodes, residents), POOL))
     assert [node for node, _ in residents] == ["a", "b", "a", "b", "a", "a", None]
+
+
+def test_a_node_that_may_be_cut_off_is_picked_only_if_no_other_has_room():
+    nodes = [Node("silent", "", 8, 2), Node("well", "", 8, 2)]
+    assert pick_node(POOL, nodes, [("well", POOL)], doubted={"silent"}) == "well"
+    assert pick_node(POOL, nodes, [("well", POOL)] * 2, doubted={"silent"}) == "silent"
