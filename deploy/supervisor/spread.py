@@ -27,5 +27,5 @@ def pick_node(
         pools = pools_on(node)
         return pools.count(pool), sum(each.model_name == pool.model_name for each in pools), len(pools)
 
-    node = min(filter(has_room, nodes), key=lambda node: (node.id in doubted, crowding(node)), default=None)
-    return node and node.id
+    node = min(filter(has_room, nodes), key=lambda each: (each.id in doubted, crowding(each)), default=None)
+    return node.id if node else None
