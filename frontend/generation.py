@@ -1,4 +1,8 @@
-"""One request while it runs: the fleet's updates go in, and events come out."""
+"""One request while it runs: the fleet's updates go in, and events come out.
+
+Deltas are transcribed as they are posted, so those of a step are done in one run, before any task is woken to write.
+Between writes, with the processor's caches cold, the same work takes longer.
+"""
 
 import asyncio
 import itertools
@@ -24,10 +28,10 @@ class Generation:
         orders = itertools.chain.from_iterable(plan.orders)
         self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
         self.unfinished = len(self._transcribers)  # how many choices
-        self.updates: list[Progress] = []
+        self.events: list[Event] = []  # that wait to be taken
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
-        self._failure: RequestError | None = None
+        self._failure: Exception | None = None
 
     def __enter__(self) -> "Generation":
         self._dispatcher.submit(self._job)
@@ -50,43 +54,42 @@ class Generation:
             await self.news()
 
     def news(self) -> asyncio.Future[None]:
-        """To be awaited when there are no `updates` to `take`. Raises the request's failure, if it has failed."""
+        """To be awaited when there are no `events` to `take`. Raises the request's failure, if it has failed."""
         if self._failure is not None:
             raise self._failure
         self._waiter = self._loop.create_future()
         return self._waiter
 
     def take(self) -> list[Event]:
-        """All the events that are waiting. Once no choice is `unfinished`, the last of them is the `Usage`."""
-        events: list[Event] = []
-        for progress in self.updates:
-            events += self._transcribe(progress.choice, progress.delta)
-        self.updates.clear()
-        if not self.unfinished:
-            events.append(self._usage())
+        """Once no choice is `unfinished`, the last of them is the `Usage`."""
+        events, self.events = self.events, []
         return events
 
     def _post(self, update: Update) -> None:
+        if self._failure is not None:
+            return
         if isinstance(update, Progress):
-            self.updates.append(update)
+            try:
+                self._transcribe(update.choice, update.delta)
+            except Exception as bug:  # it is this request's, and not that of the others in the step
+                self._failure = bug
         elif isinstance(update, Resumed):
             self._meter.resumed(update.cause)
         elif isinstance(update, RequestError):
-            self._failure = self._failure or update
+            self._failure = update
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _transcribe(self, choice: int, delta: Delta) -> list[Event]:
+    def _transcribe(self, choice: int, delta: Delta) -> None:
         transcriber = self._transcribers[choice]
-        if transcriber.finish is not None:  # the worker has overrun a stop string
-            return []
         counted = transcriber.completion_tokens
-        events = transcriber.take(delta, self._meter.progressed(choice, delta))
+        self.events += transcriber.take(delta, self._meter.progressed(choice, delta))
         self._meter.generated(transcriber.completion_tokens - counted)
         if transcriber.finish is not None:
-            self._dispatcher.cancel(self._job.choices[choice])
+            self._dispatcher.cancel(self._job.choices[choice])  # its worker may be running past a stop string
             self.unfinished -= 1
-        return events
+            if not self.unfinished:
+                self.events.append(self._usage())
 
     def _usage(self) -> Usage:
         choices = [transcriber.usage for transcriber in self._transcribers]

@@ -56,11 +56,9 @@ class GenerationResponse(Response):
         self._generation.abandon()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = self._generation.take()
         while self._generation.unfinished:
             await self._generation.news()
-            events += self._generation.take()
-        whole = JsonResponse(self._reply.whole(aggregate(events)))
+        whole = JsonResponse(self._reply.whole(aggregate(self._generation.take())))
         whole.raw_headers += self._label
         await whole(scope, receive, send)
 
@@ -69,11 +67,10 @@ class GenerationResponse(Response):
         generation, reply = self._generation, self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._label})
         try:
-            while generation.unfinished:
-                if not generation.updates:
+            while generation.events or generation.unfinished:
+                if not generation.events:
                     await generation.news()
-                body = reply.stream(events) if (events := generation.take()) else b""
-                if body or not generation.unfinished:
+                elif (body := reply.stream(generation.take())) or not generation.unfinished:
                     await send({"type": "http.response.body", "body": body, "more_body": generation.unfinished > 0})
         except RequestError as error:
             await send({"type": "http.response.body", "body": reply.stream_failure(error)})

@@ -24,7 +24,10 @@ class Admitted(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
-    """Whichever attempts they come from, a choice's deltas have no gap and no overlap, and only the last finishes."""
+    """Whichever attempts they come from, a choice's deltas have no gap and no overlap, and only the last finishes.
+
+    Whoever is posted one may cancel the choice there and then.
+    """
 
     choice: int
     delta: Delta

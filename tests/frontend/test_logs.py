@@ -10,6 +10,7 @@ from tests.waiting import wait_until
 from tokenyard.frontend.settings import Access
 from tokenyard.frontend.text.detokenizer import Detokenizer
 from tokenyard.frontend.text.tokenizer import Tokenizer
+from tokenyard.frontend.transcriber import Transcriber
 
 SECRET = "swordfish"
 BODY = {"prompt": [11, 12, 13], "max_tokens": 4}
@@ -93,4 +94,21 @@ def test_a_bug_is_a_500_and_is_logged_with_its_place_but_not_its_message(site, c
     assert site.post("/v1/completions", {"prompt": SECRET}, NAMED).status == 500
     (line,) = lines(caplog, logging.ERROR)
     assert "in broken" in line and "KeyError" in line and SECRET not in caplog.text
+    caplog.clear()
+
+
+def test_a_bug_in_one_stream_does_not_disturb_another_of_the_same_step(site, worker, caplog, monkeypatch):
+    def fragile(self, delta, age_s):
+        assert self._order.prompt != [13]
+        return take(self, delta, age_s)
+
+    take, worker.pause_at = Transcriber.take, 0
+    monkeypatch.setattr(Transcriber, "take", fragile)
+    connections = []
+    for token in (13, 14):
+        connections.append(site.send("POST", "/v1/completions", {"prompt": [token]}))
+        wait_until(lambda: len(worker.runs) == len(connections))
+    worker.pause_at = None
+    assert [read(each).status for each in connections] == [500, 200]
+    assert site.metric("resumptions_total") == 0
     caplog.clear()
