@@ -28,10 +28,10 @@ class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 
     def __init__(self, limit: int, length: int, param: str, unit: str = "tokens") -> None:
-        # Clients recognise an overflow by these opening words.
+        # LiteLLM recognises an overflow by the opening words, and LangChain by "prompt is too long".
         super().__init__(
             f"This model's maximum context length is {limit} tokens, for the prompt and the answer together, "
-            f"but the prompt has {length} {unit}. Shorten `{param}`.",
+            f"so the prompt is too long at {length} {unit}. Shorten `{param}`.",
             param,
         )
         self.limit = limit

@@ -1,5 +1,6 @@
 """The routes for those who run the server: probes, metrics, the state of the fleet, and draining."""
 
+import logging
 from http import HTTPStatus
 
 from fastapi import FastAPI, Response
@@ -15,6 +16,8 @@ from .responses import JsonResponse
 from .schemas import Schemas
 from .service import Service
 from .visit import Visit
+
+log = logging.getLogger(__name__)
 
 
 class Status(Struct):
@@ -89,5 +92,6 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         if worker_id not in service.membership.links:
             known = ", ".join(service.membership.links) or "none"
             raise UnknownWorker(f"There is no worker {worker_id!r} to drain. The workers are: {known}.", "worker_id")
+        log.info("Worker %s is to drain.", worker_id, extra={"request_id": visit.id})
         service.client.to_worker(worker_id, Drain())
         return JsonResponse(Status("draining"), HTTPStatus.ACCEPTED)

@@ -103,7 +103,10 @@ class ResponseError(Struct):
 
 
 class ResponseObject(Struct, tag_field="object", tag="response"):
-    echoed: ClassVar = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools")
+    echoed: ClassVar = (
+        *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+        *("temperature", "text", "tool_choice", "tools", "top_p"),
+    )
 
     id: str
     created_at: int
@@ -112,8 +115,12 @@ class ResponseObject(Struct, tag_field="object", tag="response"):
     max_output_tokens: int | None
     metadata: dict[str, Any]
     parallel_tool_calls: bool
+    reasoning: Any
+    temperature: float | None
+    text: dict[str, Any]  # LangChain parses a streamed answer only if this names a schema
     tool_choice: Any
     tools: list[dict[str, Any]]
+    top_p: float | None
     status: ItemStatus | Literal["failed"] = "in_progress"
     output: list[Item] = []
     usage: ResponseUsage | None = None

@@ -120,7 +120,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    text: TextConfig = TextConfig()
+    text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})  # whole, to be echoed
     reasoning: ReasoningConfig = ReasoningConfig()
     metadata: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -141,13 +141,14 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
         named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None
         toolset = None if choice == "none" else offer(tools, choice == "required", named, self.parallel_tool_calls)
         variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
+        text_format = convert(self.text, TextConfig, "text").format
         return Request(
             prompts=[Conversation(in_place(turns), variables, toolset)],
             prompt_field="input",
             sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
             seed=self.seed,
             max_tokens=self.max_output_tokens,
-            constraint=self.text.format.constraint("text.format") if self.text.format else None,
+            constraint=text_format.constraint("text.format") if text_format else None,
         )
 
     def reply(self, model: Model, simulated: bool) -> ResponseReply:
