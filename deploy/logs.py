@@ -20,6 +20,9 @@ def log_as(process: str, style: LogStyle) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(process) if style.format == "json" else _Text(process))
     logging.basicConfig(handlers=[handler], force=True)
+    # No format uses the caller, thread or process of a record, and a line is logged for every request.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.captureWarnings(True)
     logging.getLogger("tokenyard").setLevel(style.level.upper())
 

@@ -8,7 +8,7 @@ from functools import partial
 from ..frontend.settings import FrontendSettings
 from ..protocol.addresses import Address
 from ..protocol.errors import SetupError
-from ..protocol.secret import require_secret
+from ..protocol.secret import make_up_secret, require_secret
 from ..protocol.sockets import address_of
 from .cluster.joining import using_ray
 from .cluster.nodes import cluster_gpus, own_node
@@ -33,6 +33,8 @@ def serve(options: ServeOptions) -> None:
         each.prefill_workers or each.max_prefill_workers for each in models
     ):
         raise SetupError("--disaggregate always needs a prefill worker. Add --prefill-workers 1.")
+    if options.ray_address is None and (options.api_key or options.admin_key):
+        make_up_secret()  # or the machine's other users could pass the keys by, and talk to the workers
     with listen(options.host, options.port) as http:
         router_host, gpus = _look_around(models)
         check(models, gpus)

@@ -31,6 +31,13 @@ def use_secret_from_environment() -> None:
     use_secret(os.environ.get("TOKENYARD_SECRET") or None)
 
 
+def make_up_secret() -> None:
+    """For this process and its children, unless it was given one."""
+    if _secret is None:
+        os.environ["TOKENYARD_SECRET"] = new_secret()
+        use_secret_from_environment()
+
+
 def current_secret() -> str | None:
     return _secret
 

@@ -1,5 +1,7 @@
 """Starting, stopping and mending the processes of `tokenyard serve`."""
 
+import asyncio
+import contextlib
 import os
 import shutil
 import signal
@@ -11,7 +13,9 @@ import psutil
 import pytest
 
 from tests.e2e.fleet import START_TIMEOUT_S, TOKENYARD, serving, starting
-from tests.waiting import wait_until
+from tests.waiting import until, wait_until
+from tokenyard.protocol.routing import Fleet, Subscribe
+from tokenyard.protocol.sockets import Dialer
 
 slow = pytest.mark.slow
 
@@ -250,6 +254,26 @@ def test_a_port_in_use_is_one_line(simulated):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert error_of(*simulated, "--port", port).startswith(f"Error: Port {port} on 127.0.0.1 is in use.")
+
+
+def test_more_workers_than_memory_holds_is_one_line(smollm2):
+    assert "100000 worker processes need" in error_of(smollm2, "--device", "cpu", "--workers", 100_000)
+
+
+@slow
+def test_a_server_with_keys_keeps_other_users_from_its_router(simulated):
+    async def hears_of_the_fleet(address):
+        heard, refused = [], []
+        with contextlib.closing(Dialer(address, Fleet, heard.append, lambda: refused.append(True))) as dialer:
+            dialer.send(Subscribe())
+            await until(lambda: heard or refused)
+        return bool(heard)
+
+    with serving(*simulated, "--api-key", "unused") as server:
+        assert_serves(server)
+        [router] = server.children("router")
+        [port] = {each.laddr.port for each in router.net_connections() if not each.raddr}
+        assert not asyncio.run(hears_of_the_fleet(f"tcp://127.0.0.1:{port}"))
 
 
 def test_a_missing_folder_is_one_line(tmp_path):
