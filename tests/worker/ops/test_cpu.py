@@ -134,8 +134,9 @@ def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(
         assert torch.equal(replay(), function())
 
 
-def test_captured_functions_share_their_buffers_and_stay_right(ops):
-    matrix, inputs = ops.matrix(torch.randn(64, 64) / 8), [torch.randn(3, 64), torch.randn(4, 64)]
+@pytest.mark.parametrize("bias", [None, torch.ones(64)], ids=["kernels", "and torch"])
+def test_captured_functions_share_their_buffers_and_stay_right(ops, bias):
+    matrix, inputs = ops.matrix(torch.randn(64, 64) / 8, bias), [torch.randn(3, 64), torch.randn(4, 64)]
 
     def deep(x):
         for _ in range(50):

@@ -37,11 +37,20 @@ class Scratch:
 
     def __init__(self) -> None:
         self._unused: dict[int, list[npt.NDArray[np.uint8]]] = defaultdict(list)  # by size, a power of two
+        self._buffers: dict[int, npt.NDArray[np.uint8]] = {}  # by address
 
     def like(self, tensor: Tensor) -> Tensor:
         size = 1 << (tensor.nbytes - 1).bit_length()
         unused = self._unused[size]
         buffer = unused.pop() if unused else aligned(np.empty(size + _LINE_BYTES, np.uint8))
+        self._buffers[buffer.ctypes.data] = buffer
         lent = buffer[: tensor.nbytes].view(tensor.numpy().dtype).reshape(tensor.shape)
         weakref.finalize(lent, unused.append, buffer).atexit = False
         return torch.from_numpy(lent)
+
+    def alias(self, value: object) -> object:
+        """The same memory, through a tensor that does not keep its buffer from being used again."""
+        if not isinstance(value, Tensor) or (buffer := self._buffers.get(value.untyped_storage().data_ptr())) is None:
+            return value
+        storage = torch.from_numpy(buffer).untyped_storage()
+        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())

@@ -61,10 +61,10 @@ class _TorchCalls(TorchFunctionMode):
         self._note, self._scratch = note, scratch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(func, *args, **kwargs or {})
-        result = call()
+        result = func(*args, **kwargs or {})
         if func in (torch.empty, torch.empty_like):
             return self._scratch.like(result)
+        call = partial(func, *map(self._scratch.alias, args), **kwargs or {})
         if result is None or (args and result is args[0]):
             self._note(call)
         elif isinstance(result, Tensor) and not any(_overlap(result, each) for each in args):
