@@ -75,6 +75,25 @@ def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, 
     torch.testing.assert_close(*kv, atol=1e-4, rtol=1e-4)
 
 
+def alone_and_in_a_crowd(settings, rendezvous):
+    engine = lead(settings, rendezvous)
+    crowds = [], [request(random_prompt(5 + each, each), 3 + 4 * each) for each in range(3)]
+    return [logprobs_of(run_one(engine, sampled(OWN, cache_salt=str(len(crowd))), crowd)) for crowd in crowds]
+
+
+@pytest.mark.slow
+def test_three_ranks_give_a_request_the_same_bits_in_any_batch(tmp_path):
+    """Two would prove nothing, since their sum is the same in either order."""
+    make_checkpoint(tmp_path, num_attention_heads=3, num_key_value_heads=3, hidden_size=48)
+    settings = EngineSettings(str(tmp_path), tensor_parallel=3, neighbours=3)
+    context = multiprocessing.get_context("spawn")
+    with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
+        for rank in (1, 2):
+            context.Process(target=follow, args=(settings, rank, address_of(rendezvous)), daemon=True).start()
+        alone, in_a_crowd = leader.submit(alone_and_in_a_crowd, settings, rendezvous).result()
+    assert len(alone) == 12 and alone == in_a_crowd
+
+
 def test_a_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
     sizes, read = [], Weights.read
     monkeypatch.setattr(Weights, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])

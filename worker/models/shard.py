@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from ...protocol.errors import SetupError
 from ..ops import AttentionShape
@@ -33,7 +34,7 @@ class Shard(Struct, frozen=True):
     def sum(self, x: Tensor) -> Tensor:
         """Adds up every rank's `x`, in place."""
         if self.ranks > 1:
-            dist.all_reduce(x)
+            (_add_in_rank_order if x.is_cpu else dist.all_reduce)(x)
         return x
 
     def join(self, x: Tensor, dim: int) -> Tensor:
@@ -43,3 +44,11 @@ class Shard(Struct, frozen=True):
         parts = [torch.empty_like(x) for _ in range(self.ranks)]
         dist.all_gather(parts, x)
         return torch.cat(parts, dim)
+
+
+@wrap_torch_function(lambda x: (x,))  # so that a tape records it as one call
+def _add_in_rank_order(x: Tensor) -> None:
+    """Gloo's own sum takes the ranks in an order that depends on a number's place in the batch, and so do its bits."""
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x)
+    x.copy_(sum(parts[1:], start=parts[0]))
