@@ -61,4 +61,10 @@ async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
         server = HttpServer(service)
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)
-        await server.serve([listening, *(listening.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
+        await server.serve(descriptors_of(listening))
+
+
+def descriptors_of(listening: socket.socket) -> list[socket.socket]:
+    # `dup` applies this object's mode to every process that shares the socket, and one might block in `accept`.
+    listening.setblocking(False)
+    return [listening, *(listening.dup() for _ in range(ACCEPTS_PER_TURN - 1))]
