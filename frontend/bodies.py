@@ -1,5 +1,6 @@
 """Reads JSON bodies into structs, with errors that name the field."""
 
+import gc
 import json
 import math
 import re
@@ -14,6 +15,13 @@ from .errors import BodyTooLarge, ClientLeft, InvalidRequest, Unsupported
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 128
+"""Well short of where anything that walks a schema by recursion would run out of stack."""
+
+MAX_BRACKETS = 500_000
+"""Decoded, an empty array takes twenty times its bytes. Those in strings count too, since the count comes first."""
+
+_DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.(.+?)(?:\[\.\.\.\])?`$")  # how msgspec ends its messages
@@ -36,10 +44,17 @@ def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequenc
 
     `unsupported` has the known fields that cannot be honoured, each with the values that ask for nothing.
     """
+    if (brackets := raw.count(b"[") + raw.count(b"{")) > MAX_BRACKETS:
+        raise BodyTooLarge(f"The body has {brackets} opening brackets and braces; the limit is {MAX_BRACKETS}.")
     try:
         fields = msgspec.json.decode(raw, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise InvalidRequest(_DEPTH_RULE) from error
+    except ValueError as error:
         raise _explain(raw, error) from error
+    if brackets > MAX_DEPTH and _deeper(fields, MAX_DEPTH):
+        name = next(name for name, value in fields.items() if _deeper(value, MAX_DEPTH - 1))
+        raise InvalidRequest(f"`{name}` is too deep. {_DEPTH_RULE}", name)
     fields = {name: value for name, value in fields.items() if value is not None}
     for name, value in fields.items():
         if name in unsupported and value not in unsupported[name]:
@@ -56,6 +71,15 @@ def convert(fields: object, shape: type[Body], place: str = "") -> Body:
         path = [found[1] for pattern in (_LOCATION, _MISSING) if (found := pattern.search(str(error)))]
         field = ".".join(filter(None, [place, *path]))
         raise InvalidRequest(f"`{field}` is not valid. {_LOCATION.sub('', str(error))}.", field) from error
+
+
+def _deeper(value: object, depth: int) -> bool:
+    """Goes a level at a time, and in C: to the collector, strings and numbers hold nothing."""
+    level = [value]
+    for _ in range(depth):
+        if not (level := gc.get_referents(*level)):
+            return False
+    return not {list, dict}.isdisjoint(map(type, level))
 
 
 def _explain(raw: bytes, error: Exception) -> InvalidRequest:

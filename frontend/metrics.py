@@ -32,7 +32,7 @@ class Metrics:
         self.first_token = Histogram(
             "time_to_first_token_seconds", "From a request to a choice's first token.", model=models
         )
-        self.token_gap = Histogram("token_gap_seconds", "Between one token of a choice and the next.", model=models)
+        self.token_gap = Histogram("token_gap_seconds", "Between deliveries of a choice's tokens.", model=models)
         self.duration = Histogram("request_duration_seconds", "From a request to its end.", model=models)
         self._tallies = Tallies(list(vars(self).values()), folder)
 

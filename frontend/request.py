@@ -21,6 +21,9 @@ from .text.lines import LineLimits
 MAX_CHOICES = 2048
 """Prompts x n."""
 
+MAX_TEXT_CHARS = 4 * 2**20
+"""In a text that is tokenized whole, which takes a hundred times its size in memory. About a million tokens."""
+
 _INFILL_ANSWER_TOKENS = 256
 _SEEDS = 2**63
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
@@ -68,9 +71,6 @@ class Plan(Struct, frozen=True):
 
 def plan(request: Request, model: Model, card: ModelCard) -> Plan:
     """Touches no shared state, so it may run on a thread. If the request is constrained, it must."""
-    if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
-        field = request.prompt_field
-        raise InvalidRequest(f"`{field}` and `n` ask for {choices} choices; the limit is {MAX_CHOICES}.", field)
     if request.max_tokens is not None and request.min_tokens > request.max_tokens:
         raise InvalidRequest(
             f"`min_tokens` is {request.min_tokens}, above the `max_tokens` of {request.max_tokens}.", "min_tokens"
@@ -118,6 +118,7 @@ def _tokenize(prompt: str | list[int] | Gap, request: Request, model: Model, car
     field, context = request.prompt_field, card.max_model_len
     if (chars := _chars(prompt)) > context * model.tokenizer.longest_token_chars:  # not worth seconds of tokenizing
         raise ContextOverflow(context, chars, field, "characters")
+    check_chars(chars, field)
     if isinstance(prompt, str):
         prompt = model.tokenizer.encode(prompt, request.add_special_tokens)
     elif isinstance(prompt, Gap):
@@ -136,6 +137,17 @@ def _chars(prompt: str | list[int] | Gap) -> int:
     if isinstance(prompt, Gap):
         return 0 if prompt.trim else len(prompt.prefix) + len(prompt.suffix)
     return len(prompt) if isinstance(prompt, str) else 0
+
+
+def check_choices(prompts: int, n: int) -> None:
+    """For a dialect that takes several prompts, before it does any work on them."""
+    if (choices := prompts * n) > MAX_CHOICES:
+        raise InvalidRequest(f"`prompt` and `n` ask for {choices} choices; the limit is {MAX_CHOICES}.", "prompt")
+
+
+def check_chars(chars: int, field: str) -> None:
+    if chars > MAX_TEXT_CHARS:
+        raise InvalidRequest(f"`{field}` has {chars} characters; the limit is {MAX_TEXT_CHARS}.", field)
 
 
 def check_ids(tokens: Collection[int], vocab_size: int, field: str, advice: str = "") -> None:

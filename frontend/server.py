@@ -1,5 +1,6 @@
 """Runs one frontend."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -10,13 +11,11 @@ from types import FrameType
 import uvicorn
 
 from .app import create_app
+from .connections import KEEP_ALIVE_S, Connection, sweep
 from .fleet.client import FleetClient
 from .model import Model
 from .service import Service
 from .settings import FrontendSettings
-
-KEEP_ALIVE_S = 75
-"""Longer than clients and proxies keep an idle connection, so that none sends a request on one that is closing."""
 
 ACCEPTS_PER_TURN = 8
 """The loop takes one connection from each descriptor in a turn, and a turn under load lasts milliseconds."""
@@ -29,7 +28,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             create_app(service),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -39,6 +38,14 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_S,
         )
         super().__init__(config)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        """The sweep lasts through the shutdown, which a stalled client would otherwise hold up."""
+        sweeper = asyncio.create_task(sweep(self.server_state.connections))
+        try:
+            await super().serve(sockets)
+        finally:
+            sweeper.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own handler would raise the signal again once the streams are over, and so end the process."""

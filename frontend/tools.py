@@ -10,6 +10,9 @@ from .errors import InvalidRequest
 
 Schema: TypeAlias = dict[str, Any]
 
+MAX_TOOLS = 2048
+MAX_NAME_CHARS = 256
+
 NAME = re.compile(r"""[^\s<>\[\]{}"\\]*""")
 """What a tool's name is made of: nothing that a format uses to end one."""
 
@@ -48,7 +51,11 @@ class Toolset(Struct, frozen=True):
 
 def offer(tools: list[Tool], forced: bool, named: str | None, parallel: bool) -> Toolset | None:
     """`named` is a tool that must be called, once."""
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequest(f"`tools` has {len(tools)} functions; the limit is {MAX_TOOLS}.", "tools")
     for tool in tools:
+        if (chars := len(tool.name)) > MAX_NAME_CHARS:
+            raise InvalidRequest(f"`tools` has a name of {chars} characters; the limit is {MAX_NAME_CHARS}.", "tools")
         if not tool.name or not NAME.fullmatch(tool.name):
             raise InvalidRequest(
                 f"`tools` has the name {tool.name!r}. Use letters, digits, underscores, hyphens and dots.", "tools"

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..bodies import read_body
 from ..conversation import render
+from ..request import check_chars
 from ..responses import JsonResponse
 from ..schemas import Schemas
 from ..service import Service
@@ -35,6 +36,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
         def count() -> int:
             prompt, _ = render(call.conversation(), model, "messages")
+            check_chars(len(prompt), "messages")
             return len(model.tokenizer.encode(prompt))
 
         return JsonResponse(TokenCount(await asyncio.to_thread(count)))

@@ -80,11 +80,11 @@ def _parameters(lark: Lark, syntax: Syntax, form: Parameters, schema: Schema, to
     ):
         return None
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    if properties and _refers_outside([properties, definitions]):
+        return None
     strings = _Strings(lark, syntax, form, tool.strict)
     rules = []
     for key, value in properties.items():
-        if _refers_outside(value | definitions):
-            return None
         if (types := declared_types(value, schema)) and "string" not in types:
             head = lark.literal(form.start + key + (form.json_middle or form.middle))
             rule = f"{head} {lark.json(value | definitions, tool)} {lark.literal(form.end)}"

@@ -16,11 +16,15 @@ MAX_MESSAGE_CHARS = 1000
 _COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))]
 
 
+def check_size(size: int) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise ValueError(f"Its grammar has {size} bytes or more; the limit is {MAX_GRAMMAR_BYTES}.")
+
+
 @functools.lru_cache(maxsize=128)  # an agent sends the same tools with every turn
 def checked(grammar: str) -> str:
     """The grammar as a worker takes it, or a `ValueError` that says what is wrong with it."""
-    if len(source := grammar.encode()) > MAX_GRAMMAR_BYTES:
-        raise ValueError(f"Its grammar has {len(source)} bytes; the limit is {MAX_GRAMMAR_BYTES}.")
+    check_size(len(source := grammar.encode()))
     try:
         trial = subprocess.run(_COMMAND, input=source, capture_output=True, timeout=COMPILE_LIMIT_S, check=False)
     except subprocess.TimeoutExpired as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..text.tokenizer import Tokenizer
 from ..tools import Schema, Tool
+from .checker import check_size
 
 ANY = "/(?s:.*)/"
 
@@ -32,6 +33,7 @@ class Lark:
         self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
         self._nested: list[dict[str, Any]] = []
+        self._nested_chars = 0
 
     def literal(self, text: str) -> str:
         return self._sequence(self._tokenizer.split_markers(text))
@@ -58,6 +60,9 @@ class Lark:
         return self.nested(json_schema=schema | {"x-guidance": options}, tool=tool and tool.name)
 
     def nested(self, **grammar: Any) -> str:
+        """Each parameter of a tool takes all its definitions along, so a grammar can be far larger than its request."""
+        self._nested_chars += len(json.dumps(grammar, ensure_ascii=False))
+        check_size(self._nested_chars)
         self._nested.append({"name": f"g{len(self._nested)}", **grammar})
         return f"@{self._nested[-1]['name']}"
 

@@ -1,6 +1,8 @@
 """The bodies of `/completion` and `/infill`."""
 
+import itertools
 import secrets
+from collections.abc import Iterable
 from typing import Annotated, Self, TypeAlias, cast
 
 from msgspec import Meta, field
@@ -11,15 +13,25 @@ from ..grammar.constraint import Constraint, Grammar, JsonSchema
 from ..infill import Gap, Snippet
 from ..model import Model, Skill
 from ..ranges import MAX_N, Count
-from ..request import Prompt, Request
+from ..request import MAX_CHOICES, Prompt, Request, check_chars, check_choices
 from ..text.lines import LineLimits
 from ..text.tokenizer import Tokenizer
 from ..tools import Schema
 from .reply import NativeReply
 from .settings import NEUTRAL, RANDOM_SEEDS, Settings
 
+MAX_STRINGS = 4 * MAX_CHOICES
+
 Mixed: TypeAlias = list[int | str]
 _Choices: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_N)]
+
+
+def check_texts(parts: Iterable[int | str], field: str) -> None:
+    """Each string among the ids is a call to the tokenizer."""
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) > MAX_STRINGS:
+        raise InvalidRequest(f"`{field}` has {len(texts)} strings; the limit is {MAX_STRINGS}.", field)
+    check_chars(sum(map(len, texts)), field)
 
 
 def tokenize(parts: Mixed, tokenizer: Tokenizer, add_special: bool, parse_special: bool = True) -> list[int]:
@@ -86,7 +98,9 @@ class NativeCompletionRequest(NativeCall, frozen=True, kw_only=True):
         kinds = set(map(type, given))
         if {int, list} <= kinds:
             raise InvalidRequest("`prompt` mixes token ids with lists. Put each prompt in a list of its own.", "prompt")
+        check_choices(1 if int in kinds else len(given), self.n_cmpl or self.n)
         several = [cast(Mixed, given)] if int in kinds else [e if isinstance(e, list) else [e] for e in given]
+        check_texts(itertools.chain.from_iterable(several), "prompt")
         return self._request(model, [tokenize(parts, model.tokenizer, add_special=True) for parts in several], "prompt")
 
 

@@ -14,6 +14,8 @@ RANDOM_SEEDS = (-1, 2**32 - 1)
 
 _BAN = 1e9
 _Bias: TypeAlias = Annotated[float, Meta(ge=-_BAN, le=_BAN)] | bool
+_Word: TypeAlias = Annotated[str, Meta(max_length=256)]
+_BiasPairs: TypeAlias = Annotated[list[tuple[int | _Word, _Bias]], Meta(max_length=MAX_BIASES)]
 
 NEUTRAL: dict[str, Any] = {
     "dynatemp_range": 0.0,
@@ -65,8 +67,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = -1
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    samplers: list[str] = msgspec.field(default_factory=lambda: ["penalties", "temperature", "top_k", "top_p", "min_p"])
-    logit_bias: Annotated[list[tuple[int | str, _Bias]], Meta(max_length=MAX_BIASES)] | dict[str, _Bias] = []
+    samplers: Annotated[list[_Word], Meta(max_length=32)] = msgspec.field(
+        default_factory=lambda: ["penalties", "temperature", "top_k", "top_p", "min_p"]
+    )
+    logit_bias: _BiasPairs | Annotated[dict[_Word, _Bias], Meta(max_length=MAX_BIASES)] = []
     n_predict: Annotated[int, Meta(ge=-1)] | None = None
     max_tokens: Annotated[int, Meta(ge=-1)] = -1
     stop: StopStrings = []

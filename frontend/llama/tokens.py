@@ -7,7 +7,7 @@ from ..model import AnyModel, Model
 from ..openai.chat import ChatRequest
 from ..request import check_ids
 from ..text.tokenizer import Spelling
-from .calls import Mixed, tokenize
+from .calls import Mixed, check_texts, tokenize
 
 
 class SpelledToken(Struct):
@@ -35,7 +35,8 @@ class TokenizeRequest(Struct, frozen=True):
     def answer(self, model: AnyModel) -> Tokenized:
         content, tokenizer = self.prompt or self.content, model.tokenizer
         special = self.add_special or self.add_special_tokens
-        tokens = tokenize([content] if isinstance(content, str) else content, tokenizer, special, self.parse_special)
+        check_texts(parts := [content] if isinstance(content, str) else content, "content")
+        tokens = tokenize(parts, tokenizer, special, self.parse_special)
         tokens += tokenizer.closing if special else []
         check_ids(tokens, tokenizer.size, "content")
         return Tokenized([SpelledToken.of(tokenizer.spell(token)) if self.with_pieces else token for token in tokens])

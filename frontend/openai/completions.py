@@ -12,7 +12,7 @@ from ..events import Piece, ScoredToken, Text
 from ..infill import Gap
 from ..model import Model, Skill
 from ..ranges import Count
-from ..request import Prompt, Request
+from ..request import Prompt, Request, check_choices
 from ..timings import Timings
 from .calls import OpenAICall
 from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
@@ -44,9 +44,10 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
         max_tokens = self.max_completion_tokens or self.max_tokens
         if max_tokens == 0 and not self.echo:
             raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
+        check_choices(len(prompts := self._prompts()), self.n)
         return self._request(
             model,
-            prompts=list(map(self._gap, self._prompts())) if self.suffix else self._prompts(),
+            prompts=list(map(self._gap, prompts)) if self.suffix else prompts,
             prompt_field="prompt",
             max_tokens=self._limit(max_tokens),
             logprobs=self.logprobs,

@@ -12,7 +12,7 @@ from ..model import Model, Skill
 from ..ranges import Seed, Share, Temperature
 from ..request import Request
 from ..text.chat_template import PastCall, PastFunction, Turn
-from ..tools import Schema, Tool, offer
+from ..tools import MAX_NAME_CHARS, Schema, Tool, offer
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
 from .response_items import ResponseObject, ResponseReply, Target
@@ -72,7 +72,7 @@ class CustomFormat(Struct, frozen=True):
 
 class ResponseTool(Struct, frozen=True):
     type: str
-    name: str = ""
+    name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""  # a namespace's is copied into each of its tools
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
