@@ -66,6 +66,13 @@ class Prefilled(Struct, frozen=True):
     cached_tokens: int
 
 
+class Spent(Struct, frozen=True):
+    """A choice's usage so far. It comes before the events of each delta, if the request has `running_usage`."""
+
+    choice: int
+    usage: Usage
+
+
 class Finish(Struct, frozen=True):
     choice: int
     reason: FinishReason
@@ -77,4 +84,4 @@ class Finish(Struct, frozen=True):
 
 
 Piece: TypeAlias = Text | Reasoning | ToolCall | Arguments
-Event: TypeAlias = Piece | Prefilled | Finish | Usage
+Event: TypeAlias = Piece | Prefilled | Spent | Finish | Usage

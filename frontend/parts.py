@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from .aggregator import Answer, aggregate, join, part_of
-from .events import Event, Finish, Piece, Prefilled, Text, Usage
+from .events import Event, Finish, Piece, Prefilled, Spent, Text, Usage
 
 Frame: TypeAlias = tuple[str, dict[str, Any]]
 """An event's type and its other members."""
@@ -40,7 +40,7 @@ class PartsReply(ABC):
                 yield from self._close_part(event)
             case Usage():
                 yield from self._end(aggregate(self._events))
-            case Text(text=""):
+            case Text(text="") | Spent():
                 pass
             case _:
                 if not self._part or part_of(event) != part_of(self._part[0]):

@@ -50,6 +50,7 @@ class Request(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many alternatives to report with each token
     after_sampling: bool = False  # see `Generate`
     itemised: bool = False  # each `Text` has its tokens and the usage so far
+    running_usage: bool = False  # see `Spent`
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""

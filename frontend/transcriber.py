@@ -7,7 +7,7 @@ from collections import deque
 
 from ..protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from .aggregator import join
-from .events import Event, Finish, Prefilled, ScoredToken, Text, Usage
+from .events import Event, Finish, Prefilled, ScoredToken, Spent, Text, Usage
 from .model import Model
 from .parsing.parser import Parser, ReasoningSplitter
 from .request import Plan
@@ -29,6 +29,7 @@ class Transcriber:
         self._order = order
         self._echo = request.echo
         self._itemised = request.itemised
+        self._running_usage = request.running_usage
         self._max_model_len = plan.max_model_len
         self._first_s = self._latest_s = 0.0
         self._tokenizer = tokenizer = model.tokenizer
@@ -81,7 +82,7 @@ class Transcriber:
             called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
             tally = self.usage, self._order.prompt, self._max_model_len
             events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
-        return events
+        return [Spent(self._choice, self.usage), *events] if self._running_usage else events
 
     def _take_token(self, token: int) -> str:
         stopping = self._order.stopping

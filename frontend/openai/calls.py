@@ -42,6 +42,7 @@ _UNSTRUCTURED = StructuredOutputs()
 
 class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
+    continuous_usage_stats: Annotated[bool, Meta(description="With `include_usage`, in every chunk.")] | None = None
 
 
 class OpenAICall(Struct, frozen=True, kw_only=True):
@@ -107,6 +108,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
         return constraints
 
     def _request(self, model: Model, **particulars: Any) -> Request:
+        options = self.stream_options
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Request(
             sampling=model.sampling_with(**{field: getattr(self, field) for field in _SAMPLING_FIELDS}),
@@ -117,6 +119,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
             ignore_eos=self.ignore_eos,
             stop_strings=[stop for stop in stops if stop],
             stop_tokens=self.stop_token_ids,
+            running_usage=bool(self.stream and options.include_usage and options.continuous_usage_stats),
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
             constraint=only(self._constraints()),

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
 from typing import ClassVar, Literal, TypeAlias
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
 from ..errors import RequestError
-from ..events import Arguments, Event, Finish, Piece, Reasoning, Text, ToolCall, Usage
+from ..events import Arguments, Event, Finish, Piece, Reasoning, Spent, Text, ToolCall, Usage
 from ..timings import Timings
 
 Reason: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls"]
@@ -103,6 +103,7 @@ class OpenAIReply(ABC):
         self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, server_name(simulated))
         self._include_usage = include_usage
         self._moulds: dict[int, tuple[bytes, bytes]] = {}  # by choice: what goes before and after its text
+        self._spent: dict[int, CompletionUsage] = {}  # by choice, if each chunk is to have it
 
     @abstractmethod
     def whole(self, answer: Answer) -> Envelope: ...
@@ -115,12 +116,14 @@ class OpenAIReply(ABC):
                     before, after = self._moulds[event.choice]
                     frames += before, _encode(event.text), after
                 case Text() | Reasoning() | ToolCall() | Arguments():
-                    frames += map(_frame, self._chunks(event, None))
-                    if event.choice not in self._moulds and not isinstance(events[-1], Usage):
+                    frames += self._frames(self._chunks(event, None), event.choice)
+                    if not (event.choice in self._moulds or self._spent or isinstance(events[-1], Usage)):
                         self._moulds[event.choice] = self._mould(event.choice)
                 case Finish():
                     *openings, last = self._chunks(Text(event.choice, ""), reason_of(event))
-                    frames += map(_frame, [*openings, replace(last, timings=Timings.of(event.usage))])
+                    frames += self._frames([*openings, replace(last, timings=Timings.of(event.usage))], event.choice)
+                case Spent():
+                    self._spent[event.choice] = CompletionUsage.of(event.usage)
                 case Usage():
                     if self._include_usage:
                         chunk = self._usage_chunk(CompletionUsage.of(event))
@@ -130,6 +133,11 @@ class OpenAIReply(ABC):
 
     def stream_failure(self, error: RequestError) -> bytes:
         return _frame(ErrorBody.of(error))
+
+    def _frames(self, chunks: Iterable[Envelope], choice: int) -> Iterator[bytes]:
+        if usage := self._spent.get(choice):
+            chunks = [replace(chunk, usage=usage) for chunk in chunks]
+        return map(_frame, chunks)
 
     def _mould(self, choice: int) -> tuple[bytes, bytes]:
         """After a choice's first chunk, those of plain text differ in nothing else, so the rest is encoded once."""

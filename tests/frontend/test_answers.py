@@ -73,7 +73,7 @@ def test_choices_open_in_order_even_if_a_later_one_has_the_first_token():
 
 @pytest.mark.parametrize("asked", [True, False])
 def test_usage_has_a_last_chunk_of_its_own_and_only_if_asked(site, asked):
-    options = {"include_usage": asked, "continuous_usage_stats": True}
+    options = {"include_usage": asked, "continuous_usage_stats": not asked}
     reply = site.post("/v1/completions", {"prompt": "x", "max_tokens": 3, "stream": True, "stream_options": options})
     *frames, done, rest = reply.text.split("\n\n")
     chunks = [json.loads(frame.removeprefix("data: ")) for frame in frames]
@@ -81,6 +81,18 @@ def test_usage_has_a_last_chunk_of_its_own_and_only_if_asked(site, asked):
     assert (done, rest) == ("data: [DONE]", "")
     assert [chunk for chunk in chunks if chunk.get("usage")] == chunks[4:]
     assert [(chunk["choices"], chunk["usage"]["completion_tokens"]) for chunk in chunks[4:]] == [([], 3)] * asked
+
+
+@pytest.mark.parametrize("route", ["complete", "chat"])
+def test_continuous_usage_counts_the_tokens_of_a_choice_in_each_of_its_chunks(site, worker, route):
+    worker.tokens_per_step = 2
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = getattr(site, route)(stream=True, n=2, max_tokens=5, stream_options=options)
+    for index in range(2):
+        usages = [chunk.usage for chunk in chunks if chunk.choices[0].index == index]
+        assert [usage.completion_tokens for usage in usages] == [2, 4, 5, 5]
+        assert {usage.prompt_tokens for usage in usages} == {last.usage.prompt_tokens}
+    assert last.usage.completion_tokens == 10
 
 
 @pytest.mark.parametrize(
