@@ -21,6 +21,9 @@ MAX_DEPTH = 128
 MAX_BRACKETS = 500_000
 """Decoded, an empty array takes twenty times its bytes. Those in strings count too, since the count comes first."""
 
+EXPLAINED_BYTES = 256 * 2**10
+"""In a larger body that is not JSON, finding the field at fault would stall the streams."""
+
 _DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -85,7 +88,7 @@ def _deeper(value: object, depth: int) -> bool:
 def _explain(raw: bytes, error: Exception) -> InvalidRequest:
     """Python's parser accepts what other programs wrongly write as JSON, so it can say which field holds that."""
     try:
-        lenient = json.loads(raw)
+        lenient = json.loads(raw) if len(raw) <= EXPLAINED_BYTES else None
         for field, flaw in _flaws(lenient if isinstance(lenient, dict) else {}, ""):
             return InvalidRequest(f"`{field}` holds {flaw}.", field)
     except (ValueError, RecursionError):

@@ -35,7 +35,8 @@ class TokenizeRequest(Struct, frozen=True):
     def answer(self, model: AnyModel) -> Tokenized:
         content, tokenizer = self.prompt or self.content, model.tokenizer
         special = self.add_special or self.add_special_tokens
-        check_texts(parts := [content] if isinstance(content, str) else content, "content")
+        parts: Mixed = [content] if isinstance(content, str) else content
+        check_texts(parts, "content")
         tokens = tokenize(parts, tokenizer, special, self.parse_special)
         tokens += tokenizer.closing if special else []
         check_ids(tokens, tokenizer.size, "content")

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from tests.frontend.families import planned, relative, tool
-from tokenyard.frontend.bodies import MAX_BRACKETS, MAX_DEPTH
+from tokenyard.frontend.bodies import EXPLAINED_BYTES, MAX_BRACKETS, MAX_DEPTH
 from tokenyard.frontend.errors import InvalidRequest
 from tokenyard.frontend.grammar.checker import MAX_GRAMMAR_BYTES
 from tokenyard.frontend.llama.calls import MAX_STRINGS
@@ -57,6 +57,10 @@ def test_a_body_may_be_nested_up_to_the_limit_and_no_deeper(shared_site, path):
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages", "/completion", "/v1/embeddings", "/v1/rerank"])
 def test_a_body_that_would_swell_in_memory_is_not_decoded(shared_site, path):
     assert f"limit is {MAX_BRACKETS}" in refusal(shared_site, path, {"extra": [[]] * MAX_BRACKETS}, 413)
+
+
+def test_a_flaw_in_a_large_body_is_given_by_its_offset(shared_site):
+    assert "(byte " in refusal(shared_site, "/v1/completions", {"prompt": [*[1] * EXPLAINED_BYTES, float("nan")]})
 
 
 @pytest.mark.parametrize("path", TOOL)
