@@ -145,5 +145,7 @@ def test_bad_requests_are_named_and_leave_a_stream_unharmed(server):
 def test_the_operators_routes_describe_the_fleet(server):
     chat(server, max_tokens=1)
     assert [(model.id, model.max_model_len) for model in server.client.models.list()] == [("smol", 8192)]
-    assert [httpx2.get(f"{server.url}/{route}").status_code for route in ("health", "live", "openapi.json")] == [200] * 3
+    assert [httpx2.get(f"{server.url}/{route}").status_code for route in ("health", "live", "openapi.json")] == [
+        200
+    ] * 3
     assert 'tokenyard_workers{model="smol",role="both",state="ready"} 2.0' in httpx2.get(f"{server.url}/metrics").text
