@@ -86,8 +86,8 @@ async def _measure(
             await warm_up(client)
     from .. import roofline  # which loads Numba
 
-    keep(machine := Machine(*roofline.measure()))
-    examiner = Examiner(peers, machine, simulated)
+    keep(Machine(*roofline.measure()))
+    examiner = Examiner(peers, simulated)
     for sitting in SITTINGS:
         if probes := turns(row for row in sitting if row in rows):
             await examiner.sit(probes, runs, keep)

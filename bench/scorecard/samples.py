@@ -15,7 +15,7 @@ class Sample(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     probe: Probe
     run: int  # only samples of one run are compared
     value: float | None = None
-    share: float | None = None  # of the machine's limit
+    demand_per_s: float | None = None  # the bytes or the arithmetic that a rate implies
     simulated: bool = False
     failure: str | None = None
 

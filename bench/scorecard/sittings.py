@@ -16,7 +16,7 @@ from ..load import measure, warm_up
 from ..overhead import measure_overhead
 from ..stream import RequestError
 from .rows import CONTENDERS, Probe
-from .samples import Machine, Sample
+from .samples import Sample
 from .serving import Started, serving
 from .shares import Network, bytes_per_token, flops_per_token, is_bound_by_memory
 
@@ -30,8 +30,8 @@ class Peer(NamedTuple):
 
 
 class Examiner:
-    def __init__(self, peers: Mapping[str, Peer], machine: Machine, simulated: bool) -> None:
-        self._peers, self._machine, self._simulated = peers, machine, simulated
+    def __init__(self, peers: Mapping[str, Peer], simulated: bool) -> None:
+        self._peers, self._simulated = peers, simulated
         self._started_before: set[str] = set()
 
     async def sit(self, probes: Sequence[Probe], run_count: int, on_sample: Callable[[Sample], None]) -> None:
@@ -67,10 +67,10 @@ class Examiner:
         contender = CONTENDERS[probe.server]
         network = read_json(config_path(find_model(contender.model, None, weights=False)), Network)
         if is_bound_by_memory(probe.work):
-            share = rate * bytes_per_token(network, contender.weight_bytes) / self._machine.bytes_per_s
+            per_token = bytes_per_token(network, contender.weight_bytes)
         else:
-            share = rate * flops_per_token(network, probe.work) / self._machine.flops_per_s
-        return Sample(probe, run, rate, share, client.simulated)
+            per_token = flops_per_token(network, probe.work)
+        return Sample(probe, run, rate, rate * per_token, client.simulated)
 
     async def _overheads(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
         async with self._servers(probes) as servers:

@@ -14,18 +14,25 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 def markdown(rows: Iterable[Row], entries: Sequence[Sample | Machine], peers: Collection[str]) -> str:
     samples = [entry for entry in entries if isinstance(entry, Sample)]
-    lines = [_HEADINGS, ["---"] * len(_HEADINGS), *(_cells(row, samples, peers) for row in rows)]
+    machine = _at_best([entry for entry in entries if isinstance(entry, Machine)])
+    lines = [_HEADINGS, ["---"] * len(_HEADINGS), *(_cells(row, samples, peers, machine) for row in rows)]
     notes = ["Figures are medians; rates are in output tokens/s. Shares are Tokenyard's, then the other's."]
-    if machines := [entry for entry in entries if isinstance(entry, Machine)]:
-        gigabytes = median(machine.bytes_per_s for machine in machines) / 1e9
-        gigaflops = median(machine.flops_per_s for machine in machines) / 1e9
+    if machine:
+        gigabytes, gigaflops = machine.bytes_per_s / 1e9, machine.flops_per_s / 1e9
         notes.append(f"The machine's memory gives {gigabytes:.1f} GB/s, and its arithmetic {gigaflops:.0f} GFLOP/s.")
     if any(sample.simulated for sample in samples):
         notes.append("**Simulated: these figures are not a real model's.**")
     return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", *notes])
 
 
-def _cells(row: Row, samples: Sequence[Sample], peers: Collection[str]) -> list[str]:
+def _at_best(readings: Sequence[Machine]) -> Machine | None:
+    """A reading taken while the host was busy would make every share look larger."""
+    if not readings:
+        return None
+    return Machine(max(each.bytes_per_s for each in readings), max(each.flops_per_s for each in readings))
+
+
+def _cells(row: Row, samples: Sequence[Sample], peers: Collection[str], machine: Machine | None) -> list[str]:
     bar = f"{'≤' if row.is_a_ceiling else '≥'} {row.bar:g}{_TIMES if row.against else UNITS[row.ours.work]}"
     sides = _whole_runs([row.ours, row.against] if row.against else [row.ours], samples)
     failures = [sample.failure for sample in samples if sample.probe in row.probes and sample.failure]
@@ -51,7 +58,7 @@ def _cells(row: Row, samples: Sequence[Sample], peers: Collection[str]) -> list[
         ", ".join(f"{one:.{decimals}f}" for one in each),
         bar,
         f"{verdict}; {len(failures)} failed" if failures else verdict,
-        _shares(row, sides),
+        _shares(row, sides, machine) if machine else "",
     ]
 
 
@@ -70,11 +77,13 @@ def _figure(value: float, row: Row) -> str:
     return f"{value:,.{3 if row.ours.work == 'perplexity' else 1}f}{UNITS.get(row.ours.work, '')}"
 
 
-def _shares(row: Row, sides: Sequence[Sequence[Sample]]) -> str:
+def _shares(row: Row, sides: Sequence[Sequence[Sample]], machine: Machine) -> str:
     if row.ours.work in UNITS:
         return ""
-    shares = " and ".join(f"{median(sample.share or 0 for sample in side):.0%}" for side in sides)
-    return f"{shares} of {'bandwidth' if is_bound_by_memory(row.ours.work) else 'arithmetic'}"
+    by_memory = is_bound_by_memory(row.ours.work)
+    limit, name = (machine.bytes_per_s, "bandwidth") if by_memory else (machine.flops_per_s, "arithmetic")
+    shares = " and ".join(f"{median(sample.demand_per_s or 0 for sample in side) / limit:.0%}" for side in sides)
+    return f"{shares} of {name}"
 
 
 def _plain(text: str) -> str:

@@ -17,12 +17,13 @@ def cells(row, entries, peers=()):
     return {heading.strip(): cell.strip() for heading, cell in zip(headings, line, strict=True)}
 
 
-def series(probe, *values, share=None):
-    return [Sample(probe, run, value, share) for run, value in enumerate(values)]
+def series(probe, *values, demand=None):
+    return [Sample(probe, run, value, demand) for run, value in enumerate(values)]
 
 
 def test_a_row_has_the_medians_their_ratio_and_the_shares():
-    assert cells("single", series(OURS, 60, 90, 66, share=0.7) + series(THEIRS, 50, 60, 55, share=0.5)) == {
+    runs = series(OURS, 60, 90, 66, demand=7e9) + series(THEIRS, 50, 60, 55, demand=5e9)
+    assert cells("single", [Machine(8e9, 1e11), *runs, Machine(1e10, 1e11)]) == {
         "Work": "`single`",
         "Tokenyard": "66.0",
         "Against": "55.0 (llama.cpp, F16)",
