@@ -4,7 +4,11 @@ One sweep looks at them all, so that no request and no write pays for a timer.
 """
 
 import asyncio
+import contextlib
+import fcntl
 import logging
+import sys
+import termios
 import time
 from collections.abc import Iterable
 from http import HTTPStatus
@@ -64,6 +68,7 @@ class Connection(HttpToolsProtocol):
     def _awaited(self) -> Wait | None:
         """None while it is the server's turn."""
         if unread_bytes := self.transport.get_write_buffer_size():
+            unread_bytes += queued_in_kernel(self.transport.get_extra_info("socket").fileno())
             return Wait(UNREAD_S, unread_bytes=unread_bytes)
         if self.cycle is None or self.cycle.response_complete:
             return Wait(HEAD_S, "headers") if self._in_head() else Wait(KEEP_ALIVE_S)
@@ -80,6 +85,13 @@ class Connection(HttpToolsProtocol):
             headers = f"content-type: text/plain\r\ncontent-length: {len(message)}\r\nconnection: close\r\n\r\n"
             self.transport.write(STATUS_LINE[status] + (headers + message).encode())
             self.transport.close()
+
+
+def queued_in_kernel(descriptor: int) -> int:
+    """A slow reader shows here first: the transport's own buffer moves only once a megabyte or so has been read."""
+    with contextlib.suppress(OSError, ValueError):  # it has just been closed
+        return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return 0
 
 
 async def sweep(connections: Iterable[object]) -> NoReturn:

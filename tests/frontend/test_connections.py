@@ -1,5 +1,6 @@
 """Clients that stall, with the time limits cut short."""
 
+import contextlib
 import json
 import socket
 from http.client import HTTPResponse
@@ -89,6 +90,22 @@ def test_a_reader_that_stops_is_cut_off_and_its_worker_is_freed(empty_site, monk
     wait_until(lambda: not worker.runs)
     connection.close()
     assert empty_site.complete(max_tokens=2).usage.completion_tokens == 2
+
+
+def test_a_slow_readers_progress_shows_in_the_kernels_queue():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as reader,
+        server.accept()[0] as writer,
+    ):
+        writer.setblocking(False)
+        sent = 0
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                sent += writer.send(bytes(2**16))
+        queued = connections.queued_in_kernel(writer.fileno())
+        assert 0 < queued <= sent
+        wait_until(lambda: reader.recv(8192) and connections.queued_in_kernel(writer.fileno()) < queued)
 
 
 @pytest.mark.parametrize("stream", [False, True])
