@@ -1,1 +1,6 @@
-"""A load generator for any OpenAI-compatible server."""
+"""Measurements.
+
+`tokenyard bench` (from `cli.py`) either compares servers on fixed workloads (`comparison.py`) or runs a load test
+(`loadtest/`), and `tokenyard replay` is in `replay/`. `scorecard/`, `embeddings`, `failover`, `gpu`, `overhead`,
+`perplexity`, `placement` and `roofline` run with `python -m`, and reproduce the figures in the docs.
+"""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -15,16 +16,31 @@ from ..deploy.console.remote import bearer
 from ..protocol.errors import SetupError
 from .figures import Timeline
 from .stream import RequestError, Stream, error_message, quote
-from .workloads import Request
+from .workloads import TOKEN_IDS, Message, Request
 
 
 @dataclass(frozen=True)
 class ClientSettings:
+    model: str | None = None  # None takes the server's first
+    api_key: str | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    timeout_s: float = 300.0  # for each event, so a slow answer may take as long as it likes
+
+
+GREEDY = ClientSettings()
+
+
+class Server(msgspec.Struct, frozen=True):
+    """What a report says of a server."""
+
+    url: str
     model: str | None
-    api_key: str | None
-    temperature: float
-    top_p: float
-    timeout_s: float  # for each event, so a slow answer may take as long as it likes
+    simulated: bool
+
+    def __str__(self) -> str:
+        caveat = " (simulated: these figures are not a real model's)" if self.simulated else ""
+        return f"{self.url} serves {quote(str(self.model))}{caveat}"
 
 
 class _ModelList(msgspec.Struct):
@@ -37,7 +53,7 @@ def root_url(url: str) -> str:
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str, settings: ClientSettings) -> AsyncIterator["Client"]:
+async def connect(url: str, settings: ClientSettings = GREEDY) -> AsyncIterator["Client"]:
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is reused, which would read as a failed request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -57,6 +73,10 @@ class Client:
         self._http = http
         self._settings = settings
 
+    @property
+    def server(self) -> Server:
+        return Server(self.url, self.model, self.simulated)
+
     async def find_model(self) -> None:
         """Settles on the model to ask for. With a name given, the server need not have a list."""
         try:
@@ -71,6 +91,14 @@ class Client:
         if not isinstance(self.model, str):
             raise SetupError(f"{self.url}/v1/models lists no model that generates. Name one with --model.")
         self.simulated = any(isinstance(value, str) and "simulated" in value for value in entry.values())
+
+    async def warm_up(self, chat: bool = False) -> None:
+        """Pays for what a server does only once, with a prompt that no workload will repeat."""
+        prompt = [Message("user", "Say hello.")] if chat else random.choices(TOKEN_IDS, k=32)
+        try:
+            await self.complete(Request(prompt, output_tokens=8))
+        except RequestError as error:
+            raise SetupError(f"The warm-up request to {self.url} failed: {error}") from error
 
     async def complete(self, request: Request) -> Timeline:
         """Streams one answer to its end, or raises `RequestError`."""

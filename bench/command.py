@@ -1,11 +1,9 @@
 """What `tokenyard bench` does: a comparison on fixed workloads or a load test, and then its reports."""
 
 import asyncio
-import os
 import random
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import msgspec
 import typer
@@ -17,6 +15,7 @@ from .comparison import compare
 from .loadtest import terminal
 from .loadtest.run import load_test
 from .options import BenchOptions
+from .output import as_json, check_writable, write_file
 from .pages.comparison import comparison_page
 from .pages.load_test import load_test_page
 from .workloads import DEFAULT_WORKLOADS, WORKLOADS
@@ -35,12 +34,6 @@ def run(options: BenchOptions) -> None:
     settings = ClientSettings(options.model, options.api_key, options.temperature, options.top_p, options.timeout_s)
     if not (_load_test if options.load_flags else _compare)(options, urls, seeds, settings):
         raise typer.Exit(1)
-
-
-def check_writable(path: Path) -> None:
-    """Before the measuring, so that none of it is lost to a slip in a file's name."""
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SetupError(f"Cannot write {path}. Name a file in a folder that exists and may be written.")
 
 
 def _compare(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int], settings: ClientSettings) -> bool:
@@ -65,18 +58,10 @@ def _load_test(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int],
 
 def _publish(options: BenchOptions, results: object, print_tables: Callable[[], None], page: Callable[[], str]) -> None:
     if options.as_json:
-        print(report.as_json(results))
+        print(as_json(results))
     else:
         print_tables()
     if options.result_filename:
-        _write(options.result_filename, report.as_json(results) + "\n")
+        write_file(options.result_filename, as_json(results) + "\n")
     if options.report:
-        _write(options.report, page())
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
-    print(f"Wrote {path}", file=sys.stderr)
+        write_file(options.report, page())

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from .client import Client, ClientSettings, connect
+from .client import Client, ClientSettings, Server, connect
+from .closed_loop import measure
 from .figures import Figures, medians, ratios
-from .load import measure, warm_up
 from .stream import RequestError
 
 
@@ -19,12 +19,6 @@ class Run(msgspec.Struct, frozen=True):
     seed: int
     figures: Figures | None = None
     failure: str | None = None
-
-
-class Server(msgspec.Struct, frozen=True):
-    url: str
-    model: str | None
-    simulated: bool
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -42,8 +36,17 @@ class Comparison(msgspec.Struct, frozen=True):
     runs: list[Run]
 
     @property
+    def run_count(self) -> int:
+        """How often each workload was run on each server."""
+        return len({run.seed for run in self.runs})
+
+    @property
     def failed_runs(self) -> list[Run]:
         return [run for run in self.runs if run.failure is not None]
+
+    def by_workload(self) -> dict[str, list[Result]]:
+        workloads = dict.fromkeys(result.workload for result in self.results)
+        return {name: [result for result in self.results if result.workload == name] for name in workloads}
 
 
 async def compare(
@@ -57,13 +60,13 @@ async def compare(
     async with contextlib.AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(connect(url, settings)) for url in urls]
         for client in clients:
-            await warm_up(client)
+            await client.warm_up()
         for seed in seeds:
             for workload in workloads:
                 for client in clients:  # innermost, so that a machine's drift reaches all servers alike
                     runs.append(await _run(client, workload, seed))
                     on_run(runs[-1])
-    servers = [Server(client.url, client.model, client.simulated) for client in clients]
+    servers = [client.server for client in clients]
     results = [result for workload in workloads for result in _results(workload, servers, runs)]
     return Comparison(servers, results, runs)
 

@@ -1,11 +1,11 @@
 """The arithmetic: from the timestamps of finished requests to the figures in a report."""
 
 import itertools
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 
 import msgspec
+import numpy as np
 
 
 class Timeline(msgspec.Struct, frozen=True):
@@ -59,12 +59,7 @@ def summarize(timelines: Sequence[Timeline], background_requests: int | None = N
 
 def percentile(values: Sequence[float], percent: float) -> float | None:
     """Interpolates between the two nearest values."""
-    if not values:
-        return None
-    ordered = sorted(values)
-    rank = (len(ordered) - 1) * percent / 100
-    below, above = ordered[math.floor(rank)], ordered[math.ceil(rank)]
-    return below + (above - below) * (rank % 1)
+    return float(np.percentile(values, percent)) if values else None
 
 
 def medians(runs: Sequence[Figures]) -> Figures:

@@ -12,7 +12,10 @@ from .workloads import DEFAULT_WORKLOADS, WORKLOADS, describe
 TARGETS = ("ttft", "tpot", "e2el")
 
 _WORKLOAD_HELP = "\n\n".join(
-    [f"What to run. Repeat it for several; the default is {', '.join(DEFAULT_WORKLOADS)}.", *map(describe, WORKLOADS)]
+    [
+        f"What to run. Repeat it for several; the default is {', '.join(DEFAULT_WORKLOADS)}.",
+        *(f"{name}: {describe(name)}" for name in WORKLOADS),
+    ]
 )
 
 

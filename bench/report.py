@@ -1,14 +1,11 @@
-"""Writes a comparison for people or for programs."""
+"""A comparison's progress and results, as text."""
 
 import sys
 
-import msgspec
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from .comparison import Comparison, Result, Run, Server
-from .stream import quote
+from .comparison import Comparison, Result, Run
+from .output import number, plain_console, plain_table
 from .workloads import WORKLOADS, describe
 
 # A field of `Figures`, with its label and its decimal places.
@@ -27,35 +24,21 @@ def print_progress(run: Run) -> None:
     print(describe_run(run), file=sys.stderr, flush=True)
 
 
-def as_json(results: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(results)).decode()
-
-
-def plain_console(stderr: bool = False) -> Console:
-    """Some of the text is a server's, so none of it is read as markup."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
 def print_tables(comparison: Comparison) -> None:
     console = plain_console()
     for server in comparison.servers:
-        console.print(describe_server(server), soft_wrap=True)
-    if (run_count := len({run.seed for run in comparison.runs})) > 1:
-        console.print(f"Medians of {run_count} runs.")
+        console.print(str(server), soft_wrap=True)
+    if comparison.run_count > 1:
+        console.print(f"Medians of {comparison.run_count} runs.")
     if len(comparison.servers) > 1:
         console.print(f"Ratios are to {comparison.servers[-1].url}.")
-    for workload in dict.fromkeys(result.workload for result in comparison.results):
-        console.print(f"\n{describe(workload)}", style="bold", soft_wrap=True)
-        console.print(_table(workload, [result for result in comparison.results if result.workload == workload]))
+    for workload, results in comparison.by_workload().items():
+        console.print(f"\n{workload}: {describe(workload)}", style="bold", soft_wrap=True)
+        console.print(_table(workload, results))
     if comparison.failed_runs:
         console.print("\nThese runs failed, and are left out above:", style="bold red")
         for run in comparison.failed_runs:
             console.print(describe_run(run), soft_wrap=True)
-
-
-def describe_server(server: Server) -> str:
-    caveat = " (simulated: these figures are not a real model's)" if server.simulated else ""
-    return f"{server.url} serves {quote(str(server.model))}{caveat}"
 
 
 def describe_run(run: Run) -> str:
@@ -67,7 +50,7 @@ def describe_run(run: Run) -> str:
 
 
 def _table(workload: str, results: list[Result]) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    table = plain_table()
     for result in results:
         table.add_column(result.url, justify="right", overflow="fold")
     has_background = any(group.is_background for group in WORKLOADS[workload])
@@ -81,7 +64,3 @@ def cell(result: Result, field: str, decimals: int) -> str:
     value = number(getattr(result.median, field), decimals)
     ratio = getattr(result.ratio, field) if result.ratio else None
     return value if ratio is None else f"{value} ({ratio:.2f}x)"
-
-
-def number(value: float | None, decimals: int) -> str:
-    return "n/a" if value is None else f"{value:,.{decimals}f}"

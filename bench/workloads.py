@@ -86,7 +86,7 @@ DEFAULT_WORKLOADS = ("single", "batch", "prefix")
 
 
 def describe(workload: str) -> str:
-    return f"{workload}: {'; '.join(map(str, WORKLOADS[workload]))}"
+    return "; ".join(map(str, WORKLOADS[workload]))
 
 
 def request_queues(workload: str, seed: int) -> list[tuple[Group | Proofreading, Iterator[Request]]]:

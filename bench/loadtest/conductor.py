@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ...protocol.errors import SetupError
-from ..comparison import Server
+from ..client import Server
 from .records import Effort, Host, Record
 from .traffic import Stage
 

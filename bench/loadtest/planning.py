@@ -2,13 +2,12 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...protocol.errors import SetupError
 from ..options import TARGETS, BenchOptions
-from ..replay.trace import read_trace
+from ..trace import read_trace
 from .traffic import Load, Recorded, Stage, Synthetic
 
 DEFAULT_NUM_PROMPTS = 100
@@ -77,7 +76,7 @@ def _check_combination(options: BenchOptions) -> None:
 
 def _traffic(options: BenchOptions) -> Synthetic | Recorded:
     if options.trace:
-        trace = read_trace(options.trace, kv_tokens=sys.maxsize, block_size=options.block_size)
+        trace = read_trace(options.trace, options.block_size)
         return Recorded(options.trace.name, trace, options.length_scale or 1.0)
     given = {field: getattr(options, name) for name, field in _SYNTHETIC_FLAGS.items() if name in options.load_flags}
     return Synthetic(**given)

@@ -9,9 +9,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ..client import Client, ClientSettings, connect
-from ..comparison import Server
-from ..load import warm_up
+from ..client import Client, ClientSettings, Server, connect
 from ..stream import RequestError
 from ..workloads import Message
 from .records import Record
@@ -36,8 +34,8 @@ class Sender:
         """Raises `SetupError` unless the server answers this client."""
         _allow_many_connections()
         client = self._clients[url] = await self._connections.enter_async_context(connect(url, self._settings))
-        await warm_up(client, chat)
-        return Server(client.url, client.model, client.simulated)
+        await client.warm_up(chat)
+        return client.server
 
     async def pid(self) -> int:
         return os.getpid()

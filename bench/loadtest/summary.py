@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
-from ..comparison import Server
+from ..client import Server
 from .conductor import Outcome
 from .records import Effort, Host, Record
 from .traffic import Load

@@ -4,12 +4,11 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from rich import box
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from ..report import describe_server, number, plain_console
+from ..output import number, plain_console, plain_table
 from .conductor import Outcome
 from .summary import LoadTest, Spread, StageResult
 
@@ -111,7 +110,7 @@ def percent(share: float | None) -> str:
 def print_tables(test: LoadTest) -> None:
     console = plain_console()
     for server in test.servers:
-        console.print(describe_server(server), soft_wrap=True)
+        console.print(str(server), soft_wrap=True)
     console.print(f"{test.traffic}, from {describe_clients(test)}.", soft_wrap=True)
     if test.targets_ms:
         console.print(f"Targets: {describe_targets(test)}.", soft_wrap=True)
@@ -127,8 +126,8 @@ def print_tables(test: LoadTest) -> None:
 
 
 def _table(test: LoadTest, stages: list[StageResult]) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-    table.columns[0].no_wrap = True
+    table = plain_table()
+    table.collapse_padding = table.columns[0].no_wrap = True
     for stage in stages:
         table.add_column(test.label(stage).replace(", ", "\n"), justify="right", overflow="fold")
     for label, write in figure_rows(test).items():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..replay.trace import Trace
+from ..trace import Trace
 from ..workloads import TOKEN_IDS, Message, Request
 
 # Each is one token, with its space, in the common vocabularies.
@@ -80,8 +80,7 @@ class Recorded(Struct, frozen=True):
     length_scale: float = 1.0
 
     def arrivals_s(self, load: Load, seed: str) -> Iterator[float]:
-        first_ms = self.trace.requests[0].timestamp_ms
-        return ((request.timestamp_ms - first_ms) / 1000 / (load.speed or 1) for request in self.trace.requests)
+        return self.trace.arrivals_s(load.speed or 1)
 
     def requests(self, index: int, seed: str) -> list[Request]:
         original, block_size = self.trace.requests[index], max(1, round(self.trace.block_size * self.length_scale))

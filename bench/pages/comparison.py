@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..comparison import Comparison, Result
 from ..report import ROWS, cell, describe_run
-from ..workloads import WORKLOADS
+from ..workloads import describe
 from .rendering import render
 
 
@@ -14,16 +14,12 @@ class Bar(NamedTuple):
 
 
 def comparison_page(comparison: Comparison) -> str:
-    sections = []
-    for workload in dict.fromkeys(result.workload for result in comparison.results):
-        results = [result for result in comparison.results if result.workload == workload]
-        sections.append((workload, "; ".join(map(str, WORKLOADS[workload])), _figures(results)))
     return render(
         "comparison.html",
         servers=comparison.servers,
-        run_count=len({run.seed for run in comparison.runs}),
+        run_count=comparison.run_count,
         failures=[describe_run(run) for run in comparison.failed_runs],
-        sections=sections,
+        sections=[(name, describe(name), _figures(results)) for name, results in comparison.by_workload().items()],
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..loadtest import terminal
 from ..loadtest.records import Record
 from ..loadtest.summary import LoadTest, StageResult
-from ..report import number
+from ..output import number
 from .charts import Chart, Series, categories, duration, durations, heights, linear
 from .rendering import render
 

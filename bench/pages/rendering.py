@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from ..report import number
+from ..output import number
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -56,19 +56,22 @@ def replay(
 
     The default timing is a model of an 8B network on an H100.
     """
-    # Every command imports this module.
+    # Every command imports this module, and only this one should wait for what follows.
+    from ..output import check_writable, write_file
+    from ..trace import read_trace
     from .fleet import run
-    from .plot import write_plot
+    from .plot import draw
     from .report import describe, print_json, print_table
-    from .trace import read_trace
 
     plot = plot or (None if as_json else Path("replay.svg"))
-    if plot and (plot.suffix.lower() != ".svg" or not plot.parent.is_dir()):
-        raise SetupError(f"--plot needs the name of an .svg file in a folder that exists, not {plot}.")
+    if plot:
+        if plot.suffix.lower() != ".svg":
+            raise SetupError(f"--plot needs the name of an .svg file, not {plot}.")
+        check_writable(plot)
     times = step_ms / 1e3, context_token_ns / 1e9
     timing = Timing(kv_tokens, prefill_tokens_per_s, *times, fetch_gb_per_s * 1e9, kv_bytes_per_token)
     setup = Setup(workers, prefill_workers, disaggregate, speed, timing, max_num_seqs, max_num_batched_tokens)
-    requests = read_trace(trace, kv_tokens, block_size)
+    requests = read_trace(trace, block_size, kv_tokens)
 
     results = {}
     for name in dict.fromkeys(policy or PolicyName):
@@ -80,5 +83,4 @@ def replay(
     else:
         print_table(caption, results)
     if plot:
-        write_plot(plot, caption, results)
-        print(f"Wrote {plot}", file=sys.stderr)
+        write_file(plot, draw(caption, results))

@@ -9,11 +9,11 @@ from ...protocol.blocks import hash_blocks, root_hash
 from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping
 from ...protocol.routing import Placement, Role, Route, WorkerId
 from ...router.core import Router
+from ..trace import Request, Trace
 from .clock import Clock
 from .figures import Served
 from .policies import POLICIES, Ledger
 from .settings import PolicyName, Setup
-from .trace import Request, Trace
 from .worker import MODEL, Site, VirtualWorker
 
 
@@ -47,8 +47,7 @@ class _Fleet:
         for number in range(setup.workers + setup.prefill_workers):
             role: Role = "both" if number < setup.workers else "prefill"
             self._workers[str(number)] = VirtualWorker(str(number), role, site)
-        for request in trace.requests:
-            arrival_s = (request.timestamp_ms - trace.requests[0].timestamp_ms) / 1000 / setup.speed
+        for request, arrival_s in zip(trace.requests, trace.arrivals_s(setup.speed), strict=True):
             self._clock.call_at(arrival_s, partial(self._arrive, request))
 
     def run(self) -> list[Served]:
@@ -91,7 +90,8 @@ class _Fleet:
         self._ledger.close(last.attempt)
         gaps = stream.request.output_length - 1
         if placement.prefill_only and gaps > 0:
-            return self._place(stream, last.tokens, source=placement.worker)
+            self._place(stream, last.tokens, source=placement.worker)
+            return
         tpot_s = (self._clock.now_s - stream.first_token_s) / gaps if gaps > 0 else None
         ttft_s = stream.first_token_s - stream.arrived_s
-        return self._served.append(Served(len(stream.prompt), stream.cached_tokens, ttft_s, tpot_s))
+        self._served.append(Served(len(stream.prompt), stream.cached_tokens, ttft_s, tpot_s))

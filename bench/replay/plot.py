@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from xml.sax.saxutils import escape
 
 import numpy as np
 
-from ...protocol.errors import SetupError
 from .figures import Results
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]  # colour-blind eyes tell these apart
@@ -15,7 +13,7 @@ _WIDTH, _HEIGHT = 380, 260  # of a panel
 _SHARES = np.linspace(0.001, 0.999, 200)
 
 
-def write_plot(path: Path, caption: str, results: Results) -> None:
+def draw(caption: str, results: Results) -> str:
     first_tokens_s = [[each.ttft_s for each in served] for served in results.values()]
     gaps_s = [[each.tpot_s for each in served if each.tpot_s] for served in results.values()]
     elements = [
@@ -27,10 +25,7 @@ def write_plot(path: Path, caption: str, results: Results) -> None:
         *_panel(510, "Share of requests with a time per output token under", gaps_s),
         "</svg>\n",
     ]
-    try:
-        path.write_text("\n".join(elements), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
+    return "\n".join(elements)
 
 
 def _legend(policies: list[str]) -> Iterator[str]:

@@ -1,13 +1,9 @@
 """Writes a replay's figures for people or for programs."""
 
-import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
+from ..output import as_json, number, plain_console, plain_table
+from ..trace import Trace
 from .figures import Results, summarize
 from .settings import Setup
-from .trace import Trace
 
 # A field of `Figures`, with its heading, its scale and its decimal places.
 _COLUMNS = {
@@ -27,21 +23,20 @@ def describe(name: str, trace: Trace, setup: Setup) -> str:
 
 
 def print_json(results: Results) -> None:
-    figures = {policy: summarize(served) for policy, served in results.items()}
-    print(msgspec.json.format(msgspec.json.encode(figures)).decode())
+    print(as_json({policy: summarize(served) for policy, served in results.items()}))
 
 
 def print_table(caption: str, results: Results) -> None:
-    table = Table("Policy", box=box.SIMPLE_HEAD, show_edge=False)
+    table = plain_table("Policy")
     for heading, _, _ in _COLUMNS.values():
         table.add_column(heading.replace(", ", ",\n"), justify="right")
     for policy, served in results.items():
         figures = summarize(served)
         table.add_row(policy, *(_cell(getattr(figures, field), *style) for field, (_, *style) in _COLUMNS.items()))
-    console = Console(markup=False, emoji=False, highlight=False)  # the caption has a file's name in it
+    console = plain_console()
     console.print(caption, soft_wrap=True)
     console.print(table)
 
 
 def _cell(value: float | None, scale: int, decimals: int) -> str:
-    return "n/a" if value is None else f"{value * scale:,.{decimals}f}"
+    return number(value and value * scale, decimals)

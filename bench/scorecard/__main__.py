@@ -10,12 +10,11 @@ import typer
 
 from ...protocol.errors import SetupError
 from ..client import connect
-from ..command import check_writable
-from ..load import warm_up
+from ..output import check_writable
 from . import samples
 from .rows import ROWS, SITTINGS, Row, turns
 from .samples import Machine, Sample
-from .sittings import GREEDY, Examiner, Peer
+from .sittings import Examiner, Peer
 from .table import markdown
 
 _RESULTS_HELP = "Each measurement is added to this file as it is made. The table covers all that the file holds."
@@ -82,8 +81,8 @@ async def _measure(
     rows: Sequence[Row], peers: Mapping[str, Peer], runs: int, simulated: bool, keep: Callable[[Sample | Machine], None]
 ) -> None:
     for peer in peers.values():  # a wrong URL should not come to light after half an hour
-        async with connect(peer.url, GREEDY) as client:
-            await warm_up(client)
+        async with connect(peer.url) as client:
+            await client.warm_up()
     from .. import roofline  # which loads Numba
 
     keep(Machine(*roofline.measure()))

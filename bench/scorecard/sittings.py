@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ...deploy.download import find_model
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 from .. import perplexity
-from ..client import ClientSettings, connect
-from ..load import measure, warm_up
+from ..client import GREEDY, ClientSettings, connect
+from ..closed_loop import measure
 from ..overhead import measure_overhead
 from ..stream import RequestError
 from .rows import CONTENDERS, Probe
@@ -20,8 +19,7 @@ from .samples import Sample
 from .serving import Started, serving
 from .shares import Network, bytes_per_token, flops_per_token, is_bound_by_memory
 
-GREEDY = ClientSettings(model=None, api_key=None, temperature=0, top_p=1, timeout_s=300)
-_SAMPLED = replace(GREEDY, temperature=0.7, top_p=0.9)
+_SAMPLED = ClientSettings(temperature=0.7, top_p=0.9)
 
 
 class Peer(NamedTuple):
@@ -62,7 +60,7 @@ class Examiner:
     async def _rate(self, probe: Probe, run: int, url: str) -> Sample:
         seed = -run if probe.sampled else run  # or it would find the greedy run's prompts in the same server's cache
         async with connect(url, _SAMPLED if probe.sampled else GREEDY) as client:
-            await warm_up(client)
+            await client.warm_up()
             rate = (await measure(client, probe.work, seed)).output_tokens_per_s or 0
         contender = CONTENDERS[probe.server]
         network = read_json(config_path(find_model(contender.model, None, weights=False)), Network)

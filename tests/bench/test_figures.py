@@ -1,10 +1,7 @@
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.bench.server_double import event, llama_cpp_events, openai_events, text
-from tokenyard.bench.figures import Figures, Timeline, medians, percentile, ratios, summarize
+from tokenyard.bench.figures import Figures, Timeline, medians, ratios, summarize
 from tokenyard.bench.stream import Stream
 
 
@@ -37,11 +34,6 @@ def test_a_run_is_summarized_over_all_its_requests():
 def test_an_answer_with_no_text_has_its_first_token_at_its_end_and_no_gaps():
     timeline = Timeline(sent_s=1, arrivals_s=[], ended_s=3, output_tokens=1, cached_tokens=None)
     assert summarize([timeline]) == figures(output_tokens_per_s=0.5, first_token_p50_ms=2000, first_token_p99_ms=2000)
-
-
-@given(st.lists(st.floats(0, 1e6), min_size=1), st.integers(0, 100))
-def test_percentiles_agree_with_numpy(values, percent):
-    assert percentile(values, percent) == pytest.approx(np.percentile(values, percent), abs=1e-6)
 
 
 def test_each_figure_has_its_own_median():

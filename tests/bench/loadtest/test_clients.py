@@ -18,7 +18,7 @@ from tokenyard.bench.loadtest.records import Host
 from tokenyard.bench.loadtest.sender import Sender
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
 
-SETTINGS = ClientSettings(None, None, 0, 1, timeout_s=30)
+SETTINGS = ClientSettings(timeout_s=30)
 COMMAND = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "bench"]
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenyard.bench.comparison import Server
+from tokenyard.bench.client import Server
 from tokenyard.bench.loadtest.conductor import Outcome
 from tokenyard.bench.loadtest.records import Effort, Host, Record
 from tokenyard.bench.loadtest.summary import summarize

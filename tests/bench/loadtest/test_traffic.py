@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard.bench.loadtest.traffic import Load, Recorded, Stage, Synthetic
-from tokenyard.bench.replay.trace import Request, Trace
+from tokenyard.bench.trace import Request, Trace
 
 SMALL = Synthetic(input_tokens=4, output_tokens=4)
 

@@ -3,7 +3,7 @@
 import random
 from itertools import count
 
-from tokenyard.bench.replay.trace import Request, Trace
+from tokenyard.bench.trace import Request, Trace
 
 BLOCK_SIZE = 512
 

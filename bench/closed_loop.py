@@ -1,24 +1,13 @@
-"""Runs one workload once against one server."""
+"""Runs a fixed workload once against one server. Each client sends its next request as its last one ends."""
 
 import asyncio
 import itertools
-import random
 from collections.abc import Iterator
 
-from ..protocol.errors import SetupError
 from .client import Client
 from .figures import Figures, Timeline, summarize
 from .stream import RequestError
-from .workloads import TOKEN_IDS, Message, Request, request_queues
-
-
-async def warm_up(client: Client, chat: bool = False) -> None:
-    """Pays for what a server does only once, with a prompt that no workload will repeat."""
-    prompt = [Message("user", "Say hello.")] if chat else random.choices(TOKEN_IDS, k=32)
-    try:
-        await client.complete(Request(prompt, output_tokens=8))
-    except RequestError as error:
-        raise SetupError(f"The warm-up request to {client.url} failed: {error}") from error
+from .workloads import Request, request_queues
 
 
 async def measure(client: Client, workload: str, seed: int) -> Figures:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tokenyard.bench.replay.trace import Request, Trace, read_trace
+from tokenyard.bench.trace import Request, Trace, read_trace
 from tokenyard.protocol.errors import SetupError
 
 

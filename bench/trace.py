@@ -1,13 +1,15 @@
 """Reads a trace in Mooncake's format: a JSON object for each request, one a line."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from ...protocol.checkpoint import read_text
-from ...protocol.errors import SetupError
+from ..protocol.checkpoint import read_text
+from ..protocol.errors import SetupError
 
 MOONCAKE_BLOCK_SIZE = 512
 _OTHER_BLOCK_SIZES = [2**power for power in range(16)]
@@ -28,12 +30,17 @@ class Trace(Struct, frozen=True):
     requests: list[Request]  # in order of arrival
     block_size: int
 
+    def arrivals_s(self, speed: float) -> Iterator[float]:
+        """When each request is due, counted from the first."""
+        first_ms = self.requests[0].timestamp_ms
+        return ((request.timestamp_ms - first_ms) / 1000 / speed for request in self.requests)
 
-def read_trace(path: Path, kv_tokens: int, block_size: int | None = None) -> Trace:
-    """Each request must fit in `kv_tokens`. If the block size is not given, the counts of ids must show it."""
+
+def read_trace(path: Path, block_size: int | None = None, kv_tokens: int | None = None) -> Trace:
+    """With no `block_size`, the counts of ids must show it. With `kv_tokens`, each request must fit in so many."""
     requests = _parse(path)
     block_size = block_size or _infer_block_size(list(requests.values()))
-    capacity = kv_tokens // block_size * block_size
+    capacity = math.inf if kv_tokens is None else kv_tokens // block_size * block_size
     for line, request in requests.items():
         if not request.has_blocks_of(block_size):
             raise SetupError(

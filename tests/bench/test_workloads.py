@@ -1,4 +1,4 @@
-"""What the command sends."""
+"""What the command sends for the fixed workloads."""
 
 import asyncio
 import json
