@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import gc
-import os
+import resource
 import socket
 from pathlib import Path
 from types import FrameType
@@ -52,12 +52,12 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
 
-async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
+async def serve(settings: FrontendSettings, listening: socket.socket, metrics_folder: Path | None = None) -> None:
     """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns.
 
-    Those that share one are given the same PROMETHEUS_MULTIPROC_DIR, an empty folder, to add up their metrics in.
+    Those that share one are given the same `metrics_folder`, empty at first, to add up their metrics in.
     """
-    metrics_folder = Path(folder) if (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")) else None
+    _allow_all_descriptors()
     models = [model.load() for model in settings.models]
     for model in models:
         if isinstance(model, Model):
@@ -71,7 +71,15 @@ async def serve(settings: FrontendSettings, listening: socket.socket) -> None:
         await server.serve(descriptors_of(listening))
 
 
+def _allow_all_descriptors() -> None:
+    """A shell's usual soft limit of 1,024 would leave room for few clients."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def descriptors_of(listening: socket.socket) -> list[socket.socket]:
+    """Copies of the socket, so that a turn of the loop accepts several connections."""
     # `dup` applies this object's mode to every process that shares the socket, and one might block in `accept`.
     listening.setblocking(False)
     return [listening, *(listening.dup() for _ in range(ACCEPTS_PER_TURN - 1))]

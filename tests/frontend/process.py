@@ -1,28 +1,30 @@
 """A frontend in a process of its own, as the launcher runs it."""
 
 import contextlib
-import os
 import subprocess
 import sys
 
 from tests.frontend.site import MODEL, Client, listen
 
 _PROGRAM = """
-import socket, sys, uvloop
+import pathlib, socket, sys, uvloop
 from tokenyard.frontend.server import serve
 from tokenyard.frontend.settings import FrontendSettings, ModelSettings
 
 settings = FrontendSettings([ModelSettings(*sys.argv[2:4])], sys.argv[4])
-uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1]))))
+uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1])), *map(pathlib.Path, sys.argv[5:])))
 assert not {"torch", "transformers", "ray"} & sys.modules.keys()
 """
 
 
 @contextlib.contextmanager
-def frontend_in_a_process(folder, router_address, **environment):
+def frontend_in_a_process(folder, router_address, metrics_folder=None, ulimit=""):
+    """`ulimit` has arguments for the shell's command of that name."""
     with listen() as listening:
         command = [sys.executable, "-c", _PROGRAM, str(listening.fileno()), MODEL, folder, router_address]
-        process = subprocess.Popen(command, pass_fds=[listening.fileno()], env=os.environ | environment)
+        command += [metrics_folder] if metrics_folder else []
+        shell = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh"] if ulimit else []
+        process = subprocess.Popen([*shell, *command], pass_fds=[listening.fileno()])
         client = Client(listening.getsockname()[1])
     with process, client.openai:
         try:

@@ -55,7 +55,7 @@ def test_the_workers_series_are_left_to_a_router_that_exports_them(shared_site, 
 def test_frontends_that_share_a_folder_report_their_sum_even_after_one_has_died(model, smollm2, tmp_path):
     with running_site(model, metrics_folder=tmp_path) as site:
         site.add_worker()
-        with frontend_in_a_process(smollm2, site.router.address, PROMETHEUS_MULTIPROC_DIR=str(tmp_path)) as (_, other):
+        with frontend_in_a_process(smollm2, site.router.address, metrics_folder=tmp_path) as (_, other):
             other.complete(max_tokens=3)
             site.complete(max_tokens=4)
             for each in (site, other):
