@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import msgspec
+
 from .aggregator import Answer
 from .errors import RequestError
 from .events import Event
 from .model import Model, Skill
 from .request import Request
+
+
+def data_frame(data: object) -> bytes:
+    """A server-sent event with no name."""
+    return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
 class Reply(Protocol):

@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-STATUSES = (400, 401, 403, 404, 405, 413, 429, 499, 500, 501, 503)
+STATUSES = (400, 401, 403, 404, 405, 413, 429, 499, 500, 503)
 """All that a request can be refused with."""
 
 
@@ -49,8 +49,8 @@ class InputTooLong(InvalidRequest):
         )
 
 
-class NotImplementedByModel(RequestError):
-    status = HTTPStatus.NOT_IMPLEMENTED
+class NotImplementedByModel(InvalidRequest):
+    """llama.cpp makes this a 501, but clients send a request again after any 5xx."""
 
 
 class Unauthorized(RequestError):

@@ -1,6 +1,7 @@
-"""Writes a native answer, whole or streamed, and a native error."""
+"""Writes an answer, whole or streamed, and an error, in llama.cpp's own ("native") shapes."""
 
 import codecs
+import functools
 import math
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -11,7 +12,8 @@ from msgspec import Struct
 
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
-from ..errors import ContextOverflow, RequestError
+from ..dialect import data_frame
+from ..errors import ContextOverflow, NotImplementedByModel, RequestError
 from ..events import Event, Finish, ScoredToken, Text
 from ..model import Model
 from ..text.tokenizer import Spelling
@@ -34,7 +36,6 @@ _ERROR_TYPES: dict[int, str] = {
     HTTPStatus.NOT_FOUND: "not_found_error",
     HTTPStatus.TOO_MANY_REQUESTS: "unavailable_error",
     HTTPStatus.INTERNAL_SERVER_ERROR: "server_error",
-    HTTPStatus.NOT_IMPLEMENTED: "not_supported_error",
     HTTPStatus.SERVICE_UNAVAILABLE: "unavailable_error",
 }
 _LOWEST_FLOAT = -3.4028234663852886e38
@@ -55,6 +56,8 @@ class NativeErrorBody(Struct):
     def of(cls, error: RequestError) -> Self:
         if isinstance(error, ContextOverflow):
             return cls(NativeError(error.status, str(error), "exceed_context_size_error", error.tokens, error.limit))
+        if isinstance(error, NotImplementedByModel):
+            return cls(NativeError(error.status, str(error), "not_supported_error"))
         return cls(NativeError(error.status, str(error), _ERROR_TYPES.get(error.status, "invalid_request_error")))
 
 
@@ -110,13 +113,18 @@ class NativeReply:
         for event in events:
             match event:
                 case Text() if event.text or event.tokens:
-                    frames.append(_frame(self._chunk(event)))
+                    frames.append(data_frame(self._chunk(event)))
                 case Finish():
-                    frames.append(_frame(self._result(Text(event.choice, ""), event)))
+                    frames.append(data_frame(self._result(Text(event.choice, ""), event)))
         return b"".join(frames)
 
     def stream_failure(self, error: RequestError) -> bytes:
-        return _frame(NativeErrorBody.of(error))
+        return data_frame(NativeErrorBody.of(error))
+
+    @functools.cached_property
+    def _described_settings(self) -> dict[str, Any]:
+        """Once for all the choices, since the texts in `logit_bias` are tokenized for it."""
+        return self._settings.described(self._model.tokenizer)
 
     def _chunk(self, text: Text) -> NativeChunk:
         assert text.usage is not None  # the request is itemised
@@ -135,7 +143,7 @@ class NativeReply:
         )
 
     def _result(self, text: Text, finish: Finish) -> object:
-        usage, tokenizer = finish.usage, self._model.tokenizer
+        usage = finish.usage
         length = usage.prompt_tokens + usage.completion_tokens
         result = NativeCompletion(
             index=text.choice,
@@ -148,8 +156,8 @@ class NativeReply:
             timings=Timings.of(usage),
             completion_probabilities=self._probabilities(text),
             model=self._model.name,
-            generation_settings=self._settings.described(tokenizer) | {"n_ctx": finish.max_model_len},
-            prompt=tokenizer.decode(finish.prompt),
+            generation_settings=self._described_settings | {"n_ctx": finish.max_model_len},
+            prompt=self._model.tokenizer.decode(finish.prompt),
             has_new_line="\n" in text.text or text.choice in self._multiline,
             truncated=finish.reason is FinishReason.LENGTH and length >= finish.max_model_len,
             stop_type=STOP_TYPES[finish.reason],
@@ -189,7 +197,3 @@ def _picked(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
         if value is not None:
             picked[path] = value
     return picked
-
-
-def _frame(data: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)

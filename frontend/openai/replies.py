@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ...protocol.generation import FinishReason
 from ..aggregator import Answer
+from ..dialect import data_frame
 from ..errors import RequestError
 from ..events import Arguments, Event, Finish, Piece, Reasoning, Spent, Text, ToolCall, Usage
 from ..timings import Timings
@@ -31,6 +32,7 @@ LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON lacks."""
 
 _SLOT = "the text"
+"""Marks the place of the text in a mould."""
 
 _encode = msgspec.json.Encoder().encode
 
@@ -127,22 +129,22 @@ class OpenAIReply(ABC):
                 case Usage():
                     if self._include_usage:
                         chunk = self._usage_chunk(CompletionUsage.of(event))
-                        frames.append(_frame(replace(chunk, timings=Timings.of(event))))
+                        frames.append(data_frame(replace(chunk, timings=Timings.of(event))))
                     frames.append(b"data: [DONE]\n\n")
         return b"".join(frames)
 
     def stream_failure(self, error: RequestError) -> bytes:
-        return _frame(ErrorBody.of(error))
+        return data_frame(ErrorBody.of(error))
 
     def _frames(self, chunks: Iterable[Envelope], choice: int) -> Iterator[bytes]:
         if usage := self._spent.get(choice):
             chunks = [replace(chunk, usage=usage) for chunk in chunks]
-        return map(_frame, chunks)
+        return map(data_frame, chunks)
 
     def _mould(self, choice: int) -> tuple[bytes, bytes]:
         """After a choice's first chunk, those of plain text differ in nothing else, so the rest is encoded once."""
         (chunk,) = self._chunks(Text(choice, _SLOT), None)
-        before, _, after = _frame(chunk).rpartition(_encode(_SLOT))
+        before, _, after = data_frame(chunk).rpartition(_encode(_SLOT))
         return before, after
 
     @abstractmethod
@@ -150,7 +152,3 @@ class OpenAIReply(ABC):
 
     @abstractmethod
     def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...
-
-
-def _frame(data: Struct) -> bytes:
-    return b"data: %b\n\n" % _encode(data)

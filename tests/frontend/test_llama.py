@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 
@@ -151,6 +152,15 @@ def test_settings_have_llama_cpps_names_and_defaults(site, worker):
     assert order(grammar='root ::= "a"').grammar and order(json_schema={"type": "integer"}).grammar
 
 
+def test_more_choices_do_not_tokenize_the_biases_more_often(shared_site):
+    def calls(n):
+        with mock.patch.object(shared_site.tokenizer, "encode_plain", wraps=shared_site.tokenizer.encode_plain) as spy:
+            complete(shared_site, n_predict=1, n_cmpl=n, logit_bias={"ebb": 1})
+        return spy.call_count
+
+    assert calls(8) == calls(1) > 0
+
+
 def test_response_fields_keep_only_what_is_asked_for(site):
     fields = ["stop", "timings/prompt_n", "timings/nothing", "content/deeper"]
     assert complete(site, n_predict=1, response_fields=fields) == {"stop": True, "timings/prompt_n": 3}
@@ -165,7 +175,7 @@ def test_response_fields_keep_only_what_is_asked_for(site):
         ("/completion", {"prompt": "x", "mirostat": 2}, 400, "invalid_request_error", "`mirostat`"),
         ("/completion", {"prompt": "x", "logit_bias": [[10**6, 1]]}, 400, "invalid_request_error", "`logit_bias`"),
         ("/completion", {"prompt": "x", "model": "other"}, 404, "not_found_error", MODEL),
-        ("/infill", {"input_prefix": "a", "input_suffix": "b"}, 501, "not_supported_error", "fill in the middle"),
+        ("/infill", {"input_prefix": "a", "input_suffix": "b"}, 400, "not_supported_error", "fill in the middle"),
         ("/detokenize", {"tokens": [-1]}, 400, "invalid_request_error", "`tokens`"),
     ],
 )
