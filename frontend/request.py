@@ -1,7 +1,6 @@
 """The one request that every dialect translates to, and how it becomes a `Generate` for each choice."""
 
 import secrets
-from collections.abc import Collection
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -16,13 +15,8 @@ from .grammar.constraint import Constraint
 from .infill import Gap
 from .model import Model
 from .parsing.parser import Reading
+from .prompts import check_chars, check_ids
 from .text.lines import LineLimits
-
-MAX_CHOICES = 2048
-"""Prompts x n."""
-
-MAX_TEXT_CHARS = 4 * 2**20
-"""In a text that is tokenized whole, which takes a hundred times its size in memory. About a million tokens."""
 
 _INFILL_ANSWER_TOKENS = 256
 _SEEDS = 2**63
@@ -48,9 +42,9 @@ class Request(Struct, frozen=True, kw_only=True):
     stop_tokens: list[int] = []
     lines: LineLimits | None = None
     logprobs: int | None = None  # how many alternatives to report with each token
-    after_sampling: bool = False  # see `Generate`
+    after_sampling: bool = False  # the logprobs are those that the token was drawn with, and not the model's own
     itemised: bool = False  # each `Text` has its tokens and the usage so far
-    running_usage: bool = False  # see `Spent`
+    running_usage: bool = False  # a `Spent` comes before the events of each delta
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
@@ -64,6 +58,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True):
+    """A request made ready for its model: what to send the workers, and what to look for in their answers."""
+
     request: Request
     orders: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
     reading: Reading
@@ -117,7 +113,8 @@ def _grammar(request: Request, reading: Reading, model: Model) -> str:
 
 def _tokenize(prompt: str | list[int] | Gap, request: Request, model: Model, card: ModelCard) -> list[int]:
     field, context = request.prompt_field, card.max_model_len
-    if (chars := _chars(prompt)) > context * model.tokenizer.longest_token_chars:  # not worth seconds of tokenizing
+    chars, may_be_trimmed = _chars(prompt), isinstance(prompt, Gap) and prompt.trim
+    if chars > context * model.tokenizer.longest_token_chars and not may_be_trimmed:  # not worth tokenizing
         raise ContextOverflow(context, chars, field, "characters")
     check_chars(chars, field)
     if isinstance(prompt, str):
@@ -134,31 +131,10 @@ def _tokenize(prompt: str | list[int] | Gap, request: Request, model: Model, car
 
 
 def _chars(prompt: str | list[int] | Gap) -> int:
-    """How much text has to be tokenized whole."""
     if isinstance(prompt, Gap):
-        return 0 if prompt.trim else len(prompt.prefix) + len(prompt.suffix)
+        others = sum(len(snippet.text) + len(snippet.filename or "") for snippet in prompt.snippets or ())
+        return len(prompt.prefix) + len(prompt.suffix) + others
     return len(prompt) if isinstance(prompt, str) else 0
-
-
-def check_choices(prompts: int, n: int) -> None:
-    """For a dialect that takes several prompts, before it does any work on them."""
-    if (choices := prompts * n) > MAX_CHOICES:
-        raise InvalidRequest(f"`prompt` and `n` ask for {choices} choices; the limit is {MAX_CHOICES}.", "prompt")
-
-
-def check_chars(chars: int, field: str) -> None:
-    if chars > MAX_TEXT_CHARS:
-        raise InvalidRequest(f"`{field}` has {chars} characters; the limit is {MAX_TEXT_CHARS}.", field)
-
-
-def check_ids(tokens: Collection[int], vocab_size: int, field: str, advice: str = "") -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < vocab_size:
-            raise InvalidRequest(
-                f"`{field}` holds the token id {token}, but the vocabulary's size is {vocab_size}: "
-                f"ids run from 0 to {vocab_size - 1}.{advice}",
-                field,
-            )
 
 
 def _settle_sampling(request: Request, card: ModelCard) -> Sampling:

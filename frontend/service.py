@@ -72,13 +72,13 @@ class Service:
         call = decode(raw)
         model = self.catalogue.generator(call.model, call.skill)
         meter, card = self._meter(http, model), self.card(model)
-        request = await _do(partial(call.request, model), inline=len(raw) <= INLINE_BODY_BYTES)
+        small = len(raw) <= INLINE_BODY_BYTES
+        request = await _do(partial(call.request, model), inline=small)
         request = replace(request, cache_salt=Visit.of(http).caller.realm + request.cache_salt)
-        if request.constrained or len(raw) > INLINE_BODY_BYTES:
-            threads = self._compilers if request.constrained else None
-            planned = await asyncio.get_running_loop().run_in_executor(threads, plan, request, model, card)
+        if request.constrained:
+            planned = await asyncio.get_running_loop().run_in_executor(self._compilers, plan, request, model, card)
         else:
-            planned = plan(request, model, card)
+            planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
         generation = Generation(planned, model, self.client.dispatcher, meter)
         simulated = self.membership.simulated(model.name)
         return GenerationResponse(generation, call.reply(model, simulated), call.stream, simulated)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ..bodies import read_body
 from ..conversation import render
-from ..request import check_chars
+from ..prompts import check_chars
 from ..responses import JsonResponse
 from ..schemas import Schemas
 from ..service import Service

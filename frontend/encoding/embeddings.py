@@ -1,7 +1,7 @@
 """`/v1/embeddings`, and llama.cpp's `/embedding`."""
 
 import base64
-from typing import Annotated, Any, Literal, Self, TypeAlias, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 import msgspec
 import numpy as np
@@ -12,11 +12,9 @@ from ...protocol.routing import ModelCard
 from ..bodies import decode_body
 from ..errors import InvalidRequest
 from ..model import EncodingModel, Skill
-from ..request import check_ids
+from ..prompts import OneOrMore, check_ids, listed
 from .dialect import Outputs
 from .passages import MAX_INPUTS, Fitter, Truncation
-
-Inputs: TypeAlias = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
 _FOREIGN_IDS = " LangChain sends OpenAI's ids, unless it is given check_embedding_ctx_length=False."
 
@@ -38,7 +36,7 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
 
 
 class EmbeddingRequest(Truncation, frozen=True, kw_only=True):
-    input: Inputs
+    input: OneOrMore
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: (
@@ -58,8 +56,10 @@ class EmbeddingRequest(Truncation, frozen=True, kw_only=True):
             raise InvalidRequest(
                 f"`dimensions` is {self.dimensions}, but the model has {card.dimensions}.", "dimensions"
             )
+        if len(inputs := listed(self.input, "input")) > MAX_INPUTS:
+            raise InvalidRequest(f"`input` has {len(inputs)} items; the limit is {MAX_INPUTS}.", "input")
         fitter, passages = Fitter(model, card, self), []
-        for index, each in enumerate(self._inputs()):
+        for index, each in enumerate(inputs):
             if isinstance(each, str):
                 passages.append(fitter.text(each, f"input[{index}]"))
             else:
@@ -70,16 +70,6 @@ class EmbeddingRequest(Truncation, frozen=True, kw_only=True):
     def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
         data = [Embedding(index, self._written(row)) for index, row in enumerate(self._shortened(outputs))]
         return EmbeddingList(model.name, data, EncodingUsage(tokens, tokens))
-
-    def _inputs(self) -> list[str | list[int]]:
-        given = [self.input] if isinstance(self.input, str) else self.input
-        kinds = set(map(type, given))
-        if len(kinds) > 1:
-            raise InvalidRequest("`input` must hold only strings, only token ids, or only lists of ids.", "input")
-        inputs = cast(list[str | list[int]], [given] if kinds == {int} else given)
-        if len(inputs) > MAX_INPUTS:
-            raise InvalidRequest(f"`input` has {len(inputs)} items; the limit is {MAX_INPUTS}.", "input")
-        return inputs
 
     def _shortened(self, outputs: Outputs) -> Outputs:
         if self.dimensions is None:
@@ -100,8 +90,8 @@ class NativeEmbedding(Struct):
 
 
 class NativeEmbeddingRequest(EmbeddingRequest, frozen=True, kw_only=True):
-    input: Inputs = ""
-    content: Inputs | None = None
+    input: OneOrMore = ""
+    content: OneOrMore | None = None
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:

@@ -1,4 +1,4 @@
-"""Turns a request's texts into passages that fit the model, and those into orders."""
+"""Turns a request's texts into passages that fit the model, and groups those into orders for the workers."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -9,6 +9,7 @@ from ...protocol.generation import Encode, Passage
 from ...protocol.routing import ModelCard
 from ..errors import InputTooLong, InvalidRequest
 from ..model import EncodingModel
+from ..prompts import check_chars
 
 MAX_INPUTS = 2048
 
@@ -34,26 +35,29 @@ class Fitter:
         asked = truncation.truncate_prompt_tokens
         self._limit = min(asked, card.max_model_len) if asked > 0 else card.max_model_len
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, field: str) -> list[int]:
         """With no special tokens. Of a huge text, only enough to overflow."""
         tokenizer, text = self._model.tokenizer, text.lower() if self._model.lower_case else text
         head = text[: (self._limit + 1) * tokenizer.longest_token_chars * 2]
         tokens = tokenizer.encode(head)
-        # WordPiece makes no token of whitespace, and a single one of a word that is too long.
-        return tokens if head == text or len(tokens) > self._limit else tokenizer.encode(text)
+        if head == text or len(tokens) > self._limit:
+            return tokens
+        # The head was not enough: WordPiece makes no token of whitespace, and a single one of a word that is too long.
+        check_chars(len(text), field)
+        return tokenizer.encode(text)
 
     def ids(self, tokens: list[int], field: str) -> Passage:
         return self._checked(Passage(tokens[: self._limit] if self._cuts else tokens), field)
 
     def text(self, text: str, field: str) -> Passage:
-        tokens, tokenizer = self.tokenize(self._model.prompt + text), self._model.tokenizer
+        tokens, tokenizer = self.tokenize(self._model.prompt + text, field), self._model.tokenizer
         if self._cuts:
             tokens = tokens[: self._room(tokenizer.opening, tokenizer.closing)]
         return self._checked(Passage([*tokenizer.opening, *tokens, *tokenizer.closing]), field)
 
-    def pair(self, first: list[int], second: list[int], field: str) -> Passage:
-        """The longer of the two is cut first."""
-        frame = self._model.tokenizer.pair_frame
+    def pair(self, first: list[int], text: str, field: str) -> Passage:
+        """A query's tokens and a document's text. The longer of the two is cut first."""
+        second, frame = self.tokenize(text, field), self._model.tokenizer.pair_frame
         if self._cuts:
             room = self._room(frame.opening, frame.between, frame.closing)
             half = (room + (len(first) > len(second))) // 2

@@ -44,4 +44,5 @@ async def encode(
         dispatcher.cancel(*job.choices)
         if job.admitted:
             meter.ended(Usage(sum(len(passage.tokens) for passage in passages)), [reason])
+        job.close()
     return outputs

@@ -12,8 +12,9 @@ from ..errors import InvalidRequest, NotImplementedByModel
 from ..grammar.constraint import Constraint, Grammar, JsonSchema
 from ..infill import Gap, Snippet
 from ..model import Model, Skill
+from ..prompts import MAX_CHOICES, check_chars, check_choices
 from ..ranges import MAX_N, Count
-from ..request import MAX_CHOICES, Prompt, Request, check_chars, check_choices
+from ..request import Prompt, Request
 from ..text.lines import LineLimits
 from ..text.tokenizer import Tokenizer
 from ..tools import Schema

@@ -5,7 +5,7 @@ from msgspec import Struct
 from ..conversation import render
 from ..model import AnyModel, Model
 from ..openai.chat import ChatRequest
-from ..request import check_ids
+from ..prompts import check_ids
 from ..text.tokenizer import Spelling
 from .calls import Mixed, check_texts, tokenize
 

@@ -1,7 +1,7 @@
 """`/v1/completions`: prompts in, text out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, ClassVar, cast
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
@@ -11,8 +11,9 @@ from ..errors import InvalidRequest, Unsupported
 from ..events import Piece, ScoredToken, Text
 from ..infill import Gap
 from ..model import Model, Skill
+from ..prompts import OneOrMore, check_choices, listed
 from ..ranges import Count
-from ..request import Prompt, Request, check_choices
+from ..request import Prompt, Request
 from ..timings import Timings
 from .calls import OpenAICall
 from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
@@ -26,7 +27,7 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
         "top_logprobs": [0],  # here `logprobs` is the number of alternatives
     }
 
-    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    prompt: OneOrMore
     suffix: Annotated[str, Meta(description="The text after the gap, for a model that fills in the middle.")] = ""
     max_tokens: Count = 16
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -44,7 +45,7 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
         max_tokens = self.max_completion_tokens or self.max_tokens
         if max_tokens == 0 and not self.echo:
             raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
-        check_choices(len(prompts := self._prompts()), self.n)
+        check_choices(len(prompts := listed(self.prompt, "prompt")), self.n)
         return self._request(
             model,
             prompts=list(map(self._gap, prompts)) if self.suffix else prompts,
@@ -61,14 +62,6 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
         if not isinstance(prompt, str) or self.echo:
             raise InvalidRequest("`suffix` needs a `prompt` of text, and no `echo`.", "suffix")
         return Gap(prompt, self.suffix)
-
-    def _prompts(self) -> list[Prompt]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        kinds = set(map(type, self.prompt))
-        if len(kinds) > 1:
-            raise InvalidRequest("`prompt` must hold only strings, only token ids, or only lists of ids.", "prompt")
-        return cast(list[Prompt], [self.prompt] if kinds == {int} else self.prompt)
 
 
 class CompletionLogprobs(Struct):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tests.frontend.site import MODEL, read, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.encoding.passages import ORDER_PASSAGES, Fitter, Truncation
+from tokenyard.frontend.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.settings import ModelSettings
 from tokenyard.protocol.routing import ModelCard
 
@@ -72,7 +73,9 @@ def test_long_input_is_cut_only_on_request_and_keeps_its_special_tokens(site):
         assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, *[A] * (length - 2), SEP]
 
 
-def test_text_after_a_long_run_that_makes_no_tokens_is_kept(site):
+def test_text_after_a_long_run_that_makes_no_tokens_is_kept_up_to_the_limit_on_any_text(site):
+    error = site.post("/v1/embeddings", {"input": " " * MAX_TEXT_CHARS + "a"}).json["error"]
+    assert (error["param"], str(MAX_TEXT_CHARS) in error["message"]) == ("input[0]", True)
     assert site.post("/v1/embeddings", {"input": " " * 20_000 + "a a"}).status == 200
     assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, A, A, SEP]
 
@@ -88,7 +91,7 @@ def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker, query_words, 
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     reference.enable_truncation(CARD.max_model_len)
     texts, fitter = ("tide " * query_words, "water " * document_words), Fitter(model, CARD, Truncation(truncate=True))
-    passage, expected = fitter.pair(*map(fitter.tokenize, texts), "documents"), reference.encode(*texts)
+    passage, expected = fitter.pair(fitter.tokenize(texts[0], "query"), texts[1], "documents"), reference.encode(*texts)
     assert (passage.tokens, passage.second_segment) == (expected.ids, expected.type_ids.index(1))
 
 

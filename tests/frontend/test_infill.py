@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.frontend.site import CARD, MODEL, running_site
 from tokenyard.frontend.infill import Gap, Infiller, Snippet
 from tokenyard.frontend.llama.calls import tokenize
+from tokenyard.frontend.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.text.tokenizer import Tokenizer
 
 QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>", "<|fim_pad|>"]
@@ -143,6 +144,13 @@ def test_infill_trims_a_long_file_and_suffix_refuses_it(coder):
     assert coder.post("/infill", {"input_prefix": "a" * 100_000}).json["tokens_evaluated"] == CARD.max_model_len // 2
     error = coder.post("/v1/completions", {"prompt": "a" * 600, "suffix": "b"}).json["error"]
     assert error["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("field", ["text", "filename"])
+def test_the_chunks_of_other_files_count_towards_the_limit_on_a_prompts_text(coder, field):
+    reply = coder.post("/infill", {"input_extra": [EXTRA | {field: "a" * (MAX_TEXT_CHARS // 1024)}] * 1024})
+    assert reply.status == 400
+    assert f"limit is {MAX_TEXT_CHARS}" in reply.json["error"]["message"]
 
 
 def test_suffix_fills_in_the_middle_with_the_model_that_can(coder):

@@ -10,8 +10,8 @@ from tokenyard.frontend.bodies import EXPLAINED_BYTES, MAX_BRACKETS, MAX_DEPTH
 from tokenyard.frontend.errors import InvalidRequest
 from tokenyard.frontend.grammar.checker import MAX_GRAMMAR_BYTES
 from tokenyard.frontend.llama.calls import MAX_STRINGS
+from tokenyard.frontend.prompts import MAX_CHOICES, MAX_TEXT_CHARS
 from tokenyard.frontend.ranges import MAX_BIASES, MAX_STOP_CHARS, MAX_STOPS
-from tokenyard.frontend.request import MAX_CHOICES, MAX_TEXT_CHARS
 from tokenyard.frontend.tools import MAX_NAME_CHARS, MAX_TOOLS
 
 HI = [{"role": "user", "content": "Hi"}]
