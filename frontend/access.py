@@ -21,7 +21,9 @@ _RESERVED_DOMAINS = (".localhost", ".internal")  # no site can own a name in the
 
 
 class Caller(Struct, frozen=True):
-    realm: str = ""  # goes before its cache salts. No realm begins with another, so no salt can cross between two
+    """Each key has its own `realm`, which goes before the caller's cache salts, so that no two keys share blocks."""
+
+    realm: str = ""  # none is the start of another, so no salt can make one into another
     has_key: bool = False
     is_admin: bool = False
 

@@ -26,7 +26,7 @@ class Catalogue:
         return self._named(name) if name else _only(self._able("generate") or list(self._models.values()))
 
     def generator(self, name: str | None, skill: Skill) -> Model:
-        """It may lack the template or the tokens for that skill. The request then fails with the particulars."""
+        """The model may lack a chat template or the tokens for infill: building the request then says which."""
         model = self._named(name) if name else self._default(skill, self._able(skill) or self._able("generate"))
         if not isinstance(model, Model):
             raise self._unfit(model, skill)

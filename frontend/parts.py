@@ -22,7 +22,7 @@ class PartsReply(ABC):
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._part: list[Piece] = []  # the one that is open
-        self._index = 0  # its place
+        self._index = 0  # the open part's, among all the parts
 
     def stream(self, events: Sequence[Event]) -> bytes:
         self._events += events

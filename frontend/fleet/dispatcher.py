@@ -116,7 +116,7 @@ class Dispatcher:
     def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Seat) -> None:
         for choice in choices:
             if choice.attempt is not None:
-                # A draining worker stays, and answers fetches, while its attempts run.
+                # The old attempt runs on until the new one has a token, so that its worker stays to lend its KV.
                 choice.relieved.append(choice.attempt)
                 _announce(choice, "drain", choice.attempt.seat.link)
             attempt = Attempt(first_id if choice is choices[0] else self._draw_id(), choice, seat)
@@ -159,6 +159,7 @@ class Dispatcher:
         return choice.job.post(Progress(choice.index, delta))
 
     def _reconcile(self, link: Link, pong: Pong) -> None:
+        """An attempt that its worker lacks, or has taken further than the deltas show, has lost a message."""
         for attempt_id, position in pong.positions.items():
             if attempt := _current(link, attempt_id):
                 if position == len(attempt.choice.generated):
@@ -167,7 +168,7 @@ class Dispatcher:
                     self._resume([attempt.choice], "lost_message", link)
 
     def _bury(self, links: list[Link], why: str) -> None:
-        """All are marked first, so that no choice is moved from one dead worker to the next."""
+        """Takes the workers for dead. All are marked first, so that no choice is moved from one of them to the next."""
         links = [link for link in links if link.alive]
         for link in links:
             link.alive = False

@@ -41,7 +41,11 @@ Update: TypeAlias = Admitted | Progress | Resumed | RequestError
 
 
 class Job:
-    """A request's choices, or its orders to encode. Each finishes exactly once, unless an error ends them all."""
+    """All the work of one request. Each choice finishes exactly once, unless an error ends them all.
+
+    An order is the message that asks a worker for one choice: a `Generate`, or an `Encode` for some of the inputs to
+    embed or rerank. `orders` has a list for each prompt, and the choices of one prompt are siblings.
+    """
 
     def __init__(
         self, model: str, orders: Sequence[Sequence[Order]], post: Callable[[Update], None], request_id: str = ""
@@ -73,7 +77,7 @@ class Choice:
     order: Order  # all but what differs between attempts
     generated: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None  # the only one whose deltas count
-    relieved: "list[Attempt]" = field(default_factory=list)  # kept on draining workers until `attempt` has their KV
+    relieved: "list[Attempt]" = field(default_factory=list)  # earlier ones, on draining workers that lend their KV
     crashes: Fraction = NO_CRASHES  # since its last token
 
     @property

@@ -1,4 +1,4 @@
-"""Finds seats for choices. The router decides if it can; otherwise the frontend does, or the choices wait."""
+"""Finds a worker for each choice. The router decides if it can; otherwise the frontend does, or the choices wait."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -16,6 +16,8 @@ WORKER_PATIENCE_S = 30.0
 
 @dataclass(eq=False, slots=True)
 class _Search:
+    """Choices that are looking for one seat together."""
+
     attempt: AttemptId  # for the first choice
     model: str
     choices: list[Choice]

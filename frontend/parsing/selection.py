@@ -39,7 +39,7 @@ class Clues(Struct, frozen=True):
     template: str  # its source
 
 
-class Choice(Struct, frozen=True):
+class Verdict(Struct, frozen=True):
     parser: str | None
     reason: str
 
@@ -65,51 +65,51 @@ def _choose(
     flag: str | None,
     named: Mapping[str, str],
     parser_of: Mapping[str, str],
-    detect: Callable[[Clues], Choice],
+    detect: Callable[[Clues], Verdict],
     clues: Clues,
     fallback: str | None = None,
 ) -> str | None:
     option = f"--{kind}-parser"
     spelt = {name.replace("_", "-"): parser for name, parser in named.items()}
     if flag is None or flag == "auto":
-        choice = detect(clues)
+        verdict = detect(clues)
     elif (parser := spelt.get(flag.replace("_", "-"))) or flag == "none":
-        choice = Choice(parser, f"{option} says so")
+        verdict = Verdict(parser, f"{option} says so")
     else:
         raise SetupError(f"There is no {kind} parser {flag!r}. Give {option} auto, none or one of: {', '.join(named)}.")
-    if flag == "auto" and choice.parser is None:
+    if flag == "auto" and verdict.parser is None:
         raise SetupError(
-            f"{option} auto found no parser, because {choice.reason}. The supported model types are: "
+            f"{option} auto found no parser, because {verdict.reason}. The supported model types are: "
             f"{', '.join(parser_of)}. Leave the flag out, or give it one of: {', '.join(named)}."
         )
-    if flag is None and choice.parser is None and fallback:
-        choice = Choice(fallback, f"that is the fallback, and {choice.reason}")
-    log.info("The %s parser is %s, because %s.", kind, choice.parser or "none", choice.reason)
-    return choice.parser
+    if flag is None and verdict.parser is None and fallback:
+        verdict = Verdict(fallback, f"that is the fallback, and {verdict.reason}")
+    log.info("The %s parser is %s, because %s.", kind, verdict.parser or "none", verdict.reason)
+    return verdict.parser
 
 
-def _detect_calls(clues: Clues) -> Choice:
+def _detect_calls(clues: Clues) -> Verdict:
     for parser, format in CALL_FORMATS.items():
         if syntax := next((syntax for syntax in format if _shows(clues.template, syntax)), None):
-            return Choice(parser, f"the chat template has {' and '.join(syntax.evidence)}")
+            return Verdict(parser, f"the chat template has {' and '.join(syntax.evidence)}")
     return _by_type(TOOL_PARSER_OF, clues)
 
 
-def _detect_reasoning(clues: Clues) -> Choice:
-    choice = _by_type(REASONING_PARSER_OF, clues)
-    if choice.parser == "deepseek-r1":
+def _detect_reasoning(clues: Clues) -> Verdict:
+    verdict = _by_type(REASONING_PARSER_OF, clues)
+    if verdict.parser == "deepseek-r1":
         if _R1.search(clues.name):
-            return Choice(choice.parser, f"{choice.reason} and the name has R1")
-        choice = Choice(None, f"{choice.reason} but the name has no R1")
-    if choice.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in clues.template), None)):
-        return Choice("qwen3", f"the chat template has {tag}")
-    return choice
+            return Verdict(verdict.parser, f"{verdict.reason} and the name has R1")
+        verdict = Verdict(None, f"{verdict.reason} but the name has no R1")
+    if verdict.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in clues.template), None)):
+        return Verdict("qwen3", f"the chat template has {tag}")
+    return verdict
 
 
-def _by_type(parser_of: Mapping[str, str], clues: Clues) -> Choice:
+def _by_type(parser_of: Mapping[str, str], clues: Clues) -> Verdict:
     if parser := parser_of.get(clues.model_type or ""):
-        return Choice(parser, f"the model_type is {clues.model_type}")
-    return Choice(None, f"neither the chat template nor the model_type {clues.model_type!r} points to one")
+        return Verdict(parser, f"the model_type is {clues.model_type}")
+    return Verdict(None, f"neither the chat template nor the model_type {clues.model_type!r} points to one")
 
 
 def _shows(template: str, syntax: Syntax) -> bool:

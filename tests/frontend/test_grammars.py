@@ -1,21 +1,17 @@
 """The grammars that workers are sent, run in llguidance: what a model may write, and how that is parsed."""
 
-import functools
 import json
-import random
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
-import numpy as np
 import openai
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, relative, tool, with_markers
-from tests.frontend.scripted import EOS
+from tests.frontend.rules import DAYS, PATTERNED, SHORT, Rules, guide
 from tests.frontend.site import MODEL
 from tests.waiting import wait_until
 from tokenyard.frontend.errors import InvalidRequest
@@ -23,7 +19,6 @@ from tokenyard.frontend.grammar import answer, checker
 from tokenyard.frontend.parsing.formats import CALL_FORMATS
 
 SYNTAXES = [(name, syntax) for name, format in CALL_FORMATS.items() for syntax in format if syntax.evidence]
-SHORT = {"type": "string", "maxLength": 6}
 PLAIN = {
     "type": "object",
     "properties": {
@@ -37,43 +32,12 @@ PLAIN = {
     "additionalProperties": False,
     "$defs": {"unit": {"type": "string", "enum": ["m", "ft"]}},
 }
-PATTERNED = {
-    "type": "object",
-    "properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}},
-    "required": ["code"],
-}
-DAYS = {"type": "object", "properties": {"days": {"type": "integer"}}, "additionalProperties": False}
 AS_DAYS = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
-
-
-@functools.cache
-def guide(tokenizer):
-    return LLTokenizer(tokenizer.backend.to_str(), eos_token=[EOS])
 
 
 @pytest.fixture(params=["markers as tokens", "markers as text"])
 def tokenizer(request, model):
     return with_markers(model.tokenizer, True) if request.param == "markers as tokens" else model.tokenizer
-
-
-class Rules:
-    def __init__(self, model, **fields):
-        plan = planned(model, **fields)
-        self.reading, self._tokenizer = plan.reading, model.tokenizer
-        self._start = LLMatcher(guide(model.tokenizer), plan.orders[0][0].grammar, log_level=0)
-        assert not self._start.is_error(), self._start.get_error()
-
-    def allow(self, text):
-        matcher = self._start.deep_copy()
-        return matcher.consume_tokens(self._tokenizer.encode(text)) and matcher.is_accepting()
-
-    def wander(self, seed):
-        """What a model that picks any token it may would write."""
-        matcher, rng, tokens = self._start.deep_copy(), random.Random(seed), []
-        while EOS not in tokens:
-            tokens.append(int(rng.choice(np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0])))
-            assert matcher.consume_token(tokens[-1]), matcher.get_error()
-        return self._tokenizer.backend.decode(tokens[:-1], skip_special_tokens=False)
 
 
 def writing(model, tokenizer, name, syntax):

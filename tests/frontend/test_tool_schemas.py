@@ -3,7 +3,7 @@
 import pytest
 
 from tests.frontend.families import BREST, planned, relative, tool
-from tests.frontend.test_grammars import DAYS, PATTERNED, SHORT, Rules
+from tests.frontend.rules import DAYS, PATTERNED, SHORT, Rules
 from tokenyard.frontend.errors import InvalidRequest
 
 

@@ -11,7 +11,7 @@ let history = [];
 let underWay = null; // the AbortController of the answer that is streaming
 
 export function offerModels(models) {
-  const names = models.filter(({ skills }) => skills?.includes("chat") ?? true).map(({ id }) => id);
+  const names = models.filter(({ skills }) => skills.includes("chat")).map(({ id }) => id);
   const chosen = picker.value;
   if (JSON.stringify(names) !== JSON.stringify([...picker.options].map(({ value }) => value))) {
     picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));

@@ -8,7 +8,7 @@ const ROLES = { prefill: "prefill", decode: "decode", both: "prefill + decode" }
 const pools = new KeyedList(byId("pools"), "pool");
 const trends = {};
 
-const sum = (workers, field) => workers.reduce((total, worker) => total + (worker[field] ?? 0), 0);
+const sum = (workers, field) => workers.reduce((total, worker) => total + worker[field], 0);
 const ready = (workers) => workers.filter((worker) => worker.state === "ready").length;
 const share = (part, whole) => (whole ? part / whole : 0);
 const percent = (fraction) => (fraction > 0 && fraction < 0.005 ? "<1%" : `${Math.round(100 * fraction)}%`);
@@ -95,7 +95,7 @@ function fillWorker(view, worker) {
     write(view[field], count(worker[field]));
     view[field].classList.toggle("zero", !worker[field]);
   }
-  const { blocks_total: total, blocks_in_use: used, blocks_cached: cached = 0, blocks_fetched: fetched } = worker;
+  const { blocks_total: total, blocks_in_use: used, blocks_cached: cached, blocks_fetched: fetched } = worker;
   for (const [segment, blocks] of [
     [view.used, used],
     [view.cached, cached],
