@@ -23,7 +23,9 @@ def _flag(metavar: str, help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, **settings)
 
 
-def _amount(metavar: str, help: str, may_be_zero: bool = False, most: float = 1e9) -> Any:
+def _amount(metavar: str, help: str, *names: str, may_be_zero: bool = False, most: float = 1e9) -> Any:
+    """A number in a range. Typer's own `min` and `max` would let `nan` through."""
+
     def check(value: float | None) -> float | None:
         if value is not None and not (0 < value <= most or (may_be_zero and value == 0)):
             raise typer.BadParameter(
@@ -31,7 +33,7 @@ def _amount(metavar: str, help: str, may_be_zero: bool = False, most: float = 1e
             )
         return value
 
-    return _flag(metavar, help, callback=check)
+    return _flag(metavar, help, *names, callback=check)
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,11 @@ class _CommonOptions:
     api_key: Annotated[
         str | None, _flag("KEY", "Sent to every server as a bearer token.", envvar="TOKENYARD_API_KEY")
     ] = None
-    temperature: Annotated[float, _flag("T", "0 is greedy.", min=0)] = 0.0
-    top_p: Annotated[float, _flag("P", "1 keeps every token.", min=0, max=1)] = 1.0
-    timeout_s: Annotated[float, _flag("SECONDS", "How long a request may make no progress.", "--timeout", min=0)] = 300
+    temperature: Annotated[float, _amount("T", "0 is greedy.", may_be_zero=True)] = 0.0
+    top_p: Annotated[float, _amount("P", "1 keeps every token.", may_be_zero=True, most=1)] = 1.0
+    timeout_s: Annotated[
+        float, _amount("SECONDS", "How long a request may make no progress.", "--timeout", most=math.inf)
+    ] = 300
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False
     result_filename: Annotated[Path | None, _flag("FILE", "Also write the JSON here.")] = None
     report: Annotated[Path | None, _flag("FILE", "Also write an HTML report with plots here.")] = None

@@ -51,11 +51,31 @@ def streaming(events_for):
 healthy = streaming(openai_events)
 
 
+async def overloaded(request, body):
+    return web.json_response({"error": {"message": "Too busy"}}, status=503)
+
+
+async def dying(request, body):
+    response = web.StreamResponse()
+    await response.prepare(request)
+    await response.write(text())
+    request.transport.close()
+    return response
+
+
+async def silent(request, body):
+    await asyncio.Event().wait()
+
+
 class ServerDouble:
-    """Answers its first completion, the warm-up, with `warm_up`, and the later ones with `answer`."""
+    """Answers its first completion, the warm-up, with `warm_up`, and the later ones with `answer`.
+
+    It has a /fleet once `fleet` has been set.
+    """
 
     def __init__(self, answer=healthy, warm_up=healthy, models=({"id": "first"}, {"id": "second"}), api_key=None):
         self.bodies = []
+        self.fleet = None
         self._answer, self._warm_up, self._models, self._api_key = answer, warm_up, models, api_key
         listening = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listening.getsockname()[1]}"
@@ -78,6 +98,7 @@ class ServerDouble:
         app = web.Application(middlewares=[self._authorize])
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_get("/fleet", self._show_fleet)
         if self._models is not None:
             app.router.add_get("/v1/models", self._list_models)
         runner = web.AppRunner(app, handler_cancellation=True)
@@ -94,6 +115,9 @@ class ServerDouble:
 
     async def _list_models(self, request):
         return web.json_response({"object": "list", "data": self._models})
+
+    async def _show_fleet(self, request):
+        return web.json_response(self.fleet) if self.fleet else web.Response(status=404)
 
     async def _complete(self, request):
         self.bodies.append(body := await request.json())

@@ -5,28 +5,24 @@ import socket
 import pytest
 from aiohttp import web
 
-from tests.bench.server_double import DONE, PING, event, healthy, openai_events, streaming, text, usage
+from tests.bench.server_double import (
+    DONE,
+    PING,
+    dying,
+    event,
+    healthy,
+    openai_events,
+    overloaded,
+    silent,
+    streaming,
+    text,
+    usage,
+)
 from tokenyard.protocol.errors import SetupError
-
-
-async def overloaded(request, body):
-    return web.json_response({"error": {"message": "Too busy"}}, status=503)
 
 
 async def bad_gateway(request, body):
     return web.Response(text="<h1>Bad\nGateway</h1>", status=502)
-
-
-async def dying(request, body):
-    response = web.StreamResponse()
-    await response.prepare(request)
-    await response.write(text())
-    request.transport.close()
-    return response
-
-
-async def silent(request, body):
-    await asyncio.Event().wait()
 
 
 async def only_pinging(request, body):
@@ -60,9 +56,9 @@ def test_a_failed_request_is_reported_with_its_cause(serve, bench, cause):
 
 @pytest.mark.parametrize("answer", [silent, only_pinging])
 def test_a_stalled_server_times_out(serve, bench, answer):
-    output = bench(f"{serve(answer).url} --workload single --timeout 0.7")
-    assert output.exit_code == 1
-    assert "no progress for 0.7 s" in output.stdout
+    """It stalls from the warm-up on, so that no request has to be answered within the short timeout."""
+    with pytest.raises(SetupError, match=r"warm-up request .* no progress for 0\.2 s"):
+        bench(f"{serve(warm_up=answer).url} --model first --timeout 0.2")
 
 
 def test_a_failure_in_the_background_ends_the_run(serve, bench):

@@ -4,13 +4,12 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import psutil
 import pytest
 
+from tests.bench.process import bench_process
 from tests.waiting import wait_until
 from tokenyard.bench.client import ClientSettings
 from tokenyard.bench.loadtest.conductor import Conductor, read_offset
@@ -19,7 +18,6 @@ from tokenyard.bench.loadtest.sender import Sender
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
 
 SETTINGS = ClientSettings(timeout_s=30)
-COMMAND = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "bench"]
 
 
 class Elsewhere(Sender):
@@ -76,13 +74,13 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
 def test_ray_actors_share_the_load_and_a_lost_one_is_reported(serve):
     server = serve(api_key="key")
     flags = "--request-rate 20,10,5 --burstiness inf --duration 2 --clients 2 --seed 1 --api-key key --save-detailed"
-    with subprocess.Popen([*COMMAND, server.url, *flags.split(), "--json"], stdout=subprocess.PIPE) as process:
+    with bench_process(f"{server.url} {flags} --json") as process:
         warm_ups, first_stage = 2, 40
         wait_until(lambda: len(server.bodies) > warm_ups + first_stage, timeout_s=120)
         descendants = psutil.Process(process.pid).children(recursive=True)
         victim = next(each.pid for each in descendants if each.name().startswith("ray::Sender"))
         os.kill(victim, signal.SIGKILL)
-        test = json.load(process.stdout)
+        test = json.loads(process.communicate(timeout=120)[0])
 
     whole, cut_short = test["stages"]
     assert [(each["session"], each["client"]) for each in whole["records"]] == [(n, n % 2) for n in range(40)]

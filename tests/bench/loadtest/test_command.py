@@ -4,13 +4,11 @@ import asyncio
 import json
 import math
 import signal
-import subprocess
-import sys
 
 import pytest
 
-from tests.bench.server_double import chat_events, healthy, streaming
-from tests.bench.test_failures import dying, overloaded, silent
+from tests.bench.process import bench_process
+from tests.bench.server_double import chat_events, dying, healthy, overloaded, silent, streaming
 from tests.waiting import until, wait_until
 from tokenyard.bench.loadtest.sender import REST_S
 from tokenyard.protocol.errors import SetupError
@@ -125,12 +123,10 @@ def test_an_interrupted_test_reports_what_it_has(serve):
         return await (healthy if len(server.prompts) <= 2 else silent)(request, body)
 
     server = serve(answer_only_two)
-    command = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "bench", server.url]
-    flags = ["--max-concurrency", "1", "--num-prompts", "9", "--json"]
-    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE) as process:
+    with bench_process(f"{server.url} --max-concurrency 1 --num-prompts 9 --json") as process:
         wait_until(lambda: len(server.prompts) == 3)
         process.send_signal(signal.SIGINT)
-        test = json.load(process.stdout)
+        test = json.loads(process.communicate(timeout=30)[0])
     assert (process.returncode, test["completed"], test["whole"]) == (1, 2, False)
     assert "interrupted" in test["warnings"][0]
 
@@ -160,7 +156,10 @@ def test_a_mistake_is_explained_before_anything_is_sent(serve, bench, flags, mes
     assert not server.bodies
 
 
-@pytest.mark.parametrize("flags", ["--duration nan", "--duration 0", "--think-time -1", "--random-range-ratio 2"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--duration nan", "--duration 0", "--think-time -1", "--random-range-ratio 2", "--timeout 0", "--top-p nan"],
+)
 def test_an_amount_out_of_range_is_refused(bench, flags):
     output = bench(f"127.0.0.1:1 {flags}")
     assert output.exit_code == 2
