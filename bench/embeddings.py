@@ -10,8 +10,12 @@ import time
 from collections.abc import Callable
 
 import aiohttp
-import typer
 import uvloop
+
+from ..protocol.errors import SetupError
+from .client import root_url
+from .script import run_script
+from .stream import error_message
 
 CLIENTS = 32
 SENTENCES = 1024
@@ -32,13 +36,20 @@ async def ask_server(url: str, model: str, texts: list[str]) -> None:
         for text in unsent:
             body = {"model": model, "input": text, "encoding_format": "base64"}
             async with session.post(f"{url}/v1/embeddings", json=body) as response:
-                await response.read()
+                answer = await response.read()
+                if not response.ok:
+                    raise SetupError(f"{url} answered HTTP {response.status}: {error_message(answer)}")
 
-    async with aiohttp.ClientSession(raise_for_status=True) as session:
-        await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
+    try:
+        async with aiohttp.ClientSession() as session:
+            await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
+    except aiohttp.ClientError as error:
+        raise SetupError(f"{url} gave no embeddings: {error}") from error
 
 
 def main(url: str, model: str) -> None:
+    url = root_url(url)
+    uvloop.run(ask_server(url, model, ["Hello."]))  # a mistake should not wait for the library to load
     from sentence_transformers import SentenceTransformer
 
     library = SentenceTransformer(model)
@@ -59,4 +70,4 @@ def main(url: str, model: str) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_script(main)

@@ -7,74 +7,86 @@ import asyncio
 import os
 import random
 import signal
-import statistics
-from typing import Annotated
+from collections.abc import Sequence
+from statistics import median
+from typing import Annotated, NamedTuple
 
-import aiohttp
-import msgspec
 import typer
 
+from ..protocol.errors import SetupError
+from ..worker.ops import BLOCK_SIZE
 from .client import Client, ClientSettings, connect
+from .processes import Worker, is_connected, listeners, read_fleet
+from .script import run_script
 from .workloads import TOKEN_IDS, Request
 
 PROMPT_TOKENS = 256
 OUTPUT_TOKENS = 256
+SIGNAL_AT_TOKENS = PROMPT_TOKENS + OUTPUT_TOKENS // 4
 SIGNALS = {"kill": signal.SIGKILL, "drain": signal.SIGTERM}
+_POLL_S = 0.05
 
 
-class _Worker(msgspec.Struct):
-    state: str
-    pid: int
-    running: int
-    blocks_in_use: int
+class Trial(NamedTuple):
+    longest_gap_s: float
+    usual_gap_s: float
+    recompute_s: float  # of a new prompt, as long as the stream was at the signal
 
 
-class _Fleet(msgspec.Struct):
-    workers: list[_Worker]
+def main(port: int = 8000, runs: Annotated[int, typer.Option(min=1)] = 3) -> None:
+    asyncio.run(_measure(f"http://127.0.0.1:{port}", runs))
 
 
-async def _ready_workers(url: str) -> list[_Worker]:
-    await asyncio.sleep(0.05)
-    async with aiohttp.request("GET", f"{url}/fleet") as response:
-        workers = msgspec.json.decode(await response.read(), type=_Fleet).workers
-    return [worker for worker in workers if worker.state == "ready"]
+async def _measure(url: str, runs: int) -> None:
+    async with connect(url, ClientSettings(timeout_s=60)) as client:
+        if (ready := len(await _ready_workers(url))) < 2:
+            raise SetupError(f"A stream needs a second worker to go to, and {url} has {ready}. Serve with --workers 2.")
+        frontends = listeners(url)
+        for name, number in SIGNALS.items():
+            trials = [await _trial(client, frontends, number) for _ in range(runs)]
+            pauses_s, gaps_s, recomputes_s = zip(*trials, strict=True)
+            label = f"{name} (simulated)" if client.simulated else name
+            print(
+                f"{label}: pause {median(pauses_s):.2f} s (at most {max(pauses_s):.2f} s), "
+                f"usual gap {median(gaps_s):.3f} s, recompute alone {median(recomputes_s):.2f} s"
+            )
+
+
+async def _trial(client: Client, frontends: Sequence[int], number: signal.Signals) -> Trial:
+    """It ends once the worker has been replaced."""
+    recompute_s = (await client.complete(_request(SIGNAL_AT_TOKENS, 1))).first_token_s
+    stream = asyncio.create_task(client.complete(_request(PROMPT_TOKENS, OUTPUT_TOKENS)))
+    victim = None
+    while victim is None:
+        victim = next(filter(_is_far_enough, await _ready_workers(client.url)), None)
+        if stream.done():
+            await stream  # which raises the cause, if it failed
+            raise SetupError("The stream ended before its worker could be signalled. Serve a slower model.")
+    if not is_connected(victim.pid, frontends):  # or the pid would be that of some other process here
+        raise SetupError(f"The workers of {client.url} are not your processes here. Run this where they run.")
+    os.kill(victim.pid, number)
+    gaps_s = (await stream).gaps_s
+    while sum(each.pid != victim.pid for each in await _ready_workers(client.url)) < 2:
+        pass
+    return Trial(max(gaps_s), median(gaps_s), recompute_s)
 
 
 def _request(prompt_tokens: int, output_tokens: int) -> Request:
     return Request(random.choices(TOKEN_IDS, k=prompt_tokens), output_tokens)
 
 
-async def _trial(client: Client, number: signal.Signals) -> tuple[float, float, float]:
-    """The longest gap, the usual gap, and the time to compute afresh as many tokens as the stream had."""
-    tokens = PROMPT_TOKENS + OUTPUT_TOKENS // 4
-    recompute_s = (await client.complete(_request(tokens, 1))).first_token_s
-    stream = asyncio.create_task(client.complete(_request(PROMPT_TOKENS, OUTPUT_TOKENS)))
-    busy: list[_Worker] = []
-    while not busy:
-        busy = [each for each in await _ready_workers(client.url) if 16 * (each.blocks_in_use - 1) >= tokens]
-        if stream.done():
-            raise RuntimeError("The stream ended before its worker could be signalled.") from stream.exception()
-    os.kill(busy[0].pid, number)
-    gaps_s = (await stream).gaps_s
-    while sum(each.pid != busy[0].pid for each in await _ready_workers(client.url)) < 2:
-        pass
-    return max(gaps_s), statistics.median(gaps_s), recompute_s
+def _is_far_enough(worker: Worker) -> bool:
+    """Its last block may be all but empty."""
+    return BLOCK_SIZE * (worker.blocks_in_use - 1) >= SIGNAL_AT_TOKENS
 
 
-async def _measure(port: int, runs: int) -> None:
-    async with connect(f"http://127.0.0.1:{port}", ClientSettings(None, None, 0, 1, timeout_s=60)) as client:
-        for name, number in SIGNALS.items():
-            pauses_s, gaps_s, recomputes_s = zip(*[await _trial(client, number) for _ in range(runs)], strict=True)
-            label = f"{name} (simulated)" if client.simulated else name
-            print(
-                f"{label}: pause {statistics.median(pauses_s):.2f} s (at most {max(pauses_s):.2f} s), "
-                f"usual gap {statistics.median(gaps_s):.3f} s, recompute alone {statistics.median(recomputes_s):.2f} s"
-            )
-
-
-def main(port: int = 8000, runs: Annotated[int, typer.Option(min=1)] = 3) -> None:
-    asyncio.run(_measure(port, runs))
+async def _ready_workers(url: str) -> list[Worker]:
+    """After a short wait, since it is called in loops."""
+    await asyncio.sleep(_POLL_S)
+    if (fleet := await read_fleet(url)) is None:
+        raise SetupError(f"{url} has no /fleet, so it is not Tokenyard. Check --port.")
+    return [worker for worker in fleet.workers if worker.state == "ready"]
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_script(main)

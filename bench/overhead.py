@@ -9,20 +9,18 @@ import asyncio
 import contextlib
 import random
 import statistics
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
-from urllib.parse import urlsplit
 
-import aiohttp
 import psutil
 import typer
 
 from ..protocol.errors import SetupError
 from .client import Client, ClientSettings, connect, root_url
 from .drafts import DRAFTS
-from .stream import RequestError
+from .processes import listeners, read_fleet
+from .script import run_script
 from .workloads import TOKEN_IDS, Message, Request
 
 CLIENTS = 64
@@ -39,7 +37,7 @@ class Overhead:
     """One server's CPU time, with a figure for each round."""
 
     url: str
-    token_s: list[float] = field(default_factory=list)  # the share of the streams' requests is in it
+    token_s: list[float] = field(default_factory=list)  # a stream's whole cost, divided by its tokens
     request_s: list[float] = field(default_factory=list)  # with one output token
 
 
@@ -48,12 +46,12 @@ async def measure_overhead(servers: Mapping[str, Sequence[int]], rounds: int = 3
 
     Prompts are token ids or, with `chat`, as many short words in a message. Raises `SetupError` or `RequestError`.
     """
-    settings = ClientSettings(model=None, api_key=None, temperature=0.0, top_p=1.0, timeout_s=60.0)
+    settings = ClientSettings(timeout_s=60)
     async with contextlib.AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(connect(url, settings)) for url in servers]
         charged = [_processes(pids or await _find_pids(root_url(url))) for url, pids in servers.items()]
         overheads = [Overhead(url) for url in servers]
-        for client in clients:
+        for client in clients:  # a warm-up
             await _run(client, _requests(random.Random(), CLIENTS, STREAM_TOKENS, chat))
         for _ in range(rounds):
             seed = random.random()  # new to any cache, and the same for every server
@@ -99,19 +97,13 @@ def _processes(pids: Sequence[int]) -> list[psutil.Process]:
 
 
 async def _find_pids(url: str) -> list[int]:
-    port = urlsplit(url).port or 80
-    pids = [process.pid for process in psutil.process_iter() if _listens(process, port)]
-    if not pids:
-        raise SetupError(f"No process of yours on this machine listens on port {port}. Give the pids: {url}=PID,PID.")
-    async with aiohttp.request("GET", f"{url}/fleet") as fleet:
-        return [*pids, (await fleet.json())["router"]["pid"]] if fleet.ok else pids
-
-
-def _listens(process: psutil.Process, port: int) -> bool:
-    try:
-        return any(each.status == psutil.CONN_LISTEN and each.laddr[1] == port for each in process.net_connections())
-    except psutil.Error:  # it is another user's, or has exited
-        return False
+    if not (pids := listeners(url)):
+        raise SetupError(f"No process of yours on this machine listens at {url}. Give the pids: {url}=PID,PID.")
+    if (fleet := await read_fleet(url)) is None:
+        return pids
+    if fleet.router.pid is None:
+        raise SetupError(f"The router of {url} does not answer, so its time cannot be counted.")
+    return [*pids, fleet.router.pid]
 
 
 def _server(argument: str) -> tuple[str, list[int]]:
@@ -128,11 +120,7 @@ def main(
     chat: Annotated[bool, typer.Option(help="Send chat messages, not token ids.")] = False,
 ) -> None:
     """Prints each server's median CPU time per streamed token and per request, and the range over the rounds."""
-    try:
-        overheads = asyncio.run(measure_overhead(dict(map(_server, servers)), rounds, chat))
-    except (SetupError, RequestError) as error:
-        sys.exit(str(error))
-    for each in overheads:
+    for each in asyncio.run(measure_overhead(dict(map(_server, servers)), rounds, chat)):
         print(f"{each.url}: {_spread(each.token_s)} a token, {_spread(each.request_s)} a request")
 
 
@@ -141,4 +129,4 @@ def _spread(figures_s: Sequence[float]) -> str:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_script(main)

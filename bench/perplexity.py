@@ -13,8 +13,10 @@ import aiohttp
 import msgspec
 import typer
 
+from ..deploy.console.remote import bearer
 from ..protocol.errors import SetupError
 from .client import root_url
+from .script import run_script
 from .stream import error_message
 
 PASSAGES = 16
@@ -57,9 +59,8 @@ def measure(url: str, model: str | None = None, api_key: str | None = None) -> f
 
 async def _score(url: str, model: str | None, api_key: str | None) -> bytes:
     body = {"model": model, "prompt": passages(), "echo": True, "logprobs": 0, "max_tokens": 0}
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
     async with (
-        aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None)) as http,
+        aiohttp.ClientSession(headers=bearer(api_key), timeout=aiohttp.ClientTimeout(total=None)) as http,
         http.post(f"{url}/v1/completions", json=body) as response,
     ):
         if response.status != 200:
@@ -72,13 +73,10 @@ def main(
     model: Annotated[str | None, typer.Option(help="Needed if the servers have several.")] = None,
     api_key: Annotated[str | None, typer.Option(help="Sent to every server as a bearer token.")] = None,
 ) -> None:
-    try:
-        figures = [measure(url, model, api_key) for url in urls]
-    except SetupError as error:
-        raise SystemExit(str(error)) from error
+    figures = [measure(url, model, api_key) for url in urls]
     for url, figure in zip(urls, figures, strict=True):
         print(f"{url}: perplexity {figure:.4f} ({figure / figures[-1] - 1:+.2%})")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_script(main)

@@ -14,9 +14,10 @@ import typer
 from ..protocol.blocks import HASH_BYTES, BlockHash
 from ..protocol.routing import CacheEvents, Hello, Load, ModelCard, Occupancy, Rates, Role, Route, WorkerInfo
 from ..router.core import Router
+from ..worker.ops import BLOCK_SIZE
 from .figures import percentile
 
-CARD = ModelCard("bench", block_size=16, vocab_size=128_000, max_model_len=128_000)
+CARD = ModelCard("bench", BLOCK_SIZE, vocab_size=128_000, max_model_len=128_000)
 RATES = Rates(prefill_tokens_per_s=25_000, decode_step_s=0.01, fetch_tokens_per_s=100_000)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
-from ...protocol.routing import Route
-from ...router.policy import Decision, Disaggregate, Policy, Survey, least_delay, lowest
+from ...protocol.routing import Disaggregate, Route
+from ...router.policy import Decision, Policy, Survey, least_delay, lowest
 from ...router.table import Column, Row
 from .settings import PolicyName
 

@@ -1,4 +1,4 @@
-"""The command."""
+"""The scorecard's command: picks the rows, has them measured, and prints the table."""
 
 import asyncio
 import sys
@@ -11,6 +11,7 @@ import typer
 from ...protocol.errors import SetupError
 from ..client import connect
 from ..output import check_writable
+from ..script import run_script
 from . import samples
 from .rows import ROWS, SITTINGS, Row, turns
 from .samples import Machine, Sample
@@ -93,7 +94,4 @@ async def _measure(
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(main)
-    except SetupError as error:
-        sys.exit(f"Error: {error}")
+    run_script(main)

@@ -91,7 +91,7 @@ SITTINGS = [
     [Row("start", "Start, with model and kernels cached", Probe("default", "start"), None, 20)],
     [_row("batch-360m", "`batch` on the 360M model", "batch", "large", "llama-360m", 1.3)],
 ]
-"""The rows of a sitting take turns within each run. Only its own servers are up meanwhile."""
+"""A sitting is a group of rows that are measured together: they take turns in each run, with only their servers up."""
 
 ROWS = {row.name: row for sitting in SITTINGS for row in sitting}
 

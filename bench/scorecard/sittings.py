@@ -28,6 +28,8 @@ class Peer(NamedTuple):
 
 
 class Examiner:
+    """Measures one sitting at a time. It starts Tokenyard's servers, and is told where the peers are."""
+
     def __init__(self, peers: Mapping[str, Peer], simulated: bool) -> None:
         self._peers, self._simulated = peers, simulated
         self._started_before: set[str] = set()

@@ -34,3 +34,10 @@ def test_each_server_is_charged_its_own_processes_time_for_the_same_requests(sit
 def test_a_pid_that_is_not_there_is_named(site):
     with pytest.raises(SetupError, match="no process 99999999"):
         asyncio.run(overhead.measure_overhead({f"127.0.0.1:{site.port}": [99_999_999]}))
+
+
+def test_a_router_with_no_pid_is_not_taken_for_the_client_itself(serve):
+    server = serve()
+    server.fleet = {"router": {"pid": None}, "workers": []}
+    with pytest.raises(SetupError, match=r"router of .* does not answer"):
+        asyncio.run(overhead.measure_overhead({server.url: []}, rounds=0))

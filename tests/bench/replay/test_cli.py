@@ -4,21 +4,21 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from typer.testing import CliRunner
+
+from tokenyard.deploy.cli import app
+from tokenyard.protocol.errors import SetupError
 
 POLICIES = ["default", "round-robin", "least-loaded", "dynamo"]
 TRACE = "a & b.jsonl"
 
 
 @pytest.fixture
-def replay(tmp_path):
+def replay(tmp_path, monkeypatch):
     request = {"input_length": 2000, "output_length": 3, "hash_ids": [1, 2, 3, 4]}
     (tmp_path / TRACE).write_text("".join(json.dumps({"timestamp": ms} | request) + "\n" for ms in (0, 5000)))
-
-    def replay(*flags):
-        command = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "replay", TRACE, *flags]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    return replay
+    monkeypatch.chdir(tmp_path)
+    return lambda *flags: CliRunner().invoke(app, ["replay", TRACE, *flags])
 
 
 def test_it_writes_a_table_and_a_plot_of_all_four_policies(replay, tmp_path):
@@ -46,13 +46,15 @@ def test_json_has_the_figures_by_policy_and_follows_the_timing_flags(replay, tmp
         (["--step-ms", "nan"], "--step-ms"),
         (["--policy", "best"], "least-loaded"),
         (["--plot", "nowhere/plot.svg"], "folder that exists"),
+        (["--plot", "plot.png"], "an .svg file"),
         (["--kv-tokens", "1000"], "line 1"),
     ],
 )
 def test_a_bad_flag_is_explained_before_any_replay(replay, flags, complaint):
     result = replay(*flags)
-    assert result.returncode != 0 and complaint in result.stderr
-    assert "Traceback" not in result.stderr and "Replaying" not in result.stderr
+    explanation = str(result.exception) if isinstance(result.exception, SetupError) else result.stderr
+    assert result.exit_code != 0 and complaint in explanation
+    assert "Replaying" not in result.stderr
 
 
 def test_other_commands_do_not_pay_for_its_imports():
