@@ -51,13 +51,11 @@ class WorkerServer:
                 state="ready", card=card, blocks_address=blocks.address if card.shares_blocks else None
             )
             self._announcer.beat()
-            relay = asyncio.create_task(self._relay(loop, service, reports))
-            await self._draining.wait()
-            self._announcer.greet(state="draining")
-            await asyncio.sleep(HEARTBEAT_S)  # requests that were placed here before that are still to come
-            while not service.idle:
-                await asyncio.sleep(HEARTBEAT_S / 10)
-            relay.cancel()
+            # If the relay fails, so must the worker. It would go on answering pings, and its streams would hang.
+            async with asyncio.TaskGroup() as group:
+                relay = group.create_task(self._relay(loop, service, reports))
+                await self._drained(service)
+                relay.cancel()
         finally:
             blocks.close()
             loop.stop()
@@ -70,8 +68,16 @@ class WorkerServer:
         self._announcer.close()
         self._listener.close()
 
+    async def _drained(self, service: Service) -> None:
+        await self._draining.wait()
+        self._announcer.greet(state="draining")
+        await asyncio.sleep(HEARTBEAT_S)  # requests that were placed here before that are still to come
+        while not service.idle:
+            await asyncio.sleep(HEARTBEAT_S / 10)
+
     async def _relay(self, loop: EngineLoop, service: Service, reports: asyncio.Queue[Report]) -> None:
-        while report := await reports.get():
+        while True:
+            report = await reports.get()
             # The router first, so that it knows of a stream's blocks before the frontend can ask about them.
             self._announcer.announce(report, loop.engine.pace.rates())
             service.deliver(report)

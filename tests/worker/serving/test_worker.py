@@ -1,18 +1,15 @@
-"""A real worker, as frontends, the router and other workers see it over its sockets."""
+"""A real worker, as frontends and the router see it over its sockets."""
 
-import asyncio
-import contextlib
 import itertools
-import socket
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from tests.waiting import until
-from tests.worker.checkpoints import ascii_tokenizer, make_checkpoint, make_encoder
-from tests.worker.requests import encoding, logprobs_of, random_prompt, request, run_one, tokens_of
+from tests.worker.checkpoints import ascii_tokenizer, make_encoder
+from tests.worker.requests import encoding, request, run_one, tokens_of
+from tests.worker.serving.probe import ENDLESS, PROMPT
 from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import (
@@ -21,101 +18,17 @@ from tokenyard.protocol.generation import (
     Deltas,
     Drain,
     FinishReason,
-    FromWorker,
     Ping,
     Pong,
     Refused,
     Stopping,
 )
-from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync, ToRouter
-from tokenyard.protocol.sockets import Dialer, Listener, address_of
-from tokenyard.protocol.transfer import Blocks, Fetch
-from tokenyard.worker import attempts, exchange, startup, transport
+from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync
+from tokenyard.worker import attempts, startup
 from tokenyard.worker.grammar import Constraint, Grammars
-from tokenyard.worker.settings import EngineSettings, WorkerSettings
-from tokenyard.worker.simulated import STAND_IN_BYTES
-from tokenyard.worker.worker import Worker
+from tokenyard.worker.service import Service
 
 pytestmark = pytest.mark.anyio
-
-PROMPT = random_prompt(100)
-ENDLESS = 100_000
-
-
-def listening():
-    return socket.create_server(("127.0.0.1", 0))
-
-
-class Probe:
-    """Plays the router and a frontend to one worker, and keeps all that it says."""
-
-    def __init__(self, folder, max_waiting, **engine):
-        self.heard = []
-        self.router = Listener(listening(), ToRouter, self._hear_as_router)
-        settings = EngineSettings(str(folder), neighbours=2, **engine)
-        self.worker = Worker(WorkerSettings("w", "model", self.router.address, settings, max_waiting=max_waiting))
-        self.frontend = Dialer(self.worker.address, FromWorker, self.heard.append)
-        self.running = asyncio.ensure_future(asyncio.to_thread(self.worker.run))
-
-    def all(self, kind):
-        return [each for each in self.heard if isinstance(each, kind)]
-
-    def deltas(self, generate):
-        return [delta for each in self.all(Deltas) for delta in each.deltas if delta.attempt == generate.attempt]
-
-    @property
-    def info(self):
-        return next((each.worker for each in reversed(self.all(Hello))), None)
-
-    @property
-    def occupancy(self):
-        return self.all(Load | Hello)[-1].occupancy
-
-    async def ask(self, message, reply):
-        before = len(self.all(reply))
-        self.frontend.send(message)
-        return (await until(lambda: self.all(reply)[before:]))[0]
-
-    async def generate(self, generate):
-        self.frontend.send(generate)
-        await until(lambda: any(delta.finish for delta in self.deltas(generate)))
-        return self.deltas(generate)
-
-    async def emptied(self):
-        await until(lambda: self.occupancy.running + self.occupancy.waiting + self.occupancy.blocks_in_use == 0)
-
-    def _hear_as_router(self, peer, message):
-        self.peer = peer
-        self.heard.append(message)
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=2 * ENDLESS)
-
-
-@pytest.fixture
-async def start(long, monkeypatch):
-    monkeypatch.setattr(attempts, "SILENCE_S", 1000)  # a probe does not ping
-    probes = []
-
-    async def start(folder=long, max_waiting=100, state="ready", **engine):
-        probes.append(probe := Probe(folder, max_waiting, **engine))
-        await until(lambda: probe.info and probe.info.state == state, timeout_s=300)
-        return probe
-
-    yield start
-    for probe in probes:
-        probe.frontend.close()
-        probe.worker.drain()
-    await asyncio.wait([probe.running for probe in probes])
-    for probe in probes:
-        probe.router.close()
 
 
 async def test_a_worker_streams_what_its_engine_makes_and_announces_the_blocks(start, make_engine, long):
@@ -254,86 +167,25 @@ async def test_the_log_follows_a_request_by_its_id_and_quotes_no_token(start, ca
 
 async def test_a_draining_worker_finishes_what_it_has_and_then_returns(start):
     probe = await start(kind="simulated")
-    await probe.ask(generate := request(PROMPT, 400), Deltas)
+    await probe.ask(generate := request(PROMPT, 100), Deltas)
     probe.frontend.send(Drain())
     await probe.running
     assert probe.info.state == "draining"
-    assert len(probe.deltas(generate)) == 400
+    assert len(probe.deltas(generate)) == 100
+
+
+async def test_a_worker_that_can_no_longer_deliver_its_deltas_does_not_go_on_looking_alive(start, monkeypatch):
+    probe = await start(kind="simulated")
+    monkeypatch.setattr(Service, "deliver", lambda *_: 1 / 0)
+    probe.frontend.send(request(PROMPT))
+    await until(probe.running.done)
+    assert probe.running.exception().subgroup(ZeroDivisionError)
 
 
 async def test_a_model_that_cannot_load_raises_from_run(start):
     probe = await start(max_model_len=10**9, state="starting")
     with pytest.raises(SetupError, match="--max-model-len"):
         await probe.running
-
-
-async def test_a_fetch_in_many_chunks_takes_what_the_peer_has_and_computes_the_rest(start, monkeypatch):
-    monkeypatch.setattr(exchange, "CHUNK_BYTES", 20_000)  # two blocks
-    source, target = await asyncio.gather(start(), start())
-    prompt = random_prompt(500)
-    await source.generate(request(prompt[:340], 1))
-    deltas = await target.generate(request(prompt, logprobs=2, fetch_from=source.info.blocks_address))
-    assert deltas[0].prompt.cached_tokens == 21 * 16
-    undisturbed = await source.generate(request(prompt, logprobs=2, cache_salt="fresh"))
-    assert (tokens_of(deltas), logprobs_of(deltas)) == (tokens_of(undisturbed), logprobs_of(undisturbed))
-    await asyncio.gather(source.emptied(), target.emptied())
-    assert target.occupancy.blocks_fetched == 21
-    assert target.all(Load)[-1].rates.fetch_tokens_per_s > 0
-
-
-async def test_the_wait_for_a_peers_step_does_not_count_against_the_link(start, monkeypatch):
-    def answer(asker, fetch):
-        skipped_s.append(1000)
-        source.send(asker, Blocks(fetch.number, memoryview(bytes(STAND_IN_BYTES * len(fetch.hashes))), queued_s=1000))
-
-    target, skipped_s = await start(kind="simulated"), []
-    monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped_s)))
-    with contextlib.closing(source := Listener(listening(), Fetch, answer)):
-        await target.generate(request(PROMPT, fetch_from=source.address))
-    assert await until(lambda: target.all(Load)[-1].rates.fetch_tokens_per_s) > len(PROMPT) / 1000
-
-
-async def test_nothing_is_fetched_from_a_peer_with_other_weights(start, tmp_path):
-    other = make_checkpoint(tmp_path, seed=1, max_position_embeddings=2 * ENDLESS)
-    source, target = await asyncio.gather(start(other), start())
-    await source.generate(request(PROMPT, 1))
-    deltas = await target.generate(request(PROMPT, fetch_from=source.info.blocks_address))
-    assert deltas[0].prompt.cached_tokens == 0
-
-
-@pytest.mark.parametrize("peer", ["absent", "dying", "garbled", "frozen", "slow"])
-async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypatch, make_engine, long, peer):
-    monkeypatch.setattr(transport, "SILENCE_S", 0.1 if peer == "frozen" else 1000)
-    monkeypatch.setattr(exchange, "LEAST_PATIENCE_S", 0.1 if peer == "slow" else 1000)
-
-    def answer(asker, fetch):
-        if peer == "dying":
-            source.close()
-        elif peer == "garbled":
-            source.send(asker, Blocks(fetch.number, memoryview(b"not a whole block")))
-
-    target = await start()
-    with contextlib.closing(source := Listener(listening(), Fetch, answer)):
-        address = source.address
-        if peer == "absent":
-            with listening() as bound:
-                address = address_of(bound)
-        deltas = await target.generate(generate := request(PROMPT, fetch_from=address))
-    assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), request(generate.prompt)))
-    await target.emptied()
-
-
-async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start, monkeypatch):
-    monkeypatch.setattr(transport, "SILENCE_S", 1000)
-    monkeypatch.setattr(exchange, "LEAST_PATIENCE_S", 1000)
-    target, fetches = await start(kv_cache_memory_bytes=20 * 8192), []
-    with contextlib.closing(source := Listener(listening(), Fetch, lambda _, fetch: fetches.append(fetch))):
-        for count in range(1, 25):  # more often than the pool has blocks
-            target.frontend.send(held := request(random_prompt(100, seed=count), fetch_from=source.address))
-            await until(lambda: len(fetches) == count)  # noqa: B023
-            assert len(await target.generate(request([1, 2, 3], 2))) == 2
-            target.frontend.send(Cancel(held.attempt))
-        await target.emptied()
 
 
 async def test_an_embedder_answers_with_one_delta_and_each_kind_of_worker_refuses_the_others_orders(start, tmp_path):
