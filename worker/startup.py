@@ -12,13 +12,12 @@ from ..protocol.routing import ModelCard
 from ..protocol.tasks import Task, read_task
 from .engine import Engine
 from .loop import AnyEngine
+from .ops import BLOCK_SIZE
 from .pace import Pace
 from .settings import EngineSettings
 from .simulated import STAND_IN_BYTES, SimulatedRunner, Timing
 from .sizing import fitted_context, wanted_context
 from .step import Limits
-
-_SIMULATED_BLOCK_SIZE = 16
 
 
 class _Dimensions(Struct):
@@ -27,9 +26,10 @@ class _Dimensions(Struct):
 
 
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
+    """`rendezvous` is where the other ranks connect, if there are any."""
     task = read_task(Path(settings.folder))
     if task == "generate" and settings.kind == "simulated":
-        warm_up(simulated := simulate(settings, Timing.fixed(settings.simulated_step_s)))
+        warm_up(simulated := _simulate(settings))
         return simulated
     from .memory import settle
 
@@ -55,16 +55,17 @@ def _start_encoder(settings: EngineSettings, task: Task) -> AnyEngine:
     return load_encoder(settings, task)
 
 
-def simulate(settings: EngineSettings, timing: Timing) -> Engine:
+def _simulate(settings: EngineSettings) -> Engine:
+    timing = Timing.fixed(settings.simulated_step_s)
     model = read_json(Path(settings.folder) / "config.json", _Dimensions)
-    block_size, token_bytes = _SIMULATED_BLOCK_SIZE, timing.kv_bytes_per_token
-    blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * block_size)
+    token_bytes = timing.kv_bytes_per_token
+    blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
     wanted = wanted_context(settings, model.max_position_embeddings)
-    context = fitted_context(settings, wanted, blocks * block_size, token_bytes)
+    context = fitted_context(settings, wanted, blocks * BLOCK_SIZE, token_bytes)
     sequences, step_tokens = settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192
     limits = Limits(blocks, context, sequences, step_tokens, settings.speculate or 0)
-    card = ModelCard("simulated", block_size, model.vocab_size, context, max_num_seqs=limits.sequences)
-    return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, block_size), STAND_IN_BYTES)
+    card = ModelCard("simulated", BLOCK_SIZE, model.vocab_size, context, max_num_seqs=limits.sequences)
+    return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE), STAND_IN_BYTES)
 
 
 def warm_up(engine: Engine) -> None:

@@ -46,13 +46,13 @@ def tokens(*requests, **options):
 
 
 def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
-    decode, prefill = Chunk(0, 99_999, 100_000, None, [], True), Chunk(1, 0, 2500, [0] * 2500, [], False)
+    decode, prefill = Chunk(0, 99_999, 100_000, None, [], draws=1), Chunk(1, 0, 2500, [0] * 2500, [], draws=0)
     assert Timing().step_s(Step([], [decode])) == pytest.approx(0.006 + 0.0047)
     assert Timing().step_s(Step([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
 
 
 def test_a_fixed_step_takes_as_long_whatever_it_holds():
-    decode, prefill = Chunk(0, 99_999, 100_000, None, [], True), Chunk(1, 0, 2500, [0] * 2500, [], False)
+    decode, prefill = Chunk(0, 99_999, 100_000, None, [], draws=1), Chunk(1, 0, 2500, [0] * 2500, [], draws=0)
     assert {Timing.fixed(0.02).step_s(Step([], chunks)) for chunks in ([decode], [decode, prefill])} == {0.02}
 
 
@@ -91,7 +91,7 @@ def test_nothing_ends_a_stream_before_min_tokens():
 def test_only_the_tokens_that_a_grammar_allows_are_drawn():
     runner, allowed = SimulatedRunner(Timing(), 20, BLOCK_SIZE), (1 << 3 | 1 << 12 | 1 << 23).to_bytes(4, "little")
     steps = [
-        Step([Join(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], True, None, allowed)]) for end in range(10, 50)
+        Step([Join(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], 1, None, allowed)]) for end in range(10, 50)
     ]
     assert {runner.launch(step)().tokens[0][0] for step in steps} == {3, 12}
 
@@ -117,6 +117,6 @@ def test_copies_share_a_link_of_the_stated_speed(clock):
         runner.write_blocks([3], contents)
 
 
-def test_it_needs_no_torch():
-    check = "import sys, tokenyard.worker.simulated; sys.exit('torch' in sys.modules)"
+def test_a_simulated_worker_needs_no_torch():
+    check = "import sys, tokenyard.worker.worker; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

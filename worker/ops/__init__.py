@@ -1,13 +1,17 @@
 """The few operations that a model is written in. `cpu` and `cuda` implement them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from __future__ import annotations
 
-import numpy.typing as npt
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:  # a simulated worker takes BLOCK_SIZE from here, and does without torch
+    import numpy.typing as npt
+    import torch
+    from torch import Tensor
 
 BLOCK_SIZE = 16
+"""Tokens in a block of KV."""
 
 
 class Batch(NamedTuple):
