@@ -21,7 +21,8 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes
 @pytest.fixture
 def cuda_engine(device):
     def make(folder, dtype=torch.float32, **settings):
-        ops = CudaOps(device, dtype, (SPARE_BYTES + (256 << 20)) / device.card.memory_bytes)
+        share_bytes = device.held_bytes() + SPARE_BYTES + (256 << 20)  # earlier tests may leave cuBLAS's workspaces
+        ops = CudaOps(device, dtype, share_bytes / device.card.memory_bytes)
         ops.graph_sizes = (1, 4)
         return load(EngineSettings(str(folder), **SMALL | settings), ops=ops).engine()
 

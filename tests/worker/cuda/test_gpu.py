@@ -89,5 +89,5 @@ def test_the_pool_fills_the_share_of_memory_and_no_more(device, make_engine):
 
 
 def test_a_pool_larger_than_the_card_is_refused(device, make_engine):
-    with pytest.raises(SetupError, match="ran out of memory"):
+    with pytest.raises(SetupError, match="is free beside the weights"):
         make_engine(device="cuda", kv_cache_memory_bytes=2 * device.card.memory_bytes)
