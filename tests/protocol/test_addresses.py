@@ -4,7 +4,6 @@ import pytest
 
 from tests.protocol.peers import GREETING, Caller, Echo, unused_port
 from tests.waiting import until
-from tokenyard.protocol import sockets
 from tokenyard.protocol.addresses import Address, address_of, listen_on
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.secret import new_secret, use_secret
@@ -55,7 +54,7 @@ async def test_ipv6_works():
 
 
 async def test_a_dialer_says_that_nothing_answers_and_goes_on_trying(monkeypatch, caplog):
-    monkeypatch.setattr(sockets, "UNREACHED_S", 0.2)
+    monkeypatch.setattr("tokenyard.protocol.sockets.dialer.UNREACHED_S", 0.2)
     with unused_port() as bound, Caller(f"tcp://localhost:{bound.getsockname()[1]}") as caller:
         await until(lambda: "Nothing answers at tcp://localhost:" in caplog.text)
         bound.listen()

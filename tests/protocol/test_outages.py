@@ -12,8 +12,8 @@ import pytest
 
 from tests.protocol.peers import GREETING, Caller, Echo
 from tests.waiting import until
-from tokenyard.protocol import sockets
 from tokenyard.protocol.secret import new_secret, use_secret
+from tokenyard.protocol.sockets import dialer, options
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "--mount"]
 
@@ -23,7 +23,7 @@ def set_loopback(state):
 
 
 async def cut_off_without_a_fin_and_back():
-    sockets.UNACKNOWLEDGED_S = 2
+    options.UNACKNOWLEDGED_S = 2
     with Echo() as echo, Caller(echo.address) as idle, Caller(echo.address) as busy:
         await idle.answer_to()
         await busy.answer_to()
@@ -35,7 +35,7 @@ async def cut_off_without_a_fin_and_back():
 
 
 async def a_name_that_resolves_only_later():
-    sockets.UNREACHED_S = 0
+    dialer.UNREACHED_S = 0
     logging.getLogger().addHandler(complaints := logging.handlers.BufferingHandler(capacity=100))
     with tempfile.NamedTemporaryFile("w") as hosts, Echo() as echo:
         subprocess.run(["mount", "--bind", hosts.name, "/etc/hosts"], check=True)

@@ -11,11 +11,11 @@ from tests.protocol.peers import GREETING, Caller, Echo, bare_socket, hangs_up_o
 from tests.waiting import until
 from tokenyard.protocol import wire
 from tokenyard.protocol.addresses import Address, listen_on
-from tokenyard.protocol.credentials import Credentials
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FromWorker, Ping, Pong
 from tokenyard.protocol.routing import Fleet, Hello, Occupancy, Subscribe, WorkerInfo
 from tokenyard.protocol.secret import new_secret, use_secret
+from tokenyard.protocol.sockets.credentials import Credentials
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.router.server import RouterServer
 from tokenyard.worker.settings import EngineSettings, WorkerSettings

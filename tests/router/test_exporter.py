@@ -8,9 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.router.messages import hello
 from tests.router.test_server import Peer
+from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.routing import Subscribe
-from tokenyard.protocol.sockets import address_of
 from tokenyard.router.server import serve
 
 

@@ -11,7 +11,7 @@ from typing import cast
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from .faults import contain
+from ..faults import contain
 
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
 # As plain numbers: arithmetic on pyzmq's enums, as in its `send_multipart`, costs more than a send.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from .secret import derived_key
+from ..secret import derived_key
 
 GATE = "inproc://zeromq.zap.01"
 """Where ZeroMQ asks whether to admit a peer (RFC 27). If nothing is bound there, it admits anyone."""

@@ -1,0 +1,14 @@
+"""ZeroMQ sockets that carry typed messages on the running asyncio loop.
+
+A send never blocks: it says whether the message was queued, and even a queued one can be lost with its connection.
+In a process with the cluster's secret they talk only to others that hold it. Without it, they stay on loopback.
+
+Each delivery wakes two threads at either end, which costs more than most messages take to handle. So messages that
+are posted in one turn of the loop travel together, a frame each, and so do the replies that they get at once.
+"""
+
+from ..addresses import address_of
+from .dialer import Dialer
+from .listener import Listener, Peer
+
+__all__ = ["Dialer", "Listener", "Peer", "address_of"]
