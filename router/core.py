@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId
+from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId, WorkerInfo
 from .book import LoadBook
 from .demand import Demand
 from .index import CacheIndex
@@ -61,11 +61,11 @@ class Router:
         fetch_from = None if decision.loan is None else self._table.worker[decision.loan.peer]
         return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only)
 
-    def expire(self, now_s: float) -> list[WorkerId]:
+    def expire(self, now_s: float) -> list[WorkerInfo]:
         """Forgets the workers that have fallen silent, and returns them."""
         silent = self._roster.expire(now_s)
         for worker in silent:
-            self._forget(worker)
+            self._forget(worker.id)
         return silent
 
     def _forget(self, worker: WorkerId) -> None:

@@ -6,8 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from msgspec import Struct, structs
 
-from ..protocol.routing import Disaggregate as Disaggregate
-from ..protocol.routing import Route
+from ..protocol.routing import Disaggregate, Route
 from .book import Loan
 from .table import Column, Mask, Row, WorkerTable, greatest, least, some
 

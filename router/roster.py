@@ -46,11 +46,11 @@ class Roster:
         feed.next_resync_s = now_s + HEARTBEAT_S
         return Resync()
 
-    def expire(self, now_s: float) -> list[WorkerId]:
+    def expire(self, now_s: float) -> list[WorkerInfo]:
         """Strikes off the workers that have fallen silent, and returns them."""
         self._feeds = {worker: feed for worker, feed in self._feeds.items() if now_s - feed.heard_s < SILENCE_S}
-        silent = [worker for worker in self.workers if worker not in self._feeds]
+        silent = [worker for worker in self.workers.values() if worker.id not in self._feeds]
         for worker in silent:
-            del self.workers[worker]
+            del self.workers[worker.id]
             self.version += 1
         return silent

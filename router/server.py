@@ -7,11 +7,22 @@ import os
 import socket
 from functools import partial
 
-from ..protocol.routing import SILENCE_S, CacheEvents, Fleet, Hello, Load, Member, Route, Subscribe, ToRouter, WorkerId
+from ..protocol.routing import (
+    SILENCE_S,
+    CacheEvents,
+    Disaggregate,
+    Fleet,
+    Hello,
+    Load,
+    Member,
+    Route,
+    Subscribe,
+    ToRouter,
+)
 from ..protocol.sockets import Listener, Peer
 from .core import Router
 from .exporter import exporting
-from .policy import Disaggregate, least_delay
+from .policy import least_delay
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +40,6 @@ class RouterServer:
         self._router = Router(partial(least_delay, disaggregate=disaggregate))
         self._now_s = 0.0
         self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
-        self._leaving: set[WorkerId] = set()  # draining, so that their silence is no fault
         self._published_version = self._router.fleet_version
         self._listener: Listener[ToRouter] = Listener(listening, ToRouter, self._receive)
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
@@ -53,9 +63,6 @@ class RouterServer:
                     self._listener.send(peer, resync)
             case Hello():
                 self._router.greet(message, self._now_s)
-                self._leaving.discard(message.worker.id)
-                if message.worker.state == "draining":
-                    self._leaving.add(message.worker.id)
                 self._publish_changes()
             case Subscribe():
                 self._subscribers[peer] = self._now_s + SILENCE_S
@@ -66,9 +73,8 @@ class RouterServer:
         self._now_s += TICK_S
         self._subscribers = {peer: ends_s for peer, ends_s in self._subscribers.items() if self._now_s < ends_s}
         for worker in self._router.expire(self._now_s):
-            if worker not in self._leaving:
-                log.warning("Worker %s has been silent for %g s, and gets no more requests", worker, SILENCE_S)
-            self._leaving.discard(worker)
+            if worker.state != "draining":  # which ends in silence
+                log.warning("Worker %s has been silent for %g s, and gets no more requests", worker.id, SILENCE_S)
         self._publish_changes()
 
     def _publish_changes(self) -> None:

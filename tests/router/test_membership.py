@@ -69,7 +69,7 @@ def test_a_worker_out_of_step_still_lives_and_reports_its_load(router):
 
 def test_a_silent_worker_is_forgotten_until_it_says_hello_again(router):
     assert router.expire(SILENCE_S - 0.1) == []
-    assert router.expire(SILENCE_S) == ["a"]
+    assert [worker.id for worker in router.expire(SILENCE_S)] == ["a"]
     assert router.members() == []
     assert router.place(route(2, PROMPT), SILENCE_S).worker is None
     assert router.update(load("a", event_number=3), SILENCE_S) == Resync()
@@ -83,7 +83,7 @@ def test_a_dead_worker_is_not_chosen_or_fetched_from_for_its_cache():
         router.greet(each, now_s=0)
     router.update(load("b", rates=Rates(prefill_tokens_per_s=100)), now_s=1)
     assert router.place(route(1, PROMPT, avoid=["a"], source="a"), now_s=1) == Placement(1, "b")
-    assert router.expire(SILENCE_S) == ["a"]
+    assert [worker.id for worker in router.expire(SILENCE_S)] == ["a"]
     assert router.place(route(2, PROMPT, source="a"), SILENCE_S) == Placement(2, "b")
 
 
