@@ -35,6 +35,11 @@ def test_a_component_imports_only_those_below_it(component):
     assert imported - {component} == MAY_IMPORT[component]
 
 
+def test_deploy_reaches_up_to_bench_only_for_its_commands():
+    importers = [path.name for path in (ROOT / "deploy").rglob("*.py") if "bench" in imported_components(path)]
+    assert importers == ["cli.py"]
+
+
 @pytest.mark.parametrize("module", ["frontend.server", "router.server", "worker.worker", "deploy.cli"])
 def test_the_heavy_libraries_load_only_where_a_model_runs(module):
     code = f"import sys, tokenyard.{module}; print(*sys.modules)"
