@@ -5,7 +5,7 @@ import io
 import pkgutil
 import signal
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -17,8 +17,6 @@ from .console.commands import chat, drain, status
 from .logs import log_as
 from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 
-_FROM_VARIABLES = {"auto_envvar_prefix": "TOKENYARD"}
-
 app = typer.Typer(
     help="Serve language models behind the OpenAI API.",
     no_args_is_help=True,
@@ -29,8 +27,25 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("tokenyard", version("tokenyard"))
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 def _add_server(name: str, options_type: type[ProcessOptions], function: str) -> None:
-    @app.command(name, context_settings=_FROM_VARIABLES)
+    """`function` is "module:name". It is imported when the command runs, and is given the options."""
+
+    @app.command(name, context_settings={"auto_envvar_prefix": "TOKENYARD"})
     @functools.wraps(options_type, updated=())  # Typer takes the fields for the command's parameters
     def run(**flags: Any) -> None:
         options = options_type(**flags)
@@ -41,10 +56,8 @@ def _add_server(name: str, options_type: type[ProcessOptions], function: str) ->
 
 
 _add_server("serve", ServeOptions, "serve:serve")
-for command in (status, chat, drain):
-    app.command(context_settings=_FROM_VARIABLES)(command)
-app.command()(bench)
-app.command()(replay)
+for command in (status, chat, drain, bench, replay):
+    app.command()(command)
 _add_server("frontend", FrontendOptions, "serve:serve_http")
 _add_server("router", RouterOptions, "components:run_router")
 _add_server("supervisor", SupervisorOptions, "components:run_supervisor")

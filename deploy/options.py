@@ -10,6 +10,7 @@ from ..protocol.routing import Disaggregate, Role
 from ..worker.settings import Dtype, EngineKind, Quantize
 from .config import Config, use_config
 from .logs import LogFormat, LogLevel, LogStyle
+from .values import DTYPES, parse_dtype, parse_quantity
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,40 +23,43 @@ def _count(help: str, least: int = 1) -> Any:
     return _flag(help, "N", min=least)
 
 
+def _quantity(help: str) -> Any:
+    return _flag(f"{help} 8k is 8000, and 8K is 8192.", "N", parser=parse_quantity)
+
+
 def _port(help: str) -> Any:
     return _flag(help, "N", min=0, max=65535)
 
 
-def _two_names(first: str, second: str, help: str, **limits: Any) -> Any:
-    variables = ["TOKENYARD_" + name.upper().replace("-", "_") for name in (first, second)]
-    return typer.Option(f"--{first}", f"--{second}", help=help, envvar=variables, **limits)
+def _named(names: list[str], help: str, metavar: str, **limits: Any) -> Any:
+    """A flag with several names, each of which has its variable."""
+    variables = list(dict.fromkeys("TOKENYARD_" + name.upper().replace("-", "_") for name in names))
+    return typer.Option(*(f"--{name}" for name in names), help=help, metavar=metavar, envvar=variables, **limits)
 
 
 def _parser_flag(kind: str, what: str, *aliases: str) -> Any:
     help = f"The format of the model's {what}: a name, none or auto. Default: auto, which may find none."
-    return typer.Option(f"--{kind}-parser", f"--{kind}_parser", *aliases, help=help, metavar="NAME")
+    return _named([f"{kind}-parser", f"{kind}_parser", *aliases], help, "NAME")
 
 
 _MODEL = typer.Argument(
-    envvar="TOKENYARD_MODEL", help=f"A name on the Hugging Face Hub, or a folder. Default: {DEFAULT_MODEL}."
+    metavar="MODEL", envvar="TOKENYARD_MODEL", help=f"A name on the Hub, or a folder. Default: {DEFAULT_MODEL}."
 )
-_MORE_MODELS = typer.Argument(metavar="[MODEL]...", help="Others to serve with it.")
+_MORE_MODELS = typer.Argument(metavar="MORE_MODELS", help="Others to serve with it.")
 _CONFIG = _flag("A TOML file of these flags.", "FILE", parser=str, is_eager=True, callback=use_config)
 _HOST = _flag("The address to listen on.", "ADDRESS")
 _ROUTER = _flag("Where the router listens.", "HOST:PORT")
 _DISAGGREGATE = _flag("When a prompt goes to a prefill worker; auto is if it pays.")
-_WORKERS = _two_names(
-    "workers", "min-workers", "Mixed or decode workers. Default: all that the GPUs hold, or 1.", min=1, metavar="N"
+_DTYPE = _flag("The type of the weights; on a GPU, of all the arithmetic.", "|".join(DTYPES), parser=parse_dtype)
+_WORKERS = _named(["workers", "min-workers"], "Mixed or decode workers. Default: all that GPUs hold, or 1.", "N", min=1)
+_PREFILL_WORKERS = _named(
+    ["prefill-workers", "min-prefill-workers"], "Workers that compute prompts for the others.", "N", min=0
 )
-_PREFILL_WORKERS = _two_names(
-    "prefill-workers", "min-prefill-workers", "Workers that compute prompts for the others.", min=0, metavar="N"
-)
-_TENSOR_PARALLEL = _two_names("tensor-parallel", "tensor-parallel-size", "GPUs for each worker.", min=1, metavar="N")
-_GPU_MEMORY_FRACTION = _two_names(
-    "gpu-memory-fraction",
-    "gpu-memory-utilization",
+_TENSOR_PARALLEL = _named(["tensor-parallel", "tensor-parallel-size"], "GPUs for each worker.", "N", min=1)
+_GPU_MEMORY_FRACTION = _named(
+    ["gpu-memory-fraction", "gpu-memory-utilization"],
     "A worker's share of its GPU. Default: 0.9, divided among those that share it.",
-    metavar="SHARE",
+    "SHARE",
 )
 
 
@@ -104,7 +108,7 @@ class HttpOptions(ModelOptions):
     allowed_origins: Annotated[list[str] | None, _flag("A site whose pages may call it, or *.", "ORIGIN")] = None
 
     chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", "FILE")] = None
-    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "--tool-call-parser")] = None
+    tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "tool-call-parser")] = None
     reasoning_parser: Annotated[str | None, _parser_flag("reasoning", "reasoning")] = None
     blocked_phrases: Annotated[Path | None, _flag("Phrases that end an answer, one a line.", "FILE")] = None
 
@@ -112,16 +116,16 @@ class HttpOptions(ModelOptions):
 @dataclass(frozen=True)
 class EngineOptions(ModelOptions):
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
-    dtype: Annotated[Dtype, _flag("The type of the weights; on a GPU, of all the arithmetic.")] = "auto"
+    dtype: Annotated[Dtype, _DTYPE] = "auto"
     quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
     speculate: Annotated[int | None, _count("The most tokens guessed ahead of a sequence. 0 is none.", least=0)] = None
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
     simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
 
-    max_model_len: Annotated[int | None, _count("Prompt and output tokens. Default: the most that fits.")] = None
+    max_model_len: Annotated[int | None, _quantity("Prompt and output tokens. Default: the most that fits.")] = None
     gpu_memory_fraction: Annotated[float | None, _GPU_MEMORY_FRACTION] = None
-    kv_cache_memory_bytes: Annotated[int | None, _count("Each rank's KV cache. Default: from the free memory.")] = None
-    max_num_batched_tokens: Annotated[int | None, _count("Tokens in one step of a worker.")] = None
+    kv_cache_memory_bytes: Annotated[int | None, _quantity("Each rank's KV. Default: from the free memory.")] = None
+    max_num_batched_tokens: Annotated[int | None, _quantity("Tokens in one step of a worker.")] = None
     max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None
     max_waiting: Annotated[int, _count("Sequences in a worker's queue, past which requests get a 429.")] = 1024
     kv_transfer: Annotated[Literal["encrypted", "plain"], _flag("How KV travels, given a secret.")] = "encrypted"
@@ -137,9 +141,7 @@ class FleetOptions(EngineOptions):
     scale_down_delay: Annotated[float, _flag("How long it is slack before it shrinks.", "SECONDS", min=1)] = 300
     tensor_parallel: Annotated[int, _TENSOR_PARALLEL] = 1
 
-    ray_address: Annotated[str | None, _flag("A Ray cluster's head, or auto. Default: a private Ray.", "ADDRESS")] = (
-        None
-    )
+    ray_address: Annotated[str | None, _flag("A cluster's head, or auto. Default: a private Ray.", "ADDRESS")] = None
     fleet_name: Annotated[str, _flag("Tells apart fleets that share a Ray cluster.", "NAME")] = "default"
     worker_cpus: Annotated[int, _count("CPUs that each rank claims on a Ray cluster.")] = 1
 
@@ -181,7 +183,5 @@ class WorkerOptions(EngineOptions):
     """Run one worker, with no Ray and no supervisor."""
 
     router: Annotated[str, _ROUTER] = "127.0.0.1:7000"
-    host: Annotated[str | None, _flag("Where peers reach it. Default: its address towards the router.", "ADDRESS")] = (
-        None
-    )
+    host: Annotated[str | None, _flag("Its address for peers. Default: the one towards the router.", "ADDRESS")] = None
     role: Annotated[Role, _flag("What it computes.")] = "both"

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import signal
 import subprocess
 import sys
@@ -64,6 +65,41 @@ def test_vllms_names_work_everywhere(parse):
     assert parse(config="tensor-parallel-size = 2\ngpu_memory_utilization = 0.5") == expected
 
 
+@pytest.mark.parametrize(
+    ("flag", "text", "field", "value"),
+    [
+        ("dtype", "half", "dtype", "float16"),
+        ("dtype", "float", "dtype", "float32"),
+        ("dtype", "auto", "dtype", "auto"),
+        ("max-model-len", "8k", "max_model_len", 8000),
+        ("max-model-len", "8K", "max_model_len", 8192),
+        ("max-num-batched-tokens", "32.3k", "max_num_batched_tokens", 32_300),
+        ("kv-cache-memory-bytes", "1.5G", "kv_cache_memory_bytes", 3 << 29),
+        ("tool-call-parser", "hermes", "tool_parser", "hermes"),
+    ],
+)
+def test_vllms_values_work_everywhere(parse, flag, text, field, value):
+    found = [
+        parse(f"--{flag}", text),
+        parse(env={f"TOKENYARD_{flag.upper().replace('-', '_')}": text}),
+        parse(config=f"{flag} = '{text}'"),
+        parse(config=f"[[models]]\nmodel = 'a'\n{flag} = '{text}'"),
+    ]
+    assert [getattr(options, field) for options in found] == [value] * 4
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "8kb", "0.1K", "8,192", ""])
+def test_a_bad_length_is_refused_with_its_flag(text):
+    result = CliRunner().invoke(app, ["serve", f"--max-model-len={text}"])
+    assert result.exit_code == 2
+    assert f"Invalid value for '--max-model-len': {text!r} is not a whole number above 0" in result.output
+
+
+def test_the_version_is_the_packages():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"tokenyard {importlib.metadata.version('tokenyard')}\n")
+
+
 TABLES = """
 workers = 2
 [[models]]
@@ -127,6 +163,7 @@ def test_a_file_saved_on_windows_is_read(parse):
         ("model = ['a', 'b']", "one string or number"),
         ("api-key = ['hush', true]", "gives api-key something other than a string or a list of strings.$"),
         ("device = 'tpu'", "gives device the value 'tpu': .*cuda"),
+        ("dtype = 'int4'", "gives dtype the value 'int4': .*bfloat16.*half"),
         ("max-waiting = 1\nmax_waiting = 2", "twice"),
         ("models = ['a', 'b']", r"under the line \[\[models\]\]"),
         ("[models.chat]\nmodel = 'a'", r"under the line \[\[models\]\]"),

@@ -1,0 +1,29 @@
+"""Reads the values of flags that may be spelt as vLLM spells them."""
+
+import re
+from fractions import Fraction
+from typing import get_args
+
+import typer
+
+from ..worker.settings import Dtype
+
+DTYPES: dict[str, Dtype] = {name: name for name in get_args(Dtype)} | {"half": "float16", "float": "float32"}
+
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_QUANTITY = re.compile(rf"([0-9]{{1,18}}(?:\.[0-9]{{1,9}})?)([{''.join(_MULTIPLES)}]?)")
+
+
+def parse_dtype(text: str) -> Dtype:
+    if text not in DTYPES:
+        raise typer.BadParameter(f"{text!r} is not one of {', '.join(DTYPES)}.")
+    return DTYPES[text]
+
+
+def parse_quantity(text: str) -> int:
+    """8000, 8k and 25.6k are decimal, and 8K is 8192."""
+    match = _QUANTITY.fullmatch(text.strip())
+    quantity = Fraction(match[1]) * _MULTIPLES[match[2]] if match else Fraction(0)
+    if quantity == 0 or quantity.denominator != 1:
+        raise typer.BadParameter(f"{text!r} is not a whole number above 0, such as 8000, 8k (8000) or 8K (8192).")
+    return int(quantity)
