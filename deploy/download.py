@@ -3,13 +3,18 @@
 import contextlib
 import functools
 import logging
+import sys
 from pathlib import Path
 
-from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, model_info, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from ..protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
+
+HUB_PATIENCE_S = 15.0
+"""For its first answer. `snapshot_download` would wait for ever on a network that drops what is sent."""
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt"]
 _WEIGHTS = "*.safetensors"
@@ -18,6 +23,7 @@ _OTHER_FORMATS = ["[!0-9]*/*", "consolidated*"]
 
 
 def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
+    """A model from the Hub is in a folder that is named for its commit."""
     if not model:
         raise SetupError("The name of the model is empty. Give a name on the Hub, or a folder.")
     path = Path(model).expanduser()
@@ -53,5 +59,13 @@ def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
         # Without the repository's list of files, there is no telling whether another program cached only some.
         get_cached_repo_tree(model, revision=revision)
         return Path(str(fetch(local_files_only=True)))
-    log.info("Downloading %s", model)
+    try:
+        model_info(model, revision=revision, timeout=HUB_PATIENCE_S)
+    except Exception:
+        with contextlib.suppress(errors.LocalEntryNotFoundError):  # without the Hub, what is cached has to do
+            return Path(str(fetch(local_files_only=True)))
+        raise
+    log.info("Downloading the %s of %s", "weights" if weights else "config and tokenizer", model)
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # which would garble a log
     return Path(str(fetch()))

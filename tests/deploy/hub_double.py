@@ -20,28 +20,34 @@ FILES = [
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+    """As on the Hub, anyone may list a gated model's files, and nobody is told that an unknown one does not exist."""
 
     def do_GET(self):
         self.server.requests.append(self.path)
         match self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/"):
-            case ["owner", "model"] | ["owner", "model", "revision", "main"]:
-                siblings = [{"rfilename": name} for name in FILES]
-                self._reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings}))
+            case ["owner", "model" | "gated"] | ["owner", "model" | "gated", "revision", "main"]:
+                self._describe(self.server.main)
+            case ["owner", "model", "revision", revision] if revision in (COMMIT, self.server.main):
+                self._describe(revision)
             case ["owner", "model", "revision", _]:
                 self._reply(404, "", {"X-Error-Code": "RevisionNotFound"})
-            case ["owner", "model", "tree", _]:
-                tree = [{"type": "file", "path": name, "size": len(name), "oid": _digest(name)} for name in FILES]
+            case ["owner", "model" | "gated", "tree", _]:
+                tree = [
+                    {"type": "file", "path": name, "size": len(_text(name)), "oid": _digest(name)} for name in FILES
+                ]
                 self._reply(200, json.dumps(tree))
-            case ["owner", "model", "resolve", _, *parts]:
-                name = "/".join(parts)
-                self._reply(200, name, {"X-Repo-Commit": COMMIT, "ETag": _digest(name)})
+            case ["owner", "model", "resolve", commit, *parts]:
+                name, commit = "/".join(parts), self.server.main if commit == "main" else commit
+                self._reply(200, _text(name), {"X-Repo-Commit": commit, "ETag": _digest(name)})
             case ["owner", "gated", *_]:
-                self._reply(403, "", {"X-Error-Code": "GatedRepo"})
+                self._reply(401, "", {"X-Error-Code": "GatedRepo"})
             case _:
-                self._reply(404, "", {"X-Error-Code": "RepoNotFound"})
+                self._reply(401, "", {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
+
+    def _describe(self, commit):
+        self._reply(200, json.dumps({"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in FILES]}))
 
     def _reply(self, status, body, headers=()):
         self.send_response(status)
@@ -55,6 +61,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _text(name):
+    return json.dumps({"file": name})
+
+
 def _digest(text):
     return hashlib.sha1(text.encode()).hexdigest()
 
@@ -62,7 +72,7 @@ def _digest(text):
 @contextlib.contextmanager
 def running_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.requests = []
+        server.requests, server.main = [], COMMIT
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
