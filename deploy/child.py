@@ -1,4 +1,4 @@
-"""Both ends of the tie between the launcher and one of its children.
+"""Runs a job in a child process: `run_child` is the launcher's side, and `_main` is the child's.
 
 The child's standard input brings its assignment and then stays open as a lifeline: when it closes, the launcher has
 died, and the child's session is ended. Its standard output carries reports of failure, and closes when it exits.
@@ -19,7 +19,7 @@ import msgspec
 
 from ..protocol.errors import SetupError
 from ..protocol.secret import use_secret_from_environment
-from .jobs import Job, Provisions, name_of, reaches_beyond
+from .jobs import Job, Provisions, kind_of, name_of, reaches_beyond
 from .logs import LogStyle, log_as
 from .sessions import end_session
 
@@ -38,7 +38,7 @@ class Assignment(msgspec.Struct, frozen=True):
 async def run_child(assignment: Assignment, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
     """Returns the child's exit status. `wind_down` sends it SIGTERM; cancelling kills it. Either leaves nothing."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, name_of(assignment.job)),  # the last is only for `ps`
+        *(sys.executable, "-P", "-m", __name__, kind_of(assignment.job)),  # the last is only for `ps`
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         pass_fds=assignment.descriptors,

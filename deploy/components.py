@@ -1,22 +1,18 @@
 """The commands that run a router, a supervisor or a worker in this process, for a container or a service manager."""
 
-import asyncio
-import contextlib
 import logging
 import signal
 
-import uvloop
-
-from ..protocol.addresses import Address
 from ..protocol.errors import SetupError
-from ..protocol.secret import require_secret
 from ..worker.settings import WorkerSettings
+from .checks import check_fleet, check_memory_share
 from .gpus import count_gpus
-from .layout import check, check_memory_share, device_for, may_use_gpus
+from .layout import device_for, may_use_gpus
 from .listening import listen, own_address, router_address
 from .logs import log_as
 from .options import RouterOptions, SupervisorOptions, WorkerOptions
 from .plan import engine_settings, new_worker_id
+from .signals import run_until_signalled
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +20,10 @@ log = logging.getLogger(__name__)
 def run_router(options: RouterOptions) -> None:
     from ..router.server import serve
 
-    async def until_signalled() -> None:
-        metrics_address = options.host, options.metrics_port
-        serving = asyncio.create_task(serve(listening, options.disaggregate, metrics_address=metrics_address))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
-        with contextlib.suppress(asyncio.CancelledError):
-            await serving
-
     listening = listen(options.host, options.port)
-    if not Address(*listening.getsockname()[:2]).is_loopback:
-        require_secret(f"Listening on {options.host}")
-    log.info("Routing on port %d", listening.getsockname()[1])
-    uvloop.run(until_signalled())
+    log.info("Starting on port %d", listening.getsockname()[1])
+    serving = serve(listening, options.disaggregate, metrics_address=(options.host, options.metrics_port))
+    run_until_signalled(serving, signal.SIGINT, signal.SIGTERM)
 
 
 def run_supervisor(options: SupervisorOptions) -> None:
@@ -47,7 +34,7 @@ def run_supervisor(options: SupervisorOptions) -> None:
     from .supervisor.process import supervise
 
     address, models = router_address(options.router), options.each_model()
-    check(models, gpus=0)
+    check_fleet(models, gpus=0)
     join(options.ray_address)
     plan = prepare_workers(models, cluster_gpus())
     for name in plan.model_names:
@@ -63,6 +50,7 @@ def run_worker(options: WorkerOptions) -> None:
     if others:
         raise SetupError(f"A worker runs one model, and was given {len(others) + 1}. Name one of them as MODEL.")
     check_memory_share(options)
+    host = own_address(options.host, address)
     folder = find_model(options.source, options.revision, weights=options.engine != "simulated")
     device = device_for(options, count_gpus() if may_use_gpus(options) else 0)
     settings = WorkerSettings(
@@ -71,7 +59,7 @@ def run_worker(options: WorkerOptions) -> None:
         address,
         engine_settings(options, folder, device),
         options.role,
-        own_address(options.host, address),
+        host,
         options.max_waiting,
         options.kv_transfer == "encrypted",
     )

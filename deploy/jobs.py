@@ -1,6 +1,5 @@
 """What the launcher has its children do. Each imports only its own libraries, so that a router restarts in a moment."""
 
-import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -36,14 +35,13 @@ class RouterJob(Struct, frozen=True, tag="router"):
 
 class FrontendJob(Struct, frozen=True, tag="frontend"):
     settings: FrontendSettings
-    shares_port: bool
+    number: int | None  # among those that share a port; None if it is alone
 
     def run(self, given: Provisions) -> None:
-        if self.shares_port:  # a scrape reaches any one of them, which must answer for all
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(given.common)
         from ..frontend.server import serve
 
-        uvloop.run(serve(self.settings, given.sockets[0]))
+        metrics_folder = given.common if self.number else None  # a scrape reaches any one, which must answer for all
+        uvloop.run(serve(self.settings, given.sockets[0], metrics_folder))
 
 
 class SupervisorJob(Struct, frozen=True, tag="supervisor"):
@@ -64,8 +62,13 @@ class SupervisorJob(Struct, frozen=True, tag="supervisor"):
 Job: TypeAlias = RouterJob | FrontendJob | SupervisorJob
 
 
-def name_of(job: Job) -> str:
+def kind_of(job: Job) -> str:
     return str(job.__struct_config__.tag)
+
+
+def name_of(job: Job) -> str:
+    """In the logs."""
+    return f"{kind_of(job)}-{job.number}" if isinstance(job, FrontendJob) and job.number else kind_of(job)
 
 
 def reaches_beyond(job: Job) -> bool:

@@ -51,14 +51,14 @@ class Launcher:
         never = asyncio.Event()
         with self._common:
             async with asyncio.TaskGroup() as group:
-                tasks = [
-                    *(group.create_task(self._keep(child, until=never)) for child in self._others),
-                    *(group.create_task(chore()) for chore in chores),
-                    group.create_task(self._keep_frontends()),
-                    group.create_task(self._start(become_ready)),
-                ]
+                others = [group.create_task(self._keep(child, until=never)) for child in self._others]
+                frontends = group.create_task(self._keep_frontends())
+                watchers = [group.create_task(each) for each in (self._start(become_ready), *(run() for run in chores))]
                 await self._stopping.wait()
-                for task in tasks:
+                for task in (*watchers, frontends):
+                    task.cancel()
+                await asyncio.wait([frontends])  # or they would see their workers go, and log that as a crash
+                for task in others:
                     task.cancel()
         if self._failure is not None:
             raise SetupError(self._failure)
@@ -78,7 +78,7 @@ class Launcher:
             next_start_s = time.monotonic() + RESTART_INTERVAL_S
             ending = await self._run_once(child, until)
             if not until.is_set():
-                self._fail(f"The {name_of(child.job)} {ending}.")
+                self._fail(f"The {name_of(child.job)} process {ending}.")
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(until.wait(), next_start_s - time.monotonic())
 
@@ -89,15 +89,17 @@ class Launcher:
             with scratch_folder() as scratch:
                 assignment = Assignment(child.job, self._logs, scratch, self._common.name, descriptors)
                 status = await run_child(assignment, self._fail, until)
-        except OSError as error:
-            return f"could not start: {error}"
+        except (OSError, SetupError) as error:
+            return f"could not start: {error}".rstrip(".")
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def _fail(self, failure: str) -> None:
         """Before the server has been ready, the same start would only fail again."""
+        if self._stopping.is_set():
+            return
         if self._ready:
             log.warning("%s Starting another.", failure)
-        elif not self._stopping.is_set():
+        else:
             self._failure = failure
             self._stopping.set()
 

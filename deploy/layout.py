@@ -1,6 +1,5 @@
 """Decides how many workers each model gets, and how they share the GPUs."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -9,7 +8,7 @@ from ..protocol.errors import SetupError
 from ..protocol.routing import Role
 from ..protocol.tasks import Task
 from ..worker.settings import Device
-from .options import EngineOptions, FleetOptions, ModelOptions
+from .options import EngineOptions, FleetOptions
 
 USABLE_MEMORY = 0.9
 """Of a GPU, by default."""
@@ -18,9 +17,12 @@ ENCODER_MEMORY = 0.1
 """Of a GPU, by default, for an embedder or a reranker beside a model that generates. It has no KV to keep."""
 
 _ENCODER_CLAIM = 0.001
+"""What such a model asks of Ray on a shared GPU: next to nothing, so that it fits beside any other."""
 
 
 class Layout(Struct, frozen=True):
+    """One model's workers."""
+
     device: Device
     workers: dict[Role, int]  # at the most
     gpu_claim: float = 1  # how much of a GPU each rank asks of Ray
@@ -35,59 +37,31 @@ def device_for(options: EngineOptions, gpus: int) -> Device:
     return "cuda" if may_use_gpus(options) and (gpus > 0 or options.device == "cuda") else "cpu"
 
 
-def check_names(models: Sequence[ModelOptions]) -> None:
-    names = [each.name for each in models]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise SetupError(
-            f"Two models are named {twice[0]!r}. Give each its own name, in a [[models]] table of --config."
-        )
+def on_gpus(options: FleetOptions, gpus: int) -> bool:
+    return device_for(options, gpus) == "cuda"
 
 
-def check_memory_share(options: EngineOptions) -> None:
-    if (fraction := options.gpu_memory_fraction) is not None and not 0 < fraction <= 1:
-        raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
-
-
-def check(models: Sequence[FleetOptions], gpus: int) -> None:
-    """Refuses all that can be refused without the models, and so before a download. A cluster may yet gain GPUs."""
-    check_names(models)
-    if not re.fullmatch(r"[\w.-]+", models[0].fleet_name):
-        raise SetupError(f"--fleet-name is {models[0].fleet_name!r}. Use only letters, digits, dots and dashes.")
-    for options in models:
-        check_memory_share(options)
-        if options.engine == "simulated" and options.tensor_parallel > 1:
-            raise SetupError("--engine simulated has no weights to divide. Leave out --tensor-parallel.")
-        workers, prefill, group = (
-            options.max_workers or options.workers or 1,
-            _prefill(options),
-            options.tensor_parallel,
-        )
-        for kind, least, most in ("", options.workers or 1, workers), ("prefill-", options.prefill_workers, prefill):
-            if least > most:
-                raise SetupError(f"--max-{kind}workers is {most}, which is below --min-{kind}workers, {least}.")
-        if options.ray_address is None and _on_gpus(options, gpus) and (needed := (workers + prefill) * group) > gpus:
-            raise SetupError(
-                f"Too few GPUs: {needed} needed, {gpus} visible ({workers} workers, {prefill} prefill workers, "
-                f"--tensor-parallel {group}). Ask for fewer, check CUDA_VISIBLE_DEVICES, or pass --device cpu."
-            )
+def most_prefill_workers(options: FleetOptions) -> int:
+    return options.max_prefill_workers or options.prefill_workers
 
 
 def lay_out(models: Sequence[tuple[FleetOptions, Task]], gpus: int) -> list[Layout]:
     """The models that generate divide the GPUs. The others take those that are left, or else share theirs."""
     for options, task in models:
-        if task != "generate" and (options.engine == "simulated" or options.tensor_parallel > 1 or _prefill(options)):
+        for_generating = options.engine == "simulated" or options.tensor_parallel > 1 or most_prefill_workers(options)
+        if task != "generate" and for_generating:
             raise SetupError(
                 f"{options.name} does not generate, so it takes none of --engine simulated, --tensor-parallel and "
                 "--prefill-workers. Set those for the other models alone, in their [[models]] tables of --config."
             )
-    on_gpus = [(options, task) for options, task in models if _on_gpus(options, gpus)]
-    fillers = [options for options, task in on_gpus if task == "generate"] or [options for options, _ in on_gpus]
+    gpu_models = [(options, task) for options, task in models if on_gpus(options, gpus)]
+    fillers = [options for options, task in gpu_models if task == "generate"] or [options for options, _ in gpu_models]
     counts = {
         options.name: _workers(options, gpus // len(fillers) if options in fillers else 0) for options, _ in models
     }
     ranks = [
         (options, task)
-        for options, task in on_gpus
+        for options, task in gpu_models
         for _ in range(sum(counts[options.name].values()) * options.tensor_parallel)
     ]
     if models[0][0].ray_address is not None:
@@ -104,18 +78,10 @@ def lay_out(models: Sequence[tuple[FleetOptions, Task]], gpus: int) -> list[Layo
     ]
 
 
-def _on_gpus(options: FleetOptions, gpus: int) -> bool:
-    return device_for(options, gpus) == "cuda"
-
-
 def _workers(options: FleetOptions, gpus: int) -> dict[Role, int]:
-    prefill = _prefill(options)
+    prefill = most_prefill_workers(options)
     workers = options.max_workers or options.workers or max(1, gpus // options.tensor_parallel - prefill)
     return {"decode": workers, "prefill": prefill} if prefill else {"both": workers}
-
-
-def _prefill(options: FleetOptions) -> int:
-    return options.max_prefill_workers or options.prefill_workers
 
 
 def _own_share(options: FleetOptions, task: Task) -> tuple[float, float]:

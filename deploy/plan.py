@@ -13,6 +13,13 @@ from .layout import USABLE_MEMORY, Layout
 from .options import EngineOptions, FleetOptions
 
 
+class Snapshot(Struct, frozen=True):
+    """A model on the Hub, at the commit that its config and tokenizer came from. A branch may have moved on since."""
+
+    name: str
+    commit: str
+
+
 class Served(Struct, frozen=True):
     """One of the models to serve."""
 
@@ -25,12 +32,11 @@ class Served(Struct, frozen=True):
     def ranks(self) -> int:
         return sum(self.layout.workers.values()) * self.options.tensor_parallel
 
-
-class Snapshot(Struct, frozen=True):
-    """A model on the Hub, for each of a cluster's nodes to download."""
-
-    name: str
-    commit: str
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """None for a folder of the user's."""
+        source = self.options.source
+        return None if Path(source).expanduser().is_dir() else Snapshot(source, self.folder.name)
 
 
 class Pool(Struct, frozen=True):
@@ -46,7 +52,7 @@ class Pool(Struct, frozen=True):
     cpu_claim: float = 0.5  # a private Ray has one for each rank, so a replacement can start beside one that drains
     headroom: int = 0  # how many more it may have under load
     encrypt_blocks: bool = True
-    snapshot: Snapshot | None = None  # takes the place of the engine's folder
+    snapshot: Snapshot | None = None  # on a cluster, each node downloads this in place of the engine's folder
 
     @property
     def max_size(self) -> int:
@@ -58,6 +64,8 @@ class Pool(Struct, frozen=True):
 
 
 class Delays(Struct, frozen=True):
+    """How long a pool is strained before it grows, and slack before it shrinks."""
+
     up_s: float
     down_s: float
 
@@ -136,5 +144,4 @@ def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
     )
     if options.ray_address is None:
         return pool
-    snapshot = None if Path(options.source).expanduser().is_dir() else Snapshot(options.source, served.folder.name)
-    return structs.replace(pool, cpu_claim=options.worker_cpus, snapshot=snapshot)
+    return structs.replace(pool, cpu_claim=options.worker_cpus, snapshot=served.snapshot)

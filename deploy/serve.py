@@ -6,17 +6,16 @@ import socket
 from functools import partial
 
 from ..frontend.settings import FrontendSettings
-from ..protocol.addresses import Address
-from ..protocol.errors import SetupError
+from ..protocol.addresses import Address, address_of
 from ..protocol.secret import make_up_secret, require_secret
-from ..protocol.sockets import address_of
+from .checks import check_disaggregation, check_fleet, check_names
 from .cluster.joining import using_ray
 from .cluster.nodes import cluster_gpus, own_node
 from .console.remote import Server
 from .gpus import count_gpus
 from .jobs import FrontendJob, RouterJob, SupervisorJob
 from .launcher import Child, Launcher
-from .layout import check, may_use_gpus
+from .layout import may_use_gpus
 from .listening import listen, router_address, url_of
 from .options import FrontendOptions, ServeOptions
 from .preparation import prepare_frontend, prepare_workers
@@ -29,15 +28,12 @@ log = logging.getLogger(__name__)
 def serve(options: ServeOptions) -> None:
     """Returns once a signal has stopped the server. Raises `SetupError` if anything fails before it is ready."""
     models = options.each_model()
-    if options.disaggregate == "always" and not any(
-        each.prefill_workers or each.max_prefill_workers for each in models
-    ):
-        raise SetupError("--disaggregate always needs a prefill worker. Add --prefill-workers 1.")
+    check_disaggregation(models)
     if options.ray_address is None and (options.api_key or options.admin_key):
-        make_up_secret()  # or the machine's other users could pass the keys by, and talk to the workers
+        make_up_secret()  # or the machine's other users could talk to the workers, with no key
     with listen(options.host, options.port) as http:
         router_host, gpus = _look_around(models)
-        check(models, gpus)
+        check_fleet(models, gpus)
         with listen(router_host, 0) as router:
             address, url = address_of(router), url_of(http)
             settings = prepare_frontend(options, address, exports_workers=True)
@@ -54,6 +50,8 @@ def serve(options: ServeOptions) -> None:
 
 
 def serve_http(options: FrontendOptions) -> None:
+    """The same, with no router and no supervisor."""
+    check_names(options.each_model())
     address = router_address(options.router)
     with listen(options.host, options.port) as http:
         settings, url = prepare_frontend(options, address, exports_workers=False), url_of(http)
@@ -66,7 +64,7 @@ def serve_http(options: FrontendOptions) -> None:
 
 
 def _frontends(settings: FrontendSettings, count: int, http: socket.socket) -> list[Child]:
-    return [Child(FrontendJob(settings, shares_port=count > 1), http)] * count
+    return [Child(FrontendJob(settings, number if count > 1 else None), http) for number in range(1, count + 1)]
 
 
 def _look_around(models: list[ServeOptions]) -> tuple[str, int]:

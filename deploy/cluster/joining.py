@@ -27,7 +27,10 @@ _NAMESPACE = "tokenyard"
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Not under TMPDIR, which is often too long a path for the Unix sockets that Ray keeps here."""
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    return tempfile.TemporaryDirectory(prefix="tokenyard-", dir=parent, ignore_cleanup_errors=True)
+    try:
+        return tempfile.TemporaryDirectory(prefix="tokenyard-", dir=parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise SetupError(f"Cannot make a folder in {parent}: {error.strerror}. Set RAY_TMPDIR to another.") from error
 
 
 @contextlib.contextmanager

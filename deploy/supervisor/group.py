@@ -45,7 +45,7 @@ class Label(NamedTuple):
 
 
 def fingerprint(pool: Pool, surroundings: Surroundings) -> str:
-    """Differs if a worker would. The size of its pool is no reason to replace it."""
+    """A hash of a worker's settings, by which a later supervisor finds it outdated. Its pool's size is left out."""
     alone = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, neighbours=1))
     settings = msgspec.msgpack.encode([version("tokenyard"), alone, surroundings.router_address, surroundings.logs])
     return hashlib.blake2b(settings, digest_size=6).hexdigest()

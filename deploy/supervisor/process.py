@@ -3,7 +3,6 @@
 Ray reads its settings as it is imported, so what imports it is imported only once this process has joined.
 """
 
-import asyncio
 import contextlib
 import io
 import logging
@@ -17,13 +16,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-import uvloop
 
 from ...protocol.errors import SetupError
 from ...protocol.secret import current_secret
 from ..cluster.joining import start_private
 from ..logs import LogStyle
 from ..plan import Plan
+from ..signals import run_until_signalled
 from .rank import Surroundings
 
 log = logging.getLogger(__name__)
@@ -49,18 +48,12 @@ def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[
 
     from .server import Supervisor
 
-    async def until_interrupted() -> None:
-        running = asyncio.create_task(supervisor.run())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, running.cancel)
-        with contextlib.suppress(asyncio.CancelledError):
-            await running
-
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an orderly exit would wait on Ray
     ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
     with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
         _claim(plan.fleet_name)
         supervisor = Supervisor(plan, Surroundings(plan.fleet_name, router_address, logs, current_secret()), report)
-        uvloop.run(until_interrupted())
+        run_until_signalled(supervisor.run(), signal.SIGINT)
         supervisor.remove_workers()
 
 

@@ -101,7 +101,8 @@ class Roster:
         for worker in sorted(workers, key=lambda worker: (not worker.ready, worker.outdated))[size:]:
             worker.leaving = "is no longer needed"
 
-    def hosted(self, worker_id: WorkerId, node: NodeId) -> None:
+    def placed(self, worker_id: WorkerId, node: NodeId) -> None:
+        """Ray has found it a node."""
         if worker := self._workers.get(worker_id):
             worker.node = node
 
@@ -110,8 +111,8 @@ class Roster:
             if worker.node in nodes:
                 self._replace(worker, "is on a node that is stopping")
 
-    def placed(self, worker_id: WorkerId, now_s: float) -> None:
-        """The worker is listening, and so can be expected to answer."""
+    def listening(self, worker_id: WorkerId, now_s: float) -> None:
+        """From now on it can be expected to answer."""
         if worker := self._workers.get(worker_id):
             worker.well_s = now_s
 

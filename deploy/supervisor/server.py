@@ -29,10 +29,12 @@ DOUBT_S = 90.0
 
 @dataclass(slots=True)
 class _Charge:
+    """A worker in the supervisor's care."""
+
     pool: Pool
     group: Group
-    life: asyncio.Task[None] = field(init=False)
-    link: Dialer[Pong] | None = None
+    life: asyncio.Task[None] = field(init=False)  # starts it, and ends when it does
+    link: Dialer[Pong] | None = None  # once it listens
     dismissed: bool = False
 
 
@@ -139,11 +141,11 @@ class Supervisor:
         message = "Worker %s waits for Ray to find it a node with %g CPU and %g GPU free."
         reminder = asyncio.get_running_loop().call_later(2 * PLACING_S, log.info, message, worker, *need)
         try:
-            self._roster.hosted(worker, await group.placed())
+            self._roster.placed(worker, await group.placed())
         finally:
             reminder.cancel()
         self._link(worker, await group.bind())
-        self._roster.placed(worker, self._now_s)
+        self._roster.listening(worker, self._now_s)
         await group.run()
 
     def _link(self, worker: WorkerId, address: str) -> None:

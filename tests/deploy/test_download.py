@@ -1,4 +1,5 @@
-import functools
+import socket
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from tests.deploy.hub_double import MODEL, running_hub
 from tokenyard.deploy import download
 from tokenyard.deploy.download import find_model
+from tokenyard.deploy.options import ServeOptions
+from tokenyard.deploy.preparation import prepare_workers
 from tokenyard.protocol.errors import SetupError
 
 
@@ -13,10 +16,15 @@ from tokenyard.protocol.errors import SetupError
 def hub(monkeypatch, tmp_path):
     with running_hub() as hub:
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # it ignores `endpoint`
-        ours = {"endpoint": hub.url, "cache_dir": tmp_path / "cache", "token": False}
-        monkeypatch.setattr(download, "snapshot_download", functools.partial(huggingface_hub.snapshot_download, **ours))
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(ours["cache_dir"]))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        use_hub_at(hub.url, monkeypatch)
         yield hub
+
+
+def use_hub_at(url, monkeypatch):
+    api = huggingface_hub.HfApi(url, token=False)
+    monkeypatch.setattr(download, "model_info", api.model_info)
+    monkeypatch.setattr(download, "snapshot_download", api.snapshot_download)
 
 
 def files_in(folder):
@@ -49,6 +57,27 @@ def test_a_model_that_another_program_cached_in_part_is_completed(hub):
     assert "chat_template.jinja" in files_in(find_model(MODEL, None, weights=True))
 
 
+def test_what_another_program_cached_is_used_when_the_hub_is_down(hub):
+    config = huggingface_hub.hf_hub_download(MODEL, "config.json", endpoint=hub.url, token=False)
+    hub.shutdown()
+    hub.server_close()
+    assert find_model(MODEL, None, weights=False) == Path(config).parent
+
+
+def test_the_weights_are_of_the_same_commit_as_the_tokenizer(hub):
+    folder = find_model(MODEL, None, weights=False)
+    hub.main = "d" * 40
+    [pool] = prepare_workers([ServeOptions(model=MODEL)], gpus=0).pools
+    assert pool.engine.folder == str(folder)
+    assert "model.safetensors" in files_in(folder)
+
+
+def test_no_weights_are_downloaded_for_more_workers_than_memory_holds(hub):
+    with pytest.raises(SetupError, match="100000 worker processes need"):
+        prepare_workers([ServeOptions(model=MODEL, workers=100_000)], gpus=0)
+    assert [path for path in hub.requests if "safetensors" in path] == []
+
+
 def test_a_folder_is_used_as_it_is(hub, tmp_path):
     assert find_model(str(tmp_path), None, weights=True) == tmp_path.resolve()
     assert hub.requests == []
@@ -71,8 +100,9 @@ def test_a_model_that_cannot_be_had_is_explained(model, revision, message):
         find_model(model, revision, weights=True)
 
 
-def test_a_hub_that_is_down_is_explained(hub):
-    hub.shutdown()
-    hub.server_close()
-    with pytest.raises(SetupError, match=r"Cannot download owner/model: .*refused"):
-        find_model(MODEL, None, weights=True)
+def test_a_hub_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr(download, "HUB_PATIENCE_S", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        use_hub_at(f"http://127.0.0.1:{silent.getsockname()[1]}", monkeypatch)
+        with pytest.raises(SetupError, match="Cannot download owner/model: timed out"):
+            find_model(MODEL, None, weights=True)

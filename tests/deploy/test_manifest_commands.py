@@ -16,8 +16,8 @@ import yaml
 from tests.deploy.chart import EXAMPLES, Process, Release
 from tests.deploy.compose import DEPLOY, SETTINGS, processes_of, services
 from tests.deploy.ray_machine import FILES, Machine
+from tokenyard.deploy.checks import check_fleet
 from tokenyard.deploy.cli import app
-from tokenyard.deploy.layout import check
 from tokenyard.deploy.options import FrontendOptions, SupervisorOptions
 
 PAGE = DEPLOY.parent / "docs/deployment.md"
@@ -95,7 +95,7 @@ def test_the_charts_values_become_the_options_that_they_name(tmp_path):
     assert (tmp_path / frontend.chat_template).read_text() == EXAMPLES["full"]["frontend"]["files"]["chat.jinja"]
 
     large, embedder = models = SupervisorOptions(**parse(found["supervisor"]).params).each_model()
-    check(models, gpus=0)
+    check_fleet(models, gpus=0)
     assert [each.name for each in frontend.each_model()] == [large.name, embedder.name] == [large.source, "embedder"]
     assert (large.device, large.tensor_parallel, large.workers, large.max_workers) == ("cuda", 2, 1, 4)
     assert (large.kv_transfer, large.log_format, large.router) == ("plain", "json", frontend.router)

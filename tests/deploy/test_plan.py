@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager
 
+from tokenyard.deploy.checks import check_fleet
 from tokenyard.deploy.gpus import count_gpus
-from tokenyard.deploy.layout import Layout, check, lay_out
+from tokenyard.deploy.layout import Layout, lay_out
 from tokenyard.deploy.options import ServeOptions
 from tokenyard.deploy.plan import Served, Snapshot, make_plan
 from tokenyard.deploy.progress import ready_message
@@ -20,7 +21,7 @@ EMBEDDER, RERANKER = model("embedder", "embed"), model("reranker", "rerank")
 
 
 def layouts(models, gpus):
-    check([options for options, _ in models], gpus)
+    check_fleet([options for options, _ in models], gpus)
     return lay_out(models, gpus)
 
 

@@ -36,7 +36,7 @@ def serving():
     """A roster whose one worker, w0, became ready at time 0."""
     roster = roster_of(pool())
     roster.decide(0)
-    roster.placed("w0", 0)
+    roster.listening("w0", 0)
     roster.loaded("w0", 0)
     return roster
 
@@ -112,7 +112,7 @@ def test_a_worker_may_wait_for_a_place_and_load_for_as_long_as_it_answers():
     roster = roster_of(pool())
     roster.decide(0)
     assert roster.decide(10_000) == []
-    roster.placed("w0", 10_000)
+    roster.listening("w0", 10_000)
     assert roster.decide(10_000 + LOADING_PATIENCE_S - 1) == []
     roster.answered("w0", WELL, 20_000)
     assert roster.decide(20_000) == []
@@ -122,7 +122,7 @@ def test_a_worker_may_wait_for_a_place_and_load_for_as_long_as_it_answers():
 def test_silence_while_loading_is_not_held_against_a_worker_once_it_is_ready():
     roster = roster_of(pool())
     roster.decide(0)
-    roster.placed("w0", 0)
+    roster.listening("w0", 0)
     roster.loaded("w0", 100)
     assert roster.decide(101) == []
 
@@ -142,7 +142,7 @@ def test_failures_to_load_back_off_until_a_worker_is_ready():
 
 
 def come_up(roster, worker, node="node", now_s=0):
-    roster.hosted(worker, node)
+    roster.placed(worker, node)
     roster.loaded(worker, now_s)
 
 
@@ -181,10 +181,10 @@ def test_a_worker_on_a_stopping_node_drains_at_once_if_another_serves():
 
 def test_the_last_worker_serves_until_its_replacement_does():
     roster = serving()
-    roster.hosted("w0", "a")
+    roster.placed("w0", "a")
     roster.evacuate({"a"})
     assert roster.decide(0) == [Start("w1", pool())]
-    roster.hosted("w1", "b")
+    roster.placed("w1", "b")
     assert roster.decide(PLACING_S) == []
     roster.loaded("w1", PLACING_S)
     assert [each.worker for each in roster.decide(PLACING_S)] == ["w0"]
@@ -241,7 +241,7 @@ def test_outdated_workers_go_one_at_a_time_and_a_replacement_that_cannot_load_ha
     assert roster.decide(3) == [Dismiss("b", "has outdated settings"), Start("w2", pair)]
 
 
-@given(st.lists(st.tuples(st.sampled_from(["placed", "loaded", "ended"]), st.integers(0, 8), st.integers(0, 200))))
+@given(st.lists(st.tuples(st.sampled_from(["listening", "loaded", "ended"]), st.integers(0, 8), st.integers(0, 200))))
 def test_pools_never_overfill_and_always_refill(events):
     sizes = {"decode": 2, "prefill": 1}
     roster = roster_of(*(pool(role, size) for role, size in sizes.items()))

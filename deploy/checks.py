@@ -1,0 +1,62 @@
+"""Refuses flags that cannot work together or on this machine, before anything is downloaded or started for them."""
+
+import re
+from collections.abc import Sequence
+
+from ..protocol.errors import SetupError
+from ..worker.sizing import size
+from .layout import most_prefill_workers, on_gpus
+from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
+from .plan import Plan
+
+_LIBRARY_BYTES = {"torch": 400 * 2**20, "simulated": 80 * 2**20}  # that a rank takes, at the least
+
+
+def check_names(models: Sequence[ModelOptions]) -> None:
+    names = [each.name for each in models]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise SetupError(
+            f"Two models are named {twice[0]!r}. Give each its own name, in a [[models]] table of --config."
+        )
+
+
+def check_memory_share(options: EngineOptions) -> None:
+    if (fraction := options.gpu_memory_fraction) is not None and not 0 < fraction <= 1:
+        raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
+
+
+def check_disaggregation(models: Sequence[ServeOptions]) -> None:
+    if models[0].disaggregate == "always" and not any(map(most_prefill_workers, models)):
+        raise SetupError("--disaggregate always needs a prefill worker. Add --prefill-workers 1.")
+
+
+def check_fleet(models: Sequence[FleetOptions], gpus: int) -> None:
+    """`gpus` counts only on one machine, since a cluster may yet gain more."""
+    check_names(models)
+    if not re.fullmatch(r"[\w.-]+", models[0].fleet_name):
+        raise SetupError(f"--fleet-name is {models[0].fleet_name!r}. Use only letters, digits, dots and dashes.")
+    for options in models:
+        check_memory_share(options)
+        ranks, prefill = options.tensor_parallel, most_prefill_workers(options)
+        workers = options.max_workers or options.workers or 1
+        if options.engine == "simulated" and ranks > 1:
+            raise SetupError("--engine simulated has no weights to divide. Leave out --tensor-parallel.")
+        for kind, least, most in ("", options.workers or 1, workers), ("prefill-", options.prefill_workers, prefill):
+            if least > most:
+                raise SetupError(f"--max-{kind}workers is {most}, which is below --min-{kind}workers, {least}.")
+        if options.ray_address is None and on_gpus(options, gpus) and (needed := (workers + prefill) * ranks) > gpus:
+            raise SetupError(
+                f"Too few GPUs: {needed} needed, {gpus} visible ({workers} workers, {prefill} prefill workers, "
+                f"--tensor-parallel {ranks}). Ask for fewer, check CUDA_VISIBLE_DEVICES, or pass --device cpu."
+            )
+
+
+def check_memory(plan: Plan, free_bytes: int) -> None:
+    """A worker checks that its weights fit, but too many would exhaust the machine before any got that far."""
+    ranks = sum(pool.max_ranks for pool in plan.pools)
+    needed = sum(pool.max_ranks * _LIBRARY_BYTES[pool.engine.kind] for pool in plan.pools)
+    if needed > free_bytes:
+        raise SetupError(
+            f"{ranks} worker processes need {size(needed)} of memory besides their weights, and {size(free_bytes)} is "
+            "free. Ask for fewer workers."
+        )
