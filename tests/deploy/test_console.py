@@ -8,34 +8,19 @@ import re
 import select
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.e2e.fleet import TOKENYARD
 from tests.frontend import site as site_module
 from tests.frontend.families import relative, serving, with_markers
 from tests.frontend.site import MODEL, running_site
 from tests.waiting import wait_until
-from tokenyard.frontend.model import load_model
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.routing import Occupancy
 
-TOKENYARD = Path(sys.executable).with_name("tokenyard")
 HOSTILE = "\x1b]0;owned\x07\x9b2J[bold red]hi[/nothing] :smile:"
 TAMED = r"\x1b]0;owned\x07\x9b2J[bold red]hi[/nothing] :smile:"
-
-
-@pytest.fixture(scope="module")
-def model(smollm2):
-    return load_model(MODEL, smollm2)
-
-
-@pytest.fixture
-def site(model):
-    with running_site(model) as site:
-        site.add_worker()
-        yield site
 
 
 def environment(site, **variables):

@@ -1,6 +1,9 @@
 import os
+import shutil
 
 import pytest
+
+from tests.worker.checkpoints import make_checkpoint
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -11,3 +14,18 @@ def no_settings_of_the_users():
             patch.delenv(name)
         patch.setenv("TOKENYARD_DEVICE", "cpu")
         yield
+
+
+@pytest.fixture(scope="session")
+def simulated(smollm2):
+    """The words for a server that needs no weights."""
+    return smollm2, "--engine", "simulated"
+
+
+@pytest.fixture
+def splittable(tmp_path, smollm2):
+    """A small model with the real one's tokenizer. The real one has three KV heads, which two ranks cannot share."""
+    folder = make_checkpoint(tmp_path / "splittable", "qwen3", vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm2 / name, folder / name)
+    return folder

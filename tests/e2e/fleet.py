@@ -48,12 +48,28 @@ class Server:
     def client(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
 
+    def chat(self, tokens, **fields):
+        """An answer of exactly this many tokens."""
+        messages = [{"role": "user", "content": "Hello"}]
+        return self.client.chat.completions.create(
+            model=self.model, messages=messages, max_tokens=tokens, extra_body={"ignore_eos": True}, **fields
+        )
+
+    def resumptions(self, cause):
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=60) as response:
+            lines = [line for line in response.read().decode().splitlines() if cause in line]
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("tokenyard_resumptions_total{"))
+
     def fleet(self):
         with urllib.request.urlopen(f"{self.url}/fleet", timeout=60) as response:
             return json.load(response)
 
     def workers(self, state="ready"):
         return [worker for worker in self.fleet()["workers"] if worker["state"] == state]
+
+    def busy_worker(self):
+        [worker] = wait_until(lambda: [worker for worker in self.workers() if worker["running"]])
+        return worker
 
     def wait_until_idle(self):
         """No worker has a sequence, or a block in use."""
@@ -100,16 +116,20 @@ class Server:
 
 
 @contextlib.contextmanager
-def starting(*flags, program=(TOKENYARD,), env=None, cwd=None):
-    """`tokenyard serve` with these flags, on a free port. It may not be ready yet."""
+def running(*words, program=(TOKENYARD,), env=None, cwd=None):
+    """Any command of `tokenyard`. Nothing of it outlasts the block."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [*program, "serve", "--port", "0", *map(str, flags)]
-        server = Server(command, Path(folder, "log"), env or {}, cwd)
+        server = Server([*program, *map(str, words)], Path(folder, "log"), env or {}, cwd)
         try:
             yield server
         finally:
             server.stop()
             print(server.log)  # pytest shows it if the test fails
+
+
+def starting(*flags, **how):
+    """`tokenyard serve` with these flags, on a free port. It may not be ready yet."""
+    return running("serve", "--port", 0, *flags, **how)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ import pydantic
 import pytest
 
 from tests.e2e.fleet import serving
-from tests.e2e.test_failover import busy_worker, resumptions
 
 ASK = {"role": "user", "content": "When is high water in Brest?"}
 RESULT = "High water in Brest is at 06:10."
@@ -163,7 +162,7 @@ def test_a_worker_killed_in_the_middle_of_json_changes_none_of_it(smollm2):
             chunk.choices[0].delta.content or "" for chunk in chat.create(model=server.model, stream=True, **fields)
         )
         start = "".join(next(pieces) for _ in range(10))
-        os.kill(busy_worker(server)["pid"], signal.SIGKILL)
+        os.kill(server.busy_worker()["pid"], signal.SIGKILL)
         assert start + "".join(pieces) == undisturbed
-        assert resumptions(server, "crash") == 1
+        assert server.resumptions("crash") == 1
     jsonschema.validate(json.loads(undisturbed), schema)

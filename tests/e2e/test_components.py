@@ -1,7 +1,6 @@
 """A fleet put together by hand from `tokenyard router`, `frontend` and `worker`, with no Ray."""
 
 import contextlib
-import os
 import re
 import socket
 import subprocess
@@ -57,23 +56,3 @@ def test_components_find_each_other_in_any_order_and_end_cleanly(smollm2, tmp_pa
         for process in (worker, frontend, router):
             process.terminate()
             assert process.wait(60) == 0
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["router", "--host", "0.0.0.0", "--port", "0", "--metrics-port", "0"], "`tokenyard secret`"),
-        (["frontend", "--router", "router.invalid:7000"], "`tokenyard secret`"),
-        (["supervisor", "--router", "router.invalid:7000"], "`tokenyard secret`"),
-        (["node", "--head"], "`tokenyard secret`"),
-        (["worker", "--router", "7000"], "HOST:PORT"),
-        (["supervisor", "--ray-address", "ray://127.0.0.1:10001"], "HOST:PORT"),
-        (["supervisor", "--ray-address", "local"], "HOST:PORT"),
-        (["frontend", "--port", "0", "--api-key", ""], "Each --api-key must be"),
-    ],
-)
-def test_a_component_that_cannot_start_says_why_in_one_line(words, message):
-    env = {name: value for name, value in os.environ.items() if name != "TOKENYARD_SECRET"}
-    refused = subprocess.run([TOKENYARD, *words], capture_output=True, text=True, env=env, timeout=60)
-    [line] = refused.stderr.splitlines()
-    assert refused.returncode == 1 and line.startswith("Error: ") and message in line

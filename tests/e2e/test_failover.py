@@ -70,20 +70,8 @@ def undisturbed(on_cpu):
         return {"short": Stream(server).result(), "long": Stream(server, LONG).result()}
 
 
-def busy_worker(server):
-    [worker] = wait_until(lambda: [worker for worker in server.workers() if worker["running"]])
-    return worker
-
-
 def by_role(server):
     return {worker["role"]: worker for worker in server.workers()}
-
-
-def resumptions(server, cause):
-    lines = httpx2.get(f"{server.url}/metrics").text.splitlines()
-    return sum(
-        float(line.split()[-1]) for line in lines if line.startswith("tokenyard_resumptions_total{") and cause in line
-    )
 
 
 def settled(server):
@@ -105,49 +93,49 @@ class TestMixedWorkers:
 
     def test_a_worker_killed_in_prefill(self, server, undisturbed):
         stream = Stream(server, LONG)
-        with server.replacing(worker := busy_worker(server)):
+        with server.replacing(worker := server.busy_worker()):
             os.kill(worker["pid"], signal.SIGKILL)
             assert stream.choices == [[], []]
             assert stream.result() == undisturbed["long"]
 
     def test_a_worker_killed_in_decode(self, server, undisturbed):
-        stream, before = Stream(server), resumptions(server, "crash")
+        stream, before = Stream(server), server.resumptions("crash")
         stream.wait_for(10)
-        with server.replacing(worker := busy_worker(server)):
+        with server.replacing(worker := server.busy_worker()):
             os.kill(worker["pid"], signal.SIGKILL)
             assert stream.result() == undisturbed["short"]
-        assert resumptions(server, "crash") == before + 2
+        assert server.resumptions("crash") == before + 2
 
     def test_a_worker_frozen_and_then_thawed(self, server, undisturbed):
-        stream, before = Stream(server), resumptions(server, "crash")
+        stream, before = Stream(server), server.resumptions("crash")
         stream.wait_for(10)
-        worker = busy_worker(server)
+        worker = server.busy_worker()
         os.kill(worker["pid"], signal.SIGSTOP)
-        wait_until(lambda: resumptions(server, "crash") == before + 2)
+        wait_until(lambda: server.resumptions("crash") == before + 2)
         os.kill(worker["pid"], signal.SIGCONT)  # its stale deltas now race with the new ones
         assert stream.result() == undisturbed["short"]
         wait_until(lambda: worker["id"] in [each["id"] for each in server.workers()])
 
     def test_a_drained_worker_hands_over_its_kv(self, server, undisturbed):
-        stream, before = Stream(server), resumptions(server, "drain")
+        stream, before = Stream(server), server.resumptions("drain")
         stream.wait_for(30)
-        worker = busy_worker(server)
+        worker = server.busy_worker()
         [heir] = [each for each in server.workers() if each["id"] != worker["id"]]
         shared = len(SHORT) // 16
         whole_blocks = shared + sum((len(SHORT) + len(tokens) - 1) // 16 - shared for tokens in stream.choices)
         with server.replacing(worker):
             subprocess.run([TOKENYARD, "drain", worker["id"], "--url", server.url], check=True)
             assert stream.result() == undisturbed["short"]
-        assert resumptions(server, "drain") == before + 2
+        assert server.resumptions("drain") == before + 2
         [fetched] = [each["blocks_fetched"] for each in server.workers() if each["id"] == heir["id"]]
         assert fetched - heir["blocks_fetched"] >= whole_blocks
 
     def test_the_router_killed_and_its_index_rebuilt(self, server, undisturbed):
-        stream, before, router = Stream(server), resumptions(server, ""), server.fleet()["router"]
+        stream, before, router = Stream(server), server.resumptions(""), server.fleet()["router"]
         stream.wait_for(10)
         os.kill(router["pid"], signal.SIGKILL)
         assert stream.result() == undisturbed["short"]
-        assert resumptions(server, "") == before
+        assert server.resumptions("") == before
         wait_until(lambda: server.fleet()["router"] != router and len(server.workers()) == 2)
         fetched = [worker["blocks_fetched"] for worker in server.workers()]
         for _ in range(2):  # a router with no index would send one of two to the cold worker
@@ -201,4 +189,4 @@ def test_a_stream_waits_for_the_replacement_of_the_only_worker(smollm2):
         os.kill(worker["pid"], signal.SIGKILL)
         wait_until(lambda: httpx2.get(f"{server.url}/health").status_code == 503)
         assert stream.result() == expected
-        assert resumptions(server, "crash") == 2
+        assert server.resumptions("crash") == 2

@@ -1,18 +1,18 @@
-"""Starting, stopping and mending the processes of `tokenyard serve`."""
+"""The processes of `tokenyard serve`: how each is confined, and how it is replaced."""
 
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import signal
-import socket
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.e2e.fleet import START_TIMEOUT_S, TOKENYARD, serving, starting
+from tests.e2e.fleet import TOKENYARD, serving
 from tests.waiting import until, wait_until
 from tokenyard.protocol.routing import Fleet, Subscribe
 from tokenyard.protocol.sockets import Dialer
@@ -24,11 +24,6 @@ import os, signal
 names = "HOME", "OMP_NUM_THREADS", "OMP_WAIT_POLICY"
 signal.signal(signal.SIGUSR2, lambda *_: print("environment:", *map(os.environ.get, names)))
 """
-
-
-@pytest.fixture(scope="module")
-def simulated(smollm2):
-    return (smollm2, "--engine", "simulated")
 
 
 @pytest.fixture(scope="module")
@@ -44,36 +39,14 @@ def is_serving(frontend):
     return any(connection.raddr for connection in frontend.net_connections())
 
 
-def complete(server, tokens=4, **more):
-    messages = [{"role": "user", "content": "Hello"}]
-    return server.client.chat.completions.create(
-        model=server.model, messages=messages, max_tokens=tokens, extra_body={"ignore_eos": True}, **more
-    )
-
-
 def assert_serves(server):
-    assert complete(server).usage.completion_tokens == 4
+    assert server.chat(4).usage.completion_tokens == 4
 
 
 def assert_listens_on_loopback_only(server):
     pids = {process.pid for process in server.processes()}
     hosts = {each.laddr.ip for each in psutil.net_connections() if each.pid in pids and not each.raddr}
     assert hosts - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
-
-
-def assert_nothing_is_left(server):
-    server.process.wait(60)
-    wait_until(lambda: not server.processes())
-    assert "Traceback" not in server.log
-
-
-def error_of(*flags):
-    """The last line of a server that fails to start, which is all that it says beyond its progress."""
-    with starting(*flags) as server:
-        assert server.process.wait(START_TIMEOUT_S) == 1
-        assert server.processes() == []
-        [line] = [line for line in server.log.splitlines() if " INFO " not in line]
-        return line
 
 
 def drain(worker_id, url):
@@ -100,6 +73,10 @@ def test_no_other_user_can_reach_rays_files(server):
 
 def test_a_worker_runs_at_the_launchers_priority(server):
     assert psutil.Process(server.workers()[0]["pid"]).nice() == psutil.Process(server.process.pid).nice()
+
+
+def test_each_frontend_logs_under_a_name_of_its_own(server):
+    assert set(re.findall(r" INFO (frontend\S*):", server.log)) == {"frontend-1", "frontend-2"}
 
 
 def test_a_killed_router_is_replaced(server):
@@ -192,11 +169,11 @@ def test_ray_and_its_supervisor_are_replaced_together(server, victim):
 
 
 @slow
-def test_the_ranks_of_a_worker_are_replaced_together(tmp_path, smollm2):
+def test_the_ranks_of_a_worker_are_replaced_together(splittable):
     def ranks():
         return {process for process in server.processes() if process.name().startswith("ray::Rank")}
 
-    with serving(splittable_model(tmp_path, smollm2), "--tensor-parallel", 2, "--device", "cpu") as server:
+    with serving(splittable, "--tensor-parallel", 2, "--device", "cpu") as server:
         [worker], old = server.workers(), ranks()
         [follower] = [rank for rank in old if rank.pid != worker["pid"]]
         with server.replacing(worker):
@@ -205,59 +182,6 @@ def test_the_ranks_of_a_worker_are_replaced_together(tmp_path, smollm2):
         assert len(ranks()) == 2
         assert_listens_on_loopback_only(server)
         assert_serves(server)
-
-
-def splittable_model(folder, smollm2):
-    """The real model has three key heads, which two ranks cannot share."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=49152, **shape)).save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(smollm2 / name, folder)
-    return folder
-
-
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, *(pytest.param(each, marks=slow) for each in (signal.SIGINT, signal.SIGTERM))]
-)
-def test_a_signal_leaves_no_process_and_no_file(simulated, number):
-    with serving(*simulated) as server:
-        scratch = Path(server.children("supervisor")[0].cwd())
-        assert server.workers()[0]["pid"] in [process.pid for process in server.processes()]
-        os.killpg(server.process.pid, number)  # as a terminal does
-        assert_nothing_is_left(server)
-        assert server.process.returncode == (-number if number == signal.SIGKILL else 0)
-        assert not scratch.exists()
-
-
-@slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_while_ray_starts_leaves_no_process(simulated, number):
-    with starting(*simulated) as server:
-        wait_until(lambda: "gcs_server" in [process.info["name"] for process in server.processes()], START_TIMEOUT_S)
-        server.process.send_signal(number)
-        assert_nothing_is_left(server)
-
-
-@slow
-def test_sigterm_finishes_the_open_streams(simulated):
-    with serving(*simulated) as server:
-        stream = complete(server, 500, stream=True, stream_options={"include_usage": True})
-        next(stream)
-        server.process.terminate()
-        assert list(stream)[-1].usage.completion_tokens == 500
-        assert_nothing_is_left(server)
-
-
-def test_a_port_in_use_is_one_line(simulated):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert error_of(*simulated, "--port", port).startswith(f"Error: Port {port} on 127.0.0.1 is in use.")
-
-
-def test_more_workers_than_memory_holds_is_one_line(smollm2):
-    assert "100000 worker processes need" in error_of(smollm2, "--device", "cpu", "--workers", 100_000)
 
 
 @slow
@@ -274,26 +198,3 @@ def test_a_server_with_keys_keeps_other_users_from_its_router(simulated):
         [router] = server.children("router")
         [port] = {each.laddr.port for each in router.net_connections() if not each.raddr}
         assert not asyncio.run(hears_of_the_fleet(f"tcp://127.0.0.1:{port}"))
-
-
-def test_a_missing_folder_is_one_line(tmp_path):
-    assert "is neither a folder nor a Hub name" in error_of(tmp_path / "missing", "--device", "cpu")
-
-
-def test_a_file_that_every_frontend_refuses_is_one_line(simulated, tmp_path):
-    line = error_of(*simulated, "--frontends", 2, "--chat-template", tmp_path / "missing.jinja")
-    assert line.startswith(f"Error: Cannot read {tmp_path / 'missing.jinja'}")
-
-
-@slow
-def test_a_model_that_every_worker_refuses_is_one_line(simulated):
-    assert "1000000" in error_of(*simulated, "--workers", 2, "--max-model-len", 1_000_000).replace(",", "")
-
-
-def test_draining_with_no_server_is_one_line():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        refused = drain("any", url)
-    assert refused.returncode == 1
-    assert refused.stderr.splitlines() == [f"Error: No server answers at {url}. Is it running, and is --url right?"]

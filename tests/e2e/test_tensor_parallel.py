@@ -1,11 +1,8 @@
 """`--tensor-parallel` through `tokenyard serve`."""
 
-import shutil
-
 import pytest
 
 from tests.e2e.fleet import serving
-from tests.worker.checkpoints import make_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.loading import load
@@ -14,15 +11,12 @@ from tokenyard.worker.settings import EngineSettings
 pytestmark = pytest.mark.slow
 
 
-def test_two_ranks_match_one_within_rounding(tmp_path, smollm2):
-    """The real model has three KV heads, which two ranks cannot share."""
-    folder, prompt = make_checkpoint(tmp_path, "qwen3", vocab_size=49152), random_prompt(70)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(smollm2 / name, folder)
-    whole = load(EngineSettings(str(folder))).engine()
+def test_two_ranks_match_one_within_rounding(splittable):
+    prompt = random_prompt(70)
+    whole = load(EngineSettings(str(splittable))).engine()
     expected = run_one(whole, request(prompt, 30, Sampling(seed=1, top_k=5), logprobs=0))
 
-    with serving(folder, "--tensor-parallel", 2, "--device", "cpu") as server:
+    with serving(splittable, "--tensor-parallel", 2, "--device", "cpu") as server:
         assert len(server.workers()) == 1
         answer = server.client.completions.create(
             model=server.model, prompt=prompt, max_tokens=30, seed=1, logprobs=0, extra_body={"top_k": 5}
