@@ -7,7 +7,7 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 
-from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer, make_encoder
+from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer, edit_config, make_encoder
 from tests.worker.requests import encoding
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FinishReason
@@ -138,6 +138,12 @@ def test_an_order_that_would_crash_the_module_is_objected_to(tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, checkpoint, complaint):
     with pytest.raises(SetupError, match=complaint):
         start(make_encoder(tmp_path, **checkpoint))
+
+
+def test_a_module_that_fails_on_its_first_batch_is_refused(tmp_path):
+    edit_config(make_encoder(tmp_path), pad_token_id=-1)
+    with pytest.raises(SetupError, match="cannot be run on text: index out of range"):
+        start(tmp_path)
 
 
 def test_a_module_of_the_repositorys_own_is_not_taken_for_the_librarys(tmp_path):

@@ -29,7 +29,7 @@ def logits_of(folder, tokens):
     weights = Weights(folder)
     decoder = Decoder(read_config(folder), weights, CpuOps(weights.dtype), Shard())
     forward = Forward(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
-    return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, list(range(16)), draws=False)]))
+    return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, list(range(16)), draws=0)]))
 
 
 def assert_like_transformers(folder, engine, prompt):
@@ -85,6 +85,8 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
             r"gate_proj.weight .* has the shape \(90, 64\), but config.json implies \(91, 64\)",
         ),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"rope_parameters": {"rope_theta": "high"}}, "malformed rope_parameters: .*rope_theta"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "malformed rope_parameters: .*factor"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(copied, make_engine, changes, complaint):
@@ -93,11 +95,9 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(copied, make_engine
         make_engine(copied)
 
 
-def test_a_truncated_weights_file_is_named(copied, make_engine):
-    path = copied / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(SetupError, match=r"model\.safetensors cannot be read"):
-        make_engine(copied)
+def test_the_whole_file_is_read_beside_a_stale_index_as_in_transformers(tiny, copied, make_engine):
+    (copied / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
+    assert make_engine(copied).card.identity == make_engine(tiny).card.identity
 
 
 def test_pickled_weights_are_not_loaded(copied, make_engine):

@@ -15,7 +15,7 @@ from ...protocol.generation import OUTPUT_BYTES, Passage
 from ...protocol.routing import ModelCard
 from ...protocol.tasks import Task
 from ..loading import choose_ops
-from ..models.architecture import Architecture, read_architecture
+from ..models.architecture import Architecture, one_line, read_architecture
 from ..models.stock import Module, load_module
 from ..models.weights import Weights
 from ..ops import BLOCK_SIZE, Ops
@@ -52,7 +52,7 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
         skips_padding = _replace_layers(module, ops)
         OwnLinears(module, ops)
     encoder = Encoder(module, head)
-    width = len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
+    width = _warm_up(folder, encoder)
 
     positions = _positions(module)
     context = wanted_context(settings, positions) if settings.max_model_len else min(positions, _trained_length(folder))
@@ -64,6 +64,14 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
         identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=width, max_num_seqs=limits.sequences
     )
     return EncodingEngine(card, limits, encoder, skips_padding)
+
+
+def _warm_up(folder: Path, encoder: Encoder) -> int:
+    """Runs a batch with padding in it, and says how many numbers each passage gets."""
+    try:
+        return len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
+    except Exception as error:  # each model type has its own ways to fail
+        raise SetupError(f"The model in {folder} cannot be run on text: {one_line(error)}") from error
 
 
 def _refuse_relative_positions(folder: Path, architecture: Architecture) -> None:

@@ -18,11 +18,16 @@ ALIASES = {"kimi_k2": "deepseek_v3"}
 _QUANTISATION_KEYS = ("quantization_config", "quantization")
 # With these, a config could name a kernel to download or a pickle to load.
 _LOADER_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
+# transformers would take 0 or less for these, and fail later or not at all.
+_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "head_dim", "max_position_embeddings")
 
 
 def read_architecture(folder: Path) -> Architecture:
     path = config_path(folder)
     fields = _vetted(path, read_json(path, dict[str, Any]))
+    for key in _SIZE_KEYS:
+        if isinstance(size := fields.get(key), int) and size < 1:
+            raise SetupError(f"{path} is malformed: {key} is {size}, and has to be at least 1.")
     model_type = fields.pop("model_type", None)
     if not isinstance(model_type, str) or (model_type := ALIASES.get(model_type, model_type)) not in CONFIG_MAPPING:
         raise SetupError(

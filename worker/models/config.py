@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct, ValidationError, convert
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from ...protocol.errors import SetupError
 from .architecture import Architecture, read_architecture
 
 
@@ -36,6 +37,13 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
 
 # `dynamic` scaling begins only past the trained context, which is never exceeded here.
 ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "yarn"]
+
+
+class _Rope(Struct):
+    """transformers only warns of a wrong value here."""
+
+    rope_theta: Annotated[float, Meta(gt=0)]
+    factor: Annotated[float, Meta(gt=0)] | None = None
 
 
 class Config(Struct, frozen=True):
@@ -86,7 +94,10 @@ def read_config(folder: Path) -> Config:
     """For a model with no `misfit`."""
     config = read_architecture(folder)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, rotation_scale = _rope(config, head_size)
+    try:
+        frequencies, rotation_scale = _rope(config, head_size)
+    except (ArithmeticError, TypeError, ValidationError) as error:
+        raise SetupError(f"{folder / 'config.json'} has malformed rope_parameters: {error}.") from error
     return Config(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -106,8 +117,9 @@ def read_config(folder: Path) -> Config:
 
 def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
     rope = config.rope_parameters
+    theta = convert(rope, _Rope).rope_theta
     if rope["rope_type"] in ("default", "dynamic"):
-        return 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+        return 1 / theta ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 

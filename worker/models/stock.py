@@ -44,7 +44,7 @@ def _read_module(auto_class: Any, folder: Path, architecture: Architecture, dtyp
             output_loading_info=True,
         )
     except Exception as error:  # each model type has its own ways to fail
-        raise SetupError(f"transformers cannot load {folder}: {one_line(error)}") from error
+        raise SetupError(f"transformers cannot load {folder}: {type(error).__name__}: {one_line(error)}") from error
     # transformers fills in with random numbers whatever it does not find. An embedder's pooler is never used.
     unused = ("pooler.",) if module.base_model is module else ()
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):

@@ -37,6 +37,8 @@ class Weights:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
                     self._entries[name] = _Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        if not self._entries:
+            raise SetupError(f"The weights in {folder} hold no tensors.")
         for name in self._entries:
             if name.endswith("weight"):  # a quantised one, whether or not the config says so
                 self._dtype(name)
@@ -78,10 +80,11 @@ class Weights:
 
 
 def _files(folder: Path) -> list[Path]:
-    if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index, _Index).weight_map.values()))]
+    """In transformers' order of preference, so that the files checked here are those that it would load."""
     if (single := folder / "model.safetensors").exists():
         return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        return [folder / name for name in sorted(set(read_json(index, _Index).weight_map.values()))]
     raise SetupError(f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights are loaded.")
 
 
