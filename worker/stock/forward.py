@@ -22,14 +22,14 @@ class StockForward:
     """A recurrent layer's state cannot be cut into blocks, so here blocks only count tokens, and are never shared."""
 
     lookahead = 0
+    latest_tokens = torch.empty(0)  # with no lookahead, every chunk brings its own tokens
     block_bytes = 0
 
-    def __init__(self, module: Module, ops: Ops, vocab_size: int, slots: int, takes_runs: bool) -> None:
+    def __init__(self, module: Module, ops: Ops, vocab_size: int, takes_runs: bool) -> None:
         self.ops = ops
         self.vocab_size = vocab_size
-        self.latest_tokens = torch.zeros(slots, dtype=torch.int32, device=ops.device)
         self._module = module
-        self._takes_runs = takes_runs
+        self._takes_runs = takes_runs  # see `Habits`
         self._caches: dict[Slot, Cache] = {}
 
     def seat(self, step: Step) -> None:
@@ -54,11 +54,8 @@ class StockForward:
         raise NotImplementedError("The pool has taken a block that it cannot share.")
 
     def _run(self, chunk: Chunk) -> Tensor:
-        slot, known = chunk.slot, chunk.tokens is not None
-        tokens = self.ops.upload(np.array(chunk.tokens)) if known else self.latest_tokens[slot, None].long()
-        logits, self._caches[slot] = advance(
-            self._module, self._caches[slot], tokens, self.rows(chunk), self._takes_runs
-        )
+        cache, tokens = self._caches[chunk.slot], self.ops.upload(np.array(chunk.tokens))
+        logits, self._caches[chunk.slot] = advance(self._module, cache, tokens, self.rows(chunk), self._takes_runs)
         return logits
 
 

@@ -45,7 +45,7 @@ def load_stock(
         context = wanted_context(settings, habits.reach)
     limits = _fit(settings, habits, ops.free_bytes(), context)
     identity = weights.identity(architecture.to_json_string().encode(), f"stock {ops.device.type} {module.dtype}")
-    return StockForward(module, ops, text.vocab_size, limits.sequences, habits.takes_runs), limits, identity
+    return StockForward(module, ops, text.vocab_size, habits.takes_runs), limits, identity
 
 
 def _max_positions(text: Architecture) -> int | None:
