@@ -13,8 +13,8 @@ class Announcer:
     """It has its own copy of the cached hashes, so that a snapshot need not wait for the engine."""
 
     def __init__(self, router_address: str, info: WorkerInfo) -> None:
-        self.info = info
-        self.occupancy = Occupancy()
+        self._info = info
+        self._occupancy = Occupancy()
         self._prefilling: list[AttemptId] = []
         self._rates = Rates()
         self._blocks: set[BlockHash] = set()
@@ -24,17 +24,17 @@ class Announcer:
         self.greet()
 
     def greet(self, **changes: object) -> None:
-        """Sends a snapshot, after any changes to `info`."""
-        self.info = structs.replace(self.info, **changes)
-        self._router.send(Hello(self.info, self.occupancy, list(self._blocks), self._event_number))
+        """Sends a snapshot, after any changes to the worker's `WorkerInfo`."""
+        self._info = structs.replace(self._info, **changes)
+        self._router.send(Hello(self._info, self._occupancy, list(self._blocks), self._event_number))
 
     def announce(self, report: Report, rates: Rates) -> None:
         """A step that only decodes wakes no router: the blocks that it fills go with the next news, or heartbeat."""
         self._blocks.update(report.stored)
         self._blocks.difference_update(report.removed)
         self._unannounced |= dict.fromkeys(report.stored, True) | dict.fromkeys(report.removed, False)
-        changed = _queues(report.occupancy) != _queues(self.occupancy) or report.prefilling != self._prefilling
-        self.occupancy, self._prefilling, self._rates = report.occupancy, report.prefilling, rates
+        changed = _queues(report.occupancy) != _queues(self._occupancy) or report.prefilling != self._prefilling
+        self._occupancy, self._prefilling, self._rates = report.occupancy, report.prefilling, rates
         if changed or report.arrived:
             self._send_load(report.arrived)
 
@@ -49,8 +49,8 @@ class Announcer:
             self._unannounced = {}
             self._event_number += 1
             stored, removed = ([block for block in changes if changes[block] is cached] for cached in (True, False))
-            self._router.post(CacheEvents(self.info.id, self._event_number, stored, removed))
-        load = Load(self.info.id, self.occupancy, self._event_number, arrived, self._prefilling, self._rates)
+            self._router.post(CacheEvents(self._info.id, self._event_number, stored, removed))
+        load = Load(self._info.id, self._occupancy, self._event_number, arrived, self._prefilling, self._rates)
         self._router.send(load)
 
 

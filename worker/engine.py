@@ -30,7 +30,7 @@ class Engine:
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those
-        self._planned_s = 0.0
+        self._planned_s = 0.0  # when the newest was planned
 
     def objection(self, request: Order) -> str | None:
         if not isinstance(request, Generate):

@@ -26,12 +26,13 @@ class Forward:
         self.block_bytes = torch.Size(self._block_shape).numel() * ops.dtype.itemsize
         self.kv = ops.paged_attention(decoder.attention_shape, limits.blocks + 1)
         self._rotations = decoder.config.rotations(limits.model_len).to(ops.device)
-        self._padding = (0, True, 0, limits.sequences, limits.blocks)
+        self._padding = (0, True, 0, limits.sequences, limits.blocks)  # a row, as in `_upload_rows`
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
         self._tables = zeros(limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
         self._tables[limits.sequences].fill_(limits.blocks)
         self.latest_tokens = zeros(limits.sequences + 1)
 
+        # The sizes up to the first that holds the largest decoding step.
         sizes = [size for size in ops.graph_sizes if size < max(limits.sequences, 1 + limits.drafts)]
         sizes += ops.graph_sizes[len(sizes) : len(sizes) + 1]
         self._inputs = {size: self._upload_rows([self._padding] * size).clone() for size in sizes}

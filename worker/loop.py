@@ -56,7 +56,7 @@ class EngineLoop:
         self._copies: deque[Callable[[], object]] = deque()
         self._wake = threading.Event()
         self._arrived: list[AttemptId] = []
-        self._failed: list[Delta] = []  # of those
+        self._failed: list[Delta] = []  # the ends of those arrivals that the engine could not add
         self._turn_started_s: float | None = None
         self._stopped = False
 

@@ -62,7 +62,7 @@ class TorchRunner:
             self._sampler.join(join)
         chunks = sorted(step.chunks, key=lambda chunk: chunk.end - chunk.start)
         hidden = self._network(chunks)
-        spans = list(zip(chunks, accumulate(map(self._network.rows, chunks)), strict=True))
+        spans = list(zip(chunks, accumulate(map(self._network.rows, chunks)), strict=True))  # where each one's rows end
         scores = {chunk.slot: self._score(chunk, hidden[:end]) for chunk, end in spans if chunk.targets}
         draws = [draw for chunk in chunks for draw in self._sampler.draws(chunk)]
         rows = [row for chunk, end in spans for row in range(end - chunk.draws, end)]

@@ -40,7 +40,7 @@ class Sampler:
         self._ops = ops
         self._vocab_size = vocab_size
         self.requests: dict[Slot, Generate] = {}
-        # These hold only for slots with penalties.
+        # A slot's rows are filled in only if its request has penalties.
         self._counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=ops.device)  # of generated tokens
         self._prompted = torch.empty(slots, vocab_size, dtype=torch.bool, device=ops.device)
 
@@ -81,6 +81,7 @@ class Sampler:
         return tokens, reported
 
     def _settings(self, draw: Draw) -> tuple[float, ...]:
+        """A row of the settings that `Ops.draw` takes."""
         sampling = draw.request.sampling
         if sampling.temperature < _GREEDY_BELOW:
             return 0, self._vocab_size, 1, 0, 0

@@ -35,22 +35,22 @@ class Scheduler:
         self, pool: BlockPool, identity: str, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
     ) -> None:
         self.pool = pool
-        self.max_step_tokens = max_step_tokens
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # those whose first step is the one just planned
         self._identity = identity
+        self._max_step_tokens = max_step_tokens
         self._full_rows = min(1 + max_drafts, max_step_tokens)  # a step with this many has no room for guesses
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, Slot] = {}  # oldest first
         self._vacant_slots = list(reversed(range(max_sequences)))
-        self._joins: dict[Slot, Join] = {}  # this and the next are for the next step
-        self._vacated: set[Slot] = set()
+        self._joins: dict[Slot, Join] = {}  # that the runner has yet to hear of
+        self._vacated: set[Slot] = set()  # likewise
         self._wants: list[Want] = []
         self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._unfit: Sequence | None = None  # it found no room, and no block has been released since
-        self._suspects: list[Sequence] = []  # they ran when a step failed, and each has yet to draw a token alone
+        self._suspects: list[Sequence] = []  # they ran when a step failed; see `retract`
 
     def add(self, request: Generate, constraint: Constraint | None = None) -> None:
         root = root_hash(self._identity, request.cache_salt)
@@ -78,7 +78,7 @@ class Scheduler:
         if self._in_flight and self._needs_outcome():
             return None
         self._grow()
-        budget = self.max_step_tokens
+        budget = self._max_step_tokens
         planned: dict[Sequence, Chunk] = {}
         for sequence in self._turns():
             if sequence.fetch_from is None and (count := min(sequence.left, budget)):
@@ -91,9 +91,7 @@ class Scheduler:
         if not planned:
             return None
         if not self._in_flight and all(chunk.draws and chunk.decodes for chunk in planned.values()):
-            for sequence, drafts in self._draft(planned).items():
-                if self._stretch(sequence, sequence.planned + len(drafts)):
-                    planned[sequence] = sequence.plan_drafts(self._running[sequence], drafts)
+            self._add_drafts(planned)
         self._in_flight.append(planned)
         joins, self._joins = self._joins, {}
         vacated, self._vacated = self._vacated, set()
@@ -198,15 +196,18 @@ class Scheduler:
             return {}
         return allot({each: each.guesses() for each in decoding}, self._full_rows)
 
-    def _stretch(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives a sequence blocks for so many tokens, if they can be spared."""
-        if (lacking := -(-tokens // self.pool.block_size) - len(sequence.blocks)) > 0:
-            sequence.blocks += self.pool.claim(lacking, spare=len(self._running) - 1) or []
-        return len(sequence.blocks) * self.pool.block_size >= tokens
+    def _add_drafts(self, planned: dict[Sequence, Chunk]) -> None:
+        """Lengthens the chunks of a step that only decodes, where the blocks for that can be spared."""
+        for sequence, drafts in self._draft(planned).items():
+            needed = -(-(sequence.planned + len(drafts)) // self.pool.block_size)
+            if (lacking := needed - len(sequence.blocks)) > 0:
+                sequence.blocks += self.pool.claim(lacking, spare=len(self._running) - 1) or []
+            if len(sequence.blocks) >= needed:
+                planned[sequence] = sequence.plan_drafts(self._running[sequence], drafts)
 
     def _grow(self) -> None:
         """Gives each running sequence room for its next token, at the expense of the newest if need be."""
-        for sequence in list(self._running):
+        for sequence in list(self._running):  # one that is preempted meanwhile has no blocks, and is passed over
             while sequence.planned == len(sequence.blocks) * self.pool.block_size > 0 and sequence.left:
                 if block := self.pool.claim(1):
                     sequence.blocks += block
@@ -219,7 +220,7 @@ class Scheduler:
         self._waiting.appendleft(newest)
 
     def _next_waiting(self) -> Sequence | None:
-        """The first, but for any that needs the very block that a running sequence is fetching."""
+        """The first in the queue, passing over any that needs a block which a running sequence is fetching."""
         if not self._waiting or not self._vacant_slots:
             return None
         fetched = [(each.sealed, block) for each in self._running if each.fetch_from for block in each.upcoming(1)]
@@ -252,7 +253,7 @@ class Scheduler:
         return True
 
     def _look_up(self, sequence: Sequence) -> list[BlockId]:
-        """The blocks that a waiting sequence could start from."""
+        """The cached blocks that a waiting sequence could start from. Its `planned` is set to their end."""
         reused = self.pool.match(sequence.hashes[: sequence.reusable])
         sequence.planned = len(reused) * self.pool.block_size
         return reused
@@ -265,6 +266,7 @@ class Scheduler:
             sequence.sealed += 1
 
     def _vacate(self, sequence: Sequence) -> None:
+        """Takes back a running sequence's slot and blocks. The full ones stay cached."""
         # A step in flight may yet write to these blocks, but whatever their next holder does comes after it.
         self._seal(sequence)
         self.pool.release(sequence.blocks)

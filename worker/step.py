@@ -19,7 +19,7 @@ class Limits(Struct, frozen=True):
     model_len: int
     sequences: int
     step_tokens: int
-    drafts: int = 0  # tokens guessed ahead of a lone sequence; each other one in the step takes the place of a guess
+    drafts: int = 0  # guessed tokens in a step of one sequence, and one fewer for each further sequence
 
 
 class Join(Struct, frozen=True):

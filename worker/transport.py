@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 class Parcel(NamedTuple):
     contents: memoryview
-    queued_s: float = 0.0
+    queued_s: float = 0.0  # how long the peer took to get to it, between its steps
 
 
 NOTHING = Parcel(memoryview(b""))

@@ -6,7 +6,7 @@ from tokenyard.worker.step import Chunk, Step
 
 
 def step_of(*lengths):
-    return Step([], [Chunk(slot, 10, 10 + length, None, [], True) for slot, length in enumerate(lengths)])
+    return Step([], [Chunk(slot, 10, 10 + length, None, [], draws=1) for slot, length in enumerate(lengths)])
 
 
 def test_prefill_and_decode_are_measured_apart_and_predict_the_backlog():

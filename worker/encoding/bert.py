@@ -22,7 +22,7 @@ def has_bert_layers(module: Module) -> bool:
 
 
 class OwnLayers(torch.nn.Module):
-    """Takes the place of the module's layers, whose weights are then freed."""
+    """Installs itself in place of the module's layers, whose weights are then freed."""
 
     def __init__(self, module: Module, ops: CpuOps) -> None:
         super().__init__()

@@ -17,6 +17,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class OwnLinears:
+    """Installs itself in each `Linear` of the module, which then keeps it alive."""
+
     def __init__(self, module: Module, ops: Ops) -> None:
         torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
         _keep_freed_memory()
