@@ -140,6 +140,11 @@ def reference_logits(model, tokens):
     return model(torch.tensor([tokens])).logits[0]
 
 
+def reference_choices(model, prompt, tokens):
+    """The likeliest token in place of each of `tokens`, in one pass. Only the greedy tokens equal their own choices."""
+    return reference_logits(model, prompt + tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
+
+
 def reference_greedy(model, prompt, count):
     tokens = list(prompt)
     for _ in range(count):

@@ -1,10 +1,12 @@
+import importlib
 import os
-import subprocess
-import sys
+import re
 
 import pytest
 
+from tokenyard.protocol.errors import SetupError
 from tokenyard.worker import machine
+from tokenyard.worker.ops.cpu import jit
 
 
 @pytest.fixture
@@ -27,11 +29,8 @@ def test_a_containers_limit_bounds_the_memory(cgroup):
     assert machine.available_bytes() == 2000
 
 
-def test_a_kernel_cache_that_cannot_be_made_says_where_to_put_it(tmp_path):
+def test_a_kernel_cache_that_cannot_be_made_says_where_to_put_it(tmp_path, monkeypatch):
     (blocked := tmp_path / "file").touch()
-    command = [sys.executable, "-c", "import tokenyard.worker.ops.cpu"]
-    failure = subprocess.run(
-        command, env=os.environ | {"NUMBA_CACHE_DIR": str(blocked)}, capture_output=True, text=True
-    )
-    complaint = failure.stderr.splitlines()[-1]
-    assert "SetupError" in complaint and str(blocked) in complaint and "Set NUMBA_CACHE_DIR" in complaint
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(blocked))
+    with pytest.raises(SetupError, match=f"{re.escape(str(blocked))}.* Set NUMBA_CACHE_DIR"):
+        importlib.reload(jit)

@@ -10,7 +10,7 @@ from tests.worker.checkpoints import (
     VARIANTS,
     edit_config,
     make_checkpoint,
-    reference_greedy,
+    reference_choices,
     reference_logits,
     reference_model,
 )
@@ -35,7 +35,8 @@ def logits_of(folder, tokens):
 def assert_like_transformers(folder, engine, prompt):
     model = reference_model(folder)
     assert (logits_of(folder, prompt) - reference_logits(model, prompt)).abs().max() < 1e-3
-    assert tokens_of(run_one(engine, request(prompt, 24))) == reference_greedy(model, prompt, 24)
+    tokens = tokens_of(run_one(engine, request(prompt, 24)))
+    assert len(tokens) == 24 and tokens == reference_choices(model, prompt, tokens)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

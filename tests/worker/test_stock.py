@@ -15,6 +15,7 @@ from tests.worker.checkpoints import (
     STOCK_VARIANTS,
     edit_config,
     make_checkpoint,
+    reference_choices,
     reference_greedy,
     reference_logits,
     reference_model,
@@ -46,9 +47,9 @@ def hybrid(tmp_path_factory):
 @pytest.mark.parametrize("variant", STOCK_VARIANTS)
 def test_each_type_gives_the_greedy_tokens_of_transformers(tmp_path, make_engine, variant):
     engine = make_engine(make_checkpoint(tmp_path, variant), max_num_batched_tokens=23)
-    deltas = run_one(engine, request(PROMPT, 12), crowd=[request(random_prompt(9, seed=1), 12)])
+    tokens = tokens_of(run_one(engine, request(PROMPT, 12), crowd=[request(random_prompt(9, seed=1), 12)]))
     assert not engine.card.shares_blocks
-    assert tokens_of(deltas) == reference_greedy(reference_model(tmp_path), PROMPT, 12)
+    assert len(tokens) == 12 and tokens == reference_choices(reference_model(tmp_path), PROMPT, tokens)
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
@@ -88,7 +89,8 @@ def test_gpt2_gives_the_greedy_tokens_of_transformers(make_engine):
     prompt = [464, 16100, 2058, 287, 5403, 257, 1110, 11, 780]
     engine = make_engine(folder, max_num_batched_tokens=4)
     assert engine.card.max_model_len == 1024
-    assert tokens_of(run_one(engine, request(prompt, 8))) == reference_greedy(reference_model(folder), prompt, 8)
+    tokens = tokens_of(run_one(engine, request(prompt, 8)))
+    assert len(tokens) == 8 and tokens == reference_choices(reference_model(folder), prompt, tokens)
 
 
 @pytest.mark.parametrize("variant", ["mamba", "gemma"])
