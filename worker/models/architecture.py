@@ -18,8 +18,8 @@ ALIASES = {"kimi_k2": "deepseek_v3"}
 _QUANTISATION_KEYS = ("quantization_config", "quantization")
 # With these, a config could name a kernel to download or a pickle to load.
 _LOADER_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
-# transformers would take 0 or less for these, and fail later or not at all.
-_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "head_dim", "max_position_embeddings")
+# transformers would take 0 or less for these, and fail later or not at all. A head_dim of 0 is sound in some models.
+_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
 def read_architecture(folder: Path) -> Architecture:
