@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import errors, get_cached_repo_tree, model_info, snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..protocol.errors import SetupError
 
