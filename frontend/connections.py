@@ -45,9 +45,9 @@ _complaints = Complaints()
 
 
 def max_connections() -> int:
-    """The other descriptors are kept for the sockets to workers and the pipes to grammar checkers."""
+    """A quarter of the descriptors is kept for the sockets to workers and the pipes to grammar checkers."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return descriptors * 3 // 4
+    return descriptors * 3 // 4 - SPARE_CONNECTIONS
 
 
 class Wait(NamedTuple):
@@ -61,7 +61,7 @@ class Wait(NamedTuple):
 class Connection(HttpToolsProtocol):
     _wait: Wait | None = None
     _since_s = 0.0
-    _head_bytes = 0
+    _head_bytes = 0  # since the last byte of a body, so a chunked one's trailers count too
     _spare = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # as in uvicorn
@@ -74,16 +74,19 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         scope = self.scope
+        self._head_bytes += len(data)
         self._parse(data)
         if self.scope is not scope:  # another request has begun
-            self._wait, self._head_bytes = None, 0
-            if self.cycle is not None and not self.cycle.response_complete:
-                return  # so `data` may be mostly a body
-        if self._in_head():
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
-                self._refuse(status, f"The headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
+            self._wait = None
+            has_whole_heads = self.cycle is not None and not self.cycle.response_complete
+            self._head_bytes = 0 if has_whole_heads else min(self._head_bytes, len(data))
+        if self._head_bytes > MAX_HEAD_BYTES:
+            status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+            self._refuse(status, f"The headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def check(self, now_s: float) -> None:
         """Hangs up if the client is overdue. That cancels its request, as if it had left."""
@@ -116,7 +119,8 @@ class Connection(HttpToolsProtocol):
                     return self._refuse(HTTPStatus.BAD_REQUEST, "This server is no proxy, and takes no CONNECT.")
                 data = self._head_without_upgrade() + data[stop.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+                # As in uvicorn's own parser: what follows a `Connection: close` request is dropped, and is no error.
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _should_upgrade(self) -> bool:
         """Uvicorn asks this only of a request at which the parser will stop. True keeps it from starting that one."""

@@ -6,6 +6,7 @@ import re
 import resource
 import socket
 from http.client import HTTPResponse
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -89,6 +90,13 @@ def test_endless_headers_are_refused(client):
     assert answer(client) == (431, f"The headers are larger than the limit of {connections.MAX_HEAD_BYTES} bytes.")
 
 
+def test_endless_trailers_are_refused(client):
+    client.sendall(POST + b"expect: 100-continue\r\ntransfer-encoding: chunked\r\n\r\n")
+    assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    client.sendall(b"0\r\nx-long: ".ljust(connections.MAX_HEAD_BYTES + 1, b"a"))
+    assert answer(client)[0] == 431
+
+
 def tokenizing(text, headers=b"", chunked=False):
     head, body = POST.replace(b"v1/completions", b"tokenize") + headers, json.dumps({"content": text}).encode()
     if chunked:
@@ -128,6 +136,14 @@ def test_the_body_may_come_long_after_an_offer_to_upgrade(empty_site, client):
     assert json.loads(answer(client)[1]) == {"tokens": empty_site.tokenizer.encode("tide")}
 
 
+def test_an_offer_to_upgrade_lets_no_hidden_request_through(client):
+    in_the_body = b"GET /live HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n%b" % (H2C, len(LIVE), LIVE)
+    after_the_last = tokenizing("tide", H2C + b"connection: close\r\n") + LIVE
+    client.sendall(in_the_body + after_the_last)
+    with client.makefile("rb") as stream:
+        assert re.findall(rb"HTTP/1.1 \d+|tokens", stream.read()) == [b"HTTP/1.1 200", b"HTTP/1.1 200", b"tokens"]
+
+
 @pytest.mark.parametrize(
     ("sent", "words"),
     [
@@ -135,8 +151,9 @@ def test_the_body_may_come_long_after_an_offer_to_upgrade(empty_site, client):
         (b"CONNECT localhost:1 HTTP/1.1\r\n" + H2C + b"\r\n", "CONNECT"),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", "HTTP/1.1"),
         (POST + H2C + b"transfer-encoding: chunked\r\n\r\nno chunk", "HTTP/1.1"),
+        (POST + H2C + b"transfer-encoding: chunked\r\ncontent-length: 5\r\n\r\n0\r\n\r\n", "HTTP/1.1"),
     ],
-    ids=["tunnel", "tunnel with an upgrade", "HTTP/2 unasked", "broken body"],
+    ids=["tunnel", "tunnel with an upgrade", "HTTP/2 unasked", "broken body", "two lengths"],
 )
 def test_another_protocol_is_refused(client, sent, words):
     client.sendall(sent)
@@ -164,7 +181,7 @@ def test_a_full_frontend_answers_its_probes_and_refuses_all_else_until_there_is_
 
 
 def test_more_clients_than_descriptors_harm_no_stream_and_no_failover(site, worker, smollm2):
-    descriptors, worker.pause_at = 400, 1
+    descriptors, worker.pause_at = 256, 1
     with frontend_in_a_process(smollm2, site.router.address, ulimit="-Sn 100") as (process, frontend):
         stream = frontend.complete(stream=True, max_tokens=5)
         soft, hard = resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (descriptors, descriptors))
@@ -172,6 +189,7 @@ def test_more_clients_than_descriptors_harm_no_stream_and_no_failover(site, work
         with contextlib.ExitStack() as crowd:
             idle = [crowd.enter_context(connect(frontend)) for _ in range(descriptors + 50)]
             assert answer(idle[-1]) == FULL
+            assert len(list(Path(f"/proc/{process.pid}/fd").iterdir())) < descriptors - 16
             site.add_worker()
             site.kill(worker)
             assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 5 + ["length"]
