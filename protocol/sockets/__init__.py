@@ -7,8 +7,7 @@ Each delivery wakes two threads at either end, which costs more than most messag
 are posted in one turn of the loop travel together, a frame each, and so do the replies that they get at once.
 """
 
-from ..addresses import address_of
 from .dialer import Dialer
 from .listener import Listener, Peer
 
-__all__ = ["Dialer", "Listener", "Peer", "address_of"]
+__all__ = ["Dialer", "Listener", "Peer"]

@@ -10,10 +10,10 @@ import torch
 
 from tests.worker.checkpoints import make_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
-from tokenyard.protocol.sockets import address_of
 from tokenyard.worker.group import follow, lead
 from tokenyard.worker.loading import load
 from tokenyard.worker.models.shard import Shard

@@ -11,11 +11,12 @@ from tests.waiting import until
 from tests.worker.checkpoints import make_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tests.worker.serving.probe import ENDLESS, PROMPT, listening
+from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.generation import (
     Cancel,
 )
 from tokenyard.protocol.routing import Load
-from tokenyard.protocol.sockets import Listener, address_of
+from tokenyard.protocol.sockets import Listener
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker import exchange, transport
 from tokenyard.worker.simulated import STAND_IN_BYTES
