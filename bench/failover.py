@@ -16,6 +16,7 @@ import typer
 from ..protocol.errors import SetupError
 from ..worker.ops import BLOCK_SIZE
 from .client import Client, ClientSettings, connect
+from .figures import Timeline
 from .processes import Worker, is_connected, listeners, read_fleet
 from .script import run_script
 from .workloads import TOKEN_IDS, Request
@@ -56,16 +57,14 @@ async def _trial(client: Client, frontends: Sequence[int], number: signal.Signal
     """It ends once the worker has been replaced."""
     recompute_s = (await client.complete(_request(SIGNAL_AT_TOKENS, 1))).first_token_s
     stream = asyncio.create_task(client.complete(_request(PROMPT_TOKENS, OUTPUT_TOKENS)))
-    victim = None
-    while victim is None:
-        victim = next(filter(_is_far_enough, await _ready_workers(client.url)), None)
-        if stream.done():
-            await stream  # which raises the cause, if it failed
-            raise SetupError("The stream ended before its worker could be signalled. Serve a slower model.")
-    if not is_connected(victim.pid, frontends):  # or the pid would be that of some other process here
-        raise SetupError(f"The workers of {client.url} are not your processes here. Run this where they run.")
-    os.kill(victim.pid, number)
-    gaps_s = (await stream).gaps_s
+    try:
+        victim = await _find_worker(client.url, stream)
+        if not is_connected(victim.pid, frontends):  # or the pid would be that of some other process here
+            raise SetupError(f"The workers of {client.url} are not your processes here. Run this where they run.")
+        os.kill(victim.pid, number)
+        gaps_s = (await stream).gaps_s
+    finally:
+        stream.cancel()
     while sum(each.pid != victim.pid for each in await _ready_workers(client.url)) < 2:
         pass
     return Trial(max(gaps_s), median(gaps_s), recompute_s)
@@ -75,9 +74,16 @@ def _request(prompt_tokens: int, output_tokens: int) -> Request:
     return Request(random.choices(TOKEN_IDS, k=prompt_tokens), output_tokens)
 
 
-def _is_far_enough(worker: Worker) -> bool:
-    """Its last block may be all but empty."""
-    return BLOCK_SIZE * (worker.blocks_in_use - 1) >= SIGNAL_AT_TOKENS
+async def _find_worker(url: str, stream: asyncio.Task[Timeline]) -> Worker:
+    """The one that has the stream, once that is `SIGNAL_AT_TOKENS` long. Its last block may be all but empty."""
+    while True:
+        workers = await _ready_workers(url)
+        if stream.done():
+            await stream  # which raises the cause, if it failed
+            raise SetupError("The stream ended before its worker could be signalled. Serve a slower model.")
+        for worker in workers:
+            if BLOCK_SIZE * (worker.blocks_in_use - 1) >= SIGNAL_AT_TOKENS:
+                return worker
 
 
 async def _ready_workers(url: str) -> list[Worker]:
