@@ -77,7 +77,10 @@ class Client:
 
     def __init__(self, port):
         self.port = port
-        self.openai = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=30)
+        plain = openai.DefaultHttpxClient(verify=False)  # there is no TLS, and loading the certificates is slow
+        self.openai = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=30, http_client=plain
+        )
 
     def complete(self, prompt="x", *, stream=False, **fields):
         """The fields go in as they are given, whether or not the SDK knows them."""

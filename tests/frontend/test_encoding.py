@@ -1,13 +1,12 @@
 """Embeddings and reranking. A scripted worker's vector is the passage's length, its second token and 12."""
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 import pytest
 import tokenizers
 from huggingface_hub import snapshot_download
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.frontend.site import MODEL, read, running_site
@@ -85,14 +84,16 @@ def test_a_default_prompt_goes_before_each_text(embedder):
     assert fitter.text("a", "input").tokens == [CLS, A, A, SEP]
 
 
-@given(st.integers(1, 20), st.integers(1, 20))
-def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker, query_words, document_words):
+def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker):
     model, folder = reranker
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     reference.enable_truncation(CARD.max_model_len)
-    texts, fitter = ("tide " * query_words, "water " * document_words), Fitter(model, CARD, Truncation(truncate=True))
-    passage, expected = fitter.pair(fitter.tokenize(texts[0], "query"), texts[1], "documents"), reference.encode(*texts)
-    assert (passage.tokens, passage.second_segment) == (expected.ids, expected.type_ids.index(1))
+    fitter = Fitter(model, CARD, Truncation(truncate=True))
+    for query_words, document_words in itertools.product(range(1, 21), repeat=2):
+        query, document = "tide " * query_words, "water " * document_words
+        passage = fitter.pair(fitter.tokenize(query, "query"), document, "documents")
+        expected = reference.encode(query, document)
+        assert (passage.tokens, passage.second_segment) == (expected.ids, expected.type_ids.index(1))
 
 
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v1/reranking", "/rerank", "/reranking"])
