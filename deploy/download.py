@@ -62,8 +62,11 @@ def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
     try:
         model_info(model, revision=revision, timeout=HUB_PATIENCE_S)
     except Exception:
-        with contextlib.suppress(errors.LocalEntryNotFoundError):  # without the Hub, what is cached has to do
-            return Path(str(fetch(local_files_only=True)))
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            cached = Path(str(fetch(local_files_only=True)))
+            if not weights or any(cached.glob(_WEIGHTS)):
+                log.info("Cannot ask the Hub about %s, so its cached files have to do", model)
+                return cached
         raise
     log.info("Downloading the %s of %s", "weights" if weights else "config and tokenizer", model)
     if not sys.stderr.isatty():

@@ -74,7 +74,7 @@ class Launcher:
         self._stopping.set()
 
     async def _keep(self, child: Child, until: asyncio.Event) -> None:
-        while not until.is_set():
+        while not (until.is_set() or self._stopping.is_set()):
             next_start_s = time.monotonic() + RESTART_INTERVAL_S
             ending = await self._run_once(child, until)
             if not until.is_set():

@@ -52,6 +52,11 @@ def own_address(host: str | None, router: str) -> str:
         with listen(host, 0) as listening:
             if not ipaddress.ip_address(chosen := listening.getsockname()[0]).is_unspecified:
                 return str(chosen)
+    return address_towards(router)
+
+
+def address_towards(router: str) -> str:
+    """This machine's end of the route to the router. Raises `SetupError` if there is none."""
     address = Address.parse(router)
     try:
         family, *_, target = min(socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM))
@@ -59,4 +64,5 @@ def own_address(host: str | None, router: str) -> str:
             probe.connect(target)  # which picks a route, and sends nothing
             return str(probe.getsockname()[0])
     except OSError as error:
-        raise SetupError(f"There is no route to the router at {address.host}: {error.strerror}.") from error
+        advice = " Bring the loopback interface up: `ip link set lo up`." if address.is_loopback else ""
+        raise SetupError(f"There is no route to the router at {address.host}: {error.strerror}.{advice}") from error

@@ -16,7 +16,7 @@ from .gpus import count_gpus
 from .jobs import FrontendJob, RouterJob, SupervisorJob
 from .launcher import Child, Launcher
 from .layout import may_use_gpus
-from .listening import listen, router_address, url_of
+from .listening import address_towards, listen, router_address, url_of
 from .options import FrontendOptions, ServeOptions
 from .preparation import prepare_frontend, prepare_workers
 from .progress import ready_message, wait_until_live, wait_until_ready
@@ -36,6 +36,7 @@ def serve(options: ServeOptions) -> None:
         check_fleet(models, gpus)
         with listen(router_host, 0) as router:
             address, url = address_of(router), url_of(http)
+            address_towards(address)  # a socket binds even on an interface that is down
             settings = prepare_frontend(options, address, exports_workers=True)
             plan = prepare_workers(models, gpus)
             keys = settings.access.api_keys

@@ -170,9 +170,9 @@ class Server:
         try:
             message = one_line(msgspec.json.decode(body, type=_Refusal).error.message)
         except ValueError:
-            # A proxy answers so while the server behind it restarts.
-            kind = NoAnswer if status >= HTTPStatus.INTERNAL_SERVER_ERROR else SetupError
-            return kind(f"{self.url} answered {status}, and not as Tokenyard does. Check --url.")
+            if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                return NoAnswer(f"{self.url} answered {status}. It may be full, or restarting behind a proxy.")
+            return SetupError(f"{self.url} answered {status}, and not as Tokenyard does. Check --url.")
         if status == HTTPStatus.UNAUTHORIZED:
             problem = "does not accept this key. Check" if self._headers else "asks for a key. Give it with"
             message = f"{self.url} {problem} {self._key_flag}."

@@ -62,6 +62,8 @@ def test_what_another_program_cached_is_used_when_the_hub_is_down(hub):
     hub.shutdown()
     hub.server_close()
     assert find_model(MODEL, None, weights=False) == Path(config).parent
+    with pytest.raises(SetupError, match=r"Cannot download owner/model: .*refused"):
+        find_model(MODEL, None, weights=True)
 
 
 def test_the_weights_are_of_the_same_commit_as_the_tokenizer(hub):

@@ -2,20 +2,22 @@
 
 import os
 import socket
+import subprocess
 
 import pytest
 
 from tests.deploy.hub_double import running_hub
-from tests.e2e.fleet import START_TIMEOUT_S, running
+from tests.e2e.fleet import START_TIMEOUT_S, TOKENYARD, running
+from tests.tools import require
 
 slow = pytest.mark.slow
 
 SERVE, FRONTEND = ("serve", "--port", 0), ("frontend", "--port", 0)
 
 
-def error_of(*words, **variables):
+def error_of(*words, within=(), **variables):
     """The last line of a command that fails to start, which is all that it says beyond its progress."""
-    with running(*words, env=variables) as command:
+    with running(*words, program=(*within, TOKENYARD), env=variables) as command:
         assert command.process.wait(START_TIMEOUT_S) == 1
         assert command.processes() == []
         [line] = [line for line in command.log.splitlines() if " INFO " not in line]
@@ -65,6 +67,13 @@ def test_a_model_that_cannot_be_had(words, message, empty_cache):
 def test_no_network(words, closed_port, empty_cache):
     line = error_of(*words, "owner/model", HF_ENDPOINT=f"http://127.0.0.1:{closed_port}", **empty_cache)
     assert "Cannot download owner/model: " in line and "refused" in line
+
+
+def test_not_even_loopback(simulated):
+    isolated = require("unshare"), "--map-root-user", "--net"
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make network namespaces")
+    assert "Bring the loopback interface up" in error_of(*SERVE, *simulated, within=isolated)
 
 
 @slow

@@ -1,0 +1,34 @@
+"""The order of a stop, which real processes show only by chance."""
+
+import asyncio
+
+import pytest
+
+from tokenyard.deploy import launcher
+from tokenyard.deploy.jobs import FrontendJob, RouterJob, kind_of
+from tokenyard.deploy.logs import LogStyle
+from tokenyard.frontend.settings import FrontendSettings
+from tokenyard.protocol.errors import SetupError
+
+
+def test_a_child_that_fails_the_start_is_not_run_again_while_the_frontends_stop(monkeypatch):
+    started = []
+
+    async def run_child(assignment, *_):
+        started.append(kind_of(assignment.job))
+        if isinstance(assignment.job, FrontendJob):
+            try:
+                await asyncio.Event().wait()
+            finally:
+                for _ in range(100):  # it is slow to go
+                    await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        return 1
+
+    monkeypatch.setattr(launcher, "run_child", run_child)
+    monkeypatch.setattr(launcher, "RESTART_INTERVAL_S", 0)
+    frontend, router = FrontendJob(FrontendSettings([], "tcp://127.0.0.1:7000"), None), RouterJob("auto")
+    server = launcher.Launcher([launcher.Child(frontend)], [launcher.Child(router)], LogStyle())
+    with pytest.raises(SetupError, match="The router process exited with status 1"):
+        asyncio.run(server.run(asyncio.Event().wait))
+    assert sorted(started) == ["frontend", "router"]
