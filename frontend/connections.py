@@ -67,7 +67,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # as in uvicorn
         super().connection_made(transport)
         if (excess := len(self.connections) - (limit := max_connections())) > 0:
-            _complaints.warn("Refusing connections past the limit of %d. For more, raise `ulimit -n`.", limit)
+            _complaints.warn("Refusing connections past the limit of %d. For more, raise `ulimit -Hn`.", limit)
             self._spare, self.app = True, self._answer_spare
             if excess > SPARE_CONNECTIONS:
                 self._hang_up(HTTPStatus.SERVICE_UNAVAILABLE, _FULL)

@@ -12,17 +12,18 @@ from tokenyard.protocol.errors import SetupError
 
 
 def test_a_child_that_fails_the_start_is_not_run_again_while_the_frontends_stop(monkeypatch):
-    started = []
+    started, frontend_is_up = [], asyncio.Event()
 
     async def run_child(assignment, *_):
         started.append(kind_of(assignment.job))
         if isinstance(assignment.job, FrontendJob):
+            frontend_is_up.set()
             try:
                 await asyncio.Event().wait()
             finally:
                 for _ in range(100):  # it is slow to go
                     await asyncio.sleep(0)
-        await asyncio.sleep(0)
+        await frontend_is_up.wait()
         return 1
 
     monkeypatch.setattr(launcher, "run_child", run_child)
