@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import gc
-import resource
 import socket
 from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
+from ..protocol.descriptors import allow_all_descriptors
 from .app import create_app
 from .connections import KEEP_ALIVE_S, Connection, sweep
 from .fleet.client import FleetClient
@@ -57,7 +57,7 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
 
     Those that share one are given the same `metrics_folder`, empty at first, to add up their metrics in.
     """
-    _allow_all_descriptors()
+    allow_all_descriptors()
     models = [model.load() for model in settings.models]
     for model in models:
         if isinstance(model, Model):
@@ -69,13 +69,6 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)
         await server.serve(descriptors_of(listening))
-
-
-def _allow_all_descriptors() -> None:
-    """A shell's usual soft limit of 1,024 would leave room for few clients."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def descriptors_of(listening: socket.socket) -> list[socket.socket]:

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import functools
 import os
-import resource
 import time
 from dataclasses import replace
 from typing import Any
 
+from ...protocol.descriptors import allow_all_descriptors
 from ..client import Client, ClientSettings, Server, connect
 from ..stream import RequestError
 from ..workloads import Message
@@ -32,7 +32,7 @@ class Sender:
 
     async def prepare(self, url: str, chat: bool) -> Server:
         """Raises `SetupError` unless the server answers this client."""
-        _allow_many_connections()
+        allow_all_descriptors()
         client = self._clients[url] = await self._connections.enter_async_context(connect(url, self._settings))
         await client.warm_up(chat)
         return client.server
@@ -121,10 +121,3 @@ class _Places:
 
     def give_back(self, now_s: float) -> None:
         self._freed_s.put_nowait(now_s)
-
-
-def _allow_many_connections() -> None:
-    """Each open request has a socket, and a shell's usual limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

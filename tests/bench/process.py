@@ -4,13 +4,7 @@ import contextlib
 import subprocess
 import sys
 
-# A child inherits an ignored SIGINT, as from a pytest that a shell has started in the background.
-_CODE = """
-import signal
-from tokenyard.deploy.cli import main
-signal.signal(signal.SIGINT, signal.default_int_handler)
-main()
-"""
+_CODE = "from tokenyard.deploy.cli import main; main()"
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import random
-import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from tests.e2e.fleet import serving
 from tests.soak.saboteur import Saboteur
 from tests.soak.traffic import Traffic, catalogue
 from tests.waiting import wait_until
+from tokenyard.protocol.descriptors import allow_all_descriptors
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +72,7 @@ async def drive(server, load, meanwhile):
 @pytest.mark.parametrize("name", LOADS)
 def test_no_request_fails_or_differs_and_nothing_leaks(smollm2, name):
     load = LOADS[name]
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    allow_all_descriptors()
     with serving(smollm2, "--workers", WORKERS, "--log-level", "warning", *load.flags) as server:
         saboteur = Saboteur(server, WORKERS)
 

@@ -8,11 +8,6 @@ from tests.worker.serving.probe import ENDLESS, Probe
 from tokenyard.worker import attempts, server, service
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture(scope="module")
 def long(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=2 * ENDLESS)
