@@ -10,6 +10,7 @@ from msgspec import Struct
 from ..protocol.checkpoint import read_json, read_text
 from ..protocol.generation import Sampling
 from ..protocol.tasks import Task
+from .encoding.pipeline import Pipeline, read_pipeline
 from .infill import FAMILIES, Infiller
 from .parsing.formats import CallFormat, ThinkFormat
 from .parsing.selection import Clues, choose_call_format, choose_think_format
@@ -60,19 +61,10 @@ class EncodingModel:
     tokenizer: Tokenizer
     special_tokens: dict[str, str]
     skills: set[Skill]
-    prompt: str  # goes before each input, or each query
-    lower_case: bool
+    pipeline: Pipeline
 
 
 AnyModel: TypeAlias = Model | EncodingModel
-
-
-class _PipelineConfig(Struct):
-    """From either of sentence-transformers' two config files."""
-
-    do_lower_case: bool = False
-    prompts: dict[str, str | None] = {}
-    default_prompt_name: str | None = None
 
 
 class _Config(Struct):
@@ -144,13 +136,8 @@ def load_model(
 
 
 def load_encoding_model(name: str, folder: Path, task: Task) -> EncodingModel:
-    paths = folder / "config_sentence_transformers.json", folder / "sentence_bert_config.json"
-    pipeline, module = (read_json(path, _PipelineConfig) if path.exists() else _PipelineConfig() for path in paths)
-    tokenizer, prompt = (
-        Tokenizer.load(folder / "tokenizer.json"),
-        pipeline.prompts.get(pipeline.default_prompt_name or ""),
-    )
-    return EncodingModel(name, tokenizer, _read_special_tokens(folder), {task}, prompt or "", module.do_lower_case)
+    tokenizer = Tokenizer.load(folder / "tokenizer.json")
+    return EncodingModel(name, tokenizer, _read_special_tokens(folder), {task}, read_pipeline(folder))
 
 
 def _read_special_tokens(folder: Path) -> dict[str, str]:

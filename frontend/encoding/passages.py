@@ -37,7 +37,7 @@ class Fitter:
 
     def tokenize(self, text: str, field: str) -> list[int]:
         """With no special tokens. Of a huge text, only enough to overflow."""
-        tokenizer, text = self._model.tokenizer, text.lower() if self._model.lower_case else text
+        tokenizer, text = self._model.tokenizer, text.lower() if self._model.pipeline.lower_case else text
         head = text[: (self._limit + 1) * tokenizer.longest_token_chars * 2]
         tokens = tokenizer.encode(head)
         if head == text or len(tokens) > self._limit:
@@ -50,7 +50,7 @@ class Fitter:
         return self._checked(Passage(tokens[: self._limit] if self._cuts else tokens), field)
 
     def text(self, text: str, field: str) -> Passage:
-        tokens, tokenizer = self.tokenize(self._model.prompt + text, field), self._model.tokenizer
+        tokens, tokenizer = self.tokenize(self._model.pipeline.prompt + text, field), self._model.tokenizer
         if self._cuts:
             tokens = tokens[: self._room(tokenizer.opening, tokenizer.closing)]
         return self._checked(Passage([*tokenizer.opening, *tokens, *tokenizer.closing]), field)

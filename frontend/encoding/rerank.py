@@ -64,7 +64,7 @@ class RerankRequest(Truncation, frozen=True, kw_only=True):
 
     def passages(self, model: EncodingModel, card: ModelCard) -> list[Passage]:
         fitter, field = Fitter(model, card, self), "texts" if self.texts else "documents"
-        query = fitter.tokenize(model.prompt + self.query, "query")
+        query = fitter.tokenize(model.pipeline.prompt + self.query, "query")
         return [fitter.pair(query, text, f"{field}[{n}]") for n, text in enumerate(self._texts())]
 
     def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
