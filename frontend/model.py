@@ -36,6 +36,10 @@ class Model:
     think_format: ThinkFormat | None
     blocklist: Blocklist | None
     infiller: Infiller | None
+    tool_template: ChatTemplate | None = None  # some checkpoints have a second one, for requests with tools
+
+    def template_for(self, has_tools: bool) -> ChatTemplate | None:
+        return (has_tools and self.tool_template) or self.chat_template
 
     @property
     def skills(self) -> set[Skill]:
