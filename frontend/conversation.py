@@ -74,7 +74,7 @@ def in_place(turns: Iterable[Turn]) -> list[Turn]:
 
 def render(conversation: Conversation, model: Model, field: str) -> tuple[str, Reading]:
     """The prompt, and what to look for in the answer to it."""
-    if (template := model.chat_template) is None:
+    if (template := model.template_for(conversation.tools is not None)) is None:
         raise InvalidRequest(
             f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
         )
