@@ -12,9 +12,9 @@ HASH_BYTES = 16
 
 
 @functools.lru_cache(maxsize=1024)
-def root_hash(model_identity: str, cache_salt: str) -> BlockHash:
-    """The parent of a sequence's first block. Sequences with different roots share nothing."""
-    return _digest(_digest(model_identity.encode()) + _digest(cache_salt.encode()))
+def root_hash(kv_key: str, cache_salt: str) -> BlockHash:
+    """The parent of a sequence's first block, from a card's `kv_key`. Sequences with different roots share nothing."""
+    return _digest(_digest(kv_key.encode()) + _digest(cache_salt.encode()))
 
 
 def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:

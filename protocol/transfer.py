@@ -1,4 +1,4 @@
-"""The messages between workers. Hashes start from the model's identity, so a peer with another model has no match."""
+"""The messages between workers. Hashes start from a card's `kv_key`, so a peer with another model has no match."""
 
 from msgspec import Struct
 

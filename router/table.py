@@ -50,7 +50,7 @@ class WorkerTable:
         self._slots = np.empty(0)
         self._max_waiting = np.empty(0)
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
-        self._identity = np.empty(0, np.int64)
+        self._kv_key = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self.worker)
@@ -61,7 +61,7 @@ class WorkerTable:
 
     def like(self, row: Row) -> Mask:
         """The workers that can use this one's KV."""
-        like: Mask = self._identity == self._identity[row]
+        like: Mask = self._kv_key == self._kv_key[row]
         return like
 
     def seat(self, info: WorkerInfo) -> Row:
@@ -70,7 +70,7 @@ class WorkerTable:
             self.rows[info.id] = self._vacant_row()
         row, card = self.rows[info.id], info.card
         self.worker[row], self._model[row] = info.id, hash(info.model)
-        self._identity[row] = hash(card and (card.identity, card.block_size))
+        self._kv_key[row] = hash(card and (card.kv_key, card.block_size))
         self.ready[row] = card is not None and info.state == "ready"
         self.prefills[row] = info.role == "prefill"
         self.reuses[row] = card is not None and card.shares_blocks

@@ -26,7 +26,7 @@ class Engine:
         self.block_bytes = block_bytes
         self.pace = Pace()
         self.pool = BlockPool(limits.blocks, card.block_size, card.shares_blocks)
-        self.scheduler = Scheduler(self.pool, card.identity, limits.sequences, limits.step_tokens, limits.drafts)
+        self.scheduler = Scheduler(self.pool, card.kv_key, limits.sequences, limits.step_tokens, limits.drafts)
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those

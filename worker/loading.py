@@ -11,6 +11,7 @@ from ..protocol.generation import MAX_TOP_LOGPROBS, Generate, Sampling, Stopping
 from ..protocol.routing import ModelCard
 from .engine import Engine
 from .forward import Forward
+from .identity import ModelFiles, numerics_key
 from .memory import fitting_in_memory
 from .models.architecture import read_architecture
 from .models.config import misfit, read_config
@@ -42,6 +43,7 @@ class Loaded(Struct, frozen=True):
 def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None) -> Loaded:
     """Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
+    files = ModelFiles(folder)
     architecture, weights = read_architecture(folder), Weights(folder)
     if reason := misfit(architecture):
         _refuse_native_flags(settings, shard, reason)
@@ -49,12 +51,21 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     network: Network
     if reason:
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
-        network, limits, identity = load_stock(settings, architecture, weights, ops)
+        network, limits, weight_format = load_stock(settings, architecture, weights, ops)
     else:
         log.info("Taking the native path, for the model_type %r.", architecture.model_type)
-        network, limits, identity = _load_native(settings, weights, ops, shard)
-    shares = network.block_bytes > 0
-    card = ModelCard(identity, BLOCK_SIZE, network.vocab_size, limits.model_len, shares, max_num_seqs=limits.sequences)
+        network, limits = _load_native(settings, weights, ops, shard)
+        weight_format = ops.weight_dtype
+    card = ModelCard(
+        files.identity(weight_format),
+        BLOCK_SIZE,
+        network.vocab_size,
+        limits.model_len,
+        shares_blocks=network.block_bytes > 0,
+        max_num_seqs=limits.sequences,
+        numerics=numerics_key(ops),
+        tokenizer=files.tokenizer,
+    )
     return Loaded(card, limits, TorchRunner(network, limits))
 
 
@@ -68,14 +79,14 @@ def _refuse_native_flags(settings: EngineSettings, shard: Shard, reason: str) ->
         raise SetupError(f"A model with {reason} takes the transformers path, which has no {flag}.")
 
 
-def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Shard) -> tuple[Forward, Limits, str]:
+def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Shard) -> tuple[Forward, Limits]:
     config = read_config(Path(settings.folder))
     context = wanted_context(settings, config.max_positions)
     with fitting_in_memory(weights.parameters * ops.weight_dtype.itemsize // shard.ranks, ops.free_bytes(), ops.device):
         decoder = Decoder(config, weights, ops, shard)
         limits = _fit(settings, decoder, context)
         forward = Forward(decoder, limits)
-    return forward, limits, weights.identity(config.fingerprint, f"{ops.device.type} {ops.weight_dtype} {ops.dtype}")
+    return forward, limits
 
 
 def choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:

@@ -32,12 +32,12 @@ class Scheduler:
     """Any one request must fit in the pool by itself. Then the oldest always makes progress."""
 
     def __init__(
-        self, pool: BlockPool, identity: str, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
+        self, pool: BlockPool, kv_key: str, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
     ) -> None:
         self.pool = pool
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # those whose first step is the one just planned
-        self._identity = identity
+        self._kv_key = kv_key
         self._max_step_tokens = max_step_tokens
         self._full_rows = min(1 + max_drafts, max_step_tokens)  # a step with this many has no room for guesses
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
@@ -53,7 +53,7 @@ class Scheduler:
         self._suspects: list[Sequence] = []  # they ran when a step failed; see `retract`
 
     def add(self, request: Generate, constraint: Constraint | None = None) -> None:
-        root = root_hash(self._identity, request.cache_salt)
+        root = root_hash(self._kv_key, request.cache_salt)
         sequence = Sequence(request, root, self.pool.block_size, constraint)
         self._look_up(sequence)
         self._sequences[request.attempt] = sequence

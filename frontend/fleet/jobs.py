@@ -91,7 +91,7 @@ class Choice:
         tokens = self.order.prompt + self.generated
         if self.order.prompt_logprobs is not None and not self.generated:  # every position has to be computed
             return len(tokens), []
-        return len(tokens), hash_blocks(root_hash(card.identity, self.order.cache_salt), tokens, card.block_size)
+        return len(tokens), hash_blocks(root_hash(card.kv_key, self.order.cache_salt), tokens, card.block_size)
 
     def resume(self, attempt: AttemptId, seat: "Seat") -> Order:
         """The message with which a worker takes the choice up where it stands."""

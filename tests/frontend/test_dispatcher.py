@@ -38,7 +38,7 @@ def test_siblings_are_routed_as_one_and_only_the_first_generate_can_be_refused(w
     worker = world.add("a")
     submission = world.submit(prompts=2, n=3)
     world.run_until(lambda: submission.whole)
-    blocks = hash_blocks(root_hash(CARD.identity, ""), PROMPT, CARD.block_size)
+    blocks = hash_blocks(root_hash(CARD.kv_key, ""), PROMPT, CARD.block_size)
     assert [(route.choices, route.tokens, route.blocks) for route in world.routes] == [(3, len(PROMPT), blocks)] * 2
     assert [order.admitted for order in worker.orders] == [False] + [True] * 5
     assert {route.attempt for route in world.routes} < {order.attempt for order in worker.orders}

@@ -9,7 +9,7 @@ UNMEASURED = Rates()
 
 
 def blocks_of(prompt):
-    return hash_blocks(root_hash(CARD.identity, ""), prompt, BLOCK_SIZE)
+    return hash_blocks(root_hash(CARD.kv_key, ""), prompt, BLOCK_SIZE)
 
 
 def hello(worker, cached=(), *, model="smol", state="ready", role="both", card=CARD, pid=1, event_number=0, **figures):

@@ -28,7 +28,7 @@ def sampled(prompt, **fields):
 
 
 def blocks_of(engine, prompt):
-    return bytes(engine.read(hash_blocks(root_hash(engine.card.identity, ""), prompt, 16))())
+    return bytes(engine.read(hash_blocks(root_hash(engine.card.kv_key, ""), prompt, 16))())
 
 
 def as_leader(settings, rendezvous, foreign_blocks):

@@ -14,6 +14,7 @@ from ...protocol.errors import SetupError
 from ...protocol.generation import OUTPUT_BYTES, Passage
 from ...protocol.routing import ModelCard
 from ...protocol.tasks import Task
+from ..identity import ModelFiles
 from ..loading import choose_ops
 from ..models.architecture import Architecture, one_line, read_architecture
 from ..models.stock import Module, load_module
@@ -40,6 +41,7 @@ class _Lengths(Struct):
 
 def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     folder = Path(settings.folder)
+    files = ModelFiles(folder)
     architecture, weights = read_architecture(folder), Weights(folder)
     _refuse_relative_positions(folder, architecture)
     ops = choose_ops(settings, weights.dtype)
@@ -58,10 +60,16 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     context = wanted_context(settings, positions) if settings.max_model_len else min(positions, _trained_length(folder))
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[settings.device]
     limits = Limits(0, context, settings.max_num_seqs or PASSAGES, step_tokens)
-    identity = weights.identity(architecture.to_json_string().encode(), f"{task} {ops.device.type} {module.dtype}")
     vocab_size = architecture.get_text_config().vocab_size
     card = ModelCard(
-        identity, BLOCK_SIZE, vocab_size, context, shares_blocks=False, dimensions=width, max_num_seqs=limits.sequences
+        files.identity(module.dtype),
+        BLOCK_SIZE,
+        vocab_size,
+        context,
+        shares_blocks=False,
+        dimensions=width,
+        max_num_seqs=limits.sequences,
+        tokenizer=files.tokenizer,
     )
     return EncodingEngine(card, limits, encoder, skips_padding)
 

@@ -1,6 +1,5 @@
 """Which checkpoints our own decoder runs, and the shape that it takes for each."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -60,10 +59,6 @@ class Config(Struct, frozen=True):
     traits: Traits
     frequencies: list[float]  # of the rotations, in radians a position
     rotation_scale: float
-
-    @property
-    def fingerprint(self) -> bytes:
-        return hashlib.blake2b(repr(self).encode()).digest()
 
     def window(self, layer: int) -> int:
         return (self.traits.windows and self.traits.windows[layer]) or self.max_positions

@@ -1,6 +1,5 @@
 """Reads tensors, or slices of them, from a folder's safetensors files."""
 
-import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries: dict[str, _Entry] = {}
-        for path in _files(folder):
+        for path in weight_files(folder):
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
@@ -52,16 +51,6 @@ class Weights:
         """That of the largest tensor."""
         return self._dtype(max(self._entries, key=lambda name: torch.Size(self._entries[name].shape).numel()))
 
-    def identity(self, config: bytes, precision: str) -> str:
-        """Tells checkpoints apart without reading them whole: training that changes a tensor changes all its rows."""
-        digest = hashlib.blake2b(config + precision.encode(), digest_size=16)
-        for name, entry in sorted(self._entries.items()):
-            if entry.shape and entry.dtype in _DTYPES:
-                middle = entry.shape[0] // 2
-                rows = slice(middle, middle + 1) if len(entry.shape) > 1 else _ALL
-                digest.update(self.read(name, entry.shape, rows).float().numpy().tobytes())
-        return digest.hexdigest()
-
     def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """Part of a tensor, whose whole has to be of this `shape`."""
         if (entry := self._entries.get(name)) is None:
@@ -79,8 +68,8 @@ class Weights:
         return _DTYPES[entry.dtype]
 
 
-def _files(folder: Path) -> list[Path]:
-    """In transformers' order of preference, so that the files checked here are those that it would load."""
+def weight_files(folder: Path) -> list[Path]:
+    """In transformers' order of preference, so that it would load the same files. The identity covers these."""
     if (single := folder / "model.safetensors").exists():
         return [single]
     if (index := folder / "model.safetensors.index.json").exists():

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import torch
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
@@ -32,7 +33,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions
 
 def load_stock(
     settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
-) -> tuple[StockForward, Limits, str]:
+) -> tuple[StockForward, Limits, torch.dtype]:
     auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
     unbounded = max(UNBOUNDED_CONTEXT, settings.max_model_len or 0)
     context = wanted_context(settings, _max_positions(text) or unbounded)
@@ -44,8 +45,7 @@ def load_stock(
         )
         context = wanted_context(settings, habits.reach)
     limits = _fit(settings, habits, ops.free_bytes(), context)
-    identity = weights.identity(architecture.to_json_string().encode(), f"stock {ops.device.type} {module.dtype}")
-    return StockForward(module, ops, text.vocab_size, habits.takes_runs), limits, identity
+    return StockForward(module, ops, text.vocab_size, habits.takes_runs), limits, module.dtype
 
 
 def _max_positions(text: Architecture) -> int | None:

@@ -79,7 +79,7 @@ def test_seeded_draws_are_those_of_the_cpu_even_after_preemption(tiny, make_engi
 def test_blocks_that_one_engine_reads_let_another_carry_on(tiny, cuda_engine, half):
     source, target, prompt = cuda_engine(tiny, half), cuda_engine(tiny, half), random_prompt(2 * BLOCK_SIZE + 1)
     expected = tokens_of(run_one(source, request(prompt, 3)))
-    hashes = hash_blocks(root_hash(source.card.identity, ""), prompt, BLOCK_SIZE)
+    hashes = hash_blocks(root_hash(source.card.kv_key, ""), prompt, BLOCK_SIZE)
     target.scheduler.add(fetching := request(prompt, 3, fetch_from="the source"))
     target.step()
     assert target.write(fetching.attempt, hashes, source.read(hashes)()) == 2

@@ -37,7 +37,7 @@ async def test_a_worker_streams_what_its_engine_makes_and_announces_the_blocks(s
     assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), generate))
     await until(lambda: any(generate.attempt in load.arrived for load in probe.all(Load)))
     await probe.emptied()
-    hashes = hash_blocks(root_hash(probe.info.card.identity, ""), PROMPT + tokens_of(deltas)[:-1], 16)
+    hashes = hash_blocks(root_hash(probe.info.card.kv_key, ""), PROMPT + tokens_of(deltas)[:-1], 16)
     assert {each for events in probe.all(CacheEvents) for each in events.stored} >= set(hashes)
     assert probe.all(Load)[-1].rates.prefill_tokens_per_s > 0
 

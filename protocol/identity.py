@@ -1,0 +1,44 @@
+"""Digests of a model's files. They depend on names and contents only, so two copies of a folder agree."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from .checkpoint import read_json, read_text
+
+_TEXT_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "generation_config.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+]
+
+
+def digest_of(values: Mapping[str, object]) -> str:
+    """128 bits of the SHA-256 of some named values, whatever their order."""
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
+
+
+def text_files(folder: Path) -> list[Path]:
+    """The files by which a frontend turns a request into tokens, and tokens into text."""
+    return [path for pattern in _TEXT_FILES for path in sorted(folder.glob(pattern))]
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """The digest of the `text_files`. A frontend uses only those workers whose model has the same as its own."""
+    return digest_of({path.relative_to(folder).as_posix(): _contents(path) for path in text_files(folder)})
+
+
+def _contents(path: Path) -> object:
+    """Every save of a fine-tuned model writes the library's version, which is no reason to restart the frontends."""
+    if path.name == "generation_config.json":
+        return read_json(path, dict[str, object]) | {"transformers_version": None}
+    return read_text(path)
