@@ -1,9 +1,10 @@
 """Reads the content of an answer, and the calls in it, in any of the formats.
 
 Text is held back from a marker until a name and the start of the arguments have followed it. If they do not, it is
-content. From then on it is a call, whose arguments go out as they come.
+content. From then on it is a call, whose arguments go out as they come. A call that the answer quotes is content.
 """
 
+import copy
 import json
 import re
 
@@ -11,6 +12,7 @@ from ..tools import NAME, Toolset
 from .cursor import SPACES, Cursor, Scan, Sink, words
 from .formats import CallFormat, Parameters, Syntax
 from .output import Output
+from .quotes import CallFinder
 from .values import NOT_STRING, Signature, ValueWriter, decode
 
 _KEY = re.compile(r'[^<>"\n]*')
@@ -26,17 +28,42 @@ class CallReader:
         self._output = output
         self._format = format
         self._parallel = tools.parallel
+        self._forced = tools.forced
         self._schemas = {tool.name: tool.parameters for tool in tools.offered}
 
     def read(self) -> Scan[None]:
         """Reads to the end of the text or, if calls may not be parallel, of the first call."""
-        triggers = tuple(syntax.trigger for syntax in self._format if syntax.trigger)
+        every = [syntax.trigger for syntax in self._format if syntax.trigger]
+        # Of two that start alike, how the text is cut would decide which is found, so each stands for the shortest.
+        triggers = tuple({min(filter(each.startswith, every), key=len): None for each in every})
+        cursor, output = self._cursor, self._output
+        finder = CallFinder(cursor, triggers, self._skip)
         trigger: str | None = ""
         while trigger is not None:
+            calls = output.calls
             yield from self._attempt(trigger)
-            if self._output.calls and not self._parallel:
-                return
-            trigger = yield from self._cursor.until(triggers, self._output.text)
+            if output.calls > calls:
+                if not self._parallel:
+                    return
+                finder.passed_call()
+            trigger = yield from (cursor.until(triggers, output.text) if self._forced else finder.advance(output.text))
+
+    def _skip(self, trigger: str) -> Scan[None]:
+        """Takes the call that comes next and puts nothing out. If it is not whole, takes only its trigger.
+
+        The call is tried on a cursor of its own that ends where the next call begins, so that a fragment of a call
+        cannot swallow a later one, and the time stays linear.
+        """
+        cursor, mark = self._cursor, self._cursor.mark()
+        ends = tuple(syntax.first_line for syntax in self._format if syntax.first_line.startswith(trigger))
+        trial = copy.copy(self)
+        trial._cursor, trial._output, trial._parallel = Cursor(), Output(0, lambda *_: ""), True
+        trial._cursor.feed(cursor.take(len(trigger)))
+        for _ in trial._attempt(trigger):
+            trial._cursor.feed(piece := (yield from cursor.piece(ends)))
+            trial._cursor.ended = not piece
+        cursor.rewind(mark)
+        cursor.take(trial._cursor.offset if trial._output.called else len(trigger))
 
     def _attempt(self, trigger: str) -> Scan[None]:
         """Text that no variant takes for a call is not looked at again, which keeps the time linear."""

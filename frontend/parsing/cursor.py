@@ -43,6 +43,14 @@ class Cursor:
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
+        self._counted = [0]  # for each mark up to the last that `offset` saw, the characters before it
+
+    @property
+    def offset(self) -> int:
+        """How many characters have been taken. They are counted only here, so that other readers pay nothing."""
+        for text in self._taken[len(self._counted) - 1 :]:
+            self._counted.append(self._counted[-1] + len(text))
+        return self._counted[-1]
 
     def feed(self, piece: str) -> None:
         self._text, self._at = self._text[self._at :] + piece, 0
@@ -55,10 +63,13 @@ class Cursor:
     def mark(self) -> int:
         return len(self._taken)
 
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
     def rewind(self, mark: int) -> int:
         """Goes back to a mark, and says by how many characters."""
-        back = "".join(self._taken[mark:])
-        del self._taken[mark:]
+        back = self.since(mark)
+        del self._taken[mark:], self._counted[mark + 1 :]
         if len(back) <= self._at:
             self._at -= len(back)
         else:
@@ -128,6 +139,15 @@ class Cursor:
             if self.ended or found[1] is not None:
                 return found[1]
             yield
+
+    def piece(self, markers: tuple[str, ...]) -> Scan[str]:
+        """Takes whatever has come of the text before the first marker. It gives nothing only at a marker or the end."""
+        pieces: list[str] = []
+        for _ in self.until(markers, pieces.append):
+            if pieces:
+                break
+            yield
+        return "".join(pieces)
 
     def json(self, sink: Sink) -> Scan[None]:
         """Passes on one JSON value, or as much as could be one. It follows quotes and brackets, and checks no more."""

@@ -50,6 +50,11 @@ class Syntax(Struct, frozen=True, kw_only=True):
         return next(iter(words(self.opening or self.start)), "")
 
     @property
+    def first_line(self) -> str:
+        """How its calls begin. Unlike the trigger, which may be a part of other tags, it never recurs within a call."""
+        return (self.opening or self.start).strip().partition("\n")[0]
+
+    @property
     def markers(self) -> tuple[str, ...]:
         """All its fixed text."""
         inner = astuple(self.parameters) if self.parameters else ()

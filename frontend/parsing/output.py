@@ -19,6 +19,11 @@ class Output:
         self._spaces: list[str] = []
         self._arguments: list[str] = []
 
+    @property
+    def called(self) -> bool:
+        """Whether there are calls, and all are fit to be run."""
+        return 0 < self.calls == self.sound_calls
+
     def reasoning(self, text: str) -> None:
         self.pieces.append(Reasoning(self._choice, text))
 

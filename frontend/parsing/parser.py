@@ -8,9 +8,10 @@ from msgspec import Struct
 from ..events import Piece
 from ..tools import Toolset
 from .calls import CallReader
-from .cursor import Cursor, Scan
+from .cursor import Cursor, Scan, Sink
 from .formats import END_THINK, HERMES, THINK, CallFormat, ThinkFormat
 from .output import Output
+from .quotes import CallFinder
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -20,9 +21,10 @@ class Thinking(Struct, frozen=True):
     begun: bool  # if not, there is reasoning only if the output opens with its tag
     stands_in: bool = False  # the reasoning is the content too, if that would be blank
 
-    @property
-    def ends(self) -> tuple[str, ...]:
-        return "\n" + END_THINK, END_THINK, *self.format.other_ends
+    def read(self, cursor: Cursor, sink: Sink) -> Scan[str | None]:
+        """Passes on the reasoning, up to its closing tag or to a call that ends it. A quoted call does not."""
+        ends, triggers = ("\n" + END_THINK, END_THINK), self.format.other_ends
+        return CallFinder(cursor, triggers, ends=ends).advance(sink) if triggers else cursor.until(ends, sink)
 
 
 class Reading(Struct, frozen=True):
@@ -52,7 +54,7 @@ class Parser:
     @property
     def called(self) -> bool:
         """Whether there are calls, and all are fit to be run."""
-        return 0 < self._output.calls == self._output.sound_calls
+        return self._output.called
 
     def push(self, text: str) -> None:
         """Takes the text of one token."""
@@ -94,7 +96,7 @@ class Parser:
             self._output.reasoning(text)
 
         yield from cursor.run(_NEWLINES)
-        yield from cursor.until(thinking.ends, sink)
+        yield from thinking.read(cursor, sink)
         self.reasoning_tokens = self._tokens
         yield from _leave_reasoning(cursor)
         return "".join(pieces)
@@ -127,7 +129,7 @@ class ReasoningSplitter:
     def _read(self, thinking: Thinking) -> Scan[None]:
         self._inside = thinking.begun or (yield from self._cursor.accept(THINK))
         if self._inside:
-            yield from self._cursor.until(thinking.ends, lambda _: None)
+            yield from thinking.read(self._cursor, lambda _: None)
             yield from _leave_reasoning(self._cursor)
         self._past = True
 
