@@ -52,7 +52,7 @@ class LargeFleet:
         """CPU seconds from a `Route`'s bytes to its `Placement`'s, with as many bookings open as there are workers."""
         decoder, booked = msgspec.msgpack.Decoder(Route), deque[tuple[str, int]]()
         for attempt in range(count):
-            frame = msgspec.msgpack.encode(Route(attempt, "bench", self._tokens, prompt()))
+            frame = msgspec.msgpack.encode(Route(attempt, "bench", self._tokens, {CARD.kv_key: prompt()}))
             began_s = time.thread_time()
             placement = self.router.place(decoder.decode(frame), now_s=0)
             msgspec.msgpack.encode(placement)

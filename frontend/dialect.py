@@ -42,4 +42,5 @@ class Call(Protocol):
 
     def request(self, model: Model) -> Request: ...
 
-    def reply(self, model: Model, simulated: bool) -> Reply: ...
+    def reply(self, model: Model, fingerprint: str) -> Reply:
+        """`fingerprint` names the model that has answered."""

@@ -96,3 +96,23 @@ class WorkerFailed(RequestError):
 class Unavailable(RequestError):
     status = HTTPStatus.SERVICE_UNAVAILABLE
     code = "no_worker"
+
+
+class ModelReplaced(Unavailable):
+    code = "model_replaced"
+
+    def __init__(self, model: str, identity: str, waited_s: float) -> None:
+        super().__init__(
+            f"{model} was replaced during this request. It began on the identity {identity}, of which no worker "
+            f"became ready within {waited_s:g} s, and it cannot go on with another. Send it again."
+        )
+
+
+class TokenizerMismatch(Unavailable):
+    code = "tokenizer_mismatch"
+
+    def __init__(self, model: str) -> None:
+        super().__init__(
+            f"The workers of {model} have loaded another tokenizer, chat template or generation config than this "
+            "frontend has. Give both the same files, and restart whichever has the old ones."
+        )

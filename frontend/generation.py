@@ -8,6 +8,7 @@ import asyncio
 import itertools
 
 from ..protocol.generation import Delta, FinishReason
+from ..protocol.routing import ModelCard
 from .errors import ClientLeft, RequestError
 from .events import Event, Usage
 from .fleet.dispatcher import Dispatcher
@@ -21,10 +22,10 @@ from .transcriber import Transcriber
 class Generation:
     """A context manager: entering it submits the work, and leaving it cancels whatever has not finished."""
 
-    def __init__(self, plan: Plan, model: Model, dispatcher: Dispatcher, meter: Meter) -> None:
+    def __init__(self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, meter: Meter) -> None:
         self._dispatcher = dispatcher
         self._meter = meter
-        self._job = Job(model.name, plan.orders, self._post, meter.request_id)
+        self._job = Job(model.name, card, plan.orders, self._post, meter.request_id)
         orders = itertools.chain.from_iterable(plan.orders)
         self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
         self.unfinished = len(self._transcribers)  # how many choices
@@ -43,6 +44,11 @@ class Generation:
             reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
             self._meter.ended(self._usage(), [transcriber.finish or reason for transcriber in self._transcribers])
         self._job.close()
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the model that has answered. It is known once there is any event, and never changes."""
+        return "tokenyard-simulated" if self._job.simulated else f"tokenyard-{self._job.identity}"
 
     def abandon(self) -> None:
         """The client has gone."""

@@ -31,6 +31,7 @@ class RouterStatus(Struct):
 class WorkerStatus(Struct):
     id: WorkerId
     model: str
+    identity: str | None  # of its model, once that is loaded
     role: Role
     state: State
     host: str
@@ -45,7 +46,8 @@ class WorkerStatus(Struct):
 
     @classmethod
     def of(cls, member: Member) -> "WorkerStatus":
-        known = asdict(member.worker) | asdict(member.occupancy)
+        card = member.worker.card
+        known = asdict(member.worker) | asdict(member.occupancy) | {"identity": card and card.identity}
         return cls(*(known[field] for field in cls.__struct_fields__))
 
 

@@ -1,6 +1,8 @@
 """HTTP responses: plain JSON, and the answer to a generation, which runs for as long as its client stays."""
 
 import asyncio
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -35,10 +37,12 @@ async def departure(receive: Receive) -> None:
 class GenerationResponse(Response):
     """Sends no header until a worker has accepted the request, so that a refusal has its proper status."""
 
-    def __init__(self, generation: Generation, reply: Reply, stream: bool, simulated: bool) -> None:
+    def __init__(
+        self, generation: Generation, make_reply: Callable[[str], Reply], stream: bool, simulated: bool
+    ) -> None:
         super().__init__()
         self._generation = generation
-        self._reply = reply
+        self._make_reply = make_reply
         self._stream = stream
         self._label = [(b"tokenyard-engine", b"simulated")] if simulated else []
 
@@ -50,6 +54,11 @@ class GenerationResponse(Response):
                 await (self._send_stream(send) if self._stream else self._send_whole(scope, receive, send))
         finally:
             watcher.cancel()
+
+    @cached_property
+    def _reply(self) -> Reply:
+        """Made at the first output or failure, since until then the request may move to another model's identity."""
+        return self._make_reply(self._generation.fingerprint)
 
     async def _watch_client(self, receive: Receive) -> None:
         await departure(receive)
@@ -64,13 +73,13 @@ class GenerationResponse(Response):
 
     async def _send_stream(self, send: Send) -> None:
         """One write for all that is waiting. The last also ends the response."""
-        generation, reply = self._generation, self._reply
+        generation = self._generation
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._label})
         try:
             while generation.events or generation.unfinished:
                 if not generation.events:
                     await generation.news()
-                elif (body := reply.stream(generation.take())) or not generation.unfinished:
+                elif (body := self._reply.stream(generation.take())) or not generation.unfinished:
                     await send({"type": "http.response.body", "body": body, "more_body": generation.unfinished > 0})
         except RequestError as error:
-            await send({"type": "http.response.body", "body": reply.stream_failure(error)})
+            await send({"type": "http.response.body", "body": self._reply.stream_failure(error)})

@@ -10,12 +10,13 @@ from types import FrameType
 import uvicorn
 
 from ..protocol.descriptors import allow_all_descriptors
+from ..protocol.identity import changed_while_loading, tokenizer_digest
 from .app import create_app
 from .connections import KEEP_ALIVE_S, Connection, sweep
 from .fleet.client import FleetClient
-from .model import Model
+from .model import AnyModel, Model
 from .service import Service
-from .settings import FrontendSettings
+from .settings import FrontendSettings, ModelSettings
 
 ACCEPTS_PER_TURN = 8
 """The loop takes one connection from each descriptor in a turn, and a turn under load lasts milliseconds."""
@@ -58,17 +59,26 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
     Those that share one are given the same `metrics_folder`, empty at first, to add up their metrics in.
     """
     allow_all_descriptors()
-    models = [model.load() for model in settings.models]
+    tokenizers = {model.name: tokenizer_digest(Path(model.folder)) for model in settings.models}
+    models = [_load(model, tokenizers[model.name]) for model in settings.models]
     for model in models:
         if isinstance(model, Model):
             _ = model.tokenizer.utf8  # made now, or the first request would stall the loop
-    with contextlib.closing(FleetClient(settings.router_address)) as client:
+    with contextlib.closing(FleetClient(settings.router_address, tokenizers)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
         service = Service(models, client, settings.access, settings.exports_workers, metrics_folder)
         server = HttpServer(service)
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)
         await server.serve(descriptors_of(listening))
+
+
+def _load(settings: ModelSettings, tokenizer: str) -> AnyModel:
+    """`tokenizer` is the folder's digest from before. If it holds afterwards, it is that of what was read."""
+    model, folder = settings.load(), Path(settings.folder)
+    if tokenizer_digest(folder) != tokenizer:
+        raise changed_while_loading(folder)
+    return model
 
 
 def descriptors_of(listening: socket.socket) -> list[socket.socket]:

@@ -17,7 +17,7 @@ from .catalogue import Catalogue
 from .dialect import Call
 from .encoding.dialect import EncodingCall
 from .encoding.run import encode
-from .errors import Unavailable
+from .errors import TokenizerMismatch, Unavailable
 from .fleet.client import FleetClient
 from .generation import Generation
 from .metrics import Meter, Metrics
@@ -63,6 +63,8 @@ class Service:
         return self.membership.cards.keys() >= names and any(map(self.membership.can_serve, names))
 
     def card(self, model: AnyModel) -> ModelCard:
+        if self.membership.mismatched(model.name):
+            raise TokenizerMismatch(model.name)
         if (card := self.membership.cards.get(model.name)) is None:
             raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
         return card
@@ -79,9 +81,9 @@ class Service:
             planned = await asyncio.get_running_loop().run_in_executor(self._compilers, plan, request, model, card)
         else:
             planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
-        generation = Generation(planned, model, self.client.dispatcher, meter)
+        generation = Generation(planned, model, card, self.client.dispatcher, meter)
         simulated = self.membership.simulated(model.name)
-        return GenerationResponse(generation, call.reply(model, simulated), call.stream, simulated)
+        return GenerationResponse(generation, partial(call.reply, model), call.stream, simulated)
 
     async def encode(self, http: HttpRequest, decode: Callable[[bytes], EncodingCall]) -> JsonResponse:
         raw = await read_body(http)

@@ -65,6 +65,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
+    identity: str | None = None  # of the model that the frontend takes this worker to have; None is any
     request_id: str = ""  # for logs
 
 
@@ -81,6 +82,7 @@ class Encode(Struct, frozen=True, tag=True, omit_defaults=True):
     attempt: AttemptId
     passages: list[Passage]
     admitted: bool = False
+    identity: str | None = None
     request_id: str = ""
 
 
@@ -113,6 +115,12 @@ class Refused(Struct, frozen=True, tag=True):
     attempt: AttemptId
     reason: str
     retry_after_s: float | None = None  # set if the queue is full; otherwise no retry would help
+
+
+class WrongModel(Struct, frozen=True, tag=True):
+    """The `Order` names another identity than this worker's, so it was meant for an earlier worker at this address."""
+
+    attempt: AttemptId
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -163,4 +171,4 @@ class Pong(Struct, frozen=True, tag=True):
 
 
 ToWorker: TypeAlias = Order | Cancel | Ping | Drain
-FromWorker: TypeAlias = Accepted | Refused | Deltas | Pong
+FromWorker: TypeAlias = Accepted | Refused | WrongModel | Deltas | Pong

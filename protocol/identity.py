@@ -7,8 +7,10 @@ from pathlib import Path
 import msgspec
 
 from .checkpoint import read_json, read_text
+from .errors import SetupError
 
 _TEXT_FILES = [
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -37,8 +39,15 @@ def tokenizer_digest(folder: Path) -> str:
     return digest_of({path.relative_to(folder).as_posix(): _contents(path) for path in text_files(folder)})
 
 
+def changed_while_loading(path: Path) -> SetupError:
+    return SetupError(f"{path} changed while the model was loading. Start again once all its files are written.")
+
+
 def _contents(path: Path) -> object:
-    """Every save of a fine-tuned model writes the library's version, which is no reason to restart the frontends."""
+    """Leaves out what differs between fine-tunes and means nothing to a frontend, which can then serve them all."""
+    if path.name == "config.json":
+        config = read_json(path, dict[str, object])
+        return [config.get("model_type"), config.get("eos_token_id")]
     if path.name == "generation_config.json":
         return read_json(path, dict[str, object]) | {"transformers_version": None}
     return read_text(path)

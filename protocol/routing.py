@@ -36,7 +36,7 @@ class ModelCard(Struct, frozen=True):
     @property
     def kv_key(self) -> str:
         """Starts the chain of block hashes, so that workers with different keys have no block in common."""
-        return f"{self.identity} {self.numerics}"
+        return f"{self.identity} {self.numerics} {self.block_size}"
 
     def unknown_token(self, tokens: Iterable[int]) -> str | None:
         """A complaint about the first id that the model has no row for, if there is one."""
@@ -132,7 +132,7 @@ class Route(Struct, frozen=True, tag=True):
     attempt: AttemptId  # of the first choice; it names the `Placement` and the booking
     model: str
     tokens: int  # the prompt and whatever is generated so far
-    blocks: list[BlockHash]  # of those tokens
+    blocks: dict[str, list[BlockHash]]  # of those tokens, for the `kv_key` of each kind of worker that may take it
     choices: int = 1
     avoid: list[WorkerId] = []  # workers that this frontend has found dead
     source: WorkerId | None = None  # the live worker that has computed all this so far, and is handing it on

@@ -4,7 +4,7 @@ from typing import Any, Final, Literal
 
 import msgspec
 
-VERSION: Final = 1
+VERSION: Final = 2
 """Goes up when a message changes its meaning. A new field with a default needs no new version."""
 
 MAX_BYTES = 256 << 20

@@ -59,7 +59,8 @@ class LoadBook:
     def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float, loan: Loan | None = None) -> None:
         account = self._accounts[row]
         account.in_transit[route.attempt] = _Booking(route.choices, uncached_tokens, now_s + BOOKING_TIMEOUT_S)
-        self._blocks.add(row, account.unannounced.setdefault(route.attempt, route.blocks))
+        blocks = route.blocks[self._table.kv_key[row]]
+        self._blocks.add(row, account.unannounced.setdefault(route.attempt, blocks))
         if loan and route.attempt not in account.loans:
             account.loans[route.attempt] = loan
             self._table.lent_tokens[loan.peer] += loan.tokens

@@ -1,6 +1,7 @@
 """The router without its sockets: messages and the time go in, and replies come out. It runs in virtual time too."""
 
 from collections import defaultdict
+from functools import reduce
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from .demand import Demand
 from .index import CacheIndex
 from .policy import Policy, Survey, least_delay
 from .roster import Roster
-from .table import Column, WorkerTable, greatest, some
+from .table import Column, Mask, WorkerTable, some
 
 
 class Router:
@@ -76,7 +77,7 @@ class Router:
 
     def _survey(self, route: Route) -> Survey | None:
         table = self._table
-        usable = table.serving(route.model)
+        usable = table.serving(route.model, route.blocks)
         for worker in route.avoid:
             if worker in table.rows:
                 usable[table.rows[worker]] = False
@@ -85,20 +86,24 @@ class Router:
             candidates &= (table.vacant_slots >= route.choices) & (table.free_tokens >= route.tokens)
         if not some(candidates):
             return None
-        cached = self._cache.match(route.blocks, len(table))
+        # A worker holds blocks of its own key only, so at most one of the chains matches it.
+        cached = reduce(np.maximum, (self._cache.match(chain, len(table)) for chain in route.blocks.values()))
+        booked = reduce(np.maximum, map(self._book.match, route.blocks.values()))
         source = None if route.source is None else table.rows.get(route.source)
         if source is not None and not (usable[source] and table.lends[source]):
             source = None
         if source is not None and route.resuming:
-            cached[source] = len(route.blocks)  # its latest events may not be here yet
-        expected = np.maximum(cached, self._book.match(route.blocks) * table.reuses)
-        hot = self._hot_blocks(route, cached[candidates], expected[candidates])
+            cached[source] = len(route.blocks[table.kv_key[source]])  # its latest events may not be here yet
+        expected = np.maximum(cached, booked * table.reuses)
+        hot = self._hot_blocks(route, candidates, cached, expected)
         size = table.block_size
         return Survey(route, table, candidates, source, cached * size, expected * size, hot * size)
 
-    def _hot_blocks(self, route: Route, cached: Column, expected: Column) -> int:
+    def _hot_blocks(self, route: Route, candidates: Mask, cached: Column, expected: Column) -> int:
         """The length of the longest cached prefix if too few of the candidates hold it, or else 0."""
-        demand, length = self._demand[route.model], int(greatest(cached))
-        prefix = route.blocks[length - 1] if length else None
-        demand.note(prefix, workers=len(cached))
-        return length if prefix and demand.exceeds(prefix, holders=some(expected >= length)) else 0
+        demand, cached = self._demand[route.model], cached * candidates
+        holder = cached.argmax()
+        length = int(cached.item(holder))
+        prefix = route.blocks[self._table.kv_key[holder]][length - 1] if length else None
+        demand.note(prefix, workers=some(candidates))
+        return length if prefix and demand.exceeds(prefix, holders=some(expected[candidates] >= length)) else 0

@@ -22,7 +22,7 @@ class Survey(Struct, frozen=True):
 
     route: Route
     workers: WorkerTable
-    candidates: Mask  # ready, of its model and not to be avoided; there is at least one
+    candidates: Mask  # ready, of its model and keys, and not to be avoided; there is at least one
     source: Row | None  # the worker that is handing it on, if that one answers fetches
     cached_tokens: Column  # how much of it each worker has
     expected_tokens: Column  # the same, once each has computed the prompts in its queue

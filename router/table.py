@@ -1,6 +1,8 @@
 """The fleet as columns with a row for each worker, so that a placement does not loop over workers."""
 
 import math
+from collections.abc import Iterable
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -32,6 +34,7 @@ class WorkerTable:
     def __init__(self) -> None:
         self.rows: dict[WorkerId, Row] = {}
         self.worker = np.empty(0, object)
+        self.kv_key = np.empty(0, object)  # None until it has a card
         self.ready = np.empty(0, bool)
         self.prefills = np.empty(0, bool)  # it is in the prefill pool
         self.reuses = np.empty(0, bool)  # a prefix that it has computed saves it work
@@ -50,18 +53,20 @@ class WorkerTable:
         self._slots = np.empty(0)
         self._max_waiting = np.empty(0)
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
-        self._kv_key = np.empty(0, np.int64)
+        self._kv_key_hash = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self.worker)
 
-    def serving(self, model: str) -> Mask:
-        serving: Mask = self._model == hash(model)
+    def serving(self, model: str, kv_keys: Iterable[str]) -> Mask:
+        """The workers of this model that have any of the keys."""
+        keyed = reduce(np.logical_or, (self._kv_key_hash == hash(key) for key in kv_keys), False)
+        serving: Mask = (self._model == hash(model)) & keyed
         return serving
 
     def like(self, row: Row) -> Mask:
         """The workers that can use this one's KV."""
-        like: Mask = self._kv_key == self._kv_key[row]
+        like: Mask = self._kv_key_hash == self._kv_key_hash[row]
         return like
 
     def seat(self, info: WorkerInfo) -> Row:
@@ -70,7 +75,8 @@ class WorkerTable:
             self.rows[info.id] = self._vacant_row()
         row, card = self.rows[info.id], info.card
         self.worker[row], self._model[row] = info.id, hash(info.model)
-        self._kv_key[row] = hash(card and (card.kv_key, card.block_size))
+        self.kv_key[row] = kv_key = card.kv_key if card else None
+        self._kv_key_hash[row] = hash(kv_key)
         self.ready[row] = card is not None and info.state == "ready"
         self.prefills[row] = info.role == "prefill"
         self.reuses[row] = card is not None and card.shares_blocks

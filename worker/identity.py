@@ -1,5 +1,6 @@
 """Works out which model a worker has loaded, from every byte of the files that it was loaded from."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from ..protocol.checkpoint import config_path, read_json
 from ..protocol.errors import SetupError
-from ..protocol.identity import digest_of, text_files, tokenizer_digest
+from ..protocol.identity import changed_while_loading, digest_of, text_files, tokenizer_digest
 from .digests import Stamp, file_digest
 from .machine import usable_cores
 from .models.weights import weight_files
@@ -43,20 +44,28 @@ class ModelFiles:
         stamps = self._take_stamps()
         for path in stamps | self._stamps:
             if stamps.get(path) != self._stamps.get(path):
-                raise SetupError(f"{path} changed while the model was loading. Start again once it is written.")
+                raise changed_while_loading(path)
         return digest_of({"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_format)})
 
     def _take_stamps(self) -> dict[Path, Stamp | None]:
         paths = _network_files(self._folder) + text_files(self._folder)
-        return {path: Stamp.of(path.stat()) if path.exists() else None for path in paths}
+        return {path: _stamp(path) for path in paths}
 
     def _name(self, path: Path) -> str:
-        return path.relative_to(self._folder).as_posix()
+        return os.path.relpath(path, self._folder)
 
 
 def numerics_key(ops: Ops) -> str:
     """What two workers of one identity must also share to exchange KV. Their parallel sizes may differ."""
     return f"{ops.device.type} {_type_name(ops.dtype)}"
+
+
+def _stamp(path: Path) -> Stamp | None:
+    """None for a missing file, which is for its reader to complain of."""
+    try:
+        return Stamp.of(path.stat())
+    except OSError:
+        return None
 
 
 def _type_name(dtype: torch.dtype) -> str:

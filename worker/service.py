@@ -21,6 +21,7 @@ from ..protocol.generation import (
     Ping,
     Pong,
     Refused,
+    WrongModel,
 )
 from ..protocol.routing import Occupancy
 from ..protocol.sockets import Peer
@@ -66,6 +67,8 @@ class Service:
     def receive(self, peer: Peer, message: Order | Cancel | Ping) -> None:
         self._attempts.hear(peer, time.monotonic())
         match message:
+            case Generate() | Encode() if message.identity not in (None, self._engine.card.identity):
+                self._send(peer, WrongModel(message.attempt))
             case Generate() | Encode() if refusal := self._refusal(message):
                 self._refuse(peer, message, refusal)
             case Generate() | Encode():

@@ -7,6 +7,8 @@ from pathlib import Path
 import uvloop
 
 from ..protocol.addresses import address_of, listen_on
+from ..protocol.identity import changed_while_loading, tokenizer_digest
+from ..protocol.routing import ModelCard
 from .engine import Engine
 from .grammar import Grammars
 from .loop import EngineLoop
@@ -38,7 +40,7 @@ class Worker:
             with self._rendezvous:
                 loop = EngineLoop(start_engine(settings, self._rendezvous))
             draws = settings.kind == "torch" and isinstance(loop.engine, Engine)
-            grammars = Grammars(Path(settings.folder), loop.engine.card.vocab_size) if draws else None
+            grammars = _read_grammars(Path(settings.folder), loop.engine.card) if draws else None
             reports: asyncio.Queue[Report] = asyncio.Queue()
             serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, grammars, reports), self._io)
             loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))
@@ -49,6 +51,14 @@ class Worker:
     def drain(self) -> None:
         """Any thread or signal handler may call this."""
         self._io.call_soon_threadsafe(self._server.drain)
+
+
+def _read_grammars(folder: Path, card: ModelCard) -> Grammars:
+    """They read the tokenizer last of all, and it must still be the one on the card."""
+    grammars = Grammars(folder, card.vocab_size)
+    if tokenizer_digest(folder) != card.tokenizer:
+        raise changed_while_loading(folder)
+    return grammars
 
 
 def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:

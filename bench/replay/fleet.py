@@ -44,6 +44,7 @@ class _Fleet:
         self._attempts: dict[AttemptId, tuple[_Stream, Placement]] = {}
         self._served: list[Served] = []
         site = Site(self._clock, self._router, self._workers, setup, trace.block_size, self._receive)
+        self._kv_key = site.card.kv_key
         for number in range(setup.workers + setup.prefill_workers):
             role: Role = "both" if number < setup.workers else "prefill"
             self._workers[str(number)] = VirtualWorker(str(number), role, site)
@@ -66,7 +67,7 @@ class _Fleet:
 
     def _place(self, stream: _Stream, generated: list[int], source: WorkerId | None = None) -> None:
         attempt, tokens = next(self._numbers), stream.prompt + generated
-        blocks = hash_blocks(root_hash(MODEL, ""), tokens, self._block_size)
+        blocks = {self._kv_key: hash_blocks(root_hash(self._kv_key, ""), tokens, self._block_size)}
         route = Route(attempt, MODEL, len(tokens), blocks, source=source, resuming=bool(generated))
         placement = self._router.place(route, self._clock.now_s)
         assert placement.worker is not None

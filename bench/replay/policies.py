@@ -30,9 +30,10 @@ class Ledger:
         self._entries: dict[AttemptId, _Entry] = {}
 
     def open(self, route: Route, decision: Decision) -> None:
-        self._entries[route.attempt] = _Entry(decision.worker, decision.uncached_tokens, route.blocks)
+        (blocks,) = route.blocks.values()  # a replay's workers are all alike
+        self._entries[route.attempt] = _Entry(decision.worker, decision.uncached_tokens, blocks)
         self.prefill_tokens[decision.worker] += decision.uncached_tokens
-        self.blocks[decision.worker].update(route.blocks)
+        self.blocks[decision.worker].update(blocks)
 
     def end_prefill(self, attempt: AttemptId) -> None:
         if entry := self._entries.get(attempt):
@@ -57,7 +58,7 @@ def least_loaded(survey: Survey) -> Decision:
 
 def dynamo(ledger: Ledger, survey: Survey) -> Decision:
     """The lowest prefill blocks + decode blocks, both as they would be with this request."""
-    route, blocks, rows = survey.route, set(survey.route.blocks), range(len(survey.workers))
+    route, blocks, rows = survey.route, set(*survey.route.blocks.values()), range(len(survey.workers))
     prefill_tokens = np.array([ledger.prefill_tokens[row] for row in rows]) + route.tokens - survey.cached_tokens
     decode_blocks = [ledger.blocks_with(row, blocks) for row in rows]
     decision = _lowest_cost(survey, prefill_tokens / survey.workers.block_size + decode_blocks)

@@ -28,6 +28,10 @@ class Site(Struct, frozen=True):
     block_size: int
     on_deltas: Callable[[list[Delta]], None]
 
+    @property
+    def card(self) -> ModelCard:
+        return ModelCard(MODEL, self.block_size, vocab_size=2**32, max_model_len=self.setup.timing.kv_tokens)
+
 
 class VirtualWorker:
     """Like a real one, it takes in requests, lends blocks and reports to the router only between steps."""
@@ -37,7 +41,7 @@ class VirtualWorker:
         self._site = site
         self._timing = timing = site.setup.timing
         self._pool = BlockPool(timing.kv_tokens // site.block_size, site.block_size)
-        self._scheduler = Scheduler(self._pool, MODEL, site.setup.max_sequences, site.setup.max_step_tokens)
+        self._scheduler = Scheduler(self._pool, site.card.kv_key, site.setup.max_sequences, site.setup.max_step_tokens)
         self._busy = False
         self._step_ends_s = self._link_free_s = 0.0
         self._token_of: dict[Slot, list[int]] = {}
@@ -47,8 +51,7 @@ class VirtualWorker:
         self._pace = Pace()
         self._pace.prefill_tokens_per_s.add(timing.prefill_tokens_per_s, 1)  # in place of a warm-up
         self._pace.decode_step_s.add(timing.step_base_s)
-        card = ModelCard(MODEL, site.block_size, vocab_size=2**32, max_model_len=timing.kv_tokens)
-        info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", card, worker, simulated=True)
+        info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", site.card, worker, simulated=True)
         site.router.greet(Hello(info, self._scheduler.occupancy(), [], self._event_number), site.clock.now_s)
         self._report()
 

@@ -22,7 +22,7 @@ async def encode(
     """Gives up once the client has `left`."""
     updates: asyncio.Queue[Update] = asyncio.Queue()
     places, orders = zip(*make_orders(passages), strict=True)
-    job = Job(model, [[order] for order in orders], updates.put_nowait, meter.request_id)
+    job = Job(model, card, [[order] for order in orders], updates.put_nowait, meter.request_id)
     outputs, unfinished = np.empty((len(passages), card.dimensions or 0), "<f4"), len(orders)
     watcher = asyncio.ensure_future(left)
     watcher.add_done_callback(lambda _: updates.put_nowait(ClientLeft("The client closed the connection.")))

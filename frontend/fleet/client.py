@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import random
+from collections.abc import Mapping
 
 from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
@@ -24,8 +25,9 @@ class FleetClient:
     The clock counts ticks, so it stands still while the process does: a pause here is not the workers' silence.
     """
 
-    def __init__(self, router_address: str) -> None:
-        self.dispatcher = Dispatcher(self, random.Random())
+    def __init__(self, router_address: str, tokenizers: Mapping[str, str] | None = None) -> None:
+        """A worker is used only if it has the digest that `tokenizers` gives for its model."""
+        self.dispatcher = Dispatcher(self, random.Random(), tokenizers)
         self._loop = asyncio.get_running_loop()
         self._fleet: Fleet | None = None
         self._fleet_arrived = asyncio.Event()

@@ -1,11 +1,13 @@
 """Sees each choice through to its end, on however many workers that takes.
 
 A crash, a lost message, a drain and the end of a remote prefill all have one remedy: place the choice again, with the
-tokens that it has so far. Messages and the time come in through the methods; messages go out through a `Network`.
+tokens that it has so far, on a worker of the same identity. Messages and the time come in through the methods; messages
+go out through a `Network`.
 """
 
 import logging
 import random
+from collections.abc import Mapping
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -21,9 +23,18 @@ from ...protocol.generation import (
     Ping,
     Pong,
     Refused,
+    WrongModel,
 )
 from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Placement, RouterToFrontend, Subscribe, WorkerId
-from ..errors import InvalidRequest, Overloaded, RequestError, Unavailable, WorkerFailed
+from ..errors import (
+    InvalidRequest,
+    ModelReplaced,
+    Overloaded,
+    RequestError,
+    TokenizerMismatch,
+    Unavailable,
+    WorkerFailed,
+)
 from .jobs import NO_CRASHES, Admitted, Attempt, Cause, Choice, Job, Link, Progress, Resumed, Seat
 from .membership import Membership
 from .network import Network
@@ -46,8 +57,8 @@ _LEVELS: dict[Cause, int] = {
 
 
 class Dispatcher:
-    def __init__(self, network: Network, rng: random.Random) -> None:
-        self.membership = Membership(network)
+    def __init__(self, network: Network, rng: random.Random, tokenizers: Mapping[str, str] | None = None) -> None:
+        self.membership = Membership(network, tokenizers or {})
         self._network = network
         self._rng = rng
         self._placer = Placer(network, self.membership, self._draw_id, self._launch)
@@ -71,7 +82,7 @@ class Dispatcher:
         self._bury([link for link in links if now_s - link.heard_s >= SILENCE_S], "has fallen silent")
         self._review()
         for job in dict.fromkeys(choice.job for choice in self._placer.overdue(now_s)):
-            self._fail(job, Unavailable(f"No worker for {job.model} became ready within {WORKER_PATIENCE_S:g} s."))
+            self._fail(job, self._why_unplaced(job))
         if now_s >= self._next_heartbeat_s:
             self._next_heartbeat_s = now_s + HEARTBEAT_S
             self._network.to_router(Subscribe())
@@ -103,6 +114,8 @@ class Dispatcher:
                 self._admit(attempt)
             case Refused() if attempt := _current(link, message.attempt):
                 self._fail(attempt.choice.job, _refusal(message))
+            case WrongModel():
+                self._bury([link], "has been replaced by one with another model")
             case Pong(stuck=True):
                 self._bury([link], "is stuck in a step")
             case Pong():
@@ -145,6 +158,8 @@ class Dispatcher:
             return self._fail(choice.job, WorkerFailed("The worker failed while it was computing this request."))
         if delta.position != len(choice.generated):
             return self._resume([choice], "lost_message", link)
+        if choice.job.identity is None:
+            self._bind(choice.job, link)
         choice.generated += delta.tokens
         choice.crashes = NO_CRASHES
         if choice.relieved:
@@ -157,6 +172,14 @@ class Dispatcher:
                 delta = replace(delta, finish=None)
                 self._resume([choice], "prefill", link)
         return choice.job.post(Progress(choice.index, delta))
+
+    def _bind(self, job: Job, link: Link) -> None:
+        """The first output fixes the job's identity. Choices on workers of another have no output yet, and move."""
+        job.identity, job.simulated = link.card.identity, link.info.simulated
+        strays = [choice for choice in job.choices if choice.attempt and not job.fits(choice.attempt.seat.link.card)]
+        for choice in strays:
+            self._give_up(choice)
+        self._placer.place(strays, self._now_s)
 
     def _reconcile(self, link: Link, pong: Pong) -> None:
         """An attempt that its worker lacks, or has taken further than the deltas show, has lost a message."""
@@ -198,6 +221,13 @@ class Dispatcher:
             self._give_up(choice)
             _announce(choice, cause, left)
         self._placer.place(choices, self._now_s, left.id if cause == "prefill" else None)
+
+    def _why_unplaced(self, job: Job) -> RequestError:
+        if job.identity is None and self.membership.mismatched(job.model):
+            return TokenizerMismatch(job.model)
+        if not all(job.fits(link.card) for link in self.membership.alive(job.model)):
+            return ModelReplaced(job.model, job.identity or job.card.identity, WORKER_PATIENCE_S)
+        return Unavailable(f"No worker for {job.model} became ready within {WORKER_PATIENCE_S:g} s.")
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.cancel(*job.choices)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -45,13 +46,23 @@ class Job:
 
     An order is the message that asks a worker for one choice: a `Generate`, or an `Encode` for some of the inputs to
     embed or rerank. `orders` has a list for each prompt, and the choices of one prompt are siblings.
+
+    The orders were planned for `card`. All the output comes from one identity: that of the first worker to give any.
     """
 
     def __init__(
-        self, model: str, orders: Sequence[Sequence[Order]], post: Callable[[Update], None], request_id: str = ""
+        self,
+        model: str,
+        card: ModelCard,
+        orders: Sequence[Sequence[Order]],
+        post: Callable[[Update], None],
+        request_id: str = "",
     ) -> None:
         indices = itertools.count()
         self.model = model
+        self.card = card
+        self.identity: str | None = None  # until it has output
+        self.simulated = False  # that output is made up
         self.post = post
         self.request_id = request_id
         self.admitted = False  # until then, only the first choice has an attempt
@@ -59,6 +70,19 @@ class Job:
             [Choice(self, next(indices), prompt, order) for order in siblings] for prompt, siblings in enumerate(orders)
         ]
         self.choices = [choice for siblings in self.prompts for choice in siblings]
+
+    def fits(self, card: ModelCard) -> bool:
+        """Whether a worker with this card may take any of its choices."""
+        if self.identity not in (None, card.identity):
+            return False
+        return card.identity == self.card.identity or (
+            (card.vocab_size, card.dimensions) == (self.card.vocab_size, self.card.dimensions)
+            and card.max_model_len >= self._context_tokens
+        )
+
+    @cached_property
+    def _context_tokens(self) -> int:
+        return max(siblings[0].context_tokens for siblings in self.prompts)
 
     def close(self) -> None:
         """Once the dispatcher has let go. It unties the cycles, so that the memory is free without a collection."""
@@ -84,19 +108,36 @@ class Choice:
     def wants_more(self) -> bool:
         return not isinstance(self.order, Encode) and len(self.generated) < self.order.stopping.max_tokens
 
-    def footprint(self, card: ModelCard) -> tuple[int, list[BlockHash]]:
-        """How many tokens a worker has to have for it, and the blocks of them that one may have cached."""
+    @property
+    def context_tokens(self) -> int:
+        """The least context that a worker must have for it."""
         if isinstance(self.order, Encode):
-            return sum(len(passage.tokens) for passage in self.order.passages), []
-        tokens = self.order.prompt + self.generated
+            return max(len(passage.tokens) for passage in self.order.passages)
+        return len(self.order.prompt) + self.order.stopping.max_tokens
+
+    @property
+    def tokens(self) -> int:
+        """How many a worker has to have before it can go on."""
+        if isinstance(self.order, Encode):
+            return sum(len(passage.tokens) for passage in self.order.passages)
+        return len(self.order.prompt) + len(self.generated)
+
+    def blocks(self, card: ModelCard) -> list[BlockHash]:
+        """The blocks of those tokens that a worker with this card may have cached."""
+        if isinstance(self.order, Encode):
+            return []
         if self.order.prompt_logprobs is not None and not self.generated:  # every position has to be computed
-            return len(tokens), []
-        return len(tokens), hash_blocks(root_hash(card.kv_key, self.order.cache_salt), tokens, card.block_size)
+            return []
+        root = root_hash(card.kv_key, self.order.cache_salt)
+        return hash_blocks(root, self.order.prompt + self.generated, card.block_size)
 
     def resume(self, attempt: AttemptId, seat: "Seat") -> Order:
         """The message with which a worker takes the choice up where it stands."""
+        job, identity = self.job, seat.link.card.identity
         if isinstance(self.order, Encode):
-            return replace(self.order, attempt=attempt, admitted=self.job.admitted, request_id=self.job.request_id)
+            return replace(
+                self.order, attempt=attempt, admitted=job.admitted, identity=identity, request_id=job.request_id
+            )
         stopping = self.order.stopping
         if seat.prefill_only:
             limit = min(stopping.max_tokens, len(self.generated) + 1)
@@ -107,8 +148,9 @@ class Choice:
             stopping=stopping,
             generated=self.generated.copy(),
             fetch_from=seat.fetch_from,
-            admitted=self.job.admitted,
-            request_id=self.job.request_id,
+            admitted=job.admitted,
+            identity=identity,
+            request_id=job.request_id,
         )
 
 
@@ -117,7 +159,9 @@ class Link:
     """A worker as this frontend sees it."""
 
     info: WorkerInfo
+    card: ModelCard
     heard_s: float
+    same_tokenizer: bool = True  # as this frontend's; if not, tokens would mean other text to it
     alive: bool = True
     listed: bool = True  # in the router's last `Fleet`
     attempts: "dict[AttemptId, Attempt]" = field(default_factory=dict)
@@ -128,7 +172,7 @@ class Link:
 
     @property
     def ready(self) -> bool:
-        return self.alive and self.info.state == "ready"
+        return self.alive and self.same_tokenizer and self.info.state == "ready"
 
     def choices(self) -> list[Choice]:
         """Those that depend on this worker for their next token."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...protocol.generation import AttemptId
 from ...protocol.routing import Placement, Route, WorkerId
-from .jobs import Choice, Seat
+from .jobs import Choice, Job, Link, Seat
 from .membership import Membership
 from .network import Network
 
@@ -19,7 +19,7 @@ class _Search:
     """Choices that are looking for one seat together."""
 
     attempt: AttemptId  # for the first choice
-    model: str
+    job: Job
     choices: list[Choice]
     source: WorkerId | None
     began_s: float
@@ -54,7 +54,7 @@ class Placer:
             self.withdraw(choice)
             groups[choice if choice.generated else (choice.job, choice.prompt)].append(choice)
         for group in groups.values():
-            search = _Search(self._draw_id(), group[0].job.model, group, source, began_s=now_s)
+            search = _Search(self._draw_id(), group[0].job, group, source, began_s=now_s)
             self._searches[search.attempt] = search
             self._search_of |= dict.fromkeys(group, search)
             self._pursue(search, now_s)
@@ -71,7 +71,7 @@ class Placer:
         link = None if placement.worker is None else self._membership.links.get(placement.worker)
         if link is not None and link.id == search.source and search.choices[0].attempt is not None:
             search.asked_s = None  # it stays where it is until the next review
-        elif link is not None and link.ready:
+        elif link is not None and link.ready and search.job.fits(link.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
             self._conclude(search, Seat(link, fetch_from, placement.prefill_only))
         else:
@@ -86,7 +86,7 @@ class Placer:
                 self._pursue(search, now_s)
 
     def overdue(self, now_s: float) -> list[Choice]:
-        """The choices that have waited too long for any worker to be ready."""
+        """The choices that have waited too long for a worker that fits them."""
         return [
             choice
             for search in self._searches.values()
@@ -96,18 +96,24 @@ class Placer:
         ]
 
     def _pursue(self, search: _Search, now_s: float) -> None:
-        if self.router_answers and self._membership.can_serve(search.model):
+        if self.router_answers and (ready := self._membership.ready_for(search.job)):
             search.asked_s = now_s
-            self._network.to_router(self._route(search))
+            self._network.to_router(self._route(search, ready))
         else:
             self._decide_alone(search)
 
     def _decide_alone(self, search: _Search) -> None:
         search.asked_s = None
-        if ready := self._membership.ready(search.model):
-            link = min(ready, key=lambda link: (link.info.role == "prefill", len(link.attempts)))
+        if links := self._membership.ready_for(search.job) or self._last_resorts(search):
+            link = min(links, key=lambda link: (link.info.role == "prefill", len(link.attempts)))
             source = None if search.source == link.id else search.source
             self._conclude(search, Seat(link, self._membership.blocks_address(source)))
+
+    def _last_resorts(self, search: _Search) -> list[Link]:
+        """Draining workers of the job's identity, for choices that have no worker: no other of it may ever come."""
+        if search.choices[0].attempt is not None:
+            return []
+        return [link for link in self._membership.alive(search.job.model) if link.card.identity == search.job.identity]
 
     def _conclude(self, search: _Search, seat: Seat) -> None:
         del self._searches[search.attempt]
@@ -115,15 +121,15 @@ class Placer:
             del self._search_of[choice]
         self._on_seated(search.choices, search.attempt, seat)
 
-    def _route(self, search: _Search) -> Route:
+    def _route(self, search: _Search, ready: list[Link]) -> Route:
         first = search.choices[0]
-        tokens, blocks = first.footprint(self._membership.cards[search.model])
+        cards = {link.card.kv_key: link.card for link in ready}
         siblings = search.choices if first.job.admitted else first.job.prompts[0]  # they follow once it is admitted
         return Route(
             attempt=search.attempt,
-            model=search.model,
-            tokens=tokens,
-            blocks=blocks,
+            model=search.job.model,
+            tokens=first.tokens,
+            blocks={key: first.blocks(card) for key, card in cards.items()},
             choices=len(siblings),
             avoid=self._membership.dead(),
             source=search.source,

@@ -101,8 +101,8 @@ def server_name(simulated: bool) -> str:
 class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
 
-    def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
-        self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, server_name(simulated))
+    def __init__(self, model: str, fingerprint: str, include_usage: bool) -> None:
+        self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, fingerprint)
         self._include_usage = include_usage
         self._moulds: dict[int, tuple[bytes, bytes]] = {}  # by choice: what goes before and after its text
         self._spent: dict[int, CompletionUsage] = {}  # by choice, if each chunk is to have it

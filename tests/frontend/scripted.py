@@ -18,15 +18,17 @@ from tokenyard.protocol.generation import (
     PromptReport,
     Refused,
     TokenLogprobs,
+    WrongModel,
 )
 
 EOS = 2  # SmolLM2's <|im_end|>
 WORDS = range(1000, 40_000)  # none of them is special
 
 
-def drawn(sampling, position):
-    """What an unscripted worker produces. Like a real draw, it follows from the seed, the choice and the position."""
-    return random.Random(f"{sampling.seed} {sampling.choice} {position}").choice(WORDS)
+def drawn(sampling, position, identity="weights"):
+    """What an unscripted worker produces. Like a real draw, it follows from the model, seed, choice and position."""
+    model = "" if identity == "weights" else identity
+    return random.Random(f"{model}{sampling.seed} {sampling.choice} {position}").choice(WORDS)
 
 
 def scores(token, alternatives):
@@ -44,7 +46,8 @@ class Run:
 class ScriptedWorker:
     """Has no socket and no clock. It talks to one frontend, through `receive` and `send`."""
 
-    def __init__(self, send):
+    def __init__(self, send, identity):
+        self.identity = identity
         self.script = None  # the tokens of every choice, which `EOS` follows; None to draw them
         self.pause_at = None  # the position that no choice gets past
         self.encode = lambda passage: [len(passage.tokens), passage.tokens[1], 12]
@@ -60,6 +63,8 @@ class ScriptedWorker:
 
     def receive(self, message):
         match message:
+            case Generate() | Encode() if message.identity != self.identity:
+                self._send(WrongModel(message.attempt))
             case Generate() | Encode():
                 self.orders.append(message)
                 if self.refusal and not message.admitted:
@@ -113,7 +118,7 @@ class ScriptedWorker:
 
     def _token(self, order, position):
         if self.script is None:
-            return drawn(order.sampling, position)
+            return drawn(order.sampling, position, self.identity)
         token = self.script[position] if position < len(self.script) else EOS
         forbidden = position < order.stopping.min_tokens and token in order.stopping.eos_tokens
         return WORDS[0] if forbidden else token

@@ -32,7 +32,7 @@ def listen(port=0):
 
 class SocketWorker(ScriptedWorker):
     def __init__(self, name, router_address, card, model=MODEL, **info):
-        super().__init__(lambda message: self._listener.send(self._frontend, message))
+        super().__init__(lambda message: self._listener.send(self._frontend, message), card.identity)
         self._frontend = None
         self._listener = Listener(listen(), ToWorker, self._on_message)
         self._router = Dialer(router_address, Resync, lambda _: None)

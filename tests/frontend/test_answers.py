@@ -28,7 +28,7 @@ def test_a_chat_is_answered_and_its_last_token_counts_but_has_no_text(site, work
     worker.script, worker.cached_tokens = site.tokenizer.encode("Hello there"), 16
     answer = site.chat(logprobs=True)
     (choice,) = answer.choices
-    assert (answer.object, answer.model, answer.system_fingerprint) == ("chat.completion", MODEL, "tokenyard")
+    assert (answer.object, answer.model, answer.system_fingerprint) == ("chat.completion", MODEL, "tokenyard-weights")
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "Hello there", "stop")
     assert [entry.token for entry in choice.logprobs.content] == ["Hello", " there", "<|im_end|>"]
     assert answer.usage.prompt_tokens == len(worker.orders[0].prompt)

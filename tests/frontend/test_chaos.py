@@ -1,12 +1,12 @@
-"""Whatever happens to messages, workers and the router, every request ends once, with no token lost or repeated."""
+"""Whatever happens to messages, workers and the router, a request ends once, with each of one model's tokens once."""
 
 import itertools
 import random
 
 import pytest
 
-from tests.frontend.world import World
-from tokenyard.frontend.errors import Overloaded, Unavailable, WorkerFailed
+from tests.frontend.world import CARD, RETRAINED, World
+from tokenyard.frontend.errors import ModelReplaced, Overloaded, Unavailable, WorkerFailed
 from tokenyard.frontend.fleet.jobs import Admitted, Progress
 from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
 from tokenyard.protocol.generation import STUCK_S
@@ -20,6 +20,7 @@ class Storm:
         self.cancelled = {}  # and how many updates each had by then
         self._rng = rng = random.Random(seed)
         self._names = map(str, itertools.count())
+        self._cards = [CARD, RETRAINED] if seed % 2 else [CARD]
         loss, delay = rng.choice([0, 0.05, 0.3]), rng.choice([0, 0.3, 0.6])
         self.world.loses = lambda _: rng.random() < loss
         self.world.delays = lambda: rng.random() < delay
@@ -55,7 +56,8 @@ class Storm:
             self.cancelled.setdefault(submission, len(submission.updates))
 
     def _add(self):
-        self.world.add(next(self._names)).tokens_per_step = self._rng.randint(1, 3)
+        card = self._rng.choice(self._cards)
+        self.world.add(next(self._names), card=card).tokens_per_step = self._rng.randint(1, 3)
 
     def _kill(self):
         for name in self._one_of(self.world.nodes):
@@ -94,7 +96,9 @@ def check(submission, updates_when_cancelled):
         assert [delta.prompt is not None for delta in deltas] == [index == 0 for index in range(len(deltas))]
     if submission.errors:
         assert submission.errors == submission.updates[-1:]
-        assert kinds[-1] in (WorkerFailed, Unavailable) or (kinds[-1] is Overloaded and Admitted not in kinds)
+        assert kinds[-1] in (WorkerFailed, Unavailable, ModelReplaced) or (
+            kinds[-1] is Overloaded and Admitted not in kinds
+        )
         assert not submission.whole
     if updates_when_cancelled is None:
         assert submission.whole or submission.errors

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.frontend.scripted import EOS, WORDS
-from tests.frontend.world import CARD, PROMPT, World
+from tests.frontend.world import CARD, PROMPT, World, lose_once, under_way
 from tokenyard.frontend.errors import Unavailable, WorkerFailed
 from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
 from tokenyard.protocol.blocks import hash_blocks, root_hash
@@ -14,31 +14,11 @@ def world():
     return World()
 
 
-def lose_once(world, condition):
-    """Returns a list that gets the lost message."""
-    lost = []
-
-    def loses(message):
-        if lost or not condition(message):
-            return False
-        lost.append(message)
-        return True
-
-    world.loses = loses
-    return lost
-
-
-def under_way(world, **options):
-    submission = world.submit(**options)
-    world.run_until(lambda: len(submission.tokens()) == 3)
-    return submission
-
-
 def test_siblings_are_routed_as_one_and_only_the_first_generate_can_be_refused(world):
     worker = world.add("a")
     submission = world.submit(prompts=2, n=3)
     world.run_until(lambda: submission.whole)
-    blocks = hash_blocks(root_hash(CARD.kv_key, ""), PROMPT, CARD.block_size)
+    blocks = {CARD.kv_key: hash_blocks(root_hash(CARD.kv_key, ""), PROMPT, CARD.block_size)}
     assert [(route.choices, route.tokens, route.blocks) for route in world.routes] == [(3, len(PROMPT), blocks)] * 2
     assert [order.admitted for order in worker.orders] == [False] + [True] * 5
     assert {route.attempt for route in world.routes} < {order.attempt for order in worker.orders}

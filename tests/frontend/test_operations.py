@@ -36,7 +36,7 @@ def test_the_fleet_is_described_with_the_figures_that_the_router_has_now(site, w
         "blocks_cached": 0,
         "blocks_fetched": 0,
     }
-    workers = [identity | figures | {"simulated": False}]
+    workers = [identity | figures | {"simulated": False, "identity": CARD.identity}]
     assert site.get("/fleet").json == {"router": {"pid": os.getpid()}, "workers": workers}
     worker.pause_at = 0
     with site.complete(stream=True, n=2):

@@ -14,6 +14,7 @@ from tokenyard.protocol.generation import Generate, Sampling, Stopping
 from tokenyard.protocol.routing import Fleet, Member, ModelCard, Occupancy, Placement, Route, WorkerInfo
 
 CARD = ModelCard("weights", block_size=4, vocab_size=49_152, max_model_len=512)
+RETRAINED = replace(CARD, identity="retrained")
 PROMPT = [11, 12, 13, 14, 15, 16]
 
 
@@ -33,12 +34,12 @@ class Wire:
 
 
 class Node(ScriptedWorker):
-    def __init__(self, world, name, role):
+    def __init__(self, world, name, role, card):
         self.inbound = Wire(world, self.receive)
         self.outbound = Wire(world, lambda message: world.hear(name, message))
-        super().__init__(self.outbound.send)
+        super().__init__(self.outbound.send, card.identity)
         self.frozen = False
-        self._info = WorkerInfo(name, "smol", name, "localhost", 1, role, card=CARD, blocks_address=f"blocks-of-{name}")
+        self._info = WorkerInfo(name, "smol", name, "localhost", 1, role, card=card, blocks_address=f"blocks-of-{name}")
 
     @property
     def info(self):
@@ -60,7 +61,7 @@ class Submission:
             for prompt in range(prompts)
         ]
         self.updates = []
-        self.job = Job("smol", orders, self.updates.append)
+        self.job = Job("smol", CARD, orders, self.updates.append)
 
     @property
     def errors(self):
@@ -77,7 +78,7 @@ class Submission:
 
     def undisturbed(self, choice=0):
         order = self.job.choices[choice].order
-        return [drawn(order.sampling, position) for position in range(order.stopping.max_tokens)]
+        return [drawn(order.sampling, position, self.job.identity) for position in range(order.stopping.max_tokens)]
 
     @property
     def whole(self):
@@ -97,12 +98,12 @@ class World:
         self.routes = []
         self.connected = set()
         self.now_s = 0.0
-        self.dispatcher = Dispatcher(self, random.Random(0))
+        self.dispatcher = Dispatcher(self, random.Random(0), {"smol": "our tokenizer"})
         self._to_router = Wire(self, self._answer)
         self._from_router = Wire(self, self.dispatcher.on_router_message)
 
-    def add(self, name, role="both"):
-        self.nodes[name] = Node(self, name, role)
+    def add(self, name, role="both", card=CARD):
+        self.nodes[name] = Node(self, name, role, card)
         self.publish()
         return self.nodes[name]
 
@@ -175,7 +176,28 @@ class World:
     def _place_on_the_first(self, route):
         """A prefill worker is first in line for a first token, and last for the rest."""
         ready = [node.info for name, node in self.nodes.items() if not node.draining and name not in route.avoid]
+        ready = [info for info in ready if info.card.kv_key in route.blocks]
         info = min(ready, key=lambda info: (info.role == "prefill") == route.resuming)
         return Placement(
             route.attempt, info.id, route.source, prefill_only=info.role == "prefill" and not route.resuming
         )
+
+
+def lose_once(world, condition):
+    """Returns a list that gets the lost message."""
+    lost = []
+
+    def loses(message):
+        if lost or not condition(message):
+            return False
+        lost.append(message)
+        return True
+
+    world.loses = loses
+    return lost
+
+
+def under_way(world, **options):
+    submission = world.submit(**options)
+    world.run_until(lambda: len(submission.tokens()) == 3)
+    return submission

@@ -17,7 +17,7 @@ from tokenyard.protocol.secret import new_secret, use_secret
 pytestmark = pytest.mark.anyio
 
 pack = msgspec.msgpack.encode
-WITH_A_FIELD = b"\x92\x01\x82" + pack("type") + pack("Refused")
+WITH_A_FIELD = b"\x92" + pack(wire.VERSION) + b"\x82" + pack("type") + pack("Refused")
 FRAMES = {
     "empty": b"",
     "text": b"private words",
@@ -52,7 +52,7 @@ async def test_another_wire_version_is_named(caplog):
 def test_a_list_that_claims_billions_of_items_is_refused():
     with pytest.raises(wire.Undecodable):
         wire.Decoder(ToWorker).decode(
-            b"\x92\x01\x82" + pack("type") + pack("Ping") + b"\xa8attempts\xdd\xff\xff\xff\xff"
+            b"\x92" + pack(wire.VERSION) + b"\x82" + pack("type") + pack("Ping") + b"\xa8attempts\xdd\xff\xff\xff\xff"
         )
 
 

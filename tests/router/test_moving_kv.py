@@ -15,6 +15,7 @@ FAST_LINK = Rates(prefill_tokens_per_s=1000, decode_step_s=0.02, fetch_tokens_pe
 SLOW_LINK = replace(FAST_LINK, fetch_tokens_per_s=100)
 UNTRIED_LINK = replace(FAST_LINK, fetch_tokens_per_s=None)
 OTHER_WEIGHTS = replace(CARD, identity="other weights")
+OTHER_DEVICE = replace(CARD, numerics="cuda bfloat16")
 
 
 def router_with(*hellos, rates=FAST_LINK, disaggregate="auto"):
@@ -92,11 +93,30 @@ def test_a_peer_that_lends_nothing_or_is_leaving_is_not_fetched_from():
     assert place(closed, hello("b", PROMPT, state="draining"), hello("c")) == Placement(1, "c")
 
 
-@pytest.mark.parametrize("card", [OTHER_WEIGHTS, replace(CARD, block_size=32)])
-def test_kv_never_moves_between_model_identities(card):
-    assert place(busy("a", PROMPT), hello("b", card=card)) == Placement(1, "b")
-    assert place(hello("a", state="draining"), hello("b", card=card), source="a", resuming=True) == Placement(1, "b")
-    assert place(prefiller(), decoder(card=card), disaggregate="always") == Placement(1, "d")
+@pytest.mark.parametrize("card", [OTHER_WEIGHTS, OTHER_DEVICE, replace(CARD, block_size=32)])
+def test_kv_never_moves_between_workers_with_different_keys(card):
+    anywhere = partial(place, cards=[CARD, card])
+    assert anywhere(busy("a", PROMPT), hello("b", card=card)) == Placement(1, "b")
+    assert anywhere(hello("a", state="draining"), hello("b", card=card), source="a", resuming=True) == Placement(1, "b")
+    assert anywhere(prefiller(), decoder(card=card), disaggregate="always") == Placement(1, "d")
+
+
+def test_a_request_goes_only_to_a_worker_with_one_of_its_keys():
+    stranger = hello("stranger", card=OTHER_WEIGHTS)
+    assert place(busy("a"), stranger) == Placement(1, "a")
+    assert place(stranger) == Placement(1, None)
+    assert place(hello("a", state="draining"), stranger, source="a", resuming=True, may_stay=True) == Placement(1, "a")
+
+
+@pytest.mark.parametrize("card", [CARD, OTHER_WEIGHTS])
+def test_a_prefix_is_found_cached_or_booked_under_either_identity_of_a_name(card):
+    cards = [CARD, OTHER_WEIGHTS]
+    others = hello("a"), hello("b", card=OTHER_WEIGHTS)
+    assert place(*others, hello("holder", PROMPT, card=card), cards=cards) == Placement(1, "holder")
+    router = router_with(*others)
+    first = router.place(route(0, PROMPT, [card]), now_s=0)
+    router.update(load(first.worker, arrived=[0], prefilling=[0]), now_s=0)
+    assert router.place(route(1, PROMPT, cards), now_s=0).worker == first.worker
 
 
 @pytest.mark.parametrize("rates", [FAST_LINK, UNTRIED_LINK])
@@ -150,8 +170,9 @@ def test_if_either_pool_is_empty_the_other_does_the_whole_job(disaggregate):
 @pytest.mark.parametrize("rates", [FAST_LINK, SLOW_LINK, UNMEASURED])
 @pytest.mark.parametrize("source", [prefiller("s"), decoder("s", state="draining")], ids=["prefill", "drain"])
 def test_a_handover_fetches_from_its_source_even_before_the_index_has_its_blocks(source, rates):
-    others = prefiller("idle"), decoder("stranger", card=OTHER_WEIGHTS), decoder("busier", running=9)
-    assert place(source, *others, decoder(running=3), rates=rates, source="s", resuming=True) == Placement(1, "d", "s")
+    others = prefiller("idle"), decoder("stranger", card=OTHER_DEVICE), decoder("busier", running=9)
+    options = {"cards": [CARD, OTHER_DEVICE], "source": "s", "resuming": True}
+    assert place(source, *others, decoder(running=3), rates=rates, **options) == Placement(1, "d", "s")
 
 
 def test_a_stream_whose_worker_crashed_fetches_its_prompt_from_the_prefill_worker():

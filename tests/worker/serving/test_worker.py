@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from tests.waiting import until
 from tests.worker.checkpoints import ascii_tokenizer, make_encoder
@@ -22,6 +23,7 @@ from tokenyard.protocol.generation import (
     Pong,
     Refused,
     Stopping,
+    WrongModel,
 )
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync
 from tokenyard.worker import attempts, startup
@@ -196,3 +198,11 @@ async def test_an_embedder_answers_with_one_delta_and_each_kind_of_worker_refuse
     assert (await embedder.ask(request(PROMPT), Refused)).reason == "This model does not generate."
     assert (await generator.ask(encoding(PROMPT), Refused)).reason == "This model only generates."
     await embedder.emptied()
+
+
+async def test_an_order_that_was_meant_for_another_model_is_not_run(start):
+    probe = await start()
+    stray = replace(request(PROMPT, 5), identity="another model")
+    assert await probe.ask(stray, WrongModel) == WrongModel(stray.attempt)
+    await probe.generate(replace(request(PROMPT, 5), identity=probe.info.card.identity))
+    assert probe.deltas(stray) == []
