@@ -74,6 +74,7 @@ class Passage(Struct, frozen=True, array_like=True):
 
     tokens: list[int]
     second_segment: int | None = None  # where the tokens of type 1 start, in a pair of texts
+    skips_normalize: bool = False  # asks for the vector from before the model's closing Normalize module
 
 
 class Encode(Struct, frozen=True, tag=True, omit_defaults=True):

@@ -5,7 +5,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from .checkpoint import config_path, read_json
+from .checkpoint import config_path
+from .pipeline import MODEL_FILE, MODULES_FILE, ModelConfig, read_saved_pipeline, read_settings
 
 Task: TypeAlias = Literal["generate", "embed", "rerank"]
 
@@ -15,7 +16,14 @@ class _Config(Struct):
 
 
 def read_task(folder: Path) -> Task:
-    path = config_path(folder)
-    if any(name.endswith("ForSequenceClassification") for name in read_json(path, _Config).architectures or []):
-        return "rerank"
-    return "embed" if (folder / "modules.json").exists() else "generate"
+    """Also refuses a folder that cannot be served for its task, which takes no weights to tell."""
+    architectures = read_settings(folder / "config.json", _Config).architectures or []
+    task: Task = "generate"
+    if (folder / MODULES_FILE).exists():
+        task = "rerank" if read_settings(folder / MODEL_FILE, ModelConfig).model_type == "CrossEncoder" else "embed"
+    if any(name.endswith("ForSequenceClassification") for name in architectures):
+        task = "rerank"
+    if task != "generate":
+        read_saved_pipeline(folder, task)
+    config_path(folder)
+    return task

@@ -15,8 +15,9 @@ from .identity import ModelFiles, numerics_key
 from .memory import fitting_in_memory
 from .models.architecture import read_architecture
 from .models.config import misfit, read_config
-from .models.decoder import Decoder
+from .models.decoder import MATRIX_ENDINGS, Decoder
 from .models.shard import Shard
+from .models.tying import resolve_tying
 from .models.weights import Weights
 from .ops import BLOCK_SIZE, Ops
 from .runner import Network, TorchRunner
@@ -47,7 +48,7 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
     architecture, weights = read_architecture(folder), Weights(folder)
     if reason := misfit(architecture):
         _refuse_native_flags(settings, shard, reason)
-    ops = ops or choose_ops(settings, weights.dtype)
+    ops = ops or choose_ops(settings, weights, MATRIX_ENDINGS)
     network: Network
     if reason:
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
@@ -80,25 +81,28 @@ def _refuse_native_flags(settings: EngineSettings, shard: Shard, reason: str) ->
 
 
 def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Shard) -> tuple[Forward, Limits]:
-    config = read_config(Path(settings.folder))
+    config = resolve_tying(read_config(weights.folder), weights)
     context = wanted_context(settings, config.max_positions)
     with fitting_in_memory(weights.parameters * ops.weight_dtype.itemsize // shard.ranks, ops.free_bytes(), ops.device):
         decoder = Decoder(config, weights, ops, shard)
+        if shard.rank == 0:  # the others leave some biases to it
+            weights.report_unread()
         limits = _fit(settings, decoder, context)
         forward = Forward(decoder, limits)
     return forward, limits
 
 
-def choose_ops(settings: EngineSettings, stored: torch.dtype) -> Ops:
+def choose_ops(settings: EngineSettings, weights: Weights, matrix_endings: tuple[str, ...]) -> Ops:
+    """Unless the settings name a type, a CPU holds the matrices in one that rounds none of them."""
     asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     quantised = settings.quantize == "int8"
     if settings.device == "cuda":
         from .ops.cuda import open_gpu
 
-        return open_gpu(asked, stored, settings.gpu_memory_fraction, quantised)
+        return open_gpu(asked, weights.dtype, settings.gpu_memory_fraction, quantised)
     from .ops.cpu import CpuOps
 
-    return CpuOps(torch.int8 if quantised else asked or stored, settings.neighbours)
+    return CpuOps(torch.int8 if quantised else asked or weights.exact_dtype(matrix_endings), settings.neighbours)
 
 
 def _fit(settings: EngineSettings, decoder: Decoder, context: int) -> Limits:

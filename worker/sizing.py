@@ -1,7 +1,11 @@
 """Fits the context and the pool of KV to the model and the memory, or says with the numbers why they do not fit."""
 
+import logging
+
 from ..protocol.errors import SetupError
 from .settings import EngineSettings
+
+log = logging.getLogger(__name__)
 
 
 def size(count: float) -> str:
@@ -30,5 +34,15 @@ def fitted_context(settings: EngineSettings, wanted: int, pool_tokens: int, toke
             f"A context of {needed} tokens needs {size(needed * token_bytes)} of KV cache, and there is room for "
             f"{pool_tokens} tokens ({size(pool_tokens * token_bytes)}). Lower --max-model-len, or give the cache more "
             "with --kv-cache-memory-bytes or --gpu-memory-fraction."
+        )
+    if pool_tokens < wanted:
+        log.warning(
+            "The context is cut from the model's %d tokens to %d, which is all that the KV cache holds (%s). The whole "
+            "context needs %s: raise %s. --max-model-len fixes the context, whatever memory is free.",
+            wanted,
+            pool_tokens,
+            size(pool_tokens * token_bytes),
+            size(wanted * token_bytes),
+            "--kv-cache-memory-bytes" + (" or --gpu-memory-fraction" if settings.device == "cuda" else ""),
         )
     return min(wanted, pool_tokens)

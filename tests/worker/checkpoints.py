@@ -4,6 +4,7 @@ import json
 
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -30,6 +31,7 @@ _SMALL = {
 _LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 _YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 64}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+_ALTERNATING = ["full_attention", "sliding_attention"]
 
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
@@ -38,6 +40,7 @@ VARIANTS = {
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     "llama-dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": 20, "head_dim": 24}),
+    "ministral": ("ministral", {"sliding_window": 20, "head_dim": 24, "layer_types": _ALTERNATING}),
     "qwen2": ("qwen2", _WINDOW),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **_YARN_ROPE}}),
     "qwen3": ("qwen3", {"head_dim": 32}),
@@ -131,9 +134,16 @@ def _auto_class(config):
     return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+def edit_config(folder, file="config.json", **changes):
+    path = folder / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_tensors(folder, change):
+    """`change` takes the tensors by name, and gives those to store in their place."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(change(tensors), path, {"format": "pt"})
 
 
 def reference_logits(model, tokens):

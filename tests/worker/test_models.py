@@ -80,6 +80,9 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised checkpoint \(awq\)"),
         ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantised checkpoint \(fp8\)"),
         ({"architectures": ["TwoWayLlama"], "auto_map": {"AutoModel": "own.TwoWayLlama"}}, "TwoWayLlama, from code"),
+        ({"is_causal": False}, "is_causal to false"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "has configuration_files"),
+        ({"transformers_weights": "../other.safetensors"}, "outside the model's folder"),
         ({"hidden_size": "wide"}, "config.json is malformed"),
         (
             {"intermediate_size": 91},
@@ -128,9 +131,13 @@ def test_identity_follows_the_weights_config_and_precision_but_not_the_folder(ti
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # of the tiny model's KV
 
 
-def test_the_context_defaults_to_the_most_that_fits(make_engine):
+def test_the_context_defaults_to_the_most_that_fits_and_a_cut_is_reported(make_engine, caplog):
     assert make_engine().card.max_model_len == 256
+    assert make_engine(kv_cache_memory_bytes=100 * TOKEN_BYTES, max_model_len=50).card.max_model_len == 50
+    assert not caplog.messages
     assert make_engine(kv_cache_memory_bytes=100 * TOKEN_BYTES).card.max_model_len == 96
+    [warning] = caplog.messages
+    assert "256 tokens to 96" in warning and "--kv-cache-memory-bytes" in warning
 
 
 @pytest.mark.parametrize(

@@ -63,11 +63,12 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "pad_token_id": 0}),
     ],
 )
-def test_the_context_ends_where_the_module_would_crash_or_go_wrong(tmp_path, make_engine, model_type, fields):
+def test_the_context_ends_where_the_module_would_crash_or_go_wrong(tmp_path, make_engine, caplog, model_type, fields):
     small = {"vocab_size": 211, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "eos_token_id": 2}
     AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **small, **fields)).save_pretrained(tmp_path)
     engine = make_engine(tmp_path, max_num_batched_tokens=16)
     assert engine.card.max_model_len == 32
+    assert ("tokens to 32, since" in caplog.text) == (model_type != "mpt")  # whose own limit that is
     expected = reference_greedy(reference_model(tmp_path), PROMPT[:20], 12)
     assert tokens_of(run_one(engine, request(PROMPT[:20], 12))) == expected
 
@@ -178,11 +179,13 @@ def test_a_config_cannot_name_code_or_a_pickle_to_load(tmp_path, make_engine):
     edit_config(
         tmp_path,
         auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
-        transformers_weights="adapter_model.bin",
         attn_implementation="no such kernel",
         _attn_implementation_internal="no such kernel",
     )
     assert tokens_of(run_one(make_engine(tmp_path), request(PROMPT, 4))) == expected
+    edit_config(tmp_path, transformers_weights="adapter_model.bin")
+    with pytest.raises(SetupError, match=r"transformers_weights 'adapter_model\.bin'\. Only safetensors"):
+        make_engine(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,11 @@ MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 
 def has_bert_layers(module: Module) -> bool:
     config = module.config
-    return config.model_type in MODEL_TYPES and config.hidden_act == "gelu" and not config.is_decoder
+    return (
+        config.model_type in MODEL_TYPES
+        and config.hidden_act == "gelu"
+        and not (config.is_decoder or getattr(config, "is_causal", False))
+    )
 
 
 class OwnLayers(torch.nn.Module):

@@ -9,11 +9,12 @@ from .heads import Head
 
 
 class Encoder:
-    def __init__(self, module: Module, head: Head) -> None:
+    def __init__(self, module: Module, head: Head, has_segments: bool) -> None:
+        """If the module `has_segments`, it is told which of a pair's two texts each token is from."""
         self._module = module
         self._head = head
-        self._padding = getattr(module.config, "pad_token_id", None) or 0
-        self._has_segments = getattr(module.config, "type_vocab_size", 0) > 1
+        self._padding = getattr(module.config.get_text_config(), "pad_token_id", None) or 0
+        self._has_segments = has_segments
         module.config.use_cache = False
 
     @torch.inference_mode()
@@ -28,4 +29,6 @@ class Encoder:
         input_ids, attention_mask, token_type_ids = torch.from_numpy(inputs).to(self._module.device).unbind()
         extra = {"token_type_ids": token_type_ids} if self._has_segments else {}
         output = self._module(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **extra)
-        return [row.tobytes() for row in self._head(output, attention_mask.bool()).cpu().numpy().astype("<f4")]
+        skips_normalize = torch.tensor([passage.skips_normalize for passage in passages], device=input_ids.device)
+        rows = self._head(output, attention_mask.bool(), skips_normalize)
+        return [row.tobytes() for row in rows.cpu().numpy().astype("<f4")]

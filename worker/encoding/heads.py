@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ...protocol.checkpoint import read_json
 from ...protocol.errors import SetupError
+from ...protocol.pipeline import SavedPipeline, read_settings
 from ..models.weights import Weights
 
-Head: TypeAlias = Callable[[Any, Tensor], Tensor]
-"""The module's output and the mask [passages, tokens] -> [passages, dimensions], in float32. Padding comes last."""
+Head: TypeAlias = Callable[[Any, Tensor, Tensor], Tensor]
+"""Takes the module's output, the mask [passages, tokens], in which padding comes last, and each passage's
+`skips_normalize` [passages]. Gives [passages, dimensions], in float32."""
 
 _Pool: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 _Layer: TypeAlias = Callable[[Tensor], Tensor]
@@ -37,48 +39,53 @@ _OLDER_KEYS = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens",
 _ACTIVATIONS: dict[str, _Layer] = {"Identity": lambda x: x, "Tanh": torch.tanh, "ReLU": F.relu, "GELU": F.gelu}
 
 
-class _Module(Struct):
-    path: str
-    type: str
-
-    @property
-    def kind(self) -> str:
-        """Its class. The library has moved them between versions, and a repository may bring its own."""
-        return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
+_POOLED = "sentence_embedding"  # the library's name for what Pooling gives
 
 
-class _Dense(Struct):
+class _Wiring(Struct, kw_only=True):
+    """What a module reads and writes, of all that those before it have made."""
+
+    module_input_name: str = _POOLED
+    module_output_name: str | None = None
+
+
+class _Dense(_Wiring):
     in_features: int
     out_features: int
     bias: bool = True
-    activation_function: str = "Tanh"
+    activation_function: str = "torch.nn.Tanh"
     use_residual: bool = False
 
 
-def classifier_head(output: Any, mask: Tensor) -> Tensor:
+def classifier_head(output: Any, mask: Tensor, skips_normalize: Tensor) -> Tensor:
     logits: Tensor = output.logits
     return logits.float()
 
 
-def read_embedding_head(folder: Path, device: torch.device) -> Head:
-    path = folder / "modules.json"
-    modules = read_json(path, list[_Module])
-    kinds = [module.kind for module in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or modules[0].path or not set(kinds[2:]) <= {"Dense", "Normalize"}:
-        raise SetupError(
-            f"{path} has the modules {', '.join(kinds)}. Supported: a Transformer in the top folder, then Pooling, "
-            "then any of Dense and Normalize."
-        )
-    pools = _read_pools(folder / modules[1].path / "config.json")
-    layers = [_read_dense(folder / each.path, device) if each.kind == "Dense" else F.normalize for each in modules[2:]]
+def read_embedding_head(folder: Path, pipeline: SavedPipeline, device: torch.device) -> Head:
+    pooling, *modules = pipeline.modules
+    pools = _read_pools(folder / pooling.path / "config.json")
+    layers = []
+    for module in modules:
+        _check_wiring(folder / module.path / "config.json")
+        layers.append(_read_dense(folder / module.path, device) if module.kind == "Dense" else F.normalize)
+    closing = layers.pop() if modules and modules[-1].kind == "Normalize" else None
 
-    def head(output: Any, mask: Tensor) -> Tensor:
+    def head(output: Any, mask: Tensor, skips_normalize: Tensor) -> Tensor:
         rows = torch.cat([pool(output.last_hidden_state.float(), mask[:, :, None]) for pool in pools], dim=1)
         for layer in layers:
             rows = layer(rows)
-        return rows
+        if closing:
+            rows = torch.where(skips_normalize[:, None], rows, closing(rows))
+        return rows[:, : pipeline.config.truncate_dim]
 
     return head
+
+
+def _check_wiring(path: Path) -> None:
+    wiring = read_settings(path, _Wiring)
+    if other := {wiring.module_input_name, wiring.module_output_name or _POOLED} - {_POOLED}:
+        raise SetupError(f"{path} has its module work on {min(other)}. Supported: {_POOLED}.")
 
 
 def _read_pools(path: Path) -> list[_Pool]:
@@ -89,17 +96,21 @@ def _read_pools(path: Path) -> list[_Pool]:
     if unknown := [mode for mode in modes if mode not in POOLINGS]:
         raise SetupError(f"{path} has the pooling_mode {unknown[0]!r}. Supported: {', '.join(POOLINGS)}.")
     if not fields.get("include_prompt", True):
-        raise SetupError(f"{path} sets include_prompt to false, but a request cannot say where its prompt ends.")
+        raise SetupError(f"{path} sets include_prompt to false. Only pooling over all of the tokens is supported.")
     return [POOLINGS[mode] for mode in modes]
 
 
 def _read_dense(folder: Path, device: torch.device) -> _Layer:
     path = folder / "config.json"
     dense, weights = read_json(path, _Dense), Weights(folder)
-    activation = _ACTIVATIONS.get(dense.activation_function.rpartition(".")[2])
+    package, _, name = dense.activation_function.rpartition(".")
+    activation = _ACTIVATIONS.get(name) if package.startswith("torch.") else None
     if activation is None or dense.use_residual:
         feature = "use_residual" if dense.use_residual else dense.activation_function
-        raise SetupError(f"{path} asks for {feature}. Supported: a plain layer, with {', '.join(_ACTIVATIONS)}.")
+        raise SetupError(
+            f"{path} asks for {feature}. Supported: a plain layer, with torch's {', '.join(_ACTIVATIONS)}."
+        )
     weight = weights.read("linear.weight", (dense.out_features, dense.in_features)).to(device, torch.float32)
     bias = weights.read("linear.bias", (dense.out_features,)).to(weight) if dense.bias else None
+    weights.report_unread()
     return lambda rows: activation(F.linear(rows, weight, bias))

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from msgspec import Struct
 from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING
 
-from ...protocol.checkpoint import read_json
 from ...protocol.errors import SetupError
 from ...protocol.generation import OUTPUT_BYTES, Passage
+from ...protocol.pipeline import read_saved_pipeline
 from ...protocol.routing import ModelCard
 from ...protocol.tasks import Task
 from ..identity import ModelFiles
@@ -34,30 +33,25 @@ STEP_TOKENS = {"cpu": 1024, "cuda": 16_384}
 PASSAGES = 256
 
 
-class _Lengths(Struct):
-    max_seq_length: float | None = None
-    model_max_length: float | None = None  # a huge number stands for no limit
-
-
 def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
     folder = Path(settings.folder)
     files = ModelFiles(folder)
     architecture, weights = read_architecture(folder), Weights(folder)
+    pipeline = read_saved_pipeline(folder, task)
     _refuse_relative_positions(folder, architecture)
-    ops = choose_ops(settings, weights.dtype)
+    ops = choose_ops(settings, weights, matrix_endings=("weight",))
     log.info("Taking the transformers path, to %s with the model_type %r.", task, architecture.model_type)
-    head = classifier_head if task == "rerank" else read_embedding_head(folder, ops.device)
+    head = classifier_head if task == "rerank" else read_embedding_head(folder, pipeline, ops.device)
     auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
     module = load_module(auto_class, settings, architecture, weights, ops)
     skips_padding = False
     if ops.device.type == "cpu" and module.dtype == ops.dtype:
         skips_padding = _replace_layers(module, ops)
         OwnLinears(module, ops)
-    encoder = Encoder(module, head)
+    encoder = Encoder(module, head, task == "rerank" and _takes_segments(folder, architecture))
     width = _warm_up(folder, encoder)
 
-    positions = _positions(module)
-    context = wanted_context(settings, positions) if settings.max_model_len else min(positions, _trained_length(folder))
+    context = _context(settings, _positions(module), pipeline.max_length)
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[settings.device]
     limits = Limits(0, context, settings.max_num_seqs or PASSAGES, step_tokens)
     vocab_size = architecture.get_text_config().vocab_size
@@ -124,10 +118,20 @@ def _positions(module: Module) -> int:
     return positions if padding is None else positions - int(padding) - 1
 
 
-def _trained_length(folder: Path) -> int:
-    """Where sentence-transformers would cut an input."""
-    for path in filter(Path.exists, [folder / "sentence_bert_config.json", folder / "tokenizer_config.json"]):
-        lengths = read_json(path, _Lengths)
-        if length := lengths.max_seq_length or lengths.model_max_length:
-            return int(length)
-    return sys.maxsize
+def _context(settings: EngineSettings, positions: int, trained_length: int | None) -> int:
+    """By default, where sentence-transformers would cut an input."""
+    if settings.max_model_len or trained_length is None or trained_length >= positions:
+        return wanted_context(settings, positions)
+    log.info("Inputs may have %d tokens, the checkpoint's own limit. --max-model-len raises it.", trained_length)
+    return trained_length
+
+
+def _takes_segments(folder: Path, architecture: Architecture) -> bool:
+    """Whether a reranker gets token types. It does only if its tokenizer's class hands them over."""
+    if getattr(architecture, "type_vocab_size", 0) < 2:
+        return False
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=architecture, trust_remote_code=False)
+    except Exception as error:  # each tokenizer has its own ways to fail
+        raise SetupError(f"transformers cannot load the tokenizer in {folder}: {one_line(error)}") from error
+    return "token_type_ids" in tokenizer.model_input_names

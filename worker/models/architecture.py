@@ -16,8 +16,8 @@ ALIASES = {"kimi_k2": "deepseek_v3"}
 """Model types that transformers lacks, and those that it has with the same layers."""
 
 _QUANTISATION_KEYS = ("quantization_config", "quantization")
-# With these, a config could name a kernel to download or a pickle to load.
-_LOADER_KEYS = ("attn_implementation", "experts_implementation", "transformers_weights")
+# With these, a config could name a kernel to download. Only "eager" is kept: it alone applies some models' soft caps.
+_KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 # transformers would take 0 or less for these, and fail later or not at all. A head_dim of 0 is sound in some models.
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
@@ -28,7 +28,11 @@ def read_architecture(folder: Path) -> Architecture:
     for key in _SIZE_KEYS:
         if isinstance(size := fields.get(key), int) and size < 1:
             raise SetupError(f"{path} is malformed: {key} is {size}, and has to be at least 1.")
+    if "configuration_files" in fields:
+        raise SetupError(f"{path} has configuration_files, which are not read. Put the one to use in its place.")
     model_type = fields.pop("model_type", None)
+    if model_type == "mistral" and "layer_types" in fields:  # as transformers reads it
+        model_type = "ministral"
     if not isinstance(model_type, str) or (model_type := ALIASES.get(model_type, model_type)) not in CONFIG_MAPPING:
         raise SetupError(
             f"{path} has the model_type {model_type!r}, which transformers {transformers.__version__} lacks. "
@@ -59,7 +63,7 @@ def _vetted(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _vetted(path, value) if key.endswith("_config") and isinstance(value, dict) else value
         for key, value in fields.items()
-        if key not in _QUANTISATION_KEYS and not any(each in key for each in _LOADER_KEYS)
+        if key not in _QUANTISATION_KEYS and (value == "eager" or not any(each in key for each in _KERNEL_KEYS))
     }
 
 

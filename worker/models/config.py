@@ -30,12 +30,14 @@ def _windows_by_layer(config: Any) -> list[int | None]:
 FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "llama": lambda c: Traits(qkv_bias=c.attention_bias, output_bias=c.attention_bias, mlp_bias=c.mlp_bias),
     "mistral": lambda c: Traits(windows=[c.sliding_window] * c.num_hidden_layers),
+    "ministral": lambda c: Traits(windows=_windows_by_layer(c)),
     "qwen2": lambda c: Traits(qkv_bias=True, windows=_windows_by_layer(c)),
     "qwen3": lambda c: Traits(c.attention_bias, c.attention_bias, head_norms=True, windows=_windows_by_layer(c)),
 }
 
 # `dynamic` scaling begins only past the trained context, which is never exceeded here.
 ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "yarn"]
+_LAYER_TYPES = ["full_attention", "sliding_attention"]
 
 
 class _Rope(Struct):
@@ -73,11 +75,15 @@ def misfit(architecture: Architecture) -> str | None:
     """What keeps the decoder from running this model, if anything does."""
     if architecture.model_type not in FAMILIES:
         return f"the model_type {architecture.model_type!r}"
+    if architecture.is_heterogeneous:
+        return "a per_layer_config"
     rope = architecture.rope_parameters
     needs: list[tuple[str, object, Sequence[object]]] = [
         ("hidden_act", architecture.hidden_act, ["silu"]),
-        ("rope_type", rope["rope_type"], ROPE_TYPES),
+        ("rope_type", rope.get("rope_type"), ROPE_TYPES),
         ("partial_rotary_factor", rope.get("partial_rotary_factor", 1), [1]),
+        ("is_causal", getattr(architecture, "is_causal", True), [True]),
+        *(("layer type", kind, _LAYER_TYPES) for kind in getattr(architecture, "layer_types", None) or []),
     ]
     for key, value, supported in needs:
         if value not in supported:

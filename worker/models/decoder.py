@@ -9,6 +9,9 @@ from .config import Config
 from .shard import Shard
 from .weights import Weights
 
+MATRIX_ENDINGS = ("_proj.weight", "embed_tokens.weight", "lm_head.weight")
+"""The names of all the matrices that the decoder reads end in one of these."""
+
 
 class _Loader:
     """Reads this rank's part of each tensor, and hands it to the device."""

@@ -1,5 +1,9 @@
-"""Reads tensors, or slices of them, from a folder's safetensors files."""
+"""Reads tensors, or slices of them, from a folder's safetensors files, and reports those that nothing reads."""
 
+import contextlib
+import functools
+import logging
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,39 +12,51 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _ALL = slice(None)
+_WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_BASE_PREFIX = "model."  # transformers takes a tensor's name with one of these too few, or one too many
+_STALE_BUFFER = "rotary_emb.inv_freq"  # older versions of transformers saved it, and newer ones compute it
+_NAMES_SHOWN = 8
 
 
 class _Index(Struct):
     weight_map: dict[str, str]
 
 
+class _Config(Struct):
+    transformers_weights: str | None = None  # the file or the index to load, in place of the usual ones
+
+
 class _Entry(NamedTuple):
     path: Path
+    name: str  # in that file
     shape: tuple[int, ...]
     dtype: str
 
 
 class Weights:
-    """A file is mapped only while it is read, so that its pages do not stay in memory beside the loaded copy."""
+    """The tensors of a checkpoint. All that it gives out are copies, so no later change to a file reaches a model."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._entries: dict[str, _Entry] = {}
-        for path in weight_files(folder):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    tensor = file.get_slice(name)
-                    self._entries[name] = _Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        self.folder = folder
+        self._paths = weight_files(folder)
+        self._stored = [entry for path in self._paths for entry in _list_tensors(path)]
+        self._entries = {entry.name: entry for entry in self._stored}  # as in transformers, the last shard wins
+        self._read: set[_Entry] = set()
         if not self._entries:
             raise SetupError(f"The weights in {folder} hold no tensors.")
-        for name in self._entries:
+        for name, entry in self._entries.items():
             if name.endswith("weight"):  # a quantised one, whether or not the config says so
-                self._dtype(name)
+                _dtype(entry)
+
+    def __contains__(self, name: str) -> bool:
+        return self._find(name) is not None
 
     @property
     def parameters(self) -> int:
@@ -48,37 +64,99 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the largest tensor."""
-        return self._dtype(max(self._entries, key=lambda name: torch.Size(self._entries[name].shape).numel()))
+        """The type of the largest tensor."""
+        return _dtype(max(self._entries.values(), key=lambda entry: torch.Size(entry.shape).numel()))
+
+    def exact_dtype(self, endings: tuple[str, ...]) -> torch.dtype:
+        """The narrowest type that holds, with no rounding, each matrix whose name has one of these endings."""
+        matrices = (each for each in self._entries.values() if each.name.endswith(endings) and len(each.shape) > 1)
+        return functools.reduce(torch.promote_types, set(map(_dtype, matrices)) or {self.dtype})
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """Part of a tensor, whose whole has to be of this `shape`."""
-        if (entry := self._entries.get(name)) is None:
-            raise SetupError(f"The weights in {self._folder} lack {name}.")
+        if (entry := self._find(name)) is None:
+            raise SetupError(f"The weights in {self.folder} lack {name}.")
         if entry.shape != shape:
-            raise SetupError(f"{name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}.")
-        with _open(entry.path) as file:
-            part: Tensor = file.get_slice(name)[(rows, columns)[: len(shape)]]
-            return part.to(self._dtype(name), copy=True)
+            raise SetupError(
+                f"{entry.name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}."
+            )
+        self._read.add(entry)
+        with _open(entry.path) as file:  # mapped only meanwhile, so that its pages do not stay beside the copy
+            part: Tensor = file.get_slice(entry.name)[(rows, columns)[: len(shape)]]
+            return part.to(_dtype(entry), copy=True)
 
-    def _dtype(self, name: str) -> torch.dtype:
-        entry = self._entries[name]
-        if entry.dtype not in _DTYPES:
-            raise SetupError(f"{name} in {entry.path} is stored as {entry.dtype}. Supported: {', '.join(_DTYPES)}.")
-        return _DTYPES[entry.dtype]
+    def rename(self, name: str, new_name: str) -> None:
+        if entry := self._find(name):
+            self._entries[new_name] = self._entries.pop(entry.name)
+
+    @contextlib.contextmanager
+    def state_dict(self) -> Iterator[dict[str, Any]]:
+        """Every tensor by name, for transformers to load. Each is read only when it is asked for, and never mapped."""
+        with contextlib.ExitStack() as stack:
+            files = {path: stack.enter_context(_open(path, backend="pread")) for path in self._paths}
+            self._read.update(self._entries.values())
+            yield {name: files[entry.path].get_slice(entry.name) for name, entry in self._entries.items()}
+
+    def report_unread(self, unused: Collection[str] = ()) -> None:
+        """Call it once the model is built. `unused` names those of the `state_dict` that the model had no place for."""
+        unread = [each for each in self._stored if each not in self._read and not each.name.endswith(_STALE_BUFFER)]
+        if names := sorted([*unused, *(f"{each.name} ({each.path.name})" for each in unread)]):
+            log.warning(
+                "Nothing reads these tensors in %s: %s. If the model needs them, its config.json does not describe it.",
+                self.folder,
+                _listed(names),
+            )
+        if others := sorted(path.name for path in self.folder.glob("*.safetensors") if path not in self._paths):
+            loaded = _listed([path.name for path in self._paths])
+            log.warning("Nothing reads %s in %s. The weights come from %s.", _listed(others), self.folder, loaded)
+
+    def _find(self, name: str) -> _Entry | None:
+        spellings = {name, name.removeprefix(_BASE_PREFIX), _BASE_PREFIX + name}
+        if len(found := sorted(spellings & self._entries.keys())) > 1:
+            raise SetupError(f"The weights in {self.folder} have {' and '.join(found)}, for one tensor. Keep one.")
+        return self._entries[found[0]] if found else None
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """In transformers' order of preference, so that it would load the same files. The identity covers these."""
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index, _Index).weight_map.values()))]
-    raise SetupError(f"{folder} has neither {single.name} nor {index.name}. Only safetensors weights are loaded.")
+    """The files that transformers would load. The identity covers these."""
+    config = config_path(folder)
+    if (named := read_json(config, _Config).transformers_weights) is not None:
+        if not named.endswith((".safetensors", ".safetensors.index.json")):
+            raise SetupError(f"{config} has the transformers_weights {named!r}. Only safetensors weights are loaded.")
+        path = _inside(folder, named, config)
+    elif not (path := folder / _WHOLE_FILE).exists() and not (path := folder / _INDEX_FILE).exists():
+        raise SetupError(f"{folder} has neither {_WHOLE_FILE} nor {_INDEX_FILE}. Only safetensors weights are loaded.")
+    if path.suffix != ".json":
+        return [path]
+    return [_inside(folder, name, path) for name in sorted(set(read_json(path, _Index).weight_map.values()))]
 
 
-def _open(path: Path) -> Any:
+def _inside(folder: Path, name: str, source: Path) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise SetupError(f"{source} names the file {name}, which is outside the model's folder. Move it in.")
+    return folder / name
+
+
+def _list_tensors(path: Path) -> Iterator[_Entry]:
+    with _open(path) as file:
+        for name in file.keys():  # noqa: SIM118
+            tensor = file.get_slice(name)
+            yield _Entry(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
+
+
+def _dtype(entry: _Entry) -> torch.dtype:
+    if entry.dtype not in _DTYPES:
+        raise SetupError(f"{entry.name} in {entry.path} is stored as {entry.dtype}. Supported: {', '.join(_DTYPES)}.")
+    return _DTYPES[entry.dtype]
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def _open(path: Path, backend: str = "mmap") -> Any:
     try:
-        return safe_open(path, framework="pt")
+        return safe_open(path, framework="pt", backend=backend)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"{path} cannot be read; it may be an unfinished download: {error}.") from error

@@ -35,25 +35,40 @@ def load_stock(
     settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
 ) -> tuple[StockForward, Limits, torch.dtype]:
     auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
-    unbounded = max(UNBOUNDED_CONTEXT, settings.max_model_len or 0)
-    context = wanted_context(settings, _max_positions(text) or unbounded)
+    if not getattr(text, "is_causal", True):
+        raise SetupError(
+            f"{weights.folder / 'config.json'} sets is_causal to false, and such a model cannot generate token by "
+            "token. To embed with it, save it from sentence-transformers."
+        )
+    context = _context(settings, text)
     module = load_module(auto_class, settings, architecture, weights, ops)
     habits = probe(module, text.vocab_size)
     if habits.reach and habits.reach < context:
-        log.warning(
-            "The context ends at %d tokens, since this module goes wrong past its sliding window.", habits.reach
-        )
+        _warn_of_cut(context, habits.reach, "transformers' module goes wrong past its sliding window")
         context = wanted_context(settings, habits.reach)
     limits = _fit(settings, habits, ops.free_bytes(), context)
     return StockForward(module, ops, text.vocab_size, habits.takes_runs), limits, module.dtype
 
 
-def _max_positions(text: Architecture) -> int | None:
-    """Past its original length LongRoPE rotates every position anew, so the cached keys would be wrong."""
+def _context(settings: EngineSettings, text: Architecture) -> int:
+    positions = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
+    if positions is None:
+        if not settings.max_model_len:
+            log.info(
+                "The model sets no limit, so its context is %d tokens. --max-model-len sets it.", UNBOUNDED_CONTEXT
+            )
+        return settings.max_model_len or UNBOUNDED_CONTEXT
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
+    if rope.get("rope_type") != "longrope":
+        return wanted_context(settings, positions)
+    original = int(rope["original_max_position_embeddings"])
+    if original < positions and not settings.max_model_len:
+        _warn_of_cut(positions, original, "past that LongRoPE rotates every position anew, which spoils cached keys")
+    return wanted_context(settings, original)
+
+
+def _warn_of_cut(wanted: int, served: int, reason: str) -> None:
+    log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
 
 
 def _auto_class(architecture: Architecture) -> Any:
@@ -74,6 +89,10 @@ def _fit(settings: EngineSettings, habits: Habits, free_bytes: int, context: int
     """Caches grow by copying, and a step's needs vary with the model, so half of the memory is left for that."""
     budget = asked_kv_bytes(settings, free_bytes) or free_bytes // 2
     sequences = min(settings.max_num_seqs or SEQUENCES, max(budget // 2 // max(habits.sequence_bytes, 1), 1))
+    if sequences < (asked := settings.max_num_seqs or SEQUENCES):
+        log.warning(
+            "There is memory for %d sequences at once, not %d. Raise --kv-cache-memory-bytes.", sequences, asked
+        )
     room = max(budget - sequences * habits.sequence_bytes, 0) // (habits.token_bytes * BLOCK_SIZE)
     blocks = min(room, sequences * (context // BLOCK_SIZE + 2))
     context = fitted_context(settings, context, blocks * BLOCK_SIZE, habits.token_bytes)

@@ -1,0 +1,39 @@
+"""Decides, as transformers does, whether the embedding is also the output layer. The tensors outrank the config."""
+
+import logging
+from pathlib import Path
+
+import torch
+from msgspec import structs
+
+from .config import Config
+from .weights import Weights
+
+log = logging.getLogger(__name__)
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_COMPARED_ROWS = 4096  # at a time, so that comparing adds little to the peak of memory
+
+
+def resolve_tying(config: Config, weights: Weights) -> Config:
+    """The config to build the decoder from. Tied weights may be stored under either name, or under both."""
+    if not config.tied or _HEAD not in weights:
+        return config
+    if _EMBEDDING not in weights:
+        weights.rename(_HEAD, _EMBEDDING)
+        return config
+    shape = config.vocab_size, config.hidden_size
+    for start in range(0, config.vocab_size, _COMPARED_ROWS):
+        rows = slice(start, min(start + _COMPARED_ROWS, config.vocab_size))
+        if not torch.equal(weights.read(_EMBEDDING, shape, rows).float(), weights.read(_HEAD, shape, rows).float()):
+            warn_of_untied_head(weights.folder)
+            return structs.replace(config, tied=False)
+    return config
+
+
+def warn_of_untied_head(folder: Path) -> None:
+    log.warning(
+        "%s sets tie_word_embeddings, but the stored output layer differs from the embedding, so each is used as "
+        "stored. Set it to false.",
+        folder / "config.json",
+    )
