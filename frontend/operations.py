@@ -47,7 +47,8 @@ class WorkerStatus(Struct):
     @classmethod
     def of(cls, member: Member) -> "WorkerStatus":
         card = member.worker.card
-        known = asdict(member.worker) | asdict(member.occupancy) | {"identity": card and card.identity}
+        known = asdict(member.worker) | asdict(member.occupancy)
+        known["identity"] = card.identity if card else None
         return cls(*(known[field] for field in cls.__struct_fields__))
 
 

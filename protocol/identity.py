@@ -24,6 +24,15 @@ _TEXT_FILES = [
 ]
 
 
+class _TextSettings(msgspec.Struct):
+    """What a frontend takes from `config.json`."""
+
+    model_type: object = None
+    bos_token_id: object = None
+    eos_token_id: object = None
+    text_config: "_TextSettings | None" = None
+
+
 def digest_of(values: Mapping[str, object]) -> str:
     """128 bits of the SHA-256 of some named values, whatever their order."""
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
@@ -45,9 +54,8 @@ def changed_while_loading(path: Path) -> SetupError:
 
 def _contents(path: Path) -> object:
     """Leaves out what differs between fine-tunes and means nothing to a frontend, which can then serve them all."""
-    if path.name == "config.json":
-        config = read_json(path, dict[str, object])
-        return [config.get("model_type"), config.get("eos_token_id")]
-    if path.name == "generation_config.json":
+    if path.name == "config.json" and path.with_name("generation_config.json").exists():
+        return read_json(path, _TextSettings)
+    if path.name in ("config.json", "generation_config.json"):  # the first then stands in for the second
         return read_json(path, dict[str, object]) | {"transformers_version": None}
     return read_text(path)

@@ -58,7 +58,8 @@ def least_loaded(survey: Survey) -> Decision:
 
 def dynamo(ledger: Ledger, survey: Survey) -> Decision:
     """The lowest prefill blocks + decode blocks, both as they would be with this request."""
-    route, blocks, rows = survey.route, set(*survey.route.blocks.values()), range(len(survey.workers))
+    (chain,) = survey.route.blocks.values()
+    route, blocks, rows = survey.route, set(chain), range(len(survey.workers))
     prefill_tokens = np.array([ledger.prefill_tokens[row] for row in rows]) + route.tokens - survey.cached_tokens
     decode_blocks = [ledger.blocks_with(row, blocks) for row in rows]
     decision = _lowest_cost(survey, prefill_tokens / survey.workers.block_size + decode_blocks)

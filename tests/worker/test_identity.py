@@ -97,6 +97,13 @@ def test_a_fine_tune_needs_no_new_frontend_unless_it_ends_its_answers_otherwise(
     assert tokenizer_digest(folder) != tokenizer_digest(tiny)
 
 
+def test_defaults_in_the_config_count_where_there_is_no_generation_config(folder):
+    (folder / "generation_config.json").unlink()
+    before = tokenizer_digest(folder)
+    edit_config(folder, temperature=0.5)
+    assert tokenizer_digest(folder) != before
+
+
 @pytest.mark.parametrize("name", ["1_Pooling/config.json", "2_Dense/model.safetensors"])
 def test_an_embedders_identity_covers_its_modules(tmp_path, name):
     folder = make_encoder(tmp_path / "model", layers=["Dense"])
