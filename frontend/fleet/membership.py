@@ -47,6 +47,10 @@ class Membership:
     def ready_for(self, job: Job) -> list[Link]:
         return [link for link in self.ready(job.model) if job.fits(link.card)]
 
+    def cards_for(self, job: Job) -> list[ModelCard]:
+        """The distinct cards of the workers that are `ready_for` it. Even a large fleet has only a few."""
+        return list(filter(job.fits, dict.fromkeys(link.card for link in self.ready(job.model))))
+
     def alive(self, model: str) -> list[Link]:
         return [link for link in self.links.values() if link.alive and link.info.model == model]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from ...protocol.generation import AttemptId
-from ...protocol.routing import Placement, Route, WorkerId
+from ...protocol.routing import ModelCard, Placement, Route, WorkerId
 from .jobs import Choice, Job, Link, Seat
 from .membership import Membership
 from .network import Network
@@ -96,9 +96,9 @@ class Placer:
         ]
 
     def _pursue(self, search: _Search, now_s: float) -> None:
-        if self.router_answers and (ready := self._membership.ready_for(search.job)):
+        if self.router_answers and (cards := self._membership.cards_for(search.job)):
             search.asked_s = now_s
-            self._network.to_router(self._route(search, ready))
+            self._network.to_router(self._route(search, cards))
         else:
             self._decide_alone(search)
 
@@ -121,15 +121,15 @@ class Placer:
             del self._search_of[choice]
         self._on_seated(search.choices, search.attempt, seat)
 
-    def _route(self, search: _Search, ready: list[Link]) -> Route:
+    def _route(self, search: _Search, cards: list[ModelCard]) -> Route:
         first = search.choices[0]
-        cards = {link.card.kv_key: link.card for link in ready}
+        by_key = {card.kv_key: card for card in cards}
         siblings = search.choices if first.job.admitted else first.job.prompts[0]  # they follow once it is admitted
         return Route(
             attempt=search.attempt,
             model=search.job.model,
             tokens=first.tokens,
-            blocks={key: first.blocks(card) for key, card in cards.items()},
+            blocks={key: first.blocks(card) for key, card in by_key.items()},
             choices=len(siblings),
             avoid=self._membership.dead(),
             source=search.source,
