@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 from msgspec import Struct
 
-from .errors import InvalidRequest
+from .errors import InvalidRequest, Unsupported
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -47,6 +47,15 @@ class Toolset(Struct, frozen=True):
     def constrained(self) -> bool:
         """Whether calls are held to a grammar."""
         return self.forced or any(tool.strict for tool in self.allowed)
+
+
+def refuse_built_in(kinds: list[str]) -> NoReturn:
+    """For a request whose only tools are a provider's own. Without them the model would make up their results."""
+    raise Unsupported(
+        f"`tools` has only built-in tools, which this server lacks: {', '.join(dict.fromkeys(kinds))}. "
+        "Offer a function that your program runs instead.",
+        "tools",
+    )
 
 
 def offer(tools: list[Tool], forced: bool, named: str | None, parallel: bool) -> Toolset | None:

@@ -1,5 +1,6 @@
 """The body of `/v1/messages`, and how it becomes a conversation."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -8,14 +9,15 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from ..bodies import convert, decode_body
-from ..conversation import Conversation, in_place, template_variables, thinking_switches
+from ..conversation import Conversation, template_variables, thinking_switches
 from ..errors import InvalidRequest, Unsupported
 from ..grammar.constraint import JsonSchema
 from ..model import Model, Skill
-from ..ranges import Share, StopStrings, Temperature, TopK
+from ..ranges import CacheSalt, Share, StopStrings, Temperature, TopK
 from ..request import Request
+from ..reshaping.turns import in_place
 from ..text.chat_template import PastCall, PastFunction, Turn
-from ..tools import Schema, Tool, Toolset, offer
+from ..tools import Schema, Tool, Toolset, offer, refuse_built_in
 from .reply import MessageReply
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -51,6 +53,9 @@ class InputMessage(Struct, frozen=True):
             match block.type:
                 case "thinking" | "redacted_thinking":
                     thoughts.append(block.thinking)
+                case "tool_use" if self.role != "assistant":
+                    where = f"{place}[{index}]"
+                    raise InvalidRequest(f"`{where}` is a call, which only an assistant's message may have.", where)
                 case "tool_use":
                     calls.append(PastCall(block.id, PastFunction(block.name, block.input)))
                 case "tool_result":
@@ -71,6 +76,7 @@ class InputTool(Struct, frozen=True):
     type: str | None = None  # any but `custom` is built into Anthropic's models, and is left out
     description: str | None = None
     input_schema: Schema | None = None
+    input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
     function: Any = None  # this and the next give away a tool in OpenAI's shape
     parameters: Any = None
@@ -80,7 +86,9 @@ class InputTool(Struct, frozen=True):
             raise InvalidRequest(f"`{place}` has OpenAI's shape. Give it `name`, `input_schema` and no `type`.", place)
         if self.type not in (None, "custom"):
             return None
-        return Tool.of(self.name, self.description, self.input_schema, self.strict)
+        examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool.of(self.name, description, self.input_schema, self.strict)
 
 
 class ToolUse(Struct, frozen=True):
@@ -119,6 +127,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the former name of `output_config.format`
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    cache_salt: CacheSalt = ""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
@@ -148,6 +157,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
             sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
             max_tokens=self.max_tokens,
             stop_strings=[stop for stop in self.stop_sequences if stop],
+            cache_salt=self.cache_salt,
             constraint=JsonSchema("output_config.format", format.schema) if format else None,
         )
 
@@ -158,7 +168,11 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
         use = self.tool_choice
         tools = [own for index, tool in enumerate(self.tools) if (own := tool.tool(f"tools[{index}]"))]
         named = use.name if use.type == "tool" else None
-        return None if use.type == "none" else offer(tools, use.type == "any", named, not use.disable_parallel_tool_use)
+        if use.type == "none":
+            return None
+        if self.tools and not tools:
+            refuse_built_in([str(tool.type) for tool in self.tools])
+        return offer(tools, use.type == "any", named, not use.disable_parallel_tool_use)
 
 
 def _blocks(content: str | list[InputBlock]) -> list[InputBlock]:

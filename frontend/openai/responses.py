@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from ..bodies import convert, decode_body
-from ..conversation import Conversation, in_place, template_variables
+from ..conversation import Conversation, template_variables
 from ..errors import InvalidRequest, Unsupported
 from ..model import Model, Skill
-from ..ranges import Seed, Share, Temperature
+from ..ranges import CacheSalt, Seed, Share, Temperature
 from ..request import Request
+from ..reshaping.turns import in_place
 from ..text.chat_template import PastCall, PastFunction, Turn
-from ..tools import MAX_NAME_CHARS, Schema, Tool, offer
+from ..tools import MAX_NAME_CHARS, Schema, Tool, offer, refuse_built_in
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
 from .response_items import ResponseObject, ResponseReply, Target
@@ -90,7 +92,10 @@ class ResponseTool(Struct, frozen=True):
                 grammar = definition and f"Its input's grammar:\n{definition}"
                 yield Tool.of(name, "\n".join(filter(None, [self.description, grammar])), _FREE_TEXT, False), target
             case "namespace":
+                about = self.description and f"About {self.name}: {self.description}"
                 for tool in self.tools or ():
+                    if about and tool.type in ("function", "custom"):  # the first has it, to keep the prompt short
+                        tool, about = replace(tool, description=f"{tool.description or ''}\n{about}".lstrip()), None
                     yield from tool.functions(self.name)
 
 
@@ -124,6 +129,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
     reasoning: ReasoningConfig = ReasoningConfig()
     metadata: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    cache_salt: CacheSalt = ""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
@@ -139,6 +145,9 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
         turns += [item.turn(f"input[{index}]") for index, item in enumerate(items)]
         choice, tools = self.tool_choice, [tool for tool, _ in self._functions()]
         named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None
+        built_in = [tool["type"] for tool in self.tools if tool["type"] != "namespace"]
+        if built_in and not tools and choice != "none":
+            refuse_built_in(built_in)
         toolset = None if choice == "none" else offer(tools, choice == "required", named, self.parallel_tool_calls)
         variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
         text_format = convert(self.text, TextConfig, "text").format
@@ -148,6 +157,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
             sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
             seed=self.seed,
             max_tokens=self.max_output_tokens,
+            cache_salt=self.cache_salt,
             constraint=text_format.constraint("text.format") if text_format else None,
         )
 

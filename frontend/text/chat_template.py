@@ -1,10 +1,11 @@
 """Renders a conversation to the same bytes as transformers' `apply_chat_template`."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import jinja2
 import jinja2.ext
@@ -19,7 +20,16 @@ from ..errors import InvalidRequest
 
 INSTRUCTING = ("system", "developer")
 
+Treatment: TypeAlias = Literal["shown", "lost", "refused"]
+
 _WORD = "zqprobe"
+_MARK = re.compile(r"80415\d{7}")
+_REMEMBERED = 8192
+
+
+def mark(number: int) -> int:
+    """A number to look for in a prompt, in the place of a text or a number. No escaping or change of case alters it."""
+    return 80415 * 10**7 + number
 
 
 class PastFunction(msgspec.Struct, frozen=True):
@@ -54,6 +64,9 @@ class Abilities(msgspec.Struct, frozen=True):
     """What a template puts in the prompt, rather than drop or refuse."""
 
     system: bool
+    system_last: bool  # it shows the system message with the last user's turn, and not at the start
+    greeting: bool  # given tools, it does not take an assistant's opening turn for the user's
+    names: bool  # those of the speakers
     tools: bool
     arguments: Literal["object", "string"] | None  # the form in which it shows past calls
     results: bool
@@ -75,6 +88,11 @@ class ChatTemplate:
             raise SetupError(f"The chat template in {origin} fails at line {error.lineno}: {error.message}") from error
         self._defaults = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search("""["']developer["']""", source) is not None
+        self._treatments: dict[bytes, Treatment] = {}
+        self._takes_parts = False
+        if _WORD not in self._attempt([Turn("user", _WORD)]):  # as with some templates of models that see images
+            self._takes_parts = True
+            self._takes_parts = _WORD in self._attempt([Turn("user", _WORD)])
         self.source = source
         self.abilities = self._probe()
 
@@ -83,18 +101,25 @@ class ChatTemplate:
         for message in messages:
             if "reasoning_content" in message:  # some templates read it by this name
                 message["thinking"] = message["reasoning_content"]
+            if self._takes_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             return self._template.render({**self._defaults, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
             raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
 
-    def keeps_instructions(self, turns: list[Turn]) -> bool:
-        """Whether it shows every system and developer message, in the places that these have."""
-        marks = {index: f"{_WORD}{index}q" for index, turn in enumerate(turns) if turn.role in INSTRUCTING}
-        if not marks or (list(marks) == [0] and turns[0].role == "system"):
-            return not marks or self.abilities.system
-        prompt = self._attempt([replace(turn, content=marks.get(index, "OK")) for index, turn in enumerate(turns)])
-        return set(marks.values()) <= set(re.findall(rf"{_WORD}\d+q", prompt))
+    def treats(self, turns: list[Turn], tools: list[dict[str, Any]] | None) -> Treatment:
+        """Whether the prompt has every `mark` that the turns and tools have. Recent answers are remembered."""
+        sent = msgspec.json.encode([turns, tools])
+        key = hashlib.blake2b(sent, digest_size=16).digest()
+        if (treatment := self._treatments.get(key)) is None:
+            prompt = self._attempt(turns, tools=tools)
+            lost = set(_MARK.findall(sent.decode())) - set(_MARK.findall(prompt))
+            treatment = "refused" if not prompt else "lost" if lost else "shown"
+            if len(self._treatments) >= _REMEMBERED:
+                self._treatments.clear()
+            self._treatments[key] = treatment
+        return treatment
 
     def _attempt(self, turns: list[Turn], **variables: Any) -> str:
         """Nothing if the template refuses."""
@@ -106,7 +131,7 @@ class ChatTemplate:
     def _probe(self) -> Abilities:
         """Renders small conversations, and looks for a word from each in the prompt."""
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
-        ask, ids = Turn("user", "Hi"), ("a" * 9, "b" * 9)
+        ask, answer, ids = Turn("user", "Hi"), Turn("assistant", "zqanswer"), ("a" * 9, "b" * 9)
 
         def prompt(*turns: Turn, description: str = "F", without: str = "") -> str:
             function = {"name": "f", "description": description, "parameters": schema}
@@ -128,6 +153,9 @@ class ChatTemplate:
         )
         return Abilities(
             system=_WORD in prompt(Turn("system", _WORD), ask),
+            system_last=_WORD in prompt(Turn("system", _WORD), ask, answer, ask).partition(answer.content)[2],
+            greeting=prompt(answer, ask) != prompt(replace(answer, role="user"), ask),
+            names=_WORD in prompt(replace(ask, name=_WORD)),
             tools=_WORD in prompt(ask, description=_WORD),
             arguments=("string" if encoded else "object") if calls else None,
             results=_WORD in answered,

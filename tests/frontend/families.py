@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.metadata
 import json
+from pathlib import Path
 
 import tokenizers
 from msgspec.structs import replace
@@ -23,7 +24,8 @@ from tokenyard.frontend.text.tokenizer import Tokenizer
 
 TEMPLATES = {
     path.stem: path.read_text(encoding="utf-8")
-    for path in sorted(importlib.metadata.distribution("trl").locate_file("trl/chat_templates").glob("*.jinja"))
+    for folder in (importlib.metadata.distribution("trl").locate_file("trl/chat_templates"), Path(__file__).parent)
+    for path in sorted(folder.glob("*.jinja"))
 }
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 MARKERS = [

@@ -114,6 +114,9 @@ def test_a_demand_reaches_the_worker_as_a_grammar(qwen, messages, fields):
         ({"tool_choice": {"type": "any"}}, 400, "`tool_choice`"),
         ({"tools": [tool()]}, 400, "`tools[0]` has OpenAI's shape"),
         ({"tools": [TIDE, tool()["function"]]}, 400, "`tools[1]` has OpenAI's shape"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "web_search_20250305"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}, 400, "only an assistant's"),
+        ({"cache_salt": "x" * 1025}, 400, "`cache_salt`"),
         ({"thinking": {"type": "off"}}, 400, "`thinking.type`"),
     ],
 )
@@ -147,3 +150,13 @@ def test_the_rest_of_a_billed_system_prompt_a_failed_result_and_a_tool_of_no_typ
     system = "x-anthropic-billing-header: a\nBe brief."
     messages.create(**ASKING | {"messages": history}, system=system, tools=[TIDE | {"type": None}])
     assert all(text in qwen.prompt for text in ("system\nBe brief.", "Tide tables", "Error: No port."))
+
+
+def test_a_tools_examples_reach_the_model(qwen, messages):
+    messages.create(**ASKING, tools=[TIDE | {"input_examples": [{"port": "Cork"}]}])
+    assert "Cork" in qwen.prompt
+
+
+def test_the_cache_salt_reaches_the_worker(qwen, messages):
+    messages.create(**ASKING, extra_body={"cache_salt": "alice"})
+    assert qwen.workers[0].orders[-1].cache_salt.endswith("alice")

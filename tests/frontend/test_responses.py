@@ -70,11 +70,11 @@ def test_codexs_tools_are_shown_to_the_model_and_called_by_their_own_names(qwen)
         TIDE,
         patch,
         {"type": "web_search"},
-        {"type": "namespace", "name": "sea", "description": "", "tools": [TIDE]},
+        {"type": "namespace", "name": "sea", "description": "Salt water.", "tools": [TIDE]},
     ]
     qwen.say(written := HERMES.write([("sea.tide", BREST), ("patch", {"input": "+ a\n"})]))
     inner, custom = both_ways(qwen, tools=tools, store=False, include=["reasoning.encrypted_content"]).output
-    assert all(text in qwen.prompt for text in ('"tide"', '"sea.tide"', '"patch"', "start: X"))
+    assert all(text in qwen.prompt for text in ('"tide"', '"sea.tide"', '"patch"', "start: X", "Salt water."))
     assert (inner.namespace, inner.name, custom.type, custom.input) == ("sea", "tide", "custom_tool_call", "+ a\n")
     result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "done"}
     qwen.openai.responses.create(model=MODEL, input=[ASK, inner, custom, result], tools=tools)
@@ -111,6 +111,8 @@ def test_a_demand_reaches_the_worker_as_a_grammar(qwen, fields):
         ({"input": [{"role": "user"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
         ({"tools": [{"type": "function", "name": 5}]}, "tools[0].name"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"cache_salt": "x" * 1025}, "cache_salt"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(qwen, fields, param):
@@ -126,3 +128,8 @@ def test_a_failure_in_a_stream_is_a_failed_response(site, worker, tokens):
     site.fail(worker)
     first, *_, last = [*seen, *stream]
     assert (first.type, last.type, last.response.error.code) == ("response.created", "response.failed", "server_error")
+
+
+def test_the_cache_salt_reaches_the_worker(qwen):
+    qwen.openai.responses.create(model=MODEL, input="Hi", extra_body={"cache_salt": "alice"})
+    assert qwen.workers[0].orders[-1].cache_salt.endswith("alice")
