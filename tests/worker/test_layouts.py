@@ -1,7 +1,10 @@
 """However a checkpoint's files lay out its tensors, a worker runs the model that transformers makes of them."""
 
 import json
+import multiprocessing
 import shutil
+import socket
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.worker.checkpoints import edit_config, edit_tensors, make_checkpoint, reference_logits, reference_model
 from tests.worker.requests import random_prompt, request, run_one
+from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.group import follow, lead
 from tokenyard.worker.loading import load
 from tokenyard.worker.machine import usable_cores
 from tokenyard.worker.models.architecture import read_architecture
@@ -64,6 +69,21 @@ def test_a_stored_head_is_quantised_too(tmp_path):
     expected = logprobs(start(make_checkpoint(tmp_path, tie_word_embeddings=False), quantize="int8"))
     edit_config(tmp_path, tie_word_embeddings=True)
     assert logprobs(start(tmp_path, quantize="int8")) == expected
+
+
+def logprobs_as_leader(settings, rendezvous):
+    return logprobs(lead(settings, rendezvous))
+
+
+@pytest.mark.slow
+def test_a_stored_head_is_divided_among_ranks_too(tmp_path):
+    expected = logprobs(start(make_checkpoint(tmp_path, tie_word_embeddings=False)))
+    edit_config(tmp_path, tie_word_embeddings=True)
+    settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2)
+    context = multiprocessing.get_context("spawn")
+    with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
+        context.Process(target=follow, args=(settings, 1, address_of(rendezvous)), daemon=True).start()
+        assert leader.submit(logprobs_as_leader, settings, rendezvous).result() == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.parametrize(
