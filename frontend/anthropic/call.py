@@ -161,7 +161,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
             constraint=JsonSchema("output_config.format", format.schema) if format else None,
         )
 
-    def reply(self, model: Model, simulated: bool) -> MessageReply:
+    def reply(self, model: Model, fingerprint: str) -> MessageReply:
         return MessageReply(model.name)
 
     def _toolset(self) -> Toolset | None:

@@ -161,7 +161,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
             constraint=text_format.constraint("text.format") if text_format else None,
         )
 
-    def reply(self, model: Model, simulated: bool) -> ResponseReply:
+    def reply(self, model: Model, fingerprint: str) -> ResponseReply:
         echoed = {name: getattr(self, name) for name in ResponseObject.echoed}
         return ResponseReply(model.name, echoed, {tool.name: target for tool, target in self._functions()})
 

@@ -46,7 +46,8 @@ def strays_as_users(turns: list[Turn]) -> list[Turn]:
     ids: set[str | None] = set()
     for turn in turns:
         if turn.role == "tool" and turn.tool_call_id not in ids:
-            turn = as_users(turn)
+            # Without the label, Qwen's templates would still take it for a result, and might find no user at all.
+            turn = Turn("user", f"A tool's result:\n{as_users(turn).content}")
         if turn.role != "tool":
             ids = {call.id for call in turn.tool_calls or ()}
         result.append(turn)

@@ -38,7 +38,8 @@ def _suited(spec: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
         return spec
     if treatment(plain := _plain(schema)) == "shown":
         return changed(parameters=plain)
-    kept, lost = {}, {}
+    kept: dict[str, Any] = {}
+    lost: dict[str, Any] = {}
     for name, value in _properties(plain).items():
         found = treatment(_object({name: value})) if len(kept) < _MAX_TRIED_PROPERTIES else "refused"
         kept[name] = _outline(value) if found == "refused" else value
@@ -82,10 +83,12 @@ def _plain(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return {} if schema is True else schema
     match schema := _mapped(schema, _plain):
-        case {"anyOf": [dict(other), {"type": "null"}] | [{"type": "null"}, dict(other)], **rest}:
-            schema = other | rest | {"nullable": True}
-        case {"type": [str(other), "null"] | ["null", str(other)]}:
-            schema = schema | {"type": other, "nullable": True}
+        case {"anyOf": [dict(other), {"type": "null"}] | [{"type": "null"}, dict(other)]}:
+            rest = {key: value for key, value in schema.items() if key != "anyOf"}
+            if other.keys().isdisjoint(rest):  # or one description would replace the other
+                schema = other | rest | {"nullable": True}
+        case {"type": [str(kind), "null"] | ["null", str(kind)]}:
+            schema = schema | {"type": kind, "nullable": True}
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
     if isinstance(values := schema.get("enum"), list):

@@ -72,7 +72,7 @@ def assert_whole(prompt, words):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_any_order_of_roles_reaches_any_template_whole(model, name):
     model = relative(model, name)
-    for order in ORDERS if name in FOR_INFERENCE else ():
+    for order in () if re.search(r"_v\d+$|_training$", name) else ORDERS:  # variants get only the random ones
         messages, words = conversation(order)
         assert_whole(rendered(model, messages, tools=TOOLS if len(order) % 2 else [])[0], words)
     for seed in f"{name}1", f"{name}2":
@@ -152,6 +152,7 @@ def test_a_result_that_is_late_or_has_no_call_is_shown_too(model, name):
     late = [ASK, calling(call("a", "Brest")), {"role": "user", "content": "Well?"}, result("a", "A!")]
     assert re.search("Brest.*Well.*A!", prompt_of(model, name, late), re.DOTALL)
     assert "X!" in prompt_of(model, name, [ASK, result("x", "X!")])
+    assert "X!" in prompt_of(model, name, [result("x", "X!"), BOTH, result("b", "B!")])
 
 
 @pytest.mark.parametrize("name", FOR_INFERENCE)
@@ -215,6 +216,7 @@ SCHEMAS = [
     {"type": ["string", "null"], "enum": ["north_", "south_", None]},
     {"type": ["string", "null"], "enum": ["north_", None], "default": None},
     {"anyOf": [{"type": "string", "enum": ["north_"]}, {"type": "null"}], "description": "side_"},
+    {"anyOf": [{"const": "north_", "description": "inner_"}, {"type": "null"}], "description": "side_"},
     {"type": "integer", "enum": [7001, 7002], "default": 7001},
     {"enum": ["north_", 7001]},
     {"const": "north_"},
