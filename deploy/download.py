@@ -10,6 +10,7 @@ from huggingface_hub import errors, get_cached_repo_tree, model_info, snapshot_d
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..protocol.errors import SetupError
+from .partial_files import removing_partial_files
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,10 @@ HUB_PATIENCE_S = 15.0
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt"]
 _WEIGHTS = "*.safetensors"
 # Many repositories hold the model again, for other runtimes. Only sentence-transformers' folders start with a digit.
-_OTHER_FORMATS = ["[!0-9]*/*", "consolidated*"]
+# Templates are taken from any folder, since transformers keeps all but the default in additional_chat_templates.
+_SUBFOLDERS = "[!0-9]*/"
+_OTHER_FORMATS = ["consolidated*", *(_SUBFOLDERS + kind for kind in ("*.json", "*.txt", _WEIGHTS))]
+_FURTHER_TEMPLATES = _SUBFOLDERS + "*.jinja"
 
 
 def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
@@ -55,20 +59,29 @@ def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
     fetch = functools.partial(
         snapshot_download, model, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
     )
-    with contextlib.suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+    incomplete = False
+    try:
         # Without the repository's list of files, there is no telling whether another program cached only some.
         get_cached_repo_tree(model, revision=revision)
         return Path(str(fetch(local_files_only=True)))
+    except errors.IncompleteSnapshotError as error:
+        # The cached commit is completed. Its branch may have moved on to other weights.
+        incomplete, revision = True, Path(error.snapshot_path).name
+    except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+        pass
     try:
         model_info(model, revision=revision, timeout=HUB_PATIENCE_S)
     except Exception:
         with contextlib.suppress(errors.LocalEntryNotFoundError):
-            cached = Path(str(fetch(local_files_only=True)))
+            cached = Path(str(fetch(local_files_only=True, ignore_patterns=[*_OTHER_FORMATS, _FURTHER_TEMPLATES])))
             if not weights or any(cached.glob(_WEIGHTS)):
                 log.info("Cannot ask the Hub about %s, so its cached files have to do", model)
+                if incomplete:
+                    log.warning("Only the default chat template of %s is cached. The Hub has its others.", model)
                 return cached
         raise
     log.info("Downloading the %s of %s", "weights" if weights else "config and tokenizer", model)
     if not sys.stderr.isatty():
         disable_progress_bars()  # which would garble a log
-    return Path(str(fetch()))
+    with removing_partial_files():
+        return Path(str(fetch(revision=revision)))

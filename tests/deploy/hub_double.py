@@ -11,7 +11,9 @@ COMMIT = "c" * 40
 FILES = [
     "config.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "model.safetensors",
+    "original/model.safetensors",
     "consolidated.safetensors",
     "pytorch_model.bin",
     "onnx/config.json",
@@ -54,7 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in dict(headers, **{"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and self.server.stalls and self.path.endswith(".safetensors"):
+            self.server.closing.wait()
+        elif self.command == "GET":
             self.wfile.write(body.encode())
 
     def log_message(self, *_):
@@ -69,13 +73,18 @@ def _digest(text):
     return hashlib.sha1(text.encode()).hexdigest()
 
 
+WEIGHTS_ETAG = _digest("model.safetensors")
+
+
 @contextlib.contextmanager
 def running_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.requests, server.main = [], COMMIT
+        server.stalls, server.closing = False, threading.Event()  # if it stalls, the weights never come
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()

@@ -1,15 +1,24 @@
+import contextlib
+import os
+import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
+import psutil
 import pytest
 
-from tests.deploy.hub_double import MODEL, running_hub
-from tokenyard.deploy import download
+from tests.deploy.hub_double import MODEL, WEIGHTS_ETAG, running_hub
+from tests.waiting import wait_until
+from tokenyard.deploy import download, partial_files
 from tokenyard.deploy.download import find_model
 from tokenyard.deploy.options import ServeOptions
 from tokenyard.deploy.preparation import prepare_workers
 from tokenyard.protocol.errors import SetupError
+
+TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +41,7 @@ def files_in(folder):
 
 
 def test_only_the_files_that_are_needed_are_downloaded():
-    texts = {"config.json", "chat_template.jinja", "1_Pooling/config.json"}
+    texts = {"config.json", "chat_template.jinja", TOOLS_TEMPLATE, "1_Pooling/config.json"}
     assert files_in(find_model(MODEL, None, weights=False)) == texts
     assert files_in(find_model(MODEL, None, weights=True)) == texts | {"model.safetensors"}
 
@@ -49,6 +58,67 @@ def test_an_interrupted_download_is_finished():
     template.unlink()
     find_model(MODEL, None, weights=True)
     assert template.exists()
+
+
+def test_a_template_that_the_cache_lacks_comes_from_the_cached_commit(hub):
+    folder = find_model(MODEL, None, weights=True)
+    (folder / TOOLS_TEMPLATE).unlink()
+    hub.main = "d" * 40
+    assert find_model(MODEL, None, weights=True) == folder
+    assert TOOLS_TEMPLATE in files_in(folder)
+
+
+def test_a_model_cached_with_only_its_default_template_starts_when_the_hub_is_down(hub, caplog):
+    folder = find_model(MODEL, None, weights=True)
+    (folder / TOOLS_TEMPLATE).unlink()
+    hub.shutdown()
+    hub.server_close()
+    assert find_model(MODEL, None, weights=True) == folder
+    assert "Only the default chat template" in caplog.text
+
+
+@contextlib.contextmanager
+def stalled_download(hub, cache):
+    """Yields `tokenyard worker` in the middle of its weights, and its partial file."""
+    hub.stalls = True
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_TOKEN": ""}
+    variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENYARD_SECRET": "s" * 32}
+    command = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "worker", MODEL]
+    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, wait_until(lambda: next(cache.rglob(f"{WEIGHTS_ETAG}.*.incomplete"), None), 60)
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_removes_this_runs_partial_files_and_no_others(hub, tmp_path, number):
+    with stalled_download(hub, tmp_path) as (process, partial):
+        (anothers := partial.with_name(f"{WEIGHTS_ETAG}.12345678.incomplete")).touch()
+        process.send_signal(number)
+        assert process.wait(30) == -number
+        assert list(tmp_path.rglob("*.incomplete")) == [anothers]
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_a_download_that_is_killed_with_its_children_as_ray_does_leaves_no_partial_file(hub, tmp_path):
+    with stalled_download(hub, tmp_path) as (process, partial):
+        downloader = psutil.Process(process.pid)
+        [child] = downloader.children()
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+        cleaner = wait_until(lambda: cleaner_of(downloader))
+        naps = cleaner.num_ctx_switches().voluntary
+        wait_until(lambda: cleaner.num_ctx_switches().voluntary > naps + 3)  # so it has looked at the open files
+        child.kill()
+        process.kill()
+        wait_until(lambda: not partial.exists())
+
+
+def cleaner_of(downloader):
+    ending = [partial_files.__name__, str(downloader.pid)]
+    return next(
+        (each for each in psutil.process_iter(["cmdline"]) if (each.info["cmdline"] or [])[-2:] == ending), None
+    )
 
 
 def test_a_model_that_another_program_cached_in_part_is_completed(hub):
