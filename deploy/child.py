@@ -1,7 +1,9 @@
 """Runs a job in a child process: `run_child` is the launcher's side, and `_main` is the child's.
 
-The child's standard input brings its assignment and then stays open as a lifeline: when it closes, the launcher has
-died, and the child's session is ended. Its standard output carries reports of failure, and closes when it exits.
+The child's standard input brings its assignment and then stays open as a lifeline, which a process forked from the
+child watches. That watcher ends the child's session and removes its files, when the launcher asks or when it dies. So
+the launcher may be killed at any moment, even halfway through a stop. The child's standard output carries reports of
+failure, and closes when it exits.
 """
 
 import asyncio
@@ -18,7 +20,7 @@ from typing import NoReturn
 import msgspec
 
 from ..protocol.errors import SetupError
-from ..protocol.secret import use_secret_from_environment
+from ..protocol.secret import use_secret
 from .jobs import Job, Provisions, kind_of, name_of, reaches_beyond
 from .logs import LogStyle, log_as
 from .sessions import end_session
@@ -26,13 +28,23 @@ from .sessions import end_session
 FAREWELL_S = 10.0
 """For a child to end its processes on other machines."""
 
+CLEANUP_S = 10.0
+"""For a child's watcher to clean up. Then the launcher does that itself."""
+
+# What the launcher writes to the lifeline: that this child has ended, or that all of them are stopping.
+_ENDED, _STOPPING = b"e", b"s"
+
 
 class Assignment(msgspec.Struct, frozen=True):
     job: Job
     logs: LogStyle
-    scratch: str  # this folder and the next are removed by the launcher or, failing that, on the launcher's death
-    common: str
+    scratch: str  # a folder that is removed with this child
+    common: str  # one that is removed when all the children stop
     descriptors: list[int]  # of the listening sockets that it inherits
+    secret: str | None
+
+    def __repr__(self) -> str:
+        return f"Assignment({name_of(self.job)})"
 
 
 async def run_child(assignment: Assignment, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
@@ -46,18 +58,25 @@ async def run_child(assignment: Assignment, on_report: Callable[[str], None], wi
     )
     assert process.stdin is not None and process.stdout is not None
     terminator = asyncio.create_task(_terminate_on(wind_down, process))
+    reason = _STOPPING
     try:
         process.stdin.write(msgspec.json.encode(assignment) + b"\n")
         async for line in process.stdout:
             on_report(msgspec.json.decode(line, type=str))
+        reason = _ENDED
     finally:
         terminator.cancel()
-        if reaches_beyond(assignment.job):
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                process.send_signal(signal.SIGINT)
-                await asyncio.wait_for(process.stdout.read(), FAREWELL_S)
-        end_session(process.pid)
-        status = await process.wait()
+        try:
+            if reaches_beyond(assignment.job):
+                with contextlib.suppress(ProcessLookupError, TimeoutError):
+                    process.send_signal(signal.SIGINT)
+                    await asyncio.wait_for(process.stdout.read(), FAREWELL_S)
+            with contextlib.suppress(ConnectionError, TimeoutError):
+                process.stdin.write(reason)
+                await asyncio.wait_for(asyncio.shield(process.stdin.wait_closed()), CLEANUP_S)
+        finally:
+            end_session(process.pid)
+            status = await process.wait()
     return status
 
 
@@ -78,7 +97,7 @@ def _main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     log_as(name_of(assignment.job), assignment.logs)
-    use_secret_from_environment()
+    use_secret(assignment.secret)
 
     def report(failure: str) -> None:
         os.write(reports, msgspec.json.encode(failure) + b"\n")
@@ -97,10 +116,11 @@ def _watch_lifeline(assignment: Assignment) -> NoReturn:
     """In a process, since a thread would wait on a child that is frozen, or that holds the GIL as Ray can."""
     for descriptor in (1, *assignment.descriptors):
         os.close(descriptor)
-    sys.stdin.buffer.read()
+    reason = sys.stdin.buffer.read(1)  # empty if the launcher has died
     end_session(os.getsid(0))
-    for folder in (assignment.scratch, assignment.common):
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(assignment.scratch, ignore_errors=True)
+    if reason != _ENDED:
+        shutil.rmtree(assignment.common, ignore_errors=True)
     os._exit(0)
 
 

@@ -14,10 +14,12 @@ from ..bench.replay.cli import replay
 from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret, use_secret_from_environment
 from .console.commands import chat, drain, status
+from .keys import KeyCheckingGroup
 from .logs import log_as
 from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 
 app = typer.Typer(
+    cls=KeyCheckingGroup,
     help="Serve language models behind the OpenAI API.",
     no_args_is_help=True,
     add_completion=False,

@@ -8,7 +8,7 @@ from ..worker.settings import WorkerSettings
 from .checks import check_fleet, check_memory_share
 from .gpus import count_gpus
 from .layout import device_for, may_use_gpus
-from .listening import listen, own_address, router_address
+from .listening import listen, own_address, router_address, secure_for_router
 from .logs import log_as
 from .options import RouterOptions, SupervisorOptions, WorkerOptions
 from .plan import engine_settings, new_worker_id
@@ -21,6 +21,7 @@ def run_router(options: RouterOptions) -> None:
     from ..router.server import serve
 
     listening = listen(options.host, options.port)
+    secure_for_router(listening.getsockname()[0])
     log.info("Starting on port %d", listening.getsockname()[1])
     serving = serve(listening, options.disaggregate, metrics_address=(options.host, options.metrics_port))
     run_until_signalled(serving, signal.SIGINT, signal.SIGTERM)

@@ -15,6 +15,7 @@ from typer.core import TyperGroup
 
 from ..protocol.checkpoint import read_text
 from ..protocol.errors import SetupError
+from .keys import KEY_FLAGS
 
 FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
@@ -64,6 +65,8 @@ def _settings(
         if flag.name in barred:
             raise SetupError(f"{place} sets {key}, which is for all the models. Move it above the first [[models]].")
         values = value if flag.multiple and isinstance(value, list) else [value]
+        if not values and not KEY_FLAGS.isdisjoint(flag.opts):
+            raise SetupError(f"{place} gives {key} an empty list. Put a key in it, or remove the line to have none.")
         if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
             if flag.multiple:  # its value may hold keys, which stay out of logs
                 raise SetupError(f"{place} gives {key} something other than a string or a list of strings.")

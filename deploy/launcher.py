@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..protocol.errors import SetupError
+from ..protocol.secret import current_secret
 from .child import Assignment, run_child
 from .cluster.joining import scratch_folder
 from .jobs import Job, name_of
@@ -37,7 +38,6 @@ class Launcher:
         self._frontends = frontends
         self._others = others
         self._logs = logs
-        self._common = scratch_folder()
         self._ready = False
         self._failure: str | None = None
         self._winding_down = asyncio.Event()
@@ -49,7 +49,7 @@ class Launcher:
         loop.add_signal_handler(signal.SIGINT, self._stopping.set)
         loop.add_signal_handler(signal.SIGTERM, self._wind_down)
         never = asyncio.Event()
-        with self._common:
+        with scratch_folder() as self._common:
             async with asyncio.TaskGroup() as group:
                 others = [group.create_task(self._keep(child, until=never)) for child in self._others]
                 frontends = group.create_task(self._keep_frontends())
@@ -87,7 +87,7 @@ class Launcher:
         descriptors = [child.listening.fileno()] if child.listening else []
         try:
             with scratch_folder() as scratch:
-                assignment = Assignment(child.job, self._logs, scratch, self._common.name, descriptors)
+                assignment = Assignment(child.job, self._logs, scratch, self._common, descriptors, current_secret())
                 status = await run_child(assignment, self._fail, until)
         except (OSError, SetupError) as error:
             return f"could not start: {error}".rstrip(".")

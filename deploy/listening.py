@@ -7,7 +7,8 @@ import socket
 
 from ..protocol.addresses import Address
 from ..protocol.errors import SetupError
-from ..protocol.secret import require_secret
+from ..protocol.secret import current_secret, require_secret, use_secret
+from .user_secret import user_secret
 
 _BACKLOG = 4096
 
@@ -27,22 +28,21 @@ def listen(host: str, port: int) -> socket.socket:
         raise SetupError(f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}.") from error
 
 
-def url_of(listening: socket.socket) -> str:
-    """Where a client on this machine reaches the socket."""
-    host, port, *_ = listening.getsockname()
-    everywhere = ipaddress.ip_address(host).is_unspecified
-    if listening.family == socket.AF_INET6:
-        return f"http://[{'::1' if everywhere else host}]:{port}"
-    return f"http://{'127.0.0.1' if everywhere else host}:{port}"
+def secure_for_router(host: str) -> None:
+    """Sees that a component has a secret: the one that it was given or, for a router on loopback, the user's own."""
+    if not Address(host, 0).is_loopback:
+        require_secret(f"A router at {host}")
+    elif current_secret() is None:
+        use_secret(user_secret())
 
 
 def router_address(flag: str) -> str:
+    """Reads `--router`, and sees that this process has a secret for that router."""
     try:
         address = Address.parse(flag if "://" in flag else f"tcp://{flag}")
     except SetupError as error:
         raise SetupError(f"--router is {flag!r}. Give the router's HOST:PORT, such as 10.0.0.1:7000.") from error
-    if not address.is_loopback:
-        require_secret(f"A router at {address.host}")
+    secure_for_router(address.host)
     return address.endpoint
 
 

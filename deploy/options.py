@@ -31,6 +31,10 @@ def _port(help: str) -> Any:
     return _flag(help, "N", min=0, max=65535)
 
 
+def _keys(help: str) -> Any:
+    return _flag(help, "KEY", show_default=False)  # the default may come from --config
+
+
 def _named(names: list[str], help: str, metavar: str, **limits: Any) -> Any:
     """A flag with several names, each of which has its variable."""
     variables = list(dict.fromkeys("TOKENYARD_" + name.upper().replace("-", "_") for name in names))
@@ -103,8 +107,8 @@ class HttpOptions(ModelOptions):
     host: Annotated[str, _HOST] = "127.0.0.1"
     port: Annotated[int, _port("0 takes any free port.")] = 8000
     frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
-    api_key: Annotated[list[str] | None, _flag("Clients must send one of these. Repeat it for several.", "KEY")] = None
-    admin_key: Annotated[list[str] | None, _flag("Needed to drain. Default: clients on loopback may.", "KEY")] = None
+    api_key: Annotated[list[str] | None, _keys("Clients must send one of these. Repeat it for several.")] = None
+    admin_key: Annotated[list[str] | None, _keys("Needed to drain. Default: clients on loopback may.")] = None
     allowed_origins: Annotated[list[str] | None, _flag("A site whose pages may call it, or *.", "ORIGIN")] = None
 
     chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", "FILE")] = None

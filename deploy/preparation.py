@@ -8,13 +8,21 @@ from ..protocol.tasks import read_task
 from ..worker.machine import available_bytes
 from .checks import check_memory
 from .download import find_model
+from .keys import api_keys, check_key_variables
 from .layout import lay_out
 from .options import FleetOptions, HttpOptions
 from .plan import Plan, Served, make_plan
 
 
-def prepare_frontend(options: HttpOptions, router_address: str, exports_workers: bool) -> FrontendSettings:
-    access = Access(*(list(each or ()) for each in (options.api_key, options.admin_key, options.allowed_origins)))
+def prepare_access(options: HttpOptions) -> Access:
+    """Who may call the frontends. Raises `SetupError` for a key that is empty or malformed."""
+    check_key_variables()
+    return Access(api_keys(options.api_key or []), list(options.admin_key or ()), list(options.allowed_origins or ()))
+
+
+def prepare_frontend(
+    options: HttpOptions, access: Access, router_address: str, exports_workers: bool
+) -> FrontendSettings:
     return FrontendSettings(list(map(_for_frontend, options.each_model())), router_address, access, exports_workers)
 
 

@@ -6,10 +6,14 @@ import json
 import logging
 import shlex
 import time
+from collections.abc import Mapping
+
+import aiohttp
 
 from ..protocol.routing import State
 from ..protocol.tasks import Task
-from .console.remote import NoAnswer, Server
+from .console.remote import NoAnswer, Server, bearer
+from .endpoint import Endpoint
 from .plan import Plan, Pool
 
 log = logging.getLogger(__name__)
@@ -40,6 +44,17 @@ async def wait_until_ready(plan: Plan, server: Server) -> None:
                 return
 
 
+async def read_contexts(url: str, key: str | None) -> dict[str, int]:
+    """Each model's context in tokens. Of several frontends, the one that answers may not know them all yet."""
+    while True:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with aiohttp.request("GET", f"{url}/v1/models", headers=bearer(key), raise_for_status=True) as reply:
+                contexts = {model["id"]: model["max_model_len"] for model in (await reply.json())["data"]}
+            if all(contexts.values()):
+                return contexts
+        await asyncio.sleep(_POLL_S)
+
+
 async def wait_until_live(server: Server) -> None:
     while True:
         with contextlib.suppress(NoAnswer):
@@ -48,8 +63,10 @@ async def wait_until_live(server: Server) -> None:
         await asyncio.sleep(_POLL_S)
 
 
-def ready_message(plan: Plan, url: str, needs_key: bool = False) -> str:
-    return "".join(_introduce(plan, name, url, needs_key) for name in plan.model_names)
+def ready_message(plan: Plan, endpoint: Endpoint, contexts: Mapping[str, int]) -> str:
+    """Says where each model is served and how to call it, and whether the server is open to anyone."""
+    models = "".join(_introduce(plan, name, endpoint, contexts[name]) for name in plan.model_names)
+    return f"{models}\n{notice}\n" if (notice := endpoint.open_notice()) else models
 
 
 def describe_workers(plan: Plan, model_name: str) -> str:
@@ -60,13 +77,14 @@ def describe_workers(plan: Plan, model_name: str) -> str:
     return " and ".join(map(_describe, pools)) + where + ranks
 
 
-def _introduce(plan: Plan, name: str, url: str, needs_key: bool) -> str:
+def _introduce(plan: Plan, name: str, endpoint: Endpoint, context_tokens: int) -> str:
     path, fields = _EXAMPLES[next(pool.task for pool in plan.pools if pool.model_name == name)]
     body = json.dumps({"model": name, **fields})
-    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if endpoint.needs_key else ""
+    details = f"{describe_workers(plan, name)}; context of {context_tokens:,} tokens"
     return (
-        f"\nServing {name} at {url} ({describe_workers(plan, name)}). Try:\n\n"
-        f"  curl {url}{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
+        f"\nServing {name} at {endpoint.url} ({details}). Try:\n\n"
+        f"  curl {endpoint.local_url}{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"
     )
 
 

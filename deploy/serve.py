@@ -7,19 +7,20 @@ from functools import partial
 
 from ..frontend.settings import FrontendSettings
 from ..protocol.addresses import Address, address_of
-from ..protocol.secret import make_up_secret, require_secret
+from ..protocol.secret import current_secret, new_secret, require_secret, use_secret
 from .checks import check_disaggregation, check_fleet, check_names
 from .cluster.joining import using_ray
 from .cluster.nodes import cluster_gpus, own_node
 from .console.remote import Server
+from .endpoint import Endpoint
 from .gpus import count_gpus
 from .jobs import FrontendJob, RouterJob, SupervisorJob
 from .launcher import Child, Launcher
 from .layout import may_use_gpus
-from .listening import address_towards, listen, router_address, url_of
+from .listening import address_towards, listen, router_address
 from .options import FrontendOptions, ServeOptions
-from .preparation import prepare_frontend, prepare_workers
-from .progress import ready_message, wait_until_live, wait_until_ready
+from .preparation import prepare_access, prepare_frontend, prepare_workers
+from .progress import read_contexts, ready_message, wait_until_live, wait_until_ready
 from .watchdog import watch_router
 
 log = logging.getLogger(__name__)
@@ -27,23 +28,22 @@ log = logging.getLogger(__name__)
 
 def serve(options: ServeOptions) -> None:
     """Returns once a signal has stopped the server. Raises `SetupError` if anything fails before it is ready."""
-    models = options.each_model()
+    models, access = options.each_model(), prepare_access(options)
     check_disaggregation(models)
-    if options.ray_address is None and (options.api_key or options.admin_key):
-        make_up_secret()  # or the machine's other users could talk to the workers, with no key
     with listen(options.host, options.port) as http:
         router_host, gpus = _look_around(models)
         check_fleet(models, gpus)
+        use_secret(current_secret() or new_secret())  # or any process here could join as a worker, and get prompts
         with listen(router_host, 0) as router:
-            address, url = address_of(router), url_of(http)
+            address, endpoint = address_of(router), Endpoint.of(http, access)
             address_towards(address)  # a socket binds even on an interface that is down
-            settings = prepare_frontend(options, address, exports_workers=True)
+            settings = prepare_frontend(options, access, address, exports_workers=True)
             plan = prepare_workers(models, gpus)
-            keys = settings.access.api_keys
 
             async def become_ready() -> None:
-                await wait_until_ready(plan, Server(url, keys[0] if keys else None))
-                print(ready_message(plan, url, bool(keys)), flush=True)
+                url, key = endpoint.local_url, next(iter(access.api_keys), None)
+                await wait_until_ready(plan, Server(url, key))
+                print(ready_message(plan, endpoint, await read_contexts(url, key)), flush=True)
 
             others = [Child(SupervisorJob(plan, address)), Child(RouterJob(options.disaggregate), router)]
             launcher = Launcher(_frontends(settings, options.frontends, http), others, options.logs)
@@ -53,13 +53,16 @@ def serve(options: ServeOptions) -> None:
 def serve_http(options: FrontendOptions) -> None:
     """The same, with no router and no supervisor."""
     check_names(options.each_model())
-    address = router_address(options.router)
+    access, address = prepare_access(options), router_address(options.router)
     with listen(options.host, options.port) as http:
-        settings, url = prepare_frontend(options, address, exports_workers=False), url_of(http)
+        settings = prepare_frontend(options, access, address, exports_workers=False)
+        endpoint = Endpoint.of(http, access)
 
         async def become_ready() -> None:
-            await wait_until_live(Server(url))
-            log.info("Listening at %s", url)
+            await wait_until_live(Server(endpoint.local_url))
+            log.info("Listening at %s", endpoint.url)
+            if notice := endpoint.open_notice():
+                log.log(logging.INFO if endpoint.is_loopback else logging.WARNING, "%s", notice)
 
         asyncio.run(Launcher(_frontends(settings, options.frontends, http), [], options.logs).run(become_ready))
 

@@ -19,32 +19,34 @@ def new_secret() -> str:
 def use_secret(secret: str | None) -> None:
     """For the sockets opened from now on."""
     global _secret
-    if secret is not None and len(secret := secret.strip()) < SHORTEST:
-        raise SetupError(
-            f"The cluster's secret has fewer than {SHORTEST} characters. Make one with `tokenyard secret`."
-        )
     _secret = secret
 
 
+def checked_secret(text: str, source: str) -> str:
+    """The secret in `text`. Raises `SetupError`, which names `source`, if it is empty or short."""
+    if len(secret := text.strip()) < SHORTEST:
+        fault = f"has fewer than {SHORTEST} characters" if secret else "is empty"
+        raise SetupError(f"{source} {fault}. Put a secret from `tokenyard secret` in it, or remove it.")
+    return secret
+
+
+def given_secret() -> str | None:
+    """The secret in TOKENYARD_SECRET, if that is set. It has no flag, which any user of the machine could read."""
+    text = os.environ.get("TOKENYARD_SECRET")
+    return None if text is None else checked_secret(text, "TOKENYARD_SECRET")
+
+
 def use_secret_from_environment() -> None:
-    """It has no flag, which any user of the machine could read."""
-    use_secret(os.environ.get("TOKENYARD_SECRET") or None)
-
-
-def make_up_secret() -> None:
-    """For this process and its children, unless it was given one."""
-    if _secret is None:
-        os.environ["TOKENYARD_SECRET"] = new_secret()
-        use_secret_from_environment()
+    use_secret(given_secret())
 
 
 def current_secret() -> str | None:
     return _secret
 
 
-def derived_key(purpose: str) -> bytes | None:
-    """32 bytes that tell nothing of the secret, or of the key for any other purpose. None if there is no secret."""
-    return None if _secret is None else hashlib.blake2b(f"{purpose}\0{_secret}".encode(), digest_size=32).digest()
+def derived_key(secret: str, purpose: str) -> bytes:
+    """32 bytes that tell nothing of the secret, or of the key for any other purpose."""
+    return hashlib.blake2b(f"{purpose}\0{secret}".encode(), digest_size=32).digest()
 
 
 def require_secret(what: str) -> None:

@@ -6,7 +6,7 @@ import site
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...protocol.secret import derived_key
+from ...protocol.secret import derived_key, given_secret
 
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray accepts; nothing is stored in it
 RESOURCES = {"TPU": 0}  # on finding one, Ray would ask Google's metadata host about it
@@ -38,10 +38,10 @@ _USERS_OWN = "TOKENYARD_USERS_OWN"
 
 
 def cluster_token() -> dict[str, str]:
-    """Ray's token follows from the cluster's secret, unless the operator has given Ray one of its own."""
-    if (key := derived_key("ray")) is None or {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+    """Ray's token follows from TOKENYARD_SECRET, unless the operator has given Ray one of its own."""
+    if (secret := given_secret()) is None or {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         return {}
-    return {"RAY_AUTH_TOKEN": key.hex()}
+    return {"RAY_AUTH_TOKEN": derived_key(secret, "ray").hex()}
 
 
 def launched_by_ray_up() -> bool:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from ...protocol.errors import SetupError
-from ...protocol.secret import use_secret_from_environment
 from . import environment
 
 log = logging.getLogger(__name__)
@@ -67,7 +66,6 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
 
 
 def join(address: str) -> None:
-    use_secret_from_environment()
     os.environ.update(environment.EVERYWHERE | environment.cluster_token())
     if address != "auto":
         _wait_for_head(address)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from ..secret import derived_key
+from ..secret import current_secret, derived_key
 
 GATE = "inproc://zeromq.zap.01"
 """Where ZeroMQ asks whether to admit a peer (RFC 27). If nothing is bound there, it admits anyone."""
@@ -27,9 +27,10 @@ class Credentials(NamedTuple):
     @classmethod
     def of_process(cls, plain: bool) -> "Credentials | None":
         """None if this process has no secret."""
-        listener, dialer, password = (derived_key(f"zeromq {use}") for use in ("listener", "dialer", "password"))
-        if listener is None or dialer is None or password is None:
+        if (secret := current_secret()) is None:
             return None
+        uses = "listener", "dialer", "password"
+        listener, dialer, password = (derived_key(secret, f"zeromq {use}") for use in uses)
         return cls(z85.encode(listener), z85.encode(dialer), z85.encode(password), plain)
 
     def demand(self, listener: zmq.Socket[bytes]) -> None:

@@ -90,3 +90,9 @@ def test_secrets_are_written_only_in_the_secret_and_keys_reach_only_the_frontend
     assert {name for name in held if "hidden-" * 5 in held[name]} == set(held)
     assert {name for name in held if "hidden-token" in held[name]} == {"frontend", "supervisor", "node"}
     assert {name for name in held if {"hidden-api", "hidden-admin"} & held[name]} == {"frontend"}
+
+
+def test_an_existing_secret_may_lack_admin_keys_but_never_api_keys():
+    variables = Release({"secrets": {"existingSecret": "mine"}}).containers["frontend"]["env"]
+    sources = [each["valueFrom"]["secretKeyRef"] for each in variables if "secretKeyRef" in each["valueFrom"]]
+    assert {source["key"] for source in sources if not source["optional"]} == {"cluster-secret", "api-keys"}

@@ -18,6 +18,7 @@ from tests.deploy.compose import DEPLOY, SETTINGS, processes_of, services
 from tests.deploy.ray_machine import FILES, Machine
 from tokenyard.deploy.checks import check_fleet
 from tokenyard.deploy.cli import app
+from tokenyard.deploy.keys import check_key_variables
 from tokenyard.deploy.options import FrontendOptions, SupervisorOptions
 
 PAGE = DEPLOY.parent / "docs/deployment.md"
@@ -35,7 +36,9 @@ def parse(process):
     program, name, *arguments = process.argv
     assert program == "tokenyard"
     with mock.patch.dict(os.environ, process.env, clear=True):
-        return TOKENYARD.commands[name].make_context(name, arguments, parent=typer.Context(TOKENYARD))
+        check_key_variables()
+        _, command, _ = TOKENYARD.resolve_command(typer.Context(TOKENYARD), [name, *arguments])
+        return command.make_context(name, arguments, parent=typer.Context(TOKENYARD))
 
 
 def of_chart(values, folder):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from tokenyard.deploy import cli, components, serve
 from tokenyard.deploy.cli import app
 from tokenyard.deploy.options import FrontendOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
+from tokenyard.deploy.preparation import prepare_access
 from tokenyard.protocol.errors import SetupError
 
 
@@ -190,3 +191,97 @@ def test_every_flag_is_documented(options):
     page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     names = [field.name for field in dataclasses.fields(options) if field.name not in ("model", "more_models")]
     assert [name for name in names if f"`--{name.replace('_', '-')}" not in page] == []
+
+
+@pytest.fixture
+def access(parse, monkeypatch):
+    """Who may call a server that is started with these flags, variables and file."""
+
+    def access(*flags, config=None, **variables):
+        monkeypatch.delenv("VLLM_API_KEY", raising=False)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return prepare_access(parse(*flags, config=config))
+
+    return access
+
+
+@pytest.mark.parametrize("text", ["", " ", "\n"])
+@pytest.mark.parametrize("name", ["TOKENYARD_API_KEY", "TOKENYARD_ADMIN_KEY", "VLLM_API_KEY"])
+@pytest.mark.parametrize("config", [None, "api-key = 'real'"])
+def test_an_empty_key_variable_stops_the_start(access, name, text, config):
+    with pytest.raises(SetupError, match=f"{name} is set but empty"):
+        access(config=config, **{name: text})
+
+
+@pytest.mark.parametrize("key", ["api-key", "admin_key"])
+@pytest.mark.parametrize("value", ["[]", "''", "' '", "['']"])
+def test_an_empty_key_in_the_file_stops_the_start(access, key, value):
+    with pytest.raises(SetupError, match=r"an empty list|one or more printable"):
+        access(config=f"{key} = {value}")
+
+
+def test_vllms_variable_is_one_key_which_our_own_settings_override(access, caplog):
+    assert access(VLLM_API_KEY="hush\n").api_keys == ["hush"]
+    assert access("--admin-key", "root", VLLM_API_KEY="hush").api_keys == ["hush"]
+    assert access("--api-key", "hush", VLLM_API_KEY="hush").api_keys == ["hush"]
+    assert caplog.text == ""
+    assert access(config="api-key = 'own'", VLLM_API_KEY="hush").api_keys == ["own"]
+    assert "VLLM_API_KEY is not accepted" in caplog.text and "hush" not in caplog.text
+    with pytest.raises(SetupError, match="VLLM_API_KEY must be one key"):
+        access(VLLM_API_KEY="one two")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve --api-key hush1 hush2", "Repeat --api-key .* Put models .* first"),
+        ("serve a/b --api-key=hush1 hush2 --port 1", "Repeat --api-key"),
+        ("serve --api-key hush1 --hush2", "Repeat --api-key"),
+        ("frontend --api-key hush --admin-key hush1 hush2", "Repeat --admin-key"),
+        ("status --api-key hush1 hush2", "Repeat --api-key"),
+        ("chat --api-key hush1 hush2", "Repeat --api-key"),
+        ("drain --admin-key hush1 hush2", "Repeat --admin-key"),
+        ("bench --api-key hush1 hush2", "Repeat --api-key"),
+        # What is left when the shell expands an unset variable to nothing:
+        ("serve --api-key --port=1", "--api-key has no key"),
+        ("serve --api-key", "--api-key has no key"),
+        ("serve --port --api-key=hush", "--port has no value"),
+        ("serve --served-model-name --api-key hush", "--served-model-name has no value"),
+        ("serve -- a/b --api-key hush", "comes after --"),
+    ],
+)
+def test_a_key_is_never_taken_for_anything_else_or_quoted(parse, line, message):
+    command, *words = line.split()
+    with pytest.raises(SetupError, match=message) as refusal:
+        parse(*words, command=command)
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("line", ["a/b --api-key k", "--api-key k --port 1 a/b", "--api-key=k -- a/b"])
+def test_a_model_may_be_anywhere_but_straight_after_a_key(parse, line):
+    options = parse(*line.split())
+    assert (options.model, options.api_key) == ("a/b", ["k"])
+
+
+@pytest.mark.parametrize("line", ["bench --api-key k http://127.0.0.1:1", "drain --admin-key k worker-0123abcd"])
+def test_a_url_or_a_workers_id_may_follow_a_key(line):
+    assert CliRunner().invoke(app, [*line.split(), "--help"]).exit_code == 0
+
+
+@pytest.mark.parametrize("line", ["serve --config {} --help", "worker --api-key hush", "serve --api_key=hush"])
+def test_help_and_usage_errors_show_no_key(line, tmp_path):
+    (tmp_path / "keys.toml").write_text("api-key = 'hush'\nadmin-key = 'hush'")
+    output = CliRunner().invoke(app, line.format(tmp_path / "keys.toml").split()).output
+    assert "Usage:" in output and "hush" not in output
+
+
+def test_ctrl_c_while_the_program_is_imported_prints_nothing():
+    code = """
+import signal, sys
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "typer" and signal.raise_signal(signal.SIGINT))
+from tokenyard.deploy.entry import main
+main()
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (-signal.SIGINT, "")

@@ -1,15 +1,18 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager
 
 from tokenyard.deploy.checks import check_fleet
+from tokenyard.deploy.endpoint import Endpoint
 from tokenyard.deploy.gpus import count_gpus
 from tokenyard.deploy.layout import Layout, lay_out
 from tokenyard.deploy.options import ServeOptions
 from tokenyard.deploy.plan import Served, Snapshot, make_plan
 from tokenyard.deploy.progress import ready_message
 from tokenyard.deploy.serve import serve
+from tokenyard.frontend.settings import Access
 from tokenyard.protocol.errors import SetupError
 
 
@@ -114,10 +117,33 @@ def test_gpus_are_counted_within_cuda_visible_devices(monkeypatch, visible, gpus
     assert count_gpus() == gpus
 
 
+def ready_on(host, plan, access=None):
+    endpoint = Endpoint.of(SimpleNamespace(getsockname=lambda: (host, 1)), access or Access())
+    return ready_message(plan, endpoint, dict.fromkeys(plan.model_names, 8192))
+
+
 def test_the_ready_message_says_what_is_running():
     plan = plan_for(model("a/b", prefill_workers=1, tensor_parallel=2), gpus=8)
-    expected = "Serving a/b at http://h:1 (3 decode workers and 1 prefill worker on cuda, 2 ranks each)"
-    assert expected in ready_message(plan, "http://h:1")
+    details = "3 decode workers and 1 prefill worker on cuda, 2 ranks each; context of 8,192 tokens"
+    assert f"Serving a/b at http://127.0.0.1:1 ({details})" in ready_on("127.0.0.1", plan)
+
+
+@pytest.mark.parametrize(
+    ("host", "bound", "local", "who"),
+    [
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1", "anyone on this machine"),
+        ("0.0.0.0", "0.0.0.0", "127.0.0.1", "anyone who can reach it"),
+        ("::", "[::]", "[::1]", "anyone who can reach it"),
+        ("192.0.2.1", "192.0.2.1", "192.0.2.1", "anyone who can reach it"),
+    ],
+)
+def test_the_ready_message_gives_the_bound_address_and_says_who_needs_no_key(host, bound, local, who):
+    plan = plan_for(model())
+    for access in Access(), Access(admin_keys=["hush"]):
+        message = ready_on(host, plan, access)
+        assert f" at http://{bound}:1 " in message and f"curl http://{local}:1/" in message and who in message
+    closed = ready_on(host, plan, Access(["hush"]))
+    assert "Bearer $KEY" in closed and "anyone" not in closed and "hush" not in closed
 
 
 @pytest.mark.parametrize(
@@ -157,4 +183,4 @@ def test_models_that_cannot_run_together_are_refused(models, gpus, message):
 def test_models_that_generate_divide_the_cores_and_the_others_do_not():
     plan = plan_for(model(workers=2), model("coder"), EMBEDDER)
     assert [(pool.engine.neighbours, pool.gpu_claim) for pool in plan.pools] == [(3, 0), (3, 0), (1, 0)]
-    assert "curl http://h:1/v1/embeddings" in ready_message(plan, "http://h:1")
+    assert "curl http://127.0.0.1:1/v1/embeddings" in ready_on("127.0.0.1", plan)

@@ -7,12 +7,13 @@ from tests.worker.checkpoints import make_checkpoint
 
 
 @pytest.fixture(scope="package", autouse=True)
-def no_settings_of_the_users():
+def no_settings_of_the_users(tmp_path_factory):
     """A developer's own TOKENYARD_ variables must not configure the servers under test, and nor must a GPU."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("TOKENYARD_")]:
+        for name in [name for name in os.environ if name.startswith(("TOKENYARD_", "VLLM_"))]:
             patch.delenv(name)
         patch.setenv("TOKENYARD_DEVICE", "cpu")
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -1,7 +1,5 @@
 """The processes of `tokenyard serve`: how each is confined, and how it is replaced."""
 
-import asyncio
-import contextlib
 import os
 import re
 import shutil
@@ -13,9 +11,7 @@ import psutil
 import pytest
 
 from tests.e2e.fleet import TOKENYARD, serving
-from tests.waiting import until, wait_until
-from tokenyard.protocol.routing import Fleet, Subscribe
-from tokenyard.protocol.sockets import Dialer
+from tests.waiting import wait_until
 
 slow = pytest.mark.slow
 
@@ -182,19 +178,3 @@ def test_the_ranks_of_a_worker_are_replaced_together(splittable):
         assert len(ranks()) == 2
         assert_listens_on_loopback_only(server)
         assert_serves(server)
-
-
-@slow
-def test_a_server_with_keys_keeps_other_users_from_its_router(simulated):
-    async def hears_of_the_fleet(address):
-        heard, refused = [], []
-        with contextlib.closing(Dialer(address, Fleet, heard.append, lambda: refused.append(True))) as dialer:
-            dialer.send(Subscribe())
-            await until(lambda: heard or refused)
-        return bool(heard)
-
-    with serving(*simulated, "--api-key", "unused") as server:
-        assert_serves(server)
-        [router] = server.children("router")
-        [port] = {each.laddr.port for each in router.net_connections() if not each.raddr}
-        assert not asyncio.run(hears_of_the_fleet(f"tcp://127.0.0.1:{port}"))

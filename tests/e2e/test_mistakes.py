@@ -1,6 +1,7 @@
 """An ordinary mistake gets one clear line and status 1, from `tokenyard serve` and from each component."""
 
 import os
+import re
 import socket
 import subprocess
 
@@ -125,6 +126,19 @@ def test_a_context_that_every_worker_refuses(simulated):
 )
 def test_a_missing_secret_or_a_malformed_flag(words, message):
     assert message in error_of(*words)
+
+
+@pytest.mark.parametrize(
+    ("words", "name"), [(SERVE, "TOKENYARD_API_KEY"), (FRONTEND, "VLLM_API_KEY"), (SERVE, "TOKENYARD_SECRET")]
+)
+def test_an_empty_key_or_secret(words, name):
+    assert re.match(f"Error: {name} is .*empty", error_of(*words, **{name: ""}))
+
+
+def test_a_second_key_with_no_flag_is_neither_sent_nor_printed(empty_cache):
+    with running_hub() as hub:
+        line = error_of(*SERVE, "--api-key", "hush1", "hush2", HF_ENDPOINT=hub.url, **empty_cache)
+    assert "Repeat --api-key" in line and "hush" not in line and hub.requests == []
 
 
 def test_draining_with_no_server(closed_port):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,17 @@ def test_a_signal_while_ray_starts_leaves_no_process(simulated, number):
         wait_until(lambda: "gcs_server" in [process.info["name"] for process in server.processes()], START_TIMEOUT_S)
         server.process.send_signal(number)
         assert_nothing_is_left(server)
+
+
+@slow
+def test_sigkill_in_the_middle_of_a_stop_leaves_no_process_and_no_file(simulated):
+    with tempfile.TemporaryDirectory(dir="/tmp") as parent, serving(*simulated, env={"RAY_TMPDIR": parent}) as server:
+        [supervisor] = server.children("supervisor")
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: supervisor not in server.children("supervisor"), poll_s=0.001)
+        server.process.kill()
+        assert_nothing_is_left(server)
+        assert list(Path(parent).iterdir()) == []
 
 
 @slow

@@ -23,8 +23,9 @@ secrets:
   apiKeys: []
   adminKeys: []
   hfToken: ""  # For gated models. Never generated.
-  # A Secret of your own, in place of all those. Its keys: cluster-secret, api-keys and admin-keys (separated by
-  # spaces), metrics-key (one of the API keys, for the ServiceMonitor) and, if need be, hf-token.
+  # A Secret of your own, in place of all those. Its keys: cluster-secret, api-keys (separated by spaces),
+  # metrics-key (one of those, for the ServiceMonitor) and, if need be, admin-keys and hf-token. A frontend does not
+  # start with api-keys or admin-keys empty: to have no admin key, leave that one out.
   existingSecret: ""
 
 # frontend, router, head and node also take extraArgs, env, nodeSelector, tolerations, affinity, podAnnotations,

@@ -88,7 +88,7 @@ env:
     secretKeyRef:
       name: {{ include "tokenyard.secretName" (first .) }}
       key: {{ last . }}
-      optional: {{ eq (last .) "hf-token" }}
+      optional: {{ has (last .) (list "hf-token" "admin-keys") }}
 {{- end }}
 
 {{/* Further items for a list. */}}

@@ -1,0 +1,41 @@
+"""Where a server's HTTP API listens, and who may use it, as the user is told at start-up."""
+
+import socket
+from typing import NamedTuple, Self
+
+from ..frontend.settings import Access
+from ..protocol.addresses import Address, address_of
+
+
+class Endpoint(NamedTuple):
+    bound: Address  # its host may stand for all of the machine's addresses
+    local: Address  # where a client on this machine reaches it
+    needs_key: bool
+
+    @classmethod
+    def of(cls, listening: socket.socket, access: Access) -> Self:
+        host, port, *_ = listening.getsockname()
+        return cls(Address(host, port), Address.parse(address_of(listening)), bool(access.api_keys))
+
+    @property
+    def url(self) -> str:
+        return _url(self.bound)
+
+    @property
+    def local_url(self) -> str:
+        return _url(self.local)
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.bound.is_loopback
+
+    def open_notice(self) -> str | None:
+        """A sentence on who may use the server, if it asks for no key."""
+        if self.needs_key:
+            return None
+        who = "anyone on this machine" if self.is_loopback else "anyone who can reach it over the network"
+        return f"This server has no API key, so {who} may use it. To require one, set TOKENYARD_API_KEY."
+
+
+def _url(address: Address) -> str:
+    return address.endpoint.replace("tcp://", "http://")

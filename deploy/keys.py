@@ -1,0 +1,81 @@
+"""Refuses ways of giving a key that would leave a server open, or pass the key on as something else.
+
+No message here quotes a word that may be a key.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from typer.core import TyperGroup, TyperOption
+
+from ..protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+KEY_FLAGS = frozenset({"--api-key", "--admin-key"})
+
+_VARIABLES = "TOKENYARD_API_KEY", "TOKENYARD_ADMIN_KEY", "VLLM_API_KEY"
+
+# The arguments that cannot be mistaken for a key, by command. They may follow one.
+_UNMISTAKABLE = {"bench": re.compile(r"https?://.+"), "drain": re.compile(r"(worker|prefill|decode)-[0-9a-f]{8}")}
+
+
+def check_key_variables() -> None:
+    """Refuses an empty variable, which is what `TOKENYARD_API_KEY="$UNSET"` gives, whatever else sets a key."""
+    for name in _VARIABLES:
+        if name in os.environ and not os.environ[name].strip():
+            raise SetupError(f"{name} is set but empty. Put a key in it, or unset it to have none.")
+
+
+def api_keys(own: Sequence[str]) -> list[str]:
+    """The keys of Tokenyard's own settings or, with none, the one in VLLM_API_KEY. vLLM's flag overrides it too."""
+    if (vllm_key := os.environ.get("VLLM_API_KEY", "").strip()) in ("", *own):
+        return list(own)
+    if own:
+        log.warning("The key in VLLM_API_KEY is not accepted, since --api-key, its variable or --config overrides it.")
+        return list(own)
+    if not re.fullmatch("[!-~]+", vllm_key):
+        raise SetupError("VLLM_API_KEY must be one key, of printable ASCII. Put several in TOKENYARD_API_KEY.")
+    return [vllm_key]
+
+
+class KeyCheckingGroup(TyperGroup):
+    """The table of commands. It checks a command's words before the parser can quote one in an error."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, words = super().resolve_command(ctx, args)
+        if name is not None and command is not None:
+            options = [each for each in command.get_params(ctx) if isinstance(each, TyperOption)]
+            flags = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+            _check_words(name, words, flags)
+        return name, command, words
+
+
+def _check_words(command: str, words: Sequence[str], flags: Mapping[str, bool]) -> None:
+    """Checks the words around each key. `flags` has the command's flags, and whether each takes a value."""
+
+    def is_flag(word: str) -> bool:
+        return word == "--" or word.partition("=")[0] in flags
+
+    for place, word in enumerate(words):
+        flag, equals, _ = word.partition("=")
+        if flag not in KEY_FLAGS:
+            continue
+        if "--" in words[:place]:
+            raise SetupError(f"{flag} comes after --, where it is no flag. Put it before.")
+        if place and flags.get(before := words[place - 1]):
+            raise SetupError(f"{before} has no value, and would take {flag} for one. Give it a value, or leave it out.")
+        if flag not in flags:
+            continue  # the parser refuses it, and quotes only its name
+        key, *after = words[place:] if equals else words[place + 1 :] or ["--"]
+        if not equals and is_flag(key):
+            raise SetupError(f"{flag} has no key after it. Give it one, or leave it out to have none.")
+        argument = _UNMISTAKABLE.get(command)
+        if after and not is_flag(after[0]) and not (argument and argument.fullmatch(after[0])):
+            raise SetupError(
+                f"The word after the key of {flag} is not a flag, and may be another key. Repeat {flag} for "
+                f"each key, as in {flag} KEY1 {flag} KEY2. Put models and other arguments first, before the flags."
+            )
