@@ -37,6 +37,7 @@ def test_serve_spreads_its_workers_keeps_them_through_a_rival_and_a_crash_and_re
         server = other.run([*serve, "--ray-address=auto"], SETTINGS)
         wait_until(lambda: "Serving" in server.output or not server.running, START_TIMEOUT_S, poll_s=0.2)
         assert server.running
+        assert " at http://0.0.0.0:8000 " in server.output and "anyone who can reach it" in server.output
         rival = head.run([*serve, f"--ray-address={head.address}:6379"], SETTINGS)
 
         url = f"http://127.0.0.1:{net.forward(other, 8000)}"
