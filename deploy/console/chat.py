@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-import importlib
+import re
+import select
 import sys
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from ...protocol.errors import SetupError
 from .remote import ChatRequest, Message, Server, Timings
 from .terminal import lines, one_line
 
+_PASTE_GAP_S = 0.05  # a line that follows another this soon was not typed
 _ENDINGS = {"length": "cut off at the length limit", "content_filter": "cut off by the content filter"}
 
 
@@ -21,7 +23,7 @@ def talk(server: Server, opening: ChatRequest) -> None:
     opening = replace(opening, model=opening.model or asyncio.run(_first_that_chats(server)))
     if sys.stdin.isatty():
         return _converse(server, opening)
-    if not (message := sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()):
+    if not (message := _trim(sys.stdin.buffer.read().decode("utf-8-sig", errors="replace"))):
         raise SetupError("The input is empty. Pipe in a message, or run this in a terminal.")
     answer = _Answer()
     answer.receive(server, _with(opening, Message("user", message)))
@@ -31,11 +33,13 @@ def talk(server: Server, opening: ChatRequest) -> None:
 
 
 def _converse(server: Server, opening: ChatRequest) -> None:
-    importlib.import_module("readline")  # with which `input` has editing and history
+    import readline  # with which `input` has editing and history
+
+    readline.parse_and_bind("set enable-bracketed-paste on")
     _remark(f"Talking to {one_line(str(opening.model))}. Ctrl-C stops an answer, /new starts again, Ctrl-D leaves.")
     history = opening
     while (message := _read_message()) is not None:
-        if message == "/new":
+        if message.strip() == "/new":
             history = opening
             _remark("This is a new conversation.")
         elif message:
@@ -43,11 +47,24 @@ def _converse(server: Server, opening: ChatRequest) -> None:
 
 
 def _read_message() -> str | None:
+    """Reads a typed line, or all the lines of a paste. Returns None if the user leaves.
+
+    A bracketed paste comes from `input` whole. But a paste has no brackets if it was made during an answer, or if
+    Python was built with libedit, and then it shows only as lines that arrive together.
+    """
     try:
-        return input("\n> ").strip()
+        typed = [input("\n> ")]
+        while select.select([sys.stdin], [], [], _PASTE_GAP_S)[0]:
+            typed.append(input())
     except (EOFError, KeyboardInterrupt):
         print()
         return None
+    return _trim("\n".join(typed))
+
+
+def _trim(message: str) -> str:
+    """Drops the blank lines at both ends, and keeps the first line's indentation, which code depends on."""
+    return re.sub(r"\A\s*\n", "", message.rstrip())
 
 
 def _take_turn(server: Server, history: ChatRequest, message: str) -> ChatRequest:

@@ -57,6 +57,9 @@ class Terminal(contextlib.AbstractContextManager):
 
     def answer_prompt(self, keys):
         self.shows("> ")
+        self.press(keys)
+
+    def press(self, keys):
         os.write(self._keyboard, keys.encode())
 
     def interrupt(self):
@@ -142,6 +145,25 @@ def test_a_conversation_goes_on_after_ctrl_c_and_after_an_error(site):
         assert "Alpha" not in site.prompt
         terminal.answer_prompt("\x04")
         assert terminal.process.wait(30) == 0
+
+
+def test_a_bracketed_paste_waits_for_enter_and_is_one_message(site):
+    site.say("Done.")
+    with Terminal(site, "chat") as terminal:
+        terminal.shows("\x1b[?2004h")  # which asks the terminal for the brackets
+        terminal.answer_prompt("\x1b[200~    if a:\r\r\tb()\r/new\r\x1b[201~")
+        terminal.shows("/new")
+        terminal.press("Fix this.\r")
+        terminal.shows("tokens/s")
+    assert "user\n    if a:\n\n\tb()\n/new\nFix this.<" in site.prompt
+
+
+def test_a_paste_with_no_brackets_is_one_message_too(site):
+    site.say("Done.")
+    with Terminal(site, "chat") as terminal:
+        terminal.answer_prompt("Fix this:\r\rif a:\r\tb()\r")
+        terminal.shows("tokens/s")
+    assert "user\nFix this:\n\nif a:\n\tb()<" in site.prompt
 
 
 @pytest.mark.parametrize(
