@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from ..deploy.console.remote import bearer
+from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
 from .figures import Timeline
 from .stream import RequestError, Stream, error_message, quote
@@ -22,7 +22,6 @@ from .workloads import TOKEN_IDS, Message, Request
 @dataclass(frozen=True)
 class ClientSettings:
     model: str | None = None  # None takes the server's first
-    api_key: str | None = None
     temperature: float = 0.0
     top_p: float = 1.0
     timeout_s: float = 300.0  # for each event, so a slow answer may take as long as it likes
@@ -47,27 +46,23 @@ class _ModelList(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
-def root_url(url: str) -> str:
-    """The server's address, with a scheme and without /v1."""
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-
-
 @contextlib.asynccontextmanager
-async def connect(url: str, settings: ClientSettings = GREEDY) -> AsyncIterator["Client"]:
+async def connect(endpoint: ApiEndpoint, settings: ClientSettings = GREEDY) -> AsyncIterator["Client"]:
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is reused, which would read as a failed request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        headers=bearer(settings.api_key),
+        headers=endpoint.headers,
         timeout=aiohttp.ClientTimeout(total=None),
     ) as http:
-        client = Client(http, root_url(url), settings)
+        client = Client(http, endpoint, settings)
         await client.find_model()
         yield client
 
 
 class Client:
-    def __init__(self, http: aiohttp.ClientSession, url: str, settings: ClientSettings) -> None:
-        self.url = url
+    def __init__(self, http: aiohttp.ClientSession, endpoint: ApiEndpoint, settings: ClientSettings) -> None:
+        self.endpoint = endpoint
+        self.url = endpoint.url
         self.model = settings.model
         self.simulated = False
         self._http = http
@@ -150,6 +145,8 @@ class Client:
     def _failures_explained(self) -> Iterator[None]:
         try:
             yield
+        except RequestError as error:
+            raise RequestError(self.endpoint.redact(str(error))) from None
         except TimeoutError as error:
             raise RequestError(f"no progress for {self._settings.timeout_s:g} s (--timeout)") from error
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:

@@ -1,13 +1,16 @@
 """Takes servers through the same workloads in turn, and gathers the results."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ..deploy.console.api_endpoint import ApiEndpoint
 from .client import Client, ClientSettings, Server, connect
 from .closed_loop import measure
 from .figures import Figures, medians, ratios
+from .interruption import StopSignals
 from .stream import RequestError
 
 
@@ -34,6 +37,8 @@ class Comparison(msgspec.Struct, frozen=True):
     servers: list[Server]
     results: list[Result]
     runs: list[Run]
+    whole: bool  # false if it was interrupted
+    warnings: list[str]
 
     @property
     def run_count(self) -> int:
@@ -49,26 +54,39 @@ class Comparison(msgspec.Struct, frozen=True):
         return {name: [result for result in self.results if result.workload == name] for name in workloads}
 
 
-async def compare(
-    urls: Sequence[str],
+def compare(
+    endpoints: Sequence[ApiEndpoint],
     workloads: Sequence[str],
     seeds: Sequence[int],
     settings: ClientSettings,
+    signals: StopSignals,
     on_run: Callable[[Run], None],
 ) -> Comparison:
-    runs = []
-    async with contextlib.AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(connect(url, settings)) for url in urls]
-        for client in clients:
-            await client.warm_up()
-        for seed in seeds:
-            for workload in workloads:
-                for client in clients:  # innermost, so that a machine's drift reaches all servers alike
-                    runs.append(await _run(client, workload, seed))
-                    on_run(runs[-1])
+    """Runs every workload on every server, once for each seed. A signal ends it early, with the runs so far."""
+    clients: list[Client] = []
+    runs: list[Run] = []
+
+    async def take_turns() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            clients.extend([await stack.enter_async_context(connect(each, settings)) for each in endpoints])
+            for client in clients:
+                await client.warm_up()
+            # The servers are innermost, so that a machine's drift reaches all of them alike.
+            for seed, workload, client in itertools.product(seeds, workloads, clients):
+                runs.append(await _run(client, workload, seed))
+                on_run(runs[-1])
+
+    try:
+        signals.run(take_turns())
+    except KeyboardInterrupt:
+        if not runs:
+            raise
     servers = [client.server for client in clients]
-    results = [result for workload in workloads for result in _results(workload, servers, runs)]
-    return Comparison(servers, results, runs)
+    results = [each for name in dict.fromkeys(run.workload for run in runs) for each in _results(name, servers, runs)]
+    planned = len(seeds) * len(workloads) * len(servers)
+    whole = len(runs) == planned
+    warning = f"The comparison was interrupted. The figures are of the first {len(runs)} of its {planned} runs."
+    return Comparison(servers, results, runs, whole, [] if whole else [warning])
 
 
 async def _run(client: Client, workload: str, seed: int) -> Run:

@@ -12,8 +12,9 @@ from collections.abc import Callable
 import aiohttp
 import uvloop
 
+from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
-from .client import root_url
+from .endpoints import parse_url
 from .script import run_script
 from .stream import error_message
 
@@ -29,8 +30,8 @@ def sentences(seed: int) -> list[str]:
     return [" ".join(rng.choices(_WORDS, k=rng.randint(8, 32))) + "." for _ in range(SENTENCES)]
 
 
-async def ask_server(url: str, model: str, texts: list[str]) -> None:
-    unsent = iter(texts)
+async def ask_server(endpoint: ApiEndpoint, model: str, texts: list[str]) -> None:
+    url, unsent = endpoint.url, iter(texts)
 
     async def client(session: aiohttp.ClientSession) -> None:
         for text in unsent:
@@ -38,23 +39,23 @@ async def ask_server(url: str, model: str, texts: list[str]) -> None:
             async with session.post(f"{url}/v1/embeddings", json=body) as response:
                 answer = await response.read()
                 if not response.ok:
-                    raise SetupError(f"{url} answered HTTP {response.status}: {error_message(answer)}")
+                    raise SetupError(f"{url} answered HTTP {response.status}: {endpoint.redact(error_message(answer))}")
 
     try:
-        async with aiohttp.ClientSession() as session:
+        async with aiohttp.ClientSession(headers=endpoint.headers) as session:
             await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
     except aiohttp.ClientError as error:
         raise SetupError(f"{url} gave no embeddings: {error}") from error
 
 
 def main(url: str, model: str) -> None:
-    url = root_url(url)
-    uvloop.run(ask_server(url, model, ["Hello."]))  # a mistake should not wait for the library to load
+    endpoint = parse_url(url)
+    uvloop.run(ask_server(endpoint, model, ["Hello."]))  # a mistake should not wait for the library to load
     from sentence_transformers import SentenceTransformer
 
     library = SentenceTransformer(model)
     contenders: dict[str, Callable[[list[str]], object]] = {
-        "server": lambda texts: uvloop.run(ask_server(url, model, texts)),
+        "server": lambda texts: uvloop.run(ask_server(endpoint, model, texts)),
         "sentence-transformers": lambda texts: library.encode(texts, batch_size=CLIENTS),
     }
     rates: dict[str, list[float]] = {name: [] for name in contenders}

@@ -13,6 +13,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
 from ..worker.ops import BLOCK_SIZE
 from .client import Client, ClientSettings, connect
@@ -39,7 +40,7 @@ def main(port: int = 8000, runs: Annotated[int, typer.Option(min=1)] = 3) -> Non
 
 
 async def _measure(url: str, runs: int) -> None:
-    async with connect(url, ClientSettings(timeout_s=60)) as client:
+    async with connect(ApiEndpoint(url), ClientSettings(timeout_s=60)) as client:
         if (ready := len(await _ready_workers(url))) < 2:
             raise SetupError(f"A stream needs a second worker to go to, and {url} has {ready}. Serve with --workers 2.")
         frontends = listeners(url)
@@ -89,7 +90,7 @@ async def _find_worker(url: str, stream: asyncio.Task[Timeline]) -> Worker:
 async def _ready_workers(url: str) -> list[Worker]:
     """After a short wait, since it is called in loops."""
     await asyncio.sleep(_POLL_S)
-    if (fleet := await read_fleet(url)) is None:
+    if (fleet := await read_fleet(ApiEndpoint(url))) is None:
         raise SetupError(f"{url} has no /fleet, so it is not Tokenyard. Check --port.")
     return [worker for worker in fleet.workers if worker.state == "ready"]
 

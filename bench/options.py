@@ -11,6 +11,10 @@ from .workloads import DEFAULT_WORKLOADS, WORKLOADS, describe
 
 TARGETS = ("ttft", "tpot", "e2el")
 
+API_KEY_HELP = (
+    "Repeat it to give one for each URL, in order, with '' for none. Default: TOKENYARD_API_KEY, which goes only to "
+    "loopback and to the server in TOKENYARD_URL."
+)
 _WORKLOAD_HELP = "\n\n".join(
     [
         f"What to run. Repeat it for several; the default is {', '.join(DEFAULT_WORKLOADS)}.",
@@ -43,9 +47,7 @@ class _CommonOptions:
     runs: Annotated[int, _flag("N", "Repeat everything this often.", min=1)] = 1
     seed: Annotated[int | None, _flag("N", "The first run's seed; later runs count up. Default: fresh.")] = None
     model: Annotated[str | None, _flag("NAME", "Default: the first on each server that generates.")] = None
-    api_key: Annotated[
-        str | None, _flag("KEY", "Sent to every server as a bearer token.", envvar="TOKENYARD_API_KEY")
-    ] = None
+    api_key: Annotated[list[str] | None, _flag("KEY", API_KEY_HELP)] = None
     temperature: Annotated[float, _amount("T", "0 is greedy.", may_be_zero=True)] = 0.0
     top_p: Annotated[float, _amount("P", "1 keeps every token.", may_be_zero=True, most=1)] = 1.0
     timeout_s: Annotated[

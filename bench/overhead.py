@@ -16,9 +16,11 @@ from typing import Annotated
 import psutil
 import typer
 
+from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
-from .client import Client, ClientSettings, connect, root_url
+from .client import Client, ClientSettings, connect
 from .drafts import DRAFTS
+from .endpoints import parse_url
 from .processes import listeners, read_fleet
 from .script import run_script
 from .workloads import TOKEN_IDS, Message, Request
@@ -48,9 +50,12 @@ async def measure_overhead(servers: Mapping[str, Sequence[int]], rounds: int = 3
     """
     settings = ClientSettings(timeout_s=60)
     async with contextlib.AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(connect(url, settings)) for url in servers]
-        charged = [_processes(pids or await _find_pids(root_url(url))) for url, pids in servers.items()]
-        overheads = [Overhead(url) for url in servers]
+        clients = [await stack.enter_async_context(connect(parse_url(url), settings)) for url in servers]
+        charged = [
+            _processes(pids or await _find_pids(client.endpoint))
+            for client, pids in zip(clients, servers.values(), strict=True)
+        ]
+        overheads = [Overhead(client.url) for client in clients]
         for client in clients:  # a warm-up
             await _run(client, _requests(random.Random(), CLIENTS, STREAM_TOKENS, chat))
         for _ in range(rounds):
@@ -96,10 +101,11 @@ def _processes(pids: Sequence[int]) -> list[psutil.Process]:
         raise SetupError(f"There is no process {error.pid} on this machine.") from error
 
 
-async def _find_pids(url: str) -> list[int]:
+async def _find_pids(endpoint: ApiEndpoint) -> list[int]:
+    url = endpoint.url
     if not (pids := listeners(url)):
         raise SetupError(f"No process of yours on this machine listens at {url}. Give the pids: {url}=PID,PID.")
-    if (fleet := await read_fleet(url)) is None:
+    if (fleet := await read_fleet(endpoint)) is None:
         return pids
     if fleet.router.pid is None:
         raise SetupError(f"The router of {url} does not answer, so its time cannot be counted.")
@@ -107,9 +113,10 @@ async def _find_pids(url: str) -> list[int]:
 
 
 def _server(argument: str) -> tuple[str, list[int]]:
-    url, _, pids = argument.partition("=")
+    login, at, rest = argument.rpartition("@")  # a password may have a = in it
+    url, _, pids = rest.partition("=")
     try:
-        return url, [int(pid) for pid in pids.split(",") if pid]
+        return login + at + url, [int(pid) for pid in pids.split(",") if pid]
     except ValueError as error:
         raise SetupError(f"{pids!r} is not a list of pids, such as 120,121.") from error
 

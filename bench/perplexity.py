@@ -13,9 +13,10 @@ import aiohttp
 import msgspec
 import typer
 
-from ..deploy.console.remote import bearer
+from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
-from .client import root_url
+from .endpoints import pair_with_keys
+from .options import API_KEY_HELP
 from .script import run_script
 from .stream import error_message
 
@@ -45,37 +46,39 @@ def perplexity(logprobs: list[float]) -> float:
     return math.exp(-statistics.fmean(logprobs))
 
 
-def measure(url: str, model: str | None = None, api_key: str | None = None) -> float:
+def measure(endpoint: ApiEndpoint, model: str | None = None) -> float:
     """`model` is needed if the server has several."""
     try:
-        answer = msgspec.json.decode(asyncio.run(_score(root_url(url), model, api_key)), type=_Completion)
+        answer = msgspec.json.decode(asyncio.run(_score(endpoint, model)), type=_Completion)
     except (aiohttp.ClientError, msgspec.DecodeError) as error:
-        raise SetupError(f"{url} gave no logprobs for the prompts: {error}") from error
+        raise SetupError(f"{endpoint.url} gave no logprobs for the prompts: {error}") from error
     logprobs = [each for choice in answer.choices for each in choice.logprobs.token_logprobs if each is not None]
     if not logprobs:
-        raise SetupError(f"{url} gave no logprobs for the prompts. It has to support `echo`.")
+        raise SetupError(f"{endpoint.url} gave no logprobs for the prompts. It has to support `echo`.")
     return perplexity(logprobs)
 
 
-async def _score(url: str, model: str | None, api_key: str | None) -> bytes:
+async def _score(endpoint: ApiEndpoint, model: str | None) -> bytes:
     body = {"model": model, "prompt": passages(), "echo": True, "logprobs": 0, "max_tokens": 0}
     async with (
-        aiohttp.ClientSession(headers=bearer(api_key), timeout=aiohttp.ClientTimeout(total=None)) as http,
-        http.post(f"{url}/v1/completions", json=body) as response,
+        aiohttp.ClientSession(headers=endpoint.headers, timeout=aiohttp.ClientTimeout(total=None)) as http,
+        http.post(f"{endpoint.url}/v1/completions", json=body) as response,
     ):
         if response.status != 200:
-            raise SetupError(f"{url} answered HTTP {response.status}: {error_message(await response.read())}")
+            message = endpoint.redact(error_message(await response.read()))
+            raise SetupError(f"{endpoint.url} answered HTTP {response.status}: {message}")
         return await response.read()
 
 
 def main(
     urls: Annotated[list[str], typer.Argument(metavar="URL", help="Several are compared with the last.")],
     model: Annotated[str | None, typer.Option(help="Needed if the servers have several.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent to every server as a bearer token.")] = None,
+    api_key: Annotated[list[str] | None, typer.Option(help=API_KEY_HELP)] = None,
 ) -> None:
-    figures = [measure(url, model, api_key) for url in urls]
-    for url, figure in zip(urls, figures, strict=True):
-        print(f"{url}: perplexity {figure:.4f} ({figure / figures[-1] - 1:+.2%})")
+    endpoints = pair_with_keys(urls, api_key)
+    figures = [measure(endpoint, model) for endpoint in endpoints]
+    for endpoint, figure in zip(endpoints, figures, strict=True):
+        print(f"{endpoint.url}: perplexity {figure:.4f} ({figure / figures[-1] - 1:+.2%})")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import aiohttp
 import msgspec
 import psutil
 
+from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
 
 
@@ -26,15 +27,15 @@ class Fleet(msgspec.Struct):
     workers: list[Worker]
 
 
-async def read_fleet(url: str) -> Fleet | None:
+async def read_fleet(endpoint: ApiEndpoint) -> Fleet | None:
     """None if the server is not Tokenyard."""
     try:
-        async with aiohttp.request("GET", f"{url}/fleet") as response:
+        async with aiohttp.request("GET", f"{endpoint.url}/fleet", headers=endpoint.headers) as response:
             return msgspec.json.decode(await response.read(), type=Fleet)
     except msgspec.DecodeError:
         return None
     except aiohttp.ClientError as error:
-        raise SetupError(f"{url}/fleet gave no answer: {error}") from error
+        raise SetupError(f"{endpoint.url}/fleet gave no answer: {error}") from error
 
 
 def listeners(url: str) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from ...deploy.console.api_endpoint import ApiEndpoint
 from ...protocol.errors import SetupError
 from ..client import Server
 from .records import Effort, Host, Record
@@ -25,7 +26,7 @@ class ClientLost(Exception):
 class Member(Protocol):
     """A `Sender`, here or elsewhere. Any call may raise `ClientLost`."""
 
-    async def prepare(self, url: str, chat: bool) -> Server: ...
+    async def prepare(self, endpoint: ApiEndpoint, chat: bool) -> Server: ...
     async def clock_s(self) -> float: ...
     async def send(self, stage: Stage, start_s: float) -> float: ...
     async def collect(self) -> tuple[list[Record], int]: ...
@@ -59,11 +60,11 @@ class Conductor:
         self._members = [member for _, member in clients]
         self._on_progress = on_progress
 
-    async def run(self, stages: Sequence[Stage]) -> None:
+    async def run(self, endpoints: Sequence[ApiEndpoint], stages: Sequence[Stage]) -> None:
         """A stage starts once the last request of the one before has ended. Losing a client ends the sweep."""
         try:
-            for url, chat in {stage.url: stage.is_chat for stage in stages}.items():
-                self.servers.append(await self._prepare(url, chat))
+            for endpoint in endpoints:
+                self.servers.append(await self._prepare(endpoint, stages[0].is_chat))
             for stage in stages:
                 self.outcomes.append(outcome := Outcome(stage))
                 await self._run_stage(outcome)
@@ -73,8 +74,10 @@ class Conductor:
             for member in self._members:
                 await member.close()
 
-    async def _prepare(self, url: str, chat: bool) -> Server:
-        answers = await asyncio.gather(*(each.prepare(url, chat) for each in self._members), return_exceptions=True)
+    async def _prepare(self, endpoint: ApiEndpoint, chat: bool) -> Server:
+        answers = await asyncio.gather(
+            *(each.prepare(endpoint, chat) for each in self._members), return_exceptions=True
+        )
         for number, answer in enumerate(answers):
             if isinstance(answer, SetupError | ClientLost) and len(answers) > 1:
                 raise SetupError(f"Client {number}, on {self.hosts[number].host}: {answer}") from answer

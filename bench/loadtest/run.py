@@ -6,10 +6,14 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 
+import msgspec
+import psutil
 import uvloop
 
 from ...deploy.cluster.joining import using_ray
+from ...deploy.console.api_endpoint import ApiEndpoint
 from ..client import ClientSettings
+from ..interruption import StopSignals
 from ..options import BenchOptions
 from .conductor import Conductor, Member
 from .planning import parse_targets, plan_stages
@@ -19,17 +23,30 @@ from .summary import LoadTest, summarize
 from .terminal import showing_progress
 
 
-def load_test(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int], settings: ClientSettings) -> LoadTest:
-    """Ctrl-C ends it early, with the results so far."""
-    targets_ms, stages = parse_targets(options.targets), plan_stages(options, urls, seeds)
-    with showing_progress(len(stages)) as progress, _clients(options, settings) as clients:
-        conductor = Conductor(clients, progress)
-        try:
-            uvloop.run(conductor.run(stages))
-        except KeyboardInterrupt:
-            if not conductor.outcomes:
-                raise
-    return summarize(conductor.outcomes, conductor.servers, conductor.hosts, targets_ms)
+@contextlib.contextmanager
+def load_test(
+    options: BenchOptions,
+    endpoints: Sequence[ApiEndpoint],
+    seeds: Sequence[int],
+    settings: ClientSettings,
+    signals: StopSignals,
+) -> Iterator[LoadTest]:
+    """Runs every stage, and yields the results. A signal ends the test early, with the results so far.
+
+    The clients are ended only after the block, since Ray takes seconds to stop and a SIGTERM is often followed by a
+    SIGKILL: save the results within it.
+    """
+    targets_ms, stages = parse_targets(options.targets), plan_stages(options, [each.url for each in endpoints], seeds)
+    with _clients(options, settings) as clients:
+        with showing_progress(len(stages)) as progress:
+            conductor = Conductor(clients, progress)
+            try:
+                signals.run(conductor.run(endpoints, stages), uvloop.run)
+            except KeyboardInterrupt:
+                if not conductor.outcomes:
+                    raise
+        test = summarize(conductor.outcomes, conductor.servers, conductor.hosts, targets_ms)
+        yield msgspec.structs.replace(test, whole=test.whole and len(test.stages) == len(stages))
 
 
 @contextlib.contextmanager
@@ -38,8 +55,23 @@ def _clients(options: BenchOptions, settings: ClientSettings) -> Iterator[Sequen
     if count == 1 and options.ray_address is None:
         yield [(Host(socket.gethostname(), os.getpid()), Sender(0, 1, settings))]
         return
-    with contextlib.redirect_stdout(sys.stderr), using_ray(options.ray_address):  # Ray's remarks would spoil the JSON
+    # Ray's remarks on stdout would spoil the JSON.
+    with contextlib.redirect_stdout(sys.stderr), _ending_children(), using_ray(options.ray_address):
         from .actors import actors
 
         with actors(count, options.client_host or (), settings) as clients:
             yield clients
+
+
+@contextlib.contextmanager
+def _ending_children() -> Iterator[None]:
+    """Kills what the block has started and left running. Ray leaves processes if it is interrupted as it starts."""
+    inherited = set(psutil.Process().children())  # such as the `tee` of a shell's `> >(tee log)`
+    try:
+        yield
+    finally:
+        for child in set(psutil.Process().children()) - inherited:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in [*child.children(recursive=True), child]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from ...deploy.console.api_endpoint import ApiEndpoint
 from ...protocol.descriptors import allow_all_descriptors
 from ..client import Client, ClientSettings, Server, connect
 from ..stream import RequestError
@@ -30,10 +31,11 @@ class Sender:
         self._records: list[Record] = []
         self._in_flight = 0
 
-    async def prepare(self, url: str, chat: bool) -> Server:
+    async def prepare(self, endpoint: ApiEndpoint, chat: bool) -> Server:
         """Raises `SetupError` unless the server answers this client."""
         allow_all_descriptors()
-        client = self._clients[url] = await self._connections.enter_async_context(connect(url, self._settings))
+        client = await self._connections.enter_async_context(connect(endpoint, self._settings))
+        self._clients[endpoint.url] = client
         await client.warm_up(chat)
         return client.server
 

@@ -18,6 +18,7 @@ def comparison_page(comparison: Comparison) -> str:
         "comparison.html",
         servers=comparison.servers,
         run_count=comparison.run_count,
+        warnings=comparison.warnings,
         failures=[describe_run(run) for run in comparison.failed_runs],
         sections=[(name, describe(name), _figures(results)) for name, results in comparison.by_workload().items()],
     )

@@ -14,7 +14,8 @@ from ...worker.simulated import Timing
 from .settings import PolicyName, Setup
 
 _SETUP, _TIMING = Setup(), Timing()
-_PLOT_HELP = "Where to write the plot, as SVG. Default: replay.svg, or nowhere with --json."
+_PLOT = Path("replay.svg")
+_PLOT_HELP = "Where to write the plot, as SVG. Default: replay.svg, numbered if that exists, or nowhere with --json."
 
 
 def _positive(value: float) -> float:
@@ -57,17 +58,18 @@ def replay(
     The default timing is a model of an 8B network on an H100.
     """
     # Every command imports this module, and only this one should wait for what follows.
-    from ..output import check_writable, write_file
+    from ..files import check_distinct, check_writable, unused_name, write_file
     from ..trace import read_trace
     from .fleet import run
     from .plot import draw
     from .report import describe, print_json, print_table
 
-    plot = plot or (None if as_json else Path("replay.svg"))
     if plot:
         if plot.suffix.lower() != ".svg":
             raise SetupError(f"--plot needs the name of an .svg file, not {plot}.")
-        check_writable(plot)
+        check_distinct({"The trace": trace, "--plot": plot})
+    if plot or not as_json:
+        check_writable(plot or unused_name(_PLOT))
     times = step_ms / 1e3, context_token_ns / 1e9
     timing = Timing(kv_tokens, prefill_tokens_per_s, *times, fetch_gb_per_s * 1e9, kv_bytes_per_token)
     setup = Setup(workers, prefill_workers, disaggregate, speed, timing, max_num_seqs, max_num_batched_tokens)
@@ -78,9 +80,11 @@ def replay(
         print(f"Replaying with the {name} policy", file=sys.stderr, flush=True)
         results[name.value] = run(requests, name, setup)
     caption = describe(trace.name, requests, setup)
-    if as_json:
-        print_json(results)
-    else:
-        print_table(caption, results)
-    if plot:
-        write_file(plot, draw(caption, results))
+    try:  # the plot comes first, since printing ends the command if its pipe has closed
+        if plot or not as_json:
+            write_file(plot or unused_name(_PLOT), draw(caption, results))
+    finally:
+        if as_json:
+            print_json(results)
+        else:
+            print_table(caption, results)

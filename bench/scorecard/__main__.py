@@ -1,6 +1,5 @@
 """The scorecard's command: picks the rows, has them measured, and prints the table."""
 
-import asyncio
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,9 @@ import typer
 
 from ...protocol.errors import SetupError
 from ..client import connect
-from ..output import check_writable
+from ..endpoints import parse_url
+from ..files import check_writable
+from ..interruption import StopSignals, tolerating_closed_output
 from ..script import run_script
 from . import samples
 from .rows import ROWS, SITTINGS, Row, turns
@@ -62,8 +63,9 @@ def main(
     runnable = [each for each in chosen if not each.missing_peer(peers)]
     try:
         if runs and runnable:
-            asyncio.run(_measure(runnable, peers, runs, simulated, keep))
-    finally:  # even after Ctrl-C
+            with tolerating_closed_output(), StopSignals() as signals:
+                signals.run(_measure(runnable, peers, runs, simulated, keep))
+    finally:  # even after a signal
         if entries or not (runs and runnable):
             print(markdown(chosen, earlier + entries, peers))
     if any(isinstance(entry, Sample) and entry.failure for entry in entries):
@@ -82,7 +84,7 @@ async def _measure(
     rows: Sequence[Row], peers: Mapping[str, Peer], runs: int, simulated: bool, keep: Callable[[Sample | Machine], None]
 ) -> None:
     for peer in peers.values():  # a wrong URL should not come to light after half an hour
-        async with connect(peer.url) as client:
+        async with connect(parse_url(peer.url)) as client:
             await client.warm_up()
     from .. import roofline  # which loads Numba
 

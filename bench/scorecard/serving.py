@@ -28,7 +28,7 @@ class Started(NamedTuple):
 @contextlib.asynccontextmanager
 async def serving(arguments: Sequence[str]) -> AsyncIterator[Started]:
     """The server has its default settings but for `arguments`, whatever variables the user has set."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TOKENYARD_")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TOKENYARD_", "VLLM_"))}
     with tempfile.NamedTemporaryFile() as log:
         began_s = time.perf_counter()
         process = await asyncio.create_subprocess_exec(*_COMMAND, *arguments, stdout=log, stderr=log, env=environment)

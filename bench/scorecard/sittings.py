@@ -12,6 +12,7 @@ from ...protocol.errors import SetupError
 from .. import perplexity
 from ..client import GREEDY, ClientSettings, connect
 from ..closed_loop import measure
+from ..endpoints import parse_url
 from ..overhead import measure_overhead
 from ..stream import RequestError
 from .rows import CONTENDERS, Probe
@@ -61,7 +62,7 @@ class Examiner:
 
     async def _rate(self, probe: Probe, run: int, url: str) -> Sample:
         seed = -run if probe.sampled else run  # or it would find the greedy run's prompts in the same server's cache
-        async with connect(url, _SAMPLED if probe.sampled else GREEDY) as client:
+        async with connect(parse_url(url), _SAMPLED if probe.sampled else GREEDY) as client:
             await client.warm_up()
             rate = (await measure(client, probe.work, seed)).output_tokens_per_s or 0
         contender = CONTENDERS[probe.server]
@@ -94,7 +95,7 @@ class Examiner:
         """Once, since it is the same every time."""
         async with self._servers(probes) as servers:
             for probe in probes:
-                value = await asyncio.to_thread(perplexity.measure, servers[probe.server].url)
+                value = await asyncio.to_thread(perplexity.measure, parse_url(servers[probe.server].url))
                 yield Sample(probe, runs[0], value, simulated=self._simulated)
 
     @contextlib.asynccontextmanager

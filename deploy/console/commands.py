@@ -7,13 +7,28 @@ import typer
 _LOCAL_URL = "http://127.0.0.1:8000"
 
 
+def _variable(name: str) -> str:
+    return f"TOKENYARD_{name.upper().replace('-', '_')}"
+
+
 def _flag(name: str, metavar: str | None, help: str, **limits: Any) -> Any:
-    variable = f"TOKENYARD_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=variable, metavar=metavar, help=help, **limits)
+    return typer.Option(f"--{name}", envvar=_variable(name), metavar=metavar, help=help, **limits)
+
+
+def _key_flag(name: str, help: str) -> Any:
+    """A flag whose variable Typer does not read, since that key is not for every server: see `_key`."""
+    variable = _variable(name)
+    return typer.Option(f"--{name}", metavar="KEY", help=f"{help} Default: {variable}, for loopback and TOKENYARD_URL.")
+
+
+def _key(url: str, given: str | None, name: str = "api-key") -> str | None:
+    from .api_endpoint import key_from_environment
+
+    return key_from_environment(url, _variable(name)) if given is None else given
 
 
 Url = Annotated[str, _flag("url", "URL", "The server's address.")]
-ApiKey = Annotated[str | None, _flag("api-key", "KEY", "A key that the server takes, if it asks for one.")]
+ApiKey = Annotated[str | None, _key_flag("api-key", "A key that the server takes, if it asks for one.")]
 
 
 def status(
@@ -29,7 +44,7 @@ def status(
     from .remote import Server
     from .status import show, watch_fleet
 
-    server = Server(url, api_key)
+    server = Server(url, _key(url, api_key))
     if watch:
         watch_fleet(server, as_json)
     elif not show(server, as_json):
@@ -46,25 +61,26 @@ def chat(
 ) -> None:
     """Talk to a model.
 
-    Ctrl-C stops an answer, /new starts again, and Ctrl-D leaves. Piped input is sent as one message.
+    Ctrl-C stops an answer, /new starts again, and Ctrl-D leaves. A paste, or piped input, is sent as one message.
     """
     from .chat import talk
     from .remote import ChatRequest, Message, Server
 
     opening = [Message("system", system)] if system else []
-    talk(Server(url, api_key), ChatRequest(model, opening, max_tokens, temperature))
+    talk(Server(url, _key(url, api_key)), ChatRequest(model, opening, max_tokens, temperature))
 
 
 def drain(
     worker: Annotated[str, typer.Argument(help="An id from `tokenyard status`.")],
     url: Url = _LOCAL_URL,
     api_key: ApiKey = None,
-    admin_key: Annotated[str | None, _flag("admin-key", "KEY", "Needed if the server has any.")] = None,
+    admin_key: Annotated[str | None, _key_flag("admin-key", "Needed if the server has any.")] = None,
 ) -> None:
     """Move a worker's streams elsewhere, then replace it."""
     import asyncio
 
     from .remote import Server
 
-    asyncio.run(Server(url, admin_key or api_key, "--admin-key").drain(worker))
+    key = _key(url, admin_key, "admin-key") or _key(url, api_key)
+    asyncio.run(Server(url, key, "--admin-key").drain(worker))
     print(f"Draining {worker}. It will be replaced once its streams have moved or finished.")

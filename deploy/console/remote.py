@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ...protocol.errors import SetupError
 from ...protocol.routing import Role, State, WorkerId
+from .api_endpoint import ApiEndpoint, bearer_authorization
 from .terminal import one_line
 
 Shape = TypeVar("Shape")
@@ -97,19 +98,16 @@ class _Models(Struct):
     data: list[Model]
 
 
-def bearer(keys: str | None) -> dict[str, str]:
-    """The headers that present a key. A server's own variable holds several, with spaces between: the first is used."""
-    key, *_ = (keys or "").split() or [""]
-    if not (key.isascii() and key.isprintable()):
-        raise SetupError("The key has a character that no key has. Keys are printable ASCII.")
-    return {"Authorization": f"Bearer {key}"} if key else {}
+def bearer(key: str | None) -> dict[str, str]:
+    """The headers that present a key."""
+    return {"Authorization": value} if (value := bearer_authorization(key)) else {}
 
 
 class Server:
     def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self._endpoint = ApiEndpoint.parse(url, key)
+        self.url = self._endpoint.url
         self._key_flag = key_flag
-        self._headers = bearer(key)
 
     async def is_healthy(self) -> bool:
         async with self._open("GET", "/health", expect=None) as response:
@@ -139,7 +137,7 @@ class Server:
                         return
                     if field == b"data":
                         if (chunk := self._decode(data, Chunk)).error is not None:
-                            raise SetupError(one_line(chunk.error.message))
+                            raise SetupError(one_line(self._endpoint.redact(chunk.error.message)))
                         yield chunk
         raise NoAnswer(f"The connection to {self.url} ended before the answer did.")
 
@@ -154,7 +152,7 @@ class Server:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with aiohttp.request(
-                method, self.url + path, json=body, headers=self._headers, timeout=timeout
+                method, self.url + path, json=body, headers=self._endpoint.headers, timeout=timeout
             ) as response:
                 if expect not in (None, response.status):
                     raise self._refusal(response.status, await response.read())
@@ -168,13 +166,15 @@ class Server:
 
     def _refusal(self, status: int, body: bytes) -> SetupError:
         try:
-            message = one_line(msgspec.json.decode(body, type=_Refusal).error.message)
+            message = one_line(self._endpoint.redact(msgspec.json.decode(body, type=_Refusal).error.message))
         except ValueError:
             if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 return NoAnswer(f"{self.url} answered {status}. It may be full, or restarting behind a proxy.")
             return SetupError(f"{self.url} answered {status}, and not as Tokenyard does. Check --url.")
         if status == HTTPStatus.UNAUTHORIZED:
-            problem = "does not accept this key. Check" if self._headers else "asks for a key. Give it with"
+            problem = (
+                "does not accept this key. Check" if self._endpoint.authorization else "asks for a key. Give it with"
+            )
             message = f"{self.url} {problem} {self._key_flag}."
         return SetupError(message)
 

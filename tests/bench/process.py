@@ -8,11 +8,10 @@ _CODE = "from tokenyard.deploy.cli import main; main()"
 
 
 @contextlib.contextmanager
-def bench_process(arguments):
-    """It does not outlive a test that fails."""
-    with subprocess.Popen(
-        [sys.executable, "-c", _CODE, "bench", *arguments.split()], stdout=subprocess.PIPE
-    ) as process:
+def bench_process(arguments, **options):
+    """It does not outlive a test that fails. `options` are those of `Popen`."""
+    command = [sys.executable, "-c", _CODE, "bench", *arguments.split()]
+    with subprocess.Popen(command, **{"stdout": subprocess.PIPE} | options) as process:
         try:
             yield process
         finally:

@@ -75,6 +75,7 @@ class ServerDouble:
 
     def __init__(self, answer=healthy, warm_up=healthy, models=({"id": "first"}, {"id": "second"}), api_key=None):
         self.bodies = []
+        self.authorizations = set()  # with None for a request that had none
         self.fleet = None
         self._answer, self._warm_up, self._models, self._api_key = answer, warm_up, models, api_key
         listening = socket.create_server(("127.0.0.1", 0))
@@ -109,6 +110,7 @@ class ServerDouble:
 
     @web.middleware
     async def _authorize(self, request, handler):
+        self.authorizations.add(request.headers.get("Authorization"))
         if self._api_key and request.headers.get("Authorization") != f"Bearer {self._api_key}":
             return web.json_response({"error": {"message": "Invalid API key"}}, status=401)
         return await handler(request)

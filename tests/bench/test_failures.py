@@ -92,7 +92,7 @@ def test_a_failed_run_is_left_out_and_the_others_go_on(serve, bench):
         ({"warm_up": overloaded}, "{url}", "warm-up request .* Too busy"),
         ({}, "{url} --workload huge", "no workload named 'huge'. Choose from single, batch"),
         ({}, "{url} {url}/v1", "named twice"),
-        ({}, "{url}:port", "not an HTTP URL"),
+        ({}, "{url}:port", "is not a URL like"),
     ],
 )
 def test_a_mistake_is_explained_before_any_load_is_sent(serve, bench, behaviour, arguments, message):

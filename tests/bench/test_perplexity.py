@@ -3,6 +3,7 @@ import math
 import pytest
 from aiohttp import web
 
+from tokenyard.bench.endpoints import parse_url
 from tokenyard.bench.perplexity import PASSAGES, measure
 from tokenyard.protocol.errors import SetupError
 
@@ -16,7 +17,7 @@ def answering(*choices):
 
 def test_every_token_but_the_first_of_each_passage_counts_alike(serve):
     server = serve(warm_up=answering([None, -1, -2, -3], [None, -6]), api_key="key")
-    assert measure(f"{server.url}/v1", api_key="key") == pytest.approx(math.exp(3))
+    assert measure(parse_url(f"{server.url}/v1", "key")) == pytest.approx(math.exp(3))
     assert len(set(server.bodies[0]["prompt"])) == PASSAGES
 
 
@@ -31,4 +32,4 @@ def test_every_token_but_the_first_of_each_passage_counts_alike(serve):
 def test_a_server_that_scores_nothing_is_named(serve, behaviour, complaint):
     server = serve(**behaviour)
     with pytest.raises(SetupError, match=f"{server.url}.*{complaint}"):
-        measure(server.url)
+        measure(parse_url(server.url))

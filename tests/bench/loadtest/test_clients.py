@@ -4,18 +4,22 @@ import asyncio
 import json
 import os
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.bench.process import bench_process
+from tests.bench.server_double import healthy, silent
 from tests.waiting import wait_until
 from tokenyard.bench.client import ClientSettings
 from tokenyard.bench.loadtest.conductor import Conductor, read_offset
 from tokenyard.bench.loadtest.records import Host
 from tokenyard.bench.loadtest.sender import Sender
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
+from tokenyard.deploy.console.api_endpoint import ApiEndpoint
 
 SETTINGS = ClientSettings(timeout_s=30)
 
@@ -49,7 +53,7 @@ def test_clients_start_together_whatever_their_clocks_say(serve):
     stage = Stage(serve().url, Synthetic(4, 2), Load(request_rate=100), seed=1, num_prompts=10)
     early, late = Elsewhere(0, ahead_s=86_400), Elsewhere(1, ahead_s=-3600)
     conductor = Conductor([(Host("early", 0), early), (Host("late", 0), late)], on_progress=lambda _: None)
-    asyncio.run(asyncio.wait_for(conductor.run([stage]), 30))
+    asyncio.run(asyncio.wait_for(conductor.run([ApiEndpoint(stage.url)], [stage]), 30))
     [outcome] = conductor.outcomes
     assert 1000 * abs(early.start_s - late.start_s) <= sum(each.clock_error_ms for each in outcome.efforts.values())
     schedule = [(session.number, session.due_s) for session in stage.sessions()]
@@ -65,7 +69,7 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
     stage = Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=4)
     clients = [(Host("well", 0), Sender(0, 2, SETTINGS)), (Host("frozen", 0), Frozen(1, 2, SETTINGS))]
     conductor = Conductor(clients, on_progress=lambda _: None)
-    asyncio.run(conductor.run([stage, stage]))
+    asyncio.run(conductor.run([ApiEndpoint(stage.url)], [stage, stage]))
     [outcome] = conductor.outcomes
     assert (len(outcome.records), outcome.efforts[1].lost) == (2, "it stopped answering")
 
@@ -90,3 +94,39 @@ def test_ray_actors_share_the_load_and_a_lost_one_is_reported(serve):
     assert any(f"client {lost}, on 127.0.0.1, stopped short" in warning for warning in test["warnings"])
     assert (process.returncode, test["whole"]) == (1, False)
     assert not psutil.wait_procs(descendants, timeout=30)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("number", "send", "is_under_way"),
+    [
+        (signal.SIGHUP, os.kill, True),
+        (signal.SIGHUP, os.killpg, True),  # as from a terminal that is closed
+        (signal.SIGTERM, os.killpg, True),  # as from `timeout`
+        (signal.SIGHUP, os.kill, False),
+        (signal.SIGTERM, os.kill, False),
+    ],
+)
+def test_a_signal_leaves_the_results_and_nothing_of_ray(serve, tmp_path, number, send, is_under_way):
+    async def answer_one_stage(request, body):
+        return await (healthy if len(server.bodies) <= 2 + 2 else silent)(request, body)
+
+    def has_agents():
+        return any("agent" in " ".join(each.cmdline()) for each in descendants())
+
+    def descendants():
+        return psutil.Process(process.pid).children(recursive=True)
+
+    server, results = serve(answer_one_stage), tmp_path / "results.json"
+    flags = f"--max-concurrency 2,4 --num-prompts 2 --clients 2 --result-filename {results}"
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # a short path, for Ray's sockets
+        variables = os.environ | {"RAY_TMPDIR": scratch}
+        with bench_process(f"{server.url} {flags}", env=variables, start_new_session=True) as process:
+            wait_until((lambda: len(server.bodies) == 6) if is_under_way else has_agents, timeout_s=120, poll_s=0.1)
+            started = descendants()
+            send(process.pid, number)
+            assert process.wait(60) != 0
+        assert not psutil.wait_procs(started, timeout=3)[1]
+        assert not list(Path(scratch).iterdir())
+    assert results.exists() == is_under_way
+    assert not is_under_way or json.loads(results.read_text())["completed"] == 2

@@ -31,6 +31,18 @@ def test_it_writes_a_table_and_a_plot_of_all_four_policies(replay, tmp_path):
     assert {caption, *POLICIES} <= {text.text for text in plot.findall(".//{*}text")}
 
 
+def test_a_plot_that_was_not_named_overwrites_nothing(replay, tmp_path):
+    (tmp_path / "replay.svg").write_text("Mine")
+    assert "Wrote replay.1.svg" in replay().stderr
+    assert "Wrote replay.2.svg" in replay().stderr
+    assert (tmp_path / "replay.svg").read_text() == "Mine"
+
+
+def test_the_plot_may_not_take_the_traces_place(replay, tmp_path):
+    (tmp_path / "plot.svg").symlink_to(TRACE)
+    assert "The trace and --plot both name" in str(replay("--plot", "plot.svg").exception)
+
+
 def test_json_has_the_figures_by_policy_and_follows_the_timing_flags(replay, tmp_path):
     timing = "--prefill-tokens-per-s", "1000", "--step-ms", "20", "--context-token-ns", "0"
     figures = json.loads(replay("--json", "--policy", "round-robin", *timing).stdout)
