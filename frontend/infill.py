@@ -63,9 +63,9 @@ class Infiller(Struct, frozen=True):
                 return cls(tokenizer, marks[0], marks[1], marks[2], repository, separator, endings)
         return None
 
-    def assemble(self, gap: Gap, room: int) -> list[int]:
+    def assemble(self, gap: Gap, room: int, add_bos: bool = True) -> list[int]:
         """If the gap may be trimmed to `room` tokens, the text that is farthest from it goes first."""
-        encode, opening = self.tokenizer.encode_plain, self.tokenizer.native_opening
+        encode, opening = self.tokenizer.encode_plain, self.tokenizer.bos if add_bos else []
         if gap.trim:
             room, chars = max(room - len(opening) - 3, 1), room * self.tokenizer.longest_token_chars
             prefix, suffix = encode(gap.prefix[-chars:]), encode(gap.suffix[:chars], continuing=True)

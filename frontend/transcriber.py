@@ -28,6 +28,7 @@ class Transcriber:
         self._choice = choice
         self._order = order
         self._echo = request.echo
+        self._added_bos = plan.added_bos[choice // request.n]
         self._itemised = request.itemised
         self._running_usage = request.running_usage
         self._max_model_len = plan.max_model_len
@@ -153,12 +154,13 @@ class Transcriber:
         return cleared
 
     def _echo_prompt(self, report: PromptReport) -> Text:
+        """A BOS that the client did not write has its place among the tokens, but none in the text."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
         pieces, scored = [], []
         for index, token in enumerate(self._order.prompt):
             if report.logprobs is not None:
                 scored.append(self._score(token, report.logprobs[index - 1] if index else None))
-            pieces.append(detokenizer.push(token))
+            pieces.append(detokenizer.push(token) if index >= self._added_bos else "")
             self._decoded_chars += len(pieces[-1])
         text = "".join(pieces) + detokenizer.flush()
         self._decoded_chars = self._cleared_chars = len(text)

@@ -21,7 +21,10 @@ def read_text(path: Path) -> str:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def read_json(path: Path, contents: type[Contents]) -> Contents:
+def read_json(path: Path, contents: type[Contents], default: Contents | None = None) -> Contents:
+    """With a `default`, the file need not exist."""
+    if default is not None and not path.exists():
+        return default
     try:
         # Python's parser, because transformers writes NaN and Infinity into these files, bare or wrapped.
         return msgspec.convert(json.loads(read_text(path), object_hook=_special_float), contents)

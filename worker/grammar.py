@@ -1,13 +1,16 @@
 """Holds a sequence's output to a grammar, with llguidance."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import decoders
 
-from ..protocol.checkpoint import read_text
-from ..protocol.errors import SetupError
 from ..protocol.generation import Generate
+from ..protocol.tokenizer import read_tokenizer
+
+log = logging.getLogger(__name__)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or a message has the parser's state and the whole grammar
 
@@ -19,15 +22,22 @@ class GrammarError(Exception):
 class Grammars:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         """Holds the GIL for up to a second, so it is made before the worker is ready."""
-        path = folder / "tokenizer.json"
-        try:
-            self._tokenizer = LLTokenizer(read_text(path))
-        except ValueError as error:
-            raise SetupError(f"{path} cannot be used for grammars: {error}.") from error
+        self._tokenizer: LLTokenizer | None = None
         self._vocab_size = vocab_size
+        backend = read_tokenizer(folder).backend
+        if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows it only in Llama's spelling
+            space = decoders.Replace(backend.decoder.replacement, " ")
+            backend.decoder = decoders.Sequence([space, decoders.ByteFallback(), decoders.Fuse()])
+        try:
+            self._tokenizer = LLTokenizer(backend.to_str())
+        except ValueError as error:
+            self._lack = f"This model's tokenizer cannot be used with grammars, schemas or forced tools: {error}."
+            log.warning("%s Requests that need one are refused.", self._lack)
 
     def compile(self, request: Generate) -> "Constraint":
         """The state after the tokens generated so far. It is slow, but releases the GIL."""
+        if self._tokenizer is None:
+            raise GrammarError(self._lack)
         matcher = LLMatcher(self._tokenizer, request.grammar or "", log_level=0, limits=_LIMITS)
         matcher.consume_tokens(request.generated)
         matcher.compute_bitmask()  # the first one builds much of the lexer

@@ -14,12 +14,12 @@ from .lark import ANY, Lark, either, quote
 _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 
 
-def build_grammar(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer) -> str:
+def build_grammar(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer, cache_salt: str) -> str:
     """For a request that has a constraint, or forced or strict tools. It may take seconds."""
     demands = constraint and not (reading.tools and reading.tools.forced)
     field = constraint.field if constraint and demands else "tools"
     try:
-        return checked(_write(constraint if demands else None, reading, tokenizer))
+        return checked(_write(constraint if demands else None, reading, tokenizer), cache_salt)
     except (ValueError, RecursionError) as error:
         culprit = f"`{field}` or `tools`" if demands and reading.tools else f"`{field}`"
         raise InvalidRequest(f"{culprit} cannot be enforced. {error}", field) from error

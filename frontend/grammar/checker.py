@@ -22,8 +22,11 @@ def check_size(size: int) -> None:
 
 
 @functools.lru_cache(maxsize=128)  # an agent sends the same tools with every turn
-def checked(grammar: str) -> str:
-    """The grammar as a worker takes it, or a `ValueError` that says what is wrong with it."""
+def checked(grammar: str, cache_salt: str) -> str:
+    """The grammar as a worker takes it, or a `ValueError` that says what is wrong with it.
+
+    `cache_salt` is only part of the cache's key, so that no caller can tell by timing which grammars another has used.
+    """
     check_size(len(source := grammar.encode()))
     try:
         trial = subprocess.run(_COMMAND, input=source, capture_output=True, timeout=COMPILE_LIMIT_S, check=False)

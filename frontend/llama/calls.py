@@ -13,7 +13,7 @@ from ..grammar.constraint import Constraint, Grammar, JsonSchema
 from ..infill import Gap, Snippet
 from ..model import Model, Skill
 from ..prompts import MAX_CHOICES, check_chars, check_choices
-from ..ranges import MAX_N, Count
+from ..ranges import MAX_N, CacheSalt, Count
 from ..request import Prompt, Request
 from ..text.lines import LineLimits
 from ..text.tokenizer import Tokenizer
@@ -38,8 +38,8 @@ def check_texts(parts: Iterable[int | str], field: str) -> None:
 def tokenize(parts: Mixed, tokenizer: Tokenizer, add_special: bool, parse_special: bool = True) -> list[int]:
     """Ids stand as they are. Only a prompt that starts with text gets the model's opening tokens."""
     encode = tokenizer.encode if parse_special else tokenizer.encode_plain
-    opening = tokenizer.native_opening if add_special and parts and isinstance(parts[0], str) else []
-    return [*opening, *(token for part in parts for token in (encode(part) if isinstance(part, str) else [part]))]
+    tokens = [token for part in parts for token in (encode(part) if isinstance(part, str) else [part])]
+    return tokenizer.missing_bos(tokens) + tokens if add_special and parts and isinstance(parts[0], str) else tokens
 
 
 class NativeCall(Settings, frozen=True, kw_only=True):
@@ -47,6 +47,8 @@ class NativeCall(Settings, frozen=True, kw_only=True):
     n_cmpl: _Choices | None = None
     n: _Choices = 1
     cache_prompt: bool = True
+    cache_salt: CacheSalt = ""
+    add_special_tokens: bool = True
     return_tokens: bool = False
     json_schema: Schema | None = None
     response_fields: Annotated[list[str], Meta(max_length=256)] = field(default_factory=list)
@@ -58,14 +60,15 @@ class NativeCall(Settings, frozen=True, kw_only=True):
         return decode_body(raw, cls, {name: [value] for name, value in NEUTRAL.items()})
 
     def reply(self, model: Model, simulated: bool) -> NativeReply:
-        return NativeReply(model, self, self.return_tokens, self.response_fields)
+        return NativeReply(model, self.with_defaults(model.defaults), self.return_tokens, self.response_fields)
 
     def _request(self, model: Model, prompts: list[Prompt], prompt_field: str) -> Request:
         lines = LineLimits(self.n_indent, self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None)
         return Request(
             prompts=prompts,
             prompt_field=prompt_field,
-            sampling=self.sampling(model.tokenizer),
+            sampling=self.with_defaults(model.defaults).sampling(model.tokenizer),
+            add_special_tokens=self.add_special_tokens,
             seed=None if self.seed in RANDOM_SEEDS else self.seed,
             n=self.n_cmpl or self.n,
             max_tokens=None if self.limit < 0 else self.limit,
@@ -75,7 +78,7 @@ class NativeCall(Settings, frozen=True, kw_only=True):
             logprobs=self.n_probs or None,
             after_sampling=self.post_sampling_probs,
             itemised=True,
-            cache_salt="" if self.cache_prompt else secrets.token_hex(16),
+            cache_salt=self.cache_salt if self.cache_prompt else secrets.token_hex(16),
             constraint=self._constraint(),
         )
 
@@ -102,7 +105,8 @@ class NativeCompletionRequest(NativeCall, frozen=True, kw_only=True):
         check_choices(1 if int in kinds else len(given), self.n_cmpl or self.n)
         several = [cast(Mixed, given)] if int in kinds else [e if isinstance(e, list) else [e] for e in given]
         check_texts(itertools.chain.from_iterable(several), "prompt")
-        return self._request(model, [tokenize(parts, model.tokenizer, add_special=True) for parts in several], "prompt")
+        prompts: list[Prompt] = [tokenize(parts, model.tokenizer, self.add_special_tokens) for parts in several]
+        return self._request(model, prompts, "prompt")
 
 
 class InfillRequest(NativeCall, frozen=True, kw_only=True):

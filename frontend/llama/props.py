@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ...protocol.routing import ModelCard
+from ..defaults import Defaults
 from ..model import AnyModel, Model
 from .settings import Settings
 
@@ -38,10 +39,12 @@ class Props(Struct, kw_only=True):
 
 
 def describe(model: AnyModel, card: ModelCard, workers: int, server: str) -> Props:
-    template = model.chat_template if isinstance(model, Model) else None
+    template = model.template_for(has_tools=True) if isinstance(model, Model) else None
+    defaults = model.defaults if isinstance(model, Model) else Defaults()
+    settings = Settings(logit_bias=list(defaults.logit_bias.items())).with_defaults(defaults)
     arguments = template.abilities.arguments if template else None
     return Props(
-        default_generation_settings=DefaultSettings(Settings().described(model.tokenizer), card.max_model_len),
+        default_generation_settings=DefaultSettings(settings.described(model.tokenizer), card.max_model_len),
         total_slots=workers * card.max_num_seqs,
         model_alias=model.name,
         model_path=model.name,

@@ -1,19 +1,19 @@
 """The settings of a native request, with llama.cpp's names and defaults. An answer repeats them."""
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ...protocol.generation import MAX_TOP_LOGPROBS, Sampling
+from ..defaults import Defaults
 from ..errors import InvalidRequest
-from ..ranges import MAX_BIASES, Penalty, RepetitionPenalty, Seed, Share, StopStrings, TopK
+from ..ranges import BAN, MAX_BIASES, Penalty, RepetitionPenalty, Seed, Share, StopStrings, TopK
 from ..text.tokenizer import Tokenizer
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
 
-_BAN = 1e9
-_Bias: TypeAlias = Annotated[float, Meta(ge=-_BAN, le=_BAN)] | bool
+_Bias: TypeAlias = Annotated[float, Meta(ge=-BAN, le=BAN)] | bool
 _Word: TypeAlias = Annotated[str, Meta(max_length=256)]
 _BiasPairs: TypeAlias = Annotated[list[tuple[int | _Word, _Bias]], Meta(max_length=MAX_BIASES)]
 
@@ -55,18 +55,30 @@ _IDLE: dict[str, Any] = {
 """Settings that have no effect here. Typed clients expect to be told them all the same."""
 
 
+_SAMPLING: dict[str, tuple[str, float]] = {
+    "temperature": ("temperature", 0.8),
+    "top_k": ("top_k", 40),
+    "top_p": ("top_p", 0.95),
+    "min_p": ("min_p", 0.05),
+    "repeat_penalty": ("repetition_penalty", 1.0),
+    "presence_penalty": ("presence_penalty", 0.0),
+    "frequency_penalty": ("frequency_penalty", 0.0),
+}
+"""For each setting, its name in `Sampling`, and llama.cpp's default, which holds unless the model has its own."""
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     seed: Seed = -1
-    temperature: Annotated[float, Meta(le=100)] = 0.8
-    top_k: TopK = 40
-    top_p: Share = 0.95
-    min_p: Share = 0.05
-    repeat_penalty: RepetitionPenalty = 1.0
+    temperature: Annotated[float, Meta(le=100)] | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repeat_penalty: RepetitionPenalty | None = None
     repeat_last_n: Annotated[
         int, Meta(ge=-1, description="0 turns the penalties off. Otherwise all tokens count.")
     ] = -1
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     samplers: Annotated[list[_Word], Meta(max_length=32)] = msgspec.field(
         default_factory=lambda: ["penalties", "temperature", "top_k", "top_p", "min_p"]
     )
@@ -86,10 +98,20 @@ class Settings(Struct, frozen=True, kw_only=True):
         """-1 for none."""
         return self.max_tokens if self.n_predict is None else self.n_predict
 
+    def with_defaults(self, defaults: Defaults) -> Self:
+        """A copy with nothing left unset, which the other methods need."""
+        unset = {
+            name: defaults.sampling.get(own_name, value)
+            for name, (own_name, value) in _SAMPLING.items()
+            if getattr(self, name) is None
+        }
+        limit = defaults.max_tokens if self.limit < 0 and defaults.max_tokens else self.limit
+        return msgspec.structs.replace(self, **unset, n_predict=limit, stop=self.stop or defaults.stop)
+
     def sampling(self, tokenizer: Tokenizer) -> Sampling:
         """A sampler that is not listed is off."""
         stages: dict[str, dict[str, Any]] = {
-            "temperature": {"temperature": max(self.temperature, 0.0)},
+            "temperature": {"temperature": max(self.temperature or 0.0, 0.0)},
             "top_k": {"top_k": self.top_k},
             "top_p": {"top_p": self.top_p},
             "min_p": {"min_p": self.min_p},
@@ -116,7 +138,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         if any(bias is True for _, bias in pairs):
             raise InvalidRequest("`logit_bias` takes a number for each token, or false to ban it.", "logit_bias")
         return {
-            token: -_BAN if bias is False else bias
+            token: -BAN if bias is False else bias
             for key, bias in pairs
             for token in (tokenizer.encode_plain(key, continuing=True) if isinstance(key, str) else [key])
         }

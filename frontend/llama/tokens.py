@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ..conversation import render
+from ..chat_prompt import chat_prompt
 from ..model import AnyModel, Model
 from ..openai.chat import ChatRequest
 from ..prompts import check_ids
@@ -27,14 +27,15 @@ class TokenizeRequest(Struct, frozen=True):
     model: str | None = None
     content: str | Mixed = ""
     prompt: str | None = None
-    add_special: bool = False
-    add_special_tokens: bool = False
+    add_special: bool | None = None
+    add_special_tokens: bool | None = None
     parse_special: bool = True
     with_pieces: bool = False
 
     def answer(self, model: AnyModel) -> Tokenized:
         content, tokenizer = self.prompt or self.content, model.tokenizer
-        special = self.add_special or self.add_special_tokens
+        switches = [each for each in (self.add_special, self.add_special_tokens) if each is not None]
+        special = any(switches) if switches else bool(self.prompt)  # vLLM adds them by default, and llama.cpp does not
         parts: Mixed = [content] if isinstance(content, str) else content
         check_texts(parts, "content")
         tokens = tokenize(parts, tokenizer, special, self.parse_special)
@@ -63,4 +64,4 @@ class Templated(Struct):
 
 
 def apply_template(call: ChatRequest, model: Model) -> Templated:
-    return Templated(render(call.conversation(), model, "messages")[0])
+    return Templated(chat_prompt(call.conversation(), model, "messages", call.parse_special).text)

@@ -13,6 +13,7 @@ from ..ranges import (
     MAX_N,
     MAX_STOPS,
     Bias,
+    CacheSalt,
     Count,
     Penalty,
     RepetitionPenalty,
@@ -76,13 +77,13 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
     repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
     n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
-    min_tokens: Count = 0
+    min_tokens: Count | None = None
     ignore_eos: bool = False
     stop: StopString | StopStrings = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
-    cache_salt: Annotated[str, Meta(max_length=1024, description="Only equal salts share cached prefixes.")] = ""
+    cache_salt: CacheSalt = ""
     response_format: ResponseFormat = ResponseFormat("text")
     structured_outputs: StructuredOutputs = _UNSTRUCTURED
     guided_json: Schema | str | None = None

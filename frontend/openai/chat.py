@@ -41,6 +41,7 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     add_generation_prompt: bool = True
+    parse_special: Annotated[bool, Meta(description="Lets the text of messages spell control tokens.")] = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -64,6 +65,7 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
             model,
             prompts=[self.conversation()],
             prompt_field="messages",
+            parse_special=self.parse_special,
             max_tokens=self._limit(self.max_completion_tokens or self.max_tokens),
             logprobs=self.top_logprobs if self.logprobs else None,
         )

@@ -18,6 +18,8 @@ from ..timings import Timings
 from .calls import OpenAICall
 from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
 
+_DEFAULT_MAX_TOKENS = 16
+
 
 class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
@@ -29,7 +31,7 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
 
     prompt: OneOrMore
     suffix: Annotated[str, Meta(description="The text after the gap, for a model that fills in the middle.")] = ""
-    max_tokens: Count = 16
+    max_tokens: Annotated[Count, Meta(description="By default the model's own limit, or else 16.")] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
@@ -43,6 +45,8 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
         if (self.best_of or 0) > self.n:
             raise Unsupported("This server does not support a `best_of` above `n`. Leave it out.", "best_of")
         max_tokens = self.max_completion_tokens or self.max_tokens
+        if max_tokens is None:
+            max_tokens = model.defaults.max_tokens or _DEFAULT_MAX_TOKENS
         if max_tokens == 0 and not self.echo:
             raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
         check_choices(len(prompts := listed(self.prompt, "prompt")), self.n)

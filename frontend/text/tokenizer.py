@@ -1,15 +1,11 @@
-"""A model's `tokenizer.json`, used as it is."""
+"""Text to tokens and back, with what the frontend needs to know of a model's special tokens."""
 
 import functools
 import re
 from collections.abc import Container
-from pathlib import Path
 
 import tokenizers
 from msgspec import Struct
-
-from ...protocol.checkpoint import read_json, read_text
-from ...protocol.errors import SetupError
 
 _TAG = re.compile("<.*>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte
@@ -37,23 +33,9 @@ class PairFrame(Struct, frozen=True):
     second_segment: int | None  # where the tokens of type 1 start, counted from the second text
 
 
-class _AddedToken(Struct):
-    content: str
-
-
-class _Config(Struct):
-    """From `tokenizer_config.json`."""
-
-    add_bos_token: bool | None = None
-    bos_token: str | _AddedToken | None = None
-
-    def wanted_bos(self) -> str | None:
-        bos = self.bos_token if self.add_bos_token else None
-        return bos.content if isinstance(bos, _AddedToken) else bos
-
-
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, wanted_bos: str | None = None) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, bos: str | None = None) -> None:
+        """`bos` is a token that a prompt must open with, even if the backend adds none."""
         backend.no_truncation()
         backend.no_padding()
         vocabulary = backend.get_vocab(with_added_tokens=True)
@@ -72,25 +54,20 @@ class Tokenizer:
         self._anchor_chars = len(backend.decode(self._anchor))
         framed = backend.encode("a")
         self.opening, self.closing = _around(framed, 0)  # what `add_special_tokens` puts before and after a text
-        # A model may ask for BOS in its config alone. transformers ignores that, but llama.cpp's prompts have it.
-        self.native_opening = self.opening or ([vocabulary[wanted_bos]] if wanted_bos in vocabulary else [])
+        self.bos = self.opening or ([vocabulary[bos]] if bos in vocabulary else [])  # what a prompt opens with
         self._plain = _without_markers(backend, self.markers)
         # SentencePiece opens a text with a space, which a text that continues another must not get.
         self._lead = "\n" if self._anchor and self.spell(self._anchor[0]).text.startswith(" ") else ""
 
-    @classmethod
-    def load(cls, path: Path) -> "Tokenizer":
-        text, config_path = read_text(path), path.with_name("tokenizer_config.json")
-        config = read_json(config_path, _Config) if config_path.exists() else _Config()
-        try:
-            return cls(tokenizers.Tokenizer.from_str(text), config.wanted_bos())
-        except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"{path} is not a tokenizer: {error}.") from error
-
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str) -> list[int]:
+        """Adds no special token, but takes one's spelling for that token."""
         # Unlike `encode`, the batch form releases the GIL.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
+
+    def missing_bos(self, tokens: list[int]) -> list[int]:
+        """What to put before a prompt, so that it opens with one BOS if the model needs it."""
+        return [] if tokens[: len(self.bos)] == self.bos else self.bos
 
     def encode_plain(self, text: str, continuing: bool = False) -> list[int]:
         """Takes a marker's spelling for ordinary text."""

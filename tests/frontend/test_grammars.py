@@ -218,13 +218,21 @@ def test_a_grammar_that_compiles_too_slowly_is_refused(model, monkeypatch):
         planned(model, guided_regex="slow+")
 
 
+def test_one_callers_compiled_grammar_is_not_reused_for_another(model, monkeypatch):
+    planned(model, guided_choice=["secret", "no"], cache_salt="alice")
+    monkeypatch.setattr(checker, "COMPILE_LIMIT_S", 0)
+    planned(model, guided_choice=["secret", "no"], cache_salt="alice")
+    with pytest.raises(InvalidRequest, match="to compile"):
+        planned(model, guided_choice=["secret", "no"], cache_salt="bob")
+
+
 def test_other_requests_go_on_while_a_grammar_compiles(site, worker, monkeypatch):
     began, released = threading.Event(), threading.Event()
 
-    def held(grammar):
+    def held(*arguments):
         began.set()
         assert released.wait(30)
-        return checker.checked(grammar)
+        return checker.checked(*arguments)
 
     monkeypatch.setattr(answer, "checked", held)
     with ThreadPoolExecutor() as pool:

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.frontend.site import CARD, MODEL, running_site
 from tokenyard.frontend.infill import Gap, Infiller, Snippet
 from tokenyard.frontend.llama.calls import tokenize
+from tokenyard.frontend.model import load_tokenizer
 from tokenyard.frontend.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.text.tokenizer import Tokenizer
 
@@ -68,17 +69,17 @@ def test_each_familys_prompt_is_right_token_by_token(markers, bos, before):
         (False, {"bos_token": "<s>"}, []),
     ],
 )
-def test_native_prompts_have_one_bos_if_either_file_asks_and_others_are_as_in_transformers(
+def test_native_prompts_have_one_bos_if_either_file_asks_and_the_frame_is_as_in_transformers(
     tmp_path, in_tokenizer, config, opening
 ):
     spelling_out(DEEPSEEK, in_tokenizer).backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer.load(tmp_path / "tokenizer.json")
+    tokenizer, _ = load_tokenizer(tmp_path)
     assert assembled(tokenizer, Gap("a", "b")) == [*opening, DEEPSEEK[0], "a", DEEPSEEK[1], "b", DEEPSEEK[2]]
     assert list(map(tokenizer.backend.id_to_token, tokenize(["a"], tokenizer, add_special=True))) == [*opening, "a"]
-    assert tokenizer.encode("a", add_special_tokens=True) == PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(
-        "a"
-    )
+    framed = [*tokenizer.opening, *tokenizer.encode("a"), *tokenizer.closing]
+    assert framed == PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("a")
+    assert Infiller.find(tokenizer).assemble(Gap("a", "b"), 1000, add_bos=False)[0] == Infiller.find(tokenizer).prefix
 
 
 def test_codellama_opens_the_prefix_with_a_space_but_not_the_suffix():

@@ -1,16 +1,13 @@
 """What a worker is told to do for a request."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
-from tokenizers.processors import TemplateProcessing
 
 from tests.frontend.scripted import EOS
-from tests.frontend.site import CARD, MODEL, running_site
-from tokenyard.frontend.model import load_model
+from tests.frontend.site import CARD
 from tokenyard.frontend.service import INLINE_BODY_BYTES
 from tokenyard.protocol.generation import Sampling, Stopping
 
@@ -55,27 +52,20 @@ def test_siblings_share_a_seed_that_is_fresh_for_each_request(site, worker):
     assert [(order.sampling.choice, order.admitted) for order in worker.orders] == [(0, False), (1, True)] * 2
 
 
-def test_unset_values_come_from_the_generation_config(folder):
-    config = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": [5, 6]}
-    (folder / "generation_config.json").write_text(json.dumps(config))
-    with running_site(load_model(MODEL, folder)) as site:
-        site.add_worker()
-        order = order_for(site, site.chat, seed=0, top_k=3, temperature=None)
-    assert order.sampling == Sampling(temperature=0.6, top_k=3)
-    assert order.stopping.eos_tokens == {EOS, 5, 6}
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
+def test_each_prompt_of_an_unseeded_request_has_a_seed_of_its_own(site, worker, path):
+    body = {"prompt": ["Once", "Once", "Twice"], "n": 2, "max_tokens": 1}
+    assert site.post(path, body).status == 200
+    assert len({order.sampling.seed for order in worker.orders}) == 3
+    assert len({(order.sampling.seed, order.sampling.choice) for order in worker.orders}) == 6
+    assert site.post(path, body | {"seed": 7}).status == 200
+    assert {order.sampling.seed for order in worker.orders[6:]} == {7}
 
 
-def test_bos_comes_from_the_template_or_on_request_and_never_twice(folder):
-    (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
-    model = load_model(MODEL, folder)
-    bos, (word,) = model.tokenizer.backend.token_to_id("<|im_start|>"), model.tokenizer.encode("Hi")
-    model.tokenizer.backend.post_processor = TemplateProcessing("BOS $A", special_tokens=[("BOS", bos)])
-    with running_site(model) as site:
-        site.add_worker()
-        assert order_for(site, site.chat).prompt == [bos, word]
-        assert order_for(site, site.complete, "Hi").prompt == [word]
-        assert order_for(site, site.complete, "Hi", add_special_tokens=True).prompt == [bos, word]
-        assert order_for(site, site.complete, [word], add_special_tokens=True).prompt == [word]
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
+def test_a_salt_reaches_the_worker(site, worker, path):
+    assert site.post(path, {"prompt": "Hi", "max_tokens": 1, "cache_salt": "alice"}).status == 200
+    assert worker.orders[-1].cache_salt == "alice"
 
 
 def test_a_developer_message_reaches_the_prompt_in_its_place(shared_site):

@@ -8,6 +8,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from tests.frontend.families import TEMPLATES
 from tests.frontend.site import CARD, MODEL
 from tokenyard.frontend.errors import InvalidRequest
 from tokenyard.frontend.model import load_model
@@ -32,6 +33,7 @@ DEMANDING_TEMPLATE = """\
 {% endfor %}
 {% if add_generation_prompt and enable_thinking is not false %}<think>{% endif %}
 """
+WITH_TOOLS = TEMPLATES["qwen2_5"]
 TOOL = {"name": "tide", "description": "a<b & l'été", "properties": {"zone": {}, "area": {}}}
 CALL = {"name": "tide", "arguments": {"zone": "<é>", "area": 1}}
 CONVERSATIONS = [
@@ -105,6 +107,35 @@ def test_the_flags_template_comes_before_the_files_and_that_before_the_configs(f
     assert ours(load_model(MODEL, folder), CONVERSATIONS[0]) == "file"
     (tmp_path / "notepad.jinja").write_bytes("\ufefffrom\r\nflag\r\n".encode())
     assert ours(load_model(MODEL, folder, tmp_path / "notepad.jinja"), CONVERSATIONS[0]) == "from\nflag"
+
+
+def store_in_the_config(folder):
+    named = [
+        {"name": "default", "template": "plain{{ messages[0].content }}"},
+        {"name": "tool_use", "template": WITH_TOOLS},
+    ]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+
+
+def store_in_files(folder):
+    store_in_the_config(folder)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    assert (folder / "additional_chat_templates/tool_use.jinja").exists()
+
+
+@pytest.mark.parametrize("store", [store_in_the_config, store_in_files])
+def test_a_request_with_tools_gets_the_template_for_tools(folder, store):
+    store(folder)
+    model, messages, tools = load_model(MODEL, folder), CONVERSATIONS[0], [{"type": "function", "function": TOOL}]
+    assert ours(model, messages) == theirs(folder, messages) == f"plain{messages[0]['content']}"
+    assert ours(model, messages, tools=tools) == theirs(folder, messages, tools=tools)
+    assert model.call_format is not None
+
+
+def test_a_template_that_only_a_processor_would_read_is_found(model, folder):
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": model.chat_template.source}))
+    assert ours(load_model(MODEL, folder), CONVERSATIONS[0]) == ours(model, CONVERSATIONS[0])
 
 
 def test_a_model_with_no_template_refuses_chats(folder):

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import tokenizers
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
@@ -85,3 +86,20 @@ def test_a_grammar_that_proves_too_costly_says_why_without_the_parsers_state(run
     options = " ".join(f'"k{number};"?' for number in range(2500))
     (deltas,) = run(replace(constrained(), grammar=f'start: /[ab]/ /[cd]/ rest\nrest: {options} "."'))
     assert re.fullmatch(r"The grammar or schema cannot be used: .*Current row has \d+ items.*", deltas[-1].fault)
+
+
+def test_a_tokenizer_with_a_metaspace_decoder_follows_a_grammar(tmp_path):
+    tokenizer = tokenizers.SentencePieceBPETokenizer()
+    tokenizer.train_from_iterator(["high tide"] * 2, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    constraint = Grammars(tmp_path, VOCAB_SIZE).compile(constrained(pattern=" high tide"))
+    assert [constraint.advance(token) for token in [*tokenizer.encode("high tide").ids, END]] == [True] * 3
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_costs_only_the_requests_with_a_grammar(tmp_path):
+    tokenizer = ascii_tokenizer()
+    tokenizer.decoder = tokenizers.decoders.WordPiece()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    grammars = Grammars(tmp_path, VOCAB_SIZE)
+    with pytest.raises(GrammarError, match="tokenizer cannot be used with grammars"):
+        grammars.compile(constrained())

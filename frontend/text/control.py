@@ -1,0 +1,165 @@
+"""Keeps a client's text from becoming control tokens, the tokens with which a chat template marks up a prompt.
+
+A template gives one string, in which its own markup and the client's text can no longer be told apart. So before it
+runs, `escape` puts `FLAG` after each of the client's characters that could be part of a control token. Afterwards
+`encode` takes the flags out, and spells out every control token that covers a flagged character.
+"""
+
+import functools
+import itertools
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import tokenizers
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from .tokenizer import Tokenizer
+
+Value = TypeVar("Value")
+_Trie: TypeAlias = dict[str, "_Trie"]
+
+FLAG = str(10**15 + secrets.randbelow(9 * 10**15))
+"""Digits, which pass unchanged through a template's filters, such as `tojson` and `upper`."""
+
+_BRACKETED = re.compile(r"<.+>|\[.+\]|｜.+｜")  # noqa: RUF001 (DeepSeek's full-width bar)
+_END = r"\s*\Z"
+_HTML_TAG = re.compile(r"</?[a-z\d]+>")
+_KEYWORDS = frozenset(
+    {"type", "function", "name", "description", "parameters", "properties", "required", "items", "enum", "default"}
+    | {"object", "array", "string", "number", "integer", "boolean", "null"}
+)
+"""Templates look these up in a tool's schema, so they must reach it as they are."""
+
+
+class ControlTokens:
+    """The special tokens, and the other added tokens that are markup, such as Qwen's `<tool_call>`.
+
+    Gemma has added tokens for HTML tags. Those are ordinary text, unless the template uses them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.backend.get_added_tokens_decoder()
+        self.spellings: dict[int, str] = {
+            token: added.content
+            for token, added in self._added.items()
+            if added.special or _is_markup(added.content, template_source)
+        }
+        self._start = re.compile(_starts(self.spellings.values()))
+        # A template may put brackets around a client's word, as Qwen3-Coder's does around the keys of a schema.
+        tags = [spelling for spelling in self.spellings.values() if _BRACKETED.fullmatch(spelling)]
+        self._tag_names = {tag[1:-1] for tag in tags} - _KEYWORDS
+        self._tag_ends = re.compile(_alternatives(_trie(tag[1:] for tag in tags), partial="") or "(?!)")
+
+    def escape(self, value: Value) -> Value:
+        """A copy with flags in all of its strings, however deep they lie in lists, dicts and structs."""
+        copy: Any = value
+        match value:
+            case str():
+                copy = self._escape_text(value)
+            case list():
+                copy = [self.escape(item) for item in value]
+            case dict():
+                copy = {self.escape(key): self.escape(item) for key, item in value.items()}
+            case Struct():
+                copy = replace(value, **{name: self.escape(field) for name, field in asdict(value).items()})
+        return cast(Value, copy)
+
+    def encode(self, prompt: str) -> list[int]:
+        """The tokens of a prompt that was rendered from escaped text."""
+        if len(pieces := prompt.split(FLAG)) == 1:
+            return self._tokenizer.encode(prompt)
+        text, flagged = "".join(pieces), {end - 1 for end in itertools.accumulate(map(len, pieces[:-1]))}
+        (encoding,) = self._tokenizer.backend.encode_batch([text], add_special_tokens=False)
+        found = [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
+        found = [(token, start, end) for token, start, end in found if token in self.spellings]
+        markup = [(token, start, end) for token, start, end in found if flagged.isdisjoint(range(start, end))]
+        if len(markup) == len(found):
+            return list(encoding.ids)
+        parts, done = [], 0
+        for token, start, end in markup:
+            parts += [text[done:start], text[start:end].replace(self.spellings[token], _alias(token))]
+            done = end
+        aliased, translation = self._aliased
+        (encoding,) = aliased.encode_batch_fast(["".join(parts) + text[done:]], add_special_tokens=False)
+        return [token for each in encoding.ids for token in translation.get(each, (each,))]
+
+    def _escape_text(self, text: str) -> str:
+        escaped = self._start.sub(rf"\g<0>{FLAG}", text)
+        if (word := text.strip()) in self._tag_names or self._tag_ends.match(word):
+            first = len(text) - len(text.lstrip()) + 1
+            return escaped[:first] + FLAG + escaped[first:]
+        return escaped
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
+        """A tokenizer that knows each control token only by its alias, and the model's ids for those of its own.
+
+        Encoding the text between control tokens piece by piece would get SentencePiece's leading space wrong.
+        """
+        backend = self._tokenizer.backend
+        aliased = tokenizers.Tokenizer(backend.model)
+        aliased.normalizer, aliased.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        names = {t: _alias(t) if t in self.spellings else added.content for t, added in self._added.items()}
+        aliased.add_tokens([_renamed(added, names[token]) for token, added in self._added.items()])
+        # A Unigram model finds a control token among its own pieces, so that one is spelt a character at a time.
+        pieces = {
+            token: [piece.id for char in spelling for piece in backend.model.tokenize(char)]
+            for token, spelling in self.spellings.items()
+            if "unk" not in spelling.lower() and backend.model.id_to_token(token) == spelling
+        }
+        return aliased, pieces | {aliased.token_to_id(name): [token] for token, name in names.items()}
+
+
+@functools.cache
+def control_tokens(tokenizer: Tokenizer, template_source: str) -> ControlTokens:
+    return ControlTokens(tokenizer, template_source)
+
+
+def unescape(text: str) -> str:
+    return text.replace(FLAG, "")
+
+
+def _is_markup(spelling: str, template_source: str) -> bool:
+    return bool(_BRACKETED.fullmatch(spelling)) and (not _HTML_TAG.fullmatch(spelling) or spelling in template_source)
+
+
+def _alias(token: int) -> str:
+    return f"{FLAG}{token}x"
+
+
+def _renamed(token: tokenizers.AddedToken, content: str) -> tokenizers.AddedToken:
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+    return tokenizers.AddedToken(content, **flags)
+
+
+def _starts(spellings: Iterable[str]) -> str:
+    """A pattern for the first character of any spelling. One that the text's end cuts short counts too, since
+    whatever the template puts next could complete it.
+    """
+    branches = (f"{re.escape(c)}(?={_alternatives(rest, partial=_END)})" for c, rest in _trie(spellings).items())
+    return "|".join(branches) or "(?!)"
+
+
+def _trie(words: Iterable[str]) -> _Trie:
+    root: _Trie = {}
+    for word in words:
+        node = root
+        for char in word:
+            node = node.setdefault(char, {})
+        node[""] = {}
+    return root
+
+
+def _alternatives(node: _Trie, partial: str) -> str:
+    """A pattern for the words of a trie, which takes no longer for thousands of them than for one.
+
+    `partial`, unless it is empty, may stand in place of the rest of a word.
+    """
+    if not node or "" in node:
+        return ""
+    branches = [re.escape(char) + _alternatives(rest, partial) for char, rest in node.items()]
+    return f"(?:{'|'.join([*branches, partial] if partial else branches)})"

@@ -1,0 +1,31 @@
+"""Finds the token with which a chat template closes the assistant's turn."""
+
+import contextlib
+import itertools
+from collections.abc import Set
+
+from ..errors import InvalidRequest
+from .chat_template import ChatTemplate, Turn
+from .control import control_tokens
+from .tokenizer import Tokenizer
+
+_ANSWER = "zqanswer"
+
+
+def missing_turn_end(template: ChatTemplate, tokenizer: Tokenizer, eos_tokens: Set[int]) -> int | None:
+    """The control token that follows an answer, unless one of the `eos_tokens` does.
+
+    A fine-tune often keeps its base model's end-of-sequence token, and would write on through turn after turn.
+    """
+    question, answer = Turn("user", "Hi"), Turn("assistant", _ANSWER)
+    control = control_tokens(tokenizer, template.source).spellings
+    # Some templates, such as GLM's, close a turn only by opening the next.
+    for turns in ([question, answer], [question, answer, question]):
+        with contextlib.suppress(InvalidRequest):
+            after = template.render(turns, {"add_generation_prompt": False}).partition(_ANSWER)[2]
+            tokens = itertools.dropwhile(
+                lambda token: not tokenizer.spell(token).text.strip(), tokenizer.encode(after.lstrip())
+            )
+            if closing := list(itertools.takewhile(control.__contains__, tokens)):
+                return closing[0] if eos_tokens.isdisjoint(closing) else None
+    return None
