@@ -7,7 +7,7 @@ from fastapi import Request as HttpRequest
 from msgspec import Struct
 
 from ..bodies import read_body
-from ..conversation import render
+from ..chat_prompt import chat_prompt
 from ..prompts import check_chars
 from ..responses import JsonResponse
 from ..schemas import Schemas
@@ -35,8 +35,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         model = service.catalogue.generator(call.model, call.skill)
 
         def count() -> int:
-            prompt, _ = render(call.conversation(), model, "messages")
-            check_chars(len(prompt), "messages")
-            return len(model.tokenizer.encode(prompt))
+            prompt = chat_prompt(call.conversation(), model, "messages")
+            check_chars(len(prompt.text), "messages")
+            return len(prompt.tokens())
 
         return JsonResponse(TokenCount(await asyncio.to_thread(count)))
