@@ -59,7 +59,7 @@ class NativeCall(Settings, frozen=True, kw_only=True):
     def decode(cls, raw: bytes) -> Self:
         return decode_body(raw, cls, {name: [value] for name, value in NEUTRAL.items()})
 
-    def reply(self, model: Model, simulated: bool) -> NativeReply:
+    def reply(self, model: Model, fingerprint: str) -> NativeReply:
         return NativeReply(model, self.with_defaults(model.defaults), self.return_tokens, self.response_fields)
 
     def _request(self, model: Model, prompts: list[Prompt], prompt_field: str) -> Request:

@@ -70,8 +70,8 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
-    def reply(self, model: Model, simulated: bool) -> "ChatReply":
-        return ChatReply(model.name, simulated, bool(self.stream_options.include_usage))
+    def reply(self, model: Model, fingerprint: str) -> "ChatReply":
+        return ChatReply(model.name, fingerprint, bool(self.stream_options.include_usage))
 
 
 class TopLogprob(Struct):
@@ -137,8 +137,8 @@ class ChatChunk(Envelope, tag="chat.completion.chunk"):
 class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
 
-    def __init__(self, model: str, simulated: bool, include_usage: bool) -> None:
-        super().__init__(model, simulated, include_usage)
+    def __init__(self, model: str, fingerprint: str, include_usage: bool) -> None:
+        super().__init__(model, fingerprint, include_usage)
         self._opened = 0  # how many choices have had their role
 
     def whole(self, answer: Answer) -> ChatCompletion:

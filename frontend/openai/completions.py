@@ -59,8 +59,8 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
             echo=self.echo,
         )
 
-    def reply(self, model: Model, simulated: bool) -> "CompletionReply":
-        return CompletionReply(model.name, simulated, bool(self.stream_options.include_usage))
+    def reply(self, model: Model, fingerprint: str) -> "CompletionReply":
+        return CompletionReply(model.name, fingerprint, bool(self.stream_options.include_usage))
 
     def _gap(self, prompt: Prompt) -> Prompt:
         if not isinstance(prompt, str) or self.echo:
