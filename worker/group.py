@@ -4,13 +4,15 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import TypeAlias
 
 import msgspec
 import psutil
 import torch.distributed as dist
 
+from ..protocol.secret import current_secret, derived_key
 from .engine import Engine
 from .loading import load
 from .memory import settle
@@ -65,12 +67,12 @@ class _Leader:
 def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
     """Waits for the other ranks to connect to `rendezvous`, and loads the model with them."""
     host, ranks = rendezvous.getsockname()[0], settings.tensor_parallel
-    listening = socket.create_server((host, 0))  # left to itself, the store would listen on every interface
-    port = listening.getsockname()[1]
-    store = dist.TCPStore(host, port, ranks, True, wait_for_workers=False, master_listen_fd=listening.detach())
-    followers = [_connection(rendezvous.accept()[0]) for _ in range(1, ranks)]
+    # torch's TCPStore would be open to every user of the machine. Only this user can open this file, which has no name.
+    path = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
+    store = dist.FileStore(path, ranks)
+    followers = [_accept_follower(rendezvous) for _ in range(1, ranks)]
     for follower in followers:
-        follower.send_bytes(b"%d" % port)
+        follower.send_bytes(path.encode())
     loaded = load(settings, _enter_group(settings, 0, host, store))
     return loaded.engine(_Leader(loaded.runner, followers))
 
@@ -79,7 +81,8 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     """Returns once the first rank has gone."""
     host, port = rendezvous.removeprefix("tcp://").split(":")
     leader = _connection(socket.create_connection((host, int(port))))
-    store = dist.TCPStore(host, int(leader.recv_bytes()), settings.tensor_parallel)
+    answer_challenge(leader, _key())
+    store = dist.FileStore(leader.recv_bytes().decode(), settings.tensor_parallel)
     runner = load(settings, _enter_group(settings, rank, host, store)).runner
     settle()
     decoder = msgspec.msgpack.Decoder(_Call)
@@ -92,6 +95,22 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
                     runner.read_blocks(blocks)
                 case _Write(blocks, contents):
                     runner.write_blocks(blocks, contents)
+
+
+def _accept_follower(rendezvous: socket.socket) -> Connection:
+    """The next process to connect that holds the fleet's secret. It will be sent every prompt."""
+    while True:
+        peer = _connection(rendezvous.accept()[0])
+        try:
+            deliver_challenge(peer, _key())
+        except (AuthenticationError, EOFError, OSError):
+            peer.close()
+        else:
+            return peer
+
+
+def _key() -> bytes:
+    return derived_key(current_secret() or "", "ranks")
 
 
 def _connection(connected: socket.socket) -> Connection:

@@ -23,7 +23,7 @@ class Worker:
         """Starts to listen, and tells the router that this worker is starting."""
         self._settings = settings
         listening = listen_on(settings.host)
-        self._rendezvous = listen_on("127.0.0.1")  # it checks no secret, and all ranks are on this machine
+        self._rendezvous = listen_on("127.0.0.1")  # all ranks are on this machine
         self.address, self.rendezvous = address_of(listening), address_of(self._rendezvous)
         self._io = uvloop.new_event_loop()
         threading.Thread(target=self._io.run_forever, name="io", daemon=True).start()

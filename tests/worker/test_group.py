@@ -57,6 +57,8 @@ def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, 
     settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2, quantize=quantize)
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
+        stranger = socket.create_connection(rendezvous.getsockname())  # it is first in the queue, with no secret
+        stranger.sendall(b"\0\0\0\5guess")
         follower = context.Process(target=follow, args=(settings, 1, address_of(rendezvous)), daemon=True)
         follower.start()
         *streams, blocks, card, hosts = leader.submit(
@@ -64,6 +66,8 @@ def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, 
         ).result()
     follower.join(60)
 
+    with stranger, stranger.makefile("rb") as heard:
+        assert heard.read().endswith(b"#FAILURE#")
     assert follower.exitcode == 0
     assert (card, hosts) == (whole.card, {"127.0.0.1"})
     assert streams[1][0].prompt.cached_tokens == 48
