@@ -6,11 +6,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .conversation import Conversation, render
+from .errors import InvalidRequest
 from .model import Model
 from .parsing.formats import END_THINK, THINK
 from .parsing.parser import Reading
 from .text.chat_template import Turn
 from .text.control import ControlTokens, control_tokens, unescape
+from .tools import Tool
 
 _INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}", re.DOTALL)
 
@@ -34,22 +36,28 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
     source = template.source if template else ""
     control = control_tokens(model.tokenizer, source)
     if not parse_special:
-        splits = END_THINK in source
-        turns = [_escaped(turn, control, splits, model.think_format is None) for turn in conversation.turns]
-        shown = tools and replace(tools, offered=control.escape(tools.offered))
+        try:
+            turns = [_escaped(turn, control, END_THINK in source, model) for turn in conversation.turns]
+        except RecursionError as error:  # the body's own limit does not reach the JSON inside a string
+            raise InvalidRequest(f"`{field}` has a call whose arguments are nested too deeply.", field) from error
+        shown = tools and replace(tools, offered=[_escaped_tool(tool, control) for tool in tools.offered])
         conversation = Conversation(turns, control.escape(conversation.variables), shown)
     escaped, reading = render(conversation, model, field)
     return ChatPrompt(escaped, replace(reading, tools=reading.tools and tools), control)
 
 
-def _escaped(turn: Turn, control: ControlTokens, template_splits: bool, unparsed: bool) -> Turn:
+def _escaped_tool(tool: Tool, control: ControlTokens) -> Tool:
+    return replace(tool, spec=control.escape(tool.spec))
+
+
+def _escaped(turn: Turn, control: ControlTokens, template_splits: bool, model: Model) -> Turn:
     """An earlier answer may open with its reasoning, and the template looks for those tags to set it apart.
 
     It lacks the opening tag if the prompt had that, and no reasoning parser took it out of the answer.
     """
     escaped = replace(control.escape(turn), role=turn.role)
     inline = _INLINE_REASONING.match(turn.content) if template_splits and turn.role == "assistant" else None
-    if not inline or not (inline[1] or unparsed):
+    if not inline or not (inline[1] or model.think_format is None):
         return escaped
     reasoning, answer = control.escape(inline[2]), control.escape(turn.content[inline.end() :])
     return replace(escaped, content=f"{inline[1] or ''}{reasoning}{END_THINK}{answer}")

@@ -20,7 +20,7 @@ _TEXT_FILES = [
     "additional_chat_templates/*.jinja",
     "generation_config.json",
     "config_sentence_transformers.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
 ]
 
 

@@ -11,6 +11,7 @@ from .checker import checked
 from .constraint import Constraint, Grammar, JsonSchema, OneOf, Regex
 from .lark import ANY, Lark, either, quote
 
+_MAY_QUOTE = "/(?s:.*)(`|~~~)(?s:.*)/"
 _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 
 
@@ -31,7 +32,12 @@ def _write(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer
     if tools and not (constraint or tools.forced):
         triggers = [each.trigger for each in reading.format if each.trigger]
         text = lark.text(triggers, ANY if syntax.trigger else _NO_OBJECT)
-        bodies += [text, calls_rule(lark, syntax, tools, text if syntax.trigger else None)]
+        calls = lark.rule(calls_rule(lark, syntax, tools, text if syntax.trigger else None))
+        bodies += [text, calls]
+        if syntax.trigger:
+            # After a backtick or a fence a call may be a quotation, so the answer must be free to close it and go on.
+            quoted = calls_rule(lark, syntax, tools, lark.text(triggers, _MAY_QUOTE))
+            bodies.append(f"{quoted} {calls}* {text}?")
     elif tools:
         bodies.append(calls_rule(lark, syntax, tools))
     return lark.finish(f"{_reasoning(lark, reading.thinking) if reading.thinking else ''} {either(bodies)}")

@@ -88,7 +88,7 @@ class ControlTokens:
         return [token for each in encoding.ids for token in translation.get(each, (each,))]
 
     def _escape_text(self, text: str) -> str:
-        escaped = self._start.sub(rf"\g<0>{FLAG}", text)
+        escaped = self._start.sub(lambda start: start[0] + FLAG, text)
         if (word := text.strip()) in self._tag_names or self._tag_ends.match(word):
             first = len(text) - len(text.lstrip()) + 1
             return escaped[:first] + FLAG + escaped[first:]

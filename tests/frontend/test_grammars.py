@@ -76,6 +76,20 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(model, tok
         assert not rules.allow(preamble + syntax.write(calls))
 
 
+@pytest.mark.parametrize(("name", "syntax"), [each for each in SYNTAXES if each[1].trigger])
+def test_a_strict_tool_lets_an_answer_quote_a_call(model, tokenizer, name, syntax):
+    rules, call = (
+        Rules(writing(model, tokenizer, name, syntax), tools=[tool(strict=True)]),
+        syntax.write([("tide", BREST)]),
+    )
+    answer = f"The log has:\n```\n{call}\nand more\n```\nI did not run it."
+    assert rules.allow(answer)
+    assert parse(rules.reading, answer) == ([("text", answer)], False)
+    assert rules.allow(f"{answer}\n{call}")
+    assert not rules.allow(f"The log has:\n{call}\nand more")
+    assert not rules.allow(answer.replace(call, syntax.write([("tide", {"days": "two"})])))
+
+
 @pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
 def test_with_a_format_and_tools_the_model_may_answer_or_call(model, tokenizer, name, syntax):
     rules = Rules(writing(model, tokenizer, name, syntax), tools=[tool()], response_format=AS_DAYS)
