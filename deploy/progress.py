@@ -8,11 +8,9 @@ import shlex
 import time
 from collections.abc import Mapping
 
-import aiohttp
-
 from ..protocol.routing import State
 from ..protocol.tasks import Task
-from .console.remote import NoAnswer, Server, bearer
+from .console.remote import NoAnswer, Server
 from .endpoint import Endpoint
 from .plan import Plan, Pool
 
@@ -44,12 +42,11 @@ async def wait_until_ready(plan: Plan, server: Server) -> None:
                 return
 
 
-async def read_contexts(url: str, key: str | None) -> dict[str, int]:
+async def read_contexts(server: Server) -> dict[str, int]:
     """Each model's context in tokens. Of several frontends, the one that answers may not know them all yet."""
     while True:
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with aiohttp.request("GET", f"{url}/v1/models", headers=bearer(key), raise_for_status=True) as reply:
-                contexts = {model["id"]: model["max_model_len"] for model in (await reply.json())["data"]}
+        with contextlib.suppress(NoAnswer):
+            contexts = {model.id: model.max_model_len or 0 for model in await server.models()}
             if all(contexts.values()):
                 return contexts
         await asyncio.sleep(_POLL_S)

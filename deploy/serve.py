@@ -41,9 +41,9 @@ def serve(options: ServeOptions) -> None:
             plan = prepare_workers(models, gpus)
 
             async def become_ready() -> None:
-                url, key = endpoint.local_url, next(iter(access.api_keys), None)
-                await wait_until_ready(plan, Server(url, key))
-                print(ready_message(plan, endpoint, await read_contexts(url, key)), flush=True)
+                server = Server(endpoint.local_url, next(iter(access.api_keys), None))
+                await wait_until_ready(plan, server)
+                print(ready_message(plan, endpoint, await read_contexts(server)), flush=True)
 
             others = [Child(SupervisorJob(plan, address)), Child(RouterJob(options.disaggregate), router)]
             launcher = Launcher(_frontends(settings, options.frontends, http), others, options.logs)

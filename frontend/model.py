@@ -99,7 +99,7 @@ def load_model(
     config, generation = read_json(folder / "config.json", _Config), read_generation_config(folder)
     _log_defaults(name, generation)
     tokenizer_eos = tokenizer.backend.token_to_id(special_tokens.get("eos_token", ""))
-    eos_tokens = frozenset({*config.eos_tokens(), *generation.eos_tokens, tokenizer_eos} - {None})
+    eos_tokens = frozenset([*config.eos_tokens(), *generation.eos_tokens, *listed_ids(tokenizer_eos)])
     template, tool_template = read_templates(folder, chat_template, special_tokens)
     templates = [each for each in (template, tool_template) if each]
     repository = [part for part in folder.parts if part.startswith("models--")]  # in the Hub's cache

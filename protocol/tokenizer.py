@@ -5,7 +5,6 @@ The amendments are those that transformers makes. But where its class for a fami
 that way, although the model was trained with it.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +37,8 @@ class _AddedToken(Struct):
     def converted(self, special: bool) -> tokenizers.AddedToken:
         special = special or self.special
         normalized = not special if self.normalized is None else self.normalized
-        return tokenizers.AddedToken(**msgspec.structs.asdict(self) | {"normalized": normalized, "special": special})
+        fields: dict[str, Any] = msgspec.structs.asdict(self) | {"normalized": normalized, "special": special}
+        return tokenizers.AddedToken(**fields)
 
 
 class _Settings(Struct):
@@ -151,7 +151,8 @@ def _apply_settings(backend: tokenizers.Tokenizer, settings: _Settings, model: _
         for name, value in switches.items():
             if value is not None:
                 setattr(normalizer, name, value)
-    steps = list(_steps(backend.pre_tokenizer))
+    pre_tokenizer: Any = backend.pre_tokenizer
+    steps = list(pre_tokenizer if type(pre_tokenizer) is pre_tokenizers.Sequence else [pre_tokenizer])
     byte_level = [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
     if settings.family == "LlamaTokenizer":
         # Other types of model borrow this class's name, and transformers then reads only `tokenizer.json`.
@@ -164,10 +165,6 @@ def _apply_settings(backend: tokenizers.Tokenizer, settings: _Settings, model: _
         for step in steps:
             if isinstance(step, pre_tokenizers.Metaspace) and not settings.add_prefix_space:
                 step.prepend_scheme = "never"
-
-
-def _steps(pre_tokenizer: Any) -> Iterator[Any]:
-    yield from pre_tokenizer if isinstance(pre_tokenizer, pre_tokenizers.Sequence) else [pre_tokenizer]
 
 
 def _set_llama_prefix(backend: tokenizers.Tokenizer, prefixed: bool, legacy: bool) -> None:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ...protocol.errors import SetupError
 from ...protocol.routing import Role, State, WorkerId
-from .api_endpoint import ApiEndpoint, bearer_authorization
+from .api_endpoint import ApiEndpoint
 from .terminal import one_line
 
 Shape = TypeVar("Shape")
@@ -47,6 +47,7 @@ class Fleet(Struct):
 class Model(Struct):
     id: str
     skills: list[str] | None = None
+    max_model_len: int | None = None
 
 
 class Message(Struct):
@@ -96,11 +97,6 @@ class _Refusal(Struct):
 
 class _Models(Struct):
     data: list[Model]
-
-
-def bearer(key: str | None) -> dict[str, str]:
-    """The headers that present a key."""
-    return {"Authorization": value} if (value := bearer_authorization(key)) else {}
 
 
 class Server:

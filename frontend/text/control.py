@@ -111,7 +111,8 @@ class ControlTokens:
             for token, spelling in self.spellings.items()
             if "unk" not in spelling.lower() and backend.model.id_to_token(token) == spelling
         }
-        return aliased, pieces | {aliased.token_to_id(name): [token] for token, name in names.items()}
+        ids = {added.content: token for token, added in aliased.get_added_tokens_decoder().items()}
+        return aliased, pieces | {ids[name]: [token] for token, name in names.items()}
 
 
 @functools.cache
