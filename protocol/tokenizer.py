@@ -152,7 +152,8 @@ def _apply_settings(backend: tokenizers.Tokenizer, settings: _Settings, model: _
             if value is not None:
                 setattr(normalizer, name, value)
     pre_tokenizer: Any = backend.pre_tokenizer
-    steps = list(pre_tokenizer if type(pre_tokenizer) is pre_tokenizers.Sequence else [pre_tokenizer])
+    is_sequence = isinstance(pre_tokenizer, pre_tokenizers.Sequence)
+    steps = list(pre_tokenizer) if is_sequence else [pre_tokenizer]
     byte_level = [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
     if settings.family == "LlamaTokenizer":
         # Other types of model borrow this class's name, and transformers then reads only `tokenizer.json`.
