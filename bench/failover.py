@@ -14,8 +14,8 @@ from typing import Annotated, NamedTuple
 import typer
 
 from ..deploy.console.api_endpoint import ApiEndpoint
+from ..protocol.blocks import BLOCK_SIZE
 from ..protocol.errors import SetupError
-from ..worker.ops import BLOCK_SIZE
 from .client import Client, ClientSettings, connect
 from .figures import Timeline
 from .processes import Worker, is_connected, listeners, read_fleet

@@ -13,11 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
-from ..worker.engine import Engine
-from ..worker.loading import load
+from ..worker.engine.engine import Engine
 from ..worker.ops.cuda.requirements import check_requirements
 from ..worker.settings import EngineSettings
-from ..worker.startup import warm_up
+from ..worker.startup.loading import load
+from ..worker.startup.startup import warm_up
 
 QWEN3_0_6B: dict[str, Any] = {
     "model_type": "qwen3",

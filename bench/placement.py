@@ -11,10 +11,10 @@ import msgspec
 import psutil
 import typer
 
-from ..protocol.blocks import HASH_BYTES, BlockHash
-from ..protocol.routing import CacheEvents, Hello, Load, ModelCard, Occupancy, Rates, Role, Route, WorkerInfo
+from ..protocol.blocks import BLOCK_SIZE, HASH_BYTES, BlockHash
+from ..protocol.model import ModelCard
+from ..protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Role, Route, WorkerInfo
 from ..router.core import Router
-from ..worker.ops import BLOCK_SIZE
 from .figures import percentile
 
 CARD = ModelCard("bench", BLOCK_SIZE, vocab_size=128_000, max_model_len=128_000)

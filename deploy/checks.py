@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ..protocol.errors import SetupError
-from ..worker.sizing import size
+from ..worker.machine import format_bytes
 from .layout import most_prefill_workers, on_gpus
 from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
 from .plan import Plan
@@ -57,6 +57,6 @@ def check_memory(plan: Plan, free_bytes: int) -> None:
     needed = sum(pool.max_ranks * _LIBRARY_BYTES[pool.engine.kind] for pool in plan.pools)
     if needed > free_bytes:
         raise SetupError(
-            f"{ranks} worker processes need {size(needed)} of memory besides their weights, and {size(free_bytes)} is "
-            "free. Ask for fewer workers."
+            f"{ranks} worker processes need {format_bytes(needed)} of memory besides their weights, and "
+            f"{format_bytes(free_bytes)} is free. Ask for fewer workers."
         )

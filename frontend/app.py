@@ -3,18 +3,18 @@
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
 
-from . import operations, page
-from .anthropic import routes as anthropic
-from .anthropic.reply import FaultBody
-from .encoding import routes as encoding
-from .errors import RequestError
-from .gate import Gate
-from .llama import routes as llama
-from .llama.reply import NativeErrorBody
-from .openai import routes as openai
-from .openai.replies import ErrorBody
-from .schemas import Schemas
-from .service import Service
+from .api import operations, page
+from .api.anthropic import routes as anthropic
+from .api.anthropic.reply import FaultBody
+from .api.llama import routes as llama
+from .api.llama.reply import NativeErrorBody
+from .api.openai import routes as openai
+from .api.openai.replies import ErrorBody
+from .api.pooling import routes as encoding
+from .api.service import Service
+from .asgi.middleware import Gate
+from .asgi.schemas import Schemas
+from .core.errors import RequestError
 
 
 def create_app(service: Service) -> Gate:

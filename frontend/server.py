@@ -11,11 +11,11 @@ import uvicorn
 
 from ..protocol.descriptors import allow_all_descriptors
 from ..protocol.identity import changed_while_loading, tokenizer_digest
+from .api.service import Service
 from .app import create_app
-from .connections import KEEP_ALIVE_S, Connection, sweep
+from .asgi.connections import KEEP_ALIVE_S, Connection, sweep
 from .fleet.client import FleetClient
-from .model import AnyModel, Model
-from .service import Service
+from .inputs.model import AnyModel, Model, load_any_model
 from .settings import FrontendSettings, ModelSettings
 
 ACCEPTS_PER_TURN = 8
@@ -75,7 +75,7 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
 
 def _load(settings: ModelSettings, tokenizer: str) -> AnyModel:
     """`tokenizer` is the folder's digest from before. If it holds afterwards, it is that of what was read."""
-    model, folder = settings.load(), Path(settings.folder)
+    model, folder = load_any_model(settings), Path(settings.folder)
     if tokenizer_digest(folder) != tokenizer:
         raise changed_while_loading(folder)
     return model

@@ -1,16 +1,10 @@
 """What a frontend is told when it starts. Importing this imports none of the frontend's libraries."""
 
 import re
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from ..protocol.errors import SetupError
-from ..protocol.tasks import read_task
-
-if TYPE_CHECKING:
-    from .model import AnyModel
 
 _KEY = re.compile("[!-~]+")
 _ORIGIN = re.compile(r"\*|(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z\d._-]+|\[[a-f\d:]+\])(:\d+)?")
@@ -25,16 +19,6 @@ class ModelSettings(Struct, frozen=True):
     tool_parser: str | None = None  # a name, "none" or "auto"; None is "auto" that may find nothing
     reasoning_parser: str | None = None
     blocked_phrases: str | None = None  # the path of a file
-
-    def load(self) -> "AnyModel":
-        """Raises `SetupError` for a bad file or parser."""
-        from .model import load_encoding_model, load_model
-
-        folder = Path(self.folder)
-        if (task := read_task(folder)) != "generate":
-            return load_encoding_model(self.name, folder, task)
-        template, phrases = (Path(path) if path else None for path in (self.chat_template, self.blocked_phrases))
-        return load_model(self.name, folder, template, self.tool_parser, self.reasoning_parser, phrases)
 
 
 class Access(Struct, frozen=True):

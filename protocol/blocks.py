@@ -10,6 +10,9 @@ BlockHash: TypeAlias = bytes
 
 HASH_BYTES = 16
 
+BLOCK_SIZE = 16
+"""Tokens in a block of KV."""
+
 
 @functools.lru_cache(maxsize=1024)
 def root_hash(kv_key: str, cache_salt: str) -> BlockHash:

@@ -6,11 +6,11 @@ from functools import reduce
 import numpy as np
 
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId, WorkerInfo
-from .book import LoadBook
 from .demand import Demand
 from .index import CacheIndex
+from .load_tracker import LoadBook
 from .policy import Policy, Survey, least_delay
-from .roster import Roster
+from .registry import Roster
 from .table import Column, Mask, WorkerTable, some
 
 

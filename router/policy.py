@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from ..protocol.routing import Disaggregate, Route
-from .book import Loan
+from .load_tracker import Loan
 from .table import Column, Mask, Row, WorkerTable, greatest, least, some
 
 FLOOR_TOKENS = 256

@@ -1,4 +1,4 @@
-"""Which component may import which."""
+"""Which component may import which, and which of a component's packages may import which."""
 
 import ast
 import importlib.util
@@ -17,8 +17,15 @@ MAY_IMPORT = {
     "bench": {"protocol", "router", "worker", "deploy"},
 }
 
+ORDER = {
+    "worker": "settings machine memory kv_cache engine ops models runner pooling startup kv_transfer server worker",
+    "frontend": "settings core text structured inputs fleet serving asgi api app server",
+}
+"""Each package or module may import only those before it."""
 
-def imported_components(path):
+
+def imported_names(path):
+    """Each name that a file imports from Tokenyard, as its parts after `tokenyard`."""
     package = ".".join(["tokenyard", *path.relative_to(ROOT).parent.parts])
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
@@ -26,7 +33,16 @@ def imported_components(path):
             names = [f"{module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("tokenyard."))
+        yield from (name.split(".")[1:] for name in names if name.startswith("tokenyard."))
+
+
+def imported_components(path):
+    return (name[0] for name in imported_names(path))
+
+
+def modules_loaded_by(*modules):
+    code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
 
 
 @pytest.mark.parametrize("component", MAY_IMPORT)
@@ -42,6 +58,42 @@ def test_deploy_reaches_up_to_bench_only_for_its_commands():
 
 @pytest.mark.parametrize("module", ["frontend.server", "router.server", "worker.worker", "deploy.cli"])
 def test_the_heavy_libraries_load_only_where_a_model_runs(module):
-    code = f"import sys, tokenyard.{module}; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"torch", "transformers", "ray"}.isdisjoint(loaded)
+    assert {"torch", "transformers", "ray"}.isdisjoint(modules_loaded_by(f"tokenyard.{module}"))
+
+
+@pytest.mark.parametrize("component", ORDER)
+def test_imports_within_a_component_run_one_way(component):
+    order, paths = ORDER[component].split(), sorted((ROOT / component).rglob("*.py"))
+    parts = {path: path.relative_to(ROOT / component).parts[0].removesuffix(".py") for path in paths}
+    assert set(parts.values()) == {*order, "__init__"}
+    against = [
+        (str(path.relative_to(ROOT)), name[1])
+        for path, part in parts.items()
+        for name in imported_names(path)
+        if name[0] == component and order.index(name[1]) > order.index(part)
+    ]
+    assert against == []
+
+
+@pytest.mark.parametrize(
+    ("package", "barred"),
+    [("worker/ops", "worker.engine"), ("frontend/structured/parsing", "frontend.structured.grammar")],
+)
+def test_a_package_does_without_a_neighbour_that_it_must_not_need(package, barred):
+    names = {".".join(name) for path in (ROOT / package).rglob("*.py") for name in imported_names(path)}
+    assert names
+    assert [name for name in names if name.startswith(barred)] == []
+
+
+def test_the_scheduler_the_sockets_and_the_simulated_runner_load_no_torch():
+    folders = [ROOT / "worker" / package for package in ("kv_cache", "engine", "kv_transfer", "server")]
+    modules = [f"tokenyard.worker.{folder.name}.{path.stem}" for folder in folders for path in folder.glob("[!_]*.py")]
+    assert "torch" not in modules_loaded_by(*modules, "tokenyard.worker.runner.simulated")
+
+
+@pytest.mark.parametrize("component", ORDER)
+def test_the_tests_mirror_the_tree(component):
+    def packages(root):
+        return {path.parent.name for path in (root / component).glob("*/__init__.py")}
+
+    assert packages(ROOT / "tests") == packages(ROOT) - {"core"}  # whose types have no behaviour apart from their users

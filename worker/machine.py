@@ -28,3 +28,7 @@ def available_bytes() -> int:
 def _limit(name: str) -> list[int]:
     words = path.read_text().split() if (path := CGROUP / name).exists() else []
     return [] if "max" in words else list(map(int, words))
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -8,14 +8,14 @@ import uvloop
 
 from ..protocol.addresses import address_of, listen_on
 from ..protocol.identity import changed_while_loading, tokenizer_digest
-from ..protocol.routing import ModelCard
-from .engine import Engine
-from .grammar import Grammars
-from .loop import EngineLoop
-from .report import Report
-from .server import WorkerServer
+from ..protocol.model import ModelCard
+from .engine.engine import Engine
+from .engine.grammar import Grammars
+from .engine.loop import EngineLoop
+from .engine.report import Report
+from .server.server import WorkerServer
 from .settings import EngineSettings, WorkerSettings
-from .startup import start_engine
+from .startup.startup import start_engine
 
 
 class Worker:
@@ -63,6 +63,6 @@ def _read_grammars(folder: Path, card: ModelCard) -> Grammars:
 
 def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     """Runs one of the later ranks of a tensor-parallel worker, for as long as the first is there."""
-    from . import group
+    from .startup import ranks
 
-    group.follow(settings, rank, rendezvous)
+    ranks.follow(settings, rank, rendezvous)

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...protocol.errors import SetupError
 from ..client import ClientSettings
 from ..stream import quote
-from .conductor import ClientLost, Member
+from .coordinator import ClientLost, Member
 from .records import Host
 from .sender import Sender
 

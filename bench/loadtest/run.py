@@ -15,7 +15,7 @@ from ...deploy.console.api_endpoint import ApiEndpoint
 from ..client import ClientSettings
 from ..interruption import StopSignals
 from ..options import BenchOptions
-from .conductor import Conductor, Member
+from .coordinator import Conductor, Member
 from .planning import parse_targets, plan_stages
 from .records import Host
 from .sender import Sender

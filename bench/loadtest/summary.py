@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from ..client import Server
-from .conductor import Outcome
+from .coordinator import Outcome
 from .records import Effort, Host, Record
 from .traffic import Load
 

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 
 from ..output import number, plain_console, plain_table
-from .conductor import Outcome
+from .coordinator import Outcome
 from .summary import LoadTest, Spread, StageResult
 
 LATENCIES = {

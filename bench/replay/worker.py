@@ -6,12 +6,13 @@ from functools import partial
 from msgspec import Struct
 
 from ...protocol.generation import AttemptId, Delta, Generate
-from ...protocol.routing import CacheEvents, Hello, Load, ModelCard, Role, WorkerId, WorkerInfo
+from ...protocol.model import ModelCard
+from ...protocol.routing import CacheEvents, Hello, Load, Role, WorkerId, WorkerInfo
 from ...router.core import Router
-from ...worker.pace import Pace
-from ...worker.pool import BlockPool
-from ...worker.scheduler import Scheduler, Want
-from ...worker.step import Outcome, Slot, Step
+from ...worker.engine.perf_stats import Pace
+from ...worker.engine.scheduler import Scheduler, Want
+from ...worker.engine.step import Outcome, Slot, Step
+from ...worker.kv_cache.block_pool import BlockPool
 from .clock import Clock
 from .settings import Setup
 

@@ -15,8 +15,8 @@ from ..interruption import StopSignals, tolerating_closed_output
 from ..script import run_script
 from . import samples
 from .rows import ROWS, SITTINGS, Row, turns
+from .runs import Examiner, Peer
 from .samples import Machine, Sample
-from .sittings import Examiner, Peer
 from .table import markdown
 
 _RESULTS_HELP = "Each measurement is added to this file as it is made. The table covers all that the file holds."

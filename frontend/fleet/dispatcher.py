@@ -26,7 +26,7 @@ from ...protocol.generation import (
     WrongModel,
 )
 from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Placement, RouterToFrontend, Subscribe, WorkerId
-from ..errors import (
+from ..core.errors import (
     InvalidRequest,
     ModelReplaced,
     Overloaded,

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from ...protocol.blocks import BlockHash, hash_blocks, root_hash
 from ...protocol.generation import AttemptId, Delta, Encode, Order
-from ...protocol.routing import ModelCard, WorkerId, WorkerInfo
-from ..errors import RequestError
+from ...protocol.model import ModelCard
+from ...protocol.routing import WorkerId, WorkerInfo
+from ..core.errors import RequestError
 
 Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill"]
 

@@ -6,8 +6,9 @@ So a restarted router, which knows of no worker at first, takes nothing away.
 import logging
 from collections.abc import Mapping
 
-from ...protocol.routing import Fleet, ModelCard, WorkerId, WorkerInfo
-from ..errors import TokenizerMismatch
+from ...protocol.model import ModelCard
+from ...protocol.routing import Fleet, WorkerId, WorkerInfo
+from ..core.errors import TokenizerMismatch
 from .jobs import Job, Link
 from .network import Network
 

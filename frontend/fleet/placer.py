@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from ...protocol.generation import AttemptId
-from ...protocol.routing import ModelCard, Placement, Route, WorkerId
+from ...protocol.model import ModelCard
+from ...protocol.routing import Placement, Route, WorkerId
 from .jobs import Choice, Job, Link, Seat
 from .membership import Membership
 from .network import Network

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...protocol.errors import SetupError
-from ..errors import InvalidRequest
+from ..core.errors import InvalidRequest
 
 INSTRUCTING = ("system", "developer")
 

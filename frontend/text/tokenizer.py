@@ -7,6 +7,8 @@ from collections.abc import Container
 import tokenizers
 from msgspec import Struct
 
+from ..core.events import Spelling
+
 _TAG = re.compile("<.*>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte
 
@@ -14,14 +16,6 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byt
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
-
-
-class Spelling(Struct, frozen=True):
-    """One token on its own. Where it holds only part of a character, `text` has U+FFFD and `utf8` the true bytes."""
-
-    token: int
-    text: str
-    utf8: bytes
 
 
 class PairFrame(Struct, frozen=True):

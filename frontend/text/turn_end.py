@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Set
 
-from ..errors import InvalidRequest
+from ..core.errors import InvalidRequest
 from .chat_template import ChatTemplate, Turn
 from .control import control_tokens
 from .tokenizer import Tokenizer

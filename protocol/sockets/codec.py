@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from .. import wire
-from ..complaints import Complaints
 from ..faults import contain
+from ..rate_limited_log import Complaints
 
 
 class Codec:

@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from ..addresses import Address
-from ..complaints import Complaints
+from ..rate_limited_log import Complaints
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec

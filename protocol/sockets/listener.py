@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from ..addresses import Address, address_of
-from ..complaints import Complaints
+from ..rate_limited_log import Complaints
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec

@@ -5,7 +5,7 @@ import pytest
 
 from tests.frontend.site import MODEL, running_site
 from tokenyard.bench import overhead
-from tokenyard.frontend.model import load_model
+from tokenyard.frontend.inputs.model import load_model
 from tokenyard.protocol.errors import SetupError
 
 

@@ -8,7 +8,8 @@ from tokenyard.deploy.cluster.nodes import Node
 from tokenyard.deploy.plan import Delays, Pool
 from tokenyard.deploy.supervisor.scaling import Scaler
 from tokenyard.deploy.supervisor.spread import pick_node
-from tokenyard.protocol.routing import Member, ModelCard, Occupancy, WorkerInfo
+from tokenyard.protocol.model import ModelCard
+from tokenyard.protocol.routing import Member, Occupancy, WorkerInfo
 from tokenyard.worker.settings import EngineSettings
 
 SLOTS, BLOCKS, LOADING_S = 10, 1000, 30

@@ -5,8 +5,8 @@ import pytest
 from tests.e2e.fleet import serving
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one
 from tokenyard.protocol.generation import Sampling
-from tokenyard.worker.loading import load
 from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.loading import load
 
 pytestmark = pytest.mark.slow
 

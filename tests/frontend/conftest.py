@@ -5,7 +5,7 @@ import pytest
 
 from tests.frontend.families import relative, serving, with_markers
 from tests.frontend.site import MODEL, running_site
-from tokenyard.frontend.model import load_model
+from tokenyard.frontend.inputs.model import load_model
 
 
 @pytest.fixture(autouse=True)

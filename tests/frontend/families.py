@@ -12,13 +12,13 @@ import tokenizers
 from msgspec.structs import replace
 
 from tests.frontend.site import CARD, running_site
-from tokenyard.frontend.aggregator import join
-from tokenyard.frontend.events import Reasoning, Text, ToolCall
-from tokenyard.frontend.model import Model
-from tokenyard.frontend.openai.chat import ChatRequest
-from tokenyard.frontend.parsing.parser import Parser
-from tokenyard.frontend.parsing.selection import Clues, choose_call_format, choose_think_format
-from tokenyard.frontend.request import plan
+from tokenyard.frontend.api.openai.chat import ChatRequest
+from tokenyard.frontend.core.aggregator import join
+from tokenyard.frontend.core.events import Reasoning, Text, ToolCall
+from tokenyard.frontend.inputs.model import Model
+from tokenyard.frontend.inputs.request import plan
+from tokenyard.frontend.structured.parsing.parser import Parser
+from tokenyard.frontend.structured.parsing.selection import Clues, choose_call_format, choose_think_format
 from tokenyard.frontend.text.chat_template import ChatTemplate
 from tokenyard.frontend.text.tokenizer import Tokenizer
 

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from tests.frontend.scripted import ScriptedWorker
 from tests.waiting import wait_until
+from tokenyard.frontend.api.service import Service
 from tokenyard.frontend.fleet.client import FleetClient
 from tokenyard.frontend.server import HttpServer
-from tokenyard.frontend.service import Service
 from tokenyard.protocol.generation import ToWorker
-from tokenyard.protocol.routing import Hello, ModelCard, Occupancy, Resync, WorkerInfo
+from tokenyard.protocol.model import ModelCard
+from tokenyard.protocol.routing import Hello, Occupancy, Resync, WorkerInfo
 from tokenyard.protocol.sockets import Dialer, Listener
 from tokenyard.router.server import RouterServer
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.protocol.peers import GREETING, Caller, Echo, bare_socket, hangs_up_on
 from tests.waiting import until
-from tokenyard.protocol import complaints, wire
+from tokenyard.protocol import rate_limited_log, wire
 from tokenyard.protocol.generation import Generate, Refused, Sampling, Stopping, ToWorker
 from tokenyard.protocol.secret import new_secret, use_secret
 
@@ -111,12 +111,12 @@ async def test_a_dialer_comes_back_after_an_oversized_frame(monkeypatch):
 
 def test_a_repeated_complaint_is_counted_and_hides_no_other(monkeypatch, caplog):
     now_s = 0.0
-    monkeypatch.setattr(complaints.time, "monotonic", lambda: now_s)
-    log = complaints.Complaints()
+    monkeypatch.setattr(rate_limited_log.time, "monotonic", lambda: now_s)
+    log = rate_limited_log.Complaints()
     with caplog.at_level(logging.WARNING):
         for number in range(4):
             log.warn("Bad %d.", number)
         log.warn("Worse.")
-        now_s += complaints.QUIET_S
+        now_s += rate_limited_log.QUIET_S
         log.warn("Bad %d.", 4)
     assert caplog.messages == ["Bad 0.", "Worse.", "Bad 4. (3 more since this was last logged.)"]

@@ -18,8 +18,8 @@ from tokenyard.protocol.secret import new_secret, use_secret
 from tokenyard.protocol.sockets.credentials import Credentials
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.router.server import RouterServer
+from tokenyard.worker.kv_transfer.transport import NOTHING, ZmqSource
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
-from tokenyard.worker.transport import NOTHING, ZmqSource
 from tokenyard.worker.worker import Worker
 
 pytestmark = pytest.mark.anyio

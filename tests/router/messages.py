@@ -1,7 +1,8 @@
 """Short ways to write what workers and frontends tell the router."""
 
 from tokenyard.protocol.blocks import hash_blocks, root_hash
-from tokenyard.protocol.routing import Hello, Load, ModelCard, Occupancy, Rates, Route, WorkerInfo
+from tokenyard.protocol.model import ModelCard
+from tokenyard.protocol.routing import Hello, Load, Occupancy, Rates, Route, WorkerInfo
 
 BLOCK_SIZE = 16
 CARD = ModelCard("weights", BLOCK_SIZE, vocab_size=50_000, max_model_len=16_384)

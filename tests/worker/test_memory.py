@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tokenyard.worker.models.weights import Weights
+from tokenyard.worker.models.checkpoint import Weights
 from tokenyard.worker.settings import EngineSettings
-from tokenyard.worker.startup import start_engine
+from tokenyard.worker.startup.startup import start_engine
 
 
 def status_bytes(field):

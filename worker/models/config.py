@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...protocol.errors import SetupError
-from .architecture import Architecture, read_architecture
+from .hf_config import Architecture, read_architecture
 
 
 class Traits(Struct, frozen=True):

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops import Batch, Matrix, Ops, PagedAttention
+from .checkpoint import Weights
 from .config import Config
-from .shard import Shard
-from .weights import Weights
+from .tensor_parallel import Shard
 
 MATRIX_ENDINGS = ("_proj.weight", "embed_tokens.weight", "lm_head.weight")
 """The names of all the matrices that the decoder reads end in one of these."""
@@ -62,7 +62,7 @@ class _Layer:
         self._output = load.narrowing(f"{attention}.o_proj", config.heads, size, traits.output_bias)
         self._head_norms = None
         if traits.head_norms:
-            shape = load.shard.attention_shape(config)
+            shape = load.shard.attention_shape(config.layers, config.heads, config.kv_heads, config.head_size)
             q, k = (load.vector(f"{attention}.{x}_norm", size) for x in "qk")
             self._head_norms = torch.cat([q.expand(shape.heads, size), k.expand(shape.kv_heads, size)])
 
@@ -86,7 +86,7 @@ class _Layer:
 class Decoder:
     def __init__(self, config: Config, weights: Weights, ops: Ops, shard: Shard) -> None:
         self.config, self.ops, self.shard = config, ops, shard
-        self.attention_shape = shard.attention_shape(config)
+        self.attention_shape = shard.attention_shape(config.layers, config.heads, config.kv_heads, config.head_size)
         load = _Loader(config, weights, ops, shard)
         share = -(-config.vocab_size // shard.ranks)
         self._tokens = range(shard.rank * share, (shard.rank + 1) * share)

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
+from .checkpoint import Weights
 from .config import Config
-from .weights import Weights
 
 log = logging.getLogger(__name__)
 

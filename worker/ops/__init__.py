@@ -1,17 +1,11 @@
 """The few operations that a model is written in. `cpu` and `cuda` implement them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:  # a simulated worker takes BLOCK_SIZE from here, and does without torch
-    import numpy.typing as npt
-    import torch
-    from torch import Tensor
-
-BLOCK_SIZE = 16
-"""Tokens in a block of KV."""
+import numpy.typing as npt
+import torch
+from torch import Tensor
 
 
 class Batch(NamedTuple):

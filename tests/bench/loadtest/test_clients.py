@@ -15,7 +15,7 @@ from tests.bench.process import bench_process
 from tests.bench.server_double import healthy, silent
 from tests.waiting import wait_until
 from tokenyard.bench.client import ClientSettings
-from tokenyard.bench.loadtest.conductor import Conductor, read_offset
+from tokenyard.bench.loadtest.coordinator import Conductor, read_offset
 from tokenyard.bench.loadtest.records import Host
 from tokenyard.bench.loadtest.sender import Sender
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
@@ -65,7 +65,7 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
         async def collect(self):
             await asyncio.Event().wait()
 
-    monkeypatch.setattr("tokenyard.bench.loadtest.conductor.SILENCE_S", 0.5)
+    monkeypatch.setattr("tokenyard.bench.loadtest.coordinator.SILENCE_S", 0.5)
     stage = Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=4)
     clients = [(Host("well", 0), Sender(0, 2, SETTINGS)), (Host("frozen", 0), Frozen(1, 2, SETTINGS))]
     conductor = Conductor(clients, on_progress=lambda _: None)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard.bench.client import Server
-from tokenyard.bench.loadtest.conductor import Outcome
+from tokenyard.bench.loadtest.coordinator import Outcome
 from tokenyard.bench.loadtest.records import Effort, Host, Record
 from tokenyard.bench.loadtest.summary import summarize
 from tokenyard.bench.loadtest.terminal import percent

@@ -6,7 +6,7 @@ from tests.bench.replay.traces import conversations, hot_prefix, no_sharing
 from tokenyard.bench.replay.figures import summarize
 from tokenyard.bench.replay.fleet import run
 from tokenyard.bench.replay.settings import Setup
-from tokenyard.worker.simulated import Timing
+from tokenyard.worker.runner.simulated import Timing
 
 
 def figures(trace, policy="default", workers=4, **setup):

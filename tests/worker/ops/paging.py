@@ -5,7 +5,8 @@ import random
 import torch
 
 from tests.worker.ops.reference import blocks_for
-from tokenyard.worker.ops import BLOCK_SIZE, Batch
+from tokenyard.protocol.blocks import BLOCK_SIZE
+from tokenyard.worker.ops import Batch
 
 
 def rotations_for(positions, head_size):

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tokenyard.worker.ops import BLOCK_SIZE
+from tokenyard.protocol.blocks import BLOCK_SIZE
 
 
 def stored(weight, dtype):

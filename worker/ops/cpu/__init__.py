@@ -12,12 +12,12 @@ from ...machine import available_bytes, usable_cores
 from .. import AttentionShape
 from . import pointwise
 from .attention import CpuAttention
-from .draw import draw
+from .graph import Tape
 from .linear import PackedMatrix
+from .sample import draw
 from .simd import TILE_ROWS
 from .storage import Arena, Scratch
-from .tape import Tape
-from .team import Team
+from .thread_pool import Team
 
 _AMPLE_KV_BYTES = 4 << 30
 

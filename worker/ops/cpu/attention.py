@@ -4,11 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import BLOCK_SIZE, AttentionShape, Batch
+from ....protocol.blocks import BLOCK_SIZE
+from .. import AttentionShape, Batch
 from .arithmetic import ONE, exponentiate, total
 from .jit import Floats, Ints, inner, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
-from .team import Board, Team, spread
+from .thread_pool import Board, Team, spread
 
 _BLOCKS_AHEAD = 2  # are being fetched, since the hardware cannot tell where the next block lies
 

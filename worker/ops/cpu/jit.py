@@ -11,8 +11,8 @@ import numba
 import numpy as np
 import numpy.typing as npt
 
+from ....protocol.blocks import BLOCK_SIZE
 from ....protocol.errors import SetupError
-from .. import BLOCK_SIZE
 from ..quantising import GROUP
 
 Floats: TypeAlias = npt.NDArray[np.float32]

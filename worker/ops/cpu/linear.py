@@ -14,7 +14,7 @@ from .jit import Floats, Ints, inner, kernel, routine
 from .packing import pack
 from .simd import PANEL, TILE_ROWS, product, widen
 from .storage import Arena
-from .team import Board, Team, spread
+from .thread_pool import Board, Team, spread
 
 _Panels: TypeAlias = npt.NDArray[Any]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from .arithmetic import ONE, exp, sum_of_squares
 from .jit import Floats, kernel, routine
-from .team import Board, spread
+from .thread_pool import Board, spread
 
 
 @kernel

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import BLOCK_SIZE, AttentionShape, Batch
+from ....protocol.blocks import BLOCK_SIZE
+from .. import AttentionShape, Batch
 from .device import Device
 from .rotary import rotate_and_store
 from .tiling import LEAST_DOT, MAX_SPLITS, heads_together, padded, splits_for, tilings

@@ -12,8 +12,8 @@ from .. import AttentionShape, Matrix
 from . import pointwise
 from .attention import CudaAttention
 from .device import Device
-from .draw import draw
 from .quantised import Int8Matrix
+from .sample import draw
 
 SPARE_BYTES = 512 << 20
 """For what a rehearsal does not show: the driver's copy of each graph, kernels loaded later, and fragmentation."""

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import BLOCK_SIZE, AttentionShape, Batch
+from ....protocol.blocks import BLOCK_SIZE
+from .. import AttentionShape, Batch
 from .tiling import padded, warps_for
 
 _HEADS_PER_PROGRAM = 8

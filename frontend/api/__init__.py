@@ -1,0 +1,1 @@
+"""The routes, in the dialects of OpenAI, Anthropic and llama.cpp, and those for operators."""

@@ -1,0 +1,189 @@
+"""The body of `/v1/messages`, and how it becomes a conversation."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from ...asgi.bodies import convert, decode_body
+from ...core.errors import InvalidRequest, Unsupported
+from ...core.ranges import CacheSalt, Share, StopStrings, Temperature, TopK
+from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
+from ...inputs.conversation import Conversation, template_variables, thinking_switches
+from ...inputs.model import Model, Skill
+from ...inputs.request import Request
+from ...inputs.reshaping.turns import in_place
+from ...structured.grammar.constraint import JsonSchema
+from ...text.chat_template import PastCall, PastFunction, Turn
+from .reply import MessageReply
+
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""A line at the start of a system block that Claude Code changes with each request, and that would spoil the cache."""
+
+
+class InputBlock(Struct, frozen=True):
+    """A text, thinking, tool_use or tool_result block."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str | None = None
+    name: str = ""
+    input: dict[str, Any] = field(default_factory=dict)
+    tool_use_id: str | None = None
+    is_error: bool | None = None
+    content: Any = None  # a result's is checked as it is read, since other blocks have other shapes here
+
+
+class _Result(Struct, frozen=True):
+    content: str | list[InputBlock]
+
+
+class InputMessage(Struct, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[InputBlock]
+
+    def turns(self, place: str) -> Iterator[Turn]:
+        """Results are turns of their own, which come before what else the message has."""
+        texts, thoughts, calls, results = [], [], [], []
+        for index, block in enumerate(_blocks(self.content)):
+            match block.type:
+                case "thinking" | "redacted_thinking":
+                    thoughts.append(block.thinking)
+                case "tool_use" if self.role != "assistant":
+                    where = f"{place}[{index}]"
+                    raise InvalidRequest(f"`{where}` is a call, which only an assistant's message may have.", where)
+                case "tool_use":
+                    calls.append(PastCall(block.id, PastFunction(block.name, block.input)))
+                case "tool_result":
+                    inner = f"{place}[{index}].content"
+                    content = convert({"content": block.content or ""}, _Result, f"{place}[{index}]").content
+                    text = ("Error: " if block.is_error else "") + _joined(content, inner)
+                    results.append(Turn("tool", text, tool_call_id=block.tool_use_id))
+                case _:
+                    texts.append(_text(block, f"{place}[{index}]"))
+        yield from results
+        if texts or calls or not results:
+            reasoning = "\n".join(thoughts) or None
+            yield Turn(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls or None)
+
+
+class InputTool(Struct, frozen=True):
+    name: str = ""
+    type: str | None = None  # any but `custom` is built into Anthropic's models, and is left out
+    description: str | None = None
+    input_schema: Schema | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
+    function: Any = None  # this and the next give away a tool in OpenAI's shape
+    parameters: Any = None
+
+    def tool(self, place: str) -> Tool | None:
+        if self.type == "function" or self.function is not None or self.parameters is not None:
+            raise InvalidRequest(f"`{place}` has OpenAI's shape. Give it `name`, `input_schema` and no `type`.", place)
+        if self.type not in (None, "custom"):
+            return None
+        examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool.of(self.name, description, self.input_schema, self.strict)
+
+
+class ToolUse(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class ThinkingConfig(Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(Struct, frozen=True):
+    type: Literal["json_schema"]
+    schema: Schema
+
+
+class OutputConfig(Struct, frozen=True):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
+    system: str | list[InputBlock] = ""
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    stop_sequences: StopStrings = field(default_factory=list)
+    tools: list[InputTool] = field(default_factory=list)
+    tool_choice: ToolUse = ToolUse()
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the former name of `output_config.format`
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    cache_salt: CacheSalt = ""
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, {"container": [], "mcp_servers": [[]]})
+
+    def conversation(self) -> Conversation:
+        blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in _blocks(self.system)]
+        system = _joined([block for block in blocks if block.text or block.type != "text"], "system")
+        turns = [Turn("system", system)] if system else []
+        for index, message in enumerate(self.messages):
+            turns += message.turns(f"messages[{index}].content")
+        switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
+        variables = template_variables(self.output_config.effort, switches | self.chat_template_kwargs)
+        return Conversation(in_place(turns), variables, self._toolset())
+
+    @property
+    def skill(self) -> Skill:
+        return "chat"
+
+    def request(self, model: Model) -> Request:
+        if self.messages[-1].role == "assistant":
+            raise Unsupported("This server cannot continue an answer. End `messages` with a user's.", "messages")
+        format = self.output_config.format or self.output_format
+        return Request(
+            prompts=[self.conversation()],
+            prompt_field="messages",
+            sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
+            max_tokens=self.max_tokens,
+            stop_strings=[stop for stop in self.stop_sequences if stop],
+            cache_salt=self.cache_salt,
+            constraint=JsonSchema("output_config.format", format.schema) if format else None,
+        )
+
+    def reply(self, model: Model, fingerprint: str) -> MessageReply:
+        return MessageReply(model.name)
+
+    def _toolset(self) -> Toolset | None:
+        use = self.tool_choice
+        tools = [own for index, tool in enumerate(self.tools) if (own := tool.tool(f"tools[{index}]"))]
+        named = use.name if use.type == "tool" else None
+        if use.type == "none":
+            return None
+        if self.tools and not tools:
+            refuse_built_in([str(tool.type) for tool in self.tools])
+        return offer(tools, use.type == "any", named, not use.disable_parallel_tool_use)
+
+
+def _blocks(content: str | list[InputBlock]) -> list[InputBlock]:
+    return [InputBlock("text", content)] if isinstance(content, str) else content
+
+
+def _joined(content: str | list[InputBlock], place: str) -> str:
+    return "\n".join(_text(block, f"{place}[{index}]") for index, block in enumerate(_blocks(content)))
+
+
+def _text(block: InputBlock, place: str) -> str:
+    if block.type != "text":
+        raise Unsupported(f"`{place}` is of type {block.type!r}, but this model takes only text.", place)
+    return block.text

@@ -1,0 +1,152 @@
+"""A message, its stream and an error, in Anthropic's shapes."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ....protocol.generation import FinishReason
+from ...core.aggregator import Answer
+from ...core.errors import ContextOverflow, RequestError
+from ...core.events import Finish, Piece, Prefilled, Reasoning, ToolCall
+from ...structured.parsing.values import decode
+from ..parts import Frame, PartsReply, new_id
+
+StopReason: TypeAlias = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "refusal"]
+
+_CUT_OFF: dict[FinishReason, StopReason] = {FinishReason.LENGTH: "max_tokens", FinishReason.CONTENT_FILTER: "refusal"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class Fault(Struct):
+    type: str
+    message: str
+
+
+class FaultBody(Struct, tag="error"):
+    error: Fault
+
+    @classmethod
+    def of(cls, error: RequestError) -> Self:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+        # Anthropic's clients recognise an overflow by these opening words.
+        return cls(Fault(kind, f"prompt is too long: {error}" if isinstance(error, ContextOverflow) else str(error)))
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str = ""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+Block: TypeAlias = TextBlock | ThinkingBlock | ToolUseBlock
+
+
+class ThinkingTokens(Struct):
+    thinking_tokens: int
+
+
+class MessageUsage(Struct):
+    input_tokens: int  # less those read from the cache
+    cache_read_input_tokens: int
+    output_tokens: int = 0
+    output_tokens_details: ThinkingTokens | None = None
+    cache_creation_input_tokens: int = 0
+
+
+class OutputMessage(Struct, tag="message"):
+    id: str
+    model: str
+    usage: MessageUsage
+    content: list[Block] = []
+    stop_reason: StopReason | None = None
+    stop_sequence: str | None = None
+    role: Literal["assistant"] = "assistant"
+
+
+class MessageReply(PartsReply):
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._id = new_id("msg")
+        self._model = model
+
+    def whole(self, answer: Answer) -> OutputMessage:
+        (choice,), usage = answer.choices, answer.usage
+        counts = usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens
+        reason = _stop_reason(choice.finish)
+        return OutputMessage(
+            self._id,
+            self._model,
+            MessageUsage(*counts, ThinkingTokens(usage.reasoning_tokens)),
+            [_whole_block(part) for part in choice.parts],
+            reason,
+            choice.finish.stop_string if reason == "stop_sequence" else None,
+        )
+
+    def stream_failure(self, error: RequestError) -> bytes:
+        return self._encode(("error", {"error": FaultBody.of(error).error}))
+
+    def _begin(self, prefilled: Prefilled) -> Iterator[Frame]:
+        usage = MessageUsage(prefilled.prompt_tokens - prefilled.cached_tokens, prefilled.cached_tokens)
+        yield "message_start", {"message": OutputMessage(self._id, self._model, usage)}
+
+    def _open(self, first: Piece) -> Iterator[Frame]:
+        yield "content_block_start", {"index": self._index, "content_block": _empty_block(first)}
+
+    def _extend(self, first: Piece, text: str) -> Iterator[Frame]:
+        match first:
+            case Reasoning():
+                delta = {"type": "thinking_delta", "thinking": text}
+            case ToolCall():
+                delta = {"type": "input_json_delta", "partial_json": text}
+            case _:
+                delta = {"type": "text_delta", "text": text}
+        yield "content_block_delta", {"index": self._index, "delta": delta}
+
+    def _close(self, part: Piece, finish: Finish | None) -> Iterator[Frame]:
+        yield "content_block_stop", {"index": self._index}
+
+    def _end(self, answer: Answer) -> Iterator[Frame]:
+        message = self.whole(answer)
+        delta = {"stop_reason": message.stop_reason, "stop_sequence": message.stop_sequence}
+        yield "message_delta", {"delta": delta, "usage": message.usage}
+        yield "message_stop", {}
+
+
+def _empty_block(part: Piece) -> Block:
+    return _whole_block(replace(part, text="{}" if isinstance(part, ToolCall) else ""))
+
+
+def _whole_block(part: Piece) -> Block:
+    """A `tool_use` block can hold only an object, so a broken or cut-off call is text."""
+    match part:
+        case Reasoning():
+            return ThinkingBlock(part.text)
+        case ToolCall() if isinstance(arguments := decode(part.text), dict):
+            return ToolUseBlock(part.id, part.name, arguments)
+        case ToolCall():
+            return TextBlock(f"{part.name} {part.text}")
+        case _:
+            return TextBlock(part.text)
+
+
+def _stop_reason(finish: Finish) -> StopReason:
+    if finish.called:
+        return "tool_use"
+    return _CUT_OFF.get(finish.reason, "end_turn" if finish.stop_string is None else "stop_sequence")

@@ -1,0 +1,126 @@
+"""The bodies of `/completion` and `/infill`."""
+
+import itertools
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, Self, TypeAlias, cast
+
+from msgspec import Meta, field
+
+from ...asgi.bodies import decode_body
+from ...core.errors import InvalidRequest, NotImplementedByModel
+from ...core.prompts import MAX_CHOICES, check_chars, check_choices
+from ...core.ranges import MAX_N, CacheSalt, Count
+from ...core.tools import Schema
+from ...inputs.model import Model, Skill
+from ...inputs.request import Prompt, Request
+from ...structured.grammar.constraint import Constraint, Grammar, JsonSchema
+from ...text.infill import Gap, Snippet
+from ...text.lines import LineLimits
+from ...text.tokenizer import Tokenizer
+from .reply import NativeReply
+from .settings import NEUTRAL, RANDOM_SEEDS, Settings
+
+MAX_STRINGS = 4 * MAX_CHOICES
+
+Mixed: TypeAlias = list[int | str]
+_Choices: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_N)]
+
+
+def check_texts(parts: Iterable[int | str], field: str) -> None:
+    """Each string among the ids is a call to the tokenizer."""
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) > MAX_STRINGS:
+        raise InvalidRequest(f"`{field}` has {len(texts)} strings; the limit is {MAX_STRINGS}.", field)
+    check_chars(sum(map(len, texts)), field)
+
+
+def tokenize(parts: Mixed, tokenizer: Tokenizer, add_special: bool, parse_special: bool = True) -> list[int]:
+    """Ids stand as they are. Only a prompt that starts with text gets the model's opening tokens."""
+    encode = tokenizer.encode if parse_special else tokenizer.encode_plain
+    tokens = [token for part in parts for token in (encode(part) if isinstance(part, str) else [part])]
+    return tokenizer.missing_bos(tokens) + tokens if add_special and parts and isinstance(parts[0], str) else tokens
+
+
+class NativeCall(Settings, frozen=True, kw_only=True):
+    model: str | None = None
+    n_cmpl: _Choices | None = None
+    n: _Choices = 1
+    cache_prompt: bool = True
+    cache_salt: CacheSalt = ""
+    add_special_tokens: bool = True
+    return_tokens: bool = False
+    json_schema: Schema | None = None
+    response_fields: Annotated[list[str], Meta(max_length=256)] = field(default_factory=list)
+    n_indent: Count = 0
+    t_max_predict_ms: float = 0
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, {name: [value] for name, value in NEUTRAL.items()})
+
+    def reply(self, model: Model, fingerprint: str) -> NativeReply:
+        return NativeReply(model, self.with_defaults(model.defaults), self.return_tokens, self.response_fields)
+
+    def _request(self, model: Model, prompts: list[Prompt], prompt_field: str) -> Request:
+        lines = LineLimits(self.n_indent, self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None)
+        return Request(
+            prompts=prompts,
+            prompt_field=prompt_field,
+            sampling=self.with_defaults(model.defaults).sampling(model.tokenizer),
+            add_special_tokens=self.add_special_tokens,
+            seed=None if self.seed in RANDOM_SEEDS else self.seed,
+            n=self.n_cmpl or self.n,
+            max_tokens=None if self.limit < 0 else self.limit,
+            ignore_eos=self.ignore_eos,
+            stop_strings=[stop for stop in self.stop if stop],
+            lines=None if lines == LineLimits() else lines,
+            logprobs=self.n_probs or None,
+            after_sampling=self.post_sampling_probs,
+            itemised=True,
+            cache_salt=self.cache_salt if self.cache_prompt else secrets.token_hex(16),
+            constraint=self._constraint(),
+        )
+
+    def _constraint(self) -> Constraint | None:
+        if self.json_schema is None:
+            return Grammar("grammar", self.grammar) if self.grammar else None
+        if self.grammar:
+            raise InvalidRequest("Give either `json_schema` or `grammar`, not both.", "json_schema")
+        return JsonSchema("json_schema", self.json_schema)
+
+
+class NativeCompletionRequest(NativeCall, frozen=True, kw_only=True):
+    prompt: str | Annotated[list[str | int | Mixed], Meta(min_length=1)]
+
+    @property
+    def skill(self) -> Skill:
+        return "generate"
+
+    def request(self, model: Model) -> Request:
+        given = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        kinds = set(map(type, given))
+        if {int, list} <= kinds:
+            raise InvalidRequest("`prompt` mixes token ids with lists. Put each prompt in a list of its own.", "prompt")
+        check_choices(1 if int in kinds else len(given), self.n_cmpl or self.n)
+        several = [cast(Mixed, given)] if int in kinds else [e if isinstance(e, list) else [e] for e in given]
+        check_texts(itertools.chain.from_iterable(several), "prompt")
+        prompts: list[Prompt] = [tokenize(parts, model.tokenizer, self.add_special_tokens) for parts in several]
+        return self._request(model, prompts, "prompt")
+
+
+class InfillRequest(NativeCall, frozen=True, kw_only=True):
+    input_prefix: str = ""
+    input_suffix: str = ""
+    input_extra: Annotated[list[Snippet], Meta(max_length=1024)] = field(default_factory=list)
+    prompt: Annotated[str, Meta(description="The current line, up to the cursor.")] = ""
+
+    @property
+    def skill(self) -> Skill:
+        return "infill"
+
+    def request(self, model: Model) -> Request:
+        if model.infiller is None:
+            raise NotImplementedByModel(model.lack_of_infill, "model")
+        gap = Gap(self.input_prefix + self.prompt, self.input_suffix, self.input_extra, trim=True)
+        return self._request(model, [gap], "input_prefix")

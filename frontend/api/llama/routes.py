@@ -1,0 +1,74 @@
+"""llama.cpp's own routes."""
+
+import asyncio
+from functools import partial
+
+from fastapi import FastAPI, Response
+from fastapi import Request as HttpRequest
+
+from ...asgi.bodies import decode_body, read_body
+from ...asgi.responses import JsonResponse
+from ...asgi.schemas import Schemas
+from ..openai.chat import ChatRequest
+from ..openai.replies import server_name
+from ..service import Service
+from .calls import InfillRequest, NativeCompletionRequest
+from .props import Props, describe
+from .reply import NativeChunk, NativeCompletion, NativeErrorBody
+from .tokens import Detokenized, DetokenizeRequest, Templated, Tokenized, TokenizeRequest, apply_template
+
+PATHS = {
+    "/completion",
+    "/completions",
+    "/infill",
+    "/v1/infill",
+    "/tokenize",
+    "/detokenize",
+    "/apply-template",
+    "/props",
+    "/v1/props",
+}
+"""Those whose errors have llama.cpp's shape."""
+
+
+def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
+    operation = partial(schemas.operation, error=NativeErrorBody)
+
+    @app.post("/completion", openapi_extra=operation(NativeCompletion, NativeCompletionRequest, NativeChunk))
+    @app.post("/completions", include_in_schema=False)
+    async def native_completion(http: HttpRequest) -> Response:
+        """Continues a prompt, in llama.cpp's dialect. Several prompts or completions give an array."""
+        return await service.generate(http, NativeCompletionRequest.decode)
+
+    @app.post("/infill", openapi_extra=operation(NativeCompletion, InfillRequest, NativeChunk))
+    @app.post("/v1/infill", include_in_schema=False)
+    async def infill(http: HttpRequest) -> Response:
+        """Writes the code between a prefix and a suffix."""
+        return await service.generate(http, InfillRequest.decode)
+
+    @app.post("/tokenize", openapi_extra=operation(Tokenized, TokenizeRequest))
+    async def tokenize(http: HttpRequest) -> Response:
+        """The token ids of a text."""
+        call = decode_body(await read_body(http), TokenizeRequest, {"messages": []})
+        return JsonResponse(await asyncio.to_thread(call.answer, service.catalogue.any(call.model)))
+
+    @app.post("/detokenize", openapi_extra=operation(Detokenized, DetokenizeRequest))
+    async def detokenize(http: HttpRequest) -> Response:
+        """The text of some token ids, special ones included."""
+        call = decode_body(await read_body(http), DetokenizeRequest, {})
+        return JsonResponse(await asyncio.to_thread(call.answer, service.catalogue.any(call.model)))
+
+    @app.post("/apply-template", openapi_extra=operation(Templated, ChatRequest))
+    async def template(http: HttpRequest) -> Response:
+        """The prompt that the same body would give in a chat completion."""
+        call = ChatRequest.decode(await read_body(http))
+        model = service.catalogue.generator(call.model, call.skill)
+        return JsonResponse(await asyncio.to_thread(apply_template, call, model))
+
+    @app.get("/props", openapi_extra=operation(Props))
+    @app.get("/v1/props", include_in_schema=False)
+    async def props(model: str | None = None) -> Response:
+        """A model's context, template and default settings."""
+        chosen, membership = service.catalogue.any(model), service.membership
+        workers, server = len(membership.ready(chosen.name)), server_name(membership.simulated(chosen.name))
+        return JsonResponse(describe(chosen, service.card(chosen), workers, server))

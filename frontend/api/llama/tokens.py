@@ -1,0 +1,67 @@
+"""`/tokenize`, `/detokenize` and `/apply-template`. The first two also take vLLM's names for their fields."""
+
+from msgspec import Struct
+
+from ...core.events import Spelling
+from ...core.prompts import check_ids
+from ...inputs.chat_prompt import chat_prompt
+from ...inputs.model import AnyModel, Model
+from ..openai.chat import ChatRequest
+from .calls import Mixed, check_texts, tokenize
+
+
+class SpelledToken(Struct):
+    id: int
+    piece: str | list[int]  # its bytes, if they are not whole characters
+
+    @classmethod
+    def of(cls, spelling: Spelling) -> "SpelledToken":
+        return cls(spelling.token, spelling.text if spelling.text.encode() == spelling.utf8 else list(spelling.utf8))
+
+
+class Tokenized(Struct):
+    tokens: list[int | SpelledToken]
+
+
+class TokenizeRequest(Struct, frozen=True):
+    model: str | None = None
+    content: str | Mixed = ""
+    prompt: str | None = None
+    add_special: bool | None = None
+    add_special_tokens: bool | None = None
+    parse_special: bool = True
+    with_pieces: bool = False
+
+    def answer(self, model: AnyModel) -> Tokenized:
+        content, tokenizer = self.prompt or self.content, model.tokenizer
+        switches = [each for each in (self.add_special, self.add_special_tokens) if each is not None]
+        special = any(switches) if switches else bool(self.prompt)  # vLLM adds them by default, and llama.cpp does not
+        parts: Mixed = [content] if isinstance(content, str) else content
+        check_texts(parts, "content")
+        tokens = tokenize(parts, tokenizer, special, self.parse_special)
+        tokens += tokenizer.closing if special else []
+        check_ids(tokens, tokenizer.size, "content")
+        return Tokenized([SpelledToken.of(tokenizer.spell(token)) if self.with_pieces else token for token in tokens])
+
+
+class Detokenized(Struct):
+    content: str
+    prompt: str  # the same
+
+
+class DetokenizeRequest(Struct, frozen=True):
+    model: str | None = None
+    tokens: list[int] = []
+
+    def answer(self, model: AnyModel) -> Detokenized:
+        check_ids(self.tokens, model.tokenizer.size, "tokens")
+        text = model.tokenizer.decode(self.tokens)
+        return Detokenized(text, text)
+
+
+class Templated(Struct):
+    prompt: str
+
+
+def apply_template(call: ChatRequest, model: Model) -> Templated:
+    return Templated(chat_prompt(call.conversation(), model, "messages", call.parse_special).text)

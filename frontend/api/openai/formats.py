@@ -1,0 +1,64 @@
+"""The fields that constrain an answer: OpenAI's `response_format`, and vLLM's, under their old and new names."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...core.errors import InvalidRequest
+from ...core.tools import Schema
+from ...structured.grammar.constraint import Constraint, Grammar, JsonSchema, OneOf, Regex
+
+Texts: TypeAlias = Annotated[list[str], Meta(min_length=1)]
+
+
+class NamedSchema(Struct, frozen=True):
+    schema: Schema
+
+
+class ResponseFormat(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # where the Responses API has it
+
+    def constraint(self, field: str) -> Constraint | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "json_schema" and schema is None:
+            raise InvalidRequest(f"`{field}` is of type json_schema, but has no schema.", field)
+        return None if self.type == "text" else JsonSchema(field, {"type": "object"} if schema is None else schema)
+
+
+class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
+    """To ignore a misspelt key would leave the answer unconstrained."""
+
+    json: Schema | str | None = None
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: None = None
+
+    def constraints(self, prefix: str) -> list[Constraint]:
+        """`prefix` makes a member's name into its field's."""
+        given = [
+            None if self.json is None else JsonSchema(f"{prefix}json", _schema(self.json, f"{prefix}json")),
+            None if self.regex is None else Regex(f"{prefix}regex", self.regex),
+            None if self.choice is None else OneOf(f"{prefix}choice", self.choice),
+            Grammar(f"{prefix}grammar", self.grammar) if self.grammar else None,
+            JsonSchema(f"{prefix}json_object", {"type": "object"}) if self.json_object else None,
+        ]
+        return [constraint for constraint in given if constraint]
+
+
+def only(constraints: list[Constraint | None]) -> Constraint | None:
+    given = [constraint for constraint in constraints if constraint]
+    if len(given) > 1:
+        raise InvalidRequest(f"Give either `{given[0].field}` or `{given[1].field}`, not both.", given[0].field)
+    return given[0] if given else None
+
+
+def _schema(schema: Schema | str, field: str) -> Schema:
+    try:
+        return msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequest(f"`{field}` must be a JSON schema: {error}.", field) from error

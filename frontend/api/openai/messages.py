@@ -1,0 +1,86 @@
+"""Chat messages as clients send them, and how each becomes a turn that a template can read."""
+
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct
+
+from ...core.errors import InvalidRequest, Unsupported
+from ...structured.parsing.values import decode
+from ...text.chat_template import PastCall, PastFunction, Turn
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+
+
+class ContentPart(Struct, frozen=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Struct, frozen=True):
+    name: str
+    arguments: str | None = None
+
+
+class ToolCall(Struct, frozen=True):
+    function: FunctionCall
+    id: str | None = None
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]  # the last is a former name of `tool`
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: FunctionCall | None = None  # the former way to give one call
+    refusal: str | None = None
+    audio: Any = None
+
+    def turn(self, field: str) -> Turn:
+        """`field` is this message's place in the body, for errors."""
+        calls = [past_call(call.id, call.function) for call in self.tool_calls or []]
+        calls += [past_call(None, self.function_call)] if self.function_call and not calls else []
+        if calls and self.role != "assistant":
+            raise InvalidRequest(f"`{field}` has calls, which only an assistant's message may have.", field)
+        if self.audio is not None:
+            raise Unsupported(f"`{field}` has audio, but this model takes only text.", f"{field}.audio")
+        return Turn(
+            role="tool" if self.role == "function" else self.role,
+            content="\n".join(filter(None, [self._text(f"{field}.content"), self.refusal])),
+            name=self.name,
+            reasoning_content=self.reasoning_content or self.reasoning,
+            tool_calls=calls or None,
+            tool_call_id=self.tool_call_id,
+        )
+
+    def _text(self, field: str) -> str:
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest(f"`{field}` is missing. Only an assistant's message may have none.", field)
+        return joined_text(self.content or "", field)
+
+
+def joined_text(content: str | list[ContentPart], field: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: ContentPart, field: str) -> str:
+    if part.type == "refusal" and part.refusal is not None:
+        return part.refusal
+    if part.type not in _TEXT_PARTS:
+        raise Unsupported(f"`{field}` is of type {part.type!r}, but this model takes only text.", field)
+    if part.text is None:
+        raise InvalidRequest(f"`{field}.text` is missing.", f"{field}.text")
+    return part.text
+
+
+def past_call(call_id: str | None, function: FunctionCall) -> PastCall:
+    """A broken or cut-off call comes back like any other. Templates need an object, so its text is put in one."""
+    arguments = decode(function.arguments or "{}")
+    if arguments is UNSET:
+        arguments = {"invalid_json": function.arguments}
+    return PastCall(call_id, PastFunction(function.name, arguments))

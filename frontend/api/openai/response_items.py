@@ -1,0 +1,232 @@
+"""The answer of `/v1/responses`: a list of items, and the events that build it."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal, Self, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ....protocol.generation import FinishReason
+from ...core.aggregator import Answer
+from ...core.errors import InvalidRequest, RequestError
+from ...core.events import Finish, Piece, Prefilled, Reasoning, ToolCall, Usage
+from ...structured.parsing.values import decode
+from ..parts import Frame, PartsReply, new_id
+from .replies import CompletionTokensDetails
+
+ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
+
+_INCOMPLETE = {FinishReason.LENGTH: "max_output_tokens", FinishReason.CONTENT_FILTER: "content_filter"}
+
+
+class Target(Struct, frozen=True):
+    """What the client calls a function that the model was shown."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class OutputText(Struct, tag="output_text"):
+    text: str
+    annotations: list[None] = []
+
+
+class ReasoningText(Struct, tag="reasoning_text"):
+    text: str
+
+
+class MessageItem(Struct, tag="message"):
+    id: str
+    status: ItemStatus
+    content: list[OutputText]
+    role: Literal["assistant"] = "assistant"
+
+
+class ReasoningItem(Struct, tag="reasoning"):
+    id: str
+    status: ItemStatus
+    content: list[ReasoningText]
+    summary: list[None] = []
+
+
+class FunctionCallItem(Struct, tag="function_call", omit_defaults=True):
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+
+
+class CustomCallItem(Struct, tag="custom_tool_call", omit_defaults=True):
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+Item: TypeAlias = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem
+
+
+class InputTokensDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputTokensDetails
+    output_tokens_details: CompletionTokensDetails
+
+    @classmethod
+    def of(cls, usage: Usage) -> Self:
+        details = InputTokensDetails(usage.cached_tokens), CompletionTokensDetails(usage.reasoning_tokens)
+        return cls(
+            usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens + usage.completion_tokens, *details
+        )
+
+
+class IncompleteDetails(Struct):
+    reason: str
+
+
+class ResponseError(Struct):
+    code: str
+    message: str
+
+
+class ResponseObject(Struct, tag_field="object", tag="response"):
+    echoed: ClassVar = (
+        *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+        *("temperature", "text", "tool_choice", "tools", "top_p"),
+    )
+
+    id: str
+    created_at: int
+    model: str
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: dict[str, Any]
+    parallel_tool_calls: bool
+    reasoning: Any
+    temperature: float | None
+    text: dict[str, Any]  # LangChain parses a streamed answer only if this names a schema
+    tool_choice: Any
+    tools: list[dict[str, Any]]
+    top_p: float | None
+    status: ItemStatus | Literal["failed"] = "in_progress"
+    output: list[Item] = []
+    usage: ResponseUsage | None = None
+    incomplete_details: IncompleteDetails | None = None
+    error: ResponseError | None = None
+    store: bool = False
+
+
+class ResponseReply(PartsReply):
+    def __init__(self, model: str, echoed: Mapping[str, Any], targets: Mapping[str, Target]) -> None:
+        super().__init__()
+        self._response = ResponseObject(new_id("resp"), int(time.time()), model, **echoed)
+        self._targets = targets
+        self._item_prefix = new_id("item")
+        self._numbers = itertools.count()
+
+    def whole(self, answer: Answer) -> ResponseObject:
+        (choice,) = answer.choices
+        reason, last = _INCOMPLETE.get(choice.finish.reason), len(choice.parts) - 1
+        return replace(
+            self._response,
+            status="incomplete" if reason else "completed",
+            output=[
+                self._item(index, part, _status(part, choice.finish if index == last else None))
+                for index, part in enumerate(choice.parts)
+            ],
+            usage=ResponseUsage.of(answer.usage),
+            incomplete_details=IncompleteDetails(reason) if reason else None,
+        )
+
+    def stream_failure(self, error: RequestError) -> bytes:
+        code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
+        failed = replace(self._response, status="failed", error=ResponseError(code, str(error)))
+        opening = [] if self._events else self._lifecycle()
+        return b"".join(map(self._encode, [*opening, ("response.failed", {"response": failed})]))
+
+    def _encode(self, frame: Frame) -> bytes:
+        kind, members = frame
+        return super()._encode((kind, {"sequence_number": next(self._numbers), **members}))
+
+    def _lifecycle(self) -> list[Frame]:
+        return [(f"response.{stage}", {"response": self._response}) for stage in ("created", "in_progress")]
+
+    def _begin(self, prefilled: Prefilled) -> Iterator[Frame]:
+        yield from self._lifecycle()
+
+    def _open(self, first: Piece) -> Iterator[Frame]:
+        item = self._item(self._index, replace(first, text=""), "in_progress")
+        if isinstance(item, MessageItem | ReasoningItem):
+            yield "response.output_item.added", {"output_index": self._index, "item": replace(item, content=[])}
+            yield self._about("content_part.added", content_index=0, part=item.content[0])
+        else:
+            yield "response.output_item.added", {"output_index": self._index, "item": item}
+
+    def _extend(self, first: Piece, text: str) -> Iterator[Frame]:
+        if isinstance(first, Reasoning):
+            yield self._about("reasoning_text.delta", content_index=0, delta=text)
+        elif not isinstance(first, ToolCall):
+            yield self._about("output_text.delta", content_index=0, delta=text, logprobs=[])
+        elif not self._target(first).custom:  # whose input has to be taken out of its JSON, and so comes whole
+            yield self._about("function_call_arguments.delta", delta=text)
+
+    def _close(self, part: Piece, finish: Finish | None) -> Iterator[Frame]:
+        match item := self._item(self._index, part, _status(part, finish)):
+            case MessageItem():
+                yield self._about("output_text.done", content_index=0, text=part.text, logprobs=[])
+                yield self._about("content_part.done", content_index=0, part=item.content[0])
+            case ReasoningItem():
+                yield self._about("reasoning_text.done", content_index=0, text=part.text)
+                yield self._about("content_part.done", content_index=0, part=item.content[0])
+            case FunctionCallItem():
+                yield self._about("function_call_arguments.done", name=item.name, arguments=item.arguments)
+            case CustomCallItem():
+                yield self._about("custom_tool_call_input.delta", delta=item.input)
+                yield self._about("custom_tool_call_input.done", input=item.input)
+        yield "response.output_item.done", {"output_index": self._index, "item": item}
+
+    def _end(self, answer: Answer) -> Iterator[Frame]:
+        response = self.whole(answer)
+        yield f"response.{response.status}", {"response": response}
+
+    def _about(self, kind: str, **members: Any) -> Frame:
+        """An event within the open item."""
+        return f"response.{kind}", {"item_id": self._item_id(self._index), "output_index": self._index, **members}
+
+    def _item_id(self, index: int) -> str:
+        return f"{self._item_prefix}_{index}"
+
+    def _target(self, call: ToolCall) -> Target:
+        return self._targets.get(call.name, Target(call.name))
+
+    def _item(self, index: int, part: Piece, status: ItemStatus) -> Item:
+        item_id = self._item_id(index)
+        if isinstance(part, Reasoning):
+            return ReasoningItem(item_id, status, [ReasoningText(part.text)])
+        if not isinstance(part, ToolCall):
+            return MessageItem(item_id, status, [OutputText(part.text)])
+        target = self._target(part)
+        if not target.custom:
+            return FunctionCallItem(item_id, status, part.id, target.name, part.text, target.namespace)
+        match decode(part.text):
+            case {"input": str(text)}:
+                return CustomCallItem(item_id, status, part.id, target.name, text, target.namespace)
+        return CustomCallItem(item_id, status, part.id, target.name, part.text, target.namespace)
+
+
+def _status(part: Piece, finish: Finish | None) -> ItemStatus:
+    broken = isinstance(part, ToolCall) and not isinstance(decode(part.text), dict)
+    return "incomplete" if broken or (finish and finish.reason in _INCOMPLETE) else "completed"

@@ -1,0 +1,174 @@
+"""The body of `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from ...asgi.bodies import convert, decode_body
+from ...core.errors import InvalidRequest, Unsupported
+from ...core.ranges import CacheSalt, Seed, Share, Temperature
+from ...core.tools import MAX_NAME_CHARS, Schema, Tool, offer, refuse_built_in
+from ...inputs.conversation import Conversation, template_variables
+from ...inputs.model import Model, Skill
+from ...inputs.request import Request
+from ...inputs.reshaping.turns import in_place
+from ...text.chat_template import PastCall, PastFunction, Turn
+from .formats import ResponseFormat
+from .messages import ContentPart, FunctionCall, joined_text, past_call
+from .response_items import ResponseObject, ResponseReply, Target
+
+_UNSUPPORTED: Mapping[str, Sequence[object]] = {
+    "previous_response_id": [],
+    "conversation": [],
+    "prompt": [],
+    "background": [False],
+    "truncation": ["disabled"],
+    "top_logprobs": [0],
+    "response_format": [{"type": "text"}],
+    "structured_outputs": [{}],
+    **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
+}
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputItem(Struct, frozen=True):
+    """A message, reasoning, a call or a call's output."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
+    call_id: str | None = None
+    name: str = ""
+    namespace: str | None = None
+    arguments: str | None = None
+    input: str = ""
+    output: str | list[ContentPart] = ""
+
+    def turn(self, place: str) -> Turn:
+        name = _qualified(self.namespace, self.name)
+        match self.type:
+            case "message" if self.role and self.content is not None:
+                return Turn(self.role, joined_text(self.content, f"{place}.content"))
+            case "message":
+                raise InvalidRequest(f"`{place}` is a message, and needs a `role` and `content`.", place)
+            case "reasoning":
+                reasoning = joined_text(self.content or self.summary or "", f"{place}.content")
+                return Turn("assistant", "", reasoning_content=reasoning)
+            case "function_call":
+                call = past_call(self.call_id, FunctionCall(name, self.arguments))
+                return Turn("assistant", "", tool_calls=[call])
+            case "custom_tool_call":
+                call = PastCall(self.call_id, PastFunction(name, {"input": self.input}))
+                return Turn("assistant", "", tool_calls=[call])
+            case "function_call_output" | "custom_tool_call_output":
+                return Turn("tool", joined_text(self.output, f"{place}.output"), tool_call_id=self.call_id)
+        raise Unsupported(f"This server does not support `{place}`, which is of type {self.type!r}.", place)
+
+
+class CustomFormat(Struct, frozen=True):
+    definition: str | None = None
+
+
+class ResponseTool(Struct, frozen=True):
+    type: str
+    name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""  # a namespace's is copied into each of its tools
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: "list[ResponseTool] | None" = None
+
+    def functions(self, namespace: str | None = None) -> Iterator[tuple[Tool, Target]]:
+        """A custom tool is a function of one string. One that OpenAI would run itself is left out."""
+        name, target = _qualified(namespace, self.name), Target(self.name, namespace, self.type == "custom")
+        match self.type:
+            case "function":
+                yield Tool.of(name, self.description, self.parameters, self.strict), target
+            case "custom":
+                definition = self.format.definition if self.format else None
+                grammar = definition and f"Its input's grammar:\n{definition}"
+                yield Tool.of(name, "\n".join(filter(None, [self.description, grammar])), _FREE_TEXT, False), target
+            case "namespace":
+                about = self.description and f"About {self.name}: {self.description}"
+                for tool in self.tools or ():
+                    if about and tool.type in ("function", "custom"):  # the first has it, to keep the prompt short
+                        tool, about = replace(tool, description=f"{tool.description or ''}\n{about}".lstrip()), None
+                    yield from tool.functions(self.name)
+
+
+class NamedTool(Struct, frozen=True):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class TextConfig(Struct, frozen=True):
+    format: ResponseFormat | None = None
+
+
+class ReasoningConfig(Struct, frozen=True):
+    effort: str | None = None
+
+
+class ResponsesRequest(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    input: str | Annotated[list[InputItem], Meta(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    seed: Seed | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})  # whole, to be echoed
+    reasoning: ReasoningConfig = ReasoningConfig()
+    metadata: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    cache_salt: CacheSalt = ""
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, _UNSUPPORTED)
+
+    @property
+    def skill(self) -> Skill:
+        return "chat"
+
+    def request(self, model: Model) -> Request:
+        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        turns = [Turn("system", self.instructions)] if self.instructions else []
+        turns += [item.turn(f"input[{index}]") for index, item in enumerate(items)]
+        choice, tools = self.tool_choice, [tool for tool, _ in self._functions()]
+        named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None
+        built_in = [tool["type"] for tool in self.tools if tool["type"] != "namespace"]
+        if built_in and not tools and choice != "none":
+            refuse_built_in(built_in)
+        toolset = None if choice == "none" else offer(tools, choice == "required", named, self.parallel_tool_calls)
+        variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
+        text_format = convert(self.text, TextConfig, "text").format
+        return Request(
+            prompts=[Conversation(in_place(turns), variables, toolset)],
+            prompt_field="input",
+            sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
+            seed=self.seed,
+            max_tokens=self.max_output_tokens,
+            cache_salt=self.cache_salt,
+            constraint=text_format.constraint("text.format") if text_format else None,
+        )
+
+    def reply(self, model: Model, fingerprint: str) -> ResponseReply:
+        echoed = {name: getattr(self, name) for name in ResponseObject.echoed}
+        return ResponseReply(model.name, echoed, {tool.name: target for tool, target in self._functions()})
+
+    def _functions(self) -> Iterator[tuple[Tool, Target]]:
+        for index, tool in enumerate(self.tools):
+            yield from convert(tool, ResponseTool, f"tools[{index}]").functions()
+
+
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name

@@ -1,0 +1,64 @@
+"""The routes under `/v1`."""
+
+import time
+
+from fastapi import FastAPI, Response
+from fastapi import Request as HttpRequest
+from msgspec import Struct
+
+from ...asgi.responses import JsonResponse
+from ...asgi.schemas import Schemas
+from ...inputs.model import Skill
+from ..service import Service
+from .chat import ChatChunk, ChatCompletion, ChatRequest
+from .completions import Completion, CompletionRequest
+from .replies import server_name
+from .response_items import ResponseObject
+from .responses import ResponsesRequest
+
+
+class ModelEntry(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str  # says so if the engine is simulated
+    max_model_len: int | None  # None until a worker has loaded the model
+    skills: list[Skill]
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[ModelEntry]
+
+
+def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
+    started = int(time.time())
+
+    def describe(name: str) -> ModelEntry:
+        card = service.membership.cards.get(name)
+        owner = server_name(service.membership.simulated(name))
+        skills = sorted(service.catalogue.any(name).skills)
+        return ModelEntry(name, started, owner, card.max_model_len if card else None, skills)
+
+    @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
+    async def chat_completions(http: HttpRequest) -> Response:
+        """Answers a conversation."""
+        return await service.generate(http, ChatRequest.decode)
+
+    @app.post("/v1/completions", openapi_extra=schemas.operation(Completion, CompletionRequest, Completion))
+    async def completions(http: HttpRequest) -> Response:
+        """Continues one or more prompts, given as text or as token ids."""
+        return await service.generate(http, CompletionRequest.decode)
+
+    @app.post("/v1/responses", openapi_extra=schemas.operation(ResponseObject, ResponsesRequest))
+    async def responses(http: HttpRequest) -> Response:
+        """Answers a conversation with a list of items, and stores nothing."""
+        return await service.generate(http, ResponsesRequest.decode)
+
+    @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
+    async def list_models() -> Response:
+        """The models that are served here."""
+        return JsonResponse(ModelList([describe(name) for name in service.catalogue]))
+
+    @app.get("/v1/models/{name:path}", openapi_extra=schemas.operation(ModelEntry))
+    async def retrieve_model(name: str) -> Response:
+        """One of the models."""
+        return JsonResponse(describe(service.catalogue.any(name).name))

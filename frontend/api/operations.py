@@ -1,0 +1,100 @@
+"""The routes for those who run the server: probes, metrics, the state of the fleet, and draining."""
+
+import logging
+from http import HTTPStatus
+
+from fastapi import FastAPI, Response
+from fastapi import Request as HttpRequest
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from ...protocol.generation import Drain
+from ...protocol.metrics import CONTENT_TYPE, exposition, worker_series
+from ...protocol.routing import Member, Role, State, WorkerId
+from ..asgi.context import Visit
+from ..asgi.responses import JsonResponse
+from ..asgi.schemas import Schemas
+from ..core.errors import UnknownWorker
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+
+class Status(Struct):
+    status: str
+
+
+class RouterStatus(Struct):
+    pid: int | None  # None until a router has answered
+
+
+class WorkerStatus(Struct):
+    id: WorkerId
+    model: str
+    identity: str | None  # of its model, once that is loaded
+    role: Role
+    state: State
+    host: str
+    pid: int
+    simulated: bool
+    running: int
+    waiting: int
+    blocks_total: int
+    blocks_in_use: int
+    blocks_cached: int
+    blocks_fetched: int
+
+    @classmethod
+    def of(cls, member: Member) -> "WorkerStatus":
+        card = member.worker.card
+        known = asdict(member.worker) | asdict(member.occupancy)
+        known["identity"] = card.identity if card else None
+        return cls(*(known[field] for field in cls.__struct_fields__))
+
+
+class FleetStatus(Struct):
+    router: RouterStatus
+    workers: list[WorkerStatus]
+
+
+def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
+    @app.get("/live", openapi_extra=schemas.operation(Status))
+    async def live() -> Response:
+        """200 while the process runs."""
+        return JsonResponse(Status("ok"))
+
+    @app.get("/health", openapi_extra=schemas.operation(Status))
+    async def health() -> Response:
+        """200 once every model has come up, and from then on while any can be served. Otherwise 503."""
+        if service.healthy:
+            return JsonResponse(Status("ok"))
+        return JsonResponse(Status("unavailable"), HTTPStatus.SERVICE_UNAVAILABLE)
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """The series of the frontends on this port and, under `tokenyard serve`, of the workers, for Prometheus."""
+        series = service.metrics.series()
+        if service.exports_workers:
+            report = await service.client.fleet()
+            series += worker_series(report.members if report else [])
+        return Response(exposition(series), media_type=CONTENT_TYPE)
+
+    @app.get("/fleet", openapi_extra=schemas.operation(FleetStatus))
+    async def fleet() -> Response:
+        """The router and its workers."""
+        report = await service.client.fleet()
+        dead = service.membership.dead()  # a frontend knows before the router does
+        workers = [WorkerStatus.of(each) for each in report.members if each.worker.id not in dead] if report else []
+        return JsonResponse(FleetStatus(RouterStatus(report.router_pid if report else None), workers))
+
+    @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))
+    async def drain(worker_id: str, http: HttpRequest) -> Response:
+        """Moves a worker's streams elsewhere, after which it exits. Takes an admin key, or loopback if none is set."""
+        visit = Visit.of(http)
+        service.guard.require_operator(visit.caller, visit.headers, http.client.host if http.client else "")
+        if worker_id not in service.membership.links:
+            known = ", ".join(service.membership.links) or "none"
+            raise UnknownWorker(f"There is no worker {worker_id!r} to drain. The workers are: {known}.", "worker_id")
+        log.info("Worker %s is to drain.", worker_id, extra={"request_id": visit.id})
+        service.client.to_worker(worker_id, Drain())
+        return JsonResponse(Status("draining"), HTTPStatus.ACCEPTED)

@@ -1,0 +1,73 @@
+"""The base of the dialects that stream one choice as a series of parts, each opened, added to and closed."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+
+from ..core.aggregator import Answer, aggregate, join, part_of
+from ..core.events import Event, Finish, Piece, Prefilled, Spent, Text, Usage
+
+Frame: TypeAlias = tuple[str, dict[str, Any]]
+"""An event's type and its other members."""
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class PartsReply(ABC):
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._part: list[Piece] = []  # the one that is open
+        self._index = 0  # the open part's, among all the parts
+
+    def stream(self, events: Sequence[Event]) -> bytes:
+        self._events += events
+        return b"".join(self._encode(frame) for event in events for frame in self._frames(event))
+
+    def _encode(self, frame: Frame) -> bytes:
+        kind, members = frame
+        return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **members}))
+
+    def _frames(self, event: Event) -> Iterator[Frame]:
+        match event:
+            case Prefilled():
+                yield from self._begin(event)
+            case Finish():
+                yield from self._close_part(event)
+            case Usage():
+                yield from self._end(aggregate(self._events))
+            case Text(text="") | Spent():
+                pass
+            case _:
+                if not self._part or part_of(event) != part_of(self._part[0]):
+                    yield from self._close_part(None)
+                    yield from self._open(event)
+                self._part.append(event)
+                if event.text:
+                    yield from self._extend(self._part[0], event.text)
+
+    def _close_part(self, finish: Finish | None) -> Iterator[Frame]:
+        if self._part:
+            yield from self._close(join(self._part)[0], finish)
+            self._part = []
+            self._index += 1
+
+    @abstractmethod
+    def _begin(self, prefilled: Prefilled) -> Iterator[Frame]: ...
+
+    @abstractmethod
+    def _open(self, first: Piece) -> Iterator[Frame]: ...
+
+    @abstractmethod
+    def _extend(self, first: Piece, text: str) -> Iterator[Frame]: ...
+
+    @abstractmethod
+    def _close(self, part: Piece, finish: Finish | None) -> Iterator[Frame]:
+        """`finish` comes with the last part."""
+
+    @abstractmethod
+    def _end(self, answer: Answer) -> Iterator[Frame]: ...

@@ -1,0 +1,104 @@
+"""`/v1/rerank`. The key that holds the documents picks the shape: Jina's and Cohere's, or TEI's."""
+
+from typing import Annotated, Self, TypeAlias
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from ....protocol.generation import Passage
+from ....protocol.model import ModelCard
+from ...asgi.bodies import decode_body
+from ...core.errors import InvalidRequest
+from ...inputs.model import EncodingModel, Skill
+from ...inputs.pooling import MAX_INPUTS, Fitter, TextOptions
+from ...serving.pooling_dialect import Outputs
+from .embeddings import EncodingUsage
+
+# Fields of vLLM's and Cohere's, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, list[object]] = {
+    "instruction": [],
+    "chat_template_kwargs": [{}],
+    "add_special_tokens": [True],
+    "rank_fields": [["text"]],
+    "max_chunks_per_doc": [],
+}
+
+
+class Document(Struct, frozen=True):
+    text: str
+
+
+Documents: TypeAlias = Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_INPUTS)]
+
+
+class Ranked(Struct, omit_defaults=True):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(Struct, tag_field="object", tag="list"):
+    model: str
+    usage: EncodingUsage
+    results: list[Ranked]
+    data: list[Ranked]  # the same, where Continue looks for them
+
+
+class RankedText(Struct, omit_defaults=True):
+    index: int
+    score: float
+    text: str | None = None
+
+
+class RerankRequest(TextOptions, frozen=True, kw_only=True):
+    query: str
+    model: str | None = None
+    documents: Documents | None = None
+    texts: Annotated[Documents, Meta(description="In place of `documents`, for TEI's bare array.")] | None = None
+    top_n: Annotated[int, Meta(description="0 or less keeps all.")] = 0
+    return_documents: bool = False
+    return_text: bool = False
+    raw_scores: Annotated[bool, Meta(description="Logits, in place of scores from 0 to 1.")] = False
+    use_activation: (
+        Annotated[bool, Meta(description="true gives the checkpoint's own activation, and false the logits.")] | None
+    ) = None
+    max_tokens_per_query: Annotated[int, Meta(ge=0, description="Keeps its first tokens. 0 keeps all.")] = 0
+    max_tokens_per_doc: Annotated[int, Meta(ge=0, description="Keeps each one's first tokens. 0 keeps all.")] = 0
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        call = decode_body(raw, cls, _UNSUPPORTED)
+        if (call.documents is None) == (call.texts is None):
+            raise InvalidRequest("Give either `documents` or `texts`.", "documents")
+        if call.raw_scores and call.use_activation:
+            raise InvalidRequest("`raw_scores` and `use_activation` disagree. Give one.", "raw_scores")
+        return call
+
+    @property
+    def skill(self) -> Skill:
+        return "rerank"
+
+    def passages(self, model: EncodingModel, card: ModelCard) -> list[Passage]:
+        fitter, field = Fitter(model, card, self), "texts" if self.texts else "documents"
+        query = fitter.query(self.query, self.max_tokens_per_query)
+        return [
+            fitter.pair(query, text, f"{field}[{n}]", self.max_tokens_per_doc) for n, text in enumerate(self._texts())
+        ]
+
+    def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
+        logits, texts = outputs[:, 0].astype(float), self._texts()
+        scores = (np.exp(-np.logaddexp(0, -logits)) if self._takes_sigmoid(model) else logits).tolist()
+        best = np.argsort(-logits, kind="stable")[: self.top_n if 0 < self.top_n < len(texts) else None].tolist()
+        if self.texts:
+            return [RankedText(n, scores[n], texts[n] if self.return_text else None) for n in best]
+        results = [Ranked(n, scores[n], Document(texts[n]) if self.return_documents else None) for n in best]
+        return Ranking(model.name, EncodingUsage(tokens, tokens), results, results)
+
+    def _takes_sigmoid(self, model: EncodingModel) -> bool:
+        """These APIs define a score as from 0 to 1, so one is a logit only if the request asks."""
+        if self.use_activation is None:
+            return not self.raw_scores
+        return self.use_activation and model.pipeline.applies_sigmoid
+
+    def _texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in self.documents or self.texts or ()]

@@ -1,0 +1,105 @@
+"""What the routes share: the models, the fleet and the metrics, and the way from a body to its answer."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+from starlette.requests import Request as HttpRequest
+
+from ...protocol.model import ModelCard
+from ..asgi.access import Guard
+from ..asgi.bodies import read_body
+from ..asgi.context import Visit
+from ..asgi.responses import GenerationResponse, JsonResponse, departure
+from ..core.errors import TokenizerMismatch, Unavailable
+from ..fleet.client import FleetClient
+from ..inputs.model import AnyModel
+from ..inputs.registry import Catalogue
+from ..inputs.request import plan
+from ..serving.dialect import Call
+from ..serving.generation import Generation
+from ..serving.metrics import Meter, Metrics
+from ..serving.pooling import encode
+from ..serving.pooling_dialect import EncodingCall
+from ..settings import Access
+
+Result = TypeVar("Result")
+
+INLINE_BODY_BYTES = 4096
+"""A larger body is rendered and tokenized on a thread, so that other streams go on. A smaller one is done sooner."""
+
+INLINE_OUTPUTS = 8192
+"""Likewise for writing out the numbers of embeddings."""
+
+MAX_COMPILING = 8
+"""Grammars have their own threads, so that slow ones keep no long prompt waiting."""
+
+
+class Service:
+    def __init__(
+        self,
+        models: Iterable[AnyModel],
+        client: FleetClient,
+        access: Access | None = None,
+        exports_workers: bool = True,
+        metrics_folder: Path | None = None,
+    ) -> None:
+        self.catalogue = Catalogue(models)
+        self.client = client
+        self.membership = client.dispatcher.membership
+        self.metrics = Metrics(list(self.catalogue), metrics_folder)
+        self.exports_workers = exports_workers
+        self.guard = Guard(access or Access())
+        self._compilers = ThreadPoolExecutor(MAX_COMPILING)
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every model has come up, and any can be served now."""
+        names = set(self.catalogue)
+        return self.membership.cards.keys() >= names and any(map(self.membership.can_serve, names))
+
+    def card(self, model: AnyModel) -> ModelCard:
+        if self.membership.mismatched(model.name):
+            raise TokenizerMismatch(model.name)
+        if (card := self.membership.cards.get(model.name)) is None:
+            raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
+        return card
+
+    async def generate(self, http: HttpRequest, decode: Callable[[bytes], Call]) -> GenerationResponse:
+        raw = await read_body(http)
+        call = decode(raw)
+        model = self.catalogue.generator(call.model, call.skill)
+        meter, card = self._meter(http, model), self.card(model)
+        small = len(raw) <= INLINE_BODY_BYTES
+        request = await _do(partial(call.request, model), inline=small)
+        request = replace(request, cache_salt=Visit.of(http).caller.realm + request.cache_salt)
+        if request.constrained:
+            planned = await asyncio.get_running_loop().run_in_executor(self._compilers, plan, request, model, card)
+        else:
+            planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
+        generation = Generation(planned, model, card, self.client.dispatcher, meter)
+        simulated = self.membership.simulated(model.name)
+        return GenerationResponse(generation, partial(call.reply, model), call.stream, simulated)
+
+    async def encode(self, http: HttpRequest, decode: Callable[[bytes], EncodingCall]) -> JsonResponse:
+        raw = await read_body(http)
+        call = decode(raw)
+        model = self.catalogue.encoder(call.model, call.skill)
+        meter, card = self._meter(http, model), self.card(model)
+        passages = await _do(partial(call.passages, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
+        outputs = await encode(passages, model.name, card, self.client.dispatcher, meter, departure(http.receive))
+        tokens = sum(len(passage.tokens) for passage in passages)
+        return await _do(lambda: JsonResponse(call.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
+
+    def _meter(self, http: HttpRequest, model: AnyModel) -> Meter:
+        visit = Visit.of(http)
+        visit.meter = Meter(self.metrics, model.name, visit.id, visit.arrived_s)
+        return visit.meter
+
+
+async def _do(work: Callable[[], Result], inline: bool) -> Result:
+    return work() if inline else await asyncio.to_thread(work)

@@ -1,0 +1,1 @@
+"""HTTP below the routes: connections, keys, bodies and responses."""

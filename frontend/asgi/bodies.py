@@ -1,0 +1,111 @@
+"""Reads JSON bodies into structs, with errors that name the field."""
+
+import gc
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request as HttpRequest
+
+from ..core.errors import BodyTooLarge, ClientLeft, InvalidRequest, Unsupported
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 128
+"""Well short of where anything that walks a schema by recursion would run out of stack."""
+
+MAX_BRACKETS = 500_000
+"""Decoded, an empty array takes twenty times its bytes. Those in strings count too, since the count comes first."""
+
+EXPLAINED_BYTES = 256 * 2**10
+"""In a larger body that is not JSON, finding the field at fault would stall the streams."""
+
+_DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LOCATION = re.compile(r" - at (?:`key` in )?`\$\.(.+?)(?:\[\.\.\.\])?`$")  # how msgspec ends its messages
+_MISSING = re.compile(r"missing required field `(.+?)`")
+
+
+async def read_body(http: HttpRequest) -> bytes:
+    body = bytearray()
+    while (message := await http.receive())["type"] == "http.request":
+        body += message["body"]
+        if len(body) > MAX_BODY_BYTES:
+            raise BodyTooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+        if not message["more_body"]:
+            return bytes(body)
+    raise ClientLeft("The client left before it had sent the body.")
+
+
+def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequence[object]]) -> Body:
+    """A null is an absent field, and an unknown one is ignored.
+
+    `unsupported` has the known fields that cannot be honoured, each with the values that ask for nothing.
+    """
+    if (brackets := raw.count(b"[") + raw.count(b"{")) > MAX_BRACKETS:
+        raise BodyTooLarge(f"The body has {brackets} opening brackets and braces; the limit is {MAX_BRACKETS}.")
+    try:
+        fields = msgspec.json.decode(raw, type=dict[str, Any])
+    except RecursionError as error:
+        raise InvalidRequest(_DEPTH_RULE) from error
+    except ValueError as error:
+        raise _explain(raw, error) from error
+    if brackets > MAX_DEPTH and _deeper(fields, MAX_DEPTH):
+        name = next(name for name, value in fields.items() if _deeper(value, MAX_DEPTH - 1))
+        raise InvalidRequest(f"`{name}` is too deep. {_DEPTH_RULE}", name)
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name, value in fields.items():
+        if name in unsupported and value not in unsupported[name]:
+            instead = "".join(f", or send {json.dumps(harmless)}" for harmless in unsupported[name][:1])
+            raise Unsupported(f"This server does not support `{name}`. Leave it out{instead}.", name)
+    return convert(fields, shape)
+
+
+def convert(fields: object, shape: type[Body], place: str = "") -> Body:
+    """`place` is where the fields are in the body."""
+    try:
+        return msgspec.convert(fields, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        path = [found[1] for pattern in (_LOCATION, _MISSING) if (found := pattern.search(str(error)))]
+        field = ".".join(filter(None, [place, *path]))
+        raise InvalidRequest(f"`{field}` is not valid. {_LOCATION.sub('', str(error))}.", field) from error
+
+
+def _deeper(value: object, depth: int) -> bool:
+    """Goes a level at a time, and in C: to the collector, strings and numbers hold nothing."""
+    level = [value]
+    for _ in range(depth):
+        if not (level := gc.get_referents(*level)):
+            return False
+    return not {list, dict}.isdisjoint(map(type, level))
+
+
+def _explain(raw: bytes, error: Exception) -> InvalidRequest:
+    """Python's parser accepts what other programs wrongly write as JSON, so it can say which field holds that."""
+    try:
+        lenient = json.loads(raw) if len(raw) <= EXPLAINED_BYTES else None
+        for field, flaw in _flaws(lenient if isinstance(lenient, dict) else {}, ""):
+            return InvalidRequest(f"`{field}` holds {flaw}.", field)
+    except (ValueError, RecursionError):
+        pass
+    return InvalidRequest(f"The body must be a JSON object in UTF-8: {error}.")
+
+
+def _flaws(value: object, path: str) -> Iterator[tuple[str, str]]:
+    match value:
+        case float() if not math.isfinite(value):
+            yield path, f"{value}, which is not a finite number"
+        case str() if surrogate := _SURROGATE.search(value):
+            yield path, f"the lone surrogate U+{ord(surrogate[0]):X}, which is not a character"
+        case list():
+            for index, item in enumerate(value):
+                yield from _flaws(item, f"{path}[{index}]")
+        case dict():
+            for key, item in value.items():
+                yield from _flaws(key, path)
+                yield from _flaws(item, f"{path}.{key}" if path else key)

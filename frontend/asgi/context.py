@@ -1,0 +1,58 @@
+"""One HTTP request from its arrival to its line in the log."""
+
+import logging
+import random
+import re
+import time
+from collections.abc import Awaitable
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import Message, Scope, Send
+
+from ..core.errors import RequestError
+from ..serving.metrics import Meter
+from .access import Caller
+
+log = logging.getLogger(__name__)
+
+_SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_IN_SCOPE = "tokenyard.visit"
+
+
+class Visit:
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self.arrived_s = time.monotonic()
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.headers.get(b"x-request-id", b"")
+        self.id = given.decode() if _SANE_ID.fullmatch(given) else random.randbytes(12).hex()
+        self.caller = Caller()
+        self.meter: Meter | None = None  # once it has a model
+        self.refusal: RequestError | None = None
+        self.status: int | None = None  # once its answer has begun
+        self.answer_headers = [(b"x-request-id", self.id.encode())]
+        self._send = send
+        scope[_IN_SCOPE] = self
+
+    @staticmethod
+    def of(http: HttpRequest) -> "Visit":
+        visit: Visit = http.scope[_IN_SCOPE]
+        return visit
+
+    def send(self, message: Message) -> Awaitable[None]:
+        if self.status is None:
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], *self.answer_headers]
+        return self._send(message)
+
+    def end(self, scope: Scope, route: str) -> None:
+        """Logs none of the client's words but its id. Probes, scrapes and other reads show only when debugging."""
+        del scope[_IN_SCOPE]  # it is in a cycle with the server's own record of the request
+        method = scope["method"]
+        routine = method != "POST" and self.refusal is None
+        if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
+            facts = f" {self.meter.summary()}" if self.meter else ""
+            if self.refusal is not None:
+                facts += f" error={type(self.refusal).__name__}"
+            total_ms = 1000 * (time.monotonic() - self.arrived_s)
+            line = "%s %s status=%d%s total_ms=%.1f"
+            log.log(level, line, method, route, self.status or 0, facts, total_ms, extra={"request_id": self.id})

@@ -1,0 +1,1 @@
+"""Turns a request into tokens and settings for the workers, by the files of its model."""

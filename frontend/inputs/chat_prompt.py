@@ -1,0 +1,63 @@
+"""Turns a conversation into tokens, so that only the template's own markup makes control tokens."""
+
+import re
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..core.errors import InvalidRequest
+from ..core.tools import Tool
+from ..structured.parsing.formats import END_THINK, THINK
+from ..structured.parsing.parser import Reading
+from ..text.chat_template import Turn
+from ..text.control import ControlTokens, control_tokens, unescape
+from .conversation import Conversation, render
+from .model import Model
+
+_INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}", re.DOTALL)
+
+
+class ChatPrompt(NamedTuple):
+    escaped: str  # as the template wrote it, with `text.control`'s flags in the client's text
+    reading: Reading
+    control: ControlTokens
+
+    @property
+    def text(self) -> str:
+        return unescape(self.escaped)
+
+    def tokens(self) -> list[int]:
+        return self.control.encode(self.escaped)
+
+
+def chat_prompt(conversation: Conversation, model: Model, field: str, parse_special: bool = False) -> ChatPrompt:
+    """With `parse_special`, the client's text can spell control tokens too, as it can in transformers."""
+    template, tools = model.template_for(conversation.tools is not None), conversation.tools
+    source = template.source if template else ""
+    control = control_tokens(model.tokenizer, source)
+    if not parse_special:
+        try:
+            turns = [_escaped(turn, control, END_THINK in source, model) for turn in conversation.turns]
+        except RecursionError as error:  # the body's own limit does not reach the JSON inside a string
+            raise InvalidRequest(f"`{field}` has a call whose arguments are nested too deeply.", field) from error
+        shown = tools and replace(tools, offered=[_escaped_tool(tool, control) for tool in tools.offered])
+        conversation = Conversation(turns, control.escape(conversation.variables), shown)
+    escaped, reading = render(conversation, model, field)
+    return ChatPrompt(escaped, replace(reading, tools=reading.tools and tools), control)
+
+
+def _escaped_tool(tool: Tool, control: ControlTokens) -> Tool:
+    return replace(tool, spec=control.escape(tool.spec))
+
+
+def _escaped(turn: Turn, control: ControlTokens, template_splits: bool, model: Model) -> Turn:
+    """An earlier answer may open with its reasoning, and the template looks for those tags to set it apart.
+
+    It lacks the opening tag if the prompt had that, and no reasoning parser took it out of the answer.
+    """
+    escaped = replace(control.escape(turn), role=turn.role)
+    inline = _INLINE_REASONING.match(turn.content) if template_splits and turn.role == "assistant" else None
+    if not inline or not (inline[1] or model.think_format is None):
+        return escaped
+    reasoning, answer = control.escape(inline[2]), control.escape(turn.content[inline.end() :])
+    return replace(escaped, content=f"{inline[1] or ''}{reasoning}{END_THINK}{answer}")

@@ -1,0 +1,55 @@
+"""Turns a conversation into a prompt. What a template would lose or refuse is put to it in another form."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ..core.errors import InvalidRequest
+from ..core.tools import Toolset
+from ..structured.parsing.formats import END_THINK, HERMES, THINK
+from ..structured.parsing.parser import Reading, Thinking
+from ..text.chat_template import Turn
+from .model import Model
+from .reshaping.repairs import suited
+from .reshaping.tool_specs import tool_specs
+
+
+class Conversation(Struct, frozen=True):
+    turns: list[Turn]
+    variables: dict[str, Any]  # for the template
+    tools: Toolset | None = None
+
+
+def thinking_switches(on: bool) -> dict[str, Any]:
+    """Templates have one of two names for it."""
+    return {"enable_thinking": on, "thinking": on}
+
+
+def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Most templates know no effort, but only whether to think."""
+    thinking = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
+    return {"add_generation_prompt": True, **thinking, **given}
+
+
+def render(conversation: Conversation, model: Model, field: str) -> tuple[str, Reading]:
+    """The prompt, and what to look for in the answer to it."""
+    if (template := model.template_for(conversation.tools is not None)) is None:
+        raise InvalidRequest(
+            f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
+        )
+    format, tools, variables = model.call_format or [HERMES], conversation.tools, conversation.variables
+    turns = suited(conversation.turns, tools.offered if tools else [], template, format[0], field)
+    past_calls = sum(len(turn.tool_calls or ()) for turn in conversation.turns)
+    if tools and template.abilities.tools:
+        variables = variables | {"tools": tool_specs(tools.offered, template)}
+    prompt = template.render(turns, variables, field)
+    parsed = tools if tools and (model.call_format or tools.constrained) else None
+    return prompt, Reading(_thinking(prompt, variables, model), parsed, format, past_calls)
+
+
+def _thinking(prompt: str, variables: dict[str, Any], model: Model) -> Thinking | None:
+    ending = prompt.rstrip()
+    if (format := model.think_format) is None or ending.endswith(END_THINK):
+        return None
+    begun = ending.endswith(THINK) or (format.starts_inside and variables.get("enable_thinking") is not False)
+    return Thinking(format, begun, stands_in=variables.get("force_nonempty_content") is True)

@@ -1,0 +1,113 @@
+"""A checkpoint's generation config: the values for what a request leaves unset."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...protocol.checkpoint import read_json
+from ..core.ranges import BAN, Count, Penalty, RepetitionPenalty, Share, StopString, StopStrings, Temperature, TopK
+
+TokenIds: TypeAlias = int | list[int] | None
+
+_UNSUPPORTED: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "max_length": 20,
+    "max_time": None,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
+"""Keys that change what transformers generates, each with the value that it writes when nobody has set one."""
+
+
+class Defaults(Struct, frozen=True, omit_defaults=True):
+    """In the names of the request's fields."""
+
+    sampling: dict[str, Any] = {}  # only those fields of `Sampling` that the checkpoint sets
+    logit_bias: dict[int, float] = {}
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: list[str] = []
+
+    def __str__(self) -> str:
+        fields = msgspec.to_builtins(self)
+        fields = fields.pop("sampling", {}) | fields
+        return ", ".join(f"{name} {json.dumps(value)}" for name, value in fields.items())
+
+
+class GenerationConfig(Struct, frozen=True):
+    path: Path
+    defaults: Defaults
+    eos_tokens: list[int]
+    unsupported: list[str]  # its keys that are not applied, although they would change the output
+
+
+class _Sampling(Struct, omit_defaults=True):
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+
+
+class _Keys(Struct):
+    do_sample: bool | None = None
+    eos_token_id: TokenIds = None
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_new_tokens: Count | None = None
+    stop_strings: StopString | StopStrings | None = None
+    suppress_tokens: list[int] | None = None
+    bad_words_ids: list[list[int]] | None = None
+    sequence_bias: list[tuple[list[int], float]] | None = None
+
+
+def listed_ids(ids: TokenIds) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def read_generation_config(folder: Path) -> GenerationConfig:
+    """From `generation_config.json` or, as in transformers, from `config.json` if there is no such file."""
+    path = own if (own := folder / "generation_config.json").exists() else folder / "config.json"
+    keys, fields = read_json(path, _Keys), read_json(path, dict[str, Any])
+    sampling = msgspec.to_builtins(read_json(path, _Sampling))
+    if keys.do_sample is False:
+        sampling["temperature"] = 0.0
+    # A request can bias single tokens only. Longer sequences stay in `fields`, and so count as unsupported.
+    biased, banned = keys.sequence_bias or [], keys.bad_words_ids or []
+    fields["sequence_bias"] = [ids for ids, _ in biased if len(ids) > 1]
+    fields["bad_words_ids"] = [ids for ids in banned if len(ids) > 1]
+    logit_bias = {ids[0]: min(max(bias, -BAN), BAN) for ids, bias in biased if len(ids) == 1}
+    eos_tokens = listed_ids(keys.eos_token_id)
+    logit_bias |= {ids[0]: -BAN for ids in banned if len(ids) == 1 and ids[0] not in eos_tokens}
+    logit_bias |= dict.fromkeys(keys.suppress_tokens or (), -BAN)
+    stop = [keys.stop_strings] if isinstance(keys.stop_strings, str) else keys.stop_strings or []
+    return GenerationConfig(
+        path,
+        Defaults(sampling, logit_bias, keys.max_new_tokens, keys.min_new_tokens or 0, list(filter(None, stop))),
+        eos_tokens,
+        [key for key, neutral in _UNSUPPORTED.items() if fields.get(key) not in (None, neutral)],
+    )

@@ -1,0 +1,161 @@
+"""What a frontend reads from a model's folder: all but the weights."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from ...protocol.checkpoint import read_json
+from ...protocol.generation import Sampling
+from ...protocol.tasks import Task, read_task
+from ...protocol.tokenizer import read_tokenizer
+from ..settings import ModelSettings
+from ..structured.parsing.formats import CallFormat, ThinkFormat
+from ..structured.parsing.selection import Clues, choose_call_format, choose_think_format
+from ..text.blocklist import Blocklist
+from ..text.chat_template import ChatTemplate
+from ..text.infill import FAMILIES, Infiller
+from ..text.template_files import read_templates
+from ..text.tokenizer import Tokenizer
+from ..text.turn_end import missing_turn_end
+from .defaults import Defaults, GenerationConfig, TokenIds, listed_ids, read_generation_config
+from .pipeline import Pipeline, read_pipeline
+
+log = logging.getLogger(__name__)
+
+Skill: TypeAlias = Task | Literal["chat", "infill"]
+
+
+@dataclass(frozen=True)
+class Model:
+    """One that generates."""
+
+    name: str
+    tokenizer: Tokenizer
+    special_tokens: dict[str, str]  # by role, such as `bos_token`
+    chat_template: ChatTemplate | None
+    defaults: Defaults
+    eos_tokens: frozenset[int]
+    call_format: CallFormat | None  # None leaves calls in the content, unless a grammar has made them
+    think_format: ThinkFormat | None
+    blocklist: Blocklist | None
+    infiller: Infiller | None
+    tool_template: ChatTemplate | None = None  # some checkpoints have a second one, for requests with tools
+    turn_ends: frozenset[int] = frozenset()  # tokens that end a chat's answer, besides the `eos_tokens`
+
+    def template_for(self, has_tools: bool) -> ChatTemplate | None:
+        return (has_tools and self.tool_template) or self.chat_template
+
+    @property
+    def skills(self) -> set[Skill]:
+        means: dict[Skill, object] = {"generate": True, "chat": self.template_for(True), "infill": self.infiller}
+        return {skill for skill in means if means[skill]}
+
+    @property
+    def lack_of_infill(self) -> str:
+        known = ", ".join(family.prefix for family in FAMILIES.values())
+        return f"{self.name} cannot fill in the middle: its tokenizer has no tokens for that, such as {known}."
+
+    def sampling_with(self, **fields: Any) -> Sampling:
+        """A field that is None is unset."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return Sampling(**self.defaults.sampling | given)
+
+
+@dataclass(frozen=True)
+class EncodingModel:
+    """An embedder or a reranker."""
+
+    name: str
+    tokenizer: Tokenizer
+    special_tokens: dict[str, str]
+    skills: set[Skill]
+    pipeline: Pipeline
+
+
+AnyModel: TypeAlias = Model | EncodingModel
+
+
+class _Config(Struct):
+    model_type: str | None = None
+    eos_token_id: TokenIds = None
+    text_config: "_Config | None" = None  # of a model that has other parts too
+
+    def eos_tokens(self) -> list[int]:
+        return listed_ids(self.eos_token_id) + (self.text_config.eos_tokens() if self.text_config else [])
+
+
+def load_any_model(settings: ModelSettings) -> AnyModel:
+    """Loads a generator, an embedder or a reranker, as its folder says. Raises `SetupError` for a bad file."""
+    folder = Path(settings.folder)
+    if (task := read_task(folder)) != "generate":
+        return load_encoding_model(settings.name, folder, task)
+    template, phrases = (Path(path) if path else None for path in (settings.chat_template, settings.blocked_phrases))
+    return load_model(settings.name, folder, template, settings.tool_parser, settings.reasoning_parser, phrases)
+
+
+def load_model(
+    name: str,
+    folder: Path,
+    chat_template: Path | None = None,
+    tool_parser: str | None = None,
+    reasoning_parser: str | None = None,
+    blocked_phrases: Path | None = None,
+) -> Model:
+    """Raises `SetupError` for a bad file or parser. `chat_template` replaces the model's own."""
+    tokenizer, special_tokens = load_tokenizer(folder)
+    config, generation = read_json(folder / "config.json", _Config), read_generation_config(folder)
+    _log_defaults(name, generation)
+    tokenizer_eos = tokenizer.backend.token_to_id(special_tokens.get("eos_token", ""))
+    eos_tokens = frozenset([*config.eos_tokens(), *generation.eos_tokens, *listed_ids(tokenizer_eos)])
+    template, tool_template = read_templates(folder, chat_template, special_tokens)
+    templates = [each for each in (template, tool_template) if each]
+    repository = [part for part in folder.parts if part.startswith("models--")]  # in the Hub's cache
+    names, sources = " ".join([name, folder.name, *repository]), "\n".join(each.source for each in templates)
+    clues = Clues(config.model_type, names, sources)
+    return Model(
+        name=name,
+        tokenizer=tokenizer,
+        special_tokens=special_tokens,
+        chat_template=template,
+        defaults=generation.defaults,
+        eos_tokens=eos_tokens,
+        call_format=choose_call_format(tool_parser, clues),
+        think_format=choose_think_format(reasoning_parser, clues),
+        blocklist=Blocklist.load(blocked_phrases) if blocked_phrases else None,
+        infiller=Infiller.find(tokenizer),
+        tool_template=tool_template,
+        turn_ends=_turn_ends(name, templates, tokenizer, eos_tokens),
+    )
+
+
+def load_encoding_model(name: str, folder: Path, task: Task) -> EncodingModel:
+    return EncodingModel(name, *load_tokenizer(folder), {task}, read_pipeline(folder))
+
+
+def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
+    """The tokenizer, and its special tokens by role."""
+    backend, special_tokens, needs_bos = read_tokenizer(folder)
+    return Tokenizer(backend, special_tokens.get("bos_token") if needs_bos else None), special_tokens
+
+
+def _log_defaults(name: str, generation: GenerationConfig) -> None:
+    file = generation.path.name
+    if described := str(generation.defaults):
+        log.info("Unless a request says otherwise, %s uses these values from its %s: %s", name, file, described)
+    if generation.unsupported:
+        keys = ", ".join(generation.unsupported)
+        log.warning("The %s of %s has keys that transformers applies and Tokenyard does not: %s", file, name, keys)
+
+
+def _turn_ends(
+    name: str, templates: list[ChatTemplate], tokenizer: Tokenizer, eos_tokens: frozenset[int]
+) -> frozenset[int]:
+    found = (missing_turn_end(template, tokenizer, eos_tokens) for template in templates)
+    ends = frozenset(token for token in found if token is not None)
+    for token in ends:
+        line = "The template of %s closes an answer with %s, which is no end-of-sequence token. Chats end there too."
+        log.info(line, name, tokenizer.backend.id_to_token(token))
+    return ends

@@ -1,0 +1,211 @@
+"""The one request that every dialect translates to, and how it becomes a `Generate` for each choice."""
+
+import secrets
+from typing import TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...protocol.generation import Generate, Sampling, Stopping
+from ...protocol.model import ModelCard
+from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
+from ..core.prompts import check_chars, check_ids
+from ..structured.grammar.answer import build_grammar
+from ..structured.grammar.constraint import Constraint
+from ..structured.parsing.parser import Reading
+from ..text.infill import Gap
+from ..text.lines import LineLimits
+from .chat_prompt import ChatPrompt, chat_prompt
+from .conversation import Conversation
+from .defaults import Defaults
+from .model import Model
+
+_INFILL_ANSWER_TOKENS = 256
+_SEEDS = 2**63
+_GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+
+
+Prompt: TypeAlias = str | list[int] | Conversation | Gap
+_Rendered: TypeAlias = str | list[int] | ChatPrompt | Gap
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """Dialects check each value on its own. What depends on the model, or on another value, is checked by `plan`."""
+
+    prompts: list[Prompt]  # a conversation comes alone
+    prompt_field: str  # what the dialect calls them, for errors
+    sampling: Sampling
+    seed: int | None = None
+    n: int = 1
+    add_special_tokens: bool | None = None  # None gives a text its BOS, and leaves a chat's to the template
+    parse_special: bool = False  # the text of a conversation can spell control tokens
+    max_tokens: int | None = None  # None is the model's default, or else the rest of the context
+    min_tokens: int | None = None
+    ignore_eos: bool = False
+    stop_strings: list[str] = []
+    stop_tokens: list[int] = []
+    lines: LineLimits | None = None
+    logprobs: int | None = None  # how many alternatives to report with each token
+    after_sampling: bool = False  # the logprobs are those that the token was drawn with, and not the model's own
+    itemised: bool = False  # each `Text` has its tokens and the usage so far
+    running_usage: bool = False  # a `Spent` comes before the events of each delta
+    echo: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+    constraint: Constraint | None = None
+
+    @property
+    def constrained(self) -> bool:
+        """Whether it needs a grammar."""
+        tools = first.tools if isinstance(first := self.prompts[0], Conversation) else None
+        return self.constraint is not None or (tools is not None and tools.constrained)
+
+
+class Plan(Struct, frozen=True):
+    """A request made ready for its model: what to send the workers, and what to look for in their answers."""
+
+    request: Request
+    orders: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
+    reading: Reading
+    max_model_len: int
+    added_bos: list[int]  # for each prompt, how many tokens were put before the client's text
+
+
+def plan(request: Request, model: Model, card: ModelCard) -> Plan:
+    """Touches no shared state, so it may run on a thread. If the request is constrained, it must."""
+    if request.max_tokens is not None and (request.min_tokens or 0) > request.max_tokens:
+        raise InvalidRequest(
+            f"`min_tokens` is {request.min_tokens}, above the `max_tokens` of {request.max_tokens}.", "min_tokens"
+        )
+    vocab_size = min(model.tokenizer.size, card.vocab_size)
+    check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
+    check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
+    request = _with_defaults(request, model.defaults, vocab_size)
+    planned, added_bos, reading, grammar = [], [], Reading(), None
+    for given in request.prompts:
+        prompt: _Rendered
+        if isinstance(given, Conversation):
+            prompt = chat_prompt(given, model, request.prompt_field, request.parse_special)
+            reading = prompt.reading
+        else:
+            prompt = given
+        tokens, endings = _tokenize(prompt, request, model, card), _endings(prompt, model)
+        bos, closing = _frame(prompt, tokens, request, model)
+        if not (tokens := bos + tokens + closing):
+            field = request.prompt_field
+            raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
+        check_ids(tokens, vocab_size, request.prompt_field)
+        if request.constrained:
+            grammar = grammar or _grammar(request, reading, model, endings)
+        sampling = _settle_sampling(request, card)
+        first = Generate(
+            attempt=0,
+            prompt=tokens,
+            sampling=sampling,
+            stopping=_stopping(request, len(tokens), endings, card),
+            cache_salt=request.cache_salt,
+            grammar=grammar,
+            logprobs=request.logprobs,
+            after_sampling=request.after_sampling,
+            prompt_logprobs=request.logprobs if request.echo else None,
+        )
+        others = [replace(first, sampling=replace(sampling, choice=choice)) for choice in range(1, request.n)]
+        planned.append([first, *others])
+        added_bos.append(len(bos))
+    return Plan(request, planned, reading, card.max_model_len, added_bos)
+
+
+def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Request:
+    """Fills in what the request leaves unset, beyond the sampling settings that its dialect has filled in."""
+    biases = {token: bias for token, bias in defaults.logit_bias.items() if 0 <= token < vocab_size}
+    return replace(
+        request,
+        sampling=replace(request.sampling, logit_bias=biases | request.sampling.logit_bias),
+        max_tokens=defaults.max_tokens if request.max_tokens is None else request.max_tokens,
+        min_tokens=defaults.min_tokens if request.min_tokens is None else request.min_tokens,
+        stop_strings=request.stop_strings or defaults.stop,
+    )
+
+
+def _endings(prompt: _Rendered, model: Model) -> frozenset[int]:
+    """The tokens that end the answer to a prompt."""
+    if isinstance(prompt, Gap) and model.infiller:
+        return model.eos_tokens | model.infiller.endings
+    return model.eos_tokens | model.turn_ends if isinstance(prompt, ChatPrompt) else model.eos_tokens
+
+
+def _grammar(request: Request, reading: Reading, model: Model, endings: frozenset[int]) -> str:
+    if request.ignore_eos or not endings:
+        raise InvalidRequest(
+            "A constrained answer ends with an end-of-sequence token, so the model needs one and `ignore_eos` "
+            "must be false.",
+            "ignore_eos",
+        )
+    return build_grammar(request.constraint, reading, model.tokenizer, request.cache_salt)
+
+
+def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard) -> list[int]:
+    field, context = request.prompt_field, card.max_model_len
+    chars, may_be_trimmed = _chars(prompt), isinstance(prompt, Gap) and prompt.trim
+    if chars > context * model.tokenizer.longest_token_chars and not may_be_trimmed:  # not worth tokenizing
+        raise ContextOverflow(context, chars, field, "characters")
+    check_chars(chars, field)
+    if isinstance(prompt, str):
+        return model.tokenizer.encode(prompt)
+    if isinstance(prompt, ChatPrompt):
+        return prompt.tokens()
+    if isinstance(prompt, Gap):
+        if model.infiller is None:
+            raise Unsupported(f"{model.lack_of_infill} Leave out `suffix`.", "suffix")
+        # Editors warm the cache with a limit of 0, so the room must not vary with the limit, where that is small.
+        answer = max(request.max_tokens or 0, _INFILL_ANSWER_TOKENS)
+        return model.infiller.assemble(
+            prompt, context - min(answer, context // 2), request.add_special_tokens is not False
+        )
+    return prompt
+
+
+def _frame(prompt: _Rendered, tokens: list[int], request: Request, model: Model) -> tuple[list[int], list[int]]:
+    """The special tokens to put before and after a text. An EOS comes only on request, since it ends the text."""
+    asked, tokenizer = request.add_special_tokens, model.tokenizer
+    if asked and isinstance(prompt, str | ChatPrompt):
+        return tokenizer.missing_bos(tokens), tokenizer.closing
+    return tokenizer.missing_bos(tokens) if asked is None and isinstance(prompt, str) else [], []
+
+
+def _chars(prompt: _Rendered) -> int:
+    if isinstance(prompt, Gap):
+        others = sum(len(snippet.text) + len(snippet.filename or "") for snippet in prompt.snippets or ())
+        return len(prompt.prefix) + len(prompt.suffix) + others
+    if isinstance(prompt, ChatPrompt):
+        return len(prompt.text)
+    return len(prompt) if isinstance(prompt, str) else 0
+
+
+def _settle_sampling(request: Request, card: ModelCard) -> Sampling:
+    """Gives the extreme values their plain meaning, and fixes the seed, so that any worker draws alike.
+
+    With no seed in the request, each call draws a new one: prompts that shared it would get correlated answers.
+    """
+    sampling = request.sampling
+    return replace(
+        sampling,
+        seed=secrets.randbelow(_SEEDS) if request.seed is None else request.seed % _SEEDS,
+        temperature=0.0 if sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0 else sampling.temperature,
+        top_k=sampling.top_k if 0 < (sampling.top_k or 0) < card.vocab_size else None,
+        top_p=sampling.top_p or 1.0,
+    )
+
+
+def _stopping(request: Request, prompt_tokens: int, endings: frozenset[int], card: ModelCard) -> Stopping:
+    room = card.max_model_len - prompt_tokens
+    if room < (0 if request.max_tokens == 0 else 1):
+        raise ContextOverflow(card.max_model_len, prompt_tokens, request.prompt_field)
+    max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+    eos_tokens = [] if request.ignore_eos else [token for token in endings if 0 <= token < card.vocab_size]
+    return Stopping(
+        max_tokens=max_tokens,
+        min_tokens=min(request.min_tokens or 0, max_tokens),
+        eos_tokens=frozenset(eos_tokens),
+        stop_tokens=frozenset(request.stop_tokens),
+    )

@@ -1,0 +1,113 @@
+"""One request while it runs: the fleet's updates go in, and events come out.
+
+Deltas are transcribed as they are posted, so those of a step are done in one run, before any task is woken to write.
+Between writes, with the processor's caches cold, the same work takes longer.
+"""
+
+import asyncio
+import itertools
+
+from ...protocol.generation import Delta, FinishReason
+from ...protocol.model import ModelCard
+from ..core.errors import ClientLeft, RequestError
+from ..core.events import Event, Usage
+from ..fleet.dispatcher import Dispatcher
+from ..fleet.jobs import Job, Progress, Resumed, Update
+from ..inputs.model import Model
+from ..inputs.request import Plan
+from .metrics import Meter
+from .output_processor import Transcriber
+
+
+class Generation:
+    """A context manager: entering it submits the work, and leaving it cancels whatever has not finished."""
+
+    def __init__(self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, meter: Meter) -> None:
+        self._dispatcher = dispatcher
+        self._meter = meter
+        self._job = Job(model.name, card, plan.orders, self._post, meter.request_id)
+        orders = itertools.chain.from_iterable(plan.orders)
+        self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
+        self.unfinished = len(self._transcribers)  # how many choices
+        self.events: list[Event] = []  # that wait to be taken
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._failure: Exception | None = None
+
+    def __enter__(self) -> "Generation":
+        self._dispatcher.submit(self._job)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._dispatcher.cancel(*self._job.choices)
+        if self._job.admitted:
+            reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
+            self._meter.ended(self._usage(), [transcriber.finish or reason for transcriber in self._transcribers])
+        self._job.close()
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the model that has answered. It is known once there is any event, and never changes."""
+        return "tokenyard-simulated" if self._job.simulated else f"tokenyard-{self._job.identity}"
+
+    def abandon(self) -> None:
+        """The client has gone."""
+        self._post(ClientLeft("The client closed the connection."))
+
+    async def admission(self) -> None:
+        """Waits until a worker has taken the request on, or raises the reason why none will."""
+        while not self._job.admitted:
+            await self.news()
+
+    def news(self) -> asyncio.Future[None]:
+        """To be awaited when there are no `events` to `take`. Raises the request's failure, if it has failed."""
+        if self._failure is not None:
+            raise self._failure
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def take(self) -> list[Event]:
+        """Once no choice is `unfinished`, the last of them is the `Usage`."""
+        events, self.events = self.events, []
+        return events
+
+    def _post(self, update: Update) -> None:
+        if self._failure is not None:
+            return
+        if isinstance(update, Progress):
+            try:
+                self._transcribe(update.choice, update.delta)
+            except Exception as bug:  # it is this request's, and not that of the others in the step
+                self._failure = bug
+        elif isinstance(update, Resumed):
+            self._meter.resumed(update.cause)
+        elif isinstance(update, RequestError):
+            self._failure = update
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _transcribe(self, choice: int, delta: Delta) -> None:
+        transcriber = self._transcribers[choice]
+        counted = transcriber.completion_tokens
+        self.events += transcriber.take(delta, self._meter.progressed(choice, delta))
+        self._meter.generated(transcriber.completion_tokens - counted)
+        if transcriber.finish is not None:
+            self._dispatcher.cancel(self._job.choices[choice])  # its worker may be running past a stop string
+            self.unfinished -= 1
+            if not self.unfinished:
+                self.events.append(self._usage())
+
+    def _usage(self) -> Usage:
+        choices = [transcriber.usage for transcriber in self._transcribers]
+        if len(choices) == 1:
+            return choices[0]
+        firsts = [choices[siblings[0].index] for siblings in self._job.prompts]
+        prompt_s = min(each.prompt_s for each in choices)
+        return Usage(
+            prompt_tokens=sum(each.prompt_tokens for each in firsts),
+            cached_tokens=sum(each.cached_tokens for each in firsts),
+            completion_tokens=sum(each.completion_tokens for each in choices),
+            reasoning_tokens=sum(each.reasoning_tokens for each in choices),
+            prompt_s=prompt_s,
+            completion_s=max(each.prompt_s + each.completion_s for each in choices) - prompt_s,
+        )

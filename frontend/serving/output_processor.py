@@ -1,0 +1,174 @@
+"""Turns one choice's deltas into events. It does the accounting, however far the worker overran a stop string.
+
+Text passes the detokenizer, the stop strings, and then whichever it has of line limits, content filter and parser.
+"""
+
+from collections import deque
+
+from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
+from ..core.aggregator import join
+from ..core.events import Event, Finish, Prefilled, ScoredToken, Spent, Text, Usage
+from ..inputs.model import Model
+from ..inputs.request import Plan
+from ..structured.parsing.parser import Parser, ReasoningSplitter
+from ..text.blocklist import PhraseFilter
+from ..text.detokenizer import Detokenizer
+from ..text.lines import LineWatcher
+from ..text.stops import StopMatcher
+
+_OWN_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
+
+
+class Transcriber:
+    def __init__(self, choice: int, order: Generate, plan: Plan, model: Model) -> None:
+        request, reading = plan.request, plan.reading
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        self.finish: FinishReason | None = None
+        self._choice = choice
+        self._order = order
+        self._echo = request.echo
+        self._added_bos = plan.added_bos[choice // request.n]
+        self._itemised = request.itemised
+        self._running_usage = request.running_usage
+        self._max_model_len = plan.max_model_len
+        self._first_s = self._latest_s = 0.0
+        self._tokenizer = tokenizer = model.tokenizer
+        kept = tokenizer.special_in(reading.markers)
+        self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens, kept)
+        self._stops = StopMatcher(request.stop_strings)
+        self._has_stops = bool(request.stop_strings)
+        self._splitter = ReasoningSplitter(reading.thinking) if reading.thinking and request.stop_strings else None
+        self._lines = LineWatcher(request.lines) if request.lines else None
+        self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
+        self._parser = Parser(choice, reading) if reading.thinking or reading.tools else None
+        self._decoded_chars = 0
+        self._cleared_chars = 0  # that the filter has let through
+        self._uncleared: deque[ScoredToken] = deque()
+
+    @property
+    def usage(self) -> Usage:
+        reasoning_tokens = self._parser.reasoning_tokens if self._parser else 0
+        counts = len(self._order.prompt), self.cached_tokens, self.completion_tokens, reasoning_tokens
+        return Usage(*counts, self._first_s, self._latest_s - self._first_s)
+
+    def take(self, delta: Delta, age_s: float) -> list[Event]:
+        """The events for the next delta, which came so long after the request. There are no more after a `finish`."""
+        events: list[Event] = []
+        self._first_s, self._latest_s = self._first_s if delta.position else age_s, age_s
+        if delta.prompt is not None:
+            self.cached_tokens = delta.prompt.cached_tokens
+            events.append(Prefilled(len(self._order.prompt), self.cached_tokens))
+            if self._echo:
+                events.append(self._echo_prompt(delta.prompt))
+        text, scored = "", []
+        for index, token in enumerate(delta.tokens):
+            if delta.logprobs is not None or self._itemised:
+                scored.append(self._score(token, delta.logprobs[index] if delta.logprobs else None))
+            text += self._take_token(token)
+            if self.finish is not None:
+                break
+        self.finish = self.finish or delta.finish
+        if self.finish is not None:
+            text += self._flush()
+        if self._filter is not None:
+            scored = self._clear(scored)
+        if self._parser is not None:
+            events += join(self._parser.drain())
+            if scored:
+                events.append(Text(self._choice, "", scored))
+        elif text or scored or self.finish is None:
+            events.append(Text(self._choice, text, scored or None, self.usage if self._itemised else None))
+        if self.finish is not None:
+            called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
+            tally = self.usage, self._order.prompt, self._max_model_len
+            events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
+        return [Spent(self._choice, self.usage), *events] if self._running_usage else events
+
+    def _take_token(self, token: int) -> str:
+        stopping = self._order.stopping
+        self.completion_tokens += 1
+        if token in stopping.eos_tokens or token in stopping.stop_tokens:
+            self.finish = FinishReason.END_OF_SEQUENCE if token in stopping.eos_tokens else FinishReason.STOP
+            return ""
+        text = self._detokenizer.push(token)
+        self._decoded_chars += len(text)
+        if self._has_stops:
+            text = self._look_for_stops(text)
+        if self._lines is not None:
+            text = self._watch(self._lines, text)
+        if self._filter is not None:
+            text = self._screen(self._filter, text)
+        if self._parser is not None:
+            self._parser.push(text)
+            if self._parser.done:
+                self.finish = self.finish or FinishReason.STOP
+        return text
+
+    def _flush(self) -> str:
+        """What each stage was holding back, unless a later one has ended the text."""
+        text = ""
+        if self._stops.matched is None:
+            reasoning, text = self._split(self._detokenizer.flush(), last=True)
+            text = reasoning + self._stops.push(text) + self._stops.flush()
+        if self._lines is not None:
+            text = "" if self._lines.reached else self._watch(self._lines, text)
+        if self._filter is not None:
+            text = "" if self._filter.blocked else self._screen(self._filter, text) + self._filter.flush()
+        if self._parser is not None:
+            self._parser.close(text)
+        return text
+
+    def _look_for_stops(self, text: str) -> str:
+        reasoning, text = self._split(text)
+        if self.completion_tokens > self._order.stopping.min_tokens:
+            text = self._stops.push(text)
+            if self._stops.matched is not None:
+                self.finish = FinishReason.STOP
+        return reasoning + text
+
+    def _split(self, text: str, last: bool = False) -> tuple[str, str]:
+        """Stop strings are for the answer, so the reasoning goes round them."""
+        return self._splitter.split(text, last) if self._splitter else ("", text)
+
+    def _watch(self, lines: LineWatcher, text: str) -> str:
+        text = lines.push(text, self._latest_s - self._first_s)
+        if lines.reached:
+            self.finish = FinishReason.LENGTH
+        return text
+
+    def _screen(self, phrases: PhraseFilter, text: str) -> str:
+        text = phrases.push(text)
+        self._cleared_chars += len(text)
+        if phrases.blocked:
+            self.finish = FinishReason.CONTENT_FILTER
+        return text
+
+    def _clear(self, scored: list[ScoredToken]) -> list[ScoredToken]:
+        """Logprobs spell their tokens, so they wait until the filter has let that text through."""
+        waiting, cleared = self._uncleared, []
+        waiting.extend(scored)
+        ended_clean = self.finish not in (None, FinishReason.CONTENT_FILTER)
+        while waiting and (ended_clean or waiting[0].offset + len(waiting[0].spelling.text) <= self._cleared_chars):
+            cleared.append(waiting.popleft())
+        return cleared
+
+    def _echo_prompt(self, report: PromptReport) -> Text:
+        """A BOS that the client did not write has its place among the tokens, but none in the text."""
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        pieces, scored = [], []
+        for index, token in enumerate(self._order.prompt):
+            if report.logprobs is not None:
+                scored.append(self._score(token, report.logprobs[index - 1] if index else None))
+            pieces.append(detokenizer.push(token) if index >= self._added_bos else "")
+            self._decoded_chars += len(pieces[-1])
+        text = "".join(pieces) + detokenizer.flush()
+        self._decoded_chars = self._cleared_chars = len(text)
+        return Text(self._choice, text, scored or None)
+
+    def _score(self, token: int, logprobs: TokenLogprobs | None) -> ScoredToken:
+        spell = self._tokenizer.spell
+        if logprobs is None:
+            return ScoredToken(spell(token), self._decoded_chars, None, [])
+        top = [(spell(alternative), logprob) for alternative, logprob in logprobs.top]
+        return ScoredToken(spell(token), self._decoded_chars, logprobs.logprob, top)

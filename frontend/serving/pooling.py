@@ -1,0 +1,48 @@
+"""One request's passages while the fleet encodes them."""
+
+import asyncio
+from collections.abc import Awaitable
+
+import numpy as np
+
+from ...protocol.generation import FinishReason, Passage
+from ...protocol.model import ModelCard
+from ..core.errors import ClientLeft, RequestError
+from ..core.events import Usage
+from ..fleet.dispatcher import Dispatcher
+from ..fleet.jobs import Job, Progress, Resumed, Update
+from ..inputs.pooling import make_orders
+from .metrics import Meter
+from .pooling_dialect import Outputs
+
+
+async def encode(
+    passages: list[Passage], model: str, card: ModelCard, dispatcher: Dispatcher, meter: Meter, left: Awaitable[None]
+) -> Outputs:
+    """Gives up once the client has `left`."""
+    updates: asyncio.Queue[Update] = asyncio.Queue()
+    places, orders = zip(*make_orders(passages), strict=True)
+    job = Job(model, card, [[order] for order in orders], updates.put_nowait, meter.request_id)
+    outputs, unfinished = np.empty((len(passages), card.dimensions or 0), "<f4"), len(orders)
+    watcher = asyncio.ensure_future(left)
+    watcher.add_done_callback(lambda _: updates.put_nowait(ClientLeft("The client closed the connection.")))
+    reason = FinishReason.STOP
+    try:
+        dispatcher.submit(job)
+        while unfinished:
+            match await updates.get():
+                case Progress(choice, delta):
+                    outputs[places[choice]] = np.frombuffer(delta.outputs or b"", "<f4").reshape(-1, outputs.shape[1])
+                    unfinished -= 1
+                case Resumed(cause):
+                    meter.resumed(cause)
+                case RequestError() as error:
+                    reason = FinishReason.CANCELLED if isinstance(error, ClientLeft) else FinishReason.ERROR
+                    raise error
+    finally:
+        watcher.cancel()
+        dispatcher.cancel(*job.choices)
+        if job.admitted:
+            meter.ended(Usage(sum(len(passage.tokens) for passage in passages)), [reason])
+        job.close()
+    return outputs

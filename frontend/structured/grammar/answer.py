@@ -1,0 +1,61 @@
+"""The grammar of a whole answer: free reasoning, and then the content that was asked for, or calls."""
+
+import llguidance
+
+from ...core.errors import InvalidRequest
+from ...text.tokenizer import Tokenizer
+from ..parsing.formats import END_THINK, THINK
+from ..parsing.parser import Reading, Thinking
+from .calls import calls_rule
+from .checker import checked
+from .constraint import Constraint, Grammar, JsonSchema, OneOf, Regex
+from .lark import ANY, Lark, either, quote
+
+_MAY_QUOTE = "/(?s:.*)(`|~~~)(?s:.*)/"
+_NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
+
+
+def build_grammar(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer, cache_salt: str) -> str:
+    """For a request that has a constraint, or forced or strict tools. It may take seconds."""
+    demands = constraint and not (reading.tools and reading.tools.forced)
+    field = constraint.field if constraint and demands else "tools"
+    try:
+        return checked(_write(constraint if demands else None, reading, tokenizer), cache_salt)
+    except (ValueError, RecursionError) as error:
+        culprit = f"`{field}` or `tools`" if demands and reading.tools else f"`{field}`"
+        raise InvalidRequest(f"{culprit} cannot be enforced. {error}", field) from error
+
+
+def _write(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer) -> str:
+    lark, tools, syntax = Lark(tokenizer), reading.tools, reading.format[0]
+    bodies = [_content(lark, constraint)] if constraint else []
+    if tools and not (constraint or tools.forced):
+        triggers = [each.trigger for each in reading.format if each.trigger]
+        text = lark.text(triggers, ANY if syntax.trigger else _NO_OBJECT)
+        calls = lark.rule(calls_rule(lark, syntax, tools, text if syntax.trigger else None))
+        bodies += [text, calls]
+        if syntax.trigger:
+            # After a backtick or a fence a call may be a quotation, so the answer must be free to close it and go on.
+            quoted = calls_rule(lark, syntax, tools, lark.text(triggers, _MAY_QUOTE))
+            bodies.append(f"{quoted} {calls}* {text}?")
+    elif tools:
+        bodies.append(calls_rule(lark, syntax, tools))
+    return lark.finish(f"{_reasoning(lark, reading.thinking) if reading.thinking else ''} {either(bodies)}")
+
+
+def _content(lark: Lark, constraint: Constraint) -> str:
+    match constraint:
+        case JsonSchema():
+            return lark.json(constraint.schema)
+        case Regex():
+            return lark.nested(lark_grammar=f"start: /{llguidance.regex_to_lark(constraint.pattern, '')}/")
+        case OneOf():
+            return lark.nested(lark_grammar=f"start: {either(map(quote, constraint.texts))}")
+        case Grammar():
+            return lark.nested(lark_grammar=constraint.source)
+
+
+def _reasoning(lark: Lark, thinking: Thinking) -> str:
+    opening = f'"\\n"? {lark.literal(THINK)}'
+    rest = lark.through(lark.text([END_THINK, *thinking.format.other_ends]), END_THINK) + r" /\n\n?/?"
+    return f"({opening})? {rest}" if thinking.begun else f"({opening} {rest})?"

@@ -1,0 +1,156 @@
+"""The grammar of calls in a model's own format, with arguments that keep to each tool's schema."""
+
+import re
+from typing import Any
+
+from ...core.tools import Schema, Tool, Toolset
+from ..parsing.cursor import words
+from ..parsing.formats import Parameters, Syntax
+from ..parsing.values import declared_types, follow
+from .lark import ANY, Lark, either
+
+_NUMBER = "\0"  # stands for the number in a call's id
+_PLAIN_KEY = re.compile(r'[^<>"\n]+')
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_DECLARE_MORE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "unevaluatedProperties"}
+_PLAIN_STRING = {"type", "minLength", "maxLength"}
+
+
+def calls_rule(lark: Lark, syntax: Syntax, tools: Toolset, after_text: str | None = None) -> str:
+    """`after_text` is free text that comes first, and ends at the format's trigger."""
+    lead = syntax.opening + syntax.start
+    call = lark.rule(either(_call(lark, syntax, tool) for tool in tools.allowed))
+    first = lark.literal(lead)
+    if after_text:
+        first = f"{lark.through(after_text, syntax.trigger)} {lark.literal(lead.partition(syntax.trigger)[2])}"
+    several = tools.parallel and syntax.separator is not None
+    further = f"({lark.literal(f'{syntax.separator}{syntax.start}')} {call})*" if several else ""
+    return f"{first} {call} {further} {lark.literal(syntax.closing)}"
+
+
+def _call(lark: Lark, syntax: Syntax, tool: Tool) -> str:
+    """From the name on. Every format with parameters also takes a JSON object, which can express any schema."""
+    head, schema = _head(lark, syntax, tool.name), _closed(tool.parameters)
+    native = _parameters(lark, syntax, syntax.parameters, schema, tool) if syntax.parameters else None
+    if native is None:
+        arguments = lark.json(schema, tool)
+    elif schema.get("additionalProperties") is False:
+        arguments = native
+    else:  # only JSON has room for the undeclared ones
+        arguments = either([native, lark.json(schema, tool)])
+    return f"{head} {arguments} {lark.literal(syntax.tail)}"
+
+
+def _head(lark: Lark, syntax: Syntax, name: str) -> str:
+    head = syntax.head(name, _NUMBER).removeprefix(syntax.start)
+    if syntax.envelope:  # the brace and the key are lexemes, as in an answer in JSON, which may begin in the same way
+        return " ".join(map(lark.literal, head.partition('"name"')))
+    return " /[0-9]{1,4}/ ".join(map(lark.literal, head.split(_NUMBER)))
+
+
+def _closed(schema: Schema) -> Schema:
+    """A function takes the arguments that it declares, unless it says that it takes others, or may declare more."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    closes = (
+        ("properties" in schema or schema.keys() <= _ANNOTATIONS)
+        and schema.keys().isdisjoint(_DECLARE_MORE)
+        and _all_declared(required, properties)
+    )
+    return {"type": "object"} | ({"additionalProperties": False} if closes else {}) | schema
+
+
+def _all_declared(required: Any, properties: Any) -> bool:
+    return (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
+    )
+
+
+def _parameters(lark: Lark, syntax: Syntax, form: Parameters, schema: Schema, tool: Tool) -> str | None:
+    """None if they cannot list what the schema declares or, for a strict tool, say exactly what it does."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (
+        schema.keys() <= _PLAIN_OBJECT | _ANNOTATIONS
+        and schema["type"] == "object"
+        and (schema.get("additionalProperties") is False or (properties and not tool.strict))
+        and _all_declared(required, properties)
+        and all(_PLAIN_KEY.fullmatch(key) and isinstance(value, dict) for key, value in properties.items())
+    ):
+        return None
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    if properties and _refers_outside([properties, definitions]):
+        return None
+    strings = _Strings(lark, syntax, form, tool.strict)
+    rules = []
+    for key, value in properties.items():
+        if (types := declared_types(value, schema)) and "string" not in types:
+            head = lark.literal(form.start + key + (form.json_middle or form.middle))
+            rule = f"{head} {lark.json(value | definitions, tool)} {lark.literal(form.end)}"
+        elif raw := strings.parameter(form.start + key, value, schema):
+            rule = raw
+        else:
+            return None
+        rules.append(f"({rule} {lark.literal(form.separator)}){'' if key in required else '?'}")
+    return " ".join(rules)
+
+
+class _Strings:
+    """Raw strings can be held to a length or a list of values. Other demands are ignored, unless the tool is strict."""
+
+    def __init__(self, lark: Lark, syntax: Syntax, form: Parameters, strict: bool) -> None:
+        self._lark = lark
+        self._form = form
+        self._strict = strict
+        self._ends = [form.end.strip()]  # the texts at which the parser might end a value
+        if syntax.forgetful:
+            self._ends += ["\n" + form.start, words(syntax.end)[-1]]
+
+    def parameter(self, start: str, value: Any, root: Schema) -> str | None:
+        """A string, or a string or null."""
+        lark, form = self._lark, self._form
+        match _bare(follow(value["$ref"], root) if _bare(value).keys() == {"$ref"} else value):
+            case {"anyOf": [other, {"type": "null"}], **rest} if not rest and isinstance(other, dict):
+                string = self._string(start, _bare(other))
+            case {"type": ["string", "null"], **rest} if "enum" not in rest:
+                string = self._string(start, {"type": "string", **rest})
+            case plain:
+                return self._string(start, plain)
+        null = f"{lark.literal(start + (form.json_middle or form.middle))} {lark.literal('null' + form.end)}"
+        return string and either([string, null])
+
+    def _string(self, start: str, value: Schema) -> str | None:
+        lark, form = self._lark, self._form
+        head = lark.literal(start + form.middle)
+        match value:
+            case {"enum": [_, *_] as texts, **rest} if rest in ({}, {"type": "string"}):
+                if all(isinstance(text, str) and not any(end in text for end in self._ends) for text in texts):
+                    return f"{head} {either(lark.literal(text + form.end) for text in texts)}"
+            case {"const": text, **rest}:
+                return self._string(start, {**rest, "enum": [text]})
+            case _ if self._is_free(value):
+                low, high = value.get("minLength", 0), value.get("maxLength")
+                if type(low) is int and (high is None or type(high) is int):
+                    pattern = f"/(?s:.{{{low},{'' if high is None else high}}})/" if low or high is not None else ANY
+                    return f"{head} {lark.through(lark.text(self._ends, pattern), form.end)}"
+        return None
+
+    def _is_free(self, value: Schema) -> bool:
+        """Whether any text of the right length will do. One that may be of another type will not."""
+        return value.get("type") == "string" and (value.keys() <= _PLAIN_STRING or not self._strict)
+
+
+def _bare(schema: Any) -> Schema:
+    return {key: value for key, value in schema.items() if key not in _ANNOTATIONS} if isinstance(schema, dict) else {}
+
+
+def _refers_outside(node: Any) -> bool:
+    """Whether a `$ref` points elsewhere than to the definitions, which are all that a parameter takes along."""
+    if isinstance(node, dict):
+        reference = node.get("$ref")
+        if isinstance(reference, str) and not reference.startswith(("#/$defs/", "#/definitions/")):
+            return True
+    return isinstance(node, dict | list) and any(
+        map(_refers_outside, node.values() if isinstance(node, dict) else node)
+    )

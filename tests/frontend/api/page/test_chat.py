@@ -1,0 +1,105 @@
+"""The page's chat box."""
+
+import re
+
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
+
+from tests.frontend.site import MODEL, running_site
+from tests.waiting import wait_until
+from tokenyard.frontend.inputs.model import Model
+
+HTML = '<script>document.title=1</script><img src=x onerror="document.title=1"> &amp; [link](javascript:1)'
+
+
+def test_an_answer_streams_while_its_worker_shows_as_busy_and_ends_with_its_speed(page, site, worker):
+    site.say("One two three 🌊 four")
+    worker.pause_at = 2
+    page.send("Count")
+    page.sees(".answer .text", "One two")
+    page.sees("#total-running", "1")
+    worker.pause_at = None
+    page.sees(".answer .text", "One two three 🌊 four")
+    [figures] = wait_until(lambda: page.texts(".figures"))
+    assert re.fullmatch(rf"{len(worker.script) + 1} tokens · [\d.]+ tokens/s · first after [\d,]+ ms", figures)
+
+
+def test_a_conversation_is_remembered_until_a_new_one_starts(page, site):
+    site.say("Noted.")
+    page.send("First" + Keys.SHIFT + Keys.ENTER + Keys.NULL + "line")
+    page.send("Second")
+    page.sees(".question, .answer .text", "First\nline", "Noted.", "Second", "Noted.")
+    assert re.search("First\nline.*Noted.*Second", site.prompt, re.DOTALL)
+    page.find("#new-chat").click()
+    page.send("Third")
+    page.sees(".question, .answer .text", "Third", "Noted.")
+    assert "First" not in site.prompt
+
+
+def test_html_stays_text_in_a_message_an_answer_and_its_code(page, site):
+    site.say(f"{HTML} **<i>a</i>** `<i>b</i>`\n```html\n{HTML}\n```\nDone", tokens_per_step=7)
+    page.send(HTML)
+    page.sees(".question, .answer .text > *", HTML, f"{HTML} <i>a</i> <i>b</i>", HTML, "Done")
+    page.sees(".answer :is(strong, code, pre)", "<i>a</i>", "<i>b</i>", HTML)
+    assert page.run("return document.querySelector('#transcript :is(script, img, i, a)')") is None
+    assert page.driver.title == "Tokenyard"
+
+
+def test_the_button_and_the_escape_key_stop_an_answer_and_free_its_worker(page, site, worker):
+    site.say("One two three")
+    worker.pause_at = 2
+    for turns, stop in enumerate([page.find("#stop").click, lambda: page.press(Keys.ESCAPE)], start=1):
+        page.send("Count")
+        page.sees(".answer .text", *["One two"] * turns)
+        stop()
+        page.sees(".figures", *["Stopped"] * turns)
+        wait_until(lambda: not worker.runs)
+        assert page.driver.switch_to.active_element == page.find("#message")
+
+
+def test_a_refusal_is_shown_and_hands_the_message_back(page, site, worker):
+    worker.refusal = (f"Too busy for {HTML}", 1)
+    page.send("Hi")
+    page.sees(".answer .problem", f"Too busy for {HTML}")
+    assert page.find("#message").get_property("value") == "Hi"
+    worker.refusal = None
+    site.say("Hello.")
+    page.press(Keys.ENTER)
+    page.sees(".answer .text", "Hello.")
+    assert site.prompt.count("Hi") == 1
+
+
+def test_a_failure_in_mid_stream_is_shown_below_what_had_come(page, site, worker):
+    site.say("One two three")
+    worker.pause_at = 2
+    page.send("Count")
+    page.sees(".answer .text", "One two")
+    site.fail(worker, "It broke.")
+    page.sees(".answer > *", "One two", "It broke.")
+
+
+def test_reasoning_is_shown_as_it_comes_and_folds_away_for_the_answer(qwen, browser):
+    qwen.say("<think>\nTwo and <b>two</b>.\n</think>\n\nFour.")
+    [worker] = qwen.workers
+    worker.pause_at = len(qwen.tokenizer.encode("<think>\nTwo and <b>two</b>."))
+    browser.open(f"http://127.0.0.1:{qwen.port}/")
+    browser.send("Add")
+    browser.sees("details p", "Two and <b>two</b>.")
+    worker.pause_at = None
+    browser.sees("details p, .answer .text", "Four.")
+    browser.find("summary").send_keys(Keys.ENTER)
+    browser.sees("details p, .answer .text", "Two and <b>two</b>.", "Four.")
+
+
+def test_the_picker_offers_the_models_that_chat_and_chooses_among_them(model, browser):
+    others = Model(**vars(model) | {"name": HTML}), Model(**vars(model) | {"name": "base", "chat_template": None})
+    with running_site(model, *others) as site:
+        site.add_worker(script=site.tokenizer.encode("First."))
+        site.add_worker(script=site.tokenizer.encode("Second."), model=HTML)
+        browser.open(f"http://127.0.0.1:{site.port}/")
+        browser.sees("#health", "Serving 2 of 3 models")
+        picker = Select(browser.find("#model"))
+        assert [option.text for option in picker.options] == [MODEL, HTML]
+        picker.select_by_index(1)
+        browser.send("Hi")
+        browser.sees(".answer .text", "Second.")

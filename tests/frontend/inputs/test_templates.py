@@ -1,0 +1,254 @@
+"""Real chat templates: our prompts against transformers', and calls taken through a template and parsed back."""
+
+import json
+import logging
+import re
+
+import pytest
+from msgspec.structs import replace
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tests.frontend.families import ASK, BREST, SPECIAL_TOKENS, TEMPLATES, calls_in, exchange, relative, tool
+from tests.frontend.inputs.test_prompts import edit_json
+from tests.frontend.site import MODEL
+from tokenyard.frontend.api.openai.chat import ChatRequest
+from tokenyard.frontend.inputs.conversation import render
+from tokenyard.frontend.inputs.model import load_model
+from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, THINK_FORMATS
+from tokenyard.frontend.structured.parsing.selection import TOOL_PARSER_OF
+from tokenyard.protocol.errors import SetupError
+
+FOR_IMAGES = re.compile("idefics|llava|smolvlm(?!_v2)")  # they take only lists of parts
+TEXT_TEMPLATES = [name for name in TEMPLATES if not FOR_IMAGES.match(name)]
+
+PROPERTIES = {
+    "zone": {"type": "string", "description": "a<b & l'été"},
+    "area": {"type": "integer", "description": "m²"},
+}
+TOOLS = [tool(parameters={"type": "object", "properties": PROPERTIES, "required": ["zone"]})]
+SYSTEM = {"role": "system", "content": "Be brief."}
+CHAT = [
+    ASK,
+    {"role": "assistant", "content": "At six. 潮", "reasoning_content": "Hm."},
+    {"role": "user", "content": "Why?"},
+]
+
+
+def rendered(model, messages, **fields):
+    (conversation,) = ChatRequest.decode(json.dumps({"messages": messages, **fields}).encode()).request(model).prompts
+    return render(conversation, model, "messages")
+
+
+def theirs(name, messages, **variables):
+    """None if the template refuses."""
+    try:
+        (prompt,), _ = render_jinja_template(
+            [messages], chat_template=TEMPLATES[name], add_generation_prompt=True, **SPECIAL_TOKENS, **variables
+        )
+    except Exception:
+        return None
+    return prompt
+
+
+def undated(prompt):
+    return re.sub(r"\d+ \w{3} 20\d\d|20\d\d-\d\d-\d\d", "today", prompt)
+
+
+@pytest.mark.parametrize("name", TEXT_TEMPLATES)
+def test_the_prompt_is_transformers_own_wherever_that_loses_nothing(model, name):
+    model, compared = relative(model, name), 0
+    cases = [
+        ([ASK], [ASK], None, {}, []),
+        ([SYSTEM, *CHAT], [SYSTEM, *CHAT], None, {}, []),
+        (CHAT, CHAT, None, {"enable_thinking": False}, []),
+        ([SYSTEM, ASK], [SYSTEM, ASK], TOOLS, {}, ["Tide tables"]),
+        (exchange(BREST), exchange(BREST, encode=dict), TOOLS, {}, ["Tide tables", "Brest", "06:10"]),
+    ]
+    for sent, decoded, tools, variables, needed in cases:
+        expected = theirs(name, decoded, tools=tools, **variables)
+        if expected is not None and all(word in expected for word in needed):
+            prompt, _ = rendered(model, sent, tools=tools, chat_template_kwargs=variables)
+            assert undated(prompt) == undated(expected)
+            compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize("name", TEXT_TEMPLATES)
+def test_no_template_loses_a_tool_a_call_or_a_result(model, name):
+    prompt, _ = rendered(relative(model, name), exchange(BREST, content=None), tools=TOOLS)
+    assert [word for word in ("Tide tables", ASK["content"], "Brest", "06:10") if word not in prompt] == []
+    assert '\\"port' not in prompt
+    assert "None" not in prompt.partition(ASK["content"])[2]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseekv3", "mistral_medium_3_5", "llama3_1"])
+def test_developers_parts_and_empty_lists_of_calls_suit_the_fussy_templates(model, name):
+    messages = [
+        {"role": "system", "content": "A1"},
+        {"role": "developer", "content": [{"type": "text", "text": "B2"}]},
+        {"role": "user", "content": [{"type": "text", "text": "C3"}]},
+        {"role": "assistant", "content": "D4", "tool_calls": [], "refusal": None, "function_call": None},
+        {"role": "user", "content": "E5"},
+    ]
+    prompt, _ = rendered(relative(model, name), messages)
+    assert re.search("A1.*B2.*C3.*D4.*E5", prompt, re.DOTALL)
+    assert "'text'" not in prompt
+
+
+FAMILIES = {
+    "qwen3": ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"],
+    "qwen3_coder": ["qwen3_coder", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "nemotron_3_nano"],
+    "deepseek_v3": ["deepseekv3", "deepseekv3_v2", "deepseek_r1_distill"],
+    "deepseek_v31": ["deepseekv3_v5"],
+    "deepseek_v32": ["deepseekv4_1_flash"],
+    "glm4": ["glm4moe", "glm4_7", "glm5"],
+    "llama3_json": ["llama3_1", "llama3_2"],
+    "mistral": ["mistral_medium_3_5"],
+}
+TYPES = {"port": "string", "code": "string", "days": "integer", "spring": "boolean", "at": "object", "gap": "null"}
+TRICKY = {"port": ' "Brest"\n</b> 潮 ', "code": "007", "days": 2, "spring": True, "at": {"x": [1.5, None]}, "gap": None}
+
+
+@pytest.mark.parametrize(("parser", "name"), [(parser, name) for parser, names in FAMILIES.items() for name in names])
+def test_calls_come_back_from_their_familys_template(model, parser, name):
+    model = relative(model, name)
+    tools = [tool(parameters={"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}})]
+    every = [TRICKY] if parser == "llama3_json" else [TRICKY, {}, BREST]
+    prompt, reading = rendered(model, exchange(*every), tools=tools)
+    written = prompt.partition(ASK["content"])[2].split("<|end_header_id|>", 1)[-1]  # Llama's call must come first
+    assert set(model.call_format) == set(CALL_FORMATS[parser])
+    assert calls_in(replace(reading, thinking=None), written) == [("tide", each) for each in every]
+    assert model.call_format[0].write([("tide", BREST)]).strip() in rendered(model, exchange(BREST), tools=tools)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "begun"),
+    [
+        ("qwen3", {}, False),
+        ("qwen3", {"reasoning_effort": "none"}, None),
+        ("qwen3", {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, False),
+        ("qwen3_thinking_2507", {}, True),
+        ("qwen3_5_think", {}, True),
+        ("qwen3_5_nothink", {}, None),
+        ("qwen3_5_nothink", {"reasoning_effort": "low"}, True),
+        ("deepseek_r1_distill", {}, True),
+        ("deepseekv3_v5", {}, None),
+        ("deepseekv3_v5", {"reasoning_effort": "high"}, True),
+        ("glm4moe", {}, False),
+        ("glm4_7", {}, True),
+        ("nemotron_3_nano", {"chat_template_kwargs": {"enable_thinking": False}}, None),
+        ("qwen2_5", {}, None),
+    ],
+)
+def test_the_end_of_the_prompt_says_whether_reasoning_has_begun(model, name, fields, begun):
+    _, reading = rendered(relative(model, name), CHAT, **fields)
+    assert (reading.thinking and reading.thinking.begun) is begun
+
+
+def test_r1_starts_in_its_reasoning_unless_the_template_has_a_way_to_say_so(model):
+    assert rendered(relative(model, "qwen2_5", reasoning_parser="deepseek-r1"), [ASK])[1].thinking.begun
+    assert not rendered(relative(model, "deepseekv3", reasoning_parser="deepseek-r1"), exchange(BREST))[
+        1
+    ].thinking.begun
+
+
+def test_the_effort_reaches_a_template_that_knows_it(model):
+    assert "effort is set to low" in rendered(relative(model, "qwen3_8"), [ASK], reasoning_effort="low")[0]
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_earlier_reasoning_reaches_the_template_under_either_name(model, field):
+    messages = exchange(BREST)
+    messages[1][field] = "Tables needed."
+    assert "<think>\nTables needed.\n</think>" in rendered(relative(model, "qwen3"), messages)[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "template", "calls", "reasoning"),
+    [
+        ("qwen2", MODEL, None, "qwen3", None),
+        ("qwen3_moe", MODEL, None, "qwen3", "qwen3"),
+        ("deepseek_v3", "DeepSeek-V3", None, "deepseek_v3", None),
+        ("deepseek_v32", "deepseek-r1-next", None, "deepseek_v32", "deepseek-r1"),
+        ("kimi_k25", MODEL, None, "kimi_k2", None),
+        ("glm4", MODEL, None, "glm4", None),
+        ("nemotron_h", MODEL, "nemotron_3_nano", "qwen3_coder", "nano-v3"),
+        ("qwen3_5", MODEL, "qwen3_5_think", "qwen3_coder", "qwen3"),
+        ("deepseek_v3", "DeepSeek-V3.1", "deepseekv3_v5", "deepseek_v31", "qwen3"),
+        ("qwen2", MODEL, "deepseek_r1_distill", "deepseek_v3", "qwen3"),
+        ("llama", MODEL, None, "qwen3", None),
+    ],
+)
+def test_parsers_follow_the_template_and_then_the_model_type(
+    folder, caplog, model_type, name, template, calls, reasoning
+):
+    edit_json(folder / "config.json", model_type=model_type)
+    if template:
+        (folder / "chat_template.jinja").write_text(TEMPLATES[template], encoding="utf-8")
+    with caplog.at_level(logging.INFO, "tokenyard"):
+        load_model(name, folder)
+    assert f"tool parser is {calls}, because" in caplog.text
+    assert f"reasoning parser is {reasoning or 'none'}, because" in caplog.text
+
+
+def test_a_flag_overrides_the_evidence(model):
+    assert relative(model, "qwen3_5_think", "hermes").call_format == CALL_FORMATS["qwen3"]
+    assert relative(model, "qwen2_5", reasoning_parser="nano_v3").think_format == THINK_FORMATS["nano-v3"]
+    bare = relative(model, "qwen3", "none", "none")
+    assert (bare.call_format, bare.think_format) == (None, None)
+
+
+def test_auto_that_finds_nothing_and_an_unknown_name_stop_the_start_with_the_choices(folder):
+    with pytest.raises(SetupError, match=r"--tool-parser auto .*'llama'") as refusal:
+        load_model(MODEL, folder, tool_parser="auto")
+    assert all(name in str(refusal.value) for name in [*TOOL_PARSER_OF, *CALL_FORMATS])
+    with pytest.raises(SetupError, match=r"no reasoning parser 'hermes'.*qwen3, deepseek-r1, nano-v3"):
+        load_model(MODEL, folder, reasoning_parser="hermes")
+
+
+@pytest.mark.parametrize("contents", ["{", "[]", '{"model_type": 3}'])
+def test_a_malformed_config_is_named(folder, contents):
+    (folder / "config.json").write_text(contents)
+    with pytest.raises(SetupError, match=r"config\.json is malformed"):
+        load_model(MODEL, folder, tool_parser="auto")
+
+
+@pytest.mark.parametrize("name", TEXT_TEMPLATES)
+def test_no_template_loses_or_refuses_what_agents_send_and_no_other_prompt_changes(model, name):
+    def bare(key):
+        return [{"type": "function", "function": {k: v for k, v in TOOLS[0]["function"].items() if k != key}}]
+
+    def called(*every, content=""):
+        return exchange(*every, content=content), exchange(*every, content=content, encode=dict)
+
+    model, late = relative(model, name), [*CHAT[:2], {"role": "system", "content": "In French."}, CHAT[2]]
+    cases = [
+        ([SYSTEM, ASK], [SYSTEM, ASK], None, ["Be brief."]),
+        (late, late, None, ["In French."]),
+        ([SYSTEM, *late], [SYSTEM, *late], None, ["Be brief.", "In French."]),
+        ([*late[:2], late[2] | {"role": "developer"}, late[3]], None, None, ["In French."]),
+        (*called(BREST, {"port": "Cork"}), TOOLS, ["Tide tables", "Brest", "Cork", "06:10"]),
+        (*called(BREST, content="Let me see."), TOOLS, ["Tide tables", "Let me see.", "Brest", "06:10"]),
+        ([ASK], [ASK], bare("description"), ["zone"]),
+        ([ASK], [ASK], bare("parameters"), ["Tide tables"]),
+    ]
+    for sent, decoded, tools, needed in cases:
+        prompt, _ = rendered(model, sent, tools=tools)
+        assert [word for word in needed if word not in prompt] == []
+        expected = decoded and theirs(name, decoded, tools=tools)
+        if expected and all(word in expected for word in needed):
+            assert undated(prompt) == undated(expected)
+
+
+def test_where_a_turn_has_room_for_one_call_each_is_followed_by_its_own_result(model):
+    ask, calls, first, second = exchange(BREST, {"port": "Cork"})
+    prompt, _ = rendered(relative(model, "llama3_1"), [ask, calls, second | {"content": "07:20"}, first], tools=TOOLS)
+    assert re.search("Brest.*06:10.*Cork.*07:20", prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", TEXT_TEMPLATES)
+def test_a_past_call_may_have_both_reasoning_and_text(model, name):
+    ask, caller, result = exchange(BREST, content="Let me see.")
+    prompt, _ = rendered(relative(model, name), [ask, caller | {"reasoning_content": "Hm."}, result], tools=TOOLS)
+    assert "Let me see." in prompt and "Brest" in prompt
+    assert name != "gptoss" or "analysis<|message|>Hm.\n\nLet me see.<|end|>" in prompt

@@ -1,0 +1,258 @@
+"""The grammars that workers are sent, run in llguidance: what a model may write, and how that is parsed."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pytest
+
+from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, relative, tool, with_markers
+from tests.frontend.site import MODEL
+from tests.frontend.structured.rules import DAYS, PATTERNED, SHORT, Rules, guide
+from tests.waiting import wait_until
+from tokenyard.frontend.core.errors import InvalidRequest
+from tokenyard.frontend.structured.grammar import answer, checker
+from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS
+
+SYNTAXES = [(name, syntax) for name, format in CALL_FORMATS.items() for syntax in format if syntax.evidence]
+PLAIN = {
+    "type": "object",
+    "properties": {
+        "port": SHORT,
+        "unit": {"$ref": "#/$defs/unit"},
+        "note": {"anyOf": [SHORT, {"type": "null"}], "description": "Optional"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "at": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+    },
+    "required": ["port", "days"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"type": "string", "enum": ["m", "ft"]}},
+}
+AS_DAYS = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
+
+
+@pytest.fixture(params=["markers as tokens", "markers as text"])
+def tokenizer(request, model):
+    return with_markers(model.tokenizer, True) if request.param == "markers as tokens" else model.tokenizer
+
+
+def writing(model, tokenizer, name, syntax):
+    format = [syntax, *(other for other in CALL_FORMATS[name] if other is not syntax)]
+    return relative(model, "qwen2_5", tokenizer=tokenizer, call_format=format)
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_markers_are_the_tokens_that_llguidance_does_not_take_for_text(model, special):
+    tokenizer = with_markers(model.tokenizer, special)
+    tokens = map(tokenizer.backend.token_to_id, MARKERS)
+    assert [marker in tokenizer.markers for marker in MARKERS] == list(map(guide(tokenizer).is_special_token, tokens))
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+def test_whatever_a_forced_model_writes_parses_to_calls_that_fit_their_schemas(model, tokenizer, name, syntax):
+    schemas = {"tide": PLAIN, "tide.code": PATTERNED, "now": {}}
+    tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
+    rules = Rules(writing(model, tokenizer, name, syntax), tools=tools, tool_choice="required")
+    for seed in range(12):
+        for called, arguments in calls_in(rules.reading, rules.wander(seed)):
+            jsonschema.validate(arguments, schemas[called])
+    natural = [("tide", {"port": "Brest", "unit": "m", "note": None, "days": 2, "at": ["ft"]}), ("now", {})]
+    assert rules.allow(syntax.write(natural[:1]))
+    assert rules.allow(syntax.write(natural)) == (syntax.separator is not None)
+    assert not rules.allow("Hello")
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(model, tokenizer, name, syntax):
+    rules = Rules(writing(model, tokenizer, name, syntax), tools=[tool(strict=True)], parallel_tool_calls=False)
+    preamble = "Let me see <b>.\n" if syntax.trigger else ""
+    assert rules.allow("It is at <six> {or so}.")
+    assert rules.allow(preamble + syntax.write([("tide", BREST)]))
+    for calls in [("tide", {"days": "two"})], [("wind", BREST)], [("tide", BREST)] * 2:
+        assert not rules.allow(preamble + syntax.write(calls))
+
+
+@pytest.mark.parametrize(("name", "syntax"), [each for each in SYNTAXES if each[1].trigger])
+def test_a_strict_tool_lets_an_answer_quote_a_call(model, tokenizer, name, syntax):
+    rules, call = (
+        Rules(writing(model, tokenizer, name, syntax), tools=[tool(strict=True)]),
+        syntax.write([("tide", BREST)]),
+    )
+    answer = f"The log has:\n```\n{call}\nand more\n```\nI did not run it."
+    assert rules.allow(answer)
+    assert parse(rules.reading, answer) == ([("text", answer)], False)
+    assert rules.allow(f"{answer}\n{call}")
+    assert not rules.allow(f"The log has:\n{call}\nand more")
+    assert not rules.allow(answer.replace(call, syntax.write([("tide", {"days": "two"})])))
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+def test_with_a_format_and_tools_the_model_may_answer_or_call(model, tokenizer, name, syntax):
+    rules = Rules(writing(model, tokenizer, name, syntax), tools=[tool()], response_format=AS_DAYS)
+    texts = ['{"days": 2}', syntax.write([("tide", BREST)]), "Two days."]
+    assert list(map(rules.allow, texts)) == [True, True, False]
+
+
+def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_cannot_all_be_enforced(model):
+    unique = {"properties": {"at": {"type": "array", "uniqueItems": True}}}
+    fields = {
+        "tools": [tool(), tool("wind", unique)],
+        "tool_choice": {"type": "function", "function": {"name": "wind"}},
+    }
+    rules, call = Rules(relative(model, "smollm2", "none"), **fields), ("wind", {"at": [1]})
+    (syntax,) = rules.reading.format
+    assert [rules.allow(syntax.write(calls)) for calls in ([call], [call] * 2, [("tide", BREST)])] == [
+        True,
+        False,
+        False,
+    ]
+    assert calls_in(rules.reading, syntax.write([call])) == [call]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "allowed"),
+    [
+        ("qwen3", {}, ["<think>\nHm {.\n</think>\n\n", ""]),
+        ("qwen3_5_think", {}, ["Hm {.\n</think>\n\n", "<think>\nHm {.\n</think>\n\n"]),
+        ("qwen3", {"reasoning_effort": "none"}, [""]),
+    ],
+)
+def test_a_model_may_think_before_the_schema_applies(model, tokenizer, name, fields, allowed):
+    rules = Rules(relative(model, name, tokenizer=tokenizer), response_format=AS_DAYS, **fields)
+    for opening in ["", "Hm {.\n</think>\n\n", "<think>\nHm {.\n</think>\n\n", "<think></think>Well</think>"]:
+        assert rules.allow(opening + '{"days": 2}') == (opening in allowed)
+        assert not rules.allow(opening + "Two days.")
+    assert parse(rules.reading, allowed[0] + '{"days": 2}')[0][-1] == ("text", '{"days": 2}')
+
+
+def test_a_model_may_think_before_a_strict_call_or_a_regex(model, tokenizer):
+    model = relative(model, "qwen3", tokenizer=tokenizer)
+    thought, (syntax,) = "<think>\nHm.\n</think>\n\n", model.call_format
+    strict = Rules(model, tools=[tool(strict=True)])
+    assert strict.allow(thought + syntax.write([("tide", BREST)]))
+    assert strict.allow(thought + "Six.")
+    assert not strict.allow(thought + syntax.write([("tide", {"days": "two"})]))
+    assert Rules(model, guided_regex="[a-z ]+").allow(thought + " six")
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "good", "bad"),
+    [
+        ("json", DAYS, '{"days": 2}', '{"days":  2}'),
+        ("json", json.dumps(DAYS), "{}", "[]"),
+        ("regex", r"\d+/\d+", "3/4", "3/"),
+        ("choice", ["ebb", 'fl"ow', "潮"], 'fl"ow', "ebbs"),
+        ("grammar", 'root ::= "a" root? "b"', "aabb", "aab"),
+        ("grammar", 'start: "a" start? "b"', "aabb", "aab"),
+    ],
+)
+def test_vllms_fields_work_under_their_old_and_new_names(model, kind, value, good, bad):
+    for fields in {f"guided_{kind}": value}, {"structured_outputs": {kind: value}}:
+        rules = Rules(model, **fields)
+        assert (rules.allow(good), rules.allow(bad)) == (True, False)
+
+
+def test_json_mode_allows_any_object(model):
+    rules = Rules(model, response_format={"type": "json_object"})
+    assert (rules.allow('{"a": [1, {"b": null}]}'), rules.allow("[1]")) == (True, False)
+
+
+def test_a_choice_may_spell_a_marker(model):
+    assert Rules(model, guided_choice=["a<|im_start|>b"]).wander(0) == "a<|im_start|>b"
+
+
+FOLLOW = """
+import sys
+from llguidance import LLMatcher, LLTokenizer
+for grammar in sys.argv[1:]:
+    matcher = LLMatcher(LLTokenizer("byte"), grammar)
+    for _ in range(9):
+        assert matcher.consume_token(matcher.compute_logit_bias().index(200))
+"""
+
+
+def test_a_grammar_that_forces_endless_text_does_not_hang_whatever_options_it_sets(model):
+    endless, forcing = 'start: A "a"\nA: /a+/', '%llguidance {"no_forcing": false}\n'
+    sources = endless, endless.replace("A", '"Hi" /[a-z]{2}/ A', 1), forcing + endless
+    sources += (f"start: %lark {{\n{forcing}{endless}\n}}",)
+    grammars = [planned(model, guided_grammar=source).orders[0][0].grammar for source in sources]
+    subprocess.run([sys.executable, "-c", FOLLOW, *grammars], check=True, timeout=30)  # a hang takes no signal
+
+
+def test_a_grammar_that_fails_on_the_way_is_the_requests_fault(site, worker):
+    worker.pause_at = 1
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(site.chat)
+        wait_until(lambda: worker.runs)
+        chunks = site.chat(stream=True)
+        events = site.openai.responses.create(model=MODEL, input=[ASK], stream=True)
+        site.fail(worker, "Too many items.")
+        with pytest.raises(openai.BadRequestError, match="Too many items"):
+            whole.result()
+    with pytest.raises(openai.APIError, match="Too many items") as failure:
+        list(chunks)
+    assert (failure.value.type, list(events)[-1].response.error.code) == ("invalid_request_error", "invalid_prompt")
+
+
+def chain(links):
+    return "start: r0\n" + "".join(f'r{n}: "x" r{n + 1}\n' for n in range(links)) + f'r{links}: "y"'
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"guided_json": {"type": "tidal"}}, "guided_json", "tidal"),
+        ({"response_format": AS_DAYS | {"json_schema": {"schema": {"not": {}}}}}, "response_format", "not"),
+        ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look-around"),
+        ({"structured_outputs": {"json_schema": DAYS}}, "structured_outputs", "unknown field `json_schema`"),
+        ({"guided_grammar": "root = a"}, "guided_grammar", "neither Lark"),
+        ({"guided_grammar": chain(20_000)}, "guided_grammar", "nested too deeply"),
+        (
+            {"guided_choice": ["x" * checker.MAX_GRAMMAR_BYTES]},
+            "guided_choice",
+            f"limit is {checker.MAX_GRAMMAR_BYTES}",
+        ),
+        ({"tools": [tool(parameters={"$ref": "#/nowhere"}, strict=True)]}, "tools", "nowhere"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_grammar_that_cannot_be_used_is_refused_with_its_field_and_the_cause(model, fields, param, cause):
+    with pytest.raises(InvalidRequest, match=cause) as refusal:
+        planned(model, **fields)
+    assert refusal.value.param == param
+
+
+def test_a_grammar_that_compiles_too_slowly_is_refused(model, monkeypatch):
+    monkeypatch.setattr(checker, "COMPILE_LIMIT_S", 0)
+    with pytest.raises(InvalidRequest, match="to compile"):
+        planned(model, guided_regex="slow+")
+
+
+def test_one_callers_compiled_grammar_is_not_reused_for_another(model, monkeypatch):
+    planned(model, guided_choice=["secret", "no"], cache_salt="alice")
+    monkeypatch.setattr(checker, "COMPILE_LIMIT_S", 0)
+    planned(model, guided_choice=["secret", "no"], cache_salt="alice")
+    with pytest.raises(InvalidRequest, match="to compile"):
+        planned(model, guided_choice=["secret", "no"], cache_salt="bob")
+
+
+def test_other_requests_go_on_while_a_grammar_compiles(site, worker, monkeypatch):
+    began, released = threading.Event(), threading.Event()
+
+    def held(*arguments):
+        began.set()
+        assert released.wait(30)
+        return checker.checked(*arguments)
+
+    monkeypatch.setattr(answer, "checked", held)
+    with ThreadPoolExecutor() as pool:
+        constrained = pool.submit(site.complete, ["a", "b"], guided_regex="a+")
+        assert began.wait(30)
+        assert site.complete().usage.completion_tokens == 16
+        released.set()
+        constrained.result()
+    assert [order.grammar is not None for order in worker.orders] == [False, True, True]

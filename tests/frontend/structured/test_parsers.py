@@ -1,0 +1,293 @@
+"""The parsers on their own: text in, parts out."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have a full-width bar)
+
+import itertools
+import json
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.frontend.families import BREST, PORT_AND_DAYS, calls_in, parse
+from tokenyard.frontend.core.tools import Tool, offer
+from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, THINK_FORMATS
+from tokenyard.frontend.structured.parsing.parser import Parser, Reading, Thinking
+
+JSON = json.dumps(BREST)
+XML = "<function=tide>\n<parameter=port>\nBrest\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
+DSML = '<｜DSML｜function_calls>\n<｜DSML｜invoke name="tide">\n{}\n</｜DSML｜invoke>\n</｜DSML｜function_calls>'
+DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
+GLM = ["<arg_key>port</arg_key>", "<arg_value>Brest</arg_value>", "<arg_key>days</arg_key>", "<arg_value>2</arg_value>"]
+
+EXAMPLES = [
+    ("qwen3", f'<tool_call>\n{{"name": "tide", "arguments": {JSON}}}\n</tool_call>'),
+    ("qwen3", f'<tool_call>{{"arguments":{JSON},"name":"tide"}}</tool_call>\n'),
+    ("qwen3", f'<tool_call>{{"name": "tide", "arguments": {json.dumps(JSON)}}}'),
+    ("qwen3_coder", f"<tool_call>\n{XML}\n</tool_call>"),
+    ("qwen3_coder", f"{XML}\n</tool_call>"),
+    ("deepseek_v3", DEEPSEEK.format(f"function<｜tool▁sep｜>tide\n```json\n{JSON}\n```")),
+    ("deepseek_v31", DEEPSEEK.format(f"tide<｜tool▁sep｜>{JSON}")),
+    ("deepseek_v32", DSML.format(JSON)),
+    (
+        "deepseek_v32",
+        "\n\n"
+        + DSML.format(
+            '<｜DSML｜parameter name="port" string="true">Brest</｜DSML｜parameter>\n'
+            '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>'
+        ),
+    ),
+    ("kimi_k2", KIMI.format("functions.tide:0", JSON) + "<|tool_calls_section_end|>"),
+    ("kimi_k2", KIMI.format(" tide:12 ", f" {JSON} ")),
+    ("glm4", "\n".join(["<tool_call>tide", *GLM, "</tool_call>"])),
+    ("glm4", "".join(["<tool_call>tide", *GLM, "</tool_call>"])),
+    ("llama3_json", f'{{"name": "tide", "parameters": {JSON}}}'),
+    ("llama3_json", f'<|python_tag|>{{"type": "function", "name": "tide", "arguments": {JSON}}}'),
+    ("mistral", f'[TOOL_CALLS] [{{"name": "tide", "arguments": {JSON}, "id": "k3Xq81mZa"}}]'),
+    ("mistral", f"[TOOL_CALLS]tide[CALL_ID]k3Xq81mZa[ARGS]{JSON}"),
+    ("mistral", f"[TOOL_CALLS]tide[ARGS]{JSON}"),
+]
+SYNTAXES = [(name, syntax) for name, format in CALL_FORMATS.items() for syntax in format]
+
+WORDS = st.text(st.sampled_from('ab \n\\"<>/{}潮🦀'), max_size=8)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
+    max_leaves=4,
+)
+ARGUMENTS = st.fixed_dictionaries({}, optional={"port": WORDS, "days": VALUES.filter(lambda v: not isinstance(v, str))})
+
+
+def reading(name="qwen3", parameters=PORT_AND_DAYS, parallel=True, thinking=None):
+    return Reading(thinking, offer([Tool.of("tide", "", parameters, False)], False, None, parallel), CALL_FORMATS[name])
+
+
+def cut(text, points):
+    return [text[start:end] for start, end in itertools.pairwise([0, *sorted(points), len(text)])]
+
+
+@pytest.mark.parametrize(("name", "text"), EXAMPLES)
+def test_a_call_is_read_whole_or_a_character_at_a_time(name, text):
+    assert parse(reading(name), text) == parse(reading(name), *text) == ([("tide", JSON)], True)
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+@settings(max_examples=30)
+@given(every=st.lists(ARGUMENTS, min_size=1, max_size=3))
+def test_written_calls_are_read_back(name, syntax, every):
+    calls = [("tide", arguments) for arguments in (every[:1] if syntax.separator is None else every)]
+    assert calls_in(reading(name), syntax.write(calls)) == calls
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+@given(data=st.data(), think=st.sampled_from(list(THINK_FORMATS.values())), begun=st.booleans())
+def test_any_split_of_any_output_gives_the_same_parts(name, data, think, begun):
+    examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
+    written = st.builds(
+        lambda syntax, each: syntax.write([("tide", each)]), st.sampled_from(CALL_FORMATS[name]), ARGUMENTS
+    )
+    scraps = st.builds(lambda text, start, end: text[start:end], examples, st.integers(0, 60), st.integers(-60, 60))
+    tags = st.sampled_from(["<think>", "\n</think>\n\n", "</thi"])
+    text = "".join(data.draw(st.lists(examples | written | scraps | tags | WORDS, max_size=6)))
+    points = data.draw(st.lists(st.integers(0, len(text)), max_size=12))
+    how = reading(name, thinking=Thinking(think, begun))
+    assert parse(how, *cut(text, points)) == parse(how, *text) == parse(how, text)
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+@given(data=st.data())
+def test_output_in_which_no_call_begins_is_all_content(name, data):
+    examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
+    starts = st.builds(lambda text, end: text[:end], examples, st.integers(0, 50))
+    text = "".join(data.draw(st.lists(starts | WORDS, min_size=1, max_size=5))) + "."
+    parts, _ = parse(reading(name), *text)
+    assert parts == [("text", text)] or any(kind != "text" for kind, _ in parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3", "see <tool_"),
+        ("qwen3", "Write <tool_call> and then JSON. \n"),
+        ("qwen3", '<tool_call>\n{"name": "tide", "arguments": {oops}}\n</tool_call>'),
+        ("qwen3", f"<tool_call>\n{XML}\n</tool_call>"),
+        ("glm4", "<tool_call>is a tag</tool_call>"),
+        ("llama3_json", f'{{"name": "Ada", "parameters": {JSON}}}'),
+        ("llama3_json", '{"name": "tide", "height": 4}'),
+        ("llama3_json", '{"name": "tide", "type": "physical", "id": 3}'),
+        ("llama3_json", '<|python_tag|>search.call(query="tide")'),
+    ],
+)
+def test_what_is_not_a_call_is_content(name, text):
+    assert parse(reading(name), *text) == ([("text", text)], False)
+
+
+def test_content_around_calls_is_kept_less_the_whitespace_that_sets_them_off():
+    call = EXAMPLES[0][1]
+    parts = [("text", "Let me see."), ("tide", JSON), ("tide", JSON), ("text", "\nDone.")]
+    assert parse(reading(), f"Let me see.\n{call}\n{call}\nDone.\n") == (parts, True)
+    assert parse(reading(parallel=False), f"{call}\n{call}") == ([("tide", JSON)], True)
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+def test_arguments_leave_as_they_come(name, syntax):
+    parser = Parser(0, reading(name))
+    parser.push(syntax.write([("tide", BREST)]).partition("Brest")[0] + "Bre")
+    assert "".join(piece.text for piece in parser.drain()) == '{"port": "Bre'
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+def test_a_call_with_no_arguments_has_an_empty_object(name, syntax):
+    assert parse(reading(name), *syntax.write([("tide", {})])) == ([("tide", "{}")], True)
+
+
+@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+def test_a_string_may_hold_the_markers_that_end_it(name, syntax):
+    arguments = {"port": f"a{syntax.parameters.end if syntax.parameters else syntax.end}b"}
+    assert calls_in(reading(name), syntax.write([("tide", arguments)])) == [("tide", arguments)]
+
+
+def test_broken_arguments_are_passed_on_but_do_not_count_as_a_call():
+    text = '<tool_call>{"name": "tide", "arguments": {"port": "Brest",\n</tool_call> Sorry.'
+    assert parse(reading(), text) == ([("tide", '{"port": "Brest",\n'), ("text", " Sorry.")], False)
+
+
+def test_a_line_break_in_a_json_string_is_escaped():
+    text = '<tool_call>{"name": "tide", "arguments": {"port": "a\nb"}}'
+    assert calls_in(reading(), text) == [("tide", {"port": "a\nb"})]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4"])
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        *(({"type": "string"}, text, text) for text in ["  x = 1\n", "\n", "10_000", "007", "null", "true", '"a"', ""]),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "integer"}, "007", "007"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "array"}, {"type": "string"}]}, "[1]", [1]),
+        ({"type": "array"}, "['a']", "['a']"),
+        ({"type": "array"}, '["a\nb"]', ["a\nb"]),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/code"}, "1", "1"),
+        ({"$ref": "#/properties/x"}, "1", 1),
+        ({"type": 5, "anyOf": 5}, "{}", {}),
+    ],
+)
+def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
+    how = reading(name, {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
+    assert calls_in(how, CALL_FORMATS[name][0].write([("tide", {"x": text})])) == [("tide", {"x": value})]
+
+
+@pytest.mark.parametrize(
+    ("name", "begun", "text", "parts"),
+    [
+        ("qwen3", False, "<think>\nHm.\n</think>\n\nSix.", [("reasoning", "Hm."), ("text", "Six.")]),
+        ("qwen3", False, "\n<think>\n\n</think>\n\n Six.\n", [("text", " Six.\n")]),
+        ("qwen3", False, " Six <think>.", [("text", " Six <think>.")]),
+        ("deepseek-r1", True, "Hm. </thin", [("reasoning", "Hm. </thin")]),
+        ("deepseek-r1", True, "<think>Hm.</think>Six.", [("reasoning", "Hm."), ("text", "Six.")]),
+        ("deepseek-r1", True, EXAMPLES[3][1], [("reasoning", EXAMPLES[3][1])]),
+        ("nano-v3", True, "Hm." + EXAMPLES[3][1], [("reasoning", "Hm."), ("tide", JSON)]),
+    ],
+)
+def test_reasoning_is_told_from_content(name, begun, text, parts):
+    assert parse(reading("qwen3_coder", thinking=Thinking(THINK_FORMATS[name], begun)), *text)[0] == parts
+
+
+def either_way(how, text):
+    assert parse(how, text) == parse(how, *text)
+    return parse(how, text)
+
+
+def test_escapes_that_json_lacks_are_repaired():
+    text = r'<tool_call>{"name": "tide", "arguments": {"port": "it\'s \d C:\users \u00e9\\d\n\""}}'
+    [(_, arguments)], called = either_way(reading(), text)
+    assert (json.loads(arguments), called) == ({"port": "it's \\d C:\\users é\\d\n\""}, True)
+
+
+@pytest.mark.parametrize(
+    ("rest", "parts", "called"),
+    [
+        ("\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>", [("tide", JSON)], True),
+        (f"\n</function>\n</tool_call>\n<tool_call>\n{XML}", [("tide", '{"port": "Brest"}'), ("tide", JSON)], True),
+        ("\n</parameter>\n</tool_call>\nDone", [("tide", '{"port": "Brest"}'), ("text", "\nDone")], True),
+        ("\n</parameter>\n", [("tide", '{"port": "Brest"')], False),
+        ("\n</parameter>\n</func", [("tide", '{"port": "Brest"')], False),
+    ],
+)
+def test_a_value_ends_though_the_model_leaves_out_a_closing_tag(rest, parts, called):
+    text = f"<tool_call>\n<function=tide>\n<parameter=port>\nBrest{rest}"
+    assert either_way(reading("qwen3_coder"), text) == (parts, called)
+
+
+def test_a_value_may_hold_tags_that_open_no_missing_parameter_and_end_no_call():
+    calls = [("tide", {"port": "a\n<parameter=port>\n<parameter=wind>\nb <parameter=days>\n</function>\nc"})]
+    assert calls_in(reading("qwen3_coder"), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4", "deepseek_v32"])
+@pytest.mark.parametrize(
+    ("kind", "value"), [("array", ["a", "Brest"]), ("object", {"a": "Brest"}), (["string", "null"], "null in Brest")]
+)
+def test_arrays_objects_and_optional_strings_leave_as_they_come(name, kind, value):
+    how, text = (
+        reading(name, {"properties": {"x": {"type": kind}}}),
+        CALL_FORMATS[name][0].write([("tide", {"x": value})]),
+    )
+    parser = Parser(0, how)
+    parser.push(text.partition("Brest")[0] + "Bre")
+    assert "".join(piece.text for piece in parser.drain()) == json.dumps({"x": value}).partition("st")[0]
+    assert either_way(how, text) == ([("tide", json.dumps({"x": value}))], True)
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        {"$ref": "#/$defs/port", "$defs": {"port": PORT_AND_DAYS}},
+        {"anyOf": [{"properties": {}}, PORT_AND_DAYS]},
+        {"additionalProperties": {"type": "string"}},
+    ],
+)
+def test_a_string_stays_one_wherever_the_tool_declares_it(root):
+    calls = [("tide", {"port": "123"})]
+    assert calls_in(reading("qwen3_coder", root), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
+
+
+@pytest.mark.parametrize(
+    ("rest", "content"),
+    [
+        (', "days": 2, "id": 1}\n</tool_call>', ', "days": 2'),
+        (', "Sorry, no.', ', "Sorry, no.'),
+        (", or not", ", or not"),
+    ],
+)
+def test_what_follows_the_arguments_is_content(rest, content):
+    text = f'<tool_call>{{"name": "tide", "arguments": {JSON}{rest}'
+    assert either_way(reading(), text)[0] == [("tide", JSON), ("text", content)]
+
+
+def work(how, text):
+    """The calls that parsing makes, and the characters that the cursor holds, summed over the pieces."""
+    parser, counter, held = Parser(0, how), itertools.count(), 0
+    sys.setprofile(lambda *_: next(counter))
+    try:
+        for start in range(0, len(text), 4):
+            parser.push(text[start : start + 4])
+            held += len(parser._cursor._text)
+        parser.close()
+    finally:
+        sys.setprofile(None)
+    return next(counter) + held
+
+
+@pytest.mark.parametrize(("name", "text"), EXAMPLES)
+def test_twice_the_text_is_twice_the_work(name, text):
+    head = text.partition("Brest")[0]
+    for shape in (lambda n: head + "Brest " * n, lambda n: head * (n // 10), lambda n: text[:12] + " " * 6 * n):
+        assert work(reading(name), shape(400)) < 2.2 * work(reading(name), shape(200))

@@ -1,0 +1,207 @@
+from itertools import accumulate
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.worker.engine.ledger import BLOCK_SIZE, VOCAB_SIZE, continuation, ledger_engine
+from tests.worker.requests import random_prompt, request, run_one, tokens_of
+from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
+
+
+def prompt_of(length, seed=0):
+    return random_prompt(length, seed, VOCAB_SIZE)
+
+
+class Trial:
+    """Throws events at an engine in a random order, with a peer that answers fetches late, in part or never."""
+
+    def __init__(self, chance):
+        self.chance = chance
+        sizes = chance.randint(8, 20), chance.randint(1, 5), chance.choice([1, 3, 8, 50]), chance.randint(0, 2)
+        self.engine, self.runner = ledger_engine(*sizes, drafts=chance.choice([0, 2, 7]))
+        self.peer, _ = ledger_engine(blocks=12)
+        self.streams, self.requests, self.wants, self.announced = {}, {}, [], set()
+
+    def add(self):
+        chance = self.chance
+        prompt = prompt_of(20, chance.randrange(3))[: chance.randint(1, 20)]
+        max_tokens = chance.randint(0, 12)
+        generate = request(
+            prompt,
+            max_tokens,
+            generated=continuation(prompt, chance.choice([0, chance.randrange(max_tokens or 1)])),
+            prompt_logprobs=chance.choice([None, None, 0]),
+            fetch_from=chance.choice([None, "peer"]),
+        )
+        if chance.random() < 0.7:
+            run_one(self.peer, request(prompt, 12))
+        self.requests[generate.attempt], self.streams[generate.attempt] = generate, []
+        if chance.random() < 0.05:
+            self.runner.poisoned.add(generate.attempt)
+        self.engine.scheduler.add(generate)
+
+    def cancel(self):
+        if self.streams:
+            attempt = self.chance.choice(list(self.streams))
+            self.engine.scheduler.cancel(attempt)
+            del self.streams[attempt]
+
+    def step(self):
+        deltas = self.engine.step()
+        for delta in deltas or []:
+            self.streams[delta.attempt].append(delta)
+        self.wants += self.engine.scheduler.take_wants()
+        stored, removed = self.engine.pool.take_changes()
+        assert self.announced.isdisjoint(stored) and self.announced.issuperset(removed)
+        self.announced = self.announced.union(stored).difference(removed)
+        return deltas
+
+    def transfer(self):
+        if self.wants:
+            want = self.chance.choice(self.wants)
+            hashes = want.hashes[: self.chance.randint(1, 3)]
+            del want.hashes[: self.engine.write(want.attempt, hashes, self.peer.read(hashes)())]
+
+    def end_fetch(self):
+        if self.wants:
+            self.engine.scheduler.end_fetch(self.wants.pop(0).attempt)
+
+
+@settings(max_examples=400)
+@given(st.randoms(use_true_random=True))
+def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance):
+    trial = Trial(chance)
+    events = [trial.add, trial.cancel, trial.step, trial.transfer, trial.end_fetch]
+    for event in chance.choices(events, weights=[4, 1, 10, 4, 1], k=80):
+        event()
+    while trial.step() is not None or trial.wants:
+        trial.end_fetch()
+
+    for attempt, deltas in trial.streams.items():
+        generate = trial.requests[attempt]
+        if attempt in trial.runner.poisoned:
+            assert [(delta.tokens, delta.finish) for delta in deltas] == [([], FinishReason.ERROR)]
+            continue
+        assert generate.generated + tokens_of(deltas) == continuation(generate.prompt, generate.stopping.max_tokens)
+        lengths = (len(delta.tokens) for delta in deltas[:-1])
+        assert [delta.position for delta in deltas] == list(accumulate(lengths, initial=len(generate.generated)))
+        assert [delta.finish for delta in deltas] == [None] * (len(deltas) - 1) + [FinishReason.LENGTH]
+        if generate.prompt_logprobs is not None and not generate.generated:
+            assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt[1:]
+    pool, occupancy = trial.engine.pool, trial.engine.scheduler.occupancy()
+    assert (occupancy.running, occupancy.waiting, occupancy.queued_tokens, pool.in_use) == (0, 0, 0, 0)
+    assert (pool.available, occupancy.blocks_cached) == (pool.total, len(trial.announced))
+    assert all(pool.match([each]) for each in trial.announced)
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    engine, runner = ledger_engine()
+    requests = [request([*prompt_of(40), last], max_tokens=1) for last in range(4)]
+    streams = engine.run(requests)
+    assert runner.computed_tokens == 40 + 4
+    assert [streams[each.attempt][0].prompt.cached_tokens for each in requests] == [0, 40, 40, 40]
+
+
+def test_generated_tokens_are_cached_for_the_next_turn():
+    engine, _ = ledger_engine()
+    answer = tokens_of(run_one(engine, request(prompt_of(10), 11)))
+    assert run_one(engine, request([*prompt_of(10), *answer, 0]))[0].prompt.cached_tokens == 20
+
+
+def test_a_cache_salt_keeps_prefixes_apart():
+    engine, _ = ledger_engine()
+    cached = [run_one(engine, request(prompt_of(9), cache_salt=salt))[0].prompt.cached_tokens for salt in "aba"]
+    assert cached == [0, 0, 8]
+
+
+def test_a_long_prompt_never_keeps_a_decode_out_of_a_step():
+    engine, runner = ledger_engine(step_tokens=8)
+    engine.run([request([1], 30), request(prompt_of(100), 1)])
+    assert len(runner.steps) == 30
+
+
+def test_the_newest_sequence_is_the_one_preempted():
+    engine, _ = ledger_engine(blocks=10)
+    older, newer = request(prompt_of(4, seed=1), 30), request(prompt_of(4, seed=2), 30)
+    engine.scheduler.add(older)
+    engine.scheduler.add(newer)
+    steps = [{delta.attempt for delta in deltas} for deltas in iter(engine.step, None)]
+    assert engine.scheduler.preemptions > 0
+    assert all(older.attempt in step for step in steps[:30])
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize(
+    ("field", "finish"), [("eos_tokens", FinishReason.END_OF_SEQUENCE), ("stop_tokens", FinishReason.STOP)]
+)
+def test_an_ending_token_is_the_last_one_sent(lookahead, field, finish):
+    engine, _ = ledger_engine(lookahead=lookahead)
+    free = continuation([1, 2], 50)
+    deltas = run_one(engine, request([1, 2], stopping=Stopping(50, **{field: frozenset([free[5]])})))
+    assert tokens_of(deltas) == free[: free.index(free[5]) + 1]
+    assert deltas[-1].finish is finish
+    assert engine.pool.in_use == 0
+
+
+def test_a_resumed_sequence_recomputes_at_most_a_block_after_a_fetch():
+    (source, _), (target, runner) = ledger_engine(), ledger_engine()
+    generated = tokens_of(run_one(source, request(prompt_of(30), 13)))
+    target.scheduler.add(resumed := request(prompt_of(30), 14, generated=generated, fetch_from="source"))
+    assert target.step() is None
+    [want] = target.scheduler.take_wants()
+    target.write(want.attempt, want.hashes, source.read(want.hashes)())
+    target.scheduler.end_fetch(want.attempt)
+    assert tokens_of(target.run([])[resumed.attempt]) == continuation(prompt_of(30), 14)[-1:]
+    assert runner.computed_tokens <= BLOCK_SIZE
+
+
+def test_a_sibling_waits_for_a_fetch_without_holding_up_the_queue():
+    engine, runner = ledger_engine()
+    siblings, other = [request(prompt_of(30), fetch_from="peer") for _ in range(2)], request(prompt_of(9, seed=1), 1)
+    assert list(engine.run([*siblings, other])) == [other.attempt]
+    assert (len(engine.scheduler.take_wants()), runner.computed_tokens) == (1, 9)
+
+
+def test_a_prompt_that_waits_for_room_is_not_looked_up_again_at_every_step(monkeypatch):
+    engine, _ = ledger_engine(blocks=100, step_tokens=400)
+    looked_up, match = [], engine.pool.match
+    monkeypatch.setattr(engine.pool, "match", lambda hashes: looked_up.append(len(hashes)) or match(hashes))
+    streams = engine.run([request(prompt_of(200), 100), request(prompt_of(300, seed=1), 1)])
+    assert len(streams) == 2 and sum(count > 1 for count in looked_up) < 10
+
+
+def test_resumed_sequences_go_before_new_ones_and_keep_their_order():
+    engine, _ = ledger_engine(sequences=1)
+    new, *resumed = [request([1], 2, generated=generated) for generated in ([], [1], [2], [3])]
+    assert list(engine.run([new, *resumed])) == [each.attempt for each in (*resumed, new)]
+
+
+def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
+    (source, _), (target, _) = ledger_engine(), ledger_engine(blocks=10)
+    run_one(source, request(prompt_of(30), 1))
+    target.scheduler.add(request(prompt_of(30), 1, fetch_from="source"))
+    target.step()
+    [want] = target.scheduler.take_wants()
+    target.scheduler.cancel(want.attempt)
+    target.scheduler.add(successor := request(prompt_of(30, seed=1), 8))
+    [first] = target.step()
+    assert target.write(want.attempt, want.hashes, source.read(want.hashes)()) == 0
+    assert tokens_of([first, *target.run([])[successor.attempt]]) == continuation(successor.prompt, 8)
+
+
+@pytest.mark.parametrize(
+    ("generate", "complaint"),
+    [
+        (request([]), "empty"),
+        (request([1] * 250, 7), "257 tokens, and the context holds 256"),
+        (request([1], 2, generated=[1, 1]), "max_tokens is 2"),
+        (request([1, 5]), "id 5 is not in the vocabulary of 5"),
+        (request([1], generated=[-1]), "id -1"),
+        (request([1], sampling=Sampling(logit_bias={9: 1.0})), "id 9"),
+    ],
+)
+def test_an_engine_objects_to_what_it_cannot_run(generate, complaint):
+    engine, _ = ledger_engine()
+    assert complaint in engine.objection(generate)
+    assert engine.objection(request([1] * 250, 6)) is None

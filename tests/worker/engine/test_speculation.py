@@ -1,0 +1,120 @@
+"""Whatever is guessed, a request gets the tokens and logprobs of plain decoding."""
+
+import pytest
+from llguidance import LLMatcher
+
+from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint
+from tests.worker.engine.ledger import BLOCK_SIZE, continuation, ledger_engine
+from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tokenyard.protocol.errors import SetupError
+from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
+from tokenyard.worker.engine.grammar import Grammars
+
+PROMPT = [1, 2, 3] * 4
+FEW_TOKENS = {5: 60.0, 6: 58.0}
+"""Biases that make a random model repeat itself, though not so surely that no guess misses."""
+
+SAMPLINGS = [
+    Sampling(temperature=0),
+    Sampling(seed=1, temperature=0.8, top_p=0.95, logit_bias=FEW_TOKENS),
+    Sampling(seed=2, temperature=3, top_k=3, logit_bias=FEW_TOKENS),
+    Sampling(seed=3, logit_bias=FEW_TOKENS, frequency_penalty=0.1),
+    Sampling(temperature=0, logit_bias=FEW_TOKENS, presence_penalty=0.5, frequency_penalty=0.2, repetition_penalty=1.1),
+]
+
+
+def answer(deltas):
+    return tokens_of(deltas), logprobs_of(deltas), deltas[-1].finish
+
+
+def drafted(runner):
+    return sum(max(chunk.draws - 1, 0) for step in runner.steps for chunk in step.chunks)
+
+
+@pytest.mark.parametrize("after_sampling", [False, True])
+@pytest.mark.parametrize("sampling", SAMPLINGS[1:])
+def test_tokens_and_logprobs_are_those_of_plain_decoding(make_engine, sampling, after_sampling):
+    generate = request(random_prompt(20), 90, sampling, logprobs=3, after_sampling=after_sampling)
+    plain, fast = (run_one(make_engine(speculate=count), generate) for count in (0, None))
+    assert answer(fast) == answer(plain)
+    assert len(fast) < len(plain) == 90
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"speculate": 40}, {"kv_cache_memory_bytes": 9 * 8192}, {"max_num_seqs": 1}, {"max_num_batched_tokens": 6}],
+    ids=str,
+)
+def test_so_are_those_of_a_crowd(make_engine, settings):
+    crowd = [request(random_prompt(9, seed), 40 + 9 * seed, each, logprobs=1) for seed, each in enumerate(SAMPLINGS)]
+    plain, fast = make_engine(speculate=0).run(crowd), make_engine(**settings).run(crowd)
+    assert [answer(fast[attempt]) for attempt in plain] == list(map(answer, plain.values()))
+    assert sum(map(len, fast.values())) < sum(map(len, plain.values()))
+
+
+@pytest.mark.parametrize("min_tokens", range(20, 28))
+def test_an_ending_is_banned_up_to_min_tokens_even_within_a_step(make_engine, min_tokens):
+    sampling, stopping = Sampling(logit_bias={3: 100, 4: 60}), Stopping(50, min_tokens, eos_tokens=frozenset([3]))
+    deltas = run_one(make_engine(), request(PROMPT, sampling=sampling, stopping=stopping))
+    assert tokens_of(deltas) == [4] * min_tokens + [3]
+    assert len(deltas) < min_tokens
+
+
+def test_guesses_stop_at_the_end_of_the_context(make_engine):
+    deltas = run_one(make_engine(max_model_len=48), request(PROMPT, 48 - len(PROMPT), Sampling(logit_bias={4: 100})))
+    assert (tokens_of(deltas), deltas[-1].finish) == ([4] * 36, FinishReason.LENGTH)
+
+
+@pytest.mark.parametrize("stop", range(12, 16))
+def test_nothing_follows_a_stop_token_that_was_guessed(make_engine, stop):
+    """The prompt holds the answer, so every guess is right, and goes on past the stop token."""
+    counting = {token: 5000 - 100 * token for token in range(30)}
+    sampling = Sampling(temperature=0, logit_bias=counting, presence_penalty=5000)
+    generate = request(list(range(30)), sampling=sampling, stopping=Stopping(30, stop_tokens=frozenset([stop])))
+    deltas = run_one(make_engine(), generate)
+    assert (tokens_of(deltas), deltas[-1].finish) == (list(range(stop + 1)), FinishReason.STOP)
+    assert len(deltas) < stop
+
+
+def test_blocks_cached_amid_wrong_guesses_hold_the_kv_of_plain_decoding(make_engine):
+    first, engines = request(PROMPT, 100, SAMPLINGS[1]), [make_engine(speculate=count) for count in (0, 7)]
+    contents = []
+    for engine in engines:
+        run_one(engine, first)
+        stored, _ = engine.pool.take_changes()
+        contents.append((stored, bytes(engine.read(stored)())))
+    assert contents[0] == contents[1] and len(stored) == 6
+
+
+def test_a_sequence_with_a_grammar_goes_a_token_at_a_time_beside_one_that_guesses(tiny, make_engine):
+    engine, stopping = make_engine(), Stopping(30, eos_tokens=frozenset([2]))
+    held = request(PROMPT, stopping=stopping, grammar=LLMatcher.grammar_from_regex("a{40}"))
+    engine.add(held, Grammars(tiny, VOCAB_SIZE).compile(held))
+    streams = engine.run([free := request(PROMPT, 30, Sampling(logit_bias={4: 100}))])
+    assert len(streams[free.attempt]) < len(streams[held.attempt]) == 30
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_no_more_is_guessed_than_was_asked_for(lookahead):
+    engine, runner = ledger_engine(lookahead=lookahead, drafts=3)
+    assert tokens_of(run_one(engine, request(PROMPT, 200))) == continuation(PROMPT, 200)
+    assert max(chunk.draws for step in runner.steps for chunk in step.chunks) == 1 + 3
+
+
+def test_a_full_batch_guesses_nothing():
+    engine, runner = ledger_engine(blocks=200, step_tokens=200, drafts=7)
+    engine.run(request(PROMPT, 40) for _ in range(8))
+    assert drafted(runner) == 0
+    engine.run(request(PROMPT, 40) for _ in range(2))
+    assert drafted(runner) > 0
+
+
+def test_a_guess_preempts_nobody():
+    engine, runner = ledger_engine(blocks=2 * (12 + 40) // BLOCK_SIZE, drafts=7)
+    engine.run(request(PROMPT, 40, cache_salt=salt) for salt in "ab")
+    assert drafted(runner) > 0 and engine.scheduler.preemptions == 0
+
+
+def test_the_transformers_path_refuses_to_speculate(tmp_path, make_engine):
+    with pytest.raises(SetupError, match="no --speculate"):
+        make_engine(make_checkpoint(tmp_path, hidden_act="gelu"), speculate=2)

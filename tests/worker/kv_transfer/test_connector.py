@@ -1,0 +1,91 @@
+"""Real workers fetch KV from one another, and from peers that fail them."""
+
+import asyncio
+import contextlib
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.waiting import until
+from tests.worker.checkpoints import make_checkpoint
+from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tests.worker.server.probe import ENDLESS, PROMPT, listening
+from tokenyard.protocol.addresses import address_of
+from tokenyard.protocol.generation import Cancel
+from tokenyard.protocol.routing import Load
+from tokenyard.protocol.sockets import Listener
+from tokenyard.protocol.transfer import Blocks, Fetch
+from tokenyard.worker.kv_transfer import connector, transport
+from tokenyard.worker.runner.simulated import STAND_IN_BYTES
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_fetch_in_many_chunks_takes_what_the_peer_has_and_computes_the_rest(start, monkeypatch):
+    monkeypatch.setattr(connector, "CHUNK_BYTES", 20_000)  # two blocks
+    source, target = await asyncio.gather(start(), start())
+    prompt = random_prompt(500)
+    await source.generate(request(prompt[:340], 1))
+    deltas = await target.generate(request(prompt, logprobs=2, fetch_from=source.info.blocks_address))
+    assert deltas[0].prompt.cached_tokens == 21 * 16
+    undisturbed = await source.generate(request(prompt, logprobs=2, cache_salt="fresh"))
+    assert (tokens_of(deltas), logprobs_of(deltas)) == (tokens_of(undisturbed), logprobs_of(undisturbed))
+    await asyncio.gather(source.emptied(), target.emptied())
+    assert target.occupancy.blocks_fetched == 21
+    assert target.all(Load)[-1].rates.fetch_tokens_per_s > 0
+
+
+async def test_the_wait_for_a_peers_step_does_not_count_against_the_link(start, monkeypatch):
+    def answer(asker, fetch):
+        skipped_s.append(1000)
+        source.send(asker, Blocks(fetch.number, memoryview(bytes(STAND_IN_BYTES * len(fetch.hashes))), queued_s=1000))
+
+    target, skipped_s = await start(kind="simulated"), []
+    monkeypatch.setattr(connector, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped_s)))
+    with contextlib.closing(source := Listener(listening(), Fetch, answer)):
+        await target.generate(request(PROMPT, fetch_from=source.address))
+    assert await until(lambda: target.all(Load)[-1].rates.fetch_tokens_per_s) > len(PROMPT) / 1000
+
+
+async def test_nothing_is_fetched_from_a_peer_with_other_weights(start, tmp_path):
+    other = make_checkpoint(tmp_path, seed=1, max_position_embeddings=2 * ENDLESS)
+    source, target = await asyncio.gather(start(other), start())
+    await source.generate(request(PROMPT, 1))
+    deltas = await target.generate(request(PROMPT, fetch_from=source.info.blocks_address))
+    assert deltas[0].prompt.cached_tokens == 0
+
+
+@pytest.mark.parametrize("peer", ["absent", "dying", "garbled", "frozen", "slow"])
+async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypatch, make_engine, long, peer):
+    monkeypatch.setattr(transport, "SILENCE_S", 0.1 if peer == "frozen" else 1000)
+    monkeypatch.setattr(connector, "LEAST_PATIENCE_S", 0.1 if peer == "slow" else 1000)
+
+    def answer(asker, fetch):
+        if peer == "dying":
+            source.close()
+        elif peer == "garbled":
+            source.send(asker, Blocks(fetch.number, memoryview(b"not a whole block")))
+
+    target = await start()
+    with contextlib.closing(source := Listener(listening(), Fetch, answer)):
+        address = source.address
+        if peer == "absent":
+            with listening() as bound:
+                address = address_of(bound)
+        deltas = await target.generate(generate := request(PROMPT, fetch_from=address))
+    assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), request(generate.prompt)))
+    await target.emptied()
+
+
+async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start, monkeypatch):
+    monkeypatch.setattr(transport, "SILENCE_S", 1000)
+    monkeypatch.setattr(connector, "LEAST_PATIENCE_S", 1000)
+    target, fetches = await start(kv_cache_memory_bytes=20 * 8192), []
+    with contextlib.closing(source := Listener(listening(), Fetch, lambda _, fetch: fetches.append(fetch))):
+        for count in range(1, 25):  # more often than the pool has blocks
+            target.frontend.send(held := request(random_prompt(100, seed=count), fetch_from=source.address))
+            await until(lambda: len(fetches) == count)  # noqa: B023
+            assert len(await target.generate(request([1, 2, 3], 2))) == 2
+            target.frontend.send(Cancel(held.attempt))
+        await target.emptied()

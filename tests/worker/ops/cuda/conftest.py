@@ -1,0 +1,28 @@
+"""A test that takes `device` runs on the GPU if there is one, and otherwise under Triton's interpreter."""
+
+import pytest
+import torch
+
+from tests.worker.ops.cuda.devices import HostDevice
+from tokenyard.worker.ops.cuda.device import Gpu
+
+interpreter = pytest.importorskip("triton.runtime.interpreter", reason="Triton is built for Linux only")
+# Outside debug mode the interpreter discards its checks for overflow, and they take half its time.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=[pytest.param(Gpu, marks=pytest.mark.gpu) if torch.cuda.is_available() else HostDevice])
+def device(request):
+    torch.manual_seed(0)
+    return request.param()
+
+
+@pytest.fixture
+def half(device):
+    """The interpreter cannot multiply matrices of bfloat16."""
+    return torch.bfloat16 if isinstance(device, Gpu) and device.card.is_modern else torch.float16

@@ -1,0 +1,123 @@
+"""Runs the engine at a real model's shapes on the `meta` device, where nothing is allocated or computed."""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.worker.ops.cuda.devices import MetaDevice
+from tests.worker.requests import random_prompt, request
+from tokenyard.bench.gpu import QWEN3_0_6B
+from tokenyard.protocol.blocks import BLOCK_SIZE
+from tokenyard.protocol.generation import Sampling, Stopping
+from tokenyard.protocol.model import ModelCard
+from tokenyard.worker.engine.step import Limits
+from tokenyard.worker.models.config import read_config
+from tokenyard.worker.models.decoder import Decoder
+from tokenyard.worker.ops.cuda.device import Card
+from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.runner.model_runner import TorchRunner
+from tokenyard.worker.runner.native_backend import Forward
+from tokenyard.worker.startup.loading import WHOLE, Loaded
+from tokenyard.worker.startup.startup import warm_up
+
+_LLAMA3_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32}
+MODELS = {
+    "qwen3-0.6b": QWEN3_0_6B,
+    "llama3-8b": QWEN3_0_6B | _LLAMA3_8B | {"model_type": "llama"},
+    "head-256": QWEN3_0_6B | {"head_dim": 256},
+    "head-80": QWEN3_0_6B | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4},
+}
+CARDS = {
+    75: Card("T4", 75, 40, 16 << 30),
+    80: Card("A100", 80, 108, 80 << 30),
+    89: Card("L4", 89, 58, 24 << 30),
+    90: Card("H100", 90, 132, 80 << 30),
+}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
+
+
+class _NoWeights:
+    def read(self, name, shape, rows=slice(None), columns=slice(None)):
+        return torch.empty(shape, device="meta")[(rows, columns)[: len(shape)]]
+
+
+def meta_engine(model, device, dtype=torch.bfloat16, quantised=False):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[model] | {"num_hidden_layers": 2}))
+        config = read_config(Path(folder))
+    ops = CudaOps(device, dtype, 1, quantised)
+    ops.graph_sizes = (1, 2, 16, 256)
+    limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
+    runner = TorchRunner(Forward(Decoder(config, _NoWeights(), ops, WHOLE), limits), limits)
+    return Loaded(ModelCard(model, BLOCK_SIZE, config.vocab_size, limits.model_len), limits, runner).engine()
+
+
+def every_kind_of_request():
+    sampling = Sampling(top_k=5, top_p=0.5, min_p=0.1, repetition_penalty=2, logit_bias={3: 1})
+    return [
+        request(random_prompt(1), 5),
+        request(random_prompt(35, 1), 4, sampling, logprobs=2, prompt_logprobs=2),
+        request(random_prompt(600, 2), stopping=Stopping(2, min_tokens=1, eos_tokens=frozenset([9]))),
+    ]
+
+
+class Cubin(NamedTuple):
+    kernel: str
+    key: str
+    shared_bytes: int
+    stack_bytes: int  # of registers that did not fit
+
+
+class _Driver:
+    """Has Triton compile for a card that is not here, just as it would for a launch, and notes what was launched."""
+
+    def __init__(self):
+        self.utils = self
+        self.capability = None
+        self.launched = set()
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": SHARED_BYTES[device]}
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, stack_bytes, *arguments):
+            self.launched.add(Cubin(metadata.name, metadata.hash, metadata.shared, stack_bytes))
+
+        return launch
+
+    def load_binary(self, name, cubin, shared_bytes, device):
+        """In place of the function's handle, which each launch is given, there is the size of its stack."""
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(cubin)
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return name, int(re.search(r"STACK:(\d+)", usage)[1]), 0, 0, 1024
+
+
+_driver = _Driver()
+
+
+def compile_and_serve(model, capability, dtype, quantised=False):
+    """The cubins that start-up launches, and those that serving then does. Needs a process with no interpreter."""
+    triton.runtime.driver.set_active(_driver)
+    _driver.capability, _driver.launched = capability, set()
+    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), dtype, quantised))
+    at_start, _driver.launched = _driver.launched, set()
+    for count in (0, 1, 2, 16, 140):
+        engine.run([*(request(random_prompt(2 + each % 3), 3) for each in range(count)), *every_kind_of_request()])
+    return at_start, _driver.launched

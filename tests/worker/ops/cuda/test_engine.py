@@ -1,0 +1,98 @@
+"""The whole engine on the CUDA operations, with its padding, static buffers and overlapped steps."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint, reference_greedy, reference_model
+from tests.worker.ops.cuda.devices import HostDevice
+from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tokenyard.bench.gpu import QWEN3_0_6B, make_requests, measure, save_random_model
+from tokenyard.protocol.blocks import BLOCK_SIZE, hash_blocks, root_hash
+from tokenyard.protocol.generation import Sampling
+from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
+from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.loading import load
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
+
+
+@pytest.fixture
+def cuda_engine(device):
+    def make(folder, dtype=torch.float32, **settings):
+        share_bytes = device.held_bytes() + SPARE_BYTES + (256 << 20)  # earlier tests may leave cuBLAS's workspaces
+        ops = CudaOps(device, dtype, share_bytes / device.card.memory_bytes)
+        ops.graph_sizes = (1, 4)
+        return load(EngineSettings(str(folder), **SMALL | settings), ops=ops).engine()
+
+    return make
+
+
+def ragged_requests(**fields):
+    """They end at different steps, so decoding goes from three rows, padded to four, down to one."""
+    return [request(random_prompt(length, length), count, **fields) for length, count in [(3, 5), (14, 4), (22, 5)]]
+
+
+@pytest.mark.parametrize(
+    "variant", ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in ["llama-biases", "mistral", "qwen2"])]
+)
+def test_greedy_tokens_are_those_of_transformers(tmp_path, device, cuda_engine, variant):
+    folder, requests = make_checkpoint(tmp_path, variant), ragged_requests()
+    streams, model = cuda_engine(folder).run(requests), reference_model(folder)
+    for each in requests:
+        assert tokens_of(streams[each.attempt]) == reference_greedy(model, each.prompt, each.stopping.max_tokens)
+    if isinstance(device, HostDevice):
+        assert set(device.replayed_rows) == {1, 4}
+
+
+@pytest.mark.slow
+def test_half_precision_strays_little_further_than_in_transformers(tmp_path, cuda_engine, half):
+    folder, requests = make_checkpoint(tmp_path, "qwen3", half), ragged_requests(logprobs=0, prompt_logprobs=0)
+    streams = cuda_engine(folder, half).run(requests)
+    models = reference_model(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=half).requires_grad_(False)
+    errors = []
+    for each in requests:
+        deltas = streams[each.attempt]
+        tokens = torch.tensor([each.prompt + tokens_of(deltas)])
+        exact, theirs = (
+            model(tokens).logits[0, :-1].float().log_softmax(1).gather(1, tokens.T[1:])[:, 0] for model in models
+        )
+        ours = torch.tensor([score.logprob for score in deltas[0].prompt.logprobs + logprobs_of(deltas)])
+        errors.append(torch.stack([ours, theirs]) - exact)
+    our_error, their_error = torch.cat(errors, dim=1).norm(dim=1)
+    assert our_error < 2 * their_error
+
+
+@pytest.mark.slow
+def test_seeded_draws_are_those_of_the_cpu_even_after_preemption(tiny, make_engine, cuda_engine):
+    sampling = Sampling(seed=7, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={5: 2})
+    requests = [request(random_prompt(length, length), 6, sampling) for length in (13, 14, 15)]
+    engine = cuda_engine(tiny, kv_cache_memory_bytes=5 * make_engine().block_bytes)
+    streams, expected = engine.run(requests), make_engine().run(requests)
+    assert engine.scheduler.preemptions
+    for each in requests:
+        assert tokens_of(streams[each.attempt]) == tokens_of(expected[each.attempt])
+
+
+@pytest.mark.slow
+def test_blocks_that_one_engine_reads_let_another_carry_on(tiny, cuda_engine, half):
+    source, target, prompt = cuda_engine(tiny, half), cuda_engine(tiny, half), random_prompt(2 * BLOCK_SIZE + 1)
+    expected = tokens_of(run_one(source, request(prompt, 3)))
+    hashes = hash_blocks(root_hash(source.card.kv_key, ""), prompt, BLOCK_SIZE)
+    target.scheduler.add(fetching := request(prompt, 3, fetch_from="the source"))
+    target.step()
+    assert target.write(fetching.attempt, hashes, source.read(hashes)()) == 2
+    target.scheduler.end_fetch(fetching.attempt)
+    deltas = target.run([])[fetching.attempt]
+    assert (deltas[0].prompt.cached_tokens, tokens_of(deltas)) == (2 * BLOCK_SIZE, expected)
+
+
+@pytest.mark.slow
+def test_the_benchmark_counts_tokens_and_bytes(tmp_path, device, cuda_engine, half):
+    toy = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    weight_bytes = save_random_model(tmp_path, QWEN3_0_6B | toy | {"num_key_value_heads": 1}, device.place)
+    engine = cuda_engine(tmp_path, half, kv_cache_memory_bytes=None)
+    result = measure(engine, make_requests(2, range(3, 4), VOCAB_SIZE), weight_bytes)
+    assert result.output_tokens == 2 * 3
+    assert result.least_bytes == 3 * weight_bytes + 2 * (4 + 5) * (2 * 16 * 2)
+    assert "50% of the memory bandwidth" in result.describe(2 * result.least_bytes / result.duration_s)

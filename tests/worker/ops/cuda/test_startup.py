@@ -1,0 +1,86 @@
+"""What a worker says when it cannot start on a GPU, and how it shares out the memory when it can."""
+
+import sys
+import sysconfig
+
+import pytest
+import torch
+
+from tests.worker.ops.cuda.devices import MetaDevice
+from tests.worker.ops.cuda.dry_run import CARDS
+from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.ops import AttentionShape
+from tokenyard.worker.ops.cuda import choose_dtype
+from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
+from tokenyard.worker.ops.cuda.requirements import check_requirements
+from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.loading import load
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def equipped(monkeypatch):
+    """torch claims to have a GPU. A test then takes one thing away."""
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    check_requirements()
+    return monkeypatch
+
+
+@pytest.mark.parametrize(
+    ("take_away", "complaint"),
+    [
+        (lambda patch: patch.setattr(torch.version, "cuda", None), "built without CUDA"),
+        (lambda patch: patch.setattr(torch.cuda, "is_available", lambda: False), "finds no GPU.* CUDA 13.0"),
+        (lambda patch: patch.setitem(sys.modules, "triton", None), "Triton is not installed"),
+        (lambda patch: patch.setenv("CC", "no-such-cc"), "needs a C compiler, and there is no no-such-cc"),
+        (lambda patch: patch.setattr(sysconfig, "get_path", lambda *_: "/nowhere"), r"Python.h.*python3\.\d+-dev"),
+    ],
+)
+def test_what_is_missing_is_named(equipped, make_engine, take_away, complaint):
+    take_away(equipped)
+    with pytest.raises(SetupError, match=complaint):
+        make_engine(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("capability", "asked", "stored", "chosen"),
+    [
+        (90, None, torch.bfloat16, torch.bfloat16),
+        (80, None, torch.float32, torch.bfloat16),
+        (90, None, torch.float16, torch.float16),
+        (75, None, torch.bfloat16, torch.float16),
+        (90, torch.float16, torch.bfloat16, torch.float16),
+        (75, torch.float32, torch.bfloat16, torch.float32),
+    ],
+)
+def test_precision_follows_the_flag_then_the_card_and_the_checkpoint(capability, asked, stored, chosen):
+    assert choose_dtype(CARDS[capability], asked, stored) == chosen
+
+
+def test_bfloat16_is_refused_on_a_card_without_it():
+    with pytest.raises(SetupError, match=r"the T4 has 7\.5"):
+        choose_dtype(CARDS[75], torch.bfloat16, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("others_gib", "kv_gib"), [(0, 60 - 16 - 2), (10, 60 - 16 - 2), (50, 30 - 16 - 2)])
+def test_kv_gets_what_weights_and_a_step_leave_of_the_share_or_of_what_is_free(others_gib, kv_gib):
+    device = MetaDevice(CARDS[90])
+    ops = CudaOps(device, torch.bfloat16, 0.75)
+    device.free_bytes = lambda: (80 - others_gib - 16) * GIB  # the others came while it loaded
+    device.held_bytes = lambda: 16 * GIB
+    device.transient_bytes = lambda work: work() and 3 * GIB
+    budget = ops.kv_budget_bytes(0, lambda: ops.paged_attention(AttentionShape(16, 8, 8, 128), 1024))  # 1 GiB
+    assert budget == kv_gib * GIB - SPARE_BYTES
+
+
+@pytest.mark.parametrize("failing", ["matrix", "paged_attention"])
+def test_running_out_of_memory_is_reported_with_the_numbers(tiny, failing):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
+
+    ops = CudaOps(MetaDevice(CARDS[90]), torch.bfloat16, 0.5)
+    setattr(ops, failing, run_out)
+    with pytest.raises(SetupError, match=r"with 39\.50 GiB to use and 0\.1 MiB of weights.*allocate 2\.00 GiB"):
+        load(EngineSettings(str(tiny)), ops=ops)

@@ -1,0 +1,67 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.worker.requests import encoding
+from tokenyard.worker.pooling.batcher import PADDING_SHARE, Batcher
+
+STEP_TOKENS = 128
+
+
+def step(batcher):
+    """Each passage's output is its own tokens."""
+    batch = batcher.plan()
+    return batch, batcher.commit(batch, [bytes(entry.passage.tokens) for entry in batch])
+
+
+@given(st.lists(st.lists(st.integers(1, 200), min_size=1, max_size=12) | st.sampled_from(["step", "cancel"])))
+def test_each_order_is_answered_once_and_in_its_own_order_from_batches_within_the_limits(script):
+    batcher, unanswered = Batcher(5, STEP_TOKENS), {}
+
+    def take_step():
+        batch, deltas = step(batcher)
+        lengths = [len(entry.passage.tokens) for entry in batch]
+        padded = len(lengths) * max(lengths, default=0)
+        assert bool(batch) == bool(unanswered) and len(batch) <= 5
+        assert padded <= STEP_TOKENS or len(batch) == 1
+        assert padded - sum(lengths) <= PADDING_SHARE * STEP_TOKENS
+        for delta in deltas:
+            assert delta.outputs == b"".join(bytes(each.tokens) for each in unanswered.pop(delta.attempt).passages)
+
+    for action in script:
+        if action == "step":
+            take_step()
+        elif action == "cancel":
+            batcher.cancel(unanswered.popitem()[0] if unanswered else 0)
+        else:
+            batcher.add(order := encoding(*([place] * length for place, length in enumerate(action))))
+            unanswered[order.attempt] = order
+    while unanswered:
+        take_step()
+    assert (batcher.plan(), batcher.queued_tokens()) == ([], {})
+
+
+def test_passages_of_like_length_share_a_batch_whoever_sent_them():
+    batcher = Batcher(64, STEP_TOKENS)
+    for length in (10, 40, 11, 41, 9, 42):
+        batcher.add(encoding([1] * length))
+    assert [sorted(len(entry.passage.tokens) for entry in step(batcher)[0]) for _ in range(2)] == [
+        [9, 10, 11],
+        [40, 41, 42],
+    ]
+
+
+def test_where_padding_is_skipped_the_nearest_lengths_fill_the_batch():
+    batcher = Batcher(64, STEP_TOKENS, skips_padding=True)
+    for length in (10, 60, 30, 3, 20):
+        batcher.add(encoding([1] * length))
+    assert sorted(len(entry.passage.tokens) for entry in step(batcher)[0]) == [3, 10, 20, 30]
+
+
+def test_a_query_does_not_wait_for_a_corpus_and_queries_do_not_starve_one():
+    batcher, answered = Batcher(64, STEP_TOKENS), []
+    batcher.add(corpus := encoding(*[[1] * 100] * 10))
+    for _ in range(10):
+        batcher.add(query := encoding([1, 2, 3]))
+        answered += [delta.attempt for _ in range(2) for delta in step(batcher)[1]]
+        assert query.attempt in answered
+    assert corpus.attempt in answered

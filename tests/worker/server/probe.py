@@ -1,0 +1,62 @@
+"""A real worker on a thread of its own, and the far ends of its sockets."""
+
+import asyncio
+import socket
+
+from tests.waiting import until
+from tests.worker.requests import random_prompt
+from tokenyard.protocol.generation import Deltas, FromWorker
+from tokenyard.protocol.routing import Hello, Load, ToRouter
+from tokenyard.protocol.sockets import Dialer, Listener
+from tokenyard.worker.settings import EngineSettings, WorkerSettings
+from tokenyard.worker.worker import Worker
+
+PROMPT = random_prompt(100)
+ENDLESS = 100_000
+
+
+def listening():
+    return socket.create_server(("127.0.0.1", 0))
+
+
+class Probe:
+    """Plays the router and a frontend to one worker, and keeps all that it says."""
+
+    def __init__(self, folder, max_waiting, **engine):
+        self.heard = []
+        self.router = Listener(listening(), ToRouter, self._hear_as_router)
+        settings = EngineSettings(str(folder), neighbours=2, **engine)
+        self.worker = Worker(WorkerSettings("w", "model", self.router.address, settings, max_waiting=max_waiting))
+        self.frontend = Dialer(self.worker.address, FromWorker, self.heard.append)
+        self.running = asyncio.ensure_future(asyncio.to_thread(self.worker.run))
+
+    def all(self, kind):
+        return [each for each in self.heard if isinstance(each, kind)]
+
+    def deltas(self, generate):
+        return [delta for each in self.all(Deltas) for delta in each.deltas if delta.attempt == generate.attempt]
+
+    @property
+    def info(self):
+        return next((each.worker for each in reversed(self.all(Hello))), None)
+
+    @property
+    def occupancy(self):
+        return self.all(Load | Hello)[-1].occupancy
+
+    async def ask(self, message, reply):
+        before = len(self.all(reply))
+        self.frontend.send(message)
+        return (await until(lambda: self.all(reply)[before:]))[0]
+
+    async def generate(self, generate):
+        self.frontend.send(generate)
+        await until(lambda: any(delta.finish for delta in self.deltas(generate)))
+        return self.deltas(generate)
+
+    async def emptied(self):
+        await until(lambda: self.occupancy.running + self.occupancy.waiting + self.occupancy.blocks_in_use == 0)
+
+    def _hear_as_router(self, peer, message):
+        self.peer = peer
+        self.heard.append(message)

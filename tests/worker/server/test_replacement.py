@@ -1,0 +1,157 @@
+"""The weights are replaced under a fleet of real workers, with the real router and frontend."""
+
+import itertools
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.frontend.site import MODEL, running_site
+from tests.waiting import wait_until
+from tests.worker.checkpoints import make_checkpoint, reference_greedy, reference_model
+from tokenyard.frontend.fleet import placer
+from tokenyard.frontend.inputs.model import load_model
+from tokenyard.protocol.errors import SetupError
+from tokenyard.worker import worker as worker_module
+from tokenyard.worker.server import server, service
+from tokenyard.worker.settings import EngineSettings, WorkerSettings
+from tokenyard.worker.startup import startup
+from tokenyard.worker.worker import Worker
+
+PROMPT = list(range(3, 43))
+TOKENS = 24
+
+
+class Crash(Exception):
+    pass
+
+
+class Fleet:
+    """Each worker is on a thread, and stops after a few tokens of a stream until the test lets it go on."""
+
+    def __init__(self, site, folder, threads, monkeypatch):
+        self.site, self.folder = site, folder
+        self.workers, self.runs, self.doomed = {}, {}, set()
+        self.go = threading.Event()
+        self._threads, self._monkeypatch = threads, monkeypatch
+
+    def add(self, name):
+        def start_engine(*arguments):
+            engine = startup.start_engine(*arguments)
+            step, deltas = engine.step, []
+
+            def held_step():
+                if len(deltas) >= 5:
+                    wait_until(lambda: self.go.is_set() or name in self.doomed, timeout_s=120)
+                if name in self.doomed:
+                    raise Crash
+                deltas.extend((made := step()) or ())
+                return made
+
+            engine.step = held_step
+            return engine
+
+        self._monkeypatch.setattr(worker_module, "start_engine", start_engine)
+        engine = EngineSettings(str(self.folder), neighbours=2, speculate=0)
+        self.workers[name] = Worker(WorkerSettings(name, MODEL, self.site.router.address, engine))
+        self.runs[name] = self._threads.submit(self.workers[name].run)
+        return self.wait_for(name, "ready")["identity"]
+
+    def wait_for(self, name, state):
+        def listed():
+            return [each for each in self.site.get("/fleet").json["workers"] if each["id"] == name]
+
+        wait_until(lambda: [each["state"] for each in listed()] == [state], timeout_s=300)
+        return listed()[0]
+
+    def drain(self, name):
+        self.workers[name].drain()
+        self.wait_for(name, "draining")
+
+    def kill(self, name):
+        self.doomed.add(name)
+        assert isinstance(self.runs[name].exception(30), Crash)
+
+    def stream(self):
+        """It has had a token by the time that this returns."""
+        chunks = self.site.complete(PROMPT, stream=True, max_tokens=TOKENS, temperature=0, ignore_eos=True)
+        return itertools.chain([next(chunks)], chunks)
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    """Two models with one tokenizer, which has a token for each of their rows."""
+    return [make_checkpoint(tmp_path_factory.mktemp("model"), seed=seed, vocab_size=98) for seed in (0, 1)]
+
+
+@pytest.fixture
+def fleet(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "HEARTBEAT_S", 0.1)
+    monkeypatch.setattr(service, "LINGER_S", 0)
+    folder = shutil.copytree(checkpoints[0], tmp_path / "served")
+    with running_site(load_model(MODEL, folder)) as site, ThreadPoolExecutor(4) as threads:
+        yield (fleet := Fleet(site, folder, threads, monkeypatch))
+        fleet.go.set()
+        for name, worker in fleet.workers.items():
+            if not fleet.runs[name].done():
+                worker.drain()
+
+
+def answer_of(chunks):
+    chunks = list(chunks)
+    return "".join(chunk.choices[0].text for chunk in chunks), {chunk.system_fingerprint for chunk in chunks}
+
+
+def expected(fleet, checkpoint, identity):
+    tokens = reference_greedy(reference_model(checkpoint), PROMPT, TOKENS)
+    return fleet.site.tokenizer.backend.decode(tokens), {f"tokenyard-{identity}"}
+
+
+def replace_weights(fleet, checkpoint):
+    shutil.copyfile(checkpoint / "model.safetensors", fleet.folder / "model.safetensors")
+
+
+def test_a_drained_stream_ends_on_the_old_weights_and_the_next_request_gets_the_new(fleet, checkpoints):
+    old = fleet.add("old")
+    stream = fleet.stream()
+    replace_weights(fleet, checkpoints[1])
+    new = fleet.add("new")
+    fleet.drain("old")
+    later = fleet.stream()
+    fleet.go.set()
+    answers = answer_of(stream), answer_of(later)
+    assert answers == (expected(fleet, checkpoints[0], old), expected(fleet, checkpoints[1], new))
+    assert old != new and answers[0][0] != answers[1][0]
+
+
+def test_a_killed_workers_stream_goes_on_with_a_peer_that_has_the_old_weights(fleet, checkpoints):
+    old = fleet.add("old")
+    stream = fleet.stream()
+    assert fleet.add("peer") == old
+    replace_weights(fleet, checkpoints[1])
+    fleet.add("new")
+    fleet.kill("old")
+    fleet.go.set()
+    assert answer_of(stream) == expected(fleet, checkpoints[0], old)
+
+
+def test_a_stream_fails_by_name_when_the_last_worker_with_its_weights_is_killed(fleet, checkpoints, monkeypatch):
+    monkeypatch.setattr(placer, "WORKER_PATIENCE_S", 0.5)
+    old = fleet.add("old")
+    stream = fleet.stream()
+    replace_weights(fleet, checkpoints[1])
+    fleet.add("new")
+    fleet.kill("old")
+    with pytest.raises(openai.APIError, match=f"replaced during this request.* identity {old}") as failure:
+        list(stream)
+    assert failure.value.code == "model_replaced"
+
+
+def test_a_tokenizer_that_changes_before_the_grammars_have_read_it_stops_the_start(fleet, monkeypatch):
+    path = fleet.folder / "tokenizer.json"
+    monkeypatch.setattr(startup, "warm_up", lambda _: path.write_text(path.read_text() + "\n"))
+    worker = Worker(WorkerSettings("w", MODEL, fleet.site.router.address, EngineSettings(str(fleet.folder))))
+    with pytest.raises(SetupError, match="changed while the model was loading"):
+        worker.run()

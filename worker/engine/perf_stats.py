@@ -1,0 +1,58 @@
+"""A worker's measurements of its own speed, and what they let it predict."""
+
+import math
+import time
+
+from ...protocol.routing import Occupancy, Rates
+from .step import Step
+
+_MEMORY = 0.9  # how much of its weight an old measurement keeps with each new one
+
+FETCH_RATE_LIFE_S = 60.0
+"""The router spares a slow link, so it would never be measured again if its slowness were not forgotten."""
+
+
+class Ratio:
+    """Recent amounts over recent costs. Large samples weigh more than small ones."""
+
+    def __init__(self, life_s: float = math.inf) -> None:
+        self._amount = self._cost = 0.0
+        self._life_s = life_s
+        self._expires_s = -math.inf
+
+    def add(self, amount: float, cost: float = 1) -> None:
+        memory = 0 if self.value is None else _MEMORY
+        self._amount = self._amount * memory + amount
+        self._cost = self._cost * memory + cost
+        self._expires_s = time.monotonic() + self._life_s
+
+    @property
+    def value(self) -> float | None:
+        return self._amount / self._cost if self._cost and time.monotonic() < self._expires_s else None
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.prefill_tokens_per_s = Ratio()
+        self.decode_step_s = Ratio()
+        self.fetch_tokens_per_s = Ratio(FETCH_RATE_LIFE_S)
+        self.output_tokens = Ratio()  # of a sequence
+
+    def record(self, step: Step, duration_s: float) -> None:
+        if all(chunk.decodes for chunk in step.chunks):
+            self.decode_step_s.add(duration_s)
+        else:
+            self.prefill_tokens_per_s.add(sum(chunk.end - chunk.start for chunk in step.chunks), duration_s)
+
+    def rates(self) -> Rates:
+        return Rates(self.prefill_tokens_per_s.value, self.decode_step_s.value, self.fetch_tokens_per_s.value)
+
+    def prefill_s(self, tokens: int) -> float:
+        rate = self.prefill_tokens_per_s.value
+        return tokens / rate if rate else 0.0
+
+    def backlog_s(self, occupancy: Occupancy) -> float:
+        """How long until all the sequences that are waiting now have started."""
+        turns = occupancy.waiting / max(occupancy.running, 1)
+        turn_s = (self.output_tokens.value or 0) * (self.decode_step_s.value or 0)
+        return self.prefill_s(occupancy.queued_tokens) + turns * turn_s

@@ -1,0 +1,21 @@
+"""What the engine's thread tells the worker's other side."""
+
+from msgspec import Struct
+
+from ...protocol.blocks import BlockHash
+from ...protocol.generation import AttemptId, Delta
+from ...protocol.routing import Occupancy
+from .scheduler import Want
+
+
+class Report(Struct, frozen=True):
+    """What one turn of the loop changed."""
+
+    deltas: list[Delta]
+    arrived: list[AttemptId]
+    prefilling: list[AttemptId]
+    occupancy: Occupancy
+    wants: list[Want] = []
+    stored: list[BlockHash] = []
+    removed: list[BlockHash] = []
+    begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`

@@ -1,0 +1,1 @@
+"""Moves blocks of KV between workers."""

@@ -1,0 +1,84 @@
+"""Carries blocks between workers over ZeroMQ, on connections of their own. Another transport needs only a `Source`."""
+
+import asyncio
+import itertools
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+from ...protocol.blocks import BlockHash
+from ...protocol.errors import SetupError
+from ...protocol.routing import SILENCE_S
+from ...protocol.sockets import Dialer, Listener, Peer
+from ...protocol.transfer import Blocks, Fetch
+
+log = logging.getLogger(__name__)
+
+
+class Parcel(NamedTuple):
+    contents: memoryview
+    queued_s: float = 0.0  # how long the peer took to get to it, between its steps
+
+
+NOTHING = Parcel(memoryview(b""))
+
+
+class Source(Protocol):
+    """A peer's cache, for the length of one fetch."""
+
+    async def read(self, hashes: list[BlockHash]) -> Parcel:
+        """The leading blocks that the peer has. A peer that is slow or gone has none."""
+
+    def close(self) -> None: ...
+
+
+class ZmqSource:
+    def __init__(self, address: str) -> None:
+        self._numbers = itertools.count()
+        self._replies: dict[int, asyncio.Future[Parcel]] = {}
+        self._peer: Dialer[Blocks] | None = None
+        try:
+            self._peer = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
+        except SetupError as error:
+            log.warning("Computing blocks that cannot be fetched. %s", error)
+
+    async def read(self, hashes: list[BlockHash]) -> Parcel:
+        number = next(self._numbers)
+        if self._peer is None or not self._peer.send(Fetch(number, hashes)):
+            return NOTHING
+        reply = self._replies[number] = asyncio.get_running_loop().create_future()
+        await asyncio.wait([reply], timeout=SILENCE_S)
+        return reply.result() if reply.done() else NOTHING
+
+    def close(self) -> None:
+        if self._peer is not None:
+            self._peer.close()
+        for number in list(self._replies):
+            self._receive(Blocks(number, *NOTHING))
+
+    def _receive(self, blocks: Blocks) -> None:
+        if reply := self._replies.pop(blocks.number, None):
+            reply.set_result(Parcel(blocks.contents, blocks.queued_s))
+
+
+class ZmqBlockServer:
+    """Answers fetches with `read`, in the order in which they come."""
+
+    def __init__(
+        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[Parcel]], plain: bool = False
+    ) -> None:
+        self._read = read
+        self._answers: set[asyncio.Task[None]] = set()
+        self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive, plain)
+        self.address = self._listener.address
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _receive(self, peer: Peer, fetch: Fetch) -> None:
+        self._answers.add(task := asyncio.create_task(self._answer(peer, fetch)))
+        task.add_done_callback(self._answers.discard)
+
+    async def _answer(self, peer: Peer, fetch: Fetch) -> None:
+        self._listener.send(peer, Blocks(fetch.number, *await self._read(fetch.hashes)))

@@ -1,0 +1,92 @@
+"""Runs a batcher's batches on an encoder. Like `Engine`, it needs no Ray and no sockets."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from msgspec import structs
+
+from ...protocol.blocks import BlockHash
+from ...protocol.generation import AttemptId, Delta, Encode, Order, Passage
+from ...protocol.model import ModelCard
+from ...protocol.routing import Occupancy
+from ..engine.failure import describe, fail
+from ..engine.grammar import Constraint
+from ..engine.perf_stats import Pace
+from ..engine.report import Report
+from ..engine.step import Limits
+from .batcher import Batcher, Entry
+
+log = logging.getLogger(__name__)
+
+
+class EncodingEngine:
+    block_bytes = 0
+
+    def __init__(
+        self, card: ModelCard, limits: Limits, encoder: Callable[[list[Passage]], list[bytes]], skips_padding: bool
+    ) -> None:
+        self.card = card
+        # A passage is never split, so one that is longer than a step makes a step of its own.
+        self.limits = structs.replace(limits, step_tokens=max(limits.step_tokens, limits.model_len))
+        self.pace = Pace()
+        self._batcher = Batcher(limits.sequences, limits.step_tokens, skips_padding)
+        self._encoder = encoder
+
+    def objection(self, request: Order) -> str | None:
+        if not isinstance(request, Encode):
+            return "This model does not generate."
+        if not request.passages:
+            return "There is nothing to encode."
+        for tokens in (passage.tokens for passage in request.passages):
+            if not 0 < len(tokens) <= self.card.max_model_len:
+                return f"An input has {len(tokens)} tokens, and the model takes from 1 to {self.card.max_model_len}."
+            if objection := self.card.unknown_token([min(tokens), max(tokens)]):
+                return objection
+        return None
+
+    def add(self, request: Order, constraint: Constraint | None = None) -> None:
+        assert isinstance(request, Encode)
+        self._batcher.add(request)
+
+    def cancel(self, attempt: AttemptId) -> None:
+        self._batcher.cancel(attempt)
+
+    def step(self) -> list[Delta] | None:
+        if not (batch := self._batcher.plan()):
+            return None
+        return self._run(batch)
+
+    def _run(self, batch: list[Entry]) -> list[Delta]:
+        passages, started_s = [entry.passage for entry in batch], time.perf_counter()
+        try:
+            outputs = self._encoder(passages)
+        except Exception as error:  # each model type has its own ways to fail
+            return self._recover(batch, error)
+        self.pace.prefill_tokens_per_s.add(sum(len(each.tokens) for each in passages), time.perf_counter() - started_s)
+        return self._batcher.commit(batch, outputs)
+
+    def _recover(self, batch: list[Entry], error: Exception) -> list[Delta]:
+        """Ends only the orders that fail on their own."""
+        self._encoder([Passage([0])])  # if even this raises, no order is to blame, and they had better run elsewhere
+        attempts = dict.fromkeys(entry.attempt for entry in batch)
+        if len(attempts) > 1:
+            log.warning("A batch has failed, so each of its orders will be tried alone: %s", describe(error))
+            shares = ([entry for entry in batch if entry.attempt == attempt] for attempt in attempts)
+            return [delta for share in shares for delta in self._run(share)]
+        request = self._batcher.request(batch[0].attempt)
+        self._batcher.cancel(request.attempt)
+        return [fail(request, error)]
+
+    def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
+        queued = self._batcher.queued_tokens()
+        return Report(deltas, arrived, list(queued), Occupancy(waiting=len(queued), queued_tokens=sum(queued.values())))
+
+    def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
+        return lambda: memoryview(b"")
+
+    def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int:
+        return 0
+
+    def end_fetch(self, attempt: AttemptId) -> None:
+        """It never begins one."""

@@ -1,0 +1,53 @@
+"""Runs a module's linear layers on the CPU's own kernels, and only on the rows that are not padding.
+
+Unlike torch's, those kernels keep their speed on small batches and on shared cores.
+"""
+
+import ctypes
+import platform
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..models.transformers_module import Module
+from ..ops import Matrix, Ops
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class OwnLinears:
+    """Installs itself in each `Linear` of the module, which then keeps it alive."""
+
+    def __init__(self, module: Module, ops: Ops) -> None:
+        torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
+        _keep_freed_memory()
+        self._padded_shape: torch.Size | None = None
+        self._real_rows = self._sources = torch.empty(0)
+        for layer in module.modules():
+            if type(layer) is torch.nn.Linear:
+                vars(layer)["forward"] = partial(self._multiply, ops.matrix(layer.weight, layer.bias))
+        module.register_forward_pre_hook(self._note_padding, with_kwargs=True)
+
+    def _note_padding(self, module: Module, args: object, inputs: dict[str, Tensor]) -> None:
+        mask = inputs["attention_mask"]
+        # A square batch would look the same if a module had swapped its two dimensions.
+        self._padded_shape = None if mask.all() or mask.shape[0] == mask.shape[1] else mask.shape
+        self._real_rows = mask.flatten().nonzero()[:, 0]
+        self._sources = mask.flatten().cumsum(0) - 1  # padding repeats the row before it
+
+    def _multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        if x.shape[:-1] == self._padded_shape:
+            y = matrix(rows.index_select(0, self._real_rows)).index_select(0, self._sources)
+        else:
+            y = matrix(rows.contiguous())
+        return y.view(*x.shape[:-1], -1)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each layer's activations back to the system, and the next layer would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -1,0 +1,139 @@
+"""A runner with a stated timing model in place of a network's arithmetic. Its tokens are made up."""
+
+import hashlib
+import math
+import struct
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ...protocol.generation import Generate, TokenLogprobs
+from ..engine.step import Outcome, Slot, Step
+from ..kv_cache.block_pool import BlockId
+
+STAND_IN_BYTES = 64
+"""What travels in place of a block's KV."""
+
+
+class Timing(Struct, frozen=True):
+    """How much a worker holds and how fast it goes. The defaults model an 8B model on an H100."""
+
+    kv_tokens: int = 450_000
+    prefill_tokens_per_s: float = 25_000
+    step_base_s: float = 6e-3  # reading the weights
+    context_token_s: float = 47e-9  # reading one token's KV
+    fetch_bytes_per_s: float = 2.8e9
+    kv_bytes_per_token: int = 131_072
+
+    @classmethod
+    def fixed(cls, step_s: float | None) -> "Timing":
+        """Every step takes `step_s`, whatever it holds. None gives the defaults."""
+        return cls() if step_s is None else cls(prefill_tokens_per_s=math.inf, step_base_s=step_s, context_token_s=0)
+
+    def step_s(self, step: Step) -> float:
+        """A chunk of one token is a decode, whose arithmetic is hidden behind those reads."""
+        prefill_tokens = sum(tokens for chunk in step.chunks if (tokens := chunk.end - chunk.start) > 1)
+        context_tokens = sum(chunk.end for chunk in step.chunks)
+        return self.step_base_s + context_tokens * self.context_token_s + prefill_tokens / self.prefill_tokens_per_s
+
+    def fetch_s(self, tokens: int) -> float:
+        return tokens * self.kv_bytes_per_token / self.fetch_bytes_per_s
+
+
+class _Tenant(NamedTuple):
+    request: Generate
+    key: bytes  # all that its draws depend on, but for their positions
+
+
+class SimulatedRunner:
+    """Takes as long over each step and each copy as `timing` says, in real time."""
+
+    lookahead = 1  # as on a GPU, the host's work overlaps the step before
+
+    def __init__(self, timing: Timing, vocab_size: int, block_size: int) -> None:
+        self._timing = timing
+        self._vocab_size = vocab_size
+        self._every_token = (1 << vocab_size) - 1  # as a mask
+        self._block_size = block_size
+        self._tenants: dict[Slot, _Tenant] = {}
+        self._device = _Queue()
+        self._link = _Queue()
+
+    def launch(self, step: Step) -> Callable[[], Outcome]:
+        wait = self._device.enqueue(self._timing.step_s(step))
+        for join in step.joins:
+            self._tenants[join.slot] = _Tenant(join.request, _key(join.request))
+        outcome = Outcome({}, {}, {})
+        for chunk in step.chunks:
+            request, key = self._tenants[chunk.slot]
+            if chunk.targets:
+                outcome.scores[chunk.slot] = [self._score(each, request.prompt_logprobs or 0) for each in chunk.targets]
+            if chunk.draws:
+                ends = range(chunk.end + 1 - chunk.draws, chunk.end + 1)
+                outcome.tokens[chunk.slot] = tokens = [self._draw(request, key, end, chunk.allowed) for end in ends]
+                if request.logprobs is not None:
+                    outcome.logprobs[chunk.slot] = [self._score(token, request.logprobs) for token in tokens]
+
+        def result() -> Outcome:
+            wait()
+            return outcome
+
+        return result
+
+    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
+        """The whole time of a fetch is spent here, so peers that fetch together share this worker's link."""
+        wait = self._link.enqueue(self._timing.fetch_s(len(blocks) * self._block_size))
+
+        def contents() -> memoryview:
+            wait()
+            return memoryview(bytes(len(blocks) * STAND_IN_BYTES))
+
+        return contents
+
+    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
+        if contents.nbytes != len(blocks) * STAND_IN_BYTES:
+            raise ValueError(f"{contents.nbytes} bytes are not {len(blocks)} blocks of {STAND_IN_BYTES} bytes.")
+
+    def _draw(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
+        """A token picked by hash, or the next after it that may be drawn."""
+        position, stopping = end - len(request.prompt), request.stopping
+        digest = hashlib.blake2b(position.to_bytes(8), key=key, digest_size=8).digest()
+        token = int.from_bytes(digest) % self._vocab_size
+        banned = stopping.eos_tokens | stopping.stop_tokens if position < stopping.min_tokens else frozenset()
+        if mask is None and token not in banned:
+            return token
+        allowed = self._every_token
+        if mask is not None:
+            allowed &= int.from_bytes(mask, "little")
+        allowed = allowed & ~sum(1 << each for each in banned if each < self._vocab_size) or allowed
+        onwards = allowed >> token << token or allowed or 1
+        return (onwards & -onwards).bit_length() - 1
+
+    def _score(self, token: int, alternatives: int) -> TokenLogprobs:
+        """Gives `token` a probability of a half, the next id a quarter, and so on."""
+        ranks = range(min(alternatives, self._vocab_size))
+        half = math.log(0.5)
+        return TokenLogprobs(half, [((token + rank) % self._vocab_size, (rank + 1) * half) for rank in ranks])
+
+
+class _Queue:
+    """Work that is done in turn. Each piece has a deadline, so lateness in waking does not add up."""
+
+    def __init__(self) -> None:
+        self._ends_s = 0.0
+        self._lock = threading.Lock()
+
+    def enqueue(self, duration_s: float) -> Callable[[], None]:
+        """The result waits until this piece is done."""
+        with self._lock:
+            self._ends_s = ends_s = max(self._ends_s, time.monotonic()) + duration_s
+        return lambda: time.sleep(max(ends_s - time.monotonic(), 0))
+
+
+def _key(request: Generate) -> bytes:
+    sampling = request.sampling
+    stream = f"{sampling.seed}/{sampling.choice}/" if sampling.temperature else "greedy/"
+    return hashlib.blake2b(stream.encode() + struct.pack(f"<{len(request.prompt)}I", *request.prompt)).digest()

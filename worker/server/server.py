@@ -1,0 +1,101 @@
+"""A worker's sockets and states, on an event loop of their own, so that a long step never looks like silence."""
+
+import asyncio
+import os
+import socket
+
+from ...protocol.addresses import listen_on
+from ...protocol.generation import Drain, Encode, Generate, Ping, Pong, Refused, ToWorker
+from ...protocol.routing import HEARTBEAT_S, WorkerInfo
+from ...protocol.sockets import Listener, Peer
+from ..engine.grammar import Grammars
+from ..engine.loop import EngineLoop
+from ..engine.report import Report
+from ..kv_transfer.connector import Exchange
+from ..kv_transfer.transport import ZmqBlockServer, ZmqSource
+from ..settings import WorkerSettings
+from .event_publisher import Announcer
+from .service import Service
+
+
+class WorkerServer:
+    """It answers pings from the start, while the model is still loading."""
+
+    def __init__(self, settings: WorkerSettings, listening: socket.socket) -> None:
+        self._settings = settings
+        self._service: Service | None = None
+        self._listener: Listener[ToWorker] = Listener(listening, ToWorker, self._receive)
+        info = WorkerInfo(
+            settings.id,
+            settings.model_name,
+            self._listener.address,
+            settings.host,
+            os.getpid(),
+            settings.role,
+            simulated=settings.engine.kind == "simulated",
+            max_waiting=settings.max_waiting,
+        )
+        self._announcer = Announcer(settings.router_address, info)
+        self._draining = asyncio.Event()
+        self._heart = asyncio.create_task(self._beat())
+
+    async def serve(self, loop: EngineLoop, grammars: Grammars | None, reports: asyncio.Queue[Report]) -> None:
+        """Serves an engine until it has drained."""
+        exchange = Exchange(loop, ZmqSource)
+        blocks = ZmqBlockServer(listen_on(self._settings.host), exchange.read, plain=not self._settings.encrypt_blocks)
+        self._service = service = Service(loop, exchange, grammars, self._listener.send, self._settings.max_waiting)
+        try:
+            self._announcer.announce(await reports.get(), loop.engine.pace.rates())
+            card = loop.engine.card
+            self._announcer.greet(
+                state="ready", card=card, blocks_address=blocks.address if card.shares_blocks else None
+            )
+            self._announcer.beat()
+            # If the relay fails, so must the worker. It would go on answering pings, and its streams would hang.
+            async with asyncio.TaskGroup() as group:
+                relay = group.create_task(self._relay(loop, service, reports))
+                await self._drained(service)
+                relay.cancel()
+        finally:
+            blocks.close()
+            loop.stop()
+
+    def drain(self) -> None:
+        self._draining.set()
+
+    def close(self) -> None:
+        self._heart.cancel()
+        self._announcer.close()
+        self._listener.close()
+
+    async def _drained(self, service: Service) -> None:
+        await self._draining.wait()
+        self._announcer.greet(state="draining")
+        await asyncio.sleep(HEARTBEAT_S)  # requests that were placed here before that are still to come
+        while not service.idle:
+            await asyncio.sleep(HEARTBEAT_S / 10)
+
+    async def _relay(self, loop: EngineLoop, service: Service, reports: asyncio.Queue[Report]) -> None:
+        while True:
+            report = await reports.get()
+            # The router first, so that it knows of a stream's blocks before the frontend can ask about them.
+            self._announcer.announce(report, loop.engine.pace.rates())
+            service.deliver(report)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S / 2)
+            self._announcer.beat()
+            if self._service:
+                self._service.drop_abandoned()
+
+    def _receive(self, peer: Peer, message: ToWorker) -> None:
+        match message:
+            case Drain():
+                self.drain()
+            case _ if self._service:
+                self._service.receive(peer, message)
+            case Ping(attempts):
+                self._listener.send(peer, Pong(dict.fromkeys(attempts)))
+            case Generate(attempt) | Encode(attempt):
+                self._listener.send(peer, Refused(attempt, "The model is still loading.", HEARTBEAT_S))

@@ -1,0 +1,150 @@
+"""A loaded worker's dealings with frontends: it admits their requests, and sends each its deltas."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from msgspec import structs
+
+from ...protocol.generation import (
+    Accepted,
+    AttemptId,
+    Cancel,
+    Deltas,
+    Encode,
+    FromWorker,
+    Generate,
+    Order,
+    Ping,
+    Pong,
+    Refused,
+    WrongModel,
+)
+from ...protocol.routing import Occupancy
+from ...protocol.sockets import Peer
+from ..engine.failure import fail
+from ..engine.grammar import Constraint, GrammarError, Grammars
+from ..engine.loop import EngineLoop
+from ..engine.report import Report
+from ..kv_transfer.connector import Exchange
+from .attempts import Attempts
+
+log = logging.getLogger(__name__)
+
+LINGER_S = 1.0
+"""A draining worker stays this long after its last work, for requests and fetches that are already on their way."""
+
+
+class Service:
+    def __init__(
+        self,
+        loop: EngineLoop,
+        exchange: Exchange,
+        grammars: Grammars | None,
+        send: Callable[[Peer, FromWorker], bool],
+        max_waiting: int,
+    ) -> None:
+        """With no `grammars`, requests run without theirs."""
+        self._loop = loop
+        self._engine = loop.engine
+        self._exchange = exchange
+        self._grammars = grammars
+        self._compilers = ThreadPoolExecutor(thread_name_prefix="grammars")
+        self._send = send
+        self._max_waiting = max_waiting
+        self._attempts = Attempts()
+        self._occupancy = Occupancy()
+        self._last_end_s = 0.0
+
+    @property
+    def idle(self) -> bool:
+        quiet_s = time.monotonic() - max(self._last_end_s, self._exchange.last_read_s)
+        return not self._attempts and quiet_s > LINGER_S
+
+    def receive(self, peer: Peer, message: Order | Cancel | Ping) -> None:
+        self._attempts.hear(peer, time.monotonic())
+        match message:
+            case Generate() | Encode() if message.identity not in (None, self._engine.card.identity):
+                self._send(peer, WrongModel(message.attempt))
+            case Generate() | Encode() if refusal := self._refusal(message):
+                self._refuse(peer, message, refusal)
+            case Generate() | Encode():
+                self._admit(peer, message)
+            case Cancel(attempt):
+                self._drop([attempt], "cancelled")
+            case Ping(wanted):
+                held = self._attempts.owned_by(peer)
+                self._drop(held.keys() - wanted, "no longer wanted")
+                expected_s = self._engine.pace.prefill_s(self._engine.limits.step_tokens)
+                self._send(peer, Pong({each: held.get(each) for each in wanted}, self._loop.turn_s, expected_s))
+
+    def deliver(self, report: Report) -> None:
+        self._occupancy = report.occupancy
+        self._attempts.begin(report.begun_s)
+        for peer, deltas in self._attempts.advance(report.deltas).items():
+            if not self._send(peer, Deltas(deltas)):  # its streams now have a gap, so it will not want the rest
+                self._drop(self._attempts.owned_by(peer), "its frontend cannot be reached")
+        for delta in report.deltas:
+            if delta.finish:
+                self._drop([delta.attempt], delta.finish.value)
+        for want in report.wants:
+            if want.attempt in self._attempts:
+                self._exchange.start(want)
+
+    def drop_abandoned(self) -> None:
+        self._drop(self._attempts.abandoned(time.monotonic()), "its frontend has fallen silent")
+
+    def _refusal(self, request: Order) -> Refused | None:
+        if objection := self._engine.objection(request):
+            return Refused(request.attempt, objection)
+        if request.attempt in self._attempts:
+            return Refused(request.attempt, "This attempt is running already.")
+        # The engine's own count lags behind a burst.
+        waiting = max(self._occupancy.waiting, len(self._attempts) - self._engine.limits.sequences)
+        if waiting >= self._max_waiting and not request.admitted:
+            backlog_s = self._engine.pace.backlog_s(structs.replace(self._occupancy, waiting=waiting))
+            return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
+        return None
+
+    def _refuse(self, peer: Peer, request: Order, refusal: Refused) -> None:
+        why = "it cannot be run" if refusal.retry_after_s is None else "the queue is full"  # a reason may quote it
+        log.debug("Refused attempt %d: %s.", request.attempt, why, extra={"request_id": request.request_id})
+        self._send(peer, refusal)
+
+    def _admit(self, peer: Peer, request: Order) -> None:
+        log.debug("Took attempt %d.", request.attempt, extra={"request_id": request.request_id})
+        self._attempts.add(peer, request, time.monotonic())
+        if isinstance(request, Generate) and request.grammar is not None and self._grammars:
+            compiling = asyncio.wrap_future(self._compilers.submit(self._grammars.compile, request))
+            compiling.add_done_callback(partial(self._on_compiled, peer, request))
+        else:
+            self._start(peer, request, None)
+
+    def _on_compiled(self, peer: Peer, request: Generate, compiled: asyncio.Future[Constraint]) -> None:
+        try:
+            self._start(peer, request, compiled.result())
+        except GrammarError as error:
+            self._drop([request.attempt], "its grammar cannot be used")
+            self._refuse(peer, request, Refused(request.attempt, str(error)))
+        except Exception as error:
+            self._drop([request.attempt], "error")
+            self._send(peer, Deltas([fail(request, error)]))
+
+    def _start(self, peer: Peer, request: Order, constraint: Constraint | None) -> None:
+        if request.attempt in self._attempts:  # it may have been dropped while its grammar compiled
+            self._loop.add(request, constraint)
+            self._send(peer, Accepted(request.attempt))
+
+    def _drop(self, attempts: Iterable[AttemptId], why: str) -> None:
+        for attempt in attempts:
+            if attempt in self._attempts:
+                held = self._attempts.remove(attempt)
+                extra = {"request_id": held.request_id}
+                log.debug("Ended attempt %d at position %d: %s.", attempt, held.position, why, extra=extra)
+                self._engine.pace.output_tokens.add(held.position)
+                self._exchange.abandon(attempt)
+                self._loop.cancel(attempt)
+                self._last_end_s = time.monotonic()

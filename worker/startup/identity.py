@@ -1,0 +1,83 @@
+"""Works out which model a worker has loaded, from every byte of the files that it was loaded from."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from msgspec import Struct
+
+from ...protocol.checkpoint import config_path, read_json
+from ...protocol.errors import SetupError
+from ...protocol.identity import changed_while_loading, digest_of, text_files, tokenizer_digest
+from ..machine import usable_cores
+from ..models.checkpoint import weight_files
+from ..ops import Ops
+from .digests import Stamp, file_digest
+
+
+class _Module(Struct):
+    path: str
+
+
+class ModelFiles:
+    """A model's files as they are now. Make it before any of them is read, and ask for the `identity` after the last.
+
+    Each rank does so, and all load at once, so no two ranks can have read different versions of a file.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stamps = self._take_stamps()
+        for stamp in filter(None, self._stamps.values()):
+            stamp.settle()
+        self.tokenizer = tokenizer_digest(folder)
+
+    def identity(self, weight_format: torch.dtype) -> str:
+        """Covers the weights, the config, the tokenizer and the type in which the weights are held."""
+        paths = _network_files(self._folder)
+        try:
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                digests = dict(zip(map(self._name, paths), threads.map(file_digest, paths), strict=True))
+        except OSError as error:
+            raise SetupError(f"Cannot read {error.filename or self._folder}: {error.strerror}.") from error
+        stamps = self._take_stamps()
+        for path in stamps | self._stamps:
+            if stamps.get(path) != self._stamps.get(path):
+                raise changed_while_loading(path)
+        return digest_of({"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_format)})
+
+    def _take_stamps(self) -> dict[Path, Stamp | None]:
+        paths = _network_files(self._folder) + text_files(self._folder)
+        return {path: _stamp(path) for path in paths}
+
+    def _name(self, path: Path) -> str:
+        return os.path.relpath(path, self._folder)
+
+
+def numerics_key(ops: Ops) -> str:
+    """What two workers of one identity must also share to exchange KV. Their parallel sizes may differ."""
+    return f"{ops.device.type} {_type_name(ops.dtype)}"
+
+
+def _stamp(path: Path) -> Stamp | None:
+    """None for a missing file, which is for its reader to complain of."""
+    try:
+        return Stamp.of(path.stat())
+    except OSError:
+        return None
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _network_files(folder: Path) -> list[Path]:
+    """The config and the weights, with those of an embedder's pooling and dense modules."""
+    paths = [config_path(folder), *weight_files(folder)]
+    if (modules := folder / "modules.json").exists():
+        paths.append(modules)
+        for module in read_json(modules, list[_Module]):
+            if module.path:
+                paths += [*(folder / module.path).glob("*.json"), *(folder / module.path).glob("*.safetensors")]
+    return paths

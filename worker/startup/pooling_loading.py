@@ -1,0 +1,138 @@
+"""Builds the engine of an embedder or a reranker, and warms it up."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING
+
+from ...protocol.blocks import BLOCK_SIZE
+from ...protocol.errors import SetupError
+from ...protocol.generation import OUTPUT_BYTES, Passage
+from ...protocol.model import ModelCard
+from ...protocol.pipeline import read_saved_pipeline
+from ...protocol.tasks import Task
+from ..engine.step import Limits
+from ..models.checkpoint import Weights
+from ..models.hf_config import Architecture, one_line, read_architecture
+from ..models.transformers_module import Module, load_module
+from ..ops import Ops
+from ..pooling.encoder import Encoder
+from ..pooling.engine import EncodingEngine
+from ..pooling.heads import classifier_head, read_embedding_head
+from ..pooling.linears import OwnLinears
+from ..settings import EngineSettings
+from .identity import ModelFiles
+from .loading import choose_ops
+from .sizing import wanted_context
+
+log = logging.getLogger(__name__)
+
+STEP_TOKENS = {"cpu": 1024, "cuda": 16_384}
+PASSAGES = 256
+
+
+def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
+    folder = Path(settings.folder)
+    files = ModelFiles(folder)
+    architecture, weights = read_architecture(folder), Weights(folder)
+    pipeline = read_saved_pipeline(folder, task)
+    _refuse_relative_positions(folder, architecture)
+    ops = choose_ops(settings, weights, matrix_endings=("weight",))
+    log.info("Taking the transformers path, to %s with the model_type %r.", task, architecture.model_type)
+    head = classifier_head if task == "rerank" else read_embedding_head(folder, pipeline, ops.device)
+    auto_class = _reranker_class(folder, architecture) if task == "rerank" else _embedder_class(architecture)
+    module = load_module(auto_class, settings, architecture, weights, ops)
+    skips_padding = False
+    if ops.device.type == "cpu" and module.dtype == ops.dtype:
+        skips_padding = _replace_layers(module, ops)
+        OwnLinears(module, ops)
+    encoder = Encoder(module, head, task == "rerank" and _takes_segments(folder, architecture))
+    width = _warm_up(folder, encoder)
+
+    context = _context(settings, _positions(module), pipeline.max_length)
+    step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[settings.device]
+    limits = Limits(0, context, settings.max_num_seqs or PASSAGES, step_tokens)
+    vocab_size = architecture.get_text_config().vocab_size
+    card = ModelCard(
+        files.identity(module.dtype),
+        BLOCK_SIZE,
+        vocab_size,
+        context,
+        shares_blocks=False,
+        dimensions=width,
+        max_num_seqs=limits.sequences,
+        tokenizer=files.tokenizer,
+    )
+    return EncodingEngine(card, limits, encoder, skips_padding)
+
+
+def _warm_up(folder: Path, encoder: Encoder) -> int:
+    """Runs a batch with padding in it, and says how many numbers each passage gets."""
+    try:
+        return len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
+    except Exception as error:  # each model type has its own ways to fail
+        raise SetupError(f"The model in {folder} cannot be run on text: {one_line(error)}") from error
+
+
+def _refuse_relative_positions(folder: Path, architecture: Architecture) -> None:
+    """transformers 5 has dropped these from BERT and its kin, and would run the model as if it had none."""
+    if (kind := getattr(architecture, "position_embedding_type", None)) in ("relative_key", "relative_key_query"):
+        raise SetupError(
+            f"{folder / 'config.json'} has the position_embedding_type {kind!r}, which transformers no longer runs."
+        )
+
+
+def _replace_layers(module: Module, ops: Ops) -> bool:
+    """Says whether they were of a kind that the CPU has kernels for."""
+    from ..ops.cpu import CpuOps  # here, so that a GPU's worker does without Numba
+    from ..pooling.bert import OwnLayers, has_bert_layers
+
+    assert isinstance(ops, CpuOps)
+    if known := has_bert_layers(module):
+        OwnLayers(module, ops)
+    return known
+
+
+def _embedder_class(architecture: Architecture) -> Any:
+    """Of an encoder-decoder, the encoder."""
+    has_own = type(architecture) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    return transformers.AutoModelForTextEncoding if has_own else transformers.AutoModel
+
+
+def _reranker_class(folder: Path, architecture: Architecture) -> Any:
+    path = folder / "config.json"
+    if architecture.num_labels != 1:
+        raise SetupError(f"{path} describes a classifier with {architecture.num_labels} labels. A reranker has one.")
+    if architecture.get_text_config().pad_token_id is None:
+        raise SetupError(f"{path} has no pad_token_id, by which the model finds the end of each input. Add one.")
+    return transformers.AutoModelForSequenceClassification
+
+
+def _positions(module: Module) -> int:
+    """RoBERTa and its kin number their positions from past the padding's."""
+    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    positions: int = getattr(module.config.get_text_config(), "max_position_embeddings", sys.maxsize)
+    return positions if padding is None else positions - int(padding) - 1
+
+
+def _context(settings: EngineSettings, positions: int, trained_length: int | None) -> int:
+    """By default, where sentence-transformers would cut an input."""
+    if settings.max_model_len or trained_length is None or trained_length >= positions:
+        return wanted_context(settings, positions)
+    log.info("Inputs may have %d tokens, the checkpoint's own limit. --max-model-len raises it.", trained_length)
+    return trained_length
+
+
+def _takes_segments(folder: Path, architecture: Architecture) -> bool:
+    """Whether a reranker gets token types. It does only if its tokenizer's class hands them over."""
+    if getattr(architecture, "type_vocab_size", 0) < 2:
+        return False
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=architecture, trust_remote_code=False)
+    except Exception as error:  # each tokenizer has its own ways to fail
+        raise SetupError(f"transformers cannot load the tokenizer in {folder}: {one_line(error)}") from error
+    return "token_type_ids" in tokenizer.model_input_names

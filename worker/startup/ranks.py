@@ -1,0 +1,130 @@
+"""Tensor parallelism. The first rank is the worker that others see; the rest repeat each call on its runner."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import TypeAlias
+
+import msgspec
+import psutil
+import torch.distributed as dist
+
+from ...protocol.secret import current_secret, derived_key
+from ..engine.engine import Engine
+from ..engine.step import Outcome, Runner, RunnerLost, Step
+from ..kv_cache.block_pool import BlockId
+from ..memory import settle
+from ..models.tensor_parallel import Shard
+from ..ops.cuda.requirements import check_requirements
+from ..settings import EngineSettings
+from .loading import load
+
+
+class _Read(msgspec.Struct, frozen=True, tag=True):
+    blocks: list[BlockId]
+
+
+class _Write(msgspec.Struct, frozen=True, tag=True):
+    blocks: list[BlockId]
+    contents: memoryview
+
+
+_Call: TypeAlias = Step | _Read | _Write
+
+
+class _Leader:
+    """Calls go over plain connections, since a collective would time out while the worker is idle."""
+
+    def __init__(self, runner: Runner, followers: list[Connection]) -> None:
+        self._runner = runner
+        self._followers = followers
+        self.lookahead = runner.lookahead
+
+    def launch(self, step: Step) -> Callable[[], Outcome]:
+        try:
+            self._share(step)
+            return self._runner.launch(step)
+        except Exception as error:
+            raise RunnerLost("The ranks may no longer be in step.") from error
+
+    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
+        self._share(_Read(blocks))
+        return self._runner.read_blocks(blocks)
+
+    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
+        self._share(_Write(blocks, contents))
+        self._runner.write_blocks(blocks, contents)
+
+    def _share(self, call: _Call) -> None:
+        message = msgspec.msgpack.encode(call)
+        for follower in self._followers:
+            follower.send_bytes(message)
+
+
+def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
+    """Waits for the other ranks to connect to `rendezvous`, and loads the model with them."""
+    host, ranks = rendezvous.getsockname()[0], settings.tensor_parallel
+    # torch's TCPStore would be open to every user of the machine. Only this user can open this file, which has no name.
+    path = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
+    store = dist.FileStore(path, ranks)
+    followers = [_accept_follower(rendezvous) for _ in range(1, ranks)]
+    for follower in followers:
+        follower.send_bytes(path.encode())
+    loaded = load(settings, _enter_group(settings, 0, host, store))
+    return loaded.engine(_Leader(loaded.runner, followers))
+
+
+def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
+    """Returns once the first rank has gone."""
+    host, port = rendezvous.removeprefix("tcp://").split(":")
+    leader = _connection(socket.create_connection((host, int(port))))
+    answer_challenge(leader, _key())
+    store = dist.FileStore(leader.recv_bytes().decode(), settings.tensor_parallel)
+    runner = load(settings, _enter_group(settings, rank, host, store)).runner
+    settle()
+    decoder = msgspec.msgpack.Decoder(_Call)
+    with contextlib.suppress(EOFError):
+        while True:
+            match decoder.decode(leader.recv_bytes()):
+                case Step() as step:
+                    runner.launch(step)
+                case _Read(blocks):
+                    runner.read_blocks(blocks)
+                case _Write(blocks, contents):
+                    runner.write_blocks(blocks, contents)
+
+
+def _accept_follower(rendezvous: socket.socket) -> Connection:
+    """The next process to connect that holds the fleet's secret. It will be sent every prompt."""
+    while True:
+        peer = _connection(rendezvous.accept()[0])
+        try:
+            deliver_challenge(peer, _key())
+        except (AuthenticationError, EOFError, OSError):
+            peer.close()
+        else:
+            return peer
+
+
+def _key() -> bytes:
+    return derived_key(current_secret() or "", "ranks")
+
+
+def _connection(connected: socket.socket) -> Connection:
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return Connection(connected.detach())
+
+
+def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Store) -> Shard:
+    """All ranks are on one machine. Both back ends would pick an interface by themselves, and not the worker's."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+    if settings.device == "cuda":
+        check_requirements()  # ahead of NCCL, whose own complaint would not say what to do
+    backend = {"cpu": "gloo", "cuda": "nccl"}[settings.device]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=settings.tensor_parallel)
+    return Shard(rank, settings.tensor_parallel)

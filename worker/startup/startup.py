@@ -1,0 +1,78 @@
+"""Makes the engine that the settings ask for, and warms it up. torch is imported only if that engine needs it."""
+
+import socket
+from pathlib import Path
+
+from msgspec import Struct
+
+from ...protocol.blocks import BLOCK_SIZE
+from ...protocol.checkpoint import read_json
+from ...protocol.errors import SetupError
+from ...protocol.generation import Generate, Sampling, Stopping
+from ...protocol.model import ModelCard
+from ...protocol.tasks import Task, read_task
+from ..engine.engine import Engine
+from ..engine.loop import AnyEngine
+from ..engine.perf_stats import Pace
+from ..engine.step import Limits
+from ..runner.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
+from ..settings import EngineSettings
+from .sizing import fitted_context, wanted_context
+
+
+class _Dimensions(Struct):
+    vocab_size: int
+    max_position_embeddings: int
+
+
+def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
+    """`rendezvous` is where the other ranks connect, if there are any."""
+    task = read_task(Path(settings.folder))
+    if task == "generate" and settings.kind == "simulated":
+        warm_up(simulated := _simulate(settings))
+        return simulated
+    from ..memory import settle
+
+    engine = _start_generator(settings, rendezvous) if task == "generate" else _start_encoder(settings, task)
+    settle()
+    return engine
+
+
+def _start_generator(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
+    from .loading import load
+    from .ranks import lead
+
+    engine = lead(settings, rendezvous) if settings.tensor_parallel > 1 else load(settings).engine()
+    warm_up(engine)
+    return engine
+
+
+def _start_encoder(settings: EngineSettings, task: Task) -> AnyEngine:
+    if settings.quantize != "none":
+        raise SetupError(f"--quantize is for models that generate text, and {settings.folder} is one to {task}.")
+    from .pooling_loading import load_encoder
+
+    return load_encoder(settings, task)
+
+
+def _simulate(settings: EngineSettings) -> Engine:
+    timing = Timing.fixed(settings.simulated_step_s)
+    model = read_json(Path(settings.folder) / "config.json", _Dimensions)
+    token_bytes = timing.kv_bytes_per_token
+    blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
+    wanted = wanted_context(settings, model.max_position_embeddings)
+    context = fitted_context(settings, wanted, blocks * BLOCK_SIZE, token_bytes)
+    sequences, step_tokens = settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192
+    limits = Limits(blocks, context, sequences, step_tokens, settings.speculate or 0)
+    card = ModelCard("simulated", BLOCK_SIZE, model.vocab_size, context, max_num_seqs=limits.sequences)
+    return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE), STAND_IN_BYTES)
+
+
+def warm_up(engine: Engine) -> None:
+    """One request has the kernels compiled, and a second gives the first measurements of speed."""
+    outputs = min(4, engine.limits.model_len - 1)
+    prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
+    for attempt in range(2):
+        engine.pace = Pace()
+        sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
+        engine.run([Generate(attempt, prompt, sampling, Stopping(outputs), cache_salt=f"warm-up {attempt}")])

@@ -1,0 +1,100 @@
+"""Loads a model that takes the transformers path, and finds how many of its sequences and tokens fit."""
+
+import logging
+from typing import Any
+
+import torch
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from ...protocol.blocks import BLOCK_SIZE
+from ...protocol.errors import SetupError
+from ..engine.step import Limits
+from ..models.checkpoint import Weights
+from ..models.hf_config import Architecture
+from ..models.transformers_module import load_module
+from ..ops import Ops
+from ..runner.transformers_backend import StockForward
+from ..runner.transformers_probe import Habits, probe
+from ..settings import EngineSettings
+from .sizing import asked_kv_bytes, fitted_context, wanted_context
+
+log = logging.getLogger(__name__)
+
+SEQUENCES = 16
+"""They take turns within a step, so more of them would add to each one's pauses and nothing to the throughput."""
+
+STEP_TOKENS = 512
+
+UNBOUNDED_CONTEXT = 32_768
+"""The default for a model with no limit of its own, such as a recurrent one."""
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def load_stock(
+    settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
+) -> tuple[StockForward, Limits, torch.dtype]:
+    auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
+    if not getattr(text, "is_causal", True):
+        raise SetupError(
+            f"{weights.folder / 'config.json'} sets is_causal to false, and such a model cannot generate token by "
+            "token. To embed with it, save it from sentence-transformers."
+        )
+    context = _context(settings, text)
+    module = load_module(auto_class, settings, architecture, weights, ops)
+    habits = probe(module, text.vocab_size)
+    if habits.reach and habits.reach < context:
+        _warn_of_cut(context, habits.reach, "transformers' module goes wrong past its sliding window")
+        context = wanted_context(settings, habits.reach)
+    limits = _fit(settings, habits, ops.free_bytes(), context)
+    return StockForward(module, ops, text.vocab_size, habits.takes_runs), limits, module.dtype
+
+
+def _context(settings: EngineSettings, text: Architecture) -> int:
+    positions = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
+    if positions is None:
+        if not settings.max_model_len:
+            log.info(
+                "The model sets no limit, so its context is %d tokens. --max-model-len sets it.", UNBOUNDED_CONTEXT
+            )
+        return settings.max_model_len or UNBOUNDED_CONTEXT
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return wanted_context(settings, positions)
+    original = int(rope["original_max_position_embeddings"])
+    if original < positions and not settings.max_model_len:
+        _warn_of_cut(positions, original, "past that LongRoPE rotates every position anew, which spoils cached keys")
+    return wanted_context(settings, original)
+
+
+def _warn_of_cut(wanted: int, served: int, reason: str) -> None:
+    log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
+
+
+def _auto_class(architecture: Architecture) -> Any:
+    """A model that also takes images is served for text."""
+    classes = [getattr(transformers, name, None) for name in architecture.architectures or []]
+    if not architecture.is_encoder_decoder and all(each is None or each.can_generate() for each in classes):
+        if type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        if type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    name = (architecture.architectures or [architecture.model_type])[0]
+    raise SetupError(
+        f"{name} is not a decoder that generates text. Nor is it a reranker, or an embedder with a modules.json."
+    )
+
+
+def _fit(settings: EngineSettings, habits: Habits, free_bytes: int, context: int) -> Limits:
+    """Caches grow by copying, and a step's needs vary with the model, so half of the memory is left for that."""
+    budget = asked_kv_bytes(settings, free_bytes) or free_bytes // 2
+    sequences = min(settings.max_num_seqs or SEQUENCES, max(budget // 2 // max(habits.sequence_bytes, 1), 1))
+    if sequences < (asked := settings.max_num_seqs or SEQUENCES):
+        log.warning(
+            "There is memory for %d sequences at once, not %d. Raise --kv-cache-memory-bytes.", sequences, asked
+        )
+    room = max(budget - sequences * habits.sequence_bytes, 0) // (habits.token_bytes * BLOCK_SIZE)
+    blocks = min(room, sequences * (context // BLOCK_SIZE + 2))
+    context = fitted_context(settings, context, blocks * BLOCK_SIZE, habits.token_bytes)
+    return Limits(blocks, context, sequences, settings.max_num_batched_tokens or STEP_TOKENS)

@@ -1,1 +1,0 @@
-"""The transformers path: generation with a model that our own decoder cannot run."""
