@@ -12,12 +12,12 @@ from .api.openai import routes as openai
 from .api.openai.replies import ErrorBody
 from .api.pooling import routes as encoding
 from .api.service import Service
-from .asgi.middleware import Gate
+from .asgi.middleware import RequestMiddleware
 from .asgi.schemas import Schemas
 from .core.errors import RequestError
 
 
-def create_app(service: Service) -> Gate:
+def create_app(service: Service) -> RequestMiddleware:
     # FastAPI's own pages for the schemas would load their scripts from other sites.
     api = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", docs_url=None, redoc_url=None)
     public = page.add_routes(api)
@@ -30,7 +30,7 @@ def create_app(service: Service) -> Gate:
     async def docs() -> Response:
         return RedirectResponse("openapi.json")
 
-    return Gate(api, service.guard, public, service.metrics, _error_body)
+    return RequestMiddleware(api, service.guard, public, service.metrics, _error_body)
 
 
 def _error_body(path: str, error: RequestError) -> object:

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 Message = TypeVar("Message")
 
 
-def contain(handle: Callable[[Message], None], message: Message) -> None:
+def log_errors(handle: Callable[[Message], None], message: Message) -> None:
     """A failure costs that one message."""
     try:
         handle(message)

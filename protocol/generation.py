@@ -69,7 +69,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     request_id: str = ""  # for logs
 
 
-class Passage(Struct, frozen=True, array_like=True):
+class PoolingInput(Struct, frozen=True, array_like=True):
     """One input of an embedder or a reranker, special tokens included."""
 
     tokens: list[int]
@@ -77,17 +77,17 @@ class Passage(Struct, frozen=True, array_like=True):
     skips_normalize: bool = False  # asks for the vector from before the model's closing Normalize module
 
 
-class Encode(Struct, frozen=True, tag=True, omit_defaults=True):
+class PoolingRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     """Embed or score some passages. One `Delta` answers for them all, so another attempt simply starts again."""
 
     attempt: AttemptId
-    passages: list[Passage]
+    pooling_inputs: list[PoolingInput]
     admitted: bool = False
     identity: str | None = None
     request_id: str = ""
 
 
-Order: TypeAlias = Generate | Encode
+WorkerRequest: TypeAlias = Generate | PoolingRequest
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -111,7 +111,7 @@ class Accepted(Struct, frozen=True, tag=True):
 
 
 class Refused(Struct, frozen=True, tag=True):
-    """The worker cannot run this `Order`, and has not begun to."""
+    """The worker cannot run this `WorkerRequest`, and has not begun to."""
 
     attempt: AttemptId
     reason: str
@@ -119,7 +119,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class WrongModel(Struct, frozen=True, tag=True):
-    """The `Order` names another identity than this worker's, so it was meant for an earlier worker at this address."""
+    """The request names another identity than this worker's, so it was meant for an earlier worker at this address."""
 
     attempt: AttemptId
 
@@ -138,7 +138,7 @@ class PromptReport(Struct, frozen=True):
 
 
 class Delta(Struct, frozen=True, array_like=True):
-    """What one step added to one attempt. `tokens` is empty only for an `Encode`, an error or a `max_tokens` of 0."""
+    """What one step added to one attempt. `tokens` is empty only for pooling, an error or a `max_tokens` of 0."""
 
     attempt: AttemptId
     position: int  # how many generated tokens come before these
@@ -146,7 +146,7 @@ class Delta(Struct, frozen=True, array_like=True):
     logprobs: list[TokenLogprobs] | None = None
     finish: FinishReason | None = None
     prompt: PromptReport | None = None  # set at position 0
-    outputs: bytes | None = None  # for an `Encode`: each passage's embedding or logit, in order
+    outputs: bytes | None = None  # for a `PoolingRequest`: each passage's embedding or logit, in order
     fault: str | None = None  # with an error that is the request's own: the cause, for the client
 
 
@@ -171,5 +171,5 @@ class Pong(Struct, frozen=True, tag=True):
         return self.step_s > max(STUCK_S, 10 * self.expected_step_s)
 
 
-ToWorker: TypeAlias = Order | Cancel | Ping | Drain
+ToWorker: TypeAlias = WorkerRequest | Cancel | Ping | Drain
 FromWorker: TypeAlias = Accepted | Refused | WrongModel | Deltas | Pong

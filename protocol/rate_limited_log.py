@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 QUIET_S = 60.0
 
 
-class Complaints:
+class RateLimitedLog:
     """Logs each kind of warning once in a while, with the number of its kind that were passed over."""
 
     def __init__(self) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId, WorkerInfo
 from .demand import Demand
 from .index import CacheIndex
-from .load_tracker import LoadBook
-from .policy import Policy, Survey, least_delay
-from .registry import Roster
+from .load_tracker import LoadTracker
+from .policy import Policy, RoutingContext, least_delay
+from .registry import WorkerRegistry
 from .table import Column, Mask, WorkerTable, some
 
 
@@ -19,10 +19,10 @@ class Router:
 
     def __init__(self, policy: Policy = least_delay) -> None:
         self._policy = policy
-        self._roster = Roster()
+        self._roster = WorkerRegistry()
         self._table = WorkerTable()
         self._cache = CacheIndex()
-        self._book = LoadBook(self._table)
+        self._book = LoadTracker(self._table)
         self._demand: defaultdict[str, Demand] = defaultdict(Demand)  # by model
 
     @property
@@ -75,7 +75,7 @@ class Router:
         self._book.forget(row)
         self._table.vacate(worker)
 
-    def _survey(self, route: Route) -> Survey | None:
+    def _survey(self, route: Route) -> RoutingContext | None:
         table = self._table
         usable = table.serving(route.model, route.blocks)
         for worker in route.avoid:
@@ -97,7 +97,7 @@ class Router:
         expected = np.maximum(cached, booked * table.reuses)
         hot = self._hot_blocks(route, candidates, cached, expected)
         size = table.block_size
-        return Survey(route, table, candidates, source, cached * size, expected * size, hot * size)
+        return RoutingContext(route, table, candidates, source, cached * size, expected * size, hot * size)
 
     def _hot_blocks(self, route: Route, candidates: Mask, cached: Column, expected: Column) -> int:
         """The length of the longest cached prefix if too few of the candidates hold it, or else 0."""

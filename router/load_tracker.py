@@ -15,7 +15,7 @@ BOOKING_TIMEOUT_S = SILENCE_S
 """A request that has not reached its worker by then never will: its frontend has died or gone elsewhere."""
 
 
-class Loan(Struct, frozen=True):
+class KVFetch(Struct, frozen=True):
     """KV that a request is to fetch."""
 
     peer: Row
@@ -33,10 +33,10 @@ class _Account:
     reported: Occupancy
     in_transit: dict[AttemptId, _Booking] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
-    loans: dict[AttemptId, Loan] = field(default_factory=dict)  # to some of those
+    loans: dict[AttemptId, KVFetch] = field(default_factory=dict)  # to some of those
 
 
-class LoadBook:
+class LoadTracker:
     """A placement books load until the request reaches its worker, and its blocks and fetch until its prefill ends.
 
     The book keeps the table's columns of load up to date.
@@ -56,7 +56,7 @@ class LoadBook:
         self._accounts.setdefault(row, _Account(occupancy)).reported = occupancy
         self._total_up(row)
 
-    def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float, loan: Loan | None = None) -> None:
+    def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float, loan: KVFetch | None = None) -> None:
         account = self._accounts[row]
         account.in_transit[route.attempt] = _Booking(route.choices, uncached_tokens, now_s + BOOKING_TIMEOUT_S)
         blocks = route.blocks[self._table.kv_key[row]]

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from ..protocol.routing import Disaggregate, Route
-from .load_tracker import Loan
+from .load_tracker import KVFetch
 from .table import Column, Mask, Row, WorkerTable, greatest, least, some
 
 FLOOR_TOKENS = 256
@@ -17,7 +17,7 @@ UNTRIED_LINK = 2
 """Until a worker has fetched, it is taken to fetch this many times as fast as it prefills, so that it gets to try."""
 
 
-class Survey(Struct, frozen=True):
+class RoutingContext(Struct, frozen=True):
     """The fleet as one request sees it."""
 
     route: Route
@@ -32,14 +32,14 @@ class Survey(Struct, frozen=True):
 class Decision(Struct, frozen=True):
     worker: Row
     uncached_tokens: int  # what the request adds to that worker's queue, be it computed or fetched
-    loan: Loan | None = None
+    loan: KVFetch | None = None
     prefill_only: bool = False
 
 
-Policy: TypeAlias = Callable[[Survey], Decision]
+Policy: TypeAlias = Callable[[RoutingContext], Decision]
 
 
-def least_delay(survey: Survey, disaggregate: Disaggregate = "auto") -> Decision:
+def least_delay(survey: RoutingContext, disaggregate: Disaggregate = "auto") -> Decision:
     """The best worker of the decode pool, unless the best of the prefill pool should make the first token."""
     workers, candidates, offers = survey.workers, survey.candidates, _Offers(survey)
     if survey.source is not None and some(heirs := candidates & workers.like(survey.source)):
@@ -75,7 +75,7 @@ def lowest(among: Mask, *keys: Column) -> Row:
 class _Offers:
     """What the request would cost on each worker, in the tokens that the worker could prefill in that time."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: RoutingContext) -> None:
         self._workers = workers = survey.workers
         self._uncached = survey.route.tokens - survey.expected_tokens
         self._peer, self._fetches, self._fetched, self._fetching = _plan_fetches(survey)
@@ -99,7 +99,7 @@ class _Offers:
         cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
-        loan = Loan(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
+        loan = KVFetch(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
         return Decision(row, int(self._uncached[row]), loan)
 
     def delay_s(self, row: Row) -> float:
@@ -109,7 +109,7 @@ class _Offers:
         return float(tokens / workers.prefill_tokens_per_s[row])
 
 
-def _plan_fetches(survey: Survey) -> tuple[Row | None, Mask, Column, Column]:
+def _plan_fetches(survey: RoutingContext) -> tuple[Row | None, Mask, Column, Column]:
     """The peer; which workers would fetch from it; how many tokens; and how many they could prefill meanwhile."""
     workers, peer = survey.workers, survey.source
     if peer is None:

@@ -12,7 +12,7 @@ class _Feed:
     next_resync_s: float = 0.0
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self) -> None:
         self.workers: dict[WorkerId, WorkerInfo] = {}
         self.version = 0  # rises with each change to `workers`

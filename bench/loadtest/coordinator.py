@@ -50,7 +50,7 @@ class Outcome:
     efforts: dict[int, Effort] = field(default_factory=dict)
 
 
-class Conductor:
+class Coordinator:
     """What it has gathered stays readable if it is interrupted."""
 
     def __init__(self, clients: Sequence[tuple[Host, Member]], on_progress: Callable[[Outcome], None]) -> None:

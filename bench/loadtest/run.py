@@ -15,7 +15,7 @@ from ...deploy.console.api_endpoint import ApiEndpoint
 from ..client import ClientSettings
 from ..interruption import StopSignals
 from ..options import BenchOptions
-from .coordinator import Conductor, Member
+from .coordinator import Coordinator, Member
 from .planning import parse_targets, plan_stages
 from .records import Host
 from .sender import Sender
@@ -39,7 +39,7 @@ def load_test(
     targets_ms, stages = parse_targets(options.targets), plan_stages(options, [each.url for each in endpoints], seeds)
     with _clients(options, settings) as clients:
         with showing_progress(len(stages)) as progress:
-            conductor = Conductor(clients, progress)
+            conductor = Coordinator(clients, progress)
             try:
                 signals.run(conductor.run(endpoints, stages), uvloop.run)
             except KeyboardInterrupt:

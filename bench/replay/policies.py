@@ -10,7 +10,7 @@ import numpy as np
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
 from ...protocol.routing import Disaggregate, Route
-from ...router.policy import Decision, Policy, Survey, least_delay, lowest
+from ...router.policy import Decision, Policy, RoutingContext, least_delay, lowest
 from ...router.table import Column, Row
 from .settings import PolicyName
 
@@ -48,15 +48,15 @@ class Ledger:
         return len(held) + len(blocks) - len(held & blocks)
 
 
-def round_robin(survey: Survey) -> Decision:
+def round_robin(survey: RoutingContext) -> Decision:
     return _lowest_cost(survey, survey.workers.last_placement)
 
 
-def least_loaded(survey: Survey) -> Decision:
+def least_loaded(survey: RoutingContext) -> Decision:
     return _lowest_cost(survey, survey.workers.requests)
 
 
-def dynamo(ledger: Ledger, survey: Survey) -> Decision:
+def dynamo(ledger: Ledger, survey: RoutingContext) -> Decision:
     """The lowest prefill blocks + decode blocks, both as they would be with this request."""
     (chain,) = survey.route.blocks.values()
     route, blocks, rows = survey.route, set(chain), range(len(survey.workers))
@@ -67,7 +67,7 @@ def dynamo(ledger: Ledger, survey: Survey) -> Decision:
     return decision
 
 
-def _lowest_cost(survey: Survey, cost: Column) -> Decision:
+def _lowest_cost(survey: RoutingContext, cost: Column) -> Decision:
     row = lowest(survey.candidates, cost, survey.workers.last_placement)
     return Decision(row, survey.route.tokens - int(survey.cached_tokens[row]))
 

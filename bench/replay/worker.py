@@ -9,9 +9,9 @@ from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import CacheEvents, Hello, Load, Role, WorkerId, WorkerInfo
 from ...router.core import Router
-from ...worker.engine.perf_stats import Pace
-from ...worker.engine.scheduler import Scheduler, Want
-from ...worker.engine.step import Outcome, Slot, Step
+from ...worker.engine.perf_stats import PerfStats
+from ...worker.engine.scheduler import KVLoadRequest, Scheduler
+from ...worker.engine.step import ModelRunnerOutput, ReqIndex, SchedulerOutput
 from ...worker.kv_cache.block_pool import BlockPool
 from .clock import Clock
 from .settings import Setup
@@ -45,11 +45,11 @@ class VirtualWorker:
         self._scheduler = Scheduler(self._pool, site.card.kv_key, site.setup.max_sequences, site.setup.max_step_tokens)
         self._busy = False
         self._step_ends_s = self._link_free_s = 0.0
-        self._token_of: dict[Slot, list[int]] = {}
+        self._token_of: dict[ReqIndex, list[int]] = {}
         self._arrived: list[AttemptId] = []
         self._prefilling: list[AttemptId] = []
         self._event_number = self._reported_in_use = 0
-        self._pace = Pace()
+        self._pace = PerfStats()
         self._pace.prefill_tokens_per_s.add(timing.prefill_tokens_per_s, 1)  # in place of a warm-up
         self._pace.decode_step_s.add(timing.step_base_s)
         info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", site.card, worker, simulated=True)
@@ -79,10 +79,10 @@ class VirtualWorker:
             self._step_ends_s = self._site.clock.now_s + step_s
             self._site.clock.call_at(self._step_ends_s, partial(self._end_step, step, step_s))
 
-    def _end_step(self, step: Step, step_s: float) -> None:
+    def _end_step(self, step: SchedulerOutput, step_s: float) -> None:
         self._pace.record(step, step_s)
         self._token_of |= {join.slot: [join.request.sampling.seed] for join in step.joins}
-        deltas = self._scheduler.commit(Outcome(self._token_of))
+        deltas = self._scheduler.commit(ModelRunnerOutput(self._token_of))
         # A real worker reports when its queues change, and at each heartbeat, for which a new block stands in here.
         has_news = self._arrived or self._prefilling or self._pool.in_use != self._reported_in_use
         if has_news or any(delta.finish for delta in deltas):
@@ -90,14 +90,14 @@ class VirtualWorker:
         self._site.on_deltas(deltas)
         self._begin_step()
 
-    def _lend(self, want: Want, borrower: "VirtualWorker") -> None:
+    def _lend(self, want: KVLoadRequest, borrower: "VirtualWorker") -> None:
         """Fetches from one worker take turns on its link."""
         clock, blocks = self._site.clock, len(self._pool.match(want.hashes))
         begins_s = max(clock.now_s, self._step_ends_s, self._link_free_s)
         self._link_free_s = begins_s + self._timing.fetch_s(blocks * self._site.block_size)
         clock.call_at(self._link_free_s, partial(borrower._end_fetch, want, blocks, self._link_free_s - clock.now_s))
 
-    def _end_fetch(self, want: Want, blocks: int, took_s: float) -> None:
+    def _end_fetch(self, want: KVLoadRequest, blocks: int, took_s: float) -> None:
         if blocks:
             self._pace.fetch_tokens_per_s.add(blocks * self._site.block_size, took_s)
             self._scheduler.receive(want.attempt, want.hashes[:blocks])

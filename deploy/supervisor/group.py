@@ -22,7 +22,7 @@ from ...protocol.errors import SetupError
 from ...protocol.routing import WorkerId
 from ..cluster.nodes import NodeId
 from ..plan import Pool
-from .rank import Rank, Surroundings
+from .rank import FleetConfig, Rank
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Label(NamedTuple):
         return "/".join(("tokenyard", *self))
 
 
-def fingerprint(pool: Pool, surroundings: Surroundings) -> str:
+def fingerprint(pool: Pool, surroundings: FleetConfig) -> str:
     """A hash of a worker's settings, by which a later supervisor finds it outdated. Its pool's size is left out."""
     alone = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, neighbours=1))
     settings = msgspec.msgpack.encode([version("tokenyard"), alone, surroundings.router_address, surroundings.logs])
@@ -61,7 +61,7 @@ class Group:
         self._ranks = ranks
 
     @classmethod
-    def start(cls, worker: WorkerId, pool: Pool, surroundings: Surroundings, node: NodeId | None) -> Self:
+    def start(cls, worker: WorkerId, pool: Pool, surroundings: FleetConfig, node: NodeId | None) -> Self:
         """Until some node has room, the placement group is a demand that Ray's autoscaler sees."""
         label = Label(surroundings.fleet_name, worker, fingerprint(pool, surroundings))
         bundles = [{"CPU": pool.cpu_claim, "GPU": pool.gpu_claim}] * pool.engine.tensor_parallel

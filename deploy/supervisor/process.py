@@ -23,7 +23,7 @@ from ..cluster.joining import start_private
 from ..logs import LogStyle
 from ..plan import Plan
 from ..signals import run_until_signalled
-from .rank import Surroundings
+from .rank import FleetConfig
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[
     ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
     with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
         _claim(plan.fleet_name)
-        supervisor = Supervisor(plan, Surroundings(plan.fleet_name, router_address, logs, current_secret()), report)
+        supervisor = Supervisor(plan, FleetConfig(plan.fleet_name, router_address, logs, current_secret()), report)
         run_until_signalled(supervisor.run(), signal.SIGINT)
         supervisor.remove_workers()
 

@@ -15,7 +15,7 @@ from ..logs import LogStyle, log_as
 from ..plan import Pool
 
 
-class Surroundings(Struct, frozen=True):
+class FleetConfig(Struct, frozen=True):
     """What is the same for every worker of a fleet."""
 
     fleet_name: str
@@ -30,7 +30,7 @@ class Surroundings(Struct, frozen=True):
 class Rank:
     """Torch reads the environment as it is imported, so the worker's code is imported only once that is set."""
 
-    def __init__(self, worker: WorkerId, rank: int, pool: Pool, surroundings: Surroundings) -> None:
+    def __init__(self, worker: WorkerId, rank: int, pool: Pool, surroundings: FleetConfig) -> None:
         self._id = worker
         self._rank = rank
         self._pool = pool

@@ -14,7 +14,7 @@ from ...protocol.sockets import Dialer
 from ..cluster.nodes import NodeId, survey
 from ..plan import Plan, Pool, new_worker_id
 from .group import Group, WorkerFailed, fingerprint
-from .rank import Surroundings
+from .rank import FleetConfig
 from .roster import PATIENCE_S, PLACING_S, Dismiss, Kill, Roster, Start
 from .scaling import Scaler
 from .spread import pick_node
@@ -41,7 +41,7 @@ class _Charge:
 class Supervisor:
     """Its clock counts ticks, so time in which it was paused or starved is not held against any worker."""
 
-    def __init__(self, plan: Plan, surroundings: Surroundings, report: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, surroundings: FleetConfig, report: Callable[[str], None]) -> None:
         """`report` is told, in a sentence, of each worker that fails."""
         self._plan = plan
         self._surroundings = surroundings

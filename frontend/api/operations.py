@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from ...protocol.generation import Drain
 from ...protocol.metrics import CONTENT_TYPE, exposition, worker_series
 from ...protocol.routing import Member, Role, State, WorkerId
-from ..asgi.context import Visit
+from ..asgi.context import RequestContext
 from ..asgi.responses import JsonResponse
 from ..asgi.schemas import Schemas
 from ..core.errors import UnknownWorker
@@ -90,7 +90,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))
     async def drain(worker_id: str, http: HttpRequest) -> Response:
         """Moves a worker's streams elsewhere, after which it exits. Takes an admin key, or loopback if none is set."""
-        visit = Visit.of(http)
+        visit = RequestContext.of(http)
         service.guard.require_operator(visit.caller, visit.headers, http.client.host if http.client else "")
         if worker_id not in service.membership.links:
             known = ", ".join(service.membership.links) or "none"

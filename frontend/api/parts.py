@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from ..core.aggregator import Answer, aggregate, join, part_of
-from ..core.events import Event, Finish, Piece, Prefilled, Spent, Text, Usage
+from ..core.events import ContentDelta, Event, Finish, Prefilled, Text, Usage, UsageUpdate
 
 Frame: TypeAlias = tuple[str, dict[str, Any]]
 """An event's type and its other members."""
@@ -21,7 +21,7 @@ def new_id(prefix: str) -> str:
 class PartsReply(ABC):
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._part: list[Piece] = []  # the one that is open
+        self._part: list[ContentDelta] = []  # the one that is open
         self._index = 0  # the open part's, among all the parts
 
     def stream(self, events: Sequence[Event]) -> bytes:
@@ -40,7 +40,7 @@ class PartsReply(ABC):
                 yield from self._close_part(event)
             case Usage():
                 yield from self._end(aggregate(self._events))
-            case Text(text="") | Spent():
+            case Text(text="") | UsageUpdate():
                 pass
             case _:
                 if not self._part or part_of(event) != part_of(self._part[0]):
@@ -60,13 +60,13 @@ class PartsReply(ABC):
     def _begin(self, prefilled: Prefilled) -> Iterator[Frame]: ...
 
     @abstractmethod
-    def _open(self, first: Piece) -> Iterator[Frame]: ...
+    def _open(self, first: ContentDelta) -> Iterator[Frame]: ...
 
     @abstractmethod
-    def _extend(self, first: Piece, text: str) -> Iterator[Frame]: ...
+    def _extend(self, first: ContentDelta, text: str) -> Iterator[Frame]: ...
 
     @abstractmethod
-    def _close(self, part: Piece, finish: Finish | None) -> Iterator[Frame]:
+    def _close(self, part: ContentDelta, finish: Finish | None) -> Iterator[Frame]:
         """`finish` comes with the last part."""
 
     @abstractmethod

@@ -11,20 +11,20 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from ...protocol.model import ModelCard
-from ..asgi.access import Guard
+from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
-from ..asgi.context import Visit
+from ..asgi.context import RequestContext
 from ..asgi.responses import GenerationResponse, JsonResponse, departure
 from ..core.errors import TokenizerMismatch, Unavailable
 from ..fleet.client import FleetClient
 from ..inputs.model import AnyModel
-from ..inputs.registry import Catalogue
+from ..inputs.registry import ModelRegistry
 from ..inputs.request import plan
-from ..serving.dialect import Call
+from ..serving.dialect import ApiRequest
 from ..serving.generation import Generation
-from ..serving.metrics import Meter, Metrics
+from ..serving.metrics import Metrics, RequestMetrics
 from ..serving.pooling import encode
-from ..serving.pooling_dialect import EncodingCall
+from ..serving.pooling_dialect import PoolingApiRequest
 from ..settings import Access
 
 Result = TypeVar("Result")
@@ -48,12 +48,12 @@ class Service:
         exports_workers: bool = True,
         metrics_folder: Path | None = None,
     ) -> None:
-        self.catalogue = Catalogue(models)
+        self.catalogue = ModelRegistry(models)
         self.client = client
         self.membership = client.dispatcher.membership
         self.metrics = Metrics(list(self.catalogue), metrics_folder)
         self.exports_workers = exports_workers
-        self.guard = Guard(access or Access())
+        self.guard = AccessPolicy(access or Access())
         self._compilers = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
@@ -69,14 +69,14 @@ class Service:
             raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
         return card
 
-    async def generate(self, http: HttpRequest, decode: Callable[[bytes], Call]) -> GenerationResponse:
+    async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         raw = await read_body(http)
         call = decode(raw)
         model = self.catalogue.generator(call.model, call.skill)
         meter, card = self._meter(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _do(partial(call.request, model), inline=small)
-        request = replace(request, cache_salt=Visit.of(http).caller.realm + request.cache_salt)
+        request = replace(request, cache_salt=RequestContext.of(http).caller.realm + request.cache_salt)
         if request.constrained:
             planned = await asyncio.get_running_loop().run_in_executor(self._compilers, plan, request, model, card)
         else:
@@ -85,19 +85,19 @@ class Service:
         simulated = self.membership.simulated(model.name)
         return GenerationResponse(generation, partial(call.reply, model), call.stream, simulated)
 
-    async def encode(self, http: HttpRequest, decode: Callable[[bytes], EncodingCall]) -> JsonResponse:
+    async def encode(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
         raw = await read_body(http)
         call = decode(raw)
         model = self.catalogue.encoder(call.model, call.skill)
         meter, card = self._meter(http, model), self.card(model)
-        passages = await _do(partial(call.passages, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
-        outputs = await encode(passages, model.name, card, self.client.dispatcher, meter, departure(http.receive))
-        tokens = sum(len(passage.tokens) for passage in passages)
+        pooling_inputs = await _do(partial(call.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
+        outputs = await encode(pooling_inputs, model.name, card, self.client.dispatcher, meter, departure(http.receive))
+        tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         return await _do(lambda: JsonResponse(call.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
 
-    def _meter(self, http: HttpRequest, model: AnyModel) -> Meter:
-        visit = Visit.of(http)
-        visit.meter = Meter(self.metrics, model.name, visit.id, visit.arrived_s)
+    def _meter(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
+        visit = RequestContext.of(http)
+        visit.meter = RequestMetrics(self.metrics, model.name, visit.id, visit.arrived_s)
         return visit.meter
 
 

@@ -28,7 +28,7 @@ class Caller(Struct, frozen=True):
     is_admin: bool = False
 
 
-class Guard:
+class AccessPolicy:
     def __init__(self, access: Access) -> None:
         self._needs_key = bool(access.api_keys)
         self._has_admins = bool(access.admin_keys)

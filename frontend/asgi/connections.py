@@ -20,7 +20,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from ...protocol.rate_limited_log import Complaints
+from ...protocol.rate_limited_log import RateLimitedLog
 from .middleware import PROBES
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ SPARE_S = 1.0
 
 _FULL = "This server has as many connections as it can hold. Try again shortly."
 
-_complaints = Complaints()
+_complaints = RateLimitedLog()
 
 
 def max_connections() -> int:

@@ -10,7 +10,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Message, Scope, Send
 
 from ..core.errors import RequestError
-from ..serving.metrics import Meter
+from ..serving.metrics import RequestMetrics
 from .access import Caller
 
 log = logging.getLogger(__name__)
@@ -19,14 +19,14 @@ _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _IN_SCOPE = "tokenyard.visit"
 
 
-class Visit:
+class RequestContext:
     def __init__(self, scope: Scope, send: Send) -> None:
         self.arrived_s = time.monotonic()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id", b"")
         self.id = given.decode() if _SANE_ID.fullmatch(given) else random.randbytes(12).hex()
         self.caller = Caller()
-        self.meter: Meter | None = None  # once it has a model
+        self.meter: RequestMetrics | None = None  # once it has a model
         self.refusal: RequestError | None = None
         self.status: int | None = None  # once its answer has begun
         self.answer_headers = [(b"x-request-id", self.id.encode())]
@@ -34,8 +34,8 @@ class Visit:
         scope[_IN_SCOPE] = self
 
     @staticmethod
-    def of(http: HttpRequest) -> "Visit":
-        visit: Visit = http.scope[_IN_SCOPE]
+    def of(http: HttpRequest) -> "RequestContext":
+        visit: RequestContext = http.scope[_IN_SCOPE]
         return visit
 
     def send(self, message: Message) -> Awaitable[None]:

@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ...protocol.faults import trace
 from ..core.errors import RequestError
 from ..serving.metrics import Metrics
-from .access import Guard
-from .context import Visit
+from .access import AccessPolicy
+from .context import RequestContext
 from .responses import JsonResponse
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _CORS_ANSWER = [(b"access-control-expose-headers", b"x-request-id, retry-after, 
 _PREFLIGHT_S = 600
 
 
-class Gate:
+class RequestMiddleware:
     """An ASGI application in front of `api`. The paths in `public` hold no data, and take no key.
 
     FastAPI's middleware, matching and injection would be much of the cost of a short request, so a route that has no
@@ -37,7 +37,7 @@ class Gate:
     def __init__(
         self,
         api: FastAPI,
-        guard: Guard,
+        guard: AccessPolicy,
         public: Container[str],
         metrics: Metrics,
         error_body: Callable[[str, RequestError], object],
@@ -59,7 +59,7 @@ class Gate:
             api.add_exception_handler(kind, self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit, http = Visit(scope, send), HttpRequest(scope, receive)
+        visit, http = RequestContext(scope, send), HttpRequest(scope, receive)
         method, path = scope["method"], scope["path"]
         try:
             answer: ASGIApp | None = self._admit(visit, scope)
@@ -76,7 +76,7 @@ class Gate:
             # Any other path is the client's own text.
             visit.end(scope, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
 
-    def _admit(self, visit: Visit, scope: Scope) -> Response | None:
+    def _admit(self, visit: RequestContext, scope: Scope) -> Response | None:
         """Raises the reason for a refusal. Returns the answer to a browser's preflight, which never has a key."""
         guard, headers, path = self._guard, visit.headers, scope["path"]
         if b"origin" in headers:
@@ -108,7 +108,7 @@ class Gate:
             headers["Retry-After"] = str(max(1, math.ceil(error.retry_after_s)))
         if error.status == HTTPStatus.UNAUTHORIZED:
             headers["WWW-Authenticate"] = "Bearer"
-        Visit.of(http).refusal = error
+        RequestContext.of(http).refusal = error
         self._metrics.refused(error)
         return JsonResponse(self._error_body(path, error), error.status, headers)
 

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.aggregator import aggregate
 from ..core.errors import RequestError
-from ..serving.dialect import Reply
+from ..serving.dialect import ResponseWriter
 from ..serving.generation import Generation
 
 _STREAM_HEADERS = [
@@ -38,7 +38,7 @@ class GenerationResponse(Response):
     """Sends no header until a worker has accepted the request, so that a refusal has its proper status."""
 
     def __init__(
-        self, generation: Generation, make_reply: Callable[[str], Reply], stream: bool, simulated: bool
+        self, generation: Generation, make_reply: Callable[[str], ResponseWriter], stream: bool, simulated: bool
     ) -> None:
         super().__init__()
         self._generation = generation
@@ -56,7 +56,7 @@ class GenerationResponse(Response):
             watcher.cancel()
 
     @cached_property
-    def _reply(self) -> Reply:
+    def _reply(self) -> ResponseWriter:
         """Made at the first output or failure, since until then the request may move to another model's identity."""
         return self._make_reply(self._generation.fingerprint)
 

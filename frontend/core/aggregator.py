@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .events import Arguments, Event, Finish, Piece, Reasoning, ScoredToken, Text, ToolCall, Usage
+from .events import Arguments, ContentDelta, Event, Finish, Reasoning, ScoredToken, Text, ToolCall, Usage
 
 
 class Completed(Struct, frozen=True):
     """One choice."""
 
-    parts: list[Piece]  # in the order of writing; each call has its arguments
+    parts: list[ContentDelta]  # in the order of writing; each call has its arguments
     tokens: list[ScoredToken]
     finish: Finish
 
@@ -37,7 +37,7 @@ class Answer(Struct, frozen=True):
 
 
 def aggregate(events: Iterable[Event]) -> Answer:
-    pieces: dict[int, list[Piece]] = defaultdict(list)
+    pieces: dict[int, list[ContentDelta]] = defaultdict(list)
     tokens: dict[int, list[ScoredToken]] = defaultdict(list)
     finishes: dict[int, Finish] = {}
     for event in events:
@@ -56,12 +56,12 @@ def aggregate(events: Iterable[Event]) -> Answer:
     raise ValueError("The stream ended before its usage.")
 
 
-def part_of(piece: Piece) -> object:
+def part_of(piece: ContentDelta) -> object:
     """Neighbouring pieces for which this is equal belong to one part."""
     return piece.index if isinstance(piece, ToolCall | Arguments) else type(piece)
 
 
-def join(pieces: Iterable[Piece]) -> list[Piece]:
+def join(pieces: Iterable[ContentDelta]) -> list[ContentDelta]:
     """One choice's pieces, with those of each part made into one."""
     runs = [list(run) for _, run in itertools.groupby(pieces, part_of)]
     return [replace(run[0], text="".join(piece.text for piece in run)) for run in runs]

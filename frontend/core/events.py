@@ -1,4 +1,4 @@
-"""The one stream that every dialect translates from: each choice's `Piece`s and its `Finish`, and lastly the `Usage`.
+"""The one stream that every dialect translates from: each choice's deltas and its `Finish`, and lastly the `Usage`.
 
 A failure is not an event. It is raised, so it can never be taken for a finish.
 """
@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...protocol.generation import FinishReason
 
 
-class Spelling(Struct, frozen=True):
+class DecodedToken(Struct, frozen=True):
     """One token on its own. Where it holds only part of a character, `text` has U+FFFD and `utf8` the true bytes."""
 
     token: int
@@ -19,10 +19,10 @@ class Spelling(Struct, frozen=True):
 
 
 class ScoredToken(Struct, frozen=True):
-    spelling: Spelling
+    spelling: DecodedToken
     offset: int  # where it starts in the choice's text, in characters
     logprob: float | None  # None if not asked for, and for the first token of a prompt
-    top: list[tuple[Spelling, float]]  # likeliest first
+    top: list[tuple[DecodedToken, float]]  # likeliest first
 
 
 class Usage(Struct, frozen=True):
@@ -73,7 +73,7 @@ class Prefilled(Struct, frozen=True):
     cached_tokens: int
 
 
-class Spent(Struct, frozen=True):
+class UsageUpdate(Struct, frozen=True):
     """A choice's usage so far. It comes before the events of each delta, if the request has `running_usage`."""
 
     choice: int
@@ -90,5 +90,5 @@ class Finish(Struct, frozen=True):
     stop_string: str | None = None
 
 
-Piece: TypeAlias = Text | Reasoning | ToolCall | Arguments
-Event: TypeAlias = Piece | Prefilled | Spent | Finish | Usage
+ContentDelta: TypeAlias = Text | Reasoning | ToolCall | Arguments
+Event: TypeAlias = ContentDelta | Prefilled | UsageUpdate | Finish | Usage

@@ -35,7 +35,7 @@ from ..core.errors import (
     Unavailable,
     WorkerFailed,
 )
-from .jobs import NO_CRASHES, Admitted, Attempt, Cause, Choice, Job, Link, Progress, Resumed, Seat
+from .jobs import NO_CRASHES, Admitted, Assignment, Attempt, Cause, Choice, Job, Progress, Resumed, WorkerHandle
 from .membership import Membership
 from .network import Network
 from .placer import WORKER_PATIENCE_S, Placer
@@ -126,7 +126,7 @@ class Dispatcher:
         if link := self.membership.links.get(worker):
             self._bury([link], "has closed its connection")
 
-    def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Seat) -> None:
+    def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Assignment) -> None:
         for choice in choices:
             if choice.attempt is not None:
                 # The old attempt runs on until the new one has a token, so that its worker stays to lend its KV.
@@ -173,7 +173,7 @@ class Dispatcher:
                 self._resume([choice], "prefill", link)
         return choice.job.post(Progress(choice.index, delta))
 
-    def _bind(self, job: Job, link: Link) -> None:
+    def _bind(self, job: Job, link: WorkerHandle) -> None:
         """The first output fixes the job's identity. Choices on workers of another have no output yet, and move."""
         job.identity, job.simulated = link.card.identity, link.info.simulated
         strays = [choice for choice in job.choices if choice.attempt and not job.fits(choice.attempt.seat.link.card)]
@@ -181,7 +181,7 @@ class Dispatcher:
             self._give_up(choice)
         self._placer.place(strays, self._now_s)
 
-    def _reconcile(self, link: Link, pong: Pong) -> None:
+    def _reconcile(self, link: WorkerHandle, pong: Pong) -> None:
         """An attempt that its worker lacks, or has taken further than the deltas show, has lost a message."""
         for attempt_id, position in pong.positions.items():
             if attempt := _current(link, attempt_id):
@@ -190,7 +190,7 @@ class Dispatcher:
                 else:
                     self._resume([attempt.choice], "lost_message", link)
 
-    def _bury(self, links: list[Link], why: str) -> None:
+    def _bury(self, links: list[WorkerHandle], why: str) -> None:
         """Takes the workers for dead. All are marked first, so that no choice is moved from one of them to the next."""
         links = [link for link in links if link.alive]
         for link in links:
@@ -216,7 +216,7 @@ class Dispatcher:
                 staying = [choice for choice in link.choices() if choice not in self._placer]
                 self._placer.place(staying, self._now_s, source=link.id)
 
-    def _resume(self, choices: list[Choice], cause: Cause, left: Link) -> None:
+    def _resume(self, choices: list[Choice], cause: Cause, left: WorkerHandle) -> None:
         for choice in choices:
             self._give_up(choice)
             _announce(choice, cause, left)
@@ -250,13 +250,13 @@ class Dispatcher:
         return self._rng.getrandbits(63)
 
 
-def _current(link: Link, attempt_id: AttemptId) -> Attempt | None:
+def _current(link: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
     """The attempt, unless it has been given up or relieved."""
     attempt = link.attempts.get(attempt_id)
     return attempt if attempt is not None and attempt.choice.attempt is attempt else None
 
 
-def _announce(choice: Choice, cause: Cause, left: Link) -> None:
+def _announce(choice: Choice, cause: Cause, left: WorkerHandle) -> None:
     choice.job.post(Resumed(cause))
     line, extra = "Choice %d leaves worker %s after %d tokens: %s", {"request_id": choice.job.request_id}
     log.log(_LEVELS[cause], line, choice.index, left.id, len(choice.generated), cause, extra=extra)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol.blocks import BlockHash, hash_blocks, root_hash
-from ...protocol.generation import AttemptId, Delta, Encode, Order
+from ...protocol.generation import AttemptId, Delta, PoolingRequest, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.routing import WorkerId, WorkerInfo
 from ..core.errors import RequestError
@@ -45,8 +45,8 @@ Update: TypeAlias = Admitted | Progress | Resumed | RequestError
 class Job:
     """All the work of one request. Each choice finishes exactly once, unless an error ends them all.
 
-    An order is the message that asks a worker for one choice: a `Generate`, or an `Encode` for some of the inputs to
-    embed or rerank. `orders` has a list for each prompt, and the choices of one prompt are siblings.
+    An order is the message that asks a worker for one choice: a `Generate`, or a `PoolingRequest` for some inputs
+    to embed or rerank. `orders` has a list for each prompt, and the choices of one prompt are siblings.
 
     The orders were planned for `card`. All the output comes from one identity: that of the first worker to give any.
     """
@@ -55,7 +55,7 @@ class Job:
         self,
         model: str,
         card: ModelCard,
-        orders: Sequence[Sequence[Order]],
+        orders: Sequence[Sequence[WorkerRequest]],
         post: Callable[[Update], None],
         request_id: str = "",
     ) -> None:
@@ -99,7 +99,7 @@ class Choice:
     job: Job
     index: int
     prompt: int  # which of the job's prompts it answers
-    order: Order  # all but what differs between attempts
+    order: WorkerRequest  # all but what differs between attempts
     generated: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None  # the only one whose deltas count
     relieved: "list[Attempt]" = field(default_factory=list)  # earlier ones, on draining workers that lend their KV
@@ -107,35 +107,35 @@ class Choice:
 
     @property
     def wants_more(self) -> bool:
-        return not isinstance(self.order, Encode) and len(self.generated) < self.order.stopping.max_tokens
+        return not isinstance(self.order, PoolingRequest) and len(self.generated) < self.order.stopping.max_tokens
 
     @property
     def context_tokens(self) -> int:
         """The least context that a worker must have for it."""
-        if isinstance(self.order, Encode):
-            return max(len(passage.tokens) for passage in self.order.passages)
+        if isinstance(self.order, PoolingRequest):
+            return max(len(pooling_input.tokens) for pooling_input in self.order.pooling_inputs)
         return len(self.order.prompt) + self.order.stopping.max_tokens
 
     @property
     def tokens(self) -> int:
         """How many a worker has to have before it can go on."""
-        if isinstance(self.order, Encode):
-            return sum(len(passage.tokens) for passage in self.order.passages)
+        if isinstance(self.order, PoolingRequest):
+            return sum(len(pooling_input.tokens) for pooling_input in self.order.pooling_inputs)
         return len(self.order.prompt) + len(self.generated)
 
     def blocks(self, card: ModelCard) -> list[BlockHash]:
         """The blocks of those tokens that a worker with this card may have cached."""
-        if isinstance(self.order, Encode):
+        if isinstance(self.order, PoolingRequest):
             return []
         if self.order.prompt_logprobs is not None and not self.generated:  # every position has to be computed
             return []
         root = root_hash(card.kv_key, self.order.cache_salt)
         return hash_blocks(root, self.order.prompt + self.generated, card.block_size)
 
-    def resume(self, attempt: AttemptId, seat: "Seat") -> Order:
+    def resume(self, attempt: AttemptId, seat: "Assignment") -> WorkerRequest:
         """The message with which a worker takes the choice up where it stands."""
         job, identity = self.job, seat.link.card.identity
-        if isinstance(self.order, Encode):
+        if isinstance(self.order, PoolingRequest):
             return replace(
                 self.order, attempt=attempt, admitted=job.admitted, identity=identity, request_id=job.request_id
             )
@@ -156,7 +156,7 @@ class Choice:
 
 
 @dataclass(eq=False, slots=True)
-class Link:
+class WorkerHandle:
     """A worker as this frontend sees it."""
 
     info: WorkerInfo
@@ -180,10 +180,10 @@ class Link:
         return [attempt.choice for attempt in self.attempts.values() if attempt.choice.attempt is attempt]
 
 
-class Seat(Struct, frozen=True):
+class Assignment(Struct, frozen=True):
     """A `Placement` on a worker that this frontend can use."""
 
-    link: Link
+    link: WorkerHandle
     fetch_from: str | None = None  # a `blocks_address`
     prefill_only: bool = False
 
@@ -192,5 +192,5 @@ class Seat(Struct, frozen=True):
 class Attempt:
     id: AttemptId
     choice: Choice
-    seat: Seat
+    seat: Assignment
     answered: bool = False  # its worker has shown that it holds it

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from ...protocol.model import ModelCard
 from ...protocol.routing import Fleet, WorkerId, WorkerInfo
 from ..core.errors import TokenizerMismatch
-from .jobs import Job, Link
+from .jobs import Job, WorkerHandle
 from .network import Network
 
 log = logging.getLogger(__name__)
@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 class Membership:
     def __init__(self, network: Network, tokenizers: Mapping[str, str]) -> None:
         """`tokenizers` has the `tokenizer_digest` of each model that this frontend has loaded."""
-        self.links: dict[WorkerId, Link] = {}
+        self.links: dict[WorkerId, WorkerHandle] = {}
         self.cards: dict[str, ModelCard] = {}  # by model; a card outlasts the workers that brought it
         self._network = network
         self._tokenizers = tokenizers
 
-    def update(self, fleet: Fleet, now_s: float) -> list[Link]:
+    def update(self, fleet: Fleet, now_s: float) -> list[WorkerHandle]:
         """Returns the workers that must be dead, because another has their address."""
         for link in self.links.values():
             link.listed = False
@@ -42,17 +42,17 @@ class Membership:
             del self.links[link.id]
             self._network.disconnect(link.id)
 
-    def ready(self, model: str) -> list[Link]:
+    def ready(self, model: str) -> list[WorkerHandle]:
         return [link for link in self.links.values() if link.ready and link.info.model == model]
 
-    def ready_for(self, job: Job) -> list[Link]:
+    def ready_for(self, job: Job) -> list[WorkerHandle]:
         return [link for link in self.ready(job.model) if job.fits(link.card)]
 
     def cards_for(self, job: Job) -> list[ModelCard]:
         """The distinct cards of the workers that are `ready_for` it. Even a large fleet has only a few."""
         return list(filter(job.fits, dict.fromkeys(link.card for link in self.ready(job.model))))
 
-    def alive(self, model: str) -> list[Link]:
+    def alive(self, model: str) -> list[WorkerHandle]:
         return [link for link in self.links.values() if link.alive and link.info.model == model]
 
     def mismatched(self, model: str) -> bool:
@@ -75,7 +75,7 @@ class Membership:
 
     def _list(self, info: WorkerInfo, card: ModelCard, now_s: float) -> None:
         if info.id not in self.links:
-            self.links[info.id] = Link(info, card, heard_s=now_s)
+            self.links[info.id] = WorkerHandle(info, card, heard_s=now_s)
             self._network.connect(info)
         link = self.links[info.id]
         same_tokenizer = card.tokenizer in (None, self._tokenizers.get(info.model, card.tokenizer))

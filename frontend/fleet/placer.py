@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...protocol.generation import AttemptId
 from ...protocol.model import ModelCard
 from ...protocol.routing import Placement, Route, WorkerId
-from .jobs import Choice, Job, Link, Seat
+from .jobs import Assignment, Choice, Job, WorkerHandle
 from .membership import Membership
 from .network import Network
 
@@ -35,7 +35,7 @@ class Placer:
         network: Network,
         membership: Membership,
         draw_id: Callable[[], AttemptId],
-        on_seated: Callable[[list[Choice], AttemptId, Seat], None],
+        on_seated: Callable[[list[Choice], AttemptId, Assignment], None],
     ) -> None:
         self.router_answers = True
         self._network = network
@@ -74,7 +74,7 @@ class Placer:
             search.asked_s = None  # it stays where it is until the next review
         elif link is not None and link.ready and search.job.fits(link.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
-            self._conclude(search, Seat(link, fetch_from, placement.prefill_only))
+            self._conclude(search, Assignment(link, fetch_from, placement.prefill_only))
         else:
             self._decide_alone(search)
 
@@ -108,15 +108,15 @@ class Placer:
         if links := self._membership.ready_for(search.job) or self._last_resorts(search):
             link = min(links, key=lambda link: (link.info.role == "prefill", len(link.attempts)))
             source = None if search.source == link.id else search.source
-            self._conclude(search, Seat(link, self._membership.blocks_address(source)))
+            self._conclude(search, Assignment(link, self._membership.blocks_address(source)))
 
-    def _last_resorts(self, search: _Search) -> list[Link]:
+    def _last_resorts(self, search: _Search) -> list[WorkerHandle]:
         """Draining workers of the job's identity, for choices that have no worker: no other of it may ever come."""
         if search.choices[0].attempt is not None:
             return []
         return [link for link in self._membership.alive(search.job.model) if link.card.identity == search.job.identity]
 
-    def _conclude(self, search: _Search, seat: Seat) -> None:
+    def _conclude(self, search: _Search, seat: Assignment) -> None:
         del self._searches[search.attempt]
         for choice in search.choices:
             del self._search_of[choice]

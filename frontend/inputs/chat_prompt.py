@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ..core.errors import InvalidRequest
 from ..core.tools import Tool
 from ..structured.parsing.formats import END_THINK, THINK
-from ..structured.parsing.parser import Reading
-from ..text.chat_template import Turn
+from ..structured.parsing.parser import ParserConfig
+from ..text.chat_template import ChatMessage
 from ..text.control import ControlTokens, control_tokens, unescape
 from .conversation import Conversation, render
 from .model import Model
@@ -19,7 +19,7 @@ _INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}", re.DOTALL)
 
 class ChatPrompt(NamedTuple):
     escaped: str  # as the template wrote it, with `text.control`'s flags in the client's text
-    reading: Reading
+    reading: ParserConfig
     control: ControlTokens
 
     @property
@@ -50,7 +50,7 @@ def _escaped_tool(tool: Tool, control: ControlTokens) -> Tool:
     return replace(tool, spec=control.escape(tool.spec))
 
 
-def _escaped(turn: Turn, control: ControlTokens, template_splits: bool, model: Model) -> Turn:
+def _escaped(turn: ChatMessage, control: ControlTokens, template_splits: bool, model: Model) -> ChatMessage:
     """An earlier answer may open with its reasoning, and the template looks for those tags to set it apart.
 
     It lacks the opening tag if the prompt had that, and no reasoning parser took it out of the answer.

@@ -7,15 +7,15 @@ from msgspec import Struct
 from ..core.errors import InvalidRequest
 from ..core.tools import Toolset
 from ..structured.parsing.formats import END_THINK, HERMES, THINK
-from ..structured.parsing.parser import Reading, Thinking
-from ..text.chat_template import Turn
+from ..structured.parsing.parser import ParserConfig, ReasoningState
+from ..text.chat_template import ChatMessage
 from .model import Model
 from .reshaping.repairs import suited
 from .reshaping.tool_specs import tool_specs
 
 
 class Conversation(Struct, frozen=True):
-    turns: list[Turn]
+    turns: list[ChatMessage]
     variables: dict[str, Any]  # for the template
     tools: Toolset | None = None
 
@@ -31,7 +31,7 @@ def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
     return {"add_generation_prompt": True, **thinking, **given}
 
 
-def render(conversation: Conversation, model: Model, field: str) -> tuple[str, Reading]:
+def render(conversation: Conversation, model: Model, field: str) -> tuple[str, ParserConfig]:
     """The prompt, and what to look for in the answer to it."""
     if (template := model.template_for(conversation.tools is not None)) is None:
         raise InvalidRequest(
@@ -44,12 +44,12 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, R
         variables = variables | {"tools": tool_specs(tools.offered, template)}
     prompt = template.render(turns, variables, field)
     parsed = tools if tools and (model.call_format or tools.constrained) else None
-    return prompt, Reading(_thinking(prompt, variables, model), parsed, format, past_calls)
+    return prompt, ParserConfig(_thinking(prompt, variables, model), parsed, format, past_calls)
 
 
-def _thinking(prompt: str, variables: dict[str, Any], model: Model) -> Thinking | None:
+def _thinking(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:
     ending = prompt.rstrip()
     if (format := model.think_format) is None or ending.endswith(END_THINK):
         return None
     begun = ending.endswith(THINK) or (format.starts_inside and variables.get("enable_thinking") is not False)
-    return Thinking(format, begun, stands_in=variables.get("force_nonempty_content") is True)
+    return ReasoningState(format, begun, stands_in=variables.get("force_nonempty_content") is True)

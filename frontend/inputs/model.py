@@ -12,8 +12,8 @@ from ...protocol.generation import Sampling
 from ...protocol.tasks import Task, read_task
 from ...protocol.tokenizer import read_tokenizer
 from ..settings import ModelSettings
-from ..structured.parsing.formats import CallFormat, ThinkFormat
-from ..structured.parsing.selection import Clues, choose_call_format, choose_think_format
+from ..structured.parsing.formats import ReasoningFormat, ToolCallFormats
+from ..structured.parsing.selection import ModelHints, choose_call_format, choose_think_format
 from ..text.blocklist import Blocklist
 from ..text.chat_template import ChatTemplate
 from ..text.infill import FAMILIES, Infiller
@@ -38,8 +38,8 @@ class Model:
     chat_template: ChatTemplate | None
     defaults: Defaults
     eos_tokens: frozenset[int]
-    call_format: CallFormat | None  # None leaves calls in the content, unless a grammar has made them
-    think_format: ThinkFormat | None
+    call_format: ToolCallFormats | None  # None leaves calls in the content, unless a grammar has made them
+    think_format: ReasoningFormat | None
     blocklist: Blocklist | None
     infiller: Infiller | None
     tool_template: ChatTemplate | None = None  # some checkpoints have a second one, for requests with tools
@@ -65,7 +65,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class EncodingModel:
+class PoolingModel:
     """An embedder or a reranker."""
 
     name: str
@@ -75,7 +75,7 @@ class EncodingModel:
     pipeline: Pipeline
 
 
-AnyModel: TypeAlias = Model | EncodingModel
+AnyModel: TypeAlias = Model | PoolingModel
 
 
 class _Config(Struct):
@@ -91,7 +91,7 @@ def load_any_model(settings: ModelSettings) -> AnyModel:
     """Loads a generator, an embedder or a reranker, as its folder says. Raises `SetupError` for a bad file."""
     folder = Path(settings.folder)
     if (task := read_task(folder)) != "generate":
-        return load_encoding_model(settings.name, folder, task)
+        return load_pooling_model(settings.name, folder, task)
     template, phrases = (Path(path) if path else None for path in (settings.chat_template, settings.blocked_phrases))
     return load_model(settings.name, folder, template, settings.tool_parser, settings.reasoning_parser, phrases)
 
@@ -114,7 +114,7 @@ def load_model(
     templates = [each for each in (template, tool_template) if each]
     repository = [part for part in folder.parts if part.startswith("models--")]  # in the Hub's cache
     names, sources = " ".join([name, folder.name, *repository]), "\n".join(each.source for each in templates)
-    clues = Clues(config.model_type, names, sources)
+    clues = ModelHints(config.model_type, names, sources)
     return Model(
         name=name,
         tokenizer=tokenizer,
@@ -131,8 +131,8 @@ def load_model(
     )
 
 
-def load_encoding_model(name: str, folder: Path, task: Task) -> EncodingModel:
-    return EncodingModel(name, *load_tokenizer(folder), {task}, read_pipeline(folder))
+def load_pooling_model(name: str, folder: Path, task: Task) -> PoolingModel:
+    return PoolingModel(name, *load_tokenizer(folder), {task}, read_pipeline(folder))
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:

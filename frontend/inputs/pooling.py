@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from ...protocol.generation import Encode, Passage
+from ...protocol.generation import PoolingInput, PoolingRequest
 from ...protocol.model import ModelCard
 from ..core.errors import InputTooLong, InvalidRequest
 from ..core.prompts import check_chars
-from .model import EncodingModel
+from .model import PoolingModel
 
 MAX_INPUTS = 2048
 
@@ -40,10 +40,10 @@ class TextOptions(Struct, frozen=True, kw_only=True):
         return direction or self.truncation_side
 
 
-class Fitter:
+class Truncator:
     """Frames texts with the model's special tokens. What is too long is cut if the request asks, or else refused."""
 
-    def __init__(self, model: EncodingModel, card: ModelCard, options: TextOptions) -> None:
+    def __init__(self, model: PoolingModel, card: ModelCard, options: TextOptions) -> None:
         self._model = model
         self._prompt = model.pipeline.prompt(options.prompt_name)
         self._cuts = options.truncate or options.truncate_prompt_tokens != 0
@@ -51,10 +51,10 @@ class Fitter:
         asked = options.truncate_prompt_tokens
         self._limit = min(asked, card.max_model_len) if asked > 0 else card.max_model_len
 
-    def text(self, text: str, field: str, add_special_tokens: bool = True) -> Passage:
+    def text(self, text: str, field: str, add_special_tokens: bool = True) -> PoolingInput:
         return self._single(self._tokenize(self._prompt + text, field), field, add_special_tokens)
 
-    def ids(self, tokens: list[int], field: str, add_special_tokens: bool | None) -> Passage:
+    def ids(self, tokens: list[int], field: str, add_special_tokens: bool | None) -> PoolingInput:
         """Unless the request has `add_special_tokens`, the ids have to show that they are the model's own."""
         if add_special_tokens is False or not tokens:
             return self._single(tokens, field, framed=False)
@@ -73,7 +73,7 @@ class Fitter:
         """The first half of each `pair`."""
         return self._tokenize(self._prompt + text, "query")[: max_tokens or None]
 
-    def pair(self, query: list[int], text: str, field: str, max_tokens: int = 0) -> Passage:
+    def pair(self, query: list[int], text: str, field: str, max_tokens: int = 0) -> PoolingInput:
         """A query's tokens and a document's text, of which `max_tokens` are used. The longer one is cut first."""
         document, frame = self._tokenize(text, field)[: max_tokens or None], self._model.tokenizer.pair_frame
         if self._cuts:
@@ -83,14 +83,14 @@ class Fitter:
             document = self._cut(document, room - len(query))
         head = [*frame.opening, *query, *frame.between]
         start = None if frame.second_segment is None else len(head) + frame.second_segment
-        return self._checked(Passage([*head, *document, *frame.closing], start), field)
+        return self._checked(PoolingInput([*head, *document, *frame.closing], start), field)
 
-    def _single(self, tokens: list[int], field: str, framed: bool) -> Passage:
+    def _single(self, tokens: list[int], field: str, framed: bool) -> PoolingInput:
         tokenizer = self._model.tokenizer
         opening, closing = (tokenizer.opening, tokenizer.closing) if framed else ([], [])
         if self._cuts:
             tokens = self._cut(tokens, self._room(opening, closing))
-        return self._checked(Passage([*opening, *tokens, *closing]), field)
+        return self._checked(PoolingInput([*opening, *tokens, *closing]), field)
 
     def _tokenize(self, text: str, field: str) -> list[int]:
         """The text's tokens, with no frame. Of a huge text whose end is not needed, only enough to overflow."""
@@ -119,12 +119,12 @@ class Fitter:
             raise InvalidRequest(f"A limit of {self._limit} leaves no room for text. Raise `{field}`.", field)
         return room
 
-    def _checked(self, passage: Passage, field: str) -> Passage:
-        if not passage.tokens:
+    def _checked(self, pooling_input: PoolingInput, field: str) -> PoolingInput:
+        if not pooling_input.tokens:
             raise InvalidRequest(f"`{field}` has no tokens. It needs at least one.", field)
-        if len(passage.tokens) > self._limit:
-            raise InputTooLong(self._limit, len(passage.tokens), field)
-        return passage
+        if len(pooling_input.tokens) > self._limit:
+            raise InputTooLong(self._limit, len(pooling_input.tokens), field)
+        return pooling_input
 
 
 def _foreign_ids(field: str, sign: str) -> InvalidRequest:
@@ -135,12 +135,14 @@ def _foreign_ids(field: str, sign: str) -> InvalidRequest:
     )
 
 
-def make_orders(passages: list[Passage]) -> Iterator[tuple[list[int], Encode]]:
+def make_orders(pooling_inputs: list[PoolingInput]) -> Iterator[tuple[list[int], PoolingRequest]]:
     """Each order has passages of like length, and comes with their places in the request."""
     places: list[int] = []
-    for place in sorted(range(len(passages)), key=lambda place: len(passages[place].tokens)):
-        if places and (len(places) == ORDER_PASSAGES or len(places) * len(passages[place].tokens) >= ORDER_TOKENS):
-            yield places, Encode(0, [passages[each] for each in places])
+    for place in sorted(range(len(pooling_inputs)), key=lambda place: len(pooling_inputs[place].tokens)):
+        if places and (
+            len(places) == ORDER_PASSAGES or len(places) * len(pooling_inputs[place].tokens) >= ORDER_TOKENS
+        ):
+            yield places, PoolingRequest(0, [pooling_inputs[each] for each in places])
             places = []
         places.append(place)
-    yield places, Encode(0, [passages[each] for each in places])
+    yield places, PoolingRequest(0, [pooling_inputs[each] for each in places])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ..core.errors import InvalidRequest, UnknownModel
-from .model import AnyModel, EncodingModel, Model, Skill
+from .model import AnyModel, Model, PoolingModel, Skill
 
 _JOBS: dict[Skill, str] = {
     "generate": "generate text",
@@ -14,7 +14,7 @@ _JOBS: dict[Skill, str] = {
 }
 
 
-class Catalogue:
+class ModelRegistry:
     def __init__(self, models: Iterable[AnyModel]) -> None:
         self._models = {model.name: model for model in models}
 
@@ -32,9 +32,9 @@ class Catalogue:
             raise self._unfit(model, skill)
         return model
 
-    def encoder(self, name: str | None, skill: Skill) -> EncodingModel:
+    def encoder(self, name: str | None, skill: Skill) -> PoolingModel:
         model = self._named(name) if name else self._default(skill, self._able(skill))
-        if not isinstance(model, EncodingModel) or skill not in model.skills:
+        if not isinstance(model, PoolingModel) or skill not in model.skills:
             raise self._unfit(model, skill)
         return model
 

@@ -12,8 +12,8 @@ from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
 from ..core.prompts import check_chars, check_ids
 from ..structured.grammar.answer import build_grammar
 from ..structured.grammar.constraint import Constraint
-from ..structured.parsing.parser import Reading
-from ..text.infill import Gap
+from ..structured.parsing.parser import ParserConfig
+from ..text.infill import FimPrompt
 from ..text.lines import LineLimits
 from .chat_prompt import ChatPrompt, chat_prompt
 from .conversation import Conversation
@@ -25,14 +25,14 @@ _SEEDS = 2**63
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
-Prompt: TypeAlias = str | list[int] | Conversation | Gap
-_Rendered: TypeAlias = str | list[int] | ChatPrompt | Gap
+PromptInput: TypeAlias = str | list[int] | Conversation | FimPrompt
+_Rendered: TypeAlias = str | list[int] | ChatPrompt | FimPrompt
 
 
 class Request(Struct, frozen=True, kw_only=True):
     """Dialects check each value on its own. What depends on the model, or on another value, is checked by `plan`."""
 
-    prompts: list[Prompt]  # a conversation comes alone
+    prompts: list[PromptInput]  # a conversation comes alone
     prompt_field: str  # what the dialect calls them, for errors
     sampling: Sampling
     seed: int | None = None
@@ -66,7 +66,7 @@ class Plan(Struct, frozen=True):
 
     request: Request
     orders: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
-    reading: Reading
+    reading: ParserConfig
     max_model_len: int
     added_bos: list[int]  # for each prompt, how many tokens were put before the client's text
 
@@ -81,7 +81,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
     check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
     check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
     request = _with_defaults(request, model.defaults, vocab_size)
-    planned, added_bos, reading, grammar = [], [], Reading(), None
+    planned, added_bos, reading, grammar = [], [], ParserConfig(), None
     for given in request.prompts:
         prompt: _Rendered
         if isinstance(given, Conversation):
@@ -129,12 +129,12 @@ def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Req
 
 def _endings(prompt: _Rendered, model: Model) -> frozenset[int]:
     """The tokens that end the answer to a prompt."""
-    if isinstance(prompt, Gap) and model.infiller:
+    if isinstance(prompt, FimPrompt) and model.infiller:
         return model.eos_tokens | model.infiller.endings
     return model.eos_tokens | model.turn_ends if isinstance(prompt, ChatPrompt) else model.eos_tokens
 
 
-def _grammar(request: Request, reading: Reading, model: Model, endings: frozenset[int]) -> str:
+def _grammar(request: Request, reading: ParserConfig, model: Model, endings: frozenset[int]) -> str:
     if request.ignore_eos or not endings:
         raise InvalidRequest(
             "A constrained answer ends with an end-of-sequence token, so the model needs one and `ignore_eos` "
@@ -146,7 +146,7 @@ def _grammar(request: Request, reading: Reading, model: Model, endings: frozense
 
 def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard) -> list[int]:
     field, context = request.prompt_field, card.max_model_len
-    chars, may_be_trimmed = _chars(prompt), isinstance(prompt, Gap) and prompt.trim
+    chars, may_be_trimmed = _chars(prompt), isinstance(prompt, FimPrompt) and prompt.trim
     if chars > context * model.tokenizer.longest_token_chars and not may_be_trimmed:  # not worth tokenizing
         raise ContextOverflow(context, chars, field, "characters")
     check_chars(chars, field)
@@ -154,7 +154,7 @@ def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard
         return model.tokenizer.encode(prompt)
     if isinstance(prompt, ChatPrompt):
         return prompt.tokens()
-    if isinstance(prompt, Gap):
+    if isinstance(prompt, FimPrompt):
         if model.infiller is None:
             raise Unsupported(f"{model.lack_of_infill} Leave out `suffix`.", "suffix")
         # Editors warm the cache with a limit of 0, so the room must not vary with the limit, where that is small.
@@ -174,7 +174,7 @@ def _frame(prompt: _Rendered, tokens: list[int], request: Request, model: Model)
 
 
 def _chars(prompt: _Rendered) -> int:
-    if isinstance(prompt, Gap):
+    if isinstance(prompt, FimPrompt):
         others = sum(len(snippet.text) + len(snippet.filename or "") for snippet in prompt.snippets or ())
         return len(prompt.prefix) + len(prompt.suffix) + others
     if isinstance(prompt, ChatPrompt):

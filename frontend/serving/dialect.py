@@ -17,7 +17,7 @@ def data_frame(data: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
-class Reply(Protocol):
+class ResponseWriter(Protocol):
     """Writes the answer to one request."""
 
     def whole(self, answer: Answer) -> object: ...
@@ -28,7 +28,7 @@ class Reply(Protocol):
     def stream_failure(self, error: RequestError) -> bytes: ...
 
 
-class Call(Protocol):
+class ApiRequest(Protocol):
     """The body of a request for generation."""
 
     @property
@@ -42,5 +42,5 @@ class Call(Protocol):
 
     def request(self, model: Model) -> Request: ...
 
-    def reply(self, model: Model, fingerprint: str) -> Reply:
+    def reply(self, model: Model, fingerprint: str) -> ResponseWriter:
         """`fingerprint` names the model that has answered."""

@@ -15,19 +15,21 @@ from ..fleet.dispatcher import Dispatcher
 from ..fleet.jobs import Job, Progress, Resumed, Update
 from ..inputs.model import Model
 from ..inputs.request import Plan
-from .metrics import Meter
-from .output_processor import Transcriber
+from .metrics import RequestMetrics
+from .output_processor import OutputProcessor
 
 
 class Generation:
     """A context manager: entering it submits the work, and leaving it cancels whatever has not finished."""
 
-    def __init__(self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, meter: Meter) -> None:
+    def __init__(
+        self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, meter: RequestMetrics
+    ) -> None:
         self._dispatcher = dispatcher
         self._meter = meter
         self._job = Job(model.name, card, plan.orders, self._post, meter.request_id)
         orders = itertools.chain.from_iterable(plan.orders)
-        self._transcribers = [Transcriber(index, order, plan, model) for index, order in enumerate(orders)]
+        self._transcribers = [OutputProcessor(index, order, plan, model) for index, order in enumerate(orders)]
         self.unfinished = len(self._transcribers)  # how many choices
         self.events: list[Event] = []  # that wait to be taken
         self._loop = asyncio.get_running_loop()

@@ -43,7 +43,7 @@ class Metrics:
         return self._tallies.report()
 
 
-class Meter:
+class RequestMetrics:
     """Measures one request to a model."""
 
     def __init__(self, metrics: Metrics, model: str, request_id: str, arrived_s: float) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 
 from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from ..core.aggregator import join
-from ..core.events import Event, Finish, Prefilled, ScoredToken, Spent, Text, Usage
+from ..core.events import Event, Finish, Prefilled, ScoredToken, Text, Usage, UsageUpdate
 from ..inputs.model import Model
 from ..inputs.request import Plan
 from ..structured.parsing.parser import Parser, ReasoningSplitter
@@ -19,7 +19,7 @@ from ..text.stops import StopMatcher
 _OWN_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
 
-class Transcriber:
+class OutputProcessor:
     def __init__(self, choice: int, order: Generate, plan: Plan, model: Model) -> None:
         request, reading = plan.request, plan.reading
         self.cached_tokens = 0
@@ -83,7 +83,7 @@ class Transcriber:
             called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
             tally = self.usage, self._order.prompt, self._max_model_len
             events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
-        return [Spent(self._choice, self.usage), *events] if self._running_usage else events
+        return [UsageUpdate(self._choice, self.usage), *events] if self._running_usage else events
 
     def _take_token(self, token: int) -> str:
         stopping = self._order.stopping

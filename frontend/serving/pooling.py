@@ -5,25 +5,30 @@ from collections.abc import Awaitable
 
 import numpy as np
 
-from ...protocol.generation import FinishReason, Passage
+from ...protocol.generation import FinishReason, PoolingInput
 from ...protocol.model import ModelCard
 from ..core.errors import ClientLeft, RequestError
 from ..core.events import Usage
 from ..fleet.dispatcher import Dispatcher
 from ..fleet.jobs import Job, Progress, Resumed, Update
 from ..inputs.pooling import make_orders
-from .metrics import Meter
+from .metrics import RequestMetrics
 from .pooling_dialect import Outputs
 
 
 async def encode(
-    passages: list[Passage], model: str, card: ModelCard, dispatcher: Dispatcher, meter: Meter, left: Awaitable[None]
+    pooling_inputs: list[PoolingInput],
+    model: str,
+    card: ModelCard,
+    dispatcher: Dispatcher,
+    meter: RequestMetrics,
+    left: Awaitable[None],
 ) -> Outputs:
     """Gives up once the client has `left`."""
     updates: asyncio.Queue[Update] = asyncio.Queue()
-    places, orders = zip(*make_orders(passages), strict=True)
+    places, orders = zip(*make_orders(pooling_inputs), strict=True)
     job = Job(model, card, [[order] for order in orders], updates.put_nowait, meter.request_id)
-    outputs, unfinished = np.empty((len(passages), card.dimensions or 0), "<f4"), len(orders)
+    outputs, unfinished = np.empty((len(pooling_inputs), card.dimensions or 0), "<f4"), len(orders)
     watcher = asyncio.ensure_future(left)
     watcher.add_done_callback(lambda _: updates.put_nowait(ClientLeft("The client closed the connection.")))
     reason = FinishReason.STOP
@@ -43,6 +48,6 @@ async def encode(
         watcher.cancel()
         dispatcher.cancel(*job.choices)
         if job.admitted:
-            meter.ended(Usage(sum(len(passage.tokens) for passage in passages)), [reason])
+            meter.ended(Usage(sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)), [reason])
         job.close()
     return outputs

@@ -5,21 +5,21 @@ from typing import Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ...protocol.generation import Passage
+from ...protocol.generation import PoolingInput
 from ...protocol.model import ModelCard
-from ..inputs.model import EncodingModel, Skill
+from ..inputs.model import PoolingModel, Skill
 
 Outputs: TypeAlias = npt.NDArray[np.float32]
 """[passages, dimensions]"""
 
 
-class EncodingCall(Protocol):
+class PoolingApiRequest(Protocol):
     @property
     def model(self) -> str | None: ...
 
     @property
     def skill(self) -> Skill: ...
 
-    def passages(self, model: EncodingModel, card: ModelCard) -> list[Passage]: ...
+    def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]: ...
 
-    def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object: ...
+    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object: ...

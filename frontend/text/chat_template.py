@@ -42,7 +42,7 @@ class PastCall(msgspec.Struct, frozen=True, tag_field="type", tag="function"):
     function: PastFunction
 
 
-class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
+class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
     """A message as templates expect it. They test whether a key is present, so an unset one is left out."""
 
     role: str
@@ -52,7 +52,7 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
 
-    def with_encoded_arguments(self) -> "Turn":
+    def with_encoded_arguments(self) -> "ChatMessage":
         calls = [
             PastCall(call.id, PastFunction(call.function.name, _to_json(call.function.arguments)))
             for call in self.tool_calls or ()
@@ -60,7 +60,7 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(self, tool_calls=calls)
 
 
-class Abilities(msgspec.Struct, frozen=True):
+class TemplateCaps(msgspec.Struct, frozen=True):
     """What a template puts in the prompt, rather than drop or refuse."""
 
     system: bool
@@ -90,13 +90,13 @@ class ChatTemplate:
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._treatments: dict[bytes, Treatment] = {}
         self._takes_parts = False
-        if _WORD not in self._attempt([Turn("user", _WORD)]):  # as with some templates of models that see images
+        if _WORD not in self._attempt([ChatMessage("user", _WORD)]):  # as with some templates of models that see images
             self._takes_parts = True
-            self._takes_parts = _WORD in self._attempt([Turn("user", _WORD)])
+            self._takes_parts = _WORD in self._attempt([ChatMessage("user", _WORD)])
         self.source = source
         self.abilities = self._probe()
 
-    def render(self, turns: list[Turn], variables: Mapping[str, Any], field: str = "messages") -> str:
+    def render(self, turns: list[ChatMessage], variables: Mapping[str, Any], field: str = "messages") -> str:
         messages = msgspec.to_builtins(turns if self._knows_developer else _developer_as_system(turns))
         for message in messages:
             if "reasoning_content" in message:  # some templates read it by this name
@@ -108,7 +108,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
             raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
 
-    def treats(self, turns: list[Turn], tools: list[dict[str, Any]] | None) -> Treatment:
+    def treats(self, turns: list[ChatMessage], tools: list[dict[str, Any]] | None) -> Treatment:
         """Whether the prompt has every `mark` that the turns and tools have. Recent answers are remembered."""
         sent = msgspec.json.encode([turns, tools])
         key = hashlib.blake2b(sent, digest_size=16).digest()
@@ -121,19 +121,19 @@ class ChatTemplate:
             self._treatments[key] = treatment
         return treatment
 
-    def _attempt(self, turns: list[Turn], **variables: Any) -> str:
+    def _attempt(self, turns: list[ChatMessage], **variables: Any) -> str:
         """Nothing if the template refuses."""
         try:
             return self.render(turns, {"add_generation_prompt": True, **variables})
         except InvalidRequest:
             return ""
 
-    def _probe(self) -> Abilities:
+    def _probe(self) -> TemplateCaps:
         """Renders small conversations, and looks for a word from each in the prompt."""
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
-        ask, answer, ids = Turn("user", "Hi"), Turn("assistant", "zqanswer"), ("a" * 9, "b" * 9)
+        ask, answer, ids = ChatMessage("user", "Hi"), ChatMessage("assistant", "zqanswer"), ("a" * 9, "b" * 9)
 
-        def prompt(*turns: Turn, description: str = "F", without: str = "") -> str:
+        def prompt(*turns: ChatMessage, description: str = "F", without: str = "") -> str:
             function = {"name": "f", "description": description, "parameters": schema}
             function.pop(without, None)
             return self._attempt(list(turns), tools=[{"type": "function", "function": function}])
@@ -142,8 +142,8 @@ class ChatTemplate:
             *values: str, encoded: bool, text: str = "", result: str = "OK", thought: str | None = None
         ) -> str:
             calls = [PastCall(id, PastFunction("f", {"x": value})) for id, value in zip(ids, values, strict=False)]
-            caller = Turn("assistant", text, reasoning_content=thought, tool_calls=calls or None)
-            results = [Turn("tool", result, name="f", tool_call_id=id) for id in ids[: len(calls) or 1]]
+            caller = ChatMessage("assistant", text, reasoning_content=thought, tool_calls=calls or None)
+            results = [ChatMessage("tool", result, name="f", tool_call_id=id) for id in ids[: len(calls) or 1]]
             return prompt(ask, caller.with_encoded_arguments() if encoded else caller, *results)
 
         encoded = _WORD not in exchange(_WORD, encoded=False)
@@ -151,9 +151,9 @@ class ChatTemplate:
         answered = (
             exchange("", encoded=encoded, result=_WORD) if calls else exchange(encoded=False, text="OK", result=_WORD)
         )
-        return Abilities(
-            system=_WORD in prompt(Turn("system", _WORD), ask),
-            system_last=_WORD in prompt(Turn("system", _WORD), ask, answer, ask).partition(answer.content)[2],
+        return TemplateCaps(
+            system=_WORD in prompt(ChatMessage("system", _WORD), ask),
+            system_last=_WORD in prompt(ChatMessage("system", _WORD), ask, answer, ask).partition(answer.content)[2],
             greeting=prompt(answer, ask) != prompt(replace(answer, role="user"), ask),
             names=_WORD in prompt(replace(ask, name=_WORD)),
             tools=_WORD in prompt(ask, description=_WORD),
@@ -167,16 +167,16 @@ class ChatTemplate:
         )
 
 
-def _developer_as_system(turns: Sequence[Turn]) -> list[Turn]:
+def _developer_as_system(turns: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Many templates allow just one system message, so a developer message joins the one that it follows."""
-    result: list[Turn] = []
+    result: list[ChatMessage] = []
     for turn in turns:
         if turn.role != "developer":
             result.append(turn)
         elif result and result[-1].role == "system":
-            result[-1] = Turn("system", f"{result[-1].content}\n\n{turn.content}")
+            result[-1] = ChatMessage("system", f"{result[-1].content}\n\n{turn.content}")
         else:
-            result.append(Turn("system", turn.content))
+            result.append(ChatMessage("system", turn.content))
     return result
 
 

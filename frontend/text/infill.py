@@ -33,7 +33,7 @@ class Snippet(Struct, frozen=True):
     filename: str | None = None
 
 
-class Gap(Struct, frozen=True):
+class FimPrompt(Struct, frozen=True):
     """A prompt that asks for the text between two others."""
 
     prefix: str
@@ -63,7 +63,7 @@ class Infiller(Struct, frozen=True):
                 return cls(tokenizer, marks[0], marks[1], marks[2], repository, separator, endings)
         return None
 
-    def assemble(self, gap: Gap, room: int, add_bos: bool = True) -> list[int]:
+    def assemble(self, gap: FimPrompt, room: int, add_bos: bool = True) -> list[int]:
         """If the gap may be trimmed to `room` tokens, the text that is farthest from it goes first."""
         encode, opening = self.tokenizer.encode_plain, self.tokenizer.bos if add_bos else []
         if gap.trim:

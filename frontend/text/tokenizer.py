@@ -7,7 +7,7 @@ from collections.abc import Container
 import tokenizers
 from msgspec import Struct
 
-from ..core.events import Spelling
+from ..core.events import DecodedToken
 
 _TAG = re.compile("<.*>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte
@@ -96,17 +96,17 @@ class Tokenizer:
     def _special_in(self, texts: tuple[str, ...]) -> frozenset[int]:
         return self.special & {self.markers[marker] for text in texts for marker in self.split_markers(text)[1::2]}
 
-    def _spell(self, token: int, opening: bool = False) -> Spelling:
+    def _spell(self, token: int, opening: bool = False) -> DecodedToken:
         """SentencePiece drops the space that opens a text, so any other token is decoded after an anchor."""
         anchor, anchor_chars = ([], 0) if opening else (self._anchor, self._anchor_chars)
         text = self.backend.decode([*anchor, token], skip_special_tokens=False)[anchor_chars:]
         if "\ufffd" in text:
             piece = self.backend.id_to_token(token) or ""
             if byte := _BYTE_PIECE.fullmatch(piece):
-                return Spelling(token, text, bytes.fromhex(byte[1]))
+                return DecodedToken(token, text, bytes.fromhex(byte[1]))
             if _BYTE_OF.keys() >= set(piece):
-                return Spelling(token, text, bytes(_BYTE_OF[char] for char in piece))
-        return Spelling(token, text, text.encode())
+                return DecodedToken(token, text, bytes(_BYTE_OF[char] for char in piece))
+        return DecodedToken(token, text, text.encode())
 
 
 def _around(encoding: tokenizers.Encoding, text: int) -> tuple[list[int], list[int]]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Set
 
 from ..core.errors import InvalidRequest
-from .chat_template import ChatTemplate, Turn
+from .chat_template import ChatMessage, ChatTemplate
 from .control import control_tokens
 from .tokenizer import Tokenizer
 
@@ -17,7 +17,7 @@ def missing_turn_end(template: ChatTemplate, tokenizer: Tokenizer, eos_tokens: S
 
     A fine-tune often keeps its base model's end-of-sequence token, and would write on through turn after turn.
     """
-    question, answer = Turn("user", "Hi"), Turn("assistant", _ANSWER)
+    question, answer = ChatMessage("user", "Hi"), ChatMessage("assistant", _ANSWER)
     control = control_tokens(tokenizer, template.source).spellings
     # Some templates, such as GLM's, close a turn only by opening the next.
     for turns in ([question, answer], [question, answer, question]):

@@ -11,7 +11,7 @@ from typing import cast
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from ..faults import contain
+from ..faults import log_errors
 
 _MESSAGES_PER_TURN = 64  # then the loop's other work gets a turn
 # As plain numbers: arithmetic on pyzmq's enums, as in its `send_multipart`, costs more than a send.
@@ -53,7 +53,7 @@ class Channel:
         for _ in range(_MESSAGES_PER_TURN):
             if not self._is_readable():
                 return
-            contain(self._on_frames, self.socket.recv_multipart(_LAST))
+            log_errors(self._on_frames, self.socket.recv_multipart(_LAST))
         self._loop.call_soon(self._read)
 
     def _is_readable(self) -> bool:

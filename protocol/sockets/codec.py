@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from .. import wire
-from ..faults import contain
-from ..rate_limited_log import Complaints
+from ..faults import log_errors
+from ..rate_limited_log import RateLimitedLog
 
 
 class Codec:
@@ -16,7 +16,7 @@ class Codec:
     def __init__(self, accepts: Any, address: str) -> None:
         self._decoder = wire.Decoder(accepts)
         self._address = address
-        self._complaints = Complaints()
+        self._complaints = RateLimitedLog()
 
     def encode(self, message: msgspec.Struct) -> bytes | None:
         if len(frame := wire.encode(message)) <= wire.MAX_BYTES:
@@ -28,7 +28,7 @@ class Codec:
     def deliver(self, frames: list[bytes], on_message: Callable[[Any], None]) -> None:
         for frame in frames:
             if (message := self._decode(frame)) is not None:
-                contain(on_message, message)
+                log_errors(on_message, message)
 
     def _decode(self, frame: bytes) -> Any:
         try:

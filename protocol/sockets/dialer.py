@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from ..addresses import Address
-from ..rate_limited_log import Complaints
+from ..rate_limited_log import RateLimitedLog
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec
@@ -50,7 +50,7 @@ class Dialer(Generic[Message]):
         self._credentials = Credentials.of_process(self._address.plain)
         self._on_message = on_message
         self._on_disconnect = on_disconnect
-        self._complaints = Complaints()
+        self._complaints = RateLimitedLog()
         self._codec = Codec(accepts, address)
         self._posted: list[bytes] = []
         self._loop = asyncio.get_running_loop()

@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from ..addresses import Address, address_of
-from ..rate_limited_log import Complaints
+from ..rate_limited_log import RateLimitedLog
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec
@@ -35,7 +35,7 @@ class Listener(Generic[Message]):
         credentials = Credentials.of_process(plain)
         self.address = address_of(listening, plain and credentials is not None)
         self._on_message = on_message
-        self._complaints = Complaints()
+        self._complaints = RateLimitedLog()
         self._codec = Codec(accepts, self.address)
         self._replies: dict[Peer, list[bytes]] = {}  # to the peer whose messages are being handled
         self._newcomers: set[int] = set()  # the connections accepted since a handshake last ended

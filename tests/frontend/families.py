@@ -18,7 +18,7 @@ from tokenyard.frontend.core.events import Reasoning, Text, ToolCall
 from tokenyard.frontend.inputs.model import Model
 from tokenyard.frontend.inputs.request import plan
 from tokenyard.frontend.structured.parsing.parser import Parser
-from tokenyard.frontend.structured.parsing.selection import Clues, choose_call_format, choose_think_format
+from tokenyard.frontend.structured.parsing.selection import ModelHints, choose_call_format, choose_think_format
 from tokenyard.frontend.text.chat_template import ChatTemplate
 from tokenyard.frontend.text.tokenizer import Tokenizer
 
@@ -75,7 +75,7 @@ def template(name):
 
 def relative(model, name, tool_parser=None, reasoning_parser=None, **changes):
     """`model`, with one of trl's templates and the parsers that go with it."""
-    clues = Clues(None, name, TEMPLATES[name])
+    clues = ModelHints(None, name, TEMPLATES[name])
     formats = {
         "call_format": choose_call_format(tool_parser, clues),
         "think_format": choose_think_format(reasoning_parser, clues),

@@ -10,11 +10,11 @@ from tokenyard.protocol.generation import (
     Delta,
     Deltas,
     Drain,
-    Encode,
     FinishReason,
     Generate,
     Ping,
     Pong,
+    PoolingRequest,
     PromptReport,
     Refused,
     TokenLogprobs,
@@ -50,7 +50,7 @@ class ScriptedWorker:
         self.identity = identity
         self.script = None  # the tokens of every choice, which `EOS` follows; None to draw them
         self.pause_at = None  # the position that no choice gets past
-        self.encode = lambda passage: [len(passage.tokens), passage.tokens[1], 12]
+        self.encode = lambda pooling_input: [len(pooling_input.tokens), pooling_input.tokens[1], 12]
         self.tokens_per_step = 1
         self.cached_tokens = 0
         self.queued_s = 0.0
@@ -63,9 +63,9 @@ class ScriptedWorker:
 
     def receive(self, message):
         match message:
-            case Generate() | Encode() if message.identity != self.identity:
+            case Generate() | PoolingRequest() if message.identity != self.identity:
                 self._send(WrongModel(message.attempt))
-            case Generate() | Encode():
+            case Generate() | PoolingRequest():
                 self.orders.append(message)
                 if self.refusal and not message.admitted:
                     self._send(Refused(message.attempt, *self.refusal))
@@ -99,9 +99,9 @@ class ScriptedWorker:
         )
 
     def _advance(self, run):
-        if isinstance(run.order, Encode):
+        if isinstance(run.order, PoolingRequest):
             del self.runs[run.order.attempt]
-            numbers = [number for passage in run.order.passages for number in self.encode(passage)]
+            numbers = [number for pooling_input in run.order.pooling_inputs for number in self.encode(pooling_input)]
             return Delta(
                 run.order.attempt, 0, [], None, FinishReason.STOP, outputs=struct.pack(f"<{len(numbers)}f", *numbers)
             )

@@ -112,7 +112,7 @@ async def test_a_dialer_comes_back_after_an_oversized_frame(monkeypatch):
 def test_a_repeated_complaint_is_counted_and_hides_no_other(monkeypatch, caplog):
     now_s = 0.0
     monkeypatch.setattr(rate_limited_log.time, "monotonic", lambda: now_s)
-    log = rate_limited_log.Complaints()
+    log = rate_limited_log.RateLimitedLog()
     with caplog.at_level(logging.WARNING):
         for number in range(4):
             log.warn("Bad %d.", number)

@@ -2,14 +2,14 @@ import pytest
 
 from tests.router.messages import blocks_of, hello, load, route
 from tokenyard.protocol.routing import Occupancy
-from tokenyard.router.load_tracker import BOOKING_TIMEOUT_S, LoadBook
+from tokenyard.router.load_tracker import BOOKING_TIMEOUT_S, LoadTracker
 from tokenyard.router.table import WorkerTable
 
 PROMPT = range(64)
 ROW = 0
 
 
-class OpenBook(LoadBook):
+class OpenBook(LoadTracker):
     def __init__(self):
         self.table = WorkerTable()
         self.table.seat(hello("a").worker)

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from tokenyard.protocol.generation import Encode, Generate, Passage, Sampling, Stopping
+from tokenyard.protocol.generation import Generate, PoolingInput, PoolingRequest, Sampling, Stopping
 
 GREEDY = Sampling(temperature=0)
 
@@ -19,7 +19,7 @@ def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, **fields):
 
 
 def encoding(*inputs):
-    return Encode(next(_attempts), [Passage(tokens) for tokens in inputs])
+    return PoolingRequest(next(_attempts), [PoolingInput(tokens) for tokens in inputs])
 
 
 def run_one(engine, generate, crowd=()):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tokenyard.worker.models.checkpoint import Weights
+from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.startup import start_engine
 
@@ -31,6 +31,6 @@ def growth(small, large, quantize):
 def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_pool(tiny, smollm2, quantize, weight_bytes):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         peak, settled = process.submit(growth, str(tiny), str(smollm2), quantize).result()
-    one_copy = Weights(smollm2).parameters * weight_bytes
+    one_copy = Checkpoint(smollm2).parameters * weight_bytes
     assert one_copy * 0.95 < settled < one_copy + 40e6
     assert peak < one_copy + 120e6

@@ -14,12 +14,12 @@ _LONG_MATCH = 8  # longer ones are not told apart
 _LEARNING_RATE = 1 / 8
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     chance: float  # that it is right, and all those before it too
 
 
-class Drafter:
+class NgramProposer:
     """Finds where the sequence's last two tokens have come up before, and follows the text from there while it matches.
 
     It checks its first guess against every new token, whether or not that guess was given a row. So it learns how
@@ -36,14 +36,14 @@ class Drafter:
         self._seen = len(tokens)
         self._look_back()
 
-    def guesses(self) -> Iterator[Guess]:
+    def guesses(self) -> Iterator[DraftToken]:
         """It has none, or no end of them."""
         while self._seen < len(self._tokens):
             self._see_next()
         chance, period = 1.0, self._seen - self._source
         for ahead in count() if self._matched else ():
             chance *= self._chances[min(self._matched + ahead, _LONG_MATCH)]
-            yield Guess(self._tokens[self._source + ahead % period], chance)
+            yield DraftToken(self._tokens[self._source + ahead % period], chance)
 
     def _see_next(self) -> None:
         if matched := self._matched:
@@ -64,7 +64,7 @@ class Drafter:
         self._places[pair] = seen
 
 
-def allot(offers: Mapping[Key, Iterator[Guess]], most_rows: int) -> dict[Key, list[int]]:
+def allot(offers: Mapping[Key, Iterator[DraftToken]], most_rows: int) -> dict[Key, list[int]]:
     """Adds guesses to a step that has a row for each offer, likeliest first, while each should raise its rate."""
     rows = len(offers)
     guesses = [(key, guess) for key, offer in offers.items() for guess in islice(offer, most_rows - rows)]

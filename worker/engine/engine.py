@@ -6,15 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from ...protocol.blocks import BlockHash
-from ...protocol.generation import AttemptId, Delta, Generate, Order, Sampling, Stopping
+from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping, WorkerRequest
 from ...protocol.model import ModelCard
 from ..kv_cache.block_pool import BlockPool
 from .failure import describe, fail
 from .grammar import Constraint
-from .perf_stats import Pace
+from .perf_stats import PerfStats
 from .report import Report
 from .scheduler import Scheduler
-from .step import Chunk, Join, Limits, Outcome, Runner, RunnerLost, Step
+from .step import Chunk, Limits, ModelRunnerOutput, NewRequestData, Runner, RunnerLost, SchedulerOutput
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +24,15 @@ class Engine:
         self.card = card
         self.limits = limits
         self.block_bytes = block_bytes
-        self.pace = Pace()
+        self.pace = PerfStats()
         self.pool = BlockPool(limits.blocks, card.block_size, card.shares_blocks)
         self.scheduler = Scheduler(self.pool, card.kv_key, limits.sequences, limits.step_tokens, limits.drafts)
         self._runner = runner
-        self._in_flight: deque[tuple[Step, Callable[[], Outcome]]] = deque()
+        self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those
         self._planned_s = 0.0  # when the newest was planned
 
-    def objection(self, request: Order) -> str | None:
+    def objection(self, request: WorkerRequest) -> str | None:
         if not isinstance(request, Generate):
             return "This model only generates."
         tokens, stopping, card = request.prompt + request.generated, request.stopping, self.card
@@ -44,7 +44,7 @@ class Engine:
             return f"{len(request.generated)} tokens are generated already, and max_tokens is {stopping.max_tokens}."
         return card.unknown_token([min(tokens), max(tokens), *request.sampling.logit_bias])
 
-    def add(self, request: Order, constraint: Constraint | None = None) -> None:
+    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None:
         assert isinstance(request, Generate)
         self.scheduler.add(request, constraint)
 
@@ -121,6 +121,6 @@ class Engine:
         """Raises if even the plainest step fails. Then no request is to blame, and they had better run elsewhere."""
         blocks = self.pool.claim(1)
         assert blocks, "No sequence is running, so no block is held."
-        join = Join(0, Generate(0, [0], Sampling(), Stopping(1)), blocks)
-        self._runner.launch(Step([join], [Chunk(0, 0, 1, [0], blocks, draws=1)]))()
+        join = NewRequestData(0, Generate(0, [0], Sampling(), Stopping(1)), blocks)
+        self._runner.launch(SchedulerOutput([join], [Chunk(0, 0, 1, [0], blocks, draws=1)]))()
         self.pool.release(blocks)

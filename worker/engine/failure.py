@@ -3,12 +3,12 @@
 import logging
 import traceback
 
-from ...protocol.generation import Delta, FinishReason, Order
+from ...protocol.generation import Delta, FinishReason, WorkerRequest
 
 log = logging.getLogger(__name__)
 
 
-def fail(request: Order, error: Exception, position: int = 0) -> Delta:
+def fail(request: WorkerRequest, error: Exception, position: int = 0) -> Delta:
     """Logs the error, and gives the attempt's last delta."""
     log.error("Attempt %d has failed: %s", request.attempt, describe(error), extra={"request_id": request.request_id})
     return Delta(request.attempt, position, [], finish=FinishReason.ERROR)

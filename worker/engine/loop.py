@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from typing import Protocol, TypeVar
 
 from ...protocol.blocks import BlockHash
-from ...protocol.generation import AttemptId, Delta, Order
+from ...protocol.generation import AttemptId, Delta, WorkerRequest
 from ...protocol.model import ModelCard
 from .failure import fail
 from .grammar import Constraint
-from .perf_stats import Pace
+from .perf_stats import PerfStats
 from .report import Report
 from .step import Limits
 
@@ -27,13 +27,13 @@ class AnyEngine(Protocol):
 
     card: ModelCard
     limits: Limits
-    pace: Pace
+    pace: PerfStats
     block_bytes: int
 
-    def objection(self, request: Order) -> str | None:
+    def objection(self, request: WorkerRequest) -> str | None:
         """Why a request cannot be run, if it cannot. Any thread may ask."""
 
-    def add(self, request: Order, constraint: Constraint | None = None) -> None: ...
+    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None: ...
 
     def cancel(self, attempt: AttemptId) -> None: ...
 
@@ -66,7 +66,7 @@ class EngineLoop:
         started_s = self._turn_started_s
         return 0.0 if started_s is None else time.monotonic() - started_s
 
-    def add(self, request: Order, constraint: Constraint | None = None) -> None:
+    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None:
         def chore() -> None:
             self._arrived.append(request.attempt)
             try:

@@ -4,7 +4,7 @@ import math
 import time
 
 from ...protocol.routing import Occupancy, Rates
-from .step import Step
+from .step import SchedulerOutput
 
 _MEMORY = 0.9  # how much of its weight an old measurement keeps with each new one
 
@@ -12,7 +12,7 @@ FETCH_RATE_LIFE_S = 60.0
 """The router spares a slow link, so it would never be measured again if its slowness were not forgotten."""
 
 
-class Ratio:
+class MovingRatio:
     """Recent amounts over recent costs. Large samples weigh more than small ones."""
 
     def __init__(self, life_s: float = math.inf) -> None:
@@ -31,14 +31,14 @@ class Ratio:
         return self._amount / self._cost if self._cost and time.monotonic() < self._expires_s else None
 
 
-class Pace:
+class PerfStats:
     def __init__(self) -> None:
-        self.prefill_tokens_per_s = Ratio()
-        self.decode_step_s = Ratio()
-        self.fetch_tokens_per_s = Ratio(FETCH_RATE_LIFE_S)
-        self.output_tokens = Ratio()  # of a sequence
+        self.prefill_tokens_per_s = MovingRatio()
+        self.decode_step_s = MovingRatio()
+        self.fetch_tokens_per_s = MovingRatio(FETCH_RATE_LIFE_S)
+        self.output_tokens = MovingRatio()  # of a sequence
 
-    def record(self, step: Step, duration_s: float) -> None:
+    def record(self, step: SchedulerOutput, duration_s: float) -> None:
         if all(chunk.decodes for chunk in step.chunks):
             self.decode_step_s.add(duration_s)
         else:

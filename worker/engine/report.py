@@ -5,7 +5,7 @@ from msgspec import Struct
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta
 from ...protocol.routing import Occupancy
-from .scheduler import Want
+from .scheduler import KVLoadRequest
 
 
 class Report(Struct, frozen=True):
@@ -15,7 +15,7 @@ class Report(Struct, frozen=True):
     arrived: list[AttemptId]
     prefilling: list[AttemptId]
     occupancy: Occupancy
-    wants: list[Want] = []
+    wants: list[KVLoadRequest] = []
     stored: list[BlockHash] = []
     removed: list[BlockHash] = []
     begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`

@@ -17,10 +17,10 @@ from .drafting import allot
 from .failure import fail
 from .grammar import Constraint
 from .sequence import Sequence
-from .step import Chunk, Join, Outcome, Slot, Step
+from .step import Chunk, ModelRunnerOutput, NewRequestData, ReqIndex, SchedulerOutput
 
 
-class Want(Struct, frozen=True):
+class KVLoadRequest(Struct, frozen=True):
     """Blocks that a sequence would rather fetch than compute. It waits for `Scheduler.end_fetch`."""
 
     attempt: AttemptId
@@ -42,11 +42,11 @@ class Scheduler:
         self._full_rows = min(1 + max_drafts, max_step_tokens)  # a step with this many has no room for guesses
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._waiting: deque[Sequence] = deque()
-        self._running: dict[Sequence, Slot] = {}  # oldest first
+        self._running: dict[Sequence, ReqIndex] = {}  # oldest first
         self._vacant_slots = list(reversed(range(max_sequences)))
-        self._joins: dict[Slot, Join] = {}  # that the runner has yet to hear of
-        self._vacated: set[Slot] = set()  # likewise
-        self._wants: list[Want] = []
+        self._joins: dict[ReqIndex, NewRequestData] = {}  # that the runner has yet to hear of
+        self._vacated: set[ReqIndex] = set()  # likewise
+        self._wants: list[KVLoadRequest] = []
         self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._unfit: Sequence | None = None  # it found no room, and no block has been released since
@@ -72,7 +72,7 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
 
-    def plan(self) -> Step | None:
+    def plan(self) -> SchedulerOutput | None:
         """The next step, if there is anything to compute. Earlier steps need not have been committed."""
         self.begun = []
         if self._in_flight and self._needs_outcome():
@@ -95,9 +95,9 @@ class Scheduler:
         self._in_flight.append(planned)
         joins, self._joins = self._joins, {}
         vacated, self._vacated = self._vacated, set()
-        return Step(list(joins.values()), list(planned.values()), list(vacated))
+        return SchedulerOutput(list(joins.values()), list(planned.values()), list(vacated))
 
-    def commit(self, outcome: Outcome) -> list[Delta]:
+    def commit(self, outcome: ModelRunnerOutput) -> list[Delta]:
         """Takes the outcome of the oldest step in flight."""
         deltas = []
         for sequence, chunk in self._in_flight.popleft().items():
@@ -134,7 +134,7 @@ class Scheduler:
                 self.pool.discard(chunk.blocks)
         return culprit
 
-    def take_wants(self) -> list[Want]:
+    def take_wants(self) -> list[KVLoadRequest]:
         wants, self._wants = self._wants, []
         return wants
 
@@ -245,9 +245,9 @@ class Scheduler:
         self._running[sequence] = slot = self._vacant_slots.pop()
         sequence.blocks, sequence.sealed = blocks, len(reused)
         request = structs.replace(sequence.request, generated=sequence.tokens[len(sequence.request.prompt) :])
-        self._joins[slot] = Join(slot, request, blocks.copy())
+        self._joins[slot] = NewRequestData(slot, request, blocks.copy())
         if sequence.fetch_from and (missing := sequence.upcoming(fresh)):
-            self._wants.append(Want(request.attempt, sequence.fetch_from, missing))
+            self._wants.append(KVLoadRequest(request.attempt, sequence.fetch_from, missing))
         else:
             sequence.fetch_from = None
         return True

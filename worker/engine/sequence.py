@@ -7,9 +7,9 @@ from itertools import islice
 from ...protocol.blocks import BlockHash, hash_blocks
 from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from ..kv_cache.block_pool import BlockId
-from .drafting import Drafter, Guess
+from .drafting import DraftToken, NgramProposer
 from .grammar import Constraint
-from .step import Chunk, Slot
+from .step import Chunk, ReqIndex
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +35,7 @@ class Sequence:
     cached_tokens: int | None = None  # set when computing first begins
     scores: list[TokenLogprobs] | None = None  # the prompt's logprobs so far, while they are wanted
     _allowed: bytes | None = None  # the grammar's mask for the next draw
-    _drafter: Drafter | None = None
+    _drafter: NgramProposer | None = None
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.generated
@@ -67,7 +67,7 @@ class Sequence:
         first = self.planned // self.block_size
         return self.hashes[first : min(first + blocks, self.reusable)]
 
-    def plan(self, slot: Slot, count: int) -> Chunk:
+    def plan(self, slot: ReqIndex, count: int) -> Chunk:
         start = self.planned
         self.planned = end = start + count
         if self.cached_tokens is None:
@@ -78,15 +78,15 @@ class Sequence:
         tokens, allowed = self.tokens[start:end] or None, self._allowed if draws else None
         return Chunk(slot, start, end, tokens, self._blocks_of(start, end), draws, targets, allowed)
 
-    def guesses(self) -> Iterator[Guess]:
+    def guesses(self) -> Iterator[DraftToken]:
         """At what follows `tokens`. There are none under a grammar, whose masks would have to follow them."""
         if self.constraint:
             return iter(())
-        self._drafter = self._drafter or Drafter(self.tokens)  # only now, since a busy worker never asks
+        self._drafter = self._drafter or NgramProposer(self.tokens)  # only now, since a busy worker never asks
         room = self.request.stopping.max_tokens - self.generated - 1
         return islice(self._drafter.guesses(), max(room, 0))
 
-    def plan_drafts(self, slot: Slot, drafts: list[int]) -> Chunk:
+    def plan_drafts(self, slot: ReqIndex, drafts: list[int]) -> Chunk:
         """Replaces the chunk just planned for the last token. The drafts do not count as planned until they stand."""
         self.drafts = drafts
         start, end = self.planned - 1, self.planned + len(drafts)

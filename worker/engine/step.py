@@ -8,7 +8,7 @@ from msgspec import Struct
 from ...protocol.generation import Generate, TokenLogprobs
 from ..kv_cache.block_pool import BlockId
 
-Slot: TypeAlias = int
+ReqIndex: TypeAlias = int
 """Where a runner keeps a running sequence's block table, sampling state and latest token."""
 
 
@@ -22,10 +22,10 @@ class Limits(Struct, frozen=True):
     drafts: int = 0  # guessed tokens in a step of one sequence, and one fewer for each further sequence
 
 
-class Join(Struct, frozen=True):
+class NewRequestData(Struct, frozen=True):
     """A sequence takes over a slot."""
 
-    slot: Slot
+    slot: ReqIndex
     request: Generate  # `generated` is up to date
     blocks: list[BlockId]
 
@@ -33,7 +33,7 @@ class Join(Struct, frozen=True):
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
     """Consecutive tokens of one sequence, whose KV is to be computed. The last `draws - 1` of them are guesses."""
 
-    slot: Slot
+    slot: ReqIndex
     start: int
     end: int
     tokens: list[int] | None  # None for the token that the slot drew last, which the host has yet to see
@@ -48,16 +48,16 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
         return self.end - self.start <= (self.draws or 1)
 
 
-class Step(Struct, frozen=True, tag=True):
-    joins: list[Join]
+class SchedulerOutput(Struct, frozen=True, tag=True):
+    joins: list[NewRequestData]
     chunks: list[Chunk]
-    vacated: list[Slot] = []  # since the last step; some may have been taken over again
+    vacated: list[ReqIndex] = []  # since the last step; some may have been taken over again
 
 
-class Outcome(Struct, frozen=True):
-    tokens: dict[Slot, list[int]]  # every draw, even those that follow a wrong guess
-    logprobs: dict[Slot, list[TokenLogprobs]] = {}  # of those tokens, where the request asks for them
-    scores: dict[Slot, list[TokenLogprobs]] = {}  # of the chunks' targets
+class ModelRunnerOutput(Struct, frozen=True):
+    tokens: dict[ReqIndex, list[int]]  # every draw, even those that follow a wrong guess
+    logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of those tokens, where the request asks for them
+    scores: dict[ReqIndex, list[TokenLogprobs]] = {}  # of the chunks' targets
 
 
 class RunnerLost(Exception):
@@ -71,7 +71,7 @@ class Runner(Protocol):
     def lookahead(self) -> int:
         """How many steps are worth launching before the outcome of an earlier one is known."""
 
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         """Starts a step. The result waits for its outcome."""
 
     def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
 from ..engine.loop import EngineLoop
-from ..engine.scheduler import Want
-from .transport import Parcel, Source
+from ..engine.scheduler import KVLoadRequest
+from .transport import KVPayload, KVTransport
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_IN_FLIGHT = 4
@@ -24,8 +24,8 @@ class _Move(NamedTuple):
     arrived_s: float
 
 
-class Exchange:
-    def __init__(self, loop: EngineLoop, connect: Callable[[str], Source]) -> None:
+class KVConnector:
+    def __init__(self, loop: EngineLoop, connect: Callable[[str], KVTransport]) -> None:
         self._loop = loop
         self._engine = loop.engine
         self._connect = connect
@@ -33,20 +33,20 @@ class Exchange:
         self._waiter = ThreadPoolExecutor(1, "blocks")  # one thread, so that replies keep their order
         self.last_read_s = 0.0
 
-    async def read(self, hashes: list[BlockHash]) -> Parcel:
+    async def read(self, hashes: list[BlockHash]) -> KVPayload:
         self.last_read_s = asked_s = time.monotonic()
         copying = self._loop.copy(lambda: (time.monotonic(), self._engine.read(hashes)))
         began_s, wait = await asyncio.wrap_future(copying)
-        return Parcel(await asyncio.wrap_future(self._waiter.submit(wait)), began_s - asked_s)
+        return KVPayload(await asyncio.wrap_future(self._waiter.submit(wait)), began_s - asked_s)
 
-    def start(self, want: Want) -> None:
+    def start(self, want: KVLoadRequest) -> None:
         self._fetches[want.attempt] = asyncio.create_task(self._fetch(want))
 
     def abandon(self, attempt: AttemptId) -> None:
         if task := self._fetches.pop(attempt, None):
             task.cancel()
 
-    async def _fetch(self, want: Want) -> None:
+    async def _fetch(self, want: KVLoadRequest) -> None:
         pace, block_size = self._engine.pace, self._engine.card.block_size
         tokens = len(want.hashes) * block_size
         # Twice a recompute, so a fetch that runs out of time is sure to be recorded as not paying.
@@ -63,7 +63,7 @@ class Exchange:
         finally:
             self._loop.end_fetch(want.attempt)
 
-    async def _pull(self, source: Source, want: Want) -> list[_Move]:
+    async def _pull(self, source: KVTransport, want: KVLoadRequest) -> list[_Move]:
         """Moves chunks until one falls short."""
         size = max(CHUNK_BYTES // self._engine.block_bytes, 1)
         moves: list[asyncio.Task[_Move]] = []
@@ -74,7 +74,7 @@ class Exchange:
                 moves.append(group.create_task(self._move(source, want.attempt, want.hashes[start : start + size])))
         return [move.result() for move in moves]
 
-    async def _move(self, source: Source, attempt: AttemptId, hashes: list[BlockHash]) -> _Move:
+    async def _move(self, source: KVTransport, attempt: AttemptId, hashes: list[BlockHash]) -> _Move:
         asked_s = time.monotonic()
         contents, queued_s = await source.read(hashes)
         arrived_s = time.monotonic()

@@ -1,4 +1,4 @@
-"""Carries blocks between workers over ZeroMQ, on connections of their own. Another transport needs only a `Source`."""
+"""Carries blocks between workers over ZeroMQ, on connections of their own."""
 
 import asyncio
 import itertools
@@ -16,34 +16,34 @@ from ...protocol.transfer import Blocks, Fetch
 log = logging.getLogger(__name__)
 
 
-class Parcel(NamedTuple):
+class KVPayload(NamedTuple):
     contents: memoryview
     queued_s: float = 0.0  # how long the peer took to get to it, between its steps
 
 
-NOTHING = Parcel(memoryview(b""))
+NOTHING = KVPayload(memoryview(b""))
 
 
-class Source(Protocol):
+class KVTransport(Protocol):
     """A peer's cache, for the length of one fetch."""
 
-    async def read(self, hashes: list[BlockHash]) -> Parcel:
+    async def read(self, hashes: list[BlockHash]) -> KVPayload:
         """The leading blocks that the peer has. A peer that is slow or gone has none."""
 
     def close(self) -> None: ...
 
 
-class ZmqSource:
+class ZmqTransport:
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
-        self._replies: dict[int, asyncio.Future[Parcel]] = {}
+        self._replies: dict[int, asyncio.Future[KVPayload]] = {}
         self._peer: Dialer[Blocks] | None = None
         try:
             self._peer = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
         except SetupError as error:
             log.warning("Computing blocks that cannot be fetched. %s", error)
 
-    async def read(self, hashes: list[BlockHash]) -> Parcel:
+    async def read(self, hashes: list[BlockHash]) -> KVPayload:
         number = next(self._numbers)
         if self._peer is None or not self._peer.send(Fetch(number, hashes)):
             return NOTHING
@@ -59,14 +59,14 @@ class ZmqSource:
 
     def _receive(self, blocks: Blocks) -> None:
         if reply := self._replies.pop(blocks.number, None):
-            reply.set_result(Parcel(blocks.contents, blocks.queued_s))
+            reply.set_result(KVPayload(blocks.contents, blocks.queued_s))
 
 
 class ZmqBlockServer:
     """Answers fetches with `read`, in the order in which they come."""
 
     def __init__(
-        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[Parcel]], plain: bool = False
+        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[KVPayload]], plain: bool = False
     ) -> None:
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()

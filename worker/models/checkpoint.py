@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
     dtype: str
 
 
-class Weights:
+class Checkpoint:
     """The tensors of a checkpoint. All that it gives out are copies, so no later change to a file reaches a model."""
 
     def __init__(self, folder: Path) -> None:

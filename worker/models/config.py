@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...protocol.errors import SetupError
-from .hf_config import Architecture, read_architecture
+from .hf_config import HFConfig, read_hf_config
 
 
 class Traits(Struct, frozen=True):
@@ -47,7 +47,7 @@ class _Rope(Struct):
     factor: Annotated[float, Meta(gt=0)] | None = None
 
 
-class Config(Struct, frozen=True):
+class ModelConfig(Struct, frozen=True):
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -71,7 +71,7 @@ class Config(Struct, frozen=True):
         return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.rotation_scale).float()
 
 
-def misfit(architecture: Architecture) -> str | None:
+def unsupported_reason(architecture: HFConfig) -> str | None:
     """What keeps the decoder from running this model, if anything does."""
     if architecture.model_type not in FAMILIES:
         return f"the model_type {architecture.model_type!r}"
@@ -91,15 +91,15 @@ def misfit(architecture: Architecture) -> str | None:
     return None
 
 
-def read_config(folder: Path) -> Config:
-    """For a model with no `misfit`."""
-    config = read_architecture(folder)
+def read_config(folder: Path) -> ModelConfig:
+    """For a model with no `unsupported_reason`."""
+    config = read_hf_config(folder)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     try:
         frequencies, rotation_scale = _rope(config, head_size)
     except (ArithmeticError, TypeError, ValidationError) as error:
         raise SetupError(f"{folder / 'config.json'} has malformed rope_parameters: {error}.") from error
-    return Config(
+    return ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,

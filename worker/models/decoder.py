@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import Batch, Matrix, Ops, PagedAttention
-from .checkpoint import Weights
-from .config import Config
-from .tensor_parallel import Shard
+from ..ops import AttentionMetadata, Linear, Ops, PagedAttention
+from .checkpoint import Checkpoint
+from .config import ModelConfig
+from .tensor_parallel import TPGroup
 
 MATRIX_ENDINGS = ("_proj.weight", "embed_tokens.weight", "lm_head.weight")
 """The names of all the matrices that the decoder reads end in one of these."""
@@ -16,13 +16,13 @@ MATRIX_ENDINGS = ("_proj.weight", "embed_tokens.weight", "lm_head.weight")
 class _Loader:
     """Reads this rank's part of each tensor, and hands it to the device."""
 
-    def __init__(self, config: Config, weights: Weights, ops: Ops, shard: Shard) -> None:
+    def __init__(self, config: ModelConfig, weights: Checkpoint, ops: Ops, shard: TPGroup) -> None:
         self.config, self.weights, self.ops, self.shard = config, weights, ops, shard
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.read(f"{name}.weight", (size,)).to(self.ops.device, self.ops.dtype)
 
-    def widening(self, items: dict[str, int], width: int, bias: bool) -> Matrix:
+    def widening(self, items: dict[str, int], width: int, bias: bool) -> Linear:
         """Several projections of the hidden state as one matrix, split among the ranks by output."""
 
         def stack(suffix: str, *inputs: int) -> Tensor:
@@ -34,14 +34,14 @@ class _Loader:
 
         return self.ops.matrix(stack("weight", self.config.hidden_size), stack("bias") if bias else None)
 
-    def narrowing(self, name: str, count: int, width: int, bias: bool) -> Matrix:
+    def narrowing(self, name: str, count: int, width: int, bias: bool) -> Linear:
         """A projection back to the hidden state, split by input. The ranks' results add up, so one holds the bias."""
         hidden = self.config.hidden_size
         weight = self.weights.read(f"{name}.weight", (hidden, count * width), columns=self.shard.part(count, width))
         holds_bias = bias and self.shard.rank == 0
         return self.ops.matrix(weight, self.weights.read(f"{name}.bias", (hidden,)) if holds_bias else None)
 
-    def vocabulary(self, name: str, tokens: range) -> Matrix:
+    def vocabulary(self, name: str, tokens: range) -> Linear:
         """The rows of these tokens, with zeros for any past the end."""
         shape = self.config.vocab_size, self.config.hidden_size
         weight = self.weights.read(f"{name}.weight", shape, slice(tokens.start, min(tokens.stop, shape[0])))
@@ -71,7 +71,9 @@ class _Layer:
         self._gate_and_up = load.widening({f"{mlp}.gate_proj": width, f"{mlp}.up_proj": width}, 1, traits.mlp_bias)
         self._down = load.narrowing(f"{mlp}.down_proj", width, 1, traits.mlp_bias)
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, rotations: Tensor, kv: PagedAttention) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: AttentionMetadata, rotations: Tensor, kv: PagedAttention
+    ) -> Tensor:
         """Takes and returns an update that has yet to be added to `residual`."""
         ops, eps = self._ops, self._eps
         qkv = self._qkv(ops.add_norm(x, residual, self._attention_norm, eps))
@@ -84,7 +86,7 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, config: Config, weights: Weights, ops: Ops, shard: Shard) -> None:
+    def __init__(self, config: ModelConfig, weights: Checkpoint, ops: Ops, shard: TPGroup) -> None:
         self.config, self.ops, self.shard = config, ops, shard
         self.attention_shape = shard.attention_shape(config.layers, config.heads, config.kv_heads, config.head_size)
         load = _Loader(config, weights, ops, shard)
@@ -96,7 +98,7 @@ class Decoder:
         self._layers = [_Layer(load, index) for index in range(config.layers)]
         self._norm = load.vector("model.norm", config.hidden_size)
 
-    def __call__(self, tokens: Tensor, batch: Batch, rotations: Tensor, kv: PagedAttention) -> Tensor:
+    def __call__(self, tokens: Tensor, batch: AttentionMetadata, rotations: Tensor, kv: PagedAttention) -> Tensor:
         """[rows] -> [rows, hidden_size]"""
         x = self.shard.sum(self._embedding.lookup(tokens - self._tokens.start))
         residual = torch.zeros_like(x)

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 
-Architecture: TypeAlias = Any
+HFConfig: TypeAlias = Any
 """One of transformers' configs. Each model type has fields of its own."""
 
 ALIASES = {"kimi_k2": "deepseek_v3"}
@@ -22,7 +22,7 @@ _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_hf_config(folder: Path) -> HFConfig:
     path = config_path(folder)
     fields = _vetted(path, read_json(path, dict[str, Any]))
     for key in _SIZE_KEYS:

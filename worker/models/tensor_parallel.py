@@ -10,7 +10,7 @@ from ...protocol.errors import SetupError
 from ..ops import AttentionShape
 
 
-class Shard(Struct, frozen=True):
+class TPGroup(Struct, frozen=True):
     """The default is the whole model, and needs no process group."""
 
     rank: int = 0

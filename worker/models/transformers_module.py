@@ -11,8 +11,8 @@ from ..machine import usable_cores
 from ..memory import fitting_in_memory
 from ..ops import Ops
 from ..settings import EngineSettings
-from .checkpoint import Weights
-from .hf_config import Architecture, one_line
+from .checkpoint import Checkpoint
+from .hf_config import HFConfig, one_line
 from .tying import warn_of_untied_head
 
 Module: TypeAlias = Any
@@ -20,7 +20,7 @@ Module: TypeAlias = Any
 
 
 def load_module(
-    auto_class: Any, settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
+    auto_class: Any, settings: EngineSettings, architecture: HFConfig, weights: Checkpoint, ops: Ops
 ) -> Module:
     """Also gives torch this worker's share of the cores, which the CPU's own kernels keep for themselves."""
     torch.set_num_threads(max(usable_cores() // settings.neighbours, 1))
@@ -29,7 +29,7 @@ def load_module(
         return _read_module(auto_class, weights, architecture, dtype).to(ops.device)
 
 
-def _read_module(auto_class: Any, weights: Weights, architecture: Architecture, dtype: torch.dtype) -> Module:
+def _read_module(auto_class: Any, weights: Checkpoint, architecture: HFConfig, dtype: torch.dtype) -> Module:
     folder = weights.folder
     os.environ["USE_HUB_KERNELS"] = "NO"  # or some modules would download kernels and run them
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
-from .checkpoint import Weights
-from .config import Config
+from .checkpoint import Checkpoint
+from .config import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 4096  # at a time, so that comparing adds little to the peak of memory
 
 
-def resolve_tying(config: Config, weights: Weights) -> Config:
+def resolve_tying(config: ModelConfig, weights: Checkpoint) -> ModelConfig:
     """The config to build the decoder from. Tied weights may be stored under either name, or under both."""
     if not config.tied or _HEAD not in weights:
         return config

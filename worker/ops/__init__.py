@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Batch(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where a step's tokens belong. There is one row for each token, and the tensors are int32."""
 
     positions: Tensor  # [rows]
@@ -26,7 +26,7 @@ class AttentionShape(NamedTuple):
     head_size: int
 
 
-class Matrix(Protocol):
+class Linear(Protocol):
     """A weight [outputs, inputs], in whatever layout suits the device."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -43,13 +43,13 @@ class PagedAttention(Protocol):
     values: Tensor
     tile_tokens: int  # the most rows that a tile may have
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: Batch) -> None:
+    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: AttentionMetadata) -> None:
         """Rotates the queries in place, and stores the rotated keys and the values.
 
         qkv: [rows, (heads + 2 * kv_heads) * head_size]. rotations: [positions, 2, head_size / 2], cosines and sines.
         """
 
-    def attend(self, layer: int, qkv: Tensor, batch: Batch, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, batch: AttentionMetadata, window: int) -> Tensor:
         """Each query attends to the last `window` positions, its own included. -> [rows, heads * head_size]"""
 
 
@@ -69,7 +69,7 @@ class Ops(Protocol):
     def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
         """The memory to give to KV. One whole context takes `context_bytes`, and `rehearse` runs the largest step."""
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Takes tensors from the host, in any floating-point type."""
 
     def paged_attention(self, shape: AttentionShape, blocks: int) -> PagedAttention: ...
@@ -83,7 +83,7 @@ class Ops(Protocol):
     def gate(self, x: Tensor) -> Tensor:
         """silu(first half) * second half: [rows, 2 * width] -> [rows, width]"""
 
-    def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """Picks a token for each row, as int32. `logits` may be overwritten.
 
         settings: [rows, 5] of temperature, top_k, top_p, min_p and a uniform number in [0, 1). The token is the one

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...protocol.generation import AttemptId, Delta, Encode, FinishReason, Passage
+from ...protocol.generation import AttemptId, Delta, FinishReason, PoolingInput, PoolingRequest
 
 PADDING_SHARE = 1 / 16
 """Of a full step, the most that any step spends on padding: about what starting one more step would cost."""
@@ -12,20 +12,20 @@ PADDING_SHARE = 1 / 16
 
 @dataclass(slots=True, eq=False)
 class _Order:
-    request: Encode
-    left: dict[int, Passage] = field(init=False)  # by index
+    request: PoolingRequest
+    left: dict[int, PoolingInput] = field(init=False)  # by index
     tokens: int = field(init=False)  # in those
     outputs: dict[int, bytes] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.left = dict(enumerate(self.request.passages))
-        self.tokens = sum(len(passage.tokens) for passage in self.request.passages)
+        self.left = dict(enumerate(self.request.pooling_inputs))
+        self.tokens = sum(len(pooling_input.tokens) for pooling_input in self.request.pooling_inputs)
 
 
 class Entry(NamedTuple):
     attempt: AttemptId
     place: int  # among its order's passages
-    passage: Passage
+    pooling_input: PoolingInput
 
 
 class Batcher:
@@ -40,15 +40,15 @@ class Batcher:
         self._max_step_tokens = max_step_tokens
         self._max_padding = max_step_tokens * (1 if skips_padding else PADDING_SHARE)
         self._orders: dict[AttemptId, _Order] = {}  # oldest first
-        self._by_length: defaultdict[int, dict[tuple[AttemptId, int], Passage]] = defaultdict(dict)  # oldest first
+        self._by_length: defaultdict[int, dict[tuple[AttemptId, int], PoolingInput]] = defaultdict(dict)  # oldest first
         self._oldest_leads = False
 
-    def add(self, request: Encode) -> None:
+    def add(self, request: PoolingRequest) -> None:
         self._orders[request.attempt] = _Order(request)
-        for place, passage in enumerate(request.passages):
-            self._by_length[len(passage.tokens)][request.attempt, place] = passage
+        for place, pooling_input in enumerate(request.pooling_inputs):
+            self._by_length[len(pooling_input.tokens)][request.attempt, place] = pooling_input
 
-    def request(self, attempt: AttemptId) -> Encode:
+    def request(self, attempt: AttemptId) -> PoolingRequest:
         return self._orders[attempt].request
 
     def cancel(self, attempt: AttemptId) -> None:
@@ -65,7 +65,7 @@ class Batcher:
         orders = self._orders.values()
         leader = next(iter(orders)) if self._oldest_leads else min(orders, key=lambda order: order.tokens)
         batch = [self._take(leader.request.attempt, next(iter(leader.left)))]
-        own = longest = tokens = len(batch[0].passage.tokens)
+        own = longest = tokens = len(batch[0].pooling_input.tokens)
         for length in sorted(self._by_length, key=lambda length: abs(length - own)):
             while length in self._by_length and self._fits(len(batch) + 1, max(longest, length), tokens + length):
                 batch.append(self._take(*next(iter(self._by_length[length]))))
@@ -77,7 +77,7 @@ class Batcher:
         for (attempt, place, _), output in zip(batch, outputs, strict=True):
             order = self._orders[attempt]
             order.outputs[place] = output
-            if len(order.outputs) == len(order.request.passages):
+            if len(order.outputs) == len(order.request.pooling_inputs):
                 whole = b"".join(output for _, output in sorted(order.outputs.items()))
                 deltas.append(Delta(attempt, 0, [], finish=FinishReason.STOP, outputs=whole))
                 del self._orders[attempt]
@@ -86,15 +86,15 @@ class Batcher:
     def queued_tokens(self) -> dict[AttemptId, int]:
         return {attempt: order.tokens for attempt, order in self._orders.items()}
 
-    def _fits(self, passages: int, longest: int, tokens: int) -> bool:
-        padded = passages * longest
-        return passages <= self._max_passages and padded <= min(self._max_step_tokens, tokens + self._max_padding)
+    def _fits(self, pooling_inputs: int, longest: int, tokens: int) -> bool:
+        padded = pooling_inputs * longest
+        return pooling_inputs <= self._max_passages and padded <= min(self._max_step_tokens, tokens + self._max_padding)
 
     def _take(self, attempt: AttemptId, place: int) -> Entry:
         order = self._orders[attempt]
-        length = len((passage := order.left.pop(place)).tokens)
+        length = len((pooling_input := order.left.pop(place)).tokens)
         order.tokens -= length
         del self._by_length[length][attempt, place]
         if not self._by_length[length]:
             del self._by_length[length]
-        return Entry(attempt, place, passage)
+        return Entry(attempt, place, pooling_input)

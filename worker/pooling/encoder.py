@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ...protocol.generation import Passage
+from ...protocol.generation import PoolingInput
 from ..models.transformers_module import Module
 from .heads import Head
 
@@ -18,17 +18,19 @@ class Encoder:
         module.config.use_cache = False
 
     @torch.inference_mode()
-    def __call__(self, passages: list[Passage]) -> list[bytes]:
-        shape = len(passages), max(len(passage.tokens) for passage in passages)
+    def __call__(self, pooling_inputs: list[PoolingInput]) -> list[bytes]:
+        shape = len(pooling_inputs), max(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         tokens, mask, segments = inputs = np.zeros((3, *shape), np.int64)
         tokens.fill(self._padding)
-        for row, passage in enumerate(passages):
-            length = len(passage.tokens)
-            tokens[row, :length], mask[row, :length] = passage.tokens, 1
-            segments[row, passage.second_segment or length : length] = 1
+        for row, pooling_input in enumerate(pooling_inputs):
+            length = len(pooling_input.tokens)
+            tokens[row, :length], mask[row, :length] = pooling_input.tokens, 1
+            segments[row, pooling_input.second_segment or length : length] = 1
         input_ids, attention_mask, token_type_ids = torch.from_numpy(inputs).to(self._module.device).unbind()
         extra = {"token_type_ids": token_type_ids} if self._has_segments else {}
         output = self._module(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **extra)
-        skips_normalize = torch.tensor([passage.skips_normalize for passage in passages], device=input_ids.device)
+        skips_normalize = torch.tensor(
+            [pooling_input.skips_normalize for pooling_input in pooling_inputs], device=input_ids.device
+        )
         rows = self._head(output, attention_mask.bool(), skips_normalize)
         return [row.tobytes() for row in rows.cpu().numpy().astype("<f4")]

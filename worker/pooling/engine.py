@@ -7,12 +7,12 @@ from collections.abc import Callable
 from msgspec import structs
 
 from ...protocol.blocks import BlockHash
-from ...protocol.generation import AttemptId, Delta, Encode, Order, Passage
+from ...protocol.generation import AttemptId, Delta, PoolingInput, PoolingRequest, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
 from ..engine.failure import describe, fail
 from ..engine.grammar import Constraint
-from ..engine.perf_stats import Pace
+from ..engine.perf_stats import PerfStats
 from ..engine.report import Report
 from ..engine.step import Limits
 from .batcher import Batcher, Entry
@@ -20,33 +20,33 @@ from .batcher import Batcher, Entry
 log = logging.getLogger(__name__)
 
 
-class EncodingEngine:
+class PoolingEngine:
     block_bytes = 0
 
     def __init__(
-        self, card: ModelCard, limits: Limits, encoder: Callable[[list[Passage]], list[bytes]], skips_padding: bool
+        self, card: ModelCard, limits: Limits, encoder: Callable[[list[PoolingInput]], list[bytes]], skips_padding: bool
     ) -> None:
         self.card = card
         # A passage is never split, so one that is longer than a step makes a step of its own.
         self.limits = structs.replace(limits, step_tokens=max(limits.step_tokens, limits.model_len))
-        self.pace = Pace()
+        self.pace = PerfStats()
         self._batcher = Batcher(limits.sequences, limits.step_tokens, skips_padding)
         self._encoder = encoder
 
-    def objection(self, request: Order) -> str | None:
-        if not isinstance(request, Encode):
+    def objection(self, request: WorkerRequest) -> str | None:
+        if not isinstance(request, PoolingRequest):
             return "This model does not generate."
-        if not request.passages:
+        if not request.pooling_inputs:
             return "There is nothing to encode."
-        for tokens in (passage.tokens for passage in request.passages):
+        for tokens in (pooling_input.tokens for pooling_input in request.pooling_inputs):
             if not 0 < len(tokens) <= self.card.max_model_len:
                 return f"An input has {len(tokens)} tokens, and the model takes from 1 to {self.card.max_model_len}."
             if objection := self.card.unknown_token([min(tokens), max(tokens)]):
                 return objection
         return None
 
-    def add(self, request: Order, constraint: Constraint | None = None) -> None:
-        assert isinstance(request, Encode)
+    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None:
+        assert isinstance(request, PoolingRequest)
         self._batcher.add(request)
 
     def cancel(self, attempt: AttemptId) -> None:
@@ -58,17 +58,21 @@ class EncodingEngine:
         return self._run(batch)
 
     def _run(self, batch: list[Entry]) -> list[Delta]:
-        passages, started_s = [entry.passage for entry in batch], time.perf_counter()
+        pooling_inputs, started_s = [entry.pooling_input for entry in batch], time.perf_counter()
         try:
-            outputs = self._encoder(passages)
+            outputs = self._encoder(pooling_inputs)
         except Exception as error:  # each model type has its own ways to fail
             return self._recover(batch, error)
-        self.pace.prefill_tokens_per_s.add(sum(len(each.tokens) for each in passages), time.perf_counter() - started_s)
+        self.pace.prefill_tokens_per_s.add(
+            sum(len(each.tokens) for each in pooling_inputs), time.perf_counter() - started_s
+        )
         return self._batcher.commit(batch, outputs)
 
     def _recover(self, batch: list[Entry], error: Exception) -> list[Delta]:
         """Ends only the orders that fail on their own."""
-        self._encoder([Passage([0])])  # if even this raises, no order is to blame, and they had better run elsewhere
+        self._encoder(
+            [PoolingInput([0])]
+        )  # if even this raises, no order is to blame, and they had better run elsewhere
         attempts = dict.fromkeys(entry.attempt for entry in batch)
         if len(attempts) > 1:
             log.warning("A batch has failed, so each of its orders will be tried alone: %s", describe(error))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...protocol.checkpoint import read_json
 from ...protocol.errors import SetupError
 from ...protocol.pipeline import SavedPipeline, read_settings
-from ..models.checkpoint import Weights
+from ..models.checkpoint import Checkpoint
 
 Head: TypeAlias = Callable[[Any, Tensor, Tensor], Tensor]
 """Takes the module's output, the mask [passages, tokens], in which padding comes last, and each passage's
@@ -102,7 +102,7 @@ def _read_pools(path: Path) -> list[_Pool]:
 
 def _read_dense(folder: Path, device: torch.device) -> _Layer:
     path = folder / "config.json"
-    dense, weights = read_json(path, _Dense), Weights(folder)
+    dense, weights = read_json(path, _Dense), Checkpoint(folder)
     package, _, name = dense.activation_function.rpartition(".")
     activation = _ACTIVATIONS.get(name) if package.startswith("torch.") else None
     if activation is None or dense.use_residual:

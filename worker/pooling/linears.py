@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..models.transformers_module import Module
-from ..ops import Matrix, Ops
+from ..ops import Linear, Ops
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -36,7 +36,7 @@ class OwnLinears:
         self._real_rows = mask.flatten().nonzero()[:, 0]
         self._sources = mask.flatten().cumsum(0) - 1  # padding repeats the row before it
 
-    def _multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+    def _multiply(self, matrix: Linear, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         if x.shape[:-1] == self._padded_shape:
             y = matrix(rows.index_select(0, self._real_rows)).index_select(0, self._sources)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...protocol.generation import MAX_TOP_LOGPROBS, TokenLogprobs
-from ..engine.step import Chunk, Limits, Outcome, Slot, Step
+from ..engine.step import Chunk, Limits, ModelRunnerOutput, ReqIndex, SchedulerOutput
 from ..kv_cache.block_pool import BlockId
 from ..ops import Ops
-from .sampler import Draw, Sampler
+from .sampler import Sampler, SampleRow
 
 Item = TypeVar("Item")
 
@@ -20,7 +20,7 @@ SCORED_ROWS = 128
 """A prompt's logprobs are computed this many positions at a time, since each takes a row of logits."""
 
 
-class Network(Protocol):
+class ModelBackend(Protocol):
     """A model with the KV of its sequences: `Forward` or `StockForward`."""
 
     ops: Ops
@@ -30,7 +30,7 @@ class Network(Protocol):
     latest_tokens: Tensor
     """What each slot drew last, given a `lookahead`. So a step can start before the host has seen the token."""
 
-    def seat(self, step: Step) -> None:
+    def seat(self, step: SchedulerOutput) -> None:
         """Takes note of the sequences that have come and gone."""
 
     def rows(self, chunk: Chunk) -> int:
@@ -47,8 +47,8 @@ class Network(Protocol):
     def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None: ...
 
 
-class TorchRunner:
-    def __init__(self, network: Network, limits: Limits) -> None:
+class ModelRunner:
+    def __init__(self, network: ModelBackend, limits: Limits) -> None:
         self._network = network
         self._ops = network.ops
         self._sampler = Sampler(self._ops, limits.sequences, network.vocab_size)
@@ -56,7 +56,7 @@ class TorchRunner:
         self.block_bytes = network.block_bytes
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         self._network.seat(step)
         for join in step.joins:
             self._sampler.join(join)
@@ -67,7 +67,7 @@ class TorchRunner:
         draws = [draw for chunk in chunks for draw in self._sampler.draws(chunk)]
         rows = [row for chunk, end in spans for row in range(end - chunk.draws, end)]
         drawn = self._draw(draws, rows, hidden) if draws else lambda: ({}, {})
-        return lambda: Outcome(*drawn(), {slot: wait() for slot, wait in scores.items()})
+        return lambda: ModelRunnerOutput(*drawn(), {slot: wait() for slot, wait in scores.items()})
 
     @torch.inference_mode()
     def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
@@ -78,8 +78,8 @@ class TorchRunner:
         self._network.write_blocks(blocks, contents)
 
     def _draw(
-        self, draws: list[Draw], rows: list[int], hidden: Tensor
-    ) -> Callable[[], tuple[dict[Slot, list[int]], dict[Slot, list[TokenLogprobs]]]]:
+        self, draws: list[SampleRow], rows: list[int], hidden: Tensor
+    ) -> Callable[[], tuple[dict[ReqIndex, list[int]], dict[ReqIndex, list[TokenLogprobs]]]]:
         """Makes each draw from its row of `hidden`."""
         upload, slots = self._ops.upload, [draw.slot for draw in draws]
         if len(rows) < hidden.shape[0]:
@@ -117,8 +117,8 @@ class TorchRunner:
         ]
 
 
-def _by_slot(slots: list[Slot], items: list[Item]) -> dict[Slot, list[Item]]:
-    groups: dict[Slot, list[Item]] = {}
+def _by_slot(slots: list[ReqIndex], items: list[Item]) -> dict[ReqIndex, list[Item]]:
+    groups: dict[ReqIndex, list[Item]] = {}
     for slot, item in zip(slots, items, strict=True):
         groups.setdefault(slot, []).append(item)
     return groups

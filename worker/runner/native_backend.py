@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ...protocol.blocks import BLOCK_SIZE
-from ..engine.step import Chunk, Limits, Step
+from ..engine.step import Chunk, Limits, SchedulerOutput
 from ..kv_cache.block_pool import BlockId
 from ..models.decoder import Decoder
-from ..ops import Batch
+from ..ops import AttentionMetadata
 
 
-class Forward:
+class NativeBackend:
     """Holds the KV and each slot's block table. Rows that pad a batch use a spare slot and a spare block."""
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
@@ -43,7 +43,7 @@ class Forward:
             for size, rows in reversed(self._inputs.items())
         }
 
-    def seat(self, step: Step) -> None:
+    def seat(self, step: SchedulerOutput) -> None:
         for join in step.joins:
             self._tables[join.slot, : len(join.blocks)] = self.ops.upload(np.array(join.blocks, np.int32))
 
@@ -100,5 +100,5 @@ class Forward:
         tokens, known, positions, slots, blocks = rows.unbind()
         if self.lookahead:
             tokens = torch.where(known.bool(), tokens, self.latest_tokens[slots])
-        batch = Batch(positions, slots, blocks, tiles, singles, self._tables)
+        batch = AttentionMetadata(positions, slots, blocks, tiles, singles, self._tables)
         return self._decoder(tokens, batch, self._rotations, self.kv)

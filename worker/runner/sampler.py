@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.generation import Generate, Sampling
-from ..engine.step import Chunk, Join, Slot
+from ..engine.step import Chunk, NewRequestData, ReqIndex
 from ..ops import Ops
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
@@ -23,10 +23,10 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-class Draw(NamedTuple):
+class SampleRow(NamedTuple):
     """What one row of logits is for."""
 
-    slot: Slot
+    slot: ReqIndex
     request: Generate
     position: int
     guesses: list[int]  # those of its chunk that it follows; the rows just before it are the draws that test them
@@ -39,27 +39,27 @@ class Sampler:
     def __init__(self, ops: Ops, slots: int, vocab_size: int) -> None:
         self._ops = ops
         self._vocab_size = vocab_size
-        self.requests: dict[Slot, Generate] = {}
+        self.requests: dict[ReqIndex, Generate] = {}
         # A slot's rows are filled in only if its request has penalties.
         self._counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=ops.device)  # of generated tokens
         self._prompted = torch.empty(slots, vocab_size, dtype=torch.bool, device=ops.device)
 
-    def join(self, join: Join) -> None:
+    def join(self, join: NewRequestData) -> None:
         self.requests[join.slot] = request = join.request
         if _has_penalties(request.sampling):
             generated, prompt = (self._ops.upload(np.array(x, np.int64)) for x in (request.generated, request.prompt))
             self._counts[join.slot].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
             self._prompted[join.slot].zero_().index_fill_(0, prompt, True)
 
-    def draws(self, chunk: Chunk) -> list[Draw]:
+    def draws(self, chunk: Chunk) -> list[SampleRow]:
         request, tokens = self.requests[chunk.slot], chunk.tokens or []
         position = chunk.end + 1 - chunk.draws - len(request.prompt)
         return [
-            Draw(chunk.slot, request, position + ahead, tokens[1 : 1 + ahead], chunk.allowed)
+            SampleRow(chunk.slot, request, position + ahead, tokens[1 : 1 + ahead], chunk.allowed)
             for ahead in range(chunk.draws)
         ]
 
-    def __call__(self, logits: Tensor, draws: list[Draw]) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, logits: Tensor, draws: list[SampleRow]) -> tuple[Tensor, Tensor | None]:
         """The token of each draw, and the logits to report for those that ask for logprobs, if any do.
 
         `logits` has a row for each draw, and is overwritten.
@@ -75,12 +75,12 @@ class Sampler:
             if reported is not None and draws[row].request.after_sampling:
                 reported[place] = _after_cuts(logits[row], settings[row])
 
-        tokens = self._ops.draw(logits, settings)
+        tokens = self._ops.sample(logits, settings)
         if count_tokens:
             count_tokens(tokens)
         return tokens, reported
 
-    def _settings(self, draw: Draw) -> tuple[float, ...]:
+    def _settings(self, draw: SampleRow) -> tuple[float, ...]:
         """A row of the settings that `Ops.draw` takes."""
         sampling = draw.request.sampling
         if sampling.temperature < _GREEDY_BELOW:
@@ -89,7 +89,7 @@ class Sampler:
         point = uniform(sampling.seed, sampling.choice, draw.position)
         return sampling.temperature, top_k, sampling.top_p, sampling.min_p, point
 
-    def _bias(self, logits: Tensor, draws: list[Draw]) -> None:
+    def _bias(self, logits: Tensor, draws: list[SampleRow]) -> None:
         places: list[int] = []
         amounts: list[float] = []
         for row, (_, request, position, _, _) in enumerate(draws):
@@ -104,13 +104,13 @@ class Sampler:
             upload = self._ops.upload
             logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
 
-    def _mask(self, logits: Tensor, draws: list[Draw]) -> None:
+    def _mask(self, logits: Tensor, draws: list[SampleRow]) -> None:
         if masks := {row: np.frombuffer(draw.allowed, np.uint8) for row, draw in enumerate(draws) if draw.allowed}:
             rows, octets = self._ops.upload(np.array(list(masks))), self._ops.upload(np.stack(list(masks.values())))
             bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
             logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
 
-    def _penalise(self, logits: Tensor, draws: dict[int, Draw]) -> Callable[[Tensor], None]:
+    def _penalise(self, logits: Tensor, draws: dict[int, SampleRow]) -> Callable[[Tensor], None]:
         """Penalises these rows. The result counts their tokens, but for any that followed a wrong guess."""
         upload, vocab_size = self._ops.upload, self._vocab_size
         rows, slots = upload(np.array([list(draws), [draw.slot for draw in draws.values()]])).unbind()

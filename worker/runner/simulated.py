@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ...protocol.generation import Generate, TokenLogprobs
-from ..engine.step import Outcome, Slot, Step
+from ..engine.step import ModelRunnerOutput, ReqIndex, SchedulerOutput
 from ..kv_cache.block_pool import BlockId
 
 STAND_IN_BYTES = 64
@@ -33,7 +33,7 @@ class Timing(Struct, frozen=True):
         """Every step takes `step_s`, whatever it holds. None gives the defaults."""
         return cls() if step_s is None else cls(prefill_tokens_per_s=math.inf, step_base_s=step_s, context_token_s=0)
 
-    def step_s(self, step: Step) -> float:
+    def step_s(self, step: SchedulerOutput) -> float:
         """A chunk of one token is a decode, whose arithmetic is hidden behind those reads."""
         prefill_tokens = sum(tokens for chunk in step.chunks if (tokens := chunk.end - chunk.start) > 1)
         context_tokens = sum(chunk.end for chunk in step.chunks)
@@ -43,7 +43,7 @@ class Timing(Struct, frozen=True):
         return tokens * self.kv_bytes_per_token / self.fetch_bytes_per_s
 
 
-class _Tenant(NamedTuple):
+class _RequestState(NamedTuple):
     request: Generate
     key: bytes  # all that its draws depend on, but for their positions
 
@@ -58,15 +58,15 @@ class SimulatedRunner:
         self._vocab_size = vocab_size
         self._every_token = (1 << vocab_size) - 1  # as a mask
         self._block_size = block_size
-        self._tenants: dict[Slot, _Tenant] = {}
+        self._tenants: dict[ReqIndex, _RequestState] = {}
         self._device = _Queue()
         self._link = _Queue()
 
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         wait = self._device.enqueue(self._timing.step_s(step))
         for join in step.joins:
-            self._tenants[join.slot] = _Tenant(join.request, _key(join.request))
-        outcome = Outcome({}, {}, {})
+            self._tenants[join.slot] = _RequestState(join.request, _key(join.request))
+        outcome = ModelRunnerOutput({}, {}, {})
         for chunk in step.chunks:
             request, key = self._tenants[chunk.slot]
             if chunk.targets:
@@ -77,7 +77,7 @@ class SimulatedRunner:
                 if request.logprobs is not None:
                     outcome.logprobs[chunk.slot] = [self._score(token, request.logprobs) for token in tokens]
 
-        def result() -> Outcome:
+        def result() -> ModelRunnerOutput:
             wait()
             return outcome
 

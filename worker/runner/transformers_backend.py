@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.step import Chunk, Slot, Step
+from ..engine.step import Chunk, ReqIndex, SchedulerOutput
 from ..kv_cache.block_pool import BlockId
 from ..models.transformers_module import Module
 from ..ops import Ops
@@ -18,7 +18,7 @@ Cache: TypeAlias = dict[str, Any]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # it varies with the model and the version
 
 
-class StockForward:
+class TransformersBackend:
     """A recurrent layer's state cannot be cut into blocks, so here blocks only count tokens, and are never shared."""
 
     lookahead = 0
@@ -30,9 +30,9 @@ class StockForward:
         self.vocab_size = vocab_size
         self._module = module
         self._takes_runs = takes_runs  # see `Habits`
-        self._caches: dict[Slot, Cache] = {}
+        self._caches: dict[ReqIndex, Cache] = {}
 
-    def seat(self, step: Step) -> None:
+    def seat(self, step: SchedulerOutput) -> None:
         for slot in step.vacated:
             self._caches.pop(slot, None)
         self._caches |= {join.slot: {} for join in step.joins}

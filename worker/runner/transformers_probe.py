@@ -17,7 +17,7 @@ _GROSS = 0.3
 """A deviation that rounding does not explain, as a share of the logits' own spread."""
 
 
-class Habits(NamedTuple):
+class ProbeResult(NamedTuple):
     takes_runs: bool  # after its first call; some recurrent layers forget their state unless given one token at a time
     sequence_bytes: int  # of the cache's part that does not grow
     token_bytes: int
@@ -25,7 +25,7 @@ class Habits(NamedTuple):
 
 
 @torch.inference_mode()
-def probe(module: Module, vocab_size: int) -> Habits:
+def probe(module: Module, vocab_size: int) -> ProbeResult:
     name = type(module).__name__
     tokens = torch.arange(2 * _RUN, device=module.device) + vocab_size // 4  # special tokens are at the ends
     try:
@@ -42,7 +42,7 @@ def probe(module: Module, vocab_size: int) -> Habits:
             f"transformers' {name} gives other logits with its cache than without, so it cannot be served."
         )
     sequence_bytes, token_bytes = max(2 * shorter - longer, 0), max((longer - shorter) // _RUN, 1)
-    return Habits(in_a_run < 4 * singly + 1e-3, sequence_bytes, token_bytes, reach)
+    return ProbeResult(in_a_run < 4 * singly + 1e-3, sequence_bytes, token_bytes, reach)
 
 
 def _unmasked_window(module: Module, tokens: Tensor, expected: Tensor, cache_bytes: int) -> int | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ...protocol.generation import AttemptId, Delta, Generate, Order
+from ...protocol.generation import AttemptId, Delta, Generate, WorkerRequest
 from ...protocol.routing import SILENCE_S
 from ...protocol.sockets import Peer
 
@@ -34,7 +34,7 @@ class Attempts:
     def hear(self, peer: Peer, now_s: float) -> None:
         self._heard_s[peer] = now_s
 
-    def add(self, owner: Peer, request: Order, now_s: float) -> None:
+    def add(self, owner: Peer, request: WorkerRequest, now_s: float) -> None:
         position = len(request.generated) if isinstance(request, Generate) else 0
         self._held[request.attempt] = Held(owner, request.request_id, position, now_s)
 

@@ -9,7 +9,7 @@ from ...protocol.sockets import Dialer
 from ..engine.report import Report
 
 
-class Announcer:
+class EventPublisher:
     """It has its own copy of the cached hashes, so that a snapshot need not wait for the engine."""
 
     def __init__(self, router_address: str, info: WorkerInfo) -> None:

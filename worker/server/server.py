@@ -5,16 +5,16 @@ import os
 import socket
 
 from ...protocol.addresses import listen_on
-from ...protocol.generation import Drain, Encode, Generate, Ping, Pong, Refused, ToWorker
+from ...protocol.generation import Drain, Generate, Ping, Pong, PoolingRequest, Refused, ToWorker
 from ...protocol.routing import HEARTBEAT_S, WorkerInfo
 from ...protocol.sockets import Listener, Peer
 from ..engine.grammar import Grammars
 from ..engine.loop import EngineLoop
 from ..engine.report import Report
-from ..kv_transfer.connector import Exchange
-from ..kv_transfer.transport import ZmqBlockServer, ZmqSource
+from ..kv_transfer.connector import KVConnector
+from ..kv_transfer.transport import ZmqBlockServer, ZmqTransport
 from ..settings import WorkerSettings
-from .event_publisher import Announcer
+from .event_publisher import EventPublisher
 from .service import Service
 
 
@@ -35,13 +35,13 @@ class WorkerServer:
             simulated=settings.engine.kind == "simulated",
             max_waiting=settings.max_waiting,
         )
-        self._announcer = Announcer(settings.router_address, info)
+        self._announcer = EventPublisher(settings.router_address, info)
         self._draining = asyncio.Event()
         self._heart = asyncio.create_task(self._beat())
 
     async def serve(self, loop: EngineLoop, grammars: Grammars | None, reports: asyncio.Queue[Report]) -> None:
         """Serves an engine until it has drained."""
-        exchange = Exchange(loop, ZmqSource)
+        exchange = KVConnector(loop, ZmqTransport)
         blocks = ZmqBlockServer(listen_on(self._settings.host), exchange.read, plain=not self._settings.encrypt_blocks)
         self._service = service = Service(loop, exchange, grammars, self._listener.send, self._settings.max_waiting)
         try:
@@ -97,5 +97,5 @@ class WorkerServer:
                 self._service.receive(peer, message)
             case Ping(attempts):
                 self._listener.send(peer, Pong(dict.fromkeys(attempts)))
-            case Generate(attempt) | Encode(attempt):
+            case Generate(attempt) | PoolingRequest(attempt):
                 self._listener.send(peer, Refused(attempt, "The model is still loading.", HEARTBEAT_S))

@@ -14,13 +14,13 @@ from ...protocol.generation import (
     AttemptId,
     Cancel,
     Deltas,
-    Encode,
     FromWorker,
     Generate,
-    Order,
     Ping,
     Pong,
+    PoolingRequest,
     Refused,
+    WorkerRequest,
     WrongModel,
 )
 from ...protocol.routing import Occupancy
@@ -29,7 +29,7 @@ from ..engine.failure import fail
 from ..engine.grammar import Constraint, GrammarError, Grammars
 from ..engine.loop import EngineLoop
 from ..engine.report import Report
-from ..kv_transfer.connector import Exchange
+from ..kv_transfer.connector import KVConnector
 from .attempts import Attempts
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Service:
     def __init__(
         self,
         loop: EngineLoop,
-        exchange: Exchange,
+        exchange: KVConnector,
         grammars: Grammars | None,
         send: Callable[[Peer, FromWorker], bool],
         max_waiting: int,
@@ -64,14 +64,14 @@ class Service:
         quiet_s = time.monotonic() - max(self._last_end_s, self._exchange.last_read_s)
         return not self._attempts and quiet_s > LINGER_S
 
-    def receive(self, peer: Peer, message: Order | Cancel | Ping) -> None:
+    def receive(self, peer: Peer, message: WorkerRequest | Cancel | Ping) -> None:
         self._attempts.hear(peer, time.monotonic())
         match message:
-            case Generate() | Encode() if message.identity not in (None, self._engine.card.identity):
+            case Generate() | PoolingRequest() if message.identity not in (None, self._engine.card.identity):
                 self._send(peer, WrongModel(message.attempt))
-            case Generate() | Encode() if refusal := self._refusal(message):
+            case Generate() | PoolingRequest() if refusal := self._refusal(message):
                 self._refuse(peer, message, refusal)
-            case Generate() | Encode():
+            case Generate() | PoolingRequest():
                 self._admit(peer, message)
             case Cancel(attempt):
                 self._drop([attempt], "cancelled")
@@ -97,7 +97,7 @@ class Service:
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()), "its frontend has fallen silent")
 
-    def _refusal(self, request: Order) -> Refused | None:
+    def _refusal(self, request: WorkerRequest) -> Refused | None:
         if objection := self._engine.objection(request):
             return Refused(request.attempt, objection)
         if request.attempt in self._attempts:
@@ -109,12 +109,12 @@ class Service:
             return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
         return None
 
-    def _refuse(self, peer: Peer, request: Order, refusal: Refused) -> None:
+    def _refuse(self, peer: Peer, request: WorkerRequest, refusal: Refused) -> None:
         why = "it cannot be run" if refusal.retry_after_s is None else "the queue is full"  # a reason may quote it
         log.debug("Refused attempt %d: %s.", request.attempt, why, extra={"request_id": request.request_id})
         self._send(peer, refusal)
 
-    def _admit(self, peer: Peer, request: Order) -> None:
+    def _admit(self, peer: Peer, request: WorkerRequest) -> None:
         log.debug("Took attempt %d.", request.attempt, extra={"request_id": request.request_id})
         self._attempts.add(peer, request, time.monotonic())
         if isinstance(request, Generate) and request.grammar is not None and self._grammars:
@@ -133,7 +133,7 @@ class Service:
             self._drop([request.attempt], "error")
             self._send(peer, Deltas([fail(request, error)]))
 
-    def _start(self, peer: Peer, request: Order, constraint: Constraint | None) -> None:
+    def _start(self, peer: Peer, request: WorkerRequest, constraint: Constraint | None) -> None:
         if request.attempt in self._attempts:  # it may have been dropped while its grammar compiled
             self._loop.add(request, constraint)
             self._send(peer, Accepted(request.attempt))

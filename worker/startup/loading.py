@@ -13,47 +13,47 @@ from ...protocol.model import ModelCard
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
 from ..memory import fitting_in_memory
-from ..models.checkpoint import Weights
-from ..models.config import misfit, read_config
+from ..models.checkpoint import Checkpoint
+from ..models.config import read_config, unsupported_reason
 from ..models.decoder import MATRIX_ENDINGS, Decoder
-from ..models.hf_config import read_architecture
-from ..models.tensor_parallel import Shard
+from ..models.hf_config import read_hf_config
+from ..models.tensor_parallel import TPGroup
 from ..models.tying import resolve_tying
 from ..ops import Ops
-from ..runner.model_runner import Network, TorchRunner
-from ..runner.native_backend import Forward
+from ..runner.model_runner import ModelBackend, ModelRunner
+from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
 from .identity import ModelFiles, numerics_key
 from .sizing import asked_kv_bytes, fitted_context, wanted_context
-from .transformers_loading import load_stock
+from .transformers_loading import load_transformers_backend
 
 log = logging.getLogger(__name__)
 
-WHOLE = Shard()
+WHOLE = TPGroup()
 
 
 class Loaded(Struct, frozen=True):
     card: ModelCard
     limits: Limits
-    runner: TorchRunner
+    runner: ModelRunner
 
     def engine(self, runner: Runner | None = None) -> Engine:
         """`runner` may stand in front of the loaded one."""
         return Engine(self.card, self.limits, runner or self.runner, self.runner.block_bytes)
 
 
-def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None) -> Loaded:
+def load(settings: EngineSettings, shard: TPGroup = WHOLE, ops: Ops | None = None) -> Loaded:
     """Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
     files = ModelFiles(folder)
-    architecture, weights = read_architecture(folder), Weights(folder)
-    if reason := misfit(architecture):
+    architecture, weights = read_hf_config(folder), Checkpoint(folder)
+    if reason := unsupported_reason(architecture):
         _refuse_native_flags(settings, shard, reason)
     ops = ops or choose_ops(settings, weights, MATRIX_ENDINGS)
-    network: Network
+    network: ModelBackend
     if reason:
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
-        network, limits, weight_format = load_stock(settings, architecture, weights, ops)
+        network, limits, weight_format = load_transformers_backend(settings, architecture, weights, ops)
     else:
         log.info("Taking the native path, for the model_type %r.", architecture.model_type)
         network, limits = _load_native(settings, weights, ops, shard)
@@ -68,10 +68,10 @@ def load(settings: EngineSettings, shard: Shard = WHOLE, ops: Ops | None = None)
         numerics=numerics_key(ops),
         tokenizer=files.tokenizer,
     )
-    return Loaded(card, limits, TorchRunner(network, limits))
+    return Loaded(card, limits, ModelRunner(network, limits))
 
 
-def _refuse_native_flags(settings: EngineSettings, shard: Shard, reason: str) -> None:
+def _refuse_native_flags(settings: EngineSettings, shard: TPGroup, reason: str) -> None:
     flags = {
         "--tensor-parallel": shard.ranks > 1,
         "--speculate": settings.speculate,
@@ -81,7 +81,9 @@ def _refuse_native_flags(settings: EngineSettings, shard: Shard, reason: str) ->
         raise SetupError(f"A model with {reason} takes the transformers path, which has no {flag}.")
 
 
-def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Shard) -> tuple[Forward, Limits]:
+def _load_native(
+    settings: EngineSettings, weights: Checkpoint, ops: Ops, shard: TPGroup
+) -> tuple[NativeBackend, Limits]:
     config = resolve_tying(read_config(weights.folder), weights)
     context = wanted_context(settings, config.max_positions)
     with fitting_in_memory(weights.parameters * ops.weight_dtype.itemsize // shard.ranks, ops.free_bytes(), ops.device):
@@ -89,11 +91,11 @@ def _load_native(settings: EngineSettings, weights: Weights, ops: Ops, shard: Sh
         if shard.rank == 0:  # the others leave some biases to it
             weights.report_unread()
         limits = _fit(settings, decoder, context)
-        forward = Forward(decoder, limits)
+        forward = NativeBackend(decoder, limits)
     return forward, limits
 
 
-def choose_ops(settings: EngineSettings, weights: Weights, matrix_endings: tuple[str, ...]) -> Ops:
+def choose_ops(settings: EngineSettings, weights: Checkpoint, matrix_endings: tuple[str, ...]) -> Ops:
     """Unless the settings name a type, a CPU holds the matrices in one that rounds none of them."""
     asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     quantised = settings.quantize == "int8"
@@ -127,7 +129,7 @@ def _rehearse(decoder: Decoder, limits: Limits) -> None:
     limits = structs.replace(limits, blocks=limits.sequences * (length // BLOCK_SIZE + 2))
     card = ModelCard("rehearsal", BLOCK_SIZE, decoder.config.vocab_size, limits.model_len)
     sampling, top = Sampling(top_p=0.5, repetition_penalty=2), MAX_TOP_LOGPROBS
-    Loaded(card, limits, TorchRunner(Forward(decoder, limits), limits)).engine().run(
+    Loaded(card, limits, ModelRunner(NativeBackend(decoder, limits), limits)).engine().run(
         Generate(attempt, [0] * length, sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
         for attempt in range(limits.sequences)
     )

@@ -10,17 +10,17 @@ from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING
 
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.errors import SetupError
-from ...protocol.generation import OUTPUT_BYTES, Passage
+from ...protocol.generation import OUTPUT_BYTES, PoolingInput
 from ...protocol.model import ModelCard
 from ...protocol.pipeline import read_saved_pipeline
 from ...protocol.tasks import Task
 from ..engine.step import Limits
-from ..models.checkpoint import Weights
-from ..models.hf_config import Architecture, one_line, read_architecture
+from ..models.checkpoint import Checkpoint
+from ..models.hf_config import HFConfig, one_line, read_hf_config
 from ..models.transformers_module import Module, load_module
 from ..ops import Ops
 from ..pooling.encoder import Encoder
-from ..pooling.engine import EncodingEngine
+from ..pooling.engine import PoolingEngine
 from ..pooling.heads import classifier_head, read_embedding_head
 from ..pooling.linears import OwnLinears
 from ..settings import EngineSettings
@@ -34,10 +34,10 @@ STEP_TOKENS = {"cpu": 1024, "cuda": 16_384}
 PASSAGES = 256
 
 
-def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
+def load_encoder(settings: EngineSettings, task: Task) -> PoolingEngine:
     folder = Path(settings.folder)
     files = ModelFiles(folder)
-    architecture, weights = read_architecture(folder), Weights(folder)
+    architecture, weights = read_hf_config(folder), Checkpoint(folder)
     pipeline = read_saved_pipeline(folder, task)
     _refuse_relative_positions(folder, architecture)
     ops = choose_ops(settings, weights, matrix_endings=("weight",))
@@ -66,18 +66,18 @@ def load_encoder(settings: EngineSettings, task: Task) -> EncodingEngine:
         max_num_seqs=limits.sequences,
         tokenizer=files.tokenizer,
     )
-    return EncodingEngine(card, limits, encoder, skips_padding)
+    return PoolingEngine(card, limits, encoder, skips_padding)
 
 
 def _warm_up(folder: Path, encoder: Encoder) -> int:
     """Runs a batch with padding in it, and says how many numbers each passage gets."""
     try:
-        return len(encoder([Passage([0, 0]), Passage([0])])[0]) // OUTPUT_BYTES
+        return len(encoder([PoolingInput([0, 0]), PoolingInput([0])])[0]) // OUTPUT_BYTES
     except Exception as error:  # each model type has its own ways to fail
         raise SetupError(f"The model in {folder} cannot be run on text: {one_line(error)}") from error
 
 
-def _refuse_relative_positions(folder: Path, architecture: Architecture) -> None:
+def _refuse_relative_positions(folder: Path, architecture: HFConfig) -> None:
     """transformers 5 has dropped these from BERT and its kin, and would run the model as if it had none."""
     if (kind := getattr(architecture, "position_embedding_type", None)) in ("relative_key", "relative_key_query"):
         raise SetupError(
@@ -96,13 +96,13 @@ def _replace_layers(module: Module, ops: Ops) -> bool:
     return known
 
 
-def _embedder_class(architecture: Architecture) -> Any:
+def _embedder_class(architecture: HFConfig) -> Any:
     """Of an encoder-decoder, the encoder."""
     has_own = type(architecture) in MODEL_FOR_TEXT_ENCODING_MAPPING
     return transformers.AutoModelForTextEncoding if has_own else transformers.AutoModel
 
 
-def _reranker_class(folder: Path, architecture: Architecture) -> Any:
+def _reranker_class(folder: Path, architecture: HFConfig) -> Any:
     path = folder / "config.json"
     if architecture.num_labels != 1:
         raise SetupError(f"{path} describes a classifier with {architecture.num_labels} labels. A reranker has one.")
@@ -127,7 +127,7 @@ def _context(settings: EngineSettings, positions: int, trained_length: int | Non
     return trained_length
 
 
-def _takes_segments(folder: Path, architecture: Architecture) -> bool:
+def _takes_segments(folder: Path, architecture: HFConfig) -> bool:
     """Whether a reranker gets token types. It does only if its tokenizer's class hands them over."""
     if getattr(architecture, "type_vocab_size", 0) < 2:
         return False

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from ...protocol.secret import current_secret, derived_key
 from ..engine.engine import Engine
-from ..engine.step import Outcome, Runner, RunnerLost, Step
+from ..engine.step import ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
 from ..kv_cache.block_pool import BlockId
 from ..memory import settle
-from ..models.tensor_parallel import Shard
+from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
 from ..settings import EngineSettings
 from .loading import load
@@ -32,7 +32,7 @@ class _Write(msgspec.Struct, frozen=True, tag=True):
     contents: memoryview
 
 
-_Call: TypeAlias = Step | _Read | _Write
+_Call: TypeAlias = SchedulerOutput | _Read | _Write
 
 
 class _Leader:
@@ -43,7 +43,7 @@ class _Leader:
         self._followers = followers
         self.lookahead = runner.lookahead
 
-    def launch(self, step: Step) -> Callable[[], Outcome]:
+    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         try:
             self._share(step)
             return self._runner.launch(step)
@@ -89,7 +89,7 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     with contextlib.suppress(EOFError):
         while True:
             match decoder.decode(leader.recv_bytes()):
-                case Step() as step:
+                case SchedulerOutput() as step:
                     runner.launch(step)
                 case _Read(blocks):
                     runner.read_blocks(blocks)
@@ -118,7 +118,7 @@ def _connection(connected: socket.socket) -> Connection:
     return Connection(connected.detach())
 
 
-def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Store) -> Shard:
+def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Store) -> TPGroup:
     """All ranks are on one machine. Both back ends would pick an interface by themselves, and not the worker's."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
@@ -127,4 +127,4 @@ def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Sto
         check_requirements()  # ahead of NCCL, whose own complaint would not say what to do
     backend = {"cpu": "gloo", "cuda": "nccl"}[settings.device]
     dist.init_process_group(backend, store=store, rank=rank, world_size=settings.tensor_parallel)
-    return Shard(rank, settings.tensor_parallel)
+    return TPGroup(rank, settings.tensor_parallel)

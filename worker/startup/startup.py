@@ -13,7 +13,7 @@ from ...protocol.model import ModelCard
 from ...protocol.tasks import Task, read_task
 from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
-from ..engine.perf_stats import Pace
+from ..engine.perf_stats import PerfStats
 from ..engine.step import Limits
 from ..runner.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
 from ..settings import EngineSettings
@@ -73,6 +73,6 @@ def warm_up(engine: Engine) -> None:
     outputs = min(4, engine.limits.model_len - 1)
     prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
     for attempt in range(2):
-        engine.pace = Pace()
+        engine.pace = PerfStats()
         sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
         engine.run([Generate(attempt, prompt, sampling, Stopping(outputs), cache_salt=f"warm-up {attempt}")])

@@ -10,12 +10,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.errors import SetupError
 from ..engine.step import Limits
-from ..models.checkpoint import Weights
-from ..models.hf_config import Architecture
+from ..models.checkpoint import Checkpoint
+from ..models.hf_config import HFConfig
 from ..models.transformers_module import load_module
 from ..ops import Ops
-from ..runner.transformers_backend import StockForward
-from ..runner.transformers_probe import Habits, probe
+from ..runner.transformers_backend import TransformersBackend
+from ..runner.transformers_probe import ProbeResult, probe
 from ..settings import EngineSettings
 from .sizing import asked_kv_bytes, fitted_context, wanted_context
 
@@ -32,9 +32,9 @@ UNBOUNDED_CONTEXT = 32_768
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
-def load_stock(
-    settings: EngineSettings, architecture: Architecture, weights: Weights, ops: Ops
-) -> tuple[StockForward, Limits, torch.dtype]:
+def load_transformers_backend(
+    settings: EngineSettings, architecture: HFConfig, weights: Checkpoint, ops: Ops
+) -> tuple[TransformersBackend, Limits, torch.dtype]:
     auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
     if not getattr(text, "is_causal", True):
         raise SetupError(
@@ -48,10 +48,10 @@ def load_stock(
         _warn_of_cut(context, habits.reach, "transformers' module goes wrong past its sliding window")
         context = wanted_context(settings, habits.reach)
     limits = _fit(settings, habits, ops.free_bytes(), context)
-    return StockForward(module, ops, text.vocab_size, habits.takes_runs), limits, module.dtype
+    return TransformersBackend(module, ops, text.vocab_size, habits.takes_runs), limits, module.dtype
 
 
-def _context(settings: EngineSettings, text: Architecture) -> int:
+def _context(settings: EngineSettings, text: HFConfig) -> int:
     positions = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
     if positions is None:
         if not settings.max_model_len:
@@ -72,7 +72,7 @@ def _warn_of_cut(wanted: int, served: int, reason: str) -> None:
     log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
 
 
-def _auto_class(architecture: Architecture) -> Any:
+def _auto_class(architecture: HFConfig) -> Any:
     """A model that also takes images is served for text."""
     classes = [getattr(transformers, name, None) for name in architecture.architectures or []]
     if not architecture.is_encoder_decoder and all(each is None or each.can_generate() for each in classes):
@@ -86,7 +86,7 @@ def _auto_class(architecture: Architecture) -> Any:
     )
 
 
-def _fit(settings: EngineSettings, habits: Habits, free_bytes: int, context: int) -> Limits:
+def _fit(settings: EngineSettings, habits: ProbeResult, free_bytes: int, context: int) -> Limits:
     """Caches grow by copying, and a step's needs vary with the model, so half of the memory is left for that."""
     budget = asked_kv_bytes(settings, free_bytes) or free_bytes // 2
     sequences = min(settings.max_num_seqs or SEQUENCES, max(budget // 2 // max(habits.sequence_bytes, 1), 1))

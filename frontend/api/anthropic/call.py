@@ -17,7 +17,7 @@ from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ...inputs.reshaping.turns import in_place
 from ...structured.grammar.constraint import JsonSchema
-from ...text.chat_template import PastCall, PastFunction, Turn
+from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .reply import MessageReply
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -46,7 +46,7 @@ class InputMessage(Struct, frozen=True):
     role: Literal["user", "assistant", "system"]
     content: str | list[InputBlock]
 
-    def turns(self, place: str) -> Iterator[Turn]:
+    def turns(self, place: str) -> Iterator[ChatMessage]:
         """Results are turns of their own, which come before what else the message has."""
         texts, thoughts, calls, results = [], [], [], []
         for index, block in enumerate(_blocks(self.content)):
@@ -62,13 +62,13 @@ class InputMessage(Struct, frozen=True):
                     inner = f"{place}[{index}].content"
                     content = convert({"content": block.content or ""}, _Result, f"{place}[{index}]").content
                     text = ("Error: " if block.is_error else "") + _joined(content, inner)
-                    results.append(Turn("tool", text, tool_call_id=block.tool_use_id))
+                    results.append(ChatMessage("tool", text, tool_call_id=block.tool_use_id))
                 case _:
                     texts.append(_text(block, f"{place}[{index}]"))
         yield from results
         if texts or calls or not results:
             reasoning = "\n".join(thoughts) or None
-            yield Turn(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls or None)
+            yield ChatMessage(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls or None)
 
 
 class InputTool(Struct, frozen=True):
@@ -136,7 +136,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     def conversation(self) -> Conversation:
         blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in _blocks(self.system)]
         system = _joined([block for block in blocks if block.text or block.type != "text"], "system")
-        turns = [Turn("system", system)] if system else []
+        turns = [ChatMessage("system", system)] if system else []
         for index, message in enumerate(self.messages):
             turns += message.turns(f"messages[{index}].content")
         switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ....protocol.generation import FinishReason
 from ...core.aggregator import Answer
 from ...core.errors import ContextOverflow, RequestError
-from ...core.events import Finish, Piece, Prefilled, Reasoning, ToolCall
+from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall
 from ...structured.parsing.values import decode
 from ..parts import Frame, PartsReply, new_id
 
@@ -106,10 +106,10 @@ class MessageReply(PartsReply):
         usage = MessageUsage(prefilled.prompt_tokens - prefilled.cached_tokens, prefilled.cached_tokens)
         yield "message_start", {"message": OutputMessage(self._id, self._model, usage)}
 
-    def _open(self, first: Piece) -> Iterator[Frame]:
+    def _open(self, first: ContentDelta) -> Iterator[Frame]:
         yield "content_block_start", {"index": self._index, "content_block": _empty_block(first)}
 
-    def _extend(self, first: Piece, text: str) -> Iterator[Frame]:
+    def _extend(self, first: ContentDelta, text: str) -> Iterator[Frame]:
         match first:
             case Reasoning():
                 delta = {"type": "thinking_delta", "thinking": text}
@@ -119,7 +119,7 @@ class MessageReply(PartsReply):
                 delta = {"type": "text_delta", "text": text}
         yield "content_block_delta", {"index": self._index, "delta": delta}
 
-    def _close(self, part: Piece, finish: Finish | None) -> Iterator[Frame]:
+    def _close(self, part: ContentDelta, finish: Finish | None) -> Iterator[Frame]:
         yield "content_block_stop", {"index": self._index}
 
     def _end(self, answer: Answer) -> Iterator[Frame]:
@@ -129,11 +129,11 @@ class MessageReply(PartsReply):
         yield "message_stop", {}
 
 
-def _empty_block(part: Piece) -> Block:
+def _empty_block(part: ContentDelta) -> Block:
     return _whole_block(replace(part, text="{}" if isinstance(part, ToolCall) else ""))
 
 
-def _whole_block(part: Piece) -> Block:
+def _whole_block(part: ContentDelta) -> Block:
     """A `tool_use` block can hold only an object, so a broken or cut-off call is text."""
     match part:
         case Reasoning():

@@ -13,9 +13,9 @@ from ...core.prompts import MAX_CHOICES, check_chars, check_choices
 from ...core.ranges import MAX_N, CacheSalt, Count
 from ...core.tools import Schema
 from ...inputs.model import Model, Skill
-from ...inputs.request import Prompt, Request
+from ...inputs.request import PromptInput, Request
 from ...structured.grammar.constraint import Constraint, Grammar, JsonSchema
-from ...text.infill import Gap, Snippet
+from ...text.infill import FimPrompt, Snippet
 from ...text.lines import LineLimits
 from ...text.tokenizer import Tokenizer
 from .reply import NativeReply
@@ -62,7 +62,7 @@ class NativeCall(Settings, frozen=True, kw_only=True):
     def reply(self, model: Model, fingerprint: str) -> NativeReply:
         return NativeReply(model, self.with_defaults(model.defaults), self.return_tokens, self.response_fields)
 
-    def _request(self, model: Model, prompts: list[Prompt], prompt_field: str) -> Request:
+    def _request(self, model: Model, prompts: list[PromptInput], prompt_field: str) -> Request:
         lines = LineLimits(self.n_indent, self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None)
         return Request(
             prompts=prompts,
@@ -105,7 +105,7 @@ class NativeCompletionRequest(NativeCall, frozen=True, kw_only=True):
         check_choices(1 if int in kinds else len(given), self.n_cmpl or self.n)
         several = [cast(Mixed, given)] if int in kinds else [e if isinstance(e, list) else [e] for e in given]
         check_texts(itertools.chain.from_iterable(several), "prompt")
-        prompts: list[Prompt] = [tokenize(parts, model.tokenizer, self.add_special_tokens) for parts in several]
+        prompts: list[PromptInput] = [tokenize(parts, model.tokenizer, self.add_special_tokens) for parts in several]
         return self._request(model, prompts, "prompt")
 
 
@@ -122,5 +122,5 @@ class InfillRequest(NativeCall, frozen=True, kw_only=True):
     def request(self, model: Model) -> Request:
         if model.infiller is None:
             raise NotImplementedByModel(model.lack_of_infill, "model")
-        gap = Gap(self.input_prefix + self.prompt, self.input_suffix, self.input_extra, trim=True)
+        gap = FimPrompt(self.input_prefix + self.prompt, self.input_suffix, self.input_extra, trim=True)
         return self._request(model, [gap], "input_prefix")

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ....protocol.generation import FinishReason
 from ...core.aggregator import Answer
 from ...core.errors import ContextOverflow, NotImplementedByModel, RequestError
-from ...core.events import Event, Finish, ScoredToken, Spelling, Text
+from ...core.events import DecodedToken, Event, Finish, ScoredToken, Text
 from ...inputs.model import Model
 from ...serving.dialect import data_frame
 from ..timings import Timings
@@ -178,7 +178,7 @@ class NativeReply:
             entry.top_logprobs = top
         return entry
 
-    def _candidate(self, spelling: Spelling, logprob: float) -> Candidate:
+    def _candidate(self, spelling: DecodedToken, logprob: float) -> Candidate:
         whole_characters, _ = codecs.utf_8_decode(spelling.utf8, "replace", False)
         fields = spelling.token, whole_characters, list(spelling.utf8)
         if self._settings.post_sampling_probs:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ...core.events import Spelling
+from ...core.events import DecodedToken
 from ...core.prompts import check_ids
 from ...inputs.chat_prompt import chat_prompt
 from ...inputs.model import AnyModel, Model
@@ -15,7 +15,7 @@ class SpelledToken(Struct):
     piece: str | list[int]  # its bytes, if they are not whole characters
 
     @classmethod
-    def of(cls, spelling: Spelling) -> "SpelledToken":
+    def of(cls, spelling: DecodedToken) -> "SpelledToken":
         return cls(spelling.token, spelling.text if spelling.text.encode() == spelling.utf8 else list(spelling.utf8))
 
 

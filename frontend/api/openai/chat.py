@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 from ....protocol.generation import MAX_TOP_LOGPROBS
 from ...core.aggregator import Answer, Completed
 from ...core.errors import InvalidRequest
-from ...core.events import Piece, Reasoning, ScoredToken, Spelling, Text
+from ...core.events import ContentDelta, DecodedToken, Reasoning, ScoredToken, Text
 from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
@@ -149,7 +149,7 @@ class ChatReply(OpenAIReply):
             *self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage)
         )
 
-    def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[ChatChunk]:
+    def _chunks(self, piece: ContentDelta, reason: Reason | None) -> Iterator[ChatChunk]:
         """No role goes out ahead of the first token, where it would fake the time to first token.
 
         The SDK needs choices to open in order, and counts twice the logprobs in a chunk that opens one.
@@ -188,5 +188,5 @@ def _token_logprob(token: ScoredToken) -> TokenLogprob:
     return TokenLogprob(*_entry(token.spelling, token.logprob), top)
 
 
-def _entry(spelling: Spelling, logprob: float) -> tuple[str, float, list[int]]:
+def _entry(spelling: DecodedToken, logprob: float) -> tuple[str, float, list[int]]:
     return spelling.text, max(LOWEST_LOGPROB, logprob), list(spelling.utf8)

@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 from ....protocol.generation import MAX_TOP_LOGPROBS
 from ...core.aggregator import Answer
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.events import Piece, ScoredToken, Text
+from ...core.events import ContentDelta, ScoredToken, Text
 from ...core.prompts import OneOrMore, check_choices, listed
 from ...core.ranges import Count
 from ...inputs.model import Model, Skill
-from ...inputs.request import Prompt, Request
-from ...text.infill import Gap
+from ...inputs.request import PromptInput, Request
+from ...text.infill import FimPrompt
 from ..timings import Timings
 from .calls import OpenAICall
 from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
@@ -62,10 +62,10 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
     def reply(self, model: Model, fingerprint: str) -> "CompletionReply":
         return CompletionReply(model.name, fingerprint, bool(self.stream_options.include_usage))
 
-    def _gap(self, prompt: Prompt) -> Prompt:
+    def _gap(self, prompt: PromptInput) -> PromptInput:
         if not isinstance(prompt, str) or self.echo:
             raise InvalidRequest("`suffix` needs a `prompt` of text, and no `echo`.", "suffix")
-        return Gap(prompt, self.suffix)
+        return FimPrompt(prompt, self.suffix)
 
 
 class CompletionLogprobs(Struct):
@@ -94,7 +94,7 @@ class CompletionReply(OpenAIReply):
         choices = [_choice(each.text, reason_of(each.finish)) for each in answer.choices]
         return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage))
 
-    def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[Completion]:
+    def _chunks(self, piece: ContentDelta, reason: Reason | None) -> Iterator[Completion]:
         assert isinstance(piece, Text)  # only the answer to a conversation is parsed
         yield Completion(*self._envelope, [_choice(piece, reason)])
 

@@ -6,7 +6,7 @@ from msgspec import UNSET, Struct
 
 from ...core.errors import InvalidRequest, Unsupported
 from ...structured.parsing.values import decode
-from ...text.chat_template import PastCall, PastFunction, Turn
+from ...text.chat_template import ChatMessage, PastCall, PastFunction
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
@@ -39,7 +39,7 @@ class Message(Struct, frozen=True):
     refusal: str | None = None
     audio: Any = None
 
-    def turn(self, field: str) -> Turn:
+    def turn(self, field: str) -> ChatMessage:
         """`field` is this message's place in the body, for errors."""
         calls = [past_call(call.id, call.function) for call in self.tool_calls or []]
         calls += [past_call(None, self.function_call)] if self.function_call and not calls else []
@@ -47,7 +47,7 @@ class Message(Struct, frozen=True):
             raise InvalidRequest(f"`{field}` has calls, which only an assistant's message may have.", field)
         if self.audio is not None:
             raise Unsupported(f"`{field}` has audio, but this model takes only text.", f"{field}.audio")
-        return Turn(
+        return ChatMessage(
             role="tool" if self.role == "function" else self.role,
             content="\n".join(filter(None, [self._text(f"{field}.content"), self.refusal])),
             name=self.name,

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ....protocol.generation import FinishReason
 from ...core.aggregator import Answer
 from ...core.errors import RequestError
-from ...core.events import Arguments, Event, Finish, Piece, Reasoning, Spent, Text, ToolCall, Usage
+from ...core.events import Arguments, ContentDelta, Event, Finish, Reasoning, Text, ToolCall, Usage, UsageUpdate
 from ...serving.dialect import data_frame
 from ..timings import Timings
 
@@ -124,7 +124,7 @@ class OpenAIReply(ABC):
                 case Finish():
                     *openings, last = self._chunks(Text(event.choice, ""), reason_of(event))
                     frames += self._frames([*openings, replace(last, timings=Timings.of(event.usage))], event.choice)
-                case Spent():
+                case UsageUpdate():
                     self._spent[event.choice] = CompletionUsage.of(event.usage)
                 case Usage():
                     if self._include_usage:
@@ -148,7 +148,7 @@ class OpenAIReply(ABC):
         return before, after
 
     @abstractmethod
-    def _chunks(self, piece: Piece, reason: Reason | None) -> Iterator[Envelope]: ...
+    def _chunks(self, piece: ContentDelta, reason: Reason | None) -> Iterator[Envelope]: ...
 
     @abstractmethod
     def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ....protocol.generation import FinishReason
 from ...core.aggregator import Answer
 from ...core.errors import InvalidRequest, RequestError
-from ...core.events import Finish, Piece, Prefilled, Reasoning, ToolCall, Usage
+from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall, Usage
 from ...structured.parsing.values import decode
 from ..parts import Frame, PartsReply, new_id
 from .replies import CompletionTokensDetails
@@ -167,7 +167,7 @@ class ResponseReply(PartsReply):
     def _begin(self, prefilled: Prefilled) -> Iterator[Frame]:
         yield from self._lifecycle()
 
-    def _open(self, first: Piece) -> Iterator[Frame]:
+    def _open(self, first: ContentDelta) -> Iterator[Frame]:
         item = self._item(self._index, replace(first, text=""), "in_progress")
         if isinstance(item, MessageItem | ReasoningItem):
             yield "response.output_item.added", {"output_index": self._index, "item": replace(item, content=[])}
@@ -175,7 +175,7 @@ class ResponseReply(PartsReply):
         else:
             yield "response.output_item.added", {"output_index": self._index, "item": item}
 
-    def _extend(self, first: Piece, text: str) -> Iterator[Frame]:
+    def _extend(self, first: ContentDelta, text: str) -> Iterator[Frame]:
         if isinstance(first, Reasoning):
             yield self._about("reasoning_text.delta", content_index=0, delta=text)
         elif not isinstance(first, ToolCall):
@@ -183,7 +183,7 @@ class ResponseReply(PartsReply):
         elif not self._target(first).custom:  # whose input has to be taken out of its JSON, and so comes whole
             yield self._about("function_call_arguments.delta", delta=text)
 
-    def _close(self, part: Piece, finish: Finish | None) -> Iterator[Frame]:
+    def _close(self, part: ContentDelta, finish: Finish | None) -> Iterator[Frame]:
         match item := self._item(self._index, part, _status(part, finish)):
             case MessageItem():
                 yield self._about("output_text.done", content_index=0, text=part.text, logprobs=[])
@@ -212,7 +212,7 @@ class ResponseReply(PartsReply):
     def _target(self, call: ToolCall) -> Target:
         return self._targets.get(call.name, Target(call.name))
 
-    def _item(self, index: int, part: Piece, status: ItemStatus) -> Item:
+    def _item(self, index: int, part: ContentDelta, status: ItemStatus) -> Item:
         item_id = self._item_id(index)
         if isinstance(part, Reasoning):
             return ReasoningItem(item_id, status, [ReasoningText(part.text)])
@@ -227,6 +227,6 @@ class ResponseReply(PartsReply):
         return CustomCallItem(item_id, status, part.id, target.name, part.text, target.namespace)
 
 
-def _status(part: Piece, finish: Finish | None) -> ItemStatus:
+def _status(part: ContentDelta, finish: Finish | None) -> ItemStatus:
     broken = isinstance(part, ToolCall) and not isinstance(decode(part.text), dict)
     return "incomplete" if broken or (finish and finish.reason in _INCOMPLETE) else "completed"

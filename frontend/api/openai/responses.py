@@ -14,7 +14,7 @@ from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ...inputs.reshaping.turns import in_place
-from ...text.chat_template import PastCall, PastFunction, Turn
+from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
 from .response_items import ResponseObject, ResponseReply, Target
@@ -47,24 +47,24 @@ class InputItem(Struct, frozen=True):
     input: str = ""
     output: str | list[ContentPart] = ""
 
-    def turn(self, place: str) -> Turn:
+    def turn(self, place: str) -> ChatMessage:
         name = _qualified(self.namespace, self.name)
         match self.type:
             case "message" if self.role and self.content is not None:
-                return Turn(self.role, joined_text(self.content, f"{place}.content"))
+                return ChatMessage(self.role, joined_text(self.content, f"{place}.content"))
             case "message":
                 raise InvalidRequest(f"`{place}` is a message, and needs a `role` and `content`.", place)
             case "reasoning":
                 reasoning = joined_text(self.content or self.summary or "", f"{place}.content")
-                return Turn("assistant", "", reasoning_content=reasoning)
+                return ChatMessage("assistant", "", reasoning_content=reasoning)
             case "function_call":
                 call = past_call(self.call_id, FunctionCall(name, self.arguments))
-                return Turn("assistant", "", tool_calls=[call])
+                return ChatMessage("assistant", "", tool_calls=[call])
             case "custom_tool_call":
                 call = PastCall(self.call_id, PastFunction(name, {"input": self.input}))
-                return Turn("assistant", "", tool_calls=[call])
+                return ChatMessage("assistant", "", tool_calls=[call])
             case "function_call_output" | "custom_tool_call_output":
-                return Turn("tool", joined_text(self.output, f"{place}.output"), tool_call_id=self.call_id)
+                return ChatMessage("tool", joined_text(self.output, f"{place}.output"), tool_call_id=self.call_id)
         raise Unsupported(f"This server does not support `{place}`, which is of type {self.type!r}.", place)
 
 
@@ -141,7 +141,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
 
     def request(self, model: Model) -> Request:
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        turns = [Turn("system", self.instructions)] if self.instructions else []
+        turns = [ChatMessage("system", self.instructions)] if self.instructions else []
         turns += [item.turn(f"input[{index}]") for index, item in enumerate(items)]
         choice, tools = self.tool_choice, [tool for tool, _ in self._functions()]
         named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None

@@ -8,13 +8,13 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from ....protocol.generation import Passage
+from ....protocol.generation import PoolingInput
 from ....protocol.model import ModelCard
 from ...asgi.bodies import decode_body
 from ...core.errors import InvalidRequest
 from ...core.prompts import OneOrMore, check_ids, listed
-from ...inputs.model import EncodingModel, Skill
-from ...inputs.pooling import FOREIGN_IDS_ADVICE, MAX_INPUTS, Fitter, TextOptions
+from ...inputs.model import PoolingModel, Skill
+from ...inputs.pooling import FOREIGN_IDS_ADVICE, MAX_INPUTS, TextOptions, Truncator
 from ...serving.pooling_dialect import Outputs
 
 # Fields of vLLM's, Jina's, Cohere's and Voyage's, each with the values that ask for nothing.
@@ -77,25 +77,25 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
     def skill(self) -> Skill:
         return "embed"
 
-    def passages(self, model: EncodingModel, card: ModelCard) -> list[Passage]:
+    def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
         if (self.dimensions or 0) > (card.dimensions or 0):
             raise InvalidRequest(
                 f"`dimensions` is {self.dimensions}, but the model has {card.dimensions}.", "dimensions"
             )
         if len(inputs := listed(self.input, "input")) > MAX_INPUTS:
             raise InvalidRequest(f"`input` has {len(inputs)} items; the limit is {MAX_INPUTS}.", "input")
-        fitter, norm, passages = Fitter(model, card, self), self._norm(), []
+        fitter, norm, pooling_inputs = Truncator(model, card, self), self._norm(), []
         for index, each in enumerate(inputs):
             if isinstance(each, str):
-                passages.append(fitter.text(each, f"input[{index}]", self.add_special_tokens is not False))
+                pooling_inputs.append(fitter.text(each, f"input[{index}]", self.add_special_tokens is not False))
             elif self.prompt_name is not None:
                 raise InvalidRequest("`prompt_name` is for text, and `input` has ids. Send the text.", "prompt_name")
             else:
                 check_ids(each, min(model.tokenizer.size, card.vocab_size), "input", advice=FOREIGN_IDS_ADVICE)
-                passages.append(fitter.ids(each, f"input[{index}]", self.add_special_tokens))
-        return [replace(each, skips_normalize=True) for each in passages] if norm == _NO_NORM else passages
+                pooling_inputs.append(fitter.ids(each, f"input[{index}]", self.add_special_tokens))
+        return [replace(each, skips_normalize=True) for each in pooling_inputs] if norm == _NO_NORM else pooling_inputs
 
-    def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
+    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
         data = [Embedding(index, self._written(row)) for index, row in enumerate(self._vectors(outputs))]
         return EmbeddingList(model.name, data, EncodingUsage(tokens, tokens))
 
@@ -147,5 +147,5 @@ class NativeEmbeddingRequest(EmbeddingRequest, frozen=True, kw_only=True):
             raise InvalidRequest("Give the text to embed as `content`.", "content")
         return replace(call, input=call.input or call.content or "")
 
-    def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
+    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
         return [NativeEmbedding(index, [self._written(row)]) for index, row in enumerate(self._vectors(outputs))]

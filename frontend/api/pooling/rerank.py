@@ -5,12 +5,12 @@ from typing import Annotated, Self, TypeAlias
 import numpy as np
 from msgspec import Meta, Struct
 
-from ....protocol.generation import Passage
+from ....protocol.generation import PoolingInput
 from ....protocol.model import ModelCard
 from ...asgi.bodies import decode_body
 from ...core.errors import InvalidRequest
-from ...inputs.model import EncodingModel, Skill
-from ...inputs.pooling import MAX_INPUTS, Fitter, TextOptions
+from ...inputs.model import PoolingModel, Skill
+from ...inputs.pooling import MAX_INPUTS, TextOptions, Truncator
 from ...serving.pooling_dialect import Outputs
 from .embeddings import EncodingUsage
 
@@ -78,14 +78,14 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
     def skill(self) -> Skill:
         return "rerank"
 
-    def passages(self, model: EncodingModel, card: ModelCard) -> list[Passage]:
-        fitter, field = Fitter(model, card, self), "texts" if self.texts else "documents"
+    def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
+        fitter, field = Truncator(model, card, self), "texts" if self.texts else "documents"
         query = fitter.query(self.query, self.max_tokens_per_query)
         return [
             fitter.pair(query, text, f"{field}[{n}]", self.max_tokens_per_doc) for n, text in enumerate(self._texts())
         ]
 
-    def answer(self, model: EncodingModel, outputs: Outputs, tokens: int) -> object:
+    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
         logits, texts = outputs[:, 0].astype(float), self._texts()
         scores = (np.exp(-np.logaddexp(0, -logits)) if self._takes_sigmoid(model) else logits).tolist()
         best = np.argsort(-logits, kind="stable")[: self.top_n if 0 < self.top_n < len(texts) else None].tolist()
@@ -94,7 +94,7 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
         results = [Ranked(n, scores[n], Document(texts[n]) if self.return_documents else None) for n in best]
         return Ranking(model.name, EncodingUsage(tokens, tokens), results, results)
 
-    def _takes_sigmoid(self, model: EncodingModel) -> bool:
+    def _takes_sigmoid(self, model: PoolingModel) -> bool:
         """These APIs define a score as from 0 to 1, so one is a logit only if the request asks."""
         if self.use_activation is None:
             return not self.raw_scores

@@ -5,8 +5,8 @@ import json
 from msgspec.structs import replace
 
 from ...core.tools import Tool
-from ...structured.parsing.formats import Syntax
-from ...text.chat_template import INSTRUCTING, Abilities, Turn
+from ...structured.parsing.formats import ToolCallFormat
+from ...text.chat_template import INSTRUCTING, ChatMessage, TemplateCaps
 from .results import as_users, one_call_each
 from .turns import joined, merged, text_before_calls
 
@@ -21,7 +21,7 @@ To call one, write this, with its name and its arguments:
 The result will be in the next message. If no function is needed, just answer."""
 
 
-def with_history(turns: list[Turn], abilities: Abilities, syntax: Syntax) -> list[Turn]:
+def with_history(turns: list[ChatMessage], abilities: TemplateCaps, syntax: ToolCallFormat) -> list[ChatMessage]:
     """The turns with their calls and results in the form that a template with these abilities shows."""
     if not any(turn.tool_calls or turn.role == "tool" for turn in turns):
         return turns
@@ -38,7 +38,9 @@ def with_history(turns: list[Turn], abilities: Abilities, syntax: Syntax) -> lis
     return merged(as_users(turn) if turn.role == "tool" else turn for turn in result)
 
 
-def with_briefing(turns: list[Turn], tools: list[Tool], abilities: Abilities, syntax: Syntax) -> list[Turn]:
+def with_briefing(
+    turns: list[ChatMessage], tools: list[Tool], abilities: TemplateCaps, syntax: ToolCallFormat
+) -> list[ChatMessage]:
     """The turns with a description of the tools, and of how to call them, in the first."""
     briefing = _BRIEFING.format(
         functions="\n".join(json.dumps(tool.spec["function"], ensure_ascii=False) for tool in tools),
@@ -47,10 +49,10 @@ def with_briefing(turns: list[Turn], tools: list[Tool], abilities: Abilities, sy
     first, *rest = turns
     if first.role in INSTRUCTING:
         return [replace(first, content=f"{first.content}\n\n{briefing}"), *rest]
-    return [*merged([Turn("system" if abilities.system else "user", briefing), first]), *rest]
+    return [*merged([ChatMessage("system" if abilities.system else "user", briefing), first]), *rest]
 
 
-def _with_calls(turn: Turn, abilities: Abilities, syntax: Syntax, first_number: int) -> Turn:
+def _with_calls(turn: ChatMessage, abilities: TemplateCaps, syntax: ToolCallFormat, first_number: int) -> ChatMessage:
     match abilities.arguments:
         case "object":
             return turn

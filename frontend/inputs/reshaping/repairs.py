@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from ...core.errors import InvalidRequest
 from ...core.tools import Tool
-from ...structured.parsing.formats import Syntax
-from ...text.chat_template import ChatTemplate, PastCall, PastFunction, Turn, mark
+from ...structured.parsing.formats import ToolCallFormat
+from ...text.chat_template import ChatMessage, ChatTemplate, PastCall, PastFunction, mark
 from .history import with_briefing, with_history
 from .results import ID_CHARS, paired, strays_as_users, with_short_ids
 from .turns import (
@@ -45,12 +45,14 @@ class Repair(enum.Enum):
     CALLS_AS_TEXT = enum.auto()
 
 
-def suited(turns: list[Turn], tools: list[Tool], template: ChatTemplate, syntax: Syntax, field: str) -> list[Turn]:
+def suited(
+    turns: list[ChatMessage], tools: list[Tool], template: ChatTemplate, syntax: ToolCallFormat, field: str
+) -> list[ChatMessage]:
     """The turns in a form that the template shows whole. They describe the tools too, if the template does not."""
     turns = paired(turns if template.abilities.names else with_speakers(turns))
     listed = [_ANY_TOOL] if tools and template.abilities.tools else None
 
-    def whole(repairs: Collection[Repair]) -> list[Turn] | None:
+    def whole(repairs: Collection[Repair]) -> list[ChatMessage] | None:
         form = _repaired(turns, tools, template, syntax, repairs)
         misread = form[0].role != "user" and not template.abilities.greeting and opened_by_user(form) != form
         return form if not (listed and misread) and template.treats(_marked(form), listed) == "shown" else None
@@ -59,7 +61,7 @@ def suited(turns: list[Turn], tools: list[Tool], template: ChatTemplate, syntax:
     while (form := whole(repairs)) is None:
         if len(repairs) < len(Repair):
             repairs.append(list(Repair)[len(repairs)])
-        elif template.treats(_marked([Turn("user", "Hi")]), None) == "shown":
+        elif template.treats(_marked([ChatMessage("user", "Hi")]), None) == "shown":
             raise InvalidRequest(
                 f"The model's chat template would refuse or leave out a part of the `{field}`, in any form. "
                 "Send fewer messages, or serve the model with another --chat-template.",
@@ -75,8 +77,12 @@ def suited(turns: list[Turn], tools: list[Tool], template: ChatTemplate, syntax:
 
 
 def _repaired(
-    turns: list[Turn], tools: list[Tool], template: ChatTemplate, syntax: Syntax, repairs: Collection[Repair]
-) -> list[Turn]:
+    turns: list[ChatMessage],
+    tools: list[Tool],
+    template: ChatTemplate,
+    syntax: ToolCallFormat,
+    repairs: Collection[Repair],
+) -> list[ChatMessage]:
     abilities = template.abilities
     if Repair.TEXT_BEFORE_CALLS in repairs:
         abilities = replace(abilities, preamble=False)
@@ -104,7 +110,7 @@ def _repaired(
     return without_empty_turns(turns) if Repair.NO_EMPTY_TURNS in repairs else turns
 
 
-def _marked(turns: list[Turn]) -> list[Turn]:
+def _marked(turns: list[ChatMessage]) -> list[ChatMessage]:
     """The same roles, calls and pairs of ids, with a mark for each text. Reasoning gets none, and may be dropped."""
     marks = map(str, map(mark, itertools.count(1)))
     numbers: dict[str, int] = {}
@@ -117,7 +123,7 @@ def _marked(turns: list[Turn]) -> list[Turn]:
         return PastCall(numbered(call.id), PastFunction("f", f'{{"x": "{value}"}}' if encoded else {"x": value}))
 
     return [
-        Turn(
+        ChatMessage(
             turn.role,
             turn.content and next(marks),
             turn.name and "f",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ...text.chat_template import Turn
+from ...text.chat_template import ChatMessage
 from .turns import joined, merged
 
 ID_CHARS = 9
@@ -16,7 +16,7 @@ ID_CHARS = 9
 _NO_RESULT = "(no result)"
 
 
-def paired(turns: list[Turn]) -> list[Turn]:
+def paired(turns: list[ChatMessage]) -> list[ChatMessage]:
     """The turns with an id for every call, and with results in the order of their calls."""
     if not any(turn.tool_calls for turn in turns):
         return turns
@@ -24,7 +24,7 @@ def paired(turns: list[Turn]) -> list[Turn]:
     return turns if _in_call_order(turns) else strays_as_users(list(_gathered(turns)))
 
 
-def with_short_ids(turns: list[Turn]) -> list[Turn]:
+def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
     """Each id becomes nine letters and digits, the same in a call and its result, and in every request."""
     return [
         replace(
@@ -36,18 +36,18 @@ def with_short_ids(turns: list[Turn]) -> list[Turn]:
     ]
 
 
-def as_users(result: Turn) -> Turn:
-    return Turn("user", f"<tool_response>\n{result.content}\n</tool_response>")
+def as_users(result: ChatMessage) -> ChatMessage:
+    return ChatMessage("user", f"<tool_response>\n{result.content}\n</tool_response>")
 
 
-def strays_as_users(turns: list[Turn]) -> list[Turn]:
+def strays_as_users(turns: list[ChatMessage]) -> list[ChatMessage]:
     """A result that does not follow its call becomes the user's, and so do the other results after it."""
-    result: list[Turn] = []
+    result: list[ChatMessage] = []
     ids: set[str | None] = set()
     for turn in turns:
         if turn.role == "tool" and turn.tool_call_id not in ids:
             # Without the label, Qwen's templates would still take it for a result, and might find no user at all.
-            turn = Turn("user", f"A tool's result:\n{as_users(turn).content}")
+            turn = ChatMessage("user", f"A tool's result:\n{as_users(turn).content}")
         if turn.role != "tool":
             ids = {call.id for call in turn.tool_calls or ()}
         result.append(turn)
@@ -55,9 +55,9 @@ def strays_as_users(turns: list[Turn]) -> list[Turn]:
     return [turn for users, run in runs for turn in (merged(run) if users else run)]
 
 
-def one_call_each(turns: list[Turn]) -> Iterator[Turn]:
+def one_call_each(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Gives each call a turn of its own, which its result follows. The results must be in their calls' order."""
-    runs: list[list[Turn]] = []
+    runs: list[list[ChatMessage]] = []
     for turn in turns:
         if runs and turn.role == "tool":
             runs[-1].append(turn)
@@ -67,7 +67,7 @@ def one_call_each(turns: list[Turn]) -> Iterator[Turn]:
         calls = first.tool_calls or []
         callers = [
             replace(first, tool_calls=calls[:1] or None),
-            *(Turn(first.role, "", tool_calls=[call]) for call in calls[1:]),
+            *(ChatMessage(first.role, "", tool_calls=[call]) for call in calls[1:]),
         ]
         yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(callers, results)))
 
@@ -80,7 +80,7 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode()).hexdigest()[:ID_CHARS]
 
 
-def _with_ids(turns: list[Turn]) -> Iterator[Turn]:
+def _with_ids(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Where ids are missing, or repeated within a turn, calls get new ones, and results take them in order."""
     waiting: dict[str | None, deque[str | None]] = {}  # for an id that a result may have, the calls that it may mean
     answered: set[str | None] = set()
@@ -103,7 +103,7 @@ def _with_ids(turns: list[Turn]) -> Iterator[Turn]:
         yield turn
 
 
-def _in_call_order(turns: list[Turn]) -> bool:
+def _in_call_order(turns: list[ChatMessage]) -> bool:
     """Whether each result's place after the latest calls is that of its own call, even if neighbours are merged."""
     known: set[str | None] = set()
     expected: Iterator[str | None] = iter(())
@@ -120,10 +120,10 @@ def _in_call_order(turns: list[Turn]) -> bool:
     return True
 
 
-def _gathered(turns: list[Turn]) -> Iterator[Turn]:
+def _gathered(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Moves each result to its call. A call without one gets a note, or else the next result would seem its own."""
-    results: dict[str | None, list[Turn]] = {}  # of the latest call with each id
-    exchanges: list[tuple[Turn, dict[str | None, list[Turn]]]] = []
+    results: dict[str | None, list[ChatMessage]] = {}  # of the latest call with each id
+    exchanges: list[tuple[ChatMessage, dict[str | None, list[ChatMessage]]]] = []
     for turn in turns:
         if turn.role == "tool" and turn.tool_call_id in results:
             results[turn.tool_call_id].append(turn)
@@ -135,5 +135,5 @@ def _gathered(turns: list[Turn]) -> Iterator[Turn]:
         while own and not own[next(reversed(own))] and following != "assistant":
             own.popitem()
         for id, each in own.items():
-            first = each[0] if each else Turn("tool", _NO_RESULT, tool_call_id=id)
+            first = each[0] if each else ChatMessage("tool", _NO_RESULT, tool_call_id=id)
             yield replace(first, content=joined(result.content for result in [first, *each[1:]]))

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.tools import Schema, Tool
-from ...text.chat_template import ChatTemplate, Treatment, Turn, mark
+from ...text.chat_template import ChatMessage, ChatTemplate, Treatment, mark
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "if", "then", "else")
 _KEYWORDS = ("type", "description", "properties", "required", "nullable")  # templates mistake properties for these
 _MAX_TRIED_PROPERTIES = 256  # each takes a rendering of its own
-_ASK = [Turn("user", "Hi")]
+_ASK = [ChatMessage("user", "Hi")]
 
 
 def tool_specs(tools: list[Tool], template: ChatTemplate) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from ...text.chat_template import INSTRUCTING, Turn
+from ...text.chat_template import INSTRUCTING, ChatMessage
 
 _NOTHING_SAID = "..."
 
@@ -14,9 +14,9 @@ def joined(texts: Iterable[str | None]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def merged(turns: Iterable[Turn]) -> list[Turn]:
+def merged(turns: Iterable[ChatMessage]) -> list[ChatMessage]:
     """Makes neighbours with one role into one turn, since many templates insist that roles alternate."""
-    runs: list[list[Turn]] = []
+    runs: list[list[ChatMessage]] = []
     for turn in turns:
         if runs and runs[-1][0].role == turn.role != "tool":
             runs[-1].append(turn)
@@ -35,7 +35,7 @@ def merged(turns: Iterable[Turn]) -> list[Turn]:
     ]
 
 
-def with_speakers(turns: list[Turn]) -> list[Turn]:
+def with_speakers(turns: list[ChatMessage]) -> list[ChatMessage]:
     """Where one role has several names, each text starts with its speaker's, so that the model can tell them apart."""
     names: dict[str, set[str]] = {}
     for turn in turns:
@@ -49,13 +49,13 @@ def with_speakers(turns: list[Turn]) -> list[Turn]:
     ]
 
 
-def in_place(turns: Iterable[Turn]) -> list[Turn]:
+def in_place(turns: Iterable[ChatMessage]) -> list[ChatMessage]:
     """Late instructions become the user's: some templates refuse them, and moving them up would spoil the cache.
 
     After a result they join that result. A user's turn there would count as a new question, and templates drop the
     reasoning that came before one.
     """
-    result: list[Turn] = []
+    result: list[ChatMessage] = []
     for instructing, run in itertools.groupby(turns, lambda turn: turn.role in INSTRUCTING):
         if not instructing:
             result += run
@@ -63,20 +63,20 @@ def in_place(turns: Iterable[Turn]) -> list[Turn]:
             result[-1] = replace(result[-1], content=joined(turn.content for turn in [result[-1], *run]))
         else:
             role = "user" if result else "system"
-            result += [Turn(role, turn.content) for turn in run]
+            result += [ChatMessage(role, turn.content) for turn in run]
     return merged(result)
 
 
-def opened_by_user(turns: list[Turn]) -> list[Turn]:
+def opened_by_user(turns: list[ChatMessage]) -> list[ChatMessage]:
     """If no user speaks first, the opening instructions become the user's, or else an empty user's turn is added."""
     instructions = list(itertools.takewhile(lambda turn: turn.role in INSTRUCTING, turns))
     rest = turns[len(instructions) :]
     if rest and rest[0].role == "user":
         return turns
-    return [Turn("user", joined(turn.content for turn in instructions)), *rest]
+    return [ChatMessage("user", joined(turn.content for turn in instructions)), *rest]
 
 
-def system_in_user_turn(turns: list[Turn], last: bool) -> list[Turn]:
+def system_in_user_turn(turns: list[ChatMessage], last: bool) -> list[ChatMessage]:
     """Moves an opening system message to the start of the first user's turn, or of the `last`."""
     system, *rest = turns
     users = [index for index, turn in enumerate(rest) if turn.role == "user"]
@@ -87,48 +87,48 @@ def system_in_user_turn(turns: list[Turn], last: bool) -> list[Turn]:
     return rest
 
 
-def text_before_calls(turns: list[Turn], end: int | None = None) -> list[Turn]:
+def text_before_calls(turns: list[ChatMessage], end: int | None = None) -> list[ChatMessage]:
     """Text beside calls gets an assistant's turn of its own, among the turns before `end`."""
     result = []
     for turn in turns[:end]:
         if turn.tool_calls and turn.content:
-            result += [replace(turn, tool_calls=None), Turn(turn.role, "", tool_calls=turn.tool_calls)]
+            result += [replace(turn, tool_calls=None), ChatMessage(turn.role, "", tool_calls=turn.tool_calls)]
         else:
             result.append(turn)
     return result if end is None else result + turns[end:]
 
 
-def text_before_finished_calls(turns: list[Turn]) -> list[Turn]:
+def text_before_finished_calls(turns: list[ChatMessage]) -> list[ChatMessage]:
     """The same up to the last answer, for templates that take such text for reasoning and drop it after an answer."""
     return text_before_calls(turns, max((index for index, turn in enumerate(turns) if _is_answer(turn)), default=0))
 
 
-def one_answer_each(turns: list[Turn]) -> list[Turn]:
+def one_answer_each(turns: list[ChatMessage]) -> list[ChatMessage]:
     """Between two user's turns, leaves exactly one assistant's turn without calls: the last, with the text of all.
 
     This is for templates that check whether roles alternate, and count neither calls nor results.
     """
-    result: list[Turn] = []
+    result: list[ChatMessage] = []
     runs = [list(run) for _, run in itertools.groupby(turns, lambda turn: turn.role in ("assistant", "tool"))]
     for run in runs:
         if answers := [turn for turn in run if _is_answer(turn)]:
             result += _with_answers_joined(run, answers)
         elif run[0].role in ("assistant", "tool") and run is not runs[-1]:
-            result += [*run, Turn("assistant", "")]
+            result += [*run, ChatMessage("assistant", "")]
         else:
             result += run
     return result
 
 
-def without_empty_turns(turns: list[Turn]) -> list[Turn]:
+def without_empty_turns(turns: list[ChatMessage]) -> list[ChatMessage]:
     return [turn if turn.content or turn.tool_calls else replace(turn, content=_NOTHING_SAID) for turn in turns]
 
 
-def _is_answer(turn: Turn) -> bool:
+def _is_answer(turn: ChatMessage) -> bool:
     return turn.role == "assistant" and not turn.tool_calls
 
 
-def _with_answers_joined(run: list[Turn], answers: list[Turn]) -> Iterator[Turn]:
+def _with_answers_joined(run: list[ChatMessage], answers: list[ChatMessage]) -> Iterator[ChatMessage]:
     for turn in run:
         if turn is answers[-1]:
             yield from merged(answers)

@@ -5,7 +5,7 @@ import llguidance
 from ...core.errors import InvalidRequest
 from ...text.tokenizer import Tokenizer
 from ..parsing.formats import END_THINK, THINK
-from ..parsing.parser import Reading, Thinking
+from ..parsing.parser import ParserConfig, ReasoningState
 from .calls import calls_rule
 from .checker import checked
 from .constraint import Constraint, Grammar, JsonSchema, OneOf, Regex
@@ -15,7 +15,7 @@ _MAY_QUOTE = "/(?s:.*)(`|~~~)(?s:.*)/"
 _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 
 
-def build_grammar(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer, cache_salt: str) -> str:
+def build_grammar(constraint: Constraint | None, reading: ParserConfig, tokenizer: Tokenizer, cache_salt: str) -> str:
     """For a request that has a constraint, or forced or strict tools. It may take seconds."""
     demands = constraint and not (reading.tools and reading.tools.forced)
     field = constraint.field if constraint and demands else "tools"
@@ -26,7 +26,7 @@ def build_grammar(constraint: Constraint | None, reading: Reading, tokenizer: To
         raise InvalidRequest(f"{culprit} cannot be enforced. {error}", field) from error
 
 
-def _write(constraint: Constraint | None, reading: Reading, tokenizer: Tokenizer) -> str:
+def _write(constraint: Constraint | None, reading: ParserConfig, tokenizer: Tokenizer) -> str:
     lark, tools, syntax = Lark(tokenizer), reading.tools, reading.format[0]
     bodies = [_content(lark, constraint)] if constraint else []
     if tools and not (constraint or tools.forced):
@@ -55,7 +55,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
             return lark.nested(lark_grammar=constraint.source)
 
 
-def _reasoning(lark: Lark, thinking: Thinking) -> str:
+def _reasoning(lark: Lark, thinking: ReasoningState) -> str:
     opening = f'"\\n"? {lark.literal(THINK)}'
     rest = lark.through(lark.text([END_THINK, *thinking.format.other_ends]), END_THINK) + r" /\n\n?/?"
     return f"({opening})? {rest}" if thinking.begun else f"({opening} {rest})?"

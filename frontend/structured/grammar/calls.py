@@ -5,7 +5,7 @@ from typing import Any
 
 from ...core.tools import Schema, Tool, Toolset
 from ..parsing.cursor import words
-from ..parsing.formats import Parameters, Syntax
+from ..parsing.formats import Parameters, ToolCallFormat
 from ..parsing.values import declared_types, follow
 from .lark import ANY, Lark, either
 
@@ -17,7 +17,7 @@ _DECLARE_MORE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "u
 _PLAIN_STRING = {"type", "minLength", "maxLength"}
 
 
-def calls_rule(lark: Lark, syntax: Syntax, tools: Toolset, after_text: str | None = None) -> str:
+def calls_rule(lark: Lark, syntax: ToolCallFormat, tools: Toolset, after_text: str | None = None) -> str:
     """`after_text` is free text that comes first, and ends at the format's trigger."""
     lead = syntax.opening + syntax.start
     call = lark.rule(either(_call(lark, syntax, tool) for tool in tools.allowed))
@@ -29,7 +29,7 @@ def calls_rule(lark: Lark, syntax: Syntax, tools: Toolset, after_text: str | Non
     return f"{first} {call} {further} {lark.literal(syntax.closing)}"
 
 
-def _call(lark: Lark, syntax: Syntax, tool: Tool) -> str:
+def _call(lark: Lark, syntax: ToolCallFormat, tool: Tool) -> str:
     """From the name on. Every format with parameters also takes a JSON object, which can express any schema."""
     head, schema = _head(lark, syntax, tool.name), _closed(tool.parameters)
     native = _parameters(lark, syntax, syntax.parameters, schema, tool) if syntax.parameters else None
@@ -42,7 +42,7 @@ def _call(lark: Lark, syntax: Syntax, tool: Tool) -> str:
     return f"{head} {arguments} {lark.literal(syntax.tail)}"
 
 
-def _head(lark: Lark, syntax: Syntax, name: str) -> str:
+def _head(lark: Lark, syntax: ToolCallFormat, name: str) -> str:
     head = syntax.head(name, _NUMBER).removeprefix(syntax.start)
     if syntax.envelope:  # the brace and the key are lexemes, as in an answer in JSON, which may begin in the same way
         return " ".join(map(lark.literal, head.partition('"name"')))
@@ -68,7 +68,7 @@ def _all_declared(required: Any, properties: Any) -> bool:
     )
 
 
-def _parameters(lark: Lark, syntax: Syntax, form: Parameters, schema: Schema, tool: Tool) -> str | None:
+def _parameters(lark: Lark, syntax: ToolCallFormat, form: Parameters, schema: Schema, tool: Tool) -> str | None:
     """None if they cannot list what the schema declares or, for a strict tool, say exactly what it does."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (
@@ -99,7 +99,7 @@ def _parameters(lark: Lark, syntax: Syntax, form: Parameters, schema: Schema, to
 class _Strings:
     """Raw strings can be held to a length or a list of values. Other demands are ignored, unless the tool is strict."""
 
-    def __init__(self, lark: Lark, syntax: Syntax, form: Parameters, strict: bool) -> None:
+    def __init__(self, lark: Lark, syntax: ToolCallFormat, form: Parameters, strict: bool) -> None:
         self._lark = lark
         self._form = form
         self._strict = strict

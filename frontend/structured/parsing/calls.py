@@ -10,7 +10,7 @@ import re
 
 from ...core.tools import NAME, Toolset
 from .cursor import SPACES, Cursor, Scan, Sink, words
-from .formats import CallFormat, Parameters, Syntax
+from .formats import Parameters, ToolCallFormat, ToolCallFormats
 from .output import Output
 from .quotes import CallFinder
 from .values import NOT_STRING, Signature, ValueWriter, decode
@@ -23,7 +23,7 @@ _ENVELOPE_KEYS = ("name", *_LABEL_KEYS, *_ARGUMENT_KEYS)
 
 
 class CallReader:
-    def __init__(self, cursor: Cursor, output: Output, format: CallFormat, tools: Toolset) -> None:
+    def __init__(self, cursor: Cursor, output: Output, format: ToolCallFormats, tools: Toolset) -> None:
         self._cursor = cursor
         self._output = output
         self._format = format
@@ -75,7 +75,7 @@ class CallReader:
             furthest = max(furthest, cursor.rewind(mark))
         self._output.text(cursor.take(furthest))
 
-    def _further_calls(self, syntax: Syntax) -> Scan[None]:
+    def _further_calls(self, syntax: ToolCallFormat) -> Scan[None]:
         cursor = self._cursor
         while self._parallel and syntax.separator is not None:
             mark = cursor.mark()
@@ -84,7 +84,7 @@ class CallReader:
                 yield from cursor.skip(syntax.closing)
                 return
 
-    def _call(self, syntax: Syntax) -> Scan[bool]:
+    def _call(self, syntax: ToolCallFormat) -> Scan[bool]:
         body = self._envelope if syntax.envelope else self._name_and_arguments
         if not ((yield from self._cursor.accept(syntax.start)) and (yield from body(syntax))):
             return False
@@ -92,7 +92,7 @@ class CallReader:
         self._output.close_call()
         return True
 
-    def _name_and_arguments(self, syntax: Syntax) -> Scan[bool]:
+    def _name_and_arguments(self, syntax: ToolCallFormat) -> Scan[bool]:
         cursor, form = self._cursor, syntax.parameters
         yield from cursor.run(SPACES)
         name = yield from cursor.run(NAME)
@@ -110,7 +110,7 @@ class CallReader:
             return False
         return True
 
-    def _envelope(self, syntax: Syntax) -> Scan[bool]:
+    def _envelope(self, syntax: ToolCallFormat) -> Scan[bool]:
         """The members may come in any order. Arguments that come before the name have to wait for it."""
         cursor = self._cursor
         members: dict[str, str] = {}
@@ -144,12 +144,12 @@ class CallReader:
         if not (yield from cursor.accept("}")):
             yield from cursor.accept(", }")
 
-    def _name(self, members: dict[str, str], syntax: Syntax) -> str | None:
+    def _name(self, members: dict[str, str], syntax: ToolCallFormat) -> str | None:
         """With no marker, only the name of a tool, with arguments, tells a call from an answer in JSON."""
         name = decode(members.get("name", ""))
         return name if isinstance(name, str) and (syntax.trigger or name in self._schemas) else None
 
-    def _whole_call(self, members: dict[str, str], syntax: Syntax) -> bool:
+    def _whole_call(self, members: dict[str, str], syntax: ToolCallFormat) -> bool:
         arguments = members.get("arguments", "{}" if syntax.trigger else "")
         if isinstance(encoded_twice := decode(arguments), str):
             arguments = encoded_twice
@@ -173,7 +173,7 @@ class CallReader:
         yield from self._cursor.json(pieces.append)
         return "".join(pieces)
 
-    def _parameters(self, syntax: Syntax, form: Parameters, signature: Signature) -> Scan[None]:
+    def _parameters(self, syntax: ToolCallFormat, form: Parameters, signature: Signature) -> Scan[None]:
         """Writes them as a JSON object, which is closed only if the call is."""
         cursor, write, comma = self._cursor, self._output.arguments, ""
         unseen = set(signature.declared)
@@ -194,7 +194,7 @@ class CallReader:
         if (yield from cursor.sees(*words(syntax.end))):
             write("}")
 
-    def _value(self, syntax: Syntax, form: Parameters, unseen: set[str], sink: Sink) -> Scan[bool]:
+    def _value(self, syntax: ToolCallFormat, form: Parameters, unseen: set[str], sink: Sink) -> Scan[bool]:
         """Nothing in a value is escaped, so its closing tag counts only if a parameter or an end is next."""
         cursor, ends = self._cursor, words(syntax.end)
         tags = form.end, form.end.strip()

@@ -28,7 +28,7 @@ class Parameters(Struct, frozen=True):
     separator: str = ""
 
 
-class Syntax(Struct, frozen=True, kw_only=True):
+class ToolCallFormat(Struct, frozen=True, kw_only=True):
     """Calls are `opening` call (`separator` call)… `closing`, and a call is `start` name `middle` arguments `end`."""
 
     evidence: tuple[str, ...] = ()  # a chat template that has all these texts is for a model that writes this
@@ -97,12 +97,12 @@ class Syntax(Struct, frozen=True, kw_only=True):
         )
 
 
-CallFormat: TypeAlias = Sequence[Syntax]
+ToolCallFormats: TypeAlias = Sequence[ToolCallFormat]
 """A family's variants. All are parsed, and the first is the one that is written."""
 
 
-def _deepseek(evidence: tuple[str, ...], start: str, middle: str, end: str, separator: str) -> Syntax:
-    return Syntax(
+def _deepseek(evidence: tuple[str, ...], start: str, middle: str, end: str, separator: str) -> ToolCallFormat:
+    return ToolCallFormat(
         evidence=evidence,
         opening="<｜tool▁calls▁begin｜>",
         start="<｜tool▁call▁begin｜>" + start,
@@ -113,8 +113,8 @@ def _deepseek(evidence: tuple[str, ...], start: str, middle: str, end: str, sepa
     )
 
 
-def _dsml(evidence: tuple[str, ...], tag: str, section: str) -> Syntax:
-    return Syntax(
+def _dsml(evidence: tuple[str, ...], tag: str, section: str) -> ToolCallFormat:
+    return ToolCallFormat(
         evidence=evidence,
         opening=f"\n\n<{tag}{section}>\n",
         start=f'<{tag}invoke name="',
@@ -127,15 +127,15 @@ def _dsml(evidence: tuple[str, ...], tag: str, section: str) -> Syntax:
     )
 
 
-def _glm(evidence: str, gap: str) -> Syntax:
+def _glm(evidence: str, gap: str) -> ToolCallFormat:
     parameters = Parameters("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", separator=gap)
-    return Syntax(
+    return ToolCallFormat(
         evidence=(evidence,), start="<tool_call>", middle=gap, parameters=parameters, end="</tool_call>", separator=gap
     )
 
 
 _SEP = "<｜tool▁sep｜>"
-_QWEN_XML = Syntax(
+_QWEN_XML = ToolCallFormat(
     evidence=("<function=",),
     start="<tool_call>\n<function=",
     middle=">\n",
@@ -143,7 +143,7 @@ _QWEN_XML = Syntax(
     end="</function>\n</tool_call>",
     forgetful=True,
 )
-_KIMI = Syntax(
+_KIMI = ToolCallFormat(
     evidence=("<|tool_calls_section_begin|>",),
     opening="<|tool_calls_section_begin|>",
     start="<|tool_call_begin|>",
@@ -153,10 +153,10 @@ _KIMI = Syntax(
     separator="",
     closing="<|tool_calls_section_end|>",
 )
-_LLAMA = Syntax(evidence=('"parameters": dictionary of argument',), envelope="parameters", separator=None)
-HERMES = Syntax(evidence=("<tool_call>",), start="<tool_call>\n", envelope="arguments", end="\n</tool_call>")
+_LLAMA = ToolCallFormat(evidence=('"parameters": dictionary of argument',), envelope="parameters", separator=None)
+HERMES = ToolCallFormat(evidence=("<tool_call>",), start="<tool_call>\n", envelope="arguments", end="\n</tool_call>")
 
-CALL_FORMATS: dict[str, CallFormat] = {  # in the order in which a template is searched for evidence
+CALL_FORMATS: dict[str, ToolCallFormats] = {  # in the order in which a template is searched for evidence
     "deepseek_v32": [
         _dsml(("｜DSML｜", "function_calls"), "｜DSML｜", "function_calls"),
         _dsml(("｜DSML｜", "tool_calls>"), "｜DSML｜", "tool_calls"),
@@ -169,10 +169,12 @@ CALL_FORMATS: dict[str, CallFormat] = {  # in the order in which a template is s
     "qwen3_coder": [_QWEN_XML, replace(_QWEN_XML, evidence=(), start="<function=")],
     "qwen3": [HERMES],
     "mistral": [
-        Syntax(
+        ToolCallFormat(
             evidence=("[TOOL_CALLS]", "[ARGS]"), start="[TOOL_CALLS]", aside="[CALL_ID]", middle="[ARGS]", separator=""
         ),
-        Syntax(evidence=("[TOOL_CALLS]",), opening="[TOOL_CALLS][", envelope="arguments", separator=", ", closing="]"),
+        ToolCallFormat(
+            evidence=("[TOOL_CALLS]",), opening="[TOOL_CALLS][", envelope="arguments", separator=", ", closing="]"
+        ),
     ],
     "llama3_json": [_LLAMA, replace(_LLAMA, evidence=("<|python_tag|>",), start="<|python_tag|>")],
 }
@@ -180,13 +182,13 @@ CALL_FORMATS: dict[str, CallFormat] = {  # in the order in which a template is s
 THINK, END_THINK = "<think>", "</think>"
 
 
-class ThinkFormat(Struct, frozen=True):
+class ReasoningFormat(Struct, frozen=True):
     starts_inside: bool = False  # on a template that knows no `<think>`; any other shows it by how the prompt ends
     other_ends: tuple[str, ...] = ()  # markers that end the reasoning and belong to what follows
 
 
 THINK_FORMATS = {
-    "qwen3": ThinkFormat(),
-    "deepseek-r1": ThinkFormat(starts_inside=True),
-    "nano-v3": ThinkFormat(starts_inside=True, other_ends=("<tool_call>",)),
+    "qwen3": ReasoningFormat(),
+    "deepseek-r1": ReasoningFormat(starts_inside=True),
+    "nano-v3": ReasoningFormat(starts_inside=True, other_ends=("<tool_call>",)),
 }

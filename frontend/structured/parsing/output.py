@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...core.events import Arguments, Piece, Reasoning, Text, ToolCall
+from ...core.events import Arguments, ContentDelta, Reasoning, Text, ToolCall
 from .values import decode
 
 
@@ -10,7 +10,7 @@ class Output:
     """Whitespace before a call is the format's and not the content's, so it is held until more content follows."""
 
     def __init__(self, choice: int, call_id: Callable[[str, int], str]) -> None:
-        self.pieces: list[Piece] = []
+        self.pieces: list[ContentDelta] = []
         self.calls = 0
         self.sound_calls = 0  # those whose arguments are a whole JSON object
         self.blank = True  # no content so far, and no call

@@ -5,19 +5,19 @@ import sys
 
 from msgspec import Struct
 
-from ...core.events import Piece
+from ...core.events import ContentDelta
 from ...core.tools import Toolset
 from .calls import CallReader
 from .cursor import Cursor, Scan, Sink
-from .formats import END_THINK, HERMES, THINK, CallFormat, ThinkFormat
+from .formats import END_THINK, HERMES, THINK, ReasoningFormat, ToolCallFormats
 from .output import Output
 from .quotes import CallFinder
 
 _NEWLINES = re.compile(r"\n*")
 
 
-class Thinking(Struct, frozen=True):
-    format: ThinkFormat
+class ReasoningState(Struct, frozen=True):
+    format: ReasoningFormat
     begun: bool  # if not, there is reasoning only if the output opens with its tag
     stands_in: bool = False  # the reasoning is the content too, if that would be blank
 
@@ -27,12 +27,12 @@ class Thinking(Struct, frozen=True):
         return CallFinder(cursor, triggers, ends=ends).advance(sink) if triggers else cursor.until(ends, sink)
 
 
-class Reading(Struct, frozen=True):
+class ParserConfig(Struct, frozen=True):
     """What to look for in the answers to one request."""
 
-    thinking: Thinking | None = None
+    thinking: ReasoningState | None = None
     tools: Toolset | None = None
-    format: CallFormat = (HERMES,)
+    format: ToolCallFormats = (HERMES,)
     past_calls: int = 0
 
     @property
@@ -43,7 +43,7 @@ class Reading(Struct, frozen=True):
 
 
 class Parser:
-    def __init__(self, choice: int, reading: Reading) -> None:
+    def __init__(self, choice: int, reading: ParserConfig) -> None:
         self.done = False  # no more text is wanted
         self.reasoning_tokens = 0  # with the tags
         self._tokens = 0
@@ -68,11 +68,11 @@ class Parser:
         self._cursor.ended = True
         next(self._scan, None)
 
-    def drain(self) -> list[Piece]:
+    def drain(self) -> list[ContentDelta]:
         pieces, self._output.pieces = self._output.pieces, []
         return pieces
 
-    def _read(self, reading: Reading) -> Scan[None]:
+    def _read(self, reading: ParserConfig) -> Scan[None]:
         output, thinking = self._output, reading.thinking
         reasoning = (yield from self._read_reasoning(thinking)) if thinking else ""
         if reading.tools:
@@ -84,7 +84,7 @@ class Parser:
         output.close()
         self.done = True
 
-    def _read_reasoning(self, thinking: Thinking) -> Scan[str]:
+    def _read_reasoning(self, thinking: ReasoningState) -> Scan[str]:
         """The line breaks beside the tags are left out, since templates write them again."""
         cursor = self._cursor
         if not (yield from cursor.accept(THINK)) and not thinking.begun:
@@ -105,7 +105,7 @@ class Parser:
 class ReasoningSplitter:
     """Tells the raw reasoning, with its tags, from what follows it, for a stage that comes before the parser."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: ReasoningState) -> None:
         self._cursor = Cursor()
         self._scan = self._read(thinking)
         self._held = ""  # while it may or may not open the reasoning
@@ -126,7 +126,7 @@ class ReasoningSplitter:
         self._held = text
         return "", ""
 
-    def _read(self, thinking: Thinking) -> Scan[None]:
+    def _read(self, thinking: ReasoningState) -> Scan[None]:
         self._inside = thinking.begun or (yield from self._cursor.accept(THINK))
         if self._inside:
             yield from thinking.read(self._cursor, lambda _: None)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from ....protocol.errors import SetupError
-from .formats import CALL_FORMATS, END_THINK, THINK, THINK_FORMATS, CallFormat, Syntax, ThinkFormat
+from .formats import CALL_FORMATS, END_THINK, THINK, THINK_FORMATS, ReasoningFormat, ToolCallFormat, ToolCallFormats
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ REASONING_PARSERS = {name: name for name in THINK_FORMATS} | {"nemotron-v3": "na
 _R1 = re.compile("(?<![a-z])r1", re.IGNORECASE)
 
 
-class Clues(Struct, frozen=True):
+class ModelHints(Struct, frozen=True):
     model_type: str | None
     name: str
     template: str  # its source
@@ -44,7 +44,7 @@ class Verdict(Struct, frozen=True):
     reason: str
 
 
-def choose_call_format(flag: str | None, clues: Clues) -> CallFormat | None:
+def choose_call_format(flag: str | None, clues: ModelHints) -> ToolCallFormats | None:
     """A model with no format of its own is given Qwen's. Of several variants, the template's comes first."""
     parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, clues, fallback="qwen3")
     if parser is None:
@@ -52,12 +52,12 @@ def choose_call_format(flag: str | None, clues: Clues) -> CallFormat | None:
     return sorted(CALL_FORMATS[parser], key=lambda syntax: not _shows(clues.template, syntax))
 
 
-def choose_think_format(flag: str | None, clues: Clues) -> ThinkFormat | None:
+def choose_think_format(flag: str | None, clues: ModelHints) -> ReasoningFormat | None:
     parser = _choose("reasoning", flag, REASONING_PARSERS, REASONING_PARSER_OF, _detect_reasoning, clues)
     if parser is None:
         return None
     format = THINK_FORMATS[parser]
-    return ThinkFormat(format.starts_inside and THINK not in clues.template, format.other_ends)
+    return ReasoningFormat(format.starts_inside and THINK not in clues.template, format.other_ends)
 
 
 def _choose(
@@ -65,8 +65,8 @@ def _choose(
     flag: str | None,
     named: Mapping[str, str],
     parser_of: Mapping[str, str],
-    detect: Callable[[Clues], Verdict],
-    clues: Clues,
+    detect: Callable[[ModelHints], Verdict],
+    clues: ModelHints,
     fallback: str | None = None,
 ) -> str | None:
     option = f"--{kind}-parser"
@@ -88,14 +88,14 @@ def _choose(
     return verdict.parser
 
 
-def _detect_calls(clues: Clues) -> Verdict:
+def _detect_calls(clues: ModelHints) -> Verdict:
     for parser, format in CALL_FORMATS.items():
         if syntax := next((syntax for syntax in format if _shows(clues.template, syntax)), None):
             return Verdict(parser, f"the chat template has {' and '.join(syntax.evidence)}")
     return _by_type(TOOL_PARSER_OF, clues)
 
 
-def _detect_reasoning(clues: Clues) -> Verdict:
+def _detect_reasoning(clues: ModelHints) -> Verdict:
     verdict = _by_type(REASONING_PARSER_OF, clues)
     if verdict.parser == "deepseek-r1":
         if _R1.search(clues.name):
@@ -106,11 +106,11 @@ def _detect_reasoning(clues: Clues) -> Verdict:
     return verdict
 
 
-def _by_type(parser_of: Mapping[str, str], clues: Clues) -> Verdict:
+def _by_type(parser_of: Mapping[str, str], clues: ModelHints) -> Verdict:
     if parser := parser_of.get(clues.model_type or ""):
         return Verdict(parser, f"the model_type is {clues.model_type}")
     return Verdict(None, f"neither the chat template nor the model_type {clues.model_type!r} points to one")
 
 
-def _shows(template: str, syntax: Syntax) -> bool:
+def _shows(template: str, syntax: ToolCallFormat) -> bool:
     return bool(syntax.evidence) and all(text in template for text in syntax.evidence)

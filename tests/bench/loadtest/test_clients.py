@@ -15,7 +15,7 @@ from tests.bench.process import bench_process
 from tests.bench.server_double import healthy, silent
 from tests.waiting import wait_until
 from tokenyard.bench.client import ClientSettings
-from tokenyard.bench.loadtest.coordinator import Conductor, read_offset
+from tokenyard.bench.loadtest.coordinator import Coordinator, read_offset
 from tokenyard.bench.loadtest.records import Host
 from tokenyard.bench.loadtest.sender import Sender
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
@@ -52,7 +52,7 @@ def test_an_offset_is_right_to_within_its_stated_error():
 def test_clients_start_together_whatever_their_clocks_say(serve):
     stage = Stage(serve().url, Synthetic(4, 2), Load(request_rate=100), seed=1, num_prompts=10)
     early, late = Elsewhere(0, ahead_s=86_400), Elsewhere(1, ahead_s=-3600)
-    conductor = Conductor([(Host("early", 0), early), (Host("late", 0), late)], on_progress=lambda _: None)
+    conductor = Coordinator([(Host("early", 0), early), (Host("late", 0), late)], on_progress=lambda _: None)
     asyncio.run(asyncio.wait_for(conductor.run([ApiEndpoint(stage.url)], [stage]), 30))
     [outcome] = conductor.outcomes
     assert 1000 * abs(early.start_s - late.start_s) <= sum(each.clock_error_ms for each in outcome.efforts.values())
@@ -68,7 +68,7 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
     monkeypatch.setattr("tokenyard.bench.loadtest.coordinator.SILENCE_S", 0.5)
     stage = Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=4)
     clients = [(Host("well", 0), Sender(0, 2, SETTINGS)), (Host("frozen", 0), Frozen(1, 2, SETTINGS))]
-    conductor = Conductor(clients, on_progress=lambda _: None)
+    conductor = Coordinator(clients, on_progress=lambda _: None)
     asyncio.run(conductor.run([ApiEndpoint(stage.url)], [stage, stage]))
     [outcome] = conductor.outcomes
     assert (len(outcome.records), outcome.efforts[1].lost) == (2, "it stopped answering")

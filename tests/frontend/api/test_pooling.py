@@ -16,7 +16,7 @@ from tests.waiting import wait_until
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.core.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.inputs.model import load_any_model
-from tokenyard.frontend.inputs.pooling import ORDER_PASSAGES, Fitter, TextOptions
+from tokenyard.frontend.inputs.pooling import ORDER_PASSAGES, TextOptions, Truncator
 from tokenyard.frontend.settings import ModelSettings
 from tokenyard.frontend.text.tokenizer import Tokenizer
 from tokenyard.protocol.model import ModelCard
@@ -77,20 +77,20 @@ def test_long_input_is_cut_only_on_request_and_keeps_its_special_tokens(site):
         ({"truncate_prompt_tokens": 5}, 5),
     ]:
         assert site.post("/v1/embeddings", body | asked).status == 200
-        assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, *[A] * (length - 2), SEP]
+        assert site.workers[0].orders[-1].pooling_inputs[-1].tokens == [CLS, *[A] * (length - 2), SEP]
 
 
 def test_text_after_a_long_run_that_makes_no_tokens_is_kept_up_to_the_limit_on_any_text(site):
     error = site.post("/v1/embeddings", {"input": " " * MAX_TEXT_CHARS + "a"}).json["error"]
     assert (error["param"], str(MAX_TEXT_CHARS) in error["message"]) == ("input[0]", True)
     assert site.post("/v1/embeddings", {"input": " " * 20_000 + "a a"}).status == 200
-    assert site.workers[0].orders[-1].passages[-1].tokens == [CLS, A, A, SEP]
+    assert site.workers[0].orders[-1].pooling_inputs[-1].tokens == [CLS, A, A, SEP]
 
 
 def sent(site, body, path="/v1/embeddings"):
     """The last passage that a request gives its worker."""
     assert site.post(path, body).status == 200
-    return site.workers["rerank" in path].orders[-1].passages[-1]
+    return site.workers["rerank" in path].orders[-1].pooling_inputs[-1]
 
 
 def test_ids_without_the_models_frame_are_refused_unless_the_request_says_what_they_are(site):
@@ -111,7 +111,7 @@ def test_ids_that_are_cut_keep_their_frame(site):
 def test_openais_ids_are_refused_by_a_model_with_little_or_no_frame(model, embedder, template):
     backend = tokenizers.Tokenizer.from_str(model.tokenizer.backend.to_str())
     backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("<|endoftext|>", 0)])
-    fitter = Fitter(dataclasses.replace(embedder, tokenizer=Tokenizer(backend)), CARD, TextOptions())
+    fitter = Truncator(dataclasses.replace(embedder, tokenizer=Tokenizer(backend)), CARD, TextOptions())
     own = backend.encode("The quick brown fox jumps over the lazy dog.").ids
     assert fitter.ids(own, "input", None if own[-1] == 0 else False).tokens == own
     with pytest.raises(InvalidRequest, match="LangChain"):
@@ -140,7 +140,7 @@ def test_text_may_go_without_its_frame_or_be_cut_at_its_start(site):
 )
 def test_a_vector_has_the_norm_that_is_asked_for(site, asked, expected):
     assert vectors(site.post("/v1/embeddings", {"input": [CLS, 4, SEP]} | asked)) == [pytest.approx(expected)]
-    assert site.workers[0].orders[-1].passages[0].skips_normalize == (expected[0] == 3)
+    assert site.workers[0].orders[-1].pooling_inputs[0].skips_normalize == (expected[0] == 3)
     assert site.post("/embedding", {"content": [CLS, 4, SEP]} | asked).json[0]["embedding"] == [pytest.approx(expected)]
 
 
@@ -160,12 +160,12 @@ def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker, side):
     model, folder = reranker
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     reference.enable_truncation(CARD.max_model_len, direction=side)
-    fitter = Fitter(model, CARD, TextOptions(truncate=True, truncation_side=side))
+    fitter = Truncator(model, CARD, TextOptions(truncate=True, truncation_side=side))
     for query_words, document_words in itertools.product(range(1, 21), repeat=2):
         query, document = (" ".join(map(str, range(words))) for words in (query_words, document_words))
-        passage = fitter.pair(fitter.query(query), document, "documents")
+        pooling_input = fitter.pair(fitter.query(query), document, "documents")
         expected = reference.encode(query, document)
-        assert (passage.tokens, passage.second_segment) == (expected.ids, expected.type_ids.index(1))
+        assert (pooling_input.tokens, pooling_input.second_segment) == (expected.ids, expected.type_ids.index(1))
 
 
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v1/reranking", "/rerank", "/reranking"])

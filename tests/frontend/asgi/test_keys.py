@@ -9,7 +9,7 @@ import pytest
 
 from tests.frontend.site import MODEL, read, running_site
 from tests.waiting import wait_until
-from tokenyard.frontend.asgi.access import Guard
+from tokenyard.frontend.asgi.access import AccessPolicy
 from tokenyard.frontend.core.errors import Forbidden
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.errors import SetupError
@@ -106,7 +106,7 @@ def test_an_api_key_does_not_drain_where_there_is_an_admin_key(locked):
 
 
 def test_with_no_admin_key_a_holder_of_an_api_key_drains_only_over_loopback():
-    guard, headers = Guard(Access([ALICE])), {b"x-api-key": ALICE.encode(), b"host": b"localhost:8000"}
+    guard, headers = AccessPolicy(Access([ALICE])), {b"x-api-key": ALICE.encode(), b"host": b"localhost:8000"}
     caller = guard.identify(headers)
     for address in ("127.0.0.1", "::1", "::ffff:127.0.0.1"):
         guard.require_operator(caller, headers, address)

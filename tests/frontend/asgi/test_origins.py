@@ -3,7 +3,7 @@
 import pytest
 
 from tests.frontend.site import read, running_site
-from tokenyard.frontend.asgi.access import Guard
+from tokenyard.frontend.asgi.access import AccessPolicy
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.errors import SetupError
 
@@ -58,8 +58,8 @@ def test_a_keyless_server_on_loopback_answers_to_no_name_that_a_stranger_could_o
 
 def test_any_name_will_do_off_loopback_and_an_allowed_sites_name_on_it():
     headers = {b"host": b"friend.test"}
-    assert Guard(Access()).check_host(headers, "192.0.2.1") is None
-    assert Guard(Access(allowed_origins=[FRIEND])).check_host(headers, "127.0.0.1") is None
+    assert AccessPolicy(Access()).check_host(headers, "192.0.2.1") is None
+    assert AccessPolicy(Access(allowed_origins=[FRIEND])).check_host(headers, "127.0.0.1") is None
 
 
 @pytest.mark.parametrize(

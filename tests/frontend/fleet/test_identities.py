@@ -15,7 +15,7 @@ from tokenyard.frontend.core.errors import ModelReplaced, TokenizerMismatch
 from tokenyard.frontend.fleet.jobs import Job, Progress
 from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
 from tokenyard.protocol.blocks import hash_blocks, root_hash
-from tokenyard.protocol.generation import Deltas, Encode, Passage
+from tokenyard.protocol.generation import Deltas, PoolingInput, PoolingRequest
 from tokenyard.protocol.identity import tokenizer_digest
 from tokenyard.protocol.routing import Placement
 
@@ -118,7 +118,7 @@ def test_all_the_choices_of_a_request_follow_the_first_to_have_output():
 def test_all_the_embeddings_of_a_request_come_from_one_identity():
     world, updates = split_in_two(), []
     world.nodes["new"].encode = lambda _: [0]
-    world.dispatcher.submit(Job("smol", CARD, [[Encode(0, [Passage(PROMPT)])]] * 2, updates.append))
+    world.dispatcher.submit(Job("smol", CARD, [[PoolingRequest(0, [PoolingInput(PROMPT)])]] * 2, updates.append))
     world.run_until(lambda: world.nodes["new"].orders)
     world.nodes["old"].pause_at = None
     world.run(5)

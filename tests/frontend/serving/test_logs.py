@@ -7,7 +7,7 @@ import pytest
 
 from tests.frontend.site import read, running_site
 from tests.waiting import wait_until
-from tokenyard.frontend.serving.output_processor import Transcriber
+from tokenyard.frontend.serving.output_processor import OutputProcessor
 from tokenyard.frontend.settings import Access
 from tokenyard.frontend.text.detokenizer import Detokenizer
 from tokenyard.frontend.text.tokenizer import Tokenizer
@@ -102,8 +102,8 @@ def test_a_bug_in_one_stream_does_not_disturb_another_of_the_same_step(site, wor
         assert self._order.prompt != [13]
         return take(self, delta, age_s)
 
-    take, worker.pause_at = Transcriber.take, 0
-    monkeypatch.setattr(Transcriber, "take", fragile)
+    take, worker.pause_at = OutputProcessor.take, 0
+    monkeypatch.setattr(OutputProcessor, "take", fragile)
     connections = []
     for token in (13, 14):
         connections.append(site.send("POST", "/v1/completions", {"prompt": [token]}))

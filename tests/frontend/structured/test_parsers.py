@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.frontend.families import BREST, PORT_AND_DAYS, calls_in, parse
 from tokenyard.frontend.core.tools import Tool, offer
 from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, THINK_FORMATS
-from tokenyard.frontend.structured.parsing.parser import Parser, Reading, Thinking
+from tokenyard.frontend.structured.parsing.parser import Parser, ParserConfig, ReasoningState
 
 JSON = json.dumps(BREST)
 XML = "<function=tide>\n<parameter=port>\nBrest\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
@@ -61,7 +61,9 @@ ARGUMENTS = st.fixed_dictionaries({}, optional={"port": WORDS, "days": VALUES.fi
 
 
 def reading(name="qwen3", parameters=PORT_AND_DAYS, parallel=True, thinking=None):
-    return Reading(thinking, offer([Tool.of("tide", "", parameters, False)], False, None, parallel), CALL_FORMATS[name])
+    return ParserConfig(
+        thinking, offer([Tool.of("tide", "", parameters, False)], False, None, parallel), CALL_FORMATS[name]
+    )
 
 
 def cut(text, points):
@@ -92,7 +94,7 @@ def test_any_split_of_any_output_gives_the_same_parts(name, data, think, begun):
     tags = st.sampled_from(["<think>", "\n</think>\n\n", "</thi"])
     text = "".join(data.draw(st.lists(examples | written | scraps | tags | WORDS, max_size=6)))
     points = data.draw(st.lists(st.integers(0, len(text)), max_size=12))
-    how = reading(name, thinking=Thinking(think, begun))
+    how = reading(name, thinking=ReasoningState(think, begun))
     assert parse(how, *cut(text, points)) == parse(how, *text) == parse(how, text)
 
 
@@ -197,7 +199,7 @@ def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
     ],
 )
 def test_reasoning_is_told_from_content(name, begun, text, parts):
-    assert parse(reading("qwen3_coder", thinking=Thinking(THINK_FORMATS[name], begun)), *text)[0] == parts
+    assert parse(reading("qwen3_coder", thinking=ReasoningState(THINK_FORMATS[name], begun)), *text)[0] == parts
 
 
 def either_way(how, text):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.frontend.families import ASK, BREST, CALL, PORT_AND_DAYS, parse, tool
 from tests.frontend.structured.test_parsers import JSON, SYNTAXES, cut, either_way, reading, work
 from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, THINK_FORMATS
-from tokenyard.frontend.structured.parsing.parser import Parser, ReasoningSplitter, Thinking
+from tokenyard.frontend.structured.parsing.parser import Parser, ReasoningSplitter, ReasoningState
 
 TRIGGERED = [(name, syntax) for name, syntax in SYNTAXES if syntax.trigger]
 README = {"port": "Run `tide`:\n```sh\ntide\n```\n\n~~~\nor ` not\n```"}
@@ -107,12 +107,15 @@ def test_text_streams_unless_it_follows_a_call_that_is_in_doubt(text):
 
 
 def test_a_fence_that_the_reasoning_opens_ends_with_it():
-    how = reading(thinking=Thinking(THINK_FORMATS["qwen3"], True))
+    how = reading(thinking=ReasoningState(THINK_FORMATS["qwen3"], True))
     assert either_way(how, f"```\nls</think>{CALL}\n```")[0][:2] == [("reasoning", "```\nls"), ("tide", JSON)]
 
 
 def test_a_call_that_the_reasoning_quotes_does_not_end_it():
-    thinking, call = Thinking(THINK_FORMATS["nano-v3"], True), CALL_FORMATS["qwen3_coder"][0].write([("tide", BREST)])
+    thinking, call = (
+        ReasoningState(THINK_FORMATS["nano-v3"], True),
+        CALL_FORMATS["qwen3_coder"][0].write([("tide", BREST)]),
+    )
     how, thought = reading("qwen3_coder", thinking=thinking), f"It has:\n```\n{call}\n```\nand `<tool_call>`."
     assert either_way(how, f"{thought}\n</think>No.") == ([("reasoning", thought), ("text", "No.")], False)
     assert either_way(how, thought + call) == ([("reasoning", thought), ("tide", JSON)], True)
@@ -129,7 +132,7 @@ def test_any_split_of_any_quoting_gives_the_same_parts(name, data, begun):
     fragments = st.builds(lambda call, end: call[:end], calls, st.integers(0, 90))
     marks = st.sampled_from(["`", "``", "\n```\n", "```", "\n~~~\n", "\n", "\n\n", " a", "\n</think>"])
     text = "".join(data.draw(st.lists(calls | fragments | marks | marks, max_size=10)))
-    how = reading(name, thinking=Thinking(THINK_FORMATS["nano-v3"], begun))
+    how = reading(name, thinking=ReasoningState(THINK_FORMATS["nano-v3"], begun))
     assert parse(how, *cut(text, data.draw(st.lists(st.integers(0, len(text)), max_size=12)))) == either_way(how, text)
 
 

@@ -9,7 +9,7 @@ from tests.frontend.site import CARD, MODEL, running_site
 from tokenyard.frontend.api.llama.calls import tokenize
 from tokenyard.frontend.core.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.inputs.model import load_tokenizer
-from tokenyard.frontend.text.infill import Gap, Infiller, Snippet
+from tokenyard.frontend.text.infill import FimPrompt, Infiller, Snippet
 from tokenyard.frontend.text.tokenizer import Tokenizer
 
 QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>", "<|fim_pad|>"]
@@ -18,7 +18,7 @@ SANTACODER = ["<fim-prefix>", "<fim-suffix>", "<fim-middle>"]
 DEEPSEEK = [f"<\uff5c{name}\uff5c>" for name in ("fim▁begin", "fim▁hole", "fim▁end", "end▁of▁sentence")]
 CODELLAMA = ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"]
 SNIPPET = "\n\n--- snippet ---\n\n"
-GAP = Gap("ab", "cd", [Snippet("xy", "f.py")], trim=True)
+GAP = FimPrompt("ab", "cd", [Snippet("xy", "f.py")], trim=True)
 
 
 def spelling_out(markers, bos=False, sentencepiece=False):
@@ -75,21 +75,24 @@ def test_native_prompts_have_one_bos_if_either_file_asks_and_the_frame_is_as_in_
     spelling_out(DEEPSEEK, in_tokenizer).backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer, _ = load_tokenizer(tmp_path)
-    assert assembled(tokenizer, Gap("a", "b")) == [*opening, DEEPSEEK[0], "a", DEEPSEEK[1], "b", DEEPSEEK[2]]
+    assert assembled(tokenizer, FimPrompt("a", "b")) == [*opening, DEEPSEEK[0], "a", DEEPSEEK[1], "b", DEEPSEEK[2]]
     assert list(map(tokenizer.backend.id_to_token, tokenize(["a"], tokenizer, add_special=True))) == [*opening, "a"]
     framed = [*tokenizer.opening, *tokenizer.encode("a"), *tokenizer.closing]
     assert framed == PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("a")
-    assert Infiller.find(tokenizer).assemble(Gap("a", "b"), 1000, add_bos=False)[0] == Infiller.find(tokenizer).prefix
+    assert (
+        Infiller.find(tokenizer).assemble(FimPrompt("a", "b"), 1000, add_bos=False)[0]
+        == Infiller.find(tokenizer).prefix
+    )
 
 
 def test_codellama_opens_the_prefix_with_a_space_but_not_the_suffix():
     tokenizer = spelling_out(CODELLAMA, bos=True, sentencepiece=True)
-    assert assembled(tokenizer, Gap("ab", "cd")) == ["<s>", "▁<PRE>", *"▁ab", "▁<SUF>", *"cd", "▁<MID>"]
+    assert assembled(tokenizer, FimPrompt("ab", "cd")) == ["<s>", "▁<PRE>", *"▁ab", "▁<SUF>", *"cd", "▁<MID>"]
 
 
 def test_a_marker_in_the_callers_text_is_only_text():
     marker = "<|fim_middle|>"
-    assert assembled(spelling_out(QWEN), Gap(marker, "")) == [QWEN[0], *marker, QWEN[1], QWEN[2]]
+    assert assembled(spelling_out(QWEN), FimPrompt(marker, "")) == [QWEN[0], *marker, QWEN[1], QWEN[2]]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +104,7 @@ def test_a_marker_in_the_callers_text_is_only_text():
     ],
 )
 def test_what_is_farthest_from_the_gap_is_trimmed_first(prefix, suffix, kept):
-    tokens = assembled(spelling_out(SANTACODER), Gap(prefix, suffix, GAP.snippets, trim=True), room=11)
+    tokens = assembled(spelling_out(SANTACODER), FimPrompt(prefix, suffix, GAP.snippets, trim=True), room=11)
     assert tokens == [token for text, marker in zip(kept, SANTACODER, strict=True) for token in (*text, marker)]
 
 

@@ -5,7 +5,7 @@ import msgspec
 from tokenyard.protocol.generation import TokenLogprobs
 from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.engine import Engine
-from tokenyard.worker.engine.step import Limits, Outcome, RunnerLost
+from tokenyard.worker.engine.step import Limits, ModelRunnerOutput, RunnerLost
 
 BLOCK_SIZE = 4
 VOCAB_SIZE = 5
@@ -69,7 +69,7 @@ class LedgerRunner:
             raise ValueError(step.chunks[0].tokens)
         for chunk in step.chunks:
             self._store(chunk, self._tenants[chunk.slot])
-        outcome = Outcome({}, {}, {})
+        outcome = ModelRunnerOutput({}, {}, {})
         for chunk in step.chunks:
             self._attend(chunk, self._tenants[chunk.slot], outcome)
         return lambda: outcome

@@ -1,16 +1,16 @@
 import time
 
 from tokenyard.protocol.routing import Occupancy, Rates
-from tokenyard.worker.engine.perf_stats import FETCH_RATE_LIFE_S, Pace
-from tokenyard.worker.engine.step import Chunk, Step
+from tokenyard.worker.engine.perf_stats import FETCH_RATE_LIFE_S, PerfStats
+from tokenyard.worker.engine.step import Chunk, SchedulerOutput
 
 
 def step_of(*lengths):
-    return Step([], [Chunk(slot, 10, 10 + length, None, [], draws=1) for slot, length in enumerate(lengths)])
+    return SchedulerOutput([], [Chunk(slot, 10, 10 + length, None, [], draws=1) for slot, length in enumerate(lengths)])
 
 
 def test_prefill_and_decode_are_measured_apart_and_predict_the_backlog():
-    pace = Pace()
+    pace = PerfStats()
     pace.record(step_of(1, 1, 1), 0.25)
     pace.record(step_of(1, 99), 0.5)
     pace.output_tokens.add(8)
@@ -19,7 +19,7 @@ def test_prefill_and_decode_are_measured_apart_and_predict_the_backlog():
 
 
 def test_a_slow_fetch_is_forgotten_in_time(monkeypatch):
-    pace, later_s = Pace(), time.monotonic() + FETCH_RATE_LIFE_S + 10
+    pace, later_s = PerfStats(), time.monotonic() + FETCH_RATE_LIFE_S + 10
     pace.fetch_tokens_per_s.add(16, 4)
     assert pace.rates().fetch_tokens_per_s == 4
     monkeypatch.setattr(time, "monotonic", lambda: later_s)

@@ -15,8 +15,8 @@ from tests.worker.requests import random_prompt, request, run_one
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.machine import usable_cores
-from tokenyard.worker.models.config import misfit
-from tokenyard.worker.models.hf_config import read_architecture
+from tokenyard.worker.models.config import unsupported_reason
+from tokenyard.worker.models.hf_config import read_hf_config
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 from tokenyard.worker.startup.ranks import follow, lead
@@ -162,10 +162,10 @@ def test_a_mistral_with_layer_types_has_a_window_only_where_they_say(tmp_path):
 
 def test_settings_that_differ_by_layer_leave_the_native_path(tmp_path):
     edit_config(make_checkpoint(tmp_path), per_layer_config={"1": {"rms_norm_eps": 0.5}})
-    assert misfit(read_architecture(tmp_path)) == "a per_layer_config"
+    assert unsupported_reason(read_hf_config(tmp_path)) == "a per_layer_config"
 
 
 def test_a_config_that_asks_for_eager_attention_gets_it(tmp_path):
     make_checkpoint(tmp_path, "gemma")
     edit_config(tmp_path, attn_implementation="eager")
-    assert read_architecture(tmp_path)._attn_implementation == reference_model(tmp_path).config._attn_implementation
+    assert read_hf_config(tmp_path)._attn_implementation == reference_model(tmp_path).config._attn_implementation

@@ -17,18 +17,18 @@ from tests.worker.checkpoints import (
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.engine.step import Chunk, Limits
-from tokenyard.worker.models.checkpoint import Weights
+from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.config import read_config
 from tokenyard.worker.models.decoder import Decoder
-from tokenyard.worker.models.tensor_parallel import Shard
+from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.ops.cpu import CpuOps
-from tokenyard.worker.runner.native_backend import Forward
+from tokenyard.worker.runner.native_backend import NativeBackend
 
 
 def logits_of(folder, tokens):
-    weights = Weights(folder)
-    decoder = Decoder(read_config(folder), weights, CpuOps(weights.dtype), Shard())
-    forward = Forward(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
+    weights = Checkpoint(folder)
+    decoder = Decoder(read_config(folder), weights, CpuOps(weights.dtype), TPGroup())
+    forward = NativeBackend(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
     return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, list(range(16)), draws=0)]))
 
 

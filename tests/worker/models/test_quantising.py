@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from tests.worker.checkpoints import make_checkpoint, make_encoder
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
-from tokenyard.bench.perplexity import passages, perplexity
+from tokenyard.bench.perplexity import perplexity, pooling_inputs
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.settings import EngineSettings
@@ -14,7 +14,9 @@ from tokenyard.worker.startup.startup import start_engine
 
 @pytest.mark.slow
 def test_perplexity_stays_within_one_percent(smollm2, make_engine):
-    prompts = [each.ids for each in Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode_batch(passages()[:5])]
+    prompts = [
+        each.ids for each in Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode_batch(pooling_inputs()[:5])
+    ]
 
     def measure(quantize):
         streams = make_engine(smollm2, quantize=quantize).run(request(each, 0, prompt_logprobs=0) for each in prompts)

@@ -6,7 +6,7 @@ import torch
 
 from tests.worker.ops.reference import blocks_for
 from tokenyard.protocol.blocks import BLOCK_SIZE
-from tokenyard.worker.ops import Batch
+from tokenyard.worker.ops import AttentionMetadata
 
 
 def rotations_for(positions, head_size):
@@ -34,7 +34,7 @@ def attend_in_steps(ops, shape, sequences, window, seed, chunk_sizes=(1, 1, 2, 7
             rows += [(position, slot, tables[slot, position // BLOCK_SIZE]) for position in span]
         columns = [torch.tensor(each, dtype=torch.int32) for each in (*zip(*rows, strict=True), [*tiles, len(rows)])]
         singles = sum(len(span) == 1 for _, span in spans)
-        batch = Batch(*(each.to(ops.device) for each in columns), singles, tables.to(ops.device))
+        batch = AttentionMetadata(*(each.to(ops.device) for each in columns), singles, tables.to(ops.device))
         qkv = torch.stack([sequences[slot][position] for position, slot, _ in rows]).to(ops.device, ops.dtype)
         kv.rotate_and_store(shape.layers - 1, qkv, rotations, batch)
         for (_, slot, _), out in zip(rows, kv.attend(shape.layers - 1, qkv, batch, window).cpu(), strict=True):

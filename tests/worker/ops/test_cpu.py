@@ -5,7 +5,7 @@ import torch
 
 from tests.worker.ops import reference
 from tests.worker.ops.paging import attend_in_steps, rotations_for
-from tokenyard.worker.ops import AttentionShape, Batch
+from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cpu import CpuOps
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
@@ -100,7 +100,7 @@ def test_attention_gives_the_same_bits_however_a_sequence_is_cut(ops, shape, win
 def test_evenly_spread_draws_follow_the_cut_distribution(ops, settings):
     logits, draws = torch.randn(1000) * 2, 4000
     rows = torch.tensor([[*settings, (each + 0.5) / draws] for each in range(draws)])
-    shares = ops.draw(logits.repeat(draws, 1), rows).bincount(minlength=1000) / draws
+    shares = ops.sample(logits.repeat(draws, 1), rows).bincount(minlength=1000) / draws
     expected = reference.distribution(logits, *settings)
     assert (shares - expected).abs().max() < 1.1 / draws
     assert not shares[expected == 0].any()
@@ -110,13 +110,13 @@ def test_evenly_spread_draws_follow_the_cut_distribution(ops, settings):
 def test_a_banned_token_is_not_drawn_at_either_end_of_the_range(ops, uniform):
     logits = torch.randn(1, 600)
     logits[0, :300] = logits[0, 310:] = -torch.inf
-    assert ops.draw(logits, torch.tensor([[1, 600, 1, 0, uniform]]).float()).item() == (309 if uniform else 300)
+    assert ops.sample(logits, torch.tensor([[1, 600, 1, 0, uniform]]).float()).item() == (309 if uniform else 300)
 
 
 def test_a_greedy_draw_takes_the_first_of_the_likeliest(ops):
     logits = torch.randn(2, 999)
     logits[0, [998]] = logits[1, [40, 700]] = 50
-    assert ops.draw(logits, torch.tensor([[0, 999, 1, 0, 0.9]] * 2)).tolist() == [998, 40]
+    assert ops.sample(logits, torch.tensor([[0, 999, 1, 0, 0.9]] * 2)).tolist() == [998, 40]
 
 
 def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(ops):
@@ -161,6 +161,9 @@ def test_rows_of_one_sequence_attend_alike_whether_or_not_they_are_given_as_one_
     positions, slots = ints([*range(7), 0, 0]), ints([0] * 7 + [1, 1])
     qkv[8] = qkv[7]
     expected = [reference.attention(part, shape, rotations, 100) for part in qkv.split([7, 1, 1])]
-    kv, batch = ops.paged_attention(shape, 2), Batch(positions, slots, slots, ints(range(10)), 9, ints([[0], [1]]))
+    kv, batch = (
+        ops.paged_attention(shape, 2),
+        AttentionMetadata(positions, slots, slots, ints(range(10)), 9, ints([[0], [1]])),
+    )
     kv.rotate_and_store(0, qkv, rotations, batch)
     assert_close(kv.attend(0, qkv, batch, 100), torch.cat(expected))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.waiting import wait_until
-from tokenyard.worker.ops.cpu.thread_pool import _SLEEPERS, Team, spread
+from tokenyard.worker.ops.cpu.thread_pool import _SLEEPERS, ThreadPool, spread
 
 
 @numba.njit
@@ -28,7 +28,7 @@ def post_many(board, counts, rounds):
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_each_task_is_done_once_before_spread_returns(threads):
-    team = Team(threads)
+    team = ThreadPool(threads)
     assert post_many(team.board, np.zeros(70, np.int64), 100_000) == 0
 
 
@@ -49,7 +49,7 @@ def post_meeting(board, arrived):
 
 def test_sleeping_helpers_wake_to_take_tasks():
     """These tasks end only if all three run at once."""
-    team, arrived = Team(3), np.zeros(3, np.int64)
+    team, arrived = ThreadPool(3), np.zeros(3, np.int64)
     wait_until(lambda: team.board[_SLEEPERS] == 2, timeout_s=120)
     threading.Thread(target=post_meeting, args=(team.board, arrived), daemon=True).start()
     wait_until(arrived.all, timeout_s=120)
@@ -57,7 +57,7 @@ def test_sleeping_helpers_wake_to_take_tasks():
 
 def test_helpers_leave_with_their_team():
     before = set(threading.enumerate())
-    team = Team(3)
+    team = ThreadPool(3)
     helpers = set(threading.enumerate()) - before
     del team
     gc.collect()

@@ -10,7 +10,7 @@ STEP_TOKENS = 128
 def step(batcher):
     """Each passage's output is its own tokens."""
     batch = batcher.plan()
-    return batch, batcher.commit(batch, [bytes(entry.passage.tokens) for entry in batch])
+    return batch, batcher.commit(batch, [bytes(entry.pooling_input.tokens) for entry in batch])
 
 
 @given(st.lists(st.lists(st.integers(1, 200), min_size=1, max_size=12) | st.sampled_from(["step", "cancel"])))
@@ -19,13 +19,15 @@ def test_each_order_is_answered_once_and_in_its_own_order_from_batches_within_th
 
     def take_step():
         batch, deltas = step(batcher)
-        lengths = [len(entry.passage.tokens) for entry in batch]
+        lengths = [len(entry.pooling_input.tokens) for entry in batch]
         padded = len(lengths) * max(lengths, default=0)
         assert bool(batch) == bool(unanswered) and len(batch) <= 5
         assert padded <= STEP_TOKENS or len(batch) == 1
         assert padded - sum(lengths) <= PADDING_SHARE * STEP_TOKENS
         for delta in deltas:
-            assert delta.outputs == b"".join(bytes(each.tokens) for each in unanswered.pop(delta.attempt).passages)
+            assert delta.outputs == b"".join(
+                bytes(each.tokens) for each in unanswered.pop(delta.attempt).pooling_inputs
+            )
 
     for action in script:
         if action == "step":
@@ -44,7 +46,7 @@ def test_passages_of_like_length_share_a_batch_whoever_sent_them():
     batcher = Batcher(64, STEP_TOKENS)
     for length in (10, 40, 11, 41, 9, 42):
         batcher.add(encoding([1] * length))
-    assert [sorted(len(entry.passage.tokens) for entry in step(batcher)[0]) for _ in range(2)] == [
+    assert [sorted(len(entry.pooling_input.tokens) for entry in step(batcher)[0]) for _ in range(2)] == [
         [9, 10, 11],
         [40, 41, 42],
     ]
@@ -54,7 +56,7 @@ def test_where_padding_is_skipped_the_nearest_lengths_fill_the_batch():
     batcher = Batcher(64, STEP_TOKENS, skips_padding=True)
     for length in (10, 60, 30, 3, 20):
         batcher.add(encoding([1] * length))
-    assert sorted(len(entry.passage.tokens) for entry in step(batcher)[0]) == [3, 10, 20, 30]
+    assert sorted(len(entry.pooling_input.tokens) for entry in step(batcher)[0]) == [3, 10, 20, 30]
 
 
 def test_a_query_does_not_wait_for_a_corpus_and_queries_do_not_starve_one():

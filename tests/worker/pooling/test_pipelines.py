@@ -19,7 +19,7 @@ from tokenyard.frontend.api.pooling.rerank import RerankRequest
 from tokenyard.frontend.inputs.model import load_any_model
 from tokenyard.frontend.settings import ModelSettings
 from tokenyard.protocol.errors import SetupError
-from tokenyard.protocol.generation import Encode
+from tokenyard.protocol.generation import PoolingRequest
 
 TEXTS = ["High water.", " Low WATER ", "It ends at [SEP], or not", "\u039f\u03a3"]
 QUERY = "When is the Tide?"
@@ -58,9 +58,9 @@ def serve(folder):
 
     def ask(shape, **fields):
         call = shape.decode(json.dumps(fields).encode())
-        engine.add(Encode(1, passages := call.passages(model, engine.card)))
+        engine.add(PoolingRequest(1, pooling_inputs := call.pooling_inputs(model, engine.card)))
         [delta] = [delta for deltas in iter(engine.step, None) for delta in deltas]
-        outputs = np.frombuffer(delta.outputs, "<f4").reshape(len(passages), -1)
+        outputs = np.frombuffer(delta.outputs, "<f4").reshape(len(pooling_inputs), -1)
         return json.loads(msgspec.json.encode(call.answer(model, outputs, 0)))
 
     return ask

@@ -12,7 +12,7 @@ from tests.worker.requests import encoding
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FinishReason
 from tokenyard.worker.machine import usable_cores
-from tokenyard.worker.pooling.engine import EncodingEngine
+from tokenyard.worker.pooling.engine import PoolingEngine
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.startup import start_engine
 
@@ -107,11 +107,11 @@ def test_an_exception_ends_only_the_order_that_causes_it(tmp_path):
 
 
 def test_an_encoder_that_fails_on_everything_takes_the_worker_down(tmp_path):
-    def lost_device(passages):
+    def lost_device(pooling_inputs):
         raise RuntimeError("The device is lost.")
 
     working = start(make_encoder(tmp_path))
-    engine = EncodingEngine(working.card, working.limits, lost_device, skips_padding=False)
+    engine = PoolingEngine(working.card, working.limits, lost_device, skips_padding=False)
     engine.add(encoding([5]))
     with pytest.raises(RuntimeError, match="lost"):
         engine.step()

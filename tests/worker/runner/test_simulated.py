@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenyard.protocol.generation import FinishReason, Generate, Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.engine import Engine
-from tokenyard.worker.engine.step import Chunk, Join, Limits, Step
+from tokenyard.worker.engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
 from tokenyard.worker.runner import simulated
 from tokenyard.worker.runner.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
 
@@ -47,13 +47,15 @@ def tokens(*requests, **options):
 
 def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
     decode, prefill = Chunk(0, 99_999, 100_000, None, [], draws=1), Chunk(1, 0, 2500, [0] * 2500, [], draws=0)
-    assert Timing().step_s(Step([], [decode])) == pytest.approx(0.006 + 0.0047)
-    assert Timing().step_s(Step([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
+    assert Timing().step_s(SchedulerOutput([], [decode])) == pytest.approx(0.006 + 0.0047)
+    assert Timing().step_s(SchedulerOutput([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
 
 
 def test_a_fixed_step_takes_as_long_whatever_it_holds():
     decode, prefill = Chunk(0, 99_999, 100_000, None, [], draws=1), Chunk(1, 0, 2500, [0] * 2500, [], draws=0)
-    assert {Timing.fixed(0.02).step_s(Step([], chunks)) for chunks in ([decode], [decode, prefill])} == {0.02}
+    assert {Timing.fixed(0.02).step_s(SchedulerOutput([], chunks)) for chunks in ([decode], [decode, prefill])} == {
+        0.02
+    }
 
 
 def test_late_wakings_do_not_add_up(clock):
@@ -91,7 +93,8 @@ def test_nothing_ends_a_stream_before_min_tokens():
 def test_only_the_tokens_that_a_grammar_allows_are_drawn():
     runner, allowed = SimulatedRunner(Timing(), 20, BLOCK_SIZE), (1 << 3 | 1 << 12 | 1 << 23).to_bytes(4, "little")
     steps = [
-        Step([Join(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], 1, None, allowed)]) for end in range(10, 50)
+        SchedulerOutput([NewRequestData(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], 1, None, allowed)])
+        for end in range(10, 50)
     ]
     assert {runner.launch(step)().tokens[0][0] for step in steps} == {3, 12}
 

@@ -24,7 +24,7 @@ from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.machine import usable_cores
-from tokenyard.worker.models.tensor_parallel import Shard
+from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 
@@ -148,7 +148,7 @@ def test_start_up_says_which_path_is_taken(tiny, hybrid, make_engine, caplog):
 
 def test_tensor_parallelism_is_refused(hybrid):
     with pytest.raises(SetupError, match=r"'qwen3_next' .* no --tensor-parallel"):
-        load(EngineSettings(str(hybrid)), Shard(0, 2))
+        load(EngineSettings(str(hybrid)), TPGroup(0, 2))
 
 
 @pytest.mark.parametrize(

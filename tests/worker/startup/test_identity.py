@@ -12,7 +12,7 @@ import torch
 from tests.worker.checkpoints import edit_config, make_checkpoint, make_encoder
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.identity import tokenizer_digest
-from tokenyard.worker.models.checkpoint import Weights
+from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.startup.digests import file_digest
 from tokenyard.worker.startup.identity import ModelFiles
 
@@ -116,14 +116,14 @@ def test_an_embedders_identity_covers_its_modules(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"])
 def test_a_file_that_changes_during_loading_stops_the_start_by_name(folder, make_engine, monkeypatch, name):
-    path, read = folder / name, Weights.read
+    path, read = folder / name, Checkpoint.read
 
     def read_and_overwrite(*arguments, **options):
-        monkeypatch.setattr(Weights, "read", read)
+        monkeypatch.setattr(Checkpoint, "read", read)
         path.write_bytes(path.read_bytes() if path.exists() else b"new")
         return read(*arguments, **options)
 
-    monkeypatch.setattr(Weights, "read", read_and_overwrite)
+    monkeypatch.setattr(Checkpoint, "read", read_and_overwrite)
     with pytest.raises(SetupError, match=f"{name} changed while the model was loading"):
         make_engine(folder)
 

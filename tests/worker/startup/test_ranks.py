@@ -14,8 +14,8 @@ from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
-from tokenyard.worker.models.checkpoint import Weights
-from tokenyard.worker.models.tensor_parallel import Shard
+from tokenyard.worker.models.checkpoint import Checkpoint
+from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 from tokenyard.worker.startup.ranks import follow, lead
@@ -99,14 +99,14 @@ def test_three_ranks_give_a_request_the_same_bits_in_any_batch(tmp_path):
 
 
 def test_a_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
-    sizes, read = [], Weights.read
-    monkeypatch.setattr(Weights, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])
-    monkeypatch.setattr(Shard, "sum", lambda self, x: x)
-    monkeypatch.setattr(Shard, "join", lambda self, x, dim: x)
-    load(EngineSettings(str(tiny)), Shard(1, 2))
-    assert 0.5 < sum(sizes) / Weights(tiny).parameters < 0.53
+    sizes, read = [], Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])
+    monkeypatch.setattr(TPGroup, "sum", lambda self, x: x)
+    monkeypatch.setattr(TPGroup, "join", lambda self, x, dim: x)
+    load(EngineSettings(str(tiny)), TPGroup(1, 2))
+    assert 0.5 < sum(sizes) / Checkpoint(tiny).parameters < 0.53
 
 
 def test_heads_that_do_not_divide_are_refused(tiny):
     with pytest.raises(SetupError, match="4 attention heads and 2 KV heads cannot be divided evenly among 3 ranks"):
-        load(EngineSettings(str(tiny)), Shard(0, 3))
+        load(EngineSettings(str(tiny)), TPGroup(0, 3))

@@ -12,12 +12,12 @@ from ...machine import available_bytes, usable_cores
 from .. import AttentionShape
 from . import pointwise
 from .attention import CpuAttention
-from .graph import Tape
+from .graph import CpuGraph
 from .linear import PackedMatrix
-from .sample import draw
+from .sample import sample
 from .simd import TILE_ROWS
 from .storage import Arena, Scratch
-from .thread_pool import Team
+from .thread_pool import ThreadPool
 
 _AMPLE_KV_BYTES = 4 << 30
 
@@ -36,7 +36,7 @@ class CpuOps:
         self.weight_dtype = weight_dtype
         self._neighbours = neighbours
         torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
-        self.team = Team(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // neighbours, 1))
+        self.team = ThreadPool(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // neighbours, 1))
         self._arena, self._scratch = Arena(), Scratch()
 
     def free_bytes(self) -> int:
@@ -65,9 +65,9 @@ class CpuOps:
         self.team.run(pointwise.gate, x.numpy(), out.numpy())
         return out
 
-    def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = torch.empty(logits.shape[0], dtype=torch.int32)
-        self.team.run(draw, logits.numpy(), settings.numpy(), tokens.numpy())
+        self.team.run(sample, logits.numpy(), settings.numpy(), tokens.numpy())
         return tokens
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
@@ -77,4 +77,4 @@ class CpuOps:
         return lambda: tensor
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return Tape(self.team, self._scratch, function)
+        return CpuGraph(self.team, self._scratch, function)

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionShape, Batch
+from .. import AttentionMetadata, AttentionShape
 from .arithmetic import ONE, exponentiate, total
 from .jit import Floats, Ints, inner, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
-from .thread_pool import Board, Team, spread
+from .thread_pool import TaskQueue, ThreadPool, spread
 
 _BLOCKS_AHEAD = 2  # are being fetched, since the hardware cannot tell where the next block lies
 
@@ -20,7 +20,7 @@ _add_values = product(PANEL, accumulate=True)
 class CpuAttention:
     """A block's keys are stored transposed, so that both halves of attention are the linear layers' product."""
 
-    def __init__(self, team: Team, shape: AttentionShape, blocks: int) -> None:
+    def __init__(self, team: ThreadPool, shape: AttentionShape, blocks: int) -> None:
         self._team = team
         layers, self._heads, kv_heads, self._head_size = shape
         group = self._heads // kv_heads
@@ -32,12 +32,12 @@ class CpuAttention:
         self.values = values.transpose(1, 2)[..., : self._head_size]
         self._keys, self._values = list(keys.numpy()), list(values.numpy())
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: Batch) -> None:
+    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: AttentionMetadata) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
         places = batch.positions.numpy(), batch.blocks.numpy()
         self._team.run(_rotate_and_store, heads, rotations.numpy(), *places, self._keys[layer], self._values[layer])
 
-    def attend(self, layer: int, qkv: Tensor, batch: Batch, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, batch: AttentionMetadata, window: int) -> Tensor:
         rows = qkv.shape[0]
         heads = qkv.numpy().reshape(rows, -1, self._head_size)
         out = torch.empty(rows, self._heads * self._head_size)
@@ -51,7 +51,7 @@ class CpuAttention:
 
 @kernel
 def _rotate_and_store(
-    board: Board, heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+    board: TaskQueue, heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
 ) -> None:
     spread(board, _rotate_and_store_row, len(heads), (heads, rotations, positions, blocks, keys, values))
 
@@ -86,7 +86,7 @@ def _scale(source: Floats, factor: np.float32, target: Floats) -> None:
 
 @kernel
 def _attend(
-    board: Board,
+    board: TaskQueue,
     heads: Floats,
     keys: Floats,
     values: Floats,

@@ -10,7 +10,7 @@ import numpy as np
 from .arithmetic import ONE, ZERO, exp, exponentiate, sum_of_squares, total
 from .jit import Floats, Ints, kernel, routine
 from .simd import PANEL, TILE_ROWS, multiply_add, product
-from .thread_pool import Board, spread
+from .thread_pool import TaskQueue, spread
 
 _multiply_panel = product(PANEL)
 
@@ -21,7 +21,7 @@ _MINUS_HALF = np.float32(-0.5)
 
 
 @kernel
-def gelu(board: Board, x: Floats, bias: Floats) -> None:
+def gelu(board: TaskQueue, x: Floats, bias: Floats) -> None:
     """x = gelu(x + bias)"""
     spread(board, _gelu, len(x), (x, bias))
 
@@ -38,7 +38,9 @@ def _gelu(row: int, x: Floats, bias: Floats) -> None:
 
 
 @kernel
-def add_norm(board: Board, hidden: Floats, x: Floats, bias: Floats, scale: Floats, shift: Floats, eps: float) -> None:
+def add_norm(
+    board: TaskQueue, hidden: Floats, x: Floats, bias: Floats, scale: Floats, shift: Floats, eps: float
+) -> None:
     """hidden = layer_norm(hidden + x + bias)"""
     spread(board, _add_norm, len(x), (hidden, x, bias, scale, shift, eps))
 
@@ -57,7 +59,7 @@ def _add_norm(row: int, hidden: Floats, x: Floats, bias: Floats, scale: Floats, 
 
 
 @kernel
-def attend(board: Board, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -> None:
+def attend(board: TaskQueue, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -> None:
     """Each row attends to all of its own passage, which runs from one of `starts` to the next.
 
     qkv: [rows, 3, heads, size]. bias: [3, heads, size]. out: [rows, heads, size].
@@ -67,8 +69,8 @@ def attend(board: Board, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -
 
 @routine
 def _attend_head(task: int, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -> None:
-    passage, head = divmod(task, out.shape[1])
-    first, length, size = starts[passage], starts[passage + 1] - starts[passage], out.shape[2]
+    pooling_input, head = divmod(task, out.shape[1])
+    first, length, size = starts[pooling_input], starts[pooling_input + 1] - starts[pooling_input], out.shape[2]
     queries = np.empty((length, size), np.float32)
     keys = np.zeros((-(-length // PANEL), size, PANEL), np.float32)
     values = np.zeros((length, -(-size // PANEL) * PANEL), np.float32)

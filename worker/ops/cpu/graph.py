@@ -15,18 +15,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .storage import Scratch
-from .thread_pool import Team
+from .thread_pool import ThreadPool
 
 _Call: TypeAlias = Callable[[], object]
 
 
-class Tape:
+class CpuGraph:
     """Its first call records `function`. Later ones do the same work on the same memory, whatever that now holds.
 
     Tapes share their scratch, so a result lasts only until any of them is called.
     """
 
-    def __init__(self, team: Team, scratch: Scratch, function: Callable[[], Tensor]) -> None:
+    def __init__(self, team: ThreadPool, scratch: Scratch, function: Callable[[], Tensor]) -> None:
         self._team, self._scratch = team, scratch
         self._function = function  # jobs hold only addresses, and this keeps the inputs at them alive
         self._calls: list[_Call] = []

@@ -14,7 +14,7 @@ from .jit import Floats, Ints, inner, kernel, routine
 from .packing import pack
 from .simd import PANEL, TILE_ROWS, product, widen
 from .storage import Arena
-from .thread_pool import Board, Team, spread
+from .thread_pool import TaskQueue, ThreadPool, spread
 
 _Panels: TypeAlias = npt.NDArray[Any]
 
@@ -30,7 +30,7 @@ _multiply_panels = product(PANEL, most_rows=_FEW_ROWS)
 class PackedMatrix:
     """A weight cut into panels of outputs, each of which is read from start to end."""
 
-    def __init__(self, team: Team, arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(self, team: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._team = team
         self._outputs, self._inputs = weight.shape
         self._bias = None if bias is None else bias.float()
@@ -51,7 +51,7 @@ class PackedMatrix:
 
 
 @kernel
-def _linear(board: Board, x: Floats, panels: _Panels, y: Floats) -> None:
+def _linear(board: TaskQueue, x: Floats, panels: _Panels, y: Floats) -> None:
     if len(x) <= _FEW_ROWS:
         spread(board, _multiply_pair, len(panels) // 2, (x, panels, y))
     else:
@@ -88,7 +88,7 @@ def _multiply_tiles(y: Floats, x: Floats, panel: _Panels, following: _Panels, ow
 
 
 @kernel
-def _lookup(board: Board, indices: Ints, panels: _Panels, y: Floats) -> None:
+def _lookup(board: TaskQueue, indices: Ints, panels: _Panels, y: Floats) -> None:
     spread(board, _look_up_row, len(y), (indices, panels, y))
 
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from .arithmetic import ONE, exp, sum_of_squares
 from .jit import Floats, kernel, routine
-from .thread_pool import Board, spread
+from .thread_pool import TaskQueue, spread
 
 
 @kernel
-def add_norm(board: Board, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
+def add_norm(board: TaskQueue, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
     spread(board, _add_norm, len(x), (x, residual, weight, eps, out))
 
 
@@ -22,7 +22,7 @@ def _add_norm(row: int, x: Floats, residual: Floats, weight: Floats, eps: float,
 
 
 @kernel
-def norm_heads(board: Board, heads: Floats, weight: Floats, eps: float) -> None:
+def norm_heads(board: TaskQueue, heads: Floats, weight: Floats, eps: float) -> None:
     spread(board, _norm_heads, len(heads), (heads, weight, eps))
 
 
@@ -35,7 +35,7 @@ def _norm_heads(row: int, heads: Floats, weight: Floats, eps: float) -> None:
 
 
 @kernel
-def gate(board: Board, x: Floats, out: Floats) -> None:
+def gate(board: TaskQueue, x: Floats, out: Floats) -> None:
     spread(board, _gate, len(x), (x, out))
 
 

@@ -4,13 +4,13 @@ import numpy as np
 
 from .arithmetic import ONE, ZERO, exponentiate, maximum
 from .jit import Floats, Ints, kernel, reduction, routine
-from .thread_pool import Board, spread
+from .thread_pool import TaskQueue, spread
 
 _RUN = 256  # the cumulative distribution is searched in runs of this many tokens, and then within one
 
 
 @kernel
-def draw(board: Board, logits: Floats, settings: Floats, tokens: Ints) -> None:
+def sample(board: TaskQueue, logits: Floats, settings: Floats, tokens: Ints) -> None:
     spread(board, _draw_row, len(logits), (logits, settings, tokens))
 
 

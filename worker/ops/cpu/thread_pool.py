@@ -23,7 +23,7 @@ from numba.extending import intrinsic
 from .jit import kernel, routine
 from .storage import aligned
 
-Board: TypeAlias = npt.NDArray[np.int64]
+TaskQueue: TypeAlias = npt.NDArray[np.int64]
 Job: TypeAlias = npt.NDArray[np.int64]
 """A kernel's call as plain words: its task's address, the number of tasks, and their arguments."""
 
@@ -50,11 +50,11 @@ _read, _write = (
 )
 
 
-class Team:
+class ThreadPool:
     """One thread at a time may run kernels. The helpers leave when the team is collected."""
 
     def __init__(self, threads: int) -> None:
-        self.board: Board = aligned(np.zeros(_LANES + (threads + 1) * _LINE, np.int64))
+        self.board: TaskQueue = aligned(np.zeros(_LANES + (threads + 1) * _LINE, np.int64))
         self.listener: Callable[[Job], None] | None = None
         ear, self.board[_BELL] = os.pipe()
         self.board[_THREADS] = threads
@@ -74,7 +74,7 @@ class Team:
         _repeat(self.board, jobs)
 
 
-def _help_until_dismissed(board: Board, lane: int, ear: int) -> None:
+def _help_until_dismissed(board: TaskQueue, lane: int, ear: int) -> None:
     _help(board, lane, ear)
     os.close(ear)
 
@@ -119,7 +119,7 @@ def _borrow(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 @kernel
-def _repeat(board: Board, jobs: Job) -> None:
+def _repeat(board: TaskQueue, jobs: Job) -> None:
     for job in range(len(jobs)):
         for cell in range(_JOB_CELLS):
             board[cell] = jobs[job, cell]
@@ -127,7 +127,7 @@ def _repeat(board: Board, jobs: Job) -> None:
 
 
 @routine
-def _post(board: Board) -> None:
+def _post(board: TaskQueue) -> None:
     count, threads = board[_COUNT], board[_THREADS]
     if count == 1:
         _perform(board, 0)
@@ -145,7 +145,7 @@ def _post(board: Board) -> None:
 
 
 @kernel
-def _help(board: Board, lane: int, ear: int) -> None:
+def _help(board: TaskQueue, lane: int, ear: int) -> None:
     byte = np.empty(1, np.uint8)
     while True:
         idle = 0
@@ -162,7 +162,7 @@ def _help(board: Board, lane: int, ear: int) -> None:
 
 
 @routine
-def _work(board: Board, own_lane: int) -> None:
+def _work(board: TaskQueue, own_lane: int) -> None:
     finished, threads = 0, board[_THREADS]
     for turn in range(threads):
         lane = _LANES + (own_lane + turn) % threads * _LINE
@@ -176,12 +176,12 @@ def _work(board: Board, own_lane: int) -> None:
 
 
 @routine
-def _perform(board: Board, task: int) -> None:
+def _perform(board: TaskQueue, task: int) -> None:
     _call(board[_TASK_ADDRESS], task, board.ctypes.data + 8 * _ARGUMENTS)
 
 
 @routine
-def _soon(board: Board, cell: int, positive: bool, looks: int) -> bool:
+def _soon(board: TaskQueue, cell: int, positive: bool, looks: int) -> bool:
     for _ in range(looks):  # noqa: SIM110
         if (_load(board, cell) > 0) == positive:
             return True

@@ -4,7 +4,7 @@ import torch
 
 from ....protocol.errors import SetupError
 from .. import Ops
-from .device import Card, Gpu
+from .device import DeviceProperties, Gpu
 from .requirements import check_requirements
 
 
@@ -17,7 +17,7 @@ def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: fl
     return CudaOps(gpu, choose_dtype(gpu.card, asked, stored), memory_fraction, quantised)
 
 
-def choose_dtype(card: Card, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+def choose_dtype(card: DeviceProperties, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
     if asked == torch.bfloat16 and not card.is_modern:
         raise SetupError(
             f"bfloat16 needs compute capability 8.0, and the {card.name} has {card.capability / 10}. "

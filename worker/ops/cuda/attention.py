@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionShape, Batch
+from .. import AttentionMetadata, AttentionShape
 from .device import Device
 from .rotary import rotate_and_store
 from .tiling import LEAST_DOT, MAX_SPLITS, heads_together, padded, splits_for, tilings
@@ -27,10 +27,10 @@ class CudaAttention:
         self._single_tiling, self._prompt_tiling = tilings(shape.head_size, dtype, device.card)
         self.tile_tokens = self._prompt_tiling.rows // self._together
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: Batch) -> None:
+    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: AttentionMetadata) -> None:
         rotate_and_store(self._shape, qkv, *self._layers[layer], rotations, batch)
 
-    def attend(self, layer: int, qkv: Tensor, batch: Batch, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, batch: AttentionMetadata, window: int) -> Tensor:
         """Makes all three launches, even on empty grids. Those run nothing, but any first step compiles every one."""
         _, heads, kv_heads, size = self._shape
         singles, groups = batch.singles, heads // self._together

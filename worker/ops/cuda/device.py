@@ -12,7 +12,7 @@ from torch import Tensor
 from ....protocol.errors import SetupError
 
 
-class Card(NamedTuple):
+class DeviceProperties(NamedTuple):
     name: str
     capability: int  # 90 for sm_90
     processors: int
@@ -28,7 +28,7 @@ class Device(Protocol):
     """`upload`, `download` and `capture` are those of `Ops`."""
 
     place: torch.device
-    card: Card
+    card: DeviceProperties
 
     def free_bytes(self) -> int:
         """What no process is using."""
@@ -57,7 +57,7 @@ class Gpu:
         except RuntimeError as error:
             raise SetupError(f"The GPU cannot be opened: {error}") from error
         card = torch.cuda.get_device_properties(self.place)
-        self.card = Card(card.name, 10 * card.major + card.minor, card.multi_processor_count, memory_bytes)
+        self.card = DeviceProperties(card.name, 10 * card.major + card.minor, card.multi_processor_count, memory_bytes)
         self._graphs: WeakSet[_Graph] = WeakSet()
 
     def free_bytes(self) -> int:

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import AttentionShape, Matrix
+from .. import AttentionShape, Linear
 from . import pointwise
 from .attention import CudaAttention
 from .device import Device
 from .quantised import Int8Matrix
-from .sample import draw
+from .sample import sample
 
 SPARE_BYTES = 512 << 20
 """For what a rehearsal does not show: the driver's copy of each graph, kernels loaded later, and fragmentation."""
@@ -41,7 +41,7 @@ class CudaOps:
     add_norm = staticmethod(pointwise.add_norm)
     norm_heads = staticmethod(pointwise.norm_heads)
     gate = staticmethod(pointwise.gate)
-    draw = staticmethod(draw)
+    sample = staticmethod(sample)
 
     def __init__(self, device: Device, dtype: torch.dtype, memory_fraction: float, quantised: bool = False) -> None:
         self.device = device.place
@@ -60,7 +60,7 @@ class CudaOps:
         working_bytes = self._device.transient_bytes(rehearse) - self._latest_kv_bytes
         return self.free_bytes() - working_bytes
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         place = self.device, self.dtype
         if self.weight_dtype == torch.int8:
             return Int8Matrix(weight, bias, *place)

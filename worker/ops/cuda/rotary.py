@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionShape, Batch
+from .. import AttentionMetadata, AttentionShape
 from .tiling import padded, warps_for
 
 _HEADS_PER_PROGRAM = 8
 
 
 def rotate_and_store(
-    shape: AttentionShape, qkv: Tensor, keys: Tensor, values: Tensor, rotations: Tensor, batch: Batch
+    shape: AttentionShape, qkv: Tensor, keys: Tensor, values: Tensor, rotations: Tensor, batch: AttentionMetadata
 ) -> None:
     """`keys` and `values` are one layer's."""
     half = shape.head_size // 2

@@ -14,7 +14,7 @@ from .tiling import padded, warps_for
 _MAX_RUN = 4096  # tokens that a program holds at once
 
 
-def draw(logits: Tensor, settings: Tensor) -> Tensor:
+def sample(logits: Tensor, settings: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
     tokens, run = logits.new_empty(rows, dtype=torch.int32), min(padded(vocab_size), _MAX_RUN)
     runs = padded(-(-vocab_size // run))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .. import AttentionShape
-from .device import Card
+from .device import DeviceProperties
 
 LEAST_DOT = 16  # `tl.dot` takes nothing narrower
 MAX_SPLITS = 64
@@ -37,7 +37,7 @@ def heads_together(shape: AttentionShape) -> int:
     return max(count for count in range(1, LEAST_DOT + 1) if group % count == 0)
 
 
-def tilings(head_size: int, dtype: torch.dtype, card: Card) -> tuple[Tiling, Tiling]:
+def tilings(head_size: int, dtype: torch.dtype, card: DeviceProperties) -> tuple[Tiling, Tiling]:
     """For single tokens, which are bound by memory, and for prompts, which are bound by arithmetic.
 
     Keys are found through the block table, so it takes two stages to load one tile ahead. These fit in the 99 KiB of
@@ -50,6 +50,6 @@ def tilings(head_size: int, dtype: torch.dtype, card: Card) -> tuple[Tiling, Til
     return Tiling(LEAST_DOT, 64, warps=4, stages=3), Tiling(128, 64, warps=8, stages=5)
 
 
-def splits_for(programs: int, card: Card) -> int:
+def splits_for(programs: int, card: DeviceProperties) -> int:
     """Into how many parts each context is cut, so that even a small batch keeps the whole card reading."""
     return min(-(-_PROGRAMS_PER_PROCESSOR * card.processors // max(programs, 1)), MAX_SPLITS)

@@ -5,14 +5,14 @@ import weakref
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tokenyard.worker.ops.cuda.device import Card
+from tokenyard.worker.ops.cuda.device import DeviceProperties
 
 
 class HostDevice:
     """Keeps tensors in the host's memory, where Triton's interpreter runs the kernels."""
 
     place = torch.device("cpu")
-    card = Card("interpreter", capability=90, processors=1, memory_bytes=1 << 30)
+    card = DeviceProperties("interpreter", capability=90, processors=1, memory_bytes=1 << 30)
 
     def __init__(self):
         self.graphs = weakref.WeakSet()

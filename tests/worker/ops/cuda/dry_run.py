@@ -20,10 +20,10 @@ from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.step import Limits
 from tokenyard.worker.models.config import read_config
 from tokenyard.worker.models.decoder import Decoder
-from tokenyard.worker.ops.cuda.device import Card
+from tokenyard.worker.ops.cuda.device import DeviceProperties
 from tokenyard.worker.ops.cuda.ops import CudaOps
-from tokenyard.worker.runner.model_runner import TorchRunner
-from tokenyard.worker.runner.native_backend import Forward
+from tokenyard.worker.runner.model_runner import ModelRunner
+from tokenyard.worker.runner.native_backend import NativeBackend
 from tokenyard.worker.startup.loading import WHOLE, Loaded
 from tokenyard.worker.startup.startup import warm_up
 
@@ -35,10 +35,10 @@ MODELS = {
     "head-80": QWEN3_0_6B | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4},
 }
 CARDS = {
-    75: Card("T4", 75, 40, 16 << 30),
-    80: Card("A100", 80, 108, 80 << 30),
-    89: Card("L4", 89, 58, 24 << 30),
-    90: Card("H100", 90, 132, 80 << 30),
+    75: DeviceProperties("T4", 75, 40, 16 << 30),
+    80: DeviceProperties("A100", 80, 108, 80 << 30),
+    89: DeviceProperties("L4", 89, 58, 24 << 30),
+    90: DeviceProperties("H100", 90, 132, 80 << 30),
 }
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
 
@@ -55,7 +55,7 @@ def meta_engine(model, device, dtype=torch.bfloat16, quantised=False):
     ops = CudaOps(device, dtype, 1, quantised)
     ops.graph_sizes = (1, 2, 16, 256)
     limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
-    runner = TorchRunner(Forward(Decoder(config, _NoWeights(), ops, WHOLE), limits), limits)
+    runner = ModelRunner(NativeBackend(Decoder(config, _NoWeights(), ops, WHOLE), limits), limits)
     return Loaded(ModelCard(model, BLOCK_SIZE, config.vocab_size, limits.model_len), limits, runner).engine()
 
 

@@ -12,7 +12,7 @@ from triton.runtime import KernelInterface
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.ops.cuda.dry_run import CARDS, SHARED_BYTES, compile_and_serve, every_kind_of_request, meta_engine
 from tokenyard.bench.gpu import QWEN3_0_6B
-from tokenyard.worker.runner.model_runner import TorchRunner
+from tokenyard.worker.runner.model_runner import ModelRunner
 
 KERNELS = {"_add_norm", "_attend", "_draw", "_gate", "_join", "_rotate_and_store"}
 
@@ -41,12 +41,12 @@ def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch):
         KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: watch.note(kernel.fn.__name__, args)
     )
 
-    def launch(runner, step, unwatched=TorchRunner.launch):
+    def launch(runner, step, unwatched=ModelRunner.launch):
         masked = structs.replace(step.chunks[0], allowed=b"\xff" * (QWEN3_0_6B["vocab_size"] // 8))  # as by a grammar
         with watch:
             return unwatched(runner, structs.replace(step, chunks=[masked, *step.chunks[1:]]))
 
-    monkeypatch.setattr(TorchRunner, "launch", launch)
+    monkeypatch.setattr(ModelRunner, "launch", launch)
     meta_engine("qwen3-0.6b", device).run(every_kind_of_request())
     assert device.replayed_rows and watch.seen > KERNELS
     assert watch.on_host == set()

@@ -4,7 +4,7 @@ import torch
 from tests.worker.ops import reference
 from tests.worker.ops.paging import attend_in_steps, rotations_for
 from tokenyard.protocol.blocks import BLOCK_SIZE
-from tokenyard.worker.ops import AttentionShape, Batch
+from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cuda.ops import CudaOps
 from tokenyard.worker.ops.cuda.tiling import splits_for
 
@@ -108,7 +108,7 @@ def last_token_of(ops, kv, shape, length, blocks, window):
     unturned[:, 0] = 1
     positions = torch.arange(length, dtype=torch.int32, device=ops.device)
     table = torch.tensor([blocks], dtype=torch.int32, device=ops.device)
-    whole = Batch(positions, positions * 0, table[0, positions // BLOCK_SIZE], positions[:2], 0, table)
+    whole = AttentionMetadata(positions, positions * 0, table[0, positions // BLOCK_SIZE], positions[:2], 0, table)
     kv.keys[0, blocks] = kv.values[0, blocks] = torch.nan
     kv.rotate_and_store(0, qkv, unturned.to(ops.device), whole)
     last = whole._replace(positions=positions[-1:], singles=1)

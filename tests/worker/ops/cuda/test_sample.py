@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.worker.ops import reference
-from tokenyard.worker.ops.cuda.sample import draw
+from tokenyard.worker.ops.cuda.sample import sample
 
 QWEN_VOCAB_SIZE = 151_936
 ALL = 10**6
@@ -12,7 +12,7 @@ ALL = 10**6
 def drawn(device):
     def run(logits, settings):
         rows = logits.expand(len(settings), -1).contiguous()
-        return draw(rows.to(device.place), torch.tensor(settings).float().to(device.place)).tolist()
+        return sample(rows.to(device.place), torch.tensor(settings).float().to(device.place)).tolist()
 
     return run
 
