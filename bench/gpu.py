@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
+from ..protocol.prompt import Prompt
 from ..worker.engine.engine import Engine
 from ..worker.ops.cuda.requirements import check_requirements
 from ..worker.settings import EngineSettings
@@ -65,7 +66,7 @@ def make_requests(count: int, lengths: range, vocab_size: int) -> list[Generate]
     return [
         Generate(
             attempt,
-            chance.choices(range(vocab_size), k=chance.choice(lengths)),
+            Prompt(chance.choices(range(vocab_size), k=chance.choice(lengths))),
             Sampling(seed=attempt, temperature=0.6),
             Stopping(chance.choice(lengths)),
         )
@@ -81,7 +82,7 @@ def measure(engine: Engine, requests: list[Generate], weight_bytes: int) -> Resu
     duration_s = time.perf_counter() - started_s
     outputs = [sum(len(delta.tokens) for delta in streams[request.attempt]) for request in requests]
     context_tokens = sum(
-        len(request.prompt) + generated
+        len(request.prompt.tokens) + generated
         for request, output in zip(requests, outputs, strict=True)
         for generated in range(1, output)
     )

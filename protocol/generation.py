@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from .prompt import Prompt
+
 AttemptId: TypeAlias = int
 """One try at one choice on one worker. Frontends draw it at random, so it is unique in the fleet."""
 
@@ -54,11 +56,10 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     """Produce one choice. Its whole state follows from this message, so any worker can take it up at any point."""
 
     attempt: AttemptId
-    prompt: list[int]
+    prompt: Prompt
     sampling: Sampling
     stopping: Stopping
     generated: list[int] = []  # by earlier attempts; they count towards `stopping`
-    cache_salt: str = ""
     logprobs: int | None = None  # how many alternatives to report with each generated token
     after_sampling: bool = False  # those logprobs are of the distribution that the token was drawn from
     prompt_logprobs: int | None = None  # the same for the prompt; reported only if nothing is generated yet

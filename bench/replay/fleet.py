@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
-from ...protocol.blocks import hash_blocks, root_hash
 from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping
+from ...protocol.prompt import Prompt, block_hashes
 from ...protocol.routing import Placement, Role, Route, WorkerId
 from ...router.core import Router
 from ..trace import Request, Trace
@@ -25,7 +25,7 @@ def run(trace: Trace, policy: PolicyName, setup: Setup) -> list[Served]:
 @dataclass(slots=True)
 class _Stream:
     request: Request
-    prompt: list[int]
+    prompt: Prompt
     own_token: int  # in no other request; it is all that this one generates
     arrived_s: float
     first_token_s: float = 0.0
@@ -44,7 +44,7 @@ class _Fleet:
         self._attempts: dict[AttemptId, tuple[_Stream, Placement]] = {}
         self._served: list[Served] = []
         site = Site(self._clock, self._router, self._workers, setup, trace.block_size, self._receive)
-        self._kv_key = site.card.kv_key
+        self._card = site.card
         for number in range(setup.workers + setup.prefill_workers):
             role: Role = "both" if number < setup.workers else "prefill"
             self._workers[str(number)] = VirtualWorker(str(number), role, site)
@@ -63,12 +63,12 @@ class _Fleet:
             prompt += [self._token_of[hash_id]] * self._block_size
         own_token = next(self._numbers)
         prompt = prompt[: request.input_length] + [own_token] * (request.input_length - len(prompt))
-        self._place(_Stream(request, prompt, own_token, self._clock.now_s), generated=[])
+        self._place(_Stream(request, Prompt(prompt), own_token, self._clock.now_s), generated=[])
 
     def _place(self, stream: _Stream, generated: list[int], source: WorkerId | None = None) -> None:
-        attempt, tokens = next(self._numbers), stream.prompt + generated
-        blocks = {self._kv_key: hash_blocks(root_hash(self._kv_key, ""), tokens, self._block_size)}
-        route = Route(attempt, MODEL, len(tokens), blocks, source=source, resuming=bool(generated))
+        attempt, tokens = next(self._numbers), len(stream.prompt.tokens) + len(generated)
+        blocks = {self._card.kv_key: block_hashes(stream.prompt, self._card, generated)}
+        route = Route(attempt, MODEL, tokens, blocks, source=source, resuming=bool(generated))
         placement = self._router.place(route, self._clock.now_s)
         assert placement.worker is not None
         self._attempts[attempt] = stream, placement
@@ -95,4 +95,4 @@ class _Fleet:
             return
         tpot_s = (self._clock.now_s - stream.first_token_s) / gaps if gaps > 0 else None
         ttft_s = stream.first_token_s - stream.arrived_s
-        self._served.append(Served(len(stream.prompt), stream.cached_tokens, ttft_s, tpot_s))
+        self._served.append(Served(len(stream.prompt.tokens), stream.cached_tokens, ttft_s, tpot_s))

@@ -42,7 +42,7 @@ class VirtualWorker:
         self._site = site
         self._timing = timing = site.setup.timing
         self._pool = BlockPool(timing.kv_tokens // site.block_size, site.block_size)
-        self._scheduler = Scheduler(self._pool, site.card.kv_key, site.setup.max_sequences, site.setup.max_step_tokens)
+        self._scheduler = Scheduler(self._pool, site.card, site.setup.max_sequences, site.setup.max_step_tokens)
         self._busy = False
         self._step_ends_s = self._link_free_s = 0.0
         self._token_of: dict[ReqIndex, list[int]] = {}

@@ -10,9 +10,10 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.blocks import BlockHash, hash_blocks, root_hash
+from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, PoolingRequest, WorkerRequest
 from ...protocol.model import ModelCard
+from ...protocol.prompt import block_hashes
 from ...protocol.routing import WorkerId, WorkerInfo
 from ..core.errors import RequestError
 
@@ -114,14 +115,14 @@ class Choice:
         """The least context that a worker must have for it."""
         if isinstance(self.order, PoolingRequest):
             return max(len(pooling_input.tokens) for pooling_input in self.order.pooling_inputs)
-        return len(self.order.prompt) + self.order.stopping.max_tokens
+        return len(self.order.prompt.tokens) + self.order.stopping.max_tokens
 
     @property
     def tokens(self) -> int:
         """How many a worker has to have before it can go on."""
         if isinstance(self.order, PoolingRequest):
             return sum(len(pooling_input.tokens) for pooling_input in self.order.pooling_inputs)
-        return len(self.order.prompt) + len(self.generated)
+        return len(self.order.prompt.tokens) + len(self.generated)
 
     def blocks(self, card: ModelCard) -> list[BlockHash]:
         """The blocks of those tokens that a worker with this card may have cached."""
@@ -129,8 +130,7 @@ class Choice:
             return []
         if self.order.prompt_logprobs is not None and not self.generated:  # every position has to be computed
             return []
-        root = root_hash(card.kv_key, self.order.cache_salt)
-        return hash_blocks(root, self.order.prompt + self.generated, card.block_size)
+        return block_hashes(self.order.prompt, card, self.generated)
 
     def resume(self, attempt: AttemptId, seat: "Assignment") -> WorkerRequest:
         """The message with which a worker takes the choice up where it stands."""

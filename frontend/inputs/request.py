@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...protocol.generation import Generate, Sampling, Stopping
 from ...protocol.model import ModelCard
+from ...protocol.prompt import Prompt
 from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
 from ..core.prompts import check_chars, check_ids
 from ..structured.grammar.answer import build_grammar
@@ -100,10 +101,9 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         sampling = _settle_sampling(request, card)
         first = Generate(
             attempt=0,
-            prompt=tokens,
+            prompt=Prompt(tokens, request.cache_salt),
             sampling=sampling,
             stopping=_stopping(request, len(tokens), endings, card),
-            cache_salt=request.cache_salt,
             grammar=grammar,
             logprobs=request.logprobs,
             after_sampling=request.after_sampling,

@@ -35,7 +35,7 @@ class OutputProcessor:
         self._first_s = self._latest_s = 0.0
         self._tokenizer = tokenizer = model.tokenizer
         kept = tokenizer.special_in(reading.markers)
-        self._detokenizer = Detokenizer(tokenizer, order.prompt, request.skip_special_tokens, kept)
+        self._detokenizer = Detokenizer(tokenizer, order.prompt.tokens, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings)
         self._has_stops = bool(request.stop_strings)
         self._splitter = ReasoningSplitter(reading.thinking) if reading.thinking and request.stop_strings else None
@@ -49,7 +49,7 @@ class OutputProcessor:
     @property
     def usage(self) -> Usage:
         reasoning_tokens = self._parser.reasoning_tokens if self._parser else 0
-        counts = len(self._order.prompt), self.cached_tokens, self.completion_tokens, reasoning_tokens
+        counts = len(self._order.prompt.tokens), self.cached_tokens, self.completion_tokens, reasoning_tokens
         return Usage(*counts, self._first_s, self._latest_s - self._first_s)
 
     def take(self, delta: Delta, age_s: float) -> list[Event]:
@@ -58,7 +58,7 @@ class OutputProcessor:
         self._first_s, self._latest_s = self._first_s if delta.position else age_s, age_s
         if delta.prompt is not None:
             self.cached_tokens = delta.prompt.cached_tokens
-            events.append(Prefilled(len(self._order.prompt), self.cached_tokens))
+            events.append(Prefilled(len(self._order.prompt.tokens), self.cached_tokens))
             if self._echo:
                 events.append(self._echo_prompt(delta.prompt))
         text, scored = "", []
@@ -81,7 +81,7 @@ class OutputProcessor:
             events.append(Text(self._choice, text, scored or None, self.usage if self._itemised else None))
         if self.finish is not None:
             called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
-            tally = self.usage, self._order.prompt, self._max_model_len
+            tally = self.usage, self._order.prompt.tokens, self._max_model_len
             events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
         return [UsageUpdate(self._choice, self.usage), *events] if self._running_usage else events
 
@@ -157,7 +157,7 @@ class OutputProcessor:
         """A BOS that the client did not write has its place among the tokens, but none in the text."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
         pieces, scored = [], []
-        for index, token in enumerate(self._order.prompt):
+        for index, token in enumerate(self._order.prompt.tokens):
             if report.logprobs is not None:
                 scored.append(self._score(token, report.logprobs[index - 1] if index else None))
             pieces.append(detokenizer.push(token) if index >= self._added_bos else "")

@@ -27,7 +27,7 @@ def test_each_server_is_charged_its_own_processes_time_for_the_same_requests(sit
         found, given = asyncio.run(overhead.measure_overhead(servers, rounds=1, chat=chat))
     assert found.token_s[0] > 0 and found.request_s[0] > 0
     assert (given.token_s, given.request_s) == ([0], [0])
-    first, second = (sorted(order.prompt for order in turn) for turn in (orders[8:88], orders[88:]))
+    first, second = (sorted(order.prompt.tokens for order in turn) for turn in (orders[8:88], orders[88:]))
     assert first == second and len(first) == 80
 
 

@@ -126,7 +126,7 @@ class ScriptedWorker:
     def _report(self, order):
         if order.prompt_logprobs is None:
             return PromptReport(self.cached_tokens, queued_s=self.queued_s)
-        return PromptReport(0, [scores(token, order.prompt_logprobs) for token in order.prompt[1:]])
+        return PromptReport(0, [scores(token, order.prompt_logprobs) for token in order.prompt.tokens[1:]])
 
 
 def _finish(stopping, token, generated):

@@ -147,7 +147,7 @@ class Site(Client):
     @property
     def prompt(self):
         """The first worker's latest."""
-        return self.tokenizer.backend.decode(self.workers[0].orders[-1].prompt, skip_special_tokens=False)
+        return self.tokenizer.backend.decode(self.workers[0].orders[-1].prompt.tokens, skip_special_tokens=False)
 
     def fail(self, worker, fault=None):
         self._call(worker.fail, fault)

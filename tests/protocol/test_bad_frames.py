@@ -12,6 +12,7 @@ from tests.protocol.peers import GREETING, Caller, Echo, bare_socket, hangs_up_o
 from tests.waiting import until
 from tokenyard.protocol import rate_limited_log, wire
 from tokenyard.protocol.generation import Generate, Refused, Sampling, Stopping, ToWorker
+from tokenyard.protocol.prompt import Prompt
 from tokenyard.protocol.secret import new_secret, use_secret
 
 pytestmark = pytest.mark.anyio
@@ -58,7 +59,7 @@ def test_a_list_that_claims_billions_of_items_is_refused():
 
 @given(st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=4))
 def test_a_damaged_frame_is_a_message_or_undecodable(damage):
-    frame = bytearray(wire.encode(Generate(1, [2, 3], Sampling(logit_bias={4: 1.0}), Stopping(5), grammar="é")))
+    frame = bytearray(wire.encode(Generate(1, Prompt([2, 3]), Sampling(logit_bias={4: 1.0}), Stopping(5), grammar="é")))
     for position, value in damage:
         frame[position % len(frame)] = value
     try:

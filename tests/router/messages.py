@@ -1,7 +1,7 @@
 """Short ways to write what workers and frontends tell the router."""
 
-from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.model import ModelCard
+from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import Hello, Load, Occupancy, Rates, Route, WorkerInfo
 
 BLOCK_SIZE = 16
@@ -10,7 +10,7 @@ UNMEASURED = Rates()
 
 
 def blocks_of(prompt, card=CARD):
-    return hash_blocks(root_hash(card.kv_key, ""), prompt, card.block_size)
+    return block_hashes(Prompt(prompt), card)
 
 
 def hello(worker, cached=(), *, model="smol", state="ready", role="both", card=CARD, pid=1, event_number=0, **figures):

@@ -4,6 +4,7 @@ import itertools
 import random
 
 from tokenyard.protocol.generation import Generate, PoolingInput, PoolingRequest, Sampling, Stopping
+from tokenyard.protocol.prompt import Prompt
 
 GREEDY = Sampling(temperature=0)
 
@@ -14,8 +15,8 @@ def random_prompt(length, seed=0, vocab_size=200):
     return random.Random(seed).choices(range(vocab_size), k=length)
 
 
-def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, **fields):
-    return Generate(next(_attempts), prompt, sampling, stopping or Stopping(max_tokens), **fields)
+def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, cache_salt="", **fields):
+    return Generate(next(_attempts), Prompt(prompt, cache_salt), sampling, stopping or Stopping(max_tokens), **fields)
 
 
 def encoding(*inputs):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping, WorkerRequest
 from ...protocol.model import ModelCard
+from ...protocol.prompt import Prompt
 from ..kv_cache.block_pool import BlockPool
 from .failure import describe, fail
 from .grammar import Constraint
@@ -26,7 +27,7 @@ class Engine:
         self.block_bytes = block_bytes
         self.pace = PerfStats()
         self.pool = BlockPool(limits.blocks, card.block_size, card.shares_blocks)
-        self.scheduler = Scheduler(self.pool, card.kv_key, limits.sequences, limits.step_tokens, limits.drafts)
+        self.scheduler = Scheduler(self.pool, card, limits.sequences, limits.step_tokens, limits.drafts)
         self._runner = runner
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest of those
@@ -35,10 +36,10 @@ class Engine:
     def objection(self, request: WorkerRequest) -> str | None:
         if not isinstance(request, Generate):
             return "This model only generates."
-        tokens, stopping, card = request.prompt + request.generated, request.stopping, self.card
-        if not request.prompt:
+        tokens, stopping, card = request.prompt.tokens + request.generated, request.stopping, self.card
+        if not request.prompt.tokens:
             return "The prompt is empty."
-        if (length := len(request.prompt) + stopping.max_tokens) > card.max_model_len:
+        if (length := len(request.prompt.tokens) + stopping.max_tokens) > card.max_model_len:
             return f"The prompt and max_tokens come to {length} tokens, and the context holds {card.max_model_len}."
         if len(request.generated) >= max(stopping.max_tokens, 1):
             return f"{len(request.generated)} tokens are generated already, and max_tokens is {stopping.max_tokens}."
@@ -121,6 +122,6 @@ class Engine:
         """Raises if even the plainest step fails. Then no request is to blame, and they had better run elsewhere."""
         blocks = self.pool.claim(1)
         assert blocks, "No sequence is running, so no block is held."
-        join = NewRequestData(0, Generate(0, [0], Sampling(), Stopping(1)), blocks)
+        join = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1)), blocks)
         self._runner.launch(SchedulerOutput([join], [Chunk(0, 0, 1, [0], blocks, draws=1)]))()
         self.pool.release(blocks)

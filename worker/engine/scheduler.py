@@ -9,8 +9,9 @@ from itertools import takewhile
 
 from msgspec import Struct, structs
 
-from ...protocol.blocks import BlockHash, root_hash
+from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate
+from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
 from ..kv_cache.block_pool import BlockId, BlockPool
 from .drafting import allot
@@ -32,12 +33,12 @@ class Scheduler:
     """Any one request must fit in the pool by itself. Then the oldest always makes progress."""
 
     def __init__(
-        self, pool: BlockPool, kv_key: str, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
+        self, pool: BlockPool, card: ModelCard, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
     ) -> None:
         self.pool = pool
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # those whose first step is the one just planned
-        self._kv_key = kv_key
+        self._card = card
         self._max_step_tokens = max_step_tokens
         self._full_rows = min(1 + max_drafts, max_step_tokens)  # a step with this many has no room for guesses
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
@@ -53,8 +54,7 @@ class Scheduler:
         self._suspects: list[Sequence] = []  # they ran when a step failed; see `retract`
 
     def add(self, request: Generate, constraint: Constraint | None = None) -> None:
-        root = root_hash(self._kv_key, request.cache_salt)
-        sequence = Sequence(request, root, self.pool.block_size, constraint)
+        sequence = Sequence(request, self._card, constraint)
         self._look_up(sequence)
         self._sequences[request.attempt] = sequence
         if request.generated:  # its client is in the middle of reading it, so it goes before any that has not begun
@@ -244,7 +244,7 @@ class Scheduler:
         self._waiting.remove(sequence)
         self._running[sequence] = slot = self._vacant_slots.pop()
         sequence.blocks, sequence.sealed = blocks, len(reused)
-        request = structs.replace(sequence.request, generated=sequence.tokens[len(sequence.request.prompt) :])
+        request = structs.replace(sequence.request, generated=sequence.tokens[len(sequence.request.prompt.tokens) :])
         self._joins[slot] = NewRequestData(slot, request, blocks.copy())
         if sequence.fetch_from and (missing := sequence.upcoming(fresh)):
             self._wants.append(KVLoadRequest(request.attempt, sequence.fetch_from, missing))

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ...protocol.blocks import BlockHash, hash_blocks
+from ...protocol.blocks import BlockHash
 from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
+from ...protocol.model import ModelCard
+from ...protocol.prompt import block_hashes
 from ..kv_cache.block_pool import BlockId
 from .drafting import DraftToken, NgramProposer
 from .grammar import Constraint
@@ -21,9 +23,9 @@ class Sequence:
     """
 
     request: Generate
-    root: BlockHash
-    block_size: int
+    card: ModelCard
     constraint: Constraint | None = None
+    block_size: int = field(init=False)
     tokens: list[int] = field(init=False)  # the prompt, then whatever is generated
     hashes: list[BlockHash] = field(init=False)  # of the whole blocks in `tokens`
     blocks: list[BlockId] = field(default_factory=list)
@@ -38,8 +40,9 @@ class Sequence:
     _drafter: NgramProposer | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = self.request.prompt + self.request.generated
-        self.hashes = hash_blocks(self.root, self.tokens, self.block_size)
+        self.tokens = self.request.prompt.tokens + self.request.generated
+        self.block_size = self.card.block_size
+        self.hashes = block_hashes(self.request.prompt, self.card, self.request.generated)
         self.fetch_from = self.request.fetch_from
         if self.request.prompt_logprobs is not None and not self.request.generated:
             self.scores = []
@@ -48,7 +51,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - len(self.request.prompt.tokens)
 
     @property
     def left(self) -> int:
@@ -74,7 +77,7 @@ class Sequence:
             self.cached_tokens = start
         draws = int(end == len(self.tokens) + self.awaited)
         self.awaited += draws
-        targets = None if self.scores is None else self.request.prompt[start + 1 : end + 1] or None
+        targets = None if self.scores is None else self.request.prompt.tokens[start + 1 : end + 1] or None
         tokens, allowed = self.tokens[start:end] or None, self._allowed if draws else None
         return Chunk(slot, start, end, tokens, self._blocks_of(start, end), draws, targets, allowed)
 
@@ -118,8 +121,8 @@ class Sequence:
     def _append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         if len(self.tokens) % self.block_size == 0:
-            parent = self.hashes[-1] if self.hashes else self.root
-            self.hashes += hash_blocks(parent, self.tokens[-self.block_size :], self.block_size)
+            generated = self.tokens[len(self.request.prompt.tokens) :]
+            self.hashes += block_hashes(self.request.prompt, self.card, generated, self.hashes)
         stopping = self.request.stopping
         if token in stopping.eos_tokens:
             return FinishReason.END_OF_SEQUENCE

@@ -47,13 +47,15 @@ class Sampler:
     def join(self, join: NewRequestData) -> None:
         self.requests[join.slot] = request = join.request
         if _has_penalties(request.sampling):
-            generated, prompt = (self._ops.upload(np.array(x, np.int64)) for x in (request.generated, request.prompt))
+            generated, prompt = (
+                self._ops.upload(np.array(x, np.int64)) for x in (request.generated, request.prompt.tokens)
+            )
             self._counts[join.slot].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
             self._prompted[join.slot].zero_().index_fill_(0, prompt, True)
 
     def draws(self, chunk: Chunk) -> list[SampleRow]:
         request, tokens = self.requests[chunk.slot], chunk.tokens or []
-        position = chunk.end + 1 - chunk.draws - len(request.prompt)
+        position = chunk.end + 1 - chunk.draws - len(request.prompt.tokens)
         return [
             SampleRow(chunk.slot, request, position + ahead, tokens[1 : 1 + ahead], chunk.allowed)
             for ahead in range(chunk.draws)

@@ -99,7 +99,7 @@ class SimulatedRunner:
 
     def _draw(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
         """A token picked by hash, or the next after it that may be drawn."""
-        position, stopping = end - len(request.prompt), request.stopping
+        position, stopping = end - len(request.prompt.tokens), request.stopping
         digest = hashlib.blake2b(position.to_bytes(8), key=key, digest_size=8).digest()
         token = int.from_bytes(digest) % self._vocab_size
         banned = stopping.eos_tokens | stopping.stop_tokens if position < stopping.min_tokens else frozenset()
@@ -136,4 +136,6 @@ class _Queue:
 def _key(request: Generate) -> bytes:
     sampling = request.sampling
     stream = f"{sampling.seed}/{sampling.choice}/" if sampling.temperature else "greedy/"
-    return hashlib.blake2b(stream.encode() + struct.pack(f"<{len(request.prompt)}I", *request.prompt)).digest()
+    return hashlib.blake2b(
+        stream.encode() + struct.pack(f"<{len(request.prompt.tokens)}I", *request.prompt.tokens)
+    ).digest()

@@ -10,6 +10,7 @@ from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.errors import SetupError
 from ...protocol.generation import MAX_TOP_LOGPROBS, Generate, Sampling, Stopping
 from ...protocol.model import ModelCard
+from ...protocol.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
 from ..memory import fitting_in_memory
@@ -130,6 +131,6 @@ def _rehearse(decoder: Decoder, limits: Limits) -> None:
     card = ModelCard("rehearsal", BLOCK_SIZE, decoder.config.vocab_size, limits.model_len)
     sampling, top = Sampling(top_p=0.5, repetition_penalty=2), MAX_TOP_LOGPROBS
     Loaded(card, limits, ModelRunner(NativeBackend(decoder, limits), limits)).engine().run(
-        Generate(attempt, [0] * length, sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
+        Generate(attempt, Prompt([0] * length), sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
         for attempt in range(limits.sequences)
     )

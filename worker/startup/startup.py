@@ -10,6 +10,7 @@ from ...protocol.checkpoint import read_json
 from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, Sampling, Stopping
 from ...protocol.model import ModelCard
+from ...protocol.prompt import Prompt
 from ...protocol.tasks import Task, read_task
 from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
@@ -75,4 +76,4 @@ def warm_up(engine: Engine) -> None:
     for attempt in range(2):
         engine.pace = PerfStats()
         sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
-        engine.run([Generate(attempt, prompt, sampling, Stopping(outputs), cache_salt=f"warm-up {attempt}")])
+        engine.run([Generate(attempt, Prompt(prompt, f"warm-up {attempt}"), sampling, Stopping(outputs))])

@@ -125,7 +125,7 @@ def test_an_answer_that_fills_the_context_is_marked_truncated(site):
 def test_prompts_may_be_mixed_or_several(site, worker):
     tide = site.tokenizer.encode("tide")
     assert complete(site, [5, "tide", 9], n_predict=1)["index"] == 0
-    assert worker.orders[-1].prompt == [5, *tide, 9]
+    assert worker.orders[-1].prompt.tokens == [5, *tide, 9]
     answers = complete(site, ["tide", [5, 9]], n_predict=1, n_cmpl=2)
     assert [(each["index"], each["tokens_evaluated"]) for each in answers] == [
         (0, len(tide)),
@@ -148,7 +148,7 @@ def test_settings_have_llama_cpps_names_and_defaults(site, worker):
     [the] = site.tokenizer.encode("the")
     assert order(logit_bias=[[5, False], ["the", 2]]).sampling.logit_bias == {5: -1e9, the: 2}
     assert order(logit_bias={"5": 1}).sampling.logit_bias == {5: 1}
-    assert order(cache_prompt=False).cache_salt != order(cache_prompt=False).cache_salt
+    assert order(cache_prompt=False).prompt.salt != order(cache_prompt=False).prompt.salt
     assert order(grammar='root ::= "a"').grammar and order(json_schema={"type": "integer"}).grammar
 
 

@@ -159,4 +159,4 @@ def test_a_tools_examples_reach_the_model(qwen, messages):
 
 def test_the_cache_salt_reaches_the_worker(qwen, messages):
     messages.create(**ASKING, extra_body={"cache_salt": "alice"})
-    assert qwen.workers[0].orders[-1].cache_salt.endswith("alice")
+    assert qwen.workers[0].orders[-1].prompt.salt.endswith("alice")

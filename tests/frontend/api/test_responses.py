@@ -132,4 +132,4 @@ def test_a_failure_in_a_stream_is_a_failed_response(site, worker, tokens):
 
 def test_the_cache_salt_reaches_the_worker(qwen):
     qwen.openai.responses.create(model=MODEL, input="Hi", extra_body={"cache_salt": "alice"})
-    assert qwen.workers[0].orders[-1].cache_salt.endswith("alice")
+    assert qwen.workers[0].orders[-1].prompt.salt.endswith("alice")

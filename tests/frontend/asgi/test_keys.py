@@ -84,18 +84,18 @@ def order_of(site, headers, salt=""):
 
 def test_each_key_has_its_own_cache_which_no_salt_can_reach_and_no_key_travels(locked):
     alices = order_of(locked, bearing(ALICE))
-    assert order_of(locked, {"x-api-key": ALICE}).cache_salt == alices.cache_salt
-    others = [order_of(locked, bearing(BOB), salt) for salt in ("", ALICE, alices.cache_salt)]
+    assert order_of(locked, {"x-api-key": ALICE}).prompt.salt == alices.prompt.salt
+    others = [order_of(locked, bearing(BOB), salt) for salt in ("", ALICE, alices.prompt.salt)]
     others.append(order_of(locked, bearing(ALICE), "private"))
-    assert len({order.cache_salt for order in (alices, *others)}) == 5
+    assert len({order.prompt.salt for order in (alices, *others)}) == 5
     assert ALICE.encode() not in msgspec.msgpack.encode(alices)
 
 
 def test_admin_keys_alone_leave_the_api_open_and_their_holders_cache_closed(model):
     with running_site(model, access=Access(admin_keys=[ADMIN])) as site:
         worker = site.add_worker()
-        admins = order_of(site, bearing(ADMIN)).cache_salt
-        assert order_of(site, {}, admins).cache_salt != admins
+        admins = order_of(site, bearing(ADMIN)).prompt.salt
+        assert order_of(site, {}, admins).prompt.salt != admins
         assert site.post("/fleet/w0/drain").status == 401
         assert site.post("/fleet/w0/drain", headers=bearing(ADMIN) | {"X-Forwarded-For": "192.0.2.1"}).status == 202
         wait_until(lambda: worker.draining)

@@ -4,8 +4,8 @@ from tests.frontend.fleet.world import CARD, PROMPT, World, lose_once, under_way
 from tests.frontend.scripted import EOS, WORDS
 from tokenyard.frontend.core.errors import Unavailable, WorkerFailed
 from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
-from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.generation import STUCK_S, Accepted, Cancel, Delta, Deltas, FinishReason, Generate
+from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Placement
 
 
@@ -18,7 +18,7 @@ def test_siblings_are_routed_as_one_and_only_the_first_generate_can_be_refused(w
     worker = world.add("a")
     submission = world.submit(prompts=2, n=3)
     world.run_until(lambda: submission.whole)
-    blocks = {CARD.kv_key: hash_blocks(root_hash(CARD.kv_key, ""), PROMPT, CARD.block_size)}
+    blocks = {CARD.kv_key: block_hashes(Prompt(PROMPT), CARD)}
     assert [(route.choices, route.tokens, route.blocks) for route in world.routes] == [(3, len(PROMPT), blocks)] * 2
     assert [order.admitted for order in worker.orders] == [False] + [True] * 5
     assert {route.attempt for route in world.routes} < {order.attempt for order in worker.orders}

@@ -14,9 +14,9 @@ from tests.waiting import wait_until
 from tokenyard.frontend.core.errors import ModelReplaced, TokenizerMismatch
 from tokenyard.frontend.fleet.jobs import Job, Progress
 from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
-from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.generation import Deltas, PoolingInput, PoolingRequest
 from tokenyard.protocol.identity import tokenizer_digest
+from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import Placement
 
 
@@ -131,8 +131,8 @@ def test_the_router_is_given_a_new_requests_blocks_under_each_identity_and_a_str
     submission = under_way(world)
     world.kill("old")
     world.run_until(lambda: submission.whole)
-    keys = CARD.kv_key, RETRAINED.kv_key
-    assert world.routes[0].blocks == {key: hash_blocks(root_hash(key, ""), PROMPT, CARD.block_size) for key in keys}
+    cards = CARD, RETRAINED
+    assert world.routes[0].blocks == {card.kv_key: block_hashes(Prompt(PROMPT), card) for card in cards}
     assert list(world.routes[1].blocks) == [CARD.kv_key]
 
 

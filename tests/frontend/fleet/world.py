@@ -12,6 +12,7 @@ from tokenyard.frontend.fleet.dispatcher import Dispatcher
 from tokenyard.frontend.fleet.jobs import Job, Progress
 from tokenyard.protocol.generation import Generate, Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
+from tokenyard.protocol.prompt import Prompt
 from tokenyard.protocol.routing import Fleet, Member, Occupancy, Placement, Route, WorkerInfo
 
 CARD = ModelCard("weights", block_size=4, vocab_size=49_152, max_model_len=512)
@@ -58,7 +59,7 @@ class Submission:
 
     def __init__(self, seed, prompts, n, stopping):
         orders = [
-            [Generate(0, PROMPT, Sampling(seed + prompt, choice), stopping) for choice in range(n)]
+            [Generate(0, Prompt(PROMPT), Sampling(seed + prompt, choice), stopping) for choice in range(n)]
             for prompt in range(prompts)
         ]
         self.updates = []

@@ -102,7 +102,7 @@ def test_a_text_gets_the_bos_that_its_model_needs_and_never_a_second(folder, ask
 
         def prompt(path, **body):
             assert site.post(path, body | {"max_tokens": 1}).status == 200
-            return worker.orders[-1].prompt
+            return worker.orders[-1].prompt.tokens
 
         for path in ("/v1/completions", "/completion"):
             assert prompt(path, prompt="Hi") == prompt(path, prompt="<|im_start|>Hi") == [BOS, HI]
@@ -122,12 +122,12 @@ def test_a_text_gets_an_eos_only_on_request(folder):
     frame_with(folder, "BOS $A EOS")
     with running_site(load_model(MODEL, folder)) as site:
         site.add_worker()
-        assert order_for(site, site.complete, "Hi").prompt == [BOS, HI]
-        assert order_for(site, site.complete, "Hi", add_special_tokens=True).prompt == [BOS, HI, EOS]
+        assert order_for(site, site.complete, "Hi").prompt.tokens == [BOS, HI]
+        assert order_for(site, site.complete, "Hi", add_special_tokens=True).prompt.tokens == [BOS, HI, EOS]
 
 
 def test_a_model_that_needs_no_bos_gets_none(shared_site):
-    assert order_for(shared_site, shared_site.complete, "Hi").prompt == [HI]
+    assert order_for(shared_site, shared_site.complete, "Hi").prompt.tokens == [HI]
 
 
 def test_a_chat_ends_where_its_template_closes_the_turn_whatever_the_configs_say(folder, caplog):

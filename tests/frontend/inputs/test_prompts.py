@@ -49,7 +49,9 @@ CONVERSATIONS = [
 
 def ours(model, messages, **fields):
     request = ChatRequest.decode(json.dumps({"messages": messages, **fields}).encode()).request(model)
-    return model.tokenizer.backend.decode(plan(request, model, CARD).orders[0][0].prompt, skip_special_tokens=False)
+    return model.tokenizer.backend.decode(
+        plan(request, model, CARD).orders[0][0].prompt.tokens, skip_special_tokens=False
+    )
 
 
 def theirs(folder, messages, **options):

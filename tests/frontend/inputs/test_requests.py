@@ -18,7 +18,7 @@ def order_for(site, call, *args, **fields):
 
 
 def prompt_for(site, *messages):
-    return site.tokenizer.backend.decode(order_for(site, site.chat, messages).prompt, skip_special_tokens=False)
+    return site.tokenizer.backend.decode(order_for(site, site.chat, messages).prompt.tokens, skip_special_tokens=False)
 
 
 def test_every_setting_reaches_the_worker(shared_site):
@@ -28,7 +28,7 @@ def test_every_setting_reaches_the_worker(shared_site):
     order = order_for(shared_site, shared_site.complete, [11, 12], **sampling, **others)
     assert order.sampling == Sampling(**sampling)
     assert order.stopping == Stopping(9, 2, eos_tokens=frozenset([EOS]), stop_tokens=frozenset([8]))
-    assert (order.prompt, order.cache_salt, order.logprobs, order.prompt_logprobs) == ([11, 12], "s", 3, 3)
+    assert (order.prompt.tokens, order.prompt.salt, order.logprobs, order.prompt_logprobs) == ([11, 12], "s", 3, 3)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_each_prompt_of_an_unseeded_request_has_a_seed_of_its_own(site, worker, 
 @pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
 def test_a_salt_reaches_the_worker(site, worker, path):
     assert site.post(path, {"prompt": "Hi", "max_tokens": 1, "cache_salt": "alice"}).status == 200
-    assert worker.orders[-1].cache_salt == "alice"
+    assert worker.orders[-1].prompt.salt == "alice"
 
 
 def test_a_developer_message_reaches_the_prompt_in_its_place(shared_site):

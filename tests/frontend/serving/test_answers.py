@@ -31,7 +31,7 @@ def test_a_chat_is_answered_and_its_last_token_counts_but_has_no_text(site, work
     assert (answer.object, answer.model, answer.system_fingerprint) == ("chat.completion", MODEL, "tokenyard-weights")
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "Hello there", "stop")
     assert [entry.token for entry in choice.logprobs.content] == ["Hello", " there", "<|im_end|>"]
-    assert answer.usage.prompt_tokens == len(worker.orders[0].prompt)
+    assert answer.usage.prompt_tokens == len(worker.orders[0].prompt.tokens)
     assert (answer.usage.completion_tokens, answer.usage.total_tokens) == (3, answer.usage.prompt_tokens + 3)
     assert answer.usage.prompt_tokens_details.cached_tokens == 16
 

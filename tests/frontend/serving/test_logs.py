@@ -99,7 +99,7 @@ def test_a_bug_is_a_500_and_is_logged_with_its_place_but_not_its_message(site, c
 
 def test_a_bug_in_one_stream_does_not_disturb_another_of_the_same_step(site, worker, caplog, monkeypatch):
     def fragile(self, delta, age_s):
-        assert self._order.prompt != [13]
+        assert self._order.prompt.tokens != [13]
         return take(self, delta, age_s)
 
     take, worker.pause_at = OutputProcessor.take, 0

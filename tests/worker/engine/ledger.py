@@ -61,7 +61,7 @@ class LedgerRunner:
         for join in step.joins:
             assert 0 <= join.slot < self._limits.sequences
             self._tenants[join.slot] = Tenant(
-                join.request.attempt, join.request.prompt + join.request.generated, dict(enumerate(join.blocks))
+                join.request.attempt, join.request.prompt.tokens + join.request.generated, dict(enumerate(join.blocks))
             )
         if any(self._tenants[chunk.slot].attempt in self.poisoned for chunk in step.chunks):
             for block in (block for chunk in step.chunks for block in chunk.blocks):

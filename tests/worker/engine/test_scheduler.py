@@ -83,12 +83,14 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance
         if attempt in trial.runner.poisoned:
             assert [(delta.tokens, delta.finish) for delta in deltas] == [([], FinishReason.ERROR)]
             continue
-        assert generate.generated + tokens_of(deltas) == continuation(generate.prompt, generate.stopping.max_tokens)
+        assert generate.generated + tokens_of(deltas) == continuation(
+            generate.prompt.tokens, generate.stopping.max_tokens
+        )
         lengths = (len(delta.tokens) for delta in deltas[:-1])
         assert [delta.position for delta in deltas] == list(accumulate(lengths, initial=len(generate.generated)))
         assert [delta.finish for delta in deltas] == [None] * (len(deltas) - 1) + [FinishReason.LENGTH]
         if generate.prompt_logprobs is not None and not generate.generated:
-            assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt[1:]
+            assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt.tokens[1:]
     pool, occupancy = trial.engine.pool, trial.engine.scheduler.occupancy()
     assert (occupancy.running, occupancy.waiting, occupancy.queued_tokens, pool.in_use) == (0, 0, 0, 0)
     assert (pool.available, occupancy.blocks_cached) == (pool.total, len(trial.announced))
@@ -187,7 +189,7 @@ def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
     target.scheduler.add(successor := request(prompt_of(30, seed=1), 8))
     [first] = target.step()
     assert target.write(want.attempt, want.hashes, source.read(want.hashes)()) == 0
-    assert tokens_of([first, *target.run([])[successor.attempt]]) == continuation(successor.prompt, 8)
+    assert tokens_of([first, *target.run([])[successor.attempt]]) == continuation(successor.prompt.tokens, 8)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypa
             with listening() as bound:
                 address = address_of(bound)
         deltas = await target.generate(generate := request(PROMPT, fetch_from=address))
-    assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), request(generate.prompt)))
+    assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), request(generate.prompt.tokens)))
     await target.emptied()
 
 

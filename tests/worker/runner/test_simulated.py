@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from tokenyard.protocol.generation import FinishReason, Generate, Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
+from tokenyard.protocol.prompt import Prompt
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
 from tokenyard.worker.runner import simulated
 from tokenyard.worker.runner.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
 
 BLOCK_SIZE = 4
-REQUEST = Generate(1, list(range(10)), Sampling(seed=7), Stopping(max_tokens=20))
+REQUEST = Generate(1, Prompt(list(range(10))), Sampling(seed=7), Stopping(max_tokens=20))
 
 
 class Clock:
@@ -102,7 +103,9 @@ def test_only_the_tokens_that_a_grammar_allows_are_drawn():
 def test_logprobs_are_those_of_a_distribution():
     deltas = run(replace(REQUEST, logprobs=3, prompt_logprobs=2), max_step_tokens=4)
     scored = [(delta.tokens[0], delta.logprobs[0], 3) for delta in deltas]
-    scored += [(token, score, 2) for token, score in zip(REQUEST.prompt[1:], deltas[0].prompt.logprobs, strict=True)]
+    scored += [
+        (token, score, 2) for token, score in zip(REQUEST.prompt.tokens[1:], deltas[0].prompt.logprobs, strict=True)
+    ]
     for token, score, alternatives in scored:
         top = dict(score.top)
         assert len(top) == alternatives and top[token] == score.logprob

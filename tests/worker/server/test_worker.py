@@ -11,7 +11,6 @@ from tests.waiting import until
 from tests.worker.checkpoints import ascii_tokenizer, make_encoder
 from tests.worker.requests import encoding, request, run_one, tokens_of
 from tests.worker.server.probe import ENDLESS, PROMPT
-from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import (
     Accepted,
@@ -25,6 +24,7 @@ from tokenyard.protocol.generation import (
     Stopping,
     WrongModel,
 )
+from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync
 from tokenyard.worker.engine.grammar import Constraint, Grammars
 from tokenyard.worker.server import attempts
@@ -40,7 +40,7 @@ async def test_a_worker_streams_what_its_engine_makes_and_announces_the_blocks(s
     assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), generate))
     await until(lambda: any(generate.attempt in load.arrived for load in probe.all(Load)))
     await probe.emptied()
-    hashes = hash_blocks(root_hash(probe.info.card.kv_key, ""), PROMPT + tokens_of(deltas)[:-1], 16)
+    hashes = block_hashes(Prompt(PROMPT + tokens_of(deltas)[:-1]), probe.info.card)
     assert {each for events in probe.all(CacheEvents) for each in events.stored} >= set(hashes)
     assert probe.all(Load)[-1].rates.prefill_tokens_per_s > 0
 

@@ -11,9 +11,9 @@ import torch
 from tests.worker.checkpoints import make_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.addresses import address_of
-from tokenyard.protocol.blocks import hash_blocks, root_hash
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
+from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.settings import EngineSettings
@@ -28,7 +28,7 @@ def sampled(prompt, **fields):
 
 
 def blocks_of(engine, prompt):
-    return bytes(engine.read(hash_blocks(root_hash(engine.card.kv_key, ""), prompt, 16))())
+    return bytes(engine.read(block_hashes(Prompt(prompt), engine.card))())
 
 
 def as_leader(settings, rendezvous, foreign_blocks):

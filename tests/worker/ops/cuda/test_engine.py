@@ -8,8 +8,9 @@ from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint, reference_gree
 from tests.worker.ops.cuda.devices import HostDevice
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.bench.gpu import QWEN3_0_6B, make_requests, measure, save_random_model
-from tokenyard.protocol.blocks import BLOCK_SIZE, hash_blocks, root_hash
+from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling
+from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
@@ -40,7 +41,7 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, device, cuda_engine, 
     folder, requests = make_checkpoint(tmp_path, variant), ragged_requests()
     streams, model = cuda_engine(folder).run(requests), reference_model(folder)
     for each in requests:
-        assert tokens_of(streams[each.attempt]) == reference_greedy(model, each.prompt, each.stopping.max_tokens)
+        assert tokens_of(streams[each.attempt]) == reference_greedy(model, each.prompt.tokens, each.stopping.max_tokens)
     if isinstance(device, HostDevice):
         assert set(device.replayed_rows) == {1, 4}
 
@@ -53,7 +54,7 @@ def test_half_precision_strays_little_further_than_in_transformers(tmp_path, cud
     errors = []
     for each in requests:
         deltas = streams[each.attempt]
-        tokens = torch.tensor([each.prompt + tokens_of(deltas)])
+        tokens = torch.tensor([each.prompt.tokens + tokens_of(deltas)])
         exact, theirs = (
             model(tokens).logits[0, :-1].float().log_softmax(1).gather(1, tokens.T[1:])[:, 0] for model in models
         )
@@ -78,7 +79,7 @@ def test_seeded_draws_are_those_of_the_cpu_even_after_preemption(tiny, make_engi
 def test_blocks_that_one_engine_reads_let_another_carry_on(tiny, cuda_engine, half):
     source, target, prompt = cuda_engine(tiny, half), cuda_engine(tiny, half), random_prompt(2 * BLOCK_SIZE + 1)
     expected = tokens_of(run_one(source, request(prompt, 3)))
-    hashes = hash_blocks(root_hash(source.card.kv_key, ""), prompt, BLOCK_SIZE)
+    hashes = block_hashes(Prompt(prompt), source.card)
     target.scheduler.add(fetching := request(prompt, 3, fetch_from="the source"))
     target.step()
     assert target.write(fetching.attempt, hashes, source.read(hashes)()) == 2

@@ -1,0 +1,46 @@
+"""A prompt, and the hashes that name the blocks of its KV. Equal hashes mean equal prefixes."""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from .blocks import HASH_BYTES, BlockHash
+from .model import ModelCard
+
+
+class Prompt(Struct, frozen=True, array_like=True):
+    """Everything from the client that decides which cached KV a request may use. Its choices share one."""
+
+    tokens: list[int]
+    salt: str = ""  # prompts with different salts share no block
+
+
+def block_hashes(
+    prompt: Prompt, card: ModelCard, generated: Sequence[int] = (), known: Sequence[BlockHash] = ()
+) -> list[BlockHash]:
+    """The hashes of the full blocks of a prompt and the tokens `generated` after it, on the model of this `card`.
+
+    Each hash covers every token up to the end of its block. Given the first few as `known`, it returns only the rest.
+    """
+    start = len(known) * card.block_size
+    tokens = [*prompt.tokens[start:], *generated[max(start - len(prompt.tokens), 0) :]]
+    packed, width = struct.pack(f"<{len(tokens)}I", *tokens), 4 * card.block_size
+    hashes, parent = [], known[-1] if known else _root_hash(card.kv_key, prompt.salt)
+    for end in range(width, len(packed) + 1, width):
+        parent = _digest(parent + packed[end - width : end])
+        hashes.append(parent)
+    return hashes
+
+
+@functools.lru_cache(maxsize=1024)
+def _root_hash(kv_key: str, salt: str) -> BlockHash:
+    """The parent of a prompt's first block."""
+    return _digest(_digest(kv_key.encode()) + _digest(salt.encode()))
+
+
+def _digest(data: bytes) -> BlockHash:
+    # With a weak hash, one user could craft a prompt that plants KV in another's prefix.
+    return hashlib.blake2b(data, digest_size=HASH_BYTES).digest()
