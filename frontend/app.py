@@ -10,7 +10,7 @@ from .api.llama import routes as llama
 from .api.llama.reply import NativeErrorBody
 from .api.openai import routes as openai
 from .api.openai.replies import ErrorBody
-from .api.pooling import routes as encoding
+from .api.pooling import routes as pooling
 from .api.service import Service
 from .asgi.middleware import RequestMiddleware
 from .asgi.schemas import Schemas
@@ -22,7 +22,7 @@ def create_app(service: Service) -> RequestMiddleware:
     api = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", docs_url=None, redoc_url=None)
     public = page.add_routes(api)
     schemas = Schemas(error=ErrorBody)
-    for routes in (openai, encoding, anthropic, llama, operations):
+    for routes in (openai, pooling, anthropic, llama, operations):
         routes.add_routes(api, service, schemas)
     schemas.publish(api)
 
@@ -30,7 +30,7 @@ def create_app(service: Service) -> RequestMiddleware:
     async def docs() -> Response:
         return RedirectResponse("openapi.json")
 
-    return RequestMiddleware(api, service.guard, public, service.metrics, _error_body)
+    return RequestMiddleware(api, service.access_policy, public, service.metrics, _error_body)
 
 
 def _error_body(path: str, error: RequestError) -> object:

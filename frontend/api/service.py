@@ -23,7 +23,7 @@ from ..inputs.request import plan
 from ..serving.dialect import ApiRequest
 from ..serving.generation import Generation
 from ..serving.metrics import Metrics, RequestMetrics
-from ..serving.pooling import encode
+from ..serving.pooling import pool
 from ..serving.pooling_dialect import PoolingApiRequest
 from ..settings import Access
 
@@ -48,18 +48,18 @@ class Service:
         exports_workers: bool = True,
         metrics_folder: Path | None = None,
     ) -> None:
-        self.catalogue = ModelRegistry(models)
+        self.registry = ModelRegistry(models)
         self.client = client
         self.membership = client.dispatcher.membership
-        self.metrics = Metrics(list(self.catalogue), metrics_folder)
+        self.metrics = Metrics(list(self.registry), metrics_folder)
         self.exports_workers = exports_workers
-        self.guard = AccessPolicy(access or Access())
+        self.access_policy = AccessPolicy(access or Access())
         self._compilers = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
     def healthy(self) -> bool:
         """Whether every model has come up, and any can be served now."""
-        names = set(self.catalogue)
+        names = set(self.registry)
         return self.membership.cards.keys() >= names and any(map(self.membership.can_serve, names))
 
     def card(self, model: AnyModel) -> ModelCard:
@@ -72,33 +72,35 @@ class Service:
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         raw = await read_body(http)
         call = decode(raw)
-        model = self.catalogue.generator(call.model, call.skill)
-        meter, card = self._meter(http, model), self.card(model)
+        model = self.registry.generator(call.model, call.skill)
+        request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _do(partial(call.request, model), inline=small)
-        request = replace(request, cache_salt=RequestContext.of(http).caller.realm + request.cache_salt)
+        request = replace(request, cache_salt=RequestContext.of(http).caller.tenant + request.cache_salt)
         if request.constrained:
             planned = await asyncio.get_running_loop().run_in_executor(self._compilers, plan, request, model, card)
         else:
             planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
-        generation = Generation(planned, model, card, self.client.dispatcher, meter)
+        generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
         simulated = self.membership.simulated(model.name)
         return GenerationResponse(generation, partial(call.reply, model), call.stream, simulated)
 
-    async def encode(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
+    async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
         raw = await read_body(http)
         call = decode(raw)
-        model = self.catalogue.encoder(call.model, call.skill)
-        meter, card = self._meter(http, model), self.card(model)
+        model = self.registry.pooler(call.model, call.skill)
+        request_metrics, card = self._request_metrics(http, model), self.card(model)
         pooling_inputs = await _do(partial(call.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
-        outputs = await encode(pooling_inputs, model.name, card, self.client.dispatcher, meter, departure(http.receive))
+        outputs = await pool(
+            pooling_inputs, model.name, card, self.client.dispatcher, request_metrics, departure(http.receive)
+        )
         tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         return await _do(lambda: JsonResponse(call.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
 
-    def _meter(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
-        visit = RequestContext.of(http)
-        visit.meter = RequestMetrics(self.metrics, model.name, visit.id, visit.arrived_s)
-        return visit.meter
+    def _request_metrics(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
+        context = RequestContext.of(http)
+        context.request_metrics = RequestMetrics(self.metrics, model.name, context.id, context.arrived_s)
+        return context.request_metrics
 
 
 async def _do(work: Callable[[], Result], inline: bool) -> Result:

@@ -21,9 +21,9 @@ _RESERVED_DOMAINS = (".localhost", ".internal")  # no site can own a name in the
 
 
 class Caller(Struct, frozen=True):
-    """Each key has its own `realm`, which goes before the caller's cache salts, so that no two keys share blocks."""
+    """Each key has its own `tenant`, which goes before the caller's cache salts, so that no two keys share blocks."""
 
-    realm: str = ""  # none is the start of another, so no salt can make one into another
+    tenant: str = ""  # none is the start of another, so no salt can make one into another
     has_key: bool = False
     is_admin: bool = False
 
@@ -36,7 +36,7 @@ class AccessPolicy:
         self._any_origin = "*" in self._origins
         self._hosts = {urlsplit(origin).hostname for origin in self._origins}
         self._holders = {
-            _digest(key.encode()): Caller(_realm(key), has_key=True, is_admin=key in access.admin_keys)
+            _digest(key.encode()): Caller(_tenant(key), has_key=True, is_admin=key in access.admin_keys)
             for key in (*access.api_keys, *access.admin_keys)
         }
         self._stranger = Caller("anybody/" if self._holders else "")
@@ -130,6 +130,6 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _realm(key: str) -> str:
+def _tenant(key: str) -> str:
     """The same in every frontend. Workers see it, so it must not give the key away."""
     return hashlib.blake2b(key.encode(), digest_size=16, person=b"tokenyard realm").hexdigest() + "/"

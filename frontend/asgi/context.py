@@ -26,7 +26,7 @@ class RequestContext:
         given = self.headers.get(b"x-request-id", b"")
         self.id = given.decode() if _SANE_ID.fullmatch(given) else random.randbytes(12).hex()
         self.caller = Caller()
-        self.meter: RequestMetrics | None = None  # once it has a model
+        self.request_metrics: RequestMetrics | None = None  # once it has a model
         self.refusal: RequestError | None = None
         self.status: int | None = None  # once its answer has begun
         self.answer_headers = [(b"x-request-id", self.id.encode())]
@@ -35,8 +35,8 @@ class RequestContext:
 
     @staticmethod
     def of(http: HttpRequest) -> "RequestContext":
-        visit: RequestContext = http.scope[_IN_SCOPE]
-        return visit
+        context: RequestContext = http.scope[_IN_SCOPE]
+        return context
 
     def send(self, message: Message) -> Awaitable[None]:
         if self.status is None:
@@ -50,7 +50,7 @@ class RequestContext:
         method = scope["method"]
         routine = method != "POST" and self.refusal is None
         if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
-            facts = f" {self.meter.summary()}" if self.meter else ""
+            facts = f" {self.request_metrics.summary()}" if self.request_metrics else ""
             if self.refusal is not None:
                 facts += f" error={type(self.refusal).__name__}"
             total_ms = 1000 * (time.monotonic() - self.arrived_s)

@@ -37,13 +37,13 @@ class RequestMiddleware:
     def __init__(
         self,
         api: FastAPI,
-        guard: AccessPolicy,
+        access_policy: AccessPolicy,
         public: Container[str],
         metrics: Metrics,
         error_body: Callable[[str, RequestError], object],
     ) -> None:
         self._api = api
-        self._guard = guard
+        self._access_policy = access_policy
         self._public = public
         self._metrics = metrics
         self._error_body = error_body
@@ -59,37 +59,37 @@ class RequestMiddleware:
             api.add_exception_handler(kind, self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit, http = RequestContext(scope, send), HttpRequest(scope, receive)
+        context, http = RequestContext(scope, send), HttpRequest(scope, receive)
         method, path = scope["method"], scope["path"]
         try:
-            answer: ASGIApp | None = self._admit(visit, scope)
+            answer: ASGIApp | None = self._admit(context, scope)
             if answer is None:
                 endpoint = self._direct.get((method, path))
                 answer = self._api if endpoint is None else await endpoint(http)
-            await answer(scope, receive, visit.send)
+            await answer(scope, receive, context.send)
         except Exception as error:
             if not isinstance(error, RequestError):
-                log.error("A request failed unexpectedly:\n%s", trace(error), extra={"request_id": visit.id})
-            if visit.status is None:
-                await (await self._refuse(http, error))(scope, receive, visit.send)
+                log.error("A request failed unexpectedly:\n%s", trace(error), extra={"request_id": context.id})
+            if context.status is None:
+                await (await self._refuse(http, error))(scope, receive, context.send)
         finally:
             # Any other path is the client's own text.
-            visit.end(scope, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
+            context.end(scope, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
 
-    def _admit(self, visit: RequestContext, scope: Scope) -> Response | None:
+    def _admit(self, context: RequestContext, scope: Scope) -> Response | None:
         """Raises the reason for a refusal. Returns the answer to a browser's preflight, which never has a key."""
-        guard, headers, path = self._guard, visit.headers, scope["path"]
+        access_policy, headers, path = self._access_policy, context.headers, scope["path"]
         if b"origin" in headers:
-            visit.answer_headers.append((b"vary", b"origin"))
-        if (origin := guard.check_origin(scope["method"], headers)) is not None:
-            visit.answer_headers += [(b"access-control-allow-origin", origin), *_CORS_ANSWER]
+            context.answer_headers.append((b"vary", b"origin"))
+        if (origin := access_policy.check_origin(scope["method"], headers)) is not None:
+            context.answer_headers += [(b"access-control-allow-origin", origin), *_CORS_ANSWER]
             if scope["method"] == "OPTIONS" and b"access-control-request-method" in headers:
                 return _preflight(headers)
         if path not in PROBES:
-            guard.check_host(headers, scope["server"][0])
-            visit.caller = guard.identify(headers)
+            access_policy.check_host(headers, scope["server"][0])
+            context.caller = access_policy.identify(headers)
             if path not in self._public:
-                guard.require_key(visit.caller)
+                access_policy.require_key(context.caller)
         return None
 
     async def _refuse(self, http: HttpRequest, cause: Exception) -> Response:

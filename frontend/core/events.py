@@ -19,7 +19,7 @@ class DecodedToken(Struct, frozen=True):
 
 
 class ScoredToken(Struct, frozen=True):
-    spelling: DecodedToken
+    decoded: DecodedToken
     offset: int  # where it starts in the choice's text, in characters
     logprob: float | None  # None if not asked for, and for the first token of a prompt
     top: list[tuple[DecodedToken, float]]  # likeliest first

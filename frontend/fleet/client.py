@@ -12,7 +12,7 @@ from ...protocol.generation import FromWorker, ToWorker
 from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
 from ...protocol.sockets import Dialer
 from .dispatcher import Dispatcher
-from .placer import ROUTER_PATIENCE_S
+from .placer import ROUTER_TIMEOUT_S
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class FleetClient:
         self._fleet_arrived.clear()
         self.to_router(Subscribe())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._fleet_arrived.wait(), ROUTER_PATIENCE_S)
+            await asyncio.wait_for(self._fleet_arrived.wait(), ROUTER_TIMEOUT_S)
         return self._fleet
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class FleetClient:
 
     def _on_worker_closed(self, worker: WorkerInfo) -> None:
         # Each failed redial comes here too. Acting on those would redial with no pause.
-        if worker.id in self._workers and self.dispatcher.membership.links[worker.id].alive:
+        if worker.id in self._workers and self.dispatcher.membership.handles[worker.id].alive:
             # A new socket, so that no `Pong` left in the old one brings the worker back to life.
             self.disconnect(worker.id)
             self.connect(worker)

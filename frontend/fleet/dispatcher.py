@@ -38,7 +38,7 @@ from ..core.errors import (
 from .jobs import NO_CRASHES, Admitted, Assignment, Attempt, Cause, Choice, Job, Progress, Resumed, WorkerHandle
 from .membership import Membership
 from .network import Network
-from .placer import WORKER_PATIENCE_S, Placer
+from .placer import WORKER_TIMEOUT_S, Placer
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Dispatcher:
         self.membership = Membership(network, tokenizers or {})
         self._network = network
         self._rng = rng
-        self._placer = Placer(network, self.membership, self._draw_id, self._launch)
+        self._placer = Placer(network, self.membership, self._new_id, self._launch)
         self._now_s = 0.0
         self._next_heartbeat_s = 0.0
 
@@ -74,20 +74,20 @@ class Dispatcher:
         for choice in choices:
             self._placer.withdraw(choice)
             self._give_up(choice)
-            self._release_relieved(choice)
+            self._release_superseded(choice)
 
     def tick(self, now_s: float) -> None:
         self._now_s = now_s
-        links = self.membership.links.values()
-        self._bury([link for link in links if now_s - link.heard_s >= SILENCE_S], "has fallen silent")
+        handles = self.membership.handles.values()
+        self._mark_dead([handle for handle in handles if now_s - handle.heard_s >= SILENCE_S], "has fallen silent")
         self._review()
         for job in dict.fromkeys(choice.job for choice in self._placer.overdue(now_s)):
             self._fail(job, self._why_unplaced(job))
         if now_s >= self._next_heartbeat_s:
             self._next_heartbeat_s = now_s + HEARTBEAT_S
             self._network.to_router(Subscribe())
-            for link in links:  # idle and dead ones too: that is how a freeze, or a thaw, is noticed
-                self._network.to_worker(link.id, Ping(list(link.attempts)))
+            for handle in handles:  # idle and dead ones too: that is how a freeze, or a thaw, is noticed
+                self._network.to_worker(handle.id, Ping(list(handle.attempts)))
 
     def on_router_message(self, message: RouterToFrontend) -> None:
         self._placer.router_answers = True
@@ -95,7 +95,7 @@ class Dispatcher:
             case Placement():
                 self._placer.on_placement(message)
             case Fleet():
-                self._bury(self.membership.update(message, self._now_s), "has been replaced")
+                self._mark_dead(self.membership.update(message, self._now_s), "has been replaced")
                 self._review()
 
     def on_router_closed(self) -> None:
@@ -103,38 +103,38 @@ class Dispatcher:
         self._review()
 
     def on_worker_message(self, worker: WorkerId, message: FromWorker) -> None:
-        link = self.membership.links[worker]
-        link.heard_s = self._now_s
+        handle = self.membership.handles[worker]
+        handle.heard_s = self._now_s
         match message:
             case Deltas():
                 for delta in message.deltas:
-                    if attempt := _current(link, delta.attempt):
+                    if attempt := _current(handle, delta.attempt):
                         self._advance(attempt, delta)
-            case Accepted() if attempt := _current(link, message.attempt):
+            case Accepted() if attempt := _current(handle, message.attempt):
                 self._admit(attempt)
-            case Refused() if attempt := _current(link, message.attempt):
+            case Refused() if attempt := _current(handle, message.attempt):
                 self._fail(attempt.choice.job, _refusal(message))
             case WrongModel():
-                self._bury([link], "has been replaced by one with another model")
+                self._mark_dead([handle], "has been replaced by one with another model")
             case Pong(stuck=True):
-                self._bury([link], "is stuck in a step")
+                self._mark_dead([handle], "is stuck in a step")
             case Pong():
-                link.alive = True
-                self._reconcile(link, message)
+                handle.alive = True
+                self._reconcile(handle, message)
 
     def on_worker_closed(self, worker: WorkerId) -> None:
-        if link := self.membership.links.get(worker):
-            self._bury([link], "has closed its connection")
+        if handle := self.membership.handles.get(worker):
+            self._mark_dead([handle], "has closed its connection")
 
-    def _launch(self, choices: list[Choice], first_id: AttemptId, seat: Assignment) -> None:
+    def _launch(self, choices: list[Choice], first_id: AttemptId, assignment: Assignment) -> None:
         for choice in choices:
             if choice.attempt is not None:
                 # The old attempt runs on until the new one has a token, so that its worker stays to lend its KV.
-                choice.relieved.append(choice.attempt)
-                _announce(choice, "drain", choice.attempt.seat.link)
-            attempt = Attempt(first_id if choice is choices[0] else self._draw_id(), choice, seat)
-            choice.attempt = seat.link.attempts[attempt.id] = attempt
-            self._network.to_worker(seat.link.id, choice.resume(attempt.id, seat))
+                choice.superseded.append(choice.attempt)
+                _announce(choice, "drain", choice.attempt.assignment.handle)
+            attempt = Attempt(first_id if choice is choices[0] else self._new_id(), choice, assignment)
+            choice.attempt = assignment.handle.attempts[attempt.id] = attempt
+            self._network.to_worker(assignment.handle.id, choice.resume(attempt.id, assignment))
 
     def _admit(self, attempt: Attempt) -> None:
         """Any word that a worker holds the attempt will do, since its `Accepted` may have been lost."""
@@ -145,11 +145,11 @@ class Dispatcher:
             job.post(Admitted())
             if len(job.choices) > 1:
                 siblings = job.prompts[0]
-                self._launch(siblings[1:], self._draw_id(), attempt.seat)
+                self._launch(siblings[1:], self._new_id(), attempt.assignment)
                 self._placer.place(job.choices[len(siblings) :], self._now_s)
 
     def _advance(self, attempt: Attempt, delta: Delta) -> None:
-        choice, link = attempt.choice, attempt.seat.link
+        choice, handle = attempt.choice, attempt.assignment.handle
         if not attempt.answered:
             self._admit(attempt)
         if delta.fault is not None:
@@ -157,64 +157,66 @@ class Dispatcher:
         if delta.finish is FinishReason.ERROR:
             return self._fail(choice.job, WorkerFailed("The worker failed while it was computing this request."))
         if delta.position != len(choice.generated):
-            return self._resume([choice], "lost_message", link)
+            return self._resume([choice], "lost_message", handle)
         if choice.job.identity is None:
-            self._bind(choice.job, link)
+            self._bind(choice.job, handle)
         choice.generated += delta.tokens
         choice.crashes = NO_CRASHES
-        if choice.relieved:
-            self._release_relieved(choice)
+        if choice.superseded:
+            self._release_superseded(choice)
         if delta.finish is not None:
-            del link.attempts[attempt.id]
+            del handle.attempts[attempt.id]
             choice.attempt = None
             self._placer.withdraw(choice)
-            if attempt.seat.prefill_only and delta.finish is FinishReason.LENGTH and choice.wants_more:
+            if attempt.assignment.prefill_only and delta.finish is FinishReason.LENGTH and choice.wants_more:
                 delta = replace(delta, finish=None)
-                self._resume([choice], "prefill", link)
+                self._resume([choice], "prefill", handle)
         return choice.job.post(Progress(choice.index, delta))
 
-    def _bind(self, job: Job, link: WorkerHandle) -> None:
+    def _bind(self, job: Job, handle: WorkerHandle) -> None:
         """The first output fixes the job's identity. Choices on workers of another have no output yet, and move."""
-        job.identity, job.simulated = link.card.identity, link.info.simulated
-        strays = [choice for choice in job.choices if choice.attempt and not job.fits(choice.attempt.seat.link.card)]
+        job.identity, job.simulated = handle.card.identity, handle.info.simulated
+        strays = [
+            choice for choice in job.choices if choice.attempt and not job.fits(choice.attempt.assignment.handle.card)
+        ]
         for choice in strays:
             self._give_up(choice)
         self._placer.place(strays, self._now_s)
 
-    def _reconcile(self, link: WorkerHandle, pong: Pong) -> None:
+    def _reconcile(self, handle: WorkerHandle, pong: Pong) -> None:
         """An attempt that its worker lacks, or has taken further than the deltas show, has lost a message."""
         for attempt_id, position in pong.positions.items():
-            if attempt := _current(link, attempt_id):
+            if attempt := _current(handle, attempt_id):
                 if position == len(attempt.choice.generated):
                     self._admit(attempt)
                 else:
-                    self._resume([attempt.choice], "lost_message", link)
+                    self._resume([attempt.choice], "lost_message", handle)
 
-    def _bury(self, links: list[WorkerHandle], why: str) -> None:
+    def _mark_dead(self, handles: list[WorkerHandle], why: str) -> None:
         """Takes the workers for dead. All are marked first, so that no choice is moved from one of them to the next."""
-        links = [link for link in links if link.alive]
-        for link in links:
-            link.alive = False
-        for link in links:
-            if link.attempts:
-                log.warning("Worker %s %s. Its streams will go on elsewhere.", link.id, why)
-            for choice in link.choices():
+        handles = [handle for handle in handles if handle.alive]
+        for handle in handles:
+            handle.alive = False
+        for handle in handles:
+            if handle.attempts:
+                log.warning("Worker %s %s. Its streams will go on elsewhere.", handle.id, why)
+            for choice in handle.choices():
                 choice.crashes += Fraction(1, 1 if choice.attempt and choice.attempt.answered else UNANSWERED_PER_CRASH)
-            for job in dict.fromkeys(choice.job for choice in link.choices() if choice.crashes >= MAX_CRASHES):
+            for job in dict.fromkeys(choice.job for choice in handle.choices() if choice.crashes >= MAX_CRASHES):
                 self._fail(job, WorkerFailed(f"{MAX_CRASHES} workers in a row died while they held this request."))
-            self._resume(link.choices(), "crash", link)
-            for attempt in list(link.attempts.values()):
-                attempt.choice.relieved.remove(attempt)
+            self._resume(handle.choices(), "crash", handle)
+            for attempt in list(handle.attempts.values()):
+                attempt.choice.superseded.remove(attempt)
                 self._drop(attempt)
         self.membership.prune()
 
     def _review(self) -> None:
         """Acts on the membership as it now is. A choice stays on a draining worker until it has a seat elsewhere."""
         self._placer.review(self._now_s)
-        for link in self.membership.links.values():
-            if link.info.state == "draining":
-                staying = [choice for choice in link.choices() if choice not in self._placer]
-                self._placer.place(staying, self._now_s, source=link.id)
+        for handle in self.membership.handles.values():
+            if handle.info.state == "draining":
+                staying = [choice for choice in handle.choices() if choice not in self._placer]
+                self._placer.place(staying, self._now_s, source=handle.id)
 
     def _resume(self, choices: list[Choice], cause: Cause, left: WorkerHandle) -> None:
         for choice in choices:
@@ -225,9 +227,9 @@ class Dispatcher:
     def _why_unplaced(self, job: Job) -> RequestError:
         if job.identity is None and self.membership.mismatched(job.model):
             return TokenizerMismatch(job.model)
-        if not all(job.fits(link.card) for link in self.membership.alive(job.model)):
-            return ModelReplaced(job.model, job.identity or job.card.identity, WORKER_PATIENCE_S)
-        return Unavailable(f"No worker for {job.model} became ready within {WORKER_PATIENCE_S:g} s.")
+        if not all(job.fits(handle.card) for handle in self.membership.alive(job.model)):
+            return ModelReplaced(job.model, job.identity or job.card.identity, WORKER_TIMEOUT_S)
+        return Unavailable(f"No worker for {job.model} became ready within {WORKER_TIMEOUT_S:g} s.")
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.cancel(*job.choices)
@@ -238,21 +240,21 @@ class Dispatcher:
             self._drop(choice.attempt)
             choice.attempt = None
 
-    def _release_relieved(self, choice: Choice) -> None:
-        while choice.relieved:
-            self._drop(choice.relieved.pop())
+    def _release_superseded(self, choice: Choice) -> None:
+        while choice.superseded:
+            self._drop(choice.superseded.pop())
 
     def _drop(self, attempt: Attempt) -> None:
-        del attempt.seat.link.attempts[attempt.id]
-        self._network.to_worker(attempt.seat.link.id, Cancel(attempt.id))
+        del attempt.assignment.handle.attempts[attempt.id]
+        self._network.to_worker(attempt.assignment.handle.id, Cancel(attempt.id))
 
-    def _draw_id(self) -> AttemptId:
+    def _new_id(self) -> AttemptId:
         return self._rng.getrandbits(63)
 
 
-def _current(link: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
+def _current(handle: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
     """The attempt, unless it has been given up or relieved."""
-    attempt = link.attempts.get(attempt_id)
+    attempt = handle.attempts.get(attempt_id)
     return attempt if attempt is not None and attempt.choice.attempt is attempt else None
 
 

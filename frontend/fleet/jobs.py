@@ -47,7 +47,7 @@ class Job:
     """All the work of one request. Each choice finishes exactly once, unless an error ends them all.
 
     An order is the message that asks a worker for one choice: a `Generate`, or a `PoolingRequest` for some inputs
-    to embed or rerank. `orders` has a list for each prompt, and the choices of one prompt are siblings.
+    to embed or rerank. `requests` has a list for each prompt, and the choices of one prompt are siblings.
 
     The orders were planned for `card`. All the output comes from one identity: that of the first worker to give any.
     """
@@ -56,7 +56,7 @@ class Job:
         self,
         model: str,
         card: ModelCard,
-        orders: Sequence[Sequence[WorkerRequest]],
+        requests: Sequence[Sequence[WorkerRequest]],
         post: Callable[[Update], None],
         request_id: str = "",
     ) -> None:
@@ -69,7 +69,8 @@ class Job:
         self.request_id = request_id
         self.admitted = False  # until then, only the first choice has an attempt
         self.prompts = [
-            [Choice(self, next(indices), prompt, order) for order in siblings] for prompt, siblings in enumerate(orders)
+            [Choice(self, next(indices), prompt, request) for request in siblings]
+            for prompt, siblings in enumerate(requests)
         ]
         self.choices = [choice for siblings in self.prompts for choice in siblings]
 
@@ -100,55 +101,55 @@ class Choice:
     job: Job
     index: int
     prompt: int  # which of the job's prompts it answers
-    order: WorkerRequest  # all but what differs between attempts
+    request: WorkerRequest  # all but what differs between attempts
     generated: list[int] = field(default_factory=list)
     attempt: "Attempt | None" = None  # the only one whose deltas count
-    relieved: "list[Attempt]" = field(default_factory=list)  # earlier ones, on draining workers that lend their KV
+    superseded: "list[Attempt]" = field(default_factory=list)  # earlier ones, on draining workers that lend their KV
     crashes: Fraction = NO_CRASHES  # since its last token
 
     @property
     def wants_more(self) -> bool:
-        return not isinstance(self.order, PoolingRequest) and len(self.generated) < self.order.stopping.max_tokens
+        return not isinstance(self.request, PoolingRequest) and len(self.generated) < self.request.stopping.max_tokens
 
     @property
     def context_tokens(self) -> int:
         """The least context that a worker must have for it."""
-        if isinstance(self.order, PoolingRequest):
-            return max(len(pooling_input.tokens) for pooling_input in self.order.pooling_inputs)
-        return len(self.order.prompt.tokens) + self.order.stopping.max_tokens
+        if isinstance(self.request, PoolingRequest):
+            return max(len(pooling_input.tokens) for pooling_input in self.request.pooling_inputs)
+        return len(self.request.prompt.tokens) + self.request.stopping.max_tokens
 
     @property
     def tokens(self) -> int:
         """How many a worker has to have before it can go on."""
-        if isinstance(self.order, PoolingRequest):
-            return sum(len(pooling_input.tokens) for pooling_input in self.order.pooling_inputs)
-        return len(self.order.prompt.tokens) + len(self.generated)
+        if isinstance(self.request, PoolingRequest):
+            return sum(len(pooling_input.tokens) for pooling_input in self.request.pooling_inputs)
+        return len(self.request.prompt.tokens) + len(self.generated)
 
     def blocks(self, card: ModelCard) -> list[BlockHash]:
         """The blocks of those tokens that a worker with this card may have cached."""
-        if isinstance(self.order, PoolingRequest):
+        if isinstance(self.request, PoolingRequest):
             return []
-        if self.order.prompt_logprobs is not None and not self.generated:  # every position has to be computed
+        if self.request.prompt_logprobs is not None and not self.generated:  # every position has to be computed
             return []
-        return block_hashes(self.order.prompt, card, self.generated)
+        return block_hashes(self.request.prompt, card, self.generated)
 
-    def resume(self, attempt: AttemptId, seat: "Assignment") -> WorkerRequest:
+    def resume(self, attempt: AttemptId, assignment: "Assignment") -> WorkerRequest:
         """The message with which a worker takes the choice up where it stands."""
-        job, identity = self.job, seat.link.card.identity
-        if isinstance(self.order, PoolingRequest):
+        job, identity = self.job, assignment.handle.card.identity
+        if isinstance(self.request, PoolingRequest):
             return replace(
-                self.order, attempt=attempt, admitted=job.admitted, identity=identity, request_id=job.request_id
+                self.request, attempt=attempt, admitted=job.admitted, identity=identity, request_id=job.request_id
             )
-        stopping = self.order.stopping
-        if seat.prefill_only:
+        stopping = self.request.stopping
+        if assignment.prefill_only:
             limit = min(stopping.max_tokens, len(self.generated) + 1)
             stopping = replace(stopping, max_tokens=limit, min_tokens=min(stopping.min_tokens, limit))
         return replace(
-            self.order,
+            self.request,
             attempt=attempt,
             stopping=stopping,
             generated=self.generated.copy(),
-            fetch_from=seat.fetch_from,
+            fetch_from=assignment.fetch_from,
             admitted=job.admitted,
             identity=identity,
             request_id=job.request_id,
@@ -183,7 +184,7 @@ class WorkerHandle:
 class Assignment(Struct, frozen=True):
     """A `Placement` on a worker that this frontend can use."""
 
-    link: WorkerHandle
+    handle: WorkerHandle
     fetch_from: str | None = None  # a `blocks_address`
     prefill_only: bool = False
 
@@ -192,5 +193,5 @@ class Assignment(Struct, frozen=True):
 class Attempt:
     id: AttemptId
     choice: Choice
-    seat: Assignment
+    assignment: Assignment
     answered: bool = False  # its worker has shown that it holds it

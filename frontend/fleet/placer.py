@@ -11,8 +11,8 @@ from .jobs import Assignment, Choice, Job, WorkerHandle
 from .membership import Membership
 from .network import Network
 
-ROUTER_PATIENCE_S = 0.5
-WORKER_PATIENCE_S = 30.0
+ROUTER_TIMEOUT_S = 0.5
+WORKER_TIMEOUT_S = 30.0
 
 
 @dataclass(eq=False, slots=True)
@@ -34,14 +34,14 @@ class Placer:
         self,
         network: Network,
         membership: Membership,
-        draw_id: Callable[[], AttemptId],
-        on_seated: Callable[[list[Choice], AttemptId, Assignment], None],
+        new_id: Callable[[], AttemptId],
+        on_assigned: Callable[[list[Choice], AttemptId, Assignment], None],
     ) -> None:
         self.router_answers = True
         self._network = network
         self._membership = membership
-        self._draw_id = draw_id
-        self._on_seated = on_seated
+        self._new_id = new_id
+        self._on_assigned = on_assigned
         self._searches: dict[AttemptId, _Search] = {}
         self._search_of: dict[Choice, _Search] = {}
 
@@ -55,7 +55,7 @@ class Placer:
             self.withdraw(choice)
             groups[choice if choice.generated else (choice.job, choice.prompt)].append(choice)
         for group in groups.values():
-            search = _Search(self._draw_id(), group[0].job, group, source, began_s=now_s)
+            search = _Search(self._new_id(), group[0].job, group, source, began_s=now_s)
             self._searches[search.attempt] = search
             self._search_of |= dict.fromkeys(group, search)
             self._pursue(search, now_s)
@@ -69,19 +69,19 @@ class Placer:
     def on_placement(self, placement: Placement) -> None:
         if (search := self._searches.get(placement.attempt)) is None:
             return
-        link = None if placement.worker is None else self._membership.links.get(placement.worker)
-        if link is not None and link.id == search.source and search.choices[0].attempt is not None:
+        handle = None if placement.worker is None else self._membership.handles.get(placement.worker)
+        if handle is not None and handle.id == search.source and search.choices[0].attempt is not None:
             search.asked_s = None  # it stays where it is until the next review
-        elif link is not None and link.ready and search.job.fits(link.card):
+        elif handle is not None and handle.ready and search.job.fits(handle.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
-            self._conclude(search, Assignment(link, fetch_from, placement.prefill_only))
+            self._conclude(search, Assignment(handle, fetch_from, placement.prefill_only))
         else:
             self._decide_alone(search)
 
     def review(self, now_s: float) -> None:
         """Moves on the searches that were waiting for a worker, or for a router that has not answered."""
         for search in list(self._searches.values()):
-            if search.asked_s is not None and now_s - search.asked_s >= ROUTER_PATIENCE_S:
+            if search.asked_s is not None and now_s - search.asked_s >= ROUTER_TIMEOUT_S:
                 self.router_answers = False
             if search.asked_s is None or not self.router_answers:
                 self._pursue(search, now_s)
@@ -91,7 +91,7 @@ class Placer:
         return [
             choice
             for search in self._searches.values()
-            if search.asked_s is None and now_s - search.began_s >= WORKER_PATIENCE_S
+            if search.asked_s is None and now_s - search.began_s >= WORKER_TIMEOUT_S
             for choice in search.choices
             if choice.attempt is None  # one that is still on a draining worker can finish there
         ]
@@ -105,22 +105,24 @@ class Placer:
 
     def _decide_alone(self, search: _Search) -> None:
         search.asked_s = None
-        if links := self._membership.ready_for(search.job) or self._last_resorts(search):
-            link = min(links, key=lambda link: (link.info.role == "prefill", len(link.attempts)))
-            source = None if search.source == link.id else search.source
-            self._conclude(search, Assignment(link, self._membership.blocks_address(source)))
+        if handles := self._membership.ready_for(search.job) or self._last_resorts(search):
+            handle = min(handles, key=lambda handle: (handle.info.role == "prefill", len(handle.attempts)))
+            source = None if search.source == handle.id else search.source
+            self._conclude(search, Assignment(handle, self._membership.blocks_address(source)))
 
     def _last_resorts(self, search: _Search) -> list[WorkerHandle]:
         """Draining workers of the job's identity, for choices that have no worker: no other of it may ever come."""
         if search.choices[0].attempt is not None:
             return []
-        return [link for link in self._membership.alive(search.job.model) if link.card.identity == search.job.identity]
+        return [
+            handle for handle in self._membership.alive(search.job.model) if handle.card.identity == search.job.identity
+        ]
 
-    def _conclude(self, search: _Search, seat: Assignment) -> None:
+    def _conclude(self, search: _Search, assignment: Assignment) -> None:
         del self._searches[search.attempt]
         for choice in search.choices:
             del self._search_of[choice]
-        self._on_seated(search.choices, search.attempt, seat)
+        self._on_assigned(search.choices, search.attempt, assignment)
 
     def _route(self, search: _Search, cards: list[ModelCard]) -> Route:
         first = search.choices[0]

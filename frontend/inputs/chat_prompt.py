@@ -19,7 +19,7 @@ _INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}", re.DOTALL)
 
 class ChatPrompt(NamedTuple):
     escaped: str  # as the template wrote it, with `text.control`'s flags in the client's text
-    reading: ParserConfig
+    parser_config: ParserConfig
     control: ControlTokens
 
     @property
@@ -37,27 +37,27 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
     control = control_tokens(model.tokenizer, source)
     if not parse_special:
         try:
-            turns = [_escaped(turn, control, END_THINK in source, model) for turn in conversation.turns]
+            messages = [_escaped(message, control, END_THINK in source, model) for message in conversation.messages]
         except RecursionError as error:  # the body's own limit does not reach the JSON inside a string
             raise InvalidRequest(f"`{field}` has a call whose arguments are nested too deeply.", field) from error
         shown = tools and replace(tools, offered=[_escaped_tool(tool, control) for tool in tools.offered])
-        conversation = Conversation(turns, control.escape(conversation.variables), shown)
-    escaped, reading = render(conversation, model, field)
-    return ChatPrompt(escaped, replace(reading, tools=reading.tools and tools), control)
+        conversation = Conversation(messages, control.escape(conversation.variables), shown)
+    escaped, parser_config = render(conversation, model, field)
+    return ChatPrompt(escaped, replace(parser_config, tools=parser_config.tools and tools), control)
 
 
 def _escaped_tool(tool: Tool, control: ControlTokens) -> Tool:
     return replace(tool, spec=control.escape(tool.spec))
 
 
-def _escaped(turn: ChatMessage, control: ControlTokens, template_splits: bool, model: Model) -> ChatMessage:
+def _escaped(message: ChatMessage, control: ControlTokens, template_splits: bool, model: Model) -> ChatMessage:
     """An earlier answer may open with its reasoning, and the template looks for those tags to set it apart.
 
     It lacks the opening tag if the prompt had that, and no reasoning parser took it out of the answer.
     """
-    escaped = replace(control.escape(turn), role=turn.role)
-    inline = _INLINE_REASONING.match(turn.content) if template_splits and turn.role == "assistant" else None
-    if not inline or not (inline[1] or model.think_format is None):
+    escaped = replace(control.escape(message), role=message.role)
+    inline = _INLINE_REASONING.match(message.content) if template_splits and message.role == "assistant" else None
+    if not inline or not (inline[1] or model.reasoning_format is None):
         return escaped
-    reasoning, answer = control.escape(inline[2]), control.escape(turn.content[inline.end() :])
+    reasoning, answer = control.escape(inline[2]), control.escape(message.content[inline.end() :])
     return replace(escaped, content=f"{inline[1] or ''}{reasoning}{END_THINK}{answer}")

@@ -15,7 +15,7 @@ from .reshaping.tool_specs import tool_specs
 
 
 class Conversation(Struct, frozen=True):
-    turns: list[ChatMessage]
+    messages: list[ChatMessage]
     variables: dict[str, Any]  # for the template
     tools: Toolset | None = None
 
@@ -27,8 +27,8 @@ def thinking_switches(on: bool) -> dict[str, Any]:
 
 def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
     """Most templates know no effort, but only whether to think."""
-    thinking = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
-    return {"add_generation_prompt": True, **thinking, **given}
+    reasoning_state = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
+    return {"add_generation_prompt": True, **reasoning_state, **given}
 
 
 def render(conversation: Conversation, model: Model, field: str) -> tuple[str, ParserConfig]:
@@ -37,19 +37,19 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
         raise InvalidRequest(
             f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
         )
-    format, tools, variables = model.call_format or [HERMES], conversation.tools, conversation.variables
-    turns = suited(conversation.turns, tools.offered if tools else [], template, format[0], field)
-    past_calls = sum(len(turn.tool_calls or ()) for turn in conversation.turns)
-    if tools and template.abilities.tools:
+    format, tools, variables = model.call_formats or [HERMES], conversation.tools, conversation.variables
+    messages = suited(conversation.messages, tools.offered if tools else [], template, format[0], field)
+    past_calls = sum(len(message.tool_calls or ()) for message in conversation.messages)
+    if tools and template.caps.tools:
         variables = variables | {"tools": tool_specs(tools.offered, template)}
-    prompt = template.render(turns, variables, field)
-    parsed = tools if tools and (model.call_format or tools.constrained) else None
-    return prompt, ParserConfig(_thinking(prompt, variables, model), parsed, format, past_calls)
+    prompt = template.render(messages, variables, field)
+    parsed = tools if tools and (model.call_formats or tools.constrained) else None
+    return prompt, ParserConfig(_reasoning_state(prompt, variables, model), parsed, format, past_calls)
 
 
-def _thinking(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:
+def _reasoning_state(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:
     ending = prompt.rstrip()
-    if (format := model.think_format) is None or ending.endswith(END_THINK):
+    if (format := model.reasoning_format) is None or ending.endswith(END_THINK):
         return None
     begun = ending.endswith(THINK) or (format.starts_inside and variables.get("enable_thinking") is not False)
     return ReasoningState(format, begun, stands_in=variables.get("force_nonempty_content") is True)

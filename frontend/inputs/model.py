@@ -13,7 +13,7 @@ from ...protocol.tasks import Task, read_task
 from ...protocol.tokenizer import read_tokenizer
 from ..settings import ModelSettings
 from ..structured.parsing.formats import ReasoningFormat, ToolCallFormats
-from ..structured.parsing.selection import ModelHints, choose_call_format, choose_think_format
+from ..structured.parsing.selection import ModelHints, choose_call_formats, choose_reasoning_format
 from ..text.blocklist import Blocklist
 from ..text.chat_template import ChatTemplate
 from ..text.infill import FAMILIES, Infiller
@@ -38,8 +38,8 @@ class Model:
     chat_template: ChatTemplate | None
     defaults: Defaults
     eos_tokens: frozenset[int]
-    call_format: ToolCallFormats | None  # None leaves calls in the content, unless a grammar has made them
-    think_format: ReasoningFormat | None
+    call_formats: ToolCallFormats | None  # None leaves calls in the content, unless a grammar has made them
+    reasoning_format: ReasoningFormat | None
     blocklist: Blocklist | None
     infiller: Infiller | None
     tool_template: ChatTemplate | None = None  # some checkpoints have a second one, for requests with tools
@@ -114,7 +114,7 @@ def load_model(
     templates = [each for each in (template, tool_template) if each]
     repository = [part for part in folder.parts if part.startswith("models--")]  # in the Hub's cache
     names, sources = " ".join([name, folder.name, *repository]), "\n".join(each.source for each in templates)
-    clues = ModelHints(config.model_type, names, sources)
+    hints = ModelHints(config.model_type, names, sources)
     return Model(
         name=name,
         tokenizer=tokenizer,
@@ -122,8 +122,8 @@ def load_model(
         chat_template=template,
         defaults=generation.defaults,
         eos_tokens=eos_tokens,
-        call_format=choose_call_format(tool_parser, clues),
-        think_format=choose_think_format(reasoning_parser, clues),
+        call_formats=choose_call_formats(tool_parser, hints),
+        reasoning_format=choose_reasoning_format(reasoning_parser, hints),
         blocklist=Blocklist.load(blocked_phrases) if blocked_phrases else None,
         infiller=Infiller.find(tokenizer),
         tool_template=tool_template,

@@ -13,8 +13,8 @@ from .model import PoolingModel
 
 MAX_INPUTS = 2048
 
-ORDER_PASSAGES = 64
-ORDER_TOKENS = 8192
+MAX_BATCH_INPUTS = 64
+MAX_BATCH_TOKENS = 8192
 """A large request is several orders, so that it spreads over the workers, and a crash repeats little of it."""
 
 
@@ -135,12 +135,12 @@ def _foreign_ids(field: str, sign: str) -> InvalidRequest:
     )
 
 
-def make_orders(pooling_inputs: list[PoolingInput]) -> Iterator[tuple[list[int], PoolingRequest]]:
+def split_into_requests(pooling_inputs: list[PoolingInput]) -> Iterator[tuple[list[int], PoolingRequest]]:
     """Each order has passages of like length, and comes with their places in the request."""
     places: list[int] = []
     for place in sorted(range(len(pooling_inputs)), key=lambda place: len(pooling_inputs[place].tokens)):
         if places and (
-            len(places) == ORDER_PASSAGES or len(places) * len(pooling_inputs[place].tokens) >= ORDER_TOKENS
+            len(places) == MAX_BATCH_INPUTS or len(places) * len(pooling_inputs[place].tokens) >= MAX_BATCH_TOKENS
         ):
             yield places, PoolingRequest(0, [pooling_inputs[each] for each in places])
             places = []

@@ -32,7 +32,7 @@ class ModelRegistry:
             raise self._unfit(model, skill)
         return model
 
-    def encoder(self, name: str | None, skill: Skill) -> PoolingModel:
+    def pooler(self, name: str | None, skill: Skill) -> PoolingModel:
         model = self._named(name) if name else self._default(skill, self._able(skill))
         if not isinstance(model, PoolingModel) or skill not in model.skills:
             raise self._unfit(model, skill)

@@ -48,7 +48,7 @@ class Request(Struct, frozen=True, kw_only=True):
     lines: LineLimits | None = None
     logprobs: int | None = None  # how many alternatives to report with each token
     after_sampling: bool = False  # the logprobs are those that the token was drawn with, and not the model's own
-    itemised: bool = False  # each `Text` has its tokens and the usage so far
+    report_tokens: bool = False  # each `Text` has its tokens and the usage so far
     running_usage: bool = False  # a `Spent` comes before the events of each delta
     echo: bool = False
     skip_special_tokens: bool = True
@@ -66,8 +66,8 @@ class Plan(Struct, frozen=True):
     """A request made ready for its model: what to send the workers, and what to look for in their answers."""
 
     request: Request
-    orders: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
-    reading: ParserConfig
+    worker_requests: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
+    parser_config: ParserConfig
     max_model_len: int
     added_bos: list[int]  # for each prompt, how many tokens were put before the client's text
 
@@ -82,12 +82,12 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
     check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
     check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
     request = _with_defaults(request, model.defaults, vocab_size)
-    planned, added_bos, reading, grammar = [], [], ParserConfig(), None
+    planned, added_bos, parser_config, grammar = [], [], ParserConfig(), None
     for given in request.prompts:
         prompt: _Rendered
         if isinstance(given, Conversation):
             prompt = chat_prompt(given, model, request.prompt_field, request.parse_special)
-            reading = prompt.reading
+            parser_config = prompt.parser_config
         else:
             prompt = given
         tokens, endings = _tokenize(prompt, request, model, card), _endings(prompt, model)
@@ -97,7 +97,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
         check_ids(tokens, vocab_size, request.prompt_field)
         if request.constrained:
-            grammar = grammar or _grammar(request, reading, model, endings)
+            grammar = grammar or _grammar(request, parser_config, model, endings)
         sampling = _settle_sampling(request, card)
         first = Generate(
             attempt=0,
@@ -112,7 +112,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         others = [replace(first, sampling=replace(sampling, choice=choice)) for choice in range(1, request.n)]
         planned.append([first, *others])
         added_bos.append(len(bos))
-    return Plan(request, planned, reading, card.max_model_len, added_bos)
+    return Plan(request, planned, parser_config, card.max_model_len, added_bos)
 
 
 def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Request:
@@ -134,14 +134,14 @@ def _endings(prompt: _Rendered, model: Model) -> frozenset[int]:
     return model.eos_tokens | model.turn_ends if isinstance(prompt, ChatPrompt) else model.eos_tokens
 
 
-def _grammar(request: Request, reading: ParserConfig, model: Model, endings: frozenset[int]) -> str:
+def _grammar(request: Request, parser_config: ParserConfig, model: Model, endings: frozenset[int]) -> str:
     if request.ignore_eos or not endings:
         raise InvalidRequest(
             "A constrained answer ends with an end-of-sequence token, so the model needs one and `ignore_eos` "
             "must be false.",
             "ignore_eos",
         )
-    return build_grammar(request.constraint, reading, model.tokenizer, request.cache_salt)
+    return build_grammar(request.constraint, parser_config, model.tokenizer, request.cache_salt)
 
 
 def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard) -> list[int]:

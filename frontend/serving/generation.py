@@ -23,14 +23,16 @@ class Generation:
     """A context manager: entering it submits the work, and leaving it cancels whatever has not finished."""
 
     def __init__(
-        self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, meter: RequestMetrics
+        self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, request_metrics: RequestMetrics
     ) -> None:
         self._dispatcher = dispatcher
-        self._meter = meter
-        self._job = Job(model.name, card, plan.orders, self._post, meter.request_id)
-        orders = itertools.chain.from_iterable(plan.orders)
-        self._transcribers = [OutputProcessor(index, order, plan, model) for index, order in enumerate(orders)]
-        self.unfinished = len(self._transcribers)  # how many choices
+        self._request_metrics = request_metrics
+        self._job = Job(model.name, card, plan.worker_requests, self._post, request_metrics.request_id)
+        worker_requests = itertools.chain.from_iterable(plan.worker_requests)
+        self._processors = [
+            OutputProcessor(index, worker_request, plan, model) for index, worker_request in enumerate(worker_requests)
+        ]
+        self.unfinished = len(self._processors)  # how many choices
         self.events: list[Event] = []  # that wait to be taken
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -44,7 +46,7 @@ class Generation:
         self._dispatcher.cancel(*self._job.choices)
         if self._job.admitted:
             reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
-            self._meter.ended(self._usage(), [transcriber.finish or reason for transcriber in self._transcribers])
+            self._request_metrics.ended(self._usage(), [processor.finish or reason for processor in self._processors])
         self._job.close()
 
     @property
@@ -78,29 +80,29 @@ class Generation:
             return
         if isinstance(update, Progress):
             try:
-                self._transcribe(update.choice, update.delta)
+                self._process(update.choice, update.delta)
             except Exception as bug:  # it is this request's, and not that of the others in the step
                 self._failure = bug
         elif isinstance(update, Resumed):
-            self._meter.resumed(update.cause)
+            self._request_metrics.resumed(update.cause)
         elif isinstance(update, RequestError):
             self._failure = update
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _transcribe(self, choice: int, delta: Delta) -> None:
-        transcriber = self._transcribers[choice]
-        counted = transcriber.completion_tokens
-        self.events += transcriber.take(delta, self._meter.progressed(choice, delta))
-        self._meter.generated(transcriber.completion_tokens - counted)
-        if transcriber.finish is not None:
+    def _process(self, choice: int, delta: Delta) -> None:
+        processor = self._processors[choice]
+        counted = processor.completion_tokens
+        self.events += processor.take(delta, self._request_metrics.progressed(choice, delta))
+        self._request_metrics.generated(processor.completion_tokens - counted)
+        if processor.finish is not None:
             self._dispatcher.cancel(self._job.choices[choice])  # its worker may be running past a stop string
             self.unfinished -= 1
             if not self.unfinished:
                 self.events.append(self._usage())
 
     def _usage(self) -> Usage:
-        choices = [transcriber.usage for transcriber in self._transcribers]
+        choices = [processor.usage for processor in self._processors]
         if len(choices) == 1:
             return choices[0]
         firsts = [choices[siblings[0].index] for siblings in self._job.prompts]

@@ -20,28 +20,32 @@ _OWN_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
 
 class OutputProcessor:
-    def __init__(self, choice: int, order: Generate, plan: Plan, model: Model) -> None:
-        request, reading = plan.request, plan.reading
+    def __init__(self, choice: int, worker_request: Generate, plan: Plan, model: Model) -> None:
+        request, parser_config = plan.request, plan.parser_config
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.finish: FinishReason | None = None
         self._choice = choice
-        self._order = order
+        self._worker_request = worker_request
         self._echo = request.echo
         self._added_bos = plan.added_bos[choice // request.n]
-        self._itemised = request.itemised
+        self._report_tokens = request.report_tokens
         self._running_usage = request.running_usage
         self._max_model_len = plan.max_model_len
         self._first_s = self._latest_s = 0.0
         self._tokenizer = tokenizer = model.tokenizer
-        kept = tokenizer.special_in(reading.markers)
-        self._detokenizer = Detokenizer(tokenizer, order.prompt.tokens, request.skip_special_tokens, kept)
+        kept = tokenizer.special_in(parser_config.markers)
+        self._detokenizer = Detokenizer(tokenizer, worker_request.prompt.tokens, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings)
         self._has_stops = bool(request.stop_strings)
-        self._splitter = ReasoningSplitter(reading.thinking) if reading.thinking and request.stop_strings else None
+        self._splitter = (
+            ReasoningSplitter(parser_config.reasoning_state)
+            if parser_config.reasoning_state and request.stop_strings
+            else None
+        )
         self._lines = LineWatcher(request.lines) if request.lines else None
         self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
-        self._parser = Parser(choice, reading) if reading.thinking or reading.tools else None
+        self._parser = Parser(choice, parser_config) if parser_config.reasoning_state or parser_config.tools else None
         self._decoded_chars = 0
         self._cleared_chars = 0  # that the filter has let through
         self._uncleared: deque[ScoredToken] = deque()
@@ -49,7 +53,7 @@ class OutputProcessor:
     @property
     def usage(self) -> Usage:
         reasoning_tokens = self._parser.reasoning_tokens if self._parser else 0
-        counts = len(self._order.prompt.tokens), self.cached_tokens, self.completion_tokens, reasoning_tokens
+        counts = len(self._worker_request.prompt.tokens), self.cached_tokens, self.completion_tokens, reasoning_tokens
         return Usage(*counts, self._first_s, self._latest_s - self._first_s)
 
     def take(self, delta: Delta, age_s: float) -> list[Event]:
@@ -58,12 +62,12 @@ class OutputProcessor:
         self._first_s, self._latest_s = self._first_s if delta.position else age_s, age_s
         if delta.prompt is not None:
             self.cached_tokens = delta.prompt.cached_tokens
-            events.append(Prefilled(len(self._order.prompt.tokens), self.cached_tokens))
+            events.append(Prefilled(len(self._worker_request.prompt.tokens), self.cached_tokens))
             if self._echo:
                 events.append(self._echo_prompt(delta.prompt))
         text, scored = "", []
         for index, token in enumerate(delta.tokens):
-            if delta.logprobs is not None or self._itemised:
+            if delta.logprobs is not None or self._report_tokens:
                 scored.append(self._score(token, delta.logprobs[index] if delta.logprobs else None))
             text += self._take_token(token)
             if self.finish is not None:
@@ -78,15 +82,15 @@ class OutputProcessor:
             if scored:
                 events.append(Text(self._choice, "", scored))
         elif text or scored or self.finish is None:
-            events.append(Text(self._choice, text, scored or None, self.usage if self._itemised else None))
+            events.append(Text(self._choice, text, scored or None, self.usage if self._report_tokens else None))
         if self.finish is not None:
             called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
-            tally = self.usage, self._order.prompt.tokens, self._max_model_len
+            tally = self.usage, self._worker_request.prompt.tokens, self._max_model_len
             events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
         return [UsageUpdate(self._choice, self.usage), *events] if self._running_usage else events
 
     def _take_token(self, token: int) -> str:
-        stopping = self._order.stopping
+        stopping = self._worker_request.stopping
         self.completion_tokens += 1
         if token in stopping.eos_tokens or token in stopping.stop_tokens:
             self.finish = FinishReason.END_OF_SEQUENCE if token in stopping.eos_tokens else FinishReason.STOP
@@ -121,7 +125,7 @@ class OutputProcessor:
 
     def _look_for_stops(self, text: str) -> str:
         reasoning, text = self._split(text)
-        if self.completion_tokens > self._order.stopping.min_tokens:
+        if self.completion_tokens > self._worker_request.stopping.min_tokens:
             text = self._stops.push(text)
             if self._stops.matched is not None:
                 self.finish = FinishReason.STOP
@@ -149,7 +153,7 @@ class OutputProcessor:
         waiting, cleared = self._uncleared, []
         waiting.extend(scored)
         ended_clean = self.finish not in (None, FinishReason.CONTENT_FILTER)
-        while waiting and (ended_clean or waiting[0].offset + len(waiting[0].spelling.text) <= self._cleared_chars):
+        while waiting and (ended_clean or waiting[0].offset + len(waiting[0].decoded.text) <= self._cleared_chars):
             cleared.append(waiting.popleft())
         return cleared
 
@@ -157,7 +161,7 @@ class OutputProcessor:
         """A BOS that the client did not write has its place among the tokens, but none in the text."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
         pieces, scored = [], []
-        for index, token in enumerate(self._order.prompt.tokens):
+        for index, token in enumerate(self._worker_request.prompt.tokens):
             if report.logprobs is not None:
                 scored.append(self._score(token, report.logprobs[index - 1] if index else None))
             pieces.append(detokenizer.push(token) if index >= self._added_bos else "")
@@ -167,8 +171,8 @@ class OutputProcessor:
         return Text(self._choice, text, scored or None)
 
     def _score(self, token: int, logprobs: TokenLogprobs | None) -> ScoredToken:
-        spell = self._tokenizer.spell
+        decode_token = self._tokenizer.decode_token
         if logprobs is None:
-            return ScoredToken(spell(token), self._decoded_chars, None, [])
-        top = [(spell(alternative), logprob) for alternative, logprob in logprobs.top]
-        return ScoredToken(spell(token), self._decoded_chars, logprobs.logprob, top)
+            return ScoredToken(decode_token(token), self._decoded_chars, None, [])
+        top = [(decode_token(alternative), logprob) for alternative, logprob in logprobs.top]
+        return ScoredToken(decode_token(token), self._decoded_chars, logprobs.logprob, top)

@@ -11,24 +11,30 @@ from ..core.errors import ClientLeft, RequestError
 from ..core.events import Usage
 from ..fleet.dispatcher import Dispatcher
 from ..fleet.jobs import Job, Progress, Resumed, Update
-from ..inputs.pooling import make_orders
+from ..inputs.pooling import split_into_requests
 from .metrics import RequestMetrics
 from .pooling_dialect import Outputs
 
 
-async def encode(
+async def pool(
     pooling_inputs: list[PoolingInput],
     model: str,
     card: ModelCard,
     dispatcher: Dispatcher,
-    meter: RequestMetrics,
+    request_metrics: RequestMetrics,
     left: Awaitable[None],
 ) -> Outputs:
     """Gives up once the client has `left`."""
     updates: asyncio.Queue[Update] = asyncio.Queue()
-    places, orders = zip(*make_orders(pooling_inputs), strict=True)
-    job = Job(model, card, [[order] for order in orders], updates.put_nowait, meter.request_id)
-    outputs, unfinished = np.empty((len(pooling_inputs), card.dimensions or 0), "<f4"), len(orders)
+    places, worker_requests = zip(*split_into_requests(pooling_inputs), strict=True)
+    job = Job(
+        model,
+        card,
+        [[worker_request] for worker_request in worker_requests],
+        updates.put_nowait,
+        request_metrics.request_id,
+    )
+    outputs, unfinished = np.empty((len(pooling_inputs), card.dimensions or 0), "<f4"), len(worker_requests)
     watcher = asyncio.ensure_future(left)
     watcher.add_done_callback(lambda _: updates.put_nowait(ClientLeft("The client closed the connection.")))
     reason = FinishReason.STOP
@@ -40,7 +46,7 @@ async def encode(
                     outputs[places[choice]] = np.frombuffer(delta.outputs or b"", "<f4").reshape(-1, outputs.shape[1])
                     unfinished -= 1
                 case Resumed(cause):
-                    meter.resumed(cause)
+                    request_metrics.resumed(cause)
                 case RequestError() as error:
                     reason = FinishReason.CANCELLED if isinstance(error, ClientLeft) else FinishReason.ERROR
                     raise error
@@ -48,6 +54,6 @@ async def encode(
         watcher.cancel()
         dispatcher.cancel(*job.choices)
         if job.admitted:
-            meter.ended(Usage(sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)), [reason])
+            request_metrics.ended(Usage(sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)), [reason])
         job.close()
     return outputs

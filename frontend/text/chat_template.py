@@ -94,26 +94,26 @@ class ChatTemplate:
             self._takes_parts = True
             self._takes_parts = _WORD in self._attempt([ChatMessage("user", _WORD)])
         self.source = source
-        self.abilities = self._probe()
+        self.caps = self._probe()
 
-    def render(self, turns: list[ChatMessage], variables: Mapping[str, Any], field: str = "messages") -> str:
-        messages = msgspec.to_builtins(turns if self._knows_developer else _developer_as_system(turns))
-        for message in messages:
+    def render(self, messages: list[ChatMessage], variables: Mapping[str, Any], field: str = "messages") -> str:
+        dicts = msgspec.to_builtins(messages if self._knows_developer else _developer_as_system(messages))
+        for message in dicts:
             if "reasoning_content" in message:  # some templates read it by this name
                 message["thinking"] = message["reasoning_content"]
             if self._takes_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         try:
-            return self._template.render({**self._defaults, **variables, "messages": messages})
+            return self._template.render({**self._defaults, **variables, "messages": dicts})
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
             raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
 
-    def treats(self, turns: list[ChatMessage], tools: list[dict[str, Any]] | None) -> Treatment:
+    def treats(self, messages: list[ChatMessage], tools: list[dict[str, Any]] | None) -> Treatment:
         """Whether the prompt has every `mark` that the turns and tools have. Recent answers are remembered."""
-        sent = msgspec.json.encode([turns, tools])
+        sent = msgspec.json.encode([messages, tools])
         key = hashlib.blake2b(sent, digest_size=16).digest()
         if (treatment := self._treatments.get(key)) is None:
-            prompt = self._attempt(turns, tools=tools)
+            prompt = self._attempt(messages, tools=tools)
             lost = set(_MARK.findall(sent.decode())) - set(_MARK.findall(prompt))
             treatment = "refused" if not prompt else "lost" if lost else "shown"
             if len(self._treatments) >= _REMEMBERED:
@@ -121,10 +121,10 @@ class ChatTemplate:
             self._treatments[key] = treatment
         return treatment
 
-    def _attempt(self, turns: list[ChatMessage], **variables: Any) -> str:
+    def _attempt(self, messages: list[ChatMessage], **variables: Any) -> str:
         """Nothing if the template refuses."""
         try:
-            return self.render(turns, {"add_generation_prompt": True, **variables})
+            return self.render(messages, {"add_generation_prompt": True, **variables})
         except InvalidRequest:
             return ""
 
@@ -133,10 +133,10 @@ class ChatTemplate:
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
         ask, answer, ids = ChatMessage("user", "Hi"), ChatMessage("assistant", "zqanswer"), ("a" * 9, "b" * 9)
 
-        def prompt(*turns: ChatMessage, description: str = "F", without: str = "") -> str:
+        def prompt(*messages: ChatMessage, description: str = "F", without: str = "") -> str:
             function = {"name": "f", "description": description, "parameters": schema}
             function.pop(without, None)
-            return self._attempt(list(turns), tools=[{"type": "function", "function": function}])
+            return self._attempt(list(messages), tools=[{"type": "function", "function": function}])
 
         def exchange(
             *values: str, encoded: bool, text: str = "", result: str = "OK", thought: str | None = None
@@ -167,16 +167,16 @@ class ChatTemplate:
         )
 
 
-def _developer_as_system(turns: Sequence[ChatMessage]) -> list[ChatMessage]:
+def _developer_as_system(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Many templates allow just one system message, so a developer message joins the one that it follows."""
     result: list[ChatMessage] = []
-    for turn in turns:
-        if turn.role != "developer":
-            result.append(turn)
+    for message in messages:
+        if message.role != "developer":
+            result.append(message)
         elif result and result[-1].role == "system":
-            result[-1] = ChatMessage("system", f"{result[-1].content}\n\n{turn.content}")
+            result[-1] = ChatMessage("system", f"{result[-1].content}\n\n{message.content}")
         else:
-            result.append(ChatMessage("system", turn.content))
+            result.append(ChatMessage("system", message.content))
     return result
 
 

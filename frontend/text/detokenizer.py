@@ -18,7 +18,7 @@ class Detokenizer:
     ) -> None:
         """`after` are the tokens that come before, such as the prompt. `kept` are special, but never skipped."""
         self._kept = kept
-        self._spell = tokenizer.spell
+        self._decode_token = tokenizer.decode_token
         self._utf8 = tokenizer.utf8
         self._skipped = tokenizer.special if skip_special_tokens else frozenset()
         self._opening = self._skipped.issuperset(after)
@@ -29,7 +29,7 @@ class Detokenizer:
         if token in self._skipped and token not in self._kept:
             return ""
         if self._opening or token >= len(self._utf8):  # a model may have more rows than its tokenizer has tokens
-            utf8, self._opening = self._partial + self._spell(token, self._opening).utf8, False
+            utf8, self._opening = self._partial + self._decode_token(token, self._opening).utf8, False
         else:
             utf8 = self._partial + self._utf8[token]
         text, used = codecs.utf_8_decode(utf8, "replace")

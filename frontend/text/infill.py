@@ -63,17 +63,17 @@ class Infiller(Struct, frozen=True):
                 return cls(tokenizer, marks[0], marks[1], marks[2], repository, separator, endings)
         return None
 
-    def assemble(self, gap: FimPrompt, room: int, add_bos: bool = True) -> list[int]:
+    def assemble(self, fim: FimPrompt, room: int, add_bos: bool = True) -> list[int]:
         """If the gap may be trimmed to `room` tokens, the text that is farthest from it goes first."""
         encode, opening = self.tokenizer.encode_plain, self.tokenizer.bos if add_bos else []
-        if gap.trim:
+        if fim.trim:
             room, chars = max(room - len(opening) - 3, 1), room * self.tokenizer.longest_token_chars
-            prefix, suffix = encode(gap.prefix[-chars:]), encode(gap.suffix[:chars], continuing=True)
+            prefix, suffix = encode(fim.prefix[-chars:]), encode(fim.suffix[:chars], continuing=True)
             suffix = suffix[: max(room // 4, room - len(prefix))]
             prefix = _last(prefix, room - len(suffix))
-            extra = _last(self._extra(gap.snippets, chars), room - len(prefix) - len(suffix))
+            extra = _last(self._extra(fim.snippets, chars), room - len(prefix) - len(suffix))
         else:
-            prefix, suffix, extra = encode(gap.prefix), encode(gap.suffix, continuing=True), []
+            prefix, suffix, extra = encode(fim.prefix), encode(fim.suffix, continuing=True), []
         return [*opening, *extra, self.prefix, *prefix, self.suffix, *suffix, self.middle]
 
     def _extra(self, snippets: list[Snippet] | None, chars: int) -> list[int]:

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 
 class LineLimits(Struct, frozen=True):
-    least_indent: int = 0  # of each line but the first, in spaces and tabs
-    patience_s: float | None = None  # from the first token
+    min_indent: int = 0  # of each line but the first, in spaces and tabs
+    timeout_s: float | None = None  # from the first token
 
 
 class LineWatcher:
@@ -16,11 +16,11 @@ class LineWatcher:
 
     def push(self, text: str, elapsed_s: float) -> str:
         """The part of `text` that is within the limits. Once `reached` is set, there is no more."""
-        late = self._limits.patience_s is not None and elapsed_s > self._limits.patience_s
+        late = self._limits.timeout_s is not None and elapsed_s > self._limits.timeout_s
         for index, char in enumerate(text):
             if self._indent is not None and char in " \t":
                 self._indent += 1
-            elif self._indent is not None and self._indent < self._limits.least_indent:
+            elif self._indent is not None and self._indent < self._limits.min_indent:
                 self.reached = True
                 return text[:index]
             elif char == "\n" and late:

@@ -41,7 +41,7 @@ class Tokenizer:
         self.markers = {  # the tokens that llguidance does not take for text
             each.content: token for token, each in added.items() if each.special or _TAG.fullmatch(each.content)
         }
-        self.spell = functools.cache(self._spell)
+        self.decode_token = functools.cache(self._decode_token)
         self.special_in = functools.cache(self._special_in)
         self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, reverse=True))) or '(?!)'})")
         self._anchor = self.encode("a")
@@ -51,7 +51,7 @@ class Tokenizer:
         self.bos = self.opening or ([vocabulary[bos]] if bos in vocabulary else [])  # what a prompt opens with
         self._plain = _without_markers(backend, self.markers)
         # SentencePiece opens a text with a space, which a text that continues another must not get.
-        self._lead = "\n" if self._anchor and self.spell(self._anchor[0]).text.startswith(" ") else ""
+        self._lead = "\n" if self._anchor and self.decode_token(self._anchor[0]).text.startswith(" ") else ""
 
     def encode(self, text: str) -> list[int]:
         """Adds no special token, but takes one's spelling for that token."""
@@ -75,10 +75,10 @@ class Tokenizer:
 
     @functools.cached_property
     def utf8(self) -> list[bytes]:
-        """By token, what `spell` would give. It is read for every generated token, so it is made at one go."""
+        """By token, what `decode_token` would give. It is read for every generated token, so it is made at one go."""
         texts = self.backend.decode_batch([[*self._anchor, token] for token in range(self.size)], False)
         return [
-            self.spell(token).utf8 if "\ufffd" in text else text[self._anchor_chars :].encode()
+            self.decode_token(token).utf8 if "\ufffd" in text else text[self._anchor_chars :].encode()
             for token, text in enumerate(texts)
         ]
 
@@ -96,7 +96,7 @@ class Tokenizer:
     def _special_in(self, texts: tuple[str, ...]) -> frozenset[int]:
         return self.special & {self.markers[marker] for text in texts for marker in self.split_markers(text)[1::2]}
 
-    def _spell(self, token: int, opening: bool = False) -> DecodedToken:
+    def _decode_token(self, token: int, opening: bool = False) -> DecodedToken:
         """SentencePiece drops the space that opens a text, so any other token is decoded after an anchor."""
         anchor, anchor_chars = ([], 0) if opening else (self._anchor, self._anchor_chars)
         text = self.backend.decode([*anchor, token], skip_special_tokens=False)[anchor_chars:]

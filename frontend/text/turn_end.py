@@ -20,11 +20,11 @@ def missing_turn_end(template: ChatTemplate, tokenizer: Tokenizer, eos_tokens: S
     question, answer = ChatMessage("user", "Hi"), ChatMessage("assistant", _ANSWER)
     control = control_tokens(tokenizer, template.source).spellings
     # Some templates, such as GLM's, close a turn only by opening the next.
-    for turns in ([question, answer], [question, answer, question]):
+    for messages in ([question, answer], [question, answer, question]):
         with contextlib.suppress(InvalidRequest):
-            after = template.render(turns, {"add_generation_prompt": False}).partition(_ANSWER)[2]
+            after = template.render(messages, {"add_generation_prompt": False}).partition(_ANSWER)[2]
             tokens = itertools.dropwhile(
-                lambda token: not tokenizer.spell(token).text.strip(), tokenizer.encode(after.lstrip())
+                lambda token: not tokenizer.decode_token(token).text.strip(), tokenizer.encode(after.lstrip())
             )
             if closing := list(itertools.takewhile(control.__contains__, tokens)):
                 return closing[0] if eos_tokens.isdisjoint(closing) else None

@@ -20,14 +20,14 @@ def site(smollm2):
 def test_each_server_is_charged_its_own_processes_time_for_the_same_requests(site, monkeypatch, chat):
     for name, value in {"CLIENTS": 4, "STREAMS": 16, "STREAM_TOKENS": 32, "SHORT_REQUESTS": 64}.items():
         monkeypatch.setattr(overhead, name, value)
-    orders = site.workers[0].orders
-    orders.clear()
+    requests = site.workers[0].requests
+    requests.clear()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
         servers = {f"http://127.0.0.1:{site.port}": [], f"127.0.0.1:{site.port}": [idle.pid]}
         found, given = asyncio.run(overhead.measure_overhead(servers, rounds=1, chat=chat))
     assert found.token_s[0] > 0 and found.request_s[0] > 0
     assert (given.token_s, given.request_s) == ([0], [0])
-    first, second = (sorted(order.prompt.tokens for order in turn) for turn in (orders[8:88], orders[88:]))
+    first, second = (sorted(request.prompt.tokens for request in turn) for turn in (requests[8:88], requests[88:]))
     assert first == second and len(first) == 80
 
 

@@ -18,7 +18,7 @@ from tokenyard.frontend.core.events import Reasoning, Text, ToolCall
 from tokenyard.frontend.inputs.model import Model
 from tokenyard.frontend.inputs.request import plan
 from tokenyard.frontend.structured.parsing.parser import Parser
-from tokenyard.frontend.structured.parsing.selection import ModelHints, choose_call_format, choose_think_format
+from tokenyard.frontend.structured.parsing.selection import ModelHints, choose_call_formats, choose_reasoning_format
 from tokenyard.frontend.text.chat_template import ChatTemplate
 from tokenyard.frontend.text.tokenizer import Tokenizer
 
@@ -75,10 +75,10 @@ def template(name):
 
 def relative(model, name, tool_parser=None, reasoning_parser=None, **changes):
     """`model`, with one of trl's templates and the parsers that go with it."""
-    clues = ModelHints(None, name, TEMPLATES[name])
+    hints = ModelHints(None, name, TEMPLATES[name])
     formats = {
-        "call_format": choose_call_format(tool_parser, clues),
-        "think_format": choose_think_format(reasoning_parser, clues),
+        "call_formats": choose_call_formats(tool_parser, hints),
+        "reasoning_format": choose_reasoning_format(reasoning_parser, hints),
     }
     return Model(**vars(model) | formats | {"chat_template": template(name)} | changes)
 
@@ -95,9 +95,9 @@ def serving(model):
         yield site
 
 
-def parse(reading, *pieces):
+def parse(parser_config, *pieces):
     """The parts as (kind or name, text), and whether they end in calls that can be run."""
-    parser = Parser(0, reading)
+    parser = Parser(0, parser_config)
     for piece in pieces:
         parser.push(piece)
     parser.close()
@@ -108,7 +108,7 @@ def parse(reading, *pieces):
     ], parser.called
 
 
-def calls_in(reading, text):
-    parts, called = parse(reading, text)
+def calls_in(parser_config, text):
+    parts, called = parse(parser_config, text)
     assert called, parts
     return [(name, json.loads(text)) for name, text in parts if name not in ("text", "reasoning")]

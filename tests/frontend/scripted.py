@@ -25,7 +25,7 @@ EOS = 2  # SmolLM2's <|im_end|>
 WORDS = range(1000, 40_000)  # none of them is special
 
 
-def drawn(sampling, position, identity="weights"):
+def sampled(sampling, position, identity="weights"):
     """What an unscripted worker produces. Like a real draw, it follows from the model, seed, choice and position."""
     model = "" if identity == "weights" else identity
     return random.Random(f"{model}{sampling.seed} {sampling.choice} {position}").choice(WORDS)
@@ -39,7 +39,7 @@ def scores(token, alternatives):
 
 @dataclass
 class Run:
-    order: Generate
+    request: Generate
     position: int
 
 
@@ -57,7 +57,7 @@ class ScriptedWorker:
         self.refusal = None  # (reason, retry_after_s) for each request that is not yet admitted
         self.step_s = 0.0
         self.draining = False
-        self.orders = []  # every `Order` received
+        self.requests = []  # every `WorkerRequest` received
         self.runs = {}
         self._send = send
 
@@ -66,7 +66,7 @@ class ScriptedWorker:
             case Generate() | PoolingRequest() if message.identity != self.identity:
                 self._send(WrongModel(message.attempt))
             case Generate() | PoolingRequest():
-                self.orders.append(message)
+                self.requests.append(message)
                 if self.refusal and not message.admitted:
                     self._send(Refused(message.attempt, *self.refusal))
                 else:
@@ -99,34 +99,34 @@ class ScriptedWorker:
         )
 
     def _advance(self, run):
-        if isinstance(run.order, PoolingRequest):
-            del self.runs[run.order.attempt]
-            numbers = [number for pooling_input in run.order.pooling_inputs for number in self.encode(pooling_input)]
+        if isinstance(run.request, PoolingRequest):
+            del self.runs[run.request.attempt]
+            numbers = [number for pooling_input in run.request.pooling_inputs for number in self.encode(pooling_input)]
             return Delta(
-                run.order.attempt, 0, [], None, FinishReason.STOP, outputs=struct.pack(f"<{len(numbers)}f", *numbers)
+                run.request.attempt, 0, [], None, FinishReason.STOP, outputs=struct.pack(f"<{len(numbers)}f", *numbers)
             )
-        order, start, tokens = run.order, run.position, []
-        finish = None if order.stopping.max_tokens else FinishReason.LENGTH
+        request, start, tokens = run.request, run.position, []
+        finish = None if request.stopping.max_tokens else FinishReason.LENGTH
         while finish is None and len(tokens) < self.tokens_per_step:
-            tokens.append(self._token(order, run.position))
+            tokens.append(self._token(request, run.position))
             run.position += 1
-            finish = _finish(order.stopping, tokens[-1], run.position)
+            finish = _finish(request.stopping, tokens[-1], run.position)
         if finish:
-            del self.runs[order.attempt]
-        logprobs = None if order.logprobs is None else [scores(token, order.logprobs) for token in tokens]
-        return Delta(order.attempt, start, tokens, logprobs, finish, None if start else self._report(order))
+            del self.runs[request.attempt]
+        logprobs = None if request.logprobs is None else [scores(token, request.logprobs) for token in tokens]
+        return Delta(request.attempt, start, tokens, logprobs, finish, None if start else self._report(request))
 
-    def _token(self, order, position):
+    def _token(self, request, position):
         if self.script is None:
-            return drawn(order.sampling, position, self.identity)
+            return sampled(request.sampling, position, self.identity)
         token = self.script[position] if position < len(self.script) else EOS
-        forbidden = position < order.stopping.min_tokens and token in order.stopping.eos_tokens
+        forbidden = position < request.stopping.min_tokens and token in request.stopping.eos_tokens
         return WORDS[0] if forbidden else token
 
-    def _report(self, order):
-        if order.prompt_logprobs is None:
+    def _report(self, request):
+        if request.prompt_logprobs is None:
             return PromptReport(self.cached_tokens, queued_s=self.queued_s)
-        return PromptReport(0, [scores(token, order.prompt_logprobs) for token in order.prompt.tokens[1:]])
+        return PromptReport(0, [scores(token, request.prompt_logprobs) for token in request.prompt.tokens[1:]])
 
 
 def _finish(stopping, token, generated):

@@ -137,7 +137,7 @@ class Site(Client):
             return worker
 
         self.workers.append(worker := self._call(start))
-        wait_until(lambda: worker.info.id in self._fleet.dispatcher.membership.links)
+        wait_until(lambda: worker.info.id in self._fleet.dispatcher.membership.handles)
         return worker
 
     def say(self, text, tokens_per_step=1):
@@ -147,7 +147,7 @@ class Site(Client):
     @property
     def prompt(self):
         """The first worker's latest."""
-        return self.tokenizer.backend.decode(self.workers[0].orders[-1].prompt.tokens, skip_special_tokens=False)
+        return self.tokenizer.backend.decode(self.workers[0].requests[-1].prompt.tokens, skip_special_tokens=False)
 
     def fail(self, worker, fault=None):
         self._call(worker.fail, fault)

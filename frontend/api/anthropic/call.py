@@ -15,7 +15,7 @@ from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
 from ...inputs.conversation import Conversation, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
-from ...inputs.reshaping.turns import in_place
+from ...inputs.reshaping.messages import in_place
 from ...structured.grammar.constraint import JsonSchema
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .reply import MessageReply
@@ -46,7 +46,7 @@ class InputMessage(Struct, frozen=True):
     role: Literal["user", "assistant", "system"]
     content: str | list[InputBlock]
 
-    def turns(self, place: str) -> Iterator[ChatMessage]:
+    def chat_messages(self, place: str) -> Iterator[ChatMessage]:
         """Results are turns of their own, which come before what else the message has."""
         texts, thoughts, calls, results = [], [], [], []
         for index, block in enumerate(_blocks(self.content)):
@@ -136,12 +136,12 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     def conversation(self) -> Conversation:
         blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in _blocks(self.system)]
         system = _joined([block for block in blocks if block.text or block.type != "text"], "system")
-        turns = [ChatMessage("system", system)] if system else []
+        history = [ChatMessage("system", system)] if system else []
         for index, message in enumerate(self.messages):
-            turns += message.turns(f"messages[{index}].content")
+            history += message.chat_messages(f"messages[{index}].content")
         switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
         variables = template_variables(self.output_config.effort, switches | self.chat_template_kwargs)
-        return Conversation(in_place(turns), variables, self._toolset())
+        return Conversation(in_place(history), variables, self._toolset())
 
     @property
     def skill(self) -> Skill:

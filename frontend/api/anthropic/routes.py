@@ -32,7 +32,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def count_tokens(http: HttpRequest) -> Response:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
         call = MessagesRequest.decode(await read_body(http))
-        model = service.catalogue.generator(call.model, call.skill)
+        model = service.registry.generator(call.model, call.skill)
 
         def count() -> int:
             prompt = chat_prompt(call.conversation(), model, "messages")

@@ -77,7 +77,7 @@ class NativeCall(Settings, frozen=True, kw_only=True):
             lines=None if lines == LineLimits() else lines,
             logprobs=self.n_probs or None,
             after_sampling=self.post_sampling_probs,
-            itemised=True,
+            report_tokens=True,
             cache_salt=self.cache_salt if self.cache_prompt else secrets.token_hex(16),
             constraint=self._constraint(),
         )
@@ -122,5 +122,5 @@ class InfillRequest(NativeCall, frozen=True, kw_only=True):
     def request(self, model: Model) -> Request:
         if model.infiller is None:
             raise NotImplementedByModel(model.lack_of_infill, "model")
-        gap = FimPrompt(self.input_prefix + self.prompt, self.input_suffix, self.input_extra, trim=True)
-        return self._request(model, [gap], "input_prefix")
+        fim = FimPrompt(self.input_prefix + self.prompt, self.input_suffix, self.input_extra, trim=True)
+        return self._request(model, [fim], "input_prefix")

@@ -42,7 +42,7 @@ def describe(model: AnyModel, card: ModelCard, workers: int, server: str) -> Pro
     template = model.template_for(has_tools=True) if isinstance(model, Model) else None
     defaults = model.defaults if isinstance(model, Model) else Defaults()
     settings = Settings(logit_bias=list(defaults.logit_bias.items())).with_defaults(defaults)
-    arguments = template.abilities.arguments if template else None
+    arguments = template.caps.arguments if template else None
     return Props(
         default_generation_settings=DefaultSettings(settings.described(model.tokenizer), card.max_model_len),
         total_slots=workers * card.max_num_seqs,
@@ -50,8 +50,8 @@ def describe(model: AnyModel, card: ModelCard, workers: int, server: str) -> Pro
         model_path=model.name,
         chat_template=template.source if template else "",
         chat_template_caps={
-            "supports_system_role": bool(template and template.abilities.system),
-            "supports_tools": bool(template and template.abilities.tools),
+            "supports_system_role": bool(template and template.caps.system),
+            "supports_tools": bool(template and template.caps.tools),
             "supports_tool_calls": arguments is not None,
             "supports_parallel_tool_calls": arguments is not None,
             "supports_object_arguments": arguments == "object",

@@ -132,7 +132,7 @@ class NativeReply:
         return NativeChunk(
             index=text.choice,
             content=text.text,
-            tokens=[token.spelling.token for token in text.tokens or ()],
+            tokens=[token.decoded.token for token in text.tokens or ()],
             stop=False,
             id_slot=-1,
             tokens_predicted=text.usage.completion_tokens,
@@ -147,7 +147,7 @@ class NativeReply:
         result = NativeCompletion(
             index=text.choice,
             content=text.text,
-            tokens=[token.spelling.token for token in text.tokens or () if self._return_tokens],
+            tokens=[token.decoded.token for token in text.tokens or () if self._return_tokens],
             stop=True,
             id_slot=-1,
             tokens_predicted=usage.completion_tokens,
@@ -170,17 +170,17 @@ class NativeReply:
 
     def _entry(self, token: ScoredToken) -> Candidate:
         assert token.logprob is not None  # no prompt is echoed
-        entry = self._candidate(token.spelling, token.logprob)
-        top = [self._candidate(spelling, logprob) for spelling, logprob in token.top]
+        entry = self._candidate(token.decoded, token.logprob)
+        top = [self._candidate(decoded, logprob) for decoded, logprob in token.top]
         if self._settings.post_sampling_probs:
             entry.top_probs = [each for each in top if each.prob]
         else:
             entry.top_logprobs = top
         return entry
 
-    def _candidate(self, spelling: DecodedToken, logprob: float) -> Candidate:
-        whole_characters, _ = codecs.utf_8_decode(spelling.utf8, "replace", False)
-        fields = spelling.token, whole_characters, list(spelling.utf8)
+    def _candidate(self, decoded: DecodedToken, logprob: float) -> Candidate:
+        whole_characters, _ = codecs.utf_8_decode(decoded.utf8, "replace", False)
+        fields = decoded.token, whole_characters, list(decoded.utf8)
         if self._settings.post_sampling_probs:
             return Candidate(*fields, prob=math.exp(logprob))
         return Candidate(*fields, logprob=max(logprob, _LOWEST_FLOAT))

@@ -50,25 +50,25 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def tokenize(http: HttpRequest) -> Response:
         """The token ids of a text."""
         call = decode_body(await read_body(http), TokenizeRequest, {"messages": []})
-        return JsonResponse(await asyncio.to_thread(call.answer, service.catalogue.any(call.model)))
+        return JsonResponse(await asyncio.to_thread(call.answer, service.registry.any(call.model)))
 
     @app.post("/detokenize", openapi_extra=operation(Detokenized, DetokenizeRequest))
     async def detokenize(http: HttpRequest) -> Response:
         """The text of some token ids, special ones included."""
         call = decode_body(await read_body(http), DetokenizeRequest, {})
-        return JsonResponse(await asyncio.to_thread(call.answer, service.catalogue.any(call.model)))
+        return JsonResponse(await asyncio.to_thread(call.answer, service.registry.any(call.model)))
 
     @app.post("/apply-template", openapi_extra=operation(Templated, ChatRequest))
     async def template(http: HttpRequest) -> Response:
         """The prompt that the same body would give in a chat completion."""
         call = ChatRequest.decode(await read_body(http))
-        model = service.catalogue.generator(call.model, call.skill)
+        model = service.registry.generator(call.model, call.skill)
         return JsonResponse(await asyncio.to_thread(apply_template, call, model))
 
     @app.get("/props", openapi_extra=operation(Props))
     @app.get("/v1/props", include_in_schema=False)
     async def props(model: str | None = None) -> Response:
         """A model's context, template and default settings."""
-        chosen, membership = service.catalogue.any(model), service.membership
+        chosen, membership = service.registry.any(model), service.membership
         workers, server = len(membership.ready(chosen.name)), server_name(membership.simulated(chosen.name))
         return JsonResponse(describe(chosen, service.card(chosen), workers, server))

@@ -15,8 +15,8 @@ class SpelledToken(Struct):
     piece: str | list[int]  # its bytes, if they are not whole characters
 
     @classmethod
-    def of(cls, spelling: DecodedToken) -> "SpelledToken":
-        return cls(spelling.token, spelling.text if spelling.text.encode() == spelling.utf8 else list(spelling.utf8))
+    def of(cls, decoded: DecodedToken) -> "SpelledToken":
+        return cls(decoded.token, decoded.text if decoded.text.encode() == decoded.utf8 else list(decoded.utf8))
 
 
 class Tokenized(Struct):
@@ -41,7 +41,9 @@ class TokenizeRequest(Struct, frozen=True):
         tokens = tokenize(parts, tokenizer, special, self.parse_special)
         tokens += tokenizer.closing if special else []
         check_ids(tokens, tokenizer.size, "content")
-        return Tokenized([SpelledToken.of(tokenizer.spell(token)) if self.with_pieces else token for token in tokens])
+        return Tokenized(
+            [SpelledToken.of(tokenizer.decode_token(token)) if self.with_pieces else token for token in tokens]
+        )
 
 
 class Detokenized(Struct):

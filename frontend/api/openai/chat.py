@@ -52,10 +52,10 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
         return "chat"
 
     def conversation(self) -> Conversation:
-        turns = [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        history = [message.chat_message(f"messages[{index}]") for index, message in enumerate(self.messages)]
         variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         tools = toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
-        return Conversation(turns, template_variables(self.reasoning_effort, variables), tools)
+        return Conversation(history, template_variables(self.reasoning_effort, variables), tools)
 
     def request(self, model: Model) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -184,9 +184,9 @@ def _logprobs(text: Text) -> ChatLogprobs | None:
 
 def _token_logprob(token: ScoredToken) -> TokenLogprob:
     assert token.logprob is not None  # a chat echoes no prompt
-    top = [TopLogprob(*_entry(spelling, logprob)) for spelling, logprob in token.top]
-    return TokenLogprob(*_entry(token.spelling, token.logprob), top)
+    top = [TopLogprob(*_entry(decoded, logprob)) for decoded, logprob in token.top]
+    return TokenLogprob(*_entry(token.decoded, token.logprob), top)
 
 
-def _entry(spelling: DecodedToken, logprob: float) -> tuple[str, float, list[int]]:
-    return spelling.text, max(LOWEST_LOGPROB, logprob), list(spelling.utf8)
+def _entry(decoded: DecodedToken, logprob: float) -> tuple[str, float, list[int]]:
+    return decoded.text, max(LOWEST_LOGPROB, logprob), list(decoded.utf8)

@@ -52,7 +52,7 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
         check_choices(len(prompts := listed(self.prompt, "prompt")), self.n)
         return self._request(
             model,
-            prompts=list(map(self._gap, prompts)) if self.suffix else prompts,
+            prompts=list(map(self._fim_prompt, prompts)) if self.suffix else prompts,
             prompt_field="prompt",
             max_tokens=self._limit(max_tokens),
             logprobs=self.logprobs,
@@ -62,7 +62,7 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
     def reply(self, model: Model, fingerprint: str) -> "CompletionReply":
         return CompletionReply(model.name, fingerprint, bool(self.stream_options.include_usage))
 
-    def _gap(self, prompt: PromptInput) -> PromptInput:
+    def _fim_prompt(self, prompt: PromptInput) -> PromptInput:
         if not isinstance(prompt, str) or self.echo:
             raise InvalidRequest("`suffix` needs a `prompt` of text, and no `echo`.", "suffix")
         return FimPrompt(prompt, self.suffix)
@@ -108,7 +108,7 @@ def _choice(text: Text, reason: Reason | None) -> CompletionChoice:
 
 def _logprobs(tokens: list[ScoredToken]) -> CompletionLogprobs:
     return CompletionLogprobs(
-        tokens=[token.spelling.text for token in tokens],
+        tokens=[token.decoded.text for token in tokens],
         token_logprobs=[None if token.logprob is None else max(LOWEST_LOGPROB, token.logprob) for token in tokens],
         top_logprobs=[_alternatives(token) for token in tokens],
         text_offset=[token.offset for token in tokens],
@@ -120,6 +120,6 @@ def _alternatives(token: ScoredToken) -> dict[str, float] | None:
     if token.logprob is None:
         return None
     by_text: dict[str, float] = {}
-    for spelling, logprob in [*token.top, (token.spelling, token.logprob)]:
-        by_text.setdefault(spelling.text, max(LOWEST_LOGPROB, logprob))
+    for decoded, logprob in [*token.top, (token.decoded, token.logprob)]:
+        by_text.setdefault(decoded.text, max(LOWEST_LOGPROB, logprob))
     return by_text

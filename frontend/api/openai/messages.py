@@ -39,7 +39,7 @@ class Message(Struct, frozen=True):
     refusal: str | None = None
     audio: Any = None
 
-    def turn(self, field: str) -> ChatMessage:
+    def chat_message(self, field: str) -> ChatMessage:
         """`field` is this message's place in the body, for errors."""
         calls = [past_call(call.id, call.function) for call in self.tool_calls or []]
         calls += [past_call(None, self.function_call)] if self.function_call and not calls else []

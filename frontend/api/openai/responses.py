@@ -13,7 +13,7 @@ from ...core.tools import MAX_NAME_CHARS, Schema, Tool, offer, refuse_built_in
 from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
-from ...inputs.reshaping.turns import in_place
+from ...inputs.reshaping.messages import in_place
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
@@ -47,7 +47,7 @@ class InputItem(Struct, frozen=True):
     input: str = ""
     output: str | list[ContentPart] = ""
 
-    def turn(self, place: str) -> ChatMessage:
+    def chat_message(self, place: str) -> ChatMessage:
         name = _qualified(self.namespace, self.name)
         match self.type:
             case "message" if self.role and self.content is not None:
@@ -141,8 +141,8 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
 
     def request(self, model: Model) -> Request:
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        turns = [ChatMessage("system", self.instructions)] if self.instructions else []
-        turns += [item.turn(f"input[{index}]") for index, item in enumerate(items)]
+        history = [ChatMessage("system", self.instructions)] if self.instructions else []
+        history += [item.chat_message(f"input[{index}]") for index, item in enumerate(items)]
         choice, tools = self.tool_choice, [tool for tool, _ in self._functions()]
         named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None
         built_in = [tool["type"] for tool in self.tools if tool["type"] != "namespace"]
@@ -152,7 +152,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
         variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
         text_format = convert(self.text, TextConfig, "text").format
         return Request(
-            prompts=[Conversation(in_place(turns), variables, toolset)],
+            prompts=[Conversation(in_place(history), variables, toolset)],
             prompt_field="input",
             sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
             seed=self.seed,

@@ -35,7 +35,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     def describe(name: str) -> ModelEntry:
         card = service.membership.cards.get(name)
         owner = server_name(service.membership.simulated(name))
-        skills = sorted(service.catalogue.any(name).skills)
+        skills = sorted(service.registry.any(name).skills)
         return ModelEntry(name, started, owner, card.max_model_len if card else None, skills)
 
     @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
@@ -56,9 +56,9 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
     async def list_models() -> Response:
         """The models that are served here."""
-        return JsonResponse(ModelList([describe(name) for name in service.catalogue]))
+        return JsonResponse(ModelList([describe(name) for name in service.registry]))
 
     @app.get("/v1/models/{name:path}", openapi_extra=schemas.operation(ModelEntry))
     async def retrieve_model(name: str) -> Response:
         """One of the models."""
-        return JsonResponse(describe(service.catalogue.any(name).name))
+        return JsonResponse(describe(service.registry.any(name).name))

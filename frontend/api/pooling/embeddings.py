@@ -84,15 +84,15 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
             )
         if len(inputs := listed(self.input, "input")) > MAX_INPUTS:
             raise InvalidRequest(f"`input` has {len(inputs)} items; the limit is {MAX_INPUTS}.", "input")
-        fitter, norm, pooling_inputs = Truncator(model, card, self), self._norm(), []
+        truncator, norm, pooling_inputs = Truncator(model, card, self), self._norm(), []
         for index, each in enumerate(inputs):
             if isinstance(each, str):
-                pooling_inputs.append(fitter.text(each, f"input[{index}]", self.add_special_tokens is not False))
+                pooling_inputs.append(truncator.text(each, f"input[{index}]", self.add_special_tokens is not False))
             elif self.prompt_name is not None:
                 raise InvalidRequest("`prompt_name` is for text, and `input` has ids. Send the text.", "prompt_name")
             else:
                 check_ids(each, min(model.tokenizer.size, card.vocab_size), "input", advice=FOREIGN_IDS_ADVICE)
-                pooling_inputs.append(fitter.ids(each, f"input[{index}]", self.add_special_tokens))
+                pooling_inputs.append(truncator.ids(each, f"input[{index}]", self.add_special_tokens))
         return [replace(each, skips_normalize=True) for each in pooling_inputs] if norm == _NO_NORM else pooling_inputs
 
     def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:

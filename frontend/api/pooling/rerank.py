@@ -79,10 +79,11 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
         return "rerank"
 
     def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
-        fitter, field = Truncator(model, card, self), "texts" if self.texts else "documents"
-        query = fitter.query(self.query, self.max_tokens_per_query)
+        truncator, field = Truncator(model, card, self), "texts" if self.texts else "documents"
+        query = truncator.query(self.query, self.max_tokens_per_query)
         return [
-            fitter.pair(query, text, f"{field}[{n}]", self.max_tokens_per_doc) for n, text in enumerate(self._texts())
+            truncator.pair(query, text, f"{field}[{n}]", self.max_tokens_per_doc)
+            for n, text in enumerate(self._texts())
         ]
 
     def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:

@@ -13,12 +13,12 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/v1/embeddings", openapi_extra=schemas.operation(EmbeddingList, EmbeddingRequest))
     async def embeddings(http: HttpRequest) -> Response:
         """A vector for each input, given as text or as token ids."""
-        return await service.encode(http, EmbeddingRequest.decode)
+        return await service.pool(http, EmbeddingRequest.decode)
 
     @app.post("/embedding", include_in_schema=False)
     @app.post("/embeddings", include_in_schema=False)
     async def native_embeddings(http: HttpRequest) -> Response:
-        return await service.encode(http, NativeEmbeddingRequest.decode)
+        return await service.pool(http, NativeEmbeddingRequest.decode)
 
     @app.post("/v1/rerank", openapi_extra=schemas.operation(Ranking, RerankRequest))
     @app.post("/v1/reranking", include_in_schema=False)
@@ -26,4 +26,4 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/reranking", include_in_schema=False)
     async def rerank(http: HttpRequest) -> Response:
         """Sorts documents by how well they answer a query. `/rerank` and `/reranking` are the same."""
-        return await service.encode(http, RerankRequest.decode)
+        return await service.pool(http, RerankRequest.decode)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from ...core.tools import Tool
 from ...structured.parsing.formats import ToolCallFormat
 from ...text.chat_template import INSTRUCTING, ChatMessage, TemplateCaps
+from .messages import joined, merged, text_before_calls
 from .results import as_users, one_call_each
-from .turns import joined, merged, text_before_calls
 
-_BRIEFING = """\
+_TOOL_PROMPT = """\
 You can call these functions:
 
 {functions}
@@ -21,44 +21,50 @@ To call one, write this, with its name and its arguments:
 The result will be in the next message. If no function is needed, just answer."""
 
 
-def with_history(turns: list[ChatMessage], abilities: TemplateCaps, syntax: ToolCallFormat) -> list[ChatMessage]:
+def with_history(messages: list[ChatMessage], caps: TemplateCaps, call_format: ToolCallFormat) -> list[ChatMessage]:
     """The turns with their calls and results in the form that a template with these abilities shows."""
-    if not any(turn.tool_calls or turn.role == "tool" for turn in turns):
-        return turns
-    turns = turns if abilities.parallel else list(one_call_each(turns))
+    if not any(message.tool_calls or message.role == "tool" for message in messages):
+        return messages
+    messages = messages if caps.parallel else list(one_call_each(messages))
     result, calls = [], 0
-    for turn in turns if abilities.preamble else text_before_calls(turns):
-        if turn.tool_calls and turn.content and turn.reasoning_content and not abilities.reasoned_preamble:
-            turn = replace(turn, content=joined([turn.reasoning_content, turn.content]), reasoning_content=None)
-        result.append(_with_calls(turn, abilities, syntax, calls) if turn.tool_calls else turn)
-        calls += len(turn.tool_calls or ())
-    heeded = abilities.results and (abilities.trained or not calls)  # or the model would only repeat its call
-    if heeded or all(turn.role != "tool" for turn in turns):
+    for message in messages if caps.preamble else text_before_calls(messages):
+        if message.tool_calls and message.content and message.reasoning_content and not caps.reasoned_preamble:
+            message = replace(
+                message, content=joined([message.reasoning_content, message.content]), reasoning_content=None
+            )
+        result.append(_with_calls(message, caps, call_format, calls) if message.tool_calls else message)
+        calls += len(message.tool_calls or ())
+    heeded = caps.results and (caps.trained or not calls)  # or the model would only repeat its call
+    if heeded or all(message.role != "tool" for message in messages):
         return result
-    return merged(as_users(turn) if turn.role == "tool" else turn for turn in result)
+    return merged(as_users(message) if message.role == "tool" else message for message in result)
 
 
-def with_briefing(
-    turns: list[ChatMessage], tools: list[Tool], abilities: TemplateCaps, syntax: ToolCallFormat
+def with_tool_prompt(
+    messages: list[ChatMessage], tools: list[Tool], caps: TemplateCaps, call_format: ToolCallFormat
 ) -> list[ChatMessage]:
     """The turns with a description of the tools, and of how to call them, in the first."""
-    briefing = _BRIEFING.format(
+    tool_prompt = _TOOL_PROMPT.format(
         functions="\n".join(json.dumps(tool.spec["function"], ensure_ascii=False) for tool in tools),
-        example=syntax.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})]).lstrip(),
+        example=call_format.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})]).lstrip(),
     )
-    first, *rest = turns
+    first, *rest = messages
     if first.role in INSTRUCTING:
-        return [replace(first, content=f"{first.content}\n\n{briefing}"), *rest]
-    return [*merged([ChatMessage("system" if abilities.system else "user", briefing), first]), *rest]
+        return [replace(first, content=f"{first.content}\n\n{tool_prompt}"), *rest]
+    return [*merged([ChatMessage("system" if caps.system else "user", tool_prompt), first]), *rest]
 
 
-def _with_calls(turn: ChatMessage, abilities: TemplateCaps, syntax: ToolCallFormat, first_number: int) -> ChatMessage:
-    match abilities.arguments:
+def _with_calls(
+    message: ChatMessage, caps: TemplateCaps, call_format: ToolCallFormat, first_number: int
+) -> ChatMessage:
+    match caps.arguments:
         case "object":
-            return turn
+            return message
         case "string":
-            return turn.with_encoded_arguments()
+            return message.with_encoded_arguments()
         case None:
-            calls = [(call.function.name, call.function.arguments) for call in turn.tool_calls or ()]
-            written = syntax.write(calls, first_number).lstrip()
-            return replace(turn, content=f"{turn.content}\n{written}" if turn.content else written, tool_calls=None)
+            calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+            written = call_format.write(calls, first_number).lstrip()
+            return replace(
+                message, content=f"{message.content}\n{written}" if message.content else written, tool_calls=None
+            )

@@ -14,18 +14,18 @@ from ...core.errors import InvalidRequest
 from ...core.tools import Tool
 from ...structured.parsing.formats import ToolCallFormat
 from ...text.chat_template import ChatMessage, ChatTemplate, PastCall, PastFunction, mark
-from .history import with_briefing, with_history
-from .results import ID_CHARS, paired, strays_as_users, with_short_ids
-from .turns import (
+from .history import with_history, with_tool_prompt
+from .messages import (
     in_place,
     merged,
     one_answer_each,
     opened_by_user,
-    system_in_user_turn,
+    system_in_user_message,
     text_before_finished_calls,
     with_speakers,
-    without_empty_turns,
+    without_empty_messages,
 )
+from .results import ID_CHARS, paired, strays_as_users, with_short_ids
 
 _ANY_TOOL = Tool.of(f"f{mark(0)}", "F", {"type": "object", "properties": {"x": {"type": "string"}}}, False).spec
 
@@ -36,25 +36,25 @@ class Repair(enum.Enum):
     IN_PLACE = enum.auto()
     SHORT_IDS = enum.auto()
     USER_FIRST = enum.auto()
-    NO_EMPTY_TURNS = enum.auto()
+    NO_EMPTY_MESSAGES = enum.auto()
     STRAYS_AS_USERS = enum.auto()
     TEXT_BEFORE_FINISHED_CALLS = enum.auto()
     TEXT_BEFORE_CALLS = enum.auto()
     ONE_ANSWER_EACH = enum.auto()
-    SYSTEM_IN_USER_TURN = enum.auto()
+    SYSTEM_IN_USER_MESSAGE = enum.auto()
     CALLS_AS_TEXT = enum.auto()
 
 
 def suited(
-    turns: list[ChatMessage], tools: list[Tool], template: ChatTemplate, syntax: ToolCallFormat, field: str
+    messages: list[ChatMessage], tools: list[Tool], template: ChatTemplate, call_format: ToolCallFormat, field: str
 ) -> list[ChatMessage]:
     """The turns in a form that the template shows whole. They describe the tools too, if the template does not."""
-    turns = paired(turns if template.abilities.names else with_speakers(turns))
-    listed = [_ANY_TOOL] if tools and template.abilities.tools else None
+    messages = paired(messages if template.caps.names else with_speakers(messages))
+    listed = [_ANY_TOOL] if tools and template.caps.tools else None
 
     def whole(repairs: Collection[Repair]) -> list[ChatMessage] | None:
-        form = _repaired(turns, tools, template, syntax, repairs)
-        misread = form[0].role != "user" and not template.abilities.greeting and opened_by_user(form) != form
+        form = _repaired(messages, tools, template, call_format, repairs)
+        misread = form[0].role != "user" and not template.caps.greeting and opened_by_user(form) != form
         return form if not (listed and misread) and template.treats(_marked(form), listed) == "shown" else None
 
     repairs: list[Repair] = []
@@ -68,7 +68,7 @@ def suited(
                 field,
             )
         else:  # it alters text or needs variables, so marks tell nothing
-            return _repaired(turns, tools, template, syntax, ())
+            return _repaired(messages, tools, template, call_format, ())
     for repair in repairs[-2::-1]:
         fewer = [each for each in repairs if each is not repair]
         if (milder := whole(fewer)) is not None:
@@ -77,40 +77,40 @@ def suited(
 
 
 def _repaired(
-    turns: list[ChatMessage],
+    messages: list[ChatMessage],
     tools: list[Tool],
     template: ChatTemplate,
-    syntax: ToolCallFormat,
+    call_format: ToolCallFormat,
     repairs: Collection[Repair],
 ) -> list[ChatMessage]:
-    abilities = template.abilities
+    caps = template.caps
     if Repair.TEXT_BEFORE_CALLS in repairs:
-        abilities = replace(abilities, preamble=False)
+        caps = replace(caps, preamble=False)
     if Repair.CALLS_AS_TEXT in repairs:
-        abilities = replace(abilities, arguments=None, results=False, parallel=True, preamble=True)
+        caps = replace(caps, arguments=None, results=False, parallel=True, preamble=True)
     if Repair.IN_PLACE in repairs:
-        first, *rest = turns = in_place(turns)
-        if first.role == "system" and not abilities.system:
-            turns = merged([replace(first, role="user"), *rest])
+        first, *rest = messages = in_place(messages)
+        if first.role == "system" and not caps.system:
+            messages = merged([replace(first, role="user"), *rest])
     if Repair.STRAYS_AS_USERS in repairs:
-        turns = strays_as_users(turns)
+        messages = strays_as_users(messages)
     if Repair.TEXT_BEFORE_FINISHED_CALLS in repairs:
-        turns = text_before_finished_calls(turns)
-    turns = with_history(turns, abilities, syntax)
-    if tools and not abilities.tools:
-        turns = with_briefing(turns, tools, abilities, syntax)
+        messages = text_before_finished_calls(messages)
+    messages = with_history(messages, caps, call_format)
+    if tools and not caps.tools:
+        messages = with_tool_prompt(messages, tools, caps, call_format)
     if Repair.SHORT_IDS in repairs:
-        turns = with_short_ids(turns)
+        messages = with_short_ids(messages)
     if Repair.USER_FIRST in repairs:
-        turns = opened_by_user(turns)
+        messages = opened_by_user(messages)
     if Repair.ONE_ANSWER_EACH in repairs:
-        turns = one_answer_each(turns)
-    if Repair.SYSTEM_IN_USER_TURN in repairs:
-        turns = system_in_user_turn(turns, abilities.system_last)
-    return without_empty_turns(turns) if Repair.NO_EMPTY_TURNS in repairs else turns
+        messages = one_answer_each(messages)
+    if Repair.SYSTEM_IN_USER_MESSAGE in repairs:
+        messages = system_in_user_message(messages, caps.system_last)
+    return without_empty_messages(messages) if Repair.NO_EMPTY_MESSAGES in repairs else messages
 
 
-def _marked(turns: list[ChatMessage]) -> list[ChatMessage]:
+def _marked(messages: list[ChatMessage]) -> list[ChatMessage]:
     """The same roles, calls and pairs of ids, with a mark for each text. Reasoning gets none, and may be dropped."""
     marks = map(str, map(mark, itertools.count(1)))
     numbers: dict[str, int] = {}
@@ -124,12 +124,12 @@ def _marked(turns: list[ChatMessage]) -> list[ChatMessage]:
 
     return [
         ChatMessage(
-            turn.role,
-            turn.content and next(marks),
-            turn.name and "f",
-            turn.reasoning_content and "Hm.",
-            turn.tool_calls and [marked_call(call) for call in turn.tool_calls],
-            numbered(turn.tool_call_id),
+            message.role,
+            message.content and next(marks),
+            message.name and "f",
+            message.reasoning_content and "Hm.",
+            message.tool_calls and [marked_call(call) for call in message.tool_calls],
+            numbered(message.tool_call_id),
         )
-        for turn in turns
+        for message in messages
     ]

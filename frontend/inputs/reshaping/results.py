@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ...text.chat_template import ChatMessage
-from .turns import joined, merged
+from .messages import joined, merged
 
 ID_CHARS = 9
 """Mistral's templates refuse an id of any other length."""
@@ -16,23 +16,23 @@ ID_CHARS = 9
 _NO_RESULT = "(no result)"
 
 
-def paired(turns: list[ChatMessage]) -> list[ChatMessage]:
+def paired(messages: list[ChatMessage]) -> list[ChatMessage]:
     """The turns with an id for every call, and with results in the order of their calls."""
-    if not any(turn.tool_calls for turn in turns):
-        return turns
-    turns = list(_with_ids(turns))
-    return turns if _in_call_order(turns) else strays_as_users(list(_gathered(turns)))
+    if not any(message.tool_calls for message in messages):
+        return messages
+    messages = list(_with_ids(messages))
+    return messages if _in_call_order(messages) else strays_as_users(list(_gathered(messages)))
 
 
-def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
+def with_short_ids(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Each id becomes nine letters and digits, the same in a call and its result, and in every request."""
     return [
         replace(
-            turn,
-            tool_calls=turn.tool_calls and [replace(call, id=_short(call.id)) for call in turn.tool_calls],
-            tool_call_id=_short(turn.tool_call_id) if turn.role == "tool" else None,
+            message,
+            tool_calls=message.tool_calls and [replace(call, id=_short(call.id)) for call in message.tool_calls],
+            tool_call_id=_short(message.tool_call_id) if message.role == "tool" else None,
         )
-        for turn in turns
+        for message in messages
     ]
 
 
@@ -40,29 +40,29 @@ def as_users(result: ChatMessage) -> ChatMessage:
     return ChatMessage("user", f"<tool_response>\n{result.content}\n</tool_response>")
 
 
-def strays_as_users(turns: list[ChatMessage]) -> list[ChatMessage]:
+def strays_as_users(messages: list[ChatMessage]) -> list[ChatMessage]:
     """A result that does not follow its call becomes the user's, and so do the other results after it."""
     result: list[ChatMessage] = []
     ids: set[str | None] = set()
-    for turn in turns:
-        if turn.role == "tool" and turn.tool_call_id not in ids:
+    for message in messages:
+        if message.role == "tool" and message.tool_call_id not in ids:
             # Without the label, Qwen's templates would still take it for a result, and might find no user at all.
-            turn = ChatMessage("user", f"A tool's result:\n{as_users(turn).content}")
-        if turn.role != "tool":
-            ids = {call.id for call in turn.tool_calls or ()}
-        result.append(turn)
-    runs = itertools.groupby(result, lambda turn: turn.role == "user")
-    return [turn for users, run in runs for turn in (merged(run) if users else run)]
+            message = ChatMessage("user", f"A tool's result:\n{as_users(message).content}")
+        if message.role != "tool":
+            ids = {call.id for call in message.tool_calls or ()}
+        result.append(message)
+    runs = itertools.groupby(result, lambda message: message.role == "user")
+    return [message for users, run in runs for message in (merged(run) if users else run)]
 
 
-def one_call_each(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
+def one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Gives each call a turn of its own, which its result follows. The results must be in their calls' order."""
     runs: list[list[ChatMessage]] = []
-    for turn in turns:
-        if runs and turn.role == "tool":
-            runs[-1].append(turn)
+    for message in messages:
+        if runs and message.role == "tool":
+            runs[-1].append(message)
         else:
-            runs.append([turn])
+            runs.append([message])
     for first, *results in runs:
         calls = first.tool_calls or []
         callers = [
@@ -80,12 +80,12 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode()).hexdigest()[:ID_CHARS]
 
 
-def _with_ids(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
+def _with_ids(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Where ids are missing, or repeated within a turn, calls get new ones, and results take them in order."""
     waiting: dict[str | None, deque[str | None]] = {}  # for an id that a result may have, the calls that it may mean
     answered: set[str | None] = set()
-    for number, turn in enumerate(turns):
-        if calls := turn.tool_calls:
+    for number, message in enumerate(messages):
+        if calls := message.tool_calls:
             sent = [call.id or None for call in calls]
             if None in sent or len(set(sent)) < len(sent):
                 calls = [replace(call, id=_digest(f"{number}.{place}")) for place, call in enumerate(calls)]
@@ -93,45 +93,45 @@ def _with_ids(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
             for id, call in zip(sent, calls, strict=True):
                 for key in {id, None}:
                     waiting[key].append(call.id)
-            turn = replace(turn, tool_calls=calls)
-        elif turn.role == "tool":
-            candidates = waiting.get(turn.tool_call_id or None, deque())
+            message = replace(message, tool_calls=calls)
+        elif message.role == "tool":
+            candidates = waiting.get(message.tool_call_id or None, deque())
             while candidates and candidates[0] in answered:
                 candidates.popleft()
-            turn = replace(turn, tool_call_id=candidates[0]) if candidates else turn
-            answered.add(turn.tool_call_id)
-        yield turn
+            message = replace(message, tool_call_id=candidates[0]) if candidates else message
+            answered.add(message.tool_call_id)
+        yield message
 
 
-def _in_call_order(turns: list[ChatMessage]) -> bool:
+def _in_call_order(messages: list[ChatMessage]) -> bool:
     """Whether each result's place after the latest calls is that of its own call, even if neighbours are merged."""
     known: set[str | None] = set()
     expected: Iterator[str | None] = iter(())
     calling = False  # the assistant has made calls, and nobody else has spoken since
-    for turn in turns:
-        if calling and turn.tool_calls:
+    for message in messages:
+        if calling and message.tool_calls:
             return False
-        calling = turn.role == "assistant" and (calling or bool(turn.tool_calls))
-        if ids := [call.id for call in turn.tool_calls or ()]:
+        calling = message.role == "assistant" and (calling or bool(message.tool_calls))
+        if ids := [call.id for call in message.tool_calls or ()]:
             known.update(ids)
             expected = itertools.chain(ids, itertools.repeat(ids[-1]))
-        elif turn.role == "tool" and next(expected, None) != turn.tool_call_id and turn.tool_call_id in known:
+        elif message.role == "tool" and next(expected, None) != message.tool_call_id and message.tool_call_id in known:
             return False
     return True
 
 
-def _gathered(turns: list[ChatMessage]) -> Iterator[ChatMessage]:
+def _gathered(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     """Moves each result to its call. A call without one gets a note, or else the next result would seem its own."""
     results: dict[str | None, list[ChatMessage]] = {}  # of the latest call with each id
     exchanges: list[tuple[ChatMessage, dict[str | None, list[ChatMessage]]]] = []
-    for turn in turns:
-        if turn.role == "tool" and turn.tool_call_id in results:
-            results[turn.tool_call_id].append(turn)
+    for message in messages:
+        if message.role == "tool" and message.tool_call_id in results:
+            results[message.tool_call_id].append(message)
         else:
-            exchanges.append((turn, {call.id: [] for call in turn.tool_calls or ()}))
+            exchanges.append((message, {call.id: [] for call in message.tool_calls or ()}))
             results |= exchanges[-1][1]
-    for (turn, own), following in itertools.zip_longest(exchanges, (turn.role for turn, _ in exchanges[1:])):
-        yield turn
+    for (message, own), following in itertools.zip_longest(exchanges, (message.role for message, _ in exchanges[1:])):
+        yield message
         while own and not own[next(reversed(own))] and following != "assistant":
             own.popitem()
         for id, each in own.items():

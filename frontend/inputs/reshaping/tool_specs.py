@@ -20,7 +20,7 @@ _ASK = [ChatMessage("user", "Hi")]
 
 def tool_specs(tools: list[Tool], template: ChatTemplate) -> list[dict[str, Any]]:
     """What to give the template as its `tools`."""
-    return [_suited(tool.spec_with(template.abilities.needs), template) for tool in tools]
+    return [_suited(tool.spec_with(template.caps.needs), template) for tool in tools]
 
 
 def _suited(spec: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:

@@ -15,32 +15,36 @@ _MAY_QUOTE = "/(?s:.*)(`|~~~)(?s:.*)/"
 _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 
 
-def build_grammar(constraint: Constraint | None, reading: ParserConfig, tokenizer: Tokenizer, cache_salt: str) -> str:
+def build_grammar(
+    constraint: Constraint | None, parser_config: ParserConfig, tokenizer: Tokenizer, cache_salt: str
+) -> str:
     """For a request that has a constraint, or forced or strict tools. It may take seconds."""
-    demands = constraint and not (reading.tools and reading.tools.forced)
+    demands = constraint and not (parser_config.tools and parser_config.tools.forced)
     field = constraint.field if constraint and demands else "tools"
     try:
-        return checked(_write(constraint if demands else None, reading, tokenizer), cache_salt)
+        return checked(_write(constraint if demands else None, parser_config, tokenizer), cache_salt)
     except (ValueError, RecursionError) as error:
-        culprit = f"`{field}` or `tools`" if demands and reading.tools else f"`{field}`"
+        culprit = f"`{field}` or `tools`" if demands and parser_config.tools else f"`{field}`"
         raise InvalidRequest(f"{culprit} cannot be enforced. {error}", field) from error
 
 
-def _write(constraint: Constraint | None, reading: ParserConfig, tokenizer: Tokenizer) -> str:
-    lark, tools, syntax = Lark(tokenizer), reading.tools, reading.format[0]
+def _write(constraint: Constraint | None, parser_config: ParserConfig, tokenizer: Tokenizer) -> str:
+    lark, tools, call_format = Lark(tokenizer), parser_config.tools, parser_config.format[0]
     bodies = [_content(lark, constraint)] if constraint else []
     if tools and not (constraint or tools.forced):
-        triggers = [each.trigger for each in reading.format if each.trigger]
-        text = lark.text(triggers, ANY if syntax.trigger else _NO_OBJECT)
-        calls = lark.rule(calls_rule(lark, syntax, tools, text if syntax.trigger else None))
+        triggers = [each.trigger for each in parser_config.format if each.trigger]
+        text = lark.text(triggers, ANY if call_format.trigger else _NO_OBJECT)
+        calls = lark.rule(calls_rule(lark, call_format, tools, text if call_format.trigger else None))
         bodies += [text, calls]
-        if syntax.trigger:
+        if call_format.trigger:
             # After a backtick or a fence a call may be a quotation, so the answer must be free to close it and go on.
-            quoted = calls_rule(lark, syntax, tools, lark.text(triggers, _MAY_QUOTE))
+            quoted = calls_rule(lark, call_format, tools, lark.text(triggers, _MAY_QUOTE))
             bodies.append(f"{quoted} {calls}* {text}?")
     elif tools:
-        bodies.append(calls_rule(lark, syntax, tools))
-    return lark.finish(f"{_reasoning(lark, reading.thinking) if reading.thinking else ''} {either(bodies)}")
+        bodies.append(calls_rule(lark, call_format, tools))
+    return lark.finish(
+        f"{_reasoning(lark, parser_config.reasoning_state) if parser_config.reasoning_state else ''} {either(bodies)}"
+    )
 
 
 def _content(lark: Lark, constraint: Constraint) -> str:
@@ -55,7 +59,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
             return lark.nested(lark_grammar=constraint.source)
 
 
-def _reasoning(lark: Lark, thinking: ReasoningState) -> str:
+def _reasoning(lark: Lark, reasoning_state: ReasoningState) -> str:
     opening = f'"\\n"? {lark.literal(THINK)}'
-    rest = lark.through(lark.text([END_THINK, *thinking.format.other_ends]), END_THINK) + r" /\n\n?/?"
-    return f"({opening})? {rest}" if thinking.begun else f"({opening} {rest})?"
+    rest = lark.through(lark.text([END_THINK, *reasoning_state.format.other_ends]), END_THINK) + r" /\n\n?/?"
+    return f"({opening})? {rest}" if reasoning_state.begun else f"({opening} {rest})?"

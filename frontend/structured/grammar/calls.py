@@ -17,34 +17,38 @@ _DECLARE_MORE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "u
 _PLAIN_STRING = {"type", "minLength", "maxLength"}
 
 
-def calls_rule(lark: Lark, syntax: ToolCallFormat, tools: Toolset, after_text: str | None = None) -> str:
+def calls_rule(lark: Lark, call_format: ToolCallFormat, tools: Toolset, after_text: str | None = None) -> str:
     """`after_text` is free text that comes first, and ends at the format's trigger."""
-    lead = syntax.opening + syntax.start
-    call = lark.rule(either(_call(lark, syntax, tool) for tool in tools.allowed))
+    lead = call_format.opening + call_format.start
+    call = lark.rule(either(_call(lark, call_format, tool) for tool in tools.allowed))
     first = lark.literal(lead)
     if after_text:
-        first = f"{lark.through(after_text, syntax.trigger)} {lark.literal(lead.partition(syntax.trigger)[2])}"
-    several = tools.parallel and syntax.separator is not None
-    further = f"({lark.literal(f'{syntax.separator}{syntax.start}')} {call})*" if several else ""
-    return f"{first} {call} {further} {lark.literal(syntax.closing)}"
+        first = (
+            f"{lark.through(after_text, call_format.trigger)} {lark.literal(lead.partition(call_format.trigger)[2])}"
+        )
+    several = tools.parallel and call_format.separator is not None
+    further = f"({lark.literal(f'{call_format.separator}{call_format.start}')} {call})*" if several else ""
+    return f"{first} {call} {further} {lark.literal(call_format.closing)}"
 
 
-def _call(lark: Lark, syntax: ToolCallFormat, tool: Tool) -> str:
+def _call(lark: Lark, call_format: ToolCallFormat, tool: Tool) -> str:
     """From the name on. Every format with parameters also takes a JSON object, which can express any schema."""
-    head, schema = _head(lark, syntax, tool.name), _closed(tool.parameters)
-    native = _parameters(lark, syntax, syntax.parameters, schema, tool) if syntax.parameters else None
+    head, schema = _head(lark, call_format, tool.name), _closed(tool.parameters)
+    native = _parameters(lark, call_format, call_format.parameters, schema, tool) if call_format.parameters else None
     if native is None:
         arguments = lark.json(schema, tool)
     elif schema.get("additionalProperties") is False:
         arguments = native
     else:  # only JSON has room for the undeclared ones
         arguments = either([native, lark.json(schema, tool)])
-    return f"{head} {arguments} {lark.literal(syntax.tail)}"
+    return f"{head} {arguments} {lark.literal(call_format.tail)}"
 
 
-def _head(lark: Lark, syntax: ToolCallFormat, name: str) -> str:
-    head = syntax.head(name, _NUMBER).removeprefix(syntax.start)
-    if syntax.envelope:  # the brace and the key are lexemes, as in an answer in JSON, which may begin in the same way
+def _head(lark: Lark, call_format: ToolCallFormat, name: str) -> str:
+    head = call_format.head(name, _NUMBER).removeprefix(call_format.start)
+    if (
+        call_format.envelope
+    ):  # the brace and the key are lexemes, as in an answer in JSON, which may begin in the same way
         return " ".join(map(lark.literal, head.partition('"name"')))
     return " /[0-9]{1,4}/ ".join(map(lark.literal, head.split(_NUMBER)))
 
@@ -68,7 +72,7 @@ def _all_declared(required: Any, properties: Any) -> bool:
     )
 
 
-def _parameters(lark: Lark, syntax: ToolCallFormat, form: Parameters, schema: Schema, tool: Tool) -> str | None:
+def _parameters(lark: Lark, call_format: ToolCallFormat, form: Parameters, schema: Schema, tool: Tool) -> str | None:
     """None if they cannot list what the schema declares or, for a strict tool, say exactly what it does."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (
@@ -82,7 +86,7 @@ def _parameters(lark: Lark, syntax: ToolCallFormat, form: Parameters, schema: Sc
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     if properties and _refers_outside([properties, definitions]):
         return None
-    strings = _Strings(lark, syntax, form, tool.strict)
+    strings = _Strings(lark, call_format, form, tool.strict)
     rules = []
     for key, value in properties.items():
         if (types := declared_types(value, schema)) and "string" not in types:
@@ -99,13 +103,13 @@ def _parameters(lark: Lark, syntax: ToolCallFormat, form: Parameters, schema: Sc
 class _Strings:
     """Raw strings can be held to a length or a list of values. Other demands are ignored, unless the tool is strict."""
 
-    def __init__(self, lark: Lark, syntax: ToolCallFormat, form: Parameters, strict: bool) -> None:
+    def __init__(self, lark: Lark, call_format: ToolCallFormat, form: Parameters, strict: bool) -> None:
         self._lark = lark
         self._form = form
         self._strict = strict
         self._ends = [form.end.strip()]  # the texts at which the parser might end a value
-        if syntax.forgetful:
-            self._ends += ["\n" + form.start, words(syntax.end)[-1]]
+        if call_format.forgetful:
+            self._ends += ["\n" + form.start, words(call_format.end)[-1]]
 
     def parameter(self, start: str, value: Any, root: Schema) -> str | None:
         """A string, or a string or null."""

@@ -33,7 +33,7 @@ class CallReader:
 
     def read(self) -> Scan[None]:
         """Reads to the end of the text or, if calls may not be parallel, of the first call."""
-        every = [syntax.trigger for syntax in self._format if syntax.trigger]
+        every = [call_format.trigger for call_format in self._format if call_format.trigger]
         # Of two that start alike, how the text is cut would decide which is found, so each stands for the shortest.
         triggers = tuple({min(filter(each.startswith, every), key=len): None for each in every})
         cursor, output = self._cursor, self._output
@@ -55,7 +55,9 @@ class CallReader:
         cannot swallow a later one, and the time stays linear.
         """
         cursor, mark = self._cursor, self._cursor.mark()
-        ends = tuple(syntax.first_line for syntax in self._format if syntax.first_line.startswith(trigger))
+        ends = tuple(
+            call_format.first_line for call_format in self._format if call_format.first_line.startswith(trigger)
+        )
         trial = copy.copy(self)
         trial._cursor, trial._output, trial._parallel = Cursor(), Output(0, lambda *_: ""), True
         trial._cursor.feed(cursor.take(len(trigger)))
@@ -68,49 +70,49 @@ class CallReader:
     def _attempt(self, trigger: str) -> Scan[None]:
         """Text that no variant takes for a call is not looked at again, which keeps the time linear."""
         cursor, mark, furthest = self._cursor, self._cursor.mark(), len(trigger)
-        for syntax in (syntax for syntax in self._format if bool(syntax.trigger) == bool(trigger)):
-            if (yield from cursor.accept(syntax.opening)) and (yield from self._call(syntax)):
-                yield from self._further_calls(syntax)
+        for call_format in (call_format for call_format in self._format if bool(call_format.trigger) == bool(trigger)):
+            if (yield from cursor.accept(call_format.opening)) and (yield from self._call(call_format)):
+                yield from self._further_calls(call_format)
                 return
             furthest = max(furthest, cursor.rewind(mark))
         self._output.text(cursor.take(furthest))
 
-    def _further_calls(self, syntax: ToolCallFormat) -> Scan[None]:
+    def _further_calls(self, call_format: ToolCallFormat) -> Scan[None]:
         cursor = self._cursor
-        while self._parallel and syntax.separator is not None:
+        while self._parallel and call_format.separator is not None:
             mark = cursor.mark()
-            if not ((yield from cursor.accept(syntax.separator)) and (yield from self._call(syntax))):
+            if not ((yield from cursor.accept(call_format.separator)) and (yield from self._call(call_format))):
                 cursor.rewind(mark)
-                yield from cursor.skip(syntax.closing)
+                yield from cursor.skip(call_format.closing)
                 return
 
-    def _call(self, syntax: ToolCallFormat) -> Scan[bool]:
-        body = self._envelope if syntax.envelope else self._name_and_arguments
-        if not ((yield from self._cursor.accept(syntax.start)) and (yield from body(syntax))):
+    def _call(self, call_format: ToolCallFormat) -> Scan[bool]:
+        body = self._envelope if call_format.envelope else self._name_and_arguments
+        if not ((yield from self._cursor.accept(call_format.start)) and (yield from body(call_format))):
             return False
-        yield from self._cursor.skip(syntax.end)
+        yield from self._cursor.skip(call_format.end)
         self._output.close_call()
         return True
 
-    def _name_and_arguments(self, syntax: ToolCallFormat) -> Scan[bool]:
-        cursor, form = self._cursor, syntax.parameters
+    def _name_and_arguments(self, call_format: ToolCallFormat) -> Scan[bool]:
+        cursor, form = self._cursor, call_format.parameters
         yield from cursor.run(SPACES)
         name = yield from cursor.run(NAME)
-        name = _NUMBERED.sub("", name) if syntax.numbered else name
-        if syntax.aside and (yield from cursor.accept(syntax.aside)):
+        name = _NUMBERED.sub("", name) if call_format.numbered else name
+        if call_format.aside and (yield from cursor.accept(call_format.aside)):
             yield from cursor.run(NAME)
-        if not (name and (yield from cursor.accept(syntax.middle))):
+        if not (name and (yield from cursor.accept(call_format.middle))):
             return False
         if (yield from self._object_follows()):
             yield from self._stream_call(name)
-        elif form and (yield from cursor.sees(form.start, words(syntax.end)[0])):
+        elif form and (yield from cursor.sees(form.start, words(call_format.end)[0])):
             self._output.open_call(name)
-            yield from self._parameters(syntax, form, Signature(self._schemas.get(name, {})))
+            yield from self._parameters(call_format, form, Signature(self._schemas.get(name, {})))
         else:
             return False
         return True
 
-    def _envelope(self, syntax: ToolCallFormat) -> Scan[bool]:
+    def _envelope(self, call_format: ToolCallFormat) -> Scan[bool]:
         """The members may come in any order. Arguments that come before the name have to wait for it."""
         cursor = self._cursor
         members: dict[str, str] = {}
@@ -120,14 +122,14 @@ class CallReader:
             if key not in _ENVELOPE_KEYS or not (yield from cursor.accept(":")):
                 return False
             key = "arguments" if key in _ARGUMENT_KEYS else str(key)
-            name = self._name(members, syntax) if key == "arguments" else None
+            name = self._name(members, call_format) if key == "arguments" else None
             if name and (yield from self._object_follows()):
                 yield from self._stream_call(name)
                 yield from self._late_members()
                 return True
             members[key] = yield from self._json()
             more = yield from cursor.accept(",")
-        return bool(members) and (yield from cursor.accept("}")) and self._whole_call(members, syntax)
+        return bool(members) and (yield from cursor.accept("}")) and self._whole_call(members, call_format)
 
     def _late_members(self) -> Scan[None]:
         """The arguments have gone out, so whatever else the model had to say here is content."""
@@ -144,16 +146,16 @@ class CallReader:
         if not (yield from cursor.accept("}")):
             yield from cursor.accept(", }")
 
-    def _name(self, members: dict[str, str], syntax: ToolCallFormat) -> str | None:
+    def _name(self, members: dict[str, str], call_format: ToolCallFormat) -> str | None:
         """With no marker, only the name of a tool, with arguments, tells a call from an answer in JSON."""
         name = decode(members.get("name", ""))
-        return name if isinstance(name, str) and (syntax.trigger or name in self._schemas) else None
+        return name if isinstance(name, str) and (call_format.trigger or name in self._schemas) else None
 
-    def _whole_call(self, members: dict[str, str], syntax: ToolCallFormat) -> bool:
-        arguments = members.get("arguments", "{}" if syntax.trigger else "")
+    def _whole_call(self, members: dict[str, str], call_format: ToolCallFormat) -> bool:
+        arguments = members.get("arguments", "{}" if call_format.trigger else "")
         if isinstance(encoded_twice := decode(arguments), str):
             arguments = encoded_twice
-        if not (name := self._name(members, syntax)) or not isinstance(decode(arguments), dict):
+        if not (name := self._name(members, call_format)) or not isinstance(decode(arguments), dict):
             return False
         self._output.open_call(name)
         self._output.arguments(arguments)
@@ -173,7 +175,7 @@ class CallReader:
         yield from self._cursor.json(pieces.append)
         return "".join(pieces)
 
-    def _parameters(self, syntax: ToolCallFormat, form: Parameters, signature: Signature) -> Scan[None]:
+    def _parameters(self, call_format: ToolCallFormat, form: Parameters, signature: Signature) -> Scan[None]:
         """Writes them as a JSON object, which is closed only if the call is."""
         cursor, write, comma = self._cursor, self._output.arguments, ""
         unseen = set(signature.declared)
@@ -190,19 +192,21 @@ class CallReader:
             comma = ", "
             unseen.discard(key)
             value = ValueWriter(types, write)
-            value.close(whole=(yield from self._value(syntax, form, unseen, value.push)))
-        if (yield from cursor.sees(*words(syntax.end))):
+            value.close(whole=(yield from self._value(call_format, form, unseen, value.push)))
+        if (yield from cursor.sees(*words(call_format.end))):
             write("}")
 
-    def _value(self, syntax: ToolCallFormat, form: Parameters, unseen: set[str], sink: Sink) -> Scan[bool]:
+    def _value(self, call_format: ToolCallFormat, form: Parameters, unseen: set[str], sink: Sink) -> Scan[bool]:
         """Nothing in a value is escaped, so its closing tag counts only if a parameter or an end is next."""
-        cursor, ends = self._cursor, words(syntax.end)
+        cursor, ends = self._cursor, words(call_format.end)
         tags = form.end, form.end.strip()
-        hints = ("\n" + form.start, "\n" + ends[0], ends[0]) if syntax.forgetful else ()
+        hints = ("\n" + form.start, "\n" + ends[0], ends[0]) if call_format.forgetful else ()
         if form.middle.endswith("\n"):
             yield from cursor.literal("\n")
         while marker := (yield from cursor.until((*tags, *hints), sink)):
-            if marker in hints and ((yield from cursor.sees(syntax.end)) or (yield from self._opens(form, unseen))):
+            if marker in hints and (
+                (yield from cursor.sees(call_format.end)) or (yield from self._opens(form, unseen))
+            ):
                 return True
             cursor.take(len(marker))
             if marker in tags and (

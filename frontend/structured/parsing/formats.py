@@ -187,7 +187,7 @@ class ReasoningFormat(Struct, frozen=True):
     other_ends: tuple[str, ...] = ()  # markers that end the reasoning and belong to what follows
 
 
-THINK_FORMATS = {
+REASONING_FORMATS = {
     "qwen3": ReasoningFormat(),
     "deepseek-r1": ReasoningFormat(starts_inside=True),
     "nano-v3": ReasoningFormat(starts_inside=True, other_ends=("<tool_call>",)),

@@ -30,7 +30,7 @@ class ReasoningState(Struct, frozen=True):
 class ParserConfig(Struct, frozen=True):
     """What to look for in the answers to one request."""
 
-    thinking: ReasoningState | None = None
+    reasoning_state: ReasoningState | None = None
     tools: Toolset | None = None
     format: ToolCallFormats = (HERMES,)
     past_calls: int = 0
@@ -38,18 +38,20 @@ class ParserConfig(Struct, frozen=True):
     @property
     def markers(self) -> tuple[str, ...]:
         """The text that must reach the parser, even where the tokenizer calls it special."""
-        calls = [marker for syntax in self.format for marker in syntax.markers] if self.tools else []
-        return (*calls, THINK, END_THINK) if self.thinking else tuple(calls)
+        calls = [marker for call_format in self.format for marker in call_format.markers] if self.tools else []
+        return (*calls, THINK, END_THINK) if self.reasoning_state else tuple(calls)
 
 
 class Parser:
-    def __init__(self, choice: int, reading: ParserConfig) -> None:
+    def __init__(self, choice: int, parser_config: ParserConfig) -> None:
         self.done = False  # no more text is wanted
         self.reasoning_tokens = 0  # with the tags
         self._tokens = 0
         self._cursor = Cursor()
-        self._output = Output(choice, lambda name, index: reading.format[0].call_id(name, reading.past_calls + index))
-        self._scan = self._read(reading)
+        self._output = Output(
+            choice, lambda name, index: parser_config.format[0].call_id(name, parser_config.past_calls + index)
+        )
+        self._scan = self._read(parser_config)
 
     @property
     def called(self) -> bool:
@@ -72,22 +74,22 @@ class Parser:
         pieces, self._output.pieces = self._output.pieces, []
         return pieces
 
-    def _read(self, reading: ParserConfig) -> Scan[None]:
-        output, thinking = self._output, reading.thinking
-        reasoning = (yield from self._read_reasoning(thinking)) if thinking else ""
-        if reading.tools:
-            yield from CallReader(self._cursor, output, reading.format, reading.tools).read()
+    def _read(self, parser_config: ParserConfig) -> Scan[None]:
+        output, reasoning_state = self._output, parser_config.reasoning_state
+        reasoning = (yield from self._read_reasoning(reasoning_state)) if reasoning_state else ""
+        if parser_config.tools:
+            yield from CallReader(self._cursor, output, parser_config.format, parser_config.tools).read()
         else:
             yield from self._cursor.until((), output.text)
-        if thinking and thinking.stands_in and output.blank:
+        if reasoning_state and reasoning_state.stands_in and output.blank:
             output.text(reasoning)
         output.close()
         self.done = True
 
-    def _read_reasoning(self, thinking: ReasoningState) -> Scan[str]:
+    def _read_reasoning(self, reasoning_state: ReasoningState) -> Scan[str]:
         """The line breaks beside the tags are left out, since templates write them again."""
         cursor = self._cursor
-        if not (yield from cursor.accept(THINK)) and not thinking.begun:
+        if not (yield from cursor.accept(THINK)) and not reasoning_state.begun:
             return ""
         pieces = []
 
@@ -96,7 +98,7 @@ class Parser:
             self._output.reasoning(text)
 
         yield from cursor.run(_NEWLINES)
-        yield from thinking.read(cursor, sink)
+        yield from reasoning_state.read(cursor, sink)
         self.reasoning_tokens = self._tokens
         yield from _leave_reasoning(cursor)
         return "".join(pieces)
@@ -105,9 +107,9 @@ class Parser:
 class ReasoningSplitter:
     """Tells the raw reasoning, with its tags, from what follows it, for a stage that comes before the parser."""
 
-    def __init__(self, thinking: ReasoningState) -> None:
+    def __init__(self, reasoning_state: ReasoningState) -> None:
         self._cursor = Cursor()
-        self._scan = self._read(thinking)
+        self._scan = self._read(reasoning_state)
         self._held = ""  # while it may or may not open the reasoning
         self._inside = self._past = False
 
@@ -126,10 +128,10 @@ class ReasoningSplitter:
         self._held = text
         return "", ""
 
-    def _read(self, thinking: ReasoningState) -> Scan[None]:
-        self._inside = thinking.begun or (yield from self._cursor.accept(THINK))
+    def _read(self, reasoning_state: ReasoningState) -> Scan[None]:
+        self._inside = reasoning_state.begun or (yield from self._cursor.accept(THINK))
         if self._inside:
-            yield from thinking.read(self._cursor, lambda _: None)
+            yield from reasoning_state.read(self._cursor, lambda _: None)
             yield from _leave_reasoning(self._cursor)
         self._past = True
 

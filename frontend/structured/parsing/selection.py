@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from ....protocol.errors import SetupError
-from .formats import CALL_FORMATS, END_THINK, THINK, THINK_FORMATS, ReasoningFormat, ToolCallFormat, ToolCallFormats
+from .formats import CALL_FORMATS, END_THINK, REASONING_FORMATS, THINK, ReasoningFormat, ToolCallFormat, ToolCallFormats
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ REASONING_PARSER_OF = {
     "nemotron_h": "nano-v3",
 }
 TOOL_PARSERS = {name: name for name in CALL_FORMATS} | {"hermes": "qwen3", "glm45": "glm4", "glm47": "glm4"}
-REASONING_PARSERS = {name: name for name in THINK_FORMATS} | {"nemotron-v3": "nano-v3"}
+REASONING_PARSERS = {name: name for name in REASONING_FORMATS} | {"nemotron-v3": "nano-v3"}
 
 _R1 = re.compile("(?<![a-z])r1", re.IGNORECASE)
 
@@ -44,20 +44,20 @@ class Verdict(Struct, frozen=True):
     reason: str
 
 
-def choose_call_format(flag: str | None, clues: ModelHints) -> ToolCallFormats | None:
+def choose_call_formats(flag: str | None, hints: ModelHints) -> ToolCallFormats | None:
     """A model with no format of its own is given Qwen's. Of several variants, the template's comes first."""
-    parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, clues, fallback="qwen3")
+    parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, hints, fallback="qwen3")
     if parser is None:
         return None
-    return sorted(CALL_FORMATS[parser], key=lambda syntax: not _shows(clues.template, syntax))
+    return sorted(CALL_FORMATS[parser], key=lambda call_format: not _shows(hints.template, call_format))
 
 
-def choose_think_format(flag: str | None, clues: ModelHints) -> ReasoningFormat | None:
-    parser = _choose("reasoning", flag, REASONING_PARSERS, REASONING_PARSER_OF, _detect_reasoning, clues)
+def choose_reasoning_format(flag: str | None, hints: ModelHints) -> ReasoningFormat | None:
+    parser = _choose("reasoning", flag, REASONING_PARSERS, REASONING_PARSER_OF, _detect_reasoning, hints)
     if parser is None:
         return None
-    format = THINK_FORMATS[parser]
-    return ReasoningFormat(format.starts_inside and THINK not in clues.template, format.other_ends)
+    format = REASONING_FORMATS[parser]
+    return ReasoningFormat(format.starts_inside and THINK not in hints.template, format.other_ends)
 
 
 def _choose(
@@ -66,13 +66,13 @@ def _choose(
     named: Mapping[str, str],
     parser_of: Mapping[str, str],
     detect: Callable[[ModelHints], Verdict],
-    clues: ModelHints,
+    hints: ModelHints,
     fallback: str | None = None,
 ) -> str | None:
     option = f"--{kind}-parser"
     spelt = {name.replace("_", "-"): parser for name, parser in named.items()}
     if flag is None or flag == "auto":
-        verdict = detect(clues)
+        verdict = detect(hints)
     elif (parser := spelt.get(flag.replace("_", "-"))) or flag == "none":
         verdict = Verdict(parser, f"{option} says so")
     else:
@@ -88,29 +88,29 @@ def _choose(
     return verdict.parser
 
 
-def _detect_calls(clues: ModelHints) -> Verdict:
+def _detect_calls(hints: ModelHints) -> Verdict:
     for parser, format in CALL_FORMATS.items():
-        if syntax := next((syntax for syntax in format if _shows(clues.template, syntax)), None):
-            return Verdict(parser, f"the chat template has {' and '.join(syntax.evidence)}")
-    return _by_type(TOOL_PARSER_OF, clues)
+        if call_format := next((call_format for call_format in format if _shows(hints.template, call_format)), None):
+            return Verdict(parser, f"the chat template has {' and '.join(call_format.evidence)}")
+    return _by_type(TOOL_PARSER_OF, hints)
 
 
-def _detect_reasoning(clues: ModelHints) -> Verdict:
-    verdict = _by_type(REASONING_PARSER_OF, clues)
+def _detect_reasoning(hints: ModelHints) -> Verdict:
+    verdict = _by_type(REASONING_PARSER_OF, hints)
     if verdict.parser == "deepseek-r1":
-        if _R1.search(clues.name):
+        if _R1.search(hints.name):
             return Verdict(verdict.parser, f"{verdict.reason} and the name has R1")
         verdict = Verdict(None, f"{verdict.reason} but the name has no R1")
-    if verdict.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in clues.template), None)):
+    if verdict.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in hints.template), None)):
         return Verdict("qwen3", f"the chat template has {tag}")
     return verdict
 
 
-def _by_type(parser_of: Mapping[str, str], clues: ModelHints) -> Verdict:
-    if parser := parser_of.get(clues.model_type or ""):
-        return Verdict(parser, f"the model_type is {clues.model_type}")
-    return Verdict(None, f"neither the chat template nor the model_type {clues.model_type!r} points to one")
+def _by_type(parser_of: Mapping[str, str], hints: ModelHints) -> Verdict:
+    if parser := parser_of.get(hints.model_type or ""):
+        return Verdict(parser, f"the model_type is {hints.model_type}")
+    return Verdict(None, f"neither the chat template nor the model_type {hints.model_type!r} points to one")
 
 
-def _shows(template: str, syntax: ToolCallFormat) -> bool:
-    return bool(syntax.evidence) and all(text in template for text in syntax.evidence)
+def _shows(template: str, call_format: ToolCallFormat) -> bool:
+    return bool(call_format.evidence) and all(text in template for text in call_format.evidence)

@@ -90,7 +90,7 @@ def test_without_parallel_calls_the_choice_ends_with_the_first(qwen):
 def test_special_markers_reach_the_parser_only_of_a_request_that_may_call(qwen):
     qwen.say(f"{CALL}<|im_start|>")
     assert qwen.chat(tools=[tool()]).choices[0].message.content is None
-    assert qwen.workers[0].orders[-1].grammar is None
+    assert qwen.workers[0].requests[-1].grammar is None
     for fields in {}, {"tools": [tool()], "tool_choice": "none"}:
         message = qwen.chat(**fields).choices[0].message
         assert (json.loads(message.content)["name"], message.tool_calls) == ("tide", None)

@@ -87,7 +87,7 @@ def test_probabilities_come_before_or_after_sampling(site, worker):
     assert before == own | {"logprob": -0.5, "top_logprobs": [own | {"logprob": -0.5}, before["top_logprobs"][1]]}
     [after, *_] = complete(site, n_probs=1, post_sampling_probs=True)["completion_probabilities"]
     assert after == own | {"prob": math.exp(-0.5), "top_probs": [own | {"prob": math.exp(-0.5)}]}
-    assert [order.after_sampling for order in worker.orders] == [False, True]
+    assert [request.after_sampling for request in worker.requests] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_the_answer_says_why_it_stopped(site, fields, content, stop_type, word):
 def test_line_limits_do_not_depend_on_how_the_text_is_cut():
     text = "a\n\t\tb\n  c\n d\n  e"
     for cut in range(len(text)):
-        watcher = LineWatcher(LineLimits(least_indent=2))
+        watcher = LineWatcher(LineLimits(min_indent=2))
         kept = watcher.push(text[:cut], 0)
         assert kept + ("" if watcher.reached else watcher.push(text[cut:], 0)) == "a\n\t\tb\n  c\n "
 
@@ -125,7 +125,7 @@ def test_an_answer_that_fills_the_context_is_marked_truncated(site):
 def test_prompts_may_be_mixed_or_several(site, worker):
     tide = site.tokenizer.encode("tide")
     assert complete(site, [5, "tide", 9], n_predict=1)["index"] == 0
-    assert worker.orders[-1].prompt.tokens == [5, *tide, 9]
+    assert worker.requests[-1].prompt.tokens == [5, *tide, 9]
     answers = complete(site, ["tide", [5, 9]], n_predict=1, n_cmpl=2)
     assert [(each["index"], each["tokens_evaluated"]) for each in answers] == [
         (0, len(tide)),
@@ -136,20 +136,20 @@ def test_prompts_may_be_mixed_or_several(site, worker):
 
 
 def test_settings_have_llama_cpps_names_and_defaults(site, worker):
-    def order(**fields):
+    def request(**fields):
         complete(site, n_predict=1, **fields)
-        return worker.orders[-1]
+        return worker.requests[-1]
 
-    default = order(seed=7).sampling
+    default = request(seed=7).sampling
     assert (default.seed, default.temperature, default.top_k, default.top_p, default.min_p) == (7, 0.8, 40, 0.95, 0.05)
-    listed = order(samplers=["top_k", "top_p", "infill"], repeat_penalty=2).sampling
+    listed = request(samplers=["top_k", "top_p", "infill"], repeat_penalty=2).sampling
     assert (listed.temperature, listed.top_k, listed.min_p, listed.repetition_penalty) == (1, 40, 0, 1)
-    assert order(repeat_penalty=2).sampling.repetition_penalty == 2
+    assert request(repeat_penalty=2).sampling.repetition_penalty == 2
     [the] = site.tokenizer.encode("the")
-    assert order(logit_bias=[[5, False], ["the", 2]]).sampling.logit_bias == {5: -1e9, the: 2}
-    assert order(logit_bias={"5": 1}).sampling.logit_bias == {5: 1}
-    assert order(cache_prompt=False).prompt.salt != order(cache_prompt=False).prompt.salt
-    assert order(grammar='root ::= "a"').grammar and order(json_schema={"type": "integer"}).grammar
+    assert request(logit_bias=[[5, False], ["the", 2]]).sampling.logit_bias == {5: -1e9, the: 2}
+    assert request(logit_bias={"5": 1}).sampling.logit_bias == {5: 1}
+    assert request(cache_prompt=False).prompt.salt != request(cache_prompt=False).prompt.salt
+    assert request(grammar='root ::= "a"').grammar and request(json_schema={"type": "integer"}).grammar
 
 
 def test_more_choices_do_not_tokenize_the_biases_more_often(shared_site):

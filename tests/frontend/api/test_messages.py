@@ -99,7 +99,7 @@ def test_each_ending_has_its_reason(qwen, messages, fields, text, reason, sequen
 )
 def test_a_demand_reaches_the_worker_as_a_grammar(qwen, messages, fields):
     messages.create(**ASKING | fields)
-    assert '"days"' in qwen.workers[0].orders[-1].grammar
+    assert '"days"' in qwen.workers[0].requests[-1].grammar
 
 
 @pytest.mark.parametrize(
@@ -159,4 +159,4 @@ def test_a_tools_examples_reach_the_model(qwen, messages):
 
 def test_the_cache_salt_reaches_the_worker(qwen, messages):
     messages.create(**ASKING, extra_body={"cache_salt": "alice"})
-    assert qwen.workers[0].orders[-1].prompt.salt.endswith("alice")
+    assert qwen.workers[0].requests[-1].prompt.salt.endswith("alice")

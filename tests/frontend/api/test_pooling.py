@@ -16,7 +16,7 @@ from tests.waiting import wait_until
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.core.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.inputs.model import load_any_model
-from tokenyard.frontend.inputs.pooling import ORDER_PASSAGES, TextOptions, Truncator
+from tokenyard.frontend.inputs.pooling import MAX_BATCH_INPUTS, TextOptions, Truncator
 from tokenyard.frontend.settings import ModelSettings
 from tokenyard.frontend.text.tokenizer import Tokenizer
 from tokenyard.protocol.model import ModelCard
@@ -77,20 +77,20 @@ def test_long_input_is_cut_only_on_request_and_keeps_its_special_tokens(site):
         ({"truncate_prompt_tokens": 5}, 5),
     ]:
         assert site.post("/v1/embeddings", body | asked).status == 200
-        assert site.workers[0].orders[-1].pooling_inputs[-1].tokens == [CLS, *[A] * (length - 2), SEP]
+        assert site.workers[0].requests[-1].pooling_inputs[-1].tokens == [CLS, *[A] * (length - 2), SEP]
 
 
 def test_text_after_a_long_run_that_makes_no_tokens_is_kept_up_to_the_limit_on_any_text(site):
     error = site.post("/v1/embeddings", {"input": " " * MAX_TEXT_CHARS + "a"}).json["error"]
     assert (error["param"], str(MAX_TEXT_CHARS) in error["message"]) == ("input[0]", True)
     assert site.post("/v1/embeddings", {"input": " " * 20_000 + "a a"}).status == 200
-    assert site.workers[0].orders[-1].pooling_inputs[-1].tokens == [CLS, A, A, SEP]
+    assert site.workers[0].requests[-1].pooling_inputs[-1].tokens == [CLS, A, A, SEP]
 
 
 def sent(site, body, path="/v1/embeddings"):
     """The last passage that a request gives its worker."""
     assert site.post(path, body).status == 200
-    return site.workers["rerank" in path].orders[-1].pooling_inputs[-1]
+    return site.workers["rerank" in path].requests[-1].pooling_inputs[-1]
 
 
 def test_ids_without_the_models_frame_are_refused_unless_the_request_says_what_they_are(site):
@@ -111,11 +111,11 @@ def test_ids_that_are_cut_keep_their_frame(site):
 def test_openais_ids_are_refused_by_a_model_with_little_or_no_frame(model, embedder, template):
     backend = tokenizers.Tokenizer.from_str(model.tokenizer.backend.to_str())
     backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=[("<|endoftext|>", 0)])
-    fitter = Truncator(dataclasses.replace(embedder, tokenizer=Tokenizer(backend)), CARD, TextOptions())
+    truncator = Truncator(dataclasses.replace(embedder, tokenizer=Tokenizer(backend)), CARD, TextOptions())
     own = backend.encode("The quick brown fox jumps over the lazy dog.").ids
-    assert fitter.ids(own, "input", None if own[-1] == 0 else False).tokens == own
+    assert truncator.ids(own, "input", None if own[-1] == 0 else False).tokens == own
     with pytest.raises(InvalidRequest, match="LangChain"):
-        fitter.ids([791, 4062, 14198, 39935, 35308, 927, 279, 16053, 5679, 13], "input", None)
+        truncator.ids([791, 4062, 14198, 39935, 35308, 927, 279, 16053, 5679, 13], "input", None)
 
 
 def test_text_may_go_without_its_frame_or_be_cut_at_its_start(site):
@@ -140,7 +140,7 @@ def test_text_may_go_without_its_frame_or_be_cut_at_its_start(site):
 )
 def test_a_vector_has_the_norm_that_is_asked_for(site, asked, expected):
     assert vectors(site.post("/v1/embeddings", {"input": [CLS, 4, SEP]} | asked)) == [pytest.approx(expected)]
-    assert site.workers[0].orders[-1].pooling_inputs[0].skips_normalize == (expected[0] == 3)
+    assert site.workers[0].requests[-1].pooling_inputs[0].skips_normalize == (expected[0] == 3)
     assert site.post("/embedding", {"content": [CLS, 4, SEP]} | asked).json[0]["embedding"] == [pytest.approx(expected)]
 
 
@@ -160,10 +160,10 @@ def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker, side):
     model, folder = reranker
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     reference.enable_truncation(CARD.max_model_len, direction=side)
-    fitter = Truncator(model, CARD, TextOptions(truncate=True, truncation_side=side))
+    truncator = Truncator(model, CARD, TextOptions(truncate=True, truncation_side=side))
     for query_words, document_words in itertools.product(range(1, 21), repeat=2):
         query, document = (" ".join(map(str, range(words))) for words in (query_words, document_words))
-        pooling_input = fitter.pair(fitter.query(query), document, "documents")
+        pooling_input = truncator.pair(truncator.query(query), document, "documents")
         expected = reference.encode(query, document)
         assert (pooling_input.tokens, pooling_input.second_segment) == (expected.ids, expected.type_ids.index(1))
 
@@ -212,11 +212,11 @@ def test_bad_requests_are_refused_by_field(site):
         reply = site.post(path, body)
         assert (reply.status, reply.json["error"]["param"]) == (status, param), body
         assert words in reply.json["error"]["message"]
-    assert not any(worker.orders for worker in site.workers)
+    assert not any(worker.requests for worker in site.workers)
 
 
 def test_a_large_request_outlives_its_worker_and_keeps_its_order(site):
-    doomed, inputs = site.workers[0], [[1, n, *[1] * (n % 7)] for n in range(3 * ORDER_PASSAGES)]
+    doomed, inputs = site.workers[0], [[1, n, *[1] * (n % 7)] for n in range(3 * MAX_BATCH_INPUTS)]
     doomed.pause_at = 0
     connection = site.send("POST", "/v1/embeddings", {"input": inputs} | VERBATIM)
     wait_until(lambda: len(doomed.runs) == 3)
@@ -248,4 +248,4 @@ def test_tokenize_refuses_messages_and_does_not_count_them_as_nothing(site):
 
 def test_a_request_id_reaches_an_encoder(site):
     site.post("/v1/embeddings", {"input": "a"}, {"X-Request-Id": "trace-1"})
-    assert site.workers[0].orders[0].request_id == "trace-1"
+    assert site.workers[0].requests[0].request_id == "trace-1"

@@ -98,7 +98,7 @@ def test_a_call_that_the_limit_cuts_off_is_incomplete(qwen):
 def test_a_demand_reaches_the_worker_as_a_grammar(qwen, fields):
     qwen.say("")
     both_ways(qwen, input="Hi", **fields)
-    assert '"days"' in qwen.workers[0].orders[-1].grammar
+    assert '"days"' in qwen.workers[0].requests[-1].grammar
 
 
 @pytest.mark.parametrize(
@@ -132,4 +132,4 @@ def test_a_failure_in_a_stream_is_a_failed_response(site, worker, tokens):
 
 def test_the_cache_salt_reaches_the_worker(qwen):
     qwen.openai.responses.create(model=MODEL, input="Hi", extra_body={"cache_salt": "alice"})
-    assert qwen.workers[0].orders[-1].prompt.salt.endswith("alice")
+    assert qwen.workers[0].requests[-1].prompt.salt.endswith("alice")

@@ -91,12 +91,12 @@ def error_of(reply, status=400):
 
 @pytest.mark.parametrize(("path", "fields"), BAD, ids=lambda value: json.dumps(value)[:40])
 def test_a_bad_value_is_refused_by_name_before_any_worker_sees_it(shared_site, path, fields):
-    orders = len(shared_site.workers[0].orders)
+    requests = len(shared_site.workers[0].requests)
     error = error_of(shared_site.post(path, GOOD[path] | {"stream": True} | fields))
     field = next(iter(fields))
     assert error["param"] == field
     assert f"`{field}`" in error["message"]
-    assert len(shared_site.workers[0].orders) == orders
+    assert len(shared_site.workers[0].requests) == requests
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,7 @@ def test_a_reader_that_stops_is_cut_off_and_its_worker_is_freed(empty_site, monk
     worker.tokens_per_step = 10
     body = {"prompt": "x", "max_tokens": 10**8, "logprobs": 20, "stream": True}
     connection = empty_site.send("POST", "/v1/completions", body)
-    wait_until(lambda: worker.orders)
+    wait_until(lambda: worker.requests)
     wait_until(lambda: not worker.runs)
     connection.close()
     assert empty_site.complete(max_tokens=2).usage.completion_tokens == 2

@@ -77,25 +77,25 @@ def test_each_dialect_is_refused_in_its_own_shape(locked):
     assert (native["code"], native["type"]) == (401, "authentication_error")
 
 
-def order_of(site, headers, salt=""):
+def request_of(site, headers, salt=""):
     assert site.post("/v1/completions", BODY | {"cache_salt": salt}, headers).status == 200
-    return site.workers[0].orders[-1]
+    return site.workers[0].requests[-1]
 
 
 def test_each_key_has_its_own_cache_which_no_salt_can_reach_and_no_key_travels(locked):
-    alices = order_of(locked, bearing(ALICE))
-    assert order_of(locked, {"x-api-key": ALICE}).prompt.salt == alices.prompt.salt
-    others = [order_of(locked, bearing(BOB), salt) for salt in ("", ALICE, alices.prompt.salt)]
-    others.append(order_of(locked, bearing(ALICE), "private"))
-    assert len({order.prompt.salt for order in (alices, *others)}) == 5
+    alices = request_of(locked, bearing(ALICE))
+    assert request_of(locked, {"x-api-key": ALICE}).prompt.salt == alices.prompt.salt
+    others = [request_of(locked, bearing(BOB), salt) for salt in ("", ALICE, alices.prompt.salt)]
+    others.append(request_of(locked, bearing(ALICE), "private"))
+    assert len({request.prompt.salt for request in (alices, *others)}) == 5
     assert ALICE.encode() not in msgspec.msgpack.encode(alices)
 
 
 def test_admin_keys_alone_leave_the_api_open_and_their_holders_cache_closed(model):
     with running_site(model, access=Access(admin_keys=[ADMIN])) as site:
         worker = site.add_worker()
-        admins = order_of(site, bearing(ADMIN)).prompt.salt
-        assert order_of(site, {}, admins).prompt.salt != admins
+        admins = request_of(site, bearing(ADMIN)).prompt.salt
+        assert request_of(site, {}, admins).prompt.salt != admins
         assert site.post("/fleet/w0/drain").status == 401
         assert site.post("/fleet/w0/drain", headers=bearing(ADMIN) | {"X-Forwarded-For": "192.0.2.1"}).status == 202
         wait_until(lambda: worker.draining)
@@ -106,14 +106,14 @@ def test_an_api_key_does_not_drain_where_there_is_an_admin_key(locked):
 
 
 def test_with_no_admin_key_a_holder_of_an_api_key_drains_only_over_loopback():
-    guard, headers = AccessPolicy(Access([ALICE])), {b"x-api-key": ALICE.encode(), b"host": b"localhost:8000"}
-    caller = guard.identify(headers)
+    access_policy, headers = AccessPolicy(Access([ALICE])), {b"x-api-key": ALICE.encode(), b"host": b"localhost:8000"}
+    caller = access_policy.identify(headers)
     for address in ("127.0.0.1", "::1", "::ffff:127.0.0.1"):
-        guard.require_operator(caller, headers, address)
+        access_policy.require_operator(caller, headers, address)
     with pytest.raises(Forbidden, match="--admin-key"):
-        guard.require_operator(caller, headers, "192.0.2.1")
+        access_policy.require_operator(caller, headers, "192.0.2.1")
     with pytest.raises(Forbidden, match="proxy"):
-        guard.require_operator(caller, headers | {b"forwarded": b"for=192.0.2.1"}, "127.0.0.1")
+        access_policy.require_operator(caller, headers | {b"forwarded": b"for=192.0.2.1"}, "127.0.0.1")
 
 
 @pytest.mark.parametrize("key", ["", "two words", "line\n", "clé"])

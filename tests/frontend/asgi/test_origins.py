@@ -35,7 +35,7 @@ def test_another_sites_request_never_reaches_a_worker(shared_site, headers):
     reply = shared_site.post("/v1/completions", BODY, headers)
     assert (reply.status, "access-control-allow-origin" in reply.headers) == (403, False)
     assert "--allowed-origins" in reply.json["error"]["message"]
-    assert shared_site.workers[0].orders == []
+    assert shared_site.workers[0].requests == []
 
 
 def test_another_site_may_link_here_but_not_load_anything(shared_site):

@@ -8,7 +8,7 @@ import pytest
 from tests.frontend.fleet.world import CARD, RETRAINED, World
 from tokenyard.frontend.core.errors import ModelReplaced, Overloaded, Unavailable, WorkerFailed
 from tokenyard.frontend.fleet.jobs import Admitted, Progress
-from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
+from tokenyard.frontend.fleet.placer import WORKER_TIMEOUT_S
 from tokenyard.protocol.generation import STUCK_S
 from tokenyard.protocol.routing import Placement
 
@@ -111,10 +111,10 @@ def test_every_request_ends_once_with_no_token_lost_or_repeated_and_nothing_left
     storm = Storm(seed)
     storm.blow(turns=200)
     storm.calm()
-    storm.world.run(2 * WORKER_PATIENCE_S)
+    storm.world.run(2 * WORKER_TIMEOUT_S)
     assert storm.submissions
     for submission in storm.submissions:
         check(submission, storm.cancelled.get(submission))
     assert not any(node.runs for node in storm.world.nodes.values())
-    assert not any(link.attempts for link in storm.world.dispatcher.membership.links.values())
+    assert not any(handle.attempts for handle in storm.world.dispatcher.membership.handles.values())
     assert storm.world.connected == storm.world.nodes.keys()

@@ -3,7 +3,7 @@ import pytest
 from tests.frontend.fleet.world import CARD, PROMPT, World, lose_once, under_way
 from tests.frontend.scripted import EOS, WORDS
 from tokenyard.frontend.core.errors import Unavailable, WorkerFailed
-from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
+from tokenyard.frontend.fleet.placer import WORKER_TIMEOUT_S
 from tokenyard.protocol.generation import STUCK_S, Accepted, Cancel, Delta, Deltas, FinishReason, Generate
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Placement
@@ -20,8 +20,8 @@ def test_siblings_are_routed_as_one_and_only_the_first_generate_can_be_refused(w
     world.run_until(lambda: submission.whole)
     blocks = {CARD.kv_key: block_hashes(Prompt(PROMPT), CARD)}
     assert [(route.choices, route.tokens, route.blocks) for route in world.routes] == [(3, len(PROMPT), blocks)] * 2
-    assert [order.admitted for order in worker.orders] == [False] + [True] * 5
-    assert {route.attempt for route in world.routes} < {order.attempt for order in worker.orders}
+    assert [request.admitted for request in worker.requests] == [False] + [True] * 5
+    assert {route.attempt for route in world.routes} < {request.attempt for request in worker.requests}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_lost_message_loses_no_token(world, condition, arrivals):
     lost = lose_once(world, condition)
     submission = world.submit()
     world.run_until(lambda: submission.whole)
-    assert (len(lost), len(worker.orders)) == (1, arrivals)
+    assert (len(lost), len(worker.requests)) == (1, arrivals)
 
 
 def test_the_next_ping_makes_up_for_a_lost_cancel(world):
@@ -55,24 +55,24 @@ def test_a_frozen_worker_is_left_after_its_silence_and_used_again_once_it_thaws(
     frozen, heir = world.add("a"), world.add("b")
     submission = under_way(world)
     frozen.frozen = True
-    assert SILENCE_S - HEARTBEAT_S < world.run_until(lambda: heir.orders) < SILENCE_S + HEARTBEAT_S
+    assert SILENCE_S - HEARTBEAT_S < world.run_until(lambda: heir.requests) < SILENCE_S + HEARTBEAT_S
     assert (world.routes[-1].avoid, world.routes[-1].source, world.routes[-1].resuming) == (["a"], None, True)
     frozen.frozen = False
     world.run_until(lambda: submission.whole)
     assert not frozen.runs
     under_way(world)
-    assert len(frozen.orders) == 2
+    assert len(frozen.requests) == 2
 
 
 def test_a_slow_worker_is_waited_for_but_a_stuck_one_is_not(world):
     slow, heir = world.add("a"), world.add("b")
     slow.pause_at, slow.step_s = 3, STUCK_S - 1
     submission = world.submit()
-    world.run(10 * WORKER_PATIENCE_S)
-    assert heir.orders == submission.errors == []
+    world.run(10 * WORKER_TIMEOUT_S)
+    assert heir.requests == submission.errors == []
     slow.step_s = STUCK_S + 1
     world.run_until(lambda: submission.whole)
-    assert len(heir.orders[0].generated) == 3
+    assert len(heir.requests[0].generated) == 3
 
 
 def test_crashes_do_not_add_up_if_tokens_come_between_them(world):
@@ -94,7 +94,7 @@ def test_workers_that_were_dead_already_count_for_less_than_a_crash(world, dead,
     for name in dead:
         world.nodes[name].frozen = True
     for name in dead:
-        world.run_until(lambda name=name: world.dispatcher.membership.links[name].attempts)
+        world.run_until(lambda name=name: world.dispatcher.membership.handles[name].attempts)
         world.kill(name)
     world.run_until(lambda: submission.whole or submission.errors)
     assert submission.whole is survives
@@ -107,10 +107,10 @@ def test_a_stream_stays_on_a_draining_worker_until_a_peer_has_a_slot(world):
     world.place = lambda route: Placement(route.attempt, route.source) if route.may_stay else place(route)
     world.drain("a")
     world.run_until(lambda: len(submission.tokens()) > 30)
-    assert heir.orders == []
+    assert heir.requests == []
     world.place = place
     world.run_until(lambda: submission.whole)
-    assert [order.fetch_from for order in heir.orders] == ["blocks-of-a"]
+    assert [request.fetch_from for request in heir.requests] == ["blocks-of-a"]
 
 
 def test_workers_that_fall_silent_together_count_as_one_crash(world):
@@ -129,7 +129,7 @@ def test_the_wait_for_a_worker_is_bounded(world):
     submission = under_way(world, n=2)
     world.kill("a")
     assert not world.dispatcher.membership.can_serve("smol")
-    assert world.run_until(lambda: submission.errors) == WORKER_PATIENCE_S
+    assert world.run_until(lambda: submission.errors) == WORKER_TIMEOUT_S
     assert [type(error) for error in submission.errors] == [Unavailable]
     assert not world.connected
 
@@ -137,7 +137,7 @@ def test_the_wait_for_a_worker_is_bounded(world):
 def test_an_error_in_one_choice_fails_the_request_and_frees_the_others(world):
     worker = world.add("a")
     submission = under_way(world, n=2)
-    world.hear("a", Deltas([Delta(worker.orders[0].attempt, 3, [], finish=FinishReason.ERROR)]))
+    world.hear("a", Deltas([Delta(worker.requests[0].attempt, 3, [], finish=FinishReason.ERROR)]))
     world.turn()
     assert [type(error) for error in submission.errors] == [WorkerFailed]
     assert submission.finishes() == []
@@ -150,7 +150,7 @@ def test_a_router_that_is_silent_or_has_forgotten_the_workers_stops_nothing(worl
     submissions = [world.submit(seed) for seed in range(4)]
     world.dispatcher.on_router_message(Fleet(2, []))
     world.run_until(lambda: all(submission.whole for submission in submissions))
-    assert (len(first.orders), len(second.orders)) == (2, 2)
+    assert (len(first.requests), len(second.requests)) == (2, 2)
 
 
 def test_a_prefix_is_fetched_from_the_peer_that_the_router_names_unless_it_is_dead(world):
@@ -159,7 +159,7 @@ def test_a_prefix_is_fetched_from_the_peer_that_the_router_names_unless_it_is_de
     under_way(world)
     world.kill("b")
     under_way(world)
-    assert [order.fetch_from for order in worker.orders] == ["blocks-of-b", None]
+    assert [request.fetch_from for request in worker.requests] == ["blocks-of-b", None]
 
 
 def test_a_prefill_worker_makes_one_token_and_a_decode_worker_fetches_and_makes_the_rest(world):
@@ -167,10 +167,12 @@ def test_a_prefill_worker_makes_one_token_and_a_decode_worker_fetches_and_makes_
     prefill.cached_tokens = 4
     submission = world.submit(n=2, min_tokens=5)
     world.run_until(lambda: submission.whole)
-    assert [(order.stopping.max_tokens, order.stopping.min_tokens) for order in prefill.orders] == [(1, 1)] * 2
+    assert [(request.stopping.max_tokens, request.stopping.min_tokens) for request in prefill.requests] == [(1, 1)] * 2
     assert [(route.source, route.resuming, route.tokens) for route in world.routes[1:]] == [("p", True, 7)] * 2
-    assert [(len(order.generated), order.fetch_from) for order in decode.orders] == [(1, "blocks-of-p")] * 2
-    assert [order.stopping for order in decode.orders] == [choice.order.stopping for choice in submission.job.choices]
+    assert [(len(request.generated), request.fetch_from) for request in decode.requests] == [(1, "blocks-of-p")] * 2
+    assert [request.stopping for request in decode.requests] == [
+        choice.request.stopping for choice in submission.job.choices
+    ]
     assert submission.deltas()[0].prompt.cached_tokens == 4
 
 
@@ -183,7 +185,7 @@ def test_a_choice_that_really_ends_on_the_prefill_worker_goes_no_further(world, 
     prefill.script = [first_token]
     submission = world.submit(max_tokens=max_tokens, eos_tokens=frozenset([EOS]))
     world.run(SILENCE_S)
-    assert (submission.finishes(), decode.orders) == ([reason], [])
+    assert (submission.finishes(), decode.requests) == ([reason], [])
 
 
 def test_a_draining_worker_keeps_its_attempt_until_the_heir_has_made_a_token(world):
@@ -192,9 +194,9 @@ def test_a_draining_worker_keeps_its_attempt_until_the_heir_has_made_a_token(wor
     submission = under_way(world, max_tokens=50)
     world.drain("a")
     world.run(SILENCE_S)
-    (order,) = heir.orders
-    assert (world.routes[-1].source, order.fetch_from, len(leaving.runs)) == ("a", "blocks-of-a", 1)
-    assert submission.tokens() == order.generated
+    (request,) = heir.requests
+    assert (world.routes[-1].source, request.fetch_from, len(leaving.runs)) == ("a", "blocks-of-a", 1)
+    assert submission.tokens() == request.generated
     heir.pause_at = None
     world.turn()
     world.turn()
@@ -206,7 +208,7 @@ def test_a_stream_on_a_draining_worker_outlasts_the_wait_and_moves_when_a_peer_c
     world.add("a")
     submission = under_way(world, max_tokens=400)
     world.drain("a")
-    world.run(2 * WORKER_PATIENCE_S)
+    world.run(2 * WORKER_TIMEOUT_S)
     heir = world.add("b")
     world.run_until(lambda: submission.whole)
-    assert [order.fetch_from for order in heir.orders] == ["blocks-of-a"]
+    assert [request.fetch_from for request in heir.requests] == ["blocks-of-a"]

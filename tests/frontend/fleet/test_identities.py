@@ -13,7 +13,7 @@ from tests.frontend.site import MODEL, read
 from tests.waiting import wait_until
 from tokenyard.frontend.core.errors import ModelReplaced, TokenizerMismatch
 from tokenyard.frontend.fleet.jobs import Job, Progress
-from tokenyard.frontend.fleet.placer import WORKER_PATIENCE_S
+from tokenyard.frontend.fleet.placer import WORKER_TIMEOUT_S
 from tokenyard.protocol.generation import Deltas, PoolingInput, PoolingRequest
 from tokenyard.protocol.identity import tokenizer_digest
 from tokenyard.protocol.prompt import Prompt, block_hashes
@@ -38,7 +38,7 @@ def test_a_stream_moves_only_to_a_worker_of_its_identity(world, blow):
     new, peer = world.add("new", card=RETRAINED), world.add("peer")
     getattr(world, blow)("old")
     world.run_until(lambda: submission.whole)
-    assert (submission.job.identity, len(new.orders), len(peer.orders)) == (CARD.identity, 0, 2)
+    assert (submission.job.identity, len(new.requests), len(peer.requests)) == (CARD.identity, 0, 2)
 
 
 def test_a_stream_may_move_to_another_device_with_the_same_model(world):
@@ -47,7 +47,7 @@ def test_a_stream_may_move_to_another_device_with_the_same_model(world):
     peer = world.add("peer", card=replace(CARD, numerics="cuda bfloat16"))
     world.kill("old")
     world.run_until(lambda: submission.whole)
-    assert len(peer.orders[0].generated) == 3
+    assert len(peer.requests[0].generated) == 3
 
 
 def test_a_stream_whose_identity_is_gone_waits_and_then_fails_by_name(world):
@@ -55,9 +55,9 @@ def test_a_stream_whose_identity_is_gone_waits_and_then_fails_by_name(world):
     submission = under_way(world)
     new = world.add("new", card=RETRAINED)
     world.kill("old")
-    assert world.run_until(lambda: submission.errors) == WORKER_PATIENCE_S
+    assert world.run_until(lambda: submission.errors) == WORKER_TIMEOUT_S
     (error,) = submission.errors
-    assert (type(error), error.code, new.orders) == (ModelReplaced, "model_replaced", [])
+    assert (type(error), error.code, new.requests) == (ModelReplaced, "model_replaced", [])
     assert f"identity {CARD.identity}" in str(error)
 
 
@@ -68,7 +68,7 @@ def test_a_stream_finishes_on_a_draining_worker_that_is_the_last_of_its_identity
     world.drain("old")
     lost = lose_once(world, lambda message: isinstance(message, Deltas) and message.deltas[0].position == 20)
     world.run_until(lambda: submission.whole)
-    assert (len(lost), new.orders) == (1, [])
+    assert (len(lost), new.requests) == (1, [])
 
 
 def test_a_prefill_worker_with_no_decoder_of_its_identity_does_the_rest_itself():
@@ -76,7 +76,7 @@ def test_a_prefill_worker_with_no_decoder_of_its_identity_does_the_rest_itself()
     prefill, new = world.add("p", "prefill"), world.add("new", "decode", RETRAINED)
     submission = world.submit()
     world.run_until(lambda: submission.whole)
-    assert (len(prefill.orders), new.orders) == (2, [])
+    assert (len(prefill.requests), new.requests) == (2, [])
 
 
 @pytest.mark.parametrize("blow", ["kill", "drain"])
@@ -95,7 +95,7 @@ def test_a_request_never_goes_to_a_model_that_its_plan_does_not_fit(world, chang
     new = world.add("new", card=replace(RETRAINED, **changes))
     submission = world.submit()
     world.run_until(lambda: submission.errors)
-    assert (type(submission.errors[0]), new.orders) == (ModelReplaced, [])
+    assert (type(submission.errors[0]), new.requests) == (ModelReplaced, [])
 
 
 def split_in_two():
@@ -111,7 +111,7 @@ def test_all_the_choices_of_a_request_follow_the_first_to_have_output():
     world = split_in_two()
     submission = world.submit(prompts=2, n=2)
     world.run_until(lambda: submission.whole)
-    assert (submission.job.identity, len(world.nodes["old"].orders)) == (RETRAINED.identity, 2)
+    assert (submission.job.identity, len(world.nodes["old"].requests)) == (RETRAINED.identity, 2)
     assert not world.nodes["old"].runs
 
 
@@ -119,7 +119,7 @@ def test_all_the_embeddings_of_a_request_come_from_one_identity():
     world, updates = split_in_two(), []
     world.nodes["new"].encode = lambda _: [0]
     world.dispatcher.submit(Job("smol", CARD, [[PoolingRequest(0, [PoolingInput(PROMPT)])]] * 2, updates.append))
-    world.run_until(lambda: world.nodes["new"].orders)
+    world.run_until(lambda: world.nodes["new"].requests)
     world.nodes["old"].pause_at = None
     world.run(5)
     assert [update.delta.outputs for update in updates if isinstance(update, Progress)] == [bytes(4)] * 2
@@ -144,7 +144,7 @@ def test_another_model_that_has_taken_a_workers_address_unannounced_adds_nothing
     submission = under_way(world)
     world.kill("old")
     world.run_until(lambda: submission.whole)
-    assert usurper.orders == []
+    assert usurper.requests == []
 
 
 def test_new_requests_are_planned_for_a_worker_that_is_ready():
@@ -158,7 +158,7 @@ def test_a_waiting_request_does_not_go_to_a_worker_with_another_tokenizer(world)
     submission = world.submit()
     new = world.add("new", card=replace(RETRAINED, tokenizer="another tokenizer"))
     world.run_until(lambda: submission.errors)
-    assert (type(submission.errors[0]), new.orders) == (TokenizerMismatch, [])
+    assert (type(submission.errors[0]), new.requests) == (TokenizerMismatch, [])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -187,4 +187,4 @@ def test_a_frontend_refuses_by_name_the_workers_that_have_loaded_other_tokenizer
         site.add_worker(replace(SITE_CARD, tokenizer=own))
         wait_until(lambda: client.get("/health").status == 200)
         assert {client.complete(max_tokens=1).system_fingerprint for _ in range(4)} == {"tokenyard-weights"}
-    assert stranger.orders == []
+    assert stranger.requests == []

@@ -5,7 +5,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from tests.frontend.scripted import ScriptedWorker, drawn
+from tests.frontend.scripted import ScriptedWorker, sampled
 from tokenyard.frontend.core.errors import RequestError
 from tokenyard.frontend.fleet.client import TICK_S
 from tokenyard.frontend.fleet.dispatcher import Dispatcher
@@ -58,12 +58,12 @@ class Submission:
     """A job, and all that the dispatcher has said of it."""
 
     def __init__(self, seed, prompts, n, stopping):
-        orders = [
+        requests = [
             [Generate(0, Prompt(PROMPT), Sampling(seed + prompt, choice), stopping) for choice in range(n)]
             for prompt in range(prompts)
         ]
         self.updates = []
-        self.job = Job("smol", CARD, orders, self.updates.append)
+        self.job = Job("smol", CARD, requests, self.updates.append)
 
     @property
     def errors(self):
@@ -79,8 +79,10 @@ class Submission:
         return [delta.finish for delta in self.deltas(choice) if delta.finish]
 
     def undisturbed(self, choice=0):
-        order = self.job.choices[choice].order
-        return [drawn(order.sampling, position, self.job.identity) for position in range(order.stopping.max_tokens)]
+        request = self.job.choices[choice].request
+        return [
+            sampled(request.sampling, position, self.job.identity) for position in range(request.stopping.max_tokens)
+        ]
 
     @property
     def whole(self):

@@ -9,7 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from tests.frontend.families import TEMPLATES, planned
 from tests.frontend.inputs.test_prompts import edit_json
-from tests.frontend.inputs.test_requests import order_for
+from tests.frontend.inputs.test_requests import request_for
 from tests.frontend.scripted import EOS
 from tests.frontend.site import MODEL, running_site
 from tokenyard.frontend.core.ranges import BAN
@@ -39,9 +39,9 @@ def test_unset_values_come_from_the_generation_config(folder):
     config = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": [5, 6]}
     with running_site(with_generation_config(folder, **config)) as site:
         site.add_worker()
-        order = order_for(site, site.chat, seed=0, top_k=3, temperature=None)
-    assert order.sampling == Sampling(temperature=0.6, top_k=3)
-    assert order.stopping.eos_tokens == {EOS, 5, 6}
+        request = request_for(site, site.chat, seed=0, top_k=3, temperature=None)
+    assert request.sampling == Sampling(temperature=0.6, top_k=3)
+    assert request.stopping.eos_tokens == {EOS, 5, 6}
 
 
 def test_every_route_takes_the_generation_configs_values_and_props_gives_them(folder):
@@ -52,13 +52,15 @@ def test_every_route_takes_the_generation_configs_values_and_props_gives_them(fo
         worker = site.add_worker()
         site.say("One, two, three\nQ: more")
         for path, body in BODIES.items():
-            reply, order = site.post(path, body), worker.orders[-1]
+            reply, request = site.post(path, body), worker.requests[-1]
             assert ("three" in reply.text, "more" in reply.text) == (True, False), path
-            assert {name: getattr(order.sampling, name) for name in sampling} == sampling, path
-            assert (order.sampling.temperature, order.sampling.logit_bias) == (0, {PARIS: -BAN, 9: -BAN, 8: 1.5}), path
-            assert (order.stopping.max_tokens, order.stopping.min_tokens) == (24, 2), path
+            assert {name: getattr(request.sampling, name) for name in sampling} == sampling, path
+            assert (request.sampling.temperature, request.sampling.logit_bias) == (0, {PARIS: -BAN, 9: -BAN, 8: 1.5}), (
+                path
+            )
+            assert (request.stopping.max_tokens, request.stopping.min_tokens) == (24, 2), path
         params = site.get("/props").json["default_generation_settings"]["params"]
-        own = order_for(site, site.chat, max_tokens=90, min_tokens=0, logit_bias={PARIS: 1})
+        own = request_for(site, site.chat, max_tokens=90, min_tokens=0, logit_bias={PARIS: 1})
     shown = [params[name] for name in ("top_k", "repeat_penalty", "temperature", "n_predict", "stop", "top_p")]
     assert shown == [1, 1.3, 0, 24, ["Q:"], 0.95]
     assert (own.stopping.max_tokens, own.stopping.min_tokens, own.sampling.logit_bias[PARIS]) == (90, 0, 1)
@@ -76,8 +78,8 @@ def test_the_start_gives_the_defaults_and_names_the_keys_that_are_not_applied(fo
 def test_with_no_generation_config_the_models_config_gives_the_values(folder):
     (folder / "generation_config.json").unlink()
     edit_json(folder / "config.json", temperature=0.5, text_config={"eos_token_id": 9})
-    ((order,),) = planned(load_model(MODEL, folder)).orders
-    assert (order.sampling.temperature, order.stopping.eos_tokens) == (0.5, {EOS, 9})
+    ((request,),) = planned(load_model(MODEL, folder)).worker_requests
+    assert (request.sampling.temperature, request.stopping.eos_tokens) == (0.5, {EOS, 9})
 
 
 def frame_with(folder, template):
@@ -102,7 +104,7 @@ def test_a_text_gets_the_bos_that_its_model_needs_and_never_a_second(folder, ask
 
         def prompt(path, **body):
             assert site.post(path, body | {"max_tokens": 1}).status == 200
-            return worker.orders[-1].prompt.tokens
+            return worker.requests[-1].prompt.tokens
 
         for path in ("/v1/completions", "/completion"):
             assert prompt(path, prompt="Hi") == prompt(path, prompt="<|im_start|>Hi") == [BOS, HI]
@@ -122,12 +124,12 @@ def test_a_text_gets_an_eos_only_on_request(folder):
     frame_with(folder, "BOS $A EOS")
     with running_site(load_model(MODEL, folder)) as site:
         site.add_worker()
-        assert order_for(site, site.complete, "Hi").prompt.tokens == [BOS, HI]
-        assert order_for(site, site.complete, "Hi", add_special_tokens=True).prompt.tokens == [BOS, HI, EOS]
+        assert request_for(site, site.complete, "Hi").prompt.tokens == [BOS, HI]
+        assert request_for(site, site.complete, "Hi", add_special_tokens=True).prompt.tokens == [BOS, HI, EOS]
 
 
 def test_a_model_that_needs_no_bos_gets_none(shared_site):
-    assert order_for(shared_site, shared_site.complete, "Hi").prompt.tokens == [HI]
+    assert request_for(shared_site, shared_site.complete, "Hi").prompt.tokens == [HI]
 
 
 def test_a_chat_ends_where_its_template_closes_the_turn_whatever_the_configs_say(folder, caplog):
@@ -141,7 +143,7 @@ def test_a_chat_ends_where_its_template_closes_the_turn_whatever_the_configs_say
         site.say("Paris.<|im_end|>\n<|im_start|>user\nI am writing")
         (choice,) = site.chat().choices
         assert (choice.message.content, choice.finish_reason) == ("Paris.", "stop")
-        assert order_for(site, site.complete).stopping.eos_tokens == {0}
+        assert request_for(site, site.complete).stopping.eos_tokens == {0}
     assert "closes an answer with <|im_end|>" in caplog.text
 
 

@@ -50,7 +50,7 @@ CONVERSATIONS = [
 def ours(model, messages, **fields):
     request = ChatRequest.decode(json.dumps({"messages": messages, **fields}).encode()).request(model)
     return model.tokenizer.backend.decode(
-        plan(request, model, CARD).orders[0][0].prompt.tokens, skip_special_tokens=False
+        plan(request, model, CARD).worker_requests[0][0].prompt.tokens, skip_special_tokens=False
     )
 
 
@@ -131,7 +131,7 @@ def test_a_request_with_tools_gets_the_template_for_tools(folder, store):
     model, messages, tools = load_model(MODEL, folder), CONVERSATIONS[0], [{"type": "function", "function": TOOL}]
     assert ours(model, messages) == theirs(folder, messages) == f"plain{messages[0]['content']}"
     assert ours(model, messages, tools=tools) == theirs(folder, messages, tools=tools)
-    assert model.call_format is not None
+    assert model.call_formats is not None
 
 
 def test_a_template_that_only_a_processor_would_read_is_found(model, folder):

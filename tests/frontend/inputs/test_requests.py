@@ -12,23 +12,30 @@ from tokenyard.frontend.api.service import INLINE_BODY_BYTES
 from tokenyard.protocol.generation import Sampling, Stopping
 
 
-def order_for(site, call, *args, **fields):
+def request_for(site, call, *args, **fields):
     call(*args, **{"max_tokens": 1} | fields)
-    return site.workers[0].orders[-1]
+    return site.workers[0].requests[-1]
 
 
 def prompt_for(site, *messages):
-    return site.tokenizer.backend.decode(order_for(site, site.chat, messages).prompt.tokens, skip_special_tokens=False)
+    return site.tokenizer.backend.decode(
+        request_for(site, site.chat, messages).prompt.tokens, skip_special_tokens=False
+    )
 
 
 def test_every_setting_reaches_the_worker(shared_site):
     sampling = {"seed": 5, "temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.1, "logit_bias": {7: -100}}
     sampling |= {"presence_penalty": 0.5, "frequency_penalty": -0.5, "repetition_penalty": 1.1}
     others = {"max_tokens": 9, "min_tokens": 2, "stop_token_ids": [8], "cache_salt": "s", "logprobs": 3, "echo": True}
-    order = order_for(shared_site, shared_site.complete, [11, 12], **sampling, **others)
-    assert order.sampling == Sampling(**sampling)
-    assert order.stopping == Stopping(9, 2, eos_tokens=frozenset([EOS]), stop_tokens=frozenset([8]))
-    assert (order.prompt.tokens, order.prompt.salt, order.logprobs, order.prompt_logprobs) == ([11, 12], "s", 3, 3)
+    request = request_for(shared_site, shared_site.complete, [11, 12], **sampling, **others)
+    assert request.sampling == Sampling(**sampling)
+    assert request.stopping == Stopping(9, 2, eos_tokens=frozenset([EOS]), stop_tokens=frozenset([8]))
+    assert (request.prompt.tokens, request.prompt.salt, request.logprobs, request.prompt_logprobs) == (
+        [11, 12],
+        "s",
+        3,
+        3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,31 +48,31 @@ def test_every_setting_reaches_the_worker(shared_site):
     ],
 )
 def test_extreme_values_reach_the_worker_in_their_plain_form(shared_site, fields, plain):
-    assert order_for(shared_site, shared_site.complete, seed=0, **fields).sampling == Sampling(**plain)
+    assert request_for(shared_site, shared_site.complete, seed=0, **fields).sampling == Sampling(**plain)
 
 
 def test_siblings_share_a_seed_that_is_fresh_for_each_request(site, worker):
     for _ in range(2):
         site.complete(n=2, max_tokens=1)
-    seeds = [order.sampling.seed for order in worker.orders]
+    seeds = [request.sampling.seed for request in worker.requests]
     assert seeds[0] == seeds[1] != seeds[2] == seeds[3]
-    assert [(order.sampling.choice, order.admitted) for order in worker.orders] == [(0, False), (1, True)] * 2
+    assert [(request.sampling.choice, request.admitted) for request in worker.requests] == [(0, False), (1, True)] * 2
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
 def test_each_prompt_of_an_unseeded_request_has_a_seed_of_its_own(site, worker, path):
     body = {"prompt": ["Once", "Once", "Twice"], "n": 2, "max_tokens": 1}
     assert site.post(path, body).status == 200
-    assert len({order.sampling.seed for order in worker.orders}) == 3
-    assert len({(order.sampling.seed, order.sampling.choice) for order in worker.orders}) == 6
+    assert len({request.sampling.seed for request in worker.requests}) == 3
+    assert len({(request.sampling.seed, request.sampling.choice) for request in worker.requests}) == 6
     assert site.post(path, body | {"seed": 7}).status == 200
-    assert {order.sampling.seed for order in worker.orders[6:]} == {7}
+    assert {request.sampling.seed for request in worker.requests[6:]} == {7}
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
 def test_a_salt_reaches_the_worker(site, worker, path):
     assert site.post(path, {"prompt": "Hi", "max_tokens": 1, "cache_salt": "alice"}).status == 200
-    assert worker.orders[-1].prompt.salt == "alice"
+    assert worker.requests[-1].prompt.salt == "alice"
 
 
 def test_a_developer_message_reaches_the_prompt_in_its_place(shared_site):

@@ -88,7 +88,7 @@ def test_an_unusual_order_that_a_template_shows_whole_is_left_as_it_is(model, na
     whole = [
         (sent, prompt) for sent, words in orders if (prompt := theirs(name, sent)) and all(map(prompt.count, words))
     ]
-    assert whole or not relative(model, name).chat_template.abilities.system
+    assert whole or not relative(model, name).chat_template.caps.system
     for messages, expected in whole:
         assert undated(prompt_of(model, name, messages, [])) == undated(expected)
 

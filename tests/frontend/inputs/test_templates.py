@@ -14,7 +14,7 @@ from tests.frontend.site import MODEL
 from tokenyard.frontend.api.openai.chat import ChatRequest
 from tokenyard.frontend.inputs.conversation import render
 from tokenyard.frontend.inputs.model import load_model
-from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, THINK_FORMATS
+from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, REASONING_FORMATS
 from tokenyard.frontend.structured.parsing.selection import TOOL_PARSER_OF
 from tokenyard.protocol.errors import SetupError
 
@@ -114,11 +114,11 @@ def test_calls_come_back_from_their_familys_template(model, parser, name):
     model = relative(model, name)
     tools = [tool(parameters={"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}})]
     every = [TRICKY] if parser == "llama3_json" else [TRICKY, {}, BREST]
-    prompt, reading = rendered(model, exchange(*every), tools=tools)
+    prompt, parser_config = rendered(model, exchange(*every), tools=tools)
     written = prompt.partition(ASK["content"])[2].split("<|end_header_id|>", 1)[-1]  # Llama's call must come first
-    assert set(model.call_format) == set(CALL_FORMATS[parser])
-    assert calls_in(replace(reading, thinking=None), written) == [("tide", each) for each in every]
-    assert model.call_format[0].write([("tide", BREST)]).strip() in rendered(model, exchange(BREST), tools=tools)[0]
+    assert set(model.call_formats) == set(CALL_FORMATS[parser])
+    assert calls_in(replace(parser_config, reasoning_state=None), written) == [("tide", each) for each in every]
+    assert model.call_formats[0].write([("tide", BREST)]).strip() in rendered(model, exchange(BREST), tools=tools)[0]
 
 
 @pytest.mark.parametrize(
@@ -141,15 +141,15 @@ def test_calls_come_back_from_their_familys_template(model, parser, name):
     ],
 )
 def test_the_end_of_the_prompt_says_whether_reasoning_has_begun(model, name, fields, begun):
-    _, reading = rendered(relative(model, name), CHAT, **fields)
-    assert (reading.thinking and reading.thinking.begun) is begun
+    _, parser_config = rendered(relative(model, name), CHAT, **fields)
+    assert (parser_config.reasoning_state and parser_config.reasoning_state.begun) is begun
 
 
 def test_r1_starts_in_its_reasoning_unless_the_template_has_a_way_to_say_so(model):
-    assert rendered(relative(model, "qwen2_5", reasoning_parser="deepseek-r1"), [ASK])[1].thinking.begun
+    assert rendered(relative(model, "qwen2_5", reasoning_parser="deepseek-r1"), [ASK])[1].reasoning_state.begun
     assert not rendered(relative(model, "deepseekv3", reasoning_parser="deepseek-r1"), exchange(BREST))[
         1
-    ].thinking.begun
+    ].reasoning_state.begun
 
 
 def test_the_effort_reaches_a_template_that_knows_it(model):
@@ -192,10 +192,10 @@ def test_parsers_follow_the_template_and_then_the_model_type(
 
 
 def test_a_flag_overrides_the_evidence(model):
-    assert relative(model, "qwen3_5_think", "hermes").call_format == CALL_FORMATS["qwen3"]
-    assert relative(model, "qwen2_5", reasoning_parser="nano_v3").think_format == THINK_FORMATS["nano-v3"]
+    assert relative(model, "qwen3_5_think", "hermes").call_formats == CALL_FORMATS["qwen3"]
+    assert relative(model, "qwen2_5", reasoning_parser="nano_v3").reasoning_format == REASONING_FORMATS["nano-v3"]
     bare = relative(model, "qwen3", "none", "none")
-    assert (bare.call_format, bare.think_format) == (None, None)
+    assert (bare.call_formats, bare.reasoning_format) == (None, None)
 
 
 def test_auto_that_finds_nothing_and_an_unknown_name_stop_the_start_with_the_choices(folder):

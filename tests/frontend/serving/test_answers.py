@@ -12,7 +12,7 @@ from tokenyard.frontend.core.events import Text
 
 
 def spelt_bytewise(tokenizer, text):
-    byte_tokens = {utf8[0]: token for token in range(17, 260) if len(utf8 := tokenizer.spell(token).utf8) == 1}
+    byte_tokens = {utf8[0]: token for token in range(17, 260) if len(utf8 := tokenizer.decode_token(token).utf8) == 1}
     return [byte_tokens[byte] for byte in text.encode()]
 
 
@@ -31,7 +31,7 @@ def test_a_chat_is_answered_and_its_last_token_counts_but_has_no_text(site, work
     assert (answer.object, answer.model, answer.system_fingerprint) == ("chat.completion", MODEL, "tokenyard-weights")
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "Hello there", "stop")
     assert [entry.token for entry in choice.logprobs.content] == ["Hello", " there", "<|im_end|>"]
-    assert answer.usage.prompt_tokens == len(worker.orders[0].prompt.tokens)
+    assert answer.usage.prompt_tokens == len(worker.requests[0].prompt.tokens)
     assert (answer.usage.completion_tokens, answer.usage.total_tokens) == (3, answer.usage.prompt_tokens + 3)
     assert answer.usage.prompt_tokens_details.cached_tokens == 16
 

@@ -61,7 +61,7 @@ def test_a_full_queue_is_a_429_that_says_when_to_come_back(site, worker, stream)
     with pytest.raises(openai.RateLimitError, match="The queue is full") as refusal:
         site.complete(["a", "b"], n=2, stream=stream)
     assert refusal.value.response.headers["retry-after"] == "3"
-    assert len(worker.orders) == 1
+    assert len(worker.requests) == 1
 
 
 def test_a_refusal_that_no_retry_would_help_is_a_400(site, worker):
@@ -76,13 +76,15 @@ def test_a_stream_outlives_its_only_worker(site, worker):
     wait_until(lambda: site.get("/health").status == 503)
     heir = site.add_worker()
     assert transcript(stream) == expected
-    assert [(len(order.generated), order.admitted, order.fetch_from) for order in heir.orders] == [(4, True, None)] * 2
+    assert [(len(request.generated), request.admitted, request.fetch_from) for request in heir.requests] == [
+        (4, True, None)
+    ] * 2
     assert site.get("/health").status == 200
     assert site.metric('resumptions_total{cause="crash"') == 2
 
 
 def test_when_no_worker_comes_a_stream_ends_in_an_error_and_a_new_request_in_a_503(site, worker, monkeypatch):
-    monkeypatch.setattr(placer, "WORKER_PATIENCE_S", 0.0)
+    monkeypatch.setattr(placer, "WORKER_TIMEOUT_S", 0.0)
     _, stream = paused_in_decode(site, worker)
     site.kill(worker)
     with pytest.raises(openai.APIError, match="No worker for smol"):
@@ -100,15 +102,17 @@ def test_a_request_that_kills_two_workers_is_not_shown_to_a_third(site, worker):
     site.kill(second)
     with pytest.raises(openai.APIError, match="2 workers in a row died"):
         list(stream)
-    assert third.orders == []
+    assert third.requests == []
 
 
 def test_a_stream_that_begins_on_a_prefill_worker_reads_like_any_other(site, worker):
     expected = transcript(start(site))
     prefill = site.add_worker(role="prefill")
     assert transcript(start(site)) == expected
-    assert [order.stopping.max_tokens for order in prefill.orders] == [1, 1]
-    assert [(len(order.generated), order.fetch_from) for order in worker.orders[2:]] == [(1, "blocks-of-w1")] * 2
+    assert [request.stopping.max_tokens for request in prefill.requests] == [1, 1]
+    assert [(len(request.generated), request.fetch_from) for request in worker.requests[2:]] == [
+        (1, "blocks-of-w1")
+    ] * 2
 
 
 def test_a_drained_stream_moves_with_its_kv(site, worker):
@@ -116,7 +120,7 @@ def test_a_drained_stream_moves_with_its_kv(site, worker):
     heir = site.add_worker(pause_at=4)
     assert site.post("/fleet/w0/drain").status == 202
     wait_until(lambda: len(heir.runs) == 2)
-    assert [(len(order.generated), order.fetch_from) for order in heir.orders] == [(4, "blocks-of-w0")] * 2
+    assert [(len(request.generated), request.fetch_from) for request in heir.requests] == [(4, "blocks-of-w0")] * 2
     assert len(worker.runs) == 2
     heir.pause_at = None
     assert transcript(stream) == expected

@@ -36,7 +36,7 @@ def lines(caplog, level, request_id="trace-1"):
 def test_the_clients_id_reaches_the_router_the_worker_the_answer_and_one_line(site, worker, caplog, stream):
     worker.cached_tokens, worker.queued_s = 1, 0.25
     assert site.post("/v1/completions", BODY | {"stream": stream}, NAMED).headers["x-request-id"] == "trace-1"
-    assert worker.orders[0].request_id == "trace-1"
+    assert worker.requests[0].request_id == "trace-1"
     (placement,), (ending,) = lines(caplog, logging.DEBUG), lines(caplog, logging.INFO)
     assert "w0" in placement
     assert re.fullmatch(
@@ -60,7 +60,7 @@ def test_a_resumption_is_a_warning_with_the_id(site, worker, caplog):
     site.kill(worker)
     assert read(connection).status == 200
     assert lines(caplog, logging.WARNING) == ["Choice 0 leaves worker w0 after 2 tokens: crash"]
-    assert heir.orders[0].request_id == "trace-1"
+    assert heir.requests[0].request_id == "trace-1"
 
 
 def test_a_probe_shows_only_when_debugging(shared_site, caplog):
@@ -99,7 +99,7 @@ def test_a_bug_is_a_500_and_is_logged_with_its_place_but_not_its_message(site, c
 
 def test_a_bug_in_one_stream_does_not_disturb_another_of_the_same_step(site, worker, caplog, monkeypatch):
     def fragile(self, delta, age_s):
-        assert self._order.prompt.tokens != [13]
+        assert self._worker_request.prompt.tokens != [13]
         return take(self, delta, age_s)
 
     take, worker.pause_at = OutputProcessor.take, 0

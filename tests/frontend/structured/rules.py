@@ -26,8 +26,8 @@ def guide(tokenizer):
 class Rules:
     def __init__(self, model, **fields):
         plan = planned(model, **fields)
-        self.reading, self._tokenizer = plan.reading, model.tokenizer
-        self._start = LLMatcher(guide(model.tokenizer), plan.orders[0][0].grammar, log_level=0)
+        self.parser_config, self._tokenizer = plan.parser_config, model.tokenizer
+        self._start = LLMatcher(guide(model.tokenizer), plan.worker_requests[0][0].grammar, log_level=0)
         assert not self._start.is_error(), self._start.get_error()
 
     def allow(self, text):

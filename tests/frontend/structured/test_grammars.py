@@ -18,7 +18,9 @@ from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.structured.grammar import answer, checker
 from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS
 
-SYNTAXES = [(name, syntax) for name, format in CALL_FORMATS.items() for syntax in format if syntax.evidence]
+VARIANTS = [
+    (name, call_format) for name, format in CALL_FORMATS.items() for call_format in format if call_format.evidence
+]
 PLAIN = {
     "type": "object",
     "properties": {
@@ -40,9 +42,9 @@ def tokenizer(request, model):
     return with_markers(model.tokenizer, True) if request.param == "markers as tokens" else model.tokenizer
 
 
-def writing(model, tokenizer, name, syntax):
-    format = [syntax, *(other for other in CALL_FORMATS[name] if other is not syntax)]
-    return relative(model, "qwen2_5", tokenizer=tokenizer, call_format=format)
+def writing(model, tokenizer, name, call_format):
+    format = [call_format, *(other for other in CALL_FORMATS[name] if other is not call_format)]
+    return relative(model, "qwen2_5", tokenizer=tokenizer, call_formats=format)
 
 
 @pytest.mark.parametrize("special", [True, False])
@@ -52,48 +54,48 @@ def test_markers_are_the_tokens_that_llguidance_does_not_take_for_text(model, sp
     assert [marker in tokenizer.markers for marker in MARKERS] == list(map(guide(tokenizer).is_special_token, tokens))
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
-def test_whatever_a_forced_model_writes_parses_to_calls_that_fit_their_schemas(model, tokenizer, name, syntax):
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_whatever_a_forced_model_writes_parses_to_calls_that_fit_their_schemas(model, tokenizer, name, call_format):
     schemas = {"tide": PLAIN, "tide.code": PATTERNED, "now": {}}
     tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
-    rules = Rules(writing(model, tokenizer, name, syntax), tools=tools, tool_choice="required")
+    rules = Rules(writing(model, tokenizer, name, call_format), tools=tools, tool_choice="required")
     for seed in range(12):
-        for called, arguments in calls_in(rules.reading, rules.wander(seed)):
+        for called, arguments in calls_in(rules.parser_config, rules.wander(seed)):
             jsonschema.validate(arguments, schemas[called])
     natural = [("tide", {"port": "Brest", "unit": "m", "note": None, "days": 2, "at": ["ft"]}), ("now", {})]
-    assert rules.allow(syntax.write(natural[:1]))
-    assert rules.allow(syntax.write(natural)) == (syntax.separator is not None)
+    assert rules.allow(call_format.write(natural[:1]))
+    assert rules.allow(call_format.write(natural)) == (call_format.separator is not None)
     assert not rules.allow("Hello")
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
-def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(model, tokenizer, name, syntax):
-    rules = Rules(writing(model, tokenizer, name, syntax), tools=[tool(strict=True)], parallel_tool_calls=False)
-    preamble = "Let me see <b>.\n" if syntax.trigger else ""
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(model, tokenizer, name, call_format):
+    rules = Rules(writing(model, tokenizer, name, call_format), tools=[tool(strict=True)], parallel_tool_calls=False)
+    preamble = "Let me see <b>.\n" if call_format.trigger else ""
     assert rules.allow("It is at <six> {or so}.")
-    assert rules.allow(preamble + syntax.write([("tide", BREST)]))
+    assert rules.allow(preamble + call_format.write([("tide", BREST)]))
     for calls in [("tide", {"days": "two"})], [("wind", BREST)], [("tide", BREST)] * 2:
-        assert not rules.allow(preamble + syntax.write(calls))
+        assert not rules.allow(preamble + call_format.write(calls))
 
 
-@pytest.mark.parametrize(("name", "syntax"), [each for each in SYNTAXES if each[1].trigger])
-def test_a_strict_tool_lets_an_answer_quote_a_call(model, tokenizer, name, syntax):
+@pytest.mark.parametrize(("name", "call_format"), [each for each in VARIANTS if each[1].trigger])
+def test_a_strict_tool_lets_an_answer_quote_a_call(model, tokenizer, name, call_format):
     rules, call = (
-        Rules(writing(model, tokenizer, name, syntax), tools=[tool(strict=True)]),
-        syntax.write([("tide", BREST)]),
+        Rules(writing(model, tokenizer, name, call_format), tools=[tool(strict=True)]),
+        call_format.write([("tide", BREST)]),
     )
     answer = f"The log has:\n```\n{call}\nand more\n```\nI did not run it."
     assert rules.allow(answer)
-    assert parse(rules.reading, answer) == ([("text", answer)], False)
+    assert parse(rules.parser_config, answer) == ([("text", answer)], False)
     assert rules.allow(f"{answer}\n{call}")
     assert not rules.allow(f"The log has:\n{call}\nand more")
-    assert not rules.allow(answer.replace(call, syntax.write([("tide", {"days": "two"})])))
+    assert not rules.allow(answer.replace(call, call_format.write([("tide", {"days": "two"})])))
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
-def test_with_a_format_and_tools_the_model_may_answer_or_call(model, tokenizer, name, syntax):
-    rules = Rules(writing(model, tokenizer, name, syntax), tools=[tool()], response_format=AS_DAYS)
-    texts = ['{"days": 2}', syntax.write([("tide", BREST)]), "Two days."]
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_with_a_format_and_tools_the_model_may_answer_or_call(model, tokenizer, name, call_format):
+    rules = Rules(writing(model, tokenizer, name, call_format), tools=[tool()], response_format=AS_DAYS)
+    texts = ['{"days": 2}', call_format.write([("tide", BREST)]), "Two days."]
     assert list(map(rules.allow, texts)) == [True, True, False]
 
 
@@ -104,13 +106,13 @@ def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_canno
         "tool_choice": {"type": "function", "function": {"name": "wind"}},
     }
     rules, call = Rules(relative(model, "smollm2", "none"), **fields), ("wind", {"at": [1]})
-    (syntax,) = rules.reading.format
-    assert [rules.allow(syntax.write(calls)) for calls in ([call], [call] * 2, [("tide", BREST)])] == [
+    (call_format,) = rules.parser_config.format
+    assert [rules.allow(call_format.write(calls)) for calls in ([call], [call] * 2, [("tide", BREST)])] == [
         True,
         False,
         False,
     ]
-    assert calls_in(rules.reading, syntax.write([call])) == [call]
+    assert calls_in(rules.parser_config, call_format.write([call])) == [call]
 
 
 @pytest.mark.parametrize(
@@ -126,16 +128,16 @@ def test_a_model_may_think_before_the_schema_applies(model, tokenizer, name, fie
     for opening in ["", "Hm {.\n</think>\n\n", "<think>\nHm {.\n</think>\n\n", "<think></think>Well</think>"]:
         assert rules.allow(opening + '{"days": 2}') == (opening in allowed)
         assert not rules.allow(opening + "Two days.")
-    assert parse(rules.reading, allowed[0] + '{"days": 2}')[0][-1] == ("text", '{"days": 2}')
+    assert parse(rules.parser_config, allowed[0] + '{"days": 2}')[0][-1] == ("text", '{"days": 2}')
 
 
 def test_a_model_may_think_before_a_strict_call_or_a_regex(model, tokenizer):
     model = relative(model, "qwen3", tokenizer=tokenizer)
-    thought, (syntax,) = "<think>\nHm.\n</think>\n\n", model.call_format
+    thought, (call_format,) = "<think>\nHm.\n</think>\n\n", model.call_formats
     strict = Rules(model, tools=[tool(strict=True)])
-    assert strict.allow(thought + syntax.write([("tide", BREST)]))
+    assert strict.allow(thought + call_format.write([("tide", BREST)]))
     assert strict.allow(thought + "Six.")
-    assert not strict.allow(thought + syntax.write([("tide", {"days": "two"})]))
+    assert not strict.allow(thought + call_format.write([("tide", {"days": "two"})]))
     assert Rules(model, guided_regex="[a-z ]+").allow(thought + " six")
 
 
@@ -179,7 +181,7 @@ def test_a_grammar_that_forces_endless_text_does_not_hang_whatever_options_it_se
     endless, forcing = 'start: A "a"\nA: /a+/', '%llguidance {"no_forcing": false}\n'
     sources = endless, endless.replace("A", '"Hi" /[a-z]{2}/ A', 1), forcing + endless
     sources += (f"start: %lark {{\n{forcing}{endless}\n}}",)
-    grammars = [planned(model, guided_grammar=source).orders[0][0].grammar for source in sources]
+    grammars = [planned(model, guided_grammar=source).worker_requests[0][0].grammar for source in sources]
     subprocess.run([sys.executable, "-c", FOLLOW, *grammars], check=True, timeout=30)  # a hang takes no signal
 
 
@@ -255,4 +257,4 @@ def test_other_requests_go_on_while_a_grammar_compiles(site, worker, monkeypatch
         assert site.complete().usage.completion_tokens == 16
         released.set()
         constrained.result()
-    assert [order.grammar is not None for order in worker.orders] == [False, True, True]
+    assert [request.grammar is not None for request in worker.requests] == [False, True, True]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.frontend.families import BREST, PORT_AND_DAYS, calls_in, parse
 from tokenyard.frontend.core.tools import Tool, offer
-from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, THINK_FORMATS
+from tokenyard.frontend.structured.parsing.formats import CALL_FORMATS, REASONING_FORMATS
 from tokenyard.frontend.structured.parsing.parser import Parser, ParserConfig, ReasoningState
 
 JSON = json.dumps(BREST)
@@ -49,7 +49,7 @@ EXAMPLES = [
     ("mistral", f"[TOOL_CALLS]tide[CALL_ID]k3Xq81mZa[ARGS]{JSON}"),
     ("mistral", f"[TOOL_CALLS]tide[ARGS]{JSON}"),
 ]
-SYNTAXES = [(name, syntax) for name, format in CALL_FORMATS.items() for syntax in format]
+VARIANTS = [(name, call_format) for name, format in CALL_FORMATS.items() for call_format in format]
 
 WORDS = st.text(st.sampled_from('ab \n\\"<>/{}潮🦀'), max_size=8)
 VALUES = st.recursive(
@@ -60,9 +60,9 @@ VALUES = st.recursive(
 ARGUMENTS = st.fixed_dictionaries({}, optional={"port": WORDS, "days": VALUES.filter(lambda v: not isinstance(v, str))})
 
 
-def reading(name="qwen3", parameters=PORT_AND_DAYS, parallel=True, thinking=None):
+def parser_config(name="qwen3", parameters=PORT_AND_DAYS, parallel=True, reasoning_state=None):
     return ParserConfig(
-        thinking, offer([Tool.of("tide", "", parameters, False)], False, None, parallel), CALL_FORMATS[name]
+        reasoning_state, offer([Tool.of("tide", "", parameters, False)], False, None, parallel), CALL_FORMATS[name]
     )
 
 
@@ -72,29 +72,29 @@ def cut(text, points):
 
 @pytest.mark.parametrize(("name", "text"), EXAMPLES)
 def test_a_call_is_read_whole_or_a_character_at_a_time(name, text):
-    assert parse(reading(name), text) == parse(reading(name), *text) == ([("tide", JSON)], True)
+    assert parse(parser_config(name), text) == parse(parser_config(name), *text) == ([("tide", JSON)], True)
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
 @settings(max_examples=30)
 @given(every=st.lists(ARGUMENTS, min_size=1, max_size=3))
-def test_written_calls_are_read_back(name, syntax, every):
-    calls = [("tide", arguments) for arguments in (every[:1] if syntax.separator is None else every)]
-    assert calls_in(reading(name), syntax.write(calls)) == calls
+def test_written_calls_are_read_back(name, call_format, every):
+    calls = [("tide", arguments) for arguments in (every[:1] if call_format.separator is None else every)]
+    assert calls_in(parser_config(name), call_format.write(calls)) == calls
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
-@given(data=st.data(), think=st.sampled_from(list(THINK_FORMATS.values())), begun=st.booleans())
+@given(data=st.data(), think=st.sampled_from(list(REASONING_FORMATS.values())), begun=st.booleans())
 def test_any_split_of_any_output_gives_the_same_parts(name, data, think, begun):
     examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
     written = st.builds(
-        lambda syntax, each: syntax.write([("tide", each)]), st.sampled_from(CALL_FORMATS[name]), ARGUMENTS
+        lambda call_format, each: call_format.write([("tide", each)]), st.sampled_from(CALL_FORMATS[name]), ARGUMENTS
     )
     scraps = st.builds(lambda text, start, end: text[start:end], examples, st.integers(0, 60), st.integers(-60, 60))
     tags = st.sampled_from(["<think>", "\n</think>\n\n", "</thi"])
     text = "".join(data.draw(st.lists(examples | written | scraps | tags | WORDS, max_size=6)))
     points = data.draw(st.lists(st.integers(0, len(text)), max_size=12))
-    how = reading(name, thinking=ReasoningState(think, begun))
+    how = parser_config(name, reasoning_state=ReasoningState(think, begun))
     assert parse(how, *cut(text, points)) == parse(how, *text) == parse(how, text)
 
 
@@ -104,7 +104,7 @@ def test_output_in_which_no_call_begins_is_all_content(name, data):
     examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
     starts = st.builds(lambda text, end: text[:end], examples, st.integers(0, 50))
     text = "".join(data.draw(st.lists(starts | WORDS, min_size=1, max_size=5))) + "."
-    parts, _ = parse(reading(name), *text)
+    parts, _ = parse(parser_config(name), *text)
     assert parts == [("text", text)] or any(kind != "text" for kind, _ in parts)
 
 
@@ -123,42 +123,42 @@ def test_output_in_which_no_call_begins_is_all_content(name, data):
     ],
 )
 def test_what_is_not_a_call_is_content(name, text):
-    assert parse(reading(name), *text) == ([("text", text)], False)
+    assert parse(parser_config(name), *text) == ([("text", text)], False)
 
 
 def test_content_around_calls_is_kept_less_the_whitespace_that_sets_them_off():
     call = EXAMPLES[0][1]
     parts = [("text", "Let me see."), ("tide", JSON), ("tide", JSON), ("text", "\nDone.")]
-    assert parse(reading(), f"Let me see.\n{call}\n{call}\nDone.\n") == (parts, True)
-    assert parse(reading(parallel=False), f"{call}\n{call}") == ([("tide", JSON)], True)
+    assert parse(parser_config(), f"Let me see.\n{call}\n{call}\nDone.\n") == (parts, True)
+    assert parse(parser_config(parallel=False), f"{call}\n{call}") == ([("tide", JSON)], True)
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
-def test_arguments_leave_as_they_come(name, syntax):
-    parser = Parser(0, reading(name))
-    parser.push(syntax.write([("tide", BREST)]).partition("Brest")[0] + "Bre")
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_arguments_leave_as_they_come(name, call_format):
+    parser = Parser(0, parser_config(name))
+    parser.push(call_format.write([("tide", BREST)]).partition("Brest")[0] + "Bre")
     assert "".join(piece.text for piece in parser.drain()) == '{"port": "Bre'
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
-def test_a_call_with_no_arguments_has_an_empty_object(name, syntax):
-    assert parse(reading(name), *syntax.write([("tide", {})])) == ([("tide", "{}")], True)
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_a_call_with_no_arguments_has_an_empty_object(name, call_format):
+    assert parse(parser_config(name), *call_format.write([("tide", {})])) == ([("tide", "{}")], True)
 
 
-@pytest.mark.parametrize(("name", "syntax"), SYNTAXES)
-def test_a_string_may_hold_the_markers_that_end_it(name, syntax):
-    arguments = {"port": f"a{syntax.parameters.end if syntax.parameters else syntax.end}b"}
-    assert calls_in(reading(name), syntax.write([("tide", arguments)])) == [("tide", arguments)]
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_a_string_may_hold_the_markers_that_end_it(name, call_format):
+    arguments = {"port": f"a{call_format.parameters.end if call_format.parameters else call_format.end}b"}
+    assert calls_in(parser_config(name), call_format.write([("tide", arguments)])) == [("tide", arguments)]
 
 
 def test_broken_arguments_are_passed_on_but_do_not_count_as_a_call():
     text = '<tool_call>{"name": "tide", "arguments": {"port": "Brest",\n</tool_call> Sorry.'
-    assert parse(reading(), text) == ([("tide", '{"port": "Brest",\n'), ("text", " Sorry.")], False)
+    assert parse(parser_config(), text) == ([("tide", '{"port": "Brest",\n'), ("text", " Sorry.")], False)
 
 
 def test_a_line_break_in_a_json_string_is_escaped():
     text = '<tool_call>{"name": "tide", "arguments": {"port": "a\nb"}}'
-    assert calls_in(reading(), text) == [("tide", {"port": "a\nb"})]
+    assert calls_in(parser_config(), text) == [("tide", {"port": "a\nb"})]
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm4"])
@@ -182,7 +182,7 @@ def test_a_line_break_in_a_json_string_is_escaped():
     ],
 )
 def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
-    how = reading(name, {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
+    how = parser_config(name, {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
     assert calls_in(how, CALL_FORMATS[name][0].write([("tide", {"x": text})])) == [("tide", {"x": value})]
 
 
@@ -199,7 +199,10 @@ def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
     ],
 )
 def test_reasoning_is_told_from_content(name, begun, text, parts):
-    assert parse(reading("qwen3_coder", thinking=ReasoningState(THINK_FORMATS[name], begun)), *text)[0] == parts
+    assert (
+        parse(parser_config("qwen3_coder", reasoning_state=ReasoningState(REASONING_FORMATS[name], begun)), *text)[0]
+        == parts
+    )
 
 
 def either_way(how, text):
@@ -209,7 +212,7 @@ def either_way(how, text):
 
 def test_escapes_that_json_lacks_are_repaired():
     text = r'<tool_call>{"name": "tide", "arguments": {"port": "it\'s \d C:\users \u00e9\\d\n\""}}'
-    [(_, arguments)], called = either_way(reading(), text)
+    [(_, arguments)], called = either_way(parser_config(), text)
     assert (json.loads(arguments), called) == ({"port": "it's \\d C:\\users é\\d\n\""}, True)
 
 
@@ -225,12 +228,12 @@ def test_escapes_that_json_lacks_are_repaired():
 )
 def test_a_value_ends_though_the_model_leaves_out_a_closing_tag(rest, parts, called):
     text = f"<tool_call>\n<function=tide>\n<parameter=port>\nBrest{rest}"
-    assert either_way(reading("qwen3_coder"), text) == (parts, called)
+    assert either_way(parser_config("qwen3_coder"), text) == (parts, called)
 
 
 def test_a_value_may_hold_tags_that_open_no_missing_parameter_and_end_no_call():
     calls = [("tide", {"port": "a\n<parameter=port>\n<parameter=wind>\nb <parameter=days>\n</function>\nc"})]
-    assert calls_in(reading("qwen3_coder"), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
+    assert calls_in(parser_config("qwen3_coder"), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm4", "deepseek_v32"])
@@ -239,7 +242,7 @@ def test_a_value_may_hold_tags_that_open_no_missing_parameter_and_end_no_call():
 )
 def test_arrays_objects_and_optional_strings_leave_as_they_come(name, kind, value):
     how, text = (
-        reading(name, {"properties": {"x": {"type": kind}}}),
+        parser_config(name, {"properties": {"x": {"type": kind}}}),
         CALL_FORMATS[name][0].write([("tide", {"x": value})]),
     )
     parser = Parser(0, how)
@@ -258,7 +261,7 @@ def test_arrays_objects_and_optional_strings_leave_as_they_come(name, kind, valu
 )
 def test_a_string_stays_one_wherever_the_tool_declares_it(root):
     calls = [("tide", {"port": "123"})]
-    assert calls_in(reading("qwen3_coder", root), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
+    assert calls_in(parser_config("qwen3_coder", root), CALL_FORMATS["qwen3_coder"][0].write(calls)) == calls
 
 
 @pytest.mark.parametrize(
@@ -271,7 +274,7 @@ def test_a_string_stays_one_wherever_the_tool_declares_it(root):
 )
 def test_what_follows_the_arguments_is_content(rest, content):
     text = f'<tool_call>{{"name": "tide", "arguments": {JSON}{rest}'
-    assert either_way(reading(), text)[0] == [("tide", JSON), ("text", content)]
+    assert either_way(parser_config(), text)[0] == [("tide", JSON), ("text", content)]
 
 
 def work(how, text):
@@ -292,4 +295,4 @@ def work(how, text):
 def test_twice_the_text_is_twice_the_work(name, text):
     head = text.partition("Brest")[0]
     for shape in (lambda n: head + "Brest " * n, lambda n: head * (n // 10), lambda n: text[:12] + " " * 6 * n):
-        assert work(reading(name), shape(400)) < 2.2 * work(reading(name), shape(200))
+        assert work(parser_config(name), shape(400)) < 2.2 * work(parser_config(name), shape(200))

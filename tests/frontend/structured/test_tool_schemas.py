@@ -10,7 +10,7 @@ from tokenyard.frontend.core.errors import InvalidRequest
 def forced(model, parser, schema, **others):
     """Whether a forced call may have some arguments, in the format's own form."""
     rules = Rules(relative(model, "qwen2_5", parser), tools=[tool(parameters=schema, **others)], tool_choice="required")
-    return lambda **arguments: rules.allow(rules.reading.format[0].write([("tide", arguments)]))
+    return lambda **arguments: rules.allow(rules.parser_config.format[0].write([("tide", arguments)]))
 
 
 @pytest.mark.parametrize("pattern", [r"^(?!\.)[a-z]+$", r"\bBrest"])

@@ -18,7 +18,7 @@ SANTACODER = ["<fim-prefix>", "<fim-suffix>", "<fim-middle>"]
 DEEPSEEK = [f"<\uff5c{name}\uff5c>" for name in ("fim▁begin", "fim▁hole", "fim▁end", "end▁of▁sentence")]
 CODELLAMA = ["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"]
 SNIPPET = "\n\n--- snippet ---\n\n"
-GAP = FimPrompt("ab", "cd", [Snippet("xy", "f.py")], trim=True)
+FIM = FimPrompt("ab", "cd", [Snippet("xy", "f.py")], trim=True)
 
 
 def spelling_out(markers, bos=False, sentencepiece=False):
@@ -34,8 +34,8 @@ def spelling_out(markers, bos=False, sentencepiece=False):
     return Tokenizer(backend)
 
 
-def assembled(tokenizer, gap=GAP, room=1000):
-    return list(map(tokenizer.backend.id_to_token, Infiller.find(tokenizer).assemble(gap, room)))
+def assembled(tokenizer, fim=FIM, room=1000):
+    return list(map(tokenizer.backend.id_to_token, Infiller.find(tokenizer).assemble(fim, room)))
 
 
 def in_a_repository(repository, separator):
@@ -104,7 +104,7 @@ def test_a_marker_in_the_callers_text_is_only_text():
     ],
 )
 def test_what_is_farthest_from_the_gap_is_trimmed_first(prefix, suffix, kept):
-    tokens = assembled(spelling_out(SANTACODER), FimPrompt(prefix, suffix, GAP.snippets, trim=True), room=11)
+    tokens = assembled(spelling_out(SANTACODER), FimPrompt(prefix, suffix, FIM.snippets, trim=True), room=11)
     assert tokens == [token for text, marker in zip(kept, SANTACODER, strict=True) for token in (*text, marker)]
 
 

@@ -97,7 +97,7 @@ def test_text_is_cut_at_the_first_stop_string_and_held_only_while_it_could_begin
 
 
 def test_the_table_of_every_tokens_bytes_agrees_with_spelling_them_one_by_one(tokenizer):
-    assert tokenizer.utf8 == [tokenizer.spell(token).utf8 for token in range(tokenizer.size)]
+    assert tokenizer.utf8 == [tokenizer.decode_token(token).utf8 for token in range(tokenizer.size)]
 
 
 def test_tokenizing_lets_other_threads_run(model):

@@ -138,7 +138,7 @@ def test_a_killed_workers_stream_goes_on_with_a_peer_that_has_the_old_weights(fl
 
 
 def test_a_stream_fails_by_name_when_the_last_worker_with_its_weights_is_killed(fleet, checkpoints, monkeypatch):
-    monkeypatch.setattr(placer, "WORKER_PATIENCE_S", 0.5)
+    monkeypatch.setattr(placer, "WORKER_TIMEOUT_S", 0.5)
     old = fleet.add("old")
     stream = fleet.stream()
     replace_weights(fleet, checkpoints[1])
