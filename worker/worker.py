@@ -10,7 +10,7 @@ from ..protocol.addresses import address_of, listen_on
 from ..protocol.identity import changed_while_loading, tokenizer_digest
 from ..protocol.model import ModelCard
 from .engine.engine import Engine
-from .engine.grammar import Grammars
+from .engine.grammar import GrammarCompiler
 from .engine.loop import EngineLoop
 from .engine.report import Report
 from .server.server import WorkerServer
@@ -39,10 +39,10 @@ class Worker:
         try:
             with self._rendezvous:
                 loop = EngineLoop(start_engine(settings, self._rendezvous))
-            draws = settings.kind == "torch" and isinstance(loop.engine, Engine)
-            grammars = _read_grammars(Path(settings.folder), loop.engine.card) if draws else None
+            samples = settings.kind == "torch" and isinstance(loop.engine, Engine)
+            grammar_compiler = _load_grammar_compiler(Path(settings.folder), loop.engine.card) if samples else None
             reports: asyncio.Queue[Report] = asyncio.Queue()
-            serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, grammars, reports), self._io)
+            serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, grammar_compiler, reports), self._io)
             loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))
             serving.result()
         finally:
@@ -53,16 +53,16 @@ class Worker:
         self._io.call_soon_threadsafe(self._server.drain)
 
 
-def _read_grammars(folder: Path, card: ModelCard) -> Grammars:
-    """They read the tokenizer last of all, and it must still be the one on the card."""
-    grammars = Grammars(folder, card.vocab_size)
+def _load_grammar_compiler(folder: Path, card: ModelCard) -> GrammarCompiler:
+    """The compiler is the last to read the tokenizer, which must still be the one that the card names."""
+    grammar_compiler = GrammarCompiler(folder, card.vocab_size)
     if tokenizer_digest(folder) != card.tokenizer:
         raise changed_while_loading(folder)
-    return grammars
+    return grammar_compiler
 
 
 def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
-    """Runs one of the later ranks of a tensor-parallel worker, for as long as the first is there."""
+    """Runs one of the later ranks of a tensor-parallel worker, until the first rank exits."""
     from .startup import ranks
 
     ranks.follow(settings, rank, rendezvous)

@@ -1,4 +1,4 @@
-"""A worker in virtual time: the real scheduler, block pool and measured pace, with a timing model for a runner."""
+"""A worker in virtual time: the real scheduler, KV cache manager and measured rates, on a timing model."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,8 +11,8 @@ from ...protocol.routing import CacheEvents, Hello, Load, Role, WorkerId, Worker
 from ...router.core import Router
 from ...worker.engine.perf_stats import PerfStats
 from ...worker.engine.scheduler import KVLoadRequest, Scheduler
-from ...worker.engine.step import ModelRunnerOutput, ReqIndex, SchedulerOutput
-from ...worker.kv_cache.block_pool import BlockPool
+from ...worker.engine.step import Limits, ModelRunnerOutput, SchedulerOutput
+from ...worker.kv_cache.manager import ReqIndex
 from .clock import Clock
 from .settings import Setup
 
@@ -35,23 +35,26 @@ class Site(Struct, frozen=True):
 
 
 class VirtualWorker:
-    """Like a real one, it takes in requests, lends blocks and reports to the router only between steps."""
+    """Like a real worker, it takes in requests, serves blocks and reports to the router only between steps."""
 
     def __init__(self, worker: WorkerId, role: Role, site: Site) -> None:
         self._id = worker
         self._site = site
         self._timing = timing = site.setup.timing
-        self._pool = BlockPool(timing.kv_tokens // site.block_size, site.block_size)
-        self._scheduler = Scheduler(self._pool, site.card, site.setup.max_sequences, site.setup.max_step_tokens)
+        blocks, setup = timing.kv_tokens // site.block_size, site.setup
+        self._scheduler = Scheduler(
+            site.card, Limits(blocks, timing.kv_tokens, setup.max_sequences, setup.max_step_tokens)
+        )
+        self._kv_cache = self._scheduler.kv_cache
         self._busy = False
         self._step_ends_s = self._link_free_s = 0.0
         self._token_of: dict[ReqIndex, list[int]] = {}
         self._arrived: list[AttemptId] = []
         self._prefilling: list[AttemptId] = []
         self._event_number = self._reported_in_use = 0
-        self._pace = PerfStats()
-        self._pace.prefill_tokens_per_s.add(timing.prefill_tokens_per_s, 1)  # in place of a warm-up
-        self._pace.decode_step_s.add(timing.step_base_s)
+        self._stats = PerfStats()
+        self._stats.prefill_tokens_per_s.add(timing.prefill_tokens_per_s, 1)  # in place of a warm-up
+        self._stats.decode_step_s.add(timing.step_base_s)
         info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", site.card, worker, simulated=True)
         site.router.greet(Hello(info, self._scheduler.occupancy(), [], self._event_number), site.clock.now_s)
         self._report()
@@ -68,9 +71,9 @@ class VirtualWorker:
             self._site.clock.call_at(self._site.clock.now_s, self._begin_step)
 
     def _begin_step(self) -> None:
-        step = self._scheduler.plan()
-        for want in self._scheduler.take_wants():
-            self._site.workers[want.address]._lend(want, self)
+        step = self._scheduler.schedule()
+        for load in self._scheduler.take_loads():
+            self._site.workers[load.address]._serve_fetch(load, self)
         self._busy = step is not None
         if step is None:
             self._report()
@@ -80,33 +83,33 @@ class VirtualWorker:
             self._site.clock.call_at(self._step_ends_s, partial(self._end_step, step, step_s))
 
     def _end_step(self, step: SchedulerOutput, step_s: float) -> None:
-        self._pace.record(step, step_s)
-        self._token_of |= {join.slot: [join.request.sampling.seed] for join in step.joins}
-        deltas = self._scheduler.commit(ModelRunnerOutput(self._token_of))
+        self._stats.record(step, step_s)
+        self._token_of |= {new.req_index: [new.request.sampling.seed] for new in step.new_requests}
+        deltas = self._scheduler.update_from_output(ModelRunnerOutput(self._token_of))
         # A real worker reports when its queues change, and at each heartbeat, for which a new block stands in here.
-        has_news = self._arrived or self._prefilling or self._pool.in_use != self._reported_in_use
+        has_news = self._arrived or self._prefilling or self._kv_cache.num_used_blocks != self._reported_in_use
         if has_news or any(delta.finish for delta in deltas):
             self._report()
         self._site.on_deltas(deltas)
         self._begin_step()
 
-    def _lend(self, want: KVLoadRequest, borrower: "VirtualWorker") -> None:
-        """Fetches from one worker take turns on its link."""
-        clock, blocks = self._site.clock, len(self._pool.match(want.hashes))
+    def _serve_fetch(self, load: KVLoadRequest, peer: "VirtualWorker") -> None:
+        """Answers a peer's fetch once the current step has written its blocks. Fetches take turns on the link."""
+        clock, blocks = self._site.clock, self._kv_cache.longest_hit(load.hashes)
         begins_s = max(clock.now_s, self._step_ends_s, self._link_free_s)
         self._link_free_s = begins_s + self._timing.fetch_s(blocks * self._site.block_size)
-        clock.call_at(self._link_free_s, partial(borrower._end_fetch, want, blocks, self._link_free_s - clock.now_s))
+        clock.call_at(self._link_free_s, partial(peer._end_fetch, load, blocks, self._link_free_s - clock.now_s))
 
-    def _end_fetch(self, want: KVLoadRequest, blocks: int, took_s: float) -> None:
+    def _end_fetch(self, load: KVLoadRequest, blocks: int, took_s: float) -> None:
         if blocks:
-            self._pace.fetch_tokens_per_s.add(blocks * self._site.block_size, took_s)
-            self._scheduler.receive(want.attempt, want.hashes[:blocks])
-        self._scheduler.end_fetch(want.attempt)
+            self._stats.fetch_tokens_per_s.add(blocks * self._site.block_size, took_s)
+            self._scheduler.receive(load.attempt, load.hashes[:blocks])
+        self._scheduler.end_fetch(load.attempt)
         self._wake()
 
     def _report(self) -> None:
         router, now_s = self._site.router, self._site.clock.now_s
-        stored, removed = self._pool.take_changes()
+        stored, removed = self._kv_cache.take_changes()
         if stored or removed:
             self._event_number += 1
             router.update(CacheEvents(self._id, self._event_number, stored, removed), now_s)
@@ -114,5 +117,5 @@ class VirtualWorker:
         occupancy, self._prefilling = self._scheduler.occupancy(), list(self._scheduler.prefilling())
         self._reported_in_use = occupancy.blocks_in_use
         router.update(
-            Load(self._id, occupancy, self._event_number, arrived, self._prefilling, self._pace.rates()), now_s
+            Load(self._id, occupancy, self._event_number, arrived, self._prefilling, self._stats.rates()), now_s
         )

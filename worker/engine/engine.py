@@ -9,9 +9,8 @@ from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
-from ..kv_cache.block_pool import BlockPool
 from .failure import describe, fail
-from .grammar import Constraint
+from .grammar import GrammarMatcher
 from .perf_stats import PerfStats
 from .report import Report
 from .scheduler import Scheduler
@@ -21,19 +20,21 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
+    """Generates tokens for a worker. It launches up to `Runner.lookahead` steps before it waits for the oldest."""
+
     def __init__(self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int) -> None:
         self.card = card
         self.limits = limits
         self.block_bytes = block_bytes
-        self.pace = PerfStats()
-        self.pool = BlockPool(limits.blocks, card.block_size, card.shares_blocks)
-        self.scheduler = Scheduler(self.pool, card, limits.sequences, limits.step_tokens, limits.drafts)
+        self.stats = PerfStats()
+        self.scheduler = Scheduler(card, limits)
         self._runner = runner
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
-        self._started_s = 0.0  # when the runner got to the oldest of those
-        self._planned_s = 0.0  # when the newest was planned
+        self._started_s = 0.0  # when the runner got to the oldest step in flight
+        self._scheduled_s = 0.0  # when the newest was scheduled
 
-    def objection(self, request: WorkerRequest) -> str | None:
+    def validate(self, request: WorkerRequest) -> str | None:
+        """Returns why a request cannot be run, or None if it can."""
         if not isinstance(request, Generate):
             return "This model only generates."
         tokens, stopping, card = request.prompt.tokens + request.generated, request.stopping, self.card
@@ -45,22 +46,22 @@ class Engine:
             return f"{len(request.generated)} tokens are generated already, and max_tokens is {stopping.max_tokens}."
         return card.unknown_token([min(tokens), max(tokens), *request.sampling.logit_bias])
 
-    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None:
+    def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None:
         assert isinstance(request, Generate)
-        self.scheduler.add(request, constraint)
+        self.scheduler.add(request, grammar)
 
     def cancel(self, attempt: AttemptId) -> None:
         self.scheduler.cancel(attempt)
 
     def step(self, recovers: bool = True) -> list[Delta] | None:
-        """Launches the next step, and then waits for the oldest. None if there is nothing to do for now.
+        """Launches the next step, and returns the deltas of the oldest. Returns None if there is nothing to do for now.
 
-        If it `recovers`, a failed step ends only the request that caused it.
+        With `recovers`, a step that raises ends only the request that caused it.
         """
-        self._planned_s = time.monotonic()
+        self._scheduled_s = time.monotonic()
         if not self._in_flight:
-            self._started_s = self._planned_s
-        if not (step := self.scheduler.plan()) and not self._in_flight:
+            self._started_s = self._scheduled_s
+        if not (step := self.scheduler.schedule()) and not self._in_flight:
             return None
         try:
             if step:
@@ -68,14 +69,14 @@ class Engine:
                 if len(self._in_flight) <= self._runner.lookahead:
                     return []
             step, wait = self._in_flight.popleft()
-            outcome = wait()
+            output = wait()
         except Exception as error:
             if not recovers or isinstance(error, RunnerLost):
                 raise
             return self._recover(error)
         started_s, self._started_s = self._started_s, time.monotonic()
-        self.pace.record(step, self._started_s - started_s)
-        return self.scheduler.commit(outcome)
+        self.stats.record(step, self._started_s - started_s)
+        return self.scheduler.update_from_output(output)
 
     def run(self, requests: Iterable[Generate]) -> dict[AttemptId, list[Delta]]:
         """Adds the requests, and steps until there is nothing left to do. A failed step raises."""
@@ -89,20 +90,20 @@ class Engine:
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
         prefilling, occupancy = list(self.scheduler.prefilling()), self.scheduler.occupancy()
-        wants, begun_s = self.scheduler.take_wants(), dict.fromkeys(self.scheduler.begun, self._planned_s)
-        return Report(deltas, arrived, prefilling, occupancy, wants, *self.pool.take_changes(), begun_s)
+        loads, begun_s = self.scheduler.take_loads(), dict.fromkeys(self.scheduler.begun, self._scheduled_s)
+        return Report(deltas, arrived, prefilling, occupancy, loads, *self.scheduler.kv_cache.take_changes(), begun_s)
 
     def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
-        """Starts copying out as many of the leading blocks as are here."""
-        blocks = self.pool.match(hashes)
-        return self._runner.read_blocks(blocks) if blocks else lambda: memoryview(b"")
+        """Starts copying out the leading blocks of `hashes`, as far as they are here and written."""
+        block_ids = self.scheduler.kv_cache.written_blocks(hashes)
+        return self._runner.read_blocks(block_ids) if block_ids[0] else lambda: memoryview(b"")
 
     def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int:
-        """Takes what a peer's `read` gave, if the attempt still wants it, and says how many blocks that was."""
+        """Stores what a peer's `read` gave, if the attempt still needs it. Returns how many blocks were stored."""
         count, rest = divmod(len(contents), self.block_bytes)
-        if rest or not 0 < count <= len(hashes) or not (blocks := self.scheduler.receive(attempt, hashes[:count])):
+        if rest or not 0 < count <= len(hashes) or not (ids := self.scheduler.receive(attempt, hashes[:count])):
             return 0
-        self._runner.write_blocks(blocks, contents)
+        self._runner.write_blocks(ids, contents)
         return count
 
     def end_fetch(self, attempt: AttemptId) -> None:
@@ -110,18 +111,20 @@ class Engine:
 
     def _recover(self, error: Exception) -> list[Delta]:
         self._in_flight.clear()
-        culprit = self.scheduler.retract()
+        culprit = self.scheduler.rollback()
         self._check_runner()
         if culprit is None:
             log.warning("A step has failed, so each of its sequences will be tried alone: %s", describe(error))
             return []
         self.scheduler.cancel(culprit.request.attempt)
-        return [fail(culprit.request, error, culprit.generated)]
+        return [fail(culprit.request, error, culprit.num_output_tokens)]
 
     def _check_runner(self) -> None:
-        """Raises if even the plainest step fails. Then no request is to blame, and they had better run elsewhere."""
-        blocks = self.pool.claim(1)
-        assert blocks, "No sequence is running, so no block is held."
-        join = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1)), blocks)
-        self._runner.launch(SchedulerOutput([join], [Chunk(0, 0, 1, [0], blocks, draws=1)]))()
-        self.pool.release(blocks)
+        """Raises if even a step of one token fails. Then the runner is at fault, and the requests should move on."""
+        kv_cache = self.scheduler.kv_cache
+        allocated = kv_cache.allocate(0, [], num_tokens=1)
+        assert allocated, "No sequence is running, so no block is in use."
+        block_ids = kv_cache.block_ids(0, 0, 1)
+        new = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1)), block_ids)
+        self._runner.launch(SchedulerOutput([new], [Chunk(0, 0, 1, [0], block_ids, num_samples=1)]))()
+        kv_cache.free(0)

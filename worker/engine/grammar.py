@@ -1,10 +1,12 @@
 """Holds a sequence's output to a grammar, with llguidance."""
 
+import functools
 import logging
 from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from tokenizers import decoders
 
 from ...protocol.generation import Generate
@@ -13,70 +15,88 @@ from ...protocol.tokenizer import read_tokenizer
 log = logging.getLogger(__name__)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or a message has the parser's state and the whole grammar
+_executor = functools.cache(LLExecutor)  # its threads start with the first grammar
 
 
 class GrammarError(Exception):
-    """The message is for the client."""
+    """A request's grammar cannot be used. The message is for the client."""
 
 
-class Grammars:
+class GrammarCompiler:
+    """Compiles requests' grammars for one model's tokenizer."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        """Holds the GIL for up to a second, so it is made before the worker is ready."""
+        """Holds the GIL for up to a second, so call it before the worker is ready."""
         self._tokenizer: LLTokenizer | None = None
         self._vocab_size = vocab_size
         backend = read_tokenizer(folder).backend
-        if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows it only in Llama's spelling
+        if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows it only as Llama's files write it
             space = decoders.Replace(backend.decoder.replacement, " ")
             backend.decoder = decoders.Sequence([space, decoders.ByteFallback(), decoders.Fuse()])
         try:
             self._tokenizer = LLTokenizer(backend.to_str())
         except ValueError as error:
-            self._lack = f"This model's tokenizer cannot be used with grammars, schemas or forced tools: {error}."
-            log.warning("%s Requests that need one are refused.", self._lack)
+            self._refusal = f"This model's tokenizer cannot be used with grammars, schemas or forced tools: {error}."
+            log.warning("%s Requests that need one are refused.", self._refusal)
 
-    def compile(self, request: Generate) -> "Constraint":
-        """The state after the tokens generated so far. It is slow, but releases the GIL."""
+    def compile(self, request: Generate) -> "GrammarMatcher":
+        """The request's grammar, advanced over the tokens generated so far. It is slow, but releases the GIL."""
         if self._tokenizer is None:
-            raise GrammarError(self._lack)
+            raise GrammarError(self._refusal)
         matcher = LLMatcher(self._tokenizer, request.grammar or "", log_level=0, limits=_LIMITS)
         matcher.consume_tokens(request.generated)
-        matcher.compute_bitmask()  # the first one builds much of the lexer
+        first_mask = matcher.compute_bitmask()  # which builds much of the lexer
         if matcher.is_error():
-            raise GrammarError(_fault(matcher))
-        endings = [token for token in request.stopping.eos_tokens if token < self._vocab_size]
-        return Constraint(matcher, self._vocab_size, endings, self._tokenizer.eos_tokens)
+            raise GrammarError(_describe_error(matcher))
+        eos_tokens = [token for token in request.stopping.eos_tokens if token < self._vocab_size]
+        return GrammarMatcher(matcher, first_mask, self._tokenizer, self._vocab_size, eos_tokens)
 
 
-class Constraint:
-    """The request says which tokens end the output, so llguidance's own guess at those is overruled."""
+class GrammarMatcher:
+    """One sequence's place in its grammar.
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, endings: list[int], guessed: list[int]) -> None:
-        self._matcher = matcher
+    The request says which tokens end the output. They overrule those that llguidance infers from the tokenizer.
+    """
+
+    def __init__(
+        self, matcher: LLMatcher, mask: bytes, tokenizer: LLTokenizer, vocab_size: int, eos_tokens: list[int]
+    ) -> None:
+        self.matcher = matcher
+        self.mask = mask  # llguidance's own; `fill_bitmasks` renews it after each token
+        self.mask_bits = tokenizer.vocab_size
         self._vocab_size = vocab_size
-        self._endings = endings
-        self._guessed = guessed
+        self._eos_tokens = eos_tokens
+        self._inferred_eos = tokenizer.eos_tokens
 
     @property
-    def fault(self) -> str:
-        """Why `advance` has failed."""
-        return _fault(self._matcher)
+    def error(self) -> str:
+        """Why `accept_token` has failed, in words for the client."""
+        return _describe_error(self.matcher)
 
-    def allowed(self) -> bytes:
-        """A bit for each token, lowest first."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def bitmask(self) -> bytes:
+        """A bit for each of the model's tokens, lowest first, which is set if that token may come next."""
+        mask = np.frombuffer(self.mask, np.uint8)
         bits = np.unpackbits(mask, count=max(self._vocab_size, 8 * len(mask)), bitorder="little")
-        bits[self._guessed] = False
-        bits[self._endings] = self._matcher.is_accepting()
+        bits[self._inferred_eos] = False
+        bits[self._eos_tokens] = self.matcher.is_accepting()
         return np.packbits(bits[: self._vocab_size], bitorder="little").tobytes()
 
-    def advance(self, token: int) -> bool:
-        """False if the grammar has proved too costly to follow, or has run into a dead end."""
-        if token in self._endings:
-            return self._matcher.is_accepting()
-        return token not in self._guessed and self._matcher.consume_token(token)
+    def accept_token(self, token: int) -> bool:
+        """Advances over a token. Returns False if the grammar has proved too costly to follow, or is at a dead end."""
+        if token in self._eos_tokens:
+            return self.matcher.is_accepting()
+        return token not in self._inferred_eos and self.matcher.consume_token(token)
 
 
-def _fault(matcher: LLMatcher) -> str:
+def fill_bitmasks(grammars: list[GrammarMatcher]) -> None:
+    """Computes the next mask of each of a step's grammars, in parallel."""
+    masks = allocate_token_bitmask(len(grammars), grammars[0].mask_bits)
+    fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(grammars)], masks)
+    for grammar, mask in zip(grammars, masks, strict=True):
+        grammar.mask = mask.tobytes()
+
+
+def _describe_error(matcher: LLMatcher) -> str:
     cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
     if cause in ("", "NoExtensionBias"):
         cause = "no token can continue the answer. Look for a rule or a required property that never ends."

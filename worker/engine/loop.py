@@ -1,4 +1,4 @@
-"""The engine's thread. Other threads reach the engine only by leaving it chores, which it does between steps."""
+"""The engine's thread. Other threads reach the engine only through commands, which it runs between steps."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, WorkerRequest
 from ...protocol.model import ModelCard
 from .failure import fail
-from .grammar import Constraint
+from .grammar import GrammarMatcher
 from .perf_stats import PerfStats
 from .report import Report
 from .step import Limits
@@ -19,7 +19,7 @@ from .step import Limits
 Result = TypeVar("Result")
 
 COPY_SHARE = 0.25
-"""Between two steps, copies of KV may take this share of the last step's time. So they slow decoding, never stop it."""
+"""The share of a step's time that copies of KV may take before the next step, so that they never stop decoding."""
 
 
 class AnyEngine(Protocol):
@@ -27,18 +27,18 @@ class AnyEngine(Protocol):
 
     card: ModelCard
     limits: Limits
-    pace: PerfStats
+    stats: PerfStats
     block_bytes: int
 
-    def objection(self, request: WorkerRequest) -> str | None:
-        """Why a request cannot be run, if it cannot. Any thread may ask."""
+    def validate(self, request: WorkerRequest) -> str | None:
+        """Returns why a request cannot be run, or None if it can. Any thread may call this."""
 
-    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None: ...
+    def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None: ...
 
     def cancel(self, attempt: AttemptId) -> None: ...
 
     def step(self) -> list[Delta] | None:
-        """None if there is nothing to do for now."""
+        """Runs a step, and returns its deltas. Returns None if there is nothing to do for now."""
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report: ...
 
@@ -50,47 +50,49 @@ class AnyEngine(Protocol):
 
 
 class EngineLoop:
+    """Steps an engine on the thread that calls `run`. Any thread may call the other methods."""
+
     def __init__(self, engine: AnyEngine) -> None:
         self.engine = engine
-        self._chores: deque[Callable[[], object]] = deque()
+        self._commands: deque[Callable[[], object]] = deque()
         self._copies: deque[Callable[[], object]] = deque()
         self._wake = threading.Event()
         self._arrived: list[AttemptId] = []
-        self._failed: list[Delta] = []  # the ends of those arrivals that the engine could not add
+        self._failed: list[Delta] = []  # an error for each arrival that the engine could not add
         self._turn_started_s: float | None = None
         self._stopped = False
 
     @property
     def turn_s(self) -> float:
-        """How long the engine has been busy without a pause."""
+        """How long the current turn of the loop has taken so far, or 0 while the loop is idle."""
         started_s = self._turn_started_s
         return 0.0 if started_s is None else time.monotonic() - started_s
 
-    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None:
-        def chore() -> None:
+    def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None:
+        def command() -> None:
             self._arrived.append(request.attempt)
             try:
-                self.engine.add(request, constraint)
+                self.engine.add(request, grammar)
             except Exception as error:
                 self._failed.append(fail(request, error))
 
-        self._leave(self._chores, chore)
+        self._enqueue(self._commands, command)
 
     def cancel(self, attempt: AttemptId) -> None:
-        self._leave(self._chores, lambda: self.engine.cancel(attempt))
+        self._enqueue(self._commands, lambda: self.engine.cancel(attempt))
 
     def end_fetch(self, attempt: AttemptId) -> None:
-        self._leave(self._chores, lambda: self.engine.end_fetch(attempt))
+        self._enqueue(self._commands, lambda: self.engine.end_fetch(attempt))
 
     def copy(self, work: Callable[[], Result]) -> Future[Result]:
-        """Reads or writes KV, in turn with other copies."""
+        """Queues a read or a write of KV, to run on the engine's thread between steps."""
         future: Future[Result] = Future()
 
-        def chore() -> None:
+        def command() -> None:
             if future.set_running_or_notify_cancel():
                 future.set_result(work())
 
-        self._leave(self._copies, chore)
+        self._enqueue(self._copies, command)
         return future
 
     def stop(self) -> None:
@@ -98,11 +100,12 @@ class EngineLoop:
         self._wake.set()
 
     def run(self, publish: Callable[[Report], object]) -> None:
+        """Runs until `stop`. Each turn runs the queued commands and one step, and publishes a report."""
         step_s = 0.0
         while not self._stopped:
             self._wake.clear()
             self._turn_started_s = time.monotonic()
-            self._do_chores(until_s=self._turn_started_s + COPY_SHARE * step_s)
+            self._run_commands(until_s=self._turn_started_s + COPY_SHARE * step_s)
             started_s = time.monotonic()
             deltas = self.engine.step()
             step_s = time.monotonic() - started_s
@@ -112,13 +115,13 @@ class EngineLoop:
             if deltas is None and not self._copies and not self._stopped:
                 self._wake.wait()
 
-    def _leave(self, queue: deque[Callable[[], object]], chore: Callable[[], object]) -> None:
-        queue.append(chore)
+    def _enqueue(self, queue: deque[Callable[[], object]], command: Callable[[], object]) -> None:
+        queue.append(command)
         self._wake.set()
 
-    def _do_chores(self, until_s: float) -> None:
-        while self._chores:
-            self._chores.popleft()()
+    def _run_commands(self, until_s: float) -> None:
+        while self._commands:
+            self._commands.popleft()()
         while self._copies:
             self._copies.popleft()()
             if time.monotonic() > until_s:

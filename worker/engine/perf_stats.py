@@ -6,14 +6,14 @@ import time
 from ...protocol.routing import Occupancy, Rates
 from .step import SchedulerOutput
 
-_MEMORY = 0.9  # how much of its weight an old measurement keeps with each new one
+_MEMORY = 0.9  # the factor by which each new measurement scales down the earlier ones
 
 FETCH_RATE_LIFE_S = 60.0
-"""The router spares a slow link, so it would never be measured again if its slowness were not forgotten."""
+"""A fetch rate expires after this long. The router avoids a slow link, which would otherwise never be remeasured."""
 
 
 class MovingRatio:
-    """Recent amounts over recent costs. Large samples weigh more than small ones."""
+    """A moving sum of amounts over a moving sum of costs, so that large measurements weigh more than small ones."""
 
     def __init__(self, life_s: float = math.inf) -> None:
         self._amount = self._cost = 0.0
@@ -32,6 +32,8 @@ class MovingRatio:
 
 
 class PerfStats:
+    """Recent rates of prefill, decoding and fetching. The router places requests by them."""
+
     def __init__(self) -> None:
         self.prefill_tokens_per_s = MovingRatio()
         self.decode_step_s = MovingRatio()
@@ -39,7 +41,7 @@ class PerfStats:
         self.output_tokens = MovingRatio()  # of a sequence
 
     def record(self, step: SchedulerOutput, duration_s: float) -> None:
-        if all(chunk.decodes for chunk in step.chunks):
+        if all(chunk.is_decode for chunk in step.chunks):
             self.decode_step_s.add(duration_s)
         else:
             self.prefill_tokens_per_s.add(sum(chunk.end - chunk.start for chunk in step.chunks), duration_s)

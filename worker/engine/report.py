@@ -1,4 +1,4 @@
-"""What the engine's thread tells the worker's other side."""
+"""What the engine's thread tells the server's thread after each step."""
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ class Report(Struct, frozen=True):
     arrived: list[AttemptId]
     prefilling: list[AttemptId]
     occupancy: Occupancy
-    wants: list[KVLoadRequest] = []
+    loads: list[KVLoadRequest] = []
     stored: list[BlockHash] = []
     removed: list[BlockHash] = []
     begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`

@@ -5,7 +5,6 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 
 from collections import deque
 from collections.abc import Collection, Iterator
-from itertools import takewhile
 
 from msgspec import Struct, structs
 
@@ -13,16 +12,17 @@ from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
-from ..kv_cache.block_pool import BlockId, BlockPool
-from .drafting import allot
+from ..kv_cache.manager import BlockIds, KVCacheManager, ReqIndex
+from .drafting import select_drafts
 from .failure import fail
-from .grammar import Constraint
+from .grammar import GrammarMatcher, fill_bitmasks
+from .policy import FcfsPolicy
 from .sequence import Sequence
-from .step import Chunk, ModelRunnerOutput, NewRequestData, ReqIndex, SchedulerOutput
+from .step import Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
 
 
 class KVLoadRequest(Struct, frozen=True):
-    """Blocks that a sequence would rather fetch than compute. It waits for `Scheduler.end_fetch`."""
+    """Blocks to fetch from a peer for one sequence, which computes nothing until `Scheduler.end_fetch`."""
 
     attempt: AttemptId
     address: str
@@ -30,129 +30,129 @@ class KVLoadRequest(Struct, frozen=True):
 
 
 class Scheduler:
-    """Any one request must fit in the pool by itself. Then the oldest always makes progress."""
+    """Plans steps, and applies their outputs. Each request must fit in the KV cache by itself."""
 
-    def __init__(
-        self, pool: BlockPool, card: ModelCard, max_sequences: int, max_step_tokens: int, max_drafts: int = 0
-    ) -> None:
-        self.pool = pool
+    def __init__(self, card: ModelCard, limits: Limits) -> None:
+        self.kv_cache = KVCacheManager(limits.blocks, card.block_size, limits.cache_groups, card.shares_blocks)
         self.preemptions = 0
-        self.begun: list[AttemptId] = []  # those whose first step is the one just planned
+        self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
         self._card = card
-        self._max_step_tokens = max_step_tokens
-        self._full_rows = min(1 + max_drafts, max_step_tokens)  # a step with this many has no room for guesses
+        self._max_step_tokens = limits.step_tokens
+        self._max_draft_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = FcfsPolicy()
         self._running: dict[Sequence, ReqIndex] = {}  # oldest first
-        self._vacant_slots = list(reversed(range(max_sequences)))
-        self._joins: dict[ReqIndex, NewRequestData] = {}  # that the runner has yet to hear of
-        self._vacated: set[ReqIndex] = set()  # likewise
-        self._wants: list[KVLoadRequest] = []
+        self._free_indices = list(reversed(range(limits.sequences)))
+        self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
+        self._freed: set[ReqIndex] = set()  # since the last step
+        self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
         self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
-        self._unfit: Sequence | None = None  # it found no room, and no block has been released since
-        self._suspects: list[Sequence] = []  # they ran when a step failed; see `retract`
+        self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
+        self._did_not_fit: Sequence | None = None  # cleared when any block is freed
+        self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
 
-    def add(self, request: Generate, constraint: Constraint | None = None) -> None:
-        sequence = Sequence(request, self._card, constraint)
-        self._look_up(sequence)
+    def add(self, request: Generate, grammar: GrammarMatcher | None = None) -> None:
+        sequence = Sequence(request, self._card, grammar)
+        self._find_cached(sequence)
         self._sequences[request.attempt] = sequence
-        if request.generated:  # its client is in the middle of reading it, so it goes before any that has not begun
-            self._waiting.insert(sum(1 for _ in takewhile(lambda each: each.generated, self._waiting)), sequence)
-        else:
-            self._waiting.append(sequence)
+        self._waiting.add(sequence)
 
     def cancel(self, attempt: AttemptId) -> None:
         if (sequence := self._sequences.pop(attempt, None)) is None:
             return
-        if sequence in self._suspects:
-            self._suspects.remove(sequence)
+        if sequence in self._isolated:
+            self._isolated.remove(sequence)
         if sequence in self._running:
-            self._vacate(sequence)
+            self._free(sequence)
         else:
             self._waiting.remove(sequence)
 
-    def plan(self) -> SchedulerOutput | None:
-        """The next step, if there is anything to compute. Earlier steps need not have been committed."""
+    def schedule(self) -> SchedulerOutput | None:
+        """The next step, if there is anything to compute. The outputs of earlier steps need not have come."""
         self.begun = []
-        if self._in_flight and self._needs_outcome():
+        if self._in_flight and self._must_wait_for_output():
             return None
-        self._grow()
+        self._make_room_for_decodes()
         budget = self._max_step_tokens
-        planned: dict[Sequence, Chunk] = {}
-        for sequence in self._turns():
-            if sequence.fetch_from is None and (count := min(sequence.left, budget)):
-                if sequence.cached_tokens is None:
-                    self.begun.append(sequence.request.attempt)
-                planned[sequence] = sequence.plan(self._running[sequence], count)
-                self._seal(sequence)
+        chunks: dict[Sequence, Chunk] = {}
+        for sequence in self._candidates():
+            if sequence.fetch_from is None and (count := min(sequence.num_new_tokens, budget)):
+                chunks[sequence] = self._schedule_chunk(sequence, count)
                 if not (budget := budget - count):
                     break
-        if not planned:
+        if not chunks:
             return None
-        if not self._in_flight and all(chunk.draws and chunk.decodes for chunk in planned.values()):
-            self._add_drafts(planned)
-        self._in_flight.append(planned)
-        joins, self._joins = self._joins, {}
-        vacated, self._vacated = self._vacated, set()
-        return SchedulerOutput(list(joins.values()), list(planned.values()), list(vacated))
+        if self._proposals and not self._in_flight and all(c.num_samples and c.is_decode for c in chunks.values()):
+            self._add_drafts(chunks)
+        self._in_flight.append(chunks)
+        self.kv_cache.begin_step([chunk.block_ids for chunk in chunks.values()])
+        new_requests, self._new_requests = self._new_requests, {}
+        freed, self._freed = self._freed, set()
+        return SchedulerOutput(list(new_requests.values()), list(chunks.values()), list(freed))
 
-    def commit(self, outcome: ModelRunnerOutput) -> list[Delta]:
-        """Takes the outcome of the oldest step in flight."""
-        deltas = []
+    def update_from_output(self, output: ModelRunnerOutput) -> list[Delta]:
+        """Applies the output of the oldest step in flight, and returns what it added to each attempt."""
+        self.kv_cache.end_step()
+        deltas, constrained, self._proposals = [], [], {}
         for sequence, chunk in self._in_flight.popleft().items():
             if self._sequences.get(sequence.request.attempt) is not sequence:  # it ended while the step ran
                 continue
-            if chunk.targets and sequence.scores is not None:
-                sequence.scores[chunk.start : chunk.end] = outcome.scores[chunk.slot]
-            if chunk.draws:
-                if sequence in self._suspects:
-                    self._suspects.remove(sequence)
-                try:
-                    delta = sequence.extend(outcome.tokens[chunk.slot], outcome.logprobs.get(chunk.slot))
-                except Exception as error:
-                    delta = fail(sequence.request, error, sequence.generated)
-                deltas.append(delta)
-                if delta.finish:
-                    self.cancel(delta.attempt)
-        return deltas
+            if chunk.prompt_logprob_ids and sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs[chunk.start : chunk.end] = output.prompt_logprobs[chunk.req_index]
+            if not chunk.num_samples:
+                continue
+            deltas.append(delta := self._append_output(sequence, chunk, output))
+            if delta.finish:
+                self.cancel(delta.attempt)
+            elif sequence.grammar:
+                constrained.append(sequence)
+            elif drafts := output.drafts.get(chunk.req_index):
+                room = sequence.request.stopping.max_tokens - sequence.num_output_tokens - 1
+                self._proposals[sequence] = drafts[:room]
+        return deltas + self._update_bitmasks(constrained) if constrained else deltas
 
-    def retract(self) -> Sequence | None:
-        """Takes back the steps in flight, one of which has failed, and leaves no sequence running.
+    def rollback(self) -> Sequence | None:
+        """Takes back the steps in flight, one of which has failed, and preempts every running sequence.
 
-        Those that ran will each go on alone until they have drawn a token. One that fails even so is returned.
+        Those sequences are isolated: each runs alone until it has sampled a token. If the failed step was such a run,
+        its sequence is the cause, and is returned.
         """
         lost, self._in_flight = self._in_flight, deque()
-        culprit = next((each for each in self._suspects[:1] if each in lost[0]), None)
+        culprit = next((each for each in self._isolated[:1] if each in lost[0]), None)
         if culprit is None:
-            self._suspects += [sequence for sequence in self._running if sequence not in self._suspects]
+            self._isolated += [sequence for sequence in self._running if sequence not in self._isolated]
         while self._running:
-            self._preempt_newest()
-        for planned in lost:
-            for sequence, chunk in planned.items():
-                sequence.awaited, sequence.drafts = 0, []
-                self.pool.discard(chunk.blocks)
+            self._preempt()
+        for chunks in lost:
+            for sequence in chunks:
+                sequence.num_output_placeholders = 0
+        self.kv_cache.discard_steps()
         return culprit
 
-    def take_wants(self) -> list[KVLoadRequest]:
-        wants, self._wants = self._wants, []
-        return wants
+    def take_loads(self) -> list[KVLoadRequest]:
+        """The fetches that can start now. Each is returned once."""
+        ready = [sequence for sequence in self._loads if self.kv_cache.can_load(self._running[sequence])]
+        return [self._loads.pop(sequence) for sequence in ready]
 
-    def receive(self, attempt: AttemptId, hashes: list[BlockHash]) -> list[BlockId] | None:
-        """Where to write fetched blocks, before the next step. None if they are no longer what the sequence needs."""
+    def receive(self, attempt: AttemptId, hashes: list[BlockHash]) -> BlockIds | None:
+        """Counts fetched blocks as computed, and returns where to write them before the next step.
+
+        Returns None if they are no longer the blocks that the sequence needs next.
+        """
         sequence = self._sequences.get(attempt)
         if sequence is None or sequence.fetch_from is None or sequence not in self._running:
             return None
-        span = slice(sequence.sealed, sequence.sealed + len(hashes))
-        if sequence.upcoming(len(hashes)) != hashes:
+        req_index, start = self._running[sequence], sequence.num_computed_tokens
+        if sequence.missing_hashes(len(hashes)) != hashes or not self.kv_cache.can_load(req_index):
             return None
-        sequence.planned = span.stop * self.pool.block_size
-        self._seal(sequence)
+        sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
+        self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
         self._blocks_fetched += len(hashes)
-        return sequence.blocks[span]
+        return self.kv_cache.block_ids(req_index, start, sequence.num_computed_tokens)
 
     def end_fetch(self, attempt: AttemptId) -> None:
-        """However the fetch went, the sequence computes whatever it still lacks."""
+        """Lets a sequence compute whatever it still lacks, however its fetch went."""
         if sequence := self._sequences.get(attempt):
             sequence.fetch_from = None
 
@@ -161,7 +161,7 @@ class Scheduler:
         return {
             attempt: left
             for attempt, sequence in self._sequences.items()
-            if (left := len(sequence.tokens) - sequence.planned) > 1
+            if (left := len(sequence.tokens) - sequence.num_computed_tokens) > 1
         }
 
     def occupancy(self) -> Occupancy:
@@ -169,108 +169,147 @@ class Scheduler:
             running=len(self._running),
             waiting=len(self._waiting),
             queued_tokens=sum(self.prefilling().values()),
-            blocks_total=self.pool.total,
-            blocks_in_use=self.pool.in_use,
+            blocks_total=self.kv_cache.num_blocks,
+            blocks_in_use=self.kv_cache.num_used_blocks,
             blocks_fetched=self._blocks_fetched,
-            blocks_cached=self.pool.cached,
+            blocks_cached=self.kv_cache.num_cached_blocks,
         )
 
-    def _needs_outcome(self) -> bool:
-        """Whether the next step has to wait for those in flight: for its masks, its drafts, or a suspect's verdict."""
-        if self._suspects or any(each.drafts or (each.constraint and each.awaited) for each in self._running):
+    def _must_wait_for_output(self) -> bool:
+        """Whether the next step depends on the tokens in flight: for a grammar, for drafts, or after a failure."""
+        if self._isolated or any(each.grammar and each.num_output_placeholders for each in self._running):
             return True
-        return all(each.left == 1 for each in self._running) and bool(self._draft(self._running))
+        if any(chunk.num_samples > 1 for chunk in self._in_flight[0].values()):  # a step with drafts runs alone
+            return True
+        decoding = bool(self._proposals) and all(each.num_new_tokens == 1 for each in self._running)
+        return decoding and bool(self._select_drafts(self._running))
 
-    def _turns(self) -> Iterator[Sequence]:
-        """The sequences that may spend the budget, in order. Those that wait are admitted as it reaches them."""
-        for suspect in self._suspects[:1]:
-            if suspect in self._running or self._admit(suspect):
-                yield suspect
+    def _candidates(self) -> Iterator[Sequence]:
+        """The sequences that may spend the budget, in order. Waiting ones are admitted as their turn comes."""
+        for isolated in self._isolated[:1]:
+            if isolated in self._running or self._admit(isolated):
+                yield isolated
                 return
-        yield from sorted(self._running, key=lambda sequence: sequence.left)  # so a prompt never starves a decode
-        while not self._suspects and (sequence := self._next_waiting()) and self._admit(sequence):
+        yield from sorted(self._running, key=lambda each: each.num_new_tokens)  # so a prefill never starves a decode
+        while not self._isolated and (sequence := self._next_waiting()) and self._admit(sequence):
             yield sequence
 
-    def _draft(self, decoding: Collection[Sequence]) -> dict[Sequence, list[int]]:
-        if len(decoding) >= self._full_rows:
-            return {}
-        return allot({each: each.guesses() for each in decoding}, self._full_rows)
+    def _schedule_chunk(self, sequence: Sequence, count: int) -> Chunk:
+        """Plans the sequence's next `count` tokens, and a sample if they are its last."""
+        req_index, start = self._running[sequence], sequence.num_computed_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = start
+            self.begun.append(sequence.request.attempt)
+        sequence.num_computed_tokens = end = start + count
+        num_samples = int(end == len(sequence.tokens) + sequence.num_output_placeholders)
+        sequence.num_output_placeholders += num_samples
+        # A block can be reused as soon as it is planned. Each layer stores a whole step's KV before it attends, so
+        # requests that arrive together with one prefix compute it once.
+        self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
+        scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
+        tokens, block_ids = sequence.tokens[start:end], self.kv_cache.block_ids(req_index, start, end)
+        bitmask = sequence.grammar_bitmask if num_samples else None
+        return Chunk(req_index, start, end, tokens or None, block_ids, num_samples, scored or None, bitmask)
 
-    def _add_drafts(self, planned: dict[Sequence, Chunk]) -> None:
-        """Lengthens the chunks of a step that only decodes, where the blocks for that can be spared."""
-        for sequence, drafts in self._draft(planned).items():
-            needed = -(-(sequence.planned + len(drafts)) // self.pool.block_size)
-            if (lacking := needed - len(sequence.blocks)) > 0:
-                sequence.blocks += self.pool.claim(lacking, spare=len(self._running) - 1) or []
-            if len(sequence.blocks) >= needed:
-                planned[sequence] = sequence.plan_drafts(self._running[sequence], drafts)
+    def _select_drafts(self, decoding: Collection[Sequence]) -> dict[Sequence, list[int]]:
+        return select_drafts({each: self._proposals.get(each, []) for each in decoding}, self._max_draft_rows)
 
-    def _grow(self) -> None:
-        """Gives each running sequence room for its next token, at the expense of the newest if need be."""
-        for sequence in list(self._running):  # one that is preempted meanwhile has no blocks, and is passed over
-            while sequence.planned == len(sequence.blocks) * self.pool.block_size > 0 and sequence.left:
-                if block := self.pool.claim(1):
-                    sequence.blocks += block
-                else:
-                    self._preempt_newest()
-                    self.preemptions += 1
+    def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
+        """Reserves rows for draft tokens in a step that only decodes, where the blocks for them can be spared.
 
-    def _preempt_newest(self) -> None:
-        self._vacate(newest := next(reversed(self._running)))
-        self._waiting.appendleft(newest)
+        A draft token does not count as computed until it is accepted.
+        """
+        for sequence, drafts in self._select_drafts(chunks).items():
+            req_index, start = self._running[sequence], chunks[sequence].start
+            end = start + 1 + len(drafts)
+            if self.kv_cache.extend(req_index, end, spare=len(self._running) - 1):
+                tokens, block_ids = [sequence.tokens[start], *drafts], self.kv_cache.block_ids(req_index, start, end)
+                chunks[sequence] = Chunk(req_index, start, end, tokens, block_ids, num_samples=len(tokens))
+
+    def _append_output(self, sequence: Sequence, chunk: Chunk, output: ModelRunnerOutput) -> Delta:
+        if sequence in self._isolated:
+            self._isolated.remove(sequence)
+        try:
+            accepted = chunk.accepted(output.tokens[chunk.req_index])
+            return sequence.append_output(accepted, output.logprobs.get(chunk.req_index))
+        except Exception as error:
+            return fail(sequence.request, error, sequence.num_output_tokens)
+
+    def _update_bitmasks(self, sequences: list[Sequence]) -> list[Delta]:
+        """Computes each sequence's next grammar mask, and returns the last deltas of any for which that raised."""
+        grammars = {sequence: sequence.grammar for sequence in sequences if sequence.grammar}
+        fill_bitmasks(list(grammars.values()))
+        failures = []
+        for sequence, grammar in grammars.items():
+            try:
+                sequence.grammar_bitmask = grammar.bitmask()
+            except Exception as error:
+                failures.append(fail(sequence.request, error, sequence.num_output_tokens))
+                self.cancel(sequence.request.attempt)
+        return failures
+
+    def _make_room_for_decodes(self) -> None:
+        """Gives each running sequence a place for its next token's KV, preempting others if need be."""
+        for sequence, req_index in list(self._running.items()):
+            while (
+                sequence in self._running
+                and sequence.num_new_tokens
+                and not self.kv_cache.extend(req_index, sequence.num_computed_tokens + 1)
+            ):
+                self._preempt()
+                self.preemptions += 1
+
+    def _preempt(self) -> None:
+        self._free(preempted := self._waiting.choose_preempted(self._running))
+        self._waiting.requeue(preempted)
 
     def _next_waiting(self) -> Sequence | None:
         """The first in the queue, passing over any that needs a block which a running sequence is fetching."""
-        if not self._waiting or not self._vacant_slots:
+        if not self._waiting or not self._free_indices:
             return None
-        fetched = [(each.sealed, block) for each in self._running if each.fetch_from for block in each.upcoming(1)]
-        for sequence in self._waiting:
-            if not any(place < sequence.reusable and sequence.hashes[place] == block for place, block in fetched):
-                return sequence
+        fetching = [each for each in self._running if each.fetch_from]
+        arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
+        for each in self._waiting:
+            if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
+                return each
         return None
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Moves a waiting sequence to a slot, with blocks for all its tokens, if there is room."""
-        if not self._vacant_slots or sequence.awaited:
+        """Moves a waiting sequence into the batch, with blocks for all its tokens, if there is room."""
+        if not self._free_indices or sequence.num_output_placeholders:
             return False
-        if sequence is self._unfit and not self.pool.match(sequence.upcoming(1)):
-            return False  # as before, and to look again at every step would take longer the longer it is
-        reused = self._look_up(sequence)
-        fresh = -(-len(sequence.tokens) // self.pool.block_size) - len(reused)
+        if sequence is self._did_not_fit and not self.kv_cache.longest_hit(sequence.missing_hashes(1)):
+            # It did not fit last time, no block has been freed since, and no more of it is cached. Skip the lookup,
+            # which is linear in its length.
+            return False
+        req_index, hit, length = self._free_indices[-1], self._find_cached(sequence), len(sequence.tokens)
         # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
-        if (blocks := self.pool.claim(fresh, reused, spare=len(self._running))) is None:
-            self._unfit = sequence
+        if not self.kv_cache.allocate(req_index, hit, length, spare=len(self._running)):
+            self._did_not_fit = sequence
             return False
         self._waiting.remove(sequence)
-        self._running[sequence] = slot = self._vacant_slots.pop()
-        sequence.blocks, sequence.sealed = blocks, len(reused)
-        request = structs.replace(sequence.request, generated=sequence.tokens[len(sequence.request.prompt.tokens) :])
-        self._joins[slot] = NewRequestData(slot, request, blocks.copy())
-        if sequence.fetch_from and (missing := sequence.upcoming(fresh)):
-            self._wants.append(KVLoadRequest(request.attempt, sequence.fetch_from, missing))
+        self._running[sequence] = self._free_indices.pop()
+        request = structs.replace(sequence.request, generated=sequence.output_tokens)
+        block_ids = self.kv_cache.block_ids(req_index, 0, length)
+        self._new_requests[req_index] = NewRequestData(req_index, request, block_ids)
+        if sequence.fetch_from and (missing := sequence.missing_hashes()):
+            self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, missing)
         else:
             sequence.fetch_from = None
         return True
 
-    def _look_up(self, sequence: Sequence) -> list[BlockId]:
-        """The cached blocks that a waiting sequence could start from. Its `planned` is set to their end."""
-        reused = self.pool.match(sequence.hashes[: sequence.reusable])
-        sequence.planned = len(reused) * self.pool.block_size
-        return reused
+    def _find_cached(self, sequence: Sequence) -> list[BlockHash]:
+        """Counts a waiting sequence's cached prefix as computed, and returns the hashes of that prefix's blocks."""
+        hit = self.kv_cache.longest_hit(sequence.block_hashes[: sequence.num_reusable_blocks])
+        sequence.skip_to_block(hit)
+        return sequence.block_hashes[:hit]
 
-    def _seal(self, sequence: Sequence) -> None:
-        # A block is offered as soon as it is planned. Each layer stores a whole step's KV before it attends, so
-        # requests that arrive together with one prefix compute it once.
-        while sequence.sealed < min(sequence.planned // self.pool.block_size, len(sequence.hashes)):
-            self.pool.seal(sequence.blocks[sequence.sealed], sequence.hashes[sequence.sealed])
-            sequence.sealed += 1
-
-    def _vacate(self, sequence: Sequence) -> None:
-        """Takes back a running sequence's slot and blocks. The full ones stay cached."""
-        # A step in flight may yet write to these blocks, but whatever their next holder does comes after it.
-        self._seal(sequence)
-        self.pool.release(sequence.blocks)
-        self._vacant_slots.append(slot := self._running.pop(sequence))
-        self._joins.pop(slot, None)
-        self._vacated.add(slot)
-        sequence.blocks, sequence.fetch_from, self._unfit = [], None, None
+    def _free(self, sequence: Sequence) -> None:
+        """Takes a sequence out of the batch, and frees its blocks. The full ones stay cached."""
+        self._free_indices.append(req_index := self._running.pop(sequence))
+        self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
+        self.kv_cache.free(req_index)
+        self._new_requests.pop(req_index, None)
+        self._loads.pop(sequence, None)
+        self._freed.add(req_index)
+        sequence.fetch_from, self._did_not_fit = None, None

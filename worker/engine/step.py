@@ -1,80 +1,99 @@
-"""What the scheduler asks of a runner, and what it gets back. All of it is plain data."""
+"""The contract between the scheduler and a runner: what a step is to compute, and what comes back. All plain data."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
 from ...protocol.generation import Generate, TokenLogprobs
-from ..kv_cache.block_pool import BlockId
-
-ReqIndex: TypeAlias = int
-"""Where a runner keeps a running sequence's block table, sampling state and latest token."""
+from ..kv_cache.manager import BlockIds, ReqIndex
 
 
 class Limits(Struct, frozen=True):
-    """The most that a scheduler asks of its runner."""
+    """The sizes that a runner was built for, which the scheduler keeps within."""
 
-    blocks: int
+    blocks: int  # in each cache group
     model_len: int
     sequences: int
     step_tokens: int
-    drafts: int = 0  # guessed tokens in a step of one sequence, and one fewer for each further sequence
+    drafts: int = 0  # a step of n sequences has at most `drafts + 1 - n` draft tokens in all
+    cache_groups: int = 1
 
 
 class NewRequestData(Struct, frozen=True):
-    """A sequence takes over a slot."""
+    """A request that joins the batch, for the first time or after a preemption."""
 
-    slot: ReqIndex
+    req_index: ReqIndex
     request: Generate  # `generated` is up to date
-    blocks: list[BlockId]
+    block_ids: BlockIds  # of all its tokens so far
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
-    """Consecutive tokens of one sequence, whose KV is to be computed. The last `draws - 1` of them are guesses."""
+    """Consecutive tokens of one sequence, whose KV a step computes. The last `num_samples - 1` are draft tokens."""
 
-    slot: ReqIndex
+    req_index: ReqIndex
     start: int
     end: int
-    tokens: list[int] | None  # None for the token that the slot drew last, which the host has yet to see
-    blocks: list[BlockId]  # those that `start` to `end` fall in
-    draws: int  # after how many of its last tokens the next one is to be drawn
-    targets: list[int] | None = None  # the prompt tokens that follow each of these, if their logprobs are wanted
-    allowed: bytes | None = None  # a bit for each token that may be drawn, lowest first, if not all may
+    tokens: list[int] | None  # None stands for the request's last sampled token, which the host has yet to see
+    block_ids: BlockIds  # of the positions from `start` to `end`
+    num_samples: int  # a next token is sampled after each of this many of its last tokens
+    prompt_logprob_ids: list[int] | None = None  # the prompt token after each of these, if their logprobs are wanted
+    grammar_bitmask: bytes | None = None  # a bit for each token that may be sampled, lowest first
 
     @property
-    def decodes(self) -> bool:
-        """Whether it is one token, with any guesses at what follows."""
-        return self.end - self.start <= (self.draws or 1)
+    def is_decode(self) -> bool:
+        """Whether it is one token, followed by nothing but draft tokens."""
+        return self.end - self.start <= (self.num_samples or 1)
+
+    def accepted(self, sampled: list[int]) -> list[int]:
+        """Of the chunk's samples, those that count: up to and including the first that differs from its draft token."""
+        count = 1
+        while self.tokens and count < len(sampled) and sampled[count - 1] == self.tokens[count]:
+            count += 1
+        return sampled[:count]
 
 
 class SchedulerOutput(Struct, frozen=True, tag=True):
-    joins: list[NewRequestData]
+    """One step's work."""
+
+    new_requests: list[NewRequestData]
     chunks: list[Chunk]
-    vacated: list[ReqIndex] = []  # since the last step; some may have been taken over again
+    freed: list[ReqIndex] = []  # since the last step; a new request may already have taken one of them
+
+
+class DraftToken(NamedTuple):
+    token: int
+    accept_prob: float  # the probability that it is accepted, and so are all the draft tokens before it
 
 
 class ModelRunnerOutput(Struct, frozen=True):
-    tokens: dict[ReqIndex, list[int]]  # every draw, even those that follow a wrong guess
+    """One step's results, by request."""
+
+    tokens: dict[ReqIndex, list[int]]  # every sample, even those that follow a rejected draft token
     logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of those tokens, where the request asks for them
-    scores: dict[ReqIndex, list[TokenLogprobs]] = {}  # of the chunks' targets
+    prompt_logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of the chunks' `prompt_logprob_ids`
+    drafts: dict[ReqIndex, list[DraftToken]] = {}  # proposed to follow the accepted tokens
 
 
 class RunnerLost(Exception):
-    """A step has failed in a way that no later step can be trusted after."""
+    """A step has failed in such a way that no later step can be trusted."""
 
 
 class Runner(Protocol):
-    """Does the arithmetic. Work takes effect in the order of the calls, even if it ends after they return."""
+    """Computes steps and copies KV. Work takes effect in the order of the calls, even if it ends after they return."""
 
     @property
     def lookahead(self) -> int:
-        """How many steps are worth launching before the outcome of an earlier one is known."""
+        """How many steps are worth launching before the output of an earlier one is known."""
 
     def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        """Starts a step. The result waits for its outcome."""
+        """Starts a step, and returns a function that waits for its output."""
 
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
-        """Starts copying KV out, in a layout that any worker of the same identity can write. Any thread may wait."""
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
+        """Starts copying KV out, and returns a function that waits for it, which any thread may call.
 
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None: ...
+        The bytes go block by block, in a layout that any worker with the same `kv_key` can write.
+        """
+
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
+        """Stores what another worker's `read_blocks` gave."""

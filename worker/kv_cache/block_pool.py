@@ -1,4 +1,4 @@
-"""Keeps track of the blocks of KV: which are held, which are cached under a hash, and which are free."""
+"""Keeps track of one cache group's blocks: which are in use, which are cached under a hash, and which are free."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,13 @@ BlockId: TypeAlias = int
 
 
 class BlockPool:
-    """Each block is in exactly one state: held by some sequences, cached, or free."""
+    """Each block is in exactly one state: in use by some requests, cached, or free."""
 
-    def __init__(self, total: int, block_size: int, shares: bool = True) -> None:
-        """A pool that `shares` nothing seals nothing, and so never matches, caches or publishes a block."""
+    def __init__(self, total: int, enable_caching: bool = True) -> None:
+        """With prefix caching off, blocks get no hash, so none is reused or reported to the router."""
         self.total = total
-        self.block_size = block_size
-        self._shares = shares
-        self._holders: dict[BlockId, int] = {}
+        self._enable_caching = enable_caching
+        self._ref_counts: dict[BlockId, int] = {}  # of the blocks in use
         self._cached: OrderedDict[BlockId, None] = OrderedDict()  # least recently used first
         self._free = list(reversed(range(total)))  # a stack, so memory that was never needed is never touched
         self._block_of: dict[BlockHash, BlockId] = {}
@@ -26,7 +25,7 @@ class BlockPool:
 
     @property
     def in_use(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     @property
     def cached(self) -> int:
@@ -45,36 +44,39 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def claim(self, fresh: int, reused: Sequence[BlockId] = (), spare: int = 0) -> list[BlockId] | None:
-        """Holds the `reused` blocks and `fresh` empty ones, unless that would leave fewer than `spare` available."""
-        if fresh + sum(block in self._cached for block in reused) + spare > self.available:
-            return None
+    def can_allocate(self, num_empty: int, reused: Sequence[BlockId] = (), spare: int = 0) -> bool:
+        """Whether `allocate` would leave at least `spare` blocks available."""
+        return num_empty + sum(block in self._cached for block in reused) + spare <= self.available
+
+    def allocate(self, num_empty: int, reused: Sequence[BlockId] = ()) -> list[BlockId]:
+        """Takes a reference to the `reused` blocks and to some empty ones, evicting cached blocks if none is free."""
         for block in reused:
             self._cached.pop(block, None)
-        blocks = [*reused, *(self._take_empty() for _ in range(fresh))]
+        blocks = [*reused, *(self._take_empty() for _ in range(num_empty))]
         for block in blocks:
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
         return blocks
 
-    def seal(self, block: BlockId, block_hash: BlockHash) -> None:
-        """Offers a full block for reuse. If another block has the same contents, this one stays private."""
-        if self._shares and block_hash not in self._block_of:
+    def cache_block(self, block: BlockId, block_hash: BlockHash) -> None:
+        """Offers a full block for reuse. If another block has that hash already, this one stays private."""
+        if self._enable_caching and block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
-            self._note(block_hash, stored=True)
+            self._record_change(block_hash, stored=True)
 
-    def release(self, blocks: Sequence[BlockId]) -> None:
+    def free(self, blocks: Sequence[BlockId]) -> None:
+        """Drops a reference to each block. With its last reference, a block becomes cached if it has a hash."""
         # Last first, so that a prefix is evicted after the blocks that are useless without it.
         for block in reversed(blocks):
-            if remaining := self._holders.pop(block) - 1:
-                self._holders[block] = remaining
+            if remaining := self._ref_counts.pop(block) - 1:
+                self._ref_counts[block] = remaining
             elif block in self._hash_of:
                 self._cached[block] = None
             else:
                 self._free.append(block)
 
     def discard(self, blocks: Iterable[BlockId]) -> None:
-        """Frees those of the blocks that are cached, since their contents cannot be trusted."""
+        """Evicts those of the blocks that are cached, because their contents cannot be trusted."""
         for block in blocks:
             if block in self._cached:
                 self._free.append(self._evict(block))
@@ -91,9 +93,9 @@ class BlockPool:
         del self._cached[block]
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
-        self._note(block_hash, stored=False)
+        self._record_change(block_hash, stored=False)
         return block
 
-    def _note(self, block_hash: BlockHash, stored: bool) -> None:
+    def _record_change(self, block_hash: BlockHash, stored: bool) -> None:
         if self._changes.pop(block_hash, None) is None:  # otherwise the two changes cancel out
             self._changes[block_hash] = stored

@@ -15,16 +15,20 @@ from .transport import KVPayload, KVTransport
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_IN_FLIGHT = 4
-LEAST_PATIENCE_S = 10.0
+MIN_TIMEOUT_S = 10.0
 
 
-class _Move(NamedTuple):
+class _Transfer(NamedTuple):
+    """One chunk of a fetch, once it has been written."""
+
     blocks: int
-    began_s: float  # when the peer got to it
+    began_s: float  # when the peer began to read it
     arrived_s: float
 
 
 class KVConnector:
+    """Connects an engine's KV cache to its peers', in both directions, on the server's event loop."""
+
     def __init__(self, loop: EngineLoop, connect: Callable[[str], KVTransport]) -> None:
         self._loop = loop
         self._engine = loop.engine
@@ -34,49 +38,52 @@ class KVConnector:
         self.last_read_s = 0.0
 
     async def read(self, hashes: list[BlockHash]) -> KVPayload:
+        """Reads blocks for a peer."""
         self.last_read_s = asked_s = time.monotonic()
         copying = self._loop.copy(lambda: (time.monotonic(), self._engine.read(hashes)))
         began_s, wait = await asyncio.wrap_future(copying)
         return KVPayload(await asyncio.wrap_future(self._waiter.submit(wait)), began_s - asked_s)
 
-    def start(self, want: KVLoadRequest) -> None:
-        self._fetches[want.attempt] = asyncio.create_task(self._fetch(want))
+    def start(self, load: KVLoadRequest) -> None:
+        self._fetches[load.attempt] = asyncio.create_task(self._fetch(load))
 
-    def abandon(self, attempt: AttemptId) -> None:
+    def cancel(self, attempt: AttemptId) -> None:
         if task := self._fetches.pop(attempt, None):
             task.cancel()
 
-    async def _fetch(self, want: KVLoadRequest) -> None:
-        pace, block_size = self._engine.pace, self._engine.card.block_size
-        tokens = len(want.hashes) * block_size
+    async def _fetch(self, load: KVLoadRequest) -> None:
+        stats, block_size = self._engine.stats, self._engine.card.block_size
+        tokens = len(load.hashes) * block_size
         # Twice a recompute, so a fetch that runs out of time is sure to be recorded as not paying.
-        patience_s = max(LEAST_PATIENCE_S, 2 * pace.prefill_s(tokens))
+        timeout_s = max(MIN_TIMEOUT_S, 2 * stats.prefill_s(tokens))
         try:
-            with contextlib.closing(self._connect(want.address)) as source:
-                moves = await asyncio.wait_for(self._pull(source, want), patience_s)
-            if moves := [move for move in moves if move.blocks]:
+            with contextlib.closing(self._connect(load.address)) as transport:
+                transfers = await asyncio.wait_for(self._pull(transport, load), timeout_s)
+            if transfers := [transfer for transfer in transfers if transfer.blocks]:
                 # The waits for a step at either end are left out, or a short fetch would make any link look slow.
-                duration_s = moves[-1].arrived_s - moves[0].began_s
-                pace.fetch_tokens_per_s.add(sum(move.blocks for move in moves) * block_size, duration_s)
+                duration_s = transfers[-1].arrived_s - transfers[0].began_s
+                stats.fetch_tokens_per_s.add(sum(transfer.blocks for transfer in transfers) * block_size, duration_s)
         except TimeoutError:
-            pace.fetch_tokens_per_s.add(tokens, patience_s)
+            stats.fetch_tokens_per_s.add(tokens, timeout_s)
         finally:
-            self._loop.end_fetch(want.attempt)
+            self._loop.end_fetch(load.attempt)
 
-    async def _pull(self, source: KVTransport, want: KVLoadRequest) -> list[_Move]:
-        """Moves chunks until one falls short."""
+    async def _pull(self, transport: KVTransport, load: KVLoadRequest) -> list[_Transfer]:
+        """Fetches the blocks in chunks, a few at a time, until the peer sends fewer than were asked for."""
         size = max(CHUNK_BYTES // self._engine.block_bytes, 1)
-        moves: list[asyncio.Task[_Move]] = []
+        transfers: list[asyncio.Task[_Transfer]] = []
         async with asyncio.TaskGroup() as group:
-            for start in range(0, len(want.hashes), size):
-                if len(moves) >= CHUNKS_IN_FLIGHT and (await moves[-CHUNKS_IN_FLIGHT]).blocks < size:
+            for start in range(0, len(load.hashes), size):
+                if len(transfers) >= CHUNKS_IN_FLIGHT and (await transfers[-CHUNKS_IN_FLIGHT]).blocks < size:
                     break
-                moves.append(group.create_task(self._move(source, want.attempt, want.hashes[start : start + size])))
-        return [move.result() for move in moves]
+                transfers.append(
+                    group.create_task(self._transfer(transport, load.attempt, load.hashes[start : start + size]))
+                )
+        return [transfer.result() for transfer in transfers]
 
-    async def _move(self, source: KVTransport, attempt: AttemptId, hashes: list[BlockHash]) -> _Move:
+    async def _transfer(self, transport: KVTransport, attempt: AttemptId, hashes: list[BlockHash]) -> _Transfer:
         asked_s = time.monotonic()
-        contents, queued_s = await source.read(hashes)
+        contents, queued_s = await transport.read(hashes)
         arrived_s = time.monotonic()
         blocks = await asyncio.wrap_future(self._loop.copy(lambda: self._engine.write(attempt, hashes, contents)))
-        return _Move(blocks, asked_s + queued_s, arrived_s)
+        return _Transfer(blocks, asked_s + queued_s, arrived_s)

@@ -18,22 +18,24 @@ log = logging.getLogger(__name__)
 
 class KVPayload(NamedTuple):
     contents: memoryview
-    queued_s: float = 0.0  # how long the peer took to get to it, between its steps
+    queued_s: float = 0.0  # how long the fetch waited for the peer's step to end
 
 
 NOTHING = KVPayload(memoryview(b""))
 
 
 class KVTransport(Protocol):
-    """A peer's cache, for the length of one fetch."""
+    """A connection to one peer's KV cache, which lasts for one fetch."""
 
     async def read(self, hashes: list[BlockHash]) -> KVPayload:
-        """The leading blocks that the peer has. A peer that is slow or gone has none."""
+        """The leading blocks of `hashes` that the peer has. The payload is empty if the peer is slow or gone."""
 
     def close(self) -> None: ...
 
 
 class ZmqTransport:
+    """A `KVTransport` to a peer's `ZmqBlockServer`."""
+
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[KVPayload]] = {}

@@ -11,7 +11,7 @@ from ...protocol.generation import AttemptId, Delta, PoolingInput, PoolingReques
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
 from ..engine.failure import describe, fail
-from ..engine.grammar import Constraint
+from ..engine.grammar import GrammarMatcher
 from ..engine.perf_stats import PerfStats
 from ..engine.report import Report
 from ..engine.step import Limits
@@ -29,11 +29,11 @@ class PoolingEngine:
         self.card = card
         # A passage is never split, so one that is longer than a step makes a step of its own.
         self.limits = structs.replace(limits, step_tokens=max(limits.step_tokens, limits.model_len))
-        self.pace = PerfStats()
+        self.stats = PerfStats()
         self._batcher = Batcher(limits.sequences, limits.step_tokens, skips_padding)
         self._encoder = encoder
 
-    def objection(self, request: WorkerRequest) -> str | None:
+    def validate(self, request: WorkerRequest) -> str | None:
         if not isinstance(request, PoolingRequest):
             return "This model does not generate."
         if not request.pooling_inputs:
@@ -41,11 +41,11 @@ class PoolingEngine:
         for tokens in (pooling_input.tokens for pooling_input in request.pooling_inputs):
             if not 0 < len(tokens) <= self.card.max_model_len:
                 return f"An input has {len(tokens)} tokens, and the model takes from 1 to {self.card.max_model_len}."
-            if objection := self.card.unknown_token([min(tokens), max(tokens)]):
-                return objection
+            if problem := self.card.unknown_token([min(tokens), max(tokens)]):
+                return problem
         return None
 
-    def add(self, request: WorkerRequest, constraint: Constraint | None = None) -> None:
+    def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None:
         assert isinstance(request, PoolingRequest)
         self._batcher.add(request)
 
@@ -63,7 +63,7 @@ class PoolingEngine:
             outputs = self._encoder(pooling_inputs)
         except Exception as error:  # each model type has its own ways to fail
             return self._recover(batch, error)
-        self.pace.prefill_tokens_per_s.add(
+        self.stats.prefill_tokens_per_s.add(
             sum(len(each.tokens) for each in pooling_inputs), time.perf_counter() - started_s
         )
         return self._batcher.commit(batch, outputs)

@@ -9,104 +9,125 @@ import torch
 from torch import Tensor
 
 from ...protocol.generation import MAX_TOP_LOGPROBS, TokenLogprobs
-from ..engine.step import Chunk, Limits, ModelRunnerOutput, ReqIndex, SchedulerOutput
-from ..kv_cache.block_pool import BlockId
+from ..engine.step import Chunk, Limits, ModelRunnerOutput, SchedulerOutput
+from ..kv_cache.manager import BlockIds, ReqIndex
 from ..ops import Ops
+from .ngram import NgramProposer
 from .sampler import Sampler, SampleRow
 
 Item = TypeVar("Item")
 
-SCORED_ROWS = 128
+PROMPT_LOGPROB_ROWS = 128
 """A prompt's logprobs are computed this many positions at a time, since each takes a row of logits."""
 
 
 class ModelBackend(Protocol):
-    """A model with the KV of its sequences: `Forward` or `StockForward`."""
+    """A model with the KV of its sequences: `NativeBackend` or `TransformersBackend`."""
 
     ops: Ops
     vocab_size: int
     lookahead: int  # see `Runner`
     block_bytes: int
     latest_tokens: Tensor
-    """What each slot drew last, given a `lookahead`. So a step can start before the host has seen the token."""
+    """Each request's last sampled token, on the device. With a `lookahead`, a step reads it before the host has."""
 
-    def seat(self, step: SchedulerOutput) -> None:
-        """Takes note of the sequences that have come and gone."""
+    def update_states(self, step: SchedulerOutput) -> None:
+        """Sets up the requests that join the batch in this step, and forgets those that have left."""
 
     def rows(self, chunk: Chunk) -> int:
-        """How many of its last tokens get a row: all of them if it has targets, and at least one."""
+        """How many of a chunk's last tokens get an output row: at least one, and all if prompt logprobs are wanted."""
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        """The chunks' rows, perhaps followed by padding. Chunks of one token come first."""
+        """Runs the model, and returns the chunks' rows, perhaps followed by padding. Chunks of one token come first."""
 
     def logits(self, rows: Tensor) -> Tensor:
         """[rows, vocab_size], in float32"""
 
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]: ...
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]: ...
 
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None: ...
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None: ...
 
 
 class ModelRunner:
-    def __init__(self, network: ModelBackend, limits: Limits) -> None:
-        self._network = network
-        self._ops = network.ops
-        self._sampler = Sampler(self._ops, limits.sequences, network.vocab_size)
-        self.lookahead = network.lookahead
-        self.block_bytes = network.block_bytes
+    """A `Runner` for a real model: the backend's forward pass, then sampling, logprobs and draft tokens."""
+
+    def __init__(self, backend: ModelBackend, limits: Limits) -> None:
+        self._backend = backend
+        self._ops = backend.ops
+        self._sampler = Sampler(self._ops, limits.sequences, backend.vocab_size)
+        self._proposer = NgramProposer(limits.drafts)
+        self.lookahead = backend.lookahead
+        self.block_bytes = backend.block_bytes
 
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        self._network.seat(step)
-        for join in step.joins:
-            self._sampler.join(join)
+        self._backend.update_states(step)
+        for new in step.new_requests:
+            self._sampler.add_request(new)
         chunks = sorted(step.chunks, key=lambda chunk: chunk.end - chunk.start)
-        hidden = self._network(chunks)
-        spans = list(zip(chunks, accumulate(map(self._network.rows, chunks)), strict=True))  # where each one's rows end
-        scores = {chunk.slot: self._score(chunk, hidden[:end]) for chunk, end in spans if chunk.targets}
-        draws = [draw for chunk in chunks for draw in self._sampler.draws(chunk)]
-        rows = [row for chunk, end in spans for row in range(end - chunk.draws, end)]
-        drawn = self._draw(draws, rows, hidden) if draws else lambda: ({}, {})
-        return lambda: ModelRunnerOutput(*drawn(), {slot: wait() for slot, wait in scores.items()})
+        hidden = self._backend(chunks)
+        spans = list(zip(chunks, accumulate(map(self._backend.rows, chunks)), strict=True))  # where each one's rows end
+        prompt_logprobs = {
+            chunk.req_index: self._prompt_logprobs(chunk, hidden[:end])
+            for chunk, end in spans
+            if chunk.prompt_logprob_ids
+        }
+        samples = [sample for chunk in chunks for sample in self._sampler.sample_rows(chunk)]
+        rows = [row for chunk, end in spans for row in range(end - chunk.num_samples, end)]
+        sampled = self._sample(samples, rows, hidden) if samples else lambda: ({}, {})
+
+        def output() -> ModelRunnerOutput:
+            tokens, logprobs = sampled()
+            of_prompts = {req_index: wait() for req_index, wait in prompt_logprobs.items()}
+            return ModelRunnerOutput(tokens, logprobs, of_prompts, self._proposer.propose(step, tokens))
+
+        return output
 
     @torch.inference_mode()
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
-        return self._network.read_blocks(blocks)
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
+        return self._backend.read_blocks(block_ids)
 
     @torch.inference_mode()
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
-        self._network.write_blocks(blocks, contents)
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
+        self._backend.write_blocks(block_ids, contents)
 
-    def _draw(
-        self, draws: list[SampleRow], rows: list[int], hidden: Tensor
+    def _sample(
+        self, samples: list[SampleRow], rows: list[int], hidden: Tensor
     ) -> Callable[[], tuple[dict[ReqIndex, list[int]], dict[ReqIndex, list[TokenLogprobs]]]]:
-        """Makes each draw from its row of `hidden`."""
-        upload, slots = self._ops.upload, [draw.slot for draw in draws]
+        """Samples a token from each of these `rows` of `hidden`. Returns a function that waits for the results."""
+        upload, req_indices = self._ops.upload, [sample.req_index for sample in samples]
         if len(rows) < hidden.shape[0]:
             hidden = hidden[upload(np.array(rows))]
-        tokens, reported = self._sampler(self._network.logits(hidden), draws)
-        if self.lookahead:  # of a slot's several draws any may land here, since the next step waits to see them all
-            self._network.latest_tokens[upload(np.array(slots))] = tokens
-        tops = {row: top for row, draw in enumerate(draws) if (top := draw.request.logprobs) is not None}
+        tokens, reported = self._sampler(self._backend.logits(hidden), samples)
+        if self.lookahead:  # with drafts any of a request's samples may land here, but the next step then waits
+            self._backend.latest_tokens[upload(np.array(req_indices))] = tokens
+        tops = {row: top for row, sample in enumerate(samples) if (top := sample.request.logprobs) is not None}
         logprobs: Callable[[], list[TokenLogprobs]] = list
         if reported is not None:
             logprobs = self._logprobs(reported, tokens[upload(np.array(list(tops)))], list(tops.values()))
-        drawn = self._ops.download(tokens)
-        return lambda: (_by_slot(slots, drawn().tolist()), _by_slot([slots[row] for row in tops], logprobs()))
+        sampled = self._ops.download(tokens)
+        return lambda: (
+            _by_request(req_indices, sampled().tolist()),
+            _by_request([req_indices[row] for row in tops], logprobs()),
+        )
 
-    def _score(self, chunk: Chunk, hidden: Tensor) -> Callable[[], list[TokenLogprobs]]:
-        """The logprobs of a chunk's targets. Its own rows are the last of `hidden`."""
-        top = self._sampler.requests[chunk.slot].prompt_logprobs or 0
-        targets = self._ops.upload(np.array(chunk.targets))
-        rows = hidden[chunk.start - chunk.end :][: len(targets)]
+    def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> Callable[[], list[TokenLogprobs]]:
+        """The logprobs of a chunk's `prompt_logprob_ids`. The chunk's rows are the last of `hidden`."""
+        top = self._sampler.requests[chunk.req_index].prompt_logprobs or 0
+        prompt_logprob_ids = self._ops.upload(np.array(chunk.prompt_logprob_ids))
+        rows = hidden[chunk.start - chunk.end :][: len(prompt_logprob_ids)]
         parts = [
-            self._logprobs(self._network.logits(part), tokens, [top] * len(tokens))
-            for part, tokens in zip(torch.split(rows, SCORED_ROWS), torch.split(targets, SCORED_ROWS), strict=True)
+            self._logprobs(self._backend.logits(part), tokens, [top] * len(tokens))
+            for part, tokens in zip(
+                torch.split(rows, PROMPT_LOGPROB_ROWS),
+                torch.split(prompt_logprob_ids, PROMPT_LOGPROB_ROWS),
+                strict=True,
+            )
         ]
         return lambda: [each for wait in parts for each in wait()]
 
     def _logprobs(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> Callable[[], list[TokenLogprobs]]:
-        """For each row, the logprob of its token and of so many of the likeliest."""
+        """For each row, the logprob of its token, and those of its `tops` likeliest tokens."""
         logprobs = logits.log_softmax(dim=1)
         # Always as many, or the order of tied tokens could depend on what the rest of the batch asks for.
         values, indices = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
@@ -117,8 +138,8 @@ class ModelRunner:
         ]
 
 
-def _by_slot(slots: list[ReqIndex], items: list[Item]) -> dict[ReqIndex, list[Item]]:
+def _by_request(req_indices: list[ReqIndex], items: list[Item]) -> dict[ReqIndex, list[Item]]:
     groups: dict[ReqIndex, list[Item]] = {}
-    for slot, item in zip(slots, items, strict=True):
-        groups.setdefault(slot, []).append(item)
+    for req_index, item in zip(req_indices, items, strict=True):
+        groups.setdefault(req_index, []).append(item)
     return groups

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...protocol.blocks import BLOCK_SIZE
 from ..engine.step import Chunk, Limits, SchedulerOutput
-from ..kv_cache.block_pool import BlockId
+from ..kv_cache.manager import BlockIds
 from ..models.decoder import Decoder
 from ..ops import AttentionMetadata
 
@@ -43,9 +43,9 @@ class NativeBackend:
             for size, rows in reversed(self._inputs.items())
         }
 
-    def seat(self, step: SchedulerOutput) -> None:
-        for join in step.joins:
-            self._tables[join.slot, : len(join.blocks)] = self.ops.upload(np.array(join.blocks, np.int32))
+    def update_states(self, step: SchedulerOutput) -> None:
+        for new in step.new_requests:
+            self._tables[new.req_index, : len(new.block_ids[0])] = self.ops.upload(np.array(new.block_ids[0], np.int32))
 
     def rows(self, chunk: Chunk) -> int:
         return chunk.end - chunk.start
@@ -59,17 +59,17 @@ class NativeBackend:
             tiles += range(len(rows), len(rows) + chunk.end - chunk.start, self.kv.tile_tokens)
             known, first_block = chunk.tokens is not None, chunk.start // BLOCK_SIZE
             for position, token in enumerate(chunk.tokens or [0], chunk.start):
-                block = chunk.blocks[position // BLOCK_SIZE - first_block]
-                rows.append((token, known, position, chunk.slot, block))
+                block = chunk.block_ids[0][position // BLOCK_SIZE - first_block]
+                rows.append((token, known, position, chunk.req_index, block))
                 if position % BLOCK_SIZE == 0:
-                    opened.append((chunk.slot, position // BLOCK_SIZE, block))
+                    opened.append((chunk.req_index, position // BLOCK_SIZE, block))
         if opened:
             slots, places, blocks = self.ops.upload(np.array(opened, np.int32)).unbind(1)
             self._tables[slots, places] = blocks
 
         # In a graph every row is a tile. That suits guesses too, since a layer stores all its KV before it attends.
         size = next((size for size in self._inputs if size >= len(rows)), None)
-        if size and all(chunk.decodes for chunk in chunks):
+        if size and all(chunk.is_decode for chunk in chunks):
             self._inputs[size].copy_(self._upload_rows(rows + [self._padding] * (size - len(rows))))
             return self._graphs[size]()
         singles = sum(chunk.end - chunk.start == 1 for chunk in chunks)
@@ -78,14 +78,16 @@ class NativeBackend:
     def logits(self, rows: Tensor) -> Tensor:
         return self._decoder.logits(rows)
 
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
+        (blocks,) = block_ids
         indices, kv, shard = self.ops.upload(np.array(blocks)), self.kv, self._decoder.shard
         own = torch.stack([each.transpose(0, 1).index_select(0, indices) for each in (kv.keys, kv.values)], dim=1)
         copies = max(shard.ranks // self._decoder.config.kv_heads, 1)  # of each head, where ranks outnumber them
         wait = self.ops.download(shard.join(own.contiguous(), dim=3)[:, :, :, ::copies].contiguous())
         return lambda: wait().view(torch.uint8).flatten().numpy().data
 
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
+        (blocks,) = block_ids
         indices, kv = self.ops.upload(np.array(blocks)), self.kv
         heads = self._decoder.shard.part(self._decoder.config.kv_heads)
         octets = np.frombuffer(contents, np.uint8).reshape(len(blocks), *self._block_shape[:-1], -1)

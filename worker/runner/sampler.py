@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...protocol.generation import Generate, Sampling
-from ..engine.step import Chunk, NewRequestData, ReqIndex
+from ..engine.step import Chunk, NewRequestData
+from ..kv_cache.manager import ReqIndex
 from ..ops import Ops
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
@@ -18,83 +19,85 @@ _BAN = -1e30  # finite, so that a grammar can end before `min_tokens` if it has 
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """The number in [0, 1) behind a draw. It has 24 bits, so that float32 holds it exactly."""
+    """The number in [0, 1) that picks a sampled token. It has 24 bits, so that float32 holds it exactly."""
     digest = hashlib.blake2b(b"%d,%d,%d" % (seed, choice, position), digest_size=3).digest()
     return int.from_bytes(digest) / 2**24
 
 
 class SampleRow(NamedTuple):
-    """What one row of logits is for."""
+    """One row of logits: the request and the position that a token is sampled for."""
 
-    slot: ReqIndex
+    req_index: ReqIndex
     request: Generate
     position: int
-    guesses: list[int]  # those of its chunk that it follows; the rows just before it are the draws that test them
-    allowed: bytes | None
+    drafts: list[int]  # the draft tokens before this position, which the rows just before this one verify
+    grammar_bitmask: bytes | None
 
 
 class Sampler:
-    """Applies biases, the bans of `min_tokens`, grammars and penalties, and draws. Only rows that ask pay for each."""
+    """Applies biases, the bans of `min_tokens`, grammars and penalties, and samples. A row pays for what it uses."""
 
-    def __init__(self, ops: Ops, slots: int, vocab_size: int) -> None:
+    def __init__(self, ops: Ops, max_requests: int, vocab_size: int) -> None:
         self._ops = ops
         self._vocab_size = vocab_size
         self.requests: dict[ReqIndex, Generate] = {}
-        # A slot's rows are filled in only if its request has penalties.
-        self._counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=ops.device)  # of generated tokens
-        self._prompted = torch.empty(slots, vocab_size, dtype=torch.bool, device=ops.device)
+        # A request's rows are filled in only if its request has penalties.
+        self._counts = torch.empty(
+            max_requests, vocab_size, dtype=torch.int32, device=ops.device
+        )  # of generated tokens
+        self._prompted = torch.empty(max_requests, vocab_size, dtype=torch.bool, device=ops.device)
 
-    def join(self, join: NewRequestData) -> None:
-        self.requests[join.slot] = request = join.request
+    def add_request(self, new: NewRequestData) -> None:
+        self.requests[new.req_index] = request = new.request
         if _has_penalties(request.sampling):
             generated, prompt = (
                 self._ops.upload(np.array(x, np.int64)) for x in (request.generated, request.prompt.tokens)
             )
-            self._counts[join.slot].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
-            self._prompted[join.slot].zero_().index_fill_(0, prompt, True)
+            self._counts[new.req_index].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
+            self._prompted[new.req_index].zero_().index_fill_(0, prompt, True)
 
-    def draws(self, chunk: Chunk) -> list[SampleRow]:
-        request, tokens = self.requests[chunk.slot], chunk.tokens or []
-        position = chunk.end + 1 - chunk.draws - len(request.prompt.tokens)
+    def sample_rows(self, chunk: Chunk) -> list[SampleRow]:
+        request, tokens = self.requests[chunk.req_index], chunk.tokens or []
+        position = chunk.end + 1 - chunk.num_samples - len(request.prompt.tokens)
         return [
-            SampleRow(chunk.slot, request, position + ahead, tokens[1 : 1 + ahead], chunk.allowed)
-            for ahead in range(chunk.draws)
+            SampleRow(chunk.req_index, request, position + ahead, tokens[1 : 1 + ahead], chunk.grammar_bitmask)
+            for ahead in range(chunk.num_samples)
         ]
 
-    def __call__(self, logits: Tensor, draws: list[SampleRow]) -> tuple[Tensor, Tensor | None]:
-        """The token of each draw, and the logits to report for those that ask for logprobs, if any do.
+    def __call__(self, logits: Tensor, samples: list[SampleRow]) -> tuple[Tensor, Tensor | None]:
+        """Returns a token for each row, and the logits of the rows that ask for logprobs, if any do.
 
-        `logits` has a row for each draw, and is overwritten.
+        `logits` has a row for each of the `samples`, and is overwritten.
         """
-        settings = self._ops.upload(np.array(list(map(self._settings, draws)), np.float32))
-        reporting = [row for row, draw in enumerate(draws) if draw.request.logprobs is not None]
+        settings = self._ops.upload(np.array(list(map(self._settings, samples)), np.float32))
+        reporting = [row for row, sample in enumerate(samples) if sample.request.logprobs is not None]
         reported = logits[self._ops.upload(np.array(reporting))] if reporting else None
-        self._bias(logits, draws)
-        self._mask(logits, draws)
-        penalised = {row: draw for row, draw in enumerate(draws) if _has_penalties(draw.request.sampling)}
+        self._bias(logits, samples)
+        self._mask(logits, samples)
+        penalised = {row: sample for row, sample in enumerate(samples) if _has_penalties(sample.request.sampling)}
         count_tokens = self._penalise(logits, penalised) if penalised else None
         for place, row in enumerate(reporting):
-            if reported is not None and draws[row].request.after_sampling:
-                reported[place] = _after_cuts(logits[row], settings[row])
+            if reported is not None and samples[row].request.after_sampling:
+                reported[place] = processed_logits(logits[row], settings[row])
 
         tokens = self._ops.sample(logits, settings)
         if count_tokens:
             count_tokens(tokens)
         return tokens, reported
 
-    def _settings(self, draw: SampleRow) -> tuple[float, ...]:
-        """A row of the settings that `Ops.draw` takes."""
-        sampling = draw.request.sampling
+    def _settings(self, sample: SampleRow) -> tuple[float, ...]:
+        """A row of the settings that `Ops.sample` takes."""
+        sampling = sample.request.sampling
         if sampling.temperature < _GREEDY_BELOW:
             return 0, self._vocab_size, 1, 0, 0
         top_k = min(sampling.top_k or self._vocab_size, self._vocab_size)
-        point = uniform(sampling.seed, sampling.choice, draw.position)
+        point = uniform(sampling.seed, sampling.choice, sample.position)
         return sampling.temperature, top_k, sampling.top_p, sampling.min_p, point
 
-    def _bias(self, logits: Tensor, draws: list[SampleRow]) -> None:
+    def _bias(self, logits: Tensor, samples: list[SampleRow]) -> None:
         places: list[int] = []
         amounts: list[float] = []
-        for row, (_, request, position, _, _) in enumerate(draws):
+        for row, (_, request, position, _, _) in enumerate(samples):
             biases, stopping = request.sampling.logit_bias, request.stopping
             if position < stopping.min_tokens:
                 endings = (token for token in stopping.eos_tokens | stopping.stop_tokens if token < self._vocab_size)
@@ -106,44 +109,50 @@ class Sampler:
             upload = self._ops.upload
             logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
 
-    def _mask(self, logits: Tensor, draws: list[SampleRow]) -> None:
-        if masks := {row: np.frombuffer(draw.allowed, np.uint8) for row, draw in enumerate(draws) if draw.allowed}:
+    def _mask(self, logits: Tensor, samples: list[SampleRow]) -> None:
+        if masks := {
+            row: np.frombuffer(sample.grammar_bitmask, np.uint8)
+            for row, sample in enumerate(samples)
+            if sample.grammar_bitmask
+        }:
             rows, octets = self._ops.upload(np.array(list(masks))), self._ops.upload(np.stack(list(masks.values())))
             bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
             logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
 
-    def _penalise(self, logits: Tensor, draws: dict[int, SampleRow]) -> Callable[[Tensor], None]:
-        """Penalises these rows. The result counts their tokens, but for any that followed a wrong guess."""
+    def _penalise(self, logits: Tensor, samples: dict[int, SampleRow]) -> Callable[[Tensor], None]:
+        """Penalises these rows. Returns a function that counts their samples, except any after a rejected draft."""
         upload, vocab_size = self._ops.upload, self._vocab_size
-        rows, slots = upload(np.array([list(draws), [draw.slot for draw in draws.values()]])).unbind()
-        counts = self._counts[slots]
-        guesses = [
-            (place, guess, testing_row)
-            for place, (row, draw) in enumerate(draws.items())
-            for testing_row, guess in enumerate(draw.guesses, row - len(draw.guesses))
+        rows, req_indices = upload(
+            np.array([list(samples), [sample.req_index for sample in samples.values()]])
+        ).unbind()
+        counts = self._counts[req_indices]
+        drafts = [
+            (place, draft, verifying_row)
+            for place, (row, sample) in enumerate(samples.items())
+            for verifying_row, draft in enumerate(sample.drafts, row - len(sample.drafts))
         ]
-        if guesses:
-            places, guessed, testing_rows = upload(np.array(guesses)).unbind(1)
-            counts.view(-1).index_add_(0, places * vocab_size + guessed, torch.ones_like(guessed, dtype=counts.dtype))
+        if drafts:
+            places, drafted, verifying_rows = upload(np.array(drafts)).unbind(1)
+            counts.view(-1).index_add_(0, places * vocab_size + drafted, torch.ones_like(drafted, dtype=counts.dtype))
 
-        strengths = upload(np.array([_penalties(draw.request.sampling) for draw in draws.values()], np.float32))
+        strengths = upload(np.array([_penalties(sample.request.sampling) for sample in samples.values()], np.float32))
         repetition, frequency, presence = strengths[:, None].unbind(2)
         own, generated = logits[rows], counts > 0
         dampened = torch.where(own > 0, own / repetition, own * repetition)
-        own = torch.where(generated | self._prompted[slots], dampened, own)
+        own = torch.where(generated | self._prompted[req_indices], dampened, own)
         logits[rows] = own - frequency * counts - presence * generated
 
         def count(tokens: Tensor) -> None:
-            stands = torch.ones_like(rows, dtype=counts.dtype)
-            if guesses:
-                stands.index_add_(0, places, (tokens[testing_rows] != guessed).int(), alpha=-1).clamp_(min=0)
-            self._counts.view(-1).index_add_(0, slots * vocab_size + tokens[rows], stands)
+            accepted = torch.ones_like(rows, dtype=counts.dtype)
+            if drafts:
+                accepted.index_add_(0, places, (tokens[verifying_rows] != drafted).int(), alpha=-1).clamp_(min=0)
+            self._counts.view(-1).index_add_(0, req_indices * vocab_size + tokens[rows], accepted)
 
         return count
 
 
-def _after_cuts(logits: Tensor, settings: Tensor) -> Tensor:
-    """One row's logits as `Ops.draw` weighs them. It sorts, which a draw never does, so only a report pays for it."""
+def processed_logits(logits: Tensor, settings: Tensor) -> Tensor:
+    """One row's logits after temperature, top-k, top-p and min-p. It sorts, so it is used only to report logprobs."""
     temperature, top_k, top_p, min_p, _ = settings.unbind()
     scaled = (logits - logits.max()) / temperature.clamp(min=_LEAST_TEMPERATURE)
     weights = scaled.exp()

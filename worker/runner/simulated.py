@@ -1,4 +1,4 @@
-"""A runner with a stated timing model in place of a network's arithmetic. Its tokens are made up."""
+"""A runner with a stated timing model in place of a model's arithmetic. Its tokens are made up."""
 
 import hashlib
 import math
@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...protocol.generation import Generate, TokenLogprobs
-from ..engine.step import ModelRunnerOutput, ReqIndex, SchedulerOutput
-from ..kv_cache.block_pool import BlockId
+from ..engine.step import ModelRunnerOutput, SchedulerOutput
+from ..kv_cache.manager import BlockIds, ReqIndex
+from .ngram import NgramProposer
 
-STAND_IN_BYTES = 64
-"""What travels in place of a block's KV."""
+SIMULATED_BLOCK_BYTES = 64
+"""The size of the dummy bytes that are transferred in place of a block's KV."""
 
 
 class Timing(Struct, frozen=True):
@@ -45,7 +46,7 @@ class Timing(Struct, frozen=True):
 
 class _RequestState(NamedTuple):
     request: Generate
-    key: bytes  # all that its draws depend on, but for their positions
+    key: bytes  # everything that its tokens depend on, but for their positions
 
 
 class SimulatedRunner:
@@ -53,52 +54,59 @@ class SimulatedRunner:
 
     lookahead = 1  # as on a GPU, the host's work overlaps the step before
 
-    def __init__(self, timing: Timing, vocab_size: int, block_size: int) -> None:
+    def __init__(self, timing: Timing, vocab_size: int, block_size: int, max_drafts: int = 0) -> None:
         self._timing = timing
         self._vocab_size = vocab_size
         self._every_token = (1 << vocab_size) - 1  # as a mask
         self._block_size = block_size
-        self._tenants: dict[ReqIndex, _RequestState] = {}
+        self._requests: dict[ReqIndex, _RequestState] = {}
+        self._proposer = NgramProposer(max_drafts)
         self._device = _Queue()
         self._link = _Queue()
 
     def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         wait = self._device.enqueue(self._timing.step_s(step))
-        for join in step.joins:
-            self._tenants[join.slot] = _RequestState(join.request, _key(join.request))
-        outcome = ModelRunnerOutput({}, {}, {})
+        for new in step.new_requests:
+            self._requests[new.req_index] = _RequestState(new.request, _key(new.request))
+        output = ModelRunnerOutput({}, {}, {})
         for chunk in step.chunks:
-            request, key = self._tenants[chunk.slot]
-            if chunk.targets:
-                outcome.scores[chunk.slot] = [self._score(each, request.prompt_logprobs or 0) for each in chunk.targets]
-            if chunk.draws:
-                ends = range(chunk.end + 1 - chunk.draws, chunk.end + 1)
-                outcome.tokens[chunk.slot] = tokens = [self._draw(request, key, end, chunk.allowed) for end in ends]
+            request, key = self._requests[chunk.req_index]
+            if chunk.prompt_logprob_ids:
+                output.prompt_logprobs[chunk.req_index] = [
+                    self._logprobs(each, request.prompt_logprobs or 0) for each in chunk.prompt_logprob_ids
+                ]
+            if chunk.num_samples:
+                ends = range(chunk.end + 1 - chunk.num_samples, chunk.end + 1)
+                output.tokens[chunk.req_index] = tokens = [
+                    self._sample(request, key, end, chunk.grammar_bitmask) for end in ends
+                ]
                 if request.logprobs is not None:
-                    outcome.logprobs[chunk.slot] = [self._score(token, request.logprobs) for token in tokens]
+                    output.logprobs[chunk.req_index] = [self._logprobs(token, request.logprobs) for token in tokens]
 
         def result() -> ModelRunnerOutput:
             wait()
-            return outcome
+            return structs.replace(output, drafts=self._proposer.propose(step, output.tokens))
 
         return result
 
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
         """The whole time of a fetch is spent here, so peers that fetch together share this worker's link."""
+        (blocks,) = block_ids
         wait = self._link.enqueue(self._timing.fetch_s(len(blocks) * self._block_size))
 
         def contents() -> memoryview:
             wait()
-            return memoryview(bytes(len(blocks) * STAND_IN_BYTES))
+            return memoryview(bytes(len(blocks) * SIMULATED_BLOCK_BYTES))
 
         return contents
 
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
-        if contents.nbytes != len(blocks) * STAND_IN_BYTES:
-            raise ValueError(f"{contents.nbytes} bytes are not {len(blocks)} blocks of {STAND_IN_BYTES} bytes.")
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
+        (blocks,) = block_ids
+        if contents.nbytes != len(blocks) * SIMULATED_BLOCK_BYTES:
+            raise ValueError(f"{contents.nbytes} bytes are not {len(blocks)} blocks of {SIMULATED_BLOCK_BYTES} bytes.")
 
-    def _draw(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
-        """A token picked by hash, or the next after it that may be drawn."""
+    def _sample(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
+        """A token picked by hash, or the next after it that may be sampled."""
         position, stopping = end - len(request.prompt.tokens), request.stopping
         digest = hashlib.blake2b(position.to_bytes(8), key=key, digest_size=8).digest()
         token = int.from_bytes(digest) % self._vocab_size
@@ -112,7 +120,7 @@ class SimulatedRunner:
         onwards = allowed >> token << token or allowed or 1
         return (onwards & -onwards).bit_length() - 1
 
-    def _score(self, token: int, alternatives: int) -> TokenLogprobs:
+    def _logprobs(self, token: int, alternatives: int) -> TokenLogprobs:
         """Gives `token` a probability of a half, the next id a quarter, and so on."""
         ranks = range(min(alternatives, self._vocab_size))
         half = math.log(0.5)
@@ -120,14 +128,14 @@ class SimulatedRunner:
 
 
 class _Queue:
-    """Work that is done in turn. Each piece has a deadline, so lateness in waking does not add up."""
+    """A device or link that does one piece of work at a time. Each has a deadline, so late wake-ups do not add up."""
 
     def __init__(self) -> None:
         self._ends_s = 0.0
         self._lock = threading.Lock()
 
     def enqueue(self, duration_s: float) -> Callable[[], None]:
-        """The result waits until this piece is done."""
+        """Returns a function that sleeps until this piece is done."""
         with self._lock:
             self._ends_s = ends_s = max(self._ends_s, time.monotonic()) + duration_s
         return lambda: time.sleep(max(ends_s - time.monotonic(), 0))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.step import Chunk, ReqIndex, SchedulerOutput
-from ..kv_cache.block_pool import BlockId
+from ..engine.step import Chunk, SchedulerOutput
+from ..kv_cache.manager import BlockIds, ReqIndex
 from ..models.transformers_module import Module
 from ..ops import Ops
 
@@ -32,13 +32,13 @@ class TransformersBackend:
         self._takes_runs = takes_runs  # see `Habits`
         self._caches: dict[ReqIndex, Cache] = {}
 
-    def seat(self, step: SchedulerOutput) -> None:
-        for slot in step.vacated:
-            self._caches.pop(slot, None)
-        self._caches |= {join.slot: {} for join in step.joins}
+    def update_states(self, step: SchedulerOutput) -> None:
+        for req_index in step.freed:
+            self._caches.pop(req_index, None)
+        self._caches |= {new.req_index: {} for new in step.new_requests}
 
     def rows(self, chunk: Chunk) -> int:
-        return chunk.end - chunk.start if chunk.targets else 1
+        return chunk.end - chunk.start if chunk.prompt_logprob_ids else 1
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
         """The rows are logits already, since many models scale or cap theirs in their own way."""
@@ -47,15 +47,15 @@ class TransformersBackend:
     def logits(self, rows: Tensor) -> Tensor:
         return rows[:, : self.vocab_size].float().contiguous()
 
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
         raise NotImplementedError("The pool has matched a block that it cannot share.")
 
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
         raise NotImplementedError("The pool has taken a block that it cannot share.")
 
     def _run(self, chunk: Chunk) -> Tensor:
-        cache, tokens = self._caches[chunk.slot], self.ops.upload(np.array(chunk.tokens))
-        logits, self._caches[chunk.slot] = advance(self._module, cache, tokens, self.rows(chunk), self._takes_runs)
+        cache, tokens = self._caches[chunk.req_index], self.ops.upload(np.array(chunk.tokens))
+        logits, self._caches[chunk.req_index] = advance(self._module, cache, tokens, self.rows(chunk), self._takes_runs)
         return logits
 
 

@@ -1,4 +1,4 @@
-"""Which frontend owns each attempt, and how far it has been told. It has no sockets, and the time is passed in."""
+"""Records which frontend owns each attempt, and how many tokens it has been sent. The time is passed in."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,17 +12,17 @@ from ...protocol.sockets import Peer
 
 
 @dataclass(slots=True)
-class Held:
+class AttemptState:
     owner: Peer
     request_id: str
-    position: int
+    position: int  # the number of tokens generated so far
     arrived_s: float
     queued_s: float = 0.0
 
 
 class Attempts:
     def __init__(self) -> None:
-        self._held: dict[AttemptId, Held] = {}
+        self._held: dict[AttemptId, AttemptState] = {}
         self._heard_s: dict[Peer, float] = {}
 
     def __len__(self) -> int:
@@ -36,23 +36,23 @@ class Attempts:
 
     def add(self, owner: Peer, request: WorkerRequest, now_s: float) -> None:
         position = len(request.generated) if isinstance(request, Generate) else 0
-        self._held[request.attempt] = Held(owner, request.request_id, position, now_s)
+        self._held[request.attempt] = AttemptState(owner, request.request_id, position, now_s)
 
-    def remove(self, attempt: AttemptId) -> Held:
+    def remove(self, attempt: AttemptId) -> AttemptState:
         return self._held.pop(attempt)
 
     def begin(self, begun_s: Mapping[AttemptId, float]) -> None:
-        """Notes when each of these had its first step."""
+        """Records how long each of these attempts queued, from the time of its first step."""
         for attempt, at_s in begun_s.items():
             if held := self._held.get(attempt):
                 held.queued_s = at_s - held.arrived_s
 
     def owned_by(self, peer: Peer) -> dict[AttemptId, int]:
-        """Its attempts, with their positions."""
+        """A frontend's attempts, with their positions."""
         return {attempt: held.position for attempt, held in self._held.items() if held.owner == peer}
 
     def advance(self, deltas: Iterable[Delta]) -> dict[Peer, list[Delta]]:
-        """Sorts deltas by owner. Those of attempts that have been dropped meanwhile are left out."""
+        """Updates the positions, and groups the deltas by frontend. Those of dropped attempts are left out."""
         by_owner = defaultdict(list)
         for delta in deltas:
             if held := self._held.get(delta.attempt):

@@ -8,7 +8,7 @@ from ...protocol.addresses import listen_on
 from ...protocol.generation import Drain, Generate, Ping, Pong, PoolingRequest, Refused, ToWorker
 from ...protocol.routing import HEARTBEAT_S, WorkerInfo
 from ...protocol.sockets import Listener, Peer
-from ..engine.grammar import Grammars
+from ..engine.grammar import GrammarCompiler
 from ..engine.loop import EngineLoop
 from ..engine.report import Report
 from ..kv_transfer.connector import KVConnector
@@ -19,7 +19,7 @@ from .service import Service
 
 
 class WorkerServer:
-    """It answers pings from the start, while the model is still loading."""
+    """Listens for frontends and reports to the router. It answers pings even while the model is loading."""
 
     def __init__(self, settings: WorkerSettings, listening: socket.socket) -> None:
         self._settings = settings
@@ -35,22 +35,26 @@ class WorkerServer:
             simulated=settings.engine.kind == "simulated",
             max_waiting=settings.max_waiting,
         )
-        self._announcer = EventPublisher(settings.router_address, info)
+        self._publisher = EventPublisher(settings.router_address, info)
         self._draining = asyncio.Event()
-        self._heart = asyncio.create_task(self._beat())
+        self._heartbeats = asyncio.create_task(self._send_heartbeats())
 
-    async def serve(self, loop: EngineLoop, grammars: Grammars | None, reports: asyncio.Queue[Report]) -> None:
+    async def serve(
+        self, loop: EngineLoop, grammar_compiler: GrammarCompiler | None, reports: asyncio.Queue[Report]
+    ) -> None:
         """Serves an engine until it has drained."""
-        exchange = KVConnector(loop, ZmqTransport)
-        blocks = ZmqBlockServer(listen_on(self._settings.host), exchange.read, plain=not self._settings.encrypt_blocks)
-        self._service = service = Service(loop, exchange, grammars, self._listener.send, self._settings.max_waiting)
+        connector = KVConnector(loop, ZmqTransport)
+        blocks = ZmqBlockServer(listen_on(self._settings.host), connector.read, plain=not self._settings.encrypt_blocks)
+        self._service = service = Service(
+            loop, connector, grammar_compiler, self._listener.send, self._settings.max_waiting
+        )
         try:
-            self._announcer.announce(await reports.get(), loop.engine.pace.rates())
+            self._publisher.publish(await reports.get(), loop.engine.stats.rates())
             card = loop.engine.card
-            self._announcer.greet(
+            self._publisher.send_snapshot(
                 state="ready", card=card, blocks_address=blocks.address if card.shares_blocks else None
             )
-            self._announcer.beat()
+            self._publisher.send_heartbeat()
             # If the relay fails, so must the worker. It would go on answering pings, and its streams would hang.
             async with asyncio.TaskGroup() as group:
                 relay = group.create_task(self._relay(loop, service, reports))
@@ -64,13 +68,13 @@ class WorkerServer:
         self._draining.set()
 
     def close(self) -> None:
-        self._heart.cancel()
-        self._announcer.close()
+        self._heartbeats.cancel()
+        self._publisher.close()
         self._listener.close()
 
     async def _drained(self, service: Service) -> None:
         await self._draining.wait()
-        self._announcer.greet(state="draining")
+        self._publisher.send_snapshot(state="draining")
         await asyncio.sleep(HEARTBEAT_S)  # requests that were placed here before that are still to come
         while not service.idle:
             await asyncio.sleep(HEARTBEAT_S / 10)
@@ -79,13 +83,13 @@ class WorkerServer:
         while True:
             report = await reports.get()
             # The router first, so that it knows of a stream's blocks before the frontend can ask about them.
-            self._announcer.announce(report, loop.engine.pace.rates())
+            self._publisher.publish(report, loop.engine.stats.rates())
             service.deliver(report)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S / 2)
-            self._announcer.beat()
+            self._publisher.send_heartbeat()
             if self._service:
                 self._service.drop_abandoned()
 

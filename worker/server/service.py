@@ -1,4 +1,4 @@
-"""A loaded worker's dealings with frontends: it admits their requests, and sends each its deltas."""
+"""Serves frontends once the model is loaded: admits their requests, answers pings and sends deltas."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ from ...protocol.generation import (
 from ...protocol.routing import Occupancy
 from ...protocol.sockets import Peer
 from ..engine.failure import fail
-from ..engine.grammar import Constraint, GrammarError, Grammars
+from ..engine.grammar import GrammarCompiler, GrammarError, GrammarMatcher
 from ..engine.loop import EngineLoop
 from ..engine.report import Report
 from ..kv_transfer.connector import KVConnector
@@ -42,16 +42,16 @@ class Service:
     def __init__(
         self,
         loop: EngineLoop,
-        exchange: KVConnector,
-        grammars: Grammars | None,
+        connector: KVConnector,
+        grammar_compiler: GrammarCompiler | None,
         send: Callable[[Peer, FromWorker], bool],
         max_waiting: int,
     ) -> None:
-        """With no `grammars`, requests run without theirs."""
+        """With no `grammar_compiler`, as on the simulated engine, requests run unconstrained."""
         self._loop = loop
         self._engine = loop.engine
-        self._exchange = exchange
-        self._grammars = grammars
+        self._connector = connector
+        self._grammar_compiler = grammar_compiler
         self._compilers = ThreadPoolExecutor(thread_name_prefix="grammars")
         self._send = send
         self._max_waiting = max_waiting
@@ -61,7 +61,7 @@ class Service:
 
     @property
     def idle(self) -> bool:
-        quiet_s = time.monotonic() - max(self._last_end_s, self._exchange.last_read_s)
+        quiet_s = time.monotonic() - max(self._last_end_s, self._connector.last_read_s)
         return not self._attempts and quiet_s > LINGER_S
 
     def receive(self, peer: Peer, message: WorkerRequest | Cancel | Ping) -> None:
@@ -78,7 +78,7 @@ class Service:
             case Ping(wanted):
                 held = self._attempts.owned_by(peer)
                 self._drop(held.keys() - wanted, "no longer wanted")
-                expected_s = self._engine.pace.prefill_s(self._engine.limits.step_tokens)
+                expected_s = self._engine.stats.prefill_s(self._engine.limits.step_tokens)
                 self._send(peer, Pong({each: held.get(each) for each in wanted}, self._loop.turn_s, expected_s))
 
     def deliver(self, report: Report) -> None:
@@ -90,22 +90,22 @@ class Service:
         for delta in report.deltas:
             if delta.finish:
                 self._drop([delta.attempt], delta.finish.value)
-        for want in report.wants:
-            if want.attempt in self._attempts:
-                self._exchange.start(want)
+        for load in report.loads:
+            if load.attempt in self._attempts:
+                self._connector.start(load)
 
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()), "its frontend has fallen silent")
 
     def _refusal(self, request: WorkerRequest) -> Refused | None:
-        if objection := self._engine.objection(request):
-            return Refused(request.attempt, objection)
+        if problem := self._engine.validate(request):
+            return Refused(request.attempt, problem)
         if request.attempt in self._attempts:
             return Refused(request.attempt, "This attempt is running already.")
         # The engine's own count lags behind a burst.
         waiting = max(self._occupancy.waiting, len(self._attempts) - self._engine.limits.sequences)
         if waiting >= self._max_waiting and not request.admitted:
-            backlog_s = self._engine.pace.backlog_s(structs.replace(self._occupancy, waiting=waiting))
+            backlog_s = self._engine.stats.backlog_s(structs.replace(self._occupancy, waiting=waiting))
             return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
         return None
 
@@ -117,13 +117,13 @@ class Service:
     def _admit(self, peer: Peer, request: WorkerRequest) -> None:
         log.debug("Took attempt %d.", request.attempt, extra={"request_id": request.request_id})
         self._attempts.add(peer, request, time.monotonic())
-        if isinstance(request, Generate) and request.grammar is not None and self._grammars:
-            compiling = asyncio.wrap_future(self._compilers.submit(self._grammars.compile, request))
+        if isinstance(request, Generate) and request.grammar is not None and self._grammar_compiler:
+            compiling = asyncio.wrap_future(self._compilers.submit(self._grammar_compiler.compile, request))
             compiling.add_done_callback(partial(self._on_compiled, peer, request))
         else:
             self._start(peer, request, None)
 
-    def _on_compiled(self, peer: Peer, request: Generate, compiled: asyncio.Future[Constraint]) -> None:
+    def _on_compiled(self, peer: Peer, request: Generate, compiled: asyncio.Future[GrammarMatcher]) -> None:
         try:
             self._start(peer, request, compiled.result())
         except GrammarError as error:
@@ -133,9 +133,9 @@ class Service:
             self._drop([request.attempt], "error")
             self._send(peer, Deltas([fail(request, error)]))
 
-    def _start(self, peer: Peer, request: WorkerRequest, constraint: Constraint | None) -> None:
+    def _start(self, peer: Peer, request: WorkerRequest, grammar: GrammarMatcher | None) -> None:
         if request.attempt in self._attempts:  # it may have been dropped while its grammar compiled
-            self._loop.add(request, constraint)
+            self._loop.add(request, grammar)
             self._send(peer, Accepted(request.attempt))
 
     def _drop(self, attempts: Iterable[AttemptId], why: str) -> None:
@@ -144,7 +144,7 @@ class Service:
                 held = self._attempts.remove(attempt)
                 extra = {"request_id": held.request_id}
                 log.debug("Ended attempt %d at position %d: %s.", attempt, held.position, why, extra=extra)
-                self._engine.pace.output_tokens.add(held.position)
-                self._exchange.abandon(attempt)
+                self._engine.stats.output_tokens.add(held.position)
+                self._connector.cancel(attempt)
                 self._loop.cancel(attempt)
                 self._last_end_s = time.monotonic()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ...protocol.secret import current_secret, derived_key
 from ..engine.engine import Engine
 from ..engine.step import ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
-from ..kv_cache.block_pool import BlockId
+from ..kv_cache.manager import BlockIds
 from ..memory import settle
 from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
@@ -24,11 +24,11 @@ from .loading import load
 
 
 class _Read(msgspec.Struct, frozen=True, tag=True):
-    blocks: list[BlockId]
+    block_ids: BlockIds
 
 
 class _Write(msgspec.Struct, frozen=True, tag=True):
-    blocks: list[BlockId]
+    block_ids: BlockIds
     contents: memoryview
 
 
@@ -50,13 +50,13 @@ class _Leader:
         except Exception as error:
             raise RunnerLost("The ranks may no longer be in step.") from error
 
-    def read_blocks(self, blocks: list[BlockId]) -> Callable[[], memoryview]:
-        self._share(_Read(blocks))
-        return self._runner.read_blocks(blocks)
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
+        self._share(_Read(block_ids))
+        return self._runner.read_blocks(block_ids)
 
-    def write_blocks(self, blocks: list[BlockId], contents: memoryview) -> None:
-        self._share(_Write(blocks, contents))
-        self._runner.write_blocks(blocks, contents)
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
+        self._share(_Write(block_ids, contents))
+        self._runner.write_blocks(block_ids, contents)
 
     def _share(self, call: _Call) -> None:
         message = msgspec.msgpack.encode(call)
@@ -91,10 +91,10 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
             match decoder.decode(leader.recv_bytes()):
                 case SchedulerOutput() as step:
                     runner.launch(step)
-                case _Read(blocks):
-                    runner.read_blocks(blocks)
-                case _Write(blocks, contents):
-                    runner.write_blocks(blocks, contents)
+                case _Read(block_ids):
+                    runner.read_blocks(block_ids)
+                case _Write(block_ids, contents):
+                    runner.write_blocks(block_ids, contents)
 
 
 def _accept_follower(rendezvous: socket.socket) -> Connection:

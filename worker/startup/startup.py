@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
 from ..engine.perf_stats import PerfStats
 from ..engine.step import Limits
-from ..runner.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
+from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
 from ..settings import EngineSettings
 from .sizing import fitted_context, wanted_context
 
@@ -66,7 +66,9 @@ def _simulate(settings: EngineSettings) -> Engine:
     sequences, step_tokens = settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192
     limits = Limits(blocks, context, sequences, step_tokens, settings.speculate or 0)
     card = ModelCard("simulated", BLOCK_SIZE, model.vocab_size, context, max_num_seqs=limits.sequences)
-    return Engine(card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE), STAND_IN_BYTES)
+    return Engine(
+        card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE, limits.drafts), SIMULATED_BLOCK_BYTES
+    )
 
 
 def warm_up(engine: Engine) -> None:
@@ -74,6 +76,6 @@ def warm_up(engine: Engine) -> None:
     outputs = min(4, engine.limits.model_len - 1)
     prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
     for attempt in range(2):
-        engine.pace = PerfStats()
+        engine.stats = PerfStats()
         sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
         engine.run([Generate(attempt, Prompt(prompt, f"warm-up {attempt}"), sampling, Stopping(outputs))])

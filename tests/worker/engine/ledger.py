@@ -1,11 +1,14 @@
 """A runner whose KV is the tokens themselves, so that any wrong block shows at once."""
 
+import itertools
+
 import msgspec
 
 from tokenyard.protocol.generation import TokenLogprobs
 from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.step import Limits, ModelRunnerOutput, RunnerLost
+from tokenyard.worker.runner.ngram import NgramProposer
 
 BLOCK_SIZE = 4
 VOCAB_SIZE = 5
@@ -17,7 +20,7 @@ def fingerprint(tokens):
 
 
 def next_token(tokens):
-    """It mostly repeats itself, so that guesses both hit and miss."""
+    """It mostly repeats itself, so that drafts are both accepted and rejected."""
     chance, fresh = divmod(hash(tuple(tokens)), VOCAB_SIZE)
     return tokens[-3] if len(tokens) >= 3 and chance % 6 else fresh
 
@@ -29,10 +32,10 @@ def continuation(prompt, count):
     return tokens[len(prompt) :]
 
 
-class Tenant(msgspec.Struct):
+class RequestState(msgspec.Struct):
     attempt: int
     tokens: list
-    table: dict
+    tables: list
 
 
 class LedgerRunner:
@@ -44,8 +47,9 @@ class LedgerRunner:
         self.steps = []
         self.poisoned = set()  # attempts whose chunks make a step fail, with nothing but garbage stored
         self._limits = limits
-        self._blocks = [[bytes(CELL_BYTES)] * BLOCK_SIZE for _ in range(limits.blocks)]
-        self._tenants = {}
+        self._cells = [{} for _ in range(limits.cache_groups)]  # for each group, by block and place in it
+        self._requests = {}
+        self._proposer = NgramProposer(limits.drafts)
 
     def launch(self, step):
         try:
@@ -58,59 +62,69 @@ class LedgerRunner:
         tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
         assert 0 < tokens <= self._limits.step_tokens
         self.computed_tokens += tokens
-        for join in step.joins:
-            assert 0 <= join.slot < self._limits.sequences
-            self._tenants[join.slot] = Tenant(
-                join.request.attempt, join.request.prompt.tokens + join.request.generated, dict(enumerate(join.blocks))
+        for new in step.new_requests:
+            assert 0 <= new.req_index < self._limits.sequences
+            self._requests[new.req_index] = RequestState(
+                new.request.attempt,
+                new.request.prompt.tokens + new.request.generated,
+                [dict(enumerate(blocks)) for blocks in new.block_ids],
             )
-        if any(self._tenants[chunk.slot].attempt in self.poisoned for chunk in step.chunks):
-            for block in (block for chunk in step.chunks for block in chunk.blocks):
-                self._blocks[block] = [bytes(CELL_BYTES)] * BLOCK_SIZE
+        if any(self._requests[chunk.req_index].attempt in self.poisoned for chunk in step.chunks):
+            for chunk in step.chunks:
+                for cells, blocks in zip(self._cells, chunk.block_ids, strict=True):
+                    cells.update(dict.fromkeys(itertools.product(blocks, range(BLOCK_SIZE)), bytes(CELL_BYTES)))
             raise ValueError(step.chunks[0].tokens)
         for chunk in step.chunks:
-            self._store(chunk, self._tenants[chunk.slot])
-        outcome = ModelRunnerOutput({}, {}, {})
+            self._store(chunk, self._requests[chunk.req_index])
+        output = ModelRunnerOutput({}, {}, {})
         for chunk in step.chunks:
-            self._attend(chunk, self._tenants[chunk.slot], outcome)
-        return lambda: outcome
+            self._attend(chunk, self._requests[chunk.req_index], output)
+        return lambda: msgspec.structs.replace(output, drafts=self._proposer.propose(step, output.tokens))
 
-    def read_blocks(self, blocks):
-        contents = b"".join(cell for block in blocks for cell in self._blocks[block])
+    def read_blocks(self, block_ids):
+        contents = b"".join(cells[key] for cells, key in self._wire_order(block_ids))
         return lambda: memoryview(contents)
 
-    def write_blocks(self, blocks, contents):
-        cells = [bytes(contents[start : start + CELL_BYTES]) for start in range(0, len(contents), CELL_BYTES)]
-        for index, block in enumerate(blocks):
-            self._blocks[block] = cells[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
+    def write_blocks(self, block_ids, contents):
+        for number, (cells, key) in enumerate(self._wire_order(block_ids)):
+            cells[key] = bytes(contents[number * CELL_BYTES : (number + 1) * CELL_BYTES])
 
-    def _store(self, chunk, tenant):
-        if chunk.draws > 1:
-            tenant.tokens += chunk.tokens[1:]
-        assert (chunk.tokens or tenant.tokens[-1:]) == tenant.tokens[chunk.start : chunk.end]
-        tenant.table.update(enumerate(chunk.blocks, chunk.start // BLOCK_SIZE))
-        for position in range(chunk.start, chunk.end):
-            index, cell = divmod(position, BLOCK_SIZE)
-            self._blocks[tenant.table[index]][cell] = fingerprint(tenant.tokens[: position + 1])
+    def _wire_order(self, block_ids):
+        for blocks in zip(*block_ids, strict=True):
+            for cells, block in zip(self._cells, blocks, strict=True):
+                yield from ((cells, (block, place)) for place in range(BLOCK_SIZE))
 
-    def _attend(self, chunk, tenant, outcome):
-        for position in range(chunk.end):
-            index, cell = divmod(position, BLOCK_SIZE)
-            assert self._blocks[tenant.table[index]][cell] == fingerprint(tenant.tokens[: position + 1])
-        if chunk.targets:
-            outcome.scores[chunk.slot] = [TokenLogprobs(-each, []) for each in chunk.targets]
-        if chunk.draws:
-            assert chunk.end == len(tenant.tokens)
-            known = chunk.end + 1 - chunk.draws
-            outcome.tokens[chunk.slot] = [next_token(tenant.tokens[:end]) for end in range(known, chunk.end + 1)]
-            guesses, tenant.tokens = tenant.tokens[known:], tenant.tokens[:known]
-            for token, guess in zip(outcome.tokens[chunk.slot], [*guesses, None], strict=True):
-                tenant.tokens.append(token)
-                if token != guess:
+    def _store(self, chunk, state):
+        if chunk.num_samples > 1:
+            state.tokens += chunk.tokens[1:]
+        assert (chunk.tokens or state.tokens[-1:]) == state.tokens[chunk.start : chunk.end]
+        for cells, table, blocks in zip(self._cells, state.tables, chunk.block_ids, strict=True):
+            table.update(enumerate(blocks, chunk.start // BLOCK_SIZE))
+            for position in range(chunk.start, chunk.end):
+                index, place = divmod(position, BLOCK_SIZE)
+                assert 0 <= table[index] < self._limits.blocks
+                cells[table[index], place] = fingerprint(state.tokens[: position + 1])
+
+    def _attend(self, chunk, state, output):
+        for cells, table in zip(self._cells, state.tables, strict=True):
+            for position in range(chunk.end):
+                index, place = divmod(position, BLOCK_SIZE)
+                assert cells[table[index], place] == fingerprint(state.tokens[: position + 1])
+        if chunk.prompt_logprob_ids:
+            output.prompt_logprobs[chunk.req_index] = [TokenLogprobs(-each, []) for each in chunk.prompt_logprob_ids]
+        if chunk.num_samples:
+            assert chunk.end == len(state.tokens)
+            known = chunk.end + 1 - chunk.num_samples
+            output.tokens[chunk.req_index] = [next_token(state.tokens[:end]) for end in range(known, chunk.end + 1)]
+            drafts, state.tokens = state.tokens[known:], state.tokens[:known]
+            for token, draft in zip(output.tokens[chunk.req_index], [*drafts, None], strict=True):
+                state.tokens.append(token)
+                if token != draft:
                     break
 
 
-def ledger_engine(blocks=64, sequences=8, step_tokens=64, lookahead=0, drafts=0, identity="ledger"):
-    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts)
+def ledger_engine(blocks=64, sequences=8, step_tokens=64, lookahead=0, drafts=0, identity="ledger", groups=1):
+    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, groups)
     runner = LedgerRunner(limits, lookahead)
     card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len)
-    return Engine(card, limits, runner, BLOCK_SIZE * CELL_BYTES), runner
+    return Engine(card, limits, runner, groups * BLOCK_SIZE * CELL_BYTES), runner

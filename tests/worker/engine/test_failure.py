@@ -20,7 +20,7 @@ def serve(engine, *requests):
     for deltas in iter(engine.step, None):
         for delta in deltas:
             streams[delta.attempt].append(delta)
-    assert engine.pool.in_use == 0
+    assert engine.scheduler.kv_cache.num_used_blocks == 0
     return streams
 
 

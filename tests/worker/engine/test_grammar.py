@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer
 from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
-from tokenyard.worker.engine.grammar import GrammarError, Grammars
+from tokenyard.worker.engine.grammar import GrammarCompiler, GrammarError
 from tokenyard.worker.ops.cpu import CpuOps
 
 PATTERN = r"[a-f]{3,12}-[0-9]{2,9}( !)?"
@@ -18,15 +18,15 @@ END = 2
 @pytest.fixture
 def run(tiny, make_engine, monkeypatch):
     """Runs requests together, and gives the deltas of each."""
-    grammars = Grammars(tiny, VOCAB_SIZE)
+    grammar_compiler = GrammarCompiler(tiny, VOCAB_SIZE)
 
     def run(*requests, lookahead=0, **settings):
         monkeypatch.setattr(CpuOps, "lookahead", lookahead)
         engine = make_engine(**settings)
         for each in requests:
-            engine.scheduler.add(each, each.grammar and grammars.compile(each))
+            engine.scheduler.add(each, each.grammar and grammar_compiler.compile(each))
         streams = engine.run([])
-        assert engine.pool.in_use == 0
+        assert engine.scheduler.kv_cache.num_used_blocks == 0
         return [streams[each.attempt] for each in requests]
 
     return run
@@ -92,14 +92,14 @@ def test_a_tokenizer_with_a_metaspace_decoder_follows_a_grammar(tmp_path):
     tokenizer = tokenizers.SentencePieceBPETokenizer()
     tokenizer.train_from_iterator(["high tide"] * 2, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    constraint = Grammars(tmp_path, VOCAB_SIZE).compile(constrained(pattern=" high tide"))
-    assert [constraint.advance(token) for token in [*tokenizer.encode("high tide").ids, END]] == [True] * 3
+    grammar = GrammarCompiler(tmp_path, VOCAB_SIZE).compile(constrained(pattern=" high tide"))
+    assert [grammar.accept_token(token) for token in [*tokenizer.encode("high tide").ids, END]] == [True] * 3
 
 
 def test_a_tokenizer_that_llguidance_cannot_read_costs_only_the_requests_with_a_grammar(tmp_path):
     tokenizer = ascii_tokenizer()
     tokenizer.decoder = tokenizers.decoders.WordPiece()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    grammars = Grammars(tmp_path, VOCAB_SIZE)
+    grammar_compiler = GrammarCompiler(tmp_path, VOCAB_SIZE)
     with pytest.raises(GrammarError, match="tokenizer cannot be used with grammars"):
-        grammars.compile(constrained())
+        grammar_compiler.compile(constrained())

@@ -64,12 +64,14 @@ def test_resumed_on_another_engine(fresh, alone):
 def test_resumed_from_fetched_blocks(fresh, alone):
     source, target = fresh(), fresh()
     run_one(source, seeded())
-    target.pool.claim(20)  # so that the blocks land elsewhere in the memory that both engines use
+    target.scheduler.kv_cache.allocate(
+        -1, [], 20 * 16
+    )  # so that the blocks land elsewhere in the memory that both engines use
     target.scheduler.add(resumed := seeded(generated=[token for token, _ in alone[:13]], fetch_from="source"))
     target.step()
-    [want] = target.scheduler.take_wants()
-    assert target.write(want.attempt, want.hashes, source.read(want.hashes)()) == 3
-    target.scheduler.end_fetch(want.attempt)
+    [load] = target.scheduler.take_loads()
+    assert target.write(load.attempt, load.hashes, source.read(load.hashes)()) == 3
+    target.scheduler.end_fetch(load.attempt)
     assert answer(target.run([])[resumed.attempt]) == alone[13:]
 
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from tests.worker.engine.ledger import BLOCK_SIZE, VOCAB_SIZE, continuation, ledger_engine
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
+from tokenyard.protocol.prompt import block_hashes
+from tokenyard.worker.engine.step import ModelRunnerOutput
 
 
 def prompt_of(length, seed=0):
@@ -19,9 +21,10 @@ class Trial:
     def __init__(self, chance):
         self.chance = chance
         sizes = chance.randint(8, 20), chance.randint(1, 5), chance.choice([1, 3, 8, 50]), chance.randint(0, 2)
-        self.engine, self.runner = ledger_engine(*sizes, drafts=chance.choice([0, 2, 7]))
-        self.peer, _ = ledger_engine(blocks=12)
-        self.streams, self.requests, self.wants, self.announced = {}, {}, [], set()
+        groups = chance.choice([1, 1, 2])
+        self.engine, self.runner = ledger_engine(*sizes, drafts=chance.choice([0, 2, 7]), groups=groups)
+        self.peer, _ = ledger_engine(blocks=12, groups=groups)
+        self.streams, self.requests, self.loads, self.announced = {}, {}, [], set()
 
     def add(self):
         chance = self.chance
@@ -51,21 +54,21 @@ class Trial:
         deltas = self.engine.step()
         for delta in deltas or []:
             self.streams[delta.attempt].append(delta)
-        self.wants += self.engine.scheduler.take_wants()
-        stored, removed = self.engine.pool.take_changes()
+        self.loads += self.engine.scheduler.take_loads()
+        stored, removed = self.engine.scheduler.kv_cache.take_changes()
         assert self.announced.isdisjoint(stored) and self.announced.issuperset(removed)
         self.announced = self.announced.union(stored).difference(removed)
         return deltas
 
     def transfer(self):
-        if self.wants:
-            want = self.chance.choice(self.wants)
-            hashes = want.hashes[: self.chance.randint(1, 3)]
-            del want.hashes[: self.engine.write(want.attempt, hashes, self.peer.read(hashes)())]
+        if self.loads:
+            load = self.chance.choice(self.loads)
+            hashes = load.hashes[: self.chance.randint(1, 3)]
+            del load.hashes[: self.engine.write(load.attempt, hashes, self.peer.read(hashes)())]
 
     def end_fetch(self):
-        if self.wants:
-            self.engine.scheduler.end_fetch(self.wants.pop(0).attempt)
+        if self.loads:
+            self.engine.scheduler.end_fetch(self.loads.pop(0).attempt)
 
 
 @settings(max_examples=400)
@@ -75,7 +78,7 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance
     events = [trial.add, trial.cancel, trial.step, trial.transfer, trial.end_fetch]
     for event in chance.choices(events, weights=[4, 1, 10, 4, 1], k=80):
         event()
-    while trial.step() is not None or trial.wants:
+    while trial.step() is not None or trial.loads:
         trial.end_fetch()
 
     for attempt, deltas in trial.streams.items():
@@ -91,10 +94,11 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance
         assert [delta.finish for delta in deltas] == [None] * (len(deltas) - 1) + [FinishReason.LENGTH]
         if generate.prompt_logprobs is not None and not generate.generated:
             assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt.tokens[1:]
-    pool, occupancy = trial.engine.pool, trial.engine.scheduler.occupancy()
-    assert (occupancy.running, occupancy.waiting, occupancy.queued_tokens, pool.in_use) == (0, 0, 0, 0)
-    assert (pool.available, occupancy.blocks_cached) == (pool.total, len(trial.announced))
-    assert all(pool.match([each]) for each in trial.announced)
+    kv_cache, occupancy = trial.engine.scheduler.kv_cache, trial.engine.scheduler.occupancy()
+    assert (occupancy.running, occupancy.waiting, occupancy.queued_tokens, kv_cache.num_used_blocks) == (0, 0, 0, 0)
+    assert occupancy.blocks_cached == len(trial.announced)
+    assert all(kv_cache.longest_hit([each]) for each in trial.announced)
+    assert kv_cache.allocate(0, [], kv_cache.num_blocks * BLOCK_SIZE)  # every block is available
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -143,7 +147,7 @@ def test_an_ending_token_is_the_last_one_sent(lookahead, field, finish):
     deltas = run_one(engine, request([1, 2], stopping=Stopping(50, **{field: frozenset([free[5]])})))
     assert tokens_of(deltas) == free[: free.index(free[5]) + 1]
     assert deltas[-1].finish is finish
-    assert engine.pool.in_use == 0
+    assert engine.scheduler.kv_cache.num_used_blocks == 0
 
 
 def test_a_resumed_sequence_recomputes_at_most_a_block_after_a_fetch():
@@ -151,9 +155,9 @@ def test_a_resumed_sequence_recomputes_at_most_a_block_after_a_fetch():
     generated = tokens_of(run_one(source, request(prompt_of(30), 13)))
     target.scheduler.add(resumed := request(prompt_of(30), 14, generated=generated, fetch_from="source"))
     assert target.step() is None
-    [want] = target.scheduler.take_wants()
-    target.write(want.attempt, want.hashes, source.read(want.hashes)())
-    target.scheduler.end_fetch(want.attempt)
+    [load] = target.scheduler.take_loads()
+    target.write(load.attempt, load.hashes, source.read(load.hashes)())
+    target.scheduler.end_fetch(load.attempt)
     assert tokens_of(target.run([])[resumed.attempt]) == continuation(prompt_of(30), 14)[-1:]
     assert runner.computed_tokens <= BLOCK_SIZE
 
@@ -162,13 +166,14 @@ def test_a_sibling_waits_for_a_fetch_without_holding_up_the_queue():
     engine, runner = ledger_engine()
     siblings, other = [request(prompt_of(30), fetch_from="peer") for _ in range(2)], request(prompt_of(9, seed=1), 1)
     assert list(engine.run([*siblings, other])) == [other.attempt]
-    assert (len(engine.scheduler.take_wants()), runner.computed_tokens) == (1, 9)
+    assert (len(engine.scheduler.take_loads()), runner.computed_tokens) == (1, 9)
 
 
 def test_a_prompt_that_waits_for_room_is_not_looked_up_again_at_every_step(monkeypatch):
     engine, _ = ledger_engine(blocks=100, step_tokens=400)
-    looked_up, match = [], engine.pool.match
-    monkeypatch.setattr(engine.pool, "match", lambda hashes: looked_up.append(len(hashes)) or match(hashes))
+    kv_cache = engine.scheduler.kv_cache
+    looked_up, match = [], kv_cache.longest_hit
+    monkeypatch.setattr(kv_cache, "longest_hit", lambda hashes: looked_up.append(len(hashes)) or match(hashes))
     streams = engine.run([request(prompt_of(200), 100), request(prompt_of(300, seed=1), 1)])
     assert len(streams) == 2 and sum(count > 1 for count in looked_up) < 10
 
@@ -179,16 +184,42 @@ def test_resumed_sequences_go_before_new_ones_and_keep_their_order():
     assert list(engine.run([new, *resumed])) == [each.attempt for each in (*resumed, new)]
 
 
+def test_a_peer_is_given_no_block_that_a_step_in_flight_has_yet_to_write():
+    engine, _ = ledger_engine(step_tokens=2 * BLOCK_SIZE, lookahead=1)
+    engine.add(generate := request(prompt_of(6 * BLOCK_SIZE + 1), 1))
+    hashes, readable = block_hashes(generate.prompt, engine.card), []
+    while engine.step() is not None:
+        readable.append(
+            (engine.scheduler.kv_cache.longest_hit(hashes), len(engine.read(hashes)()) // engine.block_bytes)
+        )
+    assert readable == [(2, 0), (4, 2), (6, 4), (6, 6), (6, 6)]
+
+
+def test_a_fetch_waits_for_the_steps_that_may_still_touch_its_blocks():
+    engine, _ = ledger_engine(blocks=4)
+    scheduler, earlier = engine.scheduler, request(prompt_of(4 * BLOCK_SIZE), 1)
+    scheduler.add(earlier)
+    scheduler.schedule()
+    scheduler.cancel(earlier.attempt)
+    scheduler.add(fetching := request(prompt_of(3 * BLOCK_SIZE + 1, seed=1), 1, fetch_from="peer"))
+    assert (scheduler.schedule(), scheduler.occupancy().running, scheduler.take_loads()) == (None, 1, [])
+    hashes = block_hashes(fetching.prompt, engine.card)
+    assert scheduler.receive(fetching.attempt, hashes) is None
+    scheduler.update_from_output(ModelRunnerOutput({0: [1]}))
+    assert [load.hashes for load in scheduler.take_loads()] == [hashes]
+    assert [len(blocks) for blocks in scheduler.receive(fetching.attempt, hashes)] == [3]
+
+
 def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
     (source, _), (target, _) = ledger_engine(), ledger_engine(blocks=10)
     run_one(source, request(prompt_of(30), 1))
     target.scheduler.add(request(prompt_of(30), 1, fetch_from="source"))
     target.step()
-    [want] = target.scheduler.take_wants()
-    target.scheduler.cancel(want.attempt)
+    [load] = target.scheduler.take_loads()
+    target.scheduler.cancel(load.attempt)
     target.scheduler.add(successor := request(prompt_of(30, seed=1), 8))
     [first] = target.step()
-    assert target.write(want.attempt, want.hashes, source.read(want.hashes)()) == 0
+    assert target.write(load.attempt, load.hashes, source.read(load.hashes)()) == 0
     assert tokens_of([first, *target.run([])[successor.attempt]]) == continuation(successor.prompt.tokens, 8)
 
 
@@ -203,7 +234,7 @@ def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
         (request([1], sampling=Sampling(logit_bias={9: 1.0})), "id 9"),
     ],
 )
-def test_an_engine_objects_to_what_it_cannot_run(generate, complaint):
+def test_an_engine_says_why_it_refuses_what_it_cannot_run(generate, complaint):
     engine, _ = ledger_engine()
-    assert complaint in engine.objection(generate)
-    assert engine.objection(request([1] * 250, 6)) is None
+    assert complaint in engine.validate(generate)
+    assert engine.validate(request([1] * 250, 6)) is None

@@ -1,4 +1,4 @@
-"""Whatever is guessed, a request gets the tokens and logprobs of plain decoding."""
+"""Whatever is drafted, a request gets the tokens and logprobs of plain decoding."""
 
 import pytest
 from llguidance import LLMatcher
@@ -8,11 +8,11 @@ from tests.worker.engine.ledger import BLOCK_SIZE, continuation, ledger_engine
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
-from tokenyard.worker.engine.grammar import Grammars
+from tokenyard.worker.engine.grammar import GrammarCompiler
 
 PROMPT = [1, 2, 3] * 4
 FEW_TOKENS = {5: 60.0, 6: 58.0}
-"""Biases that make a random model repeat itself, though not so surely that no guess misses."""
+"""Biases that make a random model repeat itself, though not so surely that no draft misses."""
 
 SAMPLINGS = [
     Sampling(temperature=0),
@@ -28,7 +28,7 @@ def answer(deltas):
 
 
 def drafted(runner):
-    return sum(max(chunk.draws - 1, 0) for step in runner.steps for chunk in step.chunks)
+    return sum(max(chunk.num_samples - 1, 0) for step in runner.steps for chunk in step.chunks)
 
 
 @pytest.mark.parametrize("after_sampling", [False, True])
@@ -60,14 +60,14 @@ def test_an_ending_is_banned_up_to_min_tokens_even_within_a_step(make_engine, mi
     assert len(deltas) < min_tokens
 
 
-def test_guesses_stop_at_the_end_of_the_context(make_engine):
+def test_drafts_stop_at_the_end_of_the_context(make_engine):
     deltas = run_one(make_engine(max_model_len=48), request(PROMPT, 48 - len(PROMPT), Sampling(logit_bias={4: 100})))
     assert (tokens_of(deltas), deltas[-1].finish) == ([4] * 36, FinishReason.LENGTH)
 
 
 @pytest.mark.parametrize("stop", range(12, 16))
-def test_nothing_follows_a_stop_token_that_was_guessed(make_engine, stop):
-    """The prompt holds the answer, so every guess is right, and goes on past the stop token."""
+def test_nothing_follows_a_stop_token_that_was_drafted(make_engine, stop):
+    """The prompt holds the answer, so every draft is right, and goes on past the stop token."""
     counting = {token: 5000 - 100 * token for token in range(30)}
     sampling = Sampling(temperature=0, logit_bias=counting, presence_penalty=5000)
     generate = request(list(range(30)), sampling=sampling, stopping=Stopping(30, stop_tokens=frozenset([stop])))
@@ -76,32 +76,32 @@ def test_nothing_follows_a_stop_token_that_was_guessed(make_engine, stop):
     assert len(deltas) < stop
 
 
-def test_blocks_cached_amid_wrong_guesses_hold_the_kv_of_plain_decoding(make_engine):
+def test_blocks_cached_amid_rejected_drafts_hold_the_kv_of_plain_decoding(make_engine):
     first, engines = request(PROMPT, 100, SAMPLINGS[1]), [make_engine(speculate=count) for count in (0, 7)]
     contents = []
     for engine in engines:
         run_one(engine, first)
-        stored, _ = engine.pool.take_changes()
+        stored, _ = engine.scheduler.kv_cache.take_changes()
         contents.append((stored, bytes(engine.read(stored)())))
     assert contents[0] == contents[1] and len(stored) == 6
 
 
-def test_a_sequence_with_a_grammar_goes_a_token_at_a_time_beside_one_that_guesses(tiny, make_engine):
+def test_a_sequence_with_a_grammar_goes_a_token_at_a_time_beside_one_that_drafts(tiny, make_engine):
     engine, stopping = make_engine(), Stopping(30, eos_tokens=frozenset([2]))
     held = request(PROMPT, stopping=stopping, grammar=LLMatcher.grammar_from_regex("a{40}"))
-    engine.add(held, Grammars(tiny, VOCAB_SIZE).compile(held))
+    engine.add(held, GrammarCompiler(tiny, VOCAB_SIZE).compile(held))
     streams = engine.run([free := request(PROMPT, 30, Sampling(logit_bias={4: 100}))])
     assert len(streams[free.attempt]) < len(streams[held.attempt]) == 30
 
 
 @pytest.mark.parametrize("lookahead", [0, 1])
-def test_no_more_is_guessed_than_was_asked_for(lookahead):
+def test_no_more_is_drafted_than_was_asked_for(lookahead):
     engine, runner = ledger_engine(lookahead=lookahead, drafts=3)
     assert tokens_of(run_one(engine, request(PROMPT, 200))) == continuation(PROMPT, 200)
-    assert max(chunk.draws for step in runner.steps for chunk in step.chunks) == 1 + 3
+    assert max(chunk.num_samples for step in runner.steps for chunk in step.chunks) == 1 + 3
 
 
-def test_a_full_batch_guesses_nothing():
+def test_a_full_batch_drafts_nothing():
     engine, runner = ledger_engine(blocks=200, step_tokens=200, drafts=7)
     engine.run(request(PROMPT, 40) for _ in range(8))
     assert drafted(runner) == 0
@@ -109,7 +109,7 @@ def test_a_full_batch_guesses_nothing():
     assert drafted(runner) > 0
 
 
-def test_a_guess_preempts_nobody():
+def test_a_draft_preempts_nobody():
     engine, runner = ledger_engine(blocks=2 * (12 + 40) // BLOCK_SIZE, drafts=7)
     engine.run(request(PROMPT, 40, cache_salt=salt) for salt in "ab")
     assert drafted(runner) > 0 and engine.scheduler.preemptions == 0

@@ -17,7 +17,7 @@ from tokenyard.protocol.routing import Load
 from tokenyard.protocol.sockets import Listener
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker.kv_transfer import connector, transport
-from tokenyard.worker.runner.simulated import STAND_IN_BYTES
+from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +39,9 @@ async def test_a_fetch_in_many_chunks_takes_what_the_peer_has_and_computes_the_r
 async def test_the_wait_for_a_peers_step_does_not_count_against_the_link(start, monkeypatch):
     def answer(asker, fetch):
         skipped_s.append(1000)
-        source.send(asker, Blocks(fetch.number, memoryview(bytes(STAND_IN_BYTES * len(fetch.hashes))), queued_s=1000))
+        source.send(
+            asker, Blocks(fetch.number, memoryview(bytes(SIMULATED_BLOCK_BYTES * len(fetch.hashes))), queued_s=1000)
+        )
 
     target, skipped_s = await start(kind="simulated"), []
     monkeypatch.setattr(connector, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped_s)))

@@ -29,7 +29,7 @@ def logits_of(folder, tokens):
     weights = Checkpoint(folder)
     decoder = Decoder(read_config(folder), weights, CpuOps(weights.dtype), TPGroup())
     forward = NativeBackend(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
-    return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, list(range(16)), draws=0)]))
+    return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, [list(range(16))], num_samples=0)]))
 
 
 def assert_like_transformers(folder, engine, prompt):

@@ -25,7 +25,7 @@ def start(folder, **settings):
 
 def encode(engine, texts):
     engine.add(order := encoding(*(ascii_tokenizer().encode(text).ids for text in texts)))
-    assert engine.objection(order) is None
+    assert engine.validate(order) is None
     while not (deltas := engine.step()):
         pass
     return np.frombuffer(deltas[0].outputs, "<f4").reshape(len(texts), engine.card.dimensions)
@@ -119,10 +119,10 @@ def test_an_encoder_that_fails_on_everything_takes_the_worker_down(tmp_path):
 
 def test_an_order_that_would_crash_the_module_is_objected_to(tmp_path):
     engine = start(make_encoder(tmp_path))
-    assert "nothing" in engine.objection(encoding())
-    assert "has 0 tokens" in engine.objection(encoding([5], []))
-    assert "has 257 tokens" in engine.objection(encoding([5] * 257))
-    assert f"id {VOCAB_SIZE}" in engine.objection(encoding([5, VOCAB_SIZE]))
+    assert "nothing" in engine.validate(encoding())
+    assert "has 0 tokens" in engine.validate(encoding([5], []))
+    assert "has 257 tokens" in engine.validate(encoding([5] * 257))
+    assert f"id {VOCAB_SIZE}" in engine.validate(encoding([5, VOCAB_SIZE]))
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_penalties_and_biases_match_their_definitions(make_engine, model, fields
     assert tokens_of(run_one(engine, request(PROMPT, 40))) != expected
 
 
-def test_draws_over_many_seeds_follow_the_models_distribution(make_engine, model):
+def test_samples_over_many_seeds_follow_the_models_distribution(make_engine, model):
     streams = make_engine().run(request(PROMPT, 1, Sampling(seed=seed, temperature=0.8)) for seed in range(4000))
     drawn = torch.tensor([tokens_of(deltas)[0] for deltas in streams.values()])
     expected = (reference_logits(model, PROMPT)[-1] / 0.8).softmax(0)
@@ -58,7 +58,7 @@ def test_the_narrowest_setting_of_each_cut_is_greedy(make_engine, fields):
     assert tokens_of(run_one(engine, request(PROMPT, 20, Sampling(**fields)))) == greedy
 
 
-def test_no_ending_token_is_drawn_before_min_tokens(make_engine):
+def test_no_ending_token_is_sampled_before_min_tokens(make_engine):
     stopping = Stopping(20, min_tokens=5, eos_tokens=frozenset([3, VOCAB_SIZE]), stop_tokens=frozenset([4]))
     deltas = run_one(make_engine(), request(PROMPT, sampling=Sampling(logit_bias={3: 100, 4: 80}), stopping=stopping))
     assert [token in (3, 4) for token in tokens_of(deltas)] == [False] * 5 + [True]
@@ -90,7 +90,7 @@ def test_prompt_logprobs_cover_every_position_even_when_the_prompt_is_cached(mak
 
 
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(5, 1, 0), (VOCAB_SIZE, 0.6, 0), (15, 0.9, 0.3), (1, 1, 0)])
-def test_logprobs_after_sampling_are_those_of_the_distribution_drawn_from(make_engine, model, top_k, top_p, min_p):
+def test_logprobs_after_sampling_are_those_of_the_distribution_sampled_from(make_engine, model, top_k, top_p, min_p):
     logits = reference_logits(model, PROMPT)[-1]
     sampling = Sampling(temperature=0.5, top_k=top_k, top_p=top_p, min_p=min_p, logit_bias={int(logits.argmax()): -1})
     plain, after = (request(PROMPT, 1, sampling, logprobs=20, after_sampling=flag) for flag in (False, True))

@@ -11,7 +11,7 @@ from tokenyard.protocol.prompt import Prompt
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
 from tokenyard.worker.runner import simulated
-from tokenyard.worker.runner.simulated import STAND_IN_BYTES, SimulatedRunner, Timing
+from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
 
 BLOCK_SIZE = 4
 REQUEST = Generate(1, Prompt(list(range(10))), Sampling(seed=7), Stopping(max_tokens=20))
@@ -39,7 +39,7 @@ def run(*requests, vocab_size=1000, blocks=100, max_step_tokens=64):
     """The first request's deltas."""
     card, limits = ModelCard("simulated", BLOCK_SIZE, vocab_size, 400), Limits(blocks, 400, 8, max_step_tokens)
     runner = SimulatedRunner(Timing(), vocab_size, BLOCK_SIZE)
-    return Engine(card, limits, runner, STAND_IN_BYTES).run(reversed(requests))[requests[0].attempt]
+    return Engine(card, limits, runner, SIMULATED_BLOCK_BYTES).run(reversed(requests))[requests[0].attempt]
 
 
 def tokens(*requests, **options):
@@ -47,13 +47,19 @@ def tokens(*requests, **options):
 
 
 def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
-    decode, prefill = Chunk(0, 99_999, 100_000, None, [], draws=1), Chunk(1, 0, 2500, [0] * 2500, [], draws=0)
+    decode, prefill = (
+        Chunk(0, 99_999, 100_000, None, [], num_samples=1),
+        Chunk(1, 0, 2500, [0] * 2500, [], num_samples=0),
+    )
     assert Timing().step_s(SchedulerOutput([], [decode])) == pytest.approx(0.006 + 0.0047)
     assert Timing().step_s(SchedulerOutput([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
 
 
 def test_a_fixed_step_takes_as_long_whatever_it_holds():
-    decode, prefill = Chunk(0, 99_999, 100_000, None, [], draws=1), Chunk(1, 0, 2500, [0] * 2500, [], draws=0)
+    decode, prefill = (
+        Chunk(0, 99_999, 100_000, None, [], num_samples=1),
+        Chunk(1, 0, 2500, [0] * 2500, [], num_samples=0),
+    )
     assert {Timing.fixed(0.02).step_s(SchedulerOutput([], chunks)) for chunks in ([decode], [decode, prefill])} == {
         0.02
     }
@@ -69,11 +75,11 @@ def test_a_stream_is_the_same_resumed_in_chunks_or_preempted_in_a_crowd():
     assert len(set(alone)) > 15
     assert tokens(replace(REQUEST, generated=alone[:7])) == alone[7:]
     assert tokens(REQUEST, max_step_tokens=3) == alone
-    assert tokens(REQUEST, replace(REQUEST, attempt=2, prompt=[5] * 10), blocks=9) == alone
+    assert tokens(REQUEST, replace(REQUEST, attempt=2, prompt=Prompt([5] * 10)), blocks=9) == alone
 
 
 @pytest.mark.parametrize(
-    "change", [{"sampling": Sampling(seed=8)}, {"sampling": Sampling(seed=7, choice=1)}, {"prompt": [1] * 10}]
+    "change", [{"sampling": Sampling(seed=8)}, {"sampling": Sampling(seed=7, choice=1)}, {"prompt": Prompt([1] * 10)}]
 )
 def test_the_seed_the_choice_and_the_prompt_each_change_the_tokens(change):
     assert tokens(replace(REQUEST, **change)) != tokens(REQUEST)
@@ -91,7 +97,7 @@ def test_nothing_ends_a_stream_before_min_tokens():
     assert deltas[-1].finish in (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
 
-def test_only_the_tokens_that_a_grammar_allows_are_drawn():
+def test_only_the_tokens_that_a_grammar_allows_are_sampled():
     runner, allowed = SimulatedRunner(Timing(), 20, BLOCK_SIZE), (1 << 3 | 1 << 12 | 1 << 23).to_bytes(4, "little")
     steps = [
         SchedulerOutput([NewRequestData(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], 1, None, allowed)])
@@ -115,12 +121,12 @@ def test_logprobs_are_those_of_a_distribution():
 
 def test_copies_share_a_link_of_the_stated_speed(clock):
     runner = SimulatedRunner(Timing(fetch_bytes_per_s=1000, kv_bytes_per_token=500), 10, BLOCK_SIZE)
-    runner.read_blocks([0])
-    contents = runner.read_blocks([1, 2])()
+    runner.read_blocks([[0]])
+    contents = runner.read_blocks([[1, 2]])()
     assert clock.now_s == pytest.approx(6.001)
-    runner.write_blocks([3, 4], contents)
+    runner.write_blocks([[3, 4]], contents)
     with pytest.raises(ValueError, match="not 1 blocks"):
-        runner.write_blocks([3], contents)
+        runner.write_blocks([[3]], contents)
 
 
 def test_a_simulated_worker_needs_no_torch():

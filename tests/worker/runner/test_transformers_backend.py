@@ -107,7 +107,7 @@ def test_no_block_is_published_or_reused(hybrid, make_engine):
     first, second = (run_one(engine, request(PROMPT), crowd=[request(PROMPT)]) for _ in range(2))
     assert tokens_of(first) == tokens_of(second)
     assert second[0].prompt.cached_tokens == 0
-    assert engine.pool.take_changes() == ([], [])
+    assert engine.scheduler.kv_cache.take_changes() == ([], [])
 
 
 def test_a_stream_resumes_by_recomputing(hybrid, make_engine):
@@ -122,7 +122,7 @@ def test_preemption_changes_no_token(tmp_path, make_engine):
     token_bytes = 2 * 2 * 2 * 16 * 4
     roomy, tight = make_engine(folder), make_engine(folder, kv_cache_memory_bytes=130 * token_bytes)
     expected, streams = roomy.run(orders), tight.run(orders)
-    assert (tight.pool.total, roomy.scheduler.preemptions) == (8, 0)
+    assert (tight.limits.blocks, roomy.scheduler.preemptions) == (8, 0)
     assert tight.scheduler.preemptions
     assert streams == expected
 

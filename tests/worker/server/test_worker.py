@@ -26,7 +26,7 @@ from tokenyard.protocol.generation import (
 )
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync
-from tokenyard.worker.engine.grammar import Constraint, Grammars
+from tokenyard.worker.engine.grammar import GrammarCompiler, GrammarMatcher
 from tokenyard.worker.server import attempts
 from tokenyard.worker.server.service import Service
 from tokenyard.worker.startup import startup
@@ -58,7 +58,9 @@ async def test_a_request_that_cannot_run_is_refused_and_harms_nobody(start):
     assert len(await probe.generate(request(PROMPT, 3))) == 3
 
 
-@pytest.mark.parametrize("place", [(Grammars, "compile"), (Constraint, "allowed"), (Constraint, "advance")])
+@pytest.mark.parametrize(
+    "place", [(GrammarCompiler, "compile"), (GrammarMatcher, "bitmask"), (GrammarMatcher, "accept_token")]
+)
 async def test_an_exception_over_one_request_ends_it_alone_and_is_logged_with_its_id(start, monkeypatch, caplog, place):
     probe = await start()
     monkeypatch.setattr(*place, lambda *_: 1 / 0)
@@ -71,8 +73,8 @@ async def test_an_exception_over_one_request_ends_it_alone_and_is_logged_with_it
 
 
 async def test_a_grammar_compiles_while_other_requests_run_and_a_bad_one_is_refused(start, monkeypatch):
-    released, compile_grammar = threading.Event(), Grammars.compile
-    monkeypatch.setattr(Grammars, "compile", lambda *arguments: released.wait() and compile_grammar(*arguments))
+    released, compile_grammar = threading.Event(), GrammarCompiler.compile
+    monkeypatch.setattr(GrammarCompiler, "compile", lambda *arguments: released.wait() and compile_grammar(*arguments))
     probe, stopping = await start(), Stopping(9, eos_tokens=frozenset([2]))
     probe.frontend.send(held := request(PROMPT, stopping=stopping, grammar='start: "ok"'))
     probe.frontend.send(dropped := request(PROMPT, stopping=stopping, grammar='start: "ok"'))

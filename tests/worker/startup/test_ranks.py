@@ -36,9 +36,9 @@ def as_leader(settings, rendezvous, foreign_blocks):
     own = run_one(engine, sampled(OWN))
     engine.scheduler.add(fetching := sampled(FOREIGN, fetch_from="peer"))
     engine.step()
-    [want] = engine.scheduler.take_wants()
-    engine.write(want.attempt, want.hashes, memoryview(foreign_blocks))
-    engine.scheduler.end_fetch(want.attempt)
+    [load] = engine.scheduler.take_loads()
+    engine.write(load.attempt, load.hashes, memoryview(foreign_blocks))
+    engine.scheduler.end_fetch(load.attempt)
     hosts = {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()}
     return own, engine.run([])[fetching.attempt], blocks_of(engine, OWN), engine.card, hosts
 

@@ -1,0 +1,145 @@
+"""Owns every block id and hash of a worker's KV cache. It deals in hashes and token counts, and knows no sequence."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TypeAlias
+
+from ...protocol.blocks import BlockHash
+from .block_pool import BlockId, BlockPool
+
+ReqIndex: TypeAlias = int
+"""A running request's place in the batch: its row in the block tables and in the runner's other per-request state."""
+
+BlockIds: TypeAlias = list[list[BlockId]]
+"""For each cache group, the blocks of one run of tokens."""
+
+
+@dataclass(slots=True)
+class _Allocation:
+    block_tables: BlockIds
+    num_tokens: int  # that the tables have room for
+    num_hashed_blocks: int  # the leading blocks that have been offered for reuse
+    steps_before: int  # how many steps had been launched when it was made
+
+
+class KVCacheManager:
+    """Gives each running request a block table in each cache group, and finds the cached blocks of a prefix.
+
+    The scheduler runs ahead of the device, so a block may be *planned* but not yet *written*. Later steps may reuse a
+    planned block, since they run after the one that writes it. A transfer is not ordered with the steps, so it may read
+    only written blocks, and may write only blocks that no step in flight touches.
+    """
+
+    def __init__(self, num_blocks: int, block_size: int, num_groups: int = 1, enable_caching: bool = True) -> None:
+        """Each group has `num_blocks` blocks."""
+        self.num_blocks = num_blocks
+        self._block_size = block_size
+        self._pools = [BlockPool(num_blocks, enable_caching) for _ in range(num_groups)]
+        self._allocations: dict[ReqIndex, _Allocation] = {}
+        self._in_flight: deque[list[BlockIds]] = deque()  # the blocks that each step in flight writes, oldest first
+        self._steps_launched = 0
+
+    @property
+    def num_used_blocks(self) -> int:
+        """The blocks that requests hold, in the fullest group."""
+        return max(pool.in_use for pool in self._pools)
+
+    @property
+    def num_cached_blocks(self) -> int:
+        """The blocks that no request holds, and whose KV can be reused."""
+        return min(pool.cached for pool in self._pools)
+
+    def longest_hit(self, hashes: Sequence[BlockHash]) -> int:
+        """How many of the leading blocks every group has, planned or written."""
+        return min(len(pool.match(hashes)) for pool in self._pools)
+
+    def allocate(self, req_index: ReqIndex, hit: Sequence[BlockHash], num_tokens: int, spare: int = 0) -> bool:
+        """Makes a request's block tables: the cached blocks that `hit` names, and then empty ones up to `num_tokens`.
+
+        Returns False, and changes nothing, if that would leave fewer than `spare` blocks available.
+        """
+        count = self._blocks_for(num_tokens)
+        reused = [(pool, pool.match(hit)) for pool in self._pools]
+        if not all(pool.can_allocate(count - len(hit), blocks, spare) for pool, blocks in reused):
+            return False
+        tables = [pool.allocate(count - len(hit), blocks) for pool, blocks in reused]
+        self._allocations[req_index] = _Allocation(tables, count * self._block_size, len(hit), self._steps_launched)
+        return True
+
+    def extend(self, req_index: ReqIndex, num_tokens: int, spare: int = 0) -> bool:
+        """Makes room in a request's tables for `num_tokens` in all. Returns False as `allocate` does."""
+        allocation = self._allocations[req_index]
+        if num_tokens <= allocation.num_tokens:
+            return True
+        count = self._blocks_for(num_tokens - allocation.num_tokens)
+        if not all(pool.can_allocate(count, spare=spare) for pool in self._pools):
+            return False
+        for pool, table in zip(self._pools, allocation.block_tables, strict=True):
+            table += pool.allocate(count)
+        allocation.num_tokens += count * self._block_size
+        return True
+
+    def block_ids(self, req_index: ReqIndex, start: int, end: int) -> BlockIds:
+        """The blocks that hold a request's tokens from `start` to `end`."""
+        first, stop = start // self._block_size, self._blocks_for(end)
+        return [table[first:stop] for table in self._allocations[req_index].block_tables]
+
+    def cache_blocks(self, req_index: ReqIndex, hashes: Sequence[BlockHash], num_computed_tokens: int) -> None:
+        """Offers a request's full blocks for reuse, as far as their KV is planned and their `hashes` are known."""
+        allocation = self._allocations[req_index]
+        while allocation.num_hashed_blocks < min(num_computed_tokens // self._block_size, len(hashes)):
+            place = allocation.num_hashed_blocks
+            for pool, table in zip(self._pools, allocation.block_tables, strict=True):
+                pool.cache_block(table[place], hashes[place])
+            allocation.num_hashed_blocks += 1
+
+    def free(self, req_index: ReqIndex) -> None:
+        """Takes back a request's blocks. Those that have a hash stay cached until their memory is needed."""
+        for pool, table in zip(self._pools, self._allocations.pop(req_index).block_tables, strict=True):
+            pool.free(table)
+
+    def begin_step(self, writes: list[BlockIds]) -> None:
+        """Records that a step is launched, and which blocks it writes to."""
+        self._in_flight.append(writes)
+        self._steps_launched += 1
+
+    def end_step(self) -> None:
+        """Records that the oldest step in flight has written its blocks."""
+        self._in_flight.popleft()
+
+    def discard_steps(self) -> None:
+        """Forgets the steps in flight, and evicts the blocks that they were to write. No request may hold those."""
+        for group, pool in enumerate(self._pools):
+            pool.discard(self._unwritten(group))
+        self._in_flight.clear()
+
+    def written_blocks(self, hashes: Sequence[BlockHash]) -> BlockIds:
+        """The blocks with the leading `hashes` that a transfer may read: up to the first that is missing or planned."""
+        tables = [self._written(group, hashes) for group in range(len(self._pools))]
+        count = min(map(len, tables))
+        return [table[:count] for table in tables]
+
+    def can_load(self, req_index: ReqIndex) -> bool:
+        """Whether a transfer may write to a request's empty blocks.
+
+        A step that was launched before they were allocated may still touch them, for the request that had them then.
+        """
+        return self._steps_launched - len(self._in_flight) >= self._allocations[req_index].steps_before
+
+    def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
+        """The hashes that have been stored and removed since the last call, for the router."""
+        # Every group keeps every token, so all of them store and remove the same hashes.
+        first, *_ = [pool.take_changes() for pool in self._pools]
+        return first
+
+    def _written(self, group: int, hashes: Sequence[BlockHash]) -> list[BlockId]:
+        unwritten = set(self._unwritten(group))
+        return list(takewhile(lambda block: block not in unwritten, self._pools[group].match(hashes)))
+
+    def _unwritten(self, group: int) -> list[BlockId]:
+        return [block for writes in self._in_flight for block_ids in writes for block in block_ids[group]]
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)

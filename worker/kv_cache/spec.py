@@ -1,0 +1,38 @@
+"""What each layer of a model keeps in the KV cache, and the groups of layers that keep the same."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+
+class KVCacheSpec(Struct, frozen=True):
+    """One layer's share of the cache on one rank: the keys and values of every token, in blocks."""
+
+    block_size: int
+    kv_heads: int
+    head_size: int
+    element_bytes: int
+
+    @property
+    def page_bytes(self) -> int:
+        """The memory that one block takes in this layer."""
+        return 2 * self.block_size * self.kv_heads * self.head_size * self.element_bytes
+
+
+class KVCacheGroup(Struct, frozen=True):
+    """Layers with equal specs. A sequence has one block table for each group, and a block has a page in each layer."""
+
+    spec: KVCacheSpec
+    layers: list[int]
+
+    @property
+    def block_bytes(self) -> int:
+        return len(self.layers) * self.spec.page_bytes
+
+
+def group_layers(specs: Iterable[KVCacheSpec]) -> list[KVCacheGroup]:
+    """Takes each layer's spec, and returns the groups in the order of their first layers."""
+    layers: dict[KVCacheSpec, list[int]] = {}
+    for layer, spec in enumerate(specs):
+        layers.setdefault(spec, []).append(layer)
+    return [KVCacheGroup(spec, members) for spec, members in layers.items()]
