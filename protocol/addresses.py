@@ -1,4 +1,4 @@
-"""Where a socket is, and how to dial it: `tcp://HOST:PORT`, or `plain://HOST:PORT` for one that does not encrypt."""
+"""Socket addresses: `tcp://HOST:PORT`, or `plain://HOST:PORT` for a socket that does not encrypt."""
 
 import ipaddress
 import re
@@ -11,6 +11,8 @@ _ADDRESS = re.compile(r"(tcp|plain)://(?:\[([0-9a-f:.]+)\]|([a-z0-9][a-z0-9._-]*
 
 
 class Address(NamedTuple):
+    """A socket's host and port, and whether its traffic is `plain` (unencrypted)."""
+
     host: str
     port: int
     plain: bool = False
@@ -24,7 +26,7 @@ class Address(NamedTuple):
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-        """None if the host is a name."""
+        """The host as an IP address, or None if the host is a name."""
         try:
             return ipaddress.ip_address(self.host)
         except ValueError:
@@ -32,7 +34,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """No name is looked up, since what it stands for may change."""
+        """Whether the host is "localhost" or a loopback IP. Other names are not looked up, since DNS may change."""
         return self.host.lower() == "localhost" if self.ip is None else self.ip.is_loopback
 
     @property
@@ -41,7 +43,7 @@ class Address(NamedTuple):
 
     @property
     def endpoint(self) -> str:
-        """As ZeroMQ wants it."""
+        """The address in ZeroMQ's form, which always starts with `tcp://`."""
         return str(self._replace(plain=False))
 
     def __str__(self) -> str:
@@ -50,11 +52,11 @@ class Address(NamedTuple):
 
 
 def listen_on(host: str) -> socket.socket:
-    """At any free port."""
+    """Opens a listening TCP socket on any free port of `host`."""
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def address_of(listening: socket.socket, plain: bool = False) -> str:
-    """What a `Dialer` connects to, to reach the `Listener` on this socket. For one on every interface, loopback."""
+    """The address at which a `Dialer` reaches this listening socket. A wildcard host becomes loopback."""
     host, port, *_ = listening.getsockname()
     return str(Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port, plain))

@@ -22,7 +22,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, contents: type[Contents], default: Contents | None = None) -> Contents:
-    """With a `default`, the file need not exist."""
+    """Parses a JSON file into the type `contents`. If the file is missing, returns `default` where one is given."""
     if default is not None and not path.exists():
         return default
     try:
@@ -33,11 +33,12 @@ def read_json(path: Path, contents: type[Contents], default: Contents | None = N
 
 
 def _special_float(fields: dict[str, Any]) -> object:
+    """Unwraps `{"__float__": "NaN"}`, which is how transformers stores a float that JSON cannot hold."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def config_path(folder: Path) -> Path:
-    """Refuses by name the folders that are commonly taken for a model."""
+    """The path of a model's `config.json`. Raises `SetupError` for a folder with an adapter or with no config."""
     path = folder / "config.json"
     if (folder / "adapter_config.json").exists():
         raise SetupError(f"{folder} holds an adapter. Merge it into its base model, and serve the result.")

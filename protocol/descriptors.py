@@ -5,7 +5,7 @@ import resource
 
 
 def allow_all_descriptors() -> None:
-    """A shell's usual soft limit of 1,024 would leave room for few."""
+    """Raises the soft limit on open files to the hard limit. A shell's usual 1,024 allows few connections."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

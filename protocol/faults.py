@@ -1,4 +1,4 @@
-"""How a bug is written to the log by a process that handles users' text."""
+"""Logs unexpected exceptions without their messages, which may quote a user's prompt or key."""
 
 import logging
 import traceback
@@ -11,7 +11,7 @@ Message = TypeVar("Message")
 
 
 def log_errors(handle: Callable[[Message], None], message: Message) -> None:
-    """A failure costs that one message."""
+    """Calls `handle(message)` and logs any exception, so that a failure loses only that message."""
     try:
         handle(message)
     except Exception as error:
@@ -19,7 +19,7 @@ def log_errors(handle: Callable[[Message], None], message: Message) -> None:
 
 
 def trace(error: BaseException) -> str:
-    """A traceback with each exception's type but not its message, which may quote a prompt or a key."""
+    """Formats a traceback with each exception's type but not its message, which may quote a prompt or a key."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:

@@ -1,4 +1,4 @@
-"""The messages between a frontend and a worker. They speak of token ids, never of text."""
+"""The messages between a frontend and a worker. They carry token ids, never text."""
 
 from enum import Enum
 from typing import TypeAlias
@@ -8,15 +8,15 @@ from msgspec import Struct
 from .prompt import Prompt
 
 AttemptId: TypeAlias = int
-"""One try at one choice on one worker. Frontends draw it at random, so it is unique in the fleet."""
+"""Names one try at one choice on one worker. Frontends pick ids at random, so they are unique in the fleet."""
 
 MAX_TOP_LOGPROBS = 20
 
 OUTPUT_BYTES = 4
-"""Of each number in an embedding, or of a score: they travel as little-endian float32."""
+"""The size of one number in an embedding, or of one score. Both are sent as little-endian float32."""
 
 STUCK_S = 30.0
-"""No step that has taken less than this counts as stuck."""
+"""The least time that a step must have run for before its worker counts as stuck."""
 
 
 class FinishReason(Enum):
@@ -29,7 +29,7 @@ class FinishReason(Enum):
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How each token is chosen. The draw for a token comes from (seed, choice, position) and nothing else."""
+    """A request's sampling settings. The random number for a token depends only on (seed, choice, position)."""
 
     seed: int = 0
     choice: int = 0
@@ -37,14 +37,14 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
-    presence_penalty: float = 0.0  # this and the next count generated tokens
+    presence_penalty: float = 0.0  # this and `frequency_penalty` count generated tokens only
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # counts the prompt too
     logit_bias: dict[int, float] = {}
 
 
 class Stopping(Struct, frozen=True, omit_defaults=True):
-    """When a choice ends. The token that ends it is sent like any other; none can be drawn before `min_tokens`."""
+    """When a choice ends. The ending token is sent like any other, and cannot be sampled before `min_tokens`."""
 
     max_tokens: int
     min_tokens: int = 0
@@ -53,20 +53,23 @@ class Stopping(Struct, frozen=True, omit_defaults=True):
 
 
 class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Produce one choice. Its whole state follows from this message, so any worker can take it up at any point."""
+    """Asks a worker to generate one choice.
+
+    The sequence's whole state follows from this message, so any worker can resume it at any point.
+    """
 
     attempt: AttemptId
     prompt: Prompt
     sampling: Sampling
     stopping: Stopping
-    generated: list[int] = []  # by earlier attempts; they count towards `stopping`
+    generated: list[int] = []  # tokens from earlier attempts; they count towards `stopping`
     logprobs: int | None = None  # how many alternatives to report with each generated token
-    after_sampling: bool = False  # those logprobs are of the distribution that the token was drawn from
-    prompt_logprobs: int | None = None  # the same for the prompt; reported only if nothing is generated yet
+    after_sampling: bool = False  # report logprobs of the distribution that the token was sampled from
+    prompt_logprobs: int | None = None  # alternatives for each prompt token; reported only if nothing is generated yet
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
-    identity: str | None = None  # of the model that the frontend takes this worker to have; None is any
+    identity: str | None = None  # of the model that the frontend expects on this worker; None accepts any
     request_id: str = ""  # for logs
 
 
@@ -79,7 +82,7 @@ class PoolingInput(Struct, frozen=True, array_like=True):
 
 
 class PoolingRequest(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Embed or score some passages. One `Delta` answers for them all, so another attempt simply starts again."""
+    """Asks a worker to embed or score some inputs. One `Delta` answers them all, so a retry simply starts again."""
 
     attempt: AttemptId
     pooling_inputs: list[PoolingInput]
@@ -92,22 +95,24 @@ WorkerRequest: TypeAlias = Generate | PoolingRequest
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    """Drop an attempt. There is no reply, and deltas that were under way may still arrive."""
+    """Tells a worker to drop an attempt. There is no reply, and deltas that were under way may still arrive."""
 
     attempt: AttemptId
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """Every attempt that this frontend still wants from this worker. The worker drops the rest."""
+    """Lists every attempt that this frontend still wants from this worker. The worker drops the rest."""
 
     attempts: list[AttemptId]
 
 
 class Drain(Struct, frozen=True, tag=True):
-    """Ask for no more work, and exit once no attempt is left. Frontends move their attempts if they can."""
+    """Tells a worker to stop asking for work, and to exit once it has no attempt. Frontends move theirs if they can."""
 
 
 class Accepted(Struct, frozen=True, tag=True):
+    """The worker has queued this attempt."""
+
     attempt: AttemptId
 
 
@@ -120,19 +125,21 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class WrongModel(Struct, frozen=True, tag=True):
-    """The request names another identity than this worker's, so it was meant for an earlier worker at this address."""
+    """The request names a model identity that is not this worker's: it was meant for an earlier one at this address."""
 
     attempt: AttemptId
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
-    """Log-probabilities at one position: as a rule the model's own, before penalties, biases and temperature."""
+    """The logprobs at one position: before penalties, biases and temperature, unless `after_sampling` is set."""
 
     logprob: float
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
 
 
 class PromptReport(Struct, frozen=True):
+    """What a worker reports about an attempt's prompt, in the attempt's first `Delta`."""
+
     cached_tokens: int
     logprobs: list[TokenLogprobs] | None = None  # for each prompt token but the first
     queued_s: float = 0.0  # from its arrival at the worker to the first step that it was in
@@ -147,8 +154,8 @@ class Delta(Struct, frozen=True, array_like=True):
     logprobs: list[TokenLogprobs] | None = None
     finish: FinishReason | None = None
     prompt: PromptReport | None = None  # set at position 0
-    outputs: bytes | None = None  # for a `PoolingRequest`: each passage's embedding or logit, in order
-    fault: str | None = None  # with an error that is the request's own: the cause, for the client
+    outputs: bytes | None = None  # for a `PoolingRequest`: each input's embedding or logit, in order
+    fault: str | None = None  # the cause, for the client, of an error that the request itself caused
 
 
 class Deltas(Struct, frozen=True, tag=True):
@@ -158,9 +165,9 @@ class Deltas(Struct, frozen=True, tag=True):
 
 
 class Pong(Struct, frozen=True, tag=True):
-    """For each attempt in the `Ping`, the position after its last delta, or None if the worker does not hold it.
+    """The reply to a `Ping`: each attempt's position after its last delta, or None if the worker does not hold it.
 
-    A connection keeps its order, so a frontend that is at any other position has lost a message.
+    A connection keeps messages in order, so a frontend that is at any other position has lost a message.
     """
 
     positions: dict[AttemptId, int | None]
@@ -169,6 +176,7 @@ class Pong(Struct, frozen=True, tag=True):
 
     @property
     def stuck(self) -> bool:
+        """Whether the engine's current step has run so much longer than expected that it is taken to hang."""
         return self.step_s > max(STUCK_S, 10 * self.expected_step_s)
 
 

@@ -44,18 +44,23 @@ def text_files(folder: Path) -> list[Path]:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """The digest of the `text_files`. A frontend uses only those workers whose model has the same as its own."""
+    """The digest of the `text_files`. A frontend uses only those workers whose digest equals its own."""
     return digest_of({path.relative_to(folder).as_posix(): _contents(path) for path in text_files(folder)})
 
 
 def changed_while_loading(path: Path) -> SetupError:
+    """The error for a model's file that was rewritten during start-up."""
     return SetupError(f"{path} changed while the model was loading. Start again once all its files are written.")
 
 
 def _contents(path: Path) -> object:
-    """Leaves out what differs between fine-tunes and means nothing to a frontend, which can then serve them all."""
+    """The part of a file that the tokenizer digest covers.
+
+    Settings that differ between fine-tunes and mean nothing to a frontend are left out, so one frontend can serve them
+    all.
+    """
     if path.name == "config.json" and path.with_name("generation_config.json").exists():
         return read_json(path, _TextSettings)
-    if path.name in ("config.json", "generation_config.json"):  # the first then stands in for the second
+    if path.name in ("config.json", "generation_config.json"):  # config.json stands in for a missing generation config
         return read_json(path, dict[str, object]) | {"transformers_version": None}
     return read_text(path)

@@ -24,6 +24,7 @@ _OCCUPANCY = {  # by the field of `Occupancy`
 
 
 def worker_series(members: Sequence[Member]) -> Iterator[Metric]:
+    """Yields the count of workers in each state, and then each worker's load and KV use."""
     counts = Counter((each.worker.model, each.worker.role, each.worker.state) for each in members)
     workers = GaugeMetricFamily(
         "tokenyard_workers", "Workers that the router knows.", labels=["model", "role", "state"]
@@ -40,12 +41,14 @@ def worker_series(members: Sequence[Member]) -> Iterator[Metric]:
 
 
 def exposition(series: Iterable[Metric]) -> bytes:
-    """Prometheus' text format."""
+    """Encodes series in Prometheus' text format."""
     return generate_latest(_Collected(series))
 
 
 @dataclass
 class _Collected:
+    """Wraps ready-made series as the collector that `generate_latest` expects."""
+
     series: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:

@@ -1,6 +1,6 @@
-"""Reads the files in which sentence-transformers saves a model's modules and settings, and refuses those not served.
+"""Reads a sentence-transformers model's saved modules and settings, and refuses those that Tokenyard cannot serve.
 
-The frontend applies the settings for text, and the worker the modules.
+The frontend applies the settings for text, and the worker applies the modules.
 """
 
 from pathlib import Path
@@ -50,12 +50,12 @@ class ModuleEntry(Struct):
 
     @property
     def kind(self) -> str:
-        """The module's class. The library has moved them between versions, and a repository may bring its own."""
+        """The module's class name. The library's own lose their package, since they move between versions."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
 class ModelConfig(Struct):
-    """From `config_sentence_transformers.json`."""
+    """The settings in `config_sentence_transformers.json`."""
 
     model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
@@ -65,7 +65,7 @@ class ModelConfig(Struct):
 
 
 class TokenizerConfig(Struct):
-    """From `tokenizer_config.json`, or from the Transformer's `processor_kwargs`, which come before it."""
+    """Tokenizer settings from `tokenizer_config.json`, or from `processor_kwargs`, which take precedence."""
 
     model_max_length: float | None = None  # a huge number stands for no limit
     max_len: float | None = None  # its older name
@@ -74,6 +74,8 @@ class TokenizerConfig(Struct):
 
 
 class _TransformerConfig(Struct):
+    """The Transformer module's settings, from `sentence_bert_config.json` or one of its older names."""
+
     max_seq_length: float | None = None
     do_lower_case: bool | None = None
     processor_kwargs: TokenizerConfig | None = None
@@ -91,12 +93,12 @@ class SavedPipeline(Struct, frozen=True):
 
 
 def read_settings(path: Path, shape: type[Settings]) -> Settings:
-    """A file that is not there leaves every setting at its default."""
+    """Parses a JSON file into the struct `shape`. A missing file leaves every setting at its default."""
     return read_json(path, shape) if path.exists() else shape()
 
 
 def read_saved_pipeline(folder: Path, task: str) -> SavedPipeline:
-    """`task` is "embed" or "rerank"."""
+    """Reads and checks a folder's sentence-transformers pipeline. `task` is "embed" or "rerank"."""
     config = read_settings(folder / MODEL_FILE, ModelConfig)
     tokenizer = read_settings(folder / "tokenizer_config.json", TokenizerConfig)
     if task == "rerank" and not (config.model_type == "CrossEncoder" and (folder / MODULES_FILE).exists()):
@@ -116,6 +118,7 @@ def read_saved_pipeline(folder: Path, task: str) -> SavedPipeline:
 
 
 def _read_modules(path: Path, task: str) -> list[ModuleEntry]:
+    """Checks the list in `modules.json`, and returns the modules that follow the Transformer."""
     modules = read_json(path, list[ModuleEntry])
     kinds = [module.kind for module in modules]
     if task == "rerank":
@@ -150,6 +153,7 @@ def _read_transformer(folder: Path, task: str) -> _TransformerConfig:
 
 
 def _is_served(key: str, value: object, task: str) -> bool:
+    """Whether Tokenyard computes what sentence-transformers would with this setting of the Transformer."""
     if key in _SERVED_ARGUMENTS:
         return isinstance(value, dict) and value.keys() <= _SERVED_ARGUMENTS[key]
     return key in _SERVED_SETTINGS or value == _FIXED_SETTINGS[task].get(key)

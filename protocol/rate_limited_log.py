@@ -1,4 +1,4 @@
-"""Warnings that a peer can cause at will, and so must not be able to flood a log with."""
+"""A rate limit for warnings that a peer can cause at will, so that no peer can flood the log."""
 
 import logging
 import time
@@ -10,17 +10,17 @@ QUIET_S = 60.0
 
 
 class RateLimitedLog:
-    """Logs each kind of warning once in a while, with the number of its kind that were passed over."""
+    """Logs each message template at most once in `QUIET_S`, with a count of the repeats that were suppressed."""
 
     def __init__(self) -> None:
         self._quiet_until_s: dict[str, float] = {}
-        self._passed_over: Counter[str] = Counter()
+        self._suppressed: Counter[str] = Counter()
 
     def warn(self, template: str, *values: object) -> None:
         now_s = time.monotonic()
         if now_s < self._quiet_until_s.get(template, now_s):
-            self._passed_over[template] += 1
+            self._suppressed[template] += 1
             return
         self._quiet_until_s[template] = now_s + QUIET_S
-        others = self._passed_over.pop(template, 0)
+        others = self._suppressed.pop(template, 0)
         log.warning(template + (f" ({others} more since this was last logged.)" if others else ""), *values)

@@ -1,4 +1,4 @@
-"""The messages to and from the router. All that it knows is soft: workers and frontends keep repeating it."""
+"""The messages to and from the router. Its state is soft: workers and frontends keep repeating all that it knows."""
 
 from typing import Literal, TypeAlias
 
@@ -17,11 +17,11 @@ HEARTBEAT_S = 1.0
 """The longest that a live process goes without a `Load`, a `Subscribe` or a `Ping`."""
 
 SILENCE_S = 5.0
-"""A process that says nothing for this long is taken for dead."""
+"""A process that sends nothing for this long is treated as dead."""
 
 
 class WorkerInfo(Struct, frozen=True):
-    """What changes only with a new `Hello`."""
+    """The facts about a worker that change only with a new `Hello`."""
 
     id: WorkerId
     model: str  # the name that clients ask for
@@ -37,6 +37,8 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class Occupancy(Struct, frozen=True):
+    """A worker's current load: its sequences, its queued prompt tokens and its KV blocks."""
+
     running: int = 0
     waiting: int = 0
     queued_tokens: int = 0  # prompt tokens that are neither computed nor cached, over all its sequences
@@ -47,7 +49,7 @@ class Occupancy(Struct, frozen=True):
 
 
 class Rates(Struct, frozen=True):
-    """A worker's recent speed, as it has measured it. None until it has done such work."""
+    """A worker's recent speeds, as it has measured them. Each is None until the worker has done that kind of work."""
 
     prefill_tokens_per_s: float | None = None
     decode_step_s: float | None = None  # of a step that only decodes
@@ -58,7 +60,7 @@ class Rates(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """A worker and a snapshot of its cache. Sent at the start, when its state changes, and in reply to `Resync`."""
+    """Registers a worker, with a snapshot of its cache. Sent at the start, on a change of state, and after `Resync`."""
 
     worker: WorkerInfo
     occupancy: Occupancy
@@ -76,7 +78,7 @@ class CacheEvents(Struct, frozen=True, tag=True):
 
 
 class Load(Struct, frozen=True, tag=True):
-    """Sent when requests come, go or finish their prompts, and as a heartbeat."""
+    """A worker's report of its load. Sent when requests come, go or finish their prompts, and as a heartbeat."""
 
     worker: WorkerId
     occupancy: Occupancy
@@ -90,7 +92,7 @@ class Load(Struct, frozen=True, tag=True):
 
 
 class Resync(Struct, frozen=True, tag=True):
-    """The router does not know this worker, or has missed some of its events."""
+    """Asks a worker for a `Hello`, because the router does not know it or has missed some of its events."""
 
 
 # From frontends.
@@ -101,9 +103,9 @@ class Subscribe(Struct, frozen=True, tag=True):
 
 
 class Route(Struct, frozen=True, tag=True):
-    """Asks for one worker for some choices of one prompt."""
+    """Asks the router to pick one worker for some choices of one prompt."""
 
-    attempt: AttemptId  # of the first choice; it names the `Placement` and the booking
+    attempt: AttemptId  # of the first choice; it names the `Placement` and the router's reservation
     model: str
     tokens: int  # the prompt and whatever is generated so far
     blocks: dict[str, list[BlockHash]]  # of those tokens, for the `kv_key` of each kind of worker that may take it
@@ -119,6 +121,8 @@ class Route(Struct, frozen=True, tag=True):
 
 
 class Placement(Struct, frozen=True, tag=True):
+    """The router's reply to a `Route`: the worker to use, and the peer from which that worker should fetch KV."""
+
     attempt: AttemptId
     worker: WorkerId | None  # None if no worker is ready
     fetch_from: WorkerId | None = None
@@ -126,11 +130,15 @@ class Placement(Struct, frozen=True, tag=True):
 
 
 class Member(Struct, frozen=True):
+    """One worker in the `Fleet`, with its latest reported load."""
+
     worker: WorkerInfo
     occupancy: Occupancy
 
 
 class Fleet(Struct, frozen=True, tag=True):
+    """Every worker that the router knows. Sent in reply to `Subscribe`, and to subscribers on each change."""
+
     router_pid: int
     members: list[Member]
 

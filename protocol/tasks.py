@@ -1,4 +1,4 @@
-"""What a model is for, as its folder tells it. Frontends, workers and the launcher all have to agree on that."""
+"""A model's task (generate, embed or rerank), read from its folder. Frontends, workers and the launcher must agree."""
 
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -16,7 +16,7 @@ class _Config(Struct):
 
 
 def read_task(folder: Path) -> Task:
-    """Also refuses a folder that cannot be served for its task, which takes no weights to tell."""
+    """The task of the model in `folder`. Raises `SetupError` if its settings cannot be served; reads no weights."""
     architectures = read_settings(folder / "config.json", _Config).architectures or []
     task: Task = "generate"
     if (folder / MODULES_FILE).exists():

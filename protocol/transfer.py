@@ -6,13 +6,15 @@ from .blocks import BlockHash
 
 
 class Fetch(Struct, frozen=True, tag=True):
-    number: int  # names the reply
+    """Asks a peer for the KV of some consecutive blocks."""
+
+    number: int  # repeated in the reply
     hashes: list[BlockHash]  # of consecutive blocks
 
 
 class Blocks(Struct, frozen=True, tag=True):
-    """The KV of as many of the leading blocks as the worker has, which may be none."""
+    """The reply to a `Fetch`: the KV of as many of the leading blocks as the peer has, which may be none."""
 
     number: int
     contents: memoryview
-    queued_s: float = 0.0  # how long the fetch waited there for a step to end
+    queued_s: float = 0.0  # how long the fetch waited at the peer for a step to end

@@ -1,25 +1,25 @@
-"""A message as bytes: the MessagePack array [VERSION, message], in one frame."""
+"""The wire format: each message is one frame, which holds the MessagePack array [VERSION, message]."""
 
 from typing import Any, Final, Literal
 
 import msgspec
 
 VERSION: Final = 2
-"""Goes up when a message changes its meaning. A new field with a default needs no new version."""
+"""The wire format's version. Raise it when a message changes its meaning, but not for a new field with a default."""
 
 MAX_BYTES = 256 << 20
-"""Several times the largest real message, which is an `Encode` of many long passages."""
+"""The largest frame: several times the largest real message, which is a `PoolingRequest` of many long inputs."""
 
-_PAIR = 0x92  # how MessagePack starts an array of two; a small integer is then one byte, itself
+_PAIR = 0x92  # how MessagePack starts an array of two; a small integer after it is encoded as that one byte
 _ENCODER = msgspec.msgpack.Encoder()
 
 
 class Undecodable(Exception):
-    """Says what kind of frame it was, and nothing of what it held."""
+    """A frame is not a valid message. The error's text describes the frame, and never quotes its contents."""
 
 
 class OtherVersion(Undecodable):
-    pass
+    """A frame has a different wire version from this process's."""
 
 
 def encode(message: msgspec.Struct) -> bytes:
@@ -27,6 +27,8 @@ def encode(message: msgspec.Struct) -> bytes:
 
 
 class Decoder:
+    """Decodes frames into messages. Raises `Undecodable` for any frame that is not of the accepted types."""
+
     def __init__(self, accepts: Any) -> None:
         """`accepts` is a message's type, or a union of them."""
         pair: Any = tuple.__class_getitem__((Literal[VERSION], accepts))

@@ -1,4 +1,4 @@
-"""The router without its sockets: messages and the time go in, and replies come out. It runs in virtual time too."""
+"""The router without its sockets: messages and the time go in, and replies come out. The replay runs it too."""
 
 from collections import defaultdict
 from functools import reduce
@@ -11,60 +11,68 @@ from .index import CacheIndex
 from .load_tracker import LoadTracker
 from .policy import Policy, RoutingContext, least_delay
 from .registry import WorkerRegistry
-from .table import Column, Mask, WorkerTable, some
+from .table import Column, Mask, WorkerTable, count_true
 
 
 class Router:
-    """The roster, the table, the cache index and the load book always know the same workers."""
+    """Tracks the workers' caches and load, and places each request with a policy.
+
+    The registry, the table, the cache index and the load tracker always hold the same set of workers.
+    """
 
     def __init__(self, policy: Policy = least_delay) -> None:
         self._policy = policy
-        self._roster = WorkerRegistry()
+        self._registry = WorkerRegistry()
         self._table = WorkerTable()
         self._cache = CacheIndex()
-        self._book = LoadTracker(self._table)
+        self._tracker = LoadTracker(self._table)
         self._demand: defaultdict[str, Demand] = defaultdict(Demand)  # by model
 
     @property
     def fleet_version(self) -> int:
-        """Rises whenever a worker joins, leaves or changes its state."""
-        return self._roster.version
+        """A counter that rises whenever a worker joins, leaves or changes its state."""
+        return self._registry.version
 
     def members(self) -> list[Member]:
-        return [Member(info, self._book.reported(self._table.rows[info.id])) for info in self._roster.workers.values()]
+        return [
+            Member(info, self._tracker.reported(self._table.rows[info.id])) for info in self._registry.workers.values()
+        ]
 
     def greet(self, hello: Hello, now_s: float) -> None:
+        """Registers a worker from its `Hello`, and replaces whatever was known of its cache."""
         info = hello.worker
-        if (known := self._roster.workers.get(info.id)) and (known.address, known.pid) != (info.address, info.pid):
-            self._forget(info.id)  # a replacement has none of the bookings and rates of its namesake
-        self._roster.enrol(hello, now_s)
-        row = self._table.seat(info)
+        if (known := self._registry.workers.get(info.id)) and (known.address, known.pid) != (info.address, info.pid):
+            self._forget(info.id)  # a new process under an old id inherits no reservations or rates
+        self._registry.register(hello, now_s)
+        row = self._table.upsert(info)
         self._cache.forget(row)
         self._cache.update(row, hello.blocks, removed=[])
-        self._book.report(row, hello.occupancy)
+        self._tracker.report(row, hello.occupancy)
 
     def update(self, message: CacheEvents | Load, now_s: float) -> Resync | None:
-        in_step = self._roster.follow(message, now_s)
+        """Applies a worker's report. Returns a `Resync` to send back if some of its cache events were missed."""
+        in_sequence = self._registry.observe(message, now_s)
         if (row := self._table.rows.get(message.worker)) is not None:
             match message:
-                case CacheEvents(_, _, stored, removed) if in_step:
+                case CacheEvents(_, _, stored, removed) if in_sequence:
                     self._cache.update(row, stored, removed)
-                case Load():  # true even if events before it were lost
-                    self._book.settle(row, message, now_s)
+                case Load():  # valid even if cache events before it were lost
+                    self._tracker.reconcile(row, message, now_s)
                     self._table.set_rates(row, message.rates)
-        return None if in_step else self._roster.resync(message.worker, now_s)
+        return None if in_sequence else self._registry.resync(message.worker, now_s)
 
     def place(self, route: Route, now_s: float) -> Placement:
-        if (survey := self._survey(route)) is None:
+        """Picks a worker for a request, and reserves the request's load there."""
+        if (context := self._context_for(route)) is None:
             return Placement(route.attempt, route.source if route.may_stay else None)
-        decision = self._policy(survey)
-        self._book.book(decision.worker, route, decision.uncached_tokens, now_s, decision.loan)
-        fetch_from = None if decision.loan is None else self._table.worker[decision.loan.peer]
+        decision = self._policy(context)
+        self._tracker.reserve(decision.worker, route, decision.uncached_tokens, now_s, decision.fetch)
+        fetch_from = None if decision.fetch is None else self._table.worker[decision.fetch.peer]
         return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only)
 
     def expire(self, now_s: float) -> list[WorkerInfo]:
         """Forgets the workers that have fallen silent, and returns them."""
-        silent = self._roster.expire(now_s)
+        silent = self._registry.expire(now_s)
         for worker in silent:
             self._forget(worker.id)
         return silent
@@ -72,38 +80,39 @@ class Router:
     def _forget(self, worker: WorkerId) -> None:
         row = self._table.rows[worker]
         self._cache.forget(row)
-        self._book.forget(row)
-        self._table.vacate(worker)
+        self._tracker.forget(row)
+        self._table.remove(worker)
 
-    def _survey(self, route: Route) -> RoutingContext | None:
+    def _context_for(self, route: Route) -> RoutingContext | None:
+        """What the policy needs to place this request, or None if no worker can take it."""
         table = self._table
         usable = table.serving(route.model, route.blocks)
         for worker in route.avoid:
             if worker in table.rows:
                 usable[table.rows[worker]] = False
         candidates = usable & table.ready
-        if route.may_stay:  # in a queue it would only pause
-            candidates &= (table.vacant_slots >= route.choices) & (table.free_tokens >= route.tokens)
-        if not some(candidates):
+        if route.may_stay:  # a live stream moves only where it can run at once, since a queue would pause it
+            candidates &= (table.free_slots >= route.choices) & (table.free_tokens >= route.tokens)
+        if not count_true(candidates):
             return None
         # A worker holds blocks of its own key only, so at most one of the chains matches it.
         cached = reduce(np.maximum, (self._cache.match(chain, len(table)) for chain in route.blocks.values()))
-        booked = reduce(np.maximum, map(self._book.match, route.blocks.values()))
+        reserved = reduce(np.maximum, map(self._tracker.match, route.blocks.values()))
         source = None if route.source is None else table.rows.get(route.source)
-        if source is not None and not (usable[source] and table.lends[source]):
+        if source is not None and not (usable[source] and table.serves_kv[source]):
             source = None
         if source is not None and route.resuming:
             cached[source] = len(route.blocks[table.kv_key[source]])  # its latest events may not be here yet
-        expected = np.maximum(cached, booked * table.reuses)
+        expected = np.maximum(cached, reserved * table.reuses_prefixes)
         hot = self._hot_blocks(route, candidates, cached, expected)
         size = table.block_size
         return RoutingContext(route, table, candidates, source, cached * size, expected * size, hot * size)
 
     def _hot_blocks(self, route: Route, candidates: Mask, cached: Column, expected: Column) -> int:
-        """The length of the longest cached prefix if too few of the candidates hold it, or else 0."""
+        """Records demand for the longest cached prefix. Returns its blocks if too few workers hold it, or else 0."""
         demand, cached = self._demand[route.model], cached * candidates
         holder = cached.argmax()
         length = int(cached.item(holder))
         prefix = route.blocks[self._table.kv_key[holder]][length - 1] if length else None
-        demand.note(prefix, workers=some(candidates))
-        return length if prefix and demand.exceeds(prefix, holders=some(expected[candidates] >= length)) else 0
+        demand.record(prefix, workers=count_true(candidates))
+        return length if prefix and demand.exceeds(prefix, holders=count_true(expected[candidates] >= length)) else 0

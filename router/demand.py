@@ -1,22 +1,22 @@
-"""Notices a prefix that draws more requests than the workers that hold it should serve."""
+"""Detects a hot prefix: one that gets a greater share of the requests than its holders' share of the workers."""
 
 from collections import Counter, deque
 
 from ..protocol.blocks import BlockHash
 
 WINDOW = 8
-"""How many requests are remembered for each worker. A burst of no more than this is not yet a trend."""
+"""How many recent requests are remembered for each worker. A burst of no more than this never makes a prefix hot."""
 
 
 class Demand:
-    """The longest cached prefix of each of one model's latest requests."""
+    """Counts how often each prefix was the longest cached one, over one model's latest requests."""
 
     def __init__(self) -> None:
         self._latest: deque[BlockHash | None] = deque()
         self._uses: Counter[BlockHash | None] = Counter()
 
-    def note(self, prefix: BlockHash | None, workers: int) -> None:
-        """A prefix goes by its last block. None stands for a request that had nothing cached."""
+    def record(self, prefix: BlockHash | None, workers: int) -> None:
+        """Records one request's longest cached prefix, as the hash of its last block, or None if nothing was cached."""
         self._latest.append(prefix)
         self._uses[prefix] += 1
         while len(self._latest) > WINDOW * workers:
@@ -25,5 +25,5 @@ class Demand:
                 self._uses[oldest] = left
 
     def exceeds(self, prefix: BlockHash, holders: int) -> bool:
-        """Whether its share of the requests is greater than its holders' share of the workers."""
+        """Whether the prefix's share of recent requests is greater than its holders' share of the workers."""
         return self._uses[prefix] > WINDOW * holders

@@ -12,24 +12,26 @@ from ..protocol.errors import SetupError
 from ..protocol.metrics import worker_series
 from ..protocol.routing import SILENCE_S, Member
 
-Census: TypeAlias = Callable[[], Coroutine[Any, Any, list[Member]]]
+ListMembers: TypeAlias = Callable[[], Coroutine[Any, Any, list[Member]]]
 
 
 class _Workers(Collector):
-    def __init__(self, census: Census) -> None:
-        self._census = census
+    """Collects the workers' series on a scraper's thread, by asking the router's event loop for its members."""
+
+    def __init__(self, list_members: ListMembers) -> None:
+        self._list_members = list_members
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
-        return worker_series(asyncio.run_coroutine_threadsafe(self._census(), self._loop).result(SILENCE_S))
+        return worker_series(asyncio.run_coroutine_threadsafe(self._list_members(), self._loop).result(SILENCE_S))
 
 
 @contextlib.contextmanager
-def exporting(address: tuple[str, int], census: Census) -> Iterator[None]:
-    """`census` is run on the calling loop for each scrape."""
+def exporting(address: tuple[str, int], list_members: ListMembers) -> Iterator[None]:
+    """Serves metrics at `address` within the block. Each scrape runs `list_members` on the caller's event loop."""
     host, port = address
     registry = CollectorRegistry()
-    registry.register(_Workers(census))
+    registry.register(_Workers(list_members))
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Who holds which blocks. Hashes are chained, so a flat map finds prefixes and no tree is needed."""
+"""The index of which workers hold which blocks. Hashes are chained, so a flat map finds prefixes with no tree."""
 
 import operator
 from collections import defaultdict
@@ -11,17 +11,17 @@ from ..protocol.blocks import BlockHash
 from .table import Column, Row
 
 STRIDE = 16
-"""How many blocks a match leaps over at a time. In a large index, each lookup is a miss in the processor's cache."""
+"""How many blocks a match skips at a time. In a large index, each lookup is a miss in the processor's cache."""
 
 
 class BlockIndex:
-    """Each block has a mask, with a bit for the row of each worker that holds it.
+    """Maps each block's hash to a mask, with a bit for the row of each worker that holds the block.
 
-    So a match costs the same, however many workers share the prompt.
+    A match therefore costs the same however many workers share the prompt.
     """
 
     def __init__(self) -> None:
-        # By a hash's last byte. Dicts rebuild themselves as keys come and go, and one of millions would take a second.
+        # Sharded by a hash's last byte: a dict is rebuilt as keys come and go, which takes a second for millions.
         self._shards: list[dict[BlockHash, int]] = [{} for _ in range(256)]
 
     def __len__(self) -> int:
@@ -63,11 +63,11 @@ class BlockIndex:
                     break
             if not unbroken:
                 break
-        return STRIDE * _tally(leaps, rows) + _tally(steps, rows)
+        return STRIDE * _count_bits(leaps, rows) + _count_bits(steps, rows)
 
 
 class CacheIndex(BlockIndex):
-    """Also lists each worker's blocks, so that forgetting one does not search the whole index."""
+    """A `BlockIndex` that also lists each worker's blocks, so that forgetting a worker needs no full search."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,21 +86,21 @@ class CacheIndex(BlockIndex):
         self.remove(row, self._held.pop(row, ()))
 
 
-@cache  # one object serves all the blocks that have no other holder
+@cache  # so that all the blocks held by this worker alone share one int object
 def _bit(row: Row) -> int:
     return 1 << row
 
 
-def _tally(masks: list[int], rows: int) -> Column:
+def _count_bits(masks: list[int], rows: int) -> Column:
     """For each row, how many of the masks have its bit, given that no mask adds a bit to the one before.
 
-    It is found a binary digit at a time, for all rows at once: a tally has the digit 4, say, if the row is in an odd
-    number of the 4th, 8th, 12th and so on.
+    The counts are found one binary digit at a time, for all rows at once. For example, a row's count has the digit 4
+    if its bit is set in an odd number of the 4th, 8th, 12th and later such masks.
     """
     if not masks or not masks[0]:
         return np.zeros(rows)
     digits, width = [1 << power for power in range(len(masks).bit_length())], rows // 8 + 1
     planes = b"".join([reduce(operator.xor, masks[digit - 1 :: digit]).to_bytes(width, "little") for digit in digits])
     bits = np.unpackbits(np.frombuffer(planes, np.uint8).reshape(-1, width), axis=1, count=rows, bitorder="little")
-    tally: Column = np.einsum("d,dr->r", np.array(digits, float), bits)
-    return tally
+    counts: Column = np.einsum("d,dr->r", np.array(digits, float), bits)
+    return counts

@@ -1,4 +1,4 @@
-"""The load book: what each worker last reported, plus the requests placed on it that its reports do not show yet."""
+"""Tracks each worker's load: what it last reported, plus the requests placed on it that no report shows yet."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,101 +11,112 @@ from ..protocol.routing import SILENCE_S, Load, Occupancy, Route
 from .index import BlockIndex
 from .table import Column, Row, WorkerTable
 
-BOOKING_TIMEOUT_S = SILENCE_S
-"""A request that has not reached its worker by then never will: its frontend has died or gone elsewhere."""
+RESERVATION_TIMEOUT_S = SILENCE_S
+"""A reservation ends if its request has not reached the worker by then: the frontend has died or gone elsewhere."""
 
 
 class KVFetch(Struct, frozen=True):
-    """KV that a request is to fetch."""
+    """A planned fetch of a request's KV from a peer."""
 
     peer: Row
     tokens: int
 
 
-class _Booking(Struct, frozen=True):
+class _Reservation(Struct, frozen=True):
+    """The load that a placed request adds to its worker, until the worker's own reports include it."""
+
     requests: int
     tokens: int
     expires_s: float
 
 
 @dataclass(slots=True)
-class _Account:
+class _WorkerLoad:
+    """One worker's last report, and what has been placed on it since."""
+
     reported: Occupancy
-    in_transit: dict[AttemptId, _Booking] = field(default_factory=dict)
+    in_transit: dict[AttemptId, _Reservation] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
-    loans: dict[AttemptId, KVFetch] = field(default_factory=dict)  # to some of those
+    fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # by some of the unannounced attempts
 
 
 class LoadTracker:
-    """A placement books load until the request reaches its worker, and its blocks and fetch until its prefill ends.
+    """Adds each placement to its worker's load at once, and keeps the table's load columns up to date.
 
-    The book keeps the table's columns of load up to date.
+    A placement reserves load until the request reaches its worker. It reserves its blocks and its fetch until its
+    prefill ends.
     """
 
     def __init__(self, table: WorkerTable) -> None:
         self._table = table
-        self._accounts: dict[Row, _Account] = {}
+        self._loads: dict[Row, _WorkerLoad] = {}
         self._blocks = BlockIndex()
         self._placements = 0
 
     def reported(self, row: Row) -> Occupancy:
-        return self._accounts[row].reported
+        return self._loads[row].reported
 
     def report(self, row: Row, occupancy: Occupancy) -> None:
-        """Takes a worker's own figures, and opens its account if it is new."""
-        self._accounts.setdefault(row, _Account(occupancy)).reported = occupancy
-        self._total_up(row)
+        """Records a worker's own figures, and starts to track the worker if it is new."""
+        self._loads.setdefault(row, _WorkerLoad(occupancy)).reported = occupancy
+        self._update_table(row)
 
-    def book(self, row: Row, route: Route, uncached_tokens: int, now_s: float, loan: KVFetch | None = None) -> None:
-        account = self._accounts[row]
-        account.in_transit[route.attempt] = _Booking(route.choices, uncached_tokens, now_s + BOOKING_TIMEOUT_S)
+    def reserve(self, row: Row, route: Route, uncached_tokens: int, now_s: float, fetch: KVFetch | None = None) -> None:
+        """Counts a request that has just been placed: its load, its prompt's blocks and its fetch."""
+        worker_load = self._loads[row]
+        worker_load.in_transit[route.attempt] = _Reservation(
+            route.choices, uncached_tokens, now_s + RESERVATION_TIMEOUT_S
+        )
         blocks = route.blocks[self._table.kv_key[row]]
-        self._blocks.add(row, account.unannounced.setdefault(route.attempt, blocks))
-        if loan and route.attempt not in account.loans:
-            account.loans[route.attempt] = loan
-            self._table.lent_tokens[loan.peer] += loan.tokens
+        self._blocks.add(row, worker_load.unannounced.setdefault(route.attempt, blocks))
+        if fetch and route.attempt not in worker_load.fetches:
+            worker_load.fetches[route.attempt] = fetch
+            self._table.outgoing_tokens[fetch.peer] += fetch.tokens
         self._placements += 1
         self._table.last_placement[row] = self._placements
-        self._total_up(row)
+        self._update_table(row)
 
-    def settle(self, row: Row, load: Load, now_s: float) -> None:
-        """Ends the bookings that `load` accounts for, and those that are overdue."""
-        account = self._accounts[row]
+    def reconcile(self, row: Row, load: Load, now_s: float) -> None:
+        """Records a worker's `Load`, and ends the reservations that it includes or that have timed out."""
+        worker_load = self._loads[row]
         arrived = {*load.arrived, *load.prefilling}  # the `Load` that told of an arrival may have been lost
-        account.in_transit = {
-            attempt: booking
-            for attempt, booking in account.in_transit.items()
-            if attempt not in arrived and now_s < booking.expires_s
+        worker_load.in_transit = {
+            attempt: reservation
+            for attempt, reservation in worker_load.in_transit.items()
+            if attempt not in arrived and now_s < reservation.expires_s
         }
-        for attempt in set(account.unannounced).difference(account.in_transit, load.prefilling):
+        for attempt in set(worker_load.unannounced).difference(worker_load.in_transit, load.prefilling):
             self._release(row, attempt)
         self.report(row, load.occupancy)
 
     def forget(self, row: Row) -> None:
-        for attempt in list(self._accounts[row].unannounced):
+        for attempt in list(self._loads[row].unannounced):
             self._release(row, attempt)
-        del self._accounts[row]
-        for account in self._accounts.values():
-            account.loans = {attempt: loan for attempt, loan in account.loans.items() if loan.peer != row}
+        del self._loads[row]
+        for worker_load in self._loads.values():
+            worker_load.fetches = {
+                attempt: fetch for attempt, fetch in worker_load.fetches.items() if fetch.peer != row
+            }
 
     def match(self, blocks: Sequence[BlockHash]) -> Column:
-        """How many of the leading `blocks` each worker will have once it has computed the prompts booked on it."""
+        """For each worker, how many of the leading `blocks` are in the prompts that are reserved on it."""
         return self._blocks.match(blocks, len(self._table))
 
     def _release(self, row: Row, attempt: AttemptId) -> None:
-        account = self._accounts[row]
-        blocks = account.unannounced.pop(attempt)
-        self._blocks.remove(row, blocks[_longest_shared(blocks, account.unannounced.values()) :])
-        if loan := account.loans.pop(attempt, None):
-            self._table.lent_tokens[loan.peer] -= loan.tokens
+        """Ends an attempt's reservation of its fetch, and of the blocks that no other reserved prompt shares."""
+        worker_load = self._loads[row]
+        blocks = worker_load.unannounced.pop(attempt)
+        self._blocks.remove(row, blocks[_longest_shared(blocks, worker_load.unannounced.values()) :])
+        if fetch := worker_load.fetches.pop(attempt, None):
+            self._table.outgoing_tokens[fetch.peer] -= fetch.tokens
 
-    def _total_up(self, row: Row) -> None:
-        account = self._accounts[row]
+    def _update_table(self, row: Row) -> None:
+        worker_load = self._loads[row]
         requests = tokens = 0
-        for booking in account.in_transit.values():
-            requests += booking.requests
-            tokens += booking.tokens
-        self._table.set_load(row, account.reported, requests, tokens)
+        for reservation in worker_load.in_transit.values():
+            requests += reservation.requests
+            tokens += reservation.tokens
+        self._table.set_load(row, worker_load.reported, requests, tokens)
 
 
 def _longest_shared(blocks: list[BlockHash], others: Iterable[list[BlockHash]]) -> int:

@@ -1,4 +1,4 @@
-"""Decides where a request runs, where it fetches from, and whether a prefill worker starts it. It is all pure."""
+"""Pure functions that decide where a request runs, where it fetches from, and whether a prefill worker starts it."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -8,61 +8,66 @@ from msgspec import Struct, structs
 
 from ..protocol.routing import Disaggregate, Route
 from .load_tracker import KVFetch
-from .table import Column, Mask, Row, WorkerTable, greatest, least, some
+from .table import Column, Mask, Row, WorkerTable, count_true, greatest, least
 
 FLOOR_TOKENS = 256
-"""The least that a prompt counts for. Decoding costs something too, or a cached prefix would draw any crowd."""
+"""The fewest tokens that a prompt counts for.
 
-UNTRIED_LINK = 2
-"""Until a worker has fetched, it is taken to fetch this many times as fast as it prefills, so that it gets to try."""
+Without a floor, a cached prefix would attract any number of requests, though decoding costs time too.
+"""
+
+UNTRIED_LINK_SPEEDUP = 2
+"""A worker with no measured fetch rate is assumed to fetch this many times as fast as it prefills, so it tries."""
 
 
 class RoutingContext(Struct, frozen=True):
-    """The fleet as one request sees it."""
+    """A policy's input: one request, the workers' table, and how much of the request each worker has cached."""
 
     route: Route
     workers: WorkerTable
     candidates: Mask  # ready, of its model and keys, and not to be avoided; there is at least one
-    source: Row | None  # the worker that is handing it on, if that one answers fetches
-    cached_tokens: Column  # how much of it each worker has
+    source: Row | None  # the worker that is handing the request on, if it serves KV
+    cached_tokens: Column  # how many of the request's tokens each worker has cached
     expected_tokens: Column  # the same, once each has computed the prompts in its queue
-    hot_tokens: Column  # a prefix so much in demand that more workers should have it
+    hot_tokens: Column  # the length of its prefix, if that is so much in demand that more workers should have it
 
 
 class Decision(Struct, frozen=True):
+    """A policy's output: the worker for a request, the KV that it should fetch, and whether it only prefills."""
+
     worker: Row
     uncached_tokens: int  # what the request adds to that worker's queue, be it computed or fetched
-    loan: KVFetch | None = None
+    fetch: KVFetch | None = None
     prefill_only: bool = False
 
 
 Policy: TypeAlias = Callable[[RoutingContext], Decision]
 
 
-def least_delay(survey: RoutingContext, disaggregate: Disaggregate = "auto") -> Decision:
-    """The best worker of the decode pool, unless the best of the prefill pool should make the first token."""
-    workers, candidates, offers = survey.workers, survey.candidates, _Offers(survey)
-    if survey.source is not None and some(heirs := candidates & workers.like(survey.source)):
-        candidates = heirs
-    decoders, prefillers = candidates & ~workers.prefills, candidates & workers.prefills
-    if not some(decoders):
-        return offers.best(prefillers)
-    local = offers.best(decoders)
-    if disaggregate == "never" or survey.route.resuming or not some(prefillers):
+def least_delay(context: RoutingContext, disaggregate: Disaggregate = "auto") -> Decision:
+    """The default policy: the best decode worker, unless the best prefill worker should make the first token."""
+    workers, candidates, costs = context.workers, context.candidates, _Costs(context)
+    if context.source is not None and count_true(compatible := candidates & workers.kv_compatible(context.source)):
+        candidates = compatible
+    decoders, prefillers = candidates & ~workers.is_prefill, candidates & workers.is_prefill
+    if not count_true(decoders):
+        return costs.best(prefillers)
+    local = costs.best(decoders)
+    if disaggregate == "never" or context.route.resuming or not count_true(prefillers):
         return local
-    # A handover is never refused, so a request that the decode pool has no place for has to meet its refusal now.
-    prefillers &= workers.lends & workers.like(local.worker) & ~workers.full
-    if workers.full[local.worker] or not some(prefillers):
+    # A handover is never refused. So if the decode worker is full, the request goes there now, to be refused.
+    prefillers &= workers.serves_kv & workers.kv_compatible(local.worker) & ~workers.full
+    if workers.full[local.worker] or not count_true(prefillers):
         return local
-    remote = structs.replace(offers.best(prefillers), prefill_only=True)
+    remote = structs.replace(costs.best(prefillers), prefill_only=True)
     if disaggregate == "always":
         return remote
-    handover_s = _fetch_s(workers, survey.route.tokens - survey.expected_tokens, remote.worker)[local.worker]
-    return remote if offers.delay_s(remote.worker) + handover_s < offers.delay_s(local.worker) else local
+    handover_s = _fetch_s(workers, context.route.tokens - context.expected_tokens, remote.worker)[local.worker]
+    return remote if costs.delay_s(remote.worker) + handover_s < costs.delay_s(local.worker) else local
 
 
 def lowest(among: Mask, *keys: Column) -> Row:
-    """The row with the lowest first key. Each later key breaks the ties that are left."""
+    """The row, of those in the mask `among`, with the lowest first key. Each later key breaks the remaining ties."""
     (rows,) = among.nonzero()
     for key in keys:
         if len(rows) == 1:
@@ -72,63 +77,70 @@ def lowest(among: Mask, *keys: Column) -> Row:
     return int(rows[0])
 
 
-class _Offers:
-    """What the request would cost on each worker, in the tokens that the worker could prefill in that time."""
+class _Costs:
+    """What a request would cost on each worker, counted in the tokens that the worker could prefill in that time."""
 
-    def __init__(self, survey: RoutingContext) -> None:
-        self._workers = workers = survey.workers
-        self._uncached = survey.route.tokens - survey.expected_tokens
-        self._peer, self._fetches, self._fetched, self._fetching = _plan_fetches(survey)
-        longest = greatest(survey.cached_tokens[survey.candidates])
+    def __init__(self, context: RoutingContext) -> None:
+        self._workers = workers = context.workers
+        self._uncached = context.route.tokens - context.expected_tokens
+        self._peer, self._fetches, self._fetched, self._fetching = _plan_fetches(context)
+        longest = greatest(context.cached_tokens[context.candidates])
         self._computed = self._uncached - self._fetched
-        # The part of a queue that is the request's own prefix is no work of others, so it is set apart. Waiting for it
-        # costs something only where another worker has that part already.
-        coming = np.minimum(survey.expected_tokens - survey.cached_tokens, workers.queued_tokens)
+        # Queued tokens that are the request's own prefix do not count as others' work. Waiting for them is a cost
+        # only where another worker has them cached already.
+        coming = np.minimum(context.expected_tokens - context.cached_tokens, workers.queued_tokens)
         self._ahead = workers.queued_tokens - coming
-        self._needless_wait = np.minimum(longest - survey.cached_tokens, coming)
-        # A copy of a hot prefix is paid for by the requests to come, so it does not count against this one.
-        self._own = np.minimum(self._fetching + self._computed, survey.route.tokens - survey.hot_tokens)
+        self._needless_wait = np.minimum(longest - context.cached_tokens, coming)
+        # Copying a hot prefix benefits later requests, so its cost does not count against this request.
+        self._own = np.minimum(self._fetching + self._computed, context.route.tokens - context.hot_tokens)
 
     def best(self, among: Mask) -> Decision:
-        """The lowest (tokens until its next token) x (requests + 1), among the workers with room if there are any."""
+        """Picks the worker with the lowest (tokens until first token) x (requests + 1), preferring those with room."""
         workers = self._workers
         for preferred in (~workers.full, workers.queued_tokens + self._uncached <= workers.free_tokens):
-            if some(narrowed := among & preferred):
+            if count_true(narrowed := among & preferred):
                 among = narrowed
         tokens = self._ahead + self._own
         cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
-        loan = KVFetch(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
-        return Decision(row, int(self._uncached[row]), loan)
+        fetch = KVFetch(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
+        return Decision(row, int(self._uncached[row]), fetch)
 
     def delay_s(self, row: Row) -> float:
-        """The request's wait for its first token, plus the time that its prefill takes from each of the others."""
+        """The request's wait for its first token on a worker, plus the delay that its prefill causes others there."""
         workers = self._workers
         tokens = self._ahead[row] + self._fetching[row] + self._computed[row] * (workers.requests[row] + 1)
         return float(tokens / workers.prefill_tokens_per_s[row])
 
 
-def _plan_fetches(survey: RoutingContext) -> tuple[Row | None, Mask, Column, Column]:
-    """The peer; which workers would fetch from it; how many tokens; and how many they could prefill meanwhile."""
-    workers, peer = survey.workers, survey.source
+def _plan_fetches(context: RoutingContext) -> tuple[Row | None, Mask, Column, Column]:
+    """Picks the peer from which a request's KV would be fetched.
+
+    Returns that peer and, for each worker: whether it would fetch, how many tokens it would fetch, and how many tokens
+    it could prefill in the same time.
+    """
+    workers, peer = context.workers, context.source
     if peer is None:
-        if not some(lenders := survey.candidates & workers.lends & (survey.cached_tokens > 0)):
+        if not count_true(holders := context.candidates & workers.serves_kv & (context.cached_tokens > 0)):
             nothing = np.zeros(len(workers))
             return None, nothing.astype(bool), nothing, nothing
-        peer = lowest(lenders, -survey.cached_tokens, workers.lent_tokens, workers.queued_tokens, workers.requests)
-    lacking = np.maximum(survey.cached_tokens[peer] - survey.expected_tokens, 0)
+        peer = lowest(holders, -context.cached_tokens, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
+    lacking = np.maximum(context.cached_tokens[peer] - context.expected_tokens, 0)
     fetching = _fetch_s(workers, lacking, peer) * workers.prefill_tokens_per_s
     # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
-    fetches = workers.like(peer) & ((fetching < lacking) | (peer == survey.source))
+    fetches = workers.kv_compatible(peer) & ((fetching < lacking) | (peer == context.source))
     fetches[peer] = False
     return peer, fetches, lacking * fetches, np.fmin(fetching, lacking) * fetches
 
 
 def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
-    """A fetch shares the peer's link with those under way, and each end of it waits for a step to finish."""
-    rates, under_way = workers.fetch_tokens_per_s, workers.lent_tokens[peer]
+    """Estimates how long each worker would take to fetch `tokens` from `peer`.
+
+    A fetch shares the peer's link with the fetches under way, and waits for a step to finish at each end.
+    """
+    rates, under_way = workers.fetch_tokens_per_s, workers.outgoing_tokens[peer]
     if not under_way:  # a peer gets one trial at a time, as its link may prove to be very slow
-        rates = np.where(np.isnan(rates), UNTRIED_LINK * workers.prefill_tokens_per_s, rates)
+        rates = np.where(np.isnan(rates), UNTRIED_LINK_SPEEDUP * workers.prefill_tokens_per_s, rates)
     moving_s: Column = (tokens + under_way) / rates
     return moving_s + workers.decode_step_s + float(workers.decode_step_s[peer])

@@ -32,8 +32,8 @@ TICK_S = 0.25
 class RouterServer:
     """Serves a `Router` on the running loop.
 
-    Its clock counts ticks, so it stands still while the process does. A router that wakes from a pause therefore does
-    not mistake its own deafness for the silence of every worker.
+    The clock counts timer ticks, so it stops while the process is paused. A router that wakes from a pause therefore
+    does not expire every worker for having been silent.
     """
 
     def __init__(self, listening: socket.socket, disaggregate: Disaggregate = "auto") -> None:
@@ -73,7 +73,7 @@ class RouterServer:
         self._now_s += TICK_S
         self._subscribers = {peer: ends_s for peer, ends_s in self._subscribers.items() if self._now_s < ends_s}
         for worker in self._router.expire(self._now_s):
-            if worker.state != "draining":  # which ends in silence
+            if worker.state != "draining":  # a drained worker exits without a last message
                 log.warning("Worker %s has been silent for %g s, and gets no more requests", worker.id, SILENCE_S)
         self._publish_changes()
 

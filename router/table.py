@@ -15,8 +15,11 @@ Column: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 
-def some(mask: Mask) -> int:
-    """How many. On a few rows, this and the next two take a fraction of the time of `any`, `min` and `max`."""
+def count_true(mask: Mask) -> int:
+    """How many rows of a mask are True.
+
+    On a few rows this, `least` and `greatest` take a fraction of the time of NumPy's `any`, `min` and `max`.
+    """
     return int(np.count_nonzero(mask))
 
 
@@ -29,25 +32,28 @@ def greatest(column: Column) -> float:
 
 
 class WorkerTable:
-    """A copy of what the roster and the load book know. A vacant row has no worker, and is not ready."""
+    """The registry's and the load tracker's data, as one NumPy column for each field and one row for each worker.
+
+    A free row has no worker, and is not ready.
+    """
 
     def __init__(self) -> None:
         self.rows: dict[WorkerId, Row] = {}
         self.worker = np.empty(0, object)
         self.kv_key = np.empty(0, object)  # None until it has a card
         self.ready = np.empty(0, bool)
-        self.prefills = np.empty(0, bool)  # it is in the prefill pool
-        self.reuses = np.empty(0, bool)  # a prefix that it has computed saves it work
-        self.lends = np.empty(0, bool)  # it answers fetches
+        self.is_prefill = np.empty(0, bool)  # it is in the prefill pool
+        self.reuses_prefixes = np.empty(0, bool)  # a prefix that it has computed saves it work
+        self.serves_kv = np.empty(0, bool)  # it answers fetches
         self.block_size = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
-        self.vacant_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
+        self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
         self.full = np.empty(0, bool)  # it would refuse a new request
-        self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for those
+        self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for its requests
         self.free_tokens = np.empty(0)  # the KV that no sequence holds
-        self.lent_tokens = np.empty(0)  # of KV that others may be fetching from it now
+        self.outgoing_tokens = np.empty(0)  # of KV that others may be fetching from it now
         self.last_placement = np.empty(0)  # higher is more recent
-        self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that nothing is found to beat it
+        self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that no fetch or handover seems to pay
         self.decode_step_s = np.empty(0)
         self.fetch_tokens_per_s = np.empty(0)  # NaN until measured
         self._slots = np.empty(0)
@@ -59,44 +65,44 @@ class WorkerTable:
         return len(self.worker)
 
     def serving(self, model: str, kv_keys: Iterable[str]) -> Mask:
-        """The workers of this model that have any of the keys."""
+        """A mask of the workers of this model whose `kv_key` is one of `kv_keys`."""
         keyed = reduce(np.logical_or, (self._kv_key_hash == hash(key) for key in kv_keys), False)
         serving: Mask = (self._model == hash(model)) & keyed
         return serving
 
-    def like(self, row: Row) -> Mask:
-        """The workers that can use this one's KV."""
-        like: Mask = self._kv_key_hash == self._kv_key_hash[row]
-        return like
+    def kv_compatible(self, row: Row) -> Mask:
+        """A mask of the workers that can use the KV of the worker in `row`."""
+        kv_compatible: Mask = self._kv_key_hash == self._kv_key_hash[row]
+        return kv_compatible
 
-    def seat(self, info: WorkerInfo) -> Row:
-        """Describes a worker, in a vacant row if it is new."""
+    def upsert(self, info: WorkerInfo) -> Row:
+        """Writes a worker's description into its row, taking a free row if the worker is new. Returns the row."""
         if info.id not in self.rows:
-            self.rows[info.id] = self._vacant_row()
+            self.rows[info.id] = self._free_row()
         row, card = self.rows[info.id], info.card
         self.worker[row], self._model[row] = info.id, hash(info.model)
         self.kv_key[row] = kv_key = card.kv_key if card else None
         self._kv_key_hash[row] = hash(kv_key)
         self.ready[row] = card is not None and info.state == "ready"
-        self.prefills[row] = info.role == "prefill"
-        self.reuses[row] = card is not None and card.shares_blocks
-        self.lends[row] = self.reuses[row] and info.blocks_address is not None
+        self.is_prefill[row] = info.role == "prefill"
+        self.reuses_prefixes[row] = card is not None and card.shares_blocks
+        self.serves_kv[row] = self.reuses_prefixes[row] and info.blocks_address is not None
         self.block_size[row] = card.block_size if card else 0
         self._slots[row] = card.max_num_seqs if card else 0
         self._max_waiting[row] = info.max_waiting or math.inf
         return row
 
-    def vacate(self, worker: WorkerId) -> None:
+    def remove(self, worker: WorkerId) -> None:
         row = self.rows.pop(worker)
         self.worker[row], self.ready[row] = None, False
 
-    def set_load(self, row: Row, reported: Occupancy, booked_requests: int, booked_tokens: int) -> None:
-        self.requests[row] = requests = reported.running + reported.waiting + booked_requests
-        # A queue beside vacant slots means that blocks are short, or that the queue is about to start.
+    def set_load(self, row: Row, reported: Occupancy, reserved_requests: int, reserved_tokens: int) -> None:
+        self.requests[row] = requests = reported.running + reported.waiting + reserved_requests
+        # A queue beside free slots means that blocks are short, or that the queue is about to start.
         slots = reported.running if reported.waiting else self._slots.item(row)
-        self.vacant_slots[row] = slots - requests
+        self.free_slots[row] = slots - requests
         self.full[row] = requests - slots >= self._max_waiting.item(row)
-        self.queued_tokens[row] = reported.queued_tokens + booked_tokens
+        self.queued_tokens[row] = reported.queued_tokens + reserved_tokens
         self.free_tokens[row] = (reported.blocks_total - reported.blocks_in_use) * self.block_size.item(row)
 
     def set_rates(self, row: Row, rates: Rates) -> None:
@@ -104,13 +110,14 @@ class WorkerTable:
         self.decode_step_s[row] = rates.decode_step_s or 0
         self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or math.nan
 
-    def _vacant_row(self) -> Row:
+    def _free_row(self) -> Row:
+        """Returns a cleared row with no worker, and grows every column by one if there is none."""
         if len(self.rows) == len(self):
             for name, column in vars(self).items():
                 if isinstance(column, np.ndarray):
                     setattr(self, name, np.append(column, np.zeros(1, column.dtype)))
             self.worker[-1] = None
         row: Row = self.worker.tolist().index(None)
-        self.lent_tokens[row] = self.last_placement[row] = 0
+        self.outgoing_tokens[row] = self.last_placement[row] = 0
         self.set_rates(row, Rates())
         return row

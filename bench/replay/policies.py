@@ -48,28 +48,28 @@ class Ledger:
         return len(held) + len(blocks) - len(held & blocks)
 
 
-def round_robin(survey: RoutingContext) -> Decision:
-    return _lowest_cost(survey, survey.workers.last_placement)
+def round_robin(context: RoutingContext) -> Decision:
+    return _lowest_cost(context, context.workers.last_placement)
 
 
-def least_loaded(survey: RoutingContext) -> Decision:
-    return _lowest_cost(survey, survey.workers.requests)
+def least_loaded(context: RoutingContext) -> Decision:
+    return _lowest_cost(context, context.workers.requests)
 
 
-def dynamo(ledger: Ledger, survey: RoutingContext) -> Decision:
+def dynamo(ledger: Ledger, context: RoutingContext) -> Decision:
     """The lowest prefill blocks + decode blocks, both as they would be with this request."""
-    (chain,) = survey.route.blocks.values()
-    route, blocks, rows = survey.route, set(chain), range(len(survey.workers))
-    prefill_tokens = np.array([ledger.prefill_tokens[row] for row in rows]) + route.tokens - survey.cached_tokens
+    (chain,) = context.route.blocks.values()
+    route, blocks, rows = context.route, set(chain), range(len(context.workers))
+    prefill_tokens = np.array([ledger.prefill_tokens[row] for row in rows]) + route.tokens - context.cached_tokens
     decode_blocks = [ledger.blocks_with(row, blocks) for row in rows]
-    decision = _lowest_cost(survey, prefill_tokens / survey.workers.block_size + decode_blocks)
+    decision = _lowest_cost(context, prefill_tokens / context.workers.block_size + decode_blocks)
     ledger.open(route, decision)
     return decision
 
 
-def _lowest_cost(survey: RoutingContext, cost: Column) -> Decision:
-    row = lowest(survey.candidates, cost, survey.workers.last_placement)
-    return Decision(row, survey.route.tokens - int(survey.cached_tokens[row]))
+def _lowest_cost(context: RoutingContext, cost: Column) -> Decision:
+    row = lowest(context.candidates, cost, context.workers.last_placement)
+    return Decision(row, context.route.tokens - int(context.cached_tokens[row]))
 
 
 POLICIES: dict[PolicyName, Callable[[Ledger, Disaggregate], Policy]] = {

@@ -1,6 +1,6 @@
 """A ZeroMQ socket on the running asyncio loop.
 
-Frames are handed to a callback, since a future for each, as in `zmq.asyncio`, would be paid on the token path.
+Frames go to a callback, because a future for each frame, as in `zmq.asyncio`, would slow the token path.
 """
 
 import asyncio
@@ -33,6 +33,7 @@ class Channel:
         self._loop.call_soon(self._read)
 
     def send(self, frames: list[bytes]) -> bool:
+        """Queues one multipart message without blocking. Returns False if it could not be queued."""
         try:
             for frame in frames[:-1]:
                 self.socket.send(frame, _MORE)
@@ -61,7 +62,7 @@ class Channel:
 
 
 class Monitor:
-    """Tells a callback what becomes of a socket's connections: each event, and its descriptor or error code."""
+    """Passes each of a socket's connection events to a callback, with the event's descriptor or error code."""
 
     def __init__(self, watched: zmq.Socket[bytes], on_event: Callable[[int, int], None]) -> None:
         # pyzmq would name it after a descriptor, which the next socket may reuse before the name is free.
@@ -75,7 +76,7 @@ class Monitor:
         self._channel = Channel(events, self._receive)
 
     def close(self) -> None:
-        """Before the watched socket is closed."""
+        """Stops monitoring. Call this before closing the watched socket."""
         if not self._watched.closed:
             self._watched.monitor(None, 0)
         self._channel.close()

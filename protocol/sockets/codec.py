@@ -1,4 +1,4 @@
-"""Keeps a message that is too large, unreadable or mishandled from harming any other."""
+"""Encodes and decodes a socket's messages, so that an oversized, unreadable or mishandled one harms no other."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,21 +11,23 @@ from ..rate_limited_log import RateLimitedLog
 
 
 class Codec:
-    """The wire format for one socket. What does not fit it is logged and dropped."""
+    """The wire format for one socket. A message that cannot be encoded or decoded is logged and dropped."""
 
     def __init__(self, accepts: Any, address: str) -> None:
         self._decoder = wire.Decoder(accepts)
         self._address = address
-        self._complaints = RateLimitedLog()
+        self._warnings = RateLimitedLog()
 
     def encode(self, message: msgspec.Struct) -> bytes | None:
+        """The message's frame, or None if the frame is too large to send."""
         if len(frame := wire.encode(message)) <= wire.MAX_BYTES:
             return frame
         name = type(message).__name__
-        self._complaints.warn("Dropped a %s of %d bytes at %s: it is too large.", name, len(frame), self._address)
+        self._warnings.warn("Dropped a %s of %d bytes at %s: it is too large.", name, len(frame), self._address)
         return None
 
     def deliver(self, frames: list[bytes], on_message: Callable[[Any], None]) -> None:
+        """Decodes each frame and passes it to `on_message`. A failure loses only that frame."""
         for frame in frames:
             if (message := self._decode(frame)) is not None:
                 log_errors(on_message, message)
@@ -34,7 +36,7 @@ class Codec:
         try:
             return self._decoder.decode(frame)
         except wire.OtherVersion as kind:
-            self._complaints.warn("Dropped a message at %s %s. Run one release everywhere.", self._address, kind)
+            self._warnings.warn("Dropped a message at %s %s. Run one release everywhere.", self._address, kind)
         except wire.Undecodable as kind:
-            self._complaints.warn("Dropped a message %s at %s: it is not in the protocol.", kind, self._address)
+            self._warnings.warn("Dropped a message %s at %s: it is not in the protocol.", kind, self._address)
         return None

@@ -1,7 +1,7 @@
 """How the two ends of a connection show that they hold the cluster's secret.
 
 With CURVE, every listener has one key pair and every dialer another, so each end knows the other's public key and
-accepts no other. A plain connection starts with a password instead, which tells nothing of those keys.
+accepts no other. A plain connection starts with a password instead, which reveals nothing of those keys.
 """
 
 import hmac
@@ -12,13 +12,15 @@ from zmq.utils import z85
 
 from ..secret import current_secret, derived_key
 
-GATE = "inproc://zeromq.zap.01"
-"""Where ZeroMQ asks whether to admit a peer (RFC 27). If nothing is bound there, it admits anyone."""
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"
+"""Where ZeroMQ asks whether to admit a peer (RFC 27). If nothing is bound there, ZeroMQ admits anyone."""
 
 _USER = b"tokenyard"
 
 
 class Credentials(NamedTuple):
+    """The CURVE keys and the plain password that are derived from the cluster's secret."""
+
     listener_key: bytes  # both are private keys
     dialer_key: bytes
     password: bytes
@@ -26,14 +28,14 @@ class Credentials(NamedTuple):
 
     @classmethod
     def of_process(cls, plain: bool) -> "Credentials | None":
-        """None if this process has no secret."""
+        """The credentials for this process's secret, or None if it has no secret."""
         if (secret := current_secret()) is None:
             return None
         uses = "listener", "dialer", "password"
         listener, dialer, password = (derived_key(secret, f"zeromq {use}") for use in uses)
         return cls(z85.encode(listener), z85.encode(dialer), z85.encode(password), plain)
 
-    def demand(self, listener: zmq.Socket[bytes]) -> None:
+    def configure_listener(self, listener: zmq.Socket[bytes]) -> None:
         listener.set(zmq.ZAP_DOMAIN, _USER)
         if self.plain:
             listener.set(zmq.PLAIN_SERVER, 1)
@@ -41,7 +43,7 @@ class Credentials(NamedTuple):
             listener.set(zmq.CURVE_SERVER, 1)
             listener.set(zmq.CURVE_SECRETKEY, self.listener_key)
 
-    def present(self, dialer: zmq.Socket[bytes]) -> None:
+    def configure_dialer(self, dialer: zmq.Socket[bytes]) -> None:
         if self.plain:
             dialer.set(zmq.PLAIN_USERNAME, _USER)
             dialer.set(zmq.PLAIN_PASSWORD, self.password)
@@ -50,8 +52,8 @@ class Credentials(NamedTuple):
             dialer.set(zmq.CURVE_PUBLICKEY, zmq.curve_public(self.dialer_key))
             dialer.set(zmq.CURVE_SECRETKEY, self.dialer_key)
 
-    def judge(self, request: list[bytes]) -> list[bytes]:
-        """The reply to a request at the `GATE`, whose last frame is the peer's password or public key."""
+    def authenticate(self, request: list[bytes]) -> list[bytes]:
+        """Builds the reply to a ZAP request, whose last frame is the peer's password or public key."""
         version, request_id, *_, shown = request
         expected = self.password if self.plain else z85.decode(zmq.curve_public(self.dialer_key))
         return [version, request_id, b"200" if hmac.compare_digest(shown, expected) else b"400", b"", b"", b""]

@@ -1,4 +1,4 @@
-"""The end that connects, and keeps connecting."""
+"""The client end of a connection, which connects to a `Listener` and keeps reconnecting."""
 
 import asyncio
 import functools
@@ -20,12 +20,12 @@ from .options import open_socket
 Message = TypeVar("Message")
 
 UNREACHED_S = 15.0
-"""A `Dialer` that has had no connection for this long says so."""
+"""A `Dialer` logs a warning once it has had no connection for this long."""
 
-_CONNECT_TIMEOUT_S = 3  # then it starts again, where the kernel would back off for minutes
+_CONNECT_TIMEOUT_S = 3  # then ZeroMQ tries afresh, where the kernel would back off for minutes
 _REDIAL_S = 0.5
-_REFUSALS = 3  # failed handshakes in a row; a peer that is dying explains one
-_MAX_SOCKETS = 16_384  # a `Dialer` takes three
+_REFUSALS = 3  # failed handshakes in a row before a warning; a dying peer can cause a single one
+_MAX_SOCKETS = 16_384  # each `Dialer` takes three sockets
 # ZeroMQ looks a name up on the thread that moves messages, where a slow resolver would silence every other peer.
 _THREAD_FOR_NUMBERS, _THREAD_FOR_NAMES = 0b01, 0b10
 
@@ -50,7 +50,7 @@ class Dialer(Generic[Message]):
         self._credentials = Credentials.of_process(self._address.plain)
         self._on_message = on_message
         self._on_disconnect = on_disconnect
-        self._complaints = RateLimitedLog()
+        self._warnings = RateLimitedLog()
         self._codec = Codec(accepts, address)
         self._posted: list[bytes] = []
         self._loop = asyncio.get_running_loop()
@@ -61,20 +61,20 @@ class Dialer(Generic[Message]):
         dealer.set(zmq.AFFINITY, _THREAD_FOR_NAMES if self._address.ip is None else _THREAD_FOR_NUMBERS)
         dealer.set(zmq.CONNECT_TIMEOUT, _CONNECT_TIMEOUT_S * 1000)
         if self._credentials is not None:
-            self._credentials.present(dealer)
+            self._credentials.configure_dialer(dealer)
         self._channel = Channel(dealer, self._receive)
         self._monitor = Monitor(dealer, self._on_event)
         dealer.connect(self._address.endpoint)
 
     def send(self, message: msgspec.Struct) -> bool:
-        """Sends it now, after whatever has been posted."""
+        """Sends a message now, after any that have been posted. Returns whether it was queued."""
         if (frame := self._codec.encode(message)) is None:
             return False
         self._posted.append(frame)
         return self._flush()
 
     def post(self, message: msgspec.Struct) -> None:
-        """Sends it when this turn of the loop is over."""
+        """Sends a message at the end of this turn of the event loop, together with the others posted in that turn."""
         if (frame := self._codec.encode(message)) is not None:
             if not self._posted:
                 self._loop.call_soon(self._flush)
@@ -105,7 +105,7 @@ class Dialer(Generic[Message]):
             case zmq.EVENT_DISCONNECTED:
                 # After a refusal or a bad frame, ZeroMQ gives up for good. Otherwise it says at once that it retries.
                 self._cancel_redial()
-                self._redial = self._loop.call_later(_REDIAL_S, self._start_again)
+                self._redial = self._loop.call_later(_REDIAL_S, self._reconnect)
                 self._reached_s = time.monotonic()
                 self._on_disconnect()
             case zmq.EVENT_CLOSED:
@@ -113,18 +113,18 @@ class Dialer(Generic[Message]):
             case zmq.EVENT_CONNECT_RETRIED:
                 self._cancel_redial()
                 if time.monotonic() - self._reached_s >= UNREACHED_S:
-                    self._complaints.warn("Nothing answers at %s. Still trying.", self._address)
+                    self._warnings.warn("Nothing answers at %s. Still trying.", self._address)
 
     def _count_refusal(self) -> None:
         self._refusals += 1
         if self._refusals >= _REFUSALS:
-            self._complaints.warn(
+            self._warnings.warn(
                 "%s refuses this process, which has %s. Give every process the same TOKENYARD_SECRET. Still trying.",
                 self._address,
                 "no secret" if self._credentials is None else "a secret that it does not accept",
             )
 
-    def _start_again(self) -> None:
+    def _reconnect(self) -> None:
         self._channel.socket.disconnect(self._address.endpoint)
         self._channel.socket.connect(self._address.endpoint)
 
@@ -135,6 +135,7 @@ class Dialer(Generic[Message]):
 
 @functools.cache
 def _dialers_context() -> zmq.Context[zmq.Socket[bytes]]:
+    """The ZeroMQ context that all of this process's dialers share."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context(io_threads=2)
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     return context

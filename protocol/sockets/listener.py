@@ -1,4 +1,4 @@
-"""The end that many peers connect to."""
+"""The server end of a connection, to which many `Dialer`s connect."""
 
 import functools
 import socket
@@ -13,7 +13,7 @@ from ..rate_limited_log import RateLimitedLog
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec
-from .credentials import GATE, Credentials
+from .credentials import ZAP_ENDPOINT, Credentials
 from .options import open_socket
 
 Message = TypeVar("Message")
@@ -23,7 +23,7 @@ Peer: TypeAlias = bytes
 class Listener(Generic[Message]):
     """Takes over a listening TCP socket, and talks to the many `Dialer`s that connect to it.
 
-    One that is `plain` asks for the secret like any other, but does not encrypt.
+    A `plain` listener still requires the secret, but does not encrypt.
     """
 
     def __init__(
@@ -35,24 +35,25 @@ class Listener(Generic[Message]):
         credentials = Credentials.of_process(plain)
         self.address = address_of(listening, plain and credentials is not None)
         self._on_message = on_message
-        self._complaints = RateLimitedLog()
+        self._warnings = RateLimitedLog()
         self._codec = Codec(accepts, self.address)
         self._replies: dict[Peer, list[bytes]] = {}  # to the peer whose messages are being handled
-        self._newcomers: set[int] = set()  # the connections accepted since a handshake last ended
-        # A context of its own has its own gate, and its own thread: encrypting blocks holds up no token.
+        self._handshaking: set[int] = set()  # the connections accepted since a handshake last ended
+        # A separate context has its own authenticator and I/O thread, so encrypting KV blocks delays no token.
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         router = open_socket(self._context, zmq.ROUTER, bound)
         self._channel = Channel(router, self._receive)
         self._parts: list[Monitor | Channel] = [Monitor(router, self._on_event), self._channel]
         if credentials is not None:
-            credentials.demand(router)
-            self._parts.append(_open_gate(self._context, credentials))
+            credentials.configure_listener(router)
+            self._parts.append(_open_authenticator(self._context, credentials))
         listening.setblocking(False)
         router.set(zmq.ROUTER_MANDATORY, 1)
         router.set(zmq.USE_FD, listening.detach())
         router.bind(bound.endpoint)
 
     def send(self, peer: Peer, message: msgspec.Struct) -> bool:
+        """Sends a message, and returns whether it was queued. Replies to the peer being handled go as one batch."""
         if (frame := self._codec.encode(message)) is None:
             return False
         if peer in self._replies:
@@ -75,21 +76,23 @@ class Listener(Generic[Message]):
     def _on_event(self, event: int, value: int) -> None:
         match event:
             case zmq.EVENT_ACCEPTED:
-                self._newcomers.add(value)
-            case zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # as a probe of the port does
-                self._newcomers.clear()
+                self._handshaking.add(value)
+            case zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # or a port probe
+                self._handshaking.clear()
             case zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
-                self._newcomers.clear()
-                self._complaints.warn("%s refused a peer whose TOKENYARD_SECRET is not the same.", self.address)
-            case zmq.EVENT_DISCONNECTED if value in self._newcomers:
-                self._newcomers.remove(value)
-                self._complaints.warn("%s dropped a connection that is not in the protocol.", self.address)
+                self._handshaking.clear()
+                self._warnings.warn("%s refused a peer whose TOKENYARD_SECRET is not the same.", self.address)
+            case zmq.EVENT_DISCONNECTED if value in self._handshaking:
+                self._handshaking.remove(value)
+                self._warnings.warn("%s dropped a connection that is not in the protocol.", self.address)
 
 
-def _open_gate(context: zmq.Context[zmq.Socket[bytes]], credentials: Credentials) -> Channel:
+def _open_authenticator(context: zmq.Context[zmq.Socket[bytes]], credentials: Credentials) -> Channel:
+    """Binds the socket that answers ZeroMQ's questions about whether to admit a peer."""
+
     def answer(request: list[bytes]) -> None:
-        gate.send(credentials.judge(request))
+        authenticator.send(credentials.authenticate(request))
 
-    gate = Channel(context.socket(zmq.REP), answer)
-    gate.socket.bind(GATE)
-    return gate
+    authenticator = Channel(context.socket(zmq.REP), answer)
+    authenticator.socket.bind(ZAP_ENDPOINT)
+    return authenticator

@@ -6,8 +6,11 @@ from .. import wire
 from ..addresses import Address
 
 UNACKNOWLEDGED_S = 10
-"""A connection ends when the other host has acknowledged nothing for this long. A frozen process's kernel goes on
-acknowledging, so that keeps its connections, which it would not with ZeroMQ's own heartbeats."""
+"""A connection ends when the other host has acknowledged nothing for this long.
+
+A frozen process keeps its connections, since its kernel goes on acknowledging. With ZeroMQ's own heartbeats it would
+lose them.
+"""
 
 _QUEUE_MESSAGES = 65_536
 _ENVELOPE_BYTES = 64  # room for what encryption adds to a frame

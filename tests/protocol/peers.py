@@ -1,4 +1,4 @@
-"""The two ends of a connection, and what may stand between them."""
+"""Test ends of a connection: an echoing listener, a caller, and a relay that records the bytes between them."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Whatever arrives on a socket costs that message, or at worst that connection."""
+"""A bad frame on a socket loses only that message, or at worst that connection."""
 
 import logging
 
@@ -110,7 +110,7 @@ async def test_a_dialer_comes_back_after_an_oversized_frame(monkeypatch):
             assert await caller.answer_to() == GREETING
 
 
-def test_a_repeated_complaint_is_counted_and_hides_no_other(monkeypatch, caplog):
+def test_a_repeated_warning_is_counted_and_hides_no_other(monkeypatch, caplog):
     now_s = 0.0
     monkeypatch.setattr(rate_limited_log.time, "monotonic", lambda: now_s)
     log = rate_limited_log.RateLimitedLog()

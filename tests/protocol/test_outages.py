@@ -1,4 +1,4 @@
-"""Networks that fail without a word. Each story runs in namespaces of its own, where there is only loopback."""
+"""Networks that fail silently. Each scenario runs in namespaces of its own, where there is only loopback."""
 
 import asyncio
 import logging.handlers
@@ -36,11 +36,11 @@ async def cut_off_without_a_fin_and_back():
 
 async def a_name_that_resolves_only_later():
     dialer.UNREACHED_S = 0
-    logging.getLogger().addHandler(complaints := logging.handlers.BufferingHandler(capacity=100))
+    logging.getLogger().addHandler(records := logging.handlers.BufferingHandler(capacity=100))
     with tempfile.NamedTemporaryFile("w") as hosts, Echo() as echo:
         subprocess.run(["mount", "--bind", hosts.name, "/etc/hosts"], check=True)
         with Caller(echo.address.replace("127.0.0.1", "router.test")) as caller:
-            await until(lambda: complaints.buffer)
+            await until(lambda: records.buffer)
             print("127.0.0.1 router.test", file=hosts, flush=True)
             assert await caller.answer_to() == GREETING
 

@@ -105,7 +105,7 @@ async def test_zeromqs_first_protocol_which_has_no_handshake_is_refused(plain, c
 
 
 @pytest.mark.parametrize(
-    ("listeners", "dialers", "plain", "complaint"),
+    ("listeners", "dialers", "plain", "expected_error"),
     [
         (SECRET, None, False, "has no secret"),
         (SECRET, OTHER_SECRET, False, "has a secret that it does not accept"),
@@ -115,7 +115,7 @@ async def test_zeromqs_first_protocol_which_has_no_handshake_is_refused(plain, c
     ids=["missing", "wrong", "wrong password", "unwanted"],
 )
 async def test_a_refused_dialer_says_why_once_and_gets_in_when_the_listener_is_put_right(
-    listeners, dialers, plain, complaint, caplog
+    listeners, dialers, plain, expected_error, caplog
 ):
     with listen_on("127.0.0.1") as held:
         use_secret(listeners)
@@ -124,7 +124,7 @@ async def test_a_refused_dialer_says_why_once_and_gets_in_when_the_listener_is_p
         with Caller(echo.address) as caller:
             with echo:
                 await until(lambda: caller.disconnects >= 4)
-            assert caplog.text.count(f"{echo.address} refuses this process, which {complaint}") == 1
+            assert caplog.text.count(f"{echo.address} refuses this process, which {expected_error}") == 1
             with Echo(held.dup(), plain):
                 assert await caller.answer_to() == GREETING
     assert SECRET not in caplog.text

@@ -1,4 +1,4 @@
-"""Short ways to write what workers and frontends tell the router."""
+"""Short constructors for the messages that workers and frontends send to the router."""
 
 from tokenyard.protocol.model import ModelCard
 from tokenyard.protocol.prompt import Prompt, block_hashes

@@ -10,7 +10,7 @@ BLOCKS = blocks_of(PROMPT)
 
 
 class WatchedRouter(Router):
-    """Knows worker "a", which has the whole prompt cached as of its event 3."""
+    """A router that records what its policy sees. Its worker "a" has the whole prompt cached as of event 3."""
 
     def __init__(self):
         super().__init__(policy=self._watch)
@@ -21,9 +21,9 @@ class WatchedRouter(Router):
         self.place(route(1, PROMPT), now_s=0)
         return self._seen
 
-    def _watch(self, survey):
-        (self._seen,) = survey.cached_tokens
-        return least_delay(survey)
+    def _watch(self, context):
+        (self._seen,) = context.cached_tokens
+        return least_delay(context)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_hello_replaces_all_that_was_known_of_a_cache(router):
     [CacheEvents("a", 5, [], []), load("a", event_number=4), load("a"), CacheEvents("new", 1, BLOCKS, []), load("new")],
     ids=["skipped event", "lost last event", "restarted count", "stranger's events", "stranger's load"],
 )
-def test_a_message_out_of_step_gets_a_resync_once_a_heartbeat(router, message):
+def test_a_message_out_of_sequence_gets_a_resync_once_a_heartbeat(router, message):
     replies = [router.update(message, now_s) for now_s in (0, 0, HEARTBEAT_S / 2, HEARTBEAT_S, HEARTBEAT_S)]
     assert replies == [Resync(), None, None, Resync(), None]
     assert [member.worker.id for member in router.members()] == ["a"]
@@ -61,7 +61,7 @@ def test_a_snapshot_closes_a_gap(router):
     assert router.cached_tokens() == 48
 
 
-def test_a_worker_out_of_step_still_lives_and_reports_its_load(router):
+def test_a_worker_out_of_sequence_still_lives_and_reports_its_load(router):
     router.update(load("a", event_number=9, running=7), now_s=SILENCE_S - 1)
     assert router.expire(SILENCE_S) == []
     assert router.members()[0].occupancy.running == 7
@@ -87,7 +87,7 @@ def test_a_dead_worker_is_not_chosen_or_fetched_from_for_its_cache():
     assert router.place(route(2, PROMPT, source="a"), SILENCE_S) == Placement(2, "b")
 
 
-def test_a_restarted_worker_is_credited_with_no_cache_and_no_bookings():
+def test_a_restarted_worker_is_credited_with_no_cache_and_no_reservations():
     router = Router()
     for each in hello("a", PROMPT), hello("b", PROMPT[:16]):
         router.greet(each, now_s=0)

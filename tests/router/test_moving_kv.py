@@ -62,16 +62,16 @@ def test_a_short_queue_beats_a_long_fetch():
     assert place(hello("a", PROMPT, running=1, queued_tokens=1500), hello("b"), rates=rates) == Placement(1, "b", "a")
 
 
-@pytest.mark.parametrize("end", ["is done", "has a new borrower", "has a new lender"])
+@pytest.mark.parametrize("end", ["is done", "has a new destination", "has a new source"])
 def test_a_peers_link_counts_as_taken_until_the_fetch(end):
     prompts = [range(start, start + 4000) for start in range(3)]
-    lender = replace(busy("a"), blocks=[block for prompt in prompts for block in blocks_of(prompt)])
-    router = router_with(lender, hello("b"), hello("c"), hello("d"), rates=UNTRIED_LINK)
+    source = replace(busy("a"), blocks=[block for prompt in prompts for block in blocks_of(prompt)])
+    router = router_with(source, hello("b"), hello("c"), hello("d"), rates=UNTRIED_LINK)
     assert router.place(route(0, prompts[0]), now_s=0) == Placement(0, "b", "a")
     assert router.place(route(1, prompts[1]), now_s=0) == Placement(1, "c")
-    if end == "has a new lender":
-        router.greet(replace(lender, worker=replace(lender.worker, pid=2)), now_s=0)
-    if end == "has a new borrower":
+    if end == "has a new source":
+        router.greet(replace(source, worker=replace(source.worker, pid=2)), now_s=0)
+    if end == "has a new destination":
         router.greet(hello("b", pid=2), now_s=0)
     router.update(load("b", arrived=[0], running=1), now_s=0)
     assert router.place(route(2, prompts[2]), now_s=0) == Placement(2, "d", "a")
@@ -87,7 +87,7 @@ def test_the_peer_is_the_least_busy_of_those_with_the_longest_prefix():
     assert place(*peers, hello("d")) == Placement(1, "d", "c")
 
 
-def test_a_peer_that_lends_nothing_or_is_leaving_is_not_fetched_from():
+def test_a_peer_that_serves_no_kv_or_is_leaving_is_not_fetched_from():
     closed = busy("a", PROMPT)
     closed = replace(closed, worker=replace(closed.worker, blocks_address=None))
     assert place(closed, hello("b", PROMPT, state="draining"), hello("c")) == Placement(1, "c")
@@ -109,7 +109,7 @@ def test_a_request_goes_only_to_a_worker_with_one_of_its_keys():
 
 
 @pytest.mark.parametrize("card", [CARD, OTHER_WEIGHTS])
-def test_a_prefix_is_found_cached_or_booked_under_either_identity_of_a_name(card):
+def test_a_prefix_is_found_cached_or_reserved_under_either_identity_of_a_name(card):
     cards = [CARD, OTHER_WEIGHTS]
     others = hello("a"), hello("b", card=OTHER_WEIGHTS)
     assert place(*others, hello("holder", PROMPT, card=card), cards=cards) == Placement(1, "holder")
@@ -181,12 +181,12 @@ def test_a_stream_whose_worker_crashed_fetches_its_prompt_from_the_prefill_worke
 
 
 def bounded(greeting):
-    """It runs four sequences at once, and lets four wait."""
+    """The same `Hello`, from a worker that runs four sequences at once and lets four wait."""
     return replace(greeting, worker=replace(greeting.worker, card=replace(CARD, max_num_seqs=4), max_waiting=4))
 
 
 @pytest.mark.parametrize(("running", "worker"), [(3, "b"), (4, "a")])
-def test_a_stream_leaves_a_draining_worker_only_for_a_vacant_slot(running, worker):
+def test_a_stream_leaves_a_draining_worker_only_for_a_free_slot(running, worker):
     fleet = hello("a", PROMPT, state="draining"), bounded(hello("b", running=running))
     assert place(*fleet, source="a", resuming=True, may_stay=True).worker == worker
 

@@ -84,13 +84,13 @@ def test_a_hot_prefix_does_not_pile_onto_one_worker():
     assert Counter(place(router, prefix) for _ in range(64)) == {"a": 22, "b": 14, "c": 14, "d": 14}
 
 
-def test_a_long_prefix_is_copied_once_it_draws_more_than_its_holders_share():
+def test_a_long_prefix_is_copied_once_it_gets_more_than_its_holders_share():
     prefix = fresh(16_000)
     router = router_with(hello("a", prefix), hello("b"))
     assert [place(router, prefix) for _ in range(WINDOW + 1)] == ["a"] * WINDOW + ["b"]
 
 
-def test_prefixes_that_each_draw_a_fair_share_stay_where_they_are():
+def test_prefixes_that_each_get_a_fair_share_stay_where_they_are():
     first, second = fresh(16_000), fresh(16_000)
     router = router_with(hello("a", first, running=9), hello("b", second))
     assert [place(router, prefix) for prefix in [first, second] * 20] == ["a", "b"] * 20
@@ -115,5 +115,5 @@ def test_a_worker_without_room_is_passed_over_unless_none_has_any():
 
 
 def test_another_policy_can_be_put_in():
-    router = router_with(hello("a"), hello("b"), policy=lambda survey: Decision(1, survey.route.tokens))
+    router = router_with(hello("a"), hello("b"), policy=lambda context: Decision(1, context.route.tokens))
     assert [place(router, fresh(5)) for _ in range(3)] == ["b"] * 3
