@@ -16,6 +16,7 @@ from .app import create_app
 from .asgi.connections import KEEP_ALIVE_S, Connection, sweep
 from .fleet.client import FleetClient
 from .inputs.model import AnyModel, Model, load_any_model
+from .serving.metrics import use_metrics_folder
 from .settings import FrontendSettings, ModelSettings
 
 ACCEPTS_PER_TURN = 8
@@ -59,6 +60,7 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
     Those that share one are given the same `metrics_folder`, empty at first, to add up their metrics in.
     """
     allow_all_descriptors()
+    use_metrics_folder(metrics_folder)
     tokenizers = {model.name: tokenizer_digest(Path(model.folder)) for model in settings.models}
     models = [_load(model, tokenizers[model.name]) for model in settings.models]
     for model in models:
@@ -66,7 +68,7 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
             _ = model.tokenizer.utf8  # made now, or the first request would stall the loop
     with contextlib.closing(FleetClient(settings.router_address, tokenizers)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
-        service = Service(models, client, settings.access, settings.exports_workers, metrics_folder)
+        service = Service(models, client, settings.access, settings.exports_workers)
         server = HttpServer(service)
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -46,12 +45,11 @@ class Service:
         client: FleetClient,
         access: Access | None = None,
         exports_workers: bool = True,
-        metrics_folder: Path | None = None,
     ) -> None:
         self.registry = ModelRegistry(models)
         self.client = client
         self.membership = client.dispatcher.membership
-        self.metrics = Metrics(list(self.registry), metrics_folder)
+        self.metrics = Metrics(list(self.registry))
         self.exports_workers = exports_workers
         self.access_policy = AccessPolicy(access or Access())
         self._compilers = ThreadPoolExecutor(MAX_COMPILING)

@@ -71,16 +71,20 @@ class AccessPolicy:
                 "loopback, and not through a proxy or from another site's page."
             )
 
-    def check_origin(self, method: str, headers: Headers) -> bytes | None:
-        """Refuses what a browser sends for another site's page, unless that site is allowed. If so, returns it."""
+    def allows_origin(self, headers: Headers) -> bool:
+        """Whether the request has an `Origin` that `--allowed-origins` covers."""
         origin = headers.get(b"origin")
-        if origin is not None and (self._any_origin or origin.decode("latin-1") in self._origins):
-            return origin
+        return origin is not None and (self._any_origin or origin.decode("latin-1") in self._origins)
+
+    def check_origin(self, method: str, headers: Headers) -> None:
+        """Refuses what a browser sends for another site's page, unless that site is allowed or only links here."""
+        if self._any_origin or not _is_foreign(headers) or self.allows_origin(headers):
+            return
         follows_link = method == "GET" and headers.get(b"sec-fetch-mode") == b"navigate"
-        if _is_foreign(headers) and not follows_link and not self._any_origin:
+        if not follows_link:
+            origin = headers.get(b"origin")
             site = "another site" if origin is None else repr(origin.decode("latin-1"))
             raise Forbidden(f"Pages of {site} may not call this server. To let them, add it to --allowed-origins.")
-        return None
 
     def check_host(self, headers: Headers, server_address: str) -> None:
         """Any site can point its own name at loopback, after which a browser takes this server for a part of it."""

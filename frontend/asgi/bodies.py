@@ -1,5 +1,6 @@
 """Reads JSON bodies into structs, with errors that name the field."""
 
+import contextlib
 import gc
 import json
 import math
@@ -26,6 +27,7 @@ EXPLAINED_BYTES = 256 * 2**10
 
 _DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
 
+_BAD_VALUE = re.compile(rb"NaN|Infinity|\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")  # a surrogate may be escaped or encoded
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.(.+?)(?:\[\.\.\.\])?`$")  # how msgspec ends its messages
 _MISSING = re.compile(r"missing required field `(.+?)`")
@@ -54,7 +56,8 @@ def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequenc
     except RecursionError as error:
         raise InvalidRequest(_DEPTH_RULE) from error
     except ValueError as error:
-        raise _explain(raw, error) from error
+        message = f"The body must be a JSON object in UTF-8: {error}."
+        raise _name_bad_value(raw, error) or InvalidRequest(message) from error
     if brackets > MAX_DEPTH and _deeper(fields, MAX_DEPTH):
         name = next(name for name, value in fields.items() if _deeper(value, MAX_DEPTH - 1))
         raise InvalidRequest(f"`{name}` is too deep. {_DEPTH_RULE}", name)
@@ -85,15 +88,19 @@ def _deeper(value: object, depth: int) -> bool:
     return not {list, dict}.isdisjoint(map(type, level))
 
 
-def _explain(raw: bytes, error: Exception) -> InvalidRequest:
-    """Python's parser accepts what other programs wrongly write as JSON, so it can say which field holds that."""
-    try:
-        lenient = json.loads(raw) if len(raw) <= EXPLAINED_BYTES else None
+def _name_bad_value(raw: bytes, error: ValueError) -> InvalidRequest | None:
+    """An error that names the field with a non-finite number or a lone surrogate, if the body has one.
+
+    Python's clients write such values, and msgspec refuses them without naming the field. The standard library's parser
+    accepts them, so only a body that may hold one is parsed again, to find its `param`.
+    """
+    if len(raw) > EXPLAINED_BYTES or not (_BAD_VALUE.search(raw) or "out of range" in str(error)):
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        lenient = json.loads(raw)
         for field, flaw in _flaws(lenient if isinstance(lenient, dict) else {}, ""):
             return InvalidRequest(f"`{field}` holds {flaw}.", field)
-    except (ValueError, RecursionError):
-        pass
-    return InvalidRequest(f"The body must be a JSON object in UTF-8: {error}.")
+    return None
 
 
 def _flaws(value: object, path: str) -> Iterator[tuple[str, str]]:

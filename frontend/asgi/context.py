@@ -16,7 +16,7 @@ from .access import Caller
 log = logging.getLogger(__name__)
 
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
-_IN_SCOPE = "tokenyard.visit"
+_IN_SCOPE = "tokenyard.context"
 
 
 class RequestContext:
@@ -29,7 +29,6 @@ class RequestContext:
         self.request_metrics: RequestMetrics | None = None  # once it has a model
         self.refusal: RequestError | None = None
         self.status: int | None = None  # once its answer has begun
-        self.answer_headers = [(b"x-request-id", self.id.encode())]
         self._send = send
         scope[_IN_SCOPE] = self
 
@@ -41,7 +40,7 @@ class RequestContext:
     def send(self, message: Message) -> Awaitable[None]:
         if self.status is None:
             self.status = message["status"]
-            message["headers"] = [*message["headers"], *self.answer_headers]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
         return self._send(message)
 
     def end(self, scope: Scope, route: str) -> None:

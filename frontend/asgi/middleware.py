@@ -3,13 +3,14 @@
 import inspect
 import logging
 import math
-from collections.abc import Awaitable, Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Container
 from http import HTTPStatus
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...protocol.faults import trace
@@ -22,9 +23,6 @@ from .responses import JsonResponse
 log = logging.getLogger(__name__)
 
 PROBES = ("/live", "/health")
-
-_CORS_ANSWER = [(b"access-control-expose-headers", b"x-request-id, retry-after, tokenyard-engine")]
-_PREFLIGHT_S = 600
 
 
 class RequestMiddleware:
@@ -55,42 +53,51 @@ class RequestMiddleware:
             if list(inspect.signature(route.endpoint).parameters) == ["http"] and not route.param_convertors
             for method in route.methods or ()
         }
+        self._answer_with_cors = CORSMiddleware(
+            self._answer,
+            allow_origin_regex=".*",  # only requests from an origin that `access_policy` allows are passed to it
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after", "tokenyard-engine"],
+        )
         for kind in (RequestError, HTTPException, Exception):
             api.add_exception_handler(kind, self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        context, http = RequestContext(scope, send), HttpRequest(scope, receive)
-        method, path = scope["method"], scope["path"]
+        context, path = RequestContext(scope, send), scope["path"]
+        # CORS goes around the check of keys, since a preflight never has a key and a page must be able to read a 401.
+        answer = self._answer_with_cors if self._access_policy.allows_origin(context.headers) else self._answer
         try:
-            answer: ASGIApp | None = self._admit(context, scope)
-            if answer is None:
-                endpoint = self._direct.get((method, path))
-                answer = self._api if endpoint is None else await endpoint(http)
             await answer(scope, receive, context.send)
+        finally:
+            # Only a route's own path is logged. Any other is the client's text.
+            context.end(scope, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Checks the caller's access and runs the route. An exception becomes an error response, if none has begun."""
+        http = HttpRequest(scope, receive)
+        context = RequestContext.of(http)
+        try:
+            self._check_access(context, scope)
+            endpoint = self._direct.get((scope["method"], scope["path"]))
+            response: ASGIApp = self._api if endpoint is None else await endpoint(http)
+            await response(scope, receive, send)
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.error("A request failed unexpectedly:\n%s", trace(error), extra={"request_id": context.id})
             if context.status is None:
-                await (await self._refuse(http, error))(scope, receive, context.send)
-        finally:
-            # Any other path is the client's own text.
-            context.end(scope, path if path in self._paths else getattr(scope.get("route"), "path", "(unknown)"))
+                await (await self._refuse(http, error))(scope, receive, send)
 
-    def _admit(self, context: RequestContext, scope: Scope) -> Response | None:
-        """Raises the reason for a refusal. Returns the answer to a browser's preflight, which never has a key."""
-        access_policy, headers, path = self._access_policy, context.headers, scope["path"]
-        if b"origin" in headers:
-            context.answer_headers.append((b"vary", b"origin"))
-        if (origin := access_policy.check_origin(scope["method"], headers)) is not None:
-            context.answer_headers += [(b"access-control-allow-origin", origin), *_CORS_ANSWER]
-            if scope["method"] == "OPTIONS" and b"access-control-request-method" in headers:
-                return _preflight(headers)
+    def _check_access(self, context: RequestContext, scope: Scope) -> None:
+        """Identifies the caller, and raises a `RequestError` if the request's origin, host or key is refused."""
+        policy, headers, path = self._access_policy, context.headers, scope["path"]
+        policy.check_origin(scope["method"], headers)
         if path not in PROBES:
-            access_policy.check_host(headers, scope["server"][0])
-            context.caller = access_policy.identify(headers)
+            policy.check_host(headers, scope["server"][0])
+            context.caller = policy.identify(headers)
             if path not in self._public:
-                access_policy.require_key(context.caller)
-        return None
+                policy.require_key(context.caller)
 
     async def _refuse(self, http: HttpRequest, cause: Exception) -> Response:
         path = http.scope["path"]
@@ -111,13 +118,3 @@ class RequestMiddleware:
         RequestContext.of(http).refusal = error
         self._metrics.refused(error)
         return JsonResponse(self._error_body(path, error), error.status, headers)
-
-
-def _preflight(headers: Mapping[bytes, bytes]) -> Response:
-    granted = {
-        "access-control-allow-methods": "GET, POST",
-        "access-control-allow-headers": headers.get(b"access-control-request-headers", b"").decode("latin-1"),
-        "access-control-allow-private-network": "true",
-        "access-control-max-age": str(_PREFLIGHT_S),
-    }
-    return Response(status_code=HTTPStatus.NO_CONTENT, headers=granted)

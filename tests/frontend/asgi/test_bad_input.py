@@ -126,6 +126,11 @@ def test_a_body_that_is_no_json_object_is_refused(shared_site, body):
     assert "JSON object" in error_of(shared_site.post(COMPLETIONS, body))["message"]
 
 
+@pytest.mark.parametrize("value", [b"-Infinity", b"1e999", b'"\\uD800"', b'"\xed\xa0\x80"'])
+def test_a_value_that_json_cannot_hold_is_named_by_its_path(shared_site, value):
+    assert error_of(shared_site.post(COMPLETIONS, b'{"prompt": ["x", %b]}' % value))["param"] == "prompt[1]"
+
+
 def test_the_error_in_the_manual_is_a_real_one(shared_site):
     reply = shared_site.post(COMPLETIONS, {"prompt": "x", "n": 129})
     assert json.dumps(reply.json) in (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")

@@ -79,10 +79,18 @@ def test_an_allowed_site_gets_its_preflight_with_no_key_and_can_read_streams_and
     assert "POST" in preflight.headers["access-control-allow-methods"]
     stream = friendly.post("/v1/completions", BODY | {"stream": True}, origin | {"x-api-key": "key"})
     refusal = friendly.post("/v1/completions", BODY, origin)
-    assert [reply.status for reply in (preflight, stream, refusal)] == [204, 200, 401]
+    assert [reply.status for reply in (preflight, stream, refusal)] == [200, 200, 401]
     for reply in (preflight, stream, refusal):
-        assert (reply.headers["access-control-allow-origin"], reply.headers["vary"]) == (FRIEND, "origin")
+        assert reply.headers["access-control-allow-origin"] == FRIEND
+        assert "Origin" in reply.headers["vary"].split(", ")
+        assert "x-request-id" in reply.headers
     assert "x-request-id" in stream.headers["access-control-expose-headers"]
+
+
+def test_an_allowed_public_site_may_call_a_server_on_a_private_network(friendly):
+    headers = {"Origin": FRIEND, "Access-Control-Request-Private-Network": "true"} | PREFLIGHT
+    preflight = read(friendly.send("OPTIONS", "/v1/completions", headers=headers))
+    assert preflight.headers["access-control-allow-private-network"] == "true"
 
 
 @pytest.mark.parametrize("origin", ["http://friend.test", "https://friend.test:8443", "https://friend.test.site.test"])

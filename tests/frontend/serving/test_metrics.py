@@ -1,6 +1,9 @@
 """Each event is counted once, whichever process is asked."""
 
+import functools
+
 import prometheus_client
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
@@ -8,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.frontend.process import frontend_in_a_process
 from tests.frontend.site import running_site
 from tests.waiting import wait_until
-from tokenyard.frontend.serving.shared_counters import BOUNDS_S, Histogram, Tallies
+from tokenyard.frontend.serving.metrics import BOUNDS_S, DurationHistogram
 
 
 def test_metrics_count_what_was_served_and_what_was_refused(site, worker):
@@ -52,27 +55,58 @@ def test_the_workers_series_are_left_to_a_router_that_exports_them(shared_site, 
     assert shared_site.metric('workers{model="smol",role="both",state="ready"}') == 1
 
 
-def test_frontends_that_share_a_folder_report_their_sum_even_after_one_has_died(model, smollm2, tmp_path):
-    with running_site(model, metrics_folder=tmp_path) as site:
-        site.add_worker()
-        with frontend_in_a_process(smollm2, site.router.address, metrics_folder=tmp_path) as (_, other):
+def test_services_in_one_process_count_apart(site, model):
+    with running_site(model) as other:
+        site.complete(max_tokens=3)
+        assert (site.metric("completion_tokens_total"), other.metric("completion_tokens_total")) == (3, 0)
+
+
+def series_of(client):
+    """The name, labels and type of each of a frontend's own series."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return sorted((each.name, *each.labels.items(), family.type) for family in families for each in family.samples)
+
+
+def test_frontends_that_share_a_folder_report_their_sum_even_after_one_has_died(site, worker, smollm2, tmp_path):
+    frontend = functools.partial(frontend_in_a_process, smollm2, site.router.address, metrics_folder=tmp_path)
+    with frontend() as (_, survivor):
+        with frontend() as (_, other):
             other.complete(max_tokens=3)
-            site.complete(max_tokens=4)
-            for each in (site, other):
+            survivor.complete(max_tokens=4)
+            for each in (survivor, other):
                 assert (each.metric("completion_tokens_total"), each.metric("token_gap_seconds_count")) == (7, 5)
                 assert each.metric("workers{") == 1
-        assert site.metric("requests_total") == 2
+        assert survivor.metric("requests_total") == 2
+        assert series_of(survivor) == series_of(site)
+        with frontend() as (_, replacement):
+            assert replacement.metric("completion_tokens_total") == 7
+            worker.pause_at = 2
+            with replacement.complete(stream=True):
+                wait_until(lambda: survivor.metric("completion_tokens_total") == 9)  # of a stream that is still open
+
+
+def test_a_folder_that_the_user_set_for_another_program_is_left_alone(site, smollm2, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    with frontend_in_a_process(smollm2, site.router.address) as (_, client):
+        client.complete(max_tokens=3)
+        assert client.metric("completion_tokens_total") == 3
+    assert list(tmp_path.iterdir()) == []
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(BOUNDS_S) | st.floats(0, 1000)))
-def test_a_histogram_reads_as_one_of_prometheus_own(durations_s):
-    ours = Histogram("wait_seconds", "A wait.", model=["m"])
-    tallies = Tallies([ours], None)
-    theirs = prometheus_client.Histogram("tokenyard_wait_seconds", "", ["model"], buckets=BOUNDS_S, registry=None)
+def test_durations_observed_in_bulk_read_as_if_observed_one_by_one(durations_s):
+    ours, theirs = (
+        kind("wait_seconds", "", ["model"], buckets=BOUNDS_S, registry=None)
+        for kind in (DurationHistogram, prometheus_client.Histogram)
+    )
+    ours.labels("m").observe_all(durations_s)
     series = theirs.labels("m")
     for duration_s in durations_s:
-        ours.add(duration_s, "m")
         series.observe(duration_s)
-    (family,), (expected,) = tallies.report(), theirs.collect()
-    assert family.samples == [sample for sample in expected.samples if not sample.name.endswith("_created")]
+
+    def values(histogram):
+        (family,) = histogram.collect()
+        return {(each.name, *each.labels.items()): each.value for each in family.samples if "_created" not in each.name}
+
+    assert values(ours) == pytest.approx(values(theirs), rel=1e-12)  # from Python 3.12, `sum` rounds less
