@@ -41,18 +41,15 @@ class Sampler:
         self._ops = ops
         self._vocab_size = vocab_size
         self.requests: dict[ReqIndex, Generate] = {}
-        # A request's rows are filled in only if its request has penalties.
-        self._counts = torch.empty(
-            max_requests, vocab_size, dtype=torch.int32, device=ops.device
-        )  # of generated tokens
+        # For each request with penalties: how often it has generated each token, and whether its prompt has it.
+        self._counts = torch.empty(max_requests, vocab_size, dtype=torch.int32, device=ops.device)
         self._prompted = torch.empty(max_requests, vocab_size, dtype=torch.bool, device=ops.device)
 
     def add_request(self, new: NewRequestData) -> None:
         self.requests[new.req_index] = request = new.request
         if _has_penalties(request.sampling):
-            generated, prompt = (
-                self._ops.upload(np.array(x, np.int64)) for x in (request.generated, request.prompt.tokens)
-            )
+            generated = self._ops.upload(np.array(request.generated, np.int64))
+            prompt = self._ops.upload(np.array(request.prompt.tokens, np.int64))
             self._counts[new.req_index].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
             self._prompted[new.req_index].zero_().index_fill_(0, prompt, True)
 
@@ -110,11 +107,8 @@ class Sampler:
             logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
 
     def _mask(self, logits: Tensor, samples: list[SampleRow]) -> None:
-        if masks := {
-            row: np.frombuffer(sample.grammar_bitmask, np.uint8)
-            for row, sample in enumerate(samples)
-            if sample.grammar_bitmask
-        }:
+        bitmasks = enumerate(sample.grammar_bitmask for sample in samples)
+        if masks := {row: np.frombuffer(bitmask, np.uint8) for row, bitmask in bitmasks if bitmask}:
             rows, octets = self._ops.upload(np.array(list(masks))), self._ops.upload(np.stack(list(masks.values())))
             bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
             logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
@@ -122,9 +116,7 @@ class Sampler:
     def _penalise(self, logits: Tensor, samples: dict[int, SampleRow]) -> Callable[[Tensor], None]:
         """Penalises these rows. Returns a function that counts their samples, except any after a rejected draft."""
         upload, vocab_size = self._ops.upload, self._vocab_size
-        rows, req_indices = upload(
-            np.array([list(samples), [sample.req_index for sample in samples.values()]])
-        ).unbind()
+        rows, req_indices = upload(np.array([(row, each.req_index) for row, each in samples.items()]).T.copy()).unbind()
         counts = self._counts[req_indices]
         drafts = [
             (place, draft, verifying_row)

@@ -61,7 +61,7 @@ async def test_nothing_is_fetched_from_a_peer_with_other_weights(start, tmp_path
 @pytest.mark.parametrize("peer", ["absent", "dying", "garbled", "frozen", "slow"])
 async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypatch, make_engine, long, peer):
     monkeypatch.setattr(transport, "SILENCE_S", 0.1 if peer == "frozen" else 1000)
-    monkeypatch.setattr(connector, "LEAST_PATIENCE_S", 0.1 if peer == "slow" else 1000)
+    monkeypatch.setattr(connector, "MIN_TIMEOUT_S", 0.1 if peer == "slow" else 1000)
 
     def answer(asker, fetch):
         if peer == "dying":
@@ -82,7 +82,7 @@ async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypa
 
 async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start, monkeypatch):
     monkeypatch.setattr(transport, "SILENCE_S", 1000)
-    monkeypatch.setattr(connector, "LEAST_PATIENCE_S", 1000)
+    monkeypatch.setattr(connector, "MIN_TIMEOUT_S", 1000)
     target, fetches = await start(kv_cache_memory_bytes=20 * 8192), []
     with contextlib.closing(source := Listener(listening(), Fetch, lambda _, fetch: fetches.append(fetch))):
         for count in range(1, 25):  # more often than the pool has blocks

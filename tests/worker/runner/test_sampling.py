@@ -46,9 +46,9 @@ def test_penalties_and_biases_match_their_definitions(make_engine, model, fields
 
 def test_samples_over_many_seeds_follow_the_models_distribution(make_engine, model):
     streams = make_engine().run(request(PROMPT, 1, Sampling(seed=seed, temperature=0.8)) for seed in range(4000))
-    drawn = torch.tensor([tokens_of(deltas)[0] for deltas in streams.values()])
+    sampled = torch.tensor([tokens_of(deltas)[0] for deltas in streams.values()])
     expected = (reference_logits(model, PROMPT)[-1] / 0.8).softmax(0)
-    assert (drawn.bincount(minlength=VOCAB_SIZE) / 4000 - expected).abs().max() < 0.02
+    assert (sampled.bincount(minlength=VOCAB_SIZE) / 4000 - expected).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("fields", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-40}])
@@ -95,13 +95,15 @@ def test_logprobs_after_sampling_are_those_of_the_distribution_sampled_from(make
     sampling = Sampling(temperature=0.5, top_k=top_k, top_p=top_p, min_p=min_p, logit_bias={int(logits.argmax()): -1})
     plain, after = (request(PROMPT, 1, sampling, logprobs=20, after_sampling=flag) for flag in (False, True))
     streams = make_engine().run([plain, request(PROMPT, 1), after])
-    [own], [drawn] = (logprobs_of(streams[each.attempt]) for each in (plain, after))
+    [own], [sampled] = (logprobs_of(streams[each.attempt]) for each in (plain, after))
     assert own.top[0][1] == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
 
     logits[logits.argmax()] -= 1
     expected = distribution(logits, 0.5, top_k, top_p, min_p)
-    assert [math.exp(logprob) for _, logprob in drawn.top] == pytest.approx(expected.topk(20).values.tolist(), abs=1e-4)
-    assert math.exp(drawn.logprob) == pytest.approx(expected[tokens_of(streams[after.attempt])].item(), abs=1e-4)
+    assert [math.exp(logprob) for _, logprob in sampled.top] == pytest.approx(
+        expected.topk(20).values.tolist(), abs=1e-4
+    )
+    assert math.exp(sampled.logprob) == pytest.approx(expected[tokens_of(streams[after.attempt])].item(), abs=1e-4)
 
 
 def test_after_sampling_a_greedy_token_is_certain(make_engine):
