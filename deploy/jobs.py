@@ -1,4 +1,7 @@
-"""What the launcher has its children do. Each imports only its own libraries, so that a router restarts in a moment."""
+"""The jobs that the launcher runs in child processes: a router, a frontend or a supervisor.
+
+Each job imports its libraries only when it runs, so that a router restarts in a moment.
+"""
 
 import socket
 from collections.abc import Callable
@@ -15,62 +18,64 @@ from .plan import Plan
 
 
 class Provisions(NamedTuple):
-    """What a child is given besides its job."""
+    """What the launcher gives a child's job to run with: its sockets, its folders and its ways to log and report."""
 
     sockets: list[socket.socket]
-    scratch: Path  # its own
-    common: Path  # shared with the other children, and kept when they are replaced
+    scratch: Path  # a folder for this child alone
+    common: Path  # a folder that all children share, and that is kept when one is replaced
     logs: LogStyle
-    report: Callable[[str], None]
+    report: Callable[[str], None]  # tells the launcher of a failure
 
 
 class RouterJob(Struct, frozen=True, tag="router"):
     disaggregate: Disaggregate
 
-    def run(self, given: Provisions) -> None:
+    def run(self, context: Provisions) -> None:
         from ..router.server import serve
 
-        uvloop.run(serve(given.sockets[0], self.disaggregate))
+        uvloop.run(serve(context.sockets[0], self.disaggregate))
 
 
 class FrontendJob(Struct, frozen=True, tag="frontend"):
     settings: FrontendSettings
-    number: int | None  # among those that share a port; None if it is alone
+    number: int | None  # from 1, among the frontends that share a port; None if there is only one
 
-    def run(self, given: Provisions) -> None:
+    def run(self, context: Provisions) -> None:
         from ..frontend.server import serve
 
-        metrics_folder = given.common if self.number else None  # a scrape reaches any one, which must answer for all
-        uvloop.run(serve(self.settings, given.sockets[0], metrics_folder))
+        # A scrape reaches any one of the frontends on a port, which must report the sum of them all.
+        metrics_folder = context.common if self.number else None
+        uvloop.run(serve(self.settings, context.sockets[0], metrics_folder))
 
 
 class SupervisorJob(Struct, frozen=True, tag="supervisor"):
     plan: Plan
     router_address: str
 
-    def run(self, given: Provisions) -> None:
+    def run(self, context: Provisions) -> None:
         from .cluster.joining import join
         from .supervisor.process import start_own_ray, supervise
 
         if self.plan.ray_address is None:
-            start_own_ray(self.plan, given.scratch)
+            start_own_ray(self.plan, context.scratch)
         else:
             join(self.plan.ray_address)
-        supervise(self.plan, self.router_address, given.logs, given.report)
+        supervise(self.plan, self.router_address, context.logs, context.report)
 
 
 Job: TypeAlias = RouterJob | FrontendJob | SupervisorJob
 
 
 def kind_of(job: Job) -> str:
+    """The job's kind: "router", "frontend" or "supervisor"."""
     return str(job.__struct_config__.tag)
 
 
 def name_of(job: Job) -> str:
-    """In the logs."""
+    """The job's name in the logs: its kind, followed by its number for one of several frontends."""
     return f"{kind_of(job)}-{job.number}" if isinstance(job, FrontendJob) and job.number else kind_of(job)
 
 
 def reaches_beyond(job: Job) -> bool:
-    """Whether it has processes on other machines, which it must be given time to end."""
+    """Whether the job has processes on other machines, which it must be given time to end."""
     return isinstance(job, SupervisorJob) and job.plan.ray_address is not None

@@ -1,4 +1,4 @@
-"""Runs frontends, and whatever else it is given, as children on this machine, and keeps them running."""
+"""Runs the frontends and any other jobs as child processes on this machine, and restarts those that exit."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from .logs import LogStyle
 
 log = logging.getLogger(__name__)
 
-Chore: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
+AsyncFunction: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 
 RESTART_INTERVAL_S = 1.0
 """The least time between two starts of one child."""
@@ -28,13 +28,16 @@ GRACE_S = 300.0
 
 
 class Child(NamedTuple):
+    """A job to keep running, and the listening socket that each of its processes inherits."""
+
     job: Job
     listening: socket.socket | None = None
 
 
 class Launcher:
+    """Keeps children running until a signal. On SIGTERM, `others` stay until `frontends` finish their streams."""
+
     def __init__(self, frontends: Sequence[Child], others: Sequence[Child], logs: LogStyle) -> None:
-        """On SIGTERM the others stay until the frontends have finished their streams."""
         self._frontends = frontends
         self._others = others
         self._logs = logs
@@ -43,19 +46,24 @@ class Launcher:
         self._winding_down = asyncio.Event()
         self._stopping = asyncio.Event()
 
-    async def run(self, become_ready: Chore, *chores: Chore) -> None:
-        """Returns once a signal has stopped it. Raises `SetupError` if anything fails before `become_ready` returns."""
+    async def run(self, become_ready: AsyncFunction, *background: AsyncFunction) -> None:
+        """Runs the children, `become_ready` and the `background` functions, until a signal stops the launcher.
+
+        Raises `SetupError` if a child fails before `become_ready` returns.
+        """
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stopping.set)
         loop.add_signal_handler(signal.SIGTERM, self._wind_down)
         never = asyncio.Event()
         with scratch_folder() as self._common:
             async with asyncio.TaskGroup() as group:
-                others = [group.create_task(self._keep(child, until=never)) for child in self._others]
-                frontends = group.create_task(self._keep_frontends())
-                watchers = [group.create_task(each) for each in (self._start(become_ready), *(run() for run in chores))]
+                others = [group.create_task(self._keep_running(child, until=never)) for child in self._others]
+                frontends = group.create_task(self._keep_frontends_running())
+                tasks = [
+                    group.create_task(each) for each in (self._start(become_ready), *(run() for run in background))
+                ]
                 await self._stopping.wait()
-                for task in (*watchers, frontends):
+                for task in (*tasks, frontends):
                     task.cancel()
                 await asyncio.wait([frontends])  # or they would see their workers go, and log that as a crash
                 for task in others:
@@ -63,17 +71,18 @@ class Launcher:
         if self._failure is not None:
             raise SetupError(self._failure)
 
-    async def _start(self, become_ready: Chore) -> None:
+    async def _start(self, become_ready: AsyncFunction) -> None:
         await become_ready()
         self._ready = True
 
-    async def _keep_frontends(self) -> None:
+    async def _keep_frontends_running(self) -> None:
         async with asyncio.TaskGroup() as group:
             for child in self._frontends:
-                group.create_task(self._keep(child, until=self._winding_down))
+                group.create_task(self._keep_running(child, until=self._winding_down))
         self._stopping.set()
 
-    async def _keep(self, child: Child, until: asyncio.Event) -> None:
+    async def _keep_running(self, child: Child, until: asyncio.Event) -> None:
+        """Runs a child, and restarts it whenever it exits, until `until` is set or the launcher stops."""
         while not (until.is_set() or self._stopping.is_set()):
             next_start_s = time.monotonic() + RESTART_INTERVAL_S
             ending = await self._run_once(child, until)
@@ -83,7 +92,7 @@ class Launcher:
                     await asyncio.wait_for(until.wait(), next_start_s - time.monotonic())
 
     async def _run_once(self, child: Child, until: asyncio.Event) -> str:
-        """Says how the child ended."""
+        """Runs a child until it exits, and returns how it ended, as words for a message."""
         descriptors = [child.listening.fileno()] if child.listening else []
         try:
             with scratch_folder() as scratch:
@@ -94,7 +103,7 @@ class Launcher:
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def _fail(self, failure: str) -> None:
-        """Before the server has been ready, the same start would only fail again."""
+        """Logs a child's failure or, if the server was never ready, stops it, since a restart would only fail again."""
         if self._stopping.is_set():
             return
         if self._ready:
@@ -104,6 +113,7 @@ class Launcher:
             self._stopping.set()
 
     def _wind_down(self) -> None:
+        """Handles SIGTERM: lets open streams finish, but stops at once before it is ready or at a second signal."""
         if not self._ready or self._winding_down.is_set():
             self._stopping.set()
             return

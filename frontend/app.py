@@ -1,15 +1,15 @@
-"""The HTTP application: every dialect's routes behind one gate, and its errors in the dialect's shape."""
+"""Builds the HTTP application: the routes of every API dialect, behind one `RequestMiddleware`."""
 
 from fastapi import FastAPI, Response
 from fastapi.responses import RedirectResponse
 
 from .api import operations, page
 from .api.anthropic import routes as anthropic
-from .api.anthropic.reply import FaultBody
+from .api.anthropic.writer import FaultBody
 from .api.llama import routes as llama
-from .api.llama.reply import NativeErrorBody
+from .api.llama.writer import NativeErrorBody
 from .api.openai import routes as openai
-from .api.openai.replies import ErrorBody
+from .api.openai.writer import ErrorBody
 from .api.pooling import routes as pooling
 from .api.service import Service
 from .asgi.middleware import RequestMiddleware
@@ -34,6 +34,7 @@ def create_app(service: Service) -> RequestMiddleware:
 
 
 def _error_body(path: str, error: RequestError) -> object:
+    """The body of an error response, in the shape of the dialect that `path` belongs to."""
     if path.startswith(anthropic.PREFIX):
         return FaultBody.of(error)
     return NativeErrorBody.of(error) if path in llama.PATHS else ErrorBody.of(error)

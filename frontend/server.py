@@ -1,4 +1,4 @@
-"""Runs one frontend."""
+"""Runs one frontend process: loads its tokenizers, connects to the router, and serves HTTP."""
 
 import asyncio
 import contextlib
@@ -20,13 +20,18 @@ from .serving.metrics import use_metrics_folder
 from .settings import FrontendSettings, ModelSettings
 
 ACCEPTS_PER_TURN = 8
-"""The loop takes one connection from each descriptor in a turn, and a turn under load lasts milliseconds."""
+"""How many connections the event loop can accept in one iteration.
+
+The loop accepts one for each descriptor, and an iteration under load lasts milliseconds, so one descriptor is too few.
+"""
 
 YOUNG_OBJECTS = 20_000
-"""Between collections of garbage. At Python's default, most of what a collection looks at is still in use."""
+"""Allocations between garbage collections. At Python's default, most objects that one scans are still in use."""
 
 
 class HttpServer(uvicorn.Server):
+    """Uvicorn's server, running the application over `Connection`, with its limits and timeouts."""
+
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             create_app(service),
@@ -42,7 +47,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        """The sweep lasts through the shutdown, which a stalled client would otherwise hold up."""
+        """Serves, and enforces timeouts until the shutdown ends, since a stalled client would hold that up."""
         sweeper = asyncio.create_task(sweep(self.server_state.connections))
         try:
             await super().serve(sockets)
@@ -50,14 +55,18 @@ class HttpServer(uvicorn.Server):
             sweeper.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's own handler would raise the signal again once the streams are over, and so end the process."""
+        """Starts a graceful shutdown.
+
+        Uvicorn's own handler would raise the signal again once the streams are over, and so end the process.
+        """
         self.should_exit = True
 
 
 async def serve(settings: FrontendSettings, listening: socket.socket, metrics_folder: Path | None = None) -> None:
     """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns.
 
-    Those that share one are given the same `metrics_folder`, empty at first, to add up their metrics in.
+    Frontends that share a socket are given the same `metrics_folder`, empty at first, so that each can report the sum
+    of their metrics.
     """
     allow_all_descriptors()
     use_metrics_folder(metrics_folder)
@@ -76,7 +85,10 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
 
 
 def _load(settings: ModelSettings, tokenizer: str) -> AnyModel:
-    """`tokenizer` is the folder's digest from before. If it holds afterwards, it is that of what was read."""
+    """Loads a model's tokenizer and configs, and fails if their files changed meanwhile.
+
+    `tokenizer` is the folder's digest from before. If it is the same afterwards, it describes what was read.
+    """
     model, folder = load_any_model(settings), Path(settings.folder)
     if tokenizer_digest(folder) != tokenizer:
         raise changed_while_loading(folder)
@@ -84,7 +96,7 @@ def _load(settings: ModelSettings, tokenizer: str) -> AnyModel:
 
 
 def descriptors_of(listening: socket.socket) -> list[socket.socket]:
-    """Copies of the socket, so that a turn of the loop accepts several connections."""
+    """The socket and duplicates of it, so that one iteration of the event loop accepts several connections."""
     # `dup` applies this object's mode to every process that shares the socket, and one might block in `accept`.
     listening.setblocking(False)
     return [listening, *(listening.dup() for _ in range(ACCEPTS_PER_TURN - 1))]

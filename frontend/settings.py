@@ -1,4 +1,4 @@
-"""What a frontend is told when it starts. Importing this imports none of the frontend's libraries."""
+"""A frontend's settings. This module imports none of the frontend's libraries, so the command line can use it."""
 
 import re
 
@@ -11,21 +11,21 @@ _ORIGIN = re.compile(r"\*|(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([
 
 
 class ModelSettings(Struct, frozen=True):
-    """All but the first two are for a model that generates."""
+    """One model that a frontend serves. The fields after `folder` apply only to a model that generates."""
 
     name: str
     folder: str  # holds the tokenizer and the configs
     chat_template: str | None = None  # the path of a file that replaces the model's own
-    tool_parser: str | None = None  # a name, "none" or "auto"; None is "auto" that may find nothing
+    tool_parser: str | None = None  # a name, "none" or "auto"; None is like "auto", but may find no format
     reasoning_parser: str | None = None
-    blocked_phrases: str | None = None  # the path of a file
+    blocked_phrases: str | None = None  # the path of a file of phrases for the content filter
 
 
 class Access(Struct, frozen=True):
-    """Who may call a frontend."""
+    """Who may call a frontend: its keys, and the origins whose pages a browser may call it from."""
 
-    api_keys: list[str] = []  # with none, anybody may
-    admin_keys: list[str] = []  # for changes to the fleet; with none, those are for clients on loopback
+    api_keys: list[str] = []  # if empty, no key is needed
+    admin_keys: list[str] = []  # needed to change the fleet; if empty, only clients on loopback may change it
     allowed_origins: list[str] = []  # other sites whose pages may call it, or "*"
 
     def __post_init__(self) -> None:
@@ -47,4 +47,4 @@ class FrontendSettings(Struct, frozen=True):
     models: list[ModelSettings]
     router_address: str
     access: Access = Access()
-    exports_workers: bool = True  # /metrics also has the series that a router of its own would export
+    exports_workers: bool = True  # whether /metrics also has the workers' series, in place of the router

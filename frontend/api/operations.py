@@ -31,7 +31,7 @@ class RouterStatus(Struct):
 class WorkerStatus(Struct):
     id: WorkerId
     model: str
-    identity: str | None  # of its model, once that is loaded
+    identity: str | None  # the identity of its model; None until that is loaded
     role: Role
     state: State
     host: str
@@ -83,7 +83,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def fleet() -> Response:
         """The router and its workers."""
         report = await service.client.fleet()
-        dead = service.membership.dead()  # a frontend knows before the router does
+        dead = service.membership.dead()  # a frontend sees a worker die before the router does
         workers = [WorkerStatus.of(each) for each in report.members if each.worker.id not in dead] if report else []
         return JsonResponse(FleetStatus(RouterStatus(report.router_pid if report else None), workers))
 

@@ -1,4 +1,4 @@
-"""The base of the dialects that stream one choice as a series of parts, each opened, added to and closed."""
+"""The base of the writers that stream one choice as a series of parts: Anthropic's blocks, and Responses' items."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -11,18 +11,24 @@ from ..core.aggregator import Answer, aggregate, join, part_of
 from ..core.events import ContentDelta, Event, Finish, Prefilled, Text, Usage, UsageUpdate
 
 Frame: TypeAlias = tuple[str, dict[str, Any]]
-"""An event's type and its other members."""
+"""A server-sent event before it is encoded: its type, and its other members."""
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
-class PartsReply(ABC):
+class PartsWriter(ABC):
+    """Groups a choice's events into parts, each a run of text, of reasoning or of one tool call.
+
+    A subclass gives its dialect's frames for the start of the stream, for each part's opening, text and close, and for
+    the end.
+    """
+
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._part: list[ContentDelta] = []  # the one that is open
-        self._index = 0  # the open part's, among all the parts
+        self._part: list[ContentDelta] = []  # the deltas of the open part
+        self._index = 0  # the open part's index
 
     def stream(self, events: Sequence[Event]) -> bytes:
         self._events += events
@@ -67,7 +73,7 @@ class PartsReply(ABC):
 
     @abstractmethod
     def _close(self, part: ContentDelta, finish: Finish | None) -> Iterator[Frame]:
-        """`finish` comes with the last part."""
+        """The frames that close a part, given whole. `finish` is None for every part but the last."""
 
     @abstractmethod
     def _end(self, answer: Answer) -> Iterator[Frame]: ...

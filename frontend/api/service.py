@@ -1,4 +1,4 @@
-"""What the routes share: the models, the fleet and the metrics, and the way from a body to its answer."""
+"""The state that all routes share, and the steps from a request's body to its response."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from ...protocol.model import ModelCard
 from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
 from ..asgi.context import RequestContext
-from ..asgi.responses import GenerationResponse, JsonResponse, departure
+from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
 from ..core.errors import TokenizerMismatch, Unavailable
 from ..fleet.client import FleetClient
 from ..inputs.model import AnyModel
@@ -29,16 +29,21 @@ from ..settings import Access
 Result = TypeVar("Result")
 
 INLINE_BODY_BYTES = 4096
-"""A larger body is rendered and tokenized on a thread, so that other streams go on. A smaller one is done sooner."""
+"""The largest body that is rendered and tokenized on the event loop, where it is done sooner than on a thread.
+
+A larger body goes to a thread, so that other streams go on.
+"""
 
 INLINE_OUTPUTS = 8192
-"""Likewise for writing out the numbers of embeddings."""
+"""The most numbers in a pooling response that is encoded on the event loop. A larger response goes to a thread."""
 
 MAX_COMPILING = 8
-"""Grammars have their own threads, so that slow ones keep no long prompt waiting."""
+"""Threads that compile grammars. They are a pool of their own, so that slow grammars keep no long prompt waiting."""
 
 
 class Service:
+    """The models, the connection to the fleet, the metrics and the access policy of one frontend."""
+
     def __init__(
         self,
         models: Iterable[AnyModel],
@@ -52,15 +57,16 @@ class Service:
         self.metrics = Metrics(list(self.registry))
         self.exports_workers = exports_workers
         self.access_policy = AccessPolicy(access or Access())
-        self._compilers = ThreadPoolExecutor(MAX_COMPILING)
+        self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
     def healthy(self) -> bool:
-        """Whether every model has come up, and any can be served now."""
+        """Whether every model has been loaded by some worker, and at least one can be served now."""
         names = set(self.registry)
         return self.membership.cards.keys() >= names and any(map(self.membership.can_serve, names))
 
     def card(self, model: AnyModel) -> ModelCard:
+        """The card that the model's workers report. Raises if none has loaded it yet, or their tokenizer differs."""
         if self.membership.mismatched(model.name):
             raise TokenizerMismatch(model.name)
         if (card := self.membership.cards.get(model.name)) is None:
@@ -68,32 +74,36 @@ class Service:
         return card
 
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
+        """Serves a generation request, whose body `decode` reads in the route's dialect."""
         raw = await read_body(http)
-        call = decode(raw)
-        model = self.registry.generator(call.model, call.skill)
+        body = decode(raw)
+        model = self.registry.generator(body.model, body.skill)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
-        request = await _do(partial(call.request, model), inline=small)
+        request = await _run(partial(body.request, model), inline=small)
         request = replace(request, cache_salt=RequestContext.of(http).caller.tenant + request.cache_salt)
         if request.constrained:
-            planned = await asyncio.get_running_loop().run_in_executor(self._compilers, plan, request, model, card)
+            planned = await asyncio.get_running_loop().run_in_executor(
+                self._grammar_threads, plan, request, model, card
+            )
         else:
             planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
         generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
         simulated = self.membership.simulated(model.name)
-        return GenerationResponse(generation, partial(call.reply, model), call.stream, simulated)
+        return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated)
 
     async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
+        """Serves a request for embeddings or reranking, whose body `decode` reads."""
         raw = await read_body(http)
-        call = decode(raw)
-        model = self.registry.pooler(call.model, call.skill)
+        body = decode(raw)
+        model = self.registry.pooler(body.model, body.skill)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
-        pooling_inputs = await _do(partial(call.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
+        pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
         outputs = await pool(
-            pooling_inputs, model.name, card, self.client.dispatcher, request_metrics, departure(http.receive)
+            pooling_inputs, model.name, card, self.client.dispatcher, request_metrics, wait_for_disconnect(http.receive)
         )
         tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
-        return await _do(lambda: JsonResponse(call.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
+        return await _run(lambda: JsonResponse(body.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
 
     def _request_metrics(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
         context = RequestContext.of(http)
@@ -101,5 +111,6 @@ class Service:
         return context.request_metrics
 
 
-async def _do(work: Callable[[], Result], inline: bool) -> Result:
+async def _run(work: Callable[[], Result], inline: bool) -> Result:
+    """Runs `work` on the event loop if `inline`, and otherwise on a thread."""
     return work() if inline else await asyncio.to_thread(work)

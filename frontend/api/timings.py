@@ -1,4 +1,4 @@
-"""llama.cpp's `timings`, which OpenAI's answers carry here too."""
+"""llama.cpp's `timings` object, which this server also adds to responses in OpenAI's dialect."""
 
 from typing import Self
 
@@ -8,7 +8,7 @@ from ..core.events import Usage
 
 
 class Timings(Struct):
-    """As the frontend saw them: `prompt_ms` runs to the first token, any queue included."""
+    """A request's times and rates at the frontend. `prompt_ms` runs to the first token, and includes any queue."""
 
     cache_n: int
     prompt_n: int
@@ -23,11 +23,12 @@ class Timings(Struct):
     @classmethod
     def of(cls, usage: Usage) -> Self:
         computed, predicted = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
-        # The first token comes with the prompt, so the pace is that of the others.
-        prompt, completion = _pace(computed, usage.prompt_s), _pace(predicted - 1, usage.completion_s)
+        # The first token comes with the prompt, so the rate of generation counts only the later ones.
+        prompt, completion = _rates(computed, usage.prompt_s), _rates(predicted - 1, usage.completion_s)
         return cls(usage.cached_tokens, computed, *prompt, predicted, *completion)
 
 
-def _pace(tokens: int, duration_s: float) -> tuple[float, float, float]:
+def _rates(tokens: int, duration_s: float) -> tuple[float, float, float]:
+    """The duration in ms, the ms per token, and the tokens per second. The rates are 0 if nothing was measured."""
     measured = tokens > 0 and duration_s > 0
     return 1000 * duration_s, 1000 * duration_s / tokens if measured else 0.0, tokens / duration_s if measured else 0.0

@@ -1,4 +1,4 @@
-"""Decides who may call: which keys, which sites' pages, and who may change the fleet. It is all pure."""
+"""Access control: which keys and which sites' pages may call, and who may change the fleet. It does no I/O."""
 
 import functools
 import hashlib
@@ -14,43 +14,52 @@ from ..core.errors import Forbidden, Unauthorized
 from ..settings import Access
 
 Headers: TypeAlias = Mapping[bytes, bytes]
-"""By their names in lower case."""
+"""A request's headers, by their names in lower case."""
 
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
 _RESERVED_DOMAINS = (".localhost", ".internal")  # no site can own a name in these
 
 
 class Caller(Struct, frozen=True):
-    """Each key has its own `tenant`, which goes before the caller's cache salts, so that no two keys share blocks."""
+    """Who sent a request, as its key shows.
 
-    tenant: str = ""  # none is the start of another, so no salt can make one into another
+    Each key has its own `tenant`, which is prefixed to the caller's cache salts, so that no two keys share KV blocks.
+    """
+
+    # No tenant begins with another, so no `cache_salt` can reach another tenant's blocks.
+    tenant: str = ""
     has_key: bool = False
     is_admin: bool = False
 
 
 class AccessPolicy:
+    """Applies the `Access` settings to a request's headers. Each `require_` or `check_` method raises to refuse."""
+
     def __init__(self, access: Access) -> None:
         self._needs_key = bool(access.api_keys)
         self._has_admins = bool(access.admin_keys)
         self._origins = frozenset(access.allowed_origins)
         self._any_origin = "*" in self._origins
         self._hosts = {urlsplit(origin).hostname for origin in self._origins}
-        self._holders = {
+        self._callers = {
             _digest(key.encode()): Caller(_tenant(key), has_key=True, is_admin=key in access.admin_keys)
             for key in (*access.api_keys, *access.admin_keys)
         }
-        self._stranger = Caller("anybody/" if self._holders else "")
+        self._anonymous = Caller("anybody/" if self._callers else "")
 
     def identify(self, headers: Headers) -> Caller:
-        """Compares digests, and all of them, so that the time taken tells nothing of any key."""
-        caller = self._stranger
-        if self._holders:
+        """Finds the caller whose key is in the headers, or returns the anonymous caller.
+
+        It compares digests, and never stops early, so that the time taken reveals nothing about any key.
+        """
+        caller = self._anonymous
+        if self._callers:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            offers = headers.get(b"x-api-key", b""), token.strip() if scheme.lower() == b"bearer" else b""
-            for offer in map(_digest, offers):
-                for digest, holder in self._holders.items():
-                    if hmac.compare_digest(offer, digest):
-                        caller = holder
+            offered_keys = headers.get(b"x-api-key", b""), token.strip() if scheme.lower() == b"bearer" else b""
+            for offered in map(_digest, offered_keys):
+                for digest, known in self._callers.items():
+                    if hmac.compare_digest(offered, digest):
+                        caller = known
         return caller
 
     def require_key(self, caller: Caller) -> None:
@@ -60,6 +69,7 @@ class AccessPolicy:
             )
 
     def require_operator(self, caller: Caller, headers: Headers, client_address: str) -> None:
+        """Refuses a change to the fleet without an admin key or, if none is set, from anywhere but loopback."""
         if caller.is_admin:
             return
         if self._has_admins:
@@ -87,7 +97,10 @@ class AccessPolicy:
             raise Forbidden(f"Pages of {site} may not call this server. To let them, add it to --allowed-origins.")
 
     def check_host(self, headers: Headers, server_address: str) -> None:
-        """Any site can point its own name at loopback, after which a browser takes this server for a part of it."""
+        """Refuses a public host name on a loopback server that needs no key, to prevent DNS rebinding.
+
+        Any site can point its own name at loopback, after which a browser takes this server for a part of that site.
+        """
         if self._needs_key or self._any_origin or not is_loopback(server_address):
             return
         if _may_be_a_site(host := _host(headers)) and host not in self._hosts:
@@ -106,7 +119,10 @@ def is_loopback(address: str) -> bool:
 
 
 def _is_foreign(headers: Headers) -> bool:
-    """Browsers say so themselves over TLS and on localhost, whatever a proxy then does to `Host`."""
+    """Whether a browser sent the request for another site's page.
+
+    `Sec-Fetch-Site` decides where it is present, which is over TLS and on localhost, since a proxy may rewrite `Host`.
+    """
     if (relation := headers.get(b"sec-fetch-site")) is not None:
         return relation not in (b"same-origin", b"none")
     origin = headers.get(b"origin")
@@ -114,14 +130,14 @@ def _is_foreign(headers: Headers) -> bool:
 
 
 def _host(headers: Headers) -> str:
-    """Without its port."""
+    """The name in the `Host` header, without its port."""
     host = headers.get(b"host", b"").decode("latin-1").lower()
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
 @functools.lru_cache(maxsize=256)
 def _may_be_a_site(host: str) -> bool:
-    """Whether a stranger's name server could answer for it."""
+    """Whether `host` is a public DNS name, which anyone might own, and not an address or a local name."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -135,5 +151,5 @@ def _digest(key: bytes) -> bytes:
 
 
 def _tenant(key: str) -> str:
-    """The same in every frontend. Workers see it, so it must not give the key away."""
+    """A key's tenant: a hash that is the same in every frontend. Workers see it, so it must not reveal the key."""
     return hashlib.blake2b(key.encode(), digest_size=16, person=b"tokenyard realm").hexdigest() + "/"

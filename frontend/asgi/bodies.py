@@ -17,13 +17,16 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 128
-"""Well short of where anything that walks a schema by recursion would run out of stack."""
+"""The deepest that a body may nest. It is well short of where a recursive walk of a schema would run out of stack."""
 
 MAX_BRACKETS = 500_000
-"""Decoded, an empty array takes twenty times its bytes. Those in strings count too, since the count comes first."""
+"""The most `[` and `{` in a body, which bounds its memory: once decoded, an empty array takes twenty times its bytes.
+
+Brackets inside strings count too, since they are counted before the body is parsed.
+"""
 
 EXPLAINED_BYTES = 256 * 2**10
-"""In a larger body that is not JSON, finding the field at fault would stall the streams."""
+"""The largest malformed body that is parsed again to name the field at fault. A larger one would stall the streams."""
 
 _DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
 
@@ -45,9 +48,10 @@ async def read_body(http: HttpRequest) -> bytes:
 
 
 def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequence[object]]) -> Body:
-    """A null is an absent field, and an unknown one is ignored.
+    """Decodes a JSON object into `shape`. A null counts as an absent field, and an unknown field is ignored.
 
-    `unsupported` has the known fields that cannot be honoured, each with the values that ask for nothing.
+    `unsupported` maps each known field that cannot be honoured to its harmless values, which ask for nothing. Any other
+    value of such a field is refused.
     """
     if (brackets := raw.count(b"[") + raw.count(b"{")) > MAX_BRACKETS:
         raise BodyTooLarge(f"The body has {brackets} opening brackets and braces; the limit is {MAX_BRACKETS}.")
@@ -70,7 +74,7 @@ def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequenc
 
 
 def convert(fields: object, shape: type[Body], place: str = "") -> Body:
-    """`place` is where the fields are in the body."""
+    """Converts decoded JSON into `shape`. An error names the field by its path, which starts with `place`."""
     try:
         return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -80,7 +84,10 @@ def convert(fields: object, shape: type[Body], place: str = "") -> Body:
 
 
 def _deeper(value: object, depth: int) -> bool:
-    """Goes a level at a time, and in C: to the collector, strings and numbers hold nothing."""
+    """Whether decoded JSON is nested more than `depth` deep.
+
+    It walks a level at a time with `gc.get_referents`, which runs in C and finds nothing inside a string or a number.
+    """
     level = [value]
     for _ in range(depth):
         if not (level := gc.get_referents(*level)):
@@ -104,6 +111,7 @@ def _name_bad_value(raw: bytes, error: ValueError) -> InvalidRequest | None:
 
 
 def _flaws(value: object, path: str) -> Iterator[tuple[str, str]]:
+    """Yields the path and a description of each non-finite number and lone surrogate in decoded JSON."""
     match value:
         case float() if not math.isfinite(value):
             yield path, f"{value}, which is not a finite number"

@@ -1,6 +1,6 @@
-"""HTTP/1.1 connections: only so many of them, and each waits for its client only so long.
+"""HTTP/1.1 connections, with a limit on their number and timeouts for clients that stall.
 
-One sweep looks at them all, so that no request and no write pays for a timer.
+One periodic task, `sweep`, checks every connection's timeout, so that no request and no write pays for a timer.
 """
 
 import asyncio
@@ -28,30 +28,34 @@ log = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 64 * 2**10
 
 KEEP_ALIVE_S = 75
-"""Longer than clients and proxies keep an idle connection, so that none sends a request on one that is closing."""
+"""How long an idle connection stays open. Clients and proxies close theirs sooner, so never reuse a closing one."""
 
-HEAD_S = 60
-BODY_S = 300
-UNREAD_S = 60
+HEAD_S = 60  # for a request's headers to arrive
+BODY_S = 300  # for its body to arrive
+UNREAD_S = 60  # for a client to read any of a response that is waiting
 SWEEP_S = 1.0
 
 SPARE_CONNECTIONS = 32
 SPARE_S = 1.0
-"""Past the limit, a few more are let in for one request each, so that a full frontend still answers its probes."""
+"""How long a spare connection has to send its request.
+
+Past the limit, up to `SPARE_CONNECTIONS` more are accepted for one request each, so that a full frontend still answers
+its probes.
+"""
 
 _FULL = "This server has as many connections as it can hold. Try again shortly."
 
-_complaints = RateLimitedLog()
+_rate_limited_log = RateLimitedLog()
 
 
 def max_connections() -> int:
-    """A quarter of the descriptors is kept for the sockets to workers and the pipes to grammar checkers."""
+    """The limit on clients' connections. A quarter of the descriptors is kept for workers and grammar checkers."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return descriptors * 3 // 4 - SPARE_CONNECTIONS
 
 
-class Wait(NamedTuple):
-    """What a client has yet to do. Its time runs for as long as this stays the same."""
+class ClientWait(NamedTuple):
+    """What the server is waiting for a client to do, and for how long. The timeout restarts when this value changes."""
 
     limit_s: float
     missing: str | None = None  # the part of a request that has yet to arrive
@@ -59,15 +63,17 @@ class Wait(NamedTuple):
 
 
 class Connection(HttpToolsProtocol):
-    _wait: Wait | None = None
+    """Uvicorn's HTTP protocol, with timeouts, limits on headers and on connections, and no protocol upgrades."""
+
+    _wait: ClientWait | None = None
     _since_s = 0.0
-    _head_bytes = 0  # since the last byte of a body, so a chunked one's trailers count too
-    _spare = False
+    _head_bytes = 0  # received since the last byte of a body, so a chunked body's trailers count too
+    _spare = False  # whether it was accepted past the limit
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # as in uvicorn
         super().connection_made(transport)
         if (excess := len(self.connections) - (limit := max_connections())) > 0:
-            _complaints.warn("Refusing connections past the limit of %d. For more, raise `ulimit -Hn`.", limit)
+            _rate_limited_log.warn("Refusing connections past the limit of %d. For more, raise `ulimit -Hn`.", limit)
             self._spare, self.app = True, self._answer_spare
             if excess > SPARE_CONNECTIONS:
                 self._hang_up(HTTPStatus.SERVICE_UNAVAILABLE, _FULL)
@@ -89,8 +95,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def check(self, now_s: float) -> None:
-        """Hangs up if the client is overdue. That cancels its request, as if it had left."""
-        if (wait := self._awaited()) != self._wait:
+        """Closes the connection if the client's time is up. That cancels its request, as if the client had left."""
+        if (wait := self._current_wait()) != self._wait:
             self._wait, self._since_s = wait, now_s
         elif wait is not None and now_s - self._since_s >= wait.limit_s:
             if wait.unread_bytes:
@@ -104,9 +110,10 @@ class Connection(HttpToolsProtocol):
                 self.transport.abort()
 
     def _parse(self, data: bytes) -> None:
-        """Serves a request with an `Upgrade` header, such as Java's offer of HTTP/2, as if it had none.
+        """Feeds the parser. A request with an `Upgrade` header, such as Java's offer of HTTP/2, is served without it.
 
-        The parser would take such a request's body for the new protocol, and stops at the end of its headers.
+        The parser stops at the end of such a request's headers, and would take its body for the new protocol. So the
+        head is fed again, without that header, to a new parser.
         """
         self._unset_keepalive_if_required()
         while True:
@@ -123,7 +130,7 @@ class Connection(HttpToolsProtocol):
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _should_upgrade(self) -> bool:
-        """Uvicorn asks this only of a request at which the parser will stop. True keeps it from starting that one."""
+        """Keeps uvicorn from starting a request with an `Upgrade` header, which `_parse` is about to feed again."""
         return True
 
     def _head_without_upgrade(self) -> bytes:
@@ -132,25 +139,29 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([first, *headers, b"", b""])
 
     async def _answer_spare(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The application of a connection past the limit: it answers a probe, and anything else with a 503."""
         self.cycle.keep_alive = False
         while (await receive()).get("more_body"):  # to close with a body unread would reset the connection
             pass
         refusal = PlainTextResponse(_FULL, HTTPStatus.SERVICE_UNAVAILABLE)
         await (self.config.loaded_app if scope["path"] in PROBES else refusal)(scope, receive, send)
 
-    def _awaited(self) -> Wait | None:
-        """None while it is the server's turn."""
+    def _current_wait(self) -> ClientWait | None:
+        """What the client has yet to do, or None if the client is waiting for the server."""
         if unread_bytes := self.transport.get_write_buffer_size():
             unread_bytes += queued_in_kernel(self.transport.get_extra_info("socket").fileno())
-            return Wait(UNREAD_S, unread_bytes=unread_bytes)
+            return ClientWait(UNREAD_S, unread_bytes=unread_bytes)
         if self._spare:
-            return Wait(SPARE_S) if self.cycle is None or self.cycle.more_body else None
+            return ClientWait(SPARE_S) if self.cycle is None or self.cycle.more_body else None
         if self.cycle is None or self.cycle.response_complete:
-            return Wait(HEAD_S, "headers") if self._in_head() else Wait(KEEP_ALIVE_S)
-        return Wait(BODY_S, "body") if self.cycle.more_body and not self.pipeline else None
+            return ClientWait(HEAD_S, "headers") if self._in_head() else ClientWait(KEEP_ALIVE_S)
+        return ClientWait(BODY_S, "body") if self.cycle.more_body and not self.pipeline else None
 
     def _in_head(self) -> bool:
-        """Uvicorn makes a scope at a request's first byte, and a cycle for it at the end of the headers."""
+        """Whether a request has begun to arrive, and its headers have not yet ended.
+
+        Uvicorn makes a scope at a request's first byte, and a cycle for that scope at the end of the headers.
+        """
         return self.scope is not (self.cycle.scope if self.cycle else None)
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
@@ -159,7 +170,7 @@ class Connection(HttpToolsProtocol):
             self._hang_up(status, message)
 
     def _hang_up(self, status: HTTPStatus, message: str) -> None:
-        """Answers in plain text, since the dialect may not be known yet."""
+        """Sends an error and closes the connection. The error is plain text, since the dialect may not be known yet."""
         if not self.transport.is_closing():
             headers = f"content-type: text/plain\r\ncontent-length: {len(message)}\r\nconnection: close\r\n\r\n"
             self.transport.write(STATUS_LINE[status] + (headers + message).encode())
@@ -167,13 +178,18 @@ class Connection(HttpToolsProtocol):
 
 
 def queued_in_kernel(descriptor: int) -> int:
-    """A slow reader shows here first: the transport's own buffer moves only once a megabyte or so has been read."""
-    with contextlib.suppress(OSError, ValueError):  # it has just been closed
+    """The bytes in a socket's send queue that the peer has not yet taken.
+
+    A slow reader's progress shows here first: the transport's own buffer shrinks only once a megabyte or so has been
+    read.
+    """
+    with contextlib.suppress(OSError, ValueError):  # the socket has just been closed
         return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
     return 0
 
 
 async def sweep(connections: Iterable[object]) -> NoReturn:
+    """Checks every connection's timeout, once every `SWEEP_S`."""
     while True:
         await asyncio.sleep(SWEEP_S)
         now_s = time.monotonic()

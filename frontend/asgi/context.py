@@ -1,4 +1,4 @@
-"""One HTTP request from its arrival to its line in the log."""
+"""The state of one HTTP request, from its arrival to its line in the log."""
 
 import logging
 import random
@@ -20,15 +20,17 @@ _IN_SCOPE = "tokenyard.context"
 
 
 class RequestContext:
+    """One request's id, caller, metrics and outcome. It is kept in the ASGI scope, where `of` finds it."""
+
     def __init__(self, scope: Scope, send: Send) -> None:
         self.arrived_s = time.monotonic()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id", b"")
         self.id = given.decode() if _SANE_ID.fullmatch(given) else random.randbytes(12).hex()
         self.caller = Caller()
-        self.request_metrics: RequestMetrics | None = None  # once it has a model
+        self.request_metrics: RequestMetrics | None = None  # set once the request's model is known
         self.refusal: RequestError | None = None
-        self.status: int | None = None  # once its answer has begun
+        self.status: int | None = None  # set once the response has begun
         self._send = send
         scope[_IN_SCOPE] = self
 
@@ -38,14 +40,18 @@ class RequestContext:
         return context
 
     def send(self, message: Message) -> Awaitable[None]:
+        """Wraps the server's `send`, to note the response's status and add its `x-request-id` header."""
         if self.status is None:
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
         return self._send(message)
 
     def end(self, scope: Scope, route: str) -> None:
-        """Logs none of the client's words but its id. Probes, scrapes and other reads show only when debugging."""
-        del scope[_IN_SCOPE]  # it is in a cycle with the server's own record of the request
+        """Logs the request's line, which has none of the client's text but the request id.
+
+        Probes, scrapes and other reads that succeed are logged only at the debug level.
+        """
+        del scope[_IN_SCOPE]  # breaks a reference cycle through the server's own record of the request
         method = scope["method"]
         routine = method != "POST" and self.refusal is None
         if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):

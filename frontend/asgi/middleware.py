@@ -1,4 +1,4 @@
-"""What every request passes through: it gets an id, is let in or refused, is answered, and is logged."""
+"""The middleware that every request passes through: request ids, CORS, access control, error responses and logging."""
 
 import inspect
 import logging
@@ -26,10 +26,10 @@ PROBES = ("/live", "/health")
 
 
 class RequestMiddleware:
-    """An ASGI application in front of `api`. The paths in `public` hold no data, and take no key.
+    """An ASGI application in front of `api`. The paths in `public` hold no data, and need no key.
 
-    FastAPI's middleware, matching and injection would be much of the cost of a short request, so a route that has no
-    parameter but the request is looked up here and called directly.
+    FastAPI's middleware, route matching and dependency injection would be much of the cost of a short request. So a
+    route whose only parameter is the request is looked up here, and called directly.
     """
 
     def __init__(
@@ -100,6 +100,7 @@ class RequestMiddleware:
                 policy.require_key(context.caller)
 
     async def _refuse(self, http: HttpRequest, cause: Exception) -> Response:
+        """Makes the error response for an exception, and records the refusal for the log and the metrics."""
         path = http.scope["path"]
         headers: dict[str, str] = {}
         match cause:

@@ -1,4 +1,4 @@
-"""HTTP responses: plain JSON, and the answer to a generation, which runs for as long as its client stays."""
+"""HTTP responses: plain JSON, and the response to a generation request, which is cancelled if its client leaves."""
 
 import asyncio
 from collections.abc import Callable
@@ -28,58 +28,64 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-async def departure(receive: Receive) -> None:
-    """Returns when the client, whose body has been read, closes its connection."""
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Returns when the client closes its connection. The request's body must have been read already."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 class GenerationResponse(Response):
-    """Sends no header until a worker has accepted the request, so that a refusal has its proper status."""
+    """Runs a `Generation`, and sends its output whole or as a stream.
+
+    No header is sent until a worker has accepted the request, so that a refusal has its proper status.
+    """
 
     def __init__(
-        self, generation: Generation, make_reply: Callable[[str], ResponseWriter], stream: bool, simulated: bool
+        self, generation: Generation, make_writer: Callable[[str], ResponseWriter], stream: bool, simulated: bool
     ) -> None:
         super().__init__()
         self._generation = generation
-        self._make_reply = make_reply
+        self._make_writer = make_writer
         self._stream = stream
-        self._label = [(b"tokenyard-engine", b"simulated")] if simulated else []
+        self._engine_header = [(b"tokenyard-engine", b"simulated")] if simulated else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             with self._generation:
-                await self._generation.admission()
+                await self._generation.wait_until_admitted()
                 await (self._send_stream(send) if self._stream else self._send_whole(scope, receive, send))
         finally:
             watcher.cancel()
 
     @cached_property
-    def _reply(self) -> ResponseWriter:
-        """Made at the first output or failure, since until then the request may move to another model's identity."""
-        return self._make_reply(self._generation.fingerprint)
+    def _writer(self) -> ResponseWriter:
+        """The response's writer, made at the first output or failure.
+
+        Until then the request may move to a model of another identity, so its fingerprint is not known.
+        """
+        return self._make_writer(self._generation.fingerprint)
 
     async def _watch_client(self, receive: Receive) -> None:
-        await departure(receive)
+        await wait_for_disconnect(receive)
         self._generation.abandon()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         while self._generation.unfinished:
-            await self._generation.news()
-        whole = JsonResponse(self._reply.whole(aggregate(self._generation.take())))
-        whole.raw_headers += self._label
+            await self._generation.next_update()
+        whole = JsonResponse(self._writer.whole(aggregate(self._generation.take())))
+        whole.raw_headers += self._engine_header
         await whole(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
-        """One write for all that is waiting. The last also ends the response."""
+        """Streams the events, with one write for all that are waiting. The last write also ends the response."""
         generation = self._generation
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._label})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._engine_header})
         try:
             while generation.events or generation.unfinished:
                 if not generation.events:
-                    await generation.news()
-                elif (body := self._reply.stream(generation.take())) or not generation.unfinished:
+                    await generation.next_update()
+                elif (body := self._writer.stream(generation.take())) or not generation.unfinished:
                     await send({"type": "http.response.body", "body": body, "more_body": generation.unfinished > 0})
         except RequestError as error:
-            await send({"type": "http.response.body", "body": self._reply.stream_failure(error)})
+            await send({"type": "http.response.body", "body": self._writer.stream_failure(error)})

@@ -9,6 +9,8 @@ _REFERENCE = "#/components/schemas/{name}"
 
 
 class Schemas:
+    """Collects the structs that routes take and return. `error` is the error body of a route that names no other."""
+
     def __init__(self, error: type) -> None:
         self._error = error
         self._shapes: list[type] = []
@@ -30,7 +32,7 @@ class Schemas:
         return operation
 
     def publish(self, app: FastAPI) -> None:
-        """Call this once `app` has all its routes."""
+        """Adds the collected schemas to `app`'s OpenAPI document. Call this once `app` has all its routes."""
         _, components = msgspec.json.schema_components(self._shapes, ref_template=_REFERENCE)
         document = app.openapi()
         document.setdefault("components", {}).setdefault("schemas", {}).update(components)

@@ -1,4 +1,7 @@
-"""What an API must provide to be served: a translation to the one request, and from the one stream of events."""
+"""The protocols that an API dialect implements to serve generation.
+
+`ApiRequest` translates a body into the frontend's `Request`, and `ResponseWriter` translates events into a response.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,34 +16,38 @@ from ..inputs.request import Request
 
 
 def data_frame(data: object) -> bytes:
-    """A server-sent event with no name."""
+    """Encodes `data` as JSON, in a server-sent event with no name."""
     return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
 class ResponseWriter(Protocol):
-    """Writes the answer to one request."""
+    """Writes the response to one request in its dialect's format, either whole or as a stream."""
 
-    def whole(self, answer: Answer) -> object: ...
+    def whole(self, answer: Answer) -> object:
+        """The JSON body of a response that is not streamed."""
 
     def stream(self, events: Sequence[Event]) -> bytes:
-        """Server-sent events. The `Usage` ends the stream."""
+        """Encodes the next events as server-sent events. A `Usage` event ends the stream."""
 
-    def stream_failure(self, error: RequestError) -> bytes: ...
+    def stream_failure(self, error: RequestError) -> bytes:
+        """The server-sent events that end a stream which has failed after its headers were sent."""
 
 
 class ApiRequest(Protocol):
-    """The body of a request for generation."""
+    """The decoded body of a request for generation, in any dialect."""
 
     @property
     def model(self) -> str | None: ...
 
     @property
-    def skill(self) -> Skill: ...
+    def skill(self) -> Skill:
+        """What the model must be able to do to serve this request."""
 
     @property
     def stream(self) -> bool: ...
 
-    def request(self, model: Model) -> Request: ...
+    def request(self, model: Model) -> Request:
+        """Translates the body into the `Request` that all dialects share."""
 
-    def reply(self, model: Model, fingerprint: str) -> ResponseWriter:
-        """`fingerprint` names the model that has answered."""
+    def writer(self, model: Model, fingerprint: str) -> ResponseWriter:
+        """Makes the writer of the response. `fingerprint` identifies the model that is answering."""

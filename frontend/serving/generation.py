@@ -1,7 +1,7 @@
-"""One request while it runs: the fleet's updates go in, and events come out.
+"""Runs one generation request on the fleet, and turns the fleet's updates into events.
 
-Deltas are transcribed as they are posted, so those of a step are done in one run, before any task is woken to write.
-Between writes, with the processor's caches cold, the same work takes longer.
+Each delta is processed as it is posted, so all the deltas of a step are processed together, before any task is woken to
+write. The same work takes longer between writes, when the CPU's caches are cold.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from .output_processor import OutputProcessor
 
 
 class Generation:
-    """A context manager: entering it submits the work, and leaving it cancels whatever has not finished."""
+    """A running request. Entering this context manager submits it, and leaving cancels its unfinished choices."""
 
     def __init__(
         self, plan: Plan, model: Model, card: ModelCard, dispatcher: Dispatcher, request_metrics: RequestMetrics
@@ -32,8 +32,8 @@ class Generation:
         self._processors = [
             OutputProcessor(index, worker_request, plan, model) for index, worker_request in enumerate(worker_requests)
         ]
-        self.unfinished = len(self._processors)  # how many choices
-        self.events: list[Event] = []  # that wait to be taken
+        self.unfinished = len(self._processors)  # the number of choices that have not finished
+        self.events: list[Event] = []  # produced, and not yet taken
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
@@ -51,37 +51,38 @@ class Generation:
 
     @property
     def fingerprint(self) -> str:
-        """Names the model that has answered. It is known once there is any event, and never changes."""
+        """The `system_fingerprint` of the model that answers. It is known from the first event, and never changes."""
         return "tokenyard-simulated" if self._job.simulated else f"tokenyard-{self._job.identity}"
 
     def abandon(self) -> None:
-        """The client has gone."""
+        """Fails the request because its client has disconnected."""
         self._post(ClientLeft("The client closed the connection."))
 
-    async def admission(self) -> None:
-        """Waits until a worker has taken the request on, or raises the reason why none will."""
+    async def wait_until_admitted(self) -> None:
+        """Waits until a worker has accepted the request, or raises the reason why no worker will."""
         while not self._job.admitted:
-            await self.news()
+            await self.next_update()
 
-    def news(self) -> asyncio.Future[None]:
-        """To be awaited when there are no `events` to `take`. Raises the request's failure, if it has failed."""
+    def next_update(self) -> asyncio.Future[None]:
+        """A future that the next update completes, to await while `events` is empty. Raises if the request failed."""
         if self._failure is not None:
             raise self._failure
         self._waiter = self._loop.create_future()
         return self._waiter
 
     def take(self) -> list[Event]:
-        """Once no choice is `unfinished`, the last of them is the `Usage`."""
+        """Removes and returns the waiting events. Once every choice has finished, the last event is the `Usage`."""
         events, self.events = self.events, []
         return events
 
     def _post(self, update: Update) -> None:
+        """Receives an update from the dispatcher, and wakes the task that writes the response."""
         if self._failure is not None:
             return
         if isinstance(update, Progress):
             try:
                 self._process(update.choice, update.delta)
-            except Exception as bug:  # it is this request's, and not that of the others in the step
+            except Exception as bug:  # fail only this request, and not the others whose deltas are in the same step
                 self._failure = bug
         elif isinstance(update, Resumed):
             self._request_metrics.resumed(update.cause)
@@ -102,6 +103,7 @@ class Generation:
                 self.events.append(self._usage())
 
     def _usage(self) -> Usage:
+        """The whole request's usage. A prompt counts once, however many choices share it."""
         choices = [processor.usage for processor in self._processors]
         if len(choices) == 1:
             return choices[0]

@@ -1,6 +1,7 @@
-"""Turns one choice's deltas into events. It does the accounting, however far the worker overran a stop string.
+"""Turns one choice's deltas into events, and counts its usage.
 
-Text passes the detokenizer, the stop strings, and then whichever it has of line limits, content filter and parser.
+Text goes through the detokenizer and the stop strings, and then through the line limits, the content filter and the
+parser, where the request has them. Tokens that the worker generated past a stop string are not counted.
 """
 
 from collections import deque
@@ -16,10 +17,12 @@ from ..text.detokenizer import Detokenizer
 from ..text.lines import LineWatcher
 from ..text.stops import StopMatcher
 
-_OWN_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
+_NATURAL_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
 
 class OutputProcessor:
+    """The state of one choice's output: text that is held back, counts of tokens, and the reason it finished."""
+
     def __init__(self, choice: int, worker_request: Generate, plan: Plan, model: Model) -> None:
         request, parser_config = plan.request, plan.parser_config
         self.cached_tokens = 0
@@ -47,8 +50,8 @@ class OutputProcessor:
         self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
         self._parser = Parser(choice, parser_config) if parser_config.reasoning_state or parser_config.tools else None
         self._decoded_chars = 0
-        self._cleared_chars = 0  # that the filter has let through
-        self._uncleared: deque[ScoredToken] = deque()
+        self._cleared_chars = 0  # how many characters the content filter has let through
+        self._uncleared: deque[ScoredToken] = deque()  # tokens whose text the filter still holds
 
     @property
     def usage(self) -> Usage:
@@ -57,7 +60,7 @@ class OutputProcessor:
         return Usage(*counts, self._first_s, self._latest_s - self._first_s)
 
     def take(self, delta: Delta, age_s: float) -> list[Event]:
-        """The events for the next delta, which came so long after the request. There are no more after a `finish`."""
+        """Returns the events for the next delta, which came `age_s` after the request. None follow a `Finish`."""
         events: list[Event] = []
         self._first_s, self._latest_s = self._first_s if delta.position else age_s, age_s
         if delta.prompt is not None:
@@ -76,7 +79,7 @@ class OutputProcessor:
         if self.finish is not None:
             text += self._flush()
         if self._filter is not None:
-            scored = self._clear(scored)
+            scored = self._release_scored(scored)
         if self._parser is not None:
             events += join(self._parser.drain())
             if scored:
@@ -84,12 +87,13 @@ class OutputProcessor:
         elif text or scored or self.finish is None:
             events.append(Text(self._choice, text, scored or None, self.usage if self._report_tokens else None))
         if self.finish is not None:
-            called = self._parser is not None and self._parser.called and self.finish in _OWN_ENDS
-            tally = self.usage, self._worker_request.prompt.tokens, self._max_model_len
-            events.append(Finish(self._choice, self.finish, *tally, called, self._stops.matched))
+            called = self._parser is not None and self._parser.called and self.finish in _NATURAL_ENDS
+            accounting = self.usage, self._worker_request.prompt.tokens, self._max_model_len
+            events.append(Finish(self._choice, self.finish, *accounting, called, self._stops.matched))
         return [UsageUpdate(self._choice, self.usage), *events] if self._running_usage else events
 
     def _take_token(self, token: int) -> str:
+        """Passes one token through every stage, and returns the text that they release. It may set `finish`."""
         stopping = self._worker_request.stopping
         self.completion_tokens += 1
         if token in stopping.eos_tokens or token in stopping.stop_tokens:
@@ -100,9 +104,9 @@ class OutputProcessor:
         if self._has_stops:
             text = self._look_for_stops(text)
         if self._lines is not None:
-            text = self._watch(self._lines, text)
+            text = self._limit_lines(self._lines, text)
         if self._filter is not None:
-            text = self._screen(self._filter, text)
+            text = self._filter_phrases(self._filter, text)
         if self._parser is not None:
             self._parser.push(text)
             if self._parser.done:
@@ -110,15 +114,15 @@ class OutputProcessor:
         return text
 
     def _flush(self) -> str:
-        """What each stage was holding back, unless a later one has ended the text."""
+        """Releases the text that each stage was holding back, unless a later stage has already ended the answer."""
         text = ""
         if self._stops.matched is None:
             reasoning, text = self._split(self._detokenizer.flush(), last=True)
             text = reasoning + self._stops.push(text) + self._stops.flush()
         if self._lines is not None:
-            text = "" if self._lines.reached else self._watch(self._lines, text)
+            text = "" if self._lines.reached else self._limit_lines(self._lines, text)
         if self._filter is not None:
-            text = "" if self._filter.blocked else self._screen(self._filter, text) + self._filter.flush()
+            text = "" if self._filter.blocked else self._filter_phrases(self._filter, text) + self._filter.flush()
         if self._parser is not None:
             self._parser.close(text)
         return text
@@ -132,24 +136,27 @@ class OutputProcessor:
         return reasoning + text
 
     def _split(self, text: str, last: bool = False) -> tuple[str, str]:
-        """Stop strings are for the answer, so the reasoning goes round them."""
+        """Splits text into (reasoning, answer), since stop strings apply only to the answer."""
         return self._splitter.split(text, last) if self._splitter else ("", text)
 
-    def _watch(self, lines: LineWatcher, text: str) -> str:
+    def _limit_lines(self, lines: LineWatcher, text: str) -> str:
         text = lines.push(text, self._latest_s - self._first_s)
         if lines.reached:
             self.finish = FinishReason.LENGTH
         return text
 
-    def _screen(self, phrases: PhraseFilter, text: str) -> str:
+    def _filter_phrases(self, phrases: PhraseFilter, text: str) -> str:
         text = phrases.push(text)
         self._cleared_chars += len(text)
         if phrases.blocked:
             self.finish = FinishReason.CONTENT_FILTER
         return text
 
-    def _clear(self, scored: list[ScoredToken]) -> list[ScoredToken]:
-        """Logprobs spell their tokens, so they wait until the filter has let that text through."""
+    def _release_scored(self, scored: list[ScoredToken]) -> list[ScoredToken]:
+        """Returns the scored tokens whose text the content filter has let through, and holds back the others.
+
+        A logprob comes with its token's text, so it would otherwise leak a blocked phrase.
+        """
         waiting, cleared = self._uncleared, []
         waiting.extend(scored)
         ended_clean = self.finish not in (None, FinishReason.CONTENT_FILTER)
@@ -158,7 +165,7 @@ class OutputProcessor:
         return cleared
 
     def _echo_prompt(self, report: PromptReport) -> Text:
-        """A BOS that the client did not write has its place among the tokens, but none in the text."""
+        """The prompt as an event, for `echo`. A BOS that the server added is among its tokens, but not in its text."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
         pieces, scored = [], []
         for index, token in enumerate(self._worker_request.prompt.tokens):

@@ -1,4 +1,4 @@
-"""One request's passages while the fleet encodes them."""
+"""Runs one pooling request, for embeddings or reranking, on the fleet."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -22,11 +22,14 @@ async def pool(
     card: ModelCard,
     dispatcher: Dispatcher,
     request_metrics: RequestMetrics,
-    left: Awaitable[None],
+    disconnect: Awaitable[None],
 ) -> Outputs:
-    """Gives up once the client has `left`."""
+    """Sends the inputs to workers, and returns their outputs in the inputs' order.
+
+    If `disconnect` completes first, it cancels the work and raises `ClientLeft`.
+    """
     updates: asyncio.Queue[Update] = asyncio.Queue()
-    places, worker_requests = zip(*split_into_requests(pooling_inputs), strict=True)
+    rows, worker_requests = zip(*split_into_requests(pooling_inputs), strict=True)
     job = Job(
         model,
         card,
@@ -35,7 +38,7 @@ async def pool(
         request_metrics.request_id,
     )
     outputs, unfinished = np.empty((len(pooling_inputs), card.dimensions or 0), "<f4"), len(worker_requests)
-    watcher = asyncio.ensure_future(left)
+    watcher = asyncio.ensure_future(disconnect)
     watcher.add_done_callback(lambda _: updates.put_nowait(ClientLeft("The client closed the connection.")))
     reason = FinishReason.STOP
     try:
@@ -43,7 +46,7 @@ async def pool(
         while unfinished:
             match await updates.get():
                 case Progress(choice, delta):
-                    outputs[places[choice]] = np.frombuffer(delta.outputs or b"", "<f4").reshape(-1, outputs.shape[1])
+                    outputs[rows[choice]] = np.frombuffer(delta.outputs or b"", "<f4").reshape(-1, outputs.shape[1])
                     unfinished -= 1
                 case Resumed(cause):
                     request_metrics.resumed(cause)

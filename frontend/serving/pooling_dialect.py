@@ -1,4 +1,4 @@
-"""What a route for embeddings or reranking must provide."""
+"""The protocol that the body of a pooling request, for embeddings or reranking, implements."""
 
 from typing import Protocol, TypeAlias
 
@@ -10,16 +10,20 @@ from ...protocol.model import ModelCard
 from ..inputs.model import PoolingModel, Skill
 
 Outputs: TypeAlias = npt.NDArray[np.float32]
-"""[passages, dimensions]"""
+"""The model's outputs: [inputs, dimensions]."""
 
 
 class PoolingApiRequest(Protocol):
+    """The decoded body of a request for embeddings or reranking."""
+
     @property
     def model(self) -> str | None: ...
 
     @property
     def skill(self) -> Skill: ...
 
-    def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]: ...
+    def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
+        """Validates and tokenizes the body's inputs."""
 
-    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object: ...
+    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
+        """The JSON body of the response. `tokens` is the total over all inputs."""

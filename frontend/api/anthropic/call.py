@@ -18,10 +18,13 @@ from ...inputs.request import Request
 from ...inputs.reshaping.messages import in_place
 from ...structured.grammar.constraint import JsonSchema
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
-from .reply import MessageReply
+from .writer import MessagesWriter
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-"""A line at the start of a system block that Claude Code changes with each request, and that would spoil the cache."""
+"""Matches a line that Claude Code puts at the start of a system block.
+
+The line changes with each request, so it is removed, or it would defeat the prefix cache.
+"""
 
 
 class InputBlock(Struct, frozen=True):
@@ -35,10 +38,12 @@ class InputBlock(Struct, frozen=True):
     input: dict[str, Any] = field(default_factory=dict)
     tool_use_id: str | None = None
     is_error: bool | None = None
-    content: Any = None  # a result's is checked as it is read, since other blocks have other shapes here
+    content: Any = None  # validated only for a tool result, since other blocks have other shapes here
 
 
 class _Result(Struct, frozen=True):
+    """A tool result's `content`, wrapped so that `convert` can validate it."""
+
     content: str | list[InputBlock]
 
 
@@ -47,7 +52,7 @@ class InputMessage(Struct, frozen=True):
     content: str | list[InputBlock]
 
     def chat_messages(self, place: str) -> Iterator[ChatMessage]:
-        """Results are turns of their own, which come before what else the message has."""
+        """Yields a `tool` message for each tool result, and then one message with the other blocks."""
         texts, thoughts, calls, results = [], [], [], []
         for index, block in enumerate(_blocks(self.content)):
             match block.type:
@@ -73,15 +78,16 @@ class InputMessage(Struct, frozen=True):
 
 class InputTool(Struct, frozen=True):
     name: str = ""
-    type: str | None = None  # any but `custom` is built into Anthropic's models, and is left out
+    type: str | None = None  # any type but `custom` is a tool built into Anthropic's models, and is left out
     description: str | None = None
     input_schema: Schema | None = None
     input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
-    function: Any = None  # this and the next give away a tool in OpenAI's shape
+    function: Any = None  # this and `parameters` are read only to recognise a tool in OpenAI's shape
     parameters: Any = None
 
     def tool(self, place: str) -> Tool | None:
+        """Converts the tool, or returns None for a built-in one. `place` is its path in the body, for errors."""
         if self.type == "function" or self.function is not None or self.parameters is not None:
             raise InvalidRequest(f"`{place}` has OpenAI's shape. Give it `name`, `input_schema` and no `type`.", place)
         if self.type not in (None, "custom"):
@@ -161,8 +167,8 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
             constraint=JsonSchema("output_config.format", format.schema) if format else None,
         )
 
-    def reply(self, model: Model, fingerprint: str) -> MessageReply:
-        return MessageReply(model.name)
+    def writer(self, model: Model, fingerprint: str) -> MessagesWriter:
+        return MessagesWriter(model.name)
 
     def _toolset(self) -> Toolset | None:
         use = self.tool_choice

@@ -13,7 +13,7 @@ from ...core.prompts import check_chars
 from ...inputs.chat_prompt import chat_prompt
 from ..service import Service
 from .call import MessagesRequest
-from .reply import FaultBody, OutputMessage
+from .writer import FaultBody, OutputMessage
 
 PREFIX = "/v1/messages"
 
@@ -31,11 +31,11 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post(f"{PREFIX}/count_tokens", openapi_extra=schemas.operation(TokenCount, MessagesRequest, error=FaultBody))
     async def count_tokens(http: HttpRequest) -> Response:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
-        call = MessagesRequest.decode(await read_body(http))
-        model = service.registry.generator(call.model, call.skill)
+        body = MessagesRequest.decode(await read_body(http))
+        model = service.registry.generator(body.model, body.skill)
 
         def count() -> int:
-            prompt = chat_prompt(call.conversation(), model, "messages")
+            prompt = chat_prompt(body.conversation(), model, "messages")
             check_chars(len(prompt.text), "messages")
             return len(prompt.tokens())
 

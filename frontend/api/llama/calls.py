@@ -18,17 +18,18 @@ from ...structured.grammar.constraint import Constraint, Grammar, JsonSchema
 from ...text.infill import FimPrompt, Snippet
 from ...text.lines import LineLimits
 from ...text.tokenizer import Tokenizer
-from .reply import NativeReply
 from .settings import NEUTRAL, RANDOM_SEEDS, Settings
+from .writer import NativeWriter
 
 MAX_STRINGS = 4 * MAX_CHOICES
 
 Mixed: TypeAlias = list[int | str]
+"""One prompt as a list of token ids and strings."""
 _Choices: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_N)]
 
 
 def check_texts(parts: Iterable[int | str], field: str) -> None:
-    """Each string among the ids is a call to the tokenizer."""
+    """Limits the number and total length of the strings among `parts`, since each costs a call to the tokenizer."""
     texts = [part for part in parts if isinstance(part, str)]
     if len(texts) > MAX_STRINGS:
         raise InvalidRequest(f"`{field}` has {len(texts)} strings; the limit is {MAX_STRINGS}.", field)
@@ -36,13 +37,15 @@ def check_texts(parts: Iterable[int | str], field: str) -> None:
 
 
 def tokenize(parts: Mixed, tokenizer: Tokenizer, add_special: bool, parse_special: bool = True) -> list[int]:
-    """Ids stand as they are. Only a prompt that starts with text gets the model's opening tokens."""
+    """Tokenizes the strings in `parts` and keeps the ids. Only a prompt that starts with text is given a BOS."""
     encode = tokenizer.encode if parse_special else tokenizer.encode_plain
     tokens = [token for part in parts for token in (encode(part) if isinstance(part, str) else [part])]
     return tokenizer.missing_bos(tokens) + tokens if add_special and parts and isinstance(parts[0], str) else tokens
 
 
-class NativeCall(Settings, frozen=True, kw_only=True):
+class NativeRequest(Settings, frozen=True, kw_only=True):
+    """The base of the bodies of `/completion` and `/infill`."""
+
     model: str | None = None
     n_cmpl: _Choices | None = None
     n: _Choices = 1
@@ -59,8 +62,8 @@ class NativeCall(Settings, frozen=True, kw_only=True):
     def decode(cls, raw: bytes) -> Self:
         return decode_body(raw, cls, {name: [value] for name, value in NEUTRAL.items()})
 
-    def reply(self, model: Model, fingerprint: str) -> NativeReply:
-        return NativeReply(model, self.with_defaults(model.defaults), self.return_tokens, self.response_fields)
+    def writer(self, model: Model, fingerprint: str) -> NativeWriter:
+        return NativeWriter(model, self.with_defaults(model.defaults), self.return_tokens, self.response_fields)
 
     def _request(self, model: Model, prompts: list[PromptInput], prompt_field: str) -> Request:
         lines = LineLimits(self.n_indent, self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None)
@@ -90,7 +93,7 @@ class NativeCall(Settings, frozen=True, kw_only=True):
         return JsonSchema("json_schema", self.json_schema)
 
 
-class NativeCompletionRequest(NativeCall, frozen=True, kw_only=True):
+class NativeCompletionRequest(NativeRequest, frozen=True, kw_only=True):
     prompt: str | Annotated[list[str | int | Mixed], Meta(min_length=1)]
 
     @property
@@ -109,7 +112,7 @@ class NativeCompletionRequest(NativeCall, frozen=True, kw_only=True):
         return self._request(model, prompts, "prompt")
 
 
-class InfillRequest(NativeCall, frozen=True, kw_only=True):
+class InfillRequest(NativeRequest, frozen=True, kw_only=True):
     input_prefix: str = ""
     input_suffix: str = ""
     input_extra: Annotated[list[Snippet], Meta(max_length=1024)] = field(default_factory=list)

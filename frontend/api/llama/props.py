@@ -1,4 +1,4 @@
-"""`/props`: what a client may want to know of a model before it asks for anything."""
+"""The response of `/props`: a model's context length, chat template and default settings."""
 
 from importlib.metadata import version
 from typing import Any
@@ -20,7 +20,7 @@ class Props(Struct, kw_only=True):
     default_generation_settings: DefaultSettings
     total_slots: int  # the sequences that the model's workers run at once
     model_alias: str
-    model_path: str  # its name too: a client has no use for the server's folders
+    model_path: str  # also the model's name, since a client has no use for the server's folders
     chat_template: str
     chat_template_caps: dict[str, Any]
     bos_token: str

@@ -10,12 +10,12 @@ from ...asgi.bodies import decode_body, read_body
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
 from ..openai.chat import ChatRequest
-from ..openai.replies import server_name
+from ..openai.writer import server_name
 from ..service import Service
 from .calls import InfillRequest, NativeCompletionRequest
 from .props import Props, describe
-from .reply import NativeChunk, NativeCompletion, NativeErrorBody
 from .tokens import Detokenized, DetokenizeRequest, Templated, Tokenized, TokenizeRequest, apply_template
+from .writer import NativeChunk, NativeCompletion, NativeErrorBody
 
 PATHS = {
     "/completion",
@@ -28,7 +28,7 @@ PATHS = {
     "/props",
     "/v1/props",
 }
-"""Those whose errors have llama.cpp's shape."""
+"""The paths whose errors have llama.cpp's shape."""
 
 
 def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
@@ -49,21 +49,21 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/tokenize", openapi_extra=operation(Tokenized, TokenizeRequest))
     async def tokenize(http: HttpRequest) -> Response:
         """The token ids of a text."""
-        call = decode_body(await read_body(http), TokenizeRequest, {"messages": []})
-        return JsonResponse(await asyncio.to_thread(call.answer, service.registry.any(call.model)))
+        body = decode_body(await read_body(http), TokenizeRequest, {"messages": []})
+        return JsonResponse(await asyncio.to_thread(body.answer, service.registry.any(body.model)))
 
     @app.post("/detokenize", openapi_extra=operation(Detokenized, DetokenizeRequest))
     async def detokenize(http: HttpRequest) -> Response:
         """The text of some token ids, special ones included."""
-        call = decode_body(await read_body(http), DetokenizeRequest, {})
-        return JsonResponse(await asyncio.to_thread(call.answer, service.registry.any(call.model)))
+        body = decode_body(await read_body(http), DetokenizeRequest, {})
+        return JsonResponse(await asyncio.to_thread(body.answer, service.registry.any(body.model)))
 
     @app.post("/apply-template", openapi_extra=operation(Templated, ChatRequest))
     async def template(http: HttpRequest) -> Response:
         """The prompt that the same body would give in a chat completion."""
-        call = ChatRequest.decode(await read_body(http))
-        model = service.registry.generator(call.model, call.skill)
-        return JsonResponse(await asyncio.to_thread(apply_template, call, model))
+        body = ChatRequest.decode(await read_body(http))
+        model = service.registry.generator(body.model, body.skill)
+        return JsonResponse(await asyncio.to_thread(apply_template, body, model))
 
     @app.get("/props", openapi_extra=operation(Props))
     @app.get("/v1/props", include_in_schema=False)

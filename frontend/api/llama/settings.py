@@ -1,4 +1,4 @@
-"""The settings of a native request, with llama.cpp's names and defaults. An answer repeats them."""
+"""The sampling settings of a request in llama.cpp's dialect, with its names and defaults. A response repeats them."""
 
 from typing import Annotated, Any, Self, TypeAlias
 
@@ -28,9 +28,9 @@ NEUTRAL: dict[str, Any] = {
     "grammar_lazy": False,
     "lora": [],
 }
-"""What llama.cpp can do and this server cannot, with the values that ask for nothing."""
+"""llama.cpp's settings that this server does not support, each with the one value that turns it off."""
 
-_IDLE: dict[str, Any] = {
+_NO_EFFECT: dict[str, Any] = {
     "dynatemp_exponent": 1.0,
     "xtc_threshold": 0.1,
     "dry_base": 1.75,
@@ -52,7 +52,7 @@ _IDLE: dict[str, Any] = {
     "speculative.types": "none",
     "backend_sampling": False,
 }
-"""Settings that have no effect here. Typed clients expect to be told them all the same."""
+"""Settings that have no effect here. Responses report them all the same, since typed clients expect them."""
 
 
 _SAMPLING: dict[str, tuple[str, float]] = {
@@ -95,11 +95,11 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def limit(self) -> int:
-        """-1 for none."""
+        """The most tokens to generate, or -1 for no limit."""
         return self.max_tokens if self.n_predict is None else self.n_predict
 
     def with_defaults(self, defaults: Defaults) -> Self:
-        """A copy with nothing left unset, which the other methods need."""
+        """A copy with the model's or llama.cpp's default in each unset field. Call `sampling` and `described` on it."""
         unset = {
             name: defaults.sampling.get(own_name, value)
             for name, (own_name, value) in _SAMPLING.items()
@@ -109,7 +109,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, **unset, n_predict=limit, stop=self.stop or defaults.stop)
 
     def sampling(self, tokenizer: Tokenizer) -> Sampling:
-        """A sampler that is not listed is off."""
+        """Converts the settings to a `Sampling`. A sampler that `samplers` does not list is off."""
         stages: dict[str, dict[str, Any]] = {
             "temperature": {"temperature": max(self.temperature or 0.0, 0.0)},
             "top_k": {"top_k": self.top_k},
@@ -126,12 +126,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         return Sampling(logit_bias=self._biases(tokenizer), **fields)
 
     def described(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """The settings as a response reports them."""
         own = {name: getattr(self, name) for name in Settings.__struct_fields__}
         biases = [{"token": token, "bias": bias} for token, bias in self._biases(tokenizer).items()]
-        return own | {"n_predict": self.limit, "max_tokens": self.limit, "logit_bias": biases} | NEUTRAL | _IDLE
+        return own | {"n_predict": self.limit, "max_tokens": self.limit, "logit_bias": biases} | NEUTRAL | _NO_EFFECT
 
     def _biases(self, tokenizer: Tokenizer) -> dict[int, float]:
-        """A text stands for each of its tokens, and `false` bans."""
+        """`logit_bias` by token id. A string key biases each of its tokens, and a value of `false` bans them."""
         pairs = self.logit_bias
         if isinstance(pairs, dict):
             pairs = [(int(key) if key.isdecimal() and len(key) < 20 else key, bias) for key, bias in pairs.items()]

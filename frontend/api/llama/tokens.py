@@ -12,7 +12,7 @@ from .calls import Mixed, check_texts, tokenize
 
 class SpelledToken(Struct):
     id: int
-    piece: str | list[int]  # its bytes, if they are not whole characters
+    piece: str | list[int]  # the token's text, or its bytes if they are not whole characters
 
     @classmethod
     def of(cls, decoded: DecodedToken) -> "SpelledToken":
@@ -48,7 +48,7 @@ class TokenizeRequest(Struct, frozen=True):
 
 class Detokenized(Struct):
     content: str
-    prompt: str  # the same
+    prompt: str  # `content` again, under vLLM's name
 
 
 class DetokenizeRequest(Struct, frozen=True):
@@ -65,5 +65,5 @@ class Templated(Struct):
     prompt: str
 
 
-def apply_template(call: ChatRequest, model: Model) -> Templated:
-    return Templated(chat_prompt(call.conversation(), model, "messages", call.parse_special).text)
+def apply_template(body: ChatRequest, model: Model) -> Templated:
+    return Templated(chat_prompt(body.conversation(), model, "messages", body.parse_special).text)

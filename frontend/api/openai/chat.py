@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`: a conversation in, the assistant's message out."""
+"""The request and the response of `/v1/chat/completions`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,15 +13,15 @@ from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ..timings import Timings
-from .calls import OpenAICall
 from .messages import Message
-from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
+from .request import OpenAIRequest
 from .tools import MessageToolCall, ToolChoice, toolset
+from .writer import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIWriter, Reason, reason_of
 
 
-class ChatRequest(OpenAICall, frozen=True, kw_only=True):
+class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
-        **OpenAICall.unsupported,
+        **OpenAIRequest.unsupported,
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
@@ -69,8 +69,8 @@ class ChatRequest(OpenAICall, frozen=True, kw_only=True):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
-    def reply(self, model: Model, fingerprint: str) -> "ChatReply":
-        return ChatReply(model.name, fingerprint, bool(self.stream_options.include_usage))
+    def writer(self, model: Model, fingerprint: str) -> "ChatWriter":
+        return ChatWriter(model.name, fingerprint, bool(self.stream_options.include_usage))
 
 
 class TopLogprob(Struct):
@@ -90,7 +90,7 @@ class ChatLogprobs(Struct):
 class AssistantMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
-    reasoning_content: str | None = None  # clients read this or the next
+    reasoning_content: str | None = None  # some clients read this, and others `reasoning`
     reasoning: str | None = None
     tool_calls: list[MessageToolCall] | None = None
 
@@ -133,12 +133,12 @@ class ChatChunk(Envelope, tag="chat.completion.chunk"):
     usage: CompletionUsage | None = None
 
 
-class ChatReply(OpenAIReply):
+class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
 
     def __init__(self, model: str, fingerprint: str, include_usage: bool) -> None:
         super().__init__(model, fingerprint, include_usage)
-        self._opened = 0  # how many choices have had their role
+        self._opened = 0  # how many choices have been sent their role
 
     def whole(self, answer: Answer) -> ChatCompletion:
         choices = [
@@ -149,22 +149,24 @@ class ChatReply(OpenAIReply):
             *self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage)
         )
 
-    def _chunks(self, piece: ContentDelta, reason: Reason | None) -> Iterator[ChatChunk]:
-        """No role goes out ahead of the first token, where it would fake the time to first token.
+    def _chunks(self, content: ContentDelta, reason: Reason | None) -> Iterator[ChatChunk]:
+        """The chunks that carry `content`, after empty ones that open choices where the openai SDK needs them.
 
-        The SDK needs choices to open in order, and counts twice the logprobs in a chunk that opens one.
+        A choice is opened by the chunk that has its role. The SDK needs choices to open in order, and counts twice the
+        logprobs in an opening chunk. No role is sent before the first token, where it would fake the time to first
+        token.
         """
-        logprobs = _logprobs(piece) if isinstance(piece, Text) else None
-        while self._opened < piece.choice + bool(logprobs):
+        logprobs = _logprobs(content) if isinstance(content, Text) else None
+        while self._opened < content.choice + bool(logprobs):
             yield self._chunk(self._opened, MessageDelta(content=""), None, None)
-        match piece:
+        match content:
             case Text():
-                delta = MessageDelta(content=None if reason and piece.choice < self._opened else piece.text)
+                delta = MessageDelta(content=None if reason and content.choice < self._opened else content.text)
             case Reasoning():
-                delta = MessageDelta(reasoning_content=piece.text, reasoning=piece.text)
+                delta = MessageDelta(reasoning_content=content.text, reasoning=content.text)
             case _:
-                delta = MessageDelta(tool_calls=[MessageToolCall.of(piece, streamed=True)])
-        yield self._chunk(piece.choice, delta, logprobs, reason)
+                delta = MessageDelta(tool_calls=[MessageToolCall.of(content, streamed=True)])
+        yield self._chunk(content.choice, delta, logprobs, reason)
 
     def _chunk(
         self, choice: int, delta: MessageDelta, logprobs: ChatLogprobs | None, reason: Reason | None

@@ -1,4 +1,4 @@
-"""`/v1/completions`: prompts in, text out."""
+"""The request and the response of `/v1/completions`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar
@@ -15,15 +15,15 @@ from ...inputs.model import Model, Skill
 from ...inputs.request import PromptInput, Request
 from ...text.infill import FimPrompt
 from ..timings import Timings
-from .calls import OpenAICall
-from .replies import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIReply, Reason, reason_of
+from .request import OpenAIRequest
+from .writer import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIWriter, Reason, reason_of
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
+class CompletionRequest(OpenAIRequest, frozen=True, kw_only=True):
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
-        **OpenAICall.unsupported,
+        **OpenAIRequest.unsupported,
         "prompt_embeds": [],
         "tools": [[]],
         "top_logprobs": [0],  # here `logprobs` is the number of alternatives
@@ -59,8 +59,8 @@ class CompletionRequest(OpenAICall, frozen=True, kw_only=True):
             echo=self.echo,
         )
 
-    def reply(self, model: Model, fingerprint: str) -> "CompletionReply":
-        return CompletionReply(model.name, fingerprint, bool(self.stream_options.include_usage))
+    def writer(self, model: Model, fingerprint: str) -> "CompletionWriter":
+        return CompletionWriter(model.name, fingerprint, bool(self.stream_options.include_usage))
 
     def _fim_prompt(self, prompt: PromptInput) -> PromptInput:
         if not isinstance(prompt, str) or self.echo:
@@ -87,16 +87,16 @@ class Completion(Envelope, tag="text_completion"):
     usage: CompletionUsage | None = None
 
 
-class CompletionReply(OpenAIReply):
+class CompletionWriter(OpenAIWriter):
     id_prefix = "cmpl"
 
     def whole(self, answer: Answer) -> Completion:
         choices = [_choice(each.text, reason_of(each.finish)) for each in answer.choices]
         return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage))
 
-    def _chunks(self, piece: ContentDelta, reason: Reason | None) -> Iterator[Completion]:
-        assert isinstance(piece, Text)  # only the answer to a conversation is parsed
-        yield Completion(*self._envelope, [_choice(piece, reason)])
+    def _chunks(self, content: ContentDelta, reason: Reason | None) -> Iterator[Completion]:
+        assert isinstance(content, Text)  # only the answer to a conversation is parsed
+        yield Completion(*self._envelope, [_choice(content, reason)])
 
     def _usage_chunk(self, usage: CompletionUsage) -> Completion:
         return Completion(*self._envelope, [], usage)
@@ -116,7 +116,7 @@ def _logprobs(tokens: list[ScoredToken]) -> CompletionLogprobs:
 
 
 def _alternatives(token: ScoredToken) -> dict[str, float] | None:
-    """The likeliest tokens and the chosen one. Of several that read alike, the likeliest stands for all."""
+    """The logprobs of the top tokens and the sampled one, by text. Of tokens with equal text, the likeliest is kept."""
     if token.logprob is None:
         return None
     by_text: dict[str, float] = {}

@@ -19,9 +19,10 @@ class NamedSchema(Struct, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: Schema | None = None  # where the Responses API has it
+    schema: Schema | None = None  # the Responses API puts the schema here
 
     def constraint(self, field: str) -> Constraint | None:
+        """The constraint that this format asks for, if any. `field` is its path in the body, for errors."""
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise InvalidRequest(f"`{field}` is of type json_schema, but has no schema.", field)
@@ -29,7 +30,7 @@ class ResponseFormat(Struct, frozen=True):
 
 
 class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
-    """To ignore a misspelt key would leave the answer unconstrained."""
+    """vLLM's `structured_outputs`. Unknown keys are refused, since a misspelt one would constrain nothing."""
 
     json: Schema | str | None = None
     regex: str | None = None
@@ -39,7 +40,7 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
     structural_tag: None = None
 
     def constraints(self, prefix: str) -> list[Constraint]:
-        """`prefix` makes a member's name into its field's."""
+        """The constraints that are set. For errors, each is named by `prefix` followed by its key."""
         given = [
             None if self.json is None else JsonSchema(f"{prefix}json", _schema(self.json, f"{prefix}json")),
             None if self.regex is None else Regex(f"{prefix}regex", self.regex),
@@ -50,7 +51,8 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
         return [constraint for constraint in given if constraint]
 
 
-def only(constraints: list[Constraint | None]) -> Constraint | None:
+def at_most_one(constraints: list[Constraint | None]) -> Constraint | None:
+    """The request's only constraint, or None. A request that gives two is refused."""
     given = [constraint for constraint in constraints if constraint]
     if len(given) > 1:
         raise InvalidRequest(f"Give either `{given[0].field}` or `{given[1].field}`, not both.", given[0].field)

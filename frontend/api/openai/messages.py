@@ -1,4 +1,4 @@
-"""Chat messages as clients send them, and how each becomes a turn that a template can read."""
+"""Chat messages as OpenAI's clients send them, and their conversion to the `ChatMessage` that a template reads."""
 
 from typing import Any, Literal
 
@@ -28,19 +28,19 @@ class ToolCall(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]  # the last is a former name of `tool`
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]  # `function` is `tool`'s old name
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: FunctionCall | None = None  # the former way to give one call
+    function_call: FunctionCall | None = None  # the deprecated form of `tool_calls`, for one call
     refusal: str | None = None
     audio: Any = None
 
     def chat_message(self, field: str) -> ChatMessage:
-        """`field` is this message's place in the body, for errors."""
+        """Converts the message. `field` is its path in the body, for errors."""
         calls = [past_call(call.id, call.function) for call in self.tool_calls or []]
         calls += [past_call(None, self.function_call)] if self.function_call and not calls else []
         if calls and self.role != "assistant":
@@ -63,6 +63,7 @@ class Message(Struct, frozen=True):
 
 
 def joined_text(content: str | list[ContentPart], field: str) -> str:
+    """The text of a message's content, with its parts joined by newlines. A part that is not text is refused."""
     if isinstance(content, str):
         return content
     return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
@@ -79,7 +80,10 @@ def _part_text(part: ContentPart, field: str) -> str:
 
 
 def past_call(call_id: str | None, function: FunctionCall) -> PastCall:
-    """A broken or cut-off call comes back like any other. Templates need an object, so its text is put in one."""
+    """Converts a tool call in the history, with its arguments parsed.
+
+    A client may send back a malformed or cut-off call. Templates need an object, so such arguments are wrapped in one.
+    """
     arguments = decode(function.arguments or "{}")
     if arguments is UNSET:
         arguments = {"invalid_json": function.arguments}

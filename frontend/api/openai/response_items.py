@@ -1,4 +1,4 @@
-"""The answer of `/v1/responses`: a list of items, and the events that build it."""
+"""The response of `/v1/responses`: a list of items, and the stream of events that builds it."""
 
 import itertools
 import time
@@ -13,8 +13,8 @@ from ...core.aggregator import Answer
 from ...core.errors import InvalidRequest, RequestError
 from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall, Usage
 from ...structured.parsing.values import decode
-from ..parts import Frame, PartsReply, new_id
-from .replies import CompletionTokensDetails
+from ..parts import Frame, PartsWriter, new_id
+from .writer import CompletionTokensDetails
 
 ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
 
@@ -22,7 +22,7 @@ _INCOMPLETE = {FinishReason.LENGTH: "max_output_tokens", FinishReason.CONTENT_FI
 
 
 class Target(Struct, frozen=True):
-    """What the client calls a function that the model was shown."""
+    """The client's own name and kind for a tool, which the model was shown as a plain function."""
 
     name: str
     namespace: str | None = None
@@ -129,7 +129,13 @@ class ResponseObject(Struct, tag_field="object", tag="response"):
     store: bool = False
 
 
-class ResponseReply(PartsReply):
+class ResponsesWriter(PartsWriter):
+    """The `ResponseWriter` of `/v1/responses`.
+
+    `echoed` has the request's fields that a response repeats, and `targets` the client's tools by their functions'
+    names.
+    """
+
     def __init__(self, model: str, echoed: Mapping[str, Any], targets: Mapping[str, Target]) -> None:
         super().__init__()
         self._response = ResponseObject(new_id("resp"), int(time.time()), model, **echoed)
@@ -162,6 +168,7 @@ class ResponseReply(PartsReply):
         return super()._encode((kind, {"sequence_number": next(self._numbers), **members}))
 
     def _lifecycle(self) -> list[Frame]:
+        """The two events that open every stream."""
         return [(f"response.{stage}", {"response": self._response}) for stage in ("created", "in_progress")]
 
     def _begin(self, prefilled: Prefilled) -> Iterator[Frame]:
@@ -171,39 +178,39 @@ class ResponseReply(PartsReply):
         item = self._item(self._index, replace(first, text=""), "in_progress")
         if isinstance(item, MessageItem | ReasoningItem):
             yield "response.output_item.added", {"output_index": self._index, "item": replace(item, content=[])}
-            yield self._about("content_part.added", content_index=0, part=item.content[0])
+            yield self._item_event("content_part.added", content_index=0, part=item.content[0])
         else:
             yield "response.output_item.added", {"output_index": self._index, "item": item}
 
     def _extend(self, first: ContentDelta, text: str) -> Iterator[Frame]:
         if isinstance(first, Reasoning):
-            yield self._about("reasoning_text.delta", content_index=0, delta=text)
+            yield self._item_event("reasoning_text.delta", content_index=0, delta=text)
         elif not isinstance(first, ToolCall):
-            yield self._about("output_text.delta", content_index=0, delta=text, logprobs=[])
-        elif not self._target(first).custom:  # whose input has to be taken out of its JSON, and so comes whole
-            yield self._about("function_call_arguments.delta", delta=text)
+            yield self._item_event("output_text.delta", content_index=0, delta=text, logprobs=[])
+        elif not self._target(first).custom:  # a custom tool's input is unwrapped from JSON, so is sent whole
+            yield self._item_event("function_call_arguments.delta", delta=text)
 
     def _close(self, part: ContentDelta, finish: Finish | None) -> Iterator[Frame]:
         match item := self._item(self._index, part, _status(part, finish)):
             case MessageItem():
-                yield self._about("output_text.done", content_index=0, text=part.text, logprobs=[])
-                yield self._about("content_part.done", content_index=0, part=item.content[0])
+                yield self._item_event("output_text.done", content_index=0, text=part.text, logprobs=[])
+                yield self._item_event("content_part.done", content_index=0, part=item.content[0])
             case ReasoningItem():
-                yield self._about("reasoning_text.done", content_index=0, text=part.text)
-                yield self._about("content_part.done", content_index=0, part=item.content[0])
+                yield self._item_event("reasoning_text.done", content_index=0, text=part.text)
+                yield self._item_event("content_part.done", content_index=0, part=item.content[0])
             case FunctionCallItem():
-                yield self._about("function_call_arguments.done", name=item.name, arguments=item.arguments)
+                yield self._item_event("function_call_arguments.done", name=item.name, arguments=item.arguments)
             case CustomCallItem():
-                yield self._about("custom_tool_call_input.delta", delta=item.input)
-                yield self._about("custom_tool_call_input.done", input=item.input)
+                yield self._item_event("custom_tool_call_input.delta", delta=item.input)
+                yield self._item_event("custom_tool_call_input.done", input=item.input)
         yield "response.output_item.done", {"output_index": self._index, "item": item}
 
     def _end(self, answer: Answer) -> Iterator[Frame]:
         response = self.whole(answer)
         yield f"response.{response.status}", {"response": response}
 
-    def _about(self, kind: str, **members: Any) -> Frame:
-        """An event within the open item."""
+    def _item_event(self, kind: str, **members: Any) -> Frame:
+        """An event about the open item, with that item's id and index."""
         return f"response.{kind}", {"item_id": self._item_id(self._index), "output_index": self._index, **members}
 
     def _item_id(self, index: int) -> str:

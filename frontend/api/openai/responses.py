@@ -17,7 +17,7 @@ from ...inputs.reshaping.messages import in_place
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
-from .response_items import ResponseObject, ResponseReply, Target
+from .response_items import ResponseObject, ResponsesWriter, Target
 
 _UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "previous_response_id": [],
@@ -34,7 +34,7 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class InputItem(Struct, frozen=True):
-    """A message, reasoning, a call or a call's output."""
+    """One item of `input`: a message, reasoning, a tool call or a tool call's output."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -74,7 +74,7 @@ class CustomFormat(Struct, frozen=True):
 
 class ResponseTool(Struct, frozen=True):
     type: str
-    name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""  # a namespace's is copied into each of its tools
+    name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""  # limited, as a namespace's name is in each tool's
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
@@ -82,7 +82,10 @@ class ResponseTool(Struct, frozen=True):
     tools: "list[ResponseTool] | None" = None
 
     def functions(self, namespace: str | None = None) -> Iterator[tuple[Tool, Target]]:
-        """A custom tool is a function of one string. One that OpenAI would run itself is left out."""
+        """Yields this tool, or each in this namespace, as a function for the model and the client's name for it.
+
+        A custom tool becomes a function of one string. A built-in tool, which OpenAI would run itself, is left out.
+        """
         name, target = _qualified(namespace, self.name), Target(self.name, namespace, self.type == "custom")
         match self.type:
             case "function":
@@ -94,7 +97,8 @@ class ResponseTool(Struct, frozen=True):
             case "namespace":
                 about = self.description and f"About {self.name}: {self.description}"
                 for tool in self.tools or ():
-                    if about and tool.type in ("function", "custom"):  # the first has it, to keep the prompt short
+                    # Only the first tool gets the namespace's description, to keep the prompt short.
+                    if about and tool.type in ("function", "custom"):
                         tool, about = replace(tool, description=f"{tool.description or ''}\n{about}".lstrip()), None
                     yield from tool.functions(self.name)
 
@@ -125,7 +129,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})  # whole, to be echoed
+    text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})  # a dict, to be echoed
     reasoning: ReasoningConfig = ReasoningConfig()
     metadata: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -161,9 +165,9 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
             constraint=text_format.constraint("text.format") if text_format else None,
         )
 
-    def reply(self, model: Model, fingerprint: str) -> ResponseReply:
+    def writer(self, model: Model, fingerprint: str) -> ResponsesWriter:
         echoed = {name: getattr(self, name) for name in ResponseObject.echoed}
-        return ResponseReply(model.name, echoed, {tool.name: target for tool, target in self._functions()})
+        return ResponsesWriter(model.name, echoed, {tool.name: target for tool, target in self._functions()})
 
     def _functions(self) -> Iterator[tuple[Tool, Target]]:
         for index, tool in enumerate(self.tools):

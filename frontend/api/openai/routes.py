@@ -1,4 +1,4 @@
-"""The routes under `/v1`."""
+"""The routes of the OpenAI dialect: completions, chat completions, responses and models."""
 
 import time
 
@@ -12,15 +12,15 @@ from ...inputs.model import Skill
 from ..service import Service
 from .chat import ChatChunk, ChatCompletion, ChatRequest
 from .completions import Completion, CompletionRequest
-from .replies import server_name
 from .response_items import ResponseObject
 from .responses import ResponsesRequest
+from .writer import server_name
 
 
 class ModelEntry(Struct, tag_field="object", tag="model"):
     id: str
     created: int
-    owned_by: str  # says so if the engine is simulated
+    owned_by: str  # "tokenyard", or "tokenyard-simulated" if the engine is simulated
     max_model_len: int | None  # None until a worker has loaded the model
     skills: list[Skill]
 

@@ -1,4 +1,4 @@
-"""Tools as chat completions have them, on the way in and on the way out."""
+"""Tools in chat completions: their definitions in a request, and their calls in a response."""
 
 from typing import Any, Literal, Self, TypeAlias
 
@@ -25,7 +25,7 @@ ToolChoice: TypeAlias = Literal["none", "auto", "required"] | FunctionTool
 
 
 def toolset(specs: list[dict[str, Any]], choice: ToolChoice, parallel: bool) -> Toolset | None:
-    """The template is shown each tool as the client wrote it."""
+    """The tools that the model may call, or None. Each keeps its spec as the client wrote it, for the template."""
     functions = [convert(spec, FunctionTool, f"tools[{index}]").function for index, spec in enumerate(specs)]
     tools = [
         Tool(function.name, function.parameters or {}, bool(function.strict), spec)
@@ -41,7 +41,7 @@ class CalledFunction(Struct, omit_defaults=True):
 
 
 class MessageToolCall(Struct, omit_defaults=True):
-    """In a stream, only the first piece of a call has its id and its name."""
+    """A tool call in a response. In a stream, only a call's first delta has its id and its name."""
 
     function: CalledFunction
     index: int | None = None
@@ -49,7 +49,7 @@ class MessageToolCall(Struct, omit_defaults=True):
     type: Literal["function"] | None = None
 
     @classmethod
-    def of(cls, piece: ToolCall | Arguments, streamed: bool) -> Self:
-        if isinstance(piece, Arguments):
-            return cls(CalledFunction(piece.text), piece.index)
-        return cls(CalledFunction(piece.text, piece.name), piece.index if streamed else None, piece.id, "function")
+    def of(cls, delta: ToolCall | Arguments, streamed: bool) -> Self:
+        if isinstance(delta, Arguments):
+            return cls(CalledFunction(delta.text), delta.index)
+        return cls(CalledFunction(delta.text, delta.name), delta.index if streamed else None, delta.id, "function")

@@ -15,7 +15,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # with the next: the browser refuses to parse any string as HTML
+    "require-trusted-types-for 'script'",  # with the next line, the browser refuses to parse any string as HTML
     "trusted-types 'none'",
 )
 _HEADERS = {
@@ -27,18 +27,21 @@ _HEADERS = {
 
 
 def add_routes(app: FastAPI) -> set[str]:
-    """Returns their paths, which must load with no key, since it is the page that asks for one."""
+    """Adds a route for each of the page's files, and returns their paths.
+
+    Those paths must load with no key, since it is the page that asks the user for one.
+    """
     paths = set()
     for file in (files(__name__) / "static").iterdir():
         if media_type := _TYPES.get(file.name.rpartition(".")[2]):
             paths.add(path := "/" if file.name == "index.html" else f"/page/{file.name}")
             app.add_api_route(
-                path, _serving(file.read_bytes(), media_type), methods=["GET", "HEAD"], include_in_schema=False
+                path, _file_endpoint(file.read_bytes(), media_type), methods=["GET", "HEAD"], include_in_schema=False
             )
     return paths
 
 
-def _serving(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
+def _file_endpoint(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
     async def serve() -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
 

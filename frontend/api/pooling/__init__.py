@@ -1,1 +1,1 @@
-"""Embeddings and reranking: the requests that are answered with numbers, and not with tokens."""
+"""The pooling routes, for embeddings and reranking, which answer with vectors or scores and generate no tokens."""

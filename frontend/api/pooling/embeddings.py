@@ -1,4 +1,4 @@
-"""`/v1/embeddings`, and llama.cpp's `/embedding`."""
+"""The requests and responses of `/v1/embeddings`, and of llama.cpp's `/embedding`."""
 
 import base64
 from typing import Annotated, Any, Literal, Self, cast
@@ -17,7 +17,7 @@ from ...inputs.model import PoolingModel, Skill
 from ...inputs.pooling import FOREIGN_IDS_ADVICE, MAX_INPUTS, TextOptions, Truncator
 from ...serving.pooling_dialect import Outputs
 
-# Fields of vLLM's, Jina's, Cohere's and Voyage's, each with the values that ask for nothing.
+# Unsupported fields of vLLM, Jina, Cohere and Voyage, each with the harmless values that are still accepted.
 _UNSUPPORTED: dict[str, list[object]] = {
     "messages": [],
     "instruction": [],
@@ -30,7 +30,7 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "output_dtype": ["float"],
 }
 
-_NO_NORM, _INT16_RANGE, _EUCLIDEAN = -1, 0, 2  # llama.cpp's numbers; any that is above 0 is the p of a p-norm
+_NO_NORM, _INT16_RANGE, _EUCLIDEAN = -1, 0, 2  # llama.cpp's `embd_normalize`; a value above 0 is the p of a p-norm
 _INT16_LARGEST = 32_760
 
 
@@ -100,7 +100,7 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
         return EmbeddingList(model.name, data, EncodingUsage(tokens, tokens))
 
     def _norm(self) -> int | None:
-        """The norm to scale by, as llama.cpp numbers them. None leaves the vectors as the checkpoint makes them."""
+        """The norm to scale vectors by, in llama.cpp's numbering. None leaves them as the checkpoint makes them."""
         switches = {"normalize": self.normalize, "use_activation": self.use_activation}
         asked = {name: _EUCLIDEAN if on else _NO_NORM for name, on in switches.items() if on is not None}
         if self.embd_normalize is not None:
@@ -110,11 +110,15 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
         return next(iter(asked.values()), _EUCLIDEAN if self.dimensions else None)
 
     def _vectors(self, outputs: Outputs) -> Outputs:
+        """The outputs, cut to `dimensions` and normalized as the request asks."""
         kept, norm = outputs[:, : self.dimensions], self._norm()
         return kept if norm is None or norm == _NO_NORM else _scaled(kept, norm)
 
     def _written(self, row: Outputs) -> Any:
-        """Floats become JSON a row at a time, since millions of Python's own would take many times the memory."""
+        """Encodes one vector, as base64 or as raw JSON.
+
+        Floats are encoded a row at a time, since millions of Python floats would take many times the array's memory.
+        """
         values = row.astype(np.dtype(self.embed_dtype).newbyteorder(self.endianness), copy=False)
         if self.encoding_format == "base64":
             return base64.b64encode(values.tobytes()).decode()
@@ -122,6 +126,8 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
 
 
 def _scaled(rows: Outputs, norm: int) -> Outputs:
+    """Scales each row to length 1 in the p-norm `norm` or, for `_INT16_RANGE`, to the range of int16."""
+
     def divided(rows: Outputs, order: float) -> Outputs:
         return cast(Outputs, rows / np.maximum(np.linalg.norm(rows, order, axis=1, keepdims=True), np.float32(1e-12)))
 
@@ -133,19 +139,21 @@ def _scaled(rows: Outputs, norm: int) -> Outputs:
 
 class NativeEmbedding(Struct):
     index: int
-    embedding: list[list[float]]  # one row, since it is pooled
+    embedding: list[list[float]]  # one row, since the tokens' vectors are pooled
 
 
 class NativeEmbeddingRequest(EmbeddingRequest, frozen=True, kw_only=True):
+    """The body of llama.cpp's `/embedding`, which may give its input as `content`."""
+
     input: OneOrMore = ""
     content: OneOrMore | None = None
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        call = decode_body(raw, cls, _UNSUPPORTED | {"encoding_format": ["float"]})
-        if not call.input and call.content is None:
+        body = decode_body(raw, cls, _UNSUPPORTED | {"encoding_format": ["float"]})
+        if not body.input and body.content is None:
             raise InvalidRequest("Give the text to embed as `content`.", "content")
-        return replace(call, input=call.input or call.content or "")
+        return replace(body, input=body.input or body.content or "")
 
     def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
         return [NativeEmbedding(index, [self._written(row)]) for index, row in enumerate(self._vectors(outputs))]

@@ -1,4 +1,4 @@
-"""`/v1/rerank`. The key that holds the documents picks the shape: Jina's and Cohere's, or TEI's."""
+"""The requests and responses of `/v1/rerank`: in Jina's and Cohere's shape for `documents`, and TEI's for `texts`."""
 
 from typing import Annotated, Self, TypeAlias
 
@@ -14,7 +14,7 @@ from ...inputs.pooling import MAX_INPUTS, TextOptions, Truncator
 from ...serving.pooling_dialect import Outputs
 from .embeddings import EncodingUsage
 
-# Fields of vLLM's and Cohere's, each with the values that ask for nothing.
+# Unsupported fields of vLLM and Cohere, each with the harmless values that are still accepted.
 _UNSUPPORTED: dict[str, list[object]] = {
     "instruction": [],
     "chat_template_kwargs": [{}],
@@ -41,7 +41,7 @@ class Ranking(Struct, tag_field="object", tag="list"):
     model: str
     usage: EncodingUsage
     results: list[Ranked]
-    data: list[Ranked]  # the same, where Continue looks for them
+    data: list[Ranked]  # `results` again, under the name that the Continue client reads
 
 
 class RankedText(Struct, omit_defaults=True):
@@ -67,12 +67,12 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        call = decode_body(raw, cls, _UNSUPPORTED)
-        if (call.documents is None) == (call.texts is None):
+        body = decode_body(raw, cls, _UNSUPPORTED)
+        if (body.documents is None) == (body.texts is None):
             raise InvalidRequest("Give either `documents` or `texts`.", "documents")
-        if call.raw_scores and call.use_activation:
+        if body.raw_scores and body.use_activation:
             raise InvalidRequest("`raw_scores` and `use_activation` disagree. Give one.", "raw_scores")
-        return call
+        return body
 
     @property
     def skill(self) -> Skill:
@@ -96,7 +96,7 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
         return Ranking(model.name, EncodingUsage(tokens, tokens), results, results)
 
     def _takes_sigmoid(self, model: PoolingModel) -> bool:
-        """These APIs define a score as from 0 to 1, so one is a logit only if the request asks."""
+        """Whether logits go through a sigmoid. These APIs define scores from 0 to 1, so by default they do."""
         if self.use_activation is None:
             return not self.raw_scores
         return self.use_activation and model.pipeline.applies_sigmoid

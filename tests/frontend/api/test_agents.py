@@ -1,4 +1,4 @@
-"""Calls, reasoning and the content filter in chat completions, as the openai SDK reads them."""
+"""Tool calls, reasoning and the content filter in chat completions, as the openai SDK reads them."""
 
 import json
 
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.frontend.families import ASK, BREST, CALL, THOUGHT, exchange, relative, serving, tool, with_markers
-from tests.frontend.serving.test_answers import spelt_bytewise
+from tests.frontend.serving.test_answers import tokenized_bytewise
 from tests.frontend.site import MODEL
 from tests.frontend.text.test_text import cut_at_first_stop
 from tests.waiting import wait_until
@@ -19,7 +19,7 @@ from tokenyard.protocol.errors import SetupError
 
 
 def both_ways(site, **fields):
-    """The whole answer, once it is known to be what the SDK makes of the stream."""
+    """Asks for a chat whole and streamed, checks that the SDK reads both alike, and returns the whole answer."""
 
     def essence(choice):
         message = choice.message.to_dict()
@@ -140,7 +140,7 @@ def filtered(model):
 )
 def test_an_answer_ends_before_a_blocked_phrase_and_so_do_its_logprobs(filtered, script, text, reason, tokens_per_step):
     filtered.workers[0].tokens_per_step = tokens_per_step
-    filtered.workers[0].script = spelt_bytewise(filtered.tokenizer, script)
+    filtered.workers[0].script = tokenized_bytewise(filtered.tokenizer, script)
     (choice,) = both_ways(filtered, logprobs=True, stop="plan is!", min_tokens=3).choices
     assert (choice.message.content, choice.finish_reason) == (text, reason)
     assert "".join(entry.token for entry in choice.logprobs.content).removesuffix("<|im_end|>") == text

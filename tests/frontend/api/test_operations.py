@@ -1,4 +1,4 @@
-"""Probes, figures and schemas, and the life of the process."""
+"""The probes, `/fleet` and the OpenAPI document, and how a frontend process starts and stops."""
 
 import os
 
@@ -76,7 +76,7 @@ def test_the_openapi_document_has_the_real_schemas_and_their_limits(shared_site)
 
 @pytest.fixture
 def frontend_process(site, smollm2):
-    """A second frontend for the site's fleet, run as the supervisor runs it."""
+    """A second frontend for the site's fleet, run as the launcher runs it."""
     with frontend_in_a_process(smollm2, site.router.address) as (process, client):
         yield process, client
 

@@ -1,4 +1,4 @@
-"""Embeddings and reranking. A scripted worker's vector is the passage's length, its second token and 12."""
+"""Embeddings and reranking. A scripted worker's vector is the input's length, its second token and 12."""
 
 import base64
 import dataclasses
@@ -88,7 +88,7 @@ def test_text_after_a_long_run_that_makes_no_tokens_is_kept_up_to_the_limit_on_a
 
 
 def sent(site, body, path="/v1/embeddings"):
-    """The last passage that a request gives its worker."""
+    """The last `PoolingInput` that a request sends to its worker."""
     assert site.post(path, body).status == 200
     return site.workers["rerank" in path].requests[-1].pooling_inputs[-1]
 
@@ -246,6 +246,6 @@ def test_tokenize_refuses_messages_and_does_not_count_them_as_nothing(site):
     assert reply.status == 400 and "messages" in reply.json["error"]["message"]
 
 
-def test_a_request_id_reaches_an_encoder(site):
+def test_a_request_id_reaches_a_pooling_worker(site):
     site.post("/v1/embeddings", {"input": "a"}, {"X-Request-Id": "trace-1"})
     assert site.workers[0].requests[0].request_id == "trace-1"

@@ -15,7 +15,7 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
 def both_ways(site, **fields):
-    """The whole response, once the stream is known to be valid and to add up to it."""
+    """Asks for a response whole and streamed, checks that the stream is valid and agrees, and returns the whole."""
 
     def essence(item):
         return item.model_dump(exclude={"id", "call_id", "parsed_arguments"}, exclude_none=True)

@@ -234,6 +234,6 @@ def test_the_time_that_the_server_takes_is_not_held_against_a_client(site, worke
     for limit in ("HEAD_S", "BODY_S", "UNREAD_S"):
         monkeypatch.setattr(connections, limit, SHORT_S / 4)
     monkeypatch.setattr(connections, "KEEP_ALIVE_S", SHORT_S)
-    assert client.recv(1) == b""  # so all the limits have passed
+    assert client.recv(1) == b""  # the idle connection has been closed, so every time limit has passed
     worker.pause_at = None
     assert '"finish_reason":"length"' in read(connection).text

@@ -1,3 +1,5 @@
+"""Frontends that accept from one listening socket."""
+
 import os
 import socket
 

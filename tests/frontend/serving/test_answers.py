@@ -7,11 +7,11 @@ import pytest
 from tests.frontend.scripted import EOS, WORDS
 from tests.frontend.site import CARD, MODEL
 from tests.waiting import wait_until
-from tokenyard.frontend.api.openai.chat import ChatReply
+from tokenyard.frontend.api.openai.chat import ChatWriter
 from tokenyard.frontend.core.events import Text
 
 
-def spelt_bytewise(tokenizer, text):
+def tokenized_bytewise(tokenizer, text):
     byte_tokens = {utf8[0]: token for token in range(17, 260) if len(utf8 := tokenizer.decode_token(token).utf8) == 1}
     return [byte_tokens[byte] for byte in text.encode()]
 
@@ -61,7 +61,7 @@ def test_the_role_comes_with_the_first_token_and_not_before(site, worker):
 
 
 def test_choices_open_in_order_even_if_a_later_one_has_the_first_token():
-    frames = ChatReply(MODEL, simulated=False, include_usage=False).stream([Text(2, "c"), Text(0, "a")]).split(b"\n\n")
+    frames = ChatWriter(MODEL, simulated=False, include_usage=False).stream([Text(2, "c"), Text(0, "a")]).split(b"\n\n")
     choices = [json.loads(frame.removeprefix(b"data: "))["choices"][0] for frame in frames[:-1]]
     assert [(choice["index"], *choice["delta"].values()) for choice in choices] == [
         (0, "assistant", ""),
@@ -100,7 +100,7 @@ def test_continuous_usage_counts_the_tokens_of_a_choice_in_each_of_its_chunks(si
     [("one two END three", "one "), ("one two ENTER", "one two ENTER"), ("one two EN", "one two EN")],
 )
 def test_no_part_of_a_stop_string_leaks_and_no_held_text_is_lost(site, worker, script, expected):
-    worker.script = spelt_bytewise(site.tokenizer, script)
+    worker.script = tokenized_bytewise(site.tokenizer, script)
     fields = {"stop": ["two END"], "max_tokens": 50}
     assert "".join(texts(site.complete(stream=True, **fields))) == expected
     assert site.complete(**fields).choices[0].text == expected
@@ -144,7 +144,7 @@ def test_ignore_eos_runs_to_the_limit_and_special_tokens_show_only_if_asked(site
 
 
 def test_characters_that_span_tokens_arrive_whole(site, worker):
-    worker.script = spelt_bytewise(site.tokenizer, "潮🦀é")
+    worker.script = tokenized_bytewise(site.tokenizer, "潮🦀é")
     assert list(filter(None, contents(site.chat(stream=True)))) == ["潮", "🦀", "é"]
     cut = site.chat(max_tokens=5, logprobs=True).choices[0]
     assert "".join(contents(site.chat(stream=True, max_tokens=5))) == cut.message.content == "潮\ufffd"

@@ -14,7 +14,7 @@ SEEDED = {"seed": 3, "n": 2, "max_tokens": 10, "logprobs": 1, "echo": True}
 
 
 def transcript(stream):
-    """Each choice's text and scored tokens, piece by piece, and the usage."""
+    """Reads a stream, and returns each choice's text and scored tokens, chunk by chunk, and the usage."""
     chunks = list(stream)
     choices = [choice for chunk in chunks for choice in chunk.choices]
     return sorted(choices, key=lambda choice: choice.index), chunks[-1].usage
@@ -25,7 +25,7 @@ def start(site):
 
 
 def paused_in_decode(site, worker):
-    """What the stream would be if nothing disturbed it, and the stream, with 4 tokens of each choice received."""
+    """Returns the transcript of an undisturbed stream, and a like stream paused after 4 tokens of each choice."""
     expected = transcript(start(site))
     worker.pause_at = 4
     gaps = site.metric("token_gap_seconds_count")
@@ -146,7 +146,7 @@ def test_with_no_peer_a_drained_stream_finishes_where_it_is(site, worker):
 )
 def test_only_the_servers_own_machine_may_drain(shared_site, headers):
     assert shared_site.post("/fleet/w0/drain", headers=headers).status == 403
-    shared_site.complete(max_tokens=1)  # it would have come after a `Drain`
+    shared_site.complete(max_tokens=1)  # had a `Drain` been sent, the worker would have it before this
     assert not shared_site.workers[0].draining
 
 

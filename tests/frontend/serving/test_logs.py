@@ -23,7 +23,7 @@ def every_level(caplog):
 
 
 def lines(caplog, level, request_id="trace-1"):
-    """Once the request has ended, which may be a moment after its answer."""
+    """A request's log lines at `level`. Waits for the request to end, which may be a moment after its answer."""
 
     def records():
         return [record for record in caplog.records if getattr(record, "request_id", None) == request_id]

@@ -13,10 +13,10 @@ export class Answer {
   #problem = "";
   #frame = null;
 
-  /** `keepingPlace(change)` makes a change to the transcript. */
+  /** `keepingPlace(change)` runs a change to the transcript, and keeps the reader's scroll position. */
   constructor(transcript, keepingPlace) {
     this.keepingPlace = keepingPlace;
-    this.#view.root.setAttribute("aria-busy", "true"); // a screen reader then waits for the whole of it
+    this.#view.root.setAttribute("aria-busy", "true"); // a screen reader then waits for the whole answer
     transcript.append(this.#view.root);
   }
 
@@ -55,7 +55,7 @@ export class Answer {
   }
 }
 
-/** As the server measured them. */
+/** The line of figures under an answer, from the server's `timings`. */
 function figures({ predicted_n: tokens, predicted_per_second: rate, prompt_ms: firstMs, cache_n: cached }) {
   return [
     plural(tokens, "token"),

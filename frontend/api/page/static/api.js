@@ -9,7 +9,7 @@ export async function get(path) {
   return response.json();
 }
 
-/** Yields the chunks of a chat completion. Throws unless it comes to its proper end. */
+/** Yields the chunks of a chat completion. Throws if the stream fails or is cut short. */
 export async function* streamChat(request, signal) {
   const body = JSON.stringify({ ...request, stream: true });
   const response = await call("v1/chat/completions", () => ({ method: "POST", body, signal }));
@@ -24,7 +24,10 @@ export async function* streamChat(request, signal) {
   throw new Error("The connection ended before the answer did.");
 }
 
-/** `options` is called for each try, since a time limit must not run while the user types a key. */
+/**
+ * Fetches a path, and asks the user for a key for as long as the server wants one.
+ * `options` is called for each try, since a time limit must not run while the user types a key.
+ */
 async function call(path, options) {
   for (;;) {
     const key = currentKey();
@@ -39,7 +42,7 @@ async function call(path, options) {
   }
 }
 
-/** Ends when the connection does, however that comes about. */
+/** Yields the lines of a response's body, until the connection closes or fails. */
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";

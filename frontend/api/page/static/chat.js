@@ -50,7 +50,7 @@ function setUnderWay(controller) {
   return controller;
 }
 
-/** Follows a growing answer, unless the reader has scrolled back. */
+/** Runs a change to the transcript, then scrolls to its end unless the reader has scrolled back. */
 function keepingPlace(change) {
   const atTheEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < NEAR_THE_END_PX;
   change();

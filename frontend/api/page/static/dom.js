@@ -13,7 +13,7 @@ export function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-/** Leaves text that is already right alone, so that a selection in it lasts and a screen reader stays quiet. */
+/** Sets an element's text only if it differs, so that a selection in it lasts and a screen reader stays quiet. */
 export function write(target, text) {
   if (target.textContent !== String(text)) target.textContent = text;
 }
@@ -24,7 +24,7 @@ export function notify(target, text) {
   target.hidden = !text;
 }
 
-/** A parent's children, one copy of a template for each key, which lasts for as long as its key does. */
+/** Keeps one copy of a template under a parent for each key. A copy is reused for as long as its key is shown. */
 export class KeyedList {
   #views = new Map();
 

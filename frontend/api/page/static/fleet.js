@@ -1,4 +1,4 @@
-// Draws what GET /fleet says.
+// Draws the fleet's workers, from the response of GET /fleet.
 
 import { KeyedList, byId, count, notify, plural, write } from "./dom.js";
 
@@ -64,7 +64,7 @@ function showTotals(workers) {
   extendTrend("kv", kv);
 }
 
-/** The points span the width, however few there are yet. The top is the greatest value in view, and at least 1. */
+/** Adds a value to a small plot. Its points span the width, however few; its top is their maximum, or at least 1. */
 function extendTrend(name, value) {
   const values = (trends[name] = [...(trends[name] ?? [value]), value].slice(-TREND_POINTS));
   const top = Math.max(1, ...values);

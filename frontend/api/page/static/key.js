@@ -9,7 +9,7 @@ let asking = null;
 
 export const currentKey = () => sessionStorage.getItem(STORED_AS);
 
-/** Resolves when there is another key to try than `refused`. Calls that overlap share one dialog. */
+/** Asks for a key, and resolves once there is one to try other than `refused`. Calls that overlap share one dialog. */
 export async function replaceKey(refused) {
   if (currentKey() !== refused) return;
   asking ??= ask(refused !== null).finally(() => (asking = null));

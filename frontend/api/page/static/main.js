@@ -1,4 +1,4 @@
-// Asks the server about itself every second, for as long as the page is in view.
+// Polls the server's state every second, for as long as the page is in view.
 
 import { get } from "./api.js";
 import { offerModels } from "./chat.js";

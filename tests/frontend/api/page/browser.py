@@ -42,25 +42,25 @@ class Browser:
         return self.driver.find_element(By.CSS_SELECTOR, selector)
 
     def texts(self, selector):
-        """Of the matching elements that are shown, read in one go since the page keeps changing."""
+        """The texts of the visible elements that match, read in one call since the page keeps changing."""
         shown = "[...document.querySelectorAll(arguments[0])].filter(each => each.checkVisibility())"
         return self.run(f"return {shown}.map(each => each.innerText)", selector)
 
     def sees(self, selector, *expected):
-        """Waits until those elements have exactly those texts."""
+        """Waits until the elements that match `selector` have exactly the `expected` texts."""
         with contextlib.suppress(AssertionError):
             return wait_until(lambda: self.texts(selector) == list(expected))
         raise AssertionError(f"{selector} shows {self.texts(selector)}, not {list(expected)}")
 
     def press(self, *keys):
-        """Wherever the focus is."""
+        """Presses the keys in whichever element has the focus."""
         self.driver.switch_to.active_element.send_keys(*keys)
 
     def send(self, message):
         wait_until(lambda: self.texts("#model") not in ([], [""]) and self.texts("#send"))
         self.find("#message").send_keys(message, Keys.ENTER)
 
-    def complaints(self):
+    def console_errors(self):
         """Uncaught errors and breaches of the content security policy, since the last call."""
         return [entry["message"] for entry in self.driver.get_log("browser") if entry["source"] != "network"]
 
@@ -70,7 +70,7 @@ def chromium():
     options = webdriver.ChromeOptions()
     options.binary_location = require("chromium")
     options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
-    for flag in FLAGS + (["--no-sandbox"] if os.geteuid() == 0 else []):  # as root, it starts only without one
+    for flag in FLAGS + (["--no-sandbox"] if os.geteuid() == 0 else []):  # root cannot use the sandbox
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(require("chromedriver"))) as driver:
         yield Browser(driver)

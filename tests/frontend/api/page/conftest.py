@@ -12,9 +12,9 @@ def one_browser():
 @pytest.fixture
 def browser(one_browser):
     yield one_browser
-    complaints = one_browser.complaints()
+    console_errors = one_browser.console_errors()
     one_browser.driver.get("about:blank")
-    assert complaints == []
+    assert console_errors == []
 
 
 @pytest.fixture

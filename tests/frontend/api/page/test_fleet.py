@@ -52,7 +52,7 @@ def test_the_browser_is_told_to_parse_no_string_as_html_and_all_it_loads_is_the_
     assert "default-src 'none'" in site.get("/").headers["content-security-policy"]
     with pytest.raises(JavascriptException, match="TrustedHTML"):
         page.run("document.body.innerHTML = '<b></b>'")
-    assert page.complaints()
+    assert page.console_errors()
 
 
 def test_the_key_is_asked_for_until_it_is_right_and_lasts_until_it_is_forgotten(model, browser):

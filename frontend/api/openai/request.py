@@ -1,4 +1,4 @@
-"""The fields that chat and text completions share, with their limits."""
+"""The request fields that chat and text completions share, with their limits."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
@@ -26,7 +26,7 @@ from ...core.tools import Schema
 from ...inputs.model import Model
 from ...inputs.request import Request
 from ...structured.grammar.constraint import Constraint
-from .formats import ResponseFormat, StructuredOutputs, Texts, only
+from .formats import ResponseFormat, StructuredOutputs, Texts, at_most_one
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -46,7 +46,9 @@ class StreamOptions(Struct, frozen=True):
     continuous_usage_stats: Annotated[bool, Meta(description="With `include_usage`, in every chunk.")] | None = None
 
 
-class OpenAICall(Struct, frozen=True, kw_only=True):
+class OpenAIRequest(Struct, frozen=True, kw_only=True):
+    """The base of the bodies of `/v1/chat/completions` and `/v1/completions`."""
+
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         "structural_tag": [],
         "json_schema": [],
@@ -61,7 +63,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
         "return_tokens_as_token_ids": [False],
         "typical_p": [1],
     }
-    """Known fields that cannot be honoured, each with the values that ask for nothing."""
+    """Known fields that cannot be honoured, each with the harmless values that are still accepted."""
 
     model: str | None = None
     stream: bool = False
@@ -96,6 +98,7 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
         return decode_body(raw, cls, cls.unsupported)
 
     def _limit(self, max_tokens: int | None) -> int | None:
+        """The most tokens to generate, or None for no limit. llama.cpp's `n_predict` overrides `max_tokens`."""
         if self.n_predict is None:
             return max_tokens
         return None if self.n_predict < 0 else self.n_predict
@@ -108,7 +111,8 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
                 constraints += outputs.constraints(prefix)
         return constraints
 
-    def _request(self, model: Model, **particulars: Any) -> Request:
+    def _request(self, model: Model, **route_fields: Any) -> Request:
+        """Builds the `Request` from the shared fields, and from `route_fields`, which the subclass supplies."""
         options = self.stream_options
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Request(
@@ -123,6 +127,6 @@ class OpenAICall(Struct, frozen=True, kw_only=True):
             running_usage=bool(self.stream and options.include_usage and options.continuous_usage_stats),
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
-            constraint=only(self._constraints()),
-            **particulars,
+            constraint=at_most_one(self._constraints()),
+            **route_fields,
         )

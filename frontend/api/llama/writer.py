@@ -21,7 +21,7 @@ from .settings import Settings
 
 StopType: TypeAlias = Literal["eos", "word", "limit", "none"]
 
-STOP_TYPES: dict[FinishReason, StopType] = {  # `ERROR` is never a finish: it is raised
+STOP_TYPES: dict[FinishReason, StopType] = {  # `ERROR` is absent, since a failure is raised and makes no `Finish`
     FinishReason.END_OF_SEQUENCE: "eos",
     FinishReason.STOP: "word",
     FinishReason.LENGTH: "limit",
@@ -61,7 +61,7 @@ class NativeErrorBody(Struct):
 
 
 class Candidate(Struct, omit_defaults=True):
-    """Has `logprob` and `top_logprobs` or, after sampling, `prob` and `top_probs`."""
+    """A token with `logprob` and `top_logprobs` or, under `post_sampling_probs`, with `prob` and `top_probs`."""
 
     id: int
     token: str
@@ -77,7 +77,7 @@ class NativeChunk(Struct, kw_only=True, omit_defaults=True):
     content: str
     tokens: list[int]
     stop: bool
-    id_slot: int  # always -1, since a client cannot pick or keep one
+    id_slot: int  # always -1, since a client cannot pick or keep a slot
     tokens_predicted: int
     tokens_evaluated: int
     timings: Timings | None = None
@@ -95,7 +95,9 @@ class NativeCompletion(NativeChunk, kw_only=True):
     tokens_cached: int  # the context in use at the end, which editors show
 
 
-class NativeReply:
+class NativeWriter:
+    """The `ResponseWriter` of `/completion` and `/infill`. `fields` is the request's `response_fields`."""
+
     def __init__(self, model: Model, settings: Settings, return_tokens: bool, fields: list[str]) -> None:
         self._model = model
         self._settings = settings
@@ -122,11 +124,11 @@ class NativeReply:
 
     @functools.cached_property
     def _described_settings(self) -> dict[str, Any]:
-        """Once for all the choices, since the texts in `logit_bias` are tokenized for it."""
+        """The `generation_settings` of a result, made once for all choices since it tokenizes `logit_bias`."""
         return self._settings.described(self._model.tokenizer)
 
     def _chunk(self, text: Text) -> NativeChunk:
-        assert text.usage is not None  # the request is itemised
+        assert text.usage is not None  # the request sets `report_tokens`
         if "\n" in text.text:
             self._multiline.add(text.choice)
         return NativeChunk(
@@ -163,7 +165,7 @@ class NativeReply:
             stopping_word=finish.stop_string or "",
             tokens_cached=max(length - 1, usage.prompt_tokens),
         )
-        return _picked(msgspec.to_builtins(result), self._fields) if self._fields else result
+        return _select_fields(msgspec.to_builtins(result), self._fields) if self._fields else result
 
     def _probabilities(self, text: Text) -> list[Candidate] | None:
         return [self._entry(token) for token in text.tokens] if self._settings.n_probs and text.tokens else None
@@ -186,8 +188,8 @@ class NativeReply:
         return Candidate(*fields, logprob=max(logprob, _LOWEST_FLOAT))
 
 
-def _picked(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
-    """A path such as `timings/prompt_n` becomes a key as it is spelled. One that leads nowhere is left out."""
+def _select_fields(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """Keeps only the values at `paths`. A path such as `timings/prompt_n` is its own key; a missing one is left out."""
     picked = {}
     for path in paths:
         value: Any = result

@@ -1,4 +1,4 @@
-"""What chat and text completions share on the way out: the envelope, usage, finish reasons and errors."""
+"""The parts of a response that chat and text completions share: the envelope, usage, finish reasons and errors."""
 
 import secrets
 import time
@@ -20,7 +20,7 @@ from ..timings import Timings
 
 Reason: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls"]
 
-REASONS: dict[FinishReason, Reason] = {  # `ERROR` is never a finish: it is raised
+REASONS: dict[FinishReason, Reason] = {  # `ERROR` is absent, since a failure is raised and makes no `Finish`
     FinishReason.END_OF_SEQUENCE: "stop",
     FinishReason.STOP: "stop",
     FinishReason.LENGTH: "length",
@@ -29,10 +29,10 @@ REASONS: dict[FinishReason, Reason] = {  # `ERROR` is never a finish: it is rais
 }
 
 LOWEST_LOGPROB = -9999.0
-"""Stands for minus infinity, which JSON lacks."""
+"""The logprob that is sent in place of minus infinity, which JSON lacks."""
 
-_SLOT = "the text"
-"""Marks the place of the text in a mould."""
+_PLACEHOLDER = "the text"
+"""Marks the place of the text in a chunk template."""
 
 _encode = msgspec.json.Encoder().encode
 
@@ -82,11 +82,11 @@ class CompletionUsage(Struct):
 
 
 class _Timed(Struct, kw_only=True, omit_defaults=True):
-    timings: Timings | None = None  # in a stream, with each choice's finish and with the usage
+    timings: Timings | None = None  # in a stream, only in each choice's last chunk and in the usage chunk
 
 
 class Envelope(_Timed, tag_field="object"):
-    """Each kind adds its `choices` and its `usage`."""
+    """The fields common to every completion and chunk. Each subclass adds its `choices` and its `usage`."""
 
     id: str
     created: int
@@ -95,17 +95,20 @@ class Envelope(_Timed, tag_field="object"):
 
 
 def server_name(simulated: bool) -> str:
+    """The name that the server gives itself, which shows whether its engine is simulated."""
     return "tokenyard-simulated" if simulated else "tokenyard"
 
 
-class OpenAIReply(ABC):
+class OpenAIWriter(ABC):
+    """The base of the `ResponseWriter`s of chat and text completions. A subclass supplies the shape of its chunks."""
+
     id_prefix: ClassVar[str]
 
     def __init__(self, model: str, fingerprint: str, include_usage: bool) -> None:
         self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, fingerprint)
         self._include_usage = include_usage
-        self._moulds: dict[int, tuple[bytes, bytes]] = {}  # by choice: what goes before and after its text
-        self._spent: dict[int, CompletionUsage] = {}  # by choice, if each chunk is to have it
+        self._chunk_templates: dict[int, tuple[bytes, bytes]] = {}  # by choice
+        self._running_usage: dict[int, CompletionUsage] = {}  # by choice; only under `continuous_usage_stats`
 
     @abstractmethod
     def whole(self, answer: Answer) -> Envelope: ...
@@ -114,18 +117,20 @@ class OpenAIReply(ABC):
         frames: list[bytes] = []
         for event in events:
             match event:
-                case Text() if event.tokens is None and event.choice in self._moulds:
-                    before, after = self._moulds[event.choice]
+                case Text() if event.tokens is None and event.choice in self._chunk_templates:
+                    before, after = self._chunk_templates[event.choice]
                     frames += before, _encode(event.text), after
                 case Text() | Reasoning() | ToolCall() | Arguments():
                     frames += self._frames(self._chunks(event, None), event.choice)
-                    if not (event.choice in self._moulds or self._spent or isinstance(events[-1], Usage)):
-                        self._moulds[event.choice] = self._mould(event.choice)
+                    if not (
+                        event.choice in self._chunk_templates or self._running_usage or isinstance(events[-1], Usage)
+                    ):
+                        self._chunk_templates[event.choice] = self._chunk_template(event.choice)
                 case Finish():
                     *openings, last = self._chunks(Text(event.choice, ""), reason_of(event))
                     frames += self._frames([*openings, replace(last, timings=Timings.of(event.usage))], event.choice)
                 case UsageUpdate():
-                    self._spent[event.choice] = CompletionUsage.of(event.usage)
+                    self._running_usage[event.choice] = CompletionUsage.of(event.usage)
                 case Usage():
                     if self._include_usage:
                         chunk = self._usage_chunk(CompletionUsage.of(event))
@@ -137,18 +142,23 @@ class OpenAIReply(ABC):
         return data_frame(ErrorBody.of(error))
 
     def _frames(self, chunks: Iterable[Envelope], choice: int) -> Iterator[bytes]:
-        if usage := self._spent.get(choice):
+        """Encodes a choice's chunks, each with the running usage if the request asked for that."""
+        if usage := self._running_usage.get(choice):
             chunks = [replace(chunk, usage=usage) for chunk in chunks]
         return map(data_frame, chunks)
 
-    def _mould(self, choice: int) -> tuple[bytes, bytes]:
-        """After a choice's first chunk, those of plain text differ in nothing else, so the rest is encoded once."""
-        (chunk,) = self._chunks(Text(choice, _SLOT), None)
-        before, _, after = data_frame(chunk).rpartition(_encode(_SLOT))
+    def _chunk_template(self, choice: int) -> tuple[bytes, bytes]:
+        """The bytes before and after the text in a choice's chunk of plain text.
+
+        After a choice's first chunk, such chunks differ only in their text, so the rest is encoded once.
+        """
+        (chunk,) = self._chunks(Text(choice, _PLACEHOLDER), None)
+        before, _, after = data_frame(chunk).rpartition(_encode(_PLACEHOLDER))
         return before, after
 
     @abstractmethod
-    def _chunks(self, piece: ContentDelta, reason: Reason | None) -> Iterator[Envelope]: ...
+    def _chunks(self, content: ContentDelta, reason: Reason | None) -> Iterator[Envelope]:
+        """The chunks that carry `content`. `reason` is given for a choice's last chunk."""
 
     @abstractmethod
     def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...

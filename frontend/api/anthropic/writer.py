@@ -1,4 +1,4 @@
-"""A message, its stream and an error, in Anthropic's shapes."""
+"""Writes a message, whole or streamed, and an error, in Anthropic's shapes."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, Self, TypeAlias
@@ -11,7 +11,7 @@ from ...core.aggregator import Answer
 from ...core.errors import ContextOverflow, RequestError
 from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall
 from ...structured.parsing.values import decode
-from ..parts import Frame, PartsReply, new_id
+from ..parts import Frame, PartsWriter, new_id
 
 StopReason: TypeAlias = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "refusal"]
 
@@ -31,6 +31,8 @@ class Fault(Struct):
 
 
 class FaultBody(Struct, tag="error"):
+    """An error response in Anthropic's shape."""
+
     error: Fault
 
     @classmethod
@@ -63,7 +65,7 @@ class ThinkingTokens(Struct):
 
 
 class MessageUsage(Struct):
-    input_tokens: int  # less those read from the cache
+    input_tokens: int  # excludes the tokens read from the cache
     cache_read_input_tokens: int
     output_tokens: int = 0
     output_tokens_details: ThinkingTokens | None = None
@@ -80,7 +82,7 @@ class OutputMessage(Struct, tag="message"):
     role: Literal["assistant"] = "assistant"
 
 
-class MessageReply(PartsReply):
+class MessagesWriter(PartsWriter):
     def __init__(self, model: str) -> None:
         super().__init__()
         self._id = new_id("msg")
@@ -134,7 +136,7 @@ def _empty_block(part: ContentDelta) -> Block:
 
 
 def _whole_block(part: ContentDelta) -> Block:
-    """A `tool_use` block can hold only an object, so a broken or cut-off call is text."""
+    """Converts a part to a block. A malformed or cut-off call becomes text, since `tool_use` needs an object."""
     match part:
         case Reasoning():
             return ThinkingBlock(part.text)
