@@ -17,13 +17,15 @@ from .checkpoint import read_json, read_text
 from .errors import SetupError
 
 _GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
-"""These take `tokenizer.json` as it is, whatever the settings say."""
+"""The transformers classes that take `tokenizer.json` as it is, whatever the settings say."""
 
 
 class LoadedTokenizer(NamedTuple):
+    """A tokenizer, with what the files beside it say about its special tokens."""
+
     backend: tokenizers.Tokenizer
     special_tokens: dict[str, str]  # by role, such as `bos_token`
-    needs_bos: bool  # even if `tokenizer.json` adds none
+    needs_bos: bool  # a prompt must open with a BOS, even if `tokenizer.json` adds none
 
 
 class _AddedToken(Struct):
@@ -42,7 +44,7 @@ class _AddedToken(Struct):
 
 
 class _Settings(Struct):
-    """From `tokenizer_config.json`."""
+    """The fields of `tokenizer_config.json` that can change a tokenizer."""
 
     tokenizer_class: str | None = None
     added_tokens_decoder: dict[str, _AddedToken] | None = None  # by id
@@ -66,7 +68,7 @@ class _ModelConfig(Struct):
 
 
 def read_tokenizer(folder: Path) -> LoadedTokenizer:
-    """Raises `SetupError` for a file that is missing or malformed, or a setting that cannot be honoured."""
+    """Loads a folder's tokenizer. Raises `SetupError` for a missing or malformed file, or an unsupported setting."""
     path, settings_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
     text = read_text(path)
     try:
@@ -114,7 +116,7 @@ def _special_tokens(fields: dict[str, Any]) -> tuple[dict[str, _AddedToken], lis
 def _implied_roles(
     backend: tokenizers.Tokenizer, model: _ModelConfig, fields: dict[str, Any]
 ) -> dict[str, _AddedToken]:
-    """A checkpoint may leave BOS and EOS to its family's defaults, as GPT-2 does. Its config has their ids."""
+    """The BOS and EOS from `config.json`, for a checkpoint that leaves them to its family's defaults, like GPT-2."""
     added = backend.get_added_tokens_decoder()
     ids = {"bos_token": model.bos_token_id, "eos_token": model.eos_token_id}
     return {
@@ -133,7 +135,7 @@ def _declared_tokens(folder: Path, settings: _Settings, backend: tokenizers.Toke
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, declared: list[_AddedToken], special: list[_AddedToken]) -> None:
-    """A declared token's flags replace those in `tokenizer.json`. A special one is added only if it is new."""
+    """Adds the declared tokens, whose flags replace those in `tokenizer.json`, and any special token that is new."""
     names = {token.content for token in special}
     backend.add_tokens([token.converted(special=token.content in names) for token in declared])
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -141,7 +143,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, declared: list[_AddedToken], spec
 
 
 def _apply_settings(backend: tokenizers.Tokenizer, settings: _Settings, model: _ModelConfig) -> None:
-    """Where a setting and `tokenizer.json` disagree, the setting wins."""
+    """Applies the settings to the tokenizer's steps. Where the two disagree, the setting wins."""
     if isinstance(normalizer := backend.normalizer, normalizers.BertNormalizer):
         switches = {
             "lowercase": settings.do_lower_case,

@@ -1,4 +1,4 @@
-"""Folds a stream of events into a whole answer, so that the streamed and the whole form cannot disagree."""
+"""Folds a stream of events into a whole answer, so that streamed and non-streamed responses cannot disagree."""
 
 import itertools
 from collections import defaultdict
@@ -11,9 +11,9 @@ from .events import Arguments, ContentDelta, Event, Finish, Reasoning, ScoredTok
 
 
 class Completed(Struct, frozen=True):
-    """One choice."""
+    """One finished choice, with all its content."""
 
-    parts: list[ContentDelta]  # in the order of writing; each call has its arguments
+    parts: list[ContentDelta]  # in the order generated; each call has all its arguments
     tokens: list[ScoredToken]
     finish: Finish
 
@@ -32,11 +32,14 @@ class Completed(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
+    """The whole answer to a request, for a response that is not streamed."""
+
     choices: list[Completed]  # in the order of their indices
     usage: Usage
 
 
 def aggregate(events: Iterable[Event]) -> Answer:
+    """Builds the answer from all of a request's events, the last of which must be its `Usage`."""
     pieces: dict[int, list[ContentDelta]] = defaultdict(list)
     tokens: dict[int, list[ScoredToken]] = defaultdict(list)
     finishes: dict[int, Finish] = {}
@@ -57,11 +60,11 @@ def aggregate(events: Iterable[Event]) -> Answer:
 
 
 def part_of(piece: ContentDelta) -> object:
-    """Neighbouring pieces for which this is equal belong to one part."""
+    """A key for grouping deltas: adjacent deltas with equal keys belong to one text, reasoning or tool call."""
     return piece.index if isinstance(piece, ToolCall | Arguments) else type(piece)
 
 
 def join(pieces: Iterable[ContentDelta]) -> list[ContentDelta]:
-    """One choice's pieces, with those of each part made into one."""
+    """Merges one choice's adjacent deltas, so that each text, reasoning or tool call is a single delta."""
     runs = [list(run) for _, run in itertools.groupby(pieces, part_of)]
     return [replace(run[0], text="".join(piece.text for piece in run)) for run in runs]

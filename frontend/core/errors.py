@@ -1,12 +1,14 @@
-"""The ways in which a request fails. Each dialect writes them in its own shape."""
+"""The errors with which a request can fail. Each API dialect writes them in its own JSON shape."""
 
 from http import HTTPStatus
 
 STATUSES = (400, 401, 403, 404, 405, 413, 429, 499, 500, 503)
-"""All that a request can be refused with."""
+"""Every HTTP status that an error response can have."""
 
 
 class RequestError(Exception):
+    """An error that is reported to the client, with an HTTP status. Its message says what to do instead."""
+
     status: int = HTTPStatus.INTERNAL_SERVER_ERROR
     code: str | None = None
     retry_after_s: float | None = None
@@ -21,10 +23,14 @@ class InvalidRequest(RequestError):
 
 
 class Unsupported(InvalidRequest):
+    """The request uses a field or a value that this server does not implement."""
+
     code = "unsupported_parameter"
 
 
 class ContextOverflow(InvalidRequest):
+    """A prompt for generation leaves no room for an answer in the model's context."""
+
     code = "context_length_exceeded"
 
     def __init__(self, limit: int, length: int, param: str, unit: str = "tokens") -> None:
@@ -39,6 +45,8 @@ class ContextOverflow(InvalidRequest):
 
 
 class InputTooLong(InvalidRequest):
+    """An input to embed or rerank exceeds the model's context, and the request does not ask for truncation."""
+
     code = ContextOverflow.code
 
     def __init__(self, limit: int, length: int, param: str) -> None:
@@ -50,7 +58,10 @@ class InputTooLong(InvalidRequest):
 
 
 class NotImplementedByModel(InvalidRequest):
-    """llama.cpp makes this a 501, but clients send a request again after any 5xx."""
+    """The model cannot do what the route is for.
+
+    llama.cpp answers 501 here. This is a 400, because clients retry after any 5xx.
+    """
 
 
 class Unauthorized(RequestError):
@@ -86,7 +97,9 @@ class Overloaded(RequestError):
 
 
 class ClientLeft(RequestError):
-    status = 499  # nginx's number for it; no client ever sees it
+    """The client closed its connection before the answer was complete."""
+
+    status = 499  # nginx's status for this case; no client ever sees it
 
 
 class WorkerFailed(RequestError):
@@ -94,11 +107,15 @@ class WorkerFailed(RequestError):
 
 
 class Unavailable(RequestError):
+    """No worker can serve the model now."""
+
     status = HTTPStatus.SERVICE_UNAVAILABLE
     code = "no_worker"
 
 
 class ModelReplaced(Unavailable):
+    """The model's weights were replaced during the request, and no worker that can continue it is left."""
+
     code = "model_replaced"
 
     def __init__(self, model: str, identity: str, waited_s: float) -> None:
@@ -109,6 +126,8 @@ class ModelReplaced(Unavailable):
 
 
 class TokenizerMismatch(Unavailable):
+    """The model's workers have loaded other tokenizer files than this frontend has."""
+
     code = "tokenizer_mismatch"
 
     def __init__(self, model: str) -> None:

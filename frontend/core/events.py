@@ -1,6 +1,7 @@
-"""The one stream that every dialect translates from: each choice's deltas and its `Finish`, and lastly the `Usage`.
+"""The events of a running request, which every API dialect translates into its own response.
 
-A failure is not an event. It is raised, so it can never be taken for a finish.
+The stream has each choice's content deltas and then its `Finish`, and ends with the request's `Usage`. A failure is not
+an event: it is raised, so it can never be mistaken for a finish.
 """
 
 from typing import TypeAlias
@@ -11,7 +12,7 @@ from ...protocol.generation import FinishReason
 
 
 class DecodedToken(Struct, frozen=True):
-    """One token on its own. Where it holds only part of a character, `text` has U+FFFD and `utf8` the true bytes."""
+    """A token decoded alone. If it holds only part of a character, `text` has U+FFFD and `utf8` the real bytes."""
 
     token: int
     text: str
@@ -19,6 +20,8 @@ class DecodedToken(Struct, frozen=True):
 
 
 class ScoredToken(Struct, frozen=True):
+    """A token with its logprob and its likeliest alternatives."""
+
     decoded: DecodedToken
     offset: int  # where it starts in the choice's text, in characters
     logprob: float | None  # None if not asked for, and for the first token of a prompt
@@ -26,31 +29,38 @@ class ScoredToken(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """Of the whole request, as an event. A `Finish` has one for its own choice."""
+    """Token counts and timings. As an event it covers the whole request; inside another event, only that choice."""
 
     prompt_tokens: int  # each prompt counts once, whatever `n` is
     cached_tokens: int = 0
     completion_tokens: int = 0
-    reasoning_tokens: int = 0  # among the completion's
+    reasoning_tokens: int = 0  # included in `completion_tokens`
     prompt_s: float = 0.0  # from the request's arrival to its first token
-    completion_s: float = 0.0  # from there to its last
+    completion_s: float = 0.0  # from its first token to its last
 
 
 class Text(Struct, frozen=True):
-    """Text may lag behind its tokens, while it could be part of a character or of a stop string."""
+    """A delta of a choice's content.
+
+    The text may lag behind its tokens, because it is held back while it could be part of a character or a stop string.
+    """
 
     choice: int
     text: str
-    tokens: list[ScoredToken] | None = None  # if logprobs were asked for, or the request is itemised
-    usage: Usage | None = None  # the choice's so far, if the request is itemised
+    tokens: list[ScoredToken] | None = None  # if logprobs were asked for, or the request has `report_tokens`
+    usage: Usage | None = None  # the choice's usage so far, if the request has `report_tokens`
 
 
 class Reasoning(Struct, frozen=True):
+    """A delta of a choice's reasoning."""
+
     choice: int
     text: str
 
 
 class ToolCall(Struct, frozen=True):
+    """The start of a tool call. The rest of its arguments follows in `Arguments` events."""
+
     choice: int
     index: int  # among the choice's calls
     id: str
@@ -59,7 +69,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Arguments(Struct, frozen=True):
-    """More of the latest call's."""
+    """A delta of the JSON arguments of the choice's latest tool call."""
 
     choice: int
     index: int
@@ -67,26 +77,28 @@ class Arguments(Struct, frozen=True):
 
 
 class Prefilled(Struct, frozen=True):
-    """Comes with a choice's first token, for a dialect that reports on the prompt at the start."""
+    """The prompt's token counts, sent with a choice's first token for dialects that report them at the start."""
 
     prompt_tokens: int
     cached_tokens: int
 
 
 class UsageUpdate(Struct, frozen=True):
-    """A choice's usage so far. It comes before the events of each delta, if the request has `running_usage`."""
+    """A choice's usage so far. If the request has `running_usage`, it precedes the events of each worker delta."""
 
     choice: int
     usage: Usage
 
 
 class Finish(Struct, frozen=True):
+    """The last event of a choice, with the reason why it ended."""
+
     choice: int
     reason: FinishReason
     usage: Usage
     prompt: list[int]
     max_model_len: int
-    called: bool = False  # it was not cut off, it has calls, and all of them are whole
+    called: bool = False  # the choice ended by itself and has tool calls, all of them complete
     stop_string: str | None = None
 
 

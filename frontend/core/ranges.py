@@ -10,7 +10,7 @@ MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 
 BAN = 1e9
-"""Taken from a logit, it rules the token out. It is finite, so that a grammar can still force that token."""
+"""Subtracted from a logit to ban its token. It is finite, so that a grammar can still force that token."""
 
 StopString: TypeAlias = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 StopStrings: TypeAlias = Annotated[list[StopString], Meta(max_length=MAX_STOPS)]

@@ -1,4 +1,4 @@
-"""The functions that a request offers to the model, in no dialect's words."""
+"""The tools that a request offers to the model, in a form that is the same for every API dialect."""
 
 import re
 from collections.abc import Iterable
@@ -14,10 +14,12 @@ MAX_TOOLS = 2048
 MAX_NAME_CHARS = 256
 
 NAME = re.compile(r"""[^\s<>\[\]{}"\\]*""")
-"""What a tool's name is made of: nothing that a format uses to end one."""
+"""The characters allowed in a tool's name: all but those with which some tool call format ends a name."""
 
 
 class Tool(Struct, frozen=True):
+    """A function that the model may call. If it is `strict`, a grammar holds its arguments to `parameters`."""
+
     name: str
     parameters: Schema
     strict: bool
@@ -25,12 +27,13 @@ class Tool(Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, description: str | None, parameters: Schema | None, strict: bool | None) -> Self:
+        """Builds a tool from its parts, for a dialect whose tools are not in the chat completions shape."""
         parameters = parameters or {"type": "object", "properties": {}}
         function = {"name": name, "description": description or "", "parameters": parameters}
         return cls(name, parameters, bool(strict), {"type": "function", "function": function})
 
     def spec_with(self, keys: Iterable[str]) -> dict[str, Any]:
-        """The spec, with an empty value for each of the keys that the client left out."""
+        """Returns the spec with an empty value for each of `keys` that the client left out."""
         function, empty = self.spec["function"], self.of(self.name, None, None, None).spec["function"]
         return self.spec | {
             "function": function | {key: empty[key] for key in sorted(keys) if function.get(key) is None}
@@ -38,10 +41,12 @@ class Tool(Struct, frozen=True):
 
 
 class Toolset(Struct, frozen=True):
-    offered: list[Tool]  # all that the prompt shows, so that a change of `tool_choice` spoils no cached prefix
-    allowed: list[Tool]
-    forced: bool
-    parallel: bool
+    """A request's tools, together with its `tool_choice`."""
+
+    offered: list[Tool]  # the prompt lists them all, so that changing `tool_choice` keeps the cached prefix
+    allowed: list[Tool]  # those that may be called
+    forced: bool  # the answer must be a call
+    parallel: bool  # the answer may have several calls
 
     @property
     def constrained(self) -> bool:
@@ -50,7 +55,7 @@ class Toolset(Struct, frozen=True):
 
 
 def refuse_built_in(kinds: list[str]) -> NoReturn:
-    """For a request whose only tools are a provider's own. Without them the model would make up their results."""
+    """Refuses a request whose only tools are a provider's built-in ones, whose results the model would make up."""
     raise Unsupported(
         f"`tools` has only built-in tools, which this server lacks: {', '.join(dict.fromkeys(kinds))}. "
         "Offer a function that your program runs instead.",
@@ -59,7 +64,10 @@ def refuse_built_in(kinds: list[str]) -> NoReturn:
 
 
 def offer(tools: list[Tool], forced: bool, named: str | None, parallel: bool) -> Toolset | None:
-    """`named` is a tool that must be called, once."""
+    """Validates a request's tools and `tool_choice`, and returns None if there are no tools.
+
+    `named` is the tool that must be called exactly once, if the request names one.
+    """
     if len(tools) > MAX_TOOLS:
         raise InvalidRequest(f"`tools` has {len(tools)} functions; the limit is {MAX_TOOLS}.", "tools")
     for tool in tools:

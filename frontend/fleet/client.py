@@ -1,4 +1,4 @@
-"""The dispatcher's sockets and clock."""
+"""Connects the dispatcher to real sockets and to the event loop's timer."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,12 @@ TICK_S = 0.25
 class FleetClient:
     """Runs a `Dispatcher` on the running loop, and is its `Network`.
 
-    The clock counts ticks, so it stands still while the process does: a pause here is not the workers' silence.
+    The dispatcher's clock counts ticks, so it stands still while this process is paused. A pause here is therefore not
+    mistaken for silence from the workers.
     """
 
     def __init__(self, router_address: str, tokenizers: Mapping[str, str] | None = None) -> None:
-        """A worker is used only if it has the digest that `tokenizers` gives for its model."""
+        """`tokenizers` has each model's tokenizer digest. A worker with another digest is not used."""
         self.dispatcher = Dispatcher(self, random.Random(), tokenizers)
         self._loop = asyncio.get_running_loop()
         self._fleet: Fleet | None = None
@@ -38,7 +39,7 @@ class FleetClient:
         self._timer: asyncio.Handle = self._loop.call_soon(self._tick, 0.0)
 
     async def fleet(self) -> Fleet | None:
-        """What the router says now or, if it does not answer, what it said last."""
+        """Asks the router for the fleet. If the router does not answer in time, returns its last answer."""
         self._fleet_arrived.clear()
         self.to_router(Subscribe())
         with contextlib.suppress(TimeoutError):
@@ -53,7 +54,7 @@ class FleetClient:
 
     def connect(self, worker: WorkerInfo) -> None:
         def on_disconnect() -> None:
-            # Waiting one turn lets in the last deltas of a worker that has finished its streams and left.
+            # Waiting one loop iteration lets in the last deltas of a worker that has finished its streams and left.
             self._loop.call_soon(self._on_worker_closed, worker)
 
         on_message = functools.partial(self.dispatcher.on_worker_message, worker.id)

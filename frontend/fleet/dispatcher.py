@@ -1,8 +1,7 @@
-"""Sees each choice through to its end, on however many workers that takes.
+"""Runs each choice to its end, on however many workers that takes.
 
-A crash, a lost message, a drain and the end of a remote prefill all have one remedy: place the choice again, with the
-tokens that it has so far, on a worker of the same identity. Messages and the time come in through the methods; messages
-go out through a `Network`.
+A crash, a lost message, a drain and the end of a remote prefill are all handled in one way: the choice is placed again,
+with the tokens that it has so far, on a worker with the same model identity.
 """
 
 import logging
@@ -43,10 +42,11 @@ from .placer import WORKER_TIMEOUT_S, Placer
 log = logging.getLogger(__name__)
 
 MAX_CRASHES = 2
-"""In a row, with no token between them. A request that kills its workers must not be shown to the whole fleet."""
+"""A request fails after this many crashes with no token between them, so that it cannot kill the whole fleet."""
 
 UNANSWERED_PER_CRASH = 3
-"""A worker that never answered was most likely dead already, as when a host goes down, so it counts for less."""
+"""This many deaths of workers that never answered count as one crash: most likely they were dead already, as when a
+host goes down."""
 
 _LEVELS: dict[Cause, int] = {
     "crash": logging.WARNING,
@@ -57,6 +57,11 @@ _LEVELS: dict[Cause, int] = {
 
 
 class Dispatcher:
+    """The state machine for all of a frontend's jobs.
+
+    It does no I/O: messages and the time come in through its methods, and messages go out through a `Network`.
+    """
+
     def __init__(self, network: Network, rng: random.Random, tokenizers: Mapping[str, str] | None = None) -> None:
         self.membership = Membership(network, tokenizers or {})
         self._network = network
@@ -66,27 +71,28 @@ class Dispatcher:
         self._next_heartbeat_s = 0.0
 
     def submit(self, job: Job) -> None:
-        """The first choice goes ahead alone, so that a request is refused whole or not at all."""
+        """Starts a job. Only its first choice is sent at first, so that a request is refused whole or not at all."""
         self._placer.place(job.choices[:1], self._now_s)
 
     def cancel(self, *choices: Choice) -> None:
-        """Lets go of all that the choices hold. Harmless if they have ended."""
+        """Cancels the choices' attempts and their searches for a worker. Harmless if they have ended."""
         for choice in choices:
             self._placer.withdraw(choice)
-            self._give_up(choice)
+            self._cancel_attempt(choice)
             self._release_superseded(choice)
 
     def tick(self, now_s: float) -> None:
+        """Advances the clock: marks silent workers dead, fails jobs that found no worker, and sends heartbeats."""
         self._now_s = now_s
         handles = self.membership.handles.values()
         self._mark_dead([handle for handle in handles if now_s - handle.heard_s >= SILENCE_S], "has fallen silent")
-        self._review()
+        self._retry_placements()
         for job in dict.fromkeys(choice.job for choice in self._placer.overdue(now_s)):
             self._fail(job, self._why_unplaced(job))
         if now_s >= self._next_heartbeat_s:
             self._next_heartbeat_s = now_s + HEARTBEAT_S
             self._network.to_router(Subscribe())
-            for handle in handles:  # idle and dead ones too: that is how a freeze, or a thaw, is noticed
+            for handle in handles:  # idle and dead workers too, to notice when one freezes or recovers
                 self._network.to_worker(handle.id, Ping(list(handle.attempts)))
 
     def on_router_message(self, message: RouterToFrontend) -> None:
@@ -96,11 +102,11 @@ class Dispatcher:
                 self._placer.on_placement(message)
             case Fleet():
                 self._mark_dead(self.membership.update(message, self._now_s), "has been replaced")
-                self._review()
+                self._retry_placements()
 
     def on_router_closed(self) -> None:
         self._placer.router_answers = False
-        self._review()
+        self._retry_placements()
 
     def on_worker_message(self, worker: WorkerId, message: FromWorker) -> None:
         handle = self.membership.handles[worker]
@@ -127,17 +133,21 @@ class Dispatcher:
             self._mark_dead([handle], "has closed its connection")
 
     def _launch(self, choices: list[Choice], first_id: AttemptId, assignment: Assignment) -> None:
+        """Starts a new attempt for each of the choices on the assigned worker."""
         for choice in choices:
             if choice.attempt is not None:
-                # The old attempt runs on until the new one has a token, so that its worker stays to lend its KV.
+                # The old attempt runs on until the new one has a token, so that its worker stays to serve its KV.
                 choice.superseded.append(choice.attempt)
-                _announce(choice, "drain", choice.attempt.assignment.handle)
+                _report_move(choice, "drain", choice.attempt.assignment.handle)
             attempt = Attempt(first_id if choice is choices[0] else self._new_id(), choice, assignment)
             choice.attempt = assignment.handle.attempts[attempt.id] = attempt
             self._network.to_worker(assignment.handle.id, choice.resume(attempt.id, assignment))
 
     def _admit(self, attempt: Attempt) -> None:
-        """Any word that a worker holds the attempt will do, since its `Accepted` may have been lost."""
+        """Notes that a worker holds the attempt. The first time for a job, starts the job's other choices.
+
+        Any message that shows the worker holds the attempt leads here, since its `Accepted` may have been lost.
+        """
         job = attempt.choice.job
         attempt.answered = True
         if not job.admitted:
@@ -149,6 +159,7 @@ class Dispatcher:
                 self._placer.place(job.choices[len(siblings) :], self._now_s)
 
     def _advance(self, attempt: Attempt, delta: Delta) -> None:
+        """Posts a delta of a choice's current attempt to the job, unless it is an error or out of order."""
         choice, handle = attempt.choice, attempt.assignment.handle
         if not attempt.answered:
             self._admit(attempt)
@@ -174,17 +185,24 @@ class Dispatcher:
         return choice.job.post(Progress(choice.index, delta))
 
     def _bind(self, job: Job, handle: WorkerHandle) -> None:
-        """The first output fixes the job's identity. Choices on workers of another have no output yet, and move."""
+        """Fixes the job's model identity at its first output.
+
+        Choices on workers of another identity have no output yet, and are placed again.
+        """
         job.identity, job.simulated = handle.card.identity, handle.info.simulated
-        strays = [
+        mismatched = [
             choice for choice in job.choices if choice.attempt and not job.fits(choice.attempt.assignment.handle.card)
         ]
-        for choice in strays:
-            self._give_up(choice)
-        self._placer.place(strays, self._now_s)
+        for choice in mismatched:
+            self._cancel_attempt(choice)
+        self._placer.place(mismatched, self._now_s)
 
     def _reconcile(self, handle: WorkerHandle, pong: Pong) -> None:
-        """An attempt that its worker lacks, or has taken further than the deltas show, has lost a message."""
+        """Compares a `Pong` with the deltas received.
+
+        If the worker lacks an attempt, or has taken it further than the deltas show, a message was lost and the choice
+        is resumed.
+        """
         for attempt_id, position in pong.positions.items():
             if attempt := _current(handle, attempt_id):
                 if position == len(attempt.choice.generated):
@@ -193,7 +211,10 @@ class Dispatcher:
                     self._resume([attempt.choice], "lost_message", handle)
 
     def _mark_dead(self, handles: list[WorkerHandle], why: str) -> None:
-        """Takes the workers for dead. All are marked first, so that no choice is moved from one of them to the next."""
+        """Marks workers dead, and resumes their choices elsewhere.
+
+        All are marked before any choice moves, so that no choice is moved from one of them to the next.
+        """
         handles = [handle for handle in handles if handle.alive]
         for handle in handles:
             handle.alive = False
@@ -210,21 +231,26 @@ class Dispatcher:
                 self._drop(attempt)
         self.membership.prune()
 
-    def _review(self) -> None:
-        """Acts on the membership as it now is. A choice stays on a draining worker until it has a seat elsewhere."""
-        self._placer.review(self._now_s)
+    def _retry_placements(self) -> None:
+        """Retries waiting placements, and looks for new workers for the choices on draining ones.
+
+        A choice stays on its draining worker until it has an assignment elsewhere.
+        """
+        self._placer.retry(self._now_s)
         for handle in self.membership.handles.values():
             if handle.info.state == "draining":
                 staying = [choice for choice in handle.choices() if choice not in self._placer]
                 self._placer.place(staying, self._now_s, source=handle.id)
 
     def _resume(self, choices: list[Choice], cause: Cause, left: WorkerHandle) -> None:
+        """Cancels the choices' attempts on the worker that they have `left`, and places the choices again."""
         for choice in choices:
-            self._give_up(choice)
-            _announce(choice, cause, left)
+            self._cancel_attempt(choice)
+            _report_move(choice, cause, left)
         self._placer.place(choices, self._now_s, left.id if cause == "prefill" else None)
 
     def _why_unplaced(self, job: Job) -> RequestError:
+        """The error for a job that has waited too long for a worker."""
         if job.identity is None and self.membership.mismatched(job.model):
             return TokenizerMismatch(job.model)
         if not all(job.fits(handle.card) for handle in self.membership.alive(job.model)):
@@ -235,7 +261,7 @@ class Dispatcher:
         self.cancel(*job.choices)
         job.post(error)
 
-    def _give_up(self, choice: Choice) -> None:
+    def _cancel_attempt(self, choice: Choice) -> None:
         if choice.attempt is not None:
             self._drop(choice.attempt)
             choice.attempt = None
@@ -253,18 +279,20 @@ class Dispatcher:
 
 
 def _current(handle: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
-    """The attempt, unless it has been given up or relieved."""
+    """The worker's attempt with this id, or None if it has been cancelled or superseded."""
     attempt = handle.attempts.get(attempt_id)
     return attempt if attempt is not None and attempt.choice.attempt is attempt else None
 
 
-def _announce(choice: Choice, cause: Cause, left: WorkerHandle) -> None:
+def _report_move(choice: Choice, cause: Cause, left: WorkerHandle) -> None:
+    """Tells the job and the log that a choice is leaving a worker."""
     choice.job.post(Resumed(cause))
     line, extra = "Choice %d leaves worker %s after %d tokens: %s", {"request_id": choice.job.request_id}
     log.log(_LEVELS[cause], line, choice.index, left.id, len(choice.generated), cause, extra=extra)
 
 
 def _refusal(refused: Refused) -> RequestError:
+    """The error for a worker's refusal: a 429 if a retry may help, and otherwise a 400."""
     if refused.retry_after_s is None:
         return InvalidRequest(refused.reason)
     return Overloaded(refused.reason, refused.retry_after_s)

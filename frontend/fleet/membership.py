@@ -1,7 +1,4 @@
-"""The workers that this frontend can reach. The router introduces them, but only their own silence removes them.
-
-So a restarted router, which knows of no worker at first, takes nothing away.
-"""
+"""Tracks the workers that this frontend can reach."""
 
 import logging
 from collections.abc import Mapping
@@ -16,6 +13,12 @@ log = logging.getLogger(__name__)
 
 
 class Membership:
+    """The known workers and their model cards.
+
+    The router introduces workers, but a worker is forgotten only once the frontend itself has found it dead. So a
+    restarted router, which knows no workers at first, removes none.
+    """
+
     def __init__(self, network: Network, tokenizers: Mapping[str, str]) -> None:
         """`tokenizers` has the `tokenizer_digest` of each model that this frontend has loaded."""
         self.handles: dict[WorkerId, WorkerHandle] = {}
@@ -24,7 +27,7 @@ class Membership:
         self._tokenizers = tokenizers
 
     def update(self, fleet: Fleet, now_s: float) -> list[WorkerHandle]:
-        """Returns the workers that must be dead, because another has their address."""
+        """Applies the router's list of workers. Returns those that must be dead, because another has their address."""
         for handle in self.handles.values():
             handle.listed = False
         for info in (member.worker for member in fleet.members):
@@ -39,7 +42,7 @@ class Membership:
         return [handle for handle in self.handles.values() if not handle.listed and handle.info.address in taken]
 
     def prune(self) -> None:
-        """Forgets the workers that both this frontend and the router have given up."""
+        """Forgets the dead workers that the router no longer lists, and disconnects from them."""
         for handle in [handle for handle in self.handles.values() if not handle.alive and not handle.listed]:
             del self.handles[handle.id]
             self._network.disconnect(handle.id)
@@ -48,10 +51,11 @@ class Membership:
         return [handle for handle in self.handles.values() if handle.ready and handle.info.model == model]
 
     def ready_for(self, job: Job) -> list[WorkerHandle]:
+        """The ready workers that may take the job's choices."""
         return [handle for handle in self.ready(job.model) if job.fits(handle.card)]
 
     def cards_for(self, job: Job) -> list[ModelCard]:
-        """The distinct cards of the workers that are `ready_for` it. Even a large fleet has only a few."""
+        """The distinct cards of the workers that are ready for the job. Even a large fleet has only a few."""
         return list(filter(job.fits, dict.fromkeys(handle.card for handle in self.ready(job.model))))
 
     def alive(self, model: str) -> list[WorkerHandle]:
@@ -68,14 +72,16 @@ class Membership:
         return [handle.id for handle in self.handles.values() if not handle.alive]
 
     def simulated(self, model: str) -> bool:
+        """Whether any worker of the model is simulated."""
         return any(handle.info.simulated and handle.info.model == model for handle in self.handles.values())
 
     def blocks_address(self, worker: WorkerId | None) -> str | None:
-        """Where to fetch from `worker`, if that is worth trying."""
+        """The address to fetch KV blocks from `worker`, or None if it is unknown or dead."""
         handle = None if worker is None else self.handles.get(worker)
         return handle.info.blocks_address if handle is not None and handle.alive else None
 
     def _list(self, info: WorkerInfo, card: ModelCard, now_s: float) -> None:
+        """Records a worker that the router lists, and connects to it if it is new."""
         if info.id not in self.handles:
             self.handles[info.id] = WorkerHandle(info, card, heard_s=now_s)
             self._network.connect(info)

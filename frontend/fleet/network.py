@@ -1,4 +1,4 @@
-"""What the dispatcher needs of the world. Any message may be delayed or lost, and no call leads back into it."""
+"""The interface through which the dispatcher sends its messages."""
 
 from typing import Protocol
 
@@ -7,6 +7,11 @@ from ...protocol.routing import Route, Subscribe, WorkerId, WorkerInfo
 
 
 class Network(Protocol):
+    """Connections to the router and the workers.
+
+    Any message may be delayed or lost. No method may call back into the dispatcher before it returns.
+    """
+
     def connect(self, worker: WorkerInfo) -> None: ...
 
     def disconnect(self, worker: WorkerId) -> None: ...

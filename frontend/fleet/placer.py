@@ -17,18 +17,21 @@ WORKER_TIMEOUT_S = 30.0
 
 @dataclass(eq=False, slots=True)
 class _Search:
-    """Choices that are looking for one seat together."""
+    """A pending placement: choices that are waiting to be assigned to one worker together."""
 
-    attempt: AttemptId  # for the first choice
+    attempt: AttemptId  # the id that the first choice's attempt will have
     job: Job
     choices: list[Choice]
-    source: WorkerId | None
+    source: WorkerId | None  # a live worker that has the choices' KV
     began_s: float
-    asked_s: float | None = None  # None while there is no worker to ask for, or none has room
+    asked_s: float | None = None  # when the router was asked; None while no worker is ready or has room
 
 
 class Placer:
-    """A choice is in one search at most, and a search with no choice left is dropped."""
+    """Keeps the pending searches for workers, and calls `on_assigned` when one succeeds.
+
+    A choice is in at most one search, and a search with no choice left is dropped.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,10 @@ class Placer:
         return choice in self._search_of
 
     def place(self, choices: Iterable[Choice], now_s: float, source: WorkerId | None = None) -> None:
-        """Siblings that still have the same tokens stay together. `source` is a live worker that has their KV."""
+        """Starts searches for the choices. `source` is a live worker that has their KV.
+
+        Siblings that have generated nothing yet have the same tokens, and stay together.
+        """
         groups: dict[Hashable, list[Choice]] = defaultdict(list)
         for choice in choices:
             self.withdraw(choice)
@@ -58,33 +64,35 @@ class Placer:
             search = _Search(self._new_id(), group[0].job, group, source, began_s=now_s)
             self._searches[search.attempt] = search
             self._search_of |= dict.fromkeys(group, search)
-            self._pursue(search, now_s)
+            self._seek_worker(search, now_s)
 
     def withdraw(self, choice: Choice) -> None:
+        """Takes a choice out of its search, if it is in one."""
         if (search := self._search_of.pop(choice, None)) is not None:
             search.choices.remove(choice)
             if not search.choices:
                 del self._searches[search.attempt]
 
     def on_placement(self, placement: Placement) -> None:
+        """Applies the router's answer. If that names no usable worker, the frontend chooses one itself."""
         if (search := self._searches.get(placement.attempt)) is None:
             return
         handle = None if placement.worker is None else self._membership.handles.get(placement.worker)
         if handle is not None and handle.id == search.source and search.choices[0].attempt is not None:
-            search.asked_s = None  # it stays where it is until the next review
+            search.asked_s = None  # the choice stays on its draining worker until the next retry
         elif handle is not None and handle.ready and search.job.fits(handle.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
-            self._conclude(search, Assignment(handle, fetch_from, placement.prefill_only))
+            self._assign(search, Assignment(handle, fetch_from, placement.prefill_only))
         else:
-            self._decide_alone(search)
+            self._place_locally(search)
 
-    def review(self, now_s: float) -> None:
-        """Moves on the searches that were waiting for a worker, or for a router that has not answered."""
+    def retry(self, now_s: float) -> None:
+        """Retries the searches that were waiting for a worker, or for a router that has not answered."""
         for search in list(self._searches.values()):
             if search.asked_s is not None and now_s - search.asked_s >= ROUTER_TIMEOUT_S:
                 self.router_answers = False
             if search.asked_s is None or not self.router_answers:
-                self._pursue(search, now_s)
+                self._seek_worker(search, now_s)
 
     def overdue(self, now_s: float) -> list[Choice]:
         """The choices that have waited too long for a worker that fits them."""
@@ -93,38 +101,47 @@ class Placer:
             for search in self._searches.values()
             if search.asked_s is None and now_s - search.began_s >= WORKER_TIMEOUT_S
             for choice in search.choices
-            if choice.attempt is None  # one that is still on a draining worker can finish there
+            if choice.attempt is None  # a choice that is still on a draining worker can finish there
         ]
 
-    def _pursue(self, search: _Search, now_s: float) -> None:
+    def _seek_worker(self, search: _Search, now_s: float) -> None:
+        """Asks the router for a worker or, if the router is down or no worker is ready, chooses locally."""
         if self.router_answers and (cards := self._membership.cards_for(search.job)):
             search.asked_s = now_s
             self._network.to_router(self._route(search, cards))
         else:
-            self._decide_alone(search)
+            self._place_locally(search)
 
-    def _decide_alone(self, search: _Search) -> None:
+    def _place_locally(self, search: _Search) -> None:
+        """Chooses without the router: the worker with the fewest attempts, and a prefill worker only if need be.
+
+        If there is no worker, the search keeps waiting.
+        """
         search.asked_s = None
-        if handles := self._membership.ready_for(search.job) or self._last_resorts(search):
+        if handles := self._membership.ready_for(search.job) or self._draining_fallbacks(search):
             handle = min(handles, key=lambda handle: (handle.info.role == "prefill", len(handle.attempts)))
             source = None if search.source == handle.id else search.source
-            self._conclude(search, Assignment(handle, self._membership.blocks_address(source)))
+            self._assign(search, Assignment(handle, self._membership.blocks_address(source)))
 
-    def _last_resorts(self, search: _Search) -> list[WorkerHandle]:
-        """Draining workers of the job's identity, for choices that have no worker: no other of it may ever come."""
+    def _draining_fallbacks(self, search: _Search) -> list[WorkerHandle]:
+        """The draining workers of the job's model identity, for choices that have no worker at all.
+
+        They are the last resort, since no other worker of that identity may ever come.
+        """
         if search.choices[0].attempt is not None:
             return []
         return [
             handle for handle in self._membership.alive(search.job.model) if handle.card.identity == search.job.identity
         ]
 
-    def _conclude(self, search: _Search, assignment: Assignment) -> None:
+    def _assign(self, search: _Search, assignment: Assignment) -> None:
         del self._searches[search.attempt]
         for choice in search.choices:
             del self._search_of[choice]
         self._on_assigned(search.choices, search.attempt, assignment)
 
     def _route(self, search: _Search, cards: list[ModelCard]) -> Route:
+        """The question to the router for a search, with the block hashes for each kind of KV among `cards`."""
         first = search.choices[0]
         by_key = {card.kv_key: card for card in cards}
         siblings = search.choices if first.job.admitted else first.job.prompts[0]  # they follow once it is admitted

@@ -18,7 +18,9 @@ _INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}", re.DOTALL)
 
 
 class ChatPrompt(NamedTuple):
-    escaped: str  # as the template wrote it, with `text.control`'s flags in the client's text
+    """A rendered conversation, not yet tokenized, and how to parse the answer to it."""
+
+    escaped: str  # the template's output, with the flags of `ControlTokens.escape` in the client's text
     parser_config: ParserConfig
     control: ControlTokens
 
@@ -31,7 +33,10 @@ class ChatPrompt(NamedTuple):
 
 
 def chat_prompt(conversation: Conversation, model: Model, field: str, parse_special: bool = False) -> ChatPrompt:
-    """With `parse_special`, the client's text can spell control tokens too, as it can in transformers."""
+    """Renders a conversation with the client's text escaped.
+
+    With `parse_special` nothing is escaped, so the client's text can make control tokens, as it can in transformers.
+    """
     template, tools = model.template_for(conversation.tools is not None), conversation.tools
     source = template.source if template else ""
     control = control_tokens(model.tokenizer, source)
@@ -51,9 +56,10 @@ def _escaped_tool(tool: Tool, control: ControlTokens) -> Tool:
 
 
 def _escaped(message: ChatMessage, control: ControlTokens, template_splits: bool, model: Model) -> ChatMessage:
-    """An earlier answer may open with its reasoning, and the template looks for those tags to set it apart.
+    """Escapes a message, except for the tags of reasoning at the start of an earlier answer.
 
-    It lacks the opening tag if the prompt had that, and no reasoning parser took it out of the answer.
+    A template that splits reasoning from the answer has to find those tags. The opening tag is missing if it was in the
+    prompt and no reasoning parser took the reasoning out of the answer.
     """
     escaped = replace(control.escape(message), role=message.role)
     inline = _INLINE_REASONING.match(message.content) if template_splits and message.role == "assistant" else None

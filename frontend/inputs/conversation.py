@@ -1,4 +1,4 @@
-"""Turns a conversation into a prompt. What a template would lose or refuse is put to it in another form."""
+"""Renders a conversation with a model's chat template, after reshaping whatever the template would drop or refuse."""
 
 from typing import Any
 
@@ -10,46 +10,52 @@ from ..structured.parsing.formats import END_THINK, HERMES, THINK
 from ..structured.parsing.parser import ParserConfig, ReasoningState
 from ..text.chat_template import ChatMessage
 from .model import Model
-from .reshaping.repairs import suited
+from .reshaping.repairs import fit_to_template
 from .reshaping.tool_specs import tool_specs
 
 
 class Conversation(Struct, frozen=True):
+    """The messages, tools and template variables of a chat request, in any dialect."""
+
     messages: list[ChatMessage]
     variables: dict[str, Any]  # for the template
     tools: Toolset | None = None
 
 
 def thinking_switches(on: bool) -> dict[str, Any]:
-    """Templates have one of two names for it."""
+    """The template variables that turn reasoning on or off. Templates use one of two names for the switch."""
     return {"enable_thinking": on, "thinking": on}
 
 
 def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    """Most templates know no effort, but only whether to think."""
+    """The variables for a template: those `given`, over those that follow from the reasoning `effort`.
+
+    Most templates know no levels of effort, so the effort also sets the switch for reasoning.
+    """
     reasoning_state = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
     return {"add_generation_prompt": True, **reasoning_state, **given}
 
 
 def render(conversation: Conversation, model: Model, field: str) -> tuple[str, ParserConfig]:
-    """The prompt, and what to look for in the answer to it."""
+    """Returns the prompt's text, and the settings for parsing the answer to it."""
     if (template := model.template_for(conversation.tools is not None)) is None:
         raise InvalidRequest(
             f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
         )
-    format, tools, variables = model.call_formats or [HERMES], conversation.tools, conversation.variables
-    messages = suited(conversation.messages, tools.offered if tools else [], template, format[0], field)
+    call_formats, tools, variables = model.call_formats or [HERMES], conversation.tools, conversation.variables
+    messages = fit_to_template(conversation.messages, tools.offered if tools else [], template, call_formats[0], field)
     past_calls = sum(len(message.tool_calls or ()) for message in conversation.messages)
     if tools and template.caps.tools:
         variables = variables | {"tools": tool_specs(tools.offered, template)}
     prompt = template.render(messages, variables, field)
     parsed = tools if tools and (model.call_formats or tools.constrained) else None
-    return prompt, ParserConfig(_reasoning_state(prompt, variables, model), parsed, format, past_calls)
+    return prompt, ParserConfig(_reasoning_state(prompt, variables, model), parsed, call_formats, past_calls)
 
 
 def _reasoning_state(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:
+    """Whether the answer starts inside its reasoning, by how the prompt ends. None if it can have no reasoning."""
     ending = prompt.rstrip()
     if (format := model.reasoning_format) is None or ending.endswith(END_THINK):
         return None
     begun = ending.endswith(THINK) or (format.starts_inside and variables.get("enable_thinking") is not False)
-    return ReasoningState(format, begun, stands_in=variables.get("force_nonempty_content") is True)
+    return ReasoningState(format, begun, fills_blank_content=variables.get("force_nonempty_content") is True)

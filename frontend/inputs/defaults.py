@@ -39,11 +39,11 @@ _UNSUPPORTED: dict[str, object] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
-"""Keys that change what transformers generates, each with the value that it writes when nobody has set one."""
+"""Keys that change what transformers generates but are not applied here, each with the value that has no effect."""
 
 
 class Defaults(Struct, frozen=True, omit_defaults=True):
-    """In the names of the request's fields."""
+    """A checkpoint's default values, under the names of the request's fields."""
 
     sampling: dict[str, Any] = {}  # only those fields of `Sampling` that the checkpoint sets
     logit_bias: dict[int, float] = {}
@@ -58,6 +58,8 @@ class Defaults(Struct, frozen=True, omit_defaults=True):
 
 
 class GenerationConfig(Struct, frozen=True):
+    """What was read from a checkpoint's generation config."""
+
     path: Path
     defaults: Defaults
     eos_tokens: list[int]
@@ -65,6 +67,8 @@ class GenerationConfig(Struct, frozen=True):
 
 
 class _Sampling(Struct, omit_defaults=True):
+    """The keys of a generation config that are also fields of `Sampling`."""
+
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Share | None = None
@@ -75,6 +79,8 @@ class _Sampling(Struct, omit_defaults=True):
 
 
 class _Keys(Struct):
+    """The other supported keys of a generation config."""
+
     do_sample: bool | None = None
     eos_token_id: TokenIds = None
     max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -86,11 +92,12 @@ class _Keys(Struct):
 
 
 def listed_ids(ids: TokenIds) -> list[int]:
+    """Normalizes a config's value that may be one token id, a list of them or null."""
     return [ids] if isinstance(ids, int) else ids or []
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
-    """From `generation_config.json` or, as in transformers, from `config.json` if there is no such file."""
+    """Reads `generation_config.json` or, as transformers does, `config.json` if there is no such file."""
     path = own if (own := folder / "generation_config.json").exists() else folder / "config.json"
     keys, fields = read_json(path, _Keys), read_json(path, dict[str, Any])
     sampling = msgspec.to_builtins(read_json(path, _Sampling))

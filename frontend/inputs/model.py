@@ -1,4 +1,4 @@
-"""What a frontend reads from a model's folder: all but the weights."""
+"""Loads what a frontend needs from a model's folder: the tokenizer, templates and configs, but not the weights."""
 
 import logging
 from dataclasses import dataclass
@@ -26,11 +26,12 @@ from .pipeline import Pipeline, read_pipeline
 log = logging.getLogger(__name__)
 
 Skill: TypeAlias = Task | Literal["chat", "infill"]
+"""A kind of request that a model can serve. `/v1/models` lists them as `skills`."""
 
 
 @dataclass(frozen=True)
 class Model:
-    """One that generates."""
+    """A model that generates text, as the frontend knows it."""
 
     name: str
     tokenizer: Tokenizer
@@ -42,7 +43,7 @@ class Model:
     reasoning_format: ReasoningFormat | None
     blocklist: Blocklist | None
     infiller: Infiller | None
-    tool_template: ChatTemplate | None = None  # some checkpoints have a second one, for requests with tools
+    tool_template: ChatTemplate | None = None  # some checkpoints have a second template, for requests with tools
     turn_ends: frozenset[int] = frozenset()  # tokens that end a chat's answer, besides the `eos_tokens`
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
@@ -55,11 +56,12 @@ class Model:
 
     @property
     def lack_of_infill(self) -> str:
+        """The error message for a fill-in-the-middle request to a model that has no tokens for it."""
         known = ", ".join(family.prefix for family in FAMILIES.values())
         return f"{self.name} cannot fill in the middle: its tokenizer has no tokens for that, such as {known}."
 
     def sampling_with(self, **fields: Any) -> Sampling:
-        """A field that is None is unset."""
+        """The sampling settings for a request's `fields`, with the model's default for each that is None."""
         given = {name: value for name, value in fields.items() if value is not None}
         return Sampling(**self.defaults.sampling | given)
 
@@ -104,7 +106,10 @@ def load_model(
     reasoning_parser: str | None = None,
     blocked_phrases: Path | None = None,
 ) -> Model:
-    """Raises `SetupError` for a bad file or parser. `chat_template` replaces the model's own."""
+    """Loads a model that generates. Raises `SetupError` for a bad file or an unknown parser.
+
+    `chat_template` is a file that replaces the model's own template.
+    """
     tokenizer, special_tokens = load_tokenizer(folder)
     config, generation = read_json(folder / "config.json", _Config), read_generation_config(folder)
     _log_defaults(name, generation)
@@ -136,7 +141,7 @@ def load_pooling_model(name: str, folder: Path, task: Task) -> PoolingModel:
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
-    """The tokenizer, and its special tokens by role."""
+    """Returns a folder's tokenizer, and the texts of its special tokens by role."""
     backend, special_tokens, needs_bos = read_tokenizer(folder)
     return Tokenizer(backend, special_tokens.get("bos_token") if needs_bos else None), special_tokens
 
@@ -153,6 +158,7 @@ def _log_defaults(name: str, generation: GenerationConfig) -> None:
 def _turn_ends(
     name: str, templates: list[ChatTemplate], tokenizer: Tokenizer, eos_tokens: frozenset[int]
 ) -> frozenset[int]:
+    """The tokens with which the templates close an answer, where those are not among the `eos_tokens`."""
     found = (missing_turn_end(template, tokenizer, eos_tokens) for template in templates)
     ends = frozenset(token for token in found if token is not None)
     for token in ends:

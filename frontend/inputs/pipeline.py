@@ -1,4 +1,4 @@
-"""The settings of an embedder or a reranker that the frontend applies: to the texts going in, and the scores."""
+"""The settings of an embedder or a reranker that the frontend applies to its input texts and to its scores."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _BUILT_IN_PROMPTS = ("query", "document")  # empty, unless the checkpoint has it
 
 
 class Pipeline(Struct, frozen=True):
-    """As sentence-transformers reads them from the model's folder."""
+    """A pooling model's settings, as sentence-transformers reads them from its folder."""
 
     prompts: dict[str, str]  # by name; one goes before each input, or each query
     default_prompt: str
@@ -22,7 +22,7 @@ class Pipeline(Struct, frozen=True):
     applies_sigmoid: bool  # to a reranker's logit; otherwise its activation is the identity
 
     def prompt(self, name: str | None) -> str:
-        """The prompt that a request names, or else the default."""
+        """The text of the prompt that a request names, or of the default prompt if it names none."""
         if name is None:
             return self.default_prompt
         if name not in self.prompts:
@@ -34,7 +34,7 @@ class Pipeline(Struct, frozen=True):
 
 
 class _ClassifierConfig(Struct):
-    """From `config.json`, where older versions of the library keep a reranker's activation."""
+    """The fields of `config.json` in which older versions of sentence-transformers keep a reranker's activation."""
 
     sentence_transformers: ModelConfig = field(default_factory=ModelConfig)
     sbert_ce_default_activation_function: str | None = None
@@ -61,6 +61,7 @@ def read_pipeline(folder: Path) -> Pipeline:
 
 
 def _applies_sigmoid(folder: Path, config: ModelConfig) -> bool:
+    """Whether a reranker's activation is the sigmoid. Raises `SetupError` unless it is that or the identity."""
     older = read_settings(folder / "config.json", _ClassifierConfig)
     named = config.activation_fn or older.sentence_transformers.activation_fn
     named = named or older.sbert_ce_default_activation_function or "torch.nn.Sigmoid"

@@ -1,4 +1,4 @@
-"""Turns a request's texts into passages that fit the model, and groups those into orders for the workers."""
+"""Tokenizes the texts of an embedding or reranking request to fit the model, and batches them for the workers."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -15,7 +15,7 @@ MAX_INPUTS = 2048
 
 MAX_BATCH_INPUTS = 64
 MAX_BATCH_TOKENS = 8192
-"""A large request is several orders, so that it spreads over the workers, and a crash repeats little of it."""
+"""Limits on one `PoolingRequest`, so that a large request spreads over the workers, and a crash repeats little work."""
 
 
 FOREIGN_IDS_ADVICE = " LangChain sends OpenAI's ids, unless it is given check_embedding_ctx_length=False."
@@ -41,21 +41,29 @@ class TextOptions(Struct, frozen=True, kw_only=True):
 
 
 class Truncator:
-    """Frames texts with the model's special tokens. What is too long is cut if the request asks, or else refused."""
+    """Turns texts into `PoolingInput`s, with the model's special tokens around them.
+
+    An input that is too long is truncated if the request asks for that, and otherwise refused.
+    """
 
     def __init__(self, model: PoolingModel, card: ModelCard, options: TextOptions) -> None:
         self._model = model
         self._prompt = model.pipeline.prompt(options.prompt_name)
-        self._cuts = options.truncate or options.truncate_prompt_tokens != 0
-        self._cuts_left = (options.side() or model.pipeline.truncation_side) == "left" and self._cuts
+        self._truncates = options.truncate or options.truncate_prompt_tokens != 0
+        self._truncates_left = (options.side() or model.pipeline.truncation_side) == "left" and self._truncates
         asked = options.truncate_prompt_tokens
         self._limit = min(asked, card.max_model_len) if asked > 0 else card.max_model_len
 
     def text(self, text: str, field: str, add_special_tokens: bool = True) -> PoolingInput:
+        """The input for one text, with the request's prompt before it."""
         return self._single(self._tokenize(self._prompt + text, field), field, add_special_tokens)
 
     def ids(self, tokens: list[int], field: str, add_special_tokens: bool | None) -> PoolingInput:
-        """Unless the request has `add_special_tokens`, the ids have to show that they are the model's own."""
+        """The input for token ids that the client sent.
+
+        Some clients send another tokenizer's ids. So unless the request sets `add_special_tokens`, the ids must have
+        the model's special tokens around them.
+        """
         if add_special_tokens is False or not tokens:
             return self._single(tokens, field, framed=False)
         tokenizer = self._model.tokenizer
@@ -70,34 +78,38 @@ class Truncator:
         return self._single(inner, field, framed=True)
 
     def query(self, text: str, max_tokens: int = 0) -> list[int]:
-        """The first half of each `pair`."""
+        """Tokenizes a reranking query once, for use in each `pair`. A `max_tokens` of 0 is no limit."""
         return self._tokenize(self._prompt + text, "query")[: max_tokens or None]
 
     def pair(self, query: list[int], text: str, field: str, max_tokens: int = 0) -> PoolingInput:
-        """A query's tokens and a document's text, of which `max_tokens` are used. The longer one is cut first."""
+        """The input for a query's tokens and the first `max_tokens` of a document. The longer is truncated first."""
         document, frame = self._tokenize(text, field)[: max_tokens or None], self._model.tokenizer.pair_frame
-        if self._cuts:
+        if self._truncates:
             room = self._room(frame.opening, frame.between, frame.closing)
             half = (room + (len(query) > len(document))) // 2
-            query = self._cut(query, max(half, room - len(document)))
-            document = self._cut(document, room - len(query))
+            query = self._truncate(query, max(half, room - len(document)))
+            document = self._truncate(document, room - len(query))
         head = [*frame.opening, *query, *frame.between]
         start = None if frame.second_segment is None else len(head) + frame.second_segment
         return self._checked(PoolingInput([*head, *document, *frame.closing], start), field)
 
     def _single(self, tokens: list[int], field: str, framed: bool) -> PoolingInput:
+        """The input for one text's tokens. If `framed`, the model's special tokens go around them."""
         tokenizer = self._model.tokenizer
         opening, closing = (tokenizer.opening, tokenizer.closing) if framed else ([], [])
-        if self._cuts:
-            tokens = self._cut(tokens, self._room(opening, closing))
+        if self._truncates:
+            tokens = self._truncate(tokens, self._room(opening, closing))
         return self._checked(PoolingInput([*opening, *tokens, *closing]), field)
 
     def _tokenize(self, text: str, field: str) -> list[int]:
-        """The text's tokens, with no frame. Of a huge text whose end is not needed, only enough to overflow."""
+        """Tokenizes a text, adding no special tokens.
+
+        If the text is huge and its end is not needed, only enough of it is tokenized to exceed the limit.
+        """
         head = text[: (self._limit + 1) * self._model.tokenizer.longest_token_chars * 2]
-        if head != text and not self._cuts_left and len(tokens := self._encode(head)) > self._limit:
+        if head != text and not self._truncates_left and len(tokens := self._encode(head)) > self._limit:
             return tokens
-        # A head may not be enough: WordPiece makes no token of whitespace, and a single one of a word that is too long.
+        # The head may be too short: WordPiece drops whitespace, and makes a single token of an overlong word.
         check_chars(len(text), field)
         return self._encode(text)
 
@@ -110,10 +122,11 @@ class Truncator:
             text = "".join(parts)
         return tokenizer.encode(text)
 
-    def _cut(self, tokens: list[int], length: int) -> list[int]:
-        return tokens[max(len(tokens) - length, 0) :] if self._cuts_left else tokens[:length]
+    def _truncate(self, tokens: list[int], length: int) -> list[int]:
+        return tokens[max(len(tokens) - length, 0) :] if self._truncates_left else tokens[:length]
 
     def _room(self, *frames: list[int]) -> int:
+        """How many tokens are left for text beside these special tokens."""
         if (room := self._limit - sum(map(len, frames))) < 1:
             field = "truncate_prompt_tokens"
             raise InvalidRequest(f"A limit of {self._limit} leaves no room for text. Raise `{field}`.", field)
@@ -128,6 +141,7 @@ class Truncator:
 
 
 def _foreign_ids(field: str, sign: str) -> InvalidRequest:
+    """The error for token ids that may be another tokenizer's. `sign` says what suggests that."""
     return InvalidRequest(
         f"The ids in `{field}` may not be this model's: {sign}.{FOREIGN_IDS_ADVICE} If they are the model's "
         "own, set `add_special_tokens`: true frames them as a text is framed, and false takes them as they are.",
@@ -136,13 +150,13 @@ def _foreign_ids(field: str, sign: str) -> InvalidRequest:
 
 
 def split_into_requests(pooling_inputs: list[PoolingInput]) -> Iterator[tuple[list[int], PoolingRequest]]:
-    """Each order has passages of like length, and comes with their places in the request."""
-    places: list[int] = []
-    for place in sorted(range(len(pooling_inputs)), key=lambda place: len(pooling_inputs[place].tokens)):
-        if places and (
-            len(places) == MAX_BATCH_INPUTS or len(places) * len(pooling_inputs[place].tokens) >= MAX_BATCH_TOKENS
+    """Batches inputs of similar length. Yields each batch's indices in `pooling_inputs`, and its worker request."""
+    indices: list[int] = []
+    for index in sorted(range(len(pooling_inputs)), key=lambda index: len(pooling_inputs[index].tokens)):
+        if indices and (
+            len(indices) == MAX_BATCH_INPUTS or len(indices) * len(pooling_inputs[index].tokens) >= MAX_BATCH_TOKENS
         ):
-            yield places, PoolingRequest(0, [pooling_inputs[each] for each in places])
-            places = []
-        places.append(place)
-    yield places, PoolingRequest(0, [pooling_inputs[each] for each in places])
+            yield indices, PoolingRequest(0, [pooling_inputs[each] for each in indices])
+            indices = []
+        indices.append(index)
+    yield indices, PoolingRequest(0, [pooling_inputs[each] for each in indices])

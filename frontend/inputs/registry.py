@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from ..core.errors import InvalidRequest, UnknownModel
 from .model import AnyModel, Model, PoolingModel, Skill
 
-_JOBS: dict[Skill, str] = {
+_SKILL_VERBS: dict[Skill, str] = {
     "generate": "generate text",
     "chat": "chat",
     "infill": "fill in the middle",
@@ -15,6 +15,8 @@ _JOBS: dict[Skill, str] = {
 
 
 class ModelRegistry:
+    """The models that this frontend serves. Iterating over it gives their names."""
+
     def __init__(self, models: Iterable[AnyModel]) -> None:
         self._models = {model.name: model for model in models}
 
@@ -22,20 +24,25 @@ class ModelRegistry:
         return iter(self._models)
 
     def any(self, name: str | None) -> AnyModel:
-        """With no name, a model that generates goes before the others."""
-        return self._named(name) if name else _only(self._able("generate") or list(self._models.values()))
+        """The named model, of any kind. With no name, the only generating model, or else the only model."""
+        return self._named(name) if name else _only(self._capable("generate") or list(self._models.values()))
 
     def generator(self, name: str | None, skill: Skill) -> Model:
-        """The model may lack a chat template or the tokens for infill: building the request then says which."""
-        model = self._named(name) if name else self._default(skill, self._able(skill) or self._able("generate"))
+        """The generating model for a request.
+
+        It may lack a chat template or the tokens for infill. Building the request then fails, and says which is
+        missing.
+        """
+        model = self._named(name) if name else self._default(skill, self._capable(skill) or self._capable("generate"))
         if not isinstance(model, Model):
-            raise self._unfit(model, skill)
+            raise self._incapable(model, skill)
         return model
 
     def pooler(self, name: str | None, skill: Skill) -> PoolingModel:
-        model = self._named(name) if name else self._default(skill, self._able(skill))
+        """The embedder or reranker for a request."""
+        model = self._named(name) if name else self._default(skill, self._capable(skill))
         if not isinstance(model, PoolingModel) or skill not in model.skills:
-            raise self._unfit(model, skill)
+            raise self._incapable(model, skill)
         return model
 
     def _named(self, name: str) -> AnyModel:
@@ -43,21 +50,25 @@ class ModelRegistry:
             raise UnknownModel(f"The `model` {name!r} is not served here. Ask for: {', '.join(self)}.", "model")
         return self._models[name]
 
-    def _able(self, skill: Skill) -> list[AnyModel]:
+    def _capable(self, skill: Skill) -> list[AnyModel]:
         return [model for model in self._models.values() if skill in model.skills]
 
-    def _default(self, skill: Skill, able: list[AnyModel]) -> AnyModel:
-        if not able:
-            raise InvalidRequest(f"No model here can {_JOBS[skill]}. The models are: {', '.join(self)}.", "model")
-        return _only(able)
+    def _default(self, skill: Skill, capable: list[AnyModel]) -> AnyModel:
+        if not capable:
+            raise InvalidRequest(
+                f"No model here can {_SKILL_VERBS[skill]}. The models are: {', '.join(self)}.", "model"
+            )
+        return _only(capable)
 
-    def _unfit(self, model: AnyModel, skill: Skill) -> InvalidRequest:
-        able = ", ".join(each.name for each in self._able(skill))
-        advice = f"Ask for: {able}" if able else "No model here can"
-        return InvalidRequest(f"The `model` {model.name!r} cannot {_JOBS[skill]}. {advice}.", "model")
+    def _incapable(self, model: AnyModel, skill: Skill) -> InvalidRequest:
+        """The error for a request to a model that lacks the skill."""
+        capable = ", ".join(each.name for each in self._capable(skill))
+        advice = f"Ask for: {capable}" if capable else "No model here can"
+        return InvalidRequest(f"The `model` {model.name!r} cannot {_SKILL_VERBS[skill]}. {advice}.", "model")
 
 
 def _only(models: list[AnyModel]) -> AnyModel:
+    """The single candidate for a request that names no model. With several, the client has to choose."""
     if len(models) > 1:
         raise InvalidRequest(f"Set `model` to one of: {', '.join(model.name for model in models)}.", "model")
     return models[0]

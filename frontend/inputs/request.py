@@ -1,4 +1,4 @@
-"""The one request that every dialect translates to, and how it becomes a `Generate` for each choice."""
+"""The internal request that every API dialect translates to, and how it becomes a `Generate` for each choice."""
 
 import secrets
 from typing import TypeAlias
@@ -31,15 +31,18 @@ _Rendered: TypeAlias = str | list[int] | ChatPrompt | FimPrompt
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """Dialects check each value on its own. What depends on the model, or on another value, is checked by `plan`."""
+    """A request for generation, in any dialect.
 
-    prompts: list[PromptInput]  # a conversation comes alone
-    prompt_field: str  # what the dialect calls them, for errors
+    The dialect has checked each value on its own. `plan` checks what depends on the model or on another value.
+    """
+
+    prompts: list[PromptInput]  # a conversation is always the only prompt
+    prompt_field: str  # the dialect's name for the prompts, for errors
     sampling: Sampling
     seed: int | None = None
     n: int = 1
     add_special_tokens: bool | None = None  # None gives a text its BOS, and leaves a chat's to the template
-    parse_special: bool = False  # the text of a conversation can spell control tokens
+    parse_special: bool = False  # the text of a conversation can make control tokens
     max_tokens: int | None = None  # None is the model's default, or else the rest of the context
     min_tokens: int | None = None
     ignore_eos: bool = False
@@ -47,9 +50,9 @@ class Request(Struct, frozen=True, kw_only=True):
     stop_tokens: list[int] = []
     lines: LineLimits | None = None
     logprobs: int | None = None  # how many alternatives to report with each token
-    after_sampling: bool = False  # the logprobs are those that the token was drawn with, and not the model's own
+    after_sampling: bool = False  # the logprobs are those that the token was sampled with, and not the model's own
     report_tokens: bool = False  # each `Text` has its tokens and the usage so far
-    running_usage: bool = False  # a `Spent` comes before the events of each delta
+    running_usage: bool = False  # a `UsageUpdate` comes before the events of each delta
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
@@ -57,7 +60,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def constrained(self) -> bool:
-        """Whether it needs a grammar."""
+        """Whether the answer is held to a grammar, by a constraint or by forced or strict tools."""
         tools = first.tools if isinstance(first := self.prompts[0], Conversation) else None
         return self.constraint is not None or (tools is not None and tools.constrained)
 
@@ -66,14 +69,18 @@ class Plan(Struct, frozen=True):
     """A request made ready for its model: what to send the workers, and what to look for in their answers."""
 
     request: Request
-    worker_requests: list[list[Generate]]  # the choices of each prompt, with no attempt named yet
+    worker_requests: list[list[Generate]]  # by prompt and then choice; the dispatcher sets the attempt ids
     parser_config: ParserConfig
     max_model_len: int
     added_bos: list[int]  # for each prompt, how many tokens were put before the client's text
 
 
 def plan(request: Request, model: Model, card: ModelCard) -> Plan:
-    """Touches no shared state, so it may run on a thread. If the request is constrained, it must."""
+    """Renders, tokenizes and validates a request, and builds its grammar and its requests to workers.
+
+    It touches no shared state, so it may run on a thread. For a constrained request it must, since compiling a grammar
+    blocks.
+    """
     if request.max_tokens is not None and (request.min_tokens or 0) > request.max_tokens:
         raise InvalidRequest(
             f"`min_tokens` is {request.min_tokens}, above the `max_tokens` of {request.max_tokens}.", "min_tokens"
@@ -90,20 +97,20 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             parser_config = prompt.parser_config
         else:
             prompt = given
-        tokens, endings = _tokenize(prompt, request, model, card), _endings(prompt, model)
+        tokens, end_tokens = _tokenize(prompt, request, model, card), _end_tokens(prompt, model)
         bos, closing = _frame(prompt, tokens, request, model)
         if not (tokens := bos + tokens + closing):
             field = request.prompt_field
             raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
         check_ids(tokens, vocab_size, request.prompt_field)
         if request.constrained:
-            grammar = grammar or _grammar(request, parser_config, model, endings)
-        sampling = _settle_sampling(request, card)
+            grammar = grammar or _grammar(request, parser_config, model, end_tokens)
+        sampling = _normalize_sampling(request, card)
         first = Generate(
             attempt=0,
             prompt=Prompt(tokens, request.cache_salt),
             sampling=sampling,
-            stopping=_stopping(request, len(tokens), endings, card),
+            stopping=_stopping(request, len(tokens), end_tokens, card),
             grammar=grammar,
             logprobs=request.logprobs,
             after_sampling=request.after_sampling,
@@ -127,15 +134,16 @@ def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Req
     )
 
 
-def _endings(prompt: _Rendered, model: Model) -> frozenset[int]:
+def _end_tokens(prompt: _Rendered, model: Model) -> frozenset[int]:
     """The tokens that end the answer to a prompt."""
     if isinstance(prompt, FimPrompt) and model.infiller:
-        return model.eos_tokens | model.infiller.endings
+        return model.eos_tokens | model.infiller.end_tokens
     return model.eos_tokens | model.turn_ends if isinstance(prompt, ChatPrompt) else model.eos_tokens
 
 
-def _grammar(request: Request, parser_config: ParserConfig, model: Model, endings: frozenset[int]) -> str:
-    if request.ignore_eos or not endings:
+def _grammar(request: Request, parser_config: ParserConfig, model: Model, end_tokens: frozenset[int]) -> str:
+    """Builds the grammar of a constrained request, which needs an end-of-sequence token to end on."""
+    if request.ignore_eos or not end_tokens:
         raise InvalidRequest(
             "A constrained answer ends with an end-of-sequence token, so the model needs one and `ignore_eos` "
             "must be false.",
@@ -145,6 +153,7 @@ def _grammar(request: Request, parser_config: ParserConfig, model: Model, ending
 
 
 def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard) -> list[int]:
+    """The prompt's tokens, before `_frame` adds any. Refuses a text that is too long to be worth tokenizing."""
     field, context = request.prompt_field, card.max_model_len
     chars, may_be_trimmed = _chars(prompt), isinstance(prompt, FimPrompt) and prompt.trim
     if chars > context * model.tokenizer.longest_token_chars and not may_be_trimmed:  # not worth tokenizing
@@ -174,6 +183,7 @@ def _frame(prompt: _Rendered, tokens: list[int], request: Request, model: Model)
 
 
 def _chars(prompt: _Rendered) -> int:
+    """The length of a prompt's text in characters, or 0 for token ids."""
     if isinstance(prompt, FimPrompt):
         others = sum(len(snippet.text) + len(snippet.filename or "") for snippet in prompt.snippets or ())
         return len(prompt.prefix) + len(prompt.suffix) + others
@@ -182,10 +192,10 @@ def _chars(prompt: _Rendered) -> int:
     return len(prompt) if isinstance(prompt, str) else 0
 
 
-def _settle_sampling(request: Request, card: ModelCard) -> Sampling:
-    """Gives the extreme values their plain meaning, and fixes the seed, so that any worker draws alike.
+def _normalize_sampling(request: Request, card: ModelCard) -> Sampling:
+    """Normalizes extreme sampling values, and fixes the seed, so that every worker samples the same tokens.
 
-    With no seed in the request, each call draws a new one: prompts that shared it would get correlated answers.
+    With no seed in the request, each call picks a new one: prompts that shared a seed would get correlated answers.
     """
     sampling = request.sampling
     return replace(
@@ -197,12 +207,13 @@ def _settle_sampling(request: Request, card: ModelCard) -> Sampling:
     )
 
 
-def _stopping(request: Request, prompt_tokens: int, endings: frozenset[int], card: ModelCard) -> Stopping:
+def _stopping(request: Request, prompt_tokens: int, end_tokens: frozenset[int], card: ModelCard) -> Stopping:
+    """The stop conditions, with `max_tokens` cut to the room in the context. Refuses a prompt that leaves none."""
     room = card.max_model_len - prompt_tokens
     if room < (0 if request.max_tokens == 0 else 1):
         raise ContextOverflow(card.max_model_len, prompt_tokens, request.prompt_field)
     max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-    eos_tokens = [] if request.ignore_eos else [token for token in endings if 0 <= token < card.vocab_size]
+    eos_tokens = [] if request.ignore_eos else [token for token in end_tokens if 0 <= token < card.vocab_size]
     return Stopping(
         max_tokens=max_tokens,
         min_tokens=min(request.min_tokens or 0, max_tokens),

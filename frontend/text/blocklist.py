@@ -13,7 +13,7 @@ _END = ""  # the key of a node at which a phrase is complete
 
 
 class Blocklist:
-    """A trie. Case is ignored."""
+    """The blocked phrases, as a trie of case-folded characters."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
         self.root: _Node = {}
@@ -25,7 +25,10 @@ class Blocklist:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """One phrase to a line. Models write accented letters composed, while some editors do not."""
+        """Reads a file with one phrase a line.
+
+        The phrases are normalized to NFC, since models write accented letters composed and some editors do not.
+        """
         lines = unicodedata.normalize("NFC", read_text(path)).splitlines()
         if not (phrases := [line.strip() for line in lines if line.strip()]):
             raise SetupError(f"{path} has no phrases. Write one a line, or leave out --blocked-phrases.")
@@ -33,7 +36,7 @@ class Blocklist:
 
 
 class PhraseFilter:
-    """Holds back only the text that could still turn out to begin a phrase."""
+    """Cuts one choice's text at the first blocked phrase, holding back only text that could still begin one."""
 
     def __init__(self, blocklist: Blocklist) -> None:
         self.blocked = False
@@ -42,7 +45,7 @@ class PhraseFilter:
         self._partial: list[tuple[int, _Node]] = []  # each match under way, with its length; the longest is first
 
     def push(self, text: str) -> str:
-        """The text that is now known to come before any phrase. Once `blocked` is set, there is no more."""
+        """Takes more text, and returns what is now known to precede any phrase. The text ends once `blocked` is set."""
         seen = self._held + text
         for end, char in enumerate(text, len(self._held) + 1):
             key, partial = char.casefold(), [*self._partial, (0, self._root)]
@@ -56,5 +59,6 @@ class PhraseFilter:
         return seen[:clear]
 
     def flush(self) -> str:
+        """Returns the text that was held back, at the end of the choice."""
         held, self._held = self._held, ""
         return held

@@ -18,32 +18,40 @@ from msgspec.structs import replace
 from ...protocol.errors import SetupError
 from ..core.errors import InvalidRequest
 
-INSTRUCTING = ("system", "developer")
+INSTRUCTION_ROLES = ("system", "developer")
 
-Treatment: TypeAlias = Literal["shown", "lost", "refused"]
+ProbeOutcome: TypeAlias = Literal["shown", "lost", "refused"]
+"""What a template does with a conversation: it renders all of it, drops a part, or raises an error."""
 
 _WORD = "zqprobe"
-_MARK = re.compile(r"80415\d{7}")
-_REMEMBERED = 8192
+_SENTINEL = re.compile(r"80415\d{7}")
+_MAX_CACHED_PROBES = 8192
 
 
-def mark(number: int) -> int:
-    """A number to look for in a prompt, in the place of a text or a number. No escaping or change of case alters it."""
+def sentinel(number: int) -> int:
+    """A number that stands in for a text or a number in a probe, and is then searched for in the prompt.
+
+    It is all digits, so that no escaping or change of case in the template alters it.
+    """
     return 80415 * 10**7 + number
 
 
 class PastFunction(msgspec.Struct, frozen=True):
+    """The function and arguments of a `PastCall`."""
+
     name: str
     arguments: Any  # decoded, since most templates would encode a string a second time
 
 
 class PastCall(msgspec.Struct, frozen=True, tag_field="type", tag="function"):
+    """A tool call in an earlier assistant message, as templates expect it."""
+
     id: str | None
     function: PastFunction
 
 
 class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A message as templates expect it. They test whether a key is present, so an unset one is left out."""
+    """A message as templates expect it. They test whether a key is present, so unset fields are left out."""
 
     role: str
     content: str
@@ -53,6 +61,7 @@ class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
     tool_call_id: str | None = None
 
     def with_encoded_arguments(self) -> "ChatMessage":
+        """A copy whose calls have their arguments as a JSON string, for templates that expect that."""
         calls = [
             PastCall(call.id, PastFunction(call.function.name, _to_json(call.function.arguments)))
             for call in self.tool_calls or ()
@@ -61,23 +70,25 @@ class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class TemplateCaps(msgspec.Struct, frozen=True):
-    """What a template puts in the prompt, rather than drop or refuse."""
+    """Which parts of a conversation a chat template renders, rather than drops or refuses, as found by probing."""
 
-    system: bool
-    system_last: bool  # it shows the system message with the last user's turn, and not at the start
-    greeting: bool  # given tools, it does not take an assistant's opening turn for the user's
-    names: bool  # those of the speakers
-    tools: bool
+    system: bool  # it shows a system message
+    system_last: bool  # it shows the system message with the last user message, and not at the start
+    assistant_first: bool  # given tools, it does not take an opening assistant message for the user's
+    names: bool  # it shows a message's `name`
+    tools: bool  # it lists the tools
     arguments: Literal["object", "string"] | None  # the form in which it shows past calls
-    results: bool
-    trained: bool  # it has heard of tools, and does not show results only because it prints any role
-    parallel: bool  # several calls in one turn
-    preamble: bool  # text in a turn that has calls
-    reasoned_preamble: bool  # reasoning as well, in such a turn
-    needs: frozenset[str]  # which of a tool's optional keys it cannot do without
+    results: bool  # it shows tool results
+    knows_tools: bool  # its source mentions tools, so it does not show results merely because it prints any role
+    parallel: bool  # it shows several calls in one message
+    text_with_calls: bool  # it shows the text of a message that has calls
+    reasoning_with_calls: bool  # it accepts reasoning as well in such a message
+    required_tool_keys: frozenset[str]  # which of a tool's optional keys it cannot do without
 
 
 class ChatTemplate:
+    """A compiled Jinja chat template, and what probing it has shown about its capabilities."""
+
     def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
         """`origin` says where the source came from; `special_tokens` are variables such as `bos_token`."""
         if not source.strip():
@@ -88,15 +99,18 @@ class ChatTemplate:
             raise SetupError(f"The chat template in {origin} fails at line {error.lineno}: {error.message}") from error
         self._defaults = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search("""["']developer["']""", source) is not None
-        self._treatments: dict[bytes, Treatment] = {}
+        self._outcomes: dict[bytes, ProbeOutcome] = {}
         self._takes_parts = False
-        if _WORD not in self._attempt([ChatMessage("user", _WORD)]):  # as with some templates of models that see images
+        if _WORD not in self._try_render(
+            [ChatMessage("user", _WORD)]
+        ):  # as with some templates of models that see images
             self._takes_parts = True
-            self._takes_parts = _WORD in self._attempt([ChatMessage("user", _WORD)])
+            self._takes_parts = _WORD in self._try_render([ChatMessage("user", _WORD)])
         self.source = source
-        self.caps = self._probe()
+        self.caps = self._detect_caps()
 
     def render(self, messages: list[ChatMessage], variables: Mapping[str, Any], field: str = "messages") -> str:
+        """Returns the prompt. If the template fails, raises `InvalidRequest` for the request's `field`."""
         dicts = msgspec.to_builtins(messages if self._knows_developer else _developer_as_system(messages))
         for message in dicts:
             if "reasoning_content" in message:  # some templates read it by this name
@@ -108,35 +122,38 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
             raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
 
-    def treats(self, messages: list[ChatMessage], tools: list[dict[str, Any]] | None) -> Treatment:
-        """Whether the prompt has every `mark` that the turns and tools have. Recent answers are remembered."""
+    def probe(self, messages: list[ChatMessage], tools: list[dict[str, Any]] | None) -> ProbeOutcome:
+        """Renders a probe, and says whether every `sentinel` in its messages and tools reaches the prompt.
+
+        Recent results are cached.
+        """
         sent = msgspec.json.encode([messages, tools])
         key = hashlib.blake2b(sent, digest_size=16).digest()
-        if (treatment := self._treatments.get(key)) is None:
-            prompt = self._attempt(messages, tools=tools)
-            lost = set(_MARK.findall(sent.decode())) - set(_MARK.findall(prompt))
-            treatment = "refused" if not prompt else "lost" if lost else "shown"
-            if len(self._treatments) >= _REMEMBERED:
-                self._treatments.clear()
-            self._treatments[key] = treatment
-        return treatment
+        if (outcome := self._outcomes.get(key)) is None:
+            prompt = self._try_render(messages, tools=tools)
+            lost = set(_SENTINEL.findall(sent.decode())) - set(_SENTINEL.findall(prompt))
+            outcome = "refused" if not prompt else "lost" if lost else "shown"
+            if len(self._outcomes) >= _MAX_CACHED_PROBES:
+                self._outcomes.clear()
+            self._outcomes[key] = outcome
+        return outcome
 
-    def _attempt(self, messages: list[ChatMessage], **variables: Any) -> str:
-        """Nothing if the template refuses."""
+    def _try_render(self, messages: list[ChatMessage], **variables: Any) -> str:
+        """Renders the messages, or returns "" if the template refuses them."""
         try:
             return self.render(messages, {"add_generation_prompt": True, **variables})
         except InvalidRequest:
             return ""
 
-    def _probe(self) -> TemplateCaps:
-        """Renders small conversations, and looks for a word from each in the prompt."""
+    def _detect_caps(self) -> TemplateCaps:
+        """Finds the template's capabilities by rendering small conversations and searching for a word from each."""
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
         ask, answer, ids = ChatMessage("user", "Hi"), ChatMessage("assistant", "zqanswer"), ("a" * 9, "b" * 9)
 
         def prompt(*messages: ChatMessage, description: str = "F", without: str = "") -> str:
             function = {"name": "f", "description": description, "parameters": schema}
             function.pop(without, None)
-            return self._attempt(list(messages), tools=[{"type": "function", "function": function}])
+            return self._try_render(list(messages), tools=[{"type": "function", "function": function}])
 
         def exchange(
             *values: str, encoded: bool, text: str = "", result: str = "OK", thought: str | None = None
@@ -154,21 +171,24 @@ class ChatTemplate:
         return TemplateCaps(
             system=_WORD in prompt(ChatMessage("system", _WORD), ask),
             system_last=_WORD in prompt(ChatMessage("system", _WORD), ask, answer, ask).partition(answer.content)[2],
-            greeting=prompt(answer, ask) != prompt(replace(answer, role="user"), ask),
+            assistant_first=prompt(answer, ask) != prompt(replace(answer, role="user"), ask),
             names=_WORD in prompt(replace(ask, name=_WORD)),
             tools=_WORD in prompt(ask, description=_WORD),
             arguments=("string" if encoded else "object") if calls else None,
             results=_WORD in answered,
-            trained="tool" in self.source,
+            knows_tools="tool" in self.source,
             parallel=not calls or exchange(_WORD, _WORD, encoded=encoded).count(_WORD) >= 2,
-            preamble=not calls or _WORD in exchange("", encoded=encoded, text=_WORD),
-            reasoned_preamble=not calls or bool(exchange("", encoded=encoded, text="OK", thought="OK")),
-            needs=frozenset(key for key in ("description", "parameters") if not prompt(ask, without=key)),
+            text_with_calls=not calls or _WORD in exchange("", encoded=encoded, text=_WORD),
+            reasoning_with_calls=not calls or bool(exchange("", encoded=encoded, text="OK", thought="OK")),
+            required_tool_keys=frozenset(key for key in ("description", "parameters") if not prompt(ask, without=key)),
         )
 
 
 def _developer_as_system(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-    """Many templates allow just one system message, so a developer message joins the one that it follows."""
+    """Turns developer messages into system messages.
+
+    Many templates allow just one system message, so a developer message that follows one is merged into it.
+    """
     result: list[ChatMessage] = []
     for message in messages:
         if message.role != "developer":
@@ -181,7 +201,7 @@ def _developer_as_system(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+    """Supports `{% generation %}`, which marks the assistant's text for training, by rendering only its body."""
 
     tags = {"generation"}  # noqa: RUF012 (the base class declares it an instance attribute)
 
@@ -191,6 +211,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 def _environment() -> jinja2.Environment:
+    """A sandboxed Jinja environment with the options, filters and functions that transformers gives to templates."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -201,7 +222,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    """Replaces Jinja's `tojson`, which sorts keys and escapes HTML, unlike the text that models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -7,7 +7,7 @@ from .tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Lets out each character with the token that completes it. Bytes that make no character become U+FFFD."""
+    """Decodes one sequence, emitting each character with the token that completes it. Invalid bytes become U+FFFD."""
 
     def __init__(
         self,
@@ -16,19 +16,19 @@ class Detokenizer:
         skip_special_tokens: bool = True,
         kept: frozenset[int] = frozenset(),
     ) -> None:
-        """`after` are the tokens that come before, such as the prompt. `kept` are special, but never skipped."""
+        """`after` is the preceding tokens, such as the prompt. `kept` is special tokens that are never skipped."""
         self._kept = kept
         self._decode_token = tokenizer.decode_token
         self._utf8 = tokenizer.utf8
         self._skipped = tokenizer.special if skip_special_tokens else frozenset()
-        self._opening = self._skipped.issuperset(after)
-        self._partial = b""  # the start of a character
+        self._opening = self._skipped.issuperset(after)  # no text yet, so SentencePiece drops a leading space
+        self._partial = b""  # the bytes of an incomplete character
 
     def push(self, token: int) -> str:
-        """The text that `token` completes."""
+        """Takes the next token, and returns the text that it completes."""
         if token in self._skipped and token not in self._kept:
             return ""
-        if self._opening or token >= len(self._utf8):  # a model may have more rows than its tokenizer has tokens
+        if self._opening or token >= len(self._utf8):  # a model may have more ids than its tokenizer has tokens
             utf8, self._opening = self._partial + self._decode_token(token, self._opening).utf8, False
         else:
             utf8 = self._partial + self._utf8[token]
@@ -37,6 +37,6 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What is left of a character that was cut short."""
+        """Returns U+FFFD if the sequence has ended inside a character, and otherwise ""."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Fill-in-the-middle: finds a model's tokens for it, and puts them around the caller's text."""
+"""Fill-in-the-middle (FIM): finds a model's FIM tokens, and builds a prompt with them around the client's text."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,12 @@ from .tokenizer import Tokenizer
 
 
 class Family(NamedTuple):
+    """The texts of one model family's FIM tokens, and of the tokens that end its completion."""
+
     prefix: str
     suffix: str
     middle: str
-    endings: tuple[str, ...]
+    end_tokens: tuple[str, ...]
 
 
 FAMILIES = {
@@ -29,42 +31,48 @@ _SNIPPET = "\n\n--- snippet ---\n\n"
 
 
 class Snippet(Struct, frozen=True):
+    """Context from another file of the repository."""
+
     text: str
     filename: str | None = None
 
 
 class FimPrompt(Struct, frozen=True):
-    """A prompt that asks for the text between two others."""
+    """A prompt that asks for the text between `prefix` and `suffix`."""
 
     prefix: str
     suffix: str
-    snippets: list[Snippet] | None = None  # from other files; None for a gap that is not set in a repository
+    snippets: list[Snippet] | None = None  # None leaves out the repository's layout altogether
     trim: bool = False  # whether to cut what the context has no room for
 
 
 class Infiller(Struct, frozen=True):
+    """Builds FIM prompts with the token ids of one model."""
+
     tokenizer: Tokenizer
     prefix: int
     suffix: int
     middle: int
     repository: int | None
     separator: int | None
-    endings: frozenset[int]
+    end_tokens: frozenset[int]
 
     @classmethod
     def find(cls, tokenizer: Tokenizer) -> "Infiller | None":
-        def ids(*spellings: str) -> list[int]:
-            return [token for each in spellings if (token := tokenizer.backend.token_to_id(each)) is not None]
+        """Returns the infiller for the first family whose tokens the tokenizer has, or None if there is none."""
+
+        def ids(*texts: str) -> list[int]:
+            return [token for each in texts if (token := tokenizer.backend.token_to_id(each)) is not None]
 
         for family in FAMILIES.values():
-            if len(marks := ids(family.prefix, family.suffix, family.middle)) == 3:
+            if len(markers := ids(family.prefix, family.suffix, family.middle)) == 3:
                 repository, separator = (next(iter(ids(*each)), None) for each in (_REPOSITORY, _SEPARATOR))
-                endings = frozenset([*marks, *ids(*family.endings, *_REPOSITORY, *_SEPARATOR)])
-                return cls(tokenizer, marks[0], marks[1], marks[2], repository, separator, endings)
+                end_tokens = frozenset([*markers, *ids(*family.end_tokens, *_REPOSITORY, *_SEPARATOR)])
+                return cls(tokenizer, markers[0], markers[1], markers[2], repository, separator, end_tokens)
         return None
 
     def assemble(self, fim: FimPrompt, room: int, add_bos: bool = True) -> list[int]:
-        """If the gap may be trimmed to `room` tokens, the text that is farthest from it goes first."""
+        """Returns the prompt's tokens. With `fim.trim` it is cut to `room`, the text farthest from the gap first."""
         encode, opening = self.tokenizer.encode_plain, self.tokenizer.bos if add_bos else []
         if fim.trim:
             room, chars = max(room - len(opening) - 3, 1), room * self.tokenizer.longest_token_chars
@@ -77,7 +85,7 @@ class Infiller(Struct, frozen=True):
         return [*opening, *extra, self.prefix, *prefix, self.suffix, *suffix, self.middle]
 
     def _extra(self, snippets: list[Snippet] | None, chars: int) -> list[int]:
-        """In llama.cpp's layout, down to its names for the project and for the file that is being edited."""
+        """The tokens for the snippets, in llama.cpp's layout and with its names for the project and current file."""
         if snippets is None:
             return []
         encode = self.tokenizer.encode_plain

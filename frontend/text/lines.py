@@ -1,21 +1,25 @@
-"""Ends a code completion at a line: one that leaves the block, or the first to end after a time limit."""
+"""Ends a code completion at the first line that is indented too little, or that ends after a time limit."""
 
 from msgspec import Struct
 
 
 class LineLimits(Struct, frozen=True):
+    """The limits of llama.cpp's `n_indent` and `t_max_predict_ms`."""
+
     min_indent: int = 0  # of each line but the first, in spaces and tabs
     timeout_s: float | None = None  # from the first token
 
 
 class LineWatcher:
+    """Applies `LineLimits` to one choice's text as it arrives."""
+
     def __init__(self, limits: LineLimits) -> None:
         self.reached = False
         self._limits = limits
-        self._indent: int | None = None  # so far, while a new line has nothing else
+        self._indent: int | None = None  # of the current line; None once the line has other text
 
     def push(self, text: str, elapsed_s: float) -> str:
-        """The part of `text` that is within the limits. Once `reached` is set, there is no more."""
+        """Returns the part of `text` that is within the limits. The text ends once `reached` is set."""
         late = self._limits.timeout_s is not None and elapsed_s > self._limits.timeout_s
         for index, char in enumerate(text):
             if self._indent is not None and char in " \t":

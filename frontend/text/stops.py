@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class StopMatcher:
-    """Holds back only the text that could still turn out to begin a stop string."""
+    """Cuts one choice's text at the first stop string, holding back only text that could still begin one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self.matched: str | None = None
@@ -13,7 +13,7 @@ class StopMatcher:
         self._held = ""
 
     def push(self, text: str) -> str:
-        """The text that is now known to come before any stop string. Once `matched` is set, there is no more."""
+        """Takes more text, and returns what is now known to precede any stop. The text ends once `matched` is set."""
         if not self._stops:
             return text
         text, self._held = self._held + text, ""
@@ -26,6 +26,7 @@ class StopMatcher:
         return text[:start]
 
     def flush(self) -> str:
+        """Returns the text that was held back, at the end of the choice."""
         held, self._held = self._held, ""
         return held
 

@@ -26,7 +26,7 @@ class _Config(Struct):
 def read_templates(
     folder: Path, override: Path | None, special_tokens: Mapping[str, str]
 ) -> tuple[ChatTemplate | None, ChatTemplate | None]:
-    """The default template, and the one for requests with tools. An `override` replaces both."""
+    """Reads the default template and the template for requests with tools. An `override` replaces both."""
     sources = {"default": (read_text(override), override)} if override else _sources(folder)
     default, tool_use = (
         ChatTemplate(sources[name][0], str(sources[name][1]), special_tokens) if name in sources else None
@@ -36,7 +36,7 @@ def read_templates(
 
 
 def _sources(folder: Path) -> dict[str, tuple[str, Path]]:
-    """By its name, each template's text and file."""
+    """The source and the file of each of the checkpoint's templates, by the template's name."""
     paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     if sources := {name: (read_text(path), path) for name, path in paths.items() if path.exists()}:
         return sources

@@ -13,12 +13,13 @@ _ANSWER = "zqanswer"
 
 
 def missing_turn_end(template: ChatTemplate, tokenizer: Tokenizer, eos_tokens: Set[int]) -> int | None:
-    """The control token that follows an answer, unless one of the `eos_tokens` does.
+    """The control token that the template puts after an answer, or None if it puts one of `eos_tokens` there.
 
-    A fine-tune often keeps its base model's end-of-sequence token, and would write on through turn after turn.
+    A fine-tune often keeps its base model's end-of-sequence token. Without this token as a stop, it would go on writing
+    turn after turn.
     """
     question, answer = ChatMessage("user", "Hi"), ChatMessage("assistant", _ANSWER)
-    control = control_tokens(tokenizer, template.source).spellings
+    control = control_tokens(tokenizer, template.source).token_texts
     # Some templates, such as GLM's, close a turn only by opening the next.
     for messages in ([question, answer], [question, answer, question]):
         with contextlib.suppress(InvalidRequest):

@@ -10,7 +10,7 @@ from tokenyard.frontend.inputs.model import load_model
 
 @pytest.fixture(autouse=True)
 def no_logged_error(caplog):
-    """The HTTP server and the sockets log an exception and carry on, so a test would not otherwise see it."""
+    """Fails a test that logs an error. The HTTP server and the sockets log an exception and carry on."""
     yield
     assert [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
 
@@ -39,7 +39,7 @@ def worker(empty_site):
 
 @pytest.fixture(scope="module")
 def shared_site(model):
-    """For the many tests that change nothing."""
+    """A site with one worker, shared by the tests of a module that change nothing."""
     with running_site(model) as site:
         site.add_worker()
         yield site

@@ -49,7 +49,7 @@ def tool(name="tide", parameters=PORT_AND_DAYS, **others):
 
 
 def exchange(*every, encode=json.dumps, content=""):
-    """A turn with calls, and their results."""
+    """A question, an assistant message with a call for each set of arguments, and the calls' results."""
     calls = [
         {"id": f"call{index:05}", "type": "function", "function": {"name": "tide", "arguments": encode(arguments)}}
         for index, arguments in enumerate(every)
@@ -84,6 +84,7 @@ def relative(model, name, tool_parser=None, reasoning_parser=None, **changes):
 
 
 def planned(model, messages=(ASK,), **fields):
+    """The plan for a chat request with these messages and fields."""
     call = ChatRequest.decode(json.dumps({"messages": messages, **fields}).encode())
     return plan(call.request(model), model, ROOMY)
 
@@ -96,7 +97,7 @@ def serving(model):
 
 
 def parse(parser_config, *pieces):
-    """The parts as (kind or name, text), and whether they end in calls that can be run."""
+    """Parses the pieces. Returns the parts as (kind or tool name, text), and whether they have complete calls."""
     parser = Parser(0, parser_config)
     for piece in pieces:
         parser.push(piece)
@@ -109,6 +110,7 @@ def parse(parser_config, *pieces):
 
 
 def calls_in(parser_config, text):
+    """The (name, arguments) of the calls in `text`, all of which must be complete."""
     parts, called = parse(parser_config, text)
     assert called, parts
     return [(name, json.loads(text)) for name, text in parts if name not in ("text", "reasoning")]

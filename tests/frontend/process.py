@@ -19,7 +19,7 @@ assert not {"torch", "transformers", "ray"} & sys.modules.keys()
 
 @contextlib.contextmanager
 def frontend_in_a_process(folder, router_address, metrics_folder=None, ulimit=""):
-    """`ulimit` has arguments for the shell's command of that name."""
+    """Yields the frontend's process and a client. `ulimit` has arguments for the shell's command of that name."""
     with listen() as listening:
         command = [sys.executable, "-c", _PROGRAM, str(listening.fileno()), MODEL, folder, router_address]
         command += [metrics_folder] if metrics_folder else []

@@ -26,29 +26,31 @@ WORDS = range(1000, 40_000)  # none of them is special
 
 
 def sampled(sampling, position, identity="weights"):
-    """What an unscripted worker produces. Like a real draw, it follows from the model, seed, choice and position."""
+    """The token of a worker with no script. Like real sampling, it depends on the model, seed, choice and position."""
     model = "" if identity == "weights" else identity
     return random.Random(f"{model}{sampling.seed} {sampling.choice} {position}").choice(WORDS)
 
 
 def scores(token, alternatives):
-    """Every token has a logprob of -0.5, and is likelier than the alternatives, which are the first `WORDS`."""
+    """Made-up logprobs: the token has -0.5, and is likelier than its alternatives, which are the first `WORDS`."""
     others = [(other, -1.0 - rank) for rank, other in enumerate(WORDS[:alternatives])]
     return TokenLogprobs(-0.5, [(token, -0.5), *others][:alternatives])
 
 
 @dataclass
 class Run:
+    """An attempt in progress on a scripted worker."""
+
     request: Generate
     position: int
 
 
 class ScriptedWorker:
-    """Has no socket and no clock. It talks to one frontend, through `receive` and `send`."""
+    """A worker with no socket and no clock. It talks to one frontend, through `receive` and `send`."""
 
     def __init__(self, send, identity):
         self.identity = identity
-        self.script = None  # the tokens of every choice, which `EOS` follows; None to draw them
+        self.script = None  # the tokens of every choice, which `EOS` follows; None to sample them
         self.pause_at = None  # the position that no choice gets past
         self.encode = lambda pooling_input: [len(pooling_input.tokens), pooling_input.tokens[1], 12]
         self.tokens_per_step = 1

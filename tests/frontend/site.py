@@ -32,6 +32,8 @@ def listen(port=0):
 
 
 class SocketWorker(ScriptedWorker):
+    """A scripted worker that listens on a socket and reports to the router."""
+
     def __init__(self, name, router_address, card, model=MODEL, **info):
         super().__init__(lambda message: self._listener.send(self._frontend, message), card.identity)
         self._frontend = None
@@ -84,14 +86,14 @@ class Client:
         )
 
     def complete(self, prompt="x", *, stream=False, **fields):
-        """The fields go in as they are given, whether or not the SDK knows them."""
+        """Asks for a completion. The fields are sent as given, whether or not the SDK knows them."""
         return self.openai.completions.create(model=MODEL, prompt=prompt, stream=stream, extra_body=fields)
 
     def chat(self, messages=({"role": "user", "content": "Hi"},), *, stream=False, **fields):
         return self.openai.chat.completions.create(model=MODEL, messages=messages, stream=stream, extra_body=fields)
 
     def send(self, method, path, body=None, headers=()):
-        """The open connection, with the request sent and nothing read."""
+        """Sends a request, and returns the open connection with nothing read."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=30)
         connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, dict(headers))
         return connection
@@ -119,6 +121,8 @@ def read(connection):
 
 
 class Site(Client):
+    """A running frontend and router, a client of that frontend, and the scripted workers that a test adds."""
+
     def __init__(self, models, portal, **options):
         listening = listen()
         super().__init__(listening.getsockname()[1])
@@ -141,12 +145,12 @@ class Site(Client):
         return worker
 
     def say(self, text, tokens_per_step=1):
-        """Scripts the first worker."""
+        """Makes the first worker answer every request with `text`."""
         self.workers[0].script, self.workers[0].tokens_per_step = self.tokenizer.encode(text), tokens_per_step
 
     @property
     def prompt(self):
-        """The first worker's latest."""
+        """The text of the latest prompt that the first worker received."""
         return self.tokenizer.backend.decode(self.workers[0].requests[-1].prompt.tokens, skip_special_tokens=False)
 
     def fail(self, worker, fault=None):
@@ -169,7 +173,7 @@ class Site(Client):
 
 @contextlib.contextmanager
 def running_site(*models, **options):
-    """The `options` are those of a `Service`."""
+    """Runs a `Site` for the models. The `options` are those of a `Service`."""
     with (
         start_blocking_portal(backend_options={"use_uvloop": True}) as portal,
         contextlib.closing(Site(models, portal, **options)) as site,

@@ -1,1 +1,1 @@
-"""Puts a conversation to a chat template in a form that the template neither refuses nor shows only in part."""
+"""Reshapes a conversation so that a chat template neither refuses it nor drops a part of it."""

@@ -1,21 +1,22 @@
-"""Changes to the roles and the order of turns, each for templates that insist on something. All take linear time."""
+"""Changes to the roles and the order of messages, each for some templates' demands. All take linear time."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from ...text.chat_template import INSTRUCTING, ChatMessage
+from ...text.chat_template import INSTRUCTION_ROLES, ChatMessage
 
-_NOTHING_SAID = "..."
+_PLACEHOLDER = "..."
 
 
 def joined(texts: Iterable[str | None]) -> str:
+    """Joins the texts that are not empty, with a blank line between them."""
     return "\n\n".join(filter(None, texts))
 
 
 def merged(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
-    """Makes neighbours with one role into one turn, since many templates insist that roles alternate."""
+    """Merges adjacent messages of one role, except tool results, since many templates insist that roles alternate."""
     runs: list[list[ChatMessage]] = []
     for message in messages:
         if runs and runs[-1][0].role == message.role != "tool":
@@ -36,7 +37,7 @@ def merged(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
 
 
 def with_speakers(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Where one role has several names, each text starts with its speaker's, so that the model can tell them apart."""
+    """Where one role has several `name`s, starts each text with its name, so that the model can tell them apart."""
     names: dict[str, set[str]] = {}
     for message in messages:
         if message.name and message.role != "tool":
@@ -50,14 +51,15 @@ def with_speakers(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def in_place(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
-    """Late instructions become the user's: some templates refuse them, and moving them up would spoil the cache.
+    """Turns system and developer messages that come after the start into user messages, in the same place.
 
-    After a result they join that result. A user's turn there would count as a new question, and templates drop the
-    reasoning that came before one.
+    Some templates refuse such messages, and moving them to the start would spoil the cached prefix. One that follows a
+    tool result is appended to that result instead: a user message there would count as a new question, and templates
+    drop the reasoning that came before a question.
     """
     result: list[ChatMessage] = []
-    for instructing, run in itertools.groupby(messages, lambda message: message.role in INSTRUCTING):
-        if not instructing:
+    for is_instruction, run in itertools.groupby(messages, lambda message: message.role in INSTRUCTION_ROLES):
+        if not is_instruction:
             result += run
         elif result and result[-1].role == "tool":
             result[-1] = replace(result[-1], content=joined(message.content for message in [result[-1], *run]))
@@ -68,8 +70,11 @@ def in_place(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
 
 
 def opened_by_user(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """If no user speaks first, the opening instructions become the user's, or else an empty user's turn is added."""
-    instructions = list(itertools.takewhile(lambda message: message.role in INSTRUCTING, messages))
+    """Makes a user message come first: the opening instructions become one, or else an empty one is added.
+
+    Nothing changes if a user message already follows the instructions.
+    """
+    instructions = list(itertools.takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
     rest = messages[len(instructions) :]
     if rest and rest[0].role == "user":
         return messages
@@ -77,10 +82,10 @@ def opened_by_user(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def system_in_user_message(messages: list[ChatMessage], last: bool) -> list[ChatMessage]:
-    """Moves an opening system message to the start of the first user's turn, or of the `last`."""
+    """Moves an opening system message to the start of the first user message, or of the `last`."""
     system, *rest = messages
     users = [index for index, message in enumerate(rest) if message.role == "user"]
-    if system.role not in INSTRUCTING or not users:
+    if system.role not in INSTRUCTION_ROLES or not users:
         return messages
     index = users[-1 if last else 0]
     rest[index] = replace(rest[index], content=joined([system.content, rest[index].content]))
@@ -88,7 +93,7 @@ def system_in_user_message(messages: list[ChatMessage], last: bool) -> list[Chat
 
 
 def text_before_calls(messages: list[ChatMessage], end: int | None = None) -> list[ChatMessage]:
-    """Text beside calls gets an assistant's turn of its own, among the turns before `end`."""
+    """Splits each message before index `end` that has both text and calls into two: the text, and then the calls."""
     result = []
     for message in messages[:end]:
         if message.tool_calls and message.content:
@@ -99,14 +104,17 @@ def text_before_calls(messages: list[ChatMessage], end: int | None = None) -> li
 
 
 def text_before_finished_calls(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """The same up to the last answer, for templates that take such text for reasoning and drop it after an answer."""
+    """Splits text from calls in the messages before the last answer.
+
+    This is for templates that take the text beside a call for reasoning, and drop it once an answer has followed.
+    """
     return text_before_calls(
         messages, max((index for index, message in enumerate(messages) if _is_answer(message)), default=0)
     )
 
 
 def one_answer_each(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Between two user's turns, leaves exactly one assistant's turn without calls: the last, with the text of all.
+    """Leaves exactly one answer between two user messages: the last, with the text of them all.
 
     This is for templates that check whether roles alternate, and count neither calls nor results.
     """
@@ -123,13 +131,15 @@ def one_answer_each(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def without_empty_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Gives a placeholder text to each message that has neither text nor calls."""
     return [
-        message if message.content or message.tool_calls else replace(message, content=_NOTHING_SAID)
+        message if message.content or message.tool_calls else replace(message, content=_PLACEHOLDER)
         for message in messages
     ]
 
 
 def _is_answer(message: ChatMessage) -> bool:
+    """Whether the message is an answer: an assistant message without calls."""
     return message.role == "assistant" and not message.tool_calls
 
 

@@ -1,7 +1,8 @@
-"""Chooses the fewest repairs with which a template shows the whole of a conversation.
+"""Chooses the fewest repairs with which a template renders the whole of a conversation.
 
-What a template refuses or drops depends on the order of the roles, in ways that no list of abilities could cover. So
-it is tried on a copy of the conversation that has a mark in the place of each text, and must show every mark.
+What a template refuses or drops depends on the order of the roles, in ways that no list of capabilities could cover. So
+the template is probed with a copy of the conversation that has a sentinel in place of each text, and must render them
+all.
 """
 
 import enum
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from ...core.errors import InvalidRequest
 from ...core.tools import Tool
 from ...structured.parsing.formats import ToolCallFormat
-from ...text.chat_template import ChatMessage, ChatTemplate, PastCall, PastFunction, mark
+from ...text.chat_template import ChatMessage, ChatTemplate, PastCall, PastFunction, sentinel
 from .history import with_history, with_tool_prompt
 from .messages import (
     in_place,
@@ -25,19 +26,19 @@ from .messages import (
     with_speakers,
     without_empty_messages,
 )
-from .results import ID_CHARS, paired, strays_as_users, with_short_ids
+from .results import ID_CHARS, orphans_as_user_messages, paired, with_short_ids
 
-_ANY_TOOL = Tool.of(f"f{mark(0)}", "F", {"type": "object", "properties": {"x": {"type": "string"}}}, False).spec
+_ANY_TOOL = Tool.of(f"f{sentinel(0)}", "F", {"type": "object", "properties": {"x": {"type": "string"}}}, False).spec
 
 
 class Repair(enum.Enum):
-    """In the order in which they are tried, from the mildest."""
+    """A change to a conversation that some templates need. They are tried in this order, the mildest first."""
 
-    IN_PLACE = enum.auto()
+    INLINE_LATE_INSTRUCTIONS = enum.auto()
     SHORT_IDS = enum.auto()
     USER_FIRST = enum.auto()
     NO_EMPTY_MESSAGES = enum.auto()
-    STRAYS_AS_USERS = enum.auto()
+    ORPHANS_AS_USER_MESSAGES = enum.auto()
     TEXT_BEFORE_FINISHED_CALLS = enum.auto()
     TEXT_BEFORE_CALLS = enum.auto()
     ONE_ANSWER_EACH = enum.auto()
@@ -45,29 +46,33 @@ class Repair(enum.Enum):
     CALLS_AS_TEXT = enum.auto()
 
 
-def suited(
+def fit_to_template(
     messages: list[ChatMessage], tools: list[Tool], template: ChatTemplate, call_format: ToolCallFormat, field: str
 ) -> list[ChatMessage]:
-    """The turns in a form that the template shows whole. They describe the tools too, if the template does not."""
+    """Returns the messages in a form that the template renders whole, with a tool prompt if it lists no tools.
+
+    Repairs are added in order until the probe passes, and then each earlier one is dropped if the probe passes without
+    it.
+    """
     messages = paired(messages if template.caps.names else with_speakers(messages))
     listed = [_ANY_TOOL] if tools and template.caps.tools else None
 
     def whole(repairs: Collection[Repair]) -> list[ChatMessage] | None:
         form = _repaired(messages, tools, template, call_format, repairs)
-        misread = form[0].role != "user" and not template.caps.greeting and opened_by_user(form) != form
-        return form if not (listed and misread) and template.treats(_marked(form), listed) == "shown" else None
+        misread = form[0].role != "user" and not template.caps.assistant_first and opened_by_user(form) != form
+        return form if not (listed and misread) and template.probe(_with_sentinels(form), listed) == "shown" else None
 
     repairs: list[Repair] = []
     while (form := whole(repairs)) is None:
         if len(repairs) < len(Repair):
             repairs.append(list(Repair)[len(repairs)])
-        elif template.treats(_marked([ChatMessage("user", "Hi")]), None) == "shown":
+        elif template.probe(_with_sentinels([ChatMessage("user", "Hi")]), None) == "shown":
             raise InvalidRequest(
                 f"The model's chat template would refuse or leave out a part of the `{field}`, in any form. "
                 "Send fewer messages, or serve the model with another --chat-template.",
                 field,
             )
-        else:  # it alters text or needs variables, so marks tell nothing
+        else:  # the template alters text or needs variables, so probing it tells nothing
             return _repaired(messages, tools, template, call_format, ())
     for repair in repairs[-2::-1]:
         fewer = [each for each in repairs if each is not repair]
@@ -83,17 +88,18 @@ def _repaired(
     call_format: ToolCallFormat,
     repairs: Collection[Repair],
 ) -> list[ChatMessage]:
+    """Applies `repairs` to the messages, along with the changes that the template's capabilities always call for."""
     caps = template.caps
     if Repair.TEXT_BEFORE_CALLS in repairs:
-        caps = replace(caps, preamble=False)
+        caps = replace(caps, text_with_calls=False)
     if Repair.CALLS_AS_TEXT in repairs:
-        caps = replace(caps, arguments=None, results=False, parallel=True, preamble=True)
-    if Repair.IN_PLACE in repairs:
+        caps = replace(caps, arguments=None, results=False, parallel=True, text_with_calls=True)
+    if Repair.INLINE_LATE_INSTRUCTIONS in repairs:
         first, *rest = messages = in_place(messages)
         if first.role == "system" and not caps.system:
             messages = merged([replace(first, role="user"), *rest])
-    if Repair.STRAYS_AS_USERS in repairs:
-        messages = strays_as_users(messages)
+    if Repair.ORPHANS_AS_USER_MESSAGES in repairs:
+        messages = orphans_as_user_messages(messages)
     if Repair.TEXT_BEFORE_FINISHED_CALLS in repairs:
         messages = text_before_finished_calls(messages)
     messages = with_history(messages, caps, call_format)
@@ -110,25 +116,28 @@ def _repaired(
     return without_empty_messages(messages) if Repair.NO_EMPTY_MESSAGES in repairs else messages
 
 
-def _marked(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """The same roles, calls and pairs of ids, with a mark for each text. Reasoning gets none, and may be dropped."""
-    marks = map(str, map(mark, itertools.count(1)))
+def _with_sentinels(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """A probe for the messages: the same roles, calls and pairing of ids, with a sentinel in place of each text.
+
+    Reasoning gets no sentinel, since a template may drop it.
+    """
+    sentinels = map(str, map(sentinel, itertools.count(1)))
     numbers: dict[str, int] = {}
 
     def numbered(id: str | None) -> str | None:
         return id and str(numbers.setdefault(id, len(numbers))).zfill(ID_CHARS + (len(id) != ID_CHARS))
 
-    def marked_call(call: PastCall) -> PastCall:
-        value, encoded = next(marks), isinstance(call.function.arguments, str)
+    def probe_call(call: PastCall) -> PastCall:
+        value, encoded = next(sentinels), isinstance(call.function.arguments, str)
         return PastCall(numbered(call.id), PastFunction("f", f'{{"x": "{value}"}}' if encoded else {"x": value}))
 
     return [
         ChatMessage(
             message.role,
-            message.content and next(marks),
+            message.content and next(sentinels),
             message.name and "f",
             message.reasoning_content and "Hm.",
-            message.tool_calls and [marked_call(call) for call in message.tool_calls],
+            message.tool_calls and [probe_call(call) for call in message.tool_calls],
             numbered(message.tool_call_id),
         )
         for message in messages

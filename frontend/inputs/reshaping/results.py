@@ -1,4 +1,4 @@
-"""Keeps each result with its call. APIs bind the two by id, but most templates show no ids, and bind them by place."""
+"""Keeps each tool result with its call. APIs pair the two by id, but most templates show no ids and go by position."""
 
 import hashlib
 import itertools
@@ -11,21 +11,21 @@ from ...text.chat_template import ChatMessage
 from .messages import joined, merged
 
 ID_CHARS = 9
-"""Mistral's templates refuse an id of any other length."""
+"""The length of a call's id in Mistral's templates, which refuse any other."""
 
 _NO_RESULT = "(no result)"
 
 
 def paired(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """The turns with an id for every call, and with results in the order of their calls."""
+    """Gives every tool call an id, and puts the results in the order of their calls."""
     if not any(message.tool_calls for message in messages):
         return messages
     messages = list(_with_ids(messages))
-    return messages if _in_call_order(messages) else strays_as_users(list(_gathered(messages)))
+    return messages if _in_call_order(messages) else orphans_as_user_messages(list(_gathered(messages)))
 
 
 def with_short_ids(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Each id becomes nine letters and digits, the same in a call and its result, and in every request."""
+    """Replaces each id with nine letters and digits, the same in a call and its result, and in every request."""
     return [
         replace(
             message,
@@ -36,18 +36,19 @@ def with_short_ids(messages: list[ChatMessage]) -> list[ChatMessage]:
     ]
 
 
-def as_users(result: ChatMessage) -> ChatMessage:
+def as_user_message(result: ChatMessage) -> ChatMessage:
+    """Turns a tool result into a user message."""
     return ChatMessage("user", f"<tool_response>\n{result.content}\n</tool_response>")
 
 
-def strays_as_users(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """A result that does not follow its call becomes the user's, and so do the other results after it."""
+def orphans_as_user_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Turns a result that does not follow its call into a user message, and likewise the results after it."""
     result: list[ChatMessage] = []
     ids: set[str | None] = set()
     for message in messages:
         if message.role == "tool" and message.tool_call_id not in ids:
             # Without the label, Qwen's templates would still take it for a result, and might find no user at all.
-            message = ChatMessage("user", f"A tool's result:\n{as_users(message).content}")
+            message = ChatMessage("user", f"A tool's result:\n{as_user_message(message).content}")
         if message.role != "tool":
             ids = {call.id for call in message.tool_calls or ()}
         result.append(message)
@@ -56,7 +57,7 @@ def strays_as_users(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
-    """Gives each call a turn of its own, which its result follows. The results must be in their calls' order."""
+    """Gives each call a message of its own, followed by its result. The results must be in their calls' order."""
     runs: list[list[ChatMessage]] = []
     for message in messages:
         if runs and message.role == "tool":
@@ -81,7 +82,7 @@ def _digest(text: str) -> str:
 
 
 def _with_ids(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
-    """Where ids are missing, or repeated within a turn, calls get new ones, and results take them in order."""
+    """Gives new ids to a message's calls if any is missing or repeated, and pairs the results with them in order."""
     waiting: dict[str | None, deque[str | None]] = {}  # for an id that a result may have, the calls that it may mean
     answered: set[str | None] = set()
     for number, message in enumerate(messages):
@@ -104,7 +105,7 @@ def _with_ids(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
 
 
 def _in_call_order(messages: list[ChatMessage]) -> bool:
-    """Whether each result's place after the latest calls is that of its own call, even if neighbours are merged."""
+    """Whether each result has the same position as its call, even if adjacent messages are merged later."""
     known: set[str | None] = set()
     expected: Iterator[str | None] = iter(())
     calling = False  # the assistant has made calls, and nobody else has spoken since
@@ -121,7 +122,7 @@ def _in_call_order(messages: list[ChatMessage]) -> bool:
 
 
 def _gathered(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
-    """Moves each result to its call. A call without one gets a note, or else the next result would seem its own."""
+    """Moves each result to its call. A call with no result gets a note, or the next result would seem to be its own."""
     results: dict[str | None, list[ChatMessage]] = {}  # of the latest call with each id
     exchanges: list[tuple[ChatMessage, dict[str | None, list[ChatMessage]]]] = []
     for message in messages:

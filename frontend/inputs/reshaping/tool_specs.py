@@ -1,7 +1,8 @@
-"""Shows a model every name, description and allowed value of its tools.
+"""Makes sure that the prompt has every name, description and allowed value of a request's tools.
 
 Most templates print a tool as JSON. Others write a notation of their own, and drop or refuse whatever part of JSON
-Schema their author did not think of. A tool is tried on the template with a mark in the place of each such word.
+Schema their author did not think of. So the template is probed with each tool, with a sentinel in place of each such
+word.
 """
 
 import json
@@ -9,39 +10,48 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.tools import Schema, Tool
-from ...text.chat_template import ChatMessage, ChatTemplate, Treatment, mark
+from ...text.chat_template import ChatMessage, ChatTemplate, ProbeOutcome, sentinel
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "if", "then", "else")
-_KEYWORDS = ("type", "description", "properties", "required", "nullable")  # templates mistake properties for these
+_KEYWORDS = (
+    "type",
+    "description",
+    "properties",
+    "required",
+    "nullable",
+)  # templates confuse such properties with keywords
 _MAX_TRIED_PROPERTIES = 256  # each takes a rendering of its own
 _ASK = [ChatMessage("user", "Hi")]
 
 
 def tool_specs(tools: list[Tool], template: ChatTemplate) -> list[dict[str, Any]]:
-    """What to give the template as its `tools`."""
-    return [_suited(tool.spec_with(template.caps.needs), template) for tool in tools]
+    """The value of the template's `tools` variable."""
+    return [_fit_spec(tool.spec_with(template.caps.required_tool_keys), template) for tool in tools]
 
 
-def _suited(spec: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
-    """The spec as it is, or else in plainer keywords. What is lost even so goes into its description, as JSON."""
+def _fit_spec(spec: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+    """Returns a tool's spec unchanged if the template renders all of it, and otherwise in simpler keywords.
+
+    Whatever the template would drop even then is appended to the tool's description, as JSON.
+    """
     function = spec["function"]
     schema = function.get("parameters") or {}
 
     def changed(**members: Any) -> dict[str, Any]:
         return {"type": "function", "function": function | members}
 
-    def treatment(parameters: Schema) -> Treatment:
-        return template.treats(_ASK, [_marked(changed(parameters=parameters))])
+    def outcome(parameters: Schema) -> ProbeOutcome:
+        return template.probe(_ASK, [_with_sentinels(changed(parameters=parameters))])
 
-    if template.treats(_ASK, [_marked(spec)]) == "shown" or treatment(_object({})) != "shown":
+    if template.probe(_ASK, [_with_sentinels(spec)]) == "shown" or outcome(_object({})) != "shown":
         return spec
-    if treatment(plain := _plain(schema)) == "shown":
+    if outcome(plain := _plain(schema)) == "shown":
         return changed(parameters=plain)
     kept: dict[str, Any] = {}
     lost: dict[str, Any] = {}
     for name, value in _properties(plain).items():
-        found = treatment(_object({name: value})) if len(kept) < _MAX_TRIED_PROPERTIES else "refused"
+        found = outcome(_object({name: value})) if len(kept) < _MAX_TRIED_PROPERTIES else "refused"
         kept[name] = _outline(value) if found == "refused" else value
         if found != "shown":
             lost[name] = _properties(schema).get(name, value)
@@ -63,12 +73,13 @@ def _properties(schema: Schema) -> dict[str, Any]:
 
 
 def _outline(schema: Any) -> Schema:
+    """Only the type and the description of a schema."""
     keys = ("type", "description") if isinstance(schema, dict) else ()
     return {key: schema[key] for key in keys if isinstance(schema.get(key), str)}
 
 
 def _mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
-    """A copy of a schema, with a change made to each schema that is directly within it."""
+    """A copy of a schema, with `change` applied to each of its direct subschemas."""
     result = dict(schema)
     for key, value in schema.items():
         if key in _NAMED_SCHEMAS and isinstance(value, dict):
@@ -79,7 +90,7 @@ def _mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
 
 
 def _plain(schema: Any) -> Any:
-    """The same schema in the keywords that transformers writes for a Python function, which templates know."""
+    """Rewrites a schema in the keywords that transformers writes for a Python function, which templates know."""
     if not isinstance(schema, dict):
         return {} if schema is True else schema
     match schema := _mapped(schema, _plain):
@@ -100,31 +111,33 @@ def _plain(schema: Any) -> Any:
     return schema
 
 
-def _marked(spec: dict[str, Any]) -> dict[str, Any]:
-    """The spec with a mark, of the same type, for each name, description and allowed value."""
+def _with_sentinels(spec: dict[str, Any]) -> dict[str, Any]:
+    """A probe for a spec: it has a sentinel, of the same type, in place of each name, description and allowed value."""
     numbers: dict[Any, int] = {}
 
-    def marked(word: Any) -> Any:
+    def to_sentinel(word: Any) -> Any:
         if type(word) not in (str, int, float) or word == "":
             return word
-        return type(word)(mark(numbers.setdefault(word, len(numbers))))
+        return type(word)(sentinel(numbers.setdefault(word, len(numbers))))
 
-    def marked_schema(schema: Any) -> Any:
+    def probe_schema(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
-        schema = _mapped(schema, marked_schema)
-        schema |= {key: marked(schema[key]) for key in ("description", "const") if key in schema}
+        schema = _mapped(schema, probe_schema)
+        schema |= {key: to_sentinel(schema[key]) for key in ("description", "const") if key in schema}
         if isinstance(values := schema.get("enum"), list):
-            schema["enum"] = list(map(marked, values))
+            schema["enum"] = list(map(to_sentinel, values))
         if properties := _properties(schema):
-            schema["properties"] = {key if key in _KEYWORDS else marked(key): properties[key] for key in properties}
+            schema["properties"] = {
+                key if key in _KEYWORDS else to_sentinel(key): properties[key] for key in properties
+            }
         return schema
 
     function = dict(spec["function"])
-    function |= {key: marked(function[key]) for key in ("name", "description") if key in function}
+    function |= {key: to_sentinel(function[key]) for key in ("name", "description") if key in function}
     if function.get("parameters"):
-        function["parameters"] = marked_schema(function["parameters"])
+        function["parameters"] = probe_schema(function["parameters"])
         for name, value in _properties(function["parameters"]).items():
-            if name in _KEYWORDS and isinstance(value, dict):  # which kept its name, so something else must show
-                value.setdefault("description", marked(f"property {name}"))
+            if name in _KEYWORDS and isinstance(value, dict):  # its name has no sentinel, so give it one elsewhere
+                value.setdefault("description", to_sentinel(f"property {name}"))
     return spec | {"function": function}

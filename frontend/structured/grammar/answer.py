@@ -1,4 +1,4 @@
-"""The grammar of a whole answer: free reasoning, and then the content that was asked for, or calls."""
+"""Builds the grammar of a whole answer: unconstrained reasoning, and then the constrained content or tool calls."""
 
 import llguidance
 
@@ -18,7 +18,7 @@ _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"
 def build_grammar(
     constraint: Constraint | None, parser_config: ParserConfig, tokenizer: Tokenizer, cache_salt: str
 ) -> str:
-    """For a request that has a constraint, or forced or strict tools. It may take seconds."""
+    """Builds and checks the grammar for a request with a constraint, or forced or strict tools. It may take seconds."""
     demands = constraint and not (parser_config.tools and parser_config.tools.forced)
     field = constraint.field if constraint and demands else "tools"
     try:
@@ -29,10 +29,11 @@ def build_grammar(
 
 
 def _write(constraint: Constraint | None, parser_config: ParserConfig, tokenizer: Tokenizer) -> str:
-    lark, tools, call_format = Lark(tokenizer), parser_config.tools, parser_config.format[0]
+    """Writes the grammar in llguidance's JSON form, without checking it."""
+    lark, tools, call_format = Lark(tokenizer), parser_config.tools, parser_config.call_formats[0]
     bodies = [_content(lark, constraint)] if constraint else []
     if tools and not (constraint or tools.forced):
-        triggers = [each.trigger for each in parser_config.format if each.trigger]
+        triggers = [each.trigger for each in parser_config.call_formats if each.trigger]
         text = lark.text(triggers, ANY if call_format.trigger else _NO_OBJECT)
         calls = lark.rule(calls_rule(lark, call_format, tools, text if call_format.trigger else None))
         bodies += [text, calls]
@@ -48,6 +49,7 @@ def _write(constraint: Constraint | None, parser_config: ParserConfig, tokenizer
 
 
 def _content(lark: Lark, constraint: Constraint) -> str:
+    """The Lark expression for content that meets the constraint."""
     match constraint:
         case JsonSchema():
             return lark.json(constraint.schema)
@@ -60,6 +62,7 @@ def _content(lark: Lark, constraint: Constraint) -> str:
 
 
 def _reasoning(lark: Lark, reasoning_state: ReasoningState) -> str:
+    """The Lark expression for the reasoning, with its tags. It is optional unless the prompt has begun it."""
     opening = f'"\\n"? {lark.literal(THINK)}'
     rest = lark.through(lark.text([END_THINK, *reasoning_state.format.other_ends]), END_THINK) + r" /\n\n?/?"
     return f"({opening})? {rest}" if reasoning_state.begun else f"({opening} {rest})?"

@@ -1,4 +1,4 @@
-"""The grammar of calls in a model's own format, with arguments that keep to each tool's schema."""
+"""Builds the grammar of tool calls in a model's own format, with arguments that fit each tool's schema."""
 
 import re
 from typing import Any
@@ -18,7 +18,10 @@ _PLAIN_STRING = {"type", "minLength", "maxLength"}
 
 
 def calls_rule(lark: Lark, call_format: ToolCallFormat, tools: Toolset, after_text: str | None = None) -> str:
-    """`after_text` is free text that comes first, and ends at the format's trigger."""
+    """The Lark expression for one call or, if parallel calls are allowed, several.
+
+    `after_text` is an expression for free text that comes first, and ends at the format's trigger.
+    """
     lead = call_format.opening + call_format.start
     call = lark.rule(either(_call(lark, call_format, tool) for tool in tools.allowed))
     first = lark.literal(lead)
@@ -32,29 +35,31 @@ def calls_rule(lark: Lark, call_format: ToolCallFormat, tools: Toolset, after_te
 
 
 def _call(lark: Lark, call_format: ToolCallFormat, tool: Tool) -> str:
-    """From the name on. Every format with parameters also takes a JSON object, which can express any schema."""
+    """The expression for a call of one tool, from its name on.
+
+    A format with tagged parameters also takes a JSON object, which is used for schemas that the tags cannot express.
+    """
     head, schema = _head(lark, call_format, tool.name), _closed(tool.parameters)
     native = _parameters(lark, call_format, call_format.parameters, schema, tool) if call_format.parameters else None
     if native is None:
         arguments = lark.json(schema, tool)
     elif schema.get("additionalProperties") is False:
         arguments = native
-    else:  # only JSON has room for the undeclared ones
+    else:  # only JSON allows undeclared arguments
         arguments = either([native, lark.json(schema, tool)])
     return f"{head} {arguments} {lark.literal(call_format.tail)}"
 
 
 def _head(lark: Lark, call_format: ToolCallFormat, name: str) -> str:
+    """The expression for the part of a call between the format's `start` and the arguments."""
     head = call_format.head(name, _NUMBER).removeprefix(call_format.start)
-    if (
-        call_format.envelope
-    ):  # the brace and the key are lexemes, as in an answer in JSON, which may begin in the same way
+    if call_format.envelope:  # the brace and the key are separate lexemes, as in a JSON answer that begins alike
         return " ".join(map(lark.literal, head.partition('"name"')))
     return " /[0-9]{1,4}/ ".join(map(lark.literal, head.split(_NUMBER)))
 
 
 def _closed(schema: Schema) -> Schema:
-    """A function takes the arguments that it declares, unless it says that it takes others, or may declare more."""
+    """Forbids undeclared arguments in a tool's schema, unless it allows them or may declare more elsewhere."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     closes = (
         ("properties" in schema or schema.keys() <= _ANNOTATIONS)
@@ -73,7 +78,10 @@ def _all_declared(required: Any, properties: Any) -> bool:
 
 
 def _parameters(lark: Lark, call_format: ToolCallFormat, form: Parameters, schema: Schema, tool: Tool) -> str | None:
-    """None if they cannot list what the schema declares or, for a strict tool, say exactly what it does."""
+    """The expression for a tool's arguments as tagged parameters.
+
+    Returns None if tags cannot list what the schema declares or, for a strict tool, cannot enforce all of it.
+    """
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (
         schema.keys() <= _PLAIN_OBJECT | _ANNOTATIONS
@@ -101,18 +109,22 @@ def _parameters(lark: Lark, call_format: ToolCallFormat, form: Parameters, schem
 
 
 class _Strings:
-    """Raw strings can be held to a length or a list of values. Other demands are ignored, unless the tool is strict."""
+    """Writes the expressions for string parameters, whose values are raw text with no quotes.
+
+    Raw text can be held to a length or to a list of values. Other keywords are ignored or, if the tool is strict, make
+    the parameter inexpressible.
+    """
 
     def __init__(self, lark: Lark, call_format: ToolCallFormat, form: Parameters, strict: bool) -> None:
         self._lark = lark
         self._form = form
         self._strict = strict
         self._ends = [form.end.strip()]  # the texts at which the parser might end a value
-        if call_format.forgetful:
+        if call_format.may_omit_end_tag:
             self._ends += ["\n" + form.start, words(call_format.end)[-1]]
 
     def parameter(self, start: str, value: Any, root: Schema) -> str | None:
-        """A string, or a string or null."""
+        """The expression for a parameter that is a string or a nullable string, or None if it is inexpressible."""
         lark, form = self._lark, self._form
         match _bare(follow(value["$ref"], root) if _bare(value).keys() == {"$ref"} else value):
             case {"anyOf": [other, {"type": "null"}], **rest} if not rest and isinstance(other, dict):
@@ -141,16 +153,17 @@ class _Strings:
         return None
 
     def _is_free(self, value: Schema) -> bool:
-        """Whether any text of the right length will do. One that may be of another type will not."""
+        """Whether any text of the right length fits the schema. False if the value may be of another type."""
         return value.get("type") == "string" and (value.keys() <= _PLAIN_STRING or not self._strict)
 
 
 def _bare(schema: Any) -> Schema:
+    """A schema without its annotations, such as `description`."""
     return {key: value for key, value in schema.items() if key not in _ANNOTATIONS} if isinstance(schema, dict) else {}
 
 
 def _refers_outside(node: Any) -> bool:
-    """Whether a `$ref` points elsewhere than to the definitions, which are all that a parameter takes along."""
+    """Whether any `$ref` points outside the definitions, which are all that a parameter's own grammar gets."""
     if isinstance(node, dict):
         reference = node.get("$ref")
         if isinstance(reference, str) and not reference.startswith(("#/$defs/", "#/definitions/")):

@@ -23,9 +23,9 @@ def check_size(size: int) -> None:
 
 @functools.lru_cache(maxsize=128)  # an agent sends the same tools with every turn
 def checked(grammar: str, cache_salt: str) -> str:
-    """The grammar as a worker takes it, or a `ValueError` that says what is wrong with it.
+    """Compiles a grammar in a subprocess, and returns it as a worker takes it. Raises `ValueError` if it is bad.
 
-    `cache_salt` is only part of the cache's key, so that no caller can tell by timing which grammars another has used.
+    `cache_salt` is only part of the cache's key, so that no tenant can tell by timing which grammars another has used.
     """
     check_size(len(source := grammar.encode()))
     try:

@@ -1,4 +1,4 @@
-"""What a request may demand of its content."""
+"""The constraints that a request can put on the content of its answer."""
 
 from typing import TypeAlias
 
@@ -8,7 +8,7 @@ from ...core.tools import Schema
 
 
 class JsonSchema(Struct, frozen=True):
-    field: str  # what the dialect calls it, for errors
+    field: str  # the request's field that it came from, for errors
     schema: Schema
 
 
@@ -18,6 +18,8 @@ class Regex(Struct, frozen=True):
 
 
 class OneOf(Struct, frozen=True):
+    """The content must be exactly one of `texts`."""
+
     field: str
     texts: list[str]
 

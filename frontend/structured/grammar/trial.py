@@ -1,4 +1,7 @@
-"""The checker's process. It reads a grammar, and prints it as a worker takes it, or exits with its fault."""
+"""The subprocess that `checker` runs.
+
+It reads a grammar from stdin and prints it as a worker takes it. If the grammar is bad, it exits with the error.
+"""
 
 import json
 import resource
@@ -14,7 +17,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 Part: TypeAlias = dict[str, Any]
 
 STACK_BYTES = 2 * 2**20
-"""Less than a worker's thread has, so that what fits here fits there."""
+"""Less stack than a worker's thread has, so that a grammar which compiles here also compiles there."""
 
 
 def main() -> str | None:
@@ -28,28 +31,28 @@ def main() -> str | None:
                 return f"It is neither Lark with a `start` rule nor GBNF: {error}"
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        fault = thread.submit(_settle, document["grammars"]).result()
+        problem = thread.submit(_relax_schemas, document["grammars"]).result()
     json.dump(document, sys.stdout)
-    return fault or None
+    return problem or None
 
 
-def _settle(parts: list[Part]) -> str:
-    """The grammar's fault, if it still has one once the schemas of tools that are not strict have been relaxed."""
+def _relax_schemas(parts: list[Part]) -> str:
+    """Relaxes, in place, the schemas of non-strict tools that do not compile. Returns any error that remains."""
     owned = [(tool, part) for part in parts if (tool := part.pop("tool", None))]
-    if not _fault(parts):
+    if not _compile_error(parts):
         return ""
     for tool, part in owned:
         for schema in _versions(part["json_schema"]):
-            if not (fault := _fault([{"json_schema": schema}])):
+            if not (problem := _compile_error([{"json_schema": schema}])):
                 part["json_schema"] = schema
                 break
         else:
-            return f"In the tool {tool!r}: {fault}"
-    return _fault(parts)
+            return f"In the tool {tool!r}: {problem}"
+    return _compile_error(parts)
 
 
 def _versions(schema: Part) -> Iterator[Part]:
-    """Each asks less than the one before."""
+    """Yields a tool's schema and, unless the tool is strict, ever looser versions of it."""
     yield schema
     if schema["x-guidance"]["lenient"]:
         yield _without_bad_patterns(schema)
@@ -57,8 +60,9 @@ def _versions(schema: Part) -> Iterator[Part]:
 
 
 def _without_bad_patterns(node: Any) -> Any:
+    """A copy of a schema without the `pattern` keywords that llguidance cannot compile."""
     match node:
-        case {"pattern": str(pattern), **rest} if _fault([{"json_schema": {"type": "string", "pattern": pattern}}]):
+        case {"pattern": str(pattern), **rest} if _is_bad_pattern(pattern):
             return _without_bad_patterns(rest)
         case dict():
             return {key: _without_bad_patterns(value) for key, value in node.items()}
@@ -67,7 +71,12 @@ def _without_bad_patterns(node: Any) -> Any:
     return node
 
 
-def _fault(parts: list[Part]) -> str:
+def _is_bad_pattern(pattern: str) -> bool:
+    return bool(_compile_error([{"json_schema": {"type": "string", "pattern": pattern}}]))
+
+
+def _compile_error(parts: list[Part]) -> str:
+    """llguidance's error for a grammar, or "" if it compiles."""
     return LLMatcher.validate_grammar(json.dumps({"grammars": parts}))
 
 

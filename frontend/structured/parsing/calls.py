@@ -1,7 +1,7 @@
-"""Reads the content of an answer, and the calls in it, in any of the formats.
+"""Reads the content of an answer and the tool calls in it, in any of the formats.
 
-Text is held back from a marker until a name and the start of the arguments have followed it. If they do not, it is
-content. From then on it is a call, whose arguments go out as they come. A call that the answer quotes is content.
+From a format's trigger on, text is held back until a name and the start of the arguments have followed. If they do, it
+is a call, whose arguments are streamed as they come. If they do not, or the call is only quoted, it is content.
 """
 
 import copy
@@ -23,18 +23,20 @@ _ENVELOPE_KEYS = ("name", *_LABEL_KEYS, *_ARGUMENT_KEYS)
 
 
 class CallReader:
-    def __init__(self, cursor: Cursor, output: Output, format: ToolCallFormats, tools: Toolset) -> None:
+    """Reads from a cursor what follows the reasoning, and writes the content and the calls to an `Output`."""
+
+    def __init__(self, cursor: Cursor, output: Output, call_formats: ToolCallFormats, tools: Toolset) -> None:
         self._cursor = cursor
         self._output = output
-        self._format = format
+        self._call_formats = call_formats
         self._parallel = tools.parallel
         self._forced = tools.forced
         self._schemas = {tool.name: tool.parameters for tool in tools.offered}
 
     def read(self) -> Scan[None]:
         """Reads to the end of the text or, if calls may not be parallel, of the first call."""
-        every = [call_format.trigger for call_format in self._format if call_format.trigger]
-        # Of two that start alike, how the text is cut would decide which is found, so each stands for the shortest.
+        every = [call_format.trigger for call_format in self._call_formats if call_format.trigger]
+        # If one trigger starts with another, only the shorter is searched for, or chunking would decide which is found.
         triggers = tuple({min(filter(each.startswith, every), key=len): None for each in every})
         cursor, output = self._cursor, self._output
         finder = CallFinder(cursor, triggers, self._skip)
@@ -49,14 +51,14 @@ class CallReader:
             trigger = yield from (cursor.until(triggers, output.text) if self._forced else finder.advance(output.text))
 
     def _skip(self, trigger: str) -> Scan[None]:
-        """Takes the call that comes next and puts nothing out. If it is not whole, takes only its trigger.
+        """Consumes the call that comes next, without emitting it. If it is incomplete, consumes only its trigger.
 
         The call is tried on a cursor of its own that ends where the next call begins, so that a fragment of a call
         cannot swallow a later one, and the time stays linear.
         """
         cursor, mark = self._cursor, self._cursor.mark()
         ends = tuple(
-            call_format.first_line for call_format in self._format if call_format.first_line.startswith(trigger)
+            call_format.first_line for call_format in self._call_formats if call_format.first_line.startswith(trigger)
         )
         trial = copy.copy(self)
         trial._cursor, trial._output, trial._parallel = Cursor(), Output(0, lambda *_: ""), True
@@ -68,9 +70,14 @@ class CallReader:
         cursor.take(trial._cursor.offset if trial._output.called else len(trigger))
 
     def _attempt(self, trigger: str) -> Scan[None]:
-        """Text that no variant takes for a call is not looked at again, which keeps the time linear."""
+        """Tries to read calls in each variant of the format.
+
+        Text that no variant takes for a call is emitted as content and not scanned again, which keeps the time linear.
+        """
         cursor, mark, furthest = self._cursor, self._cursor.mark(), len(trigger)
-        for call_format in (call_format for call_format in self._format if bool(call_format.trigger) == bool(trigger)):
+        for call_format in (
+            call_format for call_format in self._call_formats if bool(call_format.trigger) == bool(trigger)
+        ):
             if (yield from cursor.accept(call_format.opening)) and (yield from self._call(call_format)):
                 yield from self._further_calls(call_format)
                 return
@@ -78,6 +85,7 @@ class CallReader:
         self._output.text(cursor.take(furthest))
 
     def _further_calls(self, call_format: ToolCallFormat) -> Scan[None]:
+        """Reads the calls after the first, and then the format's `closing`."""
         cursor = self._cursor
         while self._parallel and call_format.separator is not None:
             mark = cursor.mark()
@@ -87,6 +95,7 @@ class CallReader:
                 return
 
     def _call(self, call_format: ToolCallFormat) -> Scan[bool]:
+        """Reads one call, and returns whether there was one."""
         body = self._envelope if call_format.envelope else self._name_and_arguments
         if not ((yield from self._cursor.accept(call_format.start)) and (yield from body(call_format))):
             return False
@@ -95,11 +104,12 @@ class CallReader:
         return True
 
     def _name_and_arguments(self, call_format: ToolCallFormat) -> Scan[bool]:
+        """Reads the body of a call whose name is bare text, and returns whether it was one."""
         cursor, form = self._cursor, call_format.parameters
         yield from cursor.run(SPACES)
         name = yield from cursor.run(NAME)
         name = _NUMBERED.sub("", name) if call_format.numbered else name
-        if call_format.aside and (yield from cursor.accept(call_format.aside)):
+        if call_format.id_marker and (yield from cursor.accept(call_format.id_marker)):
             yield from cursor.run(NAME)
         if not (name and (yield from cursor.accept(call_format.middle))):
             return False
@@ -113,7 +123,10 @@ class CallReader:
         return True
 
     def _envelope(self, call_format: ToolCallFormat) -> Scan[bool]:
-        """The members may come in any order. Arguments that come before the name have to wait for it."""
+        """Reads the body of a call that is one JSON object, and returns whether it was one.
+
+        The members may come in any order. Arguments that come before the name are held until the name arrives.
+        """
         cursor = self._cursor
         members: dict[str, str] = {}
         more = yield from cursor.accept("{")
@@ -132,7 +145,7 @@ class CallReader:
         return bool(members) and (yield from cursor.accept("}")) and self._whole_call(members, call_format)
 
     def _late_members(self) -> Scan[None]:
-        """The arguments have gone out, so whatever else the model had to say here is content."""
+        """Reads the members that follow the streamed arguments. All but `type` and `id` are emitted as content."""
         cursor, mark = self._cursor, self._cursor.mark()
         while (yield from cursor.accept(",")) and (yield from cursor.sees('"')):
             key = decode((yield from self._json()))
@@ -147,11 +160,15 @@ class CallReader:
             yield from cursor.accept(", }")
 
     def _name(self, members: dict[str, str], call_format: ToolCallFormat) -> str | None:
-        """With no marker, only the name of a tool, with arguments, tells a call from an answer in JSON."""
+        """The tool's name among an object's members, or None.
+
+        In a format with no trigger it must be an offered tool's, since only that tells a call from an answer in JSON.
+        """
         name = decode(members.get("name", ""))
         return name if isinstance(name, str) and (call_format.trigger or name in self._schemas) else None
 
     def _whole_call(self, members: dict[str, str], call_format: ToolCallFormat) -> bool:
+        """Emits a call whose members were all buffered, and returns whether they made a valid call."""
         arguments = members.get("arguments", "{}" if call_format.trigger else "")
         if isinstance(encoded_twice := decode(arguments), str):
             arguments = encoded_twice
@@ -176,7 +193,7 @@ class CallReader:
         return "".join(pieces)
 
     def _parameters(self, call_format: ToolCallFormat, form: Parameters, signature: Signature) -> Scan[None]:
-        """Writes them as a JSON object, which is closed only if the call is."""
+        """Streams tagged parameters as a JSON object, which is closed only if the call is."""
         cursor, write, comma = self._cursor, self._output.arguments, ""
         unseen = set(signature.declared)
         write("{")
@@ -197,10 +214,13 @@ class CallReader:
             write("}")
 
     def _value(self, call_format: ToolCallFormat, form: Parameters, unseen: set[str], sink: Sink) -> Scan[bool]:
-        """Nothing in a value is escaped, so its closing tag counts only if a parameter or an end is next."""
+        """Passes a raw parameter value to `sink`, and returns whether it was complete.
+
+        Nothing in a value is escaped, so its closing tag counts only if another parameter or the call's end follows.
+        """
         cursor, ends = self._cursor, words(call_format.end)
         tags = form.end, form.end.strip()
-        hints = ("\n" + form.start, "\n" + ends[0], ends[0]) if call_format.forgetful else ()
+        hints = ("\n" + form.start, "\n" + ends[0], ends[0]) if call_format.may_omit_end_tag else ()
         if form.middle.endswith("\n"):
             yield from cursor.literal("\n")
         while marker := (yield from cursor.until((*tags, *hints), sink)):

@@ -1,6 +1,7 @@
-"""The scanners that all formats share. Each is a generator, which yields when it has to wait for more text.
+"""The scanners that the parsers of all formats share.
 
-So a parser reads as if it had the whole text, and its result cannot depend on where the pieces are cut.
+Each scanner is a generator, which yields when it has to wait for more text. So a parser reads as if it had the whole
+text, and its result cannot depend on where the pieces are cut.
 """
 
 import functools
@@ -10,6 +11,7 @@ from typing import TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
 Scan: TypeAlias = Generator[None, None, _Result]
+"""A scanner: it yields while it waits for text, and returns its result."""
 Sink: TypeAlias = Callable[[str], None]
 
 SPACES = re.compile(r"\s*")
@@ -24,19 +26,19 @@ _ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
 
 @functools.cache
 def words(phrase: str) -> list[str]:
-    """The parts of a format's fixed text, between which a model may write any whitespace or none."""
+    """Splits a format's fixed text into the parts between which a model may write any whitespace, or none."""
     return _WORD.findall(phrase)
 
 
 @functools.cache
 def _finder(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a marker, as group 1, or else the start of one at the end of the text."""
+    """A regex that matches a marker, as group 1, or else the start of a marker at the end of the text."""
     starts = [re.escape(marker[:length]) for marker in markers for length in range(len(marker))]
     return re.compile(rf"({'|'.join(map(re.escape, markers)) or '(?!)'})|(?:{'|'.join(starts)})\Z")
 
 
 class Cursor:
-    """A place in a text that is still arriving."""
+    """A position in a text that is still arriving. To take text is to consume it, and move the position past it."""
 
     def __init__(self) -> None:
         self.ended = False
@@ -47,27 +49,31 @@ class Cursor:
 
     @property
     def offset(self) -> int:
-        """How many characters have been taken. They are counted only here, so that other readers pay nothing."""
+        """How many characters have been taken. They are counted on demand, so that other callers pay nothing."""
         for text in self._taken[len(self._counted) - 1 :]:
             self._counted.append(self._counted[-1] + len(text))
         return self._counted[-1]
 
     def feed(self, piece: str) -> None:
+        """Appends newly arrived text."""
         self._text, self._at = self._text[self._at :] + piece, 0
 
     def take(self, chars: int) -> str:
+        """Takes up to `chars` characters of the text that has arrived."""
         self._taken.append(text := self._text[self._at : self._at + chars])
         self._at += len(text)
         return text
 
     def mark(self) -> int:
+        """The current position, for `since` and `rewind`."""
         return len(self._taken)
 
     def since(self, mark: int) -> str:
+        """The text that has been taken since a mark."""
         return "".join(self._taken[mark:])
 
     def rewind(self, mark: int) -> int:
-        """Goes back to a mark, and says by how many characters."""
+        """Goes back to a mark, and returns by how many characters."""
         back = self.since(mark)
         del self._taken[mark:], self._counted[mark + 1 :]
         if len(back) <= self._at:
@@ -77,7 +83,7 @@ class Cursor:
         return len(back)
 
     def peek(self) -> Scan[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character without taking it, or "" at the end of the text."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
@@ -128,7 +134,7 @@ class Cursor:
                 self.take(len(self._text))
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Scan[str | None]:
-        """Passes on the text before the first marker, which it returns but does not take. None means the end."""
+        """Passes the text before the first marker to `sink`. Returns that marker untaken, or None at the end."""
         finder = _finder(markers)
         while True:
             found = finder.search(self._text, self._at)
@@ -141,7 +147,7 @@ class Cursor:
             yield
 
     def piece(self, markers: tuple[str, ...]) -> Scan[str]:
-        """Takes whatever has come of the text before the first marker. It gives nothing only at a marker or the end."""
+        """Takes whatever text has arrived before the first marker. Returns "" only at a marker or the end."""
         pieces: list[str] = []
         for _ in self.until(markers, pieces.append):
             if pieces:
@@ -150,7 +156,7 @@ class Cursor:
         return "".join(pieces)
 
     def json(self, sink: Sink) -> Scan[None]:
-        """Passes on one JSON value, or as much as could be one. It follows quotes and brackets, and checks no more."""
+        """Passes one JSON value to `sink`, or as much as could be one. It checks only quotes and brackets."""
         depth = 0
         while char := (yield from self.peek()):
             if char == '"':
@@ -168,6 +174,7 @@ class Cursor:
                 return
 
     def _string(self, sink: Sink) -> Scan[None]:
+        """Passes a JSON string to `sink`, repairing its escapes."""
         sink(self.take(1))
         while char := (yield from self.peek()):
             if char == '"':
@@ -179,7 +186,11 @@ class Cursor:
                 sink(self._take_run(_IN_STRING).translate(_ESCAPES))
 
     def _escape(self) -> Scan[str]:
-        """Models write escapes that JSON lacks. An apostrophe needs none, and elsewhere the backslash is meant."""
+        """Takes an escape in a string, and returns it as valid JSON.
+
+        Models write escapes that JSON lacks. The backslash is dropped before an apostrophe, and elsewhere is kept as
+        text.
+        """
         self.take(1)
         char = yield from self.peek()
         if char in '"\\/bfnrt':

@@ -19,7 +19,7 @@ from .cursor import words
 
 
 class Parameters(Struct, frozen=True):
-    """Arguments that come one by one: `start` key `middle` value `end`. A string is raw, and all else is JSON."""
+    """The tags around each argument: `start` key `middle` value `end`. A string is raw text, and all else is JSON."""
 
     start: str
     middle: str
@@ -29,54 +29,61 @@ class Parameters(Struct, frozen=True):
 
 
 class ToolCallFormat(Struct, frozen=True, kw_only=True):
-    """Calls are `opening` call (`separator` call)… `closing`, and a call is `start` name `middle` arguments `end`."""
+    """How a model writes tool calls.
 
-    evidence: tuple[str, ...] = ()  # a chat template that has all these texts is for a model that writes this
+    Calls are `opening` call (`separator` call)… `closing`, and a call is `start` name `middle` arguments `end`.
+    """
+
+    evidence: tuple[str, ...] = ()  # a chat template that has all these texts belongs to this format
     opening: str = ""
     start: str = ""
     middle: str = ""
     end: str = ""
-    separator: str | None = "\n"  # None if a turn has room for only one call
+    separator: str | None = "\n"  # None if a message has room for only one call
     closing: str = ""
     envelope: str | None = None  # the name and the arguments are one JSON object, with the latter under this key
-    parameters: Parameters | None = None  # the arguments are these, or else a JSON object
+    parameters: Parameters | None = None  # the arguments' tags; None if they are a JSON object
     numbered: bool = False  # the name is written as the call's id, `functions.NAME:N`
-    aside: str | None = None  # a marker that may follow the name, with a word that means nothing here
-    forgetful: bool = False  # its models may leave out a parameter's closing tag
+    id_marker: str | None = None  # a marker that may follow the name, with an id that is ignored
+    may_omit_end_tag: bool = False  # its models may leave out a parameter's closing tag
 
     @property
     def trigger(self) -> str:
-        """What announces calls. If nothing does, they can come only at the start of the answer."""
+        """The first word of the calls' markup. If there is none, calls can come only at the start of the answer."""
         return next(iter(words(self.opening or self.start)), "")
 
     @property
     def first_line(self) -> str:
-        """How its calls begin. Unlike the trigger, which may be a part of other tags, it never recurs within a call."""
+        """The first line of the calls' markup. Unlike the trigger, it never recurs in a tag within a call."""
         return (self.opening or self.start).strip().partition("\n")[0]
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """All its fixed text."""
+        """All of the format's fixed texts."""
         inner = astuple(self.parameters) if self.parameters else ()
-        return tuple(filter(None, (self.opening, self.start, self.aside, self.middle, *inner, self.end, self.closing)))
+        return tuple(
+            filter(None, (self.opening, self.start, self.id_marker, self.middle, *inner, self.end, self.closing))
+        )
 
     def head(self, name: str, number: int | str) -> str:
-        """All of a call that comes before its arguments."""
+        """The text of a call before its arguments."""
         if self.envelope:
             return f'{self.start}{{"name": "{name}", "{self.envelope}": '
         return self.start + (self.call_id(name, number) if self.numbered else name) + self.middle
 
     @property
     def tail(self) -> str:
+        """The text of a call after its arguments."""
         return "}" + self.end if self.envelope else self.end
 
     def call_id(self, name: str, number: int | str) -> str:
-        """`number` counts the calls in the conversation. Mistral's templates insist on nine letters or digits."""
+        """An id for the conversation's call `number`. A random id is nine letters or digits, as Mistral's must be."""
         if self.numbered:
             return f"functions.{name}:{number}"
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
     def write(self, calls: Iterable[tuple[str, Any]], first_number: int = 0) -> str:
+        """Writes (name, arguments) pairs as a model would, for a prompt."""
         written = [
             self.head(name, number) + self._write_arguments(arguments) + self.tail
             for number, (name, arguments) in enumerate(calls, first_number)
@@ -98,7 +105,7 @@ class ToolCallFormat(Struct, frozen=True, kw_only=True):
 
 
 ToolCallFormats: TypeAlias = Sequence[ToolCallFormat]
-"""A family's variants. All are parsed, and the first is the one that is written."""
+"""The variants of a model family's format. All are parsed, and prompts and grammars use the first."""
 
 
 def _deepseek(evidence: tuple[str, ...], start: str, middle: str, end: str, separator: str) -> ToolCallFormat:
@@ -127,10 +134,15 @@ def _dsml(evidence: tuple[str, ...], tag: str, section: str) -> ToolCallFormat:
     )
 
 
-def _glm(evidence: str, gap: str) -> ToolCallFormat:
-    parameters = Parameters("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", separator=gap)
+def _glm(evidence: str, whitespace: str) -> ToolCallFormat:
+    parameters = Parameters("<arg_key>", f"</arg_key>{whitespace}<arg_value>", "</arg_value>", separator=whitespace)
     return ToolCallFormat(
-        evidence=(evidence,), start="<tool_call>", middle=gap, parameters=parameters, end="</tool_call>", separator=gap
+        evidence=(evidence,),
+        start="<tool_call>",
+        middle=whitespace,
+        parameters=parameters,
+        end="</tool_call>",
+        separator=whitespace,
     )
 
 
@@ -141,7 +153,7 @@ _QWEN_XML = ToolCallFormat(
     middle=">\n",
     parameters=Parameters("<parameter=", ">\n", "\n</parameter>", separator="\n"),
     end="</function>\n</tool_call>",
-    forgetful=True,
+    may_omit_end_tag=True,
 )
 _KIMI = ToolCallFormat(
     evidence=("<|tool_calls_section_begin|>",),
@@ -170,7 +182,11 @@ CALL_FORMATS: dict[str, ToolCallFormats] = {  # in the order in which a template
     "qwen3": [HERMES],
     "mistral": [
         ToolCallFormat(
-            evidence=("[TOOL_CALLS]", "[ARGS]"), start="[TOOL_CALLS]", aside="[CALL_ID]", middle="[ARGS]", separator=""
+            evidence=("[TOOL_CALLS]", "[ARGS]"),
+            start="[TOOL_CALLS]",
+            id_marker="[CALL_ID]",
+            middle="[ARGS]",
+            separator="",
         ),
         ToolCallFormat(
             evidence=("[TOOL_CALLS]",), opening="[TOOL_CALLS][", envelope="arguments", separator=", ", closing="]"
@@ -183,7 +199,9 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class ReasoningFormat(Struct, frozen=True):
-    starts_inside: bool = False  # on a template that knows no `<think>`; any other shows it by how the prompt ends
+    """How a model's reasoning starts and ends, beyond the `<think>` tags."""
+
+    starts_inside: bool = False  # for templates with no `<think>`; with others, the prompt's end shows this
     other_ends: tuple[str, ...] = ()  # markers that end the reasoning and belong to what follows
 
 

@@ -1,4 +1,4 @@
-"""Collects what the readers find in one choice, as events."""
+"""Collects what the parser finds in one choice, as content deltas."""
 
 from collections.abc import Callable
 
@@ -7,12 +7,16 @@ from .values import decode
 
 
 class Output:
-    """Whitespace before a call is the format's and not the content's, so it is held until more content follows."""
+    """The deltas of one choice that have yet to be drained, and a count of its tool calls.
+
+    Whitespace before a call belongs to the format and not to the content, so trailing whitespace is held back until
+    more content follows.
+    """
 
     def __init__(self, choice: int, call_id: Callable[[str, int], str]) -> None:
         self.pieces: list[ContentDelta] = []
         self.calls = 0
-        self.sound_calls = 0  # those whose arguments are a whole JSON object
+        self.complete_calls = 0  # calls whose arguments are a complete JSON object
         self.blank = True  # no content so far, and no call
         self._choice = choice
         self._call_id = call_id
@@ -21,8 +25,8 @@ class Output:
 
     @property
     def called(self) -> bool:
-        """Whether there are calls, and all are fit to be run."""
-        return 0 < self.calls == self.sound_calls
+        """Whether there are tool calls, and all of them have a complete JSON object as their arguments."""
+        return 0 < self.calls == self.complete_calls
 
     def reasoning(self, text: str) -> None:
         self.pieces.append(Reasoning(self._choice, text))
@@ -47,8 +51,9 @@ class Output:
             self.pieces.append(Arguments(self._choice, self.calls - 1, text))
 
     def close_call(self) -> None:
-        self.sound_calls += isinstance(decode("".join(self._arguments)), dict)
+        self.complete_calls += isinstance(decode("".join(self._arguments)), dict)
 
     def close(self) -> None:
+        """Ends the choice. Whitespace that was held back is content after all, if no call came."""
         if not self.calls and (spaces := "".join(self._spaces)):
             self.pieces.append(Text(self._choice, spaces))

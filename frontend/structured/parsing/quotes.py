@@ -1,7 +1,7 @@
 """Tells a call that the model makes from one that it only quotes, in a Markdown code fence or code span.
 
-A call is quoted if a fence or span is open where it starts, and is closed after it. One that is never closed hides
-nothing, so from such a call on the text is held back, until the closing delimiter or the end of the text decides.
+A call is quoted if a fence or span is open where it starts, and is closed after it. A fence or span that is never
+closed quotes nothing. So from a call inside an open one, the text is held back until it closes or the text ends.
 Text is searched for delimiters only when a call turns up, so text without calls streams at no extra cost.
 """
 
@@ -20,9 +20,11 @@ _SPARE_INDENT = 3  # how much further in than the opening line Markdown lets the
 
 
 class _Fence(Struct):
+    """An open code fence."""
+
     delimiter: str
     indent: int
-    calls_before: int
+    calls_before: int  # how many of `Quotes.calls` came before it opened
     ambiguous: bool = False  # a line in it may have been meant to close it, or to open a fence within it
 
 
@@ -30,12 +32,13 @@ class Quotes:
     """Follows the fences and spans of a text, and forgets each call that turns out to be within one."""
 
     def __init__(self) -> None:
-        self.calls: deque[tuple[int, str]] = deque()  # the offset and trigger of each that is not known to be quoted
+        self.calls: deque[tuple[int, str]] = deque()  # the offset and trigger of each call not known to be quoted
         self._fence: _Fence | None = None
         self._spans: dict[str, int] = {}  # for each open delimiter, how many of the calls came before it
 
     @property
     def open(self) -> bool:
+        """Whether a fence or a span is open at the end of the text read so far."""
         return bool(self._fence or self._spans)
 
     def read(self, text: str, starts_line: bool = False) -> None:
@@ -59,9 +62,11 @@ class Quotes:
                 self._toggle_span(delimiter)
 
     def _read_closing(self, fence: _Fence, line: str, fence_line: re.Match[str] | None) -> None:
-        """Reads a line with the fence's delimiter. However sloppily it closes the fence, the calls before are quoted.
+        """Reads a line that has the open fence's delimiter. Even if it closes the fence sloppily, earlier calls are
+        quoted.
 
-        After a sloppy one nobody can tell the inside from the outside, so the fence counts as open from then on.
+        After a sloppy closing line the inside cannot be told from the outside, so the fence counts as open from then
+        on.
         """
         self._forget_calls(fence.calls_before)
         indent = len(line) - len(rest := line.lstrip(" \t>"))
@@ -90,7 +95,7 @@ class Quotes:
 class CallFinder:
     """Finds the triggers of the calls that are not quoted, up to one of `ends` or the end of the text.
 
-    `skip` takes a call whose trigger is next, so that delimiters in its arguments close nothing.
+    `skip` consumes the call whose trigger is next, so that delimiters in its arguments close nothing.
     """
 
     def __init__(
@@ -109,7 +114,7 @@ class CallFinder:
         self._settled = False  # the end has been seen, so the calls that `_quotes` has left are all the real ones
 
     def advance(self, sink: Sink) -> Scan[str | None]:
-        """Passes on the text before the next such trigger, which it returns but does not take. None means the end."""
+        """Passes on the text before the next unquoted trigger. Returns that trigger untaken, or None at the end."""
         cursor, quotes = self._cursor, self._quotes
         while not self._settled:
             trigger = yield from cursor.until((*self._ends, *self._triggers), sink)
@@ -135,7 +140,7 @@ class CallFinder:
         return None
 
     def passed_call(self) -> None:
-        """Notes that what was taken since the last trigger is a call, whose arguments open and close no fence."""
+        """Notes that the text consumed since the last trigger was a call, so delimiters in it are ignored."""
         self._unread = self._cursor.mark()
 
     def _look_ahead(self, trigger: str) -> Scan[None]:

@@ -34,18 +34,25 @@ _R1 = re.compile("(?<![a-z])r1", re.IGNORECASE)
 
 
 class ModelHints(Struct, frozen=True):
+    """What a model's parsers are detected from."""
+
     model_type: str | None
     name: str
-    template: str  # its source
+    template: str  # the source of its chat templates
 
 
-class Verdict(Struct, frozen=True):
+class Selection(Struct, frozen=True):
+    """A parser's name, or None for no parser, and the reason for that choice, for the log."""
+
     parser: str | None
     reason: str
 
 
 def choose_call_formats(flag: str | None, hints: ModelHints) -> ToolCallFormats | None:
-    """A model with no format of its own is given Qwen's. Of several variants, the template's comes first."""
+    """The variants of a model's tool call format, with the one that its template writes first.
+
+    A model with no format of its own is given Qwen's. `flag` is the value of --tool-parser.
+    """
     parser = _choose("tool", flag, TOOL_PARSERS, TOOL_PARSER_OF, _detect_calls, hints, fallback="qwen3")
     if parser is None:
         return None
@@ -53,6 +60,7 @@ def choose_call_formats(flag: str | None, hints: ModelHints) -> ToolCallFormats 
 
 
 def choose_reasoning_format(flag: str | None, hints: ModelHints) -> ReasoningFormat | None:
+    """A model's reasoning format, or None if it has none. `flag` is the value of --reasoning-parser."""
     parser = _choose("reasoning", flag, REASONING_PARSERS, REASONING_PARSER_OF, _detect_reasoning, hints)
     if parser is None:
         return None
@@ -65,52 +73,54 @@ def _choose(
     flag: str | None,
     named: Mapping[str, str],
     parser_of: Mapping[str, str],
-    detect: Callable[[ModelHints], Verdict],
+    detect: Callable[[ModelHints], Selection],
     hints: ModelHints,
     fallback: str | None = None,
 ) -> str | None:
+    """The name of the parser that the flag asks for, or else that `detect` finds. Logs the reason."""
     option = f"--{kind}-parser"
-    spelt = {name.replace("_", "-"): parser for name, parser in named.items()}
+    normalized = {name.replace("_", "-"): parser for name, parser in named.items()}
     if flag is None or flag == "auto":
-        verdict = detect(hints)
-    elif (parser := spelt.get(flag.replace("_", "-"))) or flag == "none":
-        verdict = Verdict(parser, f"{option} says so")
+        selection = detect(hints)
+    elif (parser := normalized.get(flag.replace("_", "-"))) or flag == "none":
+        selection = Selection(parser, f"{option} says so")
     else:
         raise SetupError(f"There is no {kind} parser {flag!r}. Give {option} auto, none or one of: {', '.join(named)}.")
-    if flag == "auto" and verdict.parser is None:
+    if flag == "auto" and selection.parser is None:
         raise SetupError(
-            f"{option} auto found no parser, because {verdict.reason}. The supported model types are: "
+            f"{option} auto found no parser, because {selection.reason}. The supported model types are: "
             f"{', '.join(parser_of)}. Leave the flag out, or give it one of: {', '.join(named)}."
         )
-    if flag is None and verdict.parser is None and fallback:
-        verdict = Verdict(fallback, f"that is the fallback, and {verdict.reason}")
-    log.info("The %s parser is %s, because %s.", kind, verdict.parser or "none", verdict.reason)
-    return verdict.parser
+    if flag is None and selection.parser is None and fallback:
+        selection = Selection(fallback, f"that is the fallback, and {selection.reason}")
+    log.info("The %s parser is %s, because %s.", kind, selection.parser or "none", selection.reason)
+    return selection.parser
 
 
-def _detect_calls(hints: ModelHints) -> Verdict:
+def _detect_calls(hints: ModelHints) -> Selection:
     for parser, format in CALL_FORMATS.items():
         if call_format := next((call_format for call_format in format if _shows(hints.template, call_format)), None):
-            return Verdict(parser, f"the chat template has {' and '.join(call_format.evidence)}")
+            return Selection(parser, f"the chat template has {' and '.join(call_format.evidence)}")
     return _by_type(TOOL_PARSER_OF, hints)
 
 
-def _detect_reasoning(hints: ModelHints) -> Verdict:
-    verdict = _by_type(REASONING_PARSER_OF, hints)
-    if verdict.parser == "deepseek-r1":
+def _detect_reasoning(hints: ModelHints) -> Selection:
+    selection = _by_type(REASONING_PARSER_OF, hints)
+    if selection.parser == "deepseek-r1":
         if _R1.search(hints.name):
-            return Verdict(verdict.parser, f"{verdict.reason} and the name has R1")
-        verdict = Verdict(None, f"{verdict.reason} but the name has no R1")
-    if verdict.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in hints.template), None)):
-        return Verdict("qwen3", f"the chat template has {tag}")
-    return verdict
+            return Selection(selection.parser, f"{selection.reason} and the name has R1")
+        selection = Selection(None, f"{selection.reason} but the name has no R1")
+    if selection.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in hints.template), None)):
+        return Selection("qwen3", f"the chat template has {tag}")
+    return selection
 
 
-def _by_type(parser_of: Mapping[str, str], hints: ModelHints) -> Verdict:
+def _by_type(parser_of: Mapping[str, str], hints: ModelHints) -> Selection:
     if parser := parser_of.get(hints.model_type or ""):
-        return Verdict(parser, f"the model_type is {hints.model_type}")
-    return Verdict(None, f"neither the chat template nor the model_type {hints.model_type!r} points to one")
+        return Selection(parser, f"the model_type is {hints.model_type}")
+    return Selection(None, f"neither the chat template nor the model_type {hints.model_type!r} points to one")
 
 
 def _shows(template: str, call_format: ToolCallFormat) -> bool:
+    """Whether a template's source has all of a format's `evidence`."""
     return bool(call_format.evidence) and all(text in template for text in call_format.evidence)

@@ -1,4 +1,4 @@
-"""Gives a type to an argument that a format writes with no quotes, from the tool's schema."""
+"""Converts to JSON the arguments that a format writes without quotes, using the types in the tool's schema."""
 
 import json
 import re
@@ -27,14 +27,14 @@ _STARTS = {
     "[": "array",
     "{": "object",
 }
-_OPENS_JSON = re.compile(r'[\[\s]*(\{\s*)?"|\[[\[\s]*[-\d]')  # unlike what Python prints
+_OPENS_JSON = re.compile(r'[\[\s]*(\{\s*)?"|\[[\[\s]*[-\d]')  # JSON, as opposed to a list or dict as Python prints it
 _HEAD_CHARS = 64
 
 NOT_STRING = set(_STARTS.values())
 
 
 def decode(text: str) -> object:
-    """The JSON value, or `UNSET` if the text is not one."""
+    """Decodes JSON, or returns `UNSET` if the text is not JSON."""
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
@@ -42,7 +42,7 @@ def decode(text: str) -> object:
 
 
 def follow(reference: Any, root: Schema) -> Any:
-    """What a `$ref` within the schema points to, or None."""
+    """Resolves a `$ref` within the schema `root`, or returns None if it cannot."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     node: Any = root
@@ -76,11 +76,12 @@ class Signature:
                     self.declared.setdefault(key, []).append(schema)
 
     def types(self, key: str) -> set[str]:
+        """The JSON types that the schema allows for the parameter `key`."""
         return declared_types({"anyOf": self.declared.get(key, self._others)}, self._root)
 
 
 class ValueWriter:
-    """Turns a raw value into JSON. It holds the text back only until the start of it shows the type."""
+    """Streams a raw parameter value as JSON, holding its text back only until its start shows the type."""
 
     def __init__(self, types: set[str], write: Sink) -> None:
         self._types = types
@@ -108,6 +109,7 @@ class ValueWriter:
             next(self._repair, None)
 
     def close(self, whole: bool) -> None:
+        """Ends the value. If it is not `whole`, because the text was cut off, its JSON is left unfinished."""
         if self._kind is None:
             text = "".join(self._held)
             self._write(_to_json(text, self._types) if whole else text)
@@ -124,7 +126,7 @@ class ValueWriter:
 
 
 def _evident_kind(head: str, types: set[str]) -> Literal["string", "nested"] | None:
-    """None while more text could change it."""
+    """Whether a value that starts with `head` is a string, or an array or object. None if that is still open."""
     possible = {kind for start, kind in _STARTS.items() if start.startswith(head) or head[:1] == start} & types
     if "string" in types:
         return None if possible else "string"
@@ -132,15 +134,18 @@ def _evident_kind(head: str, types: set[str]) -> Literal["string", "nested"] | N
 
 
 def _to_json(text: str, types: set[str]) -> str:
-    """A value that does not convert is a string. So is one that may be a string, and would convert to a wrong type."""
-    spelt = _PYTHON_WORDS.get(text.strip(), text.strip())
-    found = _TYPES.get(type(decode(spelt)), "string")
+    """Converts a complete raw value to JSON.
+
+    It becomes a string if it is not JSON, or if the schema allows a string and not the type that it would convert to.
+    """
+    normalized = _PYTHON_WORDS.get(text.strip(), text.strip())
+    found = _TYPES.get(type(decode(normalized)), "string")
     converts = found != "string" and (found in types or "string" not in types)
-    return spelt if converts else json.dumps(text, ensure_ascii=False)
+    return normalized if converts else json.dumps(text, ensure_ascii=False)
 
 
 def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
-    """A schema and all that it is composed of. It may be malformed, and may refer to itself."""
+    """Yields a schema and those that it is composed of. The schema may be malformed, and may refer to itself."""
     pending, seen = [schema], set()
     while pending:
         if isinstance(node := pending.pop(), dict) and id(node) not in seen:

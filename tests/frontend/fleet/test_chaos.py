@@ -1,4 +1,4 @@
-"""Whatever happens to messages, workers and the router, a request ends once, with each of one model's tokens once."""
+"""Under random faults in messages, workers and the router, each request ends once, with no token lost or repeated."""
 
 import itertools
 import random
@@ -13,11 +13,13 @@ from tokenyard.protocol.generation import STUCK_S
 from tokenyard.protocol.routing import Placement
 
 
-class Storm:
+class Chaos:
+    """Submits requests to a `World` and injects faults into it, at random from a seed."""
+
     def __init__(self, seed):
         self.world = World()
         self.submissions = []
-        self.cancelled = {}  # and how many updates each had by then
+        self.cancelled = {}  # for each cancelled submission, how many updates it had by then
         self._rng = rng = random.Random(seed)
         self._names = map(str, itertools.count())
         self._cards = [CARD, RETRAINED] if seed % 2 else [CARD]
@@ -26,22 +28,22 @@ class Storm:
         self.world.delays = lambda: rng.random() < delay
         self.world.place = self._place_anywhere
 
-    def blow(self, turns):
-        events = [self._submit, self._cancel, self._add, self._kill, self._drain, self._upset, self._toggle_router]
+    def inject_faults(self, ticks):
+        events = [self._submit, self._cancel, self._add, self._kill, self._drain, self._disturb, self._toggle_router]
         weights = [20, 2, 6, *(self._rng.choice([0, 2, 6]) for _ in range(4))]
-        for _ in range(turns):
+        for _ in range(ticks):
             if self._rng.random() < 0.5:
                 self._rng.choices(events, weights)[0]()
-            self.world.turn()
+            self.world.tick()
 
-    def calm(self):
+    def stop_faults(self):
         self.world.loses = self.world.delays = lambda *_: False
         self.world.router_up = True
         for node in self.world.nodes.values():
             node.frozen, node.step_s = False, 0.0
 
     def _place_anywhere(self, route):
-        """The router's word may be stale or senseless."""
+        """A random placement, as from a router whose view is stale or wrong."""
         pick, names = self._rng.choice, [*self.world.nodes, None, "gone"]
         return Placement(route.attempt, pick(names), pick(names), not route.resuming and pick([False, True]))
 
@@ -70,7 +72,7 @@ class Storm:
         for name in self._one_of(self.world.nodes):
             self.world.drain(name)
 
-    def _upset(self):
+    def _disturb(self):
         for node in self._one_of(self.world.nodes.values()):
             node.frozen = self._rng.random() < 0.4
             node.step_s = self._rng.choice([0, 0, 2 * STUCK_S])
@@ -108,13 +110,13 @@ def check(submission, updates_when_cancelled):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_request_ends_once_with_no_token_lost_or_repeated_and_nothing_left_behind(seed):
-    storm = Storm(seed)
-    storm.blow(turns=200)
-    storm.calm()
-    storm.world.run(2 * WORKER_TIMEOUT_S)
-    assert storm.submissions
-    for submission in storm.submissions:
-        check(submission, storm.cancelled.get(submission))
-    assert not any(node.runs for node in storm.world.nodes.values())
-    assert not any(handle.attempts for handle in storm.world.dispatcher.membership.handles.values())
-    assert storm.world.connected == storm.world.nodes.keys()
+    chaos = Chaos(seed)
+    chaos.inject_faults(ticks=200)
+    chaos.stop_faults()
+    chaos.world.run(2 * WORKER_TIMEOUT_S)
+    assert chaos.submissions
+    for submission in chaos.submissions:
+        check(submission, chaos.cancelled.get(submission))
+    assert not any(node.runs for node in chaos.world.nodes.values())
+    assert not any(handle.attempts for handle in chaos.world.dispatcher.membership.handles.values())
+    assert chaos.world.connected == chaos.world.nodes.keys()

@@ -1,3 +1,5 @@
+"""The dispatcher's response to each kind of fault, drain and remote prefill, one at a time."""
+
 import pytest
 
 from tests.frontend.fleet.world import CARD, PROMPT, World, lose_once, under_way
@@ -51,11 +53,11 @@ def test_the_next_ping_makes_up_for_a_lost_cancel(world):
     assert (len(lost), len(submission.tokens())) == (1, 3)
 
 
-def test_a_frozen_worker_is_left_after_its_silence_and_used_again_once_it_thaws(world):
-    frozen, heir = world.add("a"), world.add("b")
+def test_a_frozen_worker_is_left_after_its_silence_and_used_again_once_it_recovers(world):
+    frozen, successor = world.add("a"), world.add("b")
     submission = under_way(world)
     frozen.frozen = True
-    assert SILENCE_S - HEARTBEAT_S < world.run_until(lambda: heir.requests) < SILENCE_S + HEARTBEAT_S
+    assert SILENCE_S - HEARTBEAT_S < world.run_until(lambda: successor.requests) < SILENCE_S + HEARTBEAT_S
     assert (world.routes[-1].avoid, world.routes[-1].source, world.routes[-1].resuming) == (["a"], None, True)
     frozen.frozen = False
     world.run_until(lambda: submission.whole)
@@ -65,14 +67,14 @@ def test_a_frozen_worker_is_left_after_its_silence_and_used_again_once_it_thaws(
 
 
 def test_a_slow_worker_is_waited_for_but_a_stuck_one_is_not(world):
-    slow, heir = world.add("a"), world.add("b")
+    slow, successor = world.add("a"), world.add("b")
     slow.pause_at, slow.step_s = 3, STUCK_S - 1
     submission = world.submit()
     world.run(10 * WORKER_TIMEOUT_S)
-    assert heir.requests == submission.errors == []
+    assert successor.requests == submission.errors == []
     slow.step_s = STUCK_S + 1
     world.run_until(lambda: submission.whole)
-    assert len(heir.requests[0].generated) == 3
+    assert len(successor.requests[0].generated) == 3
 
 
 def test_crashes_do_not_add_up_if_tokens_come_between_them(world):
@@ -103,14 +105,14 @@ def test_workers_that_were_dead_already_count_for_less_than_a_crash(world, dead,
 def test_a_stream_stays_on_a_draining_worker_until_a_peer_has_a_slot(world):
     world.add("a")
     submission, place = under_way(world, max_tokens=100), world.place
-    heir = world.add("b")
+    successor = world.add("b")
     world.place = lambda route: Placement(route.attempt, route.source) if route.may_stay else place(route)
     world.drain("a")
     world.run_until(lambda: len(submission.tokens()) > 30)
-    assert heir.requests == []
+    assert successor.requests == []
     world.place = place
     world.run_until(lambda: submission.whole)
-    assert [request.fetch_from for request in heir.requests] == ["blocks-of-a"]
+    assert [request.fetch_from for request in successor.requests] == ["blocks-of-a"]
 
 
 def test_workers_that_fall_silent_together_count_as_one_crash(world):
@@ -138,7 +140,7 @@ def test_an_error_in_one_choice_fails_the_request_and_frees_the_others(world):
     worker = world.add("a")
     submission = under_way(world, n=2)
     world.hear("a", Deltas([Delta(worker.requests[0].attempt, 3, [], finish=FinishReason.ERROR)]))
-    world.turn()
+    world.tick()
     assert [type(error) for error in submission.errors] == [WorkerFailed]
     assert submission.finishes() == []
     assert not worker.runs
@@ -188,18 +190,18 @@ def test_a_choice_that_really_ends_on_the_prefill_worker_goes_no_further(world, 
     assert (submission.finishes(), decode.requests) == ([reason], [])
 
 
-def test_a_draining_worker_keeps_its_attempt_until_the_heir_has_made_a_token(world):
-    leaving, heir = world.add("a"), world.add("b")
-    heir.pause_at = 0
+def test_a_draining_worker_keeps_its_attempt_until_the_successor_has_made_a_token(world):
+    leaving, successor = world.add("a"), world.add("b")
+    successor.pause_at = 0
     submission = under_way(world, max_tokens=50)
     world.drain("a")
     world.run(SILENCE_S)
-    (request,) = heir.requests
+    (request,) = successor.requests
     assert (world.routes[-1].source, request.fetch_from, len(leaving.runs)) == ("a", "blocks-of-a", 1)
     assert submission.tokens() == request.generated
-    heir.pause_at = None
-    world.turn()
-    world.turn()
+    successor.pause_at = None
+    world.tick()
+    world.tick()
     assert not leaving.runs
     world.run_until(lambda: submission.whole)
 
@@ -209,6 +211,6 @@ def test_a_stream_on_a_draining_worker_outlasts_the_wait_and_moves_when_a_peer_c
     submission = under_way(world, max_tokens=400)
     world.drain("a")
     world.run(2 * WORKER_TIMEOUT_S)
-    heir = world.add("b")
+    successor = world.add("b")
     world.run_until(lambda: submission.whole)
-    assert [request.fetch_from for request in heir.requests] == ["blocks-of-a"]
+    assert [request.fetch_from for request in successor.requests] == ["blocks-of-a"]

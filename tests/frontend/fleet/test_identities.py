@@ -1,4 +1,4 @@
-"""Two models share one name, as they do while the weights are replaced. A request keeps to one, or fails by name."""
+"""Two models share a name, as while the weights are replaced. A request keeps to one, or fails with a clear error."""
 
 import re
 
@@ -31,12 +31,12 @@ def world(request):
     return world
 
 
-@pytest.mark.parametrize("blow", ["kill", "drain"])
-def test_a_stream_moves_only_to_a_worker_of_its_identity(world, blow):
+@pytest.mark.parametrize("fault", ["kill", "drain"])
+def test_a_stream_moves_only_to_a_worker_of_its_identity(world, fault):
     world.add("old")
     submission = under_way(world, n=2, max_tokens=40)
     new, peer = world.add("new", card=RETRAINED), world.add("peer")
-    getattr(world, blow)("old")
+    getattr(world, fault)("old")
     world.run_until(lambda: submission.whole)
     assert (submission.job.identity, len(new.requests), len(peer.requests)) == (CARD.identity, 0, 2)
 
@@ -50,7 +50,7 @@ def test_a_stream_may_move_to_another_device_with_the_same_model(world):
     assert len(peer.requests[0].generated) == 3
 
 
-def test_a_stream_whose_identity_is_gone_waits_and_then_fails_by_name(world):
+def test_a_stream_whose_identity_is_gone_waits_and_then_fails_with_model_replaced(world):
     world.add("old")
     submission = under_way(world)
     new = world.add("new", card=RETRAINED)
@@ -79,13 +79,13 @@ def test_a_prefill_worker_with_no_decoder_of_its_identity_does_the_rest_itself()
     assert (len(prefill.requests), new.requests) == (2, [])
 
 
-@pytest.mark.parametrize("blow", ["kill", "drain"])
-def test_a_request_with_no_output_yet_goes_to_the_new_identity(world, blow):
+@pytest.mark.parametrize("fault", ["kill", "drain"])
+def test_a_request_with_no_output_yet_goes_to_the_new_identity(world, fault):
     world.add("old").pause_at = 0
     submission = world.submit(n=2)
     world.run_until(lambda: submission.job.admitted)
     world.add("new", card=RETRAINED)
-    getattr(world, blow)("old")
+    getattr(world, fault)("old")
     world.run_until(lambda: submission.whole)
     assert submission.job.identity == RETRAINED.identity
 
@@ -99,7 +99,7 @@ def test_a_request_never_goes_to_a_model_that_its_plan_does_not_fit(world, chang
 
 
 def split_in_two():
-    """A world whose router sends a request's first order to one identity, and its second to another."""
+    """A world whose router sends a job's first worker request to one identity, and its second to another."""
     world = World()
     world.add("old").pause_at = 0
     world.add("new", card=RETRAINED)
@@ -139,12 +139,12 @@ def test_the_router_is_given_a_new_requests_blocks_under_each_identity_and_a_str
 def test_another_model_that_has_taken_a_workers_address_unannounced_adds_nothing_to_a_stream():
     world = World()
     world.add("old")
-    usurper, _ = world.add("reused"), world.add("peer")
-    usurper.identity = RETRAINED.identity
+    impostor, _ = world.add("reused"), world.add("peer")
+    impostor.identity = RETRAINED.identity
     submission = under_way(world)
     world.kill("old")
     world.run_until(lambda: submission.whole)
-    assert usurper.requests == []
+    assert impostor.requests == []
 
 
 def test_new_requests_are_planned_for_a_worker_that_is_ready():
@@ -176,7 +176,9 @@ def test_the_fingerprint_is_that_of_the_worker_that_answered_and_not_the_one_tha
     assert set(re.findall('"system_fingerprint":"(.*?)"', text)) == {"tokenyard-retrained"}
 
 
-def test_a_frontend_refuses_by_name_the_workers_that_have_loaded_other_tokenizer_files(empty_site, folder, capfd):
+def test_a_frontend_refuses_with_a_clear_error_the_workers_that_have_loaded_other_tokenizer_files(
+    empty_site, folder, capfd
+):
     site, own = empty_site, tokenizer_digest(folder)
     stranger = site.add_worker(replace(SITE_CARD, identity="retrained", tokenizer="another tokenizer"))
     with frontend_in_a_process(folder, site.router.address) as (_, client):

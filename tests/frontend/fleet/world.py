@@ -36,6 +36,8 @@ class Wire:
 
 
 class Node(ScriptedWorker):
+    """A scripted worker in a `World`, with a wire in each direction."""
+
     def __init__(self, world, name, role, card):
         self.inbound = Wire(world, self.receive)
         self.outbound = Wire(world, lambda message: world.hear(name, message))
@@ -47,7 +49,7 @@ class Node(ScriptedWorker):
     def info(self):
         return replace(self._info, state="draining" if self.draining else "ready")
 
-    def turn(self):
+    def tick(self):
         if not self.frozen:
             self.inbound.flow()
             self.step()
@@ -55,7 +57,7 @@ class Node(ScriptedWorker):
 
 
 class Submission:
-    """A job, and all that the dispatcher has said of it."""
+    """A job, and all the updates that the dispatcher has posted for it."""
 
     def __init__(self, seed, prompts, n, stopping):
         requests = [
@@ -79,6 +81,7 @@ class Submission:
         return [delta.finish for delta in self.deltas(choice) if delta.finish]
 
     def undisturbed(self, choice=0):
+        """The tokens that the choice would have if nothing went wrong."""
         request = self.job.choices[choice].request
         return [
             sampled(request.sampling, position, self.job.identity) for position in range(request.stopping.max_tokens)
@@ -86,12 +89,16 @@ class Submission:
 
     @property
     def whole(self):
+        """Whether every choice has all its tokens and has finished exactly once."""
         choices = range(len(self.job.choices))
         return all(self.tokens(each) == self.undisturbed(each) and len(self.finishes(each)) == 1 for each in choices)
 
 
 class World:
-    """It is the dispatcher's `Network`. A test disturbs it through `loses`, `delays`, `place` and the nodes."""
+    """A simulated fleet, and the dispatcher's `Network`.
+
+    Tests disturb it by `loses`, `delays`, `place` and the nodes.
+    """
 
     def __init__(self):
         self.loses = lambda message: False
@@ -130,25 +137,25 @@ class World:
         self.dispatcher.submit(submission.job)
         return submission
 
-    def turn(self):
+    def tick(self):
         """One tick, in which each worker takes one step."""
         self._to_router.flow()
         self._from_router.flow()
         for node in self.nodes.values():
-            node.turn()
+            node.tick()
         self.now_s += TICK_S
         self.dispatcher.tick(self.now_s)
 
     def run(self, seconds):
         for _ in range(round(seconds / TICK_S)):
-            self.turn()
+            self.tick()
 
     def run_until(self, condition):
-        """Returns how long that took."""
+        """Runs until the condition holds, and returns how many virtual seconds that took."""
         began_s = self.now_s
         while not condition():
             assert self.now_s < began_s + 600, "it never happened"
-            self.turn()
+            self.tick()
         return self.now_s - began_s
 
     def hear(self, name, message):
@@ -178,7 +185,7 @@ class World:
             self._from_router.send(self.place(message))
 
     def _place_on_the_first(self, route):
-        """A prefill worker is first in line for a first token, and last for the rest."""
+        """Places on the first ready worker, preferring a prefill worker only for a first token."""
         ready = [node.info for name, node in self.nodes.items() if not node.draining and name not in route.avoid]
         ready = [info for info in ready if info.card.kv_key in route.blocks]
         info = min(ready, key=lambda info: (info.role == "prefill") == route.resuming)
@@ -188,7 +195,7 @@ class World:
 
 
 def lose_once(world, condition):
-    """Returns a list that gets the lost message."""
+    """Loses the first message that meets the condition. Returns a list that gets that message."""
     lost = []
 
     def loses(message):
@@ -202,6 +209,7 @@ def lose_once(world, condition):
 
 
 def under_way(world, **options):
+    """Submits a request, and runs until it has three tokens."""
     submission = world.submit(**options)
     world.run_until(lambda: len(submission.tokens()) == 3)
     return submission

@@ -11,7 +11,9 @@ ORDERS = [
     *("uu", "sau", "au", "s", "a", "sc", "c", "ss", "du", "sdu", "usu", "uaau", "uas", "ua"),
     *("suc", "suC", "sutau", "suttau", "sucu", "sunu", "ucs", "ucsau", "uac", "uCCau", "ueu", "uhu", "unCs"),
 ]
-"""s, d, u and a are roles, and e is an empty answer. c is a call with its result, and t has text too. C is three calls
+"""Orders of messages, a letter for each.
+
+s, d, u and a are roles, and e is an empty answer. c is a call with its result, and t has text too. C is three calls
 whose results are shuffled, h is the same with one result missing, and n is a call with no result."""
 
 _ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}

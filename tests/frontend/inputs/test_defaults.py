@@ -55,9 +55,8 @@ def test_every_route_takes_the_generation_configs_values_and_props_gives_them(fo
             reply, request = site.post(path, body), worker.requests[-1]
             assert ("three" in reply.text, "more" in reply.text) == (True, False), path
             assert {name: getattr(request.sampling, name) for name in sampling} == sampling, path
-            assert (request.sampling.temperature, request.sampling.logit_bias) == (0, {PARIS: -BAN, 9: -BAN, 8: 1.5}), (
-                path
-            )
+            assert request.sampling.temperature == 0, path
+            assert request.sampling.logit_bias == {PARIS: -BAN, 9: -BAN, 8: 1.5}, path
             assert (request.stopping.max_tokens, request.stopping.min_tokens) == (24, 2), path
         params = site.get("/props").json["default_generation_settings"]["params"]
         own = request_for(site, site.chat, max_tokens=90, min_tokens=0, logit_bias={PARIS: 1})

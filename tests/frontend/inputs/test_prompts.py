@@ -74,14 +74,14 @@ def test_the_real_template_gives_the_same_bytes(model, smollm2, messages):
     assert ours(model, messages) == theirs(smollm2, messages)
 
 
-def test_so_does_a_template_that_uses_all_that_transformers_offers(demanding, folder):
+def test_a_template_that_uses_all_that_transformers_offers_gives_the_same_bytes(demanding, folder):
     messages, variables = CONVERSATIONS[1], {"tools": [TOOL], "enable_thinking": False}
     assert ours(demanding, messages, chat_template_kwargs=variables) == theirs(folder, messages, **variables)
     unprompted = {"add_generation_prompt": False}
     assert ours(demanding, messages, **unprompted) == theirs(folder, messages, **unprompted)
 
 
-def test_past_calls_are_not_encoded_twice_and_an_empty_list_of_them_is_a_plain_turn(demanding, folder):
+def test_past_calls_are_not_encoded_twice_and_an_empty_list_of_them_is_a_plain_message(demanding, folder):
     plain, called = {"role": "assistant", "content": "ok"}, {"role": "assistant", "content": ""}
     sent = [
         plain | {"tool_calls": [], "refusal": None, "function_call": None},

@@ -30,12 +30,8 @@ def test_every_setting_reaches_the_worker(shared_site):
     request = request_for(shared_site, shared_site.complete, [11, 12], **sampling, **others)
     assert request.sampling == Sampling(**sampling)
     assert request.stopping == Stopping(9, 2, eos_tokens=frozenset([EOS]), stop_tokens=frozenset([8]))
-    assert (request.prompt.tokens, request.prompt.salt, request.logprobs, request.prompt_logprobs) == (
-        [11, 12],
-        "s",
-        3,
-        3,
-    )
+    assert (request.prompt.tokens, request.prompt.salt) == ([11, 12], "s")
+    assert (request.logprobs, request.prompt_logprobs) == (3, 3)
 
 
 @pytest.mark.parametrize(

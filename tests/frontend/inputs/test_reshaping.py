@@ -164,7 +164,7 @@ def test_a_reminder_after_a_result_keeps_the_reasoning_before_it(model, name):
         assert ("Be brief." in prompt, "Ask Brest first." in prompt) == (True, "Ask Brest first." in without)
 
 
-def test_mistral_nemo_has_the_system_message_in_the_last_users_turn_and_its_own_form_of_calls(model):
+def test_mistral_nemo_has_the_system_message_in_the_last_user_message_and_its_own_form_of_calls(model):
     messages, _ = conversation("suautauc")
     prompt = prompt_of(model, "strict_mistral", messages)
     assert re.search(
@@ -205,7 +205,7 @@ def test_what_no_template_can_show_is_refused(model, message, cause):
         prompt_of(model, "qwen3", [ASK, message])
 
 
-def test_a_template_that_drops_turns_in_any_form_refuses_them(model):
+def test_a_template_that_drops_messages_in_any_form_refuses_them(model):
     model = relative(model, "qwen2", chat_template=ChatTemplate("{{ messages[-1].content }}", "a test", {}))
     assert rendered(model, conversation("su")[0])[0] == "text0_\n\ntext1_"
     with pytest.raises(InvalidRequest, match="leave out a part of the `messages`"):

@@ -40,7 +40,7 @@ def rendered(model, messages, **fields):
 
 
 def theirs(name, messages, **variables):
-    """None if the template refuses."""
+    """The prompt that transformers renders, or None if the template refuses."""
     try:
         (prompt,), _ = render_jinja_template(
             [messages], chat_template=TEMPLATES[name], add_generation_prompt=True, **SPECIAL_TOKENS, **variables
@@ -147,9 +147,8 @@ def test_the_end_of_the_prompt_says_whether_reasoning_has_begun(model, name, fie
 
 def test_r1_starts_in_its_reasoning_unless_the_template_has_a_way_to_say_so(model):
     assert rendered(relative(model, "qwen2_5", reasoning_parser="deepseek-r1"), [ASK])[1].reasoning_state.begun
-    assert not rendered(relative(model, "deepseekv3", reasoning_parser="deepseek-r1"), exchange(BREST))[
-        1
-    ].reasoning_state.begun
+    _, parser_config = rendered(relative(model, "deepseekv3", reasoning_parser="deepseek-r1"), exchange(BREST))
+    assert not parser_config.reasoning_state.begun
 
 
 def test_the_effort_reaches_a_template_that_knows_it(model):
@@ -240,7 +239,7 @@ def test_no_template_loses_or_refuses_what_agents_send_and_no_other_prompt_chang
             assert undated(prompt) == undated(expected)
 
 
-def test_where_a_turn_has_room_for_one_call_each_is_followed_by_its_own_result(model):
+def test_where_a_message_has_room_for_one_call_each_is_followed_by_its_own_result(model):
     ask, calls, first, second = exchange(BREST, {"port": "Cork"})
     prompt, _ = rendered(relative(model, "llama3_1"), [ask, calls, second | {"content": "07:20"}, first], tools=TOOLS)
     assert re.search("Brest.*06:10.*Cork.*07:20", prompt, re.DOTALL)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, relative, tool, with_markers
 from tests.frontend.site import MODEL
-from tests.frontend.structured.rules import DAYS, PATTERNED, SHORT, Rules, guide
+from tests.frontend.structured.request_grammar import DAYS, PATTERNED, SHORT, RequestGrammar, llguidance_tokenizer
 from tests.waiting import wait_until
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.structured.grammar import answer, checker
@@ -42,7 +42,8 @@ def tokenizer(request, model):
     return with_markers(model.tokenizer, True) if request.param == "markers as tokens" else model.tokenizer
 
 
-def writing(model, tokenizer, name, call_format):
+def model_writing(model, tokenizer, name, call_format):
+    """A model that writes its calls in `call_format`, a variant of the parser `name`."""
     format = [call_format, *(other for other in CALL_FORMATS[name] if other is not call_format)]
     return relative(model, "qwen2_5", tokenizer=tokenizer, call_formats=format)
 
@@ -51,52 +52,58 @@ def writing(model, tokenizer, name, call_format):
 def test_markers_are_the_tokens_that_llguidance_does_not_take_for_text(model, special):
     tokenizer = with_markers(model.tokenizer, special)
     tokens = map(tokenizer.backend.token_to_id, MARKERS)
-    assert [marker in tokenizer.markers for marker in MARKERS] == list(map(guide(tokenizer).is_special_token, tokens))
+    assert [marker in tokenizer.markers for marker in MARKERS] == list(
+        map(llguidance_tokenizer(tokenizer).is_special_token, tokens)
+    )
 
 
 @pytest.mark.parametrize(("name", "call_format"), VARIANTS)
 def test_whatever_a_forced_model_writes_parses_to_calls_that_fit_their_schemas(model, tokenizer, name, call_format):
     schemas = {"tide": PLAIN, "tide.code": PATTERNED, "now": {}}
     tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
-    rules = Rules(writing(model, tokenizer, name, call_format), tools=tools, tool_choice="required")
+    grammar = RequestGrammar(model_writing(model, tokenizer, name, call_format), tools=tools, tool_choice="required")
     for seed in range(12):
-        for called, arguments in calls_in(rules.parser_config, rules.wander(seed)):
+        for called, arguments in calls_in(grammar.parser_config, grammar.sample(seed)):
             jsonschema.validate(arguments, schemas[called])
     natural = [("tide", {"port": "Brest", "unit": "m", "note": None, "days": 2, "at": ["ft"]}), ("now", {})]
-    assert rules.allow(call_format.write(natural[:1]))
-    assert rules.allow(call_format.write(natural)) == (call_format.separator is not None)
-    assert not rules.allow("Hello")
+    assert grammar.accepts(call_format.write(natural[:1]))
+    assert grammar.accepts(call_format.write(natural)) == (call_format.separator is not None)
+    assert not grammar.accepts("Hello")
 
 
 @pytest.mark.parametrize(("name", "call_format"), VARIANTS)
 def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(model, tokenizer, name, call_format):
-    rules = Rules(writing(model, tokenizer, name, call_format), tools=[tool(strict=True)], parallel_tool_calls=False)
+    grammar = RequestGrammar(
+        model_writing(model, tokenizer, name, call_format), tools=[tool(strict=True)], parallel_tool_calls=False
+    )
     preamble = "Let me see <b>.\n" if call_format.trigger else ""
-    assert rules.allow("It is at <six> {or so}.")
-    assert rules.allow(preamble + call_format.write([("tide", BREST)]))
+    assert grammar.accepts("It is at <six> {or so}.")
+    assert grammar.accepts(preamble + call_format.write([("tide", BREST)]))
     for calls in [("tide", {"days": "two"})], [("wind", BREST)], [("tide", BREST)] * 2:
-        assert not rules.allow(preamble + call_format.write(calls))
+        assert not grammar.accepts(preamble + call_format.write(calls))
 
 
 @pytest.mark.parametrize(("name", "call_format"), [each for each in VARIANTS if each[1].trigger])
 def test_a_strict_tool_lets_an_answer_quote_a_call(model, tokenizer, name, call_format):
-    rules, call = (
-        Rules(writing(model, tokenizer, name, call_format), tools=[tool(strict=True)]),
+    grammar, call = (
+        RequestGrammar(model_writing(model, tokenizer, name, call_format), tools=[tool(strict=True)]),
         call_format.write([("tide", BREST)]),
     )
     answer = f"The log has:\n```\n{call}\nand more\n```\nI did not run it."
-    assert rules.allow(answer)
-    assert parse(rules.parser_config, answer) == ([("text", answer)], False)
-    assert rules.allow(f"{answer}\n{call}")
-    assert not rules.allow(f"The log has:\n{call}\nand more")
-    assert not rules.allow(answer.replace(call, call_format.write([("tide", {"days": "two"})])))
+    assert grammar.accepts(answer)
+    assert parse(grammar.parser_config, answer) == ([("text", answer)], False)
+    assert grammar.accepts(f"{answer}\n{call}")
+    assert not grammar.accepts(f"The log has:\n{call}\nand more")
+    assert not grammar.accepts(answer.replace(call, call_format.write([("tide", {"days": "two"})])))
 
 
 @pytest.mark.parametrize(("name", "call_format"), VARIANTS)
 def test_with_a_format_and_tools_the_model_may_answer_or_call(model, tokenizer, name, call_format):
-    rules = Rules(writing(model, tokenizer, name, call_format), tools=[tool()], response_format=AS_DAYS)
+    grammar = RequestGrammar(
+        model_writing(model, tokenizer, name, call_format), tools=[tool()], response_format=AS_DAYS
+    )
     texts = ['{"days": 2}', call_format.write([("tide", BREST)]), "Two days."]
-    assert list(map(rules.allow, texts)) == [True, True, False]
+    assert list(map(grammar.accepts, texts)) == [True, True, False]
 
 
 def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_cannot_all_be_enforced(model):
@@ -105,14 +112,14 @@ def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_canno
         "tools": [tool(), tool("wind", unique)],
         "tool_choice": {"type": "function", "function": {"name": "wind"}},
     }
-    rules, call = Rules(relative(model, "smollm2", "none"), **fields), ("wind", {"at": [1]})
-    (call_format,) = rules.parser_config.format
-    assert [rules.allow(call_format.write(calls)) for calls in ([call], [call] * 2, [("tide", BREST)])] == [
+    grammar, call = RequestGrammar(relative(model, "smollm2", "none"), **fields), ("wind", {"at": [1]})
+    (call_format,) = grammar.parser_config.call_formats
+    assert [grammar.accepts(call_format.write(calls)) for calls in ([call], [call] * 2, [("tide", BREST)])] == [
         True,
         False,
         False,
     ]
-    assert calls_in(rules.parser_config, call_format.write([call])) == [call]
+    assert calls_in(grammar.parser_config, call_format.write([call])) == [call]
 
 
 @pytest.mark.parametrize(
@@ -124,21 +131,21 @@ def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_canno
     ],
 )
 def test_a_model_may_think_before_the_schema_applies(model, tokenizer, name, fields, allowed):
-    rules = Rules(relative(model, name, tokenizer=tokenizer), response_format=AS_DAYS, **fields)
+    grammar = RequestGrammar(relative(model, name, tokenizer=tokenizer), response_format=AS_DAYS, **fields)
     for opening in ["", "Hm {.\n</think>\n\n", "<think>\nHm {.\n</think>\n\n", "<think></think>Well</think>"]:
-        assert rules.allow(opening + '{"days": 2}') == (opening in allowed)
-        assert not rules.allow(opening + "Two days.")
-    assert parse(rules.parser_config, allowed[0] + '{"days": 2}')[0][-1] == ("text", '{"days": 2}')
+        assert grammar.accepts(opening + '{"days": 2}') == (opening in allowed)
+        assert not grammar.accepts(opening + "Two days.")
+    assert parse(grammar.parser_config, allowed[0] + '{"days": 2}')[0][-1] == ("text", '{"days": 2}')
 
 
 def test_a_model_may_think_before_a_strict_call_or_a_regex(model, tokenizer):
     model = relative(model, "qwen3", tokenizer=tokenizer)
     thought, (call_format,) = "<think>\nHm.\n</think>\n\n", model.call_formats
-    strict = Rules(model, tools=[tool(strict=True)])
-    assert strict.allow(thought + call_format.write([("tide", BREST)]))
-    assert strict.allow(thought + "Six.")
-    assert not strict.allow(thought + call_format.write([("tide", {"days": "two"})]))
-    assert Rules(model, guided_regex="[a-z ]+").allow(thought + " six")
+    strict = RequestGrammar(model, tools=[tool(strict=True)])
+    assert strict.accepts(thought + call_format.write([("tide", BREST)]))
+    assert strict.accepts(thought + "Six.")
+    assert not strict.accepts(thought + call_format.write([("tide", {"days": "two"})]))
+    assert RequestGrammar(model, guided_regex="[a-z ]+").accepts(thought + " six")
 
 
 @pytest.mark.parametrize(
@@ -154,17 +161,17 @@ def test_a_model_may_think_before_a_strict_call_or_a_regex(model, tokenizer):
 )
 def test_vllms_fields_work_under_their_old_and_new_names(model, kind, value, good, bad):
     for fields in {f"guided_{kind}": value}, {"structured_outputs": {kind: value}}:
-        rules = Rules(model, **fields)
-        assert (rules.allow(good), rules.allow(bad)) == (True, False)
+        grammar = RequestGrammar(model, **fields)
+        assert (grammar.accepts(good), grammar.accepts(bad)) == (True, False)
 
 
 def test_json_mode_allows_any_object(model):
-    rules = Rules(model, response_format={"type": "json_object"})
-    assert (rules.allow('{"a": [1, {"b": null}]}'), rules.allow("[1]")) == (True, False)
+    grammar = RequestGrammar(model, response_format={"type": "json_object"})
+    assert (grammar.accepts('{"a": [1, {"b": null}]}'), grammar.accepts("[1]")) == (True, False)
 
 
-def test_a_choice_may_spell_a_marker(model):
-    assert Rules(model, guided_choice=["a<|im_start|>b"]).wander(0) == "a<|im_start|>b"
+def test_a_choice_may_contain_a_markers_text(model):
+    assert RequestGrammar(model, guided_choice=["a<|im_start|>b"]).sample(0) == "a<|im_start|>b"
 
 
 FOLLOW = """

@@ -84,8 +84,8 @@ def test_written_calls_are_read_back(name, call_format, every):
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
-@given(data=st.data(), think=st.sampled_from(list(REASONING_FORMATS.values())), begun=st.booleans())
-def test_any_split_of_any_output_gives_the_same_parts(name, data, think, begun):
+@given(data=st.data(), reasoning_format=st.sampled_from(list(REASONING_FORMATS.values())), begun=st.booleans())
+def test_any_split_of_any_output_gives_the_same_parts(name, data, reasoning_format, begun):
     examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
     written = st.builds(
         lambda call_format, each: call_format.write([("tide", each)]), st.sampled_from(CALL_FORMATS[name]), ARGUMENTS
@@ -94,8 +94,8 @@ def test_any_split_of_any_output_gives_the_same_parts(name, data, think, begun):
     tags = st.sampled_from(["<think>", "\n</think>\n\n", "</thi"])
     text = "".join(data.draw(st.lists(examples | written | scraps | tags | WORDS, max_size=6)))
     points = data.draw(st.lists(st.integers(0, len(text)), max_size=12))
-    how = parser_config(name, reasoning_state=ReasoningState(think, begun))
-    assert parse(how, *cut(text, points)) == parse(how, *text) == parse(how, text)
+    config = parser_config(name, reasoning_state=ReasoningState(reasoning_format, begun))
+    assert parse(config, *cut(text, points)) == parse(config, *text) == parse(config, text)
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
@@ -182,8 +182,8 @@ def test_a_line_break_in_a_json_string_is_escaped():
     ],
 )
 def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
-    how = parser_config(name, {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
-    assert calls_in(how, CALL_FORMATS[name][0].write([("tide", {"x": text})])) == [("tide", {"x": value})]
+    config = parser_config(name, {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
+    assert calls_in(config, CALL_FORMATS[name][0].write([("tide", {"x": text})])) == [("tide", {"x": value})]
 
 
 @pytest.mark.parametrize(
@@ -205,9 +205,10 @@ def test_reasoning_is_told_from_content(name, begun, text, parts):
     )
 
 
-def either_way(how, text):
-    assert parse(how, text) == parse(how, *text)
-    return parse(how, text)
+def either_way(config, text):
+    """Parses `text` whole and a character at a time, checks that the results agree, and returns them."""
+    assert parse(config, text) == parse(config, *text)
+    return parse(config, text)
 
 
 def test_escapes_that_json_lacks_are_repaired():
@@ -241,14 +242,14 @@ def test_a_value_may_hold_tags_that_open_no_missing_parameter_and_end_no_call():
     ("kind", "value"), [("array", ["a", "Brest"]), ("object", {"a": "Brest"}), (["string", "null"], "null in Brest")]
 )
 def test_arrays_objects_and_optional_strings_leave_as_they_come(name, kind, value):
-    how, text = (
+    config, text = (
         parser_config(name, {"properties": {"x": {"type": kind}}}),
         CALL_FORMATS[name][0].write([("tide", {"x": value})]),
     )
-    parser = Parser(0, how)
+    parser = Parser(0, config)
     parser.push(text.partition("Brest")[0] + "Bre")
     assert "".join(piece.text for piece in parser.drain()) == json.dumps({"x": value}).partition("st")[0]
-    assert either_way(how, text) == ([("tide", json.dumps({"x": value}))], True)
+    assert either_way(config, text) == ([("tide", json.dumps({"x": value}))], True)
 
 
 @pytest.mark.parametrize(
@@ -277,9 +278,9 @@ def test_what_follows_the_arguments_is_content(rest, content):
     assert either_way(parser_config(), text)[0] == [("tide", JSON), ("text", content)]
 
 
-def work(how, text):
-    """The calls that parsing makes, and the characters that the cursor holds, summed over the pieces."""
-    parser, counter, held = Parser(0, how), itertools.count(), 0
+def work(config, text):
+    """The cost of parsing: the function calls made, plus the characters that the cursor holds after each piece."""
+    parser, counter, held = Parser(0, config), itertools.count(), 0
     sys.setprofile(lambda *_: next(counter))
     try:
         for start in range(0, len(text), 4):

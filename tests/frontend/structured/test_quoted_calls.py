@@ -97,8 +97,8 @@ def test_after_a_fence_that_is_never_closed_calls_keep_their_other_rules():
 
 
 def test_a_forced_call_is_always_a_call():
-    how = replace(parser_config(), tools=replace(parser_config().tools, forced=True))
-    assert ("tide", JSON) in either_way(how, f"```\n{CALL}\n```")[0]
+    config = replace(parser_config(), tools=replace(parser_config().tools, forced=True))
+    assert ("tide", JSON) in either_way(config, f"```\n{CALL}\n```")[0]
 
 
 @pytest.mark.parametrize("text", ["```\nls -l\nmore", "Use `ls", f"```\n{CALL}\n```\nNot run", f"`{CALL}`\nNot run"])
@@ -110,8 +110,8 @@ def test_text_streams_unless_it_follows_a_call_that_is_in_doubt(text):
 
 
 def test_a_fence_that_the_reasoning_opens_ends_with_it():
-    how = parser_config(reasoning_state=ReasoningState(REASONING_FORMATS["qwen3"], True))
-    assert either_way(how, f"```\nls</think>{CALL}\n```")[0][:2] == [("reasoning", "```\nls"), ("tide", JSON)]
+    config = parser_config(reasoning_state=ReasoningState(REASONING_FORMATS["qwen3"], True))
+    assert either_way(config, f"```\nls</think>{CALL}\n```")[0][:2] == [("reasoning", "```\nls"), ("tide", JSON)]
 
 
 def test_a_call_that_the_reasoning_quotes_does_not_end_it():
@@ -119,13 +119,13 @@ def test_a_call_that_the_reasoning_quotes_does_not_end_it():
         ReasoningState(REASONING_FORMATS["nano-v3"], True),
         CALL_FORMATS["qwen3_coder"][0].write([("tide", BREST)]),
     )
-    how, thought = (
+    config, thought = (
         parser_config("qwen3_coder", reasoning_state=reasoning_state),
         f"It has:\n```\n{call}\n```\nand `<tool_call>`.",
     )
-    assert either_way(how, f"{thought}\n</think>No.") == ([("reasoning", thought), ("text", "No.")], False)
-    assert either_way(how, thought + call) == ([("reasoning", thought), ("tide", JSON)], True)
-    assert either_way(how, f"```\n{call}") == ([("reasoning", "```\n"), ("tide", JSON)], True)
+    assert either_way(config, f"{thought}\n</think>No.") == ([("reasoning", thought), ("text", "No.")], False)
+    assert either_way(config, thought + call) == ([("reasoning", thought), ("tide", JSON)], True)
+    assert either_way(config, f"```\n{call}") == ([("reasoning", "```\n"), ("tide", JSON)], True)
     assert ReasoningSplitter(reasoning_state).split(f"{thought}</think>No.") == (f"{thought}</think>", "No.")
 
 
@@ -138,8 +138,10 @@ def test_any_split_of_any_quoting_gives_the_same_parts(name, data, begun):
     fragments = st.builds(lambda call, end: call[:end], calls, st.integers(0, 90))
     marks = st.sampled_from(["`", "``", "\n```\n", "```", "\n~~~\n", "\n", "\n\n", " a", "\n</think>"])
     text = "".join(data.draw(st.lists(calls | fragments | marks | marks, max_size=10)))
-    how = parser_config(name, reasoning_state=ReasoningState(REASONING_FORMATS["nano-v3"], begun))
-    assert parse(how, *cut(text, data.draw(st.lists(st.integers(0, len(text)), max_size=12)))) == either_way(how, text)
+    config = parser_config(name, reasoning_state=ReasoningState(REASONING_FORMATS["nano-v3"], begun))
+    assert parse(config, *cut(text, data.draw(st.lists(st.integers(0, len(text)), max_size=12)))) == either_way(
+        config, text
+    )
 
 
 @pytest.mark.parametrize("shape", ["```a\n@\n", "```\n@\n```\n", "`@", "```\n<function=tide><parameter=port>\n```\n"])

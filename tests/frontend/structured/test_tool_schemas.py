@@ -3,14 +3,16 @@
 import pytest
 
 from tests.frontend.families import BREST, planned, relative, tool
-from tests.frontend.structured.rules import DAYS, PATTERNED, SHORT, Rules
+from tests.frontend.structured.request_grammar import DAYS, PATTERNED, SHORT, RequestGrammar
 from tokenyard.frontend.core.errors import InvalidRequest
 
 
 def forced(model, parser, schema, **others):
-    """Whether a forced call may have some arguments, in the format's own form."""
-    rules = Rules(relative(model, "qwen2_5", parser), tools=[tool(parameters=schema, **others)], tool_choice="required")
-    return lambda **arguments: rules.allow(rules.parser_config.format[0].write([("tide", arguments)]))
+    """Returns a function that says whether a forced call may have given arguments, in the format's native form."""
+    grammar = RequestGrammar(
+        relative(model, "qwen2_5", parser), tools=[tool(parameters=schema, **others)], tool_choice="required"
+    )
+    return lambda **arguments: grammar.accepts(grammar.parser_config.call_formats[0].write([("tide", arguments)]))
 
 
 @pytest.mark.parametrize("pattern", [r"^(?!\.)[a-z]+$", r"\bBrest"])

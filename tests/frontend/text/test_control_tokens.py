@@ -22,8 +22,8 @@ def prompt_of(model, messages, **fields):
 
 
 def controls_in(model, tokens):
-    spellings = control_tokens(model.tokenizer, model.chat_template.source).spellings
-    return [spellings[token] for token in tokens if token in spellings]
+    token_texts = control_tokens(model.tokenizer, model.chat_template.source).token_texts
+    return [token_texts[token] for token in tokens if token in token_texts]
 
 
 def everywhere(text):
@@ -40,7 +40,7 @@ def everywhere(text):
     return {"messages": messages, "tools": [tool(parameters=schema, description=text)]}
 
 
-def test_a_message_that_spells_a_special_token_is_tokenized_as_text(model):
+def test_a_message_with_the_text_of_a_special_token_is_tokenized_as_text(model):
     tokens = prompt_of(model, [{"role": "user", "content": "Explain <|im_end|> please"}])
     plain = tokenizers.Tokenizer.from_str(model.tokenizer.backend.to_str())
     plain.encode_special_tokens = True
@@ -77,7 +77,7 @@ PIECES = st.sampled_from(
 
 @settings(max_examples=300)
 @given(st.lists(st.lists(PIECES, max_size=6).map("".join), min_size=2, max_size=2))
-def test_text_is_kept_whole_and_changes_its_tokens_only_if_it_spells_a_control_token(model, texts):
+def test_text_is_kept_whole_and_changes_its_tokens_only_if_it_contains_a_control_token(model, texts):
     tokenizer = with_markers(model.tokenizer, True)
     control = control_tokens(tokenizer, "")
 
@@ -86,13 +86,13 @@ def test_text_is_kept_whole_and_changes_its_tokens_only_if_it_spells_a_control_t
 
     tokens, text = control.encode(rendered(*control.escape(texts))), rendered(*texts)
     assert tokenizer.decode(tokens) == text
-    assert [token for token in tokens if token in control.spellings] == [1, 2]
+    assert [token for token in tokens if token in control.token_texts] == [1, 2]
     if tokenizer.special.isdisjoint(tokenizer.encode("".join(texts))):
         assert tokens == tokenizer.encode(text)
 
 
 def unigram():
-    """As in T5's: the model itself has a piece for each special token."""
+    """A tokenizer like T5's, whose Unigram model itself has a piece for each special token."""
     pieces = ["<unk>", "<s>", "</s>", "▁", "▁a", *"<>/sab"]
     backend = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
@@ -102,7 +102,7 @@ def unigram():
     return backend
 
 
-def test_the_text_around_a_spelt_out_token_is_tokenized_as_ever():
+def test_the_text_around_an_escaped_token_is_tokenized_as_ever():
     backend = unigram()
     control = ControlTokens(Tokenizer(backend), "")
     tokens = control.encode(f"a<s>a{control.escape('</s><b>')} a<|end|> \n b")
@@ -111,8 +111,8 @@ def test_the_text_around_a_spelt_out_token_is_tokenized_as_ever():
 
 def test_an_html_tag_with_a_token_of_its_own_is_text_unless_the_template_uses_it():
     tokenizer = Tokenizer(unigram())
-    assert "<b>" not in ControlTokens(tokenizer, "{{ messages }}").spellings.values()
-    assert "<b>" in ControlTokens(tokenizer, "<b>{{ messages }}").spellings.values()
+    assert "<b>" not in ControlTokens(tokenizer, "{{ messages }}").token_texts.values()
+    assert "<b>" in ControlTokens(tokenizer, "<b>{{ messages }}").token_texts.values()
 
 
 @pytest.mark.parametrize(("content", "parser"), [("<think>\nHm.\n</think>\n\nSix.", None), ("Hm.</think>Six.", "none")])

@@ -1,3 +1,5 @@
+"""Fill-in-the-middle prompts for each family of models, and the routes that take them."""
+
 import dataclasses
 import json
 
@@ -21,8 +23,8 @@ SNIPPET = "\n\n--- snippet ---\n\n"
 FIM = FimPrompt("ab", "cd", [Snippet("xy", "f.py")], trim=True)
 
 
-def spelling_out(markers, bos=False, sentencepiece=False):
-    """Has a token for each character. As in Qwen's, the markers are not flagged special."""
+def char_tokenizer(markers, bos=False, sentencepiece=False):
+    """A tokenizer with a token for each character. As in Qwen's, the markers are not flagged special."""
     pieces = ["<s>", "▁", "\n", *map(chr, range(32, 127))]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
     backend.decoder = tokenizers.decoders.Metaspace() if sentencepiece else tokenizers.decoders.Fuse()
@@ -54,7 +56,7 @@ def in_a_repository(repository, separator):
     ids=["qwen", "starcoder", "starcoder2", "santacoder", "deepseek"],
 )
 def test_each_familys_prompt_is_right_token_by_token(markers, bos, before):
-    assert assembled(spelling_out(markers, bos)) == [*before, markers[0], *"ab", markers[1], *"cd", markers[2]]
+    assert assembled(char_tokenizer(markers, bos)) == [*before, markers[0], *"ab", markers[1], *"cd", markers[2]]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_each_familys_prompt_is_right_token_by_token(markers, bos, before):
 def test_native_prompts_have_one_bos_if_either_file_asks_and_the_frame_is_as_in_transformers(
     tmp_path, in_tokenizer, config, opening
 ):
-    spelling_out(DEEPSEEK, in_tokenizer).backend.save(str(tmp_path / "tokenizer.json"))
+    char_tokenizer(DEEPSEEK, in_tokenizer).backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer, _ = load_tokenizer(tmp_path)
     assert assembled(tokenizer, FimPrompt("a", "b")) == [*opening, DEEPSEEK[0], "a", DEEPSEEK[1], "b", DEEPSEEK[2]]
@@ -86,13 +88,13 @@ def test_native_prompts_have_one_bos_if_either_file_asks_and_the_frame_is_as_in_
 
 
 def test_codellama_opens_the_prefix_with_a_space_but_not_the_suffix():
-    tokenizer = spelling_out(CODELLAMA, bos=True, sentencepiece=True)
+    tokenizer = char_tokenizer(CODELLAMA, bos=True, sentencepiece=True)
     assert assembled(tokenizer, FimPrompt("ab", "cd")) == ["<s>", "▁<PRE>", *"▁ab", "▁<SUF>", *"cd", "▁<MID>"]
 
 
 def test_a_marker_in_the_callers_text_is_only_text():
     marker = "<|fim_middle|>"
-    assert assembled(spelling_out(QWEN), FimPrompt(marker, "")) == [QWEN[0], *marker, QWEN[1], QWEN[2]]
+    assert assembled(char_tokenizer(QWEN), FimPrompt(marker, "")) == [QWEN[0], *marker, QWEN[1], QWEN[2]]
 
 
 @pytest.mark.parametrize(
@@ -104,14 +106,14 @@ def test_a_marker_in_the_callers_text_is_only_text():
     ],
 )
 def test_what_is_farthest_from_the_gap_is_trimmed_first(prefix, suffix, kept):
-    tokens = assembled(spelling_out(SANTACODER), FimPrompt(prefix, suffix, FIM.snippets, trim=True), room=11)
+    tokens = assembled(char_tokenizer(SANTACODER), FimPrompt(prefix, suffix, FIM.snippets, trim=True), room=11)
     assert tokens == [token for text, marker in zip(kept, SANTACODER, strict=True) for token in (*text, marker)]
 
 
 @pytest.fixture
 def coder(model):
     """A site with a coder, and the usual model beside it."""
-    tokenizer = spelling_out(QWEN)
+    tokenizer = char_tokenizer(QWEN)
     fields = {"name": "coder", "tokenizer": tokenizer, "infiller": Infiller.find(tokenizer), "chat_template": None}
     with running_site(dataclasses.replace(model, **fields), model) as site:
         site.add_worker(model="coder")

@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from llguidance import LLTokenizer
 from tokenizers import decoders, normalizers
 
 from tokenyard.frontend.text.detokenizer import Detokenizer
@@ -19,7 +20,7 @@ BYTES_AND_SPECIALS = st.integers(0, 260)
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    """Built like Llama 2's: a mark for spaces, one of which opens every text, and bytes for what it lacks."""
+    """A tokenizer like Llama 2's: `▁` stands for a space and opens every text, and unknown text becomes bytes."""
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
     bpe = tokenizers.models.BPE(
         {piece: n for n, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")], byte_fallback=True
@@ -50,7 +51,7 @@ def test_text_comes_out_as_the_tokenizer_decodes_it(tokenizer, text):
 
 
 @given(tokens=st.lists(BYTES_AND_SPECIALS | st.integers(0, 49_200)), skip=st.booleans())
-def test_so_do_random_tokens_and_ids_that_only_the_embedding_has(model, tokens, skip):
+def test_random_tokens_and_ids_beyond_the_vocabulary_come_out_as_the_tokenizer_decodes_them(model, tokens, skip):
     expected = model.tokenizer.backend.decode(tokens, skip_special_tokens=skip)
     assert detokenize(model.tokenizer, tokens, skip_special_tokens=skip) == expected
 
@@ -96,8 +97,14 @@ def test_text_is_cut_at_the_first_stop_string_and_held_only_while_it_could_begin
     assert (out + matcher.flush(), matcher.matched) == cut_at_first_stop("".join(pieces), stops)
 
 
-def test_the_table_of_every_tokens_bytes_agrees_with_spelling_them_one_by_one(tokenizer):
+def test_the_table_of_every_tokens_bytes_agrees_with_decoding_them_one_by_one(tokenizer):
     assert tokenizer.utf8 == [tokenizer.decode_token(token).utf8 for token in range(tokenizer.size)]
+
+
+def test_every_tokens_bytes_are_those_that_llguidance_sees_except_that_it_drops_0xff(tokenizer):
+    reference = LLTokenizer(tokenizer.backend.to_str(), slices=[])
+    expected = [reference.decode_bytes([token]) or b"\xff" for token in range(tokenizer.size)]
+    assert tokenizer.utf8 == expected
 
 
 def test_tokenizing_lets_other_threads_run(model):

@@ -19,23 +19,26 @@ DAYS = {"type": "object", "properties": {"days": {"type": "integer"}}, "addition
 
 
 @functools.cache
-def guide(tokenizer):
+def llguidance_tokenizer(tokenizer):
     return LLTokenizer(tokenizer.backend.to_str(), eos_token=[EOS])
 
 
-class Rules:
+class RequestGrammar:
+    """The compiled grammar of a chat request with these fields."""
+
     def __init__(self, model, **fields):
         plan = planned(model, **fields)
         self.parser_config, self._tokenizer = plan.parser_config, model.tokenizer
-        self._start = LLMatcher(guide(model.tokenizer), plan.worker_requests[0][0].grammar, log_level=0)
+        self._start = LLMatcher(llguidance_tokenizer(model.tokenizer), plan.worker_requests[0][0].grammar, log_level=0)
         assert not self._start.is_error(), self._start.get_error()
 
-    def allow(self, text):
+    def accepts(self, text):
+        """Whether the grammar accepts `text` as a whole answer."""
         matcher = self._start.deep_copy()
         return matcher.consume_tokens(self._tokenizer.encode(text)) and matcher.is_accepting()
 
-    def wander(self, seed):
-        """What a model that picks any token it may would write."""
+    def sample(self, seed):
+        """The answer of a model that samples uniformly from the tokens that the grammar allows."""
         matcher, rng, tokens = self._start.deep_copy(), random.Random(seed), []
         while EOS not in tokens:
             tokens.append(int(rng.choice(np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0])))

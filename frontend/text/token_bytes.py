@@ -1,0 +1,23 @@
+"""Recovers the bytes of a token that holds only part of a character, which `tokenizers` decodes to U+FFFD.
+
+llguidance's `decode_bytes` is no substitute. It cannot read a WordPiece tokenizer, it gives no bytes for the token of
+the byte 0xFF, and it leaves out the decoder's changes to added tokens.
+"""
+
+import re
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's piece for one byte
+
+# A byte-level vocabulary writes each printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+
+
+def piece_bytes(piece: str) -> bytes | None:
+    """The bytes of a vocabulary's piece in byte-fallback or byte-level notation, or None if it is in neither."""
+    if byte := _BYTE_FALLBACK.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    if _BYTE_OF.keys() >= set(piece):
+        return bytes(_BYTE_OF[char] for char in piece)
+    return None
