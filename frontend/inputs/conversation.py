@@ -32,8 +32,8 @@ def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
 
     Most templates know no levels of effort, so the effort also sets the switch for reasoning.
     """
-    reasoning_state = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
-    return {"add_generation_prompt": True, **reasoning_state, **given}
+    switches = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
+    return {"add_generation_prompt": True, **switches, **given}
 
 
 def render(conversation: Conversation, model: Model, field: str) -> tuple[str, ParserConfig]:
