@@ -9,7 +9,7 @@ from .layout import most_prefill_workers, on_gpus
 from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
 from .plan import Plan
 
-_LIBRARY_BYTES = {"torch": 400 * 2**20, "simulated": 80 * 2**20}  # that a rank takes, at the least
+_LIBRARY_BYTES = {"torch": 400 * 2**20, "simulated": 80 * 2**20}  # the least that one rank's process takes
 
 
 def check_names(models: Sequence[ModelOptions]) -> None:
@@ -31,7 +31,10 @@ def check_disaggregation(models: Sequence[ServeOptions]) -> None:
 
 
 def check_fleet(models: Sequence[FleetOptions], gpus: int) -> None:
-    """`gpus` counts only on one machine, since a cluster may yet gain more."""
+    """Refuses worker counts and engine flags that conflict.
+
+    `gpus` is checked only without `--ray-address`, since a cluster may yet gain more.
+    """
     check_names(models)
     if not re.fullmatch(r"[\w.-]+", models[0].fleet_name):
         raise SetupError(f"--fleet-name is {models[0].fleet_name!r}. Use only letters, digits, dots and dashes.")
@@ -52,7 +55,10 @@ def check_fleet(models: Sequence[FleetOptions], gpus: int) -> None:
 
 
 def check_memory(plan: Plan, free_bytes: int) -> None:
-    """A worker checks that its weights fit, but too many would exhaust the machine before any got that far."""
+    """Refuses more worker processes than the machine's memory holds.
+
+    A worker checks that its own weights fit, but too many would exhaust the machine before any got that far.
+    """
     ranks = sum(pool.max_ranks for pool in plan.pools)
     needed = sum(pool.max_ranks * _LIBRARY_BYTES[pool.engine.kind] for pool in plan.pools)
     if needed > free_bytes:

@@ -1,9 +1,9 @@
 """Runs a job in a child process: `run_child` is the launcher's side, and `_main` is the child's.
 
-The child's standard input brings its assignment and then stays open as a lifeline, which a process forked from the
-child watches. That watcher ends the child's session and removes its files, when the launcher asks or when it dies. So
-the launcher may be killed at any moment, even halfway through a stop. The child's standard output carries reports of
-failure, and closes when it exits.
+The child reads its job from standard input, and that pipe then stays open. A watcher process, forked from the child,
+waits on it. When the launcher writes to the pipe or dies, the watcher kills the child's session and removes its files.
+So the launcher may be killed at any moment, even halfway through a stop. The child's standard output carries reports of
+failure, and closes when the child exits.
 """
 
 import asyncio
@@ -25,21 +25,23 @@ from .jobs import Job, Provisions, kind_of, name_of, reaches_beyond
 from .logs import LogStyle, log_as
 from .sessions import end_session
 
-FAREWELL_S = 10.0
-"""For a child to end its processes on other machines."""
+REMOTE_STOP_S = 10.0
+"""How long a child gets to end its processes on other machines."""
 
 CLEANUP_S = 10.0
-"""For a child's watcher to clean up. Then the launcher does that itself."""
+"""How long a child's watcher gets to clean up, before the launcher does that itself."""
 
-# What the launcher writes to the lifeline: that this child has ended, or that all of them are stopping.
+# What the launcher writes to the watcher: that this child has ended, or that all of them are stopping.
 _ENDED, _STOPPING = b"e", b"s"
 
 
 class Assignment(msgspec.Struct, frozen=True):
+    """Everything that the launcher sends to a new child: its job, its folders, its sockets and the secret."""
+
     job: Job
     logs: LogStyle
     scratch: str  # a folder that is removed with this child
-    common: str  # one that is removed when all the children stop
+    common: str  # a folder that is removed when all the children stop
     descriptors: list[int]  # of the listening sockets that it inherits
     secret: str | None
 
@@ -48,7 +50,11 @@ class Assignment(msgspec.Struct, frozen=True):
 
 
 async def run_child(assignment: Assignment, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
-    """Returns the child's exit status. `wind_down` sends it SIGTERM; cancelling kills it. Either leaves nothing."""
+    """Runs a child process to its end, and returns its exit status.
+
+    Setting `wind_down` sends the child SIGTERM, and cancelling this coroutine kills it. Neither leaves a process or a
+    file behind.
+    """
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__, kind_of(assignment.job)),  # the last is only for `ps`
         stdin=asyncio.subprocess.PIPE,
@@ -70,7 +76,7 @@ async def run_child(assignment: Assignment, on_report: Callable[[str], None], wi
             if reaches_beyond(assignment.job):
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     process.send_signal(signal.SIGINT)
-                    await asyncio.wait_for(process.stdout.read(), FAREWELL_S)
+                    await asyncio.wait_for(process.stdout.read(), REMOTE_STOP_S)
             with contextlib.suppress(ConnectionError, TimeoutError):
                 process.stdin.write(reason)
                 await asyncio.wait_for(asyncio.shield(process.stdin.wait_closed()), CLEANUP_S)
@@ -91,7 +97,7 @@ def _main() -> None:
         return
     assignment = msgspec.json.decode(line, type=Assignment)
     if os.fork() == 0:
-        _watch_lifeline(assignment)
+        _watch_launcher(assignment)
     reports = os.dup(1)
     # No library or grandchild may use the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -112,8 +118,11 @@ def _main() -> None:
         os._exit(1)  # the launcher may answer with a signal, which Ray's exit handlers would print as a crash
 
 
-def _watch_lifeline(assignment: Assignment) -> NoReturn:
-    """In a process, since a thread would wait on a child that is frozen, or that holds the GIL as Ray can."""
+def _watch_launcher(assignment: Assignment) -> NoReturn:
+    """The watcher: waits for the launcher to write or die, then kills this session and removes its files.
+
+    It is a process, because a thread cannot run while the child is frozen or holds the GIL, as Ray can.
+    """
     for descriptor in (1, *assignment.descriptors):
         os.close(descriptor)
     reason = sys.stdin.buffer.read(1)  # empty if the launcher has died

@@ -45,7 +45,7 @@ def _own_flags(
 
 
 def _add_server(name: str, options_type: type[ProcessOptions], function: str) -> None:
-    """`function` is "module:name". It is imported when the command runs, and is given the options."""
+    """Adds a command that runs a server. `function` is "module:name", imported only when the command runs."""
 
     @app.command(name, context_settings={"auto_envvar_prefix": "TOKENYARD"})
     @functools.wraps(options_type, updated=())  # Typer takes the fields for the command's parameters

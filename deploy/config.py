@@ -21,14 +21,17 @@ FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
     *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
 )
+"""The flags that apply to all the models, and so may not be set in a `[[models]]` table."""
 
 
 class Config(NamedTuple):
+    """The `[[models]]` tables of a config file. The file's other keys become the command's defaults."""
+
     models: list[dict[str, Any]]  # by the flags' Python names
 
 
 def use_config(context: typer.Context, name: str | None) -> Config | None:
-    """The callback of an eager `--config`."""
+    """The callback of `--config`: makes the file's keys the command's defaults, and returns its models."""
     if name is None:
         return None
     path = Path(name)
@@ -55,6 +58,7 @@ def _model(context: typer.Context, place: str, table: dict[str, Any]) -> dict[st
 def _settings(
     context: typer.Context, place: str, keys: dict[str, Any], barred: Container[str] = (), **aliases: str
 ) -> dict[str, Any]:
+    """Checks and converts a table's keys as if they were flags. `place` names the table in errors."""
     flags = _flags(context)
     flags |= {alias: flags[name] for alias, name in aliases.items()}
     settings: dict[str, Any] = {}
@@ -81,7 +85,7 @@ def _settings(
 
 
 def _flags(context: typer.Context) -> dict[str, Any]:
-    """Of all the commands that read a file, by each of their names. Where two have a name, this command's counts."""
+    """The flags of every command that reads a config file, by each of their names. This command's win a clash."""
     group = context.find_root().command
     assert isinstance(group, TyperGroup)
     readers = [each for each in group.commands.values() if any(flag.name == "config" for flag in each.params)]
@@ -90,7 +94,7 @@ def _flags(context: typer.Context) -> dict[str, Any]:
 
 
 def _as_text(value: object) -> str | list[str]:
-    """So that it is held to the same rules as on the command line."""
+    """A TOML value as command-line text, so that it is parsed by the same rules as a flag."""
     return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
@@ -102,6 +106,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _hint(context: typer.Context, key: str, known: list[str]) -> str:
+    """Advice for an unknown key: the nearest known key, if one is close."""
     if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
         return f"Did you mean {close[0]!r}?"
     return f"The keys are the flags of `{context.command_path}`, outside any [table] but [[models]]."

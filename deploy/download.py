@@ -14,8 +14,8 @@ from .partial_files import removing_partial_files
 
 log = logging.getLogger(__name__)
 
-HUB_PATIENCE_S = 15.0
-"""For its first answer. `snapshot_download` would wait for ever on a network that drops what is sent."""
+HUB_TIMEOUT_S = 15.0
+"""How long to wait for the Hub's first answer. `snapshot_download` has no timeout for its own first request."""
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt"]
 _WEIGHTS = "*.safetensors"
@@ -23,11 +23,11 @@ _WEIGHTS = "*.safetensors"
 # Templates are taken from any folder, since transformers keeps all but the default in additional_chat_templates.
 _SUBFOLDERS = "[!0-9]*/"
 _OTHER_FORMATS = ["consolidated*", *(_SUBFOLDERS + kind for kind in ("*.json", "*.txt", _WEIGHTS))]
-_FURTHER_TEMPLATES = _SUBFOLDERS + "*.jinja"
+_ADDITIONAL_TEMPLATES = _SUBFOLDERS + "*.jinja"
 
 
 def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
-    """A model from the Hub is in a folder that is named for its commit."""
+    """The folder of a model, downloaded if need be. For a model on the Hub, the folder's name is the commit."""
     if not model:
         raise SetupError("The name of the model is empty. Give a name on the Hub, or a folder.")
     path = Path(model).expanduser()
@@ -55,6 +55,12 @@ def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
 
 
 def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
+    """A Hub model's folder: from the cache if that is complete, else downloaded, else from what the cache has.
+
+    `snapshot_download` reads the cache and downloads. The order is ours because, left to itself, it asks the Hub before
+    it looks in the cache, has no timeout for that question, and on a failure returns a cached folder that may have no
+    weights, without the cause.
+    """
     wanted = [*_TEXT_FILES, _WEIGHTS] if weights else _TEXT_FILES
     fetch = functools.partial(
         snapshot_download, model, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
@@ -65,15 +71,15 @@ def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
         get_cached_repo_tree(model, revision=revision)
         return Path(str(fetch(local_files_only=True)))
     except errors.IncompleteSnapshotError as error:
-        # The cached commit is completed. Its branch may have moved on to other weights.
+        # Complete the cached commit, since its branch may have moved on to other weights.
         incomplete, revision = True, Path(error.snapshot_path).name
     except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
         pass
     try:
-        model_info(model, revision=revision, timeout=HUB_PATIENCE_S)
+        model_info(model, revision=revision, timeout=HUB_TIMEOUT_S)
     except Exception:
         with contextlib.suppress(errors.LocalEntryNotFoundError):
-            cached = Path(str(fetch(local_files_only=True, ignore_patterns=[*_OTHER_FORMATS, _FURTHER_TEMPLATES])))
+            cached = Path(str(fetch(local_files_only=True, ignore_patterns=[*_OTHER_FORMATS, _ADDITIONAL_TEMPLATES])))
             if not weights or any(cached.glob(_WEIGHTS)):
                 log.info("Cannot ask the Hub about %s, so its cached files have to do", model)
                 if incomplete:

@@ -8,6 +8,8 @@ from ..protocol.addresses import Address, address_of
 
 
 class Endpoint(NamedTuple):
+    """The address of the HTTP API, and whether it asks for a key."""
+
     bound: Address  # its host may stand for all of the machine's addresses
     local: Address  # where a client on this machine reaches it
     needs_key: bool
@@ -30,7 +32,7 @@ class Endpoint(NamedTuple):
         return self.bound.is_loopback
 
     def open_notice(self) -> str | None:
-        """A sentence on who may use the server, if it asks for no key."""
+        """A sentence that warns who may use the server, or None if the server asks for a key."""
         if self.needs_key:
             return None
         who = "anyone on this machine" if self.is_loopback else "anyone who can reach it over the network"

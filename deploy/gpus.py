@@ -4,7 +4,7 @@ from itertools import takewhile
 
 
 def count_gpus() -> int:
-    """As many as Ray can hand out and CUDA can then open."""
+    """The number of GPUs that Ray can hand out and CUDA can then open."""
     from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager as Nvidia
 
     installed = Nvidia.get_current_node_num_accelerators()

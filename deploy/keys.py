@@ -31,7 +31,7 @@ def check_key_variables() -> None:
 
 
 def api_keys(own: Sequence[str]) -> list[str]:
-    """The keys of Tokenyard's own settings or, with none, the one in VLLM_API_KEY. vLLM's flag overrides it too."""
+    """The API keys to accept: Tokenyard's `own` settings or, if there are none, VLLM_API_KEY, as in vLLM."""
     if (vllm_key := os.environ.get("VLLM_API_KEY", "").strip()) in ("", *own):
         return list(own)
     if own:
@@ -43,7 +43,7 @@ def api_keys(own: Sequence[str]) -> list[str]:
 
 
 class KeyCheckingGroup(TyperGroup):
-    """The table of commands. It checks a command's words before the parser can quote one in an error."""
+    """The group of commands. It checks a command's arguments for stray keys before the parser can quote one."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, words = super().resolve_command(ctx, args)
@@ -55,7 +55,7 @@ class KeyCheckingGroup(TyperGroup):
 
 
 def _check_words(command: str, words: Sequence[str], flags: Mapping[str, bool]) -> None:
-    """Checks the words around each key. `flags` has the command's flags, and whether each takes a value."""
+    """Refuses a key flag whose neighbouring words are ambiguous. `flags` says whether each flag takes a value."""
 
     def is_flag(word: str) -> bool:
         return word == "--" or word.partition("=")[0] in flags

@@ -11,20 +11,20 @@ from ..worker.settings import Device
 from .options import EngineOptions, FleetOptions
 
 USABLE_MEMORY = 0.9
-"""Of a GPU, by default."""
+"""The share of a GPU's memory that its workers use by default."""
 
-ENCODER_MEMORY = 0.1
-"""Of a GPU, by default, for an embedder or a reranker beside a model that generates. It has no KV to keep."""
+POOLING_MEMORY = 0.1
+"""The default share of a GPU for an embedder or a reranker beside a generating model. It needs no KV cache."""
 
-_ENCODER_CLAIM = 0.001
-"""What such a model asks of Ray on a shared GPU: next to nothing, so that it fits beside any other."""
+_POOLING_CLAIM = 0.001
+"""The share of a GPU that an embedder or a reranker asks of Ray: almost none, so that it fits beside any model."""
 
 
 class Layout(Struct, frozen=True):
-    """One model's workers."""
+    """How many workers one model has, on what device, and with what share of each GPU."""
 
     device: Device
-    workers: dict[Role, int]  # at the most
+    workers: dict[Role, int]  # the most of each role
     gpu_claim: float = 1  # how much of a GPU each rank asks of Ray
     gpu_memory_fraction: float = USABLE_MEMORY
 
@@ -46,7 +46,7 @@ def most_prefill_workers(options: FleetOptions) -> int:
 
 
 def lay_out(models: Sequence[tuple[FleetOptions, Task]], gpus: int) -> list[Layout]:
-    """The models that generate divide the GPUs. The others take those that are left, or else share theirs."""
+    """Returns each model's layout. Generating models divide the GPUs; the others take those left, or else share."""
     for options, task in models:
         for_generating = options.engine == "simulated" or options.tensor_parallel > 1 or most_prefill_workers(options)
         if task != "generate" and for_generating:
@@ -79,28 +79,32 @@ def lay_out(models: Sequence[tuple[FleetOptions, Task]], gpus: int) -> list[Layo
 
 
 def _workers(options: FleetOptions, gpus: int) -> dict[Role, int]:
+    """The most workers of each role for a model. By default they fill its `gpus`."""
     prefill = most_prefill_workers(options)
     workers = options.max_workers or options.workers or max(1, gpus // options.tensor_parallel - prefill)
     return {"decode": workers, "prefill": prefill} if prefill else {"both": workers}
 
 
 def _own_share(options: FleetOptions, task: Task) -> tuple[float, float]:
-    """A cluster's GPUs come and go, so a rank claims what it will use, whoever else there is."""
-    share = options.gpu_memory_fraction or (None if task == "generate" else ENCODER_MEMORY)
+    """A rank's (GPU claim, memory fraction) on a cluster. GPUs come and go there, so other models are ignored."""
+    share = options.gpu_memory_fraction or (None if task == "generate" else POOLING_MEMORY)
     return (share, share) if share else (1, USABLE_MEMORY)
 
 
 def _share(ranks: list[tuple[FleetOptions, Task]], gpus: int) -> dict[str, tuple[float, float]]:
-    """Each model's claim and memory. Ray picks the GPUs, so these have to work whichever ranks it puts together."""
+    """Each model's (GPU claim, memory fraction) when there are more ranks than GPUs.
+
+    Ray picks the GPUs, so these must work whichever ranks it puts together.
+    """
     large = [options for options, task in ranks if task == "generate"]
     small = [options for options, task in ranks if task != "generate"]
     together = max(-(-len(large) // gpus), 1)
     if together > 1 and any(options.tensor_parallel > 1 for options in large):
         raise SetupError(f"Too few GPUs: with --tensor-parallel the models need {len(large)}, and {gpus} are visible.")
-    small_memory = ENCODER_MEMORY if large else USABLE_MEMORY / len(small)
+    small_memory = POOLING_MEMORY if large else USABLE_MEMORY / len(small)
     taken = sum(options.gpu_memory_fraction or small_memory for options in small)
     asked = sorted((options.gpu_memory_fraction for options in large if options.gpu_memory_fraction), reverse=True)
-    # Those that ask for no share divide what the greediest of their possible neighbours leave.
+    # Models with no explicit share divide what is left if they land beside the largest explicit shares.
     counts = range(1, min(together, len(large) - len(asked)) + 1)
     left = min(((USABLE_MEMORY - taken - sum(asked[: together - count])) / count for count in counts), default=1.0)
     if (total := taken + sum(asked[:together])) > 1 + 1e-9 or left < 0.01:
@@ -108,7 +112,7 @@ def _share(ranks: list[tuple[FleetOptions, Task]], gpus: int) -> dict[str, tuple
             f"The workers that share a GPU take {total:g} of its memory, which leaves too little. Give each model a "
             "lower gpu-memory-fraction, in its [[models]] table of --config, or move some to the CPU."
         )
-    claim = int(1000 * (1 - len(small) * _ENCODER_CLAIM) / together) / 1000
+    claim = int(1000 * (1 - len(small) * _POOLING_CLAIM) / together) / 1000
     return {options.name: (claim, options.gpu_memory_fraction or left) for options in large} | {
-        options.name: (_ENCODER_CLAIM, options.gpu_memory_fraction or small_memory) for options in small
+        options.name: (_POOLING_CLAIM, options.gpu_memory_fraction or small_memory) for options in small
     }

@@ -14,7 +14,7 @@ _BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """The launcher holds on to such a socket, so clients queue while the process behind it is replaced."""
+    """Opens a listening TCP socket. The launcher keeps it open, so clients queue while its process is replaced."""
     try:
         # Where a name such as localhost has both kinds of address, IPv4 is the one that every client tries.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -29,7 +29,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def secure_for_router(host: str) -> None:
-    """Sees that a component has a secret: the one that it was given or, for a router on loopback, the user's own."""
+    """Makes sure that this process has a secret: the given one or, for a router on loopback, the user's own."""
     if not Address(host, 0).is_loopback:
         require_secret(f"A router at {host}")
     elif current_secret() is None:
@@ -37,7 +37,7 @@ def secure_for_router(host: str) -> None:
 
 
 def router_address(flag: str) -> str:
-    """Reads `--router`, and sees that this process has a secret for that router."""
+    """Parses `--router` into an address, and makes sure that this process has a secret for that router."""
     try:
         address = Address.parse(flag if "://" in flag else f"tcp://{flag}")
     except SetupError as error:
@@ -47,7 +47,7 @@ def router_address(flag: str) -> str:
 
 
 def own_address(host: str | None, router: str) -> str:
-    """The one that a worker gives its peers. Without a `host`, or with a wildcard, it is the one towards the router."""
+    """The IP address that a worker gives its peers: `host`, or for None or a wildcard, the one towards the router."""
     if host is not None:
         with listen(host, 0) as listening:
             if not ipaddress.ip_address(chosen := listening.getsockname()[0]).is_unspecified:
@@ -56,7 +56,7 @@ def own_address(host: str | None, router: str) -> str:
 
 
 def address_towards(router: str) -> str:
-    """This machine's end of the route to the router. Raises `SetupError` if there is none."""
+    """This machine's IP address on the route to the router. Raises `SetupError` if there is no route."""
     address = Address.parse(router)
     try:
         family, *_, target = min(socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM))

@@ -1,4 +1,4 @@
-"""One look for the log lines of every process: text for people, or JSON for collectors."""
+"""The format of every process's log lines: text for people, or JSON for collectors."""
 
 import logging
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ class LogStyle(msgspec.Struct, frozen=True):
 
 
 def log_as(process: str, style: LogStyle) -> None:
-    """Sends Tokenyard's news, and other libraries' warnings, to standard error under the name `process`."""
+    """Sends Tokenyard's log, and other libraries' warnings, to standard error under the name `process`."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(process) if style.format == "json" else _Text(process))
     logging.basicConfig(handlers=[handler], force=True)

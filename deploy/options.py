@@ -1,4 +1,4 @@
-"""The flags of the commands that serve. Their help, their variables and the keys of a config file follow from this."""
+"""The flags of the commands that serve. Their help, variables and config keys are all derived from these classes."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -69,6 +69,8 @@ _GPU_MEMORY_FRACTION = _named(
 
 @dataclass(frozen=True)
 class ProcessOptions:
+    """The flags that every serving command has."""
+
     config: Annotated[Config | None, _CONFIG] = None
     log_format: Annotated[LogFormat, _flag("json writes one object a line.")] = "text"
     log_level: Annotated[LogLevel, _flag("debug follows each request through every process.")] = "info"
@@ -80,6 +82,8 @@ class ProcessOptions:
 
 @dataclass(frozen=True)
 class ModelOptions(ProcessOptions):
+    """The flags that say which models to serve."""
+
     model: Annotated[str | None, _MODEL] = None
     more_models: Annotated[list[str] | None, _MORE_MODELS] = None
     served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", "NAME")] = None
@@ -87,14 +91,19 @@ class ModelOptions(ProcessOptions):
 
     @property
     def source(self) -> str:
+        """Where the model comes from: a name on the Hub, or a folder."""
         return DEFAULT_MODEL if self.model is None else self.model
 
     @property
     def name(self) -> str:
+        """The name that clients ask for."""
         return self.served_model_name or self.source
 
     def each_model(self) -> list[Self]:
-        """Models that are named outside the file take the place of its list, and keep their tables in it."""
+        """One set of options for each model to serve.
+
+        Models named on the command line or in a variable replace the config file's list, but keep their tables from it.
+        """
         tables = self.config.models if self.config else []
         if self.model is not None:
             by_source = {table["model"]: table for table in reversed(tables)}
@@ -104,6 +113,8 @@ class ModelOptions(ProcessOptions):
 
 @dataclass(frozen=True)
 class HttpOptions(ModelOptions):
+    """The frontends' flags."""
+
     host: Annotated[str, _HOST] = "127.0.0.1"
     port: Annotated[int, _port("0 takes any free port.")] = 8000
     frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
@@ -119,10 +130,14 @@ class HttpOptions(ModelOptions):
 
 @dataclass(frozen=True)
 class EngineOptions(ModelOptions):
+    """The flags of one worker's engine."""
+
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
     dtype: Annotated[Dtype, _DTYPE] = "auto"
     quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
-    speculate: Annotated[int | None, _count("The most tokens guessed ahead of a sequence. 0 is none.", least=0)] = None
+    speculate: Annotated[int | None, _count("The most draft tokens for a sequence in a step. 0 is none.", least=0)] = (
+        None
+    )
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
     simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
 
@@ -137,6 +152,8 @@ class EngineOptions(ModelOptions):
 
 @dataclass(frozen=True)
 class FleetOptions(EngineOptions):
+    """The flags that size, place and scale a model's workers."""
+
     workers: Annotated[int | None, _WORKERS] = None
     max_workers: Annotated[int | None, _count("Scale up to this many under load.")] = None
     prefill_workers: Annotated[int, _PREFILL_WORKERS] = 0

@@ -22,7 +22,10 @@ _POLL_S = 0.1
 
 @contextlib.contextmanager
 def removing_partial_files() -> Iterator[None]:
-    """Surrounds a download, on the main thread. A signal ends the process, once the cleaner has finished."""
+    """Runs a download with a cleaner beside it. Use it on the main thread, where signals can be handled.
+
+    A signal still ends the process, once the cleaner has finished.
+    """
     command = sys.executable, "-P", "-m", __name__, str(os.getpid())
     cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
 
@@ -49,6 +52,7 @@ def removing_partial_files() -> Iterator[None]:
 
 
 def _run_cleaner(downloader_pid: int) -> None:
+    """Notes the downloader's open files until standard input closes, and then removes the partial ones."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # a service manager sends its signal to every process
     if os.fork():

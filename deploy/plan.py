@@ -30,17 +30,18 @@ class Served(Struct, frozen=True):
 
     @property
     def ranks(self) -> int:
+        """The most worker processes that this model can have."""
         return sum(self.layout.workers.values()) * self.options.tensor_parallel
 
     @property
     def snapshot(self) -> Snapshot | None:
-        """None for a folder of the user's."""
+        """The model's name and commit on the Hub, or None if it is a folder of the user's."""
         source = self.options.source
         return None if Path(source).expanduser().is_dir() else Snapshot(source, self.folder.name)
 
 
 class Pool(Struct, frozen=True):
-    """Workers that are all alike."""
+    """A set of workers with the same model, role and settings."""
 
     model_name: str
     role: Role
@@ -64,13 +65,15 @@ class Pool(Struct, frozen=True):
 
 
 class Delays(Struct, frozen=True):
-    """How long a pool is strained before it grows, and slack before it shrinks."""
+    """How long a pool must be overloaded before it grows, and underused before it shrinks."""
 
     up_s: float
     down_s: float
 
 
 class Plan(Struct, frozen=True):
+    """Everything that the supervisor is to run."""
+
     pools: list[Pool]
     gpus: int
     delays: Delays
@@ -94,12 +97,12 @@ def make_plan(served: Sequence[Served], gpus: int) -> Plan:
 
 
 def new_worker_id(role: Role) -> WorkerId:
-    """Random, so that it is new even to frontends that have outlived a supervisor."""
+    """A random id, so that it is new even to frontends that have outlived a supervisor."""
     return f"{'worker' if role == 'both' else role}-{secrets.token_hex(4)}"
 
 
 def engine_settings(options: EngineOptions, folder: Path, device: Device) -> EngineSettings:
-    """For a worker of one rank, which has its machine to itself."""
+    """The engine's settings for a worker of one rank that has its machine to itself."""
     return EngineSettings(
         folder=str(folder),
         kind=options.engine,
@@ -117,14 +120,17 @@ def engine_settings(options: EngineOptions, folder: Path, device: Device) -> Eng
 
 
 def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
-    """Models that generate divide the cores. The others work in bursts, so each of them may use all."""
+    """The pool of one role of a model.
+
+    Generating models divide the cores. Embedders and rerankers work in bursts, so each of them may use all the cores.
+    """
     options, layout = served.options, served.layout
-    rivals = [each for each in everything if each is served or each.task == served.task == "generate"]
+    sharing_cores = [each for each in everything if each is served or each.task == served.task == "generate"]
     engine = structs.replace(
         engine_settings(options, served.folder, layout.device),
         tensor_parallel=options.tensor_parallel,
         gpu_memory_fraction=layout.gpu_memory_fraction,
-        neighbours=sum(each.ranks for each in rivals),
+        neighbours=sum(each.ranks for each in sharing_cores),
     )
     most = layout.workers[role]
     if role == "prefill":

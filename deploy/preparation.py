@@ -1,4 +1,4 @@
-"""Finds the models' files, and from them and the flags, what the frontends and the supervisor are to run."""
+"""Finds the models' files, and builds the frontends' settings and the supervisor's plan from them and the flags."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +27,10 @@ def prepare_frontend(
 
 
 def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
-    """The weights are downloaded last, when nothing else stands in the way. On a cluster, each node gets its own."""
+    """Plans the workers, and downloads their weights last, once every other check has passed.
+
+    On a cluster nothing is downloaded here but configs and tokenizers: each node fetches its own weights.
+    """
     folders = [find_model(each.source, each.revision, weights=False) for each in models]
     tasks = list(map(read_task, folders))
     layouts = lay_out(list(zip(models, tasks, strict=True)), gpus)

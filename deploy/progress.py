@@ -26,7 +26,10 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 
 
 async def wait_until_ready(plan: Plan, server: Server) -> None:
-    """A cluster may never have room for every worker, so there it is enough that every model has one."""
+    """Logs the start-up's progress until every worker is ready.
+
+    A cluster may never have room for every worker, so there it is enough that every model has one.
+    """
     wanted = plan.workers if plan.ray_address is None else 1
     began_s = said_s = time.monotonic()
     said, states = "", list[State]()
@@ -43,7 +46,7 @@ async def wait_until_ready(plan: Plan, server: Server) -> None:
 
 
 async def read_contexts(server: Server) -> dict[str, int]:
-    """Each model's context in tokens. Of several frontends, the one that answers may not know them all yet."""
+    """Each model's context in tokens. It retries, since one of several frontends may not know them all yet."""
     while True:
         with contextlib.suppress(NoAnswer):
             contexts = {model.id: model.max_model_len or 0 for model in await server.models()}
@@ -53,6 +56,7 @@ async def read_contexts(server: Server) -> dict[str, int]:
 
 
 async def wait_until_live(server: Server) -> None:
+    """Waits until the server answers HTTP at all, healthy or not."""
     while True:
         with contextlib.suppress(NoAnswer):
             await server.is_healthy()  # any answer will do
@@ -67,6 +71,7 @@ def ready_message(plan: Plan, endpoint: Endpoint, contexts: Mapping[str, int]) -
 
 
 def describe_workers(plan: Plan, model_name: str) -> str:
+    """A phrase for a model's workers, such as "2 workers on cpu"."""
     pools = [pool for pool in plan.pools if pool.model_name == model_name]
     engine = pools[0].engine
     ranks = f", {engine.tensor_parallel} ranks each" if engine.tensor_parallel > 1 else ""

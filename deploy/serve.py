@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 
 
 def serve(options: ServeOptions) -> None:
-    """Returns once a signal has stopped the server. Raises `SetupError` if anything fails before it is ready."""
+    """Runs frontends, a router and a supervisor until a signal. Raises `SetupError` if the start-up fails."""
     models, access = options.each_model(), prepare_access(options)
     check_disaggregation(models)
     with listen(options.host, options.port) as http:
-        router_host, gpus = _look_around(models)
+        router_host, gpus = _host_and_gpus(models)
         check_fleet(models, gpus)
         use_secret(current_secret() or new_secret())  # or any process here could join as a worker, and get prompts
         with listen(router_host, 0) as router:
@@ -51,7 +51,7 @@ def serve(options: ServeOptions) -> None:
 
 
 def serve_http(options: FrontendOptions) -> None:
-    """The same, with no router and no supervisor."""
+    """Runs only frontends, for a router elsewhere, until a signal. Raises `SetupError` if the start-up fails."""
     check_names(options.each_model())
     access, address = prepare_access(options), router_address(options.router)
     with listen(options.host, options.port) as http:
@@ -71,7 +71,7 @@ def _frontends(settings: FrontendSettings, count: int, http: socket.socket) -> l
     return [Child(FrontendJob(settings, number if count > 1 else None), http) for number in range(1, count + 1)]
 
 
-def _look_around(models: list[ServeOptions]) -> tuple[str, int]:
+def _host_and_gpus(models: list[ServeOptions]) -> tuple[str, int]:
     """The address at which workers can reach this machine, and how many GPUs there are for them."""
     if models[0].ray_address is None:
         return "127.0.0.1", count_gpus() if any(map(may_use_gpus, models)) else 0

@@ -1,4 +1,4 @@
-"""Each of the launcher's children leads a session. That holds all that it starts, even once it has died itself."""
+"""Kills a POSIX session. Each of the launcher's children leads one, which holds its descendants even after it dies."""
 
 import contextlib
 import os

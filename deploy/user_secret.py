@@ -30,6 +30,6 @@ def user_secret() -> str:
 def _create(path: Path) -> None:
     """Writes a new secret. Of components that start together the first wins, and none sees a half-written file."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
-        print(new_secret(), file=draft, flush=True)
-        os.link(draft.name, path)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as temporary, contextlib.suppress(FileExistsError):
+        print(new_secret(), file=temporary, flush=True)
+        os.link(temporary.name, path)

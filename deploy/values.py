@@ -21,7 +21,7 @@ def parse_dtype(text: str) -> Dtype:
 
 
 def parse_quantity(text: str) -> int:
-    """8000, 8k and 25.6k are decimal, and 8K is 8192."""
+    """Parses a count with an optional suffix. Lower case is decimal and upper case binary: 8k is 8000, 8K is 8192."""
     match = _QUANTITY.fullmatch(text.strip())
     quantity = Fraction(match[1]) * _MULTIPLES[match[2]] if match else Fraction(0)
     if quantity == 0 or quantity.denominator != 1:

@@ -11,12 +11,12 @@ from ..protocol.sockets import Dialer
 
 log = logging.getLogger(__name__)
 
-PATIENCE_BEATS = round(3 * SILENCE_S / HEARTBEAT_S)
-"""Counted in the watchdog's own beats, so that a pause of the whole machine is not held against the router."""
+TIMEOUT_BEATS = round(3 * SILENCE_S / HEARTBEAT_S)
+"""How many heartbeats the router may miss. Counting beats ignores a pause of the whole machine."""
 
 
 async def watch_router(address: str) -> None:
-    """Runs until cancelled. The router has to be on this machine."""
+    """Kills the router whenever it stops answering, until cancelled. The router must be on this machine."""
     router: psutil.Process | None = None  # unlike a bare id, it cannot come to mean another process
     silent_beats = 0
 
@@ -30,7 +30,7 @@ async def watch_router(address: str) -> None:
             dialer.send(Subscribe())
             await asyncio.sleep(HEARTBEAT_S)
             silent_beats += 1
-            if router and silent_beats == PATIENCE_BEATS:
+            if router and silent_beats == TIMEOUT_BEATS:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     router.kill()
-                    log.warning("The router has been silent for %g s.", PATIENCE_BEATS * HEARTBEAT_S)
+                    log.warning("The router has been silent for %g s.", TIMEOUT_BEATS * HEARTBEAT_S)

@@ -1,4 +1,4 @@
-"""What Ray is told. It reads most of this as it is imported, so nothing may import it first."""
+"""The environment variables that configure Ray. Ray reads most as it is imported, so set them before any import."""
 
 import json
 import os
@@ -34,11 +34,11 @@ ON_ONE_MACHINE = {
 }
 
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
-_USERS_OWN = "TOKENYARD_USERS_OWN"
+_SAVED_VARIABLES = "TOKENYARD_USERS_OWN"
 
 
 def cluster_token() -> dict[str, str]:
-    """Ray's token follows from TOKENYARD_SECRET, unless the operator has given Ray one of its own."""
+    """Ray's token variable, derived from TOKENYARD_SECRET. Empty if the operator has given Ray a token already."""
     if (secret := given_secret()) is None or {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         return {}
     return {"RAY_AUTH_TOKEN": derived_key(secret, "ray").hex()}
@@ -49,22 +49,26 @@ def launched_by_ray_up() -> bool:
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """Without this file in its home, Ray asks the clouds' metadata addresses where it is running."""
+    """Makes `folder` a home for Ray, and returns the variables that point Ray there.
+
+    The folder gets a bootstrap file, without which Ray asks the clouds' metadata addresses where it is running.
+    """
     (folder / _BOOTSTRAP).write_text("provider: {type: local}\n")
     return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}  # the last is for `pip install --user`
 
 
-def users_own() -> dict[str, str]:
-    """A record, for `restore_users_own`, of the variables that are changed on the way to an actor."""
-    return {_USERS_OWN: json.dumps({name: os.environ.get(name) for name in ("HOME", "OMP_NUM_THREADS")})}
+def saved_user_variables() -> dict[str, str]:
+    """Saves the user's values of the variables that change on the way to an actor, for `restore_user_variables`."""
+    return {_SAVED_VARIABLES: json.dumps({name: os.environ.get(name) for name in ("HOME", "OMP_NUM_THREADS")})}
 
 
-def restore_users_own() -> None:
-    """For an actor. On a node that somebody else started there is no record, and only Ray's thread limit to lift."""
-    set_variables(json.loads(os.environ.get(_USERS_OWN, '{"OMP_NUM_THREADS": null}')))
+def restore_user_variables() -> None:
+    """In an actor, restores the saved variables. On a node with none saved, only lifts Ray's limit on threads."""
+    set_variables(json.loads(os.environ.get(_SAVED_VARIABLES, '{"OMP_NUM_THREADS": null}')))
 
 
 def set_variables(variables: Mapping[str, str | None]) -> None:
+    """Sets environment variables, and unsets those whose value is None."""
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)

@@ -17,14 +17,14 @@ from . import environment
 
 log = logging.getLogger(__name__)
 
-HEAD_PATIENCE_S = 60.0
-"""The head may be starting at the same time."""
+HEAD_TIMEOUT_S = 60.0
+"""How long to wait for Ray's head to answer, since it may be starting at the same time."""
 
 _NAMESPACE = "tokenyard"
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Not under TMPDIR, which is often too long a path for the Unix sockets that Ray keeps here."""
+    """A temporary folder under RAY_TMPDIR or /tmp. TMPDIR is often too long a path for Ray's Unix sockets."""
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     try:
         return tempfile.TemporaryDirectory(prefix="tokenyard-", dir=parent, ignore_cleanup_errors=True)
@@ -45,9 +45,10 @@ def using_ray(address: str | None, cpus: int = 1, gpus: int = 0) -> Iterator[Non
 
 
 def start_private(scratch: Path, cpus: int, gpus: int) -> None:
+    """Starts a Ray for this machine alone, on loopback, with its files under `scratch`, and connects to it."""
     assert "ray" not in sys.modules, "Ray was imported with its default settings"
     users_home = os.environ.get("HOME")
-    os.environ.update(environment.users_own(), RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(environment.saved_user_variables(), RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.update(environment.EVERYWHERE | environment.ON_ONE_MACHINE | environment.private_home(scratch))
     try:
         _init(
@@ -66,6 +67,7 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
 
 
 def join(address: str) -> None:
+    """Connects this process to the Ray cluster at `address`, of which this machine must be a node."""
     os.environ.update(environment.EVERYWHERE | environment.cluster_token())
     if address != "auto":
         _wait_for_head(address)
@@ -80,11 +82,14 @@ def join(address: str) -> None:
 
 
 def _wait_for_head(address: str) -> None:
-    """Ray would wait for many minutes, and would take "local" for an order to start a cluster with its defaults."""
+    """Checks that `address` is HOST:PORT, and waits until something listens there.
+
+    Ray itself would wait for many minutes, and would take "local" for an order to start a cluster with its defaults.
+    """
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise SetupError(f"--ray-address is {address!r}. Give the head's HOST:PORT, such as 10.0.0.1:6379, or auto.")
-    deadline_s, announced = time.monotonic() + HEAD_PATIENCE_S, False
+    deadline_s, announced = time.monotonic() + HEAD_TIMEOUT_S, False
     while True:
         try:
             return socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

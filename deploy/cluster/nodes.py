@@ -1,4 +1,4 @@
-"""What the Ray that this process has joined knows of its nodes."""
+"""The nodes of the Ray cluster that this process has joined."""
 
 from typing import TypeAlias
 
@@ -15,8 +15,8 @@ class Node(Struct, frozen=True):
     draining: bool = False  # it is about to stop, and takes no more work
 
 
-def survey() -> list[Node]:
-    """The nodes that are alive."""
+def live_nodes() -> list[Node]:
+    """The nodes that Ray considers alive, with their resources."""
     import ray
 
     draining = ray._private.state.state.get_draining_nodes()
@@ -37,8 +37,8 @@ def own_node() -> Node:
     import ray
 
     own_id = ray.get_runtime_context().get_node_id()
-    return next(node for node in survey() if node.id == own_id)
+    return next(node for node in live_nodes() if node.id == own_id)
 
 
 def cluster_gpus() -> int:
-    return int(sum(node.gpus for node in survey()))
+    return int(sum(node.gpus for node in live_nodes()))

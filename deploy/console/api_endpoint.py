@@ -20,7 +20,7 @@ class ApiEndpoint:
 
     @classmethod
     def parse(cls, text: str, key: str | None = None) -> "ApiEndpoint":
-        """Moves a user and password in the URL, or else the key, into the Authorization header."""
+        """Parses a URL. Its user and password, or else `key`, become the Authorization header."""
         try:
             parts = urlsplit(text)
             is_valid = parts.scheme in _PORTS and parts.hostname and parts.port != 0
@@ -57,7 +57,7 @@ class ApiEndpoint:
         return "localhost" if address.is_loopback or (address.ip and address.ip.is_unspecified) else address.host
 
     def redact(self, text: str) -> str:
-        """Removes the credentials from a server's words, since some servers quote a key when they refuse it."""
+        """Removes the credentials from a server's text, since some servers quote a key when they refuse it."""
         secret = (self.authorization or "").partition(" ")[2]
         return text.replace(secret, "[hidden]") if len(secret) >= _SHORTEST_SECRET else text
 

@@ -1,4 +1,4 @@
-"""`tokenyard chat`. Answers go to standard output, and all else to standard error, so that a pipe gets only them."""
+"""`tokenyard chat`. Answers go to standard output and all else to standard error, so a pipe gets only the answers."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ _ENDINGS = {"length": "cut off at the length limit", "content_filter": "cut off 
 
 
 def talk(server: Server, opening: ChatRequest) -> None:
-    """`opening` has the settings, and the messages that every conversation starts with."""
+    """Chats in a terminal, or answers one piped message. `opening` has the settings and any system message."""
     opening = replace(opening, model=opening.model or asyncio.run(_first_that_chats(server)))
     if sys.stdin.isatty():
         return _converse(server, opening)
@@ -28,7 +28,7 @@ def talk(server: Server, opening: ChatRequest) -> None:
     answer = _Answer()
     answer.receive(server, _with(opening, Message("user", message)))
     if answer.ending:
-        _remark(f"The answer was {answer.ending}.")
+        _print_aside(f"The answer was {answer.ending}.")
     return None
 
 
@@ -36,12 +36,14 @@ def _converse(server: Server, opening: ChatRequest) -> None:
     import readline  # with which `input` has editing and history
 
     readline.parse_and_bind("set enable-bracketed-paste on")
-    _remark(f"Talking to {one_line(str(opening.model))}. Ctrl-C stops an answer, /new starts again, Ctrl-D leaves.")
+    _print_aside(
+        f"Talking to {one_line(str(opening.model))}. Ctrl-C stops an answer, /new starts again, Ctrl-D leaves."
+    )
     history = opening
     while (message := _read_message()) is not None:
         if message.strip() == "/new":
             history = opening
-            _remark("This is a new conversation.")
+            _print_aside("This is a new conversation.")
         elif message:
             history = _take_turn(server, history, message)
 
@@ -68,16 +70,16 @@ def _trim(message: str) -> str:
 
 
 def _take_turn(server: Server, history: ChatRequest, message: str) -> ChatRequest:
-    """Returns the history from now on. A message that got no answer is left out of it."""
+    """Sends one message, prints the answer, and returns the new history. An unanswered message is left out of it."""
     asked, answer = _with(history, Message("user", message)), _Answer()
     try:
         answer.receive(server, asked)
         figures = _figures(answer.timings) if answer.timings else None
-        _remark(", ".join(filter(None, [figures, answer.ending])))
+        _print_aside(", ".join(filter(None, [figures, answer.ending])))
     except KeyboardInterrupt:
-        _remark("Stopped.")
+        _print_aside("Stopped.")
     except SetupError as error:
-        _remark(f"Error: {error}", "red")
+        _print_aside(f"Error: {error}", "red")
     return _with(asked, Message("assistant", answer.text)) if answer.text else history
 
 
@@ -86,7 +88,7 @@ class _Answer:
 
     def __init__(self) -> None:
         self.text = ""
-        self.ending: str | None = None  # if the model did not end it
+        self.ending: str | None = None  # why the answer was cut off, if it was
         self.timings: Timings | None = None
         self._is_reasoning = False
 
@@ -106,7 +108,7 @@ class _Answer:
                     self.ending = _ENDINGS.get(choice.finish_reason or "")
                     if reasoning := choice.delta.reasoning_content:
                         self._is_reasoning = True
-                        _remark(lines(reasoning), end="")
+                        _print_aside(lines(reasoning), end="")
                     if content := choice.delta.content:
                         self._end_reasoning()
                         self.text += content
@@ -115,10 +117,11 @@ class _Answer:
     def _end_reasoning(self) -> None:
         if self._is_reasoning:
             self._is_reasoning = False
-            _remark("\n")
+            _print_aside("\n")
 
 
 async def _first_that_chats(server: Server) -> str:
+    """The id of the server's first model that can chat."""
     models = await server.models()
     for model in models:
         if model.skills is None or "chat" in model.skills:
@@ -137,5 +140,5 @@ def _figures(timings: Timings) -> str:
     )
 
 
-def _remark(text: str, style: str = "dim", end: str = "\n") -> None:
+def _print_aside(text: str, style: str = "dim", end: str = "\n") -> None:
     Console(stderr=True, soft_wrap=True).print(Text(text, style), end=end)

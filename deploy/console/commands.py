@@ -1,4 +1,4 @@
-"""The commands' flags. Each imports what it needs when it runs, so that `--help` is instant."""
+"""The flags of `status`, `chat` and `drain`. Each imports its code when it runs, so that `--help` is instant."""
 
 from typing import Annotated, Any
 
@@ -16,12 +16,13 @@ def _flag(name: str, metavar: str | None, help: str, **limits: Any) -> Any:
 
 
 def _key_flag(name: str, help: str) -> Any:
-    """A flag whose variable Typer does not read, since that key is not for every server: see `_key`."""
+    """A flag for a key. `_key` reads its variable in place of Typer, since that key must not go to every server."""
     variable = _variable(name)
     return typer.Option(f"--{name}", metavar="KEY", help=f"{help} Default: {variable}, for loopback and TOKENYARD_URL.")
 
 
 def _key(url: str, given: str | None, name: str = "api-key") -> str | None:
+    """The key to send to `url`: the one on the command line, or else the variable's if this is the user's server."""
     from .api_endpoint import key_from_environment
 
     return key_from_environment(url, _variable(name)) if given is None else given

@@ -17,12 +17,12 @@ from .terminal import one_line
 
 Shape = TypeVar("Shape")
 
-_QUICK = aiohttp.ClientTimeout(total=10)
-_PATIENT = aiohttp.ClientTimeout(sock_connect=10)  # an answer may wait in a queue, and go on, for any time
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)  # an answer may wait in a queue, and go on, for any time
 
 
 class NoAnswer(SetupError):
-    pass
+    """The server could not be reached, or stopped answering. It may be starting or restarting."""
 
 
 class Worker(Struct):
@@ -100,6 +100,8 @@ class _Models(Struct):
 
 
 class Server:
+    """A client for one running server."""
+
     def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
         self._endpoint = ApiEndpoint.parse(url, key)
         self.url = self._endpoint.url
@@ -110,7 +112,7 @@ class Server:
             return response.status == HTTPStatus.OK
 
     async def fleet(self) -> tuple[Fleet, Any]:
-        """What the commands know of it, and all of the JSON."""
+        """The answer to GET /fleet, both as the fields that the commands use and as the whole JSON."""
         async with self._open("GET", "/fleet") as response:
             body = await response.read()
         return self._decode(body, Fleet), self._decode(body, object)
@@ -125,7 +127,7 @@ class Server:
 
     async def chat(self, request: ChatRequest) -> AsyncGenerator[Chunk, None]:
         body = msgspec.to_builtins(msgspec.structs.replace(request, stream=True))
-        async with self._open("POST", "/v1/chat/completions", body, timeout=_PATIENT) as response:
+        async with self._open("POST", "/v1/chat/completions", body, timeout=_STREAM_TIMEOUT) as response:
             with contextlib.suppress(aiohttp.ClientError):
                 async for line in response.content:
                     field, _, data = line.partition(b":")
@@ -144,7 +146,7 @@ class Server:
         path: str,
         body: object = None,
         expect: HTTPStatus | None = HTTPStatus.OK,
-        timeout: aiohttp.ClientTimeout = _QUICK,
+        timeout: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with aiohttp.request(
@@ -161,6 +163,7 @@ class Server:
             raise NoAnswer(f"No server answers at {self.url}. Is it running, and is --url right?") from error
 
     def _refusal(self, status: int, body: bytes) -> SetupError:
+        """The error to show the user for a response with an unexpected status."""
         try:
             message = one_line(self._endpoint.redact(msgspec.json.decode(body, type=_Refusal).error.message))
         except ValueError:

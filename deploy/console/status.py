@@ -23,7 +23,9 @@ _WORDS = ("WORKER", "ROLE", "STATE", "HOST")
 _NUMBERS = ("RUN", "WAIT", "KV USE", "CACHED", "FETCHED")
 
 
-class Sight(NamedTuple):
+class FleetView(NamedTuple):
+    """The fleet as the server reported it at one moment."""
+
     pools: dict[str, list[Worker]]  # by model, those with no worker included
     as_json: Any
 
@@ -33,59 +35,59 @@ class Sight(NamedTuple):
 
 
 def show(server: Server, as_json: bool) -> bool:
-    """Returns whether every model has a ready worker."""
-    sight = asyncio.run(_look(server))
+    """Prints the fleet once, and returns whether every model has a ready worker."""
+    view = asyncio.run(_read_fleet(server))
     if as_json:
-        print(json.dumps(sight.as_json))
+        print(json.dumps(view.as_json))
     else:
-        _console().print(_picture(sight))
-    return sight.serves_every_model
+        _console().print(_render(view))
+    return view.serves_every_model
 
 
 def watch_fleet(server: Server, as_json: bool) -> None:
-    """Until Ctrl-C. It outlasts a restart of the server."""
+    """Prints the fleet every second until Ctrl-C, and keeps going through a restart of the server."""
     console = _console()
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
-            for sight in _sights(server):
-                print(json.dumps(sight.as_json if isinstance(sight, Sight) else {"error": str(sight)}), flush=True)
+            for view in _poll(server):
+                print(json.dumps(view.as_json if isinstance(view, FleetView) else {"error": str(view)}), flush=True)
         elif console.is_terminal:
             with Live(console=console, auto_refresh=False) as live:
-                for sight in _sights(server):
-                    live.update(_picture(sight), refresh=True)
+                for view in _poll(server):
+                    live.update(_render(view), refresh=True)
         else:
-            for sight in _sights(server):
-                console.print(_picture(sight), "")
+            for view in _poll(server):
+                console.print(_render(view), "")
 
 
 def _console() -> Console:
-    """A pipe has no width, so nothing is cut short there."""
+    """A console for standard output. In a pipe it is very wide, so that no cell is cut short."""
     return Console() if Console().is_terminal else Console(width=10_000)
 
 
-def _sights(server: Server) -> Iterator[Sight | NoAnswer]:
+def _poll(server: Server) -> Iterator[FleetView | NoAnswer]:
     while True:
         try:
-            yield asyncio.run(_look(server))
+            yield asyncio.run(_read_fleet(server))
         except NoAnswer as error:
             yield error
         time.sleep(WATCH_S)
 
 
-async def _look(server: Server) -> Sight:
+async def _read_fleet(server: Server) -> FleetView:
     pools: dict[str, list[Worker]] = {model.id: [] for model in await server.models()}
     fleet, as_json = await server.fleet()
     for worker in sorted(fleet.workers, key=lambda worker: (worker.role, worker.id)):
         pools.setdefault(worker.model, []).append(worker)
-    return Sight(pools, as_json)
+    return FleetView(pools, as_json)
 
 
-def _picture(sight: Sight | NoAnswer) -> RenderableType:
-    """Everything is `Text`, in which rich looks for no markup."""
-    if isinstance(sight, NoAnswer):
-        return Text(str(sight), "red")
+def _render(view: FleetView | NoAnswer) -> RenderableType:
+    """Renders each model's heading and table. Every cell is a `Text`, in which rich looks for no markup."""
+    if isinstance(view, NoAnswer):
+        return Text(str(view), "red")
     parts: list[RenderableType] = []
-    for model, pool in sight.pools.items():
+    for model, pool in view.pools.items():
         parts += [Text(), _heading(model, pool), *([_table(pool)] if pool else [])]
     return Group(*parts[1:])
 

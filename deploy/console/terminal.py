@@ -5,10 +5,10 @@ _LAYOUT = {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
 
 
 def one_line(text: str) -> str:
-    """With every control character spelt out, since a terminal would obey it."""
+    """Escapes every control character, line ends included, since a terminal would obey it."""
     return text.translate(_ESCAPES)
 
 
 def lines(text: str) -> str:
-    """The same, but for line ends and tabs."""
+    """Escapes control characters like `one_line`, but keeps newlines and tabs, and drops carriage returns."""
     return text.translate(_ESCAPES | _LAYOUT)

@@ -1,6 +1,6 @@
 """One worker as Ray sees it: an actor for each rank, placed together and ended together.
 
-They are named and detached, so that they go on serving without their supervisor, and the next one can find them.
+The actors are named and detached, so they go on serving without their supervisor, and the next one can find them.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _Actor: Any = ray.remote(Rank)
 
 
 class WorkerFailed(Exception):
-    """The message is for the user."""
+    """A worker could not start, or has died. The message is for the user."""
 
 
 class Label(NamedTuple):
@@ -44,15 +44,20 @@ class Label(NamedTuple):
         return "/".join(("tokenyard", *self))
 
 
-def fingerprint(pool: Pool, surroundings: FleetConfig) -> str:
+def fingerprint(pool: Pool, fleet_config: FleetConfig) -> str:
     """A hash of a worker's settings, by which a later supervisor finds it outdated. Its pool's size is left out."""
-    alone = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, neighbours=1))
-    settings = msgspec.msgpack.encode([version("tokenyard"), alone, surroundings.router_address, surroundings.logs])
+    one_worker = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, neighbours=1))
+    settings = msgspec.msgpack.encode(
+        [version("tokenyard"), one_worker, fleet_config.router_address, fleet_config.logs]
+    )
     return hashlib.blake2b(settings, digest_size=6).hexdigest()
 
 
 class Group:
-    """Ray restarts nothing here: it would bring back one rank alone, which the others cannot rejoin."""
+    """One worker's placement group and actors.
+
+    Ray's own restarts are not used: Ray would bring back one rank alone, which the other ranks cannot rejoin.
+    """
 
     def __init__(self, label: Label, placement: Any, ranks: list[Any], node: NodeId | None) -> None:
         self.label = label
@@ -61,9 +66,9 @@ class Group:
         self._ranks = ranks
 
     @classmethod
-    def start(cls, worker: WorkerId, pool: Pool, surroundings: FleetConfig, node: NodeId | None) -> Self:
-        """Until some node has room, the placement group is a demand that Ray's autoscaler sees."""
-        label = Label(surroundings.fleet_name, worker, fingerprint(pool, surroundings))
+    def start(cls, worker: WorkerId, pool: Pool, fleet_config: FleetConfig, node: NodeId | None) -> Self:
+        """Asks Ray for a new worker, on `node` if it has room. Until placed, it is a demand for Ray's autoscaler."""
+        label = Label(fleet_config.fleet_name, worker, fingerprint(pool, fleet_config))
         bundles = [{"CPU": pool.cpu_claim, "GPU": pool.gpu_claim}] * pool.engine.tensor_parallel
         placement = placement_group(bundles, "STRICT_PACK", str(label), "detached", _soft_target_node_id=node)
         ranks = [
@@ -73,14 +78,14 @@ class Group:
                 num_cpus=pool.cpu_claim,
                 num_gpus=pool.gpu_claim,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(placement, rank),
-            ).remote(worker, rank, pool, surroundings)
+            ).remote(worker, rank, pool, fleet_config)
             for rank in range(len(bundles))
         ]
         return cls(label, placement, ranks, node)
 
     @classmethod
-    def left_behind(cls, fleet_name: str) -> Iterator[Self]:
-        """The groups of earlier supervisors. One that has lost a rank comes with none, and can only be closed."""
+    def find_existing(cls, fleet_name: str) -> Iterator[Self]:
+        """This fleet's groups that Ray already has. A group that has lost a rank has none, and can only be closed."""
         for record in placement_group_table().values():
             match record["name"].split("/"):
                 case ["tokenyard", fleet, worker, settings] if fleet == fleet_name and record["state"] != "REMOVED":
@@ -92,35 +97,37 @@ class Group:
                     yield cls(Label(fleet, worker, settings), get_placement_group(record["name"]), ranks, node)
 
     @property
-    def whole(self) -> bool:
+    def has_all_ranks(self) -> bool:
         return bool(self._ranks)
 
     async def placed(self) -> NodeId:
+        """Waits until Ray has placed the worker, and returns its node."""
         with self._explaining_failure():
             self.node = node = str(await self._ranks[0].node.remote())
         return node
 
     async def bind(self) -> str:
-        """Waits for its node to have the model, and returns the worker's address."""
+        """Waits until the worker's node has the model, and returns the worker's address."""
         with self._explaining_failure():
             address, self._rendezvous = await self._ranks[0].bind.remote()
         return str(address)
 
     async def run(self) -> None:
-        """Returns once the worker has drained. Raises `WorkerFailed` as soon as any rank fails."""
+        """Runs the worker until it has drained. Raises `WorkerFailed` as soon as any rank fails."""
         leader, *followers = self._ranks
-        await self._follow(leader.lead.remote(), *(rank.follow.remote(self._rendezvous) for rank in followers))
+        await self._wait_for_leader(leader.lead.remote(), *(rank.follow.remote(self._rendezvous) for rank in followers))
 
     async def watch(self) -> None:
-        """The same, for one that is running already."""
-        await self._follow(*(rank.wait.remote() for rank in self._ranks))
+        """Waits until an adopted worker has drained. Raises `WorkerFailed` as soon as any rank fails."""
+        await self._wait_for_leader(*(rank.wait.remote() for rank in self._ranks))
 
     def close(self) -> None:
         for rank in self._ranks:
             ray.kill(rank)
         remove_placement_group(self._placement)
 
-    async def _follow(self, *calls: Awaitable[None]) -> None:
+    async def _wait_for_leader(self, *calls: Awaitable[None]) -> None:
+        """Waits for the first rank's call to return, or for any rank's to fail."""
         leader, *followers = map(asyncio.ensure_future, calls)
         try:
             with self._explaining_failure():
@@ -135,6 +142,7 @@ class Group:
 
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
+        """Turns Ray's errors into a `WorkerFailed` that a user can read."""
         worker = self.label.worker
         try:
             yield

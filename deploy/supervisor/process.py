@@ -1,6 +1,6 @@
 """The supervisor's process: its connection to Ray, its signals, and its workers' logs.
 
-Ray reads its settings as it is imported, so what imports it is imported only once this process has joined.
+Ray reads its settings as it is imported, so modules that import Ray are imported only after this process has joined.
 """
 
 import contextlib
@@ -28,13 +28,13 @@ from .rank import FleetConfig
 log = logging.getLogger(__name__)
 
 HANDOVER_S = 30.0
-"""How long to wait for Ray to notice that the last supervisor has gone."""
+"""How long to wait for Ray to notice that the previous supervisor has gone."""
 
 _VITAL_PROCESSES = ("gcs_server", "raylet")
 
 
 def start_own_ray(plan: Plan, scratch: Path) -> None:
-    """Ray and this process end together, whichever goes first."""
+    """Starts a private Ray that is large enough for the plan. If Ray or this process ends, so does the other."""
     os.chdir(scratch)
     start_private(scratch, sum(pool.max_ranks for pool in plan.pools), plan.gpus)
     for child in psutil.Process().children():
@@ -43,7 +43,10 @@ def start_own_ray(plan: Plan, scratch: Path) -> None:
 
 
 def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[[str], None]) -> None:
-    """In a process that has joined Ray. SIGTERM leaves the workers for the next supervisor; SIGINT removes them."""
+    """Runs the supervisor, in a process that has joined Ray.
+
+    SIGTERM leaves the workers serving, for the next supervisor to adopt. SIGINT removes them.
+    """
     import ray
 
     from .server import Supervisor
@@ -51,14 +54,17 @@ def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an orderly exit would wait on Ray
     ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
     with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
-        _claim(plan.fleet_name)
+        _lock_fleet_name(plan.fleet_name)
         supervisor = Supervisor(plan, FleetConfig(plan.fleet_name, router_address, logs, current_secret()), report)
         run_until_signalled(supervisor.run(), signal.SIGINT)
         supervisor.remove_workers()
 
 
-def _claim(fleet_name: str) -> None:
-    """Two supervisors would take each other's workers. Ray gives a name out once, until its owner has gone."""
+def _lock_fleet_name(fleet_name: str) -> None:
+    """Makes this the fleet's only supervisor, since two would take each other's workers.
+
+    The lock is a named placement group: Ray gives a name to one owner, until that owner has gone.
+    """
     from ray.exceptions import RaySystemError
     from ray.util import get_placement_group, placement_group
 
@@ -75,6 +81,7 @@ def _claim(fleet_name: str) -> None:
 
 
 def _end_with(process: psutil.Process) -> None:
+    """Exits this process when one of Ray's own processes dies."""
     name = process.name()
     process.wait()
     log.error("Ray's %s has died.", name)
@@ -82,7 +89,7 @@ def _end_with(process: psutil.Process) -> None:
 
 
 class _WorkerLines(io.TextIOBase):
-    """Ray prints its workers' output among its own remarks. This passes on the first and drops the second."""
+    """A stream for what Ray prints. It passes on the workers' log lines, and drops Ray's own remarks."""
 
     _FROM_WORKER = re.compile(r"\(Rank pid=\d+(?:, ip=[^)]+)?\) (.*)", re.DOTALL)
 

@@ -9,14 +9,14 @@ from ...protocol.routing import WorkerId
 from ...protocol.secret import use_secret
 from ...worker.machine import usable_cores
 from ...worker.settings import EngineSettings, WorkerSettings
-from ..cluster.environment import restore_users_own
+from ..cluster.environment import restore_user_variables
 from ..cluster.nodes import NodeId, own_node
 from ..logs import LogStyle, log_as
 from ..plan import Pool
 
 
 class FleetConfig(Struct, frozen=True):
-    """What is the same for every worker of a fleet."""
+    """The settings that all the workers of a fleet share."""
 
     fleet_name: str
     router_address: str
@@ -24,30 +24,33 @@ class FleetConfig(Struct, frozen=True):
     secret: str | None
 
     def __repr__(self) -> str:
-        return f"Surroundings({self.fleet_name!r})"  # Ray quotes arguments in its errors
+        return f"FleetConfig({self.fleet_name!r})"  # Ray quotes arguments in its errors
 
 
 class Rank:
-    """Torch reads the environment as it is imported, so the worker's code is imported only once that is set."""
+    """The actor for one tensor-parallel rank of a worker. `process.py` finds its log lines by this class's name.
 
-    def __init__(self, worker: WorkerId, rank: int, pool: Pool, surroundings: FleetConfig) -> None:
+    Torch reads the environment as it is imported, so the worker's code is imported only once that is set.
+    """
+
+    def __init__(self, worker: WorkerId, rank: int, pool: Pool, fleet_config: FleetConfig) -> None:
         self._id = worker
         self._rank = rank
         self._pool = pool
-        self._surroundings = surroundings
+        self._fleet_config = fleet_config
         self._node = own_node()
         self._neighbours = min(pool.engine.neighbours, int(self._node.cpus / pool.cpu_claim))
-        restore_users_own()
+        restore_user_variables()
         if self._neighbours > usable_cores():
             os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin on a shared core starve each other
-        use_secret(surroundings.secret)
-        log_as(f"{worker}/{rank}" if rank else worker, surroundings.logs)
+        use_secret(fleet_config.secret)
+        log_as(f"{worker}/{rank}" if rank else worker, fleet_config.logs)
 
     def node(self) -> NodeId:
         return self._node.id
 
     def bind(self) -> tuple[str, str]:
-        """For rank 0. Returns where the worker answers, and where its other ranks meet it."""
+        """On rank 0, creates the worker. Returns its address, and the address at which its other ranks join it."""
         from ...worker.worker import Worker
 
         pool = self._pool
@@ -55,7 +58,7 @@ class Rank:
             WorkerSettings(
                 self._id,
                 pool.model_name,
-                self._surroundings.router_address,
+                self._fleet_config.router_address,
                 self._engine(),
                 pool.role,
                 self._node.address,
@@ -67,19 +70,20 @@ class Rank:
         return self._worker.address, self._worker.rendezvous
 
     def lead(self) -> None:
-        """Returns once the worker has drained."""
+        """On rank 0, runs the worker until it has drained."""
         self._worker.run()
 
     def follow(self, rendezvous: str) -> None:
+        """On the other ranks, computes the steps that rank 0 sends."""
         from ...worker.worker import follow
 
         follow(self._engine(), self._rank, rendezvous)
 
     def wait(self) -> None:
-        """An actor takes its calls in turn, so this returns when `lead` or `follow` has."""
+        """Returns once `lead` or `follow` has returned, since an actor runs its calls one at a time."""
 
     def _engine(self) -> EngineSettings:
-        """As it is on this node."""
+        """The pool's engine settings for this node, after downloading the model here if need be."""
         engine = structs.replace(self._pool.engine, neighbours=self._neighbours)
         if snapshot := self._pool.snapshot:
             from ..download import find_model

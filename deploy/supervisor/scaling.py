@@ -1,6 +1,6 @@
 """Decides how many workers a pool should have. It has no I/O, and the time is passed in.
 
-A pool grows when it is full, and shrinks to where it is at most `SLACK` full, so neither change calls for the other.
+A pool grows when it is full, and shrinks to where it is at most `SLACK` full, so that it does not flap.
 """
 
 import math
@@ -15,19 +15,24 @@ KV_PRESSURE = 0.9
 """With this share of the blocks in use, sequences are about to be preempted."""
 
 PERSISTENCE = 0.75
-"""The share of the time for which a pool must be strained. Any less is a burst, over before a worker could load."""
+"""The share of the delay for which a pool must be overloaded. Less is a burst, over before a worker could load."""
 
 SLACK = 0.6
+"""A pool shrinks only to a size at which it would be at most this full."""
 
 
 class _Sample(NamedTuple):
+    """A pool's load at one moment."""
+
     time_s: float
-    strained: bool
+    overloaded: bool
     held: float  # the workers that its sequences would fill, in slots or in KV
     prefilling: int  # workers with prompt tokens to compute
 
 
 class Scaler:
+    """Chooses one pool's size from a window of samples of its load."""
+
     def __init__(self, pool: Pool, delays: Delays) -> None:
         self._pool = pool
         self._delays = delays
@@ -35,7 +40,7 @@ class Scaler:
         self._size = pool.size
 
     def advise(self, size: int, ready: list[Member], now_s: float) -> int:
-        """The size that the pool should have. It does not grow further while any of its workers is still to come."""
+        """Records the pool's load, and returns the size that it should have. It cannot grow while a worker loads."""
         gap = self._samples and now_s - self._samples[-1].time_s > SILENCE_S  # the router has been away
         if size != self._size or not ready or gap:
             self._size = size
@@ -47,7 +52,7 @@ class Scaler:
             self._samples.popleft()
 
         recent = self._window(self._delays.up_s)
-        if recent and recent[-1].strained and fmean(sample.strained for sample in recent) >= PERSISTENCE:
+        if recent and recent[-1].overloaded and fmean(sample.overloaded for sample in recent) >= PERSISTENCE:
             needed = math.ceil(fmean(sample.held for sample in recent))
             return min(max(size + 1, needed), 2 * size, self._pool.max_size)
         if recent := self._window(self._delays.down_s):
@@ -57,12 +62,12 @@ class Scaler:
         return size
 
     def _window(self, length_s: float) -> list[_Sample]:
-        """Nothing, until the samples cover it."""
+        """The samples of the last `length_s`, or an empty list if they do not yet cover that long."""
         start_s = self._samples[-1].time_s - length_s
         return [each for each in self._samples if each.time_s >= start_s] if self._samples[0].time_s <= start_s else []
 
 
-def _sample(ready: list[Member], whole: bool, now_s: float) -> _Sample:
+def _sample(ready: list[Member], all_ready: bool, now_s: float) -> _Sample:
     loads = [member.occupancy for member in ready]
     kv = sum(load.blocks_in_use / load.blocks_total for load in loads if load.blocks_total)
     slots = sum(
@@ -71,5 +76,5 @@ def _sample(ready: list[Member], whole: bool, now_s: float) -> _Sample:
         if member.worker.card
     )
     queueing = sum(load.waiting for load in loads) >= len(ready)
-    strained = whole and (queueing or kv >= KV_PRESSURE * len(ready))
-    return _Sample(now_s, strained, max(kv, slots), sum(load.queued_tokens > 0 for load in loads))
+    overloaded = all_ready and (queueing or kv >= KV_PRESSURE * len(ready))
+    return _Sample(now_s, overloaded, max(kv, slots), sum(load.queued_tokens > 0 for load in loads))

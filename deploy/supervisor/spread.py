@@ -1,4 +1,4 @@
-"""Picks a node for a worker. Left to itself Ray fills one node first, and its loss would take a whole model along."""
+"""Picks a node for a worker. Ray alone would fill one node first, and losing that node would lose a whole model."""
 
 from collections.abc import Container, Iterable
 
@@ -7,15 +7,15 @@ from ..plan import Pool
 
 
 def pick_node(
-    pool: Pool, nodes: Iterable[Node], residents: list[tuple[NodeId | None, Pool]], doubted: Container[NodeId] = ()
+    pool: Pool, nodes: Iterable[Node], placed: list[tuple[NodeId | None, Pool]], avoided: Container[NodeId] = ()
 ) -> NodeId | None:
     """Of the nodes with room, the one with the fewest workers of this pool, then of this model, then of any.
 
-    One that is `doubted` comes last: a node that has just been cut off is also the emptiest.
+    An `avoided` node comes last, because a node that has just been cut off is also the emptiest.
     """
 
     def pools_on(node: Node) -> list[Pool]:
-        return [each for home, each in residents if home == node.id]
+        return [each for node_id, each in placed if node_id == node.id]
 
     def has_room(node: Node) -> bool:
         pools = [pool, *pools_on(node)]
@@ -27,5 +27,5 @@ def pick_node(
         pools = pools_on(node)
         return pools.count(pool), sum(each.model_name == pool.model_name for each in pools), len(pools)
 
-    node = min(filter(has_room, nodes), key=lambda each: (each.id in doubted, crowding(each)), default=None)
+    node = min(filter(has_room, nodes), key=lambda each: (each.id in avoided, crowding(each)), default=None)
     return node.id if node else None

@@ -68,7 +68,7 @@ class Program:
         return self._entry.poll() is None
 
     def child(self, name):
-        """The first process under it whose command ends with `name`."""
+        """The program's first descendant whose command ends with `name`."""
         family = psutil.Process(self._entry.pid).children(recursive=True)
         return next(process for process in family if process.cmdline()[-1:] == [name])
 
@@ -77,7 +77,7 @@ class Program:
         inside.send_signal(number)
 
     def finish(self, timeout_s=300):
-        """Its status and its standard output."""
+        """Waits for the program to end, and returns its status and its standard output."""
         return self._entry.wait(timeout_s), self.output
 
 
@@ -109,7 +109,7 @@ class Host:
         return program
 
     def cut_off(self):
-        """Its cable is pulled: its peers are told nothing."""
+        """Takes the host off the network without a word to its peers, as if its cable were pulled."""
         _shell(self._network.inside, f"ip link set {self.name} nomaster")
 
     def destroy(self):
@@ -118,7 +118,7 @@ class Host:
 
 
 class Network:
-    """Raises `Unavailable` where the kernel or the tools do not allow it."""
+    """A private network of hosts. Raises `Unavailable` where the kernel or the tools do not allow it."""
 
     def __init__(self, stack):
         self._stack = stack
@@ -158,7 +158,7 @@ class Network:
 
 @contextlib.contextmanager
 def network():
-    """Skips the test where there can be none."""
+    """A `Network` for one test, which is skipped where namespaces are unavailable."""
     for program in ("ip", "unshare", "nsenter"):
         require(program)
     with contextlib.ExitStack() as stack:

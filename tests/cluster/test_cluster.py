@@ -105,7 +105,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def under_load(self, story):
-        """The client fleet sends requests, and `story` is told again and again. Neither may notice the block."""
+        """Runs load clients and repeats the `story` request throughout the block. No request may fail or differ."""
         clients = [self.head.address, self.load_node.address]
         bench = self.run_on_head(
             *("tokenyard", "bench", f"http://{self.frontend.address}:8000", "--api-key=client-key", "--json"),
@@ -115,22 +115,22 @@ class Cluster:
         wait_until(lambda: "Stage 1/1" in bench.log or not bench.running)
         under_way, done = threading.Event(), threading.Event()
 
-        def retell():
-            tellings = []
+        def repeat():
+            answers = []
             while not done.is_set():
-                tellings.append(self.tell_story(under_way))
-            return tellings
+                answers.append(self.tell_story(under_way))
+            return answers
 
         with ThreadPoolExecutor(1) as threads:
-            tellings = threads.submit(retell)
+            answers = threads.submit(repeat)
             try:
-                wait_until(lambda: under_way.is_set() or tellings.done())
+                wait_until(lambda: under_way.is_set() or answers.done())
                 yield
             finally:
                 done.set()
         bench.send_signal(signal.SIGINT)
         report = json.loads(bench.finish()[1])
-        assert set(tellings.result()) == {story}
+        assert set(answers.result()) == {story}
         assert report["completed"] > 0 and report["failed"] == 0, report["stages"][0]["failures"]
         assert [client["host"] for client in report["clients"]] == clients
 
@@ -143,7 +143,7 @@ def started(smollm2):
 
 @pytest.fixture
 def cluster(started):
-    """Each test but the last leaves it whole again."""
+    """A cluster that the tests share. Each test but the last leaves it with all its hosts and workers."""
     try:
         started.wait_until_whole()
         yield started
@@ -186,12 +186,12 @@ def test_a_request_can_be_followed_through_the_logs_which_hold_no_prompt_or_key(
         assert not any(text in program.log for text in ("private matter", *cluster.release.secrets.values()))
 
 
-@pytest.mark.parametrize(("secret", "complaint"), [("", "`tokenyard secret`"), ("x" * 40, "refuses this process")])
-def test_a_worker_without_the_secret_cannot_join(cluster, smollm2, secret, complaint):
+@pytest.mark.parametrize(("secret", "expected_error"), [("", "`tokenyard secret`"), ("x" * 40, "refuses this process")])
+def test_a_worker_without_the_secret_cannot_join(cluster, smollm2, secret, expected_error):
     before = cluster.workers().keys()
     command = ["tokenyard", "worker", smollm2, "--engine=simulated", "--router=tokenyard-router:7000"]
     stranger = cluster.frontend.run(command, {"TOKENYARD_SECRET": secret})
-    wait_until(lambda: complaint in stranger.log)
+    wait_until(lambda: expected_error in stranger.log)
     assert cluster.workers().keys() == before
     if secret:
         stranger.send_signal(signal.SIGKILL)

@@ -73,7 +73,7 @@ def helm(*arguments, values):
 
 
 class Release:
-    """Its Services are tokenyard-frontend, tokenyard-router and tokenyard-head."""
+    """The rendered objects of one release. Its Services are tokenyard-frontend, tokenyard-router and tokenyard-head."""
 
     def __init__(self, values, *flags):
         rendered = helm("template", "tokenyard", "--namespace", "serving", *flags, values=values)
@@ -81,7 +81,7 @@ class Release:
         self.objects = list(filter(None, yaml.safe_load_all(rendered.stdout)))
 
     def all(self, kind):
-        """By the last word of their names."""
+        """The objects of one kind, by the last word of their names."""
         return {each["metadata"]["name"].split("-")[-1]: each for each in self.objects if each["kind"] == kind}
 
     @property
@@ -90,7 +90,7 @@ class Release:
 
     @property
     def containers(self):
-        """frontend, router, head, supervisor (which is in the head's pod) and node."""
+        """The containers by name: frontend, router, head, supervisor (which is in the head's pod) and node."""
         return {each["name"]: each for pod in self.pods.values() for each in pod["spec"]["containers"]}
 
     @property
@@ -98,7 +98,7 @@ class Release:
         return {key: base64.b64decode(text).decode() for key, text in self.all("Secret")["secrets"]["data"].items()}
 
     def process(self, name, pod_ip, folder):
-        """The files of the container's ConfigMap are written under `folder`, and its arguments name them there."""
+        """What a container runs. Its ConfigMap's files are written under `folder`, where its arguments name them."""
         container = self.containers[name]
         env = {each["name"]: value for each in container["env"] if (value := self._value(each, pod_ip)) is not None}
         mounted = Path(folder, name)

@@ -13,7 +13,7 @@ SETTINGS = {"TOKENYARD_SECRET": "s" * 32, "TOKENYARD_API_KEY": "first-key"}
 
 
 def compose_config(profile, settings, folder):
-    """Runs on a copy in `folder`, with `settings` for its .env, so that the checkout's own plays no part."""
+    """The resolved compose file. It uses a copy in `folder` with `settings` as its .env, never the checkout's."""
     shutil.copy(DEPLOY / "compose.yaml", folder)
     (folder / ".env").write_text("".join(f"{name}='{value}'\n" for name, value in settings.items()))
     command = [require("docker-compose"), "--profile", profile, "config", "--format", "json"]

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as a download needs, on loopback."""
+"""A stand-in for the Hugging Face Hub on loopback, with only the routes that a download needs."""
 
 import contextlib
 import hashlib

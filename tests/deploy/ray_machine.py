@@ -45,7 +45,7 @@ class Machine:
         self._run("~/tokenyard/machine.sh stop")
 
     def start(self, kind):
-        """As the "head" or a "worker". Returns the calls that this made."""
+        """Runs the start commands of a "head" or a "worker", and returns the calls that they made."""
         (self._home / "calls").write_text("")
         for command in self._config[f"{kind}_start_ray_commands"]:
             self._run(command)

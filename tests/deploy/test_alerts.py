@@ -13,12 +13,12 @@ RULES = CHART / "monitoring/alerts.yaml"
 
 
 def latencies(name, bound, count):
-    """Of 100 a minute, `count` are within the lower of two bounds, and all are within the higher."""
+    """A histogram's series: of 100 requests a minute, `count` are within the lower bound, and all within the higher."""
     buckets = {bound: count, 60: 100, "+Inf": 100}
     return {f'tokenyard_{name}_seconds_bucket{{model="m",le="{le}"}}': f"0+{n}x40" for le, n in buckets.items()}
 
 
-# In promtool's notation, where 0+100x40 rises by 100 a minute for 40 minutes. It has its share of mishaps.
+# In promtool's notation, where 0+100x40 rises by 100 a minute for 40 minutes. It includes some failures.
 HEALTHY = {
     'up{component="frontend",instance="a"}': "1x40",
     'up{component="frontend",instance="b"}': "0x40",

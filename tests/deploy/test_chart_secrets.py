@@ -27,7 +27,7 @@ def api_holding(release):
 
 @contextlib.contextmanager
 def kubernetes(answers, folder):
-    """Yields the flags that point helm at it."""
+    """Serves a stand-in for Kubernetes' API, and yields the flags that point helm at it."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -167,7 +167,7 @@ def test_a_paste_with_no_brackets_is_one_message_too(site):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "input", "complaint"),
+    ("arguments", "input", "expected_error"),
     [
         (["--model", "other"], "Hi", f"is not served here. Ask for: {MODEL}"),
         ([], " \n", "The input is empty"),
@@ -175,11 +175,11 @@ def test_a_paste_with_no_brackets_is_one_message_too(site):
         (["--api-key", "clé"], "Hi", "printable ASCII"),
     ],
 )
-def test_a_mistake_gets_one_line(site, arguments, input, complaint):
+def test_a_mistake_gets_one_line(site, arguments, input, expected_error):
     chat = run(site, "chat", *arguments, input=input)
     [line] = chat.stderr.splitlines()
     assert (chat.returncode, chat.stdout) == (1, "")
-    assert complaint in line
+    assert expected_error in line
 
 
 def test_each_command_sends_its_key_and_names_the_flag_when_that_will_not_do(model):

@@ -173,7 +173,7 @@ def test_a_model_that_cannot_be_had_is_explained(model, revision, message):
 
 
 def test_a_hub_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr(download, "HUB_PATIENCE_S", 0.05)
+    monkeypatch.setattr(download, "HUB_TIMEOUT_S", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         use_hub_at(f"http://127.0.0.1:{silent.getsockname()[1]}", monkeypatch)
         with pytest.raises(SetupError, match="Cannot download owner/model: timed out"):

@@ -1,4 +1,4 @@
-"""The order of a stop, which real processes show only by chance."""
+"""The order in which the launcher stops its children, which real processes show only by chance."""
 
 import asyncio
 

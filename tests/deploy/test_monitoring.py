@@ -44,7 +44,7 @@ def free_addresses():
 
 
 def get(url):
-    """None until the server is up and ready."""
+    """The answer to a GET, or None until the server is up and ready."""
     try:
         with urllib.request.urlopen(urllib.request.Request(url, headers={"Authorization": f"Bearer {KEY}"})) as answer:
             return answer.read().decode() or " "

@@ -100,7 +100,7 @@ def test_on_a_cluster_a_rank_claims_what_it_will_use_and_gpus_may_come_later():
     assert plan.pools[0].snapshot == Snapshot("a/b", commit="model")
 
 
-def test_every_rank_of_every_pool_is_a_neighbour():
+def test_every_rank_of_every_pool_counts_as_colocated():
     plan = plan_for(model(workers=2, prefill_workers=1, tensor_parallel=2))
     assert [(pool.role, pool.size, pool.engine.neighbours) for pool in plan.pools] == [
         ("decode", 2, 6),

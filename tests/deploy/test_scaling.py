@@ -84,5 +84,5 @@ def test_workers_spread_over_the_nodes_that_have_room():
 
 def test_a_node_that_may_be_cut_off_is_picked_only_if_no_other_has_room():
     nodes = [Node("silent", "", 8, 2), Node("well", "", 8, 2)]
-    assert pick_node(POOL, nodes, [("well", POOL)], doubted={"silent"}) == "well"
-    assert pick_node(POOL, nodes, [("well", POOL)] * 2, doubted={"silent"}) == "silent"
+    assert pick_node(POOL, nodes, [("well", POOL)], avoided={"silent"}) == "well"
+    assert pick_node(POOL, nodes, [("well", POOL)] * 2, avoided={"silent"}) == "silent"

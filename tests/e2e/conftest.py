@@ -19,7 +19,7 @@ def no_settings_of_the_users(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def simulated(smollm2):
-    """The words for a server that needs no weights."""
+    """The arguments for a server that needs no weights."""
     return smollm2, "--engine", "simulated"
 
 

@@ -36,7 +36,7 @@ class Server:
 
     @property
     def log(self):
-        """All that it has printed."""
+        """All that the server has printed."""
         return self._log_path.read_text(errors="replace")
 
     def wait_until_ready(self):
@@ -72,7 +72,7 @@ class Server:
         return worker
 
     def wait_until_idle(self):
-        """No worker has a sequence, or a block in use."""
+        """Waits until no worker has a sequence, or a block in use."""
         fields = "running", "waiting", "blocks_in_use"
         wait_until(lambda: not any(worker[field] for worker in self.fleet()["workers"] for field in fields))
 
@@ -117,7 +117,7 @@ class Server:
 
 @contextlib.contextmanager
 def running(*words, program=(TOKENYARD,), env=None, cwd=None):
-    """Any command of `tokenyard`. Nothing of it outlasts the block."""
+    """Runs any `tokenyard` command. None of its processes outlasts the block."""
     with tempfile.TemporaryDirectory() as folder:
         server = Server([*program, *map(str, words)], Path(folder, "log"), env or {}, cwd)
         try:

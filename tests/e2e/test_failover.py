@@ -1,4 +1,4 @@
-"""Whatever befalls the fleet, a stream on the real model has exactly the tokens of an undisturbed single worker."""
+"""Through any failure in the fleet, a stream on the real model has exactly the tokens of an undisturbed worker."""
 
 import os
 import signal

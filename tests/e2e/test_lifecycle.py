@@ -24,14 +24,14 @@ signal.signal(signal.SIGUSR2, lambda *_: print("environment:", *map(os.environ.g
 
 @pytest.fixture(scope="module")
 def server(simulated):
-    """Each test leaves it whole again."""
+    """A server that the tests share. Each test leaves it with all its processes running."""
     with serving(*simulated, "--frontends", 2, "--served-model-name", "tiny") as server:
         wait_until(lambda: all(map(is_serving, server.children("frontend"))), 120)
         yield server
 
 
 def is_serving(frontend):
-    """It has dialled the router or a worker."""
+    """Whether a process has connected to the router or to a worker."""
     return any(connection.raddr for connection in frontend.net_connections())
 
 

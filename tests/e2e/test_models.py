@@ -26,7 +26,7 @@ TEXTS = ["The tide comes in twice a day.", "Rye bread", "Les marées d'été �
 
 @pytest.fixture(scope="module")
 def coder(tmp_path_factory):
-    """It takes the transformers path."""
+    """A code completion model, which runs on the transformers backend."""
     folder = make_checkpoint(tmp_path_factory.mktemp("coder"), "gemma", vocab_size=101, tie_word_embeddings=False)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(FIM)

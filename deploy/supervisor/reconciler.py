@@ -1,0 +1,219 @@
+"""Decides which workers to start, to drain and to kill. It has no I/O, and the time is passed in."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from ...protocol.generation import Pong
+from ...protocol.routing import SILENCE_S, WorkerId
+from ..cluster.nodes import NodeId
+from ..plan import Pool
+
+SILENCE_TIMEOUT_S = 3 * SILENCE_S
+"""A ready worker that is silent or stuck for this long is killed.
+
+This is longer than a frontend waits, since moving a stream is cheap and loading a model is not.
+"""
+
+LOADING_SILENCE_TIMEOUT_S = 300.0
+"""The timeout for a worker that is loading, when a library on a slow disk can block its I/O thread for long."""
+
+DRAIN_S = 300.0
+"""A worker that has not drained by then is killed. Its streams resume elsewhere, as after a crash."""
+
+MAX_BACK_OFF_S = 60.0
+
+PLACEMENT_TIMEOUT_S = 10.0
+"""If Ray has not placed a worker by then, the cluster is taken to have no room for it."""
+
+
+class Start(Struct, frozen=True):
+    """A decision to start a new worker in a pool."""
+
+    worker: WorkerId
+    pool: Pool
+
+
+class Kill(Struct, frozen=True):
+    """A decision to kill a worker that is silent, stuck or too slow to drain."""
+
+    worker: WorkerId
+    reason: str
+
+
+class Retire(Struct, frozen=True):
+    """A decision to remove a healthy worker. It drains first, unless it has never served."""
+
+    worker: WorkerId
+    reason: str
+    drain: bool = True
+
+
+@dataclass(slots=True)
+class _PendingStart:
+    """A place in a pool that has no worker, and the time at which to start one."""
+
+    pool: Pool
+    due_s: float = 0.0
+    back_off_s: float = 0.0  # the wait before the next start, if this worker never becomes ready
+
+
+@dataclass(slots=True)
+class _Worker:
+    pool: Pool
+    started_s: float
+    back_off_s: float = 0.0
+    node: NodeId | None = None  # None until Ray has placed it
+    ready: bool = False
+    healthy_s: float | None = None  # when it was last known to be healthy; None until it listens
+    stuck: bool = False
+    outdated: bool = False  # it was adopted, and has other settings than its pool
+    leaving: str | None = None  # why it has given up its place
+    draining_since_s: float | None = None
+
+
+class Reconciler:
+    """Keeps each pool at its size: it takes events about workers, and `decide` returns what to do.
+
+    Each place in a pool always has either a worker or a pending start. A worker that is leaving has given up its place.
+    """
+
+    def __init__(self, pools: list[Pool], new_id: Callable[[Pool], WorkerId]) -> None:
+        self._pools = pools
+        self._new_id = new_id
+        self._pending = [_PendingStart(pool) for pool in pools for _ in range(pool.size)]
+        self._workers: dict[WorkerId, _Worker] = {}
+
+    def size(self, pool: Pool) -> int:
+        return len(self.members(pool)) + len(self._pending_in(pool))
+
+    def members(self, pool: Pool) -> list[WorkerId]:
+        """The workers of a pool that are not leaving, oldest first."""
+        return [name for name, worker in self._workers.items() if worker.pool is pool and not worker.leaving]
+
+    def adopt(
+        self, worker_id: WorkerId, pool: Pool, node: NodeId, outdated: bool, now_s: float, draining: bool = False
+    ) -> None:
+        """Takes on a worker that an earlier supervisor left serving, perhaps in a pool that it had scaled up."""
+        worker = _Worker(pool, now_s, node=node, ready=True, healthy_s=now_s, outdated=outdated)
+        if draining:  # it gets no place, or it could push out its own replacement
+            worker.leaving, worker.draining_since_s = "is draining", now_s
+        elif pending := self._pending_in(pool):
+            self._pending.remove(pending[0])
+        self._workers[worker_id] = worker
+        self.resize(pool, min(self.size(pool), pool.max_size))
+
+    def resize(self, pool: Pool, size: int) -> None:
+        """Sets a pool's size. It sheds pending starts first, then loading workers, outdated ones and the newest."""
+        self._pending += [_PendingStart(pool) for _ in range(size - self.size(pool))]
+        for pending in self._pending_in(pool)[: self.size(pool) - size]:
+            self._pending.remove(pending)
+        workers = [self._workers[name] for name in self.members(pool)]
+        for worker in sorted(workers, key=lambda worker: (not worker.ready, worker.outdated))[size:]:
+            worker.leaving = "is no longer needed"
+
+    def placed(self, worker_id: WorkerId, node: NodeId) -> None:
+        """Records the node on which Ray has placed a worker."""
+        if worker := self._workers.get(worker_id):
+            worker.node = node
+
+    def evacuate(self, nodes: Container[NodeId]) -> None:
+        """Starts to replace every worker on these nodes, which are stopping."""
+        for worker in self._workers.values():
+            if worker.node in nodes:
+                self._replace(worker, "is on a node that is stopping")
+
+    def listening(self, worker_id: WorkerId, now_s: float) -> None:
+        """Records that a worker has opened its socket. Its silence counts against it from now on."""
+        if worker := self._workers.get(worker_id):
+            worker.healthy_s = now_s
+
+    def answered(self, worker_id: WorkerId, pong: Pong, now_s: float) -> None:
+        """Records a worker's `Pong`.
+
+        A worker is killed only if it stays stuck for the whole timeout, since a machine that was paused also wakes up
+        in what looks like a stuck step.
+        """
+        if worker := self._workers.get(worker_id):
+            worker.stuck = pong.stuck
+            if not pong.stuck:
+                worker.healthy_s = now_s
+
+    def loaded(self, worker_id: WorkerId, now_s: float) -> None:
+        """Records that a worker has loaded its model, and is ready."""
+        if (worker := self._workers.get(worker_id)) and not worker.ready:
+            worker.ready, worker.healthy_s = True, now_s
+
+    def draining(self, worker_id: WorkerId, now_s: float) -> None:
+        """Records that a worker is draining. Its replacement starts as soon as Ray has a device for it."""
+        if (worker := self._workers.get(worker_id)) and worker.draining_since_s is None:
+            worker.draining_since_s = now_s
+            self._replace(worker, "is draining")
+
+    def ended(self, worker_id: WorkerId, now_s: float) -> None:
+        """Records that a worker has ended, and schedules its replacement.
+
+        A worker that has served is replaced at once. After a failure to load, the wait is 1 s, and doubles each time.
+        """
+        if (worker := self._workers.pop(worker_id, None)) and not worker.leaving:
+            wait_s = 0.0 if worker.ready else max(1.0, worker.back_off_s)
+            self._pending.append(_PendingStart(worker.pool, now_s + wait_s, min(2 * wait_s, MAX_BACK_OFF_S)))
+
+    def decide(self, now_s: float) -> list[Kill | Retire | Start]:
+        """Returns the decisions that are due. The caller must carry them out, since they are recorded as done."""
+        kills = [
+            Kill(name, reason) for name, worker in self._workers.items() if (reason := _kill_reason(worker, now_s))
+        ]
+        for kill in kills:
+            self.ended(kill.worker, now_s)
+        for pool in self._pools:
+            self._replace_outdated(pool)
+        retirements = [
+            Retire(name, worker.leaving, worker.ready)
+            for name, worker in self._workers.items()
+            if worker.leaving and worker.draining_since_s is None and self._can_retire(worker, now_s)
+        ]
+        for retirement in retirements:
+            self.draining(retirement.worker, now_s)
+        due = [pending for pending in self._pending if pending.due_s <= now_s]
+        self._pending = [pending for pending in self._pending if pending.due_s > now_s]
+        return [*kills, *retirements, *(self._start(pending, now_s) for pending in due)]
+
+    def _pending_in(self, pool: Pool) -> list[_PendingStart]:
+        return [pending for pending in self._pending if pending.pool is pool]
+
+    def _replace(self, worker: _Worker, reason: str) -> None:
+        if not worker.leaving:
+            worker.leaving = reason
+            self._pending.append(_PendingStart(worker.pool))
+
+    def _replace_outdated(self, pool: Pool) -> None:
+        """Replaces one outdated worker, if all the pool is ready. So settings that cannot load cost at most one."""
+        workers = [worker for worker in self._workers.values() if worker.pool is pool]
+        all_ready = not self._pending_in(pool) and all(worker.ready and not worker.leaving for worker in workers)
+        if all_ready and (outdated := [worker for worker in workers if worker.outdated]):
+            self._replace(outdated[0], "has outdated settings")
+
+    def _can_retire(self, worker: _Worker, now_s: float) -> bool:
+        """Whether a leaving worker may go now. A pool's last one waits for its replacement, unless it is in the way."""
+        others = [self._workers[name] for name in self.members(worker.pool)]
+        blocks_replacement = bool(others) and all(
+            each.node is None and now_s - each.started_s >= PLACEMENT_TIMEOUT_S for each in others
+        )
+        return not worker.ready or any(each.ready for each in others) or blocks_replacement
+
+    def _start(self, pending: _PendingStart, now_s: float) -> Start:
+        worker_id = self._new_id(pending.pool)
+        self._workers[worker_id] = _Worker(pending.pool, now_s, pending.back_off_s)
+        return Start(worker_id, pending.pool)
+
+
+def _kill_reason(worker: _Worker, now_s: float) -> str | None:
+    """Why a worker must be killed, as the end of a sentence, or None if it need not be."""
+    if worker.draining_since_s is not None and now_s - worker.draining_since_s >= DRAIN_S:
+        return f"has not drained in {DRAIN_S:g} s"
+    timeout_s = SILENCE_TIMEOUT_S if worker.ready else LOADING_SILENCE_TIMEOUT_S
+    if worker.healthy_s is None or now_s - worker.healthy_s < timeout_s:
+        return None
+    return "is stuck in a step" if worker.stuck else f"has been silent for {timeout_s:g} s"

@@ -1,0 +1,267 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenyard.deploy.plan import Pool
+from tokenyard.deploy.supervisor.reconciler import (
+    DRAIN_S,
+    LOADING_SILENCE_TIMEOUT_S,
+    MAX_BACK_OFF_S,
+    PLACEMENT_TIMEOUT_S,
+    SILENCE_TIMEOUT_S,
+    Kill,
+    Reconciler,
+    Retire,
+    Start,
+)
+from tokenyard.protocol.generation import Pong
+from tokenyard.worker.settings import EngineSettings
+
+WELL = Pong({})
+STUCK = Pong({}, step_s=31, expected_step_s=0.1)
+
+
+def pool(role="both", size=1, headroom=0):
+    return Pool("model", role, size, EngineSettings("folder"), max_waiting=8, headroom=headroom)
+
+
+def reconciler_of(*pools):
+    numbers = itertools.count()
+    return Reconciler(list(pools), lambda _: f"w{next(numbers)}")
+
+
+def serving():
+    """A reconciler whose one worker, w0, became ready at time 0."""
+    reconciler = reconciler_of(pool())
+    reconciler.decide(0)
+    reconciler.listening("w0", 0)
+    reconciler.loaded("w0", 0)
+    return reconciler
+
+
+def next_start(reconciler, now_s):
+    """When the reconciler next starts a worker, and its id."""
+    for when_s in range(now_s, now_s + 1000):
+        if decisions := reconciler.decide(when_s):
+            return when_s, decisions[0].worker
+    raise AssertionError("no worker was started")
+
+
+def test_a_draining_worker_is_replaced_at_once_and_only_once_and_has_a_deadline():
+    reconciler = serving()
+    for now_s in (1, 2):
+        reconciler.draining("w0", now_s)
+    assert reconciler.decide(2) == [Start("w1", pool())]
+    reconciler.answered("w0", WELL, DRAIN_S)
+    assert reconciler.decide(DRAIN_S) == []
+    assert reconciler.decide(DRAIN_S + 1) == [Kill("w0", "has not drained in 300 s")]
+    assert reconciler.decide(DRAIN_S + 100) == []
+
+
+def test_every_pool_is_filled_once():
+    decode, prefill = pool("decode", 2), pool("prefill")
+    reconciler = reconciler_of(decode, prefill)
+    assert reconciler.decide(0) == [Start("w0", decode), Start("w1", decode), Start("w2", prefill)]
+    assert reconciler.decide(1) == []
+
+
+def test_a_worker_that_served_is_replaced_at_once_under_a_new_id():
+    reconciler = serving()
+    reconciler.ended("w0", 5)
+    assert reconciler.decide(5) == [Start("w1", pool())]
+
+
+def test_a_silent_worker_is_killed_and_replaced_once():
+    reconciler = serving()
+    reconciler.answered("w0", WELL, 100)
+    assert reconciler.decide(100 + SILENCE_TIMEOUT_S - 1) == []
+    assert reconciler.decide(100 + SILENCE_TIMEOUT_S) == [Kill("w0", "has been silent for 15 s"), Start("w1", pool())]
+    reconciler.ended("w0", 200)
+    assert reconciler.decide(200) == []
+
+
+def test_the_routers_word_does_not_keep_a_silent_worker_alive():
+    reconciler = serving()
+    reconciler.loaded("w0", SILENCE_TIMEOUT_S)
+    assert isinstance(reconciler.decide(SILENCE_TIMEOUT_S)[0], Kill)
+
+
+def test_a_worker_that_stays_stuck_is_killed():
+    reconciler = serving()
+    reconciler.answered("w0", STUCK, SILENCE_TIMEOUT_S)
+    assert reconciler.decide(SILENCE_TIMEOUT_S)[0] == Kill("w0", "is stuck in a step")
+
+
+def test_a_step_that_spans_a_pause_of_the_whole_machine_is_forgiven():
+    reconciler = serving()
+    reconciler.answered("w0", STUCK, 1)
+    assert reconciler.decide(1) == []
+    reconciler.answered("w0", WELL, 2)
+    assert reconciler.decide(1 + SILENCE_TIMEOUT_S) == []
+
+
+def test_a_long_step_that_was_expected_is_not_stuck():
+    reconciler = serving()
+    reconciler.answered("w0", Pong({}, step_s=500, expected_step_s=100), 500)
+    assert reconciler.decide(500) == []
+
+
+def test_a_worker_may_wait_for_a_place_and_load_for_as_long_as_it_answers():
+    reconciler = reconciler_of(pool())
+    reconciler.decide(0)
+    assert reconciler.decide(10_000) == []
+    reconciler.listening("w0", 10_000)
+    assert reconciler.decide(10_000 + LOADING_SILENCE_TIMEOUT_S - 1) == []
+    reconciler.answered("w0", WELL, 20_000)
+    assert reconciler.decide(20_000) == []
+    assert isinstance(reconciler.decide(20_000 + LOADING_SILENCE_TIMEOUT_S)[0], Kill)
+
+
+def test_silence_while_loading_is_not_held_against_a_worker_once_it_is_ready():
+    reconciler = reconciler_of(pool())
+    reconciler.decide(0)
+    reconciler.listening("w0", 0)
+    reconciler.loaded("w0", 100)
+    assert reconciler.decide(101) == []
+
+
+def test_failures_to_load_back_off_until_a_worker_is_ready():
+    reconciler = reconciler_of(pool())
+    now_s, worker = next_start(reconciler, 0)
+    waits_s = []
+    for becomes_ready in [False] * 8 + [True, False]:
+        if becomes_ready:
+            reconciler.loaded(worker, now_s)
+        reconciler.ended(worker, now_s)
+        started_s, worker = next_start(reconciler, now_s)
+        waits_s.append(started_s - now_s)
+        now_s = started_s
+    assert waits_s == [1, 2, 4, 8, 16, 32, 60, 60, 0, 1]
+
+
+def come_up(reconciler, worker, node="node", now_s=0):
+    reconciler.placed(worker, node)
+    reconciler.loaded(worker, now_s)
+
+
+def test_a_pool_shrinks_by_what_costs_least_and_nothing_is_replaced():
+    elastic = pool(headroom=3)
+    reconciler = reconciler_of(elastic)
+    reconciler.resize(elastic, 3)
+    assert len(reconciler.decide(0)) == 3
+    come_up(reconciler, "w0")
+    come_up(reconciler, "w2")
+    reconciler.resize(elastic, 4)
+    decisions = []
+    for size in (3, 2, 1):
+        reconciler.resize(elastic, size)
+        decisions.append(reconciler.decide(1))
+    unneeded = "is no longer needed"
+    assert decisions == [[], [Retire("w1", unneeded, drain=False)], [Retire("w2", unneeded, drain=True)]]
+    reconciler.draining("w2", 2)
+    for worker in ("w1", "w2"):
+        reconciler.ended(worker, 3)
+    assert reconciler.decide(4) == []
+    assert reconciler.members(elastic) == ["w0"]
+
+
+def test_a_worker_on_a_stopping_node_drains_at_once_if_another_serves():
+    pair = pool(size=2)
+    reconciler = reconciler_of(pair)
+    reconciler.decide(0)
+    come_up(reconciler, "w0", "a")
+    come_up(reconciler, "w1", "b")
+    reconciler.evacuate({"a"})
+    assert reconciler.decide(1) == [Retire("w0", "is on a node that is stopping"), Start("w2", pair)]
+    reconciler.evacuate({"a"})
+    assert reconciler.decide(2) == []
+
+
+def test_the_last_worker_serves_until_its_replacement_does():
+    reconciler = serving()
+    reconciler.placed("w0", "a")
+    reconciler.evacuate({"a"})
+    assert reconciler.decide(0) == [Start("w1", pool())]
+    reconciler.placed("w1", "b")
+    assert reconciler.decide(PLACEMENT_TIMEOUT_S) == []
+    reconciler.loaded("w1", PLACEMENT_TIMEOUT_S)
+    assert [each.worker for each in reconciler.decide(PLACEMENT_TIMEOUT_S)] == ["w0"]
+
+
+def test_the_last_worker_makes_way_if_its_replacement_has_no_room():
+    single = pool()
+    reconciler = reconciler_of(single)
+    reconciler.adopt("old", single, "a", outdated=True, now_s=0)
+    assert reconciler.decide(0) == [Start("w0", single)]
+    assert reconciler.decide(PLACEMENT_TIMEOUT_S - 1) == []
+    assert reconciler.decide(PLACEMENT_TIMEOUT_S) == [Retire("old", "has outdated settings")]
+
+
+def test_adoption_keeps_a_pool_at_the_size_that_it_had_grown_to_within_its_bounds():
+    elastic = pool(headroom=1)
+    reconciler = reconciler_of(elastic)
+    for worker in "abc":
+        reconciler.adopt(worker, elastic, "node", outdated=False, now_s=0)
+    assert reconciler.decide(0) == [Retire("c", "is no longer needed")]
+    assert reconciler.members(elastic) == ["a", "b"]
+
+
+@pytest.mark.parametrize("order", [("old", "new"), ("new", "old")])
+def test_an_adopted_worker_that_is_draining_leaves_its_place_to_its_replacement(order):
+    single = pool()
+    reconciler = reconciler_of(single)
+    for worker in order:
+        reconciler.adopt(worker, single, "node", outdated=False, now_s=0, draining=worker == "old")
+    assert reconciler.decide(0) == []
+    assert reconciler.members(single) == ["new"]
+
+
+def test_of_too_many_adopted_workers_an_outdated_one_goes():
+    single = pool()
+    reconciler = reconciler_of(single)
+    for worker in ("old", "new"):
+        reconciler.adopt(worker, single, "node", outdated=worker == "old", now_s=0)
+    assert reconciler.decide(0) == [Retire("old", "is no longer needed")]
+
+
+def test_outdated_workers_go_one_at_a_time_and_a_replacement_that_cannot_load_halts_that():
+    pair = pool(size=2)
+    reconciler = reconciler_of(pair)
+    for worker in "ab":
+        reconciler.adopt(worker, pair, "node", outdated=True, now_s=0)
+    assert reconciler.decide(0) == [Retire("a", "has outdated settings"), Start("w0", pair)]
+    for worker in ("a", "w0"):
+        reconciler.ended(worker, 0)
+    assert reconciler.decide(0) == []
+    assert reconciler.decide(1) == [Start("w1", pair)]
+    assert reconciler.decide(2) == []
+    come_up(reconciler, "w1", now_s=2)
+    assert reconciler.decide(3) == [Retire("b", "has outdated settings"), Start("w2", pair)]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["listening", "loaded", "ended"]), st.integers(0, 8), st.integers(0, 200))))
+def test_pools_never_overfill_and_always_refill(events):
+    sizes = {"decode": 2, "prefill": 1}
+    reconciler = reconciler_of(*(pool(role, size) for role, size in sizes.items()))
+    running, now_s = {}, 0
+
+    def carry_out():
+        for decision in reconciler.decide(now_s):
+            if isinstance(decision, Start):
+                running[decision.worker] = decision.pool.role
+            else:
+                del running[decision.worker]
+        return {role: list(running.values()).count(role) for role in sizes}
+
+    for event, number, elapsed_s in events:
+        assert all(count <= sizes[role] for role, count in carry_out().items())
+        getattr(reconciler, event)(f"w{number}", now_s)
+        if event == "ended":
+            running.pop(f"w{number}", None)
+        now_s += elapsed_s
+    for elapsed_s in (LOADING_SILENCE_TIMEOUT_S, MAX_BACK_OFF_S):
+        now_s += elapsed_s
+        counts = carry_out()
+    assert counts == sizes
