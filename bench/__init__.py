@@ -1,4 +1,4 @@
-"""Measurements.
+"""Benchmarks and load tests.
 
 `tokenyard bench` (from `cli.py`) either compares servers on fixed workloads (`comparison.py`) or runs a load test
 (`loadtest/`), and `tokenyard replay` is in `replay/`. `scorecard/`, `embeddings`, `failover`, `gpu`, `overhead`,

@@ -1,4 +1,4 @@
-"""Talks HTTP to one OpenAI-compatible server."""
+"""The benchmarks' HTTP client for one OpenAI-compatible server."""
 
 import asyncio
 import contextlib
@@ -48,6 +48,7 @@ class _ModelList(msgspec.Struct):
 
 @contextlib.asynccontextmanager
 async def connect(endpoint: ApiEndpoint, settings: ClientSettings = GREEDY) -> AsyncIterator["Client"]:
+    """Yields a `Client` for a server, once it knows which model to ask for."""
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is reused, which would read as a failed request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -60,6 +61,8 @@ async def connect(endpoint: ApiEndpoint, settings: ClientSettings = GREEDY) -> A
 
 
 class Client:
+    """Sends streamed completions to one server, and times them."""
+
     def __init__(self, http: aiohttp.ClientSession, endpoint: ApiEndpoint, settings: ClientSettings) -> None:
         self.endpoint = endpoint
         self.url = endpoint.url
@@ -73,7 +76,7 @@ class Client:
         return Server(self.url, self.model, self.simulated)
 
     async def find_model(self) -> None:
-        """Settles on the model to ask for. With a name given, the server need not have a list."""
+        """Picks the model to ask for. If a name was given, the server need not be able to list its models."""
         try:
             models = await self._list_models()
         except RequestError as error:
@@ -88,7 +91,7 @@ class Client:
         self.simulated = any(isinstance(value, str) and "simulated" in value for value in entry.values())
 
     async def warm_up(self, chat: bool = False) -> None:
-        """Pays for what a server does only once, with a prompt that no workload will repeat."""
+        """Sends one unmeasured request, so that one-time costs are paid. No workload repeats its prompt."""
         prompt = [Message("user", "Say hello.")] if chat else random.choices(TOKEN_IDS, k=32)
         try:
             await self.complete(Request(prompt, output_tokens=8))
@@ -143,6 +146,7 @@ class Client:
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:
+        """Turns timeouts and aiohttp's errors into a `RequestError` that says what happened, with no credentials."""
         try:
             yield
         except RequestError as error:

@@ -11,7 +11,10 @@ from .workloads import Request, request_queues
 
 
 async def measure(client: Client, workload: str, seed: int) -> Figures:
-    """Raises the first `RequestError` and drops the other requests, since part of a workload compares with nothing."""
+    """Runs a workload once, and returns its figures.
+
+    On the first `RequestError` it drops the other requests and raises, since part of a workload compares with nothing.
+    """
     measured: list[asyncio.Task[list[Timeline]]] = []
     background: list[asyncio.Task[list[Timeline]]] = []
 

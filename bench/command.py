@@ -27,7 +27,7 @@ from .workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 
 class _Results(NamedTuple):
-    """What either mode has measured, in each form that it can take."""
+    """The results of a comparison or a load test, with a way to write each form of output."""
 
     for_json: object
     print_tables: Callable[[], None]
@@ -103,7 +103,7 @@ def _load_test(
 
 
 def _save(options: BenchOptions, results: _Results) -> None:
-    """A run that failed or was cut short may be worth less than the one before it, so both are kept."""
+    """Writes the JSON and the HTML report. If this run failed or was interrupted, the old files are kept too."""
     if options.result_filename:
         write_file(options.result_filename, as_json(results.for_json) + "\n", keep_old=not results.succeeded)
     if options.report:

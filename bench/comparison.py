@@ -1,4 +1,4 @@
-"""Takes servers through the same workloads in turn, and gathers the results."""
+"""Runs the same workloads on several servers in turn, and gathers the results."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from .stream import RequestError
 
 
 class Run(msgspec.Struct, frozen=True):
-    """One workload on one server, once. It has either figures or the cause of its failure."""
+    """One run of one workload on one server. It has either figures or the cause of its failure."""
 
     workload: str
     url: str
@@ -25,15 +25,17 @@ class Run(msgspec.Struct, frozen=True):
 
 
 class Result(msgspec.Struct, frozen=True):
-    """One workload on one server, over the runs that succeeded."""
+    """The medians of one workload on one server, over the runs that succeeded."""
 
     workload: str
     url: str
     median: Figures
-    ratio: Figures | None  # to the last server, which has none
+    ratio: Figures | None  # to the last server's medians; None for that server
 
 
 class Comparison(msgspec.Struct, frozen=True):
+    """All the results of `tokenyard bench` on fixed workloads, as written to the JSON."""
+
     servers: list[Server]
     results: list[Result]
     runs: list[Run]

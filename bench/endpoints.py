@@ -1,4 +1,4 @@
-"""From the URLs and keys on a command line to the servers that are measured, each with its own credentials."""
+"""Turns the URLs and keys on a command line into the servers to measure, each with its own credentials."""
 
 import re
 from collections.abc import Sequence

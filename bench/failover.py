@@ -30,6 +30,8 @@ _POLL_S = 0.05
 
 
 class Trial(NamedTuple):
+    """The timings of one stream whose worker was signalled."""
+
     longest_gap_s: float
     usual_gap_s: float
     recompute_s: float  # of a new prompt, as long as the stream was at the signal
@@ -55,7 +57,7 @@ async def _measure(url: str, runs: int) -> None:
 
 
 async def _trial(client: Client, frontends: Sequence[int], number: signal.Signals) -> Trial:
-    """It ends once the worker has been replaced."""
+    """Signals the worker of one stream, and times the stream. Returns once the worker has been replaced."""
     recompute_s = (await client.complete(_request(SIGNAL_AT_TOKENS, 1))).first_token_s
     stream = asyncio.create_task(client.complete(_request(PROMPT_TOKENS, OUTPUT_TOKENS)))
     try:
@@ -76,7 +78,7 @@ def _request(prompt_tokens: int, output_tokens: int) -> Request:
 
 
 async def _find_worker(url: str, stream: asyncio.Task[Timeline]) -> Worker:
-    """The one that has the stream, once that is `SIGNAL_AT_TOKENS` long. Its last block may be all but empty."""
+    """Waits until the stream is `SIGNAL_AT_TOKENS` long, and returns its worker. Only full blocks are counted."""
     while True:
         workers = await _ready_workers(url)
         if stream.done():
@@ -88,7 +90,7 @@ async def _find_worker(url: str, stream: asyncio.Task[Timeline]) -> Worker:
 
 
 async def _ready_workers(url: str) -> list[Worker]:
-    """After a short wait, since it is called in loops."""
+    """The server's ready workers. It first sleeps briefly, since it is called in polling loops."""
     await asyncio.sleep(_POLL_S)
     if (fleet := await read_fleet(ApiEndpoint(url))) is None:
         raise SetupError(f"{url} has no /fleet, so it is not Tokenyard. Check --port.")

@@ -1,4 +1,4 @@
-"""The arithmetic: from the timestamps of finished requests to the figures in a report."""
+"""Computes a report's figures from the timestamps of finished requests."""
 
 import itertools
 import statistics
@@ -21,7 +21,7 @@ class Timeline(msgspec.Struct, frozen=True):
 
     @property
     def first_token_s(self) -> float:
-        """An answer with no text, such as half a character, shows its token only by ending."""
+        """The time to the first text. For an answer with no text, such as half a character, the time to its end."""
         return (self.arrivals_s[0] if self.arrivals_s else self.ended_s) - self.sent_s
 
     @property
@@ -58,7 +58,7 @@ def summarize(timelines: Sequence[Timeline], background_requests: int | None = N
 
 
 def percentile(values: Sequence[float], percent: float) -> float | None:
-    """Interpolates between the two nearest values."""
+    """A percentile, interpolated between the two nearest values, or None if there are no values."""
     return float(np.percentile(values, percent)) if values else None
 
 

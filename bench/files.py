@@ -12,7 +12,7 @@ from ..protocol.errors import SetupError
 
 
 def check_writable(path: Path) -> None:
-    """Called before the measuring, so that none of it is lost to a slip in a file's name."""
+    """Refuses a path that cannot be written. Call it before measuring, so that a typo loses no results."""
     folder = path.resolve().parent
     may_replace = _is_stream(path) or (folder.is_dir() and os.access(folder, os.W_OK))
     if path.is_dir() or not may_replace or (path.exists() and not os.access(path, os.W_OK)):
@@ -28,13 +28,13 @@ def check_distinct(paths: Mapping[str, Path | None]) -> None:
 
 
 def unused_name(path: Path) -> Path:
-    """The first of name.ext, name.1.ext, name.2.ext and so on that nothing has."""
+    """The first of name.ext, name.1.ext, name.2.ext and so on that does not exist."""
     numbered = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def write_file(path: Path, text: str, keep_old: bool = False) -> None:
-    """Replaces the file in one step. With `keep_old`, what it held is first copied to an unused name beside it."""
+    """Replaces a file atomically. With `keep_old`, the old file is first copied to an unused name beside it."""
     data, remark = text.encode(errors="replace"), ""
     try:
         if keep_old and path.is_file() and path.stat().st_size:
@@ -64,5 +64,5 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, such as /dev/null, which holds nothing to lose and must not be replaced."""
+    """Whether a path is a pipe or a device such as /dev/null, which holds nothing to lose and must not be replaced."""
     return path.is_fifo() or path.is_char_device()

@@ -46,7 +46,7 @@ class StopSignals(contextlib.AbstractContextManager["StopSignals"]):
             raise KeyboardInterrupt from None
 
     def _on_first(self, action: Callable[[], object]) -> None:
-        """Installs the handlers each time, since Ray puts in one of its own as it starts."""
+        """Sets what the next signal does. It reinstalls the handlers, since Ray installs its own as it starts."""
         self._action = action
         for number in self._previous:
             signal.signal(number, self._handle)
@@ -63,14 +63,14 @@ def _raise_interrupt() -> None:
 
 @contextlib.contextmanager
 def tolerating_closed_output() -> Iterator[None]:
-    """Within this block, what is printed to a closed pipe or terminal is dropped, where it would raise an error."""
+    """Within this block, printing to a closed pipe or terminal is ignored instead of raising an error."""
     stdout, stderr = (cast(TextIO, _TolerantStream(each)) for each in (sys.stdout, sys.stderr))
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
         yield
 
 
 class _TolerantStream:
-    """An unbuffered text stream that turns to /dev/null once its reader has gone."""
+    """An unbuffered text stream that writes to /dev/null once its reader has gone."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

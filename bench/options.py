@@ -114,13 +114,13 @@ class BenchOptions(_CommonOptions):
 
     @property
     def load_flags(self) -> list[str]:
-        """Those that were given."""
+        """The names of the load test's flags that were given. Any of them makes the command a load test."""
         names = [field.name for field in fields(self)[len(fields(_CommonOptions)) :]]
         return [name for name in names if getattr(self, name) not in (None, [])]
 
     @property
     def targets(self) -> list[str]:
-        """An option takes one word, so in `--goodput ttft:500 tpot:50` the second arrives among the arguments."""
+        """The values of `--goodput`. In `--goodput ttft:500 tpot:50`, the second arrives among the arguments."""
         strays = [word for word in self.arguments if word.partition(":")[0] in TARGETS]
         return [*self.goodput, *strays] if self.goodput else []
 

@@ -1,4 +1,4 @@
-"""What every report needs, to be printed."""
+"""Formatting that all the reports share: numbers, JSON, consoles and tables."""
 
 import msgspec
 from rich import box
@@ -15,7 +15,7 @@ def as_json(results: object) -> str:
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """Some of the text is a server's or a file's name, so none of it is read as markup."""
+    """A console that reads no text as markup, since some of the text comes from servers and file names."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 

@@ -19,8 +19,8 @@ import typer
 from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
 from .client import Client, ClientSettings, connect
-from .drafts import DRAFTS
 from .endpoints import parse_url
+from .paragraphs import PARAGRAPHS
 from .processes import listeners, read_fleet
 from .script import run_script
 from .workloads import TOKEN_IDS, Message, Request
@@ -31,7 +31,7 @@ STREAM_TOKENS = 256
 STREAMS = 2 * CLIENTS
 SHORT_REQUESTS = 24 * CLIENTS
 
-_WORDS = sorted({word for draft in DRAFTS for word in draft.split() if word.isalpha() and len(word) <= 4})
+_WORDS = sorted({word for paragraph in PARAGRAPHS for word in paragraph.split() if word.isalpha() and len(word) <= 4})
 
 
 @dataclass
@@ -44,9 +44,10 @@ class Overhead:
 
 
 async def measure_overhead(servers: Mapping[str, Sequence[int]], rounds: int = 3, chat: bool = False) -> list[Overhead]:
-    """`servers` has each URL with the pids to charge. With none, they are what listens there, and Tokenyard's router.
+    """Measures each server's CPU time. Raises `SetupError` or `RequestError`.
 
-    Prompts are token ids or, with `chat`, as many short words in a message. Raises `SetupError` or `RequestError`.
+    `servers` maps each URL to the pids to charge. With no pids, it charges whatever listens there, and Tokenyard's
+    router. Prompts are token ids or, with `chat`, as many short words in a message.
     """
     settings = ClientSettings(timeout_s=60)
     async with contextlib.AsyncExitStack() as stack:
@@ -113,6 +114,7 @@ async def _find_pids(endpoint: ApiEndpoint) -> list[int]:
 
 
 def _server(argument: str) -> tuple[str, list[int]]:
+    """Parses URL[=PID,PID...] into the URL and the pids."""
     login, at, rest = argument.rpartition("@")  # a password may have a = in it
     url, _, pids = rest.partition("=")
     try:

@@ -37,7 +37,7 @@ class _Completion(msgspec.Struct):
 
 
 def passages() -> list[str]:
-    """Parts of the language reference, which comes with Python."""
+    """The texts to score: parts of the language reference, which comes with Python."""
     texts = sorted({" ".join(text.split())[:PASSAGE_CHARACTERS] for text in topics.values()})
     return [text for text in texts if len(text) == PASSAGE_CHARACTERS][:PASSAGES]
 
@@ -47,7 +47,7 @@ def perplexity(logprobs: list[float]) -> float:
 
 
 def measure(endpoint: ApiEndpoint, model: str | None = None) -> float:
-    """`model` is needed if the server has several."""
+    """The perplexity of a server's model on the `passages`. `model` is needed if the server has several."""
     try:
         answer = msgspec.json.decode(asyncio.run(_score(endpoint, model)), type=_Completion)
     except (aiohttp.ClientError, msgspec.DecodeError) as error:

@@ -30,43 +30,44 @@ class LargeFleet:
         self._workers = workers
         self._tokens = prompt_tokens
         self._length = prompt_tokens // CARD.block_size
-        self._common, self._ragged = self._draw(self._length // 2), self._draw(self._length)
+        self._common, self._ragged = self._random_hashes(self._length // 2), self._random_hashes(self._length)
         own_blocks = max(blocks // workers, self._length)
         for number in range(workers):
             role: Role = "prefill" if number % 4 == 3 else "decode"
             info = WorkerInfo(str(number), "bench", "", "", 0, role, "ready", CARD, blocks_address="")
-            own = self._draw(own_blocks, random.Random(number + 1))
+            own = self._random_hashes(own_blocks, random.Random(number + 1))
             held = self._common + self._ragged[: number % self._length + 1] + own
             self.router.greet(Hello(info, Occupancy(), held, event_number=0), now_s=0)
             self._report(info.id, arrived=[])
 
     def prompts(self) -> dict[str, Callable[[], list[BlockHash]]]:
+        """Functions that make each kind of prompt to time, by a description of where it is cached."""
         return {
-            "cached nowhere": lambda: self._draw(self._length),
+            "cached nowhere": lambda: self._random_hashes(self._length),
             "cached on one worker": self._cached_on_one,
-            "first half on every worker": lambda: self._common + self._draw(self._length - len(self._common)),
+            "first half on every worker": lambda: self._common + self._random_hashes(self._length - len(self._common)),
             "on every worker, to every depth": lambda: self._ragged,
         }
 
     def time_placements(self, prompt: Callable[[], list[BlockHash]], count: int) -> Iterator[float]:
-        """CPU seconds from a `Route`'s bytes to its `Placement`'s, with as many bookings open as there are workers."""
-        decoder, booked = msgspec.msgpack.Decoder(Route), deque[tuple[str, int]]()
+        """CPU seconds from a `Route`'s bytes to its `Placement`'s, with a reservation open for each worker."""
+        decoder, reserved = msgspec.msgpack.Decoder(Route), deque[tuple[str, int]]()
         for attempt in range(count):
             frame = msgspec.msgpack.encode(Route(attempt, "bench", self._tokens, {CARD.kv_key: prompt()}))
             began_s = time.thread_time()
             placement = self.router.place(decoder.decode(frame), now_s=0)
             msgspec.msgpack.encode(placement)
             yield time.thread_time() - began_s
-            booked.append((str(placement.worker), attempt))
-            while len(booked) > (self._workers if attempt < count - 1 else 0):
-                worker, arrived = booked.popleft()
+            reserved.append((str(placement.worker), attempt))
+            while len(reserved) > (self._workers if attempt < count - 1 else 0):
+                worker, arrived = reserved.popleft()
                 self._report(worker, [arrived])
 
     def time_turnover(self, prompts: int) -> Iterator[float]:
         """CPU seconds for each `CacheEvents` of a worker that stores a new prompt and evicts its last."""
         stored: list[BlockHash] = []
         for number in range(1, prompts + 1):
-            stored, removed = self._draw(self._length), stored
+            stored, removed = self._random_hashes(self._length), stored
             began_s = time.thread_time()
             self.router.update(CacheEvents("0", number, stored, removed), now_s=0)
             yield time.thread_time() - began_s
@@ -77,9 +78,9 @@ class LargeFleet:
         self.router.update(Load(worker, occupancy, 0, arrived, [], RATES), now_s=0)
 
     def _cached_on_one(self) -> list[BlockHash]:
-        return self._draw(self._length, random.Random(self._rng.randrange(self._workers) + 1))
+        return self._random_hashes(self._length, random.Random(self._rng.randrange(self._workers) + 1))
 
-    def _draw(self, count: int, rng: random.Random | None = None) -> list[BlockHash]:
+    def _random_hashes(self, count: int, rng: random.Random | None = None) -> list[BlockHash]:
         data = (rng or self._rng).randbytes(count * HASH_BYTES)
         return [data[start : start + HASH_BYTES] for start in range(0, len(data), HASH_BYTES)]
 

@@ -28,7 +28,7 @@ class Fleet(msgspec.Struct):
 
 
 async def read_fleet(endpoint: ApiEndpoint) -> Fleet | None:
-    """None if the server is not Tokenyard."""
+    """The server's /fleet, or None if the server is not Tokenyard."""
     try:
         async with aiohttp.request("GET", f"{endpoint.url}/fleet", headers=endpoint.headers) as response:
             return msgspec.json.decode(await response.read(), type=Fleet)

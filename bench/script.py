@@ -10,7 +10,7 @@ from .stream import RequestError
 
 
 def run_script(main: Callable[..., None]) -> None:
-    """The function's parameters are the flags. A mistake or a failed request gets one line, as from `tokenyard`."""
+    """Runs `main`, whose parameters are the flags. A mistake or a failed request prints one line."""
     try:
         typer.run(main)
     except (SetupError, RequestError) as error:

@@ -48,7 +48,7 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class Stream:
-    """What has arrived of one answer."""
+    """Collects the events of one answer, with their arrival times, and checks at the end that it is complete."""
 
     def __init__(self, expected_tokens: int, sent_s: float) -> None:
         self.fingerprint = ""
@@ -100,7 +100,7 @@ def error_message(body: bytes) -> str:
 
 
 def quote(words: str | bytes) -> str:
-    """A server's words as one short line, with nothing in it that a terminal would act on."""
+    """A server's text as one short line, with nothing in it that a terminal would act on."""
     text = words if isinstance(words, str) else words.decode(errors="replace")
     line = " ".join(text.split())[:_QUOTED_CHARACTERS]
     return "".join(character if character.isprintable() else "\N{REPLACEMENT CHARACTER}" for character in line)

@@ -16,13 +16,18 @@ _OTHER_BLOCK_SIZES = [2**power for power in range(16)]
 
 
 class Request(Struct, frozen=True):
+    """One line of a trace."""
+
     timestamp_ms: Annotated[float, Meta(ge=0, le=2**53)] = msgspec.field(name="timestamp")
     input_length: Annotated[int, Meta(ge=1)]
     output_length: Annotated[int, Meta(ge=0)]
     hash_ids: list[int | str]  # one for each block of the prompt; equal ids mean equal prefixes
 
     def has_blocks_of(self, size: int) -> bool:
-        """A last, partial block may or may not have an id. A prompt with no ids shares nothing."""
+        """Whether the number of hash ids fits blocks of `size`.
+
+        A last, partial block needs no id; no ids always fit.
+        """
         return len(self.hash_ids) in (0, self.input_length // size, -(-self.input_length // size))
 
 
@@ -37,7 +42,7 @@ class Trace(Struct, frozen=True):
 
 
 def read_trace(path: Path, block_size: int | None = None, kv_tokens: int | None = None) -> Trace:
-    """With no `block_size`, the counts of ids must show it. With `kv_tokens`, each request must fit in so many."""
+    """Reads and checks a trace. `block_size` is inferred if not given, and each request must fit in `kv_tokens`."""
     requests = _parse(path)
     block_size = block_size or _infer_block_size(list(requests.values()))
     capacity = math.inf if kv_tokens is None else kv_tokens // block_size * block_size
@@ -55,7 +60,7 @@ def read_trace(path: Path, block_size: int | None = None, kv_tokens: int | None 
 
 
 def _parse(path: Path) -> dict[int, Request]:
-    """By line number."""
+    """The requests in a file, by line number."""
     decoder = msgspec.json.Decoder(Request, strict=False)  # spreadsheets and data frames write 12.0 or "12" for 12
     requests = {}
     for line, text in enumerate(read_text(path).split("\n"), start=1):

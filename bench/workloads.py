@@ -1,4 +1,4 @@
-"""The named workloads, and the requests that a seed makes of them."""
+"""The named workloads, and the requests that a seed generates for each."""
 
 import itertools
 import random
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .drafts import DRAFTS
+from .paragraphs import PARAGRAPHS
 
 # Vocabularies keep their special tokens at either end. These ids are ordinary in all the common ones.
 TOKEN_IDS = range(1_000, 10_000)
@@ -44,7 +44,7 @@ class Group:
     def is_background(self) -> bool:
         return self.requests is None
 
-    def draw_requests(self, rng: random.Random) -> Iterator[Request]:
+    def make_requests(self, rng: random.Random) -> Iterator[Request]:
         prefixes = [rng.choices(TOKEN_IDS, k=self.prefix_tokens) for _ in range(self.prefixes)]
         for _ in itertools.islice(itertools.count(), self.requests):
             yield Request(rng.choice(prefixes) + rng.choices(TOKEN_IDS, k=self.prompt_tokens), self.output_tokens)
@@ -57,19 +57,22 @@ class Group:
 
 
 class Proofreading:
-    """One client has paragraphs corrected, so most of each answer repeats its prompt, as edits to text and code do."""
+    """The `rewrite` workload: one client has paragraphs corrected, so most of each answer repeats its prompt.
+
+    Edits to text and code do the same.
+    """
 
     clients = 1
     is_background = False
 
-    def draw_requests(self, rng: random.Random) -> Iterator[Request]:
+    def make_requests(self, rng: random.Random) -> Iterator[Request]:
         task = "Correct the spelling mistakes in this paragraph. Keep everything else the same."
-        for draft in DRAFTS:
+        for paragraph in PARAGRAPHS:
             role = f"Job {rng.randrange(10_000, 100_000)}. You are a careful proofreader."  # new to any cache
-            yield Request([Message("system", role), Message("user", f"{task}\n\n{draft}")], 128, may_stop=True)
+            yield Request([Message("system", role), Message("user", f"{task}\n\n{paragraph}")], 128, may_stop=True)
 
     def __str__(self) -> str:
-        return f"1 client, {len(DRAFTS)} chat requests, each to correct a paragraph, up to 128 out"
+        return f"1 client, {len(PARAGRAPHS)} chat requests, each to correct a paragraph, up to 128 out"
 
 
 WORKLOADS: dict[str, Sequence[Group | Proofreading]] = {
@@ -90,11 +93,11 @@ def describe(workload: str) -> str:
 
 
 def request_queues(workload: str, seed: int) -> list[tuple[Group | Proofreading, Iterator[Request]]]:
-    """Each group with its requests.
+    """Each of a workload's groups, with an iterator over its requests.
 
     Every group has a generator of its own, so its prompts repeat no other's and don't depend on a server's timing.
     """
     return [
-        (group, group.draw_requests(random.Random(f"{seed}/{workload}/{index}")))
+        (group, group.make_requests(random.Random(f"{seed}/{workload}/{index}")))
         for index, group in enumerate(WORKLOADS[workload])
     ]

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...protocol.errors import SetupError
 from ..client import ClientSettings
 from ..stream import quote
-from .coordinator import ClientLost, Member
+from .coordinator import ClientLost, LoadClient
 from .records import Host
 from .sender import Sender
 
@@ -20,8 +20,8 @@ _Actor: Any = ray.remote(Sender)
 
 
 @contextlib.contextmanager
-def actors(count: int, hosts: Sequence[str], settings: ClientSettings) -> Iterator[list[tuple[Host, Member]]]:
-    """They claim no CPUs, so that they fit on a cluster that the workers fill."""
+def actors(count: int, hosts: Sequence[str], settings: ClientSettings) -> Iterator[list[tuple[Host, LoadClient]]]:
+    """Starts `count` clients as Ray actors. They claim no CPUs, so they fit on a cluster that the workers fill."""
     nodes = list(itertools.islice(itertools.cycle(_nodes(hosts)), count))
     handles = [
         _Actor.options(
@@ -31,7 +31,7 @@ def actors(count: int, hosts: Sequence[str], settings: ClientSettings) -> Iterat
     ]
     try:
         yield [
-            (Host(node["NodeManagerAddress"], _pid(handle, node)), cast(Member, _Remote(handle)))
+            (Host(node["NodeManagerAddress"], _pid(handle, node)), cast(LoadClient, _Remote(handle)))
             for node, handle in zip(nodes, handles, strict=True)
         ]
     finally:
@@ -40,7 +40,7 @@ def actors(count: int, hosts: Sequence[str], settings: ClientSettings) -> Iterat
 
 
 def _nodes(hosts: Sequence[str]) -> list[dict[str, Any]]:
-    """Those with the least to offer a worker come first, so that clients keep out of the workers' way."""
+    """The nodes for clients, those with the fewest GPUs and CPUs first, to keep out of the workers' way."""
     alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     addresses = sorted({node["NodeManagerAddress"] for node in alive})
     for host in hosts:
@@ -66,7 +66,7 @@ class _Remote:
         self._handle = handle
 
     async def close(self) -> None:
-        """Its connections end with its process, and one on a lost machine must not be waited for."""
+        """Does nothing: an actor's connections end with its process, and a lost machine must not be waited for."""
 
     def __getattr__(self, method: str) -> Any:
         async def call(*arguments: object) -> Any:

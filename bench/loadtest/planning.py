@@ -1,4 +1,4 @@
-"""From the command's flags to a load test's stages, or to an error that says what is wrong with them."""
+"""Turns the command's flags into a load test's stages, or into an error that says what is wrong with them."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ _NEEDS = {
 
 
 def plan_stages(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int]) -> list[Stage]:
-    """Servers take turns at each load, so that a machine's drift reaches all alike."""
+    """Lists the stages in order. Servers take turns at each load, so that a machine's drift affects all alike."""
     _check_combination(options)
     traffic, loads = _traffic(options), _loads(options)
     limited = options.num_prompts or options.duration or options.trace
@@ -50,7 +50,7 @@ def plan_stages(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int]
 
 
 def parse_targets(words: Sequence[str]) -> dict[str, float]:
-    """Milliseconds by name."""
+    """Parses the values of `--goodput` into milliseconds by latency name."""
     targets = {}
     for word in _split(words):
         name, _, value = word.partition(":")
@@ -83,6 +83,7 @@ def _traffic(options: BenchOptions) -> Synthetic | Recorded:
 
 
 def _loads(options: BenchOptions) -> list[Load]:
+    """Every combination of the given concurrencies, rates and speeds."""
     rates = [
         None if word == "inf" else _positive("--request-rate", word, float) for word in _split(options.request_rate)
     ]

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Record(Struct, frozen=True):
-    """Latencies count from `due_s`, so a request that is held up before it is sent is not made to look fast."""
+    """One request's timings. Latencies count from `due_s`, so a request that is sent late does not look fast."""
 
     client: int
     session: int
@@ -22,7 +22,7 @@ class Record(Struct, frozen=True):
 
     @property
     def ttft_s(self) -> float:
-        """An answer with no text, such as half a character, shows its token only by ending."""
+        """The time to the first text. For an answer with no text, such as half a character, the time to its end."""
         return (self.arrivals_s[0] if self.arrivals_s else self.ended_s) - self.due_s
 
     @property
@@ -45,8 +45,8 @@ class Host(Struct, frozen=True):
     pid: int
 
 
-class Effort(Struct, frozen=True):
-    """How one client fared in one stage. One that was lost has only the cause."""
+class ClientReport(Struct, frozen=True):
+    """One client's CPU use and clock error in one stage. A client that was lost has only the cause."""
 
     cpu_share: float | None = None
     clock_error_ms: float | None = None  # the most that its start may have been from the others'

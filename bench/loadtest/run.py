@@ -15,7 +15,7 @@ from ...deploy.console.api_endpoint import ApiEndpoint
 from ..client import ClientSettings
 from ..interruption import StopSignals
 from ..options import BenchOptions
-from .coordinator import Coordinator, Member
+from .coordinator import Coordinator, LoadClient
 from .planning import parse_targets, plan_stages
 from .records import Host
 from .sender import Sender
@@ -39,18 +39,18 @@ def load_test(
     targets_ms, stages = parse_targets(options.targets), plan_stages(options, [each.url for each in endpoints], seeds)
     with _clients(options, settings) as clients:
         with showing_progress(len(stages)) as progress:
-            conductor = Coordinator(clients, progress)
+            coordinator = Coordinator(clients, progress)
             try:
-                signals.run(conductor.run(endpoints, stages), uvloop.run)
+                signals.run(coordinator.run(endpoints, stages), uvloop.run)
             except KeyboardInterrupt:
-                if not conductor.outcomes:
+                if not coordinator.stage_states:
                     raise
-        test = summarize(conductor.outcomes, conductor.servers, conductor.hosts, targets_ms)
+        test = summarize(coordinator.stage_states, coordinator.servers, coordinator.hosts, targets_ms)
         yield msgspec.structs.replace(test, whole=test.whole and len(test.stages) == len(stages))
 
 
 @contextlib.contextmanager
-def _clients(options: BenchOptions, settings: ClientSettings) -> Iterator[Sequence[tuple[Host, Member]]]:
+def _clients(options: BenchOptions, settings: ClientSettings) -> Iterator[Sequence[tuple[Host, LoadClient]]]:
     count = options.clients or 1
     if count == 1 and options.ray_address is None:
         yield [(Host(socket.gethostname(), os.getpid()), Sender(0, 1, settings))]

@@ -16,8 +16,8 @@ from ..workloads import Message
 from .records import Record
 from .traffic import Session, Stage
 
-REST_S = 0.1
-"""After a failure in a closed loop, which would otherwise spin on a server that is down or refuses at once."""
+FAILURE_PAUSE_S = 0.1
+"""The pause after a failure in a closed loop, which would otherwise spin on a server that fails at once."""
 
 
 class Sender:
@@ -32,7 +32,7 @@ class Sender:
         self._in_flight = 0
 
     async def prepare(self, endpoint: ApiEndpoint, chat: bool) -> Server:
-        """Raises `SetupError` unless the server answers this client."""
+        """Connects to a server and warms it up. Raises `SetupError` unless the server answers this client."""
         allow_all_descriptors()
         client = await self._connections.enter_async_context(connect(endpoint, self._settings))
         self._clients[endpoint.url] = client
@@ -46,37 +46,37 @@ class Sender:
         return time.perf_counter()
 
     async def send(self, stage: Stage, start_s: float) -> float:
-        """Begins when its own clock shows `start_s`. Returns the share of a core that it took."""
+        """Sends this client's part of a stage, from `start_s` on its own clock. Returns the share of a core it used."""
         self._start_s = start_s
-        places = _Places(stage.places(self._number, self._count))
+        slots = _Slots(stage.slots(self._number, self._count))
         await self._wait_until(0)
         cpu_s = time.thread_time()
         async with asyncio.TaskGroup() as tasks:
             for session in stage.sessions(self._number, self._count):
                 await self._wait_until(session.due_s)
-                free_s = await places.take()
+                free_s = await slots.acquire()
                 if stage.is_closed_loop:
                     if not stage.admits(free_s):
                         break
                     session = session._replace(due_s=free_s)
-                task = tasks.create_task(self._hold_place(stage, session, free_s))
-                task.add_done_callback(lambda _: places.give_back(self._now_s()))
+                task = tasks.create_task(self._run_session(stage, session, free_s))
+                task.add_done_callback(lambda _: slots.release(self._now_s()))
         return (time.thread_time() - cpu_s) / max(self._now_s(), 1.0)  # a moment's work is no sign of strain
 
     async def collect(self) -> tuple[list[Record], int]:
-        """The requests that have ended since the last call, and how many are open."""
+        """Returns the records of the requests that have ended since the last call, and how many are still open."""
         records, self._records = self._records, []
         return records, self._in_flight
 
     async def close(self) -> None:
         await self._connections.aclose()
 
-    async def _hold_place(self, stage: Stage, session: Session, free_s: float) -> None:
+    async def _run_session(self, stage: Stage, session: Session, free_s: float) -> None:
         if not await self._converse(stage, session, free_s) and stage.is_closed_loop:
-            await self._wait_until(self._now_s() + REST_S)
+            await self._wait_until(self._now_s() + FAILURE_PAUSE_S)
 
     async def _converse(self, stage: Stage, session: Session, free_s: float) -> bool:
-        """Each turn carries the server's real answers so far. A failure ends the conversation, and gives False."""
+        """Sends a session's turns, each with the server's real answers so far. Stops with False at a failure."""
         due_s = session.due_s
         history: list[Any] = []  # of messages, since only chats have a second turn
         for turn, request in enumerate(session.requests):
@@ -104,22 +104,22 @@ class Sender:
         return time.perf_counter() - self._start_s
 
     async def _wait_until(self, due_s: float) -> None:
-        """Yields even when it is late, so that the streams are still read."""
+        """Sleeps until `due_s`. It yields to the event loop even when it is late, so that streams are still read."""
         await asyncio.sleep(due_s - self._now_s())
         while self._now_s() < due_s:  # a timer may be a fraction of a millisecond early
             await asyncio.sleep(0.001)
 
 
-class _Places:
-    """A semaphore that says when each place came free, which tells a wait for the server from a slow client."""
+class _Slots:
+    """A semaphore whose `acquire` returns when the slot came free, to tell a slow server from a slow client."""
 
     def __init__(self, count: int | None) -> None:
         self._unused = float("inf") if count is None else count
         self._freed_s: asyncio.Queue[float] = asyncio.Queue()
 
-    async def take(self) -> float:
+    async def acquire(self) -> float:
         self._unused -= 1
         return 0.0 if self._unused >= 0 else await self._freed_s.get()
 
-    def give_back(self, now_s: float) -> None:
+    def release(self, now_s: float) -> None:
         self._freed_s.put_nowait(now_s)

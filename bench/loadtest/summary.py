@@ -1,4 +1,4 @@
-"""The arithmetic of a load test. Every figure comes from all the clients' records at once, never from their figures."""
+"""Computes a load test's figures. Each comes from all the clients' records pooled, never from their own figures."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 
 from ..client import Server
-from .coordinator import Outcome
-from .records import Effort, Host, Record
+from .coordinator import StageState
+from .records import ClientReport, Host, Record
 from .traffic import Load
 
 BUSY_CPU_SHARE = 0.8
@@ -16,7 +16,9 @@ LATE_MS = 20.0
 LATE_SHARE = 0.1  # of the time to first token, which includes it
 
 
-class Spread(Struct, frozen=True):
+class Distribution(Struct, frozen=True):
+    """The mean and percentiles of one latency, in milliseconds."""
+
     mean: float
     p50: float
     p90: float
@@ -25,7 +27,7 @@ class Spread(Struct, frozen=True):
 
 
 class StageResult(Struct, frozen=True):
-    """Tokens and latencies are those of the completed requests."""
+    """The figures of one stage. Tokens and latencies count completed requests only."""
 
     url: str
     load: Load
@@ -41,12 +43,12 @@ class StageResult(Struct, frozen=True):
     prompt_tokens: int | None
     output_tokens: int
     cached_tokens: int | None
-    ttft_ms: Spread | None
-    tpot_ms: Spread | None
-    itl_ms: Spread | None
-    e2el_ms: Spread | None
-    late_ms: Spread | None
-    clients: list[Effort]
+    ttft_ms: Distribution | None
+    tpot_ms: Distribution | None
+    itl_ms: Distribution | None
+    e2el_ms: Distribution | None
+    late_ms: Distribution | None
+    clients: list[ClientReport]
     records: list[Record]
 
     @property
@@ -57,6 +59,8 @@ class StageResult(Struct, frozen=True):
 
 
 class LoadTest(Struct, frozen=True):
+    """All the results of a load test, as written to the JSON."""
+
     traffic: str
     targets_ms: dict[str, float]
     servers: list[Server]
@@ -68,7 +72,7 @@ class LoadTest(Struct, frozen=True):
     stages: list[StageResult]
 
     def label(self, stage: StageResult) -> str:
-        """As much as tells it from the other stages."""
+        """A stage's name: its load, with its server and seed where those are needed to tell it from the others."""
         parts = [str(stage.load)]
         if len(self.servers) > 1:
             parts.append(stage.url)
@@ -78,31 +82,33 @@ class LoadTest(Struct, frozen=True):
 
 
 def summarize(
-    outcomes: Sequence[Outcome], servers: list[Server], hosts: list[Host], targets_ms: dict[str, float]
+    stage_states: Sequence[StageState], servers: list[Server], hosts: list[Host], targets_ms: dict[str, float]
 ) -> LoadTest:
-    stages = [_summarize_stage(outcome, len(hosts), targets_ms) for outcome in outcomes]
-    whole = all(effort.cpu_share is not None for stage in stages for effort in stage.clients)
+    stages = [_summarize_stage(state, len(hosts), targets_ms) for state in stage_states]
+    whole = all(report.cpu_share is not None for stage in stages for report in stage.clients)
     completed, failed = sum(stage.completed for stage in stages), sum(stage.failed for stage in stages)
-    test = LoadTest(str(outcomes[0].stage.traffic), targets_ms, servers, hosts, completed, failed, whole, [], stages)
+    test = LoadTest(
+        str(stage_states[0].stage.traffic), targets_ms, servers, hosts, completed, failed, whole, [], stages
+    )
     test.warnings.extend(f"At {test.label(stage)}: {each}" for stage in stages for each in _warnings(stage, hosts))
     return test
 
 
 def is_good(record: Record, targets_ms: Mapping[str, float]) -> bool:
-    """An answer of one token has no time per output token, and so meets any target for that."""
+    """Whether a request completed within every target. An answer of one token meets any target for `tpot`."""
     times_s = {"ttft": record.ttft_s, "tpot": record.tpot_s or 0, "e2el": record.e2el_s}
     return record.failure is None and all(1000 * times_s[name] <= most_ms for name, most_ms in targets_ms.items())
 
 
-def spread_ms(times_s: Iterable[float | None]) -> Spread | None:
+def distribution_ms(times_s: Iterable[float | None]) -> Distribution | None:
     times_ms = 1000 * np.fromiter((time_s for time_s in times_s if time_s is not None), float)
     if not times_ms.size:
         return None
-    return Spread(float(times_ms.mean()), *np.percentile(times_ms, [50, 90, 99, 100]).tolist())
+    return Distribution(float(times_ms.mean()), *np.percentile(times_ms, [50, 90, 99, 100]).tolist())
 
 
-def _summarize_stage(outcome: Outcome, clients: int, targets_ms: Mapping[str, float]) -> StageResult:
-    records = sorted(outcome.records, key=lambda record: (record.due_s, record.session))
+def _summarize_stage(state: StageState, clients: int, targets_ms: Mapping[str, float]) -> StageResult:
+    records = sorted(state.records, key=lambda record: (record.due_s, record.session))
     completed = [record for record in records if record.failure is None]
     duration_s = max((record.ended_s for record in records), default=0.0)
     output_tokens = sum(record.output_tokens for record in completed)
@@ -112,9 +118,9 @@ def _summarize_stage(outcome: Outcome, clients: int, targets_ms: Mapping[str, fl
         return count / duration_s if count else 0.0
 
     return StageResult(
-        url=outcome.stage.url,
-        load=outcome.stage.load,
-        seed=outcome.stage.seed,
+        url=state.stage.url,
+        load=state.stage.load,
+        seed=state.stage.seed,
         completed=len(completed),
         failed=len(records) - len(completed),
         failures=dict(Counter(record.failure for record in records if record.failure is not None).most_common()),
@@ -126,12 +132,12 @@ def _summarize_stage(outcome: Outcome, clients: int, targets_ms: Mapping[str, fl
         prompt_tokens=_total(record.prompt_tokens for record in completed),
         output_tokens=output_tokens,
         cached_tokens=_total(record.cached_tokens for record in completed),
-        ttft_ms=spread_ms(record.ttft_s for record in completed),
-        tpot_ms=spread_ms(record.tpot_s for record in completed),
-        itl_ms=spread_ms(gap_s for record in completed for gap_s in record.gaps_s),
-        e2el_ms=spread_ms(record.e2el_s for record in completed),
-        late_ms=spread_ms(record.late_s for record in records),
-        clients=[outcome.efforts.get(number, Effort()) for number in range(clients)],
+        ttft_ms=distribution_ms(record.ttft_s for record in completed),
+        tpot_ms=distribution_ms(record.tpot_s for record in completed),
+        itl_ms=distribution_ms(gap_s for record in completed for gap_s in record.gaps_s),
+        e2el_ms=distribution_ms(record.e2el_s for record in completed),
+        late_ms=distribution_ms(record.late_s for record in records),
+        clients=[state.reports.get(number, ClientReport()) for number in range(clients)],
         records=records,
     )
 
@@ -142,13 +148,13 @@ def _total(counts: Iterable[int | None]) -> int | None:
 
 
 def _warnings(stage: StageResult, hosts: Sequence[Host]) -> Iterator[str]:
-    for number, effort in enumerate(stage.clients):
-        if effort.lost:
-            yield f"client {number}, on {hosts[number].host}, stopped short: {effort.lost}. Its share is incomplete."
-    if Effort() in stage.clients:
+    for number, report in enumerate(stage.clients):
+        if report.lost:
+            yield f"client {number}, on {hosts[number].host}, stopped short: {report.lost}. Its share is incomplete."
+    if ClientReport() in stage.clients:
         yield "the test was interrupted. Requests that were still open are left out, which flatters the latencies."
     signs = []
-    if (cpu_share := max(effort.cpu_share or 0 for effort in stage.clients)) > BUSY_CPU_SHARE:
+    if (cpu_share := max(report.cpu_share or 0 for report in stage.clients)) > BUSY_CPU_SHARE:
         signs.append(f"used {cpu_share:.0%} of a core")
     if stage.late_ms and stage.ttft_ms and stage.late_ms.p99 > max(LATE_MS, LATE_SHARE * stage.ttft_ms.p99):
         signs.append(f"sent requests {stage.late_ms.p99:,.0f} ms late (p99)")

@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.table import Table
 
 from ..output import number, plain_console, plain_table
-from .coordinator import Outcome
-from .summary import LoadTest, Spread, StageResult
+from .coordinator import StageState
+from .summary import Distribution, LoadTest, StageResult
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -24,41 +24,41 @@ _LABEL_WIDTH = 31
 
 
 class Progress:
-    """A line for each stage: redrawn in place on a terminal, and written every few seconds to anything else."""
+    """Prints a line for each stage: redrawn in place on a terminal, and written every few seconds elsewhere."""
 
     def __init__(self, stages: int, console: Console, live: Live) -> None:
         self._stages, self._console, self._live = stages, console, live
-        self._outcome: Outcome | None = None
+        self._current: StageState | None = None
         self._number = self._counted = self._failed = self._tokens = 0
         self._began_s = self._logged_s = 0.0
 
-    def __call__(self, outcome: Outcome) -> None:
+    def __call__(self, state: StageState) -> None:
         now_s = time.monotonic()
-        if outcome is not self._outcome:
+        if state is not self._current:
             self.end_stage()
-            self._outcome, self._number, self._began_s = outcome, self._number + 1, now_s
+            self._current, self._number, self._began_s = state, self._number + 1, now_s
             self._counted = self._failed = self._tokens = 0
-        for record in outcome.records[self._counted :]:
+        for record in state.records[self._counted :]:
             self._failed += record.failure is not None
             self._tokens += record.output_tokens
-        self._counted = len(outcome.records)
+        self._counted = len(state.records)
         if self._console.is_terminal:
-            self._live.update(self._line(outcome), refresh=True)
+            self._live.update(self._line(state), refresh=True)
         elif now_s - self._logged_s >= _LOG_EVERY_S:
             self._logged_s = now_s
-            self._console.print(self._line(outcome), soft_wrap=True)
+            self._console.print(self._line(state), soft_wrap=True)
 
     def end_stage(self) -> None:
-        if self._outcome:
-            self._console.print(self._line(self._outcome), soft_wrap=True)
+        if self._current:
+            self._console.print(self._line(self._current), soft_wrap=True)
 
-    def _line(self, outcome: Outcome) -> str:
-        stage, elapsed_s = outcome.stage, time.monotonic() - self._began_s
+    def _line(self, state: StageState) -> str:
+        stage, elapsed_s = state.stage, time.monotonic() - self._began_s
         limit = f" of {stage.duration_s:g}" if stage.duration_s else ""
         return (
             f"Stage {self._number}/{self._stages}, {stage.load}, {stage.url}: {elapsed_s:.0f}{limit} s, "
             f"{self._counted - self._failed:,} completed, {self._failed:,} failed, "
-            f"{sum(outcome.in_flight.values()):,} open, {self._tokens:,} tokens"
+            f"{sum(state.in_flight.values()):,} open, {self._tokens:,} tokens"
         )
 
 
@@ -72,7 +72,7 @@ def showing_progress(stages: int) -> Iterator[Progress]:
 
 
 def figure_rows(test: LoadTest) -> dict[str, Callable[[StageResult], str]]:
-    """Each figure's label, with the way to write it."""
+    """Each figure's label, with the function that formats it for a stage."""
     rows: dict[str, Callable[[StageResult], str]] = {
         "Completed": lambda stage: number(stage.completed, 0),
         "Failed": lambda stage: number(stage.failed, 0),
@@ -103,7 +103,7 @@ def failure_lines(test: LoadTest) -> Iterator[str]:
 
 
 def percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all."""
+    """Formats a share as a percentage, rounded down so that 100% means all."""
     return "n/a" if share is None else f"{int(1000 * share + 1e-9) / 10:.1f}%"
 
 
@@ -133,7 +133,9 @@ def _table(test: LoadTest, stages: list[StageResult]) -> Table:
     for label, write in figure_rows(test).items():
         table.add_row(label, *map(write, stages))
     for name, label in LATENCIES.items():
-        spreads: list[Spread | None] = [getattr(stage, f"{name}_ms") for stage in stages]
-        for rank in ("p50", "p99"):
-            table.add_row(f"{label} {rank}, ms", *(number(getattr(each, rank, None), 1) for each in spreads))
+        distributions: list[Distribution | None] = [getattr(stage, f"{name}_ms") for stage in stages]
+        for percentile in ("p50", "p99"):
+            table.add_row(
+                f"{label} {percentile}, ms", *(number(getattr(each, percentile, None), 1) for each in distributions)
+            )
     return table

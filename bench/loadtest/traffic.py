@@ -1,4 +1,4 @@
-"""What a load test sends, and when. All of it follows from the seed, so clients divide the work with no talk."""
+"""What a load test sends, and when. It all follows from the seed, so clients divide it without communicating."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ class Load(Struct, frozen=True):
 
 
 class Synthetic(Struct, frozen=True):
-    """Random token ids, or with `turns`, conversations in random words."""
+    """Made-up traffic: prompts of random token ids or, with `turns`, conversations in random words."""
 
     input_tokens: int = 128
     output_tokens: int = 128
@@ -73,7 +73,7 @@ class Synthetic(Struct, frozen=True):
 
 
 class Recorded(Struct, frozen=True):
-    """A trace's requests. Each hash id stands for random tokens of its own, so prompts share what the originals did."""
+    """Traffic from a trace. Each hash id becomes its own random tokens, so prompts share what the originals did."""
 
     name: str
     trace: Trace
@@ -97,7 +97,7 @@ class Recorded(Struct, frozen=True):
 
 
 class Session(NamedTuple):
-    """One request, or a conversation's turns. Each of those holds only the messages that it adds."""
+    """One request, or a conversation's turns. Each turn's request holds only the messages that it adds."""
 
     number: int
     due_s: float
@@ -120,7 +120,7 @@ class Stage(Struct, frozen=True):
 
     @property
     def is_closed_loop(self) -> bool:
-        """With no schedule, a session is due when there is room for it."""
+        """Whether the stage has no arrival schedule, so that each session is due when a slot comes free."""
         return self.load.request_rate is None and self.load.speed is None
 
     @property
@@ -128,17 +128,18 @@ class Stage(Struct, frozen=True):
         return self.traffic.think_s if isinstance(self.traffic, Synthetic) else 0.0
 
     def admits(self, due_s: float) -> bool:
+        """Whether a request that is due at this time falls within the stage's duration."""
         return self.duration_s is None or due_s < self.duration_s
 
     def sessions(self, client: int = 0, clients: int = 1) -> Iterator[Session]:
-        """One client's share. Together the clients send what one alone would, at the same times."""
+        """Yields one client's share of the sessions. Together the clients send what one would, at the same times."""
         seed = f"{self.seed}/{self.load}"
         arrivals_s = itertools.takewhile(self.admits, self.traffic.arrivals_s(self.load, seed))
         for number, due_s in itertools.islice(enumerate(arrivals_s), client, self.num_prompts, clients):
             yield Session(number, due_s, self.traffic.requests(number, seed))
 
-    def places(self, client: int, clients: int) -> int | None:
-        """One client's share of the sessions that may be open at once."""
+    def slots(self, client: int, clients: int) -> int | None:
+        """One client's share of `max_concurrency`, or None if there is no limit."""
         return self.load.max_concurrency and len(range(client, self.load.max_concurrency, clients))
 
 

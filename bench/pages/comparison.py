@@ -25,7 +25,7 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def _figures(results: list[Result]) -> dict[str, list[Bar]]:
-    """By label, less those that no server has."""
+    """The bars of each figure, by its label. Figures that no server has are left out."""
     figures = {}
     for field, (label, decimals) in ROWS.items():
         values = [getattr(result.median, field) or 0 for result in results]

@@ -21,6 +21,8 @@ _Figure = Callable[[StageResult], float | None]
 
 
 class Card(NamedTuple):
+    """One headline figure at the top of the page."""
+
     label: str
     value: str
     note: str
@@ -50,9 +52,12 @@ def _cards(test: LoadTest, featured: StageResult) -> list[Card]:
     if test.targets_ms:
         share = terminal.percent(featured.good_share)
         cards.append(Card("Goodput, requests/s", number(featured.goodput_per_s, 2), f"{share} of requests, {where}"))
-    for label, spread in {"First token, p99": featured.ttft_ms, "Per output token, p99": featured.tpot_ms}.items():
-        if spread:
-            cards.append(Card(label, duration(spread.p99), f"median {duration(spread.p50)}, {where}"))
+    for label, distribution in {
+        "First token, p99": featured.ttft_ms,
+        "Per output token, p99": featured.tpot_ms,
+    }.items():
+        if distribution:
+            cards.append(Card(label, duration(distribution.p99), f"median {duration(distribution.p50)}, {where}"))
     return cards
 
 
@@ -61,7 +66,7 @@ def _sweep_charts(test: LoadTest) -> list[Chart]:
     x = categories("Load", [str(load) for load in loads])
 
     def lines(figures: dict[str, _Figure]) -> list[Series]:
-        """Each server has a colour. The first figure is solid, and a second is dashed."""
+        """A line for each server and figure: a colour for each server, and dashes for a second figure."""
         series = []
         for colour, server in enumerate(test.servers):
             by_load = [[each for each in test.stages if (each.url, each.load) == (server.url, load)] for load in loads]
@@ -74,7 +79,10 @@ def _sweep_charts(test: LoadTest) -> list[Chart]:
         return Chart(title, x, linear("", heights(series)), series, marked=True)
 
     def latency(name: str) -> Chart:
-        series, target = lines({rank: _rank(name, rank) for rank in ("p50", "p99")}), test.targets_ms.get(name)
+        series, target = (
+            lines({percentile: _percentile(name, percentile) for percentile in ("p50", "p99")}),
+            test.targets_ms.get(name),
+        )
         return Chart(terminal.LATENCIES[name], x, durations("", heights(series, target)), series, target, marked=True)
 
     requests: dict[str, _Figure] = {"completed": lambda stage: stage.requests_per_s}
@@ -87,12 +95,12 @@ def _sweep_charts(test: LoadTest) -> list[Chart]:
     ]
 
 
-def _rank(latency: str, rank: str) -> _Figure:
-    return lambda stage: getattr(getattr(stage, f"{latency}_ms"), rank, None)
+def _percentile(latency: str, percentile: str) -> _Figure:
+    return lambda stage: getattr(getattr(stage, f"{latency}_ms"), percentile, None)
 
 
 def _medians(by_load: Sequence[Sequence[StageResult]], figure: _Figure) -> list[tuple[float, float]]:
-    """Over each load's runs."""
+    """A line's points: for each load's index, the median of a figure over that load's runs."""
     known = [[value for value in map(figure, runs) if value is not None] for runs in by_load]
     return [(index, statistics.median(values)) for index, values in enumerate(known) if values]
 
@@ -125,13 +133,13 @@ def _stage_charts(stage: StageResult, test: LoadTest) -> list[Chart]:
 
 
 def _dots(records: Sequence[Record], time_s: Callable[[Record], float | None]) -> list[tuple[float, float]]:
-    """Of very many, an even sample and the slowest."""
+    """A scatter plot's points, as (due time, milliseconds). Very many are thinned evenly, but the slowest is kept."""
     dots = [(record.due_s, 1000 * taken_s) for record in records if (taken_s := time_s(record)) is not None]
     return sorted({*dots[:: math.ceil(len(dots) / _MOST_DOTS)], max(dots, key=lambda dot: dot[1])}) if dots else []
 
 
 def _token_rates(records: Sequence[Record], edges_s: np.ndarray) -> list[tuple[float, float]]:
-    """An answer's tokens are divided evenly among its events."""
+    """Output tokens a second in each bin. An answer's tokens are divided evenly among its events."""
     tokens = np.zeros(len(edges_s) - 1)
     for record in records:
         events_s = record.arrivals_s or [record.ended_s]
@@ -140,6 +148,7 @@ def _token_rates(records: Sequence[Record], edges_s: np.ndarray) -> list[tuple[f
 
 
 def _open_counts(records: Sequence[Record], end_s: float) -> list[tuple[float, float]]:
+    """How many requests were due and not yet ended, at evenly spaced times."""
     times_s = np.linspace(0, end_s, 4 * _MOST_BINS)
     due = np.searchsorted(np.sort([record.due_s for record in records]), times_s, "right")
     ended = np.searchsorted(np.sort([record.ended_s for record in records]), times_s, "right")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Clock:
-    """Jumps from each event to the next. Events of one instant happen in the order in which they were set."""
+    """A virtual clock that jumps from event to event. Events at one instant run in the order of their scheduling."""
 
     def __init__(self) -> None:
         self.now_s = 0.0
@@ -17,7 +17,7 @@ class Clock:
         heapq.heappush(self._events, (when_s, next(self._numbers), callback))
 
     def run(self) -> None:
-        """Until no event is left."""
+        """Runs the scheduled callbacks until none is left."""
         while self._events:
             self.now_s, _, callback = heapq.heappop(self._events)
             callback()

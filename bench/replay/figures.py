@@ -1,4 +1,4 @@
-"""From what each request went through to the figures of a policy."""
+"""Computes a policy's figures from the timings of the requests that it served."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -10,6 +10,8 @@ from ..figures import percentile
 
 
 class Served(Struct, frozen=True):
+    """The tokens and timings of one finished request."""
+
     prompt_tokens: int
     cached_tokens: int  # fetched ones included
     ttft_s: float
@@ -17,7 +19,7 @@ class Served(Struct, frozen=True):
 
 
 Results: TypeAlias = Mapping[str, Sequence[Served]]
-"""By policy."""
+"""The finished requests of each replay, by the name of its policy."""
 
 
 class Figures(Struct, frozen=True):

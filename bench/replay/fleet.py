@@ -1,4 +1,4 @@
-"""Plays the frontend's part: sends each request of a trace where the router says, and times its tokens."""
+"""The replay's stand-in for a frontend: sends each request of a trace where the router says, and times its tokens."""
 
 import itertools
 from collections import defaultdict
@@ -12,13 +12,13 @@ from ...router.core import Router
 from ..trace import Request, Trace
 from .clock import Clock
 from .figures import Served
-from .policies import POLICIES, Ledger
+from .policies import POLICIES, DynamoLoad
 from .settings import PolicyName, Setup
 from .worker import MODEL, Site, VirtualWorker
 
 
 def run(trace: Trace, policy: PolicyName, setup: Setup) -> list[Served]:
-    """Every request of the trace, in the order in which they ended."""
+    """Replays a trace under one policy. Returns every request's timings, in the order in which they ended."""
     return _Fleet(trace, policy, setup).run()
 
 
@@ -36,8 +36,8 @@ class _Fleet:
     def __init__(self, trace: Trace, policy: PolicyName, setup: Setup) -> None:
         self._block_size = trace.block_size
         self._clock = Clock()
-        self._ledger = Ledger()
-        self._router = Router(POLICIES[policy](self._ledger, setup.disaggregate))
+        self._dynamo_load = DynamoLoad()
+        self._router = Router(POLICIES[policy](self._dynamo_load, setup.disaggregate))
         self._workers: dict[WorkerId, VirtualWorker] = {}
         self._numbers = itertools.count()  # for attempts and for tokens
         self._token_of: defaultdict[int | str, int] = defaultdict(self._numbers.__next__)  # by hash id
@@ -57,7 +57,7 @@ class _Fleet:
         return self._served
 
     def _arrive(self, request: Request) -> None:
-        """Each of the trace's blocks becomes one token, repeated."""
+        """Makes a prompt for a trace's request, and places it. Each hash id becomes a block of one repeated token."""
         prompt: list[int] = []
         for hash_id in request.hash_ids:
             prompt += [self._token_of[hash_id]] * self._block_size
@@ -82,13 +82,13 @@ class _Fleet:
             if delta.prompt is not None:
                 stream, _ = self._attempts[delta.attempt]
                 stream.first_token_s, stream.cached_tokens = self._clock.now_s, delta.prompt.cached_tokens
-                self._ledger.end_prefill(delta.attempt)
+                self._dynamo_load.end_prefill(delta.attempt)
             if delta.finish is not None:
                 self._end_attempt(delta)
 
     def _end_attempt(self, last: Delta) -> None:
         stream, placement = self._attempts.pop(last.attempt)
-        self._ledger.close(last.attempt)
+        self._dynamo_load.close(last.attempt)
         gaps = stream.request.output_length - 1
         if placement.prefill_only and gaps > 0:
             self._place(stream, last.tokens, source=placement.worker)

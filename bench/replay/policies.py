@@ -21,8 +21,8 @@ class _Entry(NamedTuple):
     blocks: list[BlockHash]
 
 
-class Ledger:
-    """Dynamo's kind of record: what each worker has been given, by the router's own count and not by reports."""
+class DynamoLoad:
+    """Each worker's load as Dynamo's router counts it: from its own placements, and not from workers' reports."""
 
     def __init__(self) -> None:
         self.prefill_tokens: Counter[Row] = Counter()  # of the requests that have no token yet
@@ -44,6 +44,7 @@ class Ledger:
             self.blocks[entry.worker] -= Counter(entry.blocks)
 
     def blocks_with(self, worker: Row, blocks: set[BlockHash]) -> int:
+        """How many distinct blocks a worker's unfinished requests would have, with `blocks` added."""
         held = self.blocks[worker].keys()
         return len(held) + len(blocks) - len(held & blocks)
 
@@ -56,14 +57,14 @@ def least_loaded(context: RoutingContext) -> Decision:
     return _lowest_cost(context, context.workers.requests)
 
 
-def dynamo(ledger: Ledger, context: RoutingContext) -> Decision:
-    """The lowest prefill blocks + decode blocks, both as they would be with this request."""
+def dynamo(load: DynamoLoad, context: RoutingContext) -> Decision:
+    """Dynamo's policy: the worker with the fewest prefill blocks + decode blocks, this request's included."""
     (chain,) = context.route.blocks.values()
     route, blocks, rows = context.route, set(chain), range(len(context.workers))
-    prefill_tokens = np.array([ledger.prefill_tokens[row] for row in rows]) + route.tokens - context.cached_tokens
-    decode_blocks = [ledger.blocks_with(row, blocks) for row in rows]
+    prefill_tokens = np.array([load.prefill_tokens[row] for row in rows]) + route.tokens - context.cached_tokens
+    decode_blocks = [load.blocks_with(row, blocks) for row in rows]
     decision = _lowest_cost(context, prefill_tokens / context.workers.block_size + decode_blocks)
-    ledger.open(route, decision)
+    load.open(route, decision)
     return decision
 
 
@@ -72,9 +73,9 @@ def _lowest_cost(context: RoutingContext, cost: Column) -> Decision:
     return Decision(row, context.route.tokens - int(context.cached_tokens[row]))
 
 
-POLICIES: dict[PolicyName, Callable[[Ledger, Disaggregate], Policy]] = {
+POLICIES: dict[PolicyName, Callable[[DynamoLoad, Disaggregate], Policy]] = {
     PolicyName.DEFAULT: lambda _, disaggregate: partial(least_delay, disaggregate=disaggregate),
     PolicyName.ROUND_ROBIN: lambda *_: round_robin,
     PolicyName.LEAST_LOADED: lambda *_: least_loaded,
-    PolicyName.DYNAMO: lambda ledger, _: partial(dynamo, ledger),
+    PolicyName.DYNAMO: lambda load, _: partial(dynamo, load),
 }

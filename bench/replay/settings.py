@@ -1,4 +1,4 @@
-"""What a replay is told. Every command imports this, so it imports little."""
+"""The settings of a replay. Every command imports this module, so it imports little."""
 
 from enum import StrEnum
 
@@ -17,7 +17,7 @@ class PolicyName(StrEnum):
 
 class Setup(Struct, frozen=True):
     workers: int = 8
-    prefill_workers: int = 0  # besides those
+    prefill_workers: int = 0  # in addition to `workers`
     disaggregate: Disaggregate = "auto"
     speed: float = 1.0  # divides the gaps between arrivals
     timing: Timing = Timing()

@@ -1,1 +1,1 @@
-"""Tokenyard beside its peers, against the bars that it has set itself: `python -m tokenyard.bench.scorecard`."""
+"""Measures Tokenyard beside its peers, against its own targets ("bars"): `python -m tokenyard.bench.scorecard`."""

@@ -14,8 +14,8 @@ from ..files import check_writable
 from ..interruption import StopSignals, tolerating_closed_output
 from ..script import run_script
 from . import samples
-from .rows import ROWS, SITTINGS, Row, turns
-from .runs import Examiner, Peer
+from .rows import ROW_GROUPS, ROWS, Row, turns
+from .runs import GroupRunner, Peer
 from .samples import Machine, Sample
 from .table import markdown
 
@@ -39,7 +39,7 @@ def main(
     ] = None,
     runs: Annotated[int, typer.Option(min=0, metavar="N", help="0 only prints the table of --results.")] = 3,
     results: Annotated[Path | None, typer.Option(metavar="FILE", help=_RESULTS_HELP)] = None,
-    simulated: Annotated[bool, typer.Option("--simulated", help="A rehearsal: serve with no real model.")] = False,
+    simulated: Annotated[bool, typer.Option("--simulated", help="A dry run: serve with no real model.")] = False,
 ) -> None:
     """Measure Tokenyard beside its peers, and print a Markdown table. Keep the machine otherwise idle."""
     given = {"llama-f16": llama_f16, "llama-q8": llama_q8, "llama-360m": llama_360m, "dynamo": dynamo}
@@ -89,10 +89,10 @@ async def _measure(
     from .. import roofline  # which loads Numba
 
     keep(Machine(*roofline.measure()))
-    examiner = Examiner(peers, simulated)
-    for sitting in SITTINGS:
-        if probes := turns(row for row in sitting if row in rows):
-            await examiner.sit(probes, runs, keep)
+    runner = GroupRunner(peers, simulated)
+    for group in ROW_GROUPS:
+        if probes := turns(row for row in group if row in rows):
+            await runner.run_group(probes, runs, keep)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The table: what each row measures, on which servers, and the bar that it has to clear."""
+"""The scorecard's rows: what each measures, on which servers, and its target, the "bar"."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -9,7 +9,9 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-class Contender(NamedTuple):
+class ServerConfig(NamedTuple):
+    """A server that rows can measure: Tokenyard with some flags, or a peer."""
+
     label: str
     flags: tuple[str, ...] | None  # of `tokenyard serve`. A peer has none, since the user starts it.
     model: str = SMALL_MODEL
@@ -18,21 +20,23 @@ class Contender(NamedTuple):
 
 # Looping answers to random prompts would flatter speculation, so it is off outside its own rows.
 _PLAIN = ("--speculate", "0")
-CONTENDERS = {
-    "plain": Contender("Tokenyard, `--speculate 0`", _PLAIN),
-    "default": Contender("Tokenyard", ()),
-    "int8": Contender("Tokenyard, int8", (*_PLAIN, "--quantize", "int8"), weight_bytes=1),
-    "large": Contender("Tokenyard, 360M", _PLAIN, LARGE_MODEL),
-    "paced": Contender("Tokenyard", (*_PLAIN, "--engine", "simulated", "--simulated-step-ms", "6", "--workers", "2")),
-    "llama-f16": Contender("llama.cpp, F16", None),
-    "llama-q8": Contender("llama.cpp, Q8_0", None, weight_bytes=34 / 32),
-    "llama-360m": Contender("llama.cpp, F16", None, LARGE_MODEL),
-    "dynamo": Contender("Dynamo", None),
+SERVERS = {
+    "plain": ServerConfig("Tokenyard, `--speculate 0`", _PLAIN),
+    "default": ServerConfig("Tokenyard", ()),
+    "int8": ServerConfig("Tokenyard, int8", (*_PLAIN, "--quantize", "int8"), weight_bytes=1),
+    "large": ServerConfig("Tokenyard, 360M", _PLAIN, LARGE_MODEL),
+    "paced": ServerConfig(
+        "Tokenyard", (*_PLAIN, "--engine", "simulated", "--simulated-step-ms", "6", "--workers", "2")
+    ),
+    "llama-f16": ServerConfig("llama.cpp, F16", None),
+    "llama-q8": ServerConfig("llama.cpp, Q8_0", None, weight_bytes=34 / 32),
+    "llama-360m": ServerConfig("llama.cpp, F16", None, LARGE_MODEL),
+    "dynamo": ServerConfig("Dynamo", None),
 }
 
 
 class Probe(Struct, frozen=True):
-    """One figure of one server. Rows that name the same one share its runs."""
+    """One figure to measure on one server. Rows that name the same probe share its runs."""
 
     server: str
     work: str  # a workload of `tokenyard bench`, or one of the `UNITS`
@@ -43,10 +47,12 @@ class Probe(Struct, frozen=True):
 
 
 UNITS = {"token-cpu": " µs", "request-cpu": " µs", "start": " s", "perplexity": ""}
-"""Of the figures that are better when lower. The others are output tokens a second."""
+"""The units of the figures that are better when lower. All the others are output tokens a second."""
 
 
 class Row(NamedTuple):
+    """One row of the scorecard: Tokenyard's figure, the figure that it is compared with, and the target."""
+
     name: str
     title: str
     ours: Probe
@@ -59,18 +65,20 @@ class Row(NamedTuple):
 
     @property
     def is_a_ceiling(self) -> bool:
+        """Whether lower is better, so that the bar is an upper limit."""
         return self.ours.work in UNITS
 
     def missing_peer(self, given: Collection[str]) -> str | None:
+        """The name of the peer that this row needs, if it is not among those `given`."""
         peer = self.against and self.against.server
-        return peer if peer and CONTENDERS[peer].flags is None and peer not in given else None
+        return peer if peer and SERVERS[peer].flags is None and peer not in given else None
 
 
 def _row(name: str, title: str, work: str, ours: str, against: str, bar: float) -> Row:
     return Row(name, title, Probe(ours, work), Probe(against, work), bar)
 
 
-SITTINGS = [
+ROW_GROUPS = [
     [
         _row("single", "`single`", "single", "plain", "llama-f16", 1.1),
         _row("batch", "`batch`", "batch", "plain", "llama-f16", 1.3),
@@ -91,13 +99,13 @@ SITTINGS = [
     [Row("start", "Start, with model and kernels cached", Probe("default", "start"), None, 20)],
     [_row("batch-360m", "`batch` on the 360M model", "batch", "large", "llama-360m", 1.3)],
 ]
-"""A sitting is a group of rows that are measured together: they take turns in each run, with only their servers up."""
+"""The rows, in groups that are measured together: a group's rows take turns, with only their servers up."""
 
-ROWS = {row.name: row for sitting in SITTINGS for row in sitting}
+ROWS = {row.name: row for group in ROW_GROUPS for row in group}
 
 
 def turns(rows: Iterable[Row]) -> list[Probe]:
-    """One run's probes: each once, and beside those that it is compared with, since a machine's speed drifts."""
+    """The order of probes in one run: each once, next to those it is compared with, since a machine's speed drifts."""
     by_work: dict[str, dict[Probe, None]] = {}
     for row in rows:
         by_work.setdefault(row.ours.work, {}).update(dict.fromkeys(row.probes))

@@ -1,4 +1,4 @@
-"""Takes the measurements: brings up a sitting's servers, and has them take turns."""
+"""Takes the scorecard's measurements: starts the servers of a group of rows, and has them take turns."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,10 @@ from ..closed_loop import measure
 from ..endpoints import parse_url
 from ..overhead import measure_overhead
 from ..stream import RequestError
-from .rows import CONTENDERS, Probe
+from .rows import SERVERS, Probe
 from .samples import Sample
 from .serving import Started, serving
-from .shares import Network, bytes_per_token, flops_per_token, is_bound_by_memory
+from .shares import ModelShape, bytes_per_token, flops_per_token, is_bound_by_memory
 
 _SAMPLED = ClientSettings(temperature=0.7, top_p=0.9)
 
@@ -28,15 +28,15 @@ class Peer(NamedTuple):
     pids: Sequence[int] = ()  # whose CPU time counts. With none, it is that of whatever listens at the URL.
 
 
-class Examiner:
-    """Measures one sitting at a time. It starts Tokenyard's servers, and is told where the peers are."""
+class GroupRunner:
+    """Measures one group of rows at a time. It starts Tokenyard's servers, and is told where the peers are."""
 
     def __init__(self, peers: Mapping[str, Peer], simulated: bool) -> None:
         self._peers, self._simulated = peers, simulated
         self._started_before: set[str] = set()
 
-    async def sit(self, probes: Sequence[Probe], run_count: int, on_sample: Callable[[Sample], None]) -> None:
-        """Whatever fails is reported as a sample, so that the other sittings go on."""
+    async def run_group(self, probes: Sequence[Probe], run_count: int, on_sample: Callable[[Sample], None]) -> None:
+        """Measures each probe `run_count` times. A failure is reported as a sample, so the other groups go on."""
         runs = random.sample(range(10**9), run_count)  # they are also the seeds, and so are new to any cache
         method = {
             "start": self._starts,
@@ -65,12 +65,12 @@ class Examiner:
         async with connect(parse_url(url), _SAMPLED if probe.sampled else GREEDY) as client:
             await client.warm_up()
             rate = (await measure(client, probe.work, seed)).output_tokens_per_s or 0
-        contender = CONTENDERS[probe.server]
-        network = read_json(config_path(find_model(contender.model, None, weights=False)), Network)
+        config = SERVERS[probe.server]
+        shape = read_json(config_path(find_model(config.model, None, weights=False)), ModelShape)
         if is_bound_by_memory(probe.work):
-            per_token = bytes_per_token(network, contender.weight_bytes)
+            per_token = bytes_per_token(shape, config.weight_bytes)
         else:
-            per_token = flops_per_token(network, probe.work)
+            per_token = flops_per_token(shape, probe.work)
         return Sample(probe, run, rate, rate * per_token, client.simulated)
 
     async def _overheads(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
@@ -83,6 +83,7 @@ class Examiner:
                 yield Sample(probe, run, 1e6 * time_s)
 
     async def _starts(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
+        """Times how long a server takes to start, with its model and kernels cached."""
         [probe] = probes
         if probe.server not in self._started_before:
             async with self._serving(probe.server):
@@ -92,7 +93,7 @@ class Examiner:
                 yield Sample(probe, run, started.took_s, simulated=self._simulated)
 
     async def _perplexities(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
-        """Once, since it is the same every time."""
+        """Measures each server's perplexity, only once, since it is the same every time."""
         async with self._servers(probes) as servers:
             for probe in probes:
                 value = await asyncio.to_thread(perplexity.measure, parse_url(servers[probe.server].url))
@@ -108,5 +109,5 @@ class Examiner:
 
     def _serving(self, name: str) -> contextlib.AbstractAsyncContextManager[Started]:
         self._started_before.add(name)
-        contender = CONTENDERS[name]
-        return serving([contender.model, *(contender.flags or ()), *["--engine", "simulated"] * self._simulated])
+        config = SERVERS[name]
+        return serving([config.model, *(config.flags or ()), *["--engine", "simulated"] * self._simulated])

@@ -1,4 +1,4 @@
-"""The measurements, in a file that gains a line as each is made, so that a table can be built up in parts."""
+"""The scorecard's results file. It gains a line for each measurement, so that a table can be built up in parts."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from .rows import Probe
 
 
 class Sample(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
-    """It has either a value or the cause of its failure."""
+    """One measurement of one probe. It has either a value or the cause of its failure."""
 
     probe: Probe
     run: int  # only samples of one run are compared
@@ -21,6 +21,8 @@ class Sample(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Machine(msgspec.Struct, frozen=True, tag=True):
+    """One reading of the machine's memory bandwidth and peak arithmetic."""
+
     bytes_per_s: float
     flops_per_s: float
 

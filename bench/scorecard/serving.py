@@ -27,7 +27,7 @@ class Started(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def serving(arguments: Sequence[str]) -> AsyncIterator[Started]:
-    """The server has its default settings but for `arguments`, whatever variables the user has set."""
+    """Runs `tokenyard serve` with `arguments` within the block. The user's TOKENYARD_ variables are not passed on."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TOKENYARD_", "VLLM_"))}
     with tempfile.NamedTemporaryFile() as log:
         began_s = time.perf_counter()

@@ -5,8 +5,8 @@ from msgspec import Struct
 from ..workloads import WORKLOADS, Group
 
 
-class Network(Struct, frozen=True):
-    """From the config.json of a model like Llama."""
+class ModelShape(Struct, frozen=True):
+    """The sizes of a model like Llama, from its config.json."""
 
     vocab_size: int
     hidden_size: int
@@ -26,25 +26,25 @@ class Network(Struct, frozen=True):
         return self.vocab_size * self.hidden_size
 
     def flops(self, start: int, end: int) -> int:
-        """To take the tokens at these positions through the layers, attention included."""
+        """The arithmetic to take the tokens from `start` to `end` through the layers, attention included."""
         attended = sum(range(start + 1, end + 1))
         return 2 * (end - start) * self.layer_weights + 4 * self.num_hidden_layers * self.hidden_size * attended
 
 
 def is_bound_by_memory(workload: str) -> bool:
-    """A lone sequence reads every weight for each token. A batch shares that, and is left with the arithmetic."""
+    """Whether a workload has one client, whose every token reads all the weights. A batch is bound by arithmetic."""
     return WORKLOADS[workload][0].clients == 1
 
 
-def bytes_per_token(network: Network, weight_bytes: float) -> float:
-    return (network.layer_weights + network.head_weights) * weight_bytes
+def bytes_per_token(shape: ModelShape, weight_bytes: float) -> float:
+    return (shape.layer_weights + shape.head_weights) * weight_bytes
 
 
-def flops_per_token(network: Network, workload: str) -> float:
-    """For each output token, with its part of the prompts. A shared prefix counts once."""
+def flops_per_token(shape: ModelShape, workload: str) -> float:
+    """A workload's arithmetic for each output token, prompts included. A shared prefix counts once."""
     [group] = WORKLOADS[workload]
     assert isinstance(group, Group) and group.requests
     end = group.prefix_tokens + group.prompt_tokens + group.output_tokens - 1  # the last token is not fed back
-    each = network.flops(group.prefix_tokens, end) + 2 * group.output_tokens * network.head_weights
-    total = group.prefixes * network.flops(0, group.prefix_tokens) + group.requests * each
+    each = shape.flops(group.prefix_tokens, end) + 2 * group.output_tokens * shape.head_weights
+    total = group.prefixes * shape.flops(0, group.prefix_tokens) + group.requests * each
     return total / (group.requests * group.output_tokens)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from statistics import median
 
-from .rows import CONTENDERS, UNITS, Probe, Row
+from .rows import SERVERS, UNITS, Probe, Row
 from .samples import Machine, Sample
 from .shares import is_bound_by_memory
 
@@ -14,7 +14,7 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 def markdown(rows: Iterable[Row], entries: Sequence[Sample | Machine], peers: Collection[str]) -> str:
     samples = [entry for entry in entries if isinstance(entry, Sample)]
-    machine = _at_best([entry for entry in entries if isinstance(entry, Machine)])
+    machine = _best_of([entry for entry in entries if isinstance(entry, Machine)])
     lines = [_HEADINGS, ["---"] * len(_HEADINGS), *(_cells(row, samples, peers, machine) for row in rows)]
     notes = ["Figures are medians; rates are in output tokens/s. Shares are Tokenyard's, then the other's."]
     if machine:
@@ -25,8 +25,8 @@ def markdown(rows: Iterable[Row], entries: Sequence[Sample | Machine], peers: Co
     return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", *notes])
 
 
-def _at_best(readings: Sequence[Machine]) -> Machine | None:
-    """A reading taken while the host was busy would make every share look larger."""
+def _best_of(readings: Sequence[Machine]) -> Machine | None:
+    """The best reading of each of the machine's limits. One taken on a busy host would inflate every share."""
     if not readings:
         return None
     return Machine(max(each.bytes_per_s for each in readings), max(each.flops_per_s for each in readings))
@@ -34,7 +34,7 @@ def _at_best(readings: Sequence[Machine]) -> Machine | None:
 
 def _cells(row: Row, samples: Sequence[Sample], peers: Collection[str], machine: Machine | None) -> list[str]:
     bar = f"{'≤' if row.is_a_ceiling else '≥'} {row.bar:g}{_TIMES if row.against else UNITS[row.ours.work]}"
-    sides = _whole_runs([row.ours, row.against] if row.against else [row.ours], samples)
+    sides = _paired_runs([row.ours, row.against] if row.against else [row.ours], samples)
     failures = [sample.failure for sample in samples if sample.probe in row.probes and sample.failure]
     if not sides[0]:
         peer = row.missing_peer(peers)
@@ -62,7 +62,7 @@ def _cells(row: Row, samples: Sequence[Sample], peers: Collection[str], machine:
     ]
 
 
-def _whole_runs(probes: Sequence[Probe], samples: Sequence[Sample]) -> list[list[Sample]]:
+def _paired_runs(probes: Sequence[Probe], samples: Sequence[Sample]) -> list[list[Sample]]:
     """Each probe's samples, from the runs in which all of them succeeded."""
     by_run = [{each.run: each for each in samples if each.probe == probe and each.value} for probe in probes]
     runs = [run for run in by_run[0] if all(run in side for side in by_run)]
@@ -70,7 +70,7 @@ def _whole_runs(probes: Sequence[Probe], samples: Sequence[Sample]) -> list[list
 
 
 def _name(against: Probe, row: Row) -> str:
-    return "greedy" if row.ours.sampled else CONTENDERS[against.server].label
+    return "greedy" if row.ours.sampled else SERVERS[against.server].label
 
 
 def _figure(value: float, row: Row) -> str:
@@ -87,5 +87,5 @@ def _shares(row: Row, sides: Sequence[Sequence[Sample]], machine: Machine) -> st
 
 
 def _plain(text: str) -> str:
-    """A server's words, with nothing in them that Markdown would act on."""
+    """Escapes a server's text, so that Markdown acts on none of it."""
     return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", text)

@@ -17,7 +17,7 @@ def serve():
 
 @pytest.fixture
 def bench():
-    """Runs the command with these words as its arguments."""
+    """Runs the command with these arguments."""
     app = typer.Typer()
     app.command()(cli.bench)
     return lambda arguments: CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "200"})

@@ -9,7 +9,7 @@ _CODE = "from tokenyard.deploy.cli import main; main()"
 
 @contextlib.contextmanager
 def bench_process(arguments, **options):
-    """It does not outlive a test that fails. `options` are those of `Popen`."""
+    """Runs `tokenyard bench` within the block, and ends it even if the test fails. `options` go to `Popen`."""
     command = [sys.executable, "-c", _CODE, "bench", *arguments.split()]
     with subprocess.Popen(command, **{"stdout": subprocess.PIPE} | options) as process:
         try:

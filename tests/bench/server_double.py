@@ -33,7 +33,7 @@ def llama_cpp_events(tokens, cached_tokens=0):
 
 
 def chat_events(words, finish_reason="length"):
-    """Opens with a delta that has no text, as servers do."""
+    """The events of a chat's answer. The first is a delta with no text, as real servers send."""
     deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in words)]
     ending = event(choices=[{"delta": {}, "finish_reason": finish_reason}], usage=usage(len(words)))
     return [*(event(choices=[{"delta": delta}]) for delta in deltas), ending, DONE]
@@ -87,7 +87,7 @@ class ServerDouble:
 
     @property
     def prompts(self):
-        """Those after the warm-up."""
+        """The prompts that the server has received, without the warm-up's."""
         return [tuple(body["prompt"]) for body in self.bodies[1:]]
 
     def close(self):

@@ -37,7 +37,7 @@ def with_login(url):
 
 
 def tokenyard(arguments, **variables):
-    """Returns all that the command shows."""
+    """Runs a command, and returns all that it prints."""
     result = CliRunner().invoke(app, shlex.split(arguments), input="Hi", env=variables)
     assert isinstance(result.exception, SetupError | SystemExit | None)
     return f"{result.output}{result.exception}"

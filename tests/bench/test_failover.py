@@ -1,4 +1,4 @@
-"""The failover measurement signals processes, so it has to be sure of them."""
+"""The failover benchmark signals processes, so it must never take another process for a worker."""
 
 import contextlib
 import os
@@ -51,10 +51,10 @@ def test_a_process_at_the_far_end_of_a_listeners_connection_is_recognised():
             assert is_connected(worker.pid, frontends)
 
 
-@pytest.mark.parametrize(("fleet", "complaint"), [(None, "not Tokenyard"), (fleet_of(99_999_999), "--workers 2")])
-def test_a_server_that_cannot_fail_over_is_sent_nothing(serve, fleet, complaint):
+@pytest.mark.parametrize(("fleet", "expected_error"), [(None, "not Tokenyard"), (fleet_of(99_999_999), "--workers 2")])
+def test_a_server_that_cannot_fail_over_is_sent_nothing(serve, fleet, expected_error):
     server = serve()
     server.fleet = fleet
-    with pytest.raises(SetupError, match=complaint):
+    with pytest.raises(SetupError, match=expected_error):
         measure(server)
     assert not server.bodies

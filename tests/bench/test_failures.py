@@ -56,7 +56,7 @@ def test_a_failed_request_is_reported_with_its_cause(serve, bench, cause):
 
 @pytest.mark.parametrize("answer", [silent, only_pinging])
 def test_a_stalled_server_times_out(serve, bench, answer):
-    """It stalls from the warm-up on, so that no request has to be answered within the short timeout."""
+    """The server stalls from the warm-up on, so that no request has to be answered within the short timeout."""
     with pytest.raises(SetupError, match=r"warm-up request .* no progress for 0\.2 s"):
         bench(f"{serve(warm_up=answer).url} --model first --timeout 0.2")
 

@@ -22,14 +22,14 @@ def test_every_token_but_the_first_of_each_passage_counts_alike(serve):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "complaint"),
+    ("behaviour", "expected_error"),
     [
         ({"api_key": "key"}, "answered HTTP 401: Invalid API key"),
         ({"warm_up": answering(None)}, "gave no logprobs"),
         ({"warm_up": answering([None])}, "has to support `echo`"),
     ],
 )
-def test_a_server_that_scores_nothing_is_named(serve, behaviour, complaint):
+def test_a_server_that_scores_nothing_is_named(serve, behaviour, expected_error):
     server = serve(**behaviour)
-    with pytest.raises(SetupError, match=f"{server.url}.*{complaint}"):
+    with pytest.raises(SetupError, match=f"{server.url}.*{expected_error}"):
         measure(parse_url(server.url))

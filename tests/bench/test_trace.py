@@ -36,7 +36,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, text):
 
 
 @pytest.mark.parametrize(
-    ("bad", "complaint"),
+    ("bad", "expected_error"),
     [
         (line()[:-9], "truncated"),
         ('{"timestamp": 0}', "input_length"),
@@ -49,8 +49,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, text):
         (line(output_length=9000), "--kv-tokens"),
     ],
 )
-def test_a_bad_line_is_named_with_its_fault(read, bad, complaint):
-    with pytest.raises(SetupError, match=f"^[^\n]*trace.jsonl, line 3: .*{complaint}.*$"):
+def test_a_bad_line_is_named_with_its_fault(read, bad, expected_error):
+    with pytest.raises(SetupError, match=f"^[^\n]*trace.jsonl, line 3: .*{expected_error}.*$"):
         read(f"{line()}\n\n{bad}\n{line()}")
 
 

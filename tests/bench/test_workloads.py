@@ -8,7 +8,7 @@ import pytest
 
 from tests.bench.server_double import chat_events, healthy, openai_events, streaming
 from tests.waiting import until
-from tokenyard.bench.drafts import DRAFTS
+from tokenyard.bench.paragraphs import PARAGRAPHS
 
 
 @pytest.mark.parametrize(
@@ -70,11 +70,11 @@ def test_requests_are_greedy_streams_of_ordinary_token_ids(serve, bench):
     }
 
 
-def test_rewrite_has_each_draft_corrected_in_a_chat_that_the_model_may_end(serve, bench):
+def test_rewrite_has_each_paragraph_corrected_in_a_chat_that_the_model_may_end(serve, bench):
     server = serve(streaming(lambda _: chat_events(["Done", "."], "stop")))
     assert bench(f"{server.url} --workload rewrite --runs 2 --seed 1").exit_code == 0
     chats = [body["messages"] for body in server.bodies[1:]]
-    assert [user["content"].partition("\n\n")[2] for _, user in chats] == [*DRAFTS, *DRAFTS]
+    assert [user["content"].partition("\n\n")[2] for _, user in chats] == [*PARAGRAPHS, *PARAGRAPHS]
     assert len({system["content"] for system, _ in chats}) == len(chats), "a cache would answer the second run"
     assert {(body["ignore_eos"], body["temperature"]) for body in server.bodies[1:]} == {(False, 0)}
 

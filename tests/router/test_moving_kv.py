@@ -180,9 +180,9 @@ def test_a_stream_whose_worker_crashed_fetches_its_prompt_from_the_prefill_worke
     assert placement == Placement(1, "d", "p")
 
 
-def bounded(greeting):
+def bounded(message):
     """The same `Hello`, from a worker that runs four sequences at once and lets four wait."""
-    return replace(greeting, worker=replace(greeting.worker, card=replace(CARD, max_num_seqs=4), max_waiting=4))
+    return replace(message, worker=replace(message.worker, card=replace(CARD, max_num_seqs=4), max_waiting=4))
 
 
 @pytest.mark.parametrize(("running", "worker"), [(3, "b"), (4, "a")])

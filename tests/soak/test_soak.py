@@ -1,4 +1,4 @@
-"""A mixed load while the fleet is harried. `make soak` runs it at full length; by default it is one round of blows."""
+"""A mixed load while faults are injected. `make soak` runs it at full length; by default it is one round of faults."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,8 @@ import aiohttp
 import pytest
 
 from tests.e2e.fleet import serving
-from tests.soak.saboteur import Saboteur
-from tests.soak.traffic import Traffic, catalogue
+from tests.soak.fault_injector import FaultInjector
+from tests.soak.traffic import Traffic, seeded_requests
 from tests.waiting import wait_until
 from tokenyard.protocol.descriptors import allow_all_descriptors
 
@@ -31,7 +31,7 @@ SLACK_MIB = 24  # an allocator keeps some of what a burst needed
 class Load(NamedTuple):
     flags: tuple
     clients: int
-    catalogue: int
+    distinct_requests: int
     longest: int
     requests_per_s: float = 0  # at the least, in a soak of full length
 
@@ -55,10 +55,10 @@ def footprint(server):
 
 
 async def drive(server, load, meanwhile):
-    """The clients go on for as long as `meanwhile` runs, on a thread."""
+    """Runs the clients for as long as `meanwhile` runs, on a thread."""
     rng, over = random.Random(SEED), asyncio.Event()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        traffic = Traffic(session, server.url, catalogue(load.catalogue, load.longest, rng))
+        traffic = Traffic(session, server.url, seeded_requests(load.distinct_requests, load.longest, rng))
         await traffic.learn_answers()
         clients = asyncio.gather(*(traffic.client(random.Random(rng.random()), over) for _ in range(load.clients)))
         try:
@@ -74,24 +74,24 @@ def test_no_request_fails_or_differs_and_nothing_leaks(smollm2, name):
     load = LOADS[name]
     allow_all_descriptors()
     with serving(smollm2, "--workers", WORKERS, "--log-level", "warning", *load.flags) as server:
-        saboteur = Saboteur(server, WORKERS)
+        injector = FaultInjector(server, WORKERS)
 
-        def harry():
+        def disturb():
             until = threading.Event()
             threading.Timer(SECONDS, until.set).start()
             with ThreadPoolExecutor(2) as threads:
-                jobs = saboteur.harry_workers, saboteur.harry_router
+                jobs = injector.disturb_workers, injector.disturb_router
                 for done in [threads.submit(job, random.Random(SEED + n), until) for n, job in enumerate(jobs)]:
                     done.result()
 
         def at_rest():
-            saboteur.wait_until_whole()
+            injector.wait_until_all_ready()
             server.wait_until_idle()
             return footprint(server)
 
         warming = asyncio.run(drive(server, load, lambda: time.sleep(WARM_UP_S)))
         before, began_s = at_rest(), time.monotonic()
-        traffic = asyncio.run(drive(server, load, harry))
+        traffic = asyncio.run(drive(server, load, disturb))
         took_s = time.monotonic() - began_s
 
         def leaks():
@@ -104,14 +104,14 @@ def test_no_request_fails_or_differs_and_nothing_leaks(smollm2, name):
                 or after[kind][2] > descriptors
             }
 
-        with contextlib.suppress(AssertionError):  # connections take a moment to close; the last word is below
+        with contextlib.suppress(AssertionError):  # connections take a moment to close; the assertion is below
             wait_until(lambda: not leaks(), poll_s=1)
-        print(f"\n{name}: {traffic.tempers.total()} requests in {took_s:.0f} s, up to {traffic.most_open} at once")
-        print(dict(traffic.tempers), dict(saboteur.blows), sep="\n")
+        print(f"\n{name}: {traffic.succeeded.total()} requests in {took_s:.0f} s, up to {traffic.most_open} at once")
+        print(dict(traffic.succeeded), dict(injector.injected), sep="\n")
         print("(processes, MiB, descriptors) before and after:", before, footprint(server), sep="\n")
         assert not warming.faults + traffic.faults
-        assert len(traffic.tempers) == 4 and len(saboteur.blows) == 5
+        assert len(traffic.succeeded) == 4 and len(injector.injected) == 5
         assert traffic.most_open == load.clients
-        assert traffic.tempers.total() >= load.requests_per_s * SECONDS
+        assert traffic.succeeded.total() >= load.requests_per_s * SECONDS
         assert not leaks()
         assert "Traceback" not in server.log

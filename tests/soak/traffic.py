@@ -1,4 +1,4 @@
-"""Clients of every temper, who repeat a catalogue of seeded requests and know what each should answer."""
+"""Ordinary, slow and cancelling clients, which repeat a set of seeded requests and know what each should answer."""
 
 import asyncio
 from collections import Counter
@@ -16,7 +16,7 @@ FACT = {
 }
 
 
-def catalogue(size, longest, rng):
+def seeded_requests(size, longest, rng):
     def request(seed):
         preamble, question = rng.choice(PREAMBLES), f"Tell me about {rng.choice(SUBJECTS)}."
         fields = {"seed": seed, "max_tokens": rng.randint(longest // 5, longest), "stream": seed % 8 != 7}
@@ -39,38 +39,38 @@ def _schema(schema):
 class Traffic:
     def __init__(self, session, url, requests):
         self._session, self._url, self._requests = session, url, requests
-        self._twins = []
-        self.tempers = Counter()  # of the requests that went well
+        self._expected = []
+        self.succeeded = Counter()  # requests, by the client's behaviour
         self.faults = Counter()
         self.most_open = self._open = 0
 
     async def learn_answers(self):
-        self._twins = await asyncio.gather(*(self._ask(*request) for request in self._requests))
+        self._expected = await asyncio.gather(*(self._ask(*request) for request in self._requests))
         self.most_open = 0
 
     async def client(self, rng, until):
         await asyncio.sleep(rng.uniform(0, 5))
         while not until.is_set():
             number = rng.randrange(len(self._requests))
-            (route, fields), twin = self._requests[number], self._twins[number]
-            temper = rng.choices(["ordinary", "cancelling", "slow"], [8, 1, 1])[0] if fields["stream"] else "whole"
+            (route, fields), expected = self._requests[number], self._expected[number]
+            behaviour = rng.choices(["ordinary", "cancelling", "slow"], [8, 1, 1])[0] if fields["stream"] else "whole"
             try:
                 answer = await self._ask(
                     route,
                     fields | {"cache_salt": str(rng.randrange(8))},
-                    events=rng.randint(1, 10) if temper == "cancelling" else None,
-                    dawdle_s=rng.uniform(1, 6) if temper == "slow" else 0,
+                    events=rng.randint(1, 10) if behaviour == "cancelling" else None,
+                    read_delay_s=rng.uniform(1, 6) if behaviour == "slow" else 0,
                 )
-                if temper == "cancelling":
-                    assert all(twin[index].startswith(text) for index, text in answer.items()), "a start differs"
+                if behaviour == "cancelling":
+                    assert all(expected[index].startswith(text) for index, text in answer.items()), "a start differs"
                 else:
-                    assert answer == twin, f"the answer to request {number} differs"
-                self.tempers[temper] += 1
+                    assert answer == expected, f"the answer to request {number} differs"
+                self.succeeded[behaviour] += 1
             except (AssertionError, aiohttp.ClientError, TimeoutError) as fault:
                 self.faults[f"{type(fault).__name__}: {str(fault).splitlines()[:1]}"] += 1
 
-    async def _ask(self, route, fields, events=None, dawdle_s=0):
-        """Each choice's text, which ends with its finish reason."""
+    async def _ask(self, route, fields, events=None, read_delay_s=0):
+        """Sends one request, and returns each choice's text, which ends with its finish reason."""
         timeout = aiohttp.ClientTimeout(sock_read=HANG_S)
         self._open += 1
         self.most_open = max(self.most_open, self._open)
@@ -80,7 +80,7 @@ class Traffic:
                 if not fields["stream"]:
                     return _add({}, await response.read())
                 texts = {}
-                await asyncio.sleep(dawdle_s)
+                await asyncio.sleep(read_delay_s)
                 async for line in response.content:
                     if line.startswith(b"data: [DONE]") or events == 0:
                         return texts

@@ -1,4 +1,4 @@
-"""Several clients as one."""
+"""Several load clients act as one."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ SETTINGS = ClientSettings(timeout_s=30)
 
 
 class Elsewhere(Sender):
-    """Its machine's clock is `ahead_s` ahead."""
+    """A sender on a machine whose clock is `ahead_s` ahead."""
 
     def __init__(self, number, ahead_s):
         super().__init__(number, 2, SETTINGS)
@@ -52,12 +52,12 @@ def test_an_offset_is_right_to_within_its_stated_error():
 def test_clients_start_together_whatever_their_clocks_say(serve):
     stage = Stage(serve().url, Synthetic(4, 2), Load(request_rate=100), seed=1, num_prompts=10)
     early, late = Elsewhere(0, ahead_s=86_400), Elsewhere(1, ahead_s=-3600)
-    conductor = Coordinator([(Host("early", 0), early), (Host("late", 0), late)], on_progress=lambda _: None)
-    asyncio.run(asyncio.wait_for(conductor.run([ApiEndpoint(stage.url)], [stage]), 30))
-    [outcome] = conductor.outcomes
-    assert 1000 * abs(early.start_s - late.start_s) <= sum(each.clock_error_ms for each in outcome.efforts.values())
+    coordinator = Coordinator([(Host("early", 0), early), (Host("late", 0), late)], on_progress=lambda _: None)
+    asyncio.run(asyncio.wait_for(coordinator.run([ApiEndpoint(stage.url)], [stage]), 30))
+    [state] = coordinator.stage_states
+    assert 1000 * abs(early.start_s - late.start_s) <= sum(each.clock_error_ms for each in state.reports.values())
     schedule = [(session.number, session.due_s) for session in stage.sessions()]
-    assert sorted((record.session, record.due_s) for record in outcome.records) == schedule
+    assert sorted((record.session, record.due_s) for record in state.records) == schedule
 
 
 def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
@@ -68,10 +68,10 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
     monkeypatch.setattr("tokenyard.bench.loadtest.coordinator.SILENCE_S", 0.5)
     stage = Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=4)
     clients = [(Host("well", 0), Sender(0, 2, SETTINGS)), (Host("frozen", 0), Frozen(1, 2, SETTINGS))]
-    conductor = Coordinator(clients, on_progress=lambda _: None)
-    asyncio.run(conductor.run([ApiEndpoint(stage.url)], [stage, stage]))
-    [outcome] = conductor.outcomes
-    assert (len(outcome.records), outcome.efforts[1].lost) == (2, "it stopped answering")
+    coordinator = Coordinator(clients, on_progress=lambda _: None)
+    asyncio.run(coordinator.run([ApiEndpoint(stage.url)], [stage, stage]))
+    [state] = coordinator.stage_states
+    assert (len(state.records), state.reports[1].lost) == (2, "it stopped answering")
 
 
 @pytest.mark.slow

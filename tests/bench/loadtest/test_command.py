@@ -10,7 +10,7 @@ import pytest
 from tests.bench.process import bench_process
 from tests.bench.server_double import chat_events, dying, healthy, overloaded, silent, streaming
 from tests.waiting import until, wait_until
-from tokenyard.bench.loadtest.sender import REST_S
+from tokenyard.bench.loadtest.sender import FAILURE_PAUSE_S
 from tokenyard.protocol.errors import SetupError
 
 SHORT = "--random-input-len 4 --random-output-len 2"
@@ -31,7 +31,7 @@ def test_requests_go_on_arriving_while_none_is_answered(serve, results):
     assert {(len(body["prompt"]), body["max_tokens"]) for body in server.bodies[1:]} == {(4, 2)}
 
 
-def test_a_wait_for_a_place_counts_as_latency_and_is_not_blamed_on_the_client(serve, results):
+def test_a_wait_for_a_slot_counts_as_latency_and_is_not_blamed_on_the_client(serve, results):
     async def slowly(request, body):
         await asyncio.sleep(0.1)
         return await healthy(request, body)
@@ -44,7 +44,7 @@ def test_a_wait_for_a_place_counts_as_latency_and_is_not_blamed_on_the_client(se
     assert second["ended_s"] + third["late_s"] < third["arrivals_s"][0]
 
 
-def test_with_no_rate_each_request_is_due_when_a_place_comes_free(serve, results):
+def test_with_no_rate_each_request_is_due_when_a_slot_comes_free(serve, results):
     [stage] = results(f"{serve().url} --max-concurrency 3 --duration 0.3 {SHORT}")["stages"]
     records = stage["records"]
     assert max(sum(each["due_s"] <= one["due_s"] < each["ended_s"] for each in records) for one in records) == 3
@@ -64,7 +64,7 @@ def test_broken_streams_are_counted_and_the_test_goes_on(serve, bench):
 
 def test_a_closed_loop_does_not_spin_on_a_server_that_refuses_at_once(serve, results):
     test = results(f"{serve(overloaded).url} --max-concurrency 2 --duration 0.3 {SHORT}")
-    assert 2 <= test["failed"] <= 2 * math.ceil(0.3 / REST_S)
+    assert 2 <= test["failed"] <= 2 * math.ceil(0.3 / FAILURE_PAUSE_S)
 
 
 def test_servers_take_turns_at_each_load_of_a_sweep_with_the_same_prompts(serve, results):

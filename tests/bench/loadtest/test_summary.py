@@ -1,4 +1,4 @@
-"""From records to figures and warnings."""
+"""The figures and warnings that a load test computes from its records."""
 
 import numpy as np
 import pytest
@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard.bench.client import Server
-from tokenyard.bench.loadtest.coordinator import Outcome
-from tokenyard.bench.loadtest.records import Effort, Host, Record
+from tokenyard.bench.loadtest.coordinator import StageState
+from tokenyard.bench.loadtest.records import ClientReport, Host, Record
 from tokenyard.bench.loadtest.summary import summarize
 from tokenyard.bench.loadtest.terminal import percent
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
 from tokenyard.bench.pages.load_test import load_test_page
 
-IDLE = Effort(cpu_share=0.1, clock_error_ms=0)
+IDLE = ClientReport(cpu_share=0.1, clock_error_ms=0)
 
 
 def record(ttft_s=1.0, tpot_s=0.1, tokens=3, due_s=0.0, late_s=0.0, client=0):
@@ -25,10 +25,10 @@ def failure(cause="broken"):
     return Record(0, 0, 0, due_s=0, late_s=0, ended_s=0.001, failure=cause)
 
 
-def summary(records, efforts=(IDLE,), **targets_ms):
-    outcome = Outcome(Stage("url", Synthetic(), Load(1), seed=0), records, efforts=dict(enumerate(efforts)))
-    hosts = [Host(f"host-{number}", number) for number in range(len(efforts))]
-    return summarize([outcome], [Server("url", "model", False)], hosts, targets_ms)
+def summary(records, reports=(IDLE,), **targets_ms):
+    state = StageState(Stage("url", Synthetic(), Load(1), seed=0), records, reports=dict(enumerate(reports)))
+    hosts = [Host(f"host-{number}", number) for number in range(len(reports))]
+    return summarize([state], [Server("url", "model", False)], hosts, targets_ms)
 
 
 def test_figures_are_of_the_completed_requests_over_the_whole_stage():
@@ -56,19 +56,19 @@ def test_a_share_reads_as_all_only_if_it_is():
 
 
 @pytest.mark.parametrize(
-    ("records", "efforts", "sign"),
+    ("records", "reports", "sign"),
     [
-        ([record()], [IDLE, Effort(cpu_share=0.95)], "used 95% of a core"),
+        ([record()], [IDLE, ClientReport(cpu_share=0.95)], "used 95% of a core"),
         ([record(ttft_s=1, late_s=0.3)], [IDLE], "sent requests 300 ms late"),
     ],
 )
-def test_a_client_that_cannot_keep_up_is_called_a_bottleneck(records, efforts, sign):
-    [warning] = summary(records, efforts).warnings
+def test_a_client_that_cannot_keep_up_is_called_a_bottleneck(records, reports, sign):
+    [warning] = summary(records, reports).warnings
     assert f"the client is a bottleneck: it {sign}" in warning
 
 
 @pytest.mark.parametrize("sent", [record(ttft_s=0.005, late_s=0.002), record(ttft_s=10, late_s=0.05)])
-def test_lateness_that_changes_no_figure_draws_no_warning(sent):
+def test_lateness_that_changes_no_figure_causes_no_warning(sent):
     assert not summary([sent]).warnings
 
 

@@ -44,12 +44,12 @@ def test_a_stage_ends_at_the_first_of_its_limits(num_prompts, expected):
     assert len(sessions(even, num_prompts=num_prompts, duration_s=2, request_rate=4)) == expected
 
 
-@given(clients=st.integers(1, 7), num_prompts=st.none() | st.integers(1, 30), places=st.integers(7, 40))
-def test_clients_together_send_what_one_would(clients, num_prompts, places):
-    stage = Stage("url", SMALL, Load(10, places), seed=3, num_prompts=num_prompts, duration_s=2)
+@given(clients=st.integers(1, 7), num_prompts=st.none() | st.integers(1, 30), slots=st.integers(7, 40))
+def test_clients_together_send_what_one_would(clients, num_prompts, slots):
+    stage = Stage("url", SMALL, Load(10, slots), seed=3, num_prompts=num_prompts, duration_s=2)
     shares = [session for client in range(clients) for session in stage.sessions(client, clients)]
     assert sorted(shares) == list(stage.sessions())
-    assert sum(stage.places(client, clients) for client in range(clients)) == places
+    assert sum(stage.slots(client, clients) for client in range(clients)) == slots
 
 
 def test_no_point_of_a_sweep_repeats_the_prompts_of_another():
@@ -58,16 +58,16 @@ def test_no_point_of_a_sweep_repeats_the_prompts_of_another():
 
 
 def test_prompts_share_the_prefix_and_vary_within_the_range():
-    drawn = prompts(Synthetic(input_tokens=10, prefix_tokens=32, range_ratio=0.2), num_prompts=200)
-    assert shared_tokens(*drawn) == 32
-    assert {len(prompt) - 32 for prompt in drawn} == {8, 9, 10, 11, 12}
+    sent = prompts(Synthetic(input_tokens=10, prefix_tokens=32, range_ratio=0.2), num_prompts=200)
+    assert shared_tokens(*sent) == 32
+    assert {len(prompt) - 32 for prompt in sent} == {8, 9, 10, 11, 12}
 
 
 @pytest.mark.parametrize(("scale", "lengths", "shared"), [(1, [20, 26, 5, 5], 16), (0.5, [10, 13, 3, 3], 8)])
 def test_a_traces_prompts_share_just_what_its_hashes_do(scale, lengths, shared):
     trace = recorded((0, 20, 4, [1, 2, 3]), (0, 26, 4, [1, 2, 4]), (0, 5, 4, []), (0, 5, 4, []), length_scale=scale)
-    first, second, third, fourth = drawn = prompts(trace, speed=1)
-    assert list(map(len, drawn)) == lengths
+    first, second, third, fourth = sent = prompts(trace, speed=1)
+    assert list(map(len, sent)) == lengths
     assert (shared_tokens(first, second), shared_tokens(third, fourth)) == (shared, 0)
 
 

@@ -21,7 +21,7 @@ def replay(tmp_path, monkeypatch):
     return lambda *flags: CliRunner().invoke(app, ["replay", TRACE, *flags])
 
 
-def test_it_writes_a_table_and_a_plot_of_all_four_policies(replay, tmp_path):
+def test_replay_writes_a_table_and_a_plot_of_all_four_policies(replay, tmp_path):
     caption, *table = replay("--workers", "2", "--speed", "3").stdout.splitlines()
     assert caption == f"{TRACE}: 2 requests in blocks of 512, at 3x speed, on 2 simulated workers"
     hits = dict(row.split()[:2] for row in table[-4:])
@@ -52,7 +52,7 @@ def test_json_has_the_figures_by_policy_and_follows_the_timing_flags(replay, tmp
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "expected_error"),
     [
         (["--speed", "0"], "--speed"),
         (["--step-ms", "nan"], "--step-ms"),
@@ -62,10 +62,10 @@ def test_json_has_the_figures_by_policy_and_follows_the_timing_flags(replay, tmp
         (["--kv-tokens", "1000"], "line 1"),
     ],
 )
-def test_a_bad_flag_is_explained_before_any_replay(replay, flags, complaint):
+def test_a_bad_flag_is_explained_before_any_replay(replay, flags, expected_error):
     result = replay(*flags)
     explanation = str(result.exception) if isinstance(result.exception, SetupError) else result.stderr
-    assert result.exit_code != 0 and complaint in explanation
+    assert result.exit_code != 0 and expected_error in explanation
     assert "Replaying" not in result.stderr
 
 

@@ -13,7 +13,7 @@ def figures(trace, policy="default", workers=4, **setup):
     return summarize(run(trace, policy, Setup(workers, **setup)))
 
 
-def test_it_beats_the_other_three_on_conversations():
+def test_the_default_policy_beats_the_other_three_on_conversations():
     trace = conversations(300, per_s=12)
     ours = figures(trace)
     for policy in "round-robin", "least-loaded", "dynamo":
@@ -26,7 +26,7 @@ def test_it_beats_the_other_three_on_conversations():
     ("make", "requests", "per_s"),
     [(hot_prefix, 150, 4), (hot_prefix, 600, 20), (no_sharing, 100, 2), (no_sharing, 600, 11)],
 )
-def test_it_keeps_up_with_least_loaded_where_the_cache_is_no_guide(make, requests, per_s):
+def test_the_default_policy_keeps_up_with_least_loaded_where_the_cache_is_no_guide(make, requests, per_s):
     trace = make(requests, per_s)
     ours, theirs = figures(trace), figures(trace, "least-loaded")
     assert ours.ttft_mean_s <= 1.05 * theirs.ttft_mean_s

@@ -23,13 +23,13 @@ def no_sharing(requests, per_s):
 
 
 def hot_prefix(requests, per_s):
-    """Sixteen shared blocks, and up to three of a request's own."""
+    """A trace whose prompts have sixteen shared blocks, and up to three of their own."""
     ids = count(16)
     return _trace(requests, per_s, lambda rng: [*range(16), *(next(ids) for _ in range(rng.randint(1, 3)))])
 
 
 def conversations(requests, per_s):
-    """Half of the requests add a turn to one of the latest conversations."""
+    """A trace in which half of the requests add a turn to one of the latest conversations."""
     ids, prompts = count(), []
 
     def draw_ids(rng):

@@ -1,4 +1,4 @@
-"""The least work, against torch's own count."""
+"""The scorecard's count of bytes and arithmetic, against torch's own count."""
 
 import msgspec
 import pytest
@@ -6,10 +6,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
-from tokenyard.bench.scorecard.shares import Network, bytes_per_token, flops_per_token
+from tokenyard.bench.scorecard.shares import ModelShape, bytes_per_token, flops_per_token
 from tokenyard.bench.workloads import WORKLOADS, Group
 
-NETWORK = Network(100, 32, 48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+NETWORK = ModelShape(100, 32, 48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,9 @@
-"""From samples to the table."""
+"""The scorecard's table, from given samples."""
 
 import pytest
 
 from tokenyard.bench.scorecard import samples
-from tokenyard.bench.scorecard.rows import ROWS, SITTINGS, Probe, turns
+from tokenyard.bench.scorecard.rows import ROW_GROUPS, ROWS, Probe, turns
 from tokenyard.bench.scorecard.samples import Machine, Sample
 from tokenyard.bench.scorecard.table import markdown
 from tokenyard.protocol.errors import SetupError
@@ -55,7 +55,7 @@ def test_a_row_without_figures_says_why():
 
 
 def test_rows_share_their_runs_and_each_workload_is_done_with_before_the_next():
-    probes = turns(SITTINGS[0])
+    probes = turns(ROW_GROUPS[0])
     assert [probe.work for probe in probes] == ["single"] * 3 + ["batch"] * 4 + ["prefix"] * 3 + ["rewrite"] * 2
     assert len(set(probes)) == len(probes)
 

@@ -1,6 +1,6 @@
 """Paragraphs for the `rewrite` workload. Each has two mistakes of spelling, on purpose."""
 
-DRAFTS = (
+PARAGRAPHS = (
     (
         "The ferry leaves the island at seven every morning, unless the wind is too strong. Most of the passengers "
         "are students who go to the school on the mainland, and they usualy finish their homework on the way. The "
