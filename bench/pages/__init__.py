@@ -1,1 +1,1 @@
-"""HTML reports. Each is one file, with no script and nothing to fetch."""
+"""HTML reports and SVG plots. Each is one file, with no script and nothing to fetch."""

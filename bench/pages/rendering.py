@@ -1,4 +1,4 @@
-"""Fills in the templates beside this file. Every value is escaped, since some are a server's words."""
+"""Fills in the templates beside this file. Every value is escaped, since some are a server's text."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 
 from ..output import number
+from .charts import PALETTE
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -15,6 +16,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["number"] = number
+_TEMPLATES.globals["palette"] = PALETTE
 
 
 def render(template: str, **values: object) -> str:
