@@ -21,6 +21,8 @@ from .workloads import TOKEN_IDS, Message, Request
 
 @dataclass(frozen=True)
 class ClientSettings:
+    """The model, sampling settings and timeout that every request of a benchmark uses."""
+
     model: str | None = None  # None takes the server's first
     temperature: float = 0.0
     top_p: float = 1.0

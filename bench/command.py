@@ -38,6 +38,7 @@ class _Results(NamedTuple):
 
 @tolerating_closed_output()
 def run(options: BenchOptions) -> None:
+    """Checks the options, measures, saves and prints. Exits with 1 if a request failed or the run was interrupted."""
     if not options.urls:
         raise SetupError("Name a server, such as http://127.0.0.1:8000.")
     endpoints = pair_with_keys(options.urls, options.api_key)

@@ -23,6 +23,8 @@ class Worker(msgspec.Struct):
 
 
 class Fleet(msgspec.Struct):
+    """The fields of a server's /fleet that the benchmarks read."""
+
     router: Router
     workers: list[Worker]
 

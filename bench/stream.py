@@ -60,6 +60,7 @@ class Stream:
         self._usage: _Usage | None = None
 
     def add(self, data: bytes, now_s: float) -> None:
+        """Records one event's `data`. Raises `RequestError` if it is unreadable, or reports an error."""
         try:
             event = _decode_event(data)
         except ValueError as error:
@@ -76,6 +77,7 @@ class Stream:
         self.fingerprint = event.system_fingerprint or self.fingerprint
 
     def end(self, now_s: float) -> Timeline:
+        """Returns the answer's timeline. Raises `RequestError` if it lacks a finish reason, usage or some tokens."""
         if self._finish_reason is None:
             raise RequestError("the stream had no finish reason")
         if self._usage is None:

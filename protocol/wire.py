@@ -30,7 +30,7 @@ class Decoder:
     """Decodes frames into messages. Raises `Undecodable` for any frame that is not of the accepted types."""
 
     def __init__(self, accepts: Any) -> None:
-        """`accepts` is a message's type, or a union of them."""
+        """`accepts` is the type of the messages to decode, or a union of such types."""
         pair: Any = tuple.__class_getitem__((Literal[VERSION], accepts))
         self._decode = msgspec.msgpack.Decoder(pair).decode
 

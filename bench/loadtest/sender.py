@@ -21,7 +21,7 @@ FAILURE_PAUSE_S = 0.1
 
 
 class Sender:
-    """Client `number` of `count`. Every method is a coroutine, since the caller may be on another machine."""
+    """Load client `number` of `count`. Every method is a coroutine, since the caller may be on another machine."""
 
     def __init__(self, number: int, count: int, settings: ClientSettings) -> None:
         self._number, self._count, self._settings = number, count, settings

@@ -21,7 +21,7 @@ _WORDS = (  # noqa: SIM905
 
 
 class Load(Struct, frozen=True):
-    """One point of a sweep."""
+    """One point of a sweep: a request rate or a trace's speed, and a limit on concurrency."""
 
     request_rate: float | None = None  # None sends as fast as `max_concurrency` allows
     max_concurrency: int | None = None

@@ -47,6 +47,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
+    """Some series on a pair of axes, with an optional horizontal line for a target."""
+
     title: str
     x: Axis
     y: Axis

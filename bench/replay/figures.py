@@ -23,6 +23,8 @@ Results: TypeAlias = Mapping[str, Sequence[Served]]
 
 
 class Figures(Struct, frozen=True):
+    """One policy's results: its cache hit rate, time to first token and time per output token."""
+
     hit_rate: float
     ttft_mean_s: float
     ttft_p99_s: float | None

@@ -16,6 +16,8 @@ class PolicyName(StrEnum):
 
 
 class Setup(Struct, frozen=True):
+    """The simulated fleet, and the speed at which the trace is played to it."""
+
     workers: int = 8
     prefill_workers: int = 0  # in addition to `workers`
     disaggregate: Disaggregate = "auto"

@@ -24,6 +24,8 @@ _SAMPLED = ClientSettings(temperature=0.7, top_p=0.9)
 
 
 class Peer(NamedTuple):
+    """A server that the user has started, for Tokenyard to be compared with."""
+
     url: str
     pids: Sequence[int] = ()  # whose CPU time counts. With none, it is that of whatever listens at the URL.
 

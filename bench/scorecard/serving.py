@@ -21,6 +21,8 @@ _READY = re.compile(rb"^Serving .+ at (http://\S+) ", re.MULTILINE)
 
 
 class Started(NamedTuple):
+    """A running server's URL, and how long it took to become ready."""
+
     url: str
     took_s: float
 
