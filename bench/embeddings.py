@@ -1,4 +1,4 @@
-"""Embeddings from a server, one sentence a request, beside sentence-transformers batching in this process.
+"""Compares a server's rate of embeddings, at one sentence a request, with sentence-transformers' in this process.
 
 python -m tokenyard.bench.embeddings URL MODEL
 """
@@ -31,6 +31,7 @@ def sentences(seed: int) -> list[str]:
 
 
 async def ask_server(endpoint: ApiEndpoint, model: str, texts: list[str]) -> None:
+    """Embeds each text in a request of its own, from CLIENTS clients at once."""
     url, unsent = endpoint.url, iter(texts)
 
     async def client(session: aiohttp.ClientSession) -> None:

@@ -37,6 +37,8 @@ QWEN3_0_6B: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Result:
+    """One timed run of a workload."""
+
     output_tokens: int
     least_bytes: int  # what any engine has to read from memory to do the same work
     duration_s: float
@@ -52,7 +54,7 @@ class Result:
 
 
 def save_random_model(folder: Path, fields: dict[str, Any], device: torch.device) -> int:
-    """Says how many bytes its weights take."""
+    """Saves a checkpoint with these config fields and random weights, and returns the weights' size in bytes."""
     config = AutoConfig.for_model(**fields)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
@@ -61,21 +63,24 @@ def save_random_model(folder: Path, fields: dict[str, Any], device: torch.device
 
 
 def make_requests(count: int, lengths: range, vocab_size: int) -> list[Generate]:
-    """Each prompt and each output has a length drawn from `lengths`. No token ends an output early."""
-    chance = random.Random(0)
+    """Random requests, whose prompts and outputs each have a length from `lengths`. No token ends an output early."""
+    rng = random.Random(0)
     return [
         Generate(
             attempt,
-            Prompt(chance.choices(range(vocab_size), k=chance.choice(lengths))),
+            Prompt(rng.choices(range(vocab_size), k=rng.choice(lengths))),
             Sampling(seed=attempt, temperature=0.6),
-            Stopping(chance.choice(lengths)),
+            Stopping(rng.choice(lengths)),
         )
         for attempt in range(count)
     ]
 
 
 def measure(engine: Engine, requests: list[Generate], weight_bytes: int) -> Result:
-    """The least reading is of the weights once for each token of the longest output, and of each token's context."""
+    """Times the requests, and works out the least that any engine would have to read for them.
+
+    That is the weights once for each token of the longest output, and each token's context.
+    """
     warm_up(engine)
     started_s = time.perf_counter()
     streams = engine.run(requests)

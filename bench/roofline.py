@@ -25,12 +25,14 @@ _multiply = product(PANEL)
 
 
 class Peaks(NamedTuple):
+    """The best rates of all the cores together."""
+
     bytes_per_s: float
     flops_per_s: float  # in float32; a multiply-add counts as two
 
 
 def measure() -> Peaks:
-    """Takes a few seconds on all the cores, which should be otherwise idle."""
+    """Measures both peaks. It takes a few seconds on all the cores, which should be otherwise idle."""
     cores = usable_cores()
     memory = np.ones((cores, _STREAMS, _READ_BYTES // (8 * cores * _STREAMS)), np.int64)
     reading_s = _least_time_s(cores, lambda core: _read(memory[core]))
@@ -39,7 +41,10 @@ def measure() -> Peaks:
 
 
 def _least_time_s(cores: int, work: Callable[[int], object]) -> float:
-    """Nothing makes a trial faster than the machine is, and compiling or a neighbour makes some slower."""
+    """The shortest time in which every core does `work`, over several trials.
+
+    Nothing makes a trial faster than the machine is, while compiling or another process makes some slower.
+    """
     times_s = []
     with ThreadPoolExecutor(cores) as pool:
         for _ in range(_TRIALS):
@@ -51,6 +56,7 @@ def _least_time_s(cores: int, work: Callable[[int], object]) -> float:
 
 @kernel
 def _read(streams: npt.NDArray[np.int64]) -> int:
+    """Reads every cache line of `streams`, [_STREAMS, words], from all the streams at once."""
     total = 0
     for i in range(0, streams.shape[1], 8):  # one word brings in its whole cache line
         for stream in range(_STREAMS):
@@ -60,6 +66,7 @@ def _read(streams: npt.NDArray[np.int64]) -> int:
 
 @kernel
 def _multiply_often() -> float:
+    """Repeats the kernels' innermost product, on operands that stay in the L1 cache."""
     a, b = np.ones((TILE_ROWS, _INNER), np.float32), np.ones((_INNER, PANEL), np.float32)
     c = np.empty((TILE_ROWS, PANEL), np.float32)
     for _ in range(_PRODUCTS):

@@ -10,22 +10,24 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """Threads beyond a quota would only use it up by spinning."""
+    """The cores that this process may run on, within any container's quota, which more threads would waste."""
     cores = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
     quota = _limit("cpu.max")
     return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
 
 
 def available_bytes() -> int:
+    """The memory that can still be taken, within any container's limit."""
     available = psutil.virtual_memory().available
     if not (limit := _limit("memory.max")):
         return available
-    # The rest of what a container is charged for is cached files, which give way.
+    # The rest of what a container is charged for is cached files, which the kernel can evict.
     usage = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
     return min(available, limit[0] - int(usage["anon"]))
 
 
 def _limit(name: str) -> list[int]:
+    """The numbers in one of the cgroup's files, or none if the file is missing or sets no limit."""
     words = path.read_text().split() if (path := CGROUP / name).exists() else []
     return [] if "max" in words else list(map(int, words))
 

@@ -1,4 +1,4 @@
-"""Memory while a model loads: a lack of it becomes an error with the numbers, and what is left over goes back."""
+"""Memory while a model loads: a lack of it becomes an error with the numbers, and garbage is freed at the end."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ from .machine import format_bytes
 
 @contextlib.contextmanager
 def fitting_in_memory(weight_bytes: int, free_bytes: int, device: torch.device) -> Iterator[None]:
+    """Wraps the loading of a model. Raises `SetupError` if the weights cannot fit, or if the device runs out."""
     if weight_bytes > free_bytes:
         remedy = "fewer workers" if device.type == "cpu" else "a higher --gpu-memory-fraction or --tensor-parallel"
         raise SetupError(
@@ -30,9 +31,9 @@ def fitting_in_memory(weight_bytes: int, free_bytes: int, device: torch.device) 
         ) from error
 
 
-def settle() -> None:
-    """Frees what loading left behind. The rest stays, so no later collection need pause a step to visit it."""
+def freeze_gc() -> None:
+    """Frees what loading left behind, and exempts all other objects from collection, which would pause a step."""
     gc.collect()
     gc.freeze()
-    if platform.libc_ver()[0] == "glibc":  # it would keep the passing copies of the weights
+    if platform.libc_ver()[0] == "glibc":  # glibc would keep the memory of the weights' temporary copies
         ctypes.CDLL(None).malloc_trim(0)

@@ -13,7 +13,10 @@ Quantize: TypeAlias = Literal["none", "int8"]
 
 
 class EngineSettings(Struct, frozen=True):
-    """None leaves a choice to the engine, which knows the model and the device."""
+    """What a worker's engine is built from.
+
+    None leaves a choice to the engine, which knows the model and the device.
+    """
 
     folder: str
     kind: EngineKind = "torch"
@@ -32,11 +35,13 @@ class EngineSettings(Struct, frozen=True):
 
 
 class WorkerSettings(Struct, frozen=True):
+    """A worker's place in the fleet, and the settings of its engine."""
+
     id: WorkerId
     model_name: str
     router_address: str
     engine: EngineSettings
     role: Role = "both"
-    host: str = "127.0.0.1"  # it listens on this address, and tells its peers to use it
+    host: str = "127.0.0.1"  # the worker listens on this address, and tells its peers to use it
     max_waiting: int = 1024  # sequences in the queue, past which new requests are refused
     encrypt_blocks: bool = True  # in a cluster with a secret

@@ -62,7 +62,7 @@ def _with_vision(text, vision, **fields):
     return {"text_config": _SMALL | text, "vision_config": vision} | fields
 
 
-STOCK_VARIANTS = {
+TRANSFORMERS_VARIANTS = {
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 4}),
     "qwen3_next": ("qwen3_next", _QWEN_EXPERTS | _DELTA_NET),
     "qwen3_5": ("qwen3_5", _with_vision(_DELTA_NET, _QWEN_VISION)),
@@ -77,12 +77,12 @@ STOCK_VARIANTS = {
     "mamba": ("mamba", {}),
     "llama-gelu": ("llama", {"hidden_act": "gelu"}),
 }
-"""Those that take the transformers path."""
+"""The variants that run on the transformers backend."""
 
 
 def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **overrides):
-    """Every weight is random, the norms and biases too, and large enough for a mistake to show."""
-    family, fields = (VARIANTS | STOCK_VARIANTS)[variant]
+    """Saves a small model. Every weight is random, the norms and biases too, and large enough for a mistake to show."""
+    family, fields = (VARIANTS | TRANSFORMERS_VARIANTS)[variant]
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **({} if "text_config" in fields else _SMALL) | fields | overrides)
     model = _auto_class(config).from_config(config)
@@ -140,7 +140,7 @@ def edit_config(folder, file="config.json", **changes):
 
 
 def edit_tensors(folder, change):
-    """`change` takes the tensors by name, and gives those to store in their place."""
+    """Rewrites a checkpoint's weights. `change` takes the tensors by name, and returns those to store."""
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(change(tensors), path, {"format": "pt"})

@@ -17,7 +17,10 @@ def status_bytes(field):
 
 
 def growth(small, large, quantize):
-    """Of the peak and of what stays. The small model brings in the libraries and the kernels."""
+    """How much starting the large model adds to the process's peak memory, and to what stays.
+
+    The small model starts first, to bring in the libraries and the kernels.
+    """
     start_engine(EngineSettings(small, dtype="bfloat16", quantize=quantize), rendezvous=None)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
@@ -28,7 +31,7 @@ def growth(small, large, quantize):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "weight_bytes"), [("none", 2), ("int8", 1 + 2 / 32)])
-def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_pool(tiny, smollm2, quantize, weight_bytes):
+def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_kv_cache(tiny, smollm2, quantize, weight_bytes):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         peak, settled = process.submit(growth, str(tiny), str(smollm2), quantize).result()
     one_copy = Checkpoint(smollm2).parameters * weight_bytes

@@ -1,1 +1,1 @@
-"""A checkpoint's folder, read into our own decoder over the operations in `ops`, or into transformers' module."""
+"""Reads a checkpoint's folder into a native model, which is written in `ops`, or into transformers' own module."""

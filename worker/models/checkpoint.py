@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _ALL = slice(None)
 _WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_BASE_PREFIX = "model."  # transformers takes a tensor's name with one of these too few, or one too many
+_BASE_PREFIX = "model."  # transformers accepts a tensor's name that lacks this prefix, or has it once more
 _STALE_BUFFER = "rotary_emb.inv_freq"  # older versions of transformers saved it, and newer ones compute it
 _NAMES_SHOWN = 8
 
@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 
 
 class Checkpoint:
-    """The tensors of a checkpoint. All that it gives out are copies, so no later change to a file reaches a model."""
+    """The tensors in a model's folder. It gives out only copies, so no later change to a file reaches a model."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -52,11 +52,15 @@ class Checkpoint:
         if not self._entries:
             raise SetupError(f"The weights in {folder} hold no tensors.")
         for name, entry in self._entries.items():
-            if name.endswith("weight"):  # a quantised one, whether or not the config says so
+            if name.endswith("weight"):  # refuses a quantised weight, whether or not the config admits to it
                 _dtype(entry)
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [entry.shape for entry in self._entries.values()]
 
     @property
     def parameters(self) -> int:
@@ -73,7 +77,7 @@ class Checkpoint:
         return functools.reduce(torch.promote_types, set(map(_dtype, matrices)) or {self.dtype})
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        """Part of a tensor, whose whole has to be of this `shape`."""
+        """Copies some rows and columns of a tensor. Raises `SetupError` unless the whole tensor has this `shape`."""
         if (entry := self._find(name)) is None:
             raise SetupError(f"The weights in {self.folder} lack {name}.")
         if entry.shape != shape:
@@ -86,6 +90,7 @@ class Checkpoint:
             return part.to(_dtype(entry), copy=True)
 
     def rename(self, name: str, new_name: str) -> None:
+        """Makes a tensor readable under another name, in place of its own."""
         if entry := self._find(name):
             self._entries[new_name] = self._entries.pop(entry.name)
 
@@ -98,7 +103,10 @@ class Checkpoint:
             yield {name: files[entry.path].get_slice(entry.name) for name, entry in self._entries.items()}
 
     def report_unread(self, unused: Collection[str] = ()) -> None:
-        """Call it once the model is built. `unused` names those of the `state_dict` that the model had no place for."""
+        """Warns of the tensors and files that nothing has read. Call it once the model is built.
+
+        `unused` names the tensors of the `state_dict` that transformers' module had no place for.
+        """
         unread = [each for each in self._stored if each not in self._read and not each.name.endswith(_STALE_BUFFER)]
         if names := sorted([*unused, *(f"{each.name} ({each.path.name})" for each in unread)]):
             log.warning(
@@ -111,6 +119,7 @@ class Checkpoint:
             log.warning("Nothing reads %s in %s. The weights come from %s.", _listed(others), self.folder, loaded)
 
     def _find(self, name: str) -> _Entry | None:
+        """The tensor of this name, with or without the base model's prefix, or None."""
         spellings = {name, name.removeprefix(_BASE_PREFIX), _BASE_PREFIX + name}
         if len(found := sorted(spellings & self._entries.keys())) > 1:
             raise SetupError(f"The weights in {self.folder} have {' and '.join(found)}, for one tensor. Keep one.")
@@ -118,7 +127,7 @@ class Checkpoint:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load. The identity covers these."""
+    """The weight files that transformers would load from a folder. The model's identity covers these."""
     config = config_path(folder)
     if (named := read_json(config, _Config).transformers_weights) is not None:
         if not named.endswith((".safetensors", ".safetensors.index.json")):
@@ -132,6 +141,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _inside(folder: Path, name: str, source: Path) -> Path:
+    """The path of a file that `source` names, which has to be inside the folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise SetupError(f"{source} names the file {name}, which is outside the model's folder. Move it in.")
     return folder / name

@@ -13,7 +13,7 @@ HFConfig: TypeAlias = Any
 """One of transformers' configs. Each model type has fields of its own."""
 
 ALIASES = {"kimi_k2": "deepseek_v3"}
-"""Model types that transformers lacks, and those that it has with the same layers."""
+"""For a model type that transformers lacks, one that it has with the same layers."""
 
 _QUANTISATION_KEYS = ("quantization_config", "quantization")
 # With these, a config could name a kernel to download. Only "eager" is kept: it alone applies some models' soft caps.
@@ -23,8 +23,9 @@ _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_po
 
 
 def read_hf_config(folder: Path) -> HFConfig:
+    """Raises `SetupError` for a config that is malformed, or quantised, or needs code from the model's repository."""
     path = config_path(folder)
-    fields = _vetted(path, read_json(path, dict[str, Any]))
+    fields = _checked_fields(path, read_json(path, dict[str, Any]))
     for key in _SIZE_KEYS:
         if isinstance(size := fields.get(key), int) and size < 1:
             raise SetupError(f"{path} is malformed: {key} is {size}, and has to be at least 1.")
@@ -39,33 +40,34 @@ def read_hf_config(folder: Path) -> HFConfig:
             "A newer version may have it. Code that comes with a model is never run."
         )
     try:
-        architecture = AutoConfig.for_model(model_type, **fields)
+        hf_config = AutoConfig.for_model(model_type, **fields)
     except Exception as error:  # transformers' validators raise many kinds
         raise SetupError(f"{path} is malformed: {one_line(error)}") from error
     if "auto_map" in fields:
-        built_in = set(map(_plain, dir(transformers)))
-        if own := [name for name in architecture.architectures or [] if _plain(name) not in built_in]:
+        built_in = set(map(_normalised, dir(transformers)))
+        if own := [name for name in hf_config.architectures or [] if _normalised(name) not in built_in]:
             raise SetupError(f"{path} asks for {own[0]}, from code that comes with the model. That is never run.")
-    return architecture
+    return hf_config
 
 
 def one_line(error: Exception) -> str:
+    """An exception's message, with its line breaks made spaces."""
     return " ".join(str(error).split())
 
 
-def _vetted(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
-    """A model with several parts has a config for each, inside its own."""
+def _checked_fields(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a quantised config, and drops the keys that could name a kernel. Nested configs get the same."""
     if key := next(filter(fields.get, _QUANTISATION_KEYS), None):
         method = fields[key].get("quant_method", key) if isinstance(fields[key], dict) else key
         raise SetupError(
             f"{path} describes a quantised checkpoint ({method}). Use one in bfloat16, float16 or float32."
         )
     return {
-        key: _vetted(path, value) if key.endswith("_config") and isinstance(value, dict) else value
+        key: _checked_fields(path, value) if key.endswith("_config") and isinstance(value, dict) else value
         for key, value in fields.items()
         if key not in _QUANTISATION_KEYS and (value == "eager" or not any(each in key for each in _KERNEL_KEYS))
     }
 
 
-def _plain(class_name: str) -> str:
+def _normalised(class_name: str) -> str:
     return class_name.replace("_", "").lower()

@@ -1,4 +1,6 @@
-"""One rank's share of a tensor-parallel model, and the collectives that join the shares."""
+"""How a tensor-parallel model's tensors are divided among its ranks, and the collectives that combine their results."""
+
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,43 +12,59 @@ from ...protocol.errors import SetupError
 from ..ops import AttentionShape
 
 
+class Split(NamedTuple):
+    """One dimension of a tensor, and the part of it that this rank holds."""
+
+    size: int
+    held: slice
+
+    @classmethod
+    def whole(cls, size: int) -> "Split":
+        return cls(size, slice(0, size))
+
+
 class TPGroup(Struct, frozen=True):
-    """The default is the whole model, and needs no process group."""
+    """This process's place among a worker's ranks. The default holds the whole model, and needs no process group."""
 
     rank: int = 0
-    ranks: int = 1
+    tp_size: int = 1
 
-    def part(self, items: int, width: int = 1) -> slice:
-        """This rank's run of `items`, each `width` wide. With fewer items than ranks, neighbours share one."""
-        start = items * self.rank // self.ranks
-        return slice(start * width, max(items * (self.rank + 1) // self.ranks, start + 1) * width)
+    def split(self, items: int, width: int = 1) -> Split:
+        """Divides `items`, each `width` wide, among the ranks. With fewer items than ranks, several hold the same."""
+        start = items * self.rank // self.tp_size
+        stop = max(items * (self.rank + 1) // self.tp_size, start + 1)
+        return Split(items * width, slice(start * width, stop * width))
 
-    def attention_shape(self, layers: int, heads: int, kv_heads: int, head_size: int) -> AttentionShape:
-        if heads % self.ranks or (kv_heads % self.ranks and self.ranks % kv_heads):
+    def attention_shape(self, heads: int, kv_heads: int, head_size: int) -> AttentionShape:
+        """This rank's share of a layer's heads. Raises `SetupError` if they cannot be divided evenly."""
+        if heads % self.tp_size or (kv_heads % self.tp_size and self.tp_size % kv_heads):
             raise SetupError(
                 f"The model's {heads} attention heads and {kv_heads} KV heads cannot be divided evenly "
-                f"among {self.ranks} ranks. Choose another --tensor-parallel."
+                f"among {self.tp_size} ranks. Choose another --tensor-parallel."
             )
-        return AttentionShape(layers, heads // self.ranks, max(kv_heads // self.ranks, 1), head_size)
+        return AttentionShape(heads // self.tp_size, max(kv_heads // self.tp_size, 1), head_size)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Adds up every rank's `x`, in place."""
-        if self.ranks > 1:
+        if self.tp_size > 1:
             (_add_in_rank_order if x.is_cpu else dist.all_reduce)(x)
         return x
 
-    def join(self, x: Tensor, dim: int) -> Tensor:
-        """Every rank's `x`, side by side."""
-        if self.ranks == 1:
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        """Every rank's `x`, concatenated along `dim`."""
+        if self.tp_size == 1:
             return x
-        parts = [torch.empty_like(x) for _ in range(self.ranks)]
+        parts = [torch.empty_like(x) for _ in range(self.tp_size)]
         dist.all_gather(parts, x)
         return torch.cat(parts, dim)
 
 
-@wrap_torch_function(lambda x: (x,))  # so that a tape records it as one call
+@wrap_torch_function(lambda x: (x,))  # so that a CPU's graph records it as one call
 def _add_in_rank_order(x: Tensor) -> None:
-    """Gloo's own sum takes the ranks in an order that depends on a number's place in the batch, and so do its bits."""
+    """An all-reduce that gives a row the same bits in any batch.
+
+    Gloo's own adds the ranks in an order that depends on a number's place in the tensor.
+    """
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)
     x.copy_(sum(parts[1:], start=parts[0]))

@@ -20,25 +20,28 @@ Module: TypeAlias = Any
 
 
 def load_module(
-    auto_class: Any, settings: EngineSettings, architecture: HFConfig, weights: Checkpoint, ops: Ops
+    auto_class: Any, settings: EngineSettings, hf_config: HFConfig, checkpoint: Checkpoint, ops: Ops
 ) -> Module:
-    """Also gives torch this worker's share of the cores, which the CPU's own kernels keep for themselves."""
+    """Loads transformers' module onto the device.
+
+    It also gives torch this worker's share of the cores, which `CpuOps` had kept for its own kernels.
+    """
     torch.set_num_threads(max(usable_cores() // settings.neighbours, 1))
     dtype = ops.dtype if settings.dtype == "auto" else ops.weight_dtype
-    with fitting_in_memory(weights.parameters * dtype.itemsize, ops.free_bytes(), ops.device):
-        return _read_module(auto_class, weights, architecture, dtype).to(ops.device)
+    with fitting_in_memory(checkpoint.parameters * dtype.itemsize, ops.free_bytes(), ops.device):
+        return _read_module(auto_class, checkpoint, hf_config, dtype).to(ops.device)
 
 
-def _read_module(auto_class: Any, weights: Checkpoint, architecture: HFConfig, dtype: torch.dtype) -> Module:
-    folder = weights.folder
+def _read_module(auto_class: Any, checkpoint: Checkpoint, hf_config: HFConfig, dtype: torch.dtype) -> Module:
+    folder = checkpoint.folder
     os.environ["USE_HUB_KERNELS"] = "NO"  # or some modules would download kernels and run them
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers_logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
         with torch.device("meta"):  # only to learn the class, and the part of the config that it takes
-            blank = auto_class.from_config(architecture, trust_remote_code=False)
+            blank = auto_class.from_config(hf_config, trust_remote_code=False)
         # Given the folder, transformers would leave tensors mapped to the files, and a write to one would reach them.
-        with weights.state_dict() as tensors:
+        with checkpoint.state_dict() as tensors:
             module, report = type(blank).from_pretrained(
                 None,
                 config=blank.config,
@@ -55,7 +58,7 @@ def _read_module(auto_class: Any, weights: Checkpoint, architecture: HFConfig, d
         raise SetupError(f"The weights in {folder} lack {missing[0]}.")
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise SetupError(f"{name} in {folder} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}.")
-    weights.report_unread(report["unexpected_keys"])
+    checkpoint.report_unread(report["unexpected_keys"])
     if module.get_expanded_tied_weights_keys().keys() - module.all_tied_weights_keys.keys():
         warn_of_untied_head(folder)
     return module.requires_grad_(False)

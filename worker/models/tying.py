@@ -15,18 +15,23 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 4096  # at a time, so that comparing adds little to the peak of memory
 
 
-def resolve_tying(config: ModelConfig, weights: Checkpoint) -> ModelConfig:
-    """The config to build the decoder from. Tied weights may be stored under either name, or under both."""
-    if not config.tied or _HEAD not in weights:
+def resolve_tying(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """The config to build the model from, with `tied` false if the stored output layer differs from the embedding.
+
+    Tied weights may be stored under either name, or under both. If only as the head, the tensor is renamed.
+    """
+    if not config.tied or _HEAD not in checkpoint:
         return config
-    if _EMBEDDING not in weights:
-        weights.rename(_HEAD, _EMBEDDING)
+    if _EMBEDDING not in checkpoint:
+        checkpoint.rename(_HEAD, _EMBEDDING)
         return config
     shape = config.vocab_size, config.hidden_size
     for start in range(0, config.vocab_size, _COMPARED_ROWS):
         rows = slice(start, min(start + _COMPARED_ROWS, config.vocab_size))
-        if not torch.equal(weights.read(_EMBEDDING, shape, rows).float(), weights.read(_HEAD, shape, rows).float()):
-            warn_of_untied_head(weights.folder)
+        if not torch.equal(
+            checkpoint.read(_EMBEDDING, shape, rows).float(), checkpoint.read(_HEAD, shape, rows).float()
+        ):
+            warn_of_untied_head(checkpoint.folder)
             return structs.replace(config, tied=False)
     return config
 

@@ -1,4 +1,4 @@
-"""The few operations that a model is written in. `cpu` and `cuda` implement them."""
+"""The few operations that a model is written in. The packages `cpu` and `cuda` implement them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -9,54 +9,76 @@ from torch import Tensor
 
 
 class AttentionMetadata(NamedTuple):
-    """Where a step's tokens belong. There is one row for each token, and the tensors are int32."""
+    """Where a step's tokens lie in their sequences, and in the KV cache of one group of layers.
+
+    There is one row for each token, and the tensors are int32. A tile is a run of one sequence's consecutive rows.
+    """
 
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows]
-    blocks: Tensor  # [rows]: where each token's KV goes
-    tiles: Tensor  # [tiles + 1]: the rows at which each run of one sequence's consecutive tokens starts, and the end
-    singles: int  # how many of the first tiles have one row each
-    tables: Tensor  # [slots, blocks]: each sequence's blocks, in order
+    req_indices: Tensor  # [rows]: which of `block_tables` is that of each token's sequence
+    blocks: Tensor  # [rows]: the block that each token's KV is written to
+    tiles: Tensor  # [tiles + 1]: the first row of each tile, and then the number of rows
+    num_decodes: int  # how many of the first tiles have one row each
+    block_tables: Tensor  # [sequences, blocks]: each sequence's blocks, in order
 
 
 class AttentionShape(NamedTuple):
-    layers: int
+    """The heads of one attention layer on one rank."""
+
     heads: int
     kv_heads: int
     head_size: int
 
 
+class LayerKV(NamedTuple):
+    """One layer's cached keys and values, in the layout that the device's attention kernels read."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class KVTensors(NamedTuple):
+    """The KV cache of several layers of one shape. All three fields are views of the same memory."""
+
+    keys: Tensor  # [layers, blocks, kv_heads, BLOCK_SIZE, head_size], on any device
+    values: Tensor  # likewise
+    layers: list[LayerKV]
+
+
 class Linear(Protocol):
-    """A weight [outputs, inputs], in whatever layout suits the device."""
+    """A weight [outputs, inputs] and perhaps a bias, in whatever layout suits the device."""
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, inputs] -> [rows, outputs]"""
 
-    def lookup(self, indices: Tensor) -> Tensor:
-        """The weight's own rows, as an embedding, and zeros for those that it lacks: [rows] -> [rows, inputs]"""
+    def embedding(self, indices: Tensor) -> Tensor:
+        """Looks up rows of the weight. An index that is out of range gives zeros. [rows] -> [rows, inputs]"""
 
 
 class PagedAttention(Protocol):
-    """Owns the KV of all layers. Its two views are [layers, blocks, kv_heads, BLOCK_SIZE, head_size]."""
+    """The attention kernels for one `AttentionShape`. They hold no KV, and work on the tensors that they are given.
 
-    keys: Tensor
-    values: Tensor
+    qkv: [rows, (heads + 2 * kv_heads) * head_size], with the queries first and the values last.
+    """
+
     tile_tokens: int  # the most rows that a tile may have
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: AttentionMetadata) -> None:
-        """Rotates the queries in place, and stores the rotated keys and the values.
+    def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
+        """Applies the rotary embedding to the queries in place, and writes the rotated keys and the values to `kv`.
 
-        qkv: [rows, (heads + 2 * kv_heads) * head_size]. rotations: [positions, 2, head_size / 2], cosines and sines.
+        cos_sin_cache: [positions, 2, head_size / 2].
         """
 
-    def attend(self, layer: int, qkv: Tensor, batch: AttentionMetadata, window: int) -> Tensor:
+    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
         """Each query attends to the last `window` positions, its own included. -> [rows, heads * head_size]"""
 
 
 class Ops(Protocol):
+    """One device's kernels, memory and defaults."""
+
     device: torch.device
     dtype: torch.dtype  # of activations and KV
-    weight_dtype: torch.dtype  # of matrices; int8 means as `quantising` makes them
+    weight_dtype: torch.dtype  # in which `linear` holds a weight
     default_sequences: int  # in a step
     default_step_tokens: int
     default_drafts: int  # see `Limits`
@@ -66,38 +88,47 @@ class Ops(Protocol):
     def free_bytes(self) -> int:
         """The memory that this worker may still take."""
 
-    def kv_budget_bytes(self, context_bytes: int, rehearse: Callable[[], None]) -> int:
-        """The memory to give to KV. One whole context takes `context_bytes`, and `rehearse` runs the largest step."""
+    def kv_budget_bytes(self, context_bytes: int, profile_run: Callable[[], None], profile_kv_bytes: int) -> int:
+        """The memory to give to the KV cache, of which one whole context would take `context_bytes`.
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Takes tensors from the host, in any floating-point type."""
+        `profile_run` runs the largest step, with a small KV cache of its own that takes `profile_kv_bytes`.
+        """
 
-    def paged_attention(self, shape: AttentionShape, blocks: int) -> PagedAttention: ...
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Puts a weight on the device in `weight_dtype`. The tensors are the host's, in any floating-point type."""
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Like `linear`, but rounds the weight to int8 with `quantization.quantize`, a piece at a time."""
+
+    def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
+        """Allocates a KV cache in `dtype`, uninitialised. The caller owns it."""
+
+    def paged_attention(self, shape: AttentionShape) -> PagedAttention: ...
+
+    def fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""
 
-    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        """The RMS norm of the leading heads, in place. weight: [those heads, head_size]"""
+    def qk_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        """Applies an RMS norm to each query head and key head, in place. weight: [heads + kv_heads, head_size]"""
 
-    def gate(self, x: Tensor) -> Tensor:
+    def silu_and_mul(self, x: Tensor) -> Tensor:
         """silu(first half) * second half: [rows, 2 * width] -> [rows, width]"""
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        """Picks a token for each row, as int32. `logits` may be overwritten.
+        """Samples a token for each row, as int32. `logits` may be overwritten.
 
         settings: [rows, 5] of temperature, top_k, top_p, min_p and a uniform number in [0, 1). The token is the one
         at that point of the cumulative distribution, in the vocabulary's order. Tokens tied at a cut-off are kept.
         """
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
-        """Puts an array on the device without waiting."""
+        """Puts an array on the device without waiting. On a CPU the result shares the array's memory."""
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Starts a copy to the host. The result waits for it."""
+        """Starts copying a tensor to the host, and returns a function that waits for the copy."""
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A cheaper way to call a function that always does the same work on the same memory.
+        """Turns a function that always does the same work on the same memory into a graph, which is cheaper to call.
 
-        Its result lasts until any captured function is called.
+        Graphs share their memory, so a result is valid only until any graph is next called.
         """

@@ -1,4 +1,4 @@
-"""Runs the layers of BERT and its kin wholly on the CPU's own kernels, with the passages end to end and no padding.
+"""Runs the layers of BERT and its kin wholly on the CPU's own kernels, with the inputs end to end and no padding.
 
 The embeddings before those layers and the head after them, which is where the types differ, stay transformers' own.
 """
@@ -16,6 +16,7 @@ MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 
 
 def has_bert_layers(module: Module) -> bool:
+    """Whether a module's layers are of the kind that `CpuBertLayers` can replace."""
     config = module.config
     return (
         config.model_type in MODEL_TYPES
@@ -24,8 +25,8 @@ def has_bert_layers(module: Module) -> bool:
     )
 
 
-class OwnLayers(torch.nn.Module):
-    """Installs itself in place of the module's layers, whose weights are then freed."""
+class CpuBertLayers(torch.nn.Module):
+    """Installs itself in place of a BERT module's layers, whose own weights are then freed."""
 
     def __init__(self, module: Module, ops: CpuOps) -> None:
         super().__init__()
@@ -46,24 +47,24 @@ class OwnLayers(torch.nn.Module):
 
 
 class _Layer:
-    """Each bias is added by the kernel that follows its product."""
+    """One BERT layer. Each bias is added by the kernel that follows its matrix product."""
 
     def __init__(self, layer: Module, ops: CpuOps) -> None:
         attention, inner = layer.attention.self, layer.intermediate.dense
         parts, heads = (attention.query, attention.key, attention.value), attention.num_attention_heads
-        self._team = ops.team
-        self._qkv = ops.matrix(torch.cat([part.weight for part in parts]))
+        self._thread_pool = ops.thread_pool
+        self._qkv = ops.linear(torch.cat([part.weight for part in parts]))
         self._qkv_bias = torch.stack([part.bias.view(heads, -1) for part in parts]).numpy()
-        self._inner, self._inner_bias = ops.matrix(inner.weight), inner.bias.numpy().copy()
+        self._inner, self._inner_bias = ops.linear(inner.weight), inner.bias.numpy().copy()
         self._add_attended, self._add_inner = _Output(layer.attention.output, ops), _Output(layer.output, ops)
 
     def __call__(self, hidden: Tensor, starts: Ints) -> None:
-        """In place. hidden: [rows, width]"""
+        """Updates `hidden`, [rows, width], in place. `starts` has each input's first row, and then the end."""
         qkv, attended = self._qkv(hidden).view(-1, *self._qkv_bias.shape), torch.empty_like(hidden)
-        self._team.run(encoder.attend, qkv.numpy(), self._qkv_bias, starts, attended.view_as(qkv[:, 0]).numpy())
+        self._thread_pool.run(encoder.attend, qkv.numpy(), self._qkv_bias, starts, attended.view_as(qkv[:, 0]).numpy())
         self._add_attended(hidden, attended)
         inner = self._inner(hidden)
-        self._team.run(encoder.gelu, inner.numpy(), self._inner_bias)
+        self._thread_pool.run(encoder.gelu, inner.numpy(), self._inner_bias)
         self._add_inner(hidden, inner)
 
 
@@ -72,9 +73,9 @@ class _Output:
 
     def __init__(self, output: Module, ops: CpuOps) -> None:
         dense, norm = output.dense, output.LayerNorm
-        self._team = ops.team
-        self._matrix = ops.matrix(dense.weight)
+        self._thread_pool = ops.thread_pool
+        self._linear = ops.linear(dense.weight)
         self._constants = *torch.stack([dense.bias, norm.weight, norm.bias]).numpy(), norm.eps
 
     def __call__(self, hidden: Tensor, x: Tensor) -> None:
-        self._team.run(encoder.add_norm, hidden.numpy(), self._matrix(x).numpy(), *self._constants)
+        self._thread_pool.run(encoder.fused_add_layer_norm, hidden.numpy(), self._linear(x).numpy(), *self._constants)

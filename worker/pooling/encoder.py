@@ -1,4 +1,4 @@
-"""Runs one batch of passages through transformers' own module, and a head."""
+"""Runs one batch of inputs through transformers' own module, and a head."""
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from .heads import Head
 
 
 class Encoder:
+    """Pads a batch of inputs, and gives each one's embedding or score as little-endian float32."""
+
     def __init__(self, module: Module, head: Head, has_segments: bool) -> None:
         """If the module `has_segments`, it is told which of a pair's two texts each token is from."""
         self._module = module
@@ -19,18 +21,16 @@ class Encoder:
 
     @torch.inference_mode()
     def __call__(self, pooling_inputs: list[PoolingInput]) -> list[bytes]:
-        shape = len(pooling_inputs), max(len(pooling_input.tokens) for pooling_input in pooling_inputs)
+        shape = len(pooling_inputs), max(len(each.tokens) for each in pooling_inputs)
         tokens, mask, segments = inputs = np.zeros((3, *shape), np.int64)
         tokens.fill(self._padding)
-        for row, pooling_input in enumerate(pooling_inputs):
-            length = len(pooling_input.tokens)
-            tokens[row, :length], mask[row, :length] = pooling_input.tokens, 1
-            segments[row, pooling_input.second_segment or length : length] = 1
+        for row, each in enumerate(pooling_inputs):
+            length = len(each.tokens)
+            tokens[row, :length], mask[row, :length] = each.tokens, 1
+            segments[row, each.second_segment or length : length] = 1
         input_ids, attention_mask, token_type_ids = torch.from_numpy(inputs).to(self._module.device).unbind()
         extra = {"token_type_ids": token_type_ids} if self._has_segments else {}
         output = self._module(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **extra)
-        skips_normalize = torch.tensor(
-            [pooling_input.skips_normalize for pooling_input in pooling_inputs], device=input_ids.device
-        )
+        skips_normalize = torch.tensor([each.skips_normalize for each in pooling_inputs], device=input_ids.device)
         rows = self._head(output, attention_mask.bool(), skips_normalize)
         return [row.tobytes() for row in rows.cpu().numpy().astype("<f4")]

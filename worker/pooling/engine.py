@@ -15,19 +15,21 @@ from ..engine.grammar import GrammarMatcher
 from ..engine.perf_stats import PerfStats
 from ..engine.report import Report
 from ..engine.step import Limits
-from .batcher import Batcher, Entry
+from .batcher import BatchEntry, Batcher
 
 log = logging.getLogger(__name__)
 
 
 class PoolingEngine:
+    """The engine of an embedder or a reranker. It has no KV, so `read`, `write` and `end_fetch` do nothing."""
+
     block_bytes = 0
 
     def __init__(
         self, card: ModelCard, limits: Limits, encoder: Callable[[list[PoolingInput]], list[bytes]], skips_padding: bool
     ) -> None:
         self.card = card
-        # A passage is never split, so one that is longer than a step makes a step of its own.
+        # An input is never split, so one that is longer than a step makes a step of its own.
         self.limits = structs.replace(limits, step_tokens=max(limits.step_tokens, limits.model_len))
         self.stats = PerfStats()
         self._batcher = Batcher(limits.sequences, limits.step_tokens, skips_padding)
@@ -38,7 +40,7 @@ class PoolingEngine:
             return "This model does not generate."
         if not request.pooling_inputs:
             return "There is nothing to encode."
-        for tokens in (pooling_input.tokens for pooling_input in request.pooling_inputs):
+        for tokens in (each.tokens for each in request.pooling_inputs):
             if not 0 < len(tokens) <= self.card.max_model_len:
                 return f"An input has {len(tokens)} tokens, and the model takes from 1 to {self.card.max_model_len}."
             if problem := self.card.unknown_token([min(tokens), max(tokens)]):
@@ -57,25 +59,22 @@ class PoolingEngine:
             return None
         return self._run(batch)
 
-    def _run(self, batch: list[Entry]) -> list[Delta]:
-        pooling_inputs, started_s = [entry.pooling_input for entry in batch], time.perf_counter()
+    def _run(self, batch: list[BatchEntry]) -> list[Delta]:
+        inputs, started_s = [entry.pooling_input for entry in batch], time.perf_counter()
         try:
-            outputs = self._encoder(pooling_inputs)
+            outputs = self._encoder(inputs)
         except Exception as error:  # each model type has its own ways to fail
             return self._recover(batch, error)
-        self.stats.prefill_tokens_per_s.add(
-            sum(len(each.tokens) for each in pooling_inputs), time.perf_counter() - started_s
-        )
+        self.stats.prefill_tokens_per_s.add(sum(len(each.tokens) for each in inputs), time.perf_counter() - started_s)
         return self._batcher.commit(batch, outputs)
 
-    def _recover(self, batch: list[Entry], error: Exception) -> list[Delta]:
-        """Ends only the orders that fail on their own."""
-        self._encoder(
-            [PoolingInput([0])]
-        )  # if even this raises, no order is to blame, and they had better run elsewhere
+    def _recover(self, batch: list[BatchEntry], error: Exception) -> list[Delta]:
+        """After a batch has raised an exception, runs each of its requests alone, and ends those that raise again."""
+        # If even this raises, no request is to blame, and the worker had better fail so that they run elsewhere.
+        self._encoder([PoolingInput([0])])
         attempts = dict.fromkeys(entry.attempt for entry in batch)
         if len(attempts) > 1:
-            log.warning("A batch has failed, so each of its orders will be tried alone: %s", describe(error))
+            log.warning("A batch has failed, so each of its requests will be tried alone: %s", describe(error))
             shares = ([entry for entry in batch if entry.attempt == attempt] for attempt in attempts)
             return [delta for share in shares for delta in self._run(share)]
         request = self._batcher.request(batch[0].attempt)
@@ -93,4 +92,4 @@ class PoolingEngine:
         return 0
 
     def end_fetch(self, attempt: AttemptId) -> None:
-        """It never begins one."""
+        """Does nothing, since this engine never begins a fetch."""

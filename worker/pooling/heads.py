@@ -1,4 +1,4 @@
-"""What turns a module's output into one row for each passage: sentence-transformers' pipeline, or a classifier."""
+"""Heads turn a module's output into one row for each input: sentence-transformers' pipeline, or a classifier."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +15,8 @@ from ...protocol.pipeline import SavedPipeline, read_settings
 from ..models.checkpoint import Checkpoint
 
 Head: TypeAlias = Callable[[Any, Tensor, Tensor], Tensor]
-"""Takes the module's output, the mask [passages, tokens], in which padding comes last, and each passage's
-`skips_normalize` [passages]. Gives [passages, dimensions], in float32."""
+"""Takes the module's output, the mask [inputs, tokens], in which padding comes last, and each input's
+`skips_normalize` [inputs]. Gives [inputs, dimensions], in float32."""
 
 _Pool: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 _Layer: TypeAlias = Callable[[Tensor], Tensor]
@@ -26,7 +26,7 @@ def _weighted_mean(hidden: Tensor, weights: Tensor) -> Tensor:
     return (hidden * weights).sum(1) / weights.sum(1)
 
 
-# Each takes [passages, tokens, width] and a mask [passages, tokens, 1].
+# Each takes [inputs, tokens, width] and a mask [inputs, tokens, 1].
 POOLINGS: dict[str, _Pool] = {
     "cls": lambda hidden, mask: hidden[:, 0],
     "max": lambda hidden, mask: hidden.masked_fill(~mask, -torch.inf).amax(1),
@@ -43,7 +43,7 @@ _POOLED = "sentence_embedding"  # the library's name for what Pooling gives
 
 
 class _Wiring(Struct, kw_only=True):
-    """What a module reads and writes, of all that those before it have made."""
+    """Which of the earlier modules' outputs a sentence-transformers module reads, and which it writes."""
 
     module_input_name: str = _POOLED
     module_output_name: str | None = None
@@ -58,11 +58,13 @@ class _Dense(_Wiring):
 
 
 def classifier_head(output: Any, mask: Tensor, skips_normalize: Tensor) -> Tensor:
+    """The `Head` of a reranker, whose module gives logits already."""
     logits: Tensor = output.logits
     return logits.float()
 
 
 def read_embedding_head(folder: Path, pipeline: SavedPipeline, device: torch.device) -> Head:
+    """Builds the `Head` of an embedder from its Pooling, Dense and Normalize modules."""
     pooling, *modules = pipeline.modules
     pools = _read_pools(folder / pooling.path / "config.json")
     layers = []
@@ -83,12 +85,14 @@ def read_embedding_head(folder: Path, pipeline: SavedPipeline, device: torch.dev
 
 
 def _check_wiring(path: Path) -> None:
+    """Refuses a module that works on anything but the pooled vector."""
     wiring = read_settings(path, _Wiring)
     if other := {wiring.module_input_name, wiring.module_output_name or _POOLED} - {_POOLED}:
         raise SetupError(f"{path} has its module work on {min(other)}. Supported: {_POOLED}.")
 
 
 def _read_pools(path: Path) -> list[_Pool]:
+    """The poolings that a Pooling module's config asks for, in either spelling. Their results are concatenated."""
     fields = read_json(path, dict[str, Any])
     older = [mode for mode, key in zip(POOLINGS, _OLDER_KEYS, strict=True) if fields.get(f"pooling_mode_{key}")]
     modes = fields.get("pooling_mode") or older or "mean"
@@ -102,7 +106,7 @@ def _read_pools(path: Path) -> list[_Pool]:
 
 def _read_dense(folder: Path, device: torch.device) -> _Layer:
     path = folder / "config.json"
-    dense, weights = read_json(path, _Dense), Checkpoint(folder)
+    dense, checkpoint = read_json(path, _Dense), Checkpoint(folder)
     package, _, name = dense.activation_function.rpartition(".")
     activation = _ACTIVATIONS.get(name) if package.startswith("torch.") else None
     if activation is None or dense.use_residual:
@@ -110,7 +114,7 @@ def _read_dense(folder: Path, device: torch.device) -> _Layer:
         raise SetupError(
             f"{path} asks for {feature}. Supported: a plain layer, with torch's {', '.join(_ACTIVATIONS)}."
         )
-    weight = weights.read("linear.weight", (dense.out_features, dense.in_features)).to(device, torch.float32)
-    bias = weights.read("linear.bias", (dense.out_features,)).to(weight) if dense.bias else None
-    weights.report_unread()
+    weight = checkpoint.read("linear.weight", (dense.out_features, dense.in_features)).to(device, torch.float32)
+    bias = checkpoint.read("linear.bias", (dense.out_features,)).to(weight) if dense.bias else None
+    checkpoint.report_unread()
     return lambda rows: activation(F.linear(rows, weight, bias))

@@ -16,17 +16,17 @@ from ..ops import Linear, Ops
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class OwnLinears:
-    """Installs itself in each `Linear` of the module, which then keeps it alive."""
+class CpuLinears:
+    """Replaces the `forward` of each `torch.nn.Linear` in a module. The module then keeps this object alive."""
 
     def __init__(self, module: Module, ops: Ops) -> None:
-        torch.set_num_threads(1)  # its idle threads would spin on the cores that the kernels need
+        torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
         _keep_freed_memory()
         self._padded_shape: torch.Size | None = None
         self._real_rows = self._sources = torch.empty(0)
         for layer in module.modules():
             if type(layer) is torch.nn.Linear:
-                vars(layer)["forward"] = partial(self._multiply, ops.matrix(layer.weight, layer.bias))
+                vars(layer)["forward"] = partial(self._multiply, ops.linear(layer.weight, layer.bias))
         module.register_forward_pre_hook(self._note_padding, with_kwargs=True)
 
     def _note_padding(self, module: Module, args: object, inputs: dict[str, Tensor]) -> None:
@@ -36,17 +36,17 @@ class OwnLinears:
         self._real_rows = mask.flatten().nonzero()[:, 0]
         self._sources = mask.flatten().cumsum(0) - 1  # padding repeats the row before it
 
-    def _multiply(self, matrix: Linear, x: Tensor) -> Tensor:
+    def _multiply(self, linear: Linear, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         if x.shape[:-1] == self._padded_shape:
-            y = matrix(rows.index_select(0, self._real_rows)).index_select(0, self._sources)
+            y = linear(rows.index_select(0, self._real_rows)).index_select(0, self._sources)
         else:
-            y = matrix(rows.contiguous())
+            y = linear(rows.contiguous())
         return y.view(*x.shape[:-1], -1)
 
 
 def _keep_freed_memory() -> None:
-    """glibc would hand each layer's activations back to the system, and the next layer would fault them in again."""
+    """Stops glibc from handing each layer's activations back to the system, for the next to fault in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -13,23 +13,26 @@ from ..models.transformers_module import Module
 from ..ops import Ops
 
 Cache: TypeAlias = dict[str, Any]
-"""What a module returned of its state, under the name by which it takes it back. Empty at first."""
+"""One sequence's state, as the keyword argument by which the module takes it. It is empty before the first call."""
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # it varies with the model and the version
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # varies with the model and the version
 
 
 class TransformersBackend:
-    """A recurrent layer's state cannot be cut into blocks, so here blocks only count tokens, and are never shared."""
+    """The `ModelBackend` for any model that transformers can run.
+
+    A recurrent layer's state cannot be cut into blocks, so here blocks only count tokens, and are never shared.
+    """
 
     lookahead = 0
     latest_tokens = torch.empty(0)  # with no lookahead, every chunk brings its own tokens
     block_bytes = 0
 
-    def __init__(self, module: Module, ops: Ops, vocab_size: int, takes_runs: bool) -> None:
+    def __init__(self, module: Module, ops: Ops, vocab_size: int, takes_chunks: bool) -> None:
         self.ops = ops
         self.vocab_size = vocab_size
         self._module = module
-        self._takes_runs = takes_runs  # see `Habits`
+        self._takes_chunks = takes_chunks  # see `ProbeResult`
         self._caches: dict[ReqIndex, Cache] = {}
 
     def update_states(self, step: SchedulerOutput) -> None:
@@ -41,29 +44,35 @@ class TransformersBackend:
         return chunk.end - chunk.start if chunk.prompt_logprob_ids else 1
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        """The rows are logits already, since many models scale or cap theirs in their own way."""
+        """Returns logits, not hidden states, since many models scale or cap their logits in their own way."""
         return torch.cat([self._run(chunk) for chunk in chunks])
 
     def logits(self, rows: Tensor) -> Tensor:
         return rows[:, : self.vocab_size].float().contiguous()
 
     def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        raise NotImplementedError("The pool has matched a block that it cannot share.")
+        raise NotImplementedError("The transformers backend has no blocks to read.")
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
-        raise NotImplementedError("The pool has taken a block that it cannot share.")
+        raise NotImplementedError("The transformers backend has no blocks to write.")
 
     def _run(self, chunk: Chunk) -> Tensor:
         cache, tokens = self._caches[chunk.req_index], self.ops.upload(np.array(chunk.tokens))
-        logits, self._caches[chunk.req_index] = advance(self._module, cache, tokens, self.rows(chunk), self._takes_runs)
+        logits, self._caches[chunk.req_index] = advance(
+            self._module, cache, tokens, self.rows(chunk), self._takes_chunks
+        )
         return logits
 
 
-def advance(module: Module, cache: Cache, tokens: Tensor, rows: int, takes_runs: bool = True) -> tuple[Tensor, Cache]:
-    """The logits of the last `rows` tokens, and the cache after them all. The one passed in is spent."""
+def advance(module: Module, cache: Cache, tokens: Tensor, rows: int, takes_chunks: bool = True) -> tuple[Tensor, Cache]:
+    """Feeds tokens to a module. Returns the logits of the last `rows` of them, and the cache after them all.
+
+    The cache that is passed in must not be used again. Unless the module `takes_chunks`, only its first call gets more
+    than one token.
+    """
     logits = []
-    for run in torch.split(tokens[None], len(tokens) if takes_runs or not cache else 1, dim=1):
-        output = module(input_ids=run, use_cache=True, logits_to_keep=rows, return_dict=True, **cache)
+    for piece in torch.split(tokens[None], len(tokens) if takes_chunks or not cache else 1, dim=1):
+        output = module(input_ids=piece, use_cache=True, logits_to_keep=rows, return_dict=True, **cache)
         cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         logits.append(output.logits[0, -rows:])
     return torch.cat(logits[-rows:]), cache

@@ -11,38 +11,41 @@ from ..models.hf_config import one_line
 from ..models.transformers_module import Module
 from .transformers_backend import Cache, advance
 
-_RUN = 8  # tokens
+_CHUNK_TOKENS = 8
 _NARROW_WINDOW = 2
-_GROSS = 0.3
-"""A deviation that rounding does not explain, as a share of the logits' own spread."""
+_MAX_DEVIATION = 0.3
+"""Rounding does not explain a deviation this large, as a share of the logits' own spread."""
 
 
 class ProbeResult(NamedTuple):
-    takes_runs: bool  # after its first call; some recurrent layers forget their state unless given one token at a time
-    sequence_bytes: int  # of the cache's part that does not grow
+    """How a module may be fed, and what its cache takes."""
+
+    takes_chunks: bool  # after its first call; some recurrent layers lose their state unless fed token by token
+    sequence_bytes: int  # the part of a sequence's cache that does not grow
     token_bytes: int
-    reach: int | None  # the context past which its cache would change its logits
+    max_context: int | None  # the context past which its cache would change its logits
 
 
 @torch.inference_mode()
 def probe(module: Module, vocab_size: int) -> ProbeResult:
+    """Runs a module with and without its cache. Raises `SetupError` if it cannot be served in steps."""
     name = type(module).__name__
-    tokens = torch.arange(2 * _RUN, device=module.device) + vocab_size // 4  # special tokens are at the ends
+    tokens = torch.arange(2 * _CHUNK_TOKENS, device=module.device) + vocab_size // 4  # special tokens are at the ends
     try:
-        expected, cache = advance(module, {}, tokens, _RUN)
+        expected, cache = advance(module, {}, tokens, _CHUNK_TOKENS)
         if not cache:
             raise SetupError(f"transformers' {name} keeps no cache between tokens, so it cannot be served.")
-        in_a_run, singly = (_deviation(module, tokens, expected, takes_runs) for takes_runs in (True, False))
-        shorter, longer = _weigh(advance(module, {}, tokens[:_RUN], 1)[1]), _weigh(cache)
-        reach = _unmasked_window(module, tokens, expected, longer)
+        in_a_chunk, singly = (_deviation(module, tokens, expected, takes_chunks) for takes_chunks in (True, False))
+        shorter, longer = _cache_bytes(advance(module, {}, tokens[:_CHUNK_TOKENS], 1)[1]), _cache_bytes(cache)
+        max_context = _unmasked_window(module, tokens, expected, longer)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise SetupError(f"transformers' {name} cannot be run on text alone, in steps: {one_line(error)}") from error
-    if not min(in_a_run, singly) < _GROSS:
+    if not min(in_a_chunk, singly) < _MAX_DEVIATION:
         raise SetupError(
             f"transformers' {name} gives other logits with its cache than without, so it cannot be served."
         )
-    sequence_bytes, token_bytes = max(2 * shorter - longer, 0), max((longer - shorter) // _RUN, 1)
-    return ProbeResult(in_a_run < 4 * singly + 1e-3, sequence_bytes, token_bytes, reach)
+    sequence_bytes, token_bytes = max(2 * shorter - longer, 0), max((longer - shorter) // _CHUNK_TOKENS, 1)
+    return ProbeResult(in_a_chunk < 4 * singly + 1e-3, sequence_bytes, token_bytes, max_context)
 
 
 def _unmasked_window(module: Module, tokens: Tensor, expected: Tensor, cache_bytes: int) -> int | None:
@@ -54,22 +57,24 @@ def _unmasked_window(module: Module, tokens: Tensor, expected: Tensor, cache_byt
     if not (window := getattr(config, "sliding_window", None)):
         return None
     config.sliding_window = _NARROW_WINDOW
-    logits, cache = advance(module, {}, tokens, _RUN)
+    logits, cache = advance(module, {}, tokens, _CHUNK_TOKENS)
     config.sliding_window = window
-    return window if _weigh(cache) < cache_bytes and torch.equal(logits, expected) else None
+    return window if _cache_bytes(cache) < cache_bytes and torch.equal(logits, expected) else None
 
 
-def _deviation(module: Module, tokens: Tensor, expected: Tensor, takes_runs: bool) -> float:
-    _, cache = advance(module, {}, tokens[:_RUN], 1)
-    logits, _ = advance(module, cache, tokens[_RUN:], _RUN, takes_runs)
+def _deviation(module: Module, tokens: Tensor, expected: Tensor, takes_chunks: bool) -> float:
+    """How far the logits of the second half of `tokens` stray from `expected` when the first half is in the cache."""
+    _, cache = advance(module, {}, tokens[:_CHUNK_TOKENS], 1)
+    logits, _ = advance(module, cache, tokens[_CHUNK_TOKENS:], _CHUNK_TOKENS, takes_chunks)
     return float((logits.float() - expected).std(dim=1).mean() / expected.float().std(dim=1).mean().clamp(min=1e-9))
 
 
-def _weigh(cache: Cache) -> int:
+def _cache_bytes(cache: Cache) -> int:
     return sum(tensor.nbytes for tensor in _tensors(cache, set()))
 
 
 def _tensors(value: object, seen: set[int]) -> Iterator[Tensor]:
+    """Every tensor that can be reached from a value, except through a module."""
     if id(value) in seen or isinstance(value, type | torch.nn.Module):
         return
     seen.add(id(value))

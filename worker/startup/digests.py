@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class Stamp(msgspec.Struct, frozen=True):
-    """One version of a file. A copy can restore the size and `mtime_ns`, but only the kernel sets `ctime_ns`."""
+    """Identifies a version of a file.
+
+    A copy can restore the size and `mtime_ns`, but only the kernel sets `ctime_ns`.
+    """
 
     inode: int
     size: int
@@ -27,13 +30,15 @@ class Stamp(msgspec.Struct, frozen=True):
     def of(cls, status: os.stat_result) -> "Stamp":
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def settle(self) -> None:
-        """Waits out the tick of the file system's clock, since a second write within it would leave no trace."""
+    def wait_for_next_tick(self) -> None:
+        """Waits out the tick of the file system's clock, within which a second write would leave the same stamp."""
         tick_s = 0.02 if self.ctime_ns % 10**9 else 2.0
         time.sleep(min(max(self.ctime_ns / 1e9 + tick_s - time.time(), 0), tick_s))
 
 
 class _Entry(msgspec.Struct, frozen=True):
+    """The stored form of one file's digest."""
+
     version: Literal[1]
     stamp: Stamp
     sha256: str
@@ -45,7 +50,7 @@ def file_digest(path: Path) -> str:
         stamp = Stamp.of(os.fstat(file.fileno()))
         if cache and (entry := _read(cache)) and entry.stamp == stamp:
             return entry.sha256
-        stamp.settle()
+        stamp.wait_for_next_tick()
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         if cache:  # had the file changed meanwhile, it could never have this stamp again
             _write(cache, _Entry(1, stamp, digest), path)
@@ -54,7 +59,10 @@ def file_digest(path: Path) -> str:
 
 @contextlib.contextmanager
 def _locked_entry(path: Path) -> Iterator[BinaryIO | None]:
-    """The cache's file for `path`, or None if it cannot be had. Of the workers that start together, one hashes."""
+    """Opens and locks the cache's file for `path`, or gives None if that fails.
+
+    The lock means that of several workers that start together, only the first hashes the file.
+    """
     with contextlib.ExitStack() as stack:
         cache: BinaryIO | None
         try:
@@ -71,7 +79,7 @@ def _locked_entry(path: Path) -> Iterator[BinaryIO | None]:
 
 
 def _read(cache: BinaryIO) -> _Entry | None:
-    """None if the entry is new, damaged or of another version."""
+    """The cached entry, or None if the file is new, damaged or of another version."""
     try:
         return msgspec.json.decode(cache.read(), type=_Entry)
     except (OSError, ValueError):

@@ -17,25 +17,28 @@ from .digests import Stamp, file_digest
 
 
 class _Module(Struct):
+    """An entry of sentence-transformers' `modules.json`."""
+
     path: str
 
 
 class ModelFiles:
-    """A model's files as they are now. Make it before any of them is read, and ask for the `identity` after the last.
+    """Notes the versions of a model's files. Make it before any file is read, and ask for `identity` after the last.
 
-    Each rank does so, and all load at once, so no two ranks can have read different versions of a file.
+    `identity` then fails if a file has changed meanwhile. Each rank does this, and all load at once, so no two ranks
+    can have read different versions of a file.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stamps = self._take_stamps()
         for stamp in filter(None, self._stamps.values()):
-            stamp.settle()
+            stamp.wait_for_next_tick()
         self.tokenizer = tokenizer_digest(folder)
 
-    def identity(self, weight_format: torch.dtype) -> str:
-        """Covers the weights, the config, the tokenizer and the type in which the weights are held."""
-        paths = _network_files(self._folder)
+    def identity(self, weight_dtype: torch.dtype) -> str:
+        """A digest of the weights, the config, the tokenizer and the type in which the weights are held."""
+        paths = _weights_and_configs(self._folder)
         try:
             with ThreadPoolExecutor(usable_cores()) as threads:
                 digests = dict(zip(map(self._name, paths), threads.map(file_digest, paths), strict=True))
@@ -45,10 +48,10 @@ class ModelFiles:
         for path in stamps | self._stamps:
             if stamps.get(path) != self._stamps.get(path):
                 raise changed_while_loading(path)
-        return digest_of({"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_format)})
+        return digest_of({"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_dtype)})
 
     def _take_stamps(self) -> dict[Path, Stamp | None]:
-        paths = _network_files(self._folder) + text_files(self._folder)
+        paths = _weights_and_configs(self._folder) + text_files(self._folder)
         return {path: _stamp(path) for path in paths}
 
     def _name(self, path: Path) -> str:
@@ -61,7 +64,7 @@ def numerics_key(ops: Ops) -> str:
 
 
 def _stamp(path: Path) -> Stamp | None:
-    """None for a missing file, which is for its reader to complain of."""
+    """A file's stamp, or None if it is missing. Whatever reads the file reports that."""
     try:
         return Stamp.of(path.stat())
     except OSError:
@@ -72,7 +75,7 @@ def _type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _network_files(folder: Path) -> list[Path]:
+def _weights_and_configs(folder: Path) -> list[Path]:
     """The config and the weights, with those of an embedder's pooling and dense modules."""
     paths = [config_path(folder), *weight_files(folder)]
     if (modules := folder / "modules.json").exists():

@@ -1,4 +1,4 @@
-"""Builds an engine over a torch model: picks the path and the operations, loads the weights and sizes the pool."""
+"""Builds an engine over a torch model: picks the backend and the device, loads the weights and sizes the KV cache."""
 
 import logging
 from pathlib import Path
@@ -13,13 +13,17 @@ from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
+from ..kv_cache.spec import group_layers
 from ..memory import fitting_in_memory
 from ..models.checkpoint import Checkpoint
-from ..models.config import read_config, unsupported_reason
+from ..models.config import read_config
 from ..models.decoder import MATRIX_ENDINGS, Decoder
-from ..models.hf_config import read_hf_config
+from ..models.hf_config import HFConfig, read_hf_config
+from ..models.loader import Loader
+from ..models.registry import FAMILIES, unsupported_reason
 from ..models.tensor_parallel import TPGroup
 from ..models.tying import resolve_tying
+from ..models.weight_formats import WEIGHT_FORMATS, WeightFormat
 from ..ops import Ops
 from ..runner.model_runner import ModelBackend, ModelRunner
 from ..runner.native_backend import NativeBackend
@@ -30,51 +34,55 @@ from .transformers_loading import load_transformers_backend
 
 log = logging.getLogger(__name__)
 
-WHOLE = TPGroup()
+SINGLE_RANK = TPGroup()
 
 
-class Loaded(Struct, frozen=True):
+class LoadedModel(Struct, frozen=True):
+    """One rank's runner, with the card and the limits that an engine over it needs."""
+
     card: ModelCard
     limits: Limits
     runner: ModelRunner
 
     def engine(self, runner: Runner | None = None) -> Engine:
-        """`runner` may stand in front of the loaded one."""
+        """Makes the engine. A `runner`, if given, is a wrapper to use in place of the loaded one."""
         return Engine(self.card, self.limits, runner or self.runner, self.runner.block_bytes)
 
 
-def load(settings: EngineSettings, shard: TPGroup = WHOLE, ops: Ops | None = None) -> Loaded:
-    """Every rank of a worker calls this, on the thread that is to run its steps."""
+def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = None) -> LoadedModel:
+    """Loads a model that generates. Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
     files = ModelFiles(folder)
-    architecture, weights = read_hf_config(folder), Checkpoint(folder)
-    if reason := unsupported_reason(architecture):
-        _refuse_native_flags(settings, shard, reason)
-    ops = ops or choose_ops(settings, weights, MATRIX_ENDINGS)
-    network: ModelBackend
+    hf_config, checkpoint = read_hf_config(folder), Checkpoint(folder)
+    if reason := unsupported_reason(hf_config):
+        _refuse_native_flags(settings, tp, reason)
+    ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS)
+    backend: ModelBackend
     if reason:
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
-        network, limits, weight_format = load_transformers_backend(settings, architecture, weights, ops)
+        backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
     else:
-        log.info("Taking the native path, for the model_type %r.", architecture.model_type)
-        network, limits = _load_native(settings, weights, ops, shard)
-        weight_format = ops.weight_dtype
+        log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
+        weight_format = WEIGHT_FORMATS[settings.quantize](ops)
+        backend, limits = _load_native(settings, hf_config, checkpoint, weight_format, ops, tp)
+        weight_dtype = weight_format.dtype
     card = ModelCard(
-        files.identity(weight_format),
+        files.identity(weight_dtype),
         BLOCK_SIZE,
-        network.vocab_size,
+        backend.vocab_size,
         limits.model_len,
-        shares_blocks=network.block_bytes > 0,
+        shares_blocks=backend.block_bytes > 0,
         max_num_seqs=limits.sequences,
         numerics=numerics_key(ops),
         tokenizer=files.tokenizer,
     )
-    return Loaded(card, limits, ModelRunner(network, limits))
+    return LoadedModel(card, limits, ModelRunner(backend, limits))
 
 
-def _refuse_native_flags(settings: EngineSettings, shard: TPGroup, reason: str) -> None:
+def _refuse_native_flags(settings: EngineSettings, tp: TPGroup, reason: str) -> None:
+    """Refuses the flags that only the native backend has. `reason` is why this model cannot use it."""
     flags = {
-        "--tensor-parallel": shard.ranks > 1,
+        "--tensor-parallel": tp.tp_size > 1,
         "--speculate": settings.speculate,
         "--quantize": settings.quantize != "none",
     }
@@ -83,54 +91,70 @@ def _refuse_native_flags(settings: EngineSettings, shard: TPGroup, reason: str) 
 
 
 def _load_native(
-    settings: EngineSettings, weights: Checkpoint, ops: Ops, shard: TPGroup
+    settings: EngineSettings,
+    hf_config: HFConfig,
+    checkpoint: Checkpoint,
+    weight_format: WeightFormat,
+    ops: Ops,
+    tp: TPGroup,
 ) -> tuple[NativeBackend, Limits]:
-    config = resolve_tying(read_config(weights.folder), weights)
+    config = resolve_tying(read_config(checkpoint.folder), checkpoint)
     context = wanted_context(settings, config.max_positions)
-    with fitting_in_memory(weights.parameters * ops.weight_dtype.itemsize // shard.ranks, ops.free_bytes(), ops.device):
-        decoder = Decoder(config, weights, ops, shard)
-        if shard.rank == 0:  # the others leave some biases to it
-            weights.report_unread()
-        limits = _fit(settings, decoder, context)
-        forward = NativeBackend(decoder, limits)
-    return forward, limits
+    weight_bytes = sum(map(weight_format.nbytes, checkpoint.shapes)) // tp.tp_size
+    with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
+        model = FAMILIES[hf_config.model_type](hf_config, Loader(config, checkpoint, weight_format, ops, tp))
+        if tp.rank == 0:  # the other ranks do not read the row-parallel layers' biases
+            checkpoint.report_unread()
+        limits = _fit(settings, model, context)
+        return NativeBackend(model, limits), limits
 
 
-def choose_ops(settings: EngineSettings, weights: Checkpoint, matrix_endings: tuple[str, ...]) -> Ops:
-    """Unless the settings name a type, a CPU holds the matrices in one that rounds none of them."""
+def choose_ops(settings: EngineSettings, checkpoint: Checkpoint, matrix_endings: tuple[str, ...]) -> Ops:
+    """The operations of the device that the settings name.
+
+    Unless they also name a type, a CPU takes one that rounds none of the matrices whose names have these endings.
+    """
     asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    quantised = settings.quantize == "int8"
     if settings.device == "cuda":
         from ..ops.cuda import open_gpu
 
-        return open_gpu(asked, weights.dtype, settings.gpu_memory_fraction, quantised)
+        return open_gpu(asked, checkpoint.dtype, settings.gpu_memory_fraction)
     from ..ops.cpu import CpuOps
 
-    return CpuOps(torch.int8 if quantised else asked or weights.exact_dtype(matrix_endings), settings.neighbours)
+    return CpuOps(asked or checkpoint.exact_dtype(matrix_endings), settings.neighbours)
 
 
-def _fit(settings: EngineSettings, decoder: Decoder, context: int) -> Limits:
-    ops, shape = decoder.ops, decoder.attention_shape
-    token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * ops.dtype.itemsize
+def _fit(settings: EngineSettings, model: Decoder, context: int) -> Limits:
+    """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds."""
+    ops, groups = model.ops, group_layers(mixer.kv_cache_spec for mixer in model.mixers)
+    block_bytes = sum(group.block_bytes for group in groups)  # on this rank, of one block in every group
     sequences = settings.max_num_seqs or ops.default_sequences
+    step_tokens = settings.max_num_batched_tokens or ops.default_step_tokens
     drafts = ops.default_drafts if settings.speculate is None else settings.speculate
-    limits = Limits(0, context, sequences, settings.max_num_batched_tokens or ops.default_step_tokens, drafts)
-    context_bytes = -(-context // BLOCK_SIZE) * BLOCK_SIZE * token_bytes
-    asked = asked_kv_bytes(settings, ops.free_bytes())
-    budget = asked or ops.kv_budget_bytes(context_bytes, lambda: _rehearse(decoder, limits))
-    own_blocks = torch.tensor([max(budget, 0) // (token_bytes * BLOCK_SIZE)], device=ops.device)
-    blocks = int(decoder.shard.join(own_blocks, dim=0).min())
-    context = fitted_context(settings, context, blocks * BLOCK_SIZE, token_bytes)
+    limits = Limits(0, context, sequences, step_tokens, drafts, len(groups))
+    budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(model, limits, block_bytes)
+    own_blocks = torch.tensor([max(budget, 0) // block_bytes], device=ops.device)
+    blocks = int(model.tp.all_gather(own_blocks, dim=0).min())
+    context = fitted_context(settings, context, blocks * BLOCK_SIZE, block_bytes // BLOCK_SIZE)
     return structs.replace(limits, blocks=blocks, model_len=context)
 
 
-def _rehearse(decoder: Decoder, limits: Limits) -> None:
-    """Runs the step that takes the most memory: a full one, in which every sequence asks for everything."""
+def _kv_budget_bytes(model: Decoder, limits: Limits, block_bytes: int) -> int:
+    """Asks the device how much memory the KV cache may have. A GPU finds that out with a profile run."""
     length = min(max(limits.step_tokens // limits.sequences, 1), limits.model_len - 1)
-    limits = structs.replace(limits, blocks=limits.sequences * (length // BLOCK_SIZE + 2))
-    card = ModelCard("rehearsal", BLOCK_SIZE, decoder.config.vocab_size, limits.model_len)
+    profiled = structs.replace(limits, blocks=limits.sequences * (length // BLOCK_SIZE + 2))
+    return model.ops.kv_budget_bytes(
+        context_bytes=-(-limits.model_len // BLOCK_SIZE) * block_bytes,
+        profile_run=lambda: _profile_run(model, profiled, length),
+        profile_kv_bytes=(profiled.blocks + 1) * block_bytes,  # with the backend's spare block
+    )
+
+
+def _profile_run(model: Decoder, limits: Limits, prompt_length: int) -> None:
+    """Runs the step that takes the most memory: a full one, in which every sequence asks for penalties and logprobs."""
+    card = ModelCard("profile run", BLOCK_SIZE, model.config.vocab_size, limits.model_len)
     sampling, top = Sampling(top_p=0.5, repetition_penalty=2), MAX_TOP_LOGPROBS
-    Loaded(card, limits, ModelRunner(NativeBackend(decoder, limits), limits)).engine().run(
-        Generate(attempt, Prompt([0] * length), sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
+    LoadedModel(card, limits, ModelRunner(NativeBackend(model, limits), limits)).engine().run(
+        Generate(attempt, Prompt([0] * prompt_length), sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
         for attempt in range(limits.sequences)
     )

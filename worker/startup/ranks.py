@@ -1,4 +1,4 @@
-"""Tensor parallelism. The first rank is the worker that others see; the rest repeat each call on its runner."""
+"""Starts the ranks of a tensor-parallel worker. Rank 0 runs the engine, and the others repeat its runner's calls."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from ...protocol.secret import current_secret, derived_key
 from ..engine.engine import Engine
 from ..engine.step import ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
 from ..kv_cache.manager import BlockIds
-from ..memory import settle
+from ..memory import freeze_gc
 from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
 from ..settings import EngineSettings
@@ -24,10 +24,14 @@ from .loading import load
 
 
 class _Read(msgspec.Struct, frozen=True, tag=True):
+    """A call of `Runner.read_blocks`."""
+
     block_ids: BlockIds
 
 
 class _Write(msgspec.Struct, frozen=True, tag=True):
+    """A call of `Runner.write_blocks`."""
+
     block_ids: BlockIds
     contents: memoryview
 
@@ -35,8 +39,11 @@ class _Write(msgspec.Struct, frozen=True, tag=True):
 _Call: TypeAlias = SchedulerOutput | _Read | _Write
 
 
-class _Leader:
-    """Calls go over plain connections, since a collective would time out while the worker is idle."""
+class _LeaderRunner:
+    """Rank 0's `Runner`, which sends each call to the other ranks before making it.
+
+    Calls go over plain connections, since a collective would time out while the worker is idle.
+    """
 
     def __init__(self, runner: Runner, followers: list[Connection]) -> None:
         self._runner = runner
@@ -45,27 +52,27 @@ class _Leader:
 
     def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         try:
-            self._share(step)
+            self._broadcast(step)
             return self._runner.launch(step)
         except Exception as error:
             raise RunnerLost("The ranks may no longer be in step.") from error
 
     def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        self._share(_Read(block_ids))
+        self._broadcast(_Read(block_ids))
         return self._runner.read_blocks(block_ids)
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
-        self._share(_Write(block_ids, contents))
+        self._broadcast(_Write(block_ids, contents))
         self._runner.write_blocks(block_ids, contents)
 
-    def _share(self, call: _Call) -> None:
+    def _broadcast(self, call: _Call) -> None:
         message = msgspec.msgpack.encode(call)
         for follower in self._followers:
             follower.send_bytes(message)
 
 
 def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
-    """Waits for the other ranks to connect to `rendezvous`, and loads the model with them."""
+    """Makes rank 0's engine: waits for the other ranks to connect to `rendezvous`, and loads the model with them."""
     host, ranks = rendezvous.getsockname()[0], settings.tensor_parallel
     # torch's TCPStore would be open to every user of the machine. Only this user can open this file, which has no name.
     path = f"/proc/{os.getpid()}/fd/{os.memfd_create('ranks')}"
@@ -74,17 +81,17 @@ def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
     for follower in followers:
         follower.send_bytes(path.encode())
     loaded = load(settings, _enter_group(settings, 0, host, store))
-    return loaded.engine(_Leader(loaded.runner, followers))
+    return loaded.engine(_LeaderRunner(loaded.runner, followers))
 
 
 def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
-    """Returns once the first rank has gone."""
+    """Runs a rank other than 0: loads its share of the model, and repeats rank 0's calls until that rank exits."""
     host, port = rendezvous.removeprefix("tcp://").split(":")
     leader = _connection(socket.create_connection((host, int(port))))
     answer_challenge(leader, _key())
     store = dist.FileStore(leader.recv_bytes().decode(), settings.tensor_parallel)
     runner = load(settings, _enter_group(settings, rank, host, store)).runner
-    settle()
+    freeze_gc()
     decoder = msgspec.msgpack.Decoder(_Call)
     with contextlib.suppress(EOFError):
         while True:
@@ -98,7 +105,7 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
 
 
 def _accept_follower(rendezvous: socket.socket) -> Connection:
-    """The next process to connect that holds the fleet's secret. It will be sent every prompt."""
+    """Waits for a process to connect and prove that it holds the fleet's secret, since it will see every prompt."""
     while True:
         peer = _connection(rendezvous.accept()[0])
         try:
@@ -119,7 +126,10 @@ def _connection(connected: socket.socket) -> Connection:
 
 
 def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Store) -> TPGroup:
-    """All ranks are on one machine. Both back ends would pick an interface by themselves, and not the worker's."""
+    """Joins the ranks' process group, on the worker's own interface. Gloo and NCCL would each pick another.
+
+    All ranks are on one machine.
+    """
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)

@@ -22,20 +22,22 @@ from .sizing import fitted_context, wanted_context
 
 
 class _Dimensions(Struct):
+    """All that a simulated engine reads of `config.json`."""
+
     vocab_size: int
     max_position_embeddings: int
 
 
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
-    """`rendezvous` is where the other ranks connect, if there are any."""
+    """Makes a worker's engine, warmed up. `rendezvous` is where the other ranks connect, if there are any."""
     task = read_task(Path(settings.folder))
     if task == "generate" and settings.kind == "simulated":
         warm_up(simulated := _simulate(settings))
         return simulated
-    from ..memory import settle
+    from ..memory import freeze_gc
 
-    engine = _start_generator(settings, rendezvous) if task == "generate" else _start_encoder(settings, task)
-    settle()
+    engine = _start_generator(settings, rendezvous) if task == "generate" else _start_pooling(settings, task)
+    freeze_gc()
     return engine
 
 
@@ -48,12 +50,12 @@ def _start_generator(settings: EngineSettings, rendezvous: socket.socket) -> Eng
     return engine
 
 
-def _start_encoder(settings: EngineSettings, task: Task) -> AnyEngine:
+def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
     if settings.quantize != "none":
         raise SetupError(f"--quantize is for models that generate text, and {settings.folder} is one to {task}.")
-    from .pooling_loading import load_encoder
+    from .pooling_loading import load_pooling_engine
 
-    return load_encoder(settings, task)
+    return load_pooling_engine(settings, task)
 
 
 def _simulate(settings: EngineSettings) -> Engine:
@@ -72,7 +74,7 @@ def _simulate(settings: EngineSettings) -> Engine:
 
 
 def warm_up(engine: Engine) -> None:
-    """One request has the kernels compiled, and a second gives the first measurements of speed."""
+    """Runs two requests. The first has the kernels compiled, and the second gives the first measurements of speed."""
     outputs = min(4, engine.limits.model_len - 1)
     prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
     for attempt in range(2):

@@ -1,4 +1,4 @@
-"""Loads a model that takes the transformers path, and finds how many of its sequences and tokens fit."""
+"""Loads a model for the transformers backend, and finds how many of its sequences and tokens fit."""
 
 import logging
 from typing import Any
@@ -21,37 +21,39 @@ from .sizing import asked_kv_bytes, fitted_context, wanted_context
 
 log = logging.getLogger(__name__)
 
-SEQUENCES = 16
-"""They take turns within a step, so more of them would add to each one's pauses and nothing to the throughput."""
+DEFAULT_SEQUENCES = 16
+"""Sequences take turns within a step, so more would add to each one's pauses and nothing to the throughput."""
 
-STEP_TOKENS = 512
+DEFAULT_STEP_TOKENS = 512
 
 UNBOUNDED_CONTEXT = 32_768
-"""The default for a model with no limit of its own, such as a recurrent one."""
+"""The context of a model with no limit of its own, such as a recurrent one."""
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def load_transformers_backend(
-    settings: EngineSettings, architecture: HFConfig, weights: Checkpoint, ops: Ops
+    settings: EngineSettings, hf_config: HFConfig, checkpoint: Checkpoint, ops: Ops
 ) -> tuple[TransformersBackend, Limits, torch.dtype]:
-    auto_class, text = _auto_class(architecture), architecture.get_text_config(decoder=True)
+    """Returns the backend, its limits, and the type in which its weights are held."""
+    auto_class, text = _auto_class(hf_config), hf_config.get_text_config(decoder=True)
     if not getattr(text, "is_causal", True):
         raise SetupError(
-            f"{weights.folder / 'config.json'} sets is_causal to false, and such a model cannot generate token by "
+            f"{checkpoint.folder / 'config.json'} sets is_causal to false, and such a model cannot generate token by "
             "token. To embed with it, save it from sentence-transformers."
         )
     context = _context(settings, text)
-    module = load_module(auto_class, settings, architecture, weights, ops)
-    habits = probe(module, text.vocab_size)
-    if habits.reach and habits.reach < context:
-        _warn_of_cut(context, habits.reach, "transformers' module goes wrong past its sliding window")
-        context = wanted_context(settings, habits.reach)
-    limits = _fit(settings, habits, ops.free_bytes(), context)
-    return TransformersBackend(module, ops, text.vocab_size, habits.takes_runs), limits, module.dtype
+    module = load_module(auto_class, settings, hf_config, checkpoint, ops)
+    probed = probe(module, text.vocab_size)
+    if probed.max_context and probed.max_context < context:
+        _warn_of_cut(context, probed.max_context, "transformers' module goes wrong past its sliding window")
+        context = wanted_context(settings, probed.max_context)
+    limits = _fit(settings, probed, ops.free_bytes(), context)
+    return TransformersBackend(module, ops, text.vocab_size, probed.takes_chunks), limits, module.dtype
 
 
 def _context(settings: EngineSettings, text: HFConfig) -> int:
+    """The context to aim for, from the config of the text model and `--max-model-len`."""
     positions = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
     if positions is None:
         if not settings.max_model_len:
@@ -72,29 +74,32 @@ def _warn_of_cut(wanted: int, served: int, reason: str) -> None:
     log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
 
 
-def _auto_class(architecture: HFConfig) -> Any:
-    """A model that also takes images is served for text."""
-    classes = [getattr(transformers, name, None) for name in architecture.architectures or []]
-    if not architecture.is_encoder_decoder and all(each is None or each.can_generate() for each in classes):
-        if type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING:
+def _auto_class(hf_config: HFConfig) -> Any:
+    """The auto class that loads this model to generate. A model that also takes images is served for text."""
+    classes = [getattr(transformers, name, None) for name in hf_config.architectures or []]
+    if not hf_config.is_encoder_decoder and all(each is None or each.can_generate() for each in classes):
+        if type(hf_config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForCausalLM
-        if type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if type(hf_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
-    name = (architecture.architectures or [architecture.model_type])[0]
+    name = (hf_config.architectures or [hf_config.model_type])[0]
     raise SetupError(
         f"{name} is not a decoder that generates text. Nor is it a reranker, or an embedder with a modules.json."
     )
 
 
-def _fit(settings: EngineSettings, habits: ProbeResult, free_bytes: int, context: int) -> Limits:
-    """Caches grow by copying, and a step's needs vary with the model, so half of the memory is left for that."""
+def _fit(settings: EngineSettings, probed: ProbeResult, free_bytes: int, context: int) -> Limits:
+    """Sizes the limits to half of the free memory.
+
+    The other half is left over because transformers' caches grow by copying, and a step's needs vary with the model.
+    """
     budget = asked_kv_bytes(settings, free_bytes) or free_bytes // 2
-    sequences = min(settings.max_num_seqs or SEQUENCES, max(budget // 2 // max(habits.sequence_bytes, 1), 1))
-    if sequences < (asked := settings.max_num_seqs or SEQUENCES):
+    sequences = min(settings.max_num_seqs or DEFAULT_SEQUENCES, max(budget // 2 // max(probed.sequence_bytes, 1), 1))
+    if sequences < (asked := settings.max_num_seqs or DEFAULT_SEQUENCES):
         log.warning(
             "There is memory for %d sequences at once, not %d. Raise --kv-cache-memory-bytes.", sequences, asked
         )
-    room = max(budget - sequences * habits.sequence_bytes, 0) // (habits.token_bytes * BLOCK_SIZE)
+    room = max(budget - sequences * probed.sequence_bytes, 0) // (probed.token_bytes * BLOCK_SIZE)
     blocks = min(room, sequences * (context // BLOCK_SIZE + 2))
-    context = fitted_context(settings, context, blocks * BLOCK_SIZE, habits.token_bytes)
-    return Limits(blocks, context, sequences, settings.max_num_batched_tokens or STEP_TOKENS)
+    context = fitted_context(settings, context, blocks * BLOCK_SIZE, probed.token_bytes)
+    return Limits(blocks, context, sequences, settings.max_num_batched_tokens or DEFAULT_STEP_TOKENS)

@@ -15,7 +15,7 @@ WHOLE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "mode
 
 
 @pytest.fixture(scope="module", params=["llama", "phi", "bert"])
-def sound(request, tmp_path_factory):
+def undamaged(request, tmp_path_factory):
     """A native model, one for the transformers path, and an embedder. Each has its weights both whole and sharded."""
     folder = tmp_path_factory.mktemp(request.param)
     make_encoder(folder) if request.param == "bert" else make_checkpoint(folder, request.param)
@@ -28,11 +28,12 @@ def sound(request, tmp_path_factory):
 
 
 @pytest.fixture
-def folder(sound, tmp_path):
-    return shutil.copytree(sound, tmp_path / "model")
+def folder(undamaged, tmp_path):
+    return shutil.copytree(undamaged, tmp_path / "model")
 
 
 def complaint(folder):
+    """The one line with which a start on this folder fails."""
     with pytest.raises(SetupError) as raised:
         start_engine(EngineSettings(str(folder)), rendezvous=None)
     [line] = str(raised.value).splitlines()

@@ -15,8 +15,8 @@ from tests.worker.requests import random_prompt, request, run_one
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.machine import usable_cores
-from tokenyard.worker.models.config import unsupported_reason
 from tokenyard.worker.models.hf_config import read_hf_config
+from tokenyard.worker.models.registry import unsupported_reason
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 from tokenyard.worker.startup.ranks import follow, lead

@@ -19,17 +19,22 @@ from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.engine.step import Chunk, Limits
 from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.config import read_config
-from tokenyard.worker.models.decoder import Decoder
+from tokenyard.worker.models.hf_config import read_hf_config
+from tokenyard.worker.models.loader import Loader
+from tokenyard.worker.models.registry import FAMILIES
 from tokenyard.worker.models.tensor_parallel import TPGroup
+from tokenyard.worker.models.weight_formats import PlainFormat
 from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.runner.native_backend import NativeBackend
 
 
 def logits_of(folder, tokens):
-    weights = Checkpoint(folder)
-    decoder = Decoder(read_config(folder), weights, CpuOps(weights.dtype), TPGroup())
-    forward = NativeBackend(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
-    return decoder.logits(forward([Chunk(0, 0, len(tokens), tokens, [list(range(16))], num_samples=0)]))
+    checkpoint, hf_config = Checkpoint(folder), read_hf_config(folder)
+    ops = CpuOps(checkpoint.dtype)
+    loader = Loader(read_config(folder), checkpoint, PlainFormat(ops), ops, TPGroup())
+    decoder = FAMILIES[hf_config.model_type](hf_config, loader)
+    backend = NativeBackend(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
+    return decoder.logits(backend([Chunk(0, 0, len(tokens), tokens, [list(range(16))], num_samples=0)]))
 
 
 def assert_like_transformers(folder, engine, prompt):

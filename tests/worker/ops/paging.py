@@ -9,43 +9,47 @@ from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.worker.ops import AttentionMetadata
 
 
-def rotations_for(positions, head_size):
+def cos_sin_cache_for(positions, head_size):
     angles = torch.outer(torch.arange(positions), 10_000 ** -(torch.arange(0, head_size, 2) / head_size))
     return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
 def attend_in_steps(ops, shape, sequences, window, seed, chunk_sizes=(1, 1, 2, 7, 16, 33, 70)):
-    """The attention output of each sequence of qkv rows, in the last layer. `seed` decides how they are cut up."""
-    chance = random.Random(seed)
+    """The attention output of each sequence of qkv rows, in the second of two layers. `seed` decides the chunks."""
+    rng = random.Random(seed)
     longest = max(map(len, sequences))
     width = blocks_for(longest)
-    shuffled = chance.sample(range(len(sequences) * width), len(sequences) * width)
-    tables = torch.tensor(shuffled, dtype=torch.int32).view(len(sequences), width)
-    kv = ops.paged_attention(shape, len(shuffled))
+    shuffled = rng.sample(range(len(sequences) * width), len(sequences) * width)
+    block_tables = torch.tensor(shuffled, dtype=torch.int32).view(len(sequences), width)
+    attention, kv = ops.paged_attention(shape), ops.empty_kv(2, len(shuffled), shape.kv_heads, shape.head_size)
     kv.keys.fill_(torch.nan)  # what has not been stored must not be used
     kv.values.fill_(torch.nan)
-    rotations = rotations_for(longest, shape.head_size).to(ops.device)
+    cos_sin_cache = cos_sin_cache_for(longest, shape.head_size).to(ops.device)
 
     outputs = [[] for _ in sequences]
-    while spans := _next_spans(sequences, outputs, chance, chunk_sizes):
+    while spans := _next_spans(sequences, outputs, rng, chunk_sizes):
         rows, tiles = [], []
-        for slot, span in spans:
-            tiles += range(len(rows), len(rows) + len(span), kv.tile_tokens)
-            rows += [(position, slot, tables[slot, position // BLOCK_SIZE]) for position in span]
+        for req_index, span in spans:
+            tiles += range(len(rows), len(rows) + len(span), attention.tile_tokens)
+            rows += [(position, req_index, block_tables[req_index, position // BLOCK_SIZE]) for position in span]
         columns = [torch.tensor(each, dtype=torch.int32) for each in (*zip(*rows, strict=True), [*tiles, len(rows)])]
-        singles = sum(len(span) == 1 for _, span in spans)
-        batch = AttentionMetadata(*(each.to(ops.device) for each in columns), singles, tables.to(ops.device))
-        qkv = torch.stack([sequences[slot][position] for position, slot, _ in rows]).to(ops.device, ops.dtype)
-        kv.rotate_and_store(shape.layers - 1, qkv, rotations, batch)
-        for (_, slot, _), out in zip(rows, kv.attend(shape.layers - 1, qkv, batch, window).cpu(), strict=True):
-            outputs[slot].append(out)
+        num_decodes = sum(len(span) == 1 for _, span in spans)
+        metadata = AttentionMetadata(
+            *(each.to(ops.device) for each in columns), num_decodes, block_tables.to(ops.device)
+        )
+        qkv = torch.stack([sequences[req_index][position] for position, req_index, _ in rows]).to(ops.device, ops.dtype)
+        attention.rotate_and_store(qkv, cos_sin_cache, kv.layers[1], metadata)
+        attended = attention.attend(qkv, kv.layers[1], metadata, window).cpu()
+        for (_, req_index, _), out in zip(rows, attended, strict=True):
+            outputs[req_index].append(out)
     return [torch.stack(each) for each in outputs]
 
 
-def _next_spans(sequences, outputs, chance, chunk_sizes):
+def _next_spans(sequences, outputs, rng, chunk_sizes):
+    """The next step's chunk of each unfinished sequence, as its index and positions, shortest first."""
     spans = [
-        (slot, range(len(done), min(len(done) + chance.choice(chunk_sizes), len(sequence))))
-        for slot, (sequence, done) in enumerate(zip(sequences, outputs, strict=True))
+        (req_index, range(len(done), min(len(done) + rng.choice(chunk_sizes), len(sequence))))
+        for req_index, (sequence, done) in enumerate(zip(sequences, outputs, strict=True))
         if len(done) < len(sequence)
     ]
     return sorted(spans, key=lambda each: len(each[1]))

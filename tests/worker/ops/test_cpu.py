@@ -4,18 +4,23 @@ import pytest
 import torch
 
 from tests.worker.ops import reference
-from tests.worker.ops.paging import attend_in_steps, rotations_for
+from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for
 from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cpu import CpuOps
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
-SHAPES = [AttentionShape(2, 9, 3, 64), AttentionShape(1, 4, 4, 24), AttentionShape(1, 16, 1, 128)]
+SHAPES = [AttentionShape(9, 3, 64), AttentionShape(4, 4, 24), AttentionShape(16, 1, 128)]
 
 
 @pytest.fixture
 def ops():
     torch.manual_seed(0)
     return CpuOps(torch.float32)
+
+
+def linear_in(dtype, weight, bias=None, colocated_workers=1):
+    ops = CpuOps(torch.float32 if dtype == torch.int8 else dtype, colocated_workers)
+    return (ops.int8_linear if dtype == torch.int8 else ops.linear)(weight, bias)
 
 
 def assert_close(actual, expected):
@@ -26,50 +31,50 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (2, 5, 70), (7, 37, 19), (131, 300, 576)])
 def test_linear_matches_the_reference_at_ragged_sizes(ops, dtype, rows, outputs, inputs):
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-    assert_close(CpuOps(dtype).matrix(weight, bias)(x), reference.linear(x, reference.stored(weight, dtype), bias))
+    assert_close(linear_in(dtype, weight, bias)(x), reference.linear(x, reference.stored(weight, dtype), bias))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_matrix_gives_back_its_own_rows_and_zeros_for_others(ops, dtype):
+def test_embedding_gives_the_weights_own_rows_and_zeros_for_others(ops, dtype):
     weight, indices = torch.randn(45, 50), torch.randperm(45).int()
-    matrix = CpuOps(dtype).matrix(weight)
-    assert torch.equal(matrix.lookup(indices), reference.stored(weight, dtype)[indices])
-    assert not matrix.lookup(torch.tensor([-1000, -1, 45, 64, 1000]).int()).any()
+    linear = linear_in(dtype, weight)
+    assert torch.equal(linear.embedding(indices), reference.stored(weight, dtype)[indices])
+    assert not linear.embedding(torch.tensor([-1000, -1, 45, 64, 1000]).int()).any()
 
 
 def test_int8_keeps_each_weight_to_within_half_a_step_of_its_own_group(ops):
     sizes = torch.tensor([0, 1e-20, 1e-3, 1, 1e4]).repeat_interleave(32)
     weight = (torch.rand(500, 160) * 2 - 1) * sizes
-    kept = CpuOps(torch.int8).matrix(weight).lookup(torch.arange(500).int())
+    kept = ops.int8_linear(weight).embedding(torch.arange(500).int())
     assert ((kept - weight).abs() <= sizes / 127 * 0.503).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_linear_gives_a_row_the_same_bits_in_any_batch_and_on_any_threads(ops, dtype):
     x, weight = torch.randn(131, 200), torch.randn(77, 200)
-    together = CpuOps(dtype).matrix(weight)(x)
-    single_threaded = CpuOps(dtype, neighbours=1000).matrix(weight)
+    together = linear_in(dtype, weight)(x)
+    single_threaded = linear_in(dtype, weight, colocated_workers=1000)
     for rows in (1, 2, 3, 5, 13, 50):
         assert torch.equal(torch.cat([single_threaded(part) for part in x.split(rows)]), together)
 
 
-def test_add_norm_matches_the_reference_and_keeps_the_sum(ops):
+def test_fused_add_rms_norm_matches_the_reference_and_keeps_the_sum(ops):
     x, residual, weight = torch.randn(5, 77), torch.randn(5, 77), torch.randn(77)
     total = x + residual
-    assert_close(ops.add_norm(x, residual, weight, 1e-5), reference.rms_norm(total, weight, 1e-5))
+    assert_close(ops.fused_add_rms_norm(x, residual, weight, 1e-5), reference.rms_norm(total, weight, 1e-5))
     assert torch.equal(residual, total)
 
 
-def test_norm_heads_leaves_the_values_alone(ops):
+def test_qk_norm_leaves_the_values_alone(ops):
     qkv, weight = torch.randn(5, 8, 24), torch.randn(6, 24)
     expected = torch.cat([reference.rms_norm(qkv[:, :6], weight, 1e-6), qkv[:, 6:]], dim=1)
-    ops.norm_heads(qkv.view(5, -1), weight, 1e-6)
+    ops.qk_norm(qkv.view(5, -1), weight, 1e-6)
     assert_close(qkv, expected)
 
 
-def test_gate_matches_the_reference_far_from_zero_too(ops):
+def test_silu_and_mul_matches_the_reference_far_from_zero_too(ops):
     x = torch.randn(4, 2 * 45) * torch.tensor([0.01, 1, 10, 200])[:, None]
-    assert_close(ops.gate(x), reference.gate(x))
+    assert_close(ops.silu_and_mul(x), reference.silu_and_mul(x))
 
 
 def random_sequences(shape):
@@ -81,7 +86,7 @@ def random_sequences(shape):
 def test_attention_matches_the_reference_on_ragged_steps_and_shuffled_blocks(ops, shape, window):
     sequences = random_sequences(shape)
     for qkv, out in zip(sequences, attend_in_steps(ops, shape, sequences, window, seed=0), strict=True):
-        assert_close(out, reference.attention(qkv, shape, rotations_for(150, shape.head_size), window))
+        assert_close(out, reference.attention(qkv, shape, cos_sin_cache_for(150, shape.head_size), window))
 
 
 @pytest.mark.parametrize("window", [1000, 21])
@@ -97,36 +102,36 @@ def test_attention_gives_the_same_bits_however_a_sequence_is_cut(ops, shape, win
     "settings",
     [(1, 1000, 1, 0), (0.5, 1000, 1, 0), (1.5, 7, 1, 0), (1, 1000, 0.8, 0), (1, 1000, 1, 0.1), (2, 40, 0.7, 0.05)],
 )
-def test_evenly_spread_draws_follow_the_cut_distribution(ops, settings):
-    logits, draws = torch.randn(1000) * 2, 4000
-    rows = torch.tensor([[*settings, (each + 0.5) / draws] for each in range(draws)])
-    shares = ops.sample(logits.repeat(draws, 1), rows).bincount(minlength=1000) / draws
+def test_evenly_spread_samples_follow_the_cut_distribution(ops, settings):
+    logits, samples = torch.randn(1000) * 2, 4000
+    rows = torch.tensor([[*settings, (each + 0.5) / samples] for each in range(samples)])
+    shares = ops.sample(logits.repeat(samples, 1), rows).bincount(minlength=1000) / samples
     expected = reference.distribution(logits, *settings)
-    assert (shares - expected).abs().max() < 1.1 / draws
+    assert (shares - expected).abs().max() < 1.1 / samples
     assert not shares[expected == 0].any()
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
-def test_a_banned_token_is_not_drawn_at_either_end_of_the_range(ops, uniform):
+def test_a_banned_token_is_not_sampled_at_either_end_of_the_range(ops, uniform):
     logits = torch.randn(1, 600)
     logits[0, :300] = logits[0, 310:] = -torch.inf
     assert ops.sample(logits, torch.tensor([[1, 600, 1, 0, uniform]]).float()).item() == (309 if uniform else 300)
 
 
-def test_a_greedy_draw_takes_the_first_of_the_likeliest(ops):
+def test_a_greedy_sample_takes_the_first_of_the_likeliest(ops):
     logits = torch.randn(2, 999)
     logits[0, [998]] = logits[1, [40, 700]] = 50
     assert ops.sample(logits, torch.tensor([[0, 999, 1, 0, 0.9]] * 2)).tolist() == [998, 40]
 
 
 def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(ops):
-    matrix, table = ops.matrix(torch.randn(38, 16), torch.randn(38)), torch.randn(9, 16)
+    linear, table = ops.linear(torch.randn(38, 16), torch.randn(38)), torch.randn(9, 16)
     indices, seen = torch.tensor([1, 2]), torch.zeros(9)
 
     def function():
         seen[indices] = 1
         x = table[indices] * seen.sum()
-        return ops.gate(matrix(ops.add_norm(x, torch.zeros_like(x), table[0], 1e-5))) + x[:, :1]
+        return ops.silu_and_mul(linear(ops.fused_add_rms_norm(x, torch.zeros_like(x), table[0], 1e-5))) + x[:, :1]
 
     replay = ops.capture(function)
     for rows in ([3, 4], [8, 0]):
@@ -136,11 +141,11 @@ def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(
 
 @pytest.mark.parametrize("bias", [None, torch.ones(64)], ids=["kernels", "and torch"])
 def test_captured_functions_share_their_buffers_and_stay_right(ops, bias):
-    matrix, inputs = ops.matrix(torch.randn(64, 64) / 8, bias), [torch.randn(3, 64), torch.randn(4, 64)]
+    linear, inputs = ops.linear(torch.randn(64, 64) / 8, bias), [torch.randn(3, 64), torch.randn(4, 64)]
 
     def deep(x):
         for _ in range(50):
-            x = matrix(x)
+            x = linear(x)
             addresses.add(x.data_ptr())
         return x
 
@@ -157,13 +162,11 @@ def test_captured_functions_share_their_buffers_and_stay_right(ops, bias):
 def test_rows_of_one_sequence_attend_alike_whether_or_not_they_are_given_as_one_tile(ops):
     """In a replayed step each row is its own tile, and so are those that pad it."""
     shape, ints = SHAPES[0], partial(torch.tensor, dtype=torch.int32)
-    qkv, rotations = torch.randn(9, 15 * 64), rotations_for(9, 64)
-    positions, slots = ints([*range(7), 0, 0]), ints([0] * 7 + [1, 1])
+    qkv, cos_sin_cache = torch.randn(9, 15 * 64), cos_sin_cache_for(9, 64)
+    positions, req_indices = ints([*range(7), 0, 0]), ints([0] * 7 + [1, 1])
     qkv[8] = qkv[7]
-    expected = [reference.attention(part, shape, rotations, 100) for part in qkv.split([7, 1, 1])]
-    kv, batch = (
-        ops.paged_attention(shape, 2),
-        AttentionMetadata(positions, slots, slots, ints(range(10)), 9, ints([[0], [1]])),
-    )
-    kv.rotate_and_store(0, qkv, rotations, batch)
-    assert_close(kv.attend(0, qkv, batch, 100), torch.cat(expected))
+    expected = [reference.attention(part, shape, cos_sin_cache, 100) for part in qkv.split([7, 1, 1])]
+    attention, [kv] = ops.paged_attention(shape), ops.empty_kv(1, 2, shape.kv_heads, shape.head_size).layers
+    metadata = AttentionMetadata(positions, req_indices, req_indices, ints(range(10)), 9, ints([[0], [1]]))
+    attention.rotate_and_store(qkv, cos_sin_cache, kv, metadata)
+    assert_close(attention.attend(qkv, kv, metadata, 100), torch.cat(expected))

@@ -8,13 +8,13 @@ STEP_TOKENS = 128
 
 
 def step(batcher):
-    """Each passage's output is its own tokens."""
+    """Runs one batch, in which each input's output is its own tokens."""
     batch = batcher.plan()
     return batch, batcher.commit(batch, [bytes(entry.pooling_input.tokens) for entry in batch])
 
 
 @given(st.lists(st.lists(st.integers(1, 200), min_size=1, max_size=12) | st.sampled_from(["step", "cancel"])))
-def test_each_order_is_answered_once_and_in_its_own_order_from_batches_within_the_limits(script):
+def test_each_request_is_answered_once_and_in_its_own_order_from_batches_within_the_limits(script):
     batcher, unanswered = Batcher(5, STEP_TOKENS), {}
 
     def take_step():
@@ -35,14 +35,14 @@ def test_each_order_is_answered_once_and_in_its_own_order_from_batches_within_th
         elif action == "cancel":
             batcher.cancel(unanswered.popitem()[0] if unanswered else 0)
         else:
-            batcher.add(order := encoding(*([place] * length for place, length in enumerate(action))))
-            unanswered[order.attempt] = order
+            batcher.add(request := encoding(*([place] * length for place, length in enumerate(action))))
+            unanswered[request.attempt] = request
     while unanswered:
         take_step()
     assert (batcher.plan(), batcher.queued_tokens()) == ([], {})
 
 
-def test_passages_of_like_length_share_a_batch_whoever_sent_them():
+def test_inputs_of_like_length_share_a_batch_whoever_sent_them():
     batcher = Batcher(64, STEP_TOKENS)
     for length in (10, 40, 11, 41, 9, 42):
         batcher.add(encoding([1] * length))

@@ -24,8 +24,8 @@ def start(folder, **settings):
 
 
 def encode(engine, texts):
-    engine.add(order := encoding(*(ascii_tokenizer().encode(text).ids for text in texts)))
-    assert engine.validate(order) is None
+    engine.add(request := encoding(*(ascii_tokenizer().encode(text).ids for text in texts)))
+    assert engine.validate(request) is None
     while not (deltas := engine.step()):
         pass
     return np.frombuffer(deltas[0].outputs, "<f4").reshape(len(texts), engine.card.dimensions)
@@ -64,7 +64,7 @@ def test_odd_widths_and_other_kinds_of_layer_match_the_library(tmp_path, family,
     assert_like_sentence_transformers(make_encoder(tmp_path, family, **fields))
 
 
-def test_a_passage_gets_the_same_vector_in_any_batch(tmp_path):
+def test_an_input_gets_the_same_vector_in_any_batch(tmp_path):
     engine, texts = start(make_encoder(tmp_path)), ["tides " * 30 + "." * length for length in range(1, 6)]
     alone = np.concatenate([encode(engine, [text]) for text in texts])
     assert encode(engine, texts) == pytest.approx(alone, abs=1e-6)
@@ -97,13 +97,17 @@ def test_the_context_is_the_trained_length_unless_more_is_asked_for(tmp_path):
         start(folder, max_model_len=256)
 
 
-def test_an_exception_ends_only_the_order_that_causes_it(tmp_path):
+def test_an_exception_ends_only_the_request_that_causes_it(tmp_path):
     engine = start(make_encoder(tmp_path))
-    orders = [encoding([5, 6]), encoding([5, VOCAB_SIZE], [5] * 256), encoding([7, 8])]
-    for order in orders:
-        engine.add(order)
+    requests = [encoding([5, 6]), encoding([5, VOCAB_SIZE], [5] * 256), encoding([7, 8])]
+    for request in requests:
+        engine.add(request)
     finishes = {delta.attempt: delta.finish for deltas in iter(engine.step, None) for delta in deltas}
-    assert [finishes[order.attempt] for order in orders] == [FinishReason.STOP, FinishReason.ERROR, FinishReason.STOP]
+    assert [finishes[request.attempt] for request in requests] == [
+        FinishReason.STOP,
+        FinishReason.ERROR,
+        FinishReason.STOP,
+    ]
 
 
 def test_an_encoder_that_fails_on_everything_takes_the_worker_down(tmp_path):
@@ -117,7 +121,7 @@ def test_an_encoder_that_fails_on_everything_takes_the_worker_down(tmp_path):
         engine.step()
 
 
-def test_an_order_that_would_crash_the_module_is_objected_to(tmp_path):
+def test_a_request_that_would_crash_the_module_fails_validation(tmp_path):
     engine = start(make_encoder(tmp_path))
     assert "nothing" in engine.validate(encoding())
     assert "has 0 tokens" in engine.validate(encoding([5], []))

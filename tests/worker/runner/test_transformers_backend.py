@@ -1,4 +1,4 @@
-"""The transformers path."""
+"""The transformers backend, held to transformers' own generation."""
 
 import gc
 import logging
@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, Cache
 
 from tests.worker.checkpoints import (
-    STOCK_VARIANTS,
+    TRANSFORMERS_VARIANTS,
     edit_config,
     make_checkpoint,
     reference_choices,
@@ -34,17 +34,20 @@ SAMPLING = Sampling(seed=3, temperature=0.9, top_p=0.9, repetition_penalty=1.2)
 
 @pytest.fixture
 def make_engine(make_engine):
-    """With one thread: these models are too small for more, and spinning ones crawl on a busy machine."""
+    """Makes engines with one thread.
+
+    These models are too small for more, and spinning threads crawl on a busy machine.
+    """
     return partial(make_engine, neighbours=usable_cores())
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    """One recurrent layer and one of attention."""
+    """A checkpoint with one recurrent layer and one of attention."""
     return make_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_next")
 
 
-@pytest.mark.parametrize("variant", STOCK_VARIANTS)
+@pytest.mark.parametrize("variant", TRANSFORMERS_VARIANTS)
 def test_each_type_gives_the_greedy_tokens_of_transformers(tmp_path, make_engine, variant):
     engine = make_engine(make_checkpoint(tmp_path, variant), max_num_batched_tokens=23)
     tokens = tokens_of(run_one(engine, request(PROMPT, 12), crowd=[request(random_prompt(9, seed=1), 12)]))
@@ -111,17 +114,17 @@ def test_no_block_is_published_or_reused(hybrid, make_engine):
 
 
 def test_a_stream_resumes_by_recomputing(hybrid, make_engine):
-    engine, order = make_engine(hybrid), request(PROMPT, 16, SAMPLING)
-    whole = tokens_of(run_one(engine, order))
-    assert tokens_of(run_one(engine, replace(order, generated=whole[:7]))) == whole[7:]
+    engine, generate = make_engine(hybrid), request(PROMPT, 16, SAMPLING)
+    whole = tokens_of(run_one(engine, generate))
+    assert tokens_of(run_one(engine, replace(generate, generated=whole[:7]))) == whole[7:]
 
 
 def test_preemption_changes_no_token(tmp_path, make_engine):
     folder = make_checkpoint(tmp_path, "gemma")
-    orders = [request(random_prompt(20, seed), 50, SAMPLING) for seed in range(3)]
+    requests = [request(random_prompt(20, seed), 50, SAMPLING) for seed in range(3)]
     token_bytes = 2 * 2 * 2 * 16 * 4
     roomy, tight = make_engine(folder), make_engine(folder, kv_cache_memory_bytes=130 * token_bytes)
-    expected, streams = roomy.run(orders), tight.run(orders)
+    expected, streams = roomy.run(requests), tight.run(requests)
     assert (tight.limits.blocks, roomy.scheduler.preemptions) == (8, 0)
     assert tight.scheduler.preemptions
     assert streams == expected

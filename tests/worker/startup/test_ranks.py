@@ -32,6 +32,7 @@ def blocks_of(engine, prompt):
 
 
 def as_leader(settings, rendezvous, foreign_blocks):
+    """Runs in rank 0's process: one request of its own, and one that resumes from a single rank's blocks."""
     engine = lead(settings, rendezvous)
     own = run_one(engine, sampled(OWN))
     engine.scheduler.add(fetching := sampled(FOREIGN, fetch_from="peer"))
@@ -87,7 +88,7 @@ def alone_and_in_a_crowd(settings, rendezvous):
 
 @pytest.mark.slow
 def test_three_ranks_give_a_request_the_same_bits_in_any_batch(tmp_path):
-    """Two would prove nothing, since their sum is the same in either order."""
+    """Two ranks would prove nothing, since their sum is the same in either order."""
     make_checkpoint(tmp_path, num_attention_heads=3, num_key_value_heads=3, hidden_size=48)
     settings = EngineSettings(str(tmp_path), tensor_parallel=3, neighbours=3)
     context = multiprocessing.get_context("spawn")
@@ -101,8 +102,8 @@ def test_three_ranks_give_a_request_the_same_bits_in_any_batch(tmp_path):
 def test_a_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
     sizes, read = [], Checkpoint.read
     monkeypatch.setattr(Checkpoint, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])
-    monkeypatch.setattr(TPGroup, "sum", lambda self, x: x)
-    monkeypatch.setattr(TPGroup, "join", lambda self, x, dim: x)
+    monkeypatch.setattr(TPGroup, "all_reduce", lambda self, x: x)
+    monkeypatch.setattr(TPGroup, "all_gather", lambda self, x, dim: x)
     load(EngineSettings(str(tiny)), TPGroup(1, 2))
     assert 0.5 < sum(sizes) / Checkpoint(tiny).parameters < 0.53
 

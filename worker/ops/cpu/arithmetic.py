@@ -19,7 +19,7 @@ _TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in reversed(rang
 
 @routine
 def exp(x: np.float32) -> np.float32:
-    """e ** x for x <= 0, to the last bit or two, as 2 ** n * e ** r with r near zero."""
+    """e ** x for x <= 0, accurate to the last bit or two. It is computed as 2 ** n * e ** r, with r near zero."""
     rounded = multiply_add(x, _LOG2_E, _ROUNDER)
     n = rounded - _ROUNDER
     r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
@@ -32,7 +32,7 @@ def exp(x: np.float32) -> np.float32:
 
 @routine
 def exponentiate(x: Floats, scale: np.float32) -> None:
-    """The numerators of softmax(x * scale), in place. The largest is 1."""
+    """Replaces `x` with the numerators of softmax(x * scale), of which the largest is 1."""
     peak = maximum(x)
     for i in range(len(x)):
         x[i] = exp((x[i] - peak) * scale)

@@ -5,66 +5,73 @@ import torch
 from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionMetadata, AttentionShape
+from .. import AttentionMetadata, AttentionShape, KVTensors, LayerKV
 from .arithmetic import ONE, exponentiate, total
 from .jit import Floats, Ints, inner, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
-from .thread_pool import TaskQueue, ThreadPool, spread
+from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
-_BLOCKS_AHEAD = 2  # are being fetched, since the hardware cannot tell where the next block lies
+_BLOCKS_AHEAD = 2  # to prefetch, since the hardware cannot tell where the next block lies
 
 _multiply_keys = product(BLOCK_SIZE)
 _add_values = product(PANEL, accumulate=True)
 
 
+def empty_kv(layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
+    """Allocates a KV cache. Untouched pages take no memory, so the cache grows as it is used.
+
+    A layer's keys are [kv_heads, blocks, head_size, BLOCK_SIZE], and its values [kv_heads, blocks, BLOCK_SIZE,
+    head_size padded to whole panels]. With the keys transposed, both halves of attention are `simd.product`.
+    """
+    keys = torch.empty(layers, kv_heads, blocks, head_size, BLOCK_SIZE)
+    values = torch.empty(layers, kv_heads, blocks, BLOCK_SIZE, -(-head_size // PANEL) * PANEL)
+    by_layer = list(map(LayerKV, keys, values))
+    return KVTensors(keys.permute(0, 2, 1, 4, 3), values.transpose(1, 2)[..., :head_size], by_layer)
+
+
 class CpuAttention:
-    """A block's keys are stored transposed, so that both halves of attention are the linear layers' product."""
+    """`PagedAttention` on the CPU, over tensors from `empty_kv`."""
 
-    def __init__(self, team: ThreadPool, shape: AttentionShape, blocks: int) -> None:
-        self._team = team
-        layers, self._heads, kv_heads, self._head_size = shape
-        group = self._heads // kv_heads
-        self.tile_tokens = max(2 * TILE_ROWS // group, 1)
-        # Untouched pages take no memory, so the pool grows as it is used.
-        keys = torch.empty(layers, kv_heads, blocks, self._head_size, BLOCK_SIZE)
-        values = torch.empty(layers, kv_heads, blocks, BLOCK_SIZE, -(-self._head_size // PANEL) * PANEL)
-        self.keys = keys.permute(0, 2, 1, 4, 3)
-        self.values = values.transpose(1, 2)[..., : self._head_size]
-        self._keys, self._values = list(keys.numpy()), list(values.numpy())
+    def __init__(self, thread_pool: ThreadPool, shape: AttentionShape) -> None:
+        self._thread_pool = thread_pool
+        self._heads, kv_heads, self._head_size = shape
+        self.tile_tokens = max(2 * TILE_ROWS // (self._heads // kv_heads), 1)
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: AttentionMetadata) -> None:
+    def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
-        places = batch.positions.numpy(), batch.blocks.numpy()
-        self._team.run(_rotate_and_store, heads, rotations.numpy(), *places, self._keys[layer], self._values[layer])
+        places, cached = (metadata.positions.numpy(), metadata.blocks.numpy()), (kv.keys.numpy(), kv.values.numpy())
+        self._thread_pool.run(_rotate_and_store, heads, cos_sin_cache.numpy(), *places, *cached)
 
-    def attend(self, layer: int, qkv: Tensor, batch: AttentionMetadata, window: int) -> Tensor:
+    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
         rows = qkv.shape[0]
-        heads = qkv.numpy().reshape(rows, -1, self._head_size)
+        heads, cached = qkv.numpy().reshape(rows, -1, self._head_size), (kv.keys.numpy(), kv.values.numpy())
         out = torch.empty(rows, self._heads * self._head_size)
-        places = batch.positions.numpy(), batch.slots.numpy(), batch.tables.numpy()
+        places = metadata.positions.numpy(), metadata.req_indices.numpy(), metadata.block_tables.numpy()
         results = out.numpy().reshape(rows, self._heads, self._head_size)
-        self._team.run(
-            _attend, heads, self._keys[layer], self._values[layer], *places, self.tile_tokens, window, results
-        )
+        self._thread_pool.run(_attend, heads, *cached, *places, self.tile_tokens, window, results)
         return out
 
 
 @kernel
 def _rotate_and_store(
-    board: TaskQueue, heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+    queue: TaskQueue, heads: Floats, cos_sin_cache: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
 ) -> None:
-    spread(board, _rotate_and_store_row, len(heads), (heads, rotations, positions, blocks, keys, values))
+    """One task rotates a row's queries and keys in place, and writes its keys and values to its block.
+
+    heads: [rows, heads + 2 * kv_heads, head_size]. positions, blocks: [rows]. keys, values: see `empty_kv`.
+    """
+    parallel_for(queue, _rotate_and_store_row, len(heads), (heads, cos_sin_cache, positions, blocks, keys, values))
 
 
 @routine
 def _rotate_and_store_row(
-    row: int, heads: Floats, rotations: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+    row: int, heads: Floats, cos_sin_cache: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
 ) -> None:
     kv_heads, size = len(keys), heads.shape[2]
     first_value = heads.shape[1] - kv_heads
     position, block = positions[row], blocks[row]
     for head in range(first_value):
-        _rotate(heads[row, head], rotations[position, 0], rotations[position, 1])
+        _rotate(heads[row, head], cos_sin_cache[position, 0], cos_sin_cache[position, 1])
     for head in range(kv_heads):
         for i in range(size):
             keys[head, block, i, position % BLOCK_SIZE] = heads[row, first_value - kv_heads + head, i]
@@ -80,25 +87,31 @@ def _rotate(head: Floats, cosines: Floats, sines: Floats) -> None:
 
 @routine
 def _scale(source: Floats, factor: np.float32, target: Floats) -> None:
+    """target = source * factor"""
     for i in range(len(target)):
         target[i] = source[i] * factor
 
 
 @kernel
 def _attend(
-    board: TaskQueue,
+    queue: TaskQueue,
     heads: Floats,
     keys: Floats,
     values: Floats,
     positions: Ints,
-    slots: Ints,
-    tables: Ints,
+    req_indices: Ints,
+    block_tables: Ints,
     tile_tokens: int,
     window: int,
     out: Floats,
 ) -> None:
-    arguments = heads, keys, values, positions, slots, tables, tile_tokens, window, out
-    spread(board, _attend_head, len(heads) * len(keys), arguments)
+    """One task computes attention for one tile of rows, and the query heads that share one KV head.
+
+    heads: [rows, heads + 2 * kv_heads, head_size]. keys, values: see `empty_kv`. positions, req_indices: [rows].
+    block_tables: [sequences, blocks]. out: [rows, heads, head_size].
+    """
+    arguments = heads, keys, values, positions, req_indices, block_tables, tile_tokens, window, out
+    parallel_for(queue, _attend_head, len(heads) * len(keys), arguments)
 
 
 @routine
@@ -108,35 +121,44 @@ def _attend_head(
     keys: Floats,
     values: Floats,
     positions: Ints,
-    slots: Ints,
-    tables: Ints,
+    req_indices: Ints,
+    block_tables: Ints,
     tile_tokens: int,
     window: int,
     out: Floats,
 ) -> None:
-    """A row that starts a tile does all of it. Tiles are found here, so that a replayed step can have any."""
+    """The task of a tile's first row computes the whole tile, and the tasks of its other rows do nothing.
+
+    Tiles are found here and not passed in, so that they may differ between the replays of a graph.
+    """
     head, first = divmod(task, len(heads))
-    if _continues(first, positions, slots, tile_tokens):
+    if _continues_tile(first, positions, req_indices, tile_tokens):
         return
     end = first + 1
-    while end < len(heads) and _continues(end, positions, slots, tile_tokens):
+    while end < len(heads) and _continues_tile(end, positions, req_indices, tile_tokens):
         end += 1
     group = out.shape[1] // len(keys)
     rows, queries = slice(first, end), slice(head * group, (head + 1) * group)
-    table, start = tables[slots[first]], positions[first]
+    table, start = block_tables[req_indices[first]], positions[first]
     _attend_tile(heads[rows, queries], keys[head], values[head], table, start, window, out[rows, queries])
 
 
 @routine
-def _continues(row: int, positions: Ints, slots: Ints, tile_tokens: int) -> bool:
-    return bool(row % tile_tokens and slots[row] == slots[row - 1] and positions[row] == positions[row - 1] + 1)
+def _continues_tile(row: int, positions: Ints, req_indices: Ints, tile_tokens: int) -> bool:
+    """Whether a row is in the same tile as the row before it."""
+    return bool(
+        row % tile_tokens and req_indices[row] == req_indices[row - 1] and positions[row] == positions[row - 1] + 1
+    )
 
 
 @routine
 def _attend_tile(
     queries: Floats, keys: Floats, values: Floats, table: Ints, start: int, window: int, out: Floats
 ) -> None:
-    """Consecutive tokens from `start`, and the heads that share one KV head. queries, out: [tokens, group, size]"""
+    """Attention for one sequence's tokens from position `start` on, and the query heads that share one KV head.
+
+    queries, out: [tokens, group, head_size]. keys, values: that KV head's blocks. table: the sequence's block table.
+    """
     tokens, group, size = queries.shape
     rows, end = tokens * group, start + tokens
     first_block = max(start + 1 - window, 0) // BLOCK_SIZE
@@ -159,13 +181,14 @@ def _attend_tile(
         scores[row, high:end] = 0
 
     sums = np.zeros((rows, values.shape[2]), np.float32)
-    _mix(scores, values, blocks, end, sums)
+    _add_weighted_values(scores, values, blocks, end, sums)
     for row in range(rows):
         _scale(sums[row], norms[row], out[row // group, row % group])
 
 
 @inner
 def _score(queries: Floats, keys: Floats, values: Floats, blocks: Ints, scores: Floats) -> None:
+    """scores = queries @ keys, block by block. The last blocks' turns prefetch the first values."""
     for block in range(len(blocks)):
         later = block + _BLOCKS_AHEAD
         ahead = keys[blocks[later]] if later < len(blocks) else values[blocks[later % len(blocks)]]
@@ -175,7 +198,8 @@ def _score(queries: Floats, keys: Floats, values: Floats, blocks: Ints, scores: 
 
 
 @inner
-def _mix(scores: Floats, values: Floats, blocks: Ints, end: int, sums: Floats) -> None:
+def _add_weighted_values(scores: Floats, values: Floats, blocks: Ints, end: int, sums: Floats) -> None:
+    """sums += scores @ values, over the first `end` tokens of the blocks."""
     panels = sums.shape[1] // PANEL
     for block in range(len(blocks)):
         stored = values[blocks[block], : end - block * BLOCK_SIZE]  # what lies beyond may not even be finite

@@ -1,7 +1,4 @@
-"""What a BERT layer does between its matrix products, on the CPU's team of threads.
-
-Numba notices a change to this file and to `ops/cpu`, but to no other, so these call nothing from elsewhere.
-"""
+"""The CPU's kernels for what a BERT layer does between its matrix products."""
 
 import math
 
@@ -10,7 +7,7 @@ import numpy as np
 from .arithmetic import ONE, ZERO, exp, exponentiate, sum_of_squares, total
 from .jit import Floats, Ints, kernel, routine
 from .simd import PANEL, TILE_ROWS, multiply_add, product
-from .thread_pool import TaskQueue, spread
+from .thread_pool import TaskQueue, parallel_for
 
 _multiply_panel = product(PANEL)
 
@@ -21,9 +18,9 @@ _MINUS_HALF = np.float32(-0.5)
 
 
 @kernel
-def gelu(board: TaskQueue, x: Floats, bias: Floats) -> None:
-    """x = gelu(x + bias)"""
-    spread(board, _gelu, len(x), (x, bias))
+def gelu(queue: TaskQueue, x: Floats, bias: Floats) -> None:
+    """x = gelu(x + bias), with one task for each row. x: [rows, width]. bias: [width]."""
+    parallel_for(queue, _gelu, len(x), (x, bias))
 
 
 @routine
@@ -38,15 +35,20 @@ def _gelu(row: int, x: Floats, bias: Floats) -> None:
 
 
 @kernel
-def add_norm(
-    board: TaskQueue, hidden: Floats, x: Floats, bias: Floats, scale: Floats, shift: Floats, eps: float
+def fused_add_layer_norm(
+    queue: TaskQueue, hidden: Floats, x: Floats, bias: Floats, scale: Floats, shift: Floats, eps: float
 ) -> None:
-    """hidden = layer_norm(hidden + x + bias)"""
-    spread(board, _add_norm, len(x), (hidden, x, bias, scale, shift, eps))
+    """hidden = layer_norm(hidden + x + bias) * scale + shift, with one task for each row.
+
+    hidden, x: [rows, width]. bias, scale, shift: [width].
+    """
+    parallel_for(queue, _fused_add_layer_norm, len(x), (hidden, x, bias, scale, shift, eps))
 
 
 @routine
-def _add_norm(row: int, hidden: Floats, x: Floats, bias: Floats, scale: Floats, shift: Floats, eps: float) -> None:
+def _fused_add_layer_norm(
+    row: int, hidden: Floats, x: Floats, bias: Floats, scale: Floats, shift: Floats, eps: float
+) -> None:
     out, width = hidden[row], len(bias)
     for i in range(width):
         out[i] += x[row, i] + bias[i]
@@ -59,18 +61,19 @@ def _add_norm(row: int, hidden: Floats, x: Floats, bias: Floats, scale: Floats, 
 
 
 @kernel
-def attend(board: TaskQueue, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -> None:
-    """Each row attends to all of its own passage, which runs from one of `starts` to the next.
+def attend(queue: TaskQueue, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -> None:
+    """One task computes bidirectional attention for one head of one sequence.
 
+    Sequence i has the rows from `starts[i]` to `starts[i + 1]`.
     qkv: [rows, 3, heads, size]. bias: [3, heads, size]. out: [rows, heads, size].
     """
-    spread(board, _attend_head, (len(starts) - 1) * out.shape[1], (qkv, bias, starts, out))
+    parallel_for(queue, _attend_head, (len(starts) - 1) * out.shape[1], (qkv, bias, starts, out))
 
 
 @routine
 def _attend_head(task: int, qkv: Floats, bias: Floats, starts: Ints, out: Floats) -> None:
-    pooling_input, head = divmod(task, out.shape[1])
-    first, length, size = starts[pooling_input], starts[pooling_input + 1] - starts[pooling_input], out.shape[2]
+    sequence, head = divmod(task, out.shape[1])
+    first, length, size = starts[sequence], starts[sequence + 1] - starts[sequence], out.shape[2]
     queries = np.empty((length, size), np.float32)
     keys = np.zeros((-(-length // PANEL), size, PANEL), np.float32)
     values = np.zeros((length, -(-size // PANEL) * PANEL), np.float32)
@@ -78,7 +81,7 @@ def _attend_head(task: int, qkv: Floats, bias: Floats, starts: Ints, out: Floats
         for i in range(size):
             queries[row, i] = qkv[first + row, 0, head, i] + bias[0, head, i]
             values[row, i] = qkv[first + row, 2, head, i] + bias[2, head, i]
-        for i in range(size):  # a key's bias would move all of a query's scores alike
+        for i in range(size):  # the keys' bias is left out, since it moves all of a query's scores alike
             keys[row // PANEL, i, row % PANEL] = qkv[first + row, 1, head, i]
 
     scores = np.empty((TILE_ROWS, len(keys) * PANEL), np.float32)

@@ -21,13 +21,13 @@ _Call: TypeAlias = Callable[[], object]
 
 
 class CpuGraph:
-    """Its first call records `function`. Later ones do the same work on the same memory, whatever that now holds.
+    """Records `function` on the first call. Later calls do the same work on the same memory, whatever that now holds.
 
-    Tapes share their scratch, so a result lasts only until any of them is called.
+    Graphs share their scratch buffers, so a result is valid only until any graph is next called.
     """
 
-    def __init__(self, team: ThreadPool, scratch: Scratch, function: Callable[[], Tensor]) -> None:
-        self._team, self._scratch = team, scratch
+    def __init__(self, thread_pool: ThreadPool, scratch: Scratch, function: Callable[[], Tensor]) -> None:
+        self._thread_pool, self._scratch = thread_pool, scratch
         self._function = function  # jobs hold only addresses, and this keeps the inputs at them alive
         self._calls: list[_Call] = []
         self._result: Tensor | None = None
@@ -41,24 +41,27 @@ class CpuGraph:
         return self._result
 
     def _record(self) -> Tensor:
-        heard: list[Any] = []  # jobs and calls
-        self._team.listener = heard.append
+        recorded: list[Any] = []  # jobs and calls
+        self._thread_pool.on_job = recorded.append
         try:
-            with _TorchCalls(heard.append, self._scratch):
+            with _TorchCalls(recorded.append, self._scratch):
                 result = self._function()
         finally:
-            self._team.listener = None
-        for are_calls, group in groupby(heard, callable):
+            self._thread_pool.on_job = None
+        for are_calls, group in groupby(recorded, callable):
             stretch = list(group)
-            self._calls += stretch if are_calls else [partial(self._team.repeat, np.stack(stretch))]
+            self._calls += stretch if are_calls else [partial(self._thread_pool.replay, np.stack(stretch))]
         return result
 
 
 class _TorchCalls(TorchFunctionMode):
-    """Notes the torch calls that compute one tensor, or work in place. Views and shapes need no repeating."""
+    """Records the torch calls that compute one tensor or work in place. Views and shapes need no replaying.
 
-    def __init__(self, note: Callable[[_Call], None], scratch: Scratch) -> None:
-        self._note, self._scratch = note, scratch
+    Tensors from `torch.empty` are put in scratch buffers, so that their addresses stay valid.
+    """
+
+    def __init__(self, record: Callable[[_Call], None], scratch: Scratch) -> None:
+        self._record, self._scratch = record, scratch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -66,11 +69,12 @@ class _TorchCalls(TorchFunctionMode):
             return self._scratch.like(result)
         call = partial(func, *map(self._scratch.alias, args), **kwargs or {})
         if result is None or (args and result is args[0]):
-            self._note(call)
+            self._record(call)
         elif isinstance(result, Tensor) and not any(_overlap(result, each) for each in args):
-            self._note(lambda: result.copy_(call()))
+            self._record(lambda: result.copy_(call()))
         return result
 
 
 def _overlap(tensor: Tensor, other: object) -> bool:
+    """Whether two tensors are views of the same storage."""
     return isinstance(other, Tensor) and tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()

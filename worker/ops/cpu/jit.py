@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from ....protocol.blocks import BLOCK_SIZE
 from ....protocol.errors import SetupError
-from ..quantising import GROUP
+from ..quantization import GROUP
 
 Floats: TypeAlias = npt.NDArray[np.float32]
 Ints: TypeAlias = npt.NDArray[np.int32]
@@ -21,7 +21,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _cache_folder() -> Path:
-    """Numba checks only the file that a kernel is defined in, so the folder is named after all that one can call."""
+    """The folder for compiled kernels.
+
+    Numba checks only the file that defines a kernel, so the folder's name is a hash of everything a kernel can call.
+    """
     paths = sorted(Path(__file__).parent.glob("*.py"))
     sources = hashlib.sha256(b"".join([b"%d %d" % (BLOCK_SIZE, GROUP), *map(Path.read_bytes, paths)]))
     caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -40,22 +43,22 @@ numba.config.CACHE_DIR = str(_cache_folder())
 
 
 def kernel(function: Function) -> Function:
-    """An entry point. It releases the GIL."""
+    """Compiles an entry point, which Python calls. It releases the GIL, and its code is cached on disk."""
     return cast(Function, numba.njit(function, nogil=True, cache=True, **_NO_CHECKS))
 
 
 def routine(function: Function) -> Function:
-    """A part of a kernel."""
+    """Compiles a function that kernels call. Its floating-point operations keep their order."""
     return cast(Function, numba.njit(function, fastmath=False, **_NO_CHECKS))
 
 
 def inner(function: Function) -> Function:
-    """A routine that allocates nothing and returns no array, so that its slices need not count references."""
+    """Compiles a routine that allocates nothing and returns no array, so that its slices need not count references."""
     return cast(Function, numba.njit(function, _nrt=False, fastmath=False, **_NO_CHECKS))
 
 
 def reduction(function: Function) -> Function:
-    """A routine that may add in vector lanes. The order then depends on the length of its input, and nothing else."""
+    """Compiles a routine that may add in vector lanes. The order of the sum then depends only on the input's length."""
     return cast(Function, numba.njit(function, fastmath={"reassoc", "nsz"}, **_NO_CHECKS))
 
 

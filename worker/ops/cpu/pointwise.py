@@ -4,16 +4,17 @@ import numpy as np
 
 from .arithmetic import ONE, exp, sum_of_squares
 from .jit import Floats, kernel, routine
-from .thread_pool import TaskQueue, spread
+from .thread_pool import TaskQueue, parallel_for
 
 
 @kernel
-def add_norm(board: TaskQueue, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    spread(board, _add_norm, len(x), (x, residual, weight, eps, out))
+def fused_add_rms_norm(queue: TaskQueue, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    """One task does a row of residual += x, out = rms_norm(residual). x, residual, out: [rows, width]."""
+    parallel_for(queue, _fused_add_rms_norm, len(x), (x, residual, weight, eps, out))
 
 
 @routine
-def _add_norm(row: int, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
+def _fused_add_rms_norm(row: int, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
     for i in range(len(weight)):
         residual[row, i] += x[row, i]
     factor = _inverse_rms(residual[row], eps)
@@ -22,12 +23,13 @@ def _add_norm(row: int, x: Floats, residual: Floats, weight: Floats, eps: float,
 
 
 @kernel
-def norm_heads(board: TaskQueue, heads: Floats, weight: Floats, eps: float) -> None:
-    spread(board, _norm_heads, len(heads), (heads, weight, eps))
+def qk_norm(queue: TaskQueue, heads: Floats, weight: Floats, eps: float) -> None:
+    """One task normalises a row's leading heads in place. heads: [rows, all heads, size]. weight: [leading, size]."""
+    parallel_for(queue, _qk_norm, len(heads), (heads, weight, eps))
 
 
 @routine
-def _norm_heads(row: int, heads: Floats, weight: Floats, eps: float) -> None:
+def _qk_norm(row: int, heads: Floats, weight: Floats, eps: float) -> None:
     for head in range(len(weight)):
         factor = _inverse_rms(heads[row, head], eps)
         for i in range(weight.shape[1]):
@@ -35,8 +37,9 @@ def _norm_heads(row: int, heads: Floats, weight: Floats, eps: float) -> None:
 
 
 @kernel
-def gate(board: TaskQueue, x: Floats, out: Floats) -> None:
-    spread(board, _gate, len(x), (x, out))
+def silu_and_mul(queue: TaskQueue, x: Floats, out: Floats) -> None:
+    """One task does a row of out = silu(first half) * second half. x: [rows, 2 * width]. out: [rows, width]."""
+    parallel_for(queue, _silu_and_mul, len(x), (x, out))
 
 
 @routine
@@ -45,7 +48,7 @@ def _inverse_rms(x: Floats, eps: float) -> np.float32:
 
 
 @routine
-def _gate(row: int, x: Floats, out: Floats) -> None:
+def _silu_and_mul(row: int, x: Floats, out: Floats) -> None:
     gates, ups = x[row, : out.shape[1]], x[row, out.shape[1] :]
     for i in range(len(ups)):
         decay = exp(-abs(gates[i]))

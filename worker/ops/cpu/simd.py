@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..quantising import GROUP
+from ..quantization import GROUP
 
 _AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 
@@ -40,8 +40,8 @@ def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) ->
         parts = zip(b[0], cgutils.unpack_tuple(builder, b[1]), strict=True) if isinstance(b[0], types.UniTuple) else [b]
         out, left = _Rows(context, builder, *c), _Rows(context, builder, *a)
         rights = [_Weights(context, builder, *part, width) for part in parts]
-        depth = left.columns if rights[0].is_quantised else rights[0].count
-        fetcher = _Fetcher(context, builder, *ahead, streams=len(rights), steps=depth)
+        depth = left.columns if rights[0].is_quantized else rights[0].count
+        prefetcher = _Prefetcher(context, builder, *ahead, streams=len(rights), steps=depth)
         vector = ir.VectorType(_F32, width)
 
         def emit_tile(height: int) -> None:
@@ -50,7 +50,7 @@ def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) ->
             starts = [builder.load(place, align=4) if accumulate else vector(0.0) for place in places]
             sums = [cgutils.alloca_once_value(builder, start) for start in starts]
             with _each_row(builder, rights, depth) as (inner, weights):
-                fetcher.fetch(inner)
+                prefetcher.fetch(inner)
                 for (row, part), total in zip(cells, sums, strict=True):
                     factor = _splat(builder, builder.load(left.pointer(_I64(row), _F32, inner)), width)
                     terms = factor, weights[part], builder.load(total)
@@ -70,15 +70,15 @@ def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) ->
     return intrinsic(lambda _, c, a, b, ahead=None: (types.void(c, a, b, ahead or types.none), emit))
 
 
-def _emit_widen(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def _emit_dequantize(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     target, source = zip(signature.args, arguments, strict=True)
     out = _Rows(context, builder, *target)
     with _each_row(builder, [_Weights(context, builder, *source, PANEL)], out.count) as (row, [weights]):
         builder.store(weights, out.pointer(row, weights.type), align=4)
 
 
-widen = intrinsic(lambda _, target, panel: (types.void(target, panel), _emit_widen))
-"""`widen(target, panel)` fills `target`, [inputs, PANEL], with the numbers that a product would take from the panel."""
+dequantize = intrinsic(lambda _, target, panel: (types.void(target, panel), _emit_dequantize))
+"""`dequantize(target, panel)` fills `target`, [inputs, PANEL], with the weights as a product reads them."""
 
 
 class _Rows:
@@ -100,7 +100,7 @@ class _Rows:
 
 
 class _Weights(_Rows):
-    """Widens the first `width` numbers of a row to float32, which holds each exactly. They are stored as one of:
+    """Emits loads of a row's first `width` numbers as float32, which holds each exactly. They are stored as one of:
 
     - float32, or float16 viewed as int16;
     - bfloat16 viewed as uint32, where word j holds the numbers j and j + width / 2;
@@ -111,11 +111,11 @@ class _Weights(_Rows):
         super().__init__(context, builder, array_type, value)
         self._dtype = array_type.dtype
         self._floats = ir.VectorType(_F32, width)
-        self.is_quantised = self._dtype == types.int8
+        self.is_quantized = self._dtype == types.int8
         if self._dtype != types.float32:  # only a panel is ever packed, and a constant stride frees registers
-            self._stride = _I64(width if self.is_quantised else 2 * width)
+            self._stride = _I64(width if self.is_quantized else 2 * width)
 
-    def widen(self, row: Any) -> Any:
+    def load_float32(self, row: Any) -> Any:
         builder, floats = self._builder, self._floats
         if self._dtype == types.float32:
             return self.load(row, floats)
@@ -123,10 +123,10 @@ class _Weights(_Rows):
             return builder.fpext(self.load(row, ir.VectorType(ir.HalfType(), floats.count)), floats)
         if self._dtype == types.int8:
             return builder.sitofp(self.load(row, ir.VectorType(_I8, floats.count)), floats)
-        return self.widen_pairs(row)
+        return self.load_bfloat16(row)
 
-    def widen_pairs(self, row: Any) -> Any:
-        """A bfloat16 is the top half of a float32."""
+    def load_bfloat16(self, row: Any) -> Any:
+        """Loads pairs of bfloat16 as float32, of which a bfloat16 is the top half."""
         builder, width = self._builder, self._floats.count
         words = self.load(row, ir.VectorType(_I32, width // 2))
         low, high = builder.shl(words, words.type(16)), builder.and_(words, words.type(0xFFFF0000))
@@ -137,21 +137,21 @@ class _Weights(_Rows):
 @contextlib.contextmanager
 def _each_row(builder: Any, matrices: list[_Weights], depth: Any) -> Iterator[tuple[Any, list[Any]]]:
     """Emits a loop over the inner dimension. Its body gets the index, and that row of each matrix."""
-    if not matrices[0].is_quantised:
+    if not matrices[0].is_quantized:
         with cgutils.for_range(builder, depth) as loop:
-            yield loop.index, [each.widen(loop.index) for each in matrices]
+            yield loop.index, [each.load_float32(loop.index) for each in matrices]
         return
     with cgutils.for_range_slice(builder, _FIRST, depth, _I64(GROUP)) as (start, group):
         scale_row = builder.mul(group, _I64(GROUP + 2))
-        scales = [each.widen_pairs(scale_row) for each in matrices]
+        scales = [each.load_bfloat16(scale_row) for each in matrices]
         with cgutils.for_range(builder, _call(builder, "smin.i64", builder.sub(depth, start), _I64(GROUP))) as loop:
             row = builder.add(scale_row, builder.add(loop.index, _I64(2)))
-            scaled = [builder.fmul(each.widen(row), scale) for each, scale in zip(matrices, scales, strict=True)]
+            scaled = [builder.fmul(each.load_float32(row), scale) for each, scale in zip(matrices, scales, strict=True)]
             yield builder.add(start, loop.index), scaled
 
 
-class _Fetcher:
-    """Emits the prefetches of an array, or of None. A core fetches more from two places at once than from one."""
+class _Prefetcher:
+    """Emits the prefetches of an array, or nothing for None. A core fetches more in two streams than in one."""
 
     def __init__(self, context: Any, builder: Any, array_type: Any, value: Any, streams: int, steps: Any) -> None:
         self._builder, self._starts = builder, []
@@ -160,26 +160,30 @@ class _Fetcher:
             length = builder.udiv(builder.mul(array.nitems, array.itemsize), _I64(streams))
             start = builder.bitcast(array.data, cgutils.voidptr_t)
             self._starts = [builder.gep(start, [builder.mul(length, _I64(stream))]) for stream in range(streams)]
-            self._pace = builder.udiv(builder.add(length, builder.sub(steps, _I64(1))), steps)
+            self._step_bytes = builder.udiv(builder.add(length, builder.sub(steps, _I64(1))), steps)
 
     def fetch(self, step: Any) -> None:
         builder, read, to_l2, data = self._builder, _I32(0), _I32(2), _I32(1)
         for start in self._starts:
-            address = builder.gep(start, [builder.mul(step, self._pace)])
+            address = builder.gep(start, [builder.mul(step, self._step_bytes)])
             _call(builder, "prefetch.p0", address, read, to_l2, data, returns=ir.VoidType())
 
 
 def _splat(builder: Any, scalar: Any, width: int) -> Any:
+    """Emits a vector with `scalar` in every lane."""
     single = builder.insert_element(ir.VectorType(_F32, 1)(ir.Undefined), scalar, _I32(0))
     return builder.shuffle_vector(single, single, ir.VectorType(_I32, width)([0] * width))
 
 
 def _call(builder: Any, name: str, *arguments: Any, returns: Any = None) -> Any:
+    """Emits a call of the LLVM intrinsic with this name."""
     signature = ir.FunctionType(returns or arguments[0].type, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), arguments)
 
 
 def _instruction(name: str, operands: int, flags: tuple[str, ...] = ()) -> tuple[Any, Any]:
+    """The signature and the emitter of a Numba intrinsic that is one float32 instruction."""
+
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         result = _call(builder, f"{name}.f32", *arguments)
         result.fastmath.update(flags)

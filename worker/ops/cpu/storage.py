@@ -1,4 +1,4 @@
-"""Memory that the kernels get through faster than they would through what `malloc` gives."""
+"""Allocators for the CPU kernels' weights and activations, whose memory is faster to use than `malloc`'s."""
 
 import weakref
 from collections import defaultdict
@@ -14,7 +14,7 @@ _SLAB_BYTES = 256 << 20
 
 
 def aligned(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """The array from its first cache line on."""
+    """The array without its elements before the first boundary of a cache line."""
     return array[-array.ctypes.data % _LINE_BYTES // array.itemsize :]
 
 
@@ -33,23 +33,31 @@ class Arena:
 
 
 class Scratch:
-    """Buffers that are used again once their tensors are dropped, and are never freed: their addresses stay good."""
+    """The buffers for graphs' intermediate tensors.
+
+    A buffer is reused once its tensor is dropped, and is never freed, so the addresses that a graph recorded stay
+    valid.
+    """
 
     def __init__(self) -> None:
         self._unused: dict[int, list[npt.NDArray[np.uint8]]] = defaultdict(list)  # by size, a power of two
         self._buffers: dict[int, npt.NDArray[np.uint8]] = {}  # by address
 
     def like(self, tensor: Tensor) -> Tensor:
+        """An uninitialised tensor of the same shape and type, in one of the buffers."""
         size = 1 << (tensor.nbytes - 1).bit_length()
         unused = self._unused[size]
         buffer = unused.pop() if unused else aligned(np.empty(size + _LINE_BYTES, np.uint8))
         self._buffers[buffer.ctypes.data] = buffer
-        lent = buffer[: tensor.nbytes].view(tensor.numpy().dtype).reshape(tensor.shape)
-        weakref.finalize(lent, unused.append, buffer).atexit = False
-        return torch.from_numpy(lent)
+        view = buffer[: tensor.nbytes].view(tensor.numpy().dtype).reshape(tensor.shape)
+        weakref.finalize(view, unused.append, buffer).atexit = False
+        return torch.from_numpy(view)
 
     def alias(self, value: object) -> object:
-        """The same memory, through a tensor that does not keep its buffer from being used again."""
+        """A view of a scratch tensor that does not keep its buffer from being reused.
+
+        Other values are returned as is.
+        """
         if not isinstance(value, Tensor) or (buffer := self._buffers.get(value.untyped_storage().data_ptr())) is None:
             return value
         storage = torch.from_numpy(buffer).untyped_storage()

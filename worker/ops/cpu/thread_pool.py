@@ -1,10 +1,12 @@
 """The threads that share a kernel's tasks.
 
-OpenMP makes every thread attend every loop, so one that has lost its core stalls them all, hundreds of times a step.
-Here the caller posts its tasks on a board and sets to work. Helpers take tasks if they happen to be running, and the
-caller waits only for those that were taken. On a busy machine a step slows down by its share of the cores, no more.
+OpenMP makes every thread attend every loop, so a thread that has lost its core stalls them all, hundreds of times a
+step. Here the caller posts its tasks on a queue and starts on them. Helper threads take tasks if they happen to be
+running, and the caller waits only for the tasks that were taken. On a busy machine a step slows down by its share of
+the cores, and no more.
 
-Each thread has a lane of consecutive tasks, so that it streams through memory, and then it helps with the others'.
+Each thread first does its own share of consecutive tasks, so that it streams through memory, and then takes from the
+other threads' shares.
 """
 
 import os
@@ -24,22 +26,24 @@ from .jit import kernel, routine
 from .storage import aligned
 
 TaskQueue: TypeAlias = npt.NDArray[np.int64]
+"""The memory through which the threads of a pool share tasks."""
+
 Job: TypeAlias = npt.NDArray[np.int64]
 """A kernel's call as plain words: its task's address, the number of tasks, and their arguments."""
 
 _TASK_ADDRESS, _COUNT, _ARGUMENTS = range(3)
 _JOB_CELLS = 128
 
-# The board's cells, a cache line apart where threads write to them. It starts with the latest job, and ends in lanes.
+# The queue's cells: the latest job, counters, and each thread's share. Those that threads write are a cache line apart.
 _LINE = 8
 _UNFINISHED = _JOB_CELLS
-_SLEEPERS, _BELL, _THREADS = range(_UNFINISHED + _LINE, _UNFINISHED + _LINE + 3)
-_LANES = _SLEEPERS + _LINE
-_UNTAKEN, _END = range(2)  # within a lane
+_SLEEPERS, _WAKE_WRITER, _THREADS = range(_UNFINISHED + _LINE, _UNFINISHED + _LINE + 3)
+_SHARES = _SLEEPERS + _LINE
+_UNTAKEN, _END = range(2)  # within a share
 
-# A helper offers its core to other threads all the time, and the caller only if a helper seems to have lost its own.
-_HELPER_LOOKS, _CALLER_LOOKS = 250, 500_000
-_PATIENCE = 2000  # offers before a helper sleeps: about a millisecond, which bridges two steps
+# Polls between yields of the core. A helper yields often, and the caller only if a helper seems to have lost its core.
+_HELPER_POLLS, _CALLER_POLLS = 250, 500_000
+_YIELDS_BEFORE_SLEEP = 2000  # about a millisecond, which keeps a helper awake between two steps
 
 _I64 = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_I64, _I64])  # (index, address of the arguments)
@@ -51,38 +55,41 @@ _read, _write = (
 
 
 class ThreadPool:
-    """One thread at a time may run kernels. The helpers leave when the team is collected."""
+    """Runs kernels on the calling thread and `threads - 1` helpers, which exit when the pool is collected.
+
+    Only one thread at a time may call a pool.
+    """
 
     def __init__(self, threads: int) -> None:
-        self.board: TaskQueue = aligned(np.zeros(_LANES + (threads + 1) * _LINE, np.int64))
-        self.listener: Callable[[Job], None] | None = None
-        ear, self.board[_BELL] = os.pipe()
-        self.board[_THREADS] = threads
-        for lane in range(1, threads):
-            threading.Thread(target=_help_until_dismissed, args=(self.board, lane, os.dup(ear)), daemon=True).start()
-        for descriptor in (ear, int(self.board[_BELL])):
+        self.queue: TaskQueue = aligned(np.zeros(_SHARES + (threads + 1) * _LINE, np.int64))
+        self.on_job: Callable[[Job], None] | None = None
+        wake_reader, self.queue[_WAKE_WRITER] = os.pipe()
+        self.queue[_THREADS] = threads
+        for share in range(1, threads):
+            threading.Thread(target=_run_helper, args=(self.queue, share, os.dup(wake_reader)), daemon=True).start()
+        for descriptor in (wake_reader, int(self.queue[_WAKE_WRITER])):
             weakref.finalize(self, os.close, descriptor).atexit = False
 
     def run(self, function: Callable[..., None], *arguments: object) -> None:
-        """Calls a kernel, whose first parameter is the board, and which does all its work in one `spread`."""
-        function(self.board, *arguments)
-        if self.listener:
-            self.listener(self.board[:_JOB_CELLS].copy())
+        """Calls a kernel, whose first parameter is the queue, and which does all its work in one `parallel_for`."""
+        function(self.queue, *arguments)
+        if self.on_job:
+            self.on_job(self.queue[:_JOB_CELLS].copy())
 
-    def repeat(self, jobs: Job) -> None:
-        """Runs jobs that the listener was given, a row each. They hold addresses, and keep no memory alive."""
-        _repeat(self.board, jobs)
-
-
-def _help_until_dismissed(board: TaskQueue, lane: int, ear: int) -> None:
-    _help(board, lane, ear)
-    os.close(ear)
+    def replay(self, jobs: Job) -> None:
+        """Runs jobs that `on_job` was given, a row each. Jobs hold addresses, and keep no memory alive."""
+        _replay(self.queue, jobs)
 
 
-def _spread(_: Any, board: Any, task: Any, count: Any, arguments: Any) -> Any:
+def _run_helper(queue: TaskQueue, share: int, wake_reader: int) -> None:
+    _help(queue, share, wake_reader)
+    os.close(wake_reader)
+
+
+def _parallel_for(_: Any, queue: Any, task: Any, count: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, _signature: Any, values: Any) -> None:
         given = [
-            _borrow(context, builder, *each)
+            _without_refcount(context, builder, *each)
             for each in zip(arguments, cgutils.unpack_tuple(builder, values[3]), strict=True)
         ]
         packed = cgutils.make_anonymous_struct(builder, given)
@@ -98,19 +105,19 @@ def _spread(_: Any, board: Any, task: Any, count: Any, arguments: Any) -> Any:
 
         job = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(entry, _I64), values[2], packed])
         assert context.get_abi_sizeof(job.type) <= 8 * _JOB_CELLS, "A task has more arguments than a job holds."
-        cells = context.make_array(board)(context, builder, values[0]).data
+        cells = context.make_array(queue)(context, builder, values[0]).data
         builder.store(job, builder.bitcast(cells, job.type.as_pointer()))
-        context.compile_internal(builder, lambda posted: _post(posted), types.void(board), values[:1])
+        context.compile_internal(builder, lambda posted: _post(posted), types.void(queue), values[:1])
 
-    return types.void(board, task, types.int64, arguments), emit
-
-
-spread = intrinsic(_spread)
-"""In a kernel, `spread(board, task, count, arguments)` calls `task(index, *arguments)` for each index below `count`."""
+    return types.void(queue, task, types.int64, arguments), emit
 
 
-def _borrow(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """An array without its reference count, which the threads would fight over."""
+parallel_for = intrinsic(_parallel_for)
+"""In a kernel, `parallel_for(queue, task, count, arguments)` calls `task(i, *arguments)` for each i below `count`."""
+
+
+def _without_refcount(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """An array without its reference count, which the threads would contend for. Other values are returned as is."""
     if not isinstance(kind, types.Array):
         return value
     array = context.make_array(kind)(context, builder, value)
@@ -119,71 +126,75 @@ def _borrow(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 @kernel
-def _repeat(board: TaskQueue, jobs: Job) -> None:
+def _replay(queue: TaskQueue, jobs: Job) -> None:
     for job in range(len(jobs)):
         for cell in range(_JOB_CELLS):
-            board[cell] = jobs[job, cell]
-        _post(board)
+            queue[cell] = jobs[job, cell]
+        _post(queue)
 
 
 @routine
-def _post(board: TaskQueue) -> None:
-    count, threads = board[_COUNT], board[_THREADS]
+def _post(queue: TaskQueue) -> None:
+    """Divides the tasks of the queue's job among the threads, works on them, and returns when all are done."""
+    count, threads = queue[_COUNT], queue[_THREADS]
     if count == 1:
-        _perform(board, 0)
+        _run_task(queue, 0)
         return
-    board[_UNFINISHED] = count
-    for lane in range(threads):
-        start, end = -(-count * lane // threads), -(-count * (lane + 1) // threads)
-        board[_LANES + lane * _LINE + _END] = end
-        _swap(board, _LANES + lane * _LINE + _UNTAKEN, end - start)
-    if _load(board, _SLEEPERS):
-        _write(board[_BELL], board.ctypes, _swap(board, _SLEEPERS, 0))  # a byte for each
-    _work(board, 0)
-    while not _soon(board, _UNFINISHED, False, _CALLER_LOOKS):
+    queue[_UNFINISHED] = count
+    for share in range(threads):
+        start, end = -(-count * share // threads), -(-count * (share + 1) // threads)
+        queue[_SHARES + share * _LINE + _END] = end
+        _swap(queue, _SHARES + share * _LINE + _UNTAKEN, end - start)
+    if _load(queue, _SLEEPERS):
+        _write(queue[_WAKE_WRITER], queue.ctypes, _swap(queue, _SLEEPERS, 0))  # a byte wakes each sleeper
+    _work(queue, 0)
+    while not _poll(queue, _UNFINISHED, False, _CALLER_POLLS):
         _yield_core()
 
 
 @kernel
-def _help(board: TaskQueue, lane: int, ear: int) -> None:
+def _help(queue: TaskQueue, share: int, wake_reader: int) -> None:
+    """A helper's loop: takes tasks, and sleeps on a pipe when none comes. It returns once the pipe is closed."""
     byte = np.empty(1, np.uint8)
     while True:
         idle = 0
-        while idle < _PATIENCE:
-            if _soon(board, _LANES + lane * _LINE + _UNTAKEN, True, _HELPER_LOOKS):
-                _work(board, lane)
+        while idle < _YIELDS_BEFORE_SLEEP:
+            if _poll(queue, _SHARES + share * _LINE + _UNTAKEN, True, _HELPER_POLLS):
+                _work(queue, share)
                 idle = 0
             else:
                 _yield_core()
                 idle += 1
-        _add(board, _SLEEPERS, 1)  # a post that slips in before this is done without it
-        if _read(ear, byte.ctypes, 1) == 0:
+        _add(queue, _SLEEPERS, 1)  # a job posted just before this line is done without this helper
+        if _read(wake_reader, byte.ctypes, 1) == 0:
             return
 
 
 @routine
-def _work(board: TaskQueue, own_lane: int) -> None:
-    finished, threads = 0, board[_THREADS]
+def _work(queue: TaskQueue, own_share: int) -> None:
+    """Takes tasks until none is left, starting with the thread's own share."""
+    finished, threads = 0, queue[_THREADS]
     for turn in range(threads):
-        lane = _LANES + (own_lane + turn) % threads * _LINE
-        while _load(board, lane + _UNTAKEN) > 0:
-            untaken = _add(board, lane + _UNTAKEN, -1)
+        share = _SHARES + (own_share + turn) % threads * _LINE
+        while _load(queue, share + _UNTAKEN) > 0:
+            untaken = _add(queue, share + _UNTAKEN, -1)
             if untaken > 0:  # the job is read only now, since it cannot change while a task is unfinished
-                _perform(board, board[lane + _END] - untaken)
+                _run_task(queue, queue[share + _END] - untaken)
                 finished += 1
     if finished:
-        _add(board, _UNFINISHED, -finished)
+        _add(queue, _UNFINISHED, -finished)
 
 
 @routine
-def _perform(board: TaskQueue, task: int) -> None:
-    _call(board[_TASK_ADDRESS], task, board.ctypes.data + 8 * _ARGUMENTS)
+def _run_task(queue: TaskQueue, task: int) -> None:
+    _call(queue[_TASK_ADDRESS], task, queue.ctypes.data + 8 * _ARGUMENTS)
 
 
 @routine
-def _soon(board: TaskQueue, cell: int, positive: bool, looks: int) -> bool:
-    for _ in range(looks):  # noqa: SIM110
-        if (_load(board, cell) > 0) == positive:
+def _poll(queue: TaskQueue, cell: int, positive: bool, polls: int) -> bool:
+    """Reads a cell up to `polls` times, and says whether `cell > 0` came to equal `positive`."""
+    for _ in range(polls):  # noqa: SIM110
+        if (_load(queue, cell) > 0) == positive:
             return True
     return False
 
@@ -193,12 +204,12 @@ def _cell(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 def _atomic(operation: str) -> Any:
-    """Builds `f(board, cell, operand)`, which returns what the cell held before."""
+    """Builds `f(queue, cell, operand)`, which returns what the cell held before."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.atomic_rmw(operation, _cell(context, builder, signature, values), values[2], "seq_cst")
 
-    return intrinsic(lambda _, board, cell, operand: (types.int64(board, types.int64, types.int64), emit))
+    return intrinsic(lambda _, queue, cell, operand: (types.int64(queue, types.int64, types.int64), emit))
 
 
 def _emit_load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -210,5 +221,5 @@ def _emit_call(_context: Any, builder: Any, _signature: Any, values: Any) -> Non
 
 
 _add, _swap = _atomic("add"), _atomic("xchg")
-_load = intrinsic(lambda _, board, cell: (types.int64(board, types.int64), _emit_load))
+_load = intrinsic(lambda _, queue, cell: (types.int64(queue, types.int64), _emit_load))
 _call = intrinsic(lambda _, function, index, arguments: (types.void(*[types.int64] * 3), _emit_call))

@@ -8,19 +8,20 @@ from .device import DeviceProperties, Gpu
 from .requirements import check_requirements
 
 
-def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: float, quantised: bool) -> Ops:
+def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: float) -> Ops:
     """The operations on this process's GPU, for a checkpoint whose weights are `stored` in that type."""
     check_requirements()
     from .ops import CudaOps  # it imports Triton, which has only now been found
 
     gpu = Gpu()
-    return CudaOps(gpu, choose_dtype(gpu.card, asked, stored), memory_fraction, quantised)
+    return CudaOps(gpu, choose_dtype(gpu.properties, asked, stored), memory_fraction)
 
 
-def choose_dtype(card: DeviceProperties, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
-    if asked == torch.bfloat16 and not card.is_modern:
+def choose_dtype(properties: DeviceProperties, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+    """The type of weights, activations and KV: the one `asked` for, or the best for the GPU and the checkpoint."""
+    if asked == torch.bfloat16 and not properties.is_modern:
         raise SetupError(
-            f"bfloat16 needs compute capability 8.0, and the {card.name} has {card.capability / 10}. "
+            f"bfloat16 needs compute capability 8.0, and the {properties.name} has {properties.capability / 10}. "
             "Use --dtype float16."
         )
-    return asked or (torch.bfloat16 if card.is_modern and stored != torch.float16 else torch.float16)
+    return asked or (torch.bfloat16 if properties.is_modern and stored != torch.float16 else torch.float16)

@@ -1,4 +1,4 @@
-"""Paged attention. One kernel serves single tokens and prompts, at two sizes of tile, and another joins split contexts.
+"""Paged attention. One kernel serves decode and prefill, at two sizes of tile, and another merges split contexts.
 
 A grid depends on the number of rows and never on their positions, so a graph can replay it as the contexts grow.
 """
@@ -11,51 +11,55 @@ import triton.language as tl
 from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionMetadata, AttentionShape
-from .device import Device
+from .. import AttentionMetadata, AttentionShape, LayerKV
+from .device import DeviceProperties
 from .rotary import rotate_and_store
 from .tiling import LEAST_DOT, MAX_SPLITS, heads_together, padded, splits_for, tilings
 
 
 class CudaAttention:
-    def __init__(self, shape: AttentionShape, blocks: int, dtype: torch.dtype, device: Device) -> None:
-        size = 2, shape.layers, blocks, shape.kv_heads, BLOCK_SIZE, shape.head_size
-        self.keys, self.values = torch.empty(size, dtype=dtype, device=device.place)
-        self._layers = list(zip(self.keys, self.values, strict=True))
-        self._shape, self._card = shape, device.card
+    """`PagedAttention` on a GPU. A layer's keys and values are each [blocks, kv_heads, BLOCK_SIZE, head_size]."""
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, properties: DeviceProperties) -> None:
+        self._shape, self._properties = shape, properties
         self._together, self._lanes = heads_together(shape), max(padded(shape.head_size), LEAST_DOT)
-        self._single_tiling, self._prompt_tiling = tilings(shape.head_size, dtype, device.card)
-        self.tile_tokens = self._prompt_tiling.rows // self._together
+        self._decode_tiling, self._prefill_tiling = tilings(shape.head_size, dtype, properties)
+        self.tile_tokens = self._prefill_tiling.rows // self._together
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotations: Tensor, batch: AttentionMetadata) -> None:
-        rotate_and_store(self._shape, qkv, *self._layers[layer], rotations, batch)
+    def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
+        rotate_and_store(self._shape, qkv, cos_sin_cache, kv, metadata)
 
-    def attend(self, layer: int, qkv: Tensor, batch: AttentionMetadata, window: int) -> Tensor:
-        """Makes all three launches, even on empty grids. Those run nothing, but any first step compiles every one."""
-        _, heads, kv_heads, size = self._shape
-        singles, groups = batch.singles, heads // self._together
-        splits = splits_for(singles * groups, self._card)
+    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
+        """Makes all three launches. An empty grid runs nothing, but compiles its kernel, so no later step has to."""
+        heads, kv_heads, size = self._shape
+        num_decodes, groups = metadata.num_decodes, heads // self._together
+        splits = splits_for(num_decodes * groups, self._properties)
         out = qkv.new_empty(qkv.shape[0], heads * size)
-        parts = qkv.new_empty(singles, heads, splits, size, dtype=torch.float32)
-        log_totals = qkv.new_empty(singles, heads, splits, dtype=torch.float32)
+        parts = qkv.new_empty(num_decodes, heads, splits, size, dtype=torch.float32)
+        log_totals = qkv.new_empty(num_decodes, heads, splits, dtype=torch.float32)
         for tiling, first_tile, grid in (
-            (self._single_tiling, 0, (singles, groups, splits)),
-            (self._prompt_tiling, singles, (batch.tiles.shape[0] - 1 - singles, groups, 1)),
+            (self._decode_tiling, 0, (num_decodes, groups, splits)),
+            (self._prefill_tiling, num_decodes, (metadata.tiles.shape[0] - 1 - num_decodes, groups, 1)),
         ):
             _attend[grid](
-                *(qkv, *self._layers[layer], out, parts, log_totals),
-                *(batch.positions, batch.slots, batch.tiles, batch.tables, batch.tables.stride(0), first_tile, window),
+                *(qkv, *kv, out, parts, log_totals),
+                *(metadata.positions, metadata.req_indices, metadata.tiles),
+                *(metadata.block_tables, metadata.block_tables.stride(0), first_tile, window),
                 *(heads, kv_heads, size, math.log2(math.e) / math.sqrt(size), BLOCK_SIZE),
                 *(self._together, tiling.rows, tiling.keys, self._lanes),
                 num_warps=tiling.warps,
                 num_stages=tiling.stages,
             )
-        _join[(singles * heads if splits > 1 else 0,)](parts, log_totals, out, splits, size, MAX_SPLITS, self._lanes)
+        _merge_splits[(num_decodes * heads if splits > 1 else 0,)](
+            parts, log_totals, out, splits, size, MAX_SPLITS, self._lanes
+        )
         return out
 
 
 # Triton would compile anew whenever one of these became 1 or a multiple of 16, or ceased to be.
-@triton.jit(do_not_specialize=["positions", "slots", "tiles", "tables", "table_width", "first_tile", "window"])
+@triton.jit(
+    do_not_specialize=["positions", "req_indices", "tiles", "block_tables", "table_width", "first_tile", "window"]
+)
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -64,28 +68,34 @@ def _attend(
     parts: tl.tensor,
     log_totals: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    req_indices: tl.tensor,
     tiles: tl.tensor,
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     table_width: tl.tensor,
     first_tile: tl.tensor,
     window: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    SCALE: tl.constexpr,  # it makes scores powers of two
+    SCALE: tl.constexpr,  # includes log2(e), so that the softmax can use exp2
     BLOCK: tl.constexpr,
     TOGETHER: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program takes one tile's tokens, some heads that share their keys, and one part of the context."""
+    """One program computes attention for one tile's tokens and TOGETHER heads of one KV head, over one context split.
+
+    qkv: [rows, HEADS + 2 * KV_HEADS, SIZE]. keys, values: [blocks, KV_HEADS, BLOCK, SIZE]. positions, req_indices,
+    tiles, block_tables: see `AttentionMetadata`. With one split the result goes to out: [rows, HEADS, SIZE]. With more
+    it goes to parts: [rows, HEADS, splits, SIZE], and the log2 of each softmax's denominator to log_totals: [rows,
+    HEADS, splits].
+    """
     tile, first_head = tiles + first_tile + tl.program_id(0), tl.program_id(1) * TOGETHER
     split, splits = tl.program_id(2), tl.num_programs(2)
     first_row = tl.load(tile)
     tokens, first_position = tl.load(tile + 1) - first_row, tl.load(positions + first_row)
-    table = tables + tl.load(slots + first_row).to(tl.int64) * table_width
+    table = block_tables + tl.load(req_indices + first_row).to(tl.int64) * table_width
     kv_head = first_head // (HEADS // KV_HEADS)
 
     token, head = tl.arange(0, ROWS) // TOGETHER, first_head + tl.arange(0, ROWS) % TOGETHER
@@ -112,8 +122,8 @@ def _attend(
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * decay + tl.sum(weights, 1)
-        offered = tl.load(values + at, stored, other=0)
-        mixed = tl.dot(weights.to(offered.dtype), offered, mixed * decay[:, None], input_precision="ieee")
+        cached_values = tl.load(values + at, stored, other=0)
+        mixed = tl.dot(weights.to(cached_values.dtype), cached_values, mixed * decay[:, None], input_precision="ieee")
 
     mixed /= total[:, None]
     part = (row * HEADS + head) * splits + split
@@ -125,7 +135,7 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _join(
+def _merge_splits(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
@@ -134,7 +144,10 @@ def _join(
     MAX_SPLITS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program takes one head of one row, and averages its parts by their shares of the softmax."""
+    """One program averages the splits of one head of one row, weighted by their shares of the softmax.
+
+    parts: [rows * heads, splits, SIZE]. log_totals: [rows * heads, splits]. out: [rows * heads, SIZE].
+    """
     head = tl.program_id(0).to(tl.int64)
     split, lane = tl.arange(0, MAX_SPLITS), tl.arange(0, LANES)
     part = head * splits + split

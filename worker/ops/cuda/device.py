@@ -13,31 +13,33 @@ from ....protocol.errors import SetupError
 
 
 class DeviceProperties(NamedTuple):
+    """What the kernels' tiling and the memory budget need to know of a GPU."""
+
     name: str
     capability: int  # 90 for sm_90
-    processors: int
+    num_sms: int
     memory_bytes: int
 
     @property
     def is_modern(self) -> bool:
-        """Whether it has bfloat16, and tensor cores that Triton uses."""
+        """Whether the GPU has bfloat16, and tensor cores that Triton uses."""
         return self.capability >= 80
 
 
 class Device(Protocol):
-    """`upload`, `download` and `capture` are those of `Ops`."""
+    """A GPU, or a test's stand-in for one. `upload`, `download` and `capture` are as `Ops` describes them."""
 
     place: torch.device
-    card: DeviceProperties
+    properties: DeviceProperties
 
     def free_bytes(self) -> int:
-        """What no process is using."""
+        """The memory that no process is using."""
 
     def held_bytes(self) -> int:
-        """What this process's tensors and graphs take."""
+        """The memory that this process's tensors and graphs take."""
 
     def transient_bytes(self, work: Callable[[], None]) -> int:
-        """Does the work, and says how much more memory it held at its peak than it left behind."""
+        """Calls `work`, and says how much more memory it held at its peak than it left behind."""
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor: ...
 
@@ -47,7 +49,11 @@ class Device(Protocol):
 
 
 class Gpu:
-    """Pinned buffers come from torch's cache, which reuses one only once it is dropped and its copy has finished."""
+    """The `Device` for this process's current GPU.
+
+    Copies go through pinned buffers from torch's cache, which reuses a buffer only once it has been dropped and its
+    copy has finished. So the host can run a step ahead of the GPU without overwriting a pending upload.
+    """
 
     def __init__(self) -> None:
         try:
@@ -56,8 +62,10 @@ class Gpu:
             _, memory_bytes = torch.cuda.mem_get_info()
         except RuntimeError as error:
             raise SetupError(f"The GPU cannot be opened: {error}") from error
-        card = torch.cuda.get_device_properties(self.place)
-        self.card = DeviceProperties(card.name, 10 * card.major + card.minor, card.multi_processor_count, memory_bytes)
+        gpu = torch.cuda.get_device_properties(self.place)
+        self.properties = DeviceProperties(
+            gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, memory_bytes
+        )
         self._graphs: WeakSet[_Graph] = WeakSet()
 
     def free_bytes(self) -> int:
@@ -91,13 +99,15 @@ class Gpu:
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Graphs share their memory, so a result lasts only until any of them is replayed."""
-        # A pool cannot be used again after its last graph has gone, so it is taken from one that is still here.
+        # A pool cannot be used again after its last graph has gone, so it is taken from a graph that is alive.
         graph = _Graph(function, self._side_stream, sibling=next(iter(self._graphs), None))
         self._graphs.add(graph)
         return graph
 
 
 class _Graph:
+    """A CUDA graph of one function, in the same memory pool as its `sibling`."""
+
     def __init__(self, function: Callable[[], Tensor], stream: torch.cuda.Stream, sibling: "_Graph | None") -> None:
         self._function = function  # a graph holds only addresses, and this keeps the tensors at them alive
         self._graph = torch.cuda.CUDAGraph()
@@ -119,6 +129,7 @@ class _Graph:
 
 
 def _release_unused() -> None:
+    """Returns all unused memory to the driver, so that the counts show only what is in use."""
     torch.cuda.synchronize()
     gc.collect()  # a graph and its function's owner refer to each other
     torch.cuda.empty_cache()

@@ -11,29 +11,29 @@ _HEADS_PER_PROGRAM = 8
 _GATES_PER_PROGRAM = 1024
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
     out, lanes = torch.empty_like(x), padded(width)
-    _add_norm[(rows,)](x, residual, weight, out, eps, width, lanes, num_warps=warps_for(lanes))
+    _fused_add_rms_norm[(rows,)](x, residual, weight, out, eps, width, lanes, num_warps=warps_for(lanes))
     return out
 
 
-def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
+def qk_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
     (rows, width), (heads, size) = qkv.shape, weight.shape
     grid, lanes = (rows, -(-heads // _HEADS_PER_PROGRAM)), padded(size)
     warps = warps_for(_HEADS_PER_PROGRAM * lanes)
-    _norm_heads[grid](qkv, weight, eps, width, heads, size, _HEADS_PER_PROGRAM, lanes, num_warps=warps)
+    _qk_norm[grid](qkv, weight, eps, width, heads, size, _HEADS_PER_PROGRAM, lanes, num_warps=warps)
 
 
-def gate(x: Tensor) -> Tensor:
+def silu_and_mul(x: Tensor) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
-    _gate[rows, -(-width // _GATES_PER_PROGRAM)](x, out, width, _GATES_PER_PROGRAM)
+    _silu_and_mul[rows, -(-width // _GATES_PER_PROGRAM)](x, out, width, _GATES_PER_PROGRAM)
     return out
 
 
 @triton.jit
-def _add_norm(
+def _fused_add_rms_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -42,6 +42,7 @@ def _add_norm(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """One program does a row of residual += x, out = rms_norm(residual). x, residual, out: [rows, WIDTH]."""
     column = tl.arange(0, LANES)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     scale = tl.load(weight + column, inside).to(tl.float32)
@@ -51,7 +52,7 @@ def _add_norm(
 
 
 @triton.jit
-def _norm_heads(
+def _qk_norm(
     qkv: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
@@ -61,6 +62,10 @@ def _norm_heads(
     TOGETHER: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """One program normalises TOGETHER of a row's first HEADS heads in place.
+
+    qkv: [rows, WIDTH]. weight: [HEADS, SIZE].
+    """
     row = qkv + tl.program_id(0).to(tl.int64) * WIDTH
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     lane = tl.arange(0, LANES)[None, :]
@@ -71,7 +76,8 @@ def _norm_heads(
 
 
 @triton.jit
-def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
+def _silu_and_mul(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
+    """One program computes LANES columns of a row's silu(gates) * ups. x: [rows, 2 * WIDTH]. out: [rows, WIDTH]."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     inside = column < WIDTH

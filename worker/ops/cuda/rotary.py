@@ -5,21 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionMetadata, AttentionShape
+from .. import AttentionMetadata, AttentionShape, LayerKV
 from .tiling import padded, warps_for
 
 _HEADS_PER_PROGRAM = 8
 
 
 def rotate_and_store(
-    shape: AttentionShape, qkv: Tensor, keys: Tensor, values: Tensor, rotations: Tensor, batch: AttentionMetadata
+    shape: AttentionShape, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata
 ) -> None:
-    """`keys` and `values` are one layer's."""
+    """See `PagedAttention.rotate_and_store`."""
     half = shape.head_size // 2
     grid = qkv.shape[0], -(-(shape.heads + 2 * shape.kv_heads) // _HEADS_PER_PROGRAM)
     constants = shape.heads, shape.kv_heads, half, BLOCK_SIZE, _HEADS_PER_PROGRAM, padded(half)
     warps = warps_for(_HEADS_PER_PROGRAM * padded(half))
-    _rotate_and_store[grid](qkv, keys, values, rotations, batch.positions, batch.blocks, *constants, num_warps=warps)
+    _rotate_and_store[grid](qkv, *kv, cos_sin_cache, metadata.positions, metadata.blocks, *constants, num_warps=warps)
 
 
 # A batch's tensors are rows of one array, so their alignment changes with its length.
@@ -28,7 +28,7 @@ def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    rotations: tl.tensor,
+    cos_sin_cache: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
     HEADS: tl.constexpr,
@@ -38,6 +38,11 @@ def _rotate_and_store(
     TOGETHER: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """One program takes TOGETHER heads of a row: it rotates queries in place, and stores rotated keys and values.
+
+    qkv: [rows, HEADS + 2 * KV_HEADS, 2 * HALF]. keys, values: [blocks, KV_HEADS, BLOCK, 2 * HALF]. cos_sin_cache:
+    [positions, 2, HALF]. positions, blocks: [rows].
+    """
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]  # queries, then keys, then values
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
@@ -47,7 +52,7 @@ def _rotate_and_store(
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
     xs, ys = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
     position, block = tl.load(positions + row), tl.load(blocks + row).to(tl.int64)
-    rotation = rotations + position * 2 * HALF + lane + 0 * head  # as wide as the rest, to share their layout
+    rotation = cos_sin_cache + position * 2 * HALF + lane + 0 * head  # as wide as the rest, to share their layout
     cosines, sines = (
         tl.load(rotation, inside & ~is_value, other=1),
         tl.load(rotation + HALF, inside & ~is_value, other=0),

@@ -1,6 +1,6 @@
-"""Draws tokens without sorting the vocabulary: top-k, top-p and min-p each come down to a least weight.
+"""Samples tokens without sorting the vocabulary: top-k, top-p and min-p each come down to a least weight.
 
-One program does all of a row, with no atomics. So every rank of a worker draws the same token, in any batch.
+One program does all of a row, with no atomics. So every rank of a worker samples the same token, in any batch.
 A token's weight is its probability over that of the likeliest.
 """
 
@@ -18,12 +18,14 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
     tokens, run = logits.new_empty(rows, dtype=torch.int32), min(padded(vocab_size), _MAX_RUN)
     runs = padded(-(-vocab_size // run))
-    _draw[(rows,)](logits, settings, torch.empty_like(logits), tokens, vocab_size, run, runs, num_warps=warps_for(run))
+    _sample[(rows,)](
+        logits, settings, torch.empty_like(logits), tokens, vocab_size, run, runs, num_warps=warps_for(run)
+    )
     return tokens
 
 
 @triton.jit(do_not_specialize=["settings"])
-def _draw(
+def _sample(
     logits: tl.tensor,
     settings: tl.tensor,
     scratch: tl.tensor,
@@ -32,7 +34,11 @@ def _draw(
     RUN: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
-    """A greedy row reads its logits once. Another reads them twice, and once or twice more for top-k or top-p."""
+    """One program samples a row's token, as `Ops.sample` says.
+
+    logits, scratch: [rows, VOCAB]. settings: [rows, 5]. tokens: [rows]. A greedy row reads its logits once. Any other
+    reads them twice, and once or twice more for top-k or top-p.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits, scratch, settings = logits + row * VOCAB, scratch + row * VOCAB, settings + row * 5
     lane = tl.arange(0, RUN)
@@ -51,21 +57,21 @@ def _draw(
         top_k, top_p = tl.load(settings + 1), tl.load(settings + 2)
         least, uniform = tl.load(settings + 3), tl.load(settings + 4)
         scale = 1 / temperature
-        # The exact cut-off takes thirty passes, so they are made over a shortlist: the weights above a rough one.
+        # The exact threshold takes thirty passes, so they go over a shortlist: the weights above a rough threshold.
         if top_k < VOCAB:
             tl.store(scratch + lane, tl.exp((peaks - top) * scale), lane < VOCAB)
-            rough = _cut_off(scratch, min(RUN, VOCAB), top_k, True, RUN)  # k lanes have a weight this high
+            rough = _threshold(scratch, min(RUN, VOCAB), top_k, True, RUN)  # k lanes have a weight this high
             count = _shortlist(logits, top, scale, rough, scratch, VOCAB, RUN)
-            bar = _cut_off(scratch, count, top_k, True, RUN)
+            threshold = _threshold(scratch, count, top_k, True, RUN)
             if top_p < 1:
-                wanted = top_p * _mass(scratch, count, bar, False, RUN)
-                bar = tl.maximum(bar, _cut_off(scratch, count, wanted, False, RUN))
-            least = tl.maximum(least, bar)
+                wanted = top_p * _mass(scratch, count, threshold, False, RUN)
+                threshold = tl.maximum(threshold, _threshold(scratch, count, wanted, False, RUN))
+            least = tl.maximum(least, threshold)
         elif top_p < 1:
             total = tl.sum(_run_masses(logits, top, scale, 0.0, VOCAB, RUN, RUNS))
             rough = (1 - top_p) * total / VOCAB  # all that is lower cannot add up to the share that is cut
             count = _shortlist(logits, top, scale, tl.minimum(rough, 1), scratch, VOCAB, RUN)
-            least = tl.maximum(least, _cut_off(scratch, count, top_p * total, False, RUN))
+            least = tl.maximum(least, _threshold(scratch, count, top_p * total, False, RUN))
 
         masses = _run_masses(logits, top, scale, least, VOCAB, RUN, RUNS)
         run, rest = _locate(masses, uniform * tl.sum(masses), RUNS)
@@ -84,7 +90,7 @@ def _weights(
     VOCAB: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """Of one run of tokens, with 0 for any that falls short of `least`."""
+    """The weights of the RUN tokens from `start`, with 0 for any that is below `least`."""
     token = start + tl.arange(0, RUN)
     weights = tl.exp((tl.load(logits + token, token < VOCAB, other=-float("inf")) - top) * scale)
     return tl.where(weights >= least, weights, 0)
@@ -100,6 +106,7 @@ def _run_masses(
     RUN: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> tl.tensor:
+    """The sum of each run's weights that reach `least`: [RUNS]."""
     masses = tl.full([RUNS], 0, tl.float32)
     for start in range(0, VOCAB, RUN):
         mass = tl.sum(_weights(logits, top, scale, least, start, VOCAB, RUN))
@@ -117,7 +124,7 @@ def _shortlist(
     VOCAB: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """Packs the weights that reach `least` together, and says how many they are."""
+    """Packs the weights that reach `least` into `shortlist`, and returns their number."""
     tl.debug_barrier()  # the other threads have finished with what was there
     count = 0
     for start in range(0, VOCAB, RUN):
@@ -129,10 +136,10 @@ def _shortlist(
 
 
 @triton.jit
-def _cut_off(
+def _threshold(
     weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, BY_COUNT: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """The highest bar at which the weights that clear it still make up the `wanted` mass or count."""
+    """The highest threshold at which the weights that reach it still make up the `wanted` mass or count."""
     tl.debug_barrier()  # the other threads have written their weights
     # Positive floats are ordered as their bits are, and those up to 1 have thirty, which are settled one by one.
     bits = 0
@@ -147,6 +154,7 @@ def _cut_off(
 def _mass(
     weights: tl.tensor, count: tl.tensor, least: tl.tensor, BY_COUNT: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
+    """The sum, or the number, of those of the first `count` weights that reach `least`."""
     sums = tl.full([RUN], 0, tl.float32)
     for start in range(0, count, RUN):
         at = start + tl.arange(0, RUN)
@@ -157,7 +165,10 @@ def _mass(
 
 @triton.jit
 def _locate(weights: tl.tensor, point: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The weight that `point` falls in, and how far into it. Rounding cannot push it onto one that is ruled out."""
+    """The index of the weight that `point` falls in when they are laid end to end, and how far into it.
+
+    Weights of zero are skipped, so rounding cannot select a token that is ruled out.
+    """
     index = tl.arange(0, COUNT)
     first_past = tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > point), index, COUNT))
     found = tl.minimum(first_past, tl.max(tl.where(weights > 0, index, 0)))

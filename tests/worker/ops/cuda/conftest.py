@@ -24,5 +24,5 @@ def device(request):
 
 @pytest.fixture
 def half(device):
-    """The interpreter cannot multiply matrices of bfloat16."""
-    return torch.bfloat16 if isinstance(device, Gpu) and device.card.is_modern else torch.float16
+    """The 16-bit type to test in. It is float16 under the interpreter, which cannot multiply matrices of bfloat16."""
+    return torch.bfloat16 if isinstance(device, Gpu) and device.properties.is_modern else torch.float16

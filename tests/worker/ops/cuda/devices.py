@@ -9,17 +9,17 @@ from tokenyard.worker.ops.cuda.device import DeviceProperties
 
 
 class HostDevice:
-    """Keeps tensors in the host's memory, where Triton's interpreter runs the kernels."""
+    """A `Device` that keeps tensors in the host's memory, where Triton's interpreter runs the kernels."""
 
     place = torch.device("cpu")
-    card = DeviceProperties("interpreter", capability=90, processors=1, memory_bytes=1 << 30)
+    properties = DeviceProperties("interpreter", capability=90, num_sms=1, memory_bytes=1 << 30)
 
     def __init__(self):
         self.graphs = weakref.WeakSet()
         self.replayed_rows = []
 
     def free_bytes(self):
-        return self.card.memory_bytes
+        return self.properties.memory_bytes
 
     def held_bytes(self):
         return 0
@@ -51,13 +51,13 @@ class HostDevice:
 
 
 class MetaDevice(HostDevice):
-    """Its tensors have shapes and no contents, so reading one back raises. Downloads are counted, and give zeros."""
+    """A `Device` whose tensors have only shapes, so reading one back raises. Downloads are counted, and give zeros."""
 
     place = torch.device("meta")
 
-    def __init__(self, card):
+    def __init__(self, properties):
         super().__init__()
-        self.card = card
+        self.properties = properties
         self.waits = 0
 
     def upload(self, array):

@@ -19,12 +19,15 @@ from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.step import Limits
 from tokenyard.worker.models.config import read_config
-from tokenyard.worker.models.decoder import Decoder
+from tokenyard.worker.models.hf_config import read_hf_config
+from tokenyard.worker.models.loader import Loader
+from tokenyard.worker.models.registry import FAMILIES
+from tokenyard.worker.models.weight_formats import WEIGHT_FORMATS
 from tokenyard.worker.ops.cuda.device import DeviceProperties
 from tokenyard.worker.ops.cuda.ops import CudaOps
 from tokenyard.worker.runner.model_runner import ModelRunner
 from tokenyard.worker.runner.native_backend import NativeBackend
-from tokenyard.worker.startup.loading import WHOLE, Loaded
+from tokenyard.worker.startup.loading import SINGLE_RANK, LoadedModel
 from tokenyard.worker.startup.startup import warm_up
 
 _LLAMA3_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32}
@@ -44,19 +47,22 @@ SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the
 
 
 class _NoWeights:
+    """A `Checkpoint` that has every tensor, on the `meta` device."""
+
     def read(self, name, shape, rows=slice(None), columns=slice(None)):
         return torch.empty(shape, device="meta")[(rows, columns)[: len(shape)]]
 
 
-def meta_engine(model, device, dtype=torch.bfloat16, quantised=False):
+def meta_engine(model, device, dtype=torch.bfloat16, quantize="none"):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model] | {"num_hidden_layers": 2}))
-        config = read_config(Path(folder))
-    ops = CudaOps(device, dtype, 1, quantised)
+        hf_config, config = read_hf_config(Path(folder)), read_config(Path(folder))
+    ops = CudaOps(device, dtype, 1)
     ops.graph_sizes = (1, 2, 16, 256)
     limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
-    runner = ModelRunner(NativeBackend(Decoder(config, _NoWeights(), ops, WHOLE), limits), limits)
-    return Loaded(ModelCard(model, BLOCK_SIZE, config.vocab_size, limits.model_len), limits, runner).engine()
+    loader = Loader(config, _NoWeights(), WEIGHT_FORMATS[quantize](ops), ops, SINGLE_RANK)
+    runner = ModelRunner(NativeBackend(FAMILIES[hf_config.model_type](hf_config, loader), limits), limits)
+    return LoadedModel(ModelCard(model, BLOCK_SIZE, config.vocab_size, limits.model_len), limits, runner).engine()
 
 
 def every_kind_of_request():
@@ -69,6 +75,8 @@ def every_kind_of_request():
 
 
 class Cubin(NamedTuple):
+    """One compiled kernel, and what it needs of the card."""
+
     kernel: str
     key: str
     shared_bytes: int
@@ -102,7 +110,9 @@ class _Driver:
         return launch
 
     def load_binary(self, name, cubin, shared_bytes, device):
-        """In place of the function's handle, which each launch is given, there is the size of its stack."""
+        """Returns the size of the kernel's stack in place of its handle, which is how each launch gets to see that
+        size.
+        """
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             Path(file.name).write_bytes(cubin)
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
@@ -112,11 +122,11 @@ class _Driver:
 _driver = _Driver()
 
 
-def compile_and_serve(model, capability, dtype, quantised=False):
+def compile_and_serve(model, capability, dtype, quantize="none"):
     """The cubins that start-up launches, and those that serving then does. Needs a process with no interpreter."""
     triton.runtime.driver.set_active(_driver)
     _driver.capability, _driver.launched = capability, set()
-    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), dtype, quantised))
+    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), dtype, quantize))
     at_start, _driver.launched = _driver.launched, set()
     for count in (0, 1, 2, 16, 140):
         engine.run([*(request(random_prompt(2 + each % 3), 3) for each in range(count)), *every_kind_of_request()])

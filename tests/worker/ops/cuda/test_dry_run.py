@@ -14,7 +14,7 @@ from tests.worker.ops.cuda.dry_run import CARDS, SHARED_BYTES, compile_and_serve
 from tokenyard.bench.gpu import QWEN3_0_6B
 from tokenyard.worker.runner.model_runner import ModelRunner
 
-KERNELS = {"_add_norm", "_attend", "_draw", "_gate", "_join", "_rotate_and_store"}
+KERNELS = {"_attend", "_fused_add_rms_norm", "_merge_splits", "_sample", "_silu_and_mul", "_rotate_and_store"}
 
 
 class Watch(TorchDispatchMode):
@@ -42,7 +42,9 @@ def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch):
     )
 
     def launch(runner, step, unwatched=ModelRunner.launch):
-        masked = structs.replace(step.chunks[0], allowed=b"\xff" * (QWEN3_0_6B["vocab_size"] // 8))  # as by a grammar
+        masked = structs.replace(
+            step.chunks[0], grammar_bitmask=b"\xff" * (QWEN3_0_6B["vocab_size"] // 8)
+        )  # as by a grammar
         with watch:
             return unwatched(runner, structs.replace(step, chunks=[masked, *step.chunks[1:]]))
 
@@ -85,7 +87,7 @@ def compiler(tmp_path_factory):
 )
 def test_every_kernel_compiles_for_the_card_before_serving_begins(compiler, model, capability, dtype):
     at_start, serving = compiler.submit(compile_and_serve, model, capability, getattr(torch, dtype)).result()
-    assert {cubin.kernel for cubin in at_start} == KERNELS | (set() if model == "llama3-8b" else {"_norm_heads"})
+    assert {cubin.kernel for cubin in at_start} == KERNELS | (set() if model == "llama3-8b" else {"_qk_norm"})
     assert serving == at_start
     assert max(cubin.shared_bytes for cubin in at_start) <= SHARED_BYTES[capability]
     if model != "head-256":
@@ -94,9 +96,9 @@ def test_every_kernel_compiles_for_the_card_before_serving_begins(compiler, mode
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (75, "float16")])
-def test_so_do_those_for_int8(compiler, capability, dtype):
+def test_the_int8_kernels_compile_for_the_card_before_serving_begins(compiler, capability, dtype):
     at_start, serving = compiler.submit(
-        compile_and_serve, "qwen3-0.6b", capability, getattr(torch, dtype), True
+        compile_and_serve, "qwen3-0.6b", capability, getattr(torch, dtype), "int8"
     ).result()
     products = [cubin for cubin in at_start if cubin.kernel == "_multiply"]
     assert products and serving == at_start

@@ -22,7 +22,7 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes
 def cuda_engine(device):
     def make(folder, dtype=torch.float32, **settings):
         share_bytes = device.held_bytes() + SPARE_BYTES + (256 << 20)  # earlier tests may leave cuBLAS's workspaces
-        ops = CudaOps(device, dtype, share_bytes / device.card.memory_bytes)
+        ops = CudaOps(device, dtype, share_bytes / device.properties.memory_bytes)
         ops.graph_sizes = (1, 4)
         return load(EngineSettings(str(folder), **SMALL | settings), ops=ops).engine()
 
@@ -30,7 +30,7 @@ def cuda_engine(device):
 
 
 def ragged_requests(**fields):
-    """They end at different steps, so decoding goes from three rows, padded to four, down to one."""
+    """Three requests that end at different steps, so decoding goes from three rows, padded to four, down to one."""
     return [request(random_prompt(length, length), count, **fields) for length, count in [(3, 5), (14, 4), (22, 5)]]
 
 
@@ -65,7 +65,7 @@ def test_half_precision_strays_little_further_than_in_transformers(tmp_path, cud
 
 
 @pytest.mark.slow
-def test_seeded_draws_are_those_of_the_cpu_even_after_preemption(tiny, make_engine, cuda_engine):
+def test_seeded_samples_are_those_of_the_cpu_even_after_preemption(tiny, make_engine, cuda_engine):
     sampling = Sampling(seed=7, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={5: 2})
     requests = [request(random_prompt(length, length), 6, sampling) for length in (13, 14, 15)]
     engine = cuda_engine(tiny, kv_cache_memory_bytes=5 * make_engine().block_bytes)

@@ -81,13 +81,13 @@ def test_serving_neither_compiles_nor_waits_but_for_results(tmp_path, make_engin
     assert compiled == []
 
 
-def test_the_pool_fills_the_share_of_memory_and_no_more(device, make_engine):
+def test_the_kv_cache_fills_the_share_of_memory_and_no_more(device, make_engine):
     free_bytes = device.free_bytes()
     warm_up(engine := make_engine(device="cuda", gpu_memory_fraction=0.25))
-    share = (free_bytes - torch.cuda.mem_get_info()[0]) / device.card.memory_bytes
-    assert 0.15 < engine.limits.blocks * engine.block_bytes / device.card.memory_bytes < share <= 0.25
+    share = (free_bytes - torch.cuda.mem_get_info()[0]) / device.properties.memory_bytes
+    assert 0.15 < engine.limits.blocks * engine.block_bytes / device.properties.memory_bytes < share <= 0.25
 
 
-def test_a_pool_larger_than_the_card_is_refused(device, make_engine):
+def test_a_kv_cache_larger_than_the_card_is_refused(device, make_engine):
     with pytest.raises(SetupError, match="is free beside the weights"):
-        make_engine(device="cuda", kv_cache_memory_bytes=2 * device.card.memory_bytes)
+        make_engine(device="cuda", kv_cache_memory_bytes=2 * device.properties.memory_bytes)

@@ -11,7 +11,7 @@ from tokenyard.worker.startup.loading import load
 
 
 @pytest.mark.slow
-def test_when_asked_for_it_gives_the_tokens_of_plain_decoding_in_fewer_steps(tiny, device, make_engine):
+def test_speculation_gives_the_tokens_of_plain_decoding_in_fewer_steps(tiny, device, make_engine):
     ops = CudaOps(device, torch.float32, 1)
     ops.graph_sizes = (1, 4, 8)
     settings = EngineSettings(str(tiny), max_num_seqs=2, kv_cache_memory_bytes=1 << 20, speculate=3)

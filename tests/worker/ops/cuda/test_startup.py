@@ -9,7 +9,6 @@ import torch
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.ops.cuda.dry_run import CARDS
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.ops import AttentionShape
 from tokenyard.worker.ops.cuda import choose_dtype
 from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
 from tokenyard.worker.ops.cuda.requirements import check_requirements
@@ -70,12 +69,12 @@ def test_kv_gets_what_weights_and_a_step_leave_of_the_share_or_of_what_is_free(o
     ops = CudaOps(device, torch.bfloat16, 0.75)
     device.free_bytes = lambda: (80 - others_gib - 16) * GIB  # the others came while it loaded
     device.held_bytes = lambda: 16 * GIB
-    device.transient_bytes = lambda work: work() and 3 * GIB
-    budget = ops.kv_budget_bytes(0, lambda: ops.paged_attention(AttentionShape(16, 8, 8, 128), 1024))  # 1 GiB
+    device.transient_bytes = lambda work: work() or 3 * GIB
+    budget = ops.kv_budget_bytes(0, profile_run=lambda: None, profile_kv_bytes=GIB)
     assert budget == kv_gib * GIB - SPARE_BYTES
 
 
-@pytest.mark.parametrize("failing", ["matrix", "paged_attention"])
+@pytest.mark.parametrize("failing", ["linear", "empty_kv"])
 def test_running_out_of_memory_is_reported_with_the_numbers(tiny, failing):
     def run_out(*_):
         raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")

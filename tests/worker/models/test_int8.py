@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from tests.worker.checkpoints import make_checkpoint, make_encoder
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
-from tokenyard.bench.perplexity import perplexity, pooling_inputs
+from tokenyard.bench.perplexity import passages, perplexity
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.settings import EngineSettings
@@ -14,9 +14,7 @@ from tokenyard.worker.startup.startup import start_engine
 
 @pytest.mark.slow
 def test_perplexity_stays_within_one_percent(smollm2, make_engine):
-    prompts = [
-        each.ids for each in Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode_batch(pooling_inputs()[:5])
-    ]
+    prompts = [each.ids for each in Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode_batch(passages()[:5])]
 
     def measure(quantize):
         streams = make_engine(smollm2, quantize=quantize).run(request(each, 0, prompt_logprobs=0) for each in prompts)
@@ -37,15 +35,15 @@ def test_a_request_gives_the_same_bits_alone_and_in_a_crowd(make_engine):
     assert answer([]) == answer(crowd, max_num_batched_tokens=29) == answer([], max_num_batched_tokens=1)
 
 
-def test_its_workers_share_no_blocks_with_exact_ones(make_engine):
+def test_int8_workers_share_no_blocks_with_exact_ones(make_engine):
     assert make_engine(quantize="int8").card.identity != make_engine().card.identity
 
 
-def test_the_transformers_path_refuses_it(tmp_path, make_engine):
+def test_the_transformers_path_refuses_int8(tmp_path, make_engine):
     with pytest.raises(SetupError, match="'gelu' takes the transformers path, which has no --quantize"):
         make_engine(make_checkpoint(tmp_path, "llama-gelu"), quantize="int8")
 
 
-def test_an_embedder_refuses_it(tmp_path):
+def test_an_embedder_refuses_int8(tmp_path):
     with pytest.raises(SetupError, match=r"--quantize is for models that generate text.* one to embed"):
         start_engine(EngineSettings(str(make_encoder(tmp_path)), quantize="int8"), rendezvous=None)

@@ -1,0 +1,19 @@
+"""The one value that describes a step's rows to a native model."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ops import AttentionMetadata, LayerKV
+
+
+class ForwardBatch(NamedTuple):
+    """All that a forward pass reads besides the weights, with one row for each token.
+
+    Every layer is passed this value, down to the linear ones, so nothing about a step is kept in a layer or a global.
+    """
+
+    tokens: Tensor  # [rows], int32
+    cos_sin_cache: Tensor  # [positions, 2, head_size / 2]
+    attention: list[AttentionMetadata]  # by layer; the layers of a cache group share theirs
+    kv: list[LayerKV]  # by layer

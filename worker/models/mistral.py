@@ -1,0 +1,22 @@
+"""Mistral: Llama with no biases, and the same sliding window, if any, in every layer."""
+
+from .decoder import Decoder
+from .hf_config import HFConfig
+from .layers.attention import Attention
+from .layers.decoder_layer import DecoderLayer
+from .layers.feed_forward import DenseFeedForward
+from .layers.norm import RMSNorm
+from .loader import Loader
+
+
+def build(hf_config: HFConfig, loader: Loader) -> Decoder:
+    def layer(index: int, prefix: str) -> DecoderLayer:
+        window = hf_config.sliding_window
+        return DecoderLayer(
+            RMSNorm(loader, f"{prefix}input_layernorm."),
+            Attention(loader, f"{prefix}self_attn.", index, window=window),
+            RMSNorm(loader, f"{prefix}post_attention_layernorm."),
+            DenseFeedForward(loader, f"{prefix}mlp."),
+        )
+
+    return Decoder(loader, layer)
