@@ -13,7 +13,7 @@ import pytest
 
 from tests.e2e.fleet import TOKENYARD
 from tests.frontend import site as site_module
-from tests.frontend.families import relative, serving, with_markers
+from tests.frontend.families import serving, with_markers, with_template
 from tests.frontend.site import MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.settings import Access
@@ -114,7 +114,7 @@ def test_piped_input_is_one_message_and_only_the_answer_comes_out_as_text(site):
 
 
 def test_reasoning_and_a_cut_are_told_apart_from_the_answer(model):
-    with serving(relative(model, "qwen3", tokenizer=with_markers(model.tokenizer, True))) as site:
+    with serving(with_template(model, "qwen3", tokenizer=with_markers(model.tokenizer, True))) as site:
         site.say(f"<think>\n{HOSTILE}\n</think>\n\nOne two three")
         chat = run(site, "chat", "--max-tokens", str(len(site.workers[0].script) - 1), input="Count")
     assert chat.stdout == "One two\n"

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.frontend.families import relative, serving, with_markers
+from tests.frontend.families import serving, with_markers, with_template
 from tests.frontend.site import MODEL, running_site
 from tokenyard.frontend.inputs.model import load_model
 
@@ -48,7 +48,7 @@ def shared_site(model):
 @pytest.fixture(scope="module")
 def qwen(model):
     """A site with Qwen3's template, and a worker for each test to script."""
-    with serving(relative(model, "qwen3", tokenizer=with_markers(model.tokenizer, True))) as site:
+    with serving(with_template(model, "qwen3", tokenizer=with_markers(model.tokenizer, True))) as site:
         yield site
 
 

@@ -73,7 +73,7 @@ def template(name):
     return ChatTemplate(TEMPLATES[name], name, SPECIAL_TOKENS)
 
 
-def relative(model, name, tool_parser=None, reasoning_parser=None, **changes):
+def with_template(model, name, tool_parser=None, reasoning_parser=None, **changes):
     """`model`, with one of trl's templates and the parsers that go with it."""
     hints = ModelHints(None, name, TEMPLATES[name])
     formats = {

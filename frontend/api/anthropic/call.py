@@ -15,7 +15,7 @@ from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
 from ...inputs.conversation import Conversation, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
-from ...inputs.reshaping.messages import in_place
+from ...inputs.reshaping.messages import inline_late_instructions
 from ...structured.grammar.constraint import JsonSchema
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .writer import MessagesWriter
@@ -147,7 +147,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
             history += message.chat_messages(f"messages[{index}].content")
         switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
         variables = template_variables(self.output_config.effort, switches | self.chat_template_kwargs)
-        return Conversation(in_place(history), variables, self._toolset())
+        return Conversation(inline_late_instructions(history), variables, self._toolset())
 
     @property
     def skill(self) -> Skill:

@@ -13,7 +13,7 @@ from ...core.tools import MAX_NAME_CHARS, Schema, Tool, offer, refuse_built_in
 from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
-from ...inputs.reshaping.messages import in_place
+from ...inputs.reshaping.messages import inline_late_instructions
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
@@ -156,7 +156,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
         variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
         text_format = convert(self.text, TextConfig, "text").format
         return Request(
-            prompts=[Conversation(in_place(history), variables, toolset)],
+            prompts=[Conversation(inline_late_instructions(history), variables, toolset)],
             prompt_field="input",
             sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
             seed=self.seed,

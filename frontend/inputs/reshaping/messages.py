@@ -50,7 +50,7 @@ def with_speakers(messages: list[ChatMessage]) -> list[ChatMessage]:
     ]
 
 
-def in_place(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+def inline_late_instructions(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
     """Turns system and developer messages that come after the start into user messages, in the same place.
 
     Some templates refuse such messages, and moving them to the start would spoil the cached prefix. One that follows a

@@ -17,7 +17,7 @@ from ...structured.parsing.formats import ToolCallFormat
 from ...text.chat_template import ChatMessage, ChatTemplate, PastCall, PastFunction, sentinel
 from .history import with_history, with_tool_prompt
 from .messages import (
-    in_place,
+    inline_late_instructions,
     merged,
     one_answer_each,
     opened_by_user,
@@ -95,7 +95,7 @@ def _repaired(
     if Repair.CALLS_AS_TEXT in repairs:
         caps = replace(caps, arguments=None, results=False, parallel=True, text_with_calls=True)
     if Repair.INLINE_LATE_INSTRUCTIONS in repairs:
-        first, *rest = messages = in_place(messages)
+        first, *rest = messages = inline_late_instructions(messages)
         if first.role == "system" and not caps.system:
             messages = merged([replace(first, role="user"), *rest])
     if Repair.ORPHANS_AS_USER_MESSAGES in repairs:

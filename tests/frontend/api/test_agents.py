@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.frontend.families import ASK, BREST, CALL, THOUGHT, exchange, relative, serving, tool, with_markers
+from tests.frontend.families import ASK, BREST, CALL, THOUGHT, exchange, serving, tool, with_markers, with_template
 from tests.frontend.serving.test_answers import tokenized_bytewise
 from tests.frontend.site import MODEL
 from tests.frontend.text.test_text import cut_at_first_stop
@@ -98,7 +98,7 @@ def test_special_markers_reach_the_parser_only_of_a_request_that_may_call(qwen):
 
 
 def test_with_thinking_off_all_is_content(model):
-    with serving(relative(model, "qwen3_5_think")) as site:
+    with serving(with_template(model, "qwen3_5_think")) as site:
         site.say("At six.")
         thinking, direct = (both_ways(site, chat_template_kwargs={"enable_thinking": on}) for on in (True, False))
         forced = both_ways(site, chat_template_kwargs={"force_nonempty_content": True})
@@ -109,7 +109,7 @@ def test_with_thinking_off_all_is_content(model):
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_every_format_is_served_with_markers_flagged_special_and_a_template_that_knows_no_tools(model, name):
-    with serving(relative(model, "qwen2", name, tokenizer=with_markers(model.tokenizer, True))) as site:
+    with serving(with_template(model, "qwen2", name, tokenizer=with_markers(model.tokenizer, True))) as site:
         site.say(written := CALL_FORMATS[name][0].write([("tide", BREST)]))
         (call,) = both_ways(site, messages=exchange(BREST), tools=[tool()]).choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("tide", BREST)
@@ -117,7 +117,7 @@ def test_every_format_is_served_with_markers_flagged_special_and_a_template_that
 
 
 def test_kimis_ids_go_on_from_the_history(model):
-    with serving(relative(model, "qwen2", "kimi_k2")) as site:
+    with serving(with_template(model, "qwen2", "kimi_k2")) as site:
         site.say(CALL_FORMATS["kimi_k2"][0].write([("tide", BREST)]))
         call = next(site.chat(exchange(BREST, {}), tools=[tool()], stream=True)).choices[0].delta.tool_calls[0]
     assert (call.id, call.index) == ("functions.tide:2", 0)
@@ -125,7 +125,7 @@ def test_kimis_ids_go_on_from_the_history(model):
 
 @pytest.fixture(scope="module")
 def filtered(model):
-    with serving(relative(model, "qwen3", blocklist=Blocklist(["secret plan", "潮"]))) as site:
+    with serving(with_template(model, "qwen3", blocklist=Blocklist(["secret plan", "潮"]))) as site:
         yield site
 
 

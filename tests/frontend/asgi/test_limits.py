@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from tests.frontend.families import planned, relative, tool
+from tests.frontend.families import planned, tool, with_template
 from tokenyard.frontend.api.llama.calls import MAX_STRINGS
 from tokenyard.frontend.asgi.bodies import EXPLAINED_BYTES, MAX_BRACKETS, MAX_DEPTH
 from tokenyard.frontend.core.errors import InvalidRequest
@@ -73,7 +73,7 @@ def test_tools_are_limited_in_number_and_in_the_length_of_their_names(shared_sit
 def test_a_grammar_is_given_up_as_soon_as_it_outgrows_its_limit(model):
     properties = {f"p{number}": {"type": "integer"} for number in range(1000)}
     schema = {"properties": properties, "$defs": {"long": {"const": "a" * 100_000}}}  # 100 MB, with one for each
-    coder = relative(model, "qwen2_5", "qwen3_coder")
+    coder = with_template(model, "qwen2_5", "qwen3_coder")
     tracemalloc.start()
     try:
         with pytest.raises(InvalidRequest, match=f"limit is {MAX_GRAMMAR_BYTES}"):

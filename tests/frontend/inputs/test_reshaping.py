@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.frontend.families import ASK, BREST, TEMPLATES, exchange, relative, tool
+from tests.frontend.families import ASK, BREST, TEMPLATES, exchange, tool, with_template
 from tests.frontend.inputs.conversations import ORDERS, TOOLS, conversation, random_order
 from tests.frontend.inputs.test_templates import TEXT_TEMPLATES, rendered, theirs, undated
 from tokenyard.frontend.api.anthropic.call import MessagesRequest
@@ -18,7 +18,7 @@ FOR_INFERENCE = [name for name in TEMPLATES if not name.endswith("_training")]
 
 
 def prompt_of(model, name, messages, tools=TOOLS):
-    return rendered(relative(model, name), messages, tools=tools)[0]
+    return rendered(with_template(model, name), messages, tools=tools)[0]
 
 
 def as_responses(messages):
@@ -71,7 +71,7 @@ def assert_whole(prompt, words):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_any_order_of_roles_reaches_any_template_whole(model, name):
-    model = relative(model, name)
+    model = with_template(model, name)
     for order in () if re.search(r"_v\d+$|_training$", name) else ORDERS:  # variants get only the random ones
         messages, words = conversation(order)
         assert_whole(rendered(model, messages, tools=TOOLS if len(order) % 2 else [])[0], words)
@@ -88,7 +88,7 @@ def test_an_unusual_order_that_a_template_shows_whole_is_left_as_it_is(model, na
     whole = [
         (sent, prompt) for sent, words in orders if (prompt := theirs(name, sent)) and all(map(prompt.count, words))
     ]
-    assert whole or not relative(model, name).chat_template.caps.system
+    assert whole or not with_template(model, name).chat_template.caps.system
     for messages, expected in whole:
         assert undated(prompt_of(model, name, messages, [])) == undated(expected)
 
@@ -157,7 +157,7 @@ def test_a_result_that_is_late_or_has_no_call_is_shown_too(model, name):
 
 @pytest.mark.parametrize("name", FOR_INFERENCE)
 def test_a_reminder_after_a_result_keeps_the_reasoning_before_it(model, name):
-    model, (ask, caller, answer) = relative(model, name), exchange(BREST)
+    model, (ask, caller, answer) = with_template(model, name), exchange(BREST)
     loop = [ask, caller | {"reasoning_content": "Ask Brest first."}, answer]
     reminded = in_every_dialect(model, [*loop, {"role": "system", "content": "Be brief."}])
     for without, prompt in zip(in_every_dialect(model, loop), reminded, strict=True):
@@ -206,7 +206,7 @@ def test_what_no_template_can_show_is_refused(model, message, cause):
 
 
 def test_a_template_that_drops_messages_in_any_form_refuses_them(model):
-    model = relative(model, "qwen2", chat_template=ChatTemplate("{{ messages[-1].content }}", "a test", {}))
+    model = with_template(model, "qwen2", chat_template=ChatTemplate("{{ messages[-1].content }}", "a test", {}))
     assert rendered(model, conversation("su")[0])[0] == "text0_\n\ntext1_"
     with pytest.raises(InvalidRequest, match="leave out a part of the `messages`"):
         rendered(model, conversation("uau")[0])

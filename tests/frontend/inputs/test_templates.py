@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.frontend.families import ASK, BREST, SPECIAL_TOKENS, TEMPLATES, calls_in, exchange, relative, tool
+from tests.frontend.families import ASK, BREST, SPECIAL_TOKENS, TEMPLATES, calls_in, exchange, tool, with_template
 from tests.frontend.inputs.test_prompts import edit_json
 from tests.frontend.site import MODEL
 from tokenyard.frontend.api.openai.chat import ChatRequest
@@ -56,7 +56,7 @@ def undated(prompt):
 
 @pytest.mark.parametrize("name", TEXT_TEMPLATES)
 def test_the_prompt_is_transformers_own_wherever_that_loses_nothing(model, name):
-    model, compared = relative(model, name), 0
+    model, compared = with_template(model, name), 0
     cases = [
         ([ASK], [ASK], None, {}, []),
         ([SYSTEM, *CHAT], [SYSTEM, *CHAT], None, {}, []),
@@ -75,7 +75,7 @@ def test_the_prompt_is_transformers_own_wherever_that_loses_nothing(model, name)
 
 @pytest.mark.parametrize("name", TEXT_TEMPLATES)
 def test_no_template_loses_a_tool_a_call_or_a_result(model, name):
-    prompt, _ = rendered(relative(model, name), exchange(BREST, content=None), tools=TOOLS)
+    prompt, _ = rendered(with_template(model, name), exchange(BREST, content=None), tools=TOOLS)
     assert [word for word in ("Tide tables", ASK["content"], "Brest", "06:10") if word not in prompt] == []
     assert '\\"port' not in prompt
     assert "None" not in prompt.partition(ASK["content"])[2]
@@ -90,7 +90,7 @@ def test_developers_parts_and_empty_lists_of_calls_suit_the_fussy_templates(mode
         {"role": "assistant", "content": "D4", "tool_calls": [], "refusal": None, "function_call": None},
         {"role": "user", "content": "E5"},
     ]
-    prompt, _ = rendered(relative(model, name), messages)
+    prompt, _ = rendered(with_template(model, name), messages)
     assert re.search("A1.*B2.*C3.*D4.*E5", prompt, re.DOTALL)
     assert "'text'" not in prompt
 
@@ -111,7 +111,7 @@ TRICKY = {"port": ' "Brest"\n</b> 潮 ', "code": "007", "days": 2, "spring": Tru
 
 @pytest.mark.parametrize(("parser", "name"), [(parser, name) for parser, names in FAMILIES.items() for name in names])
 def test_calls_come_back_from_their_familys_template(model, parser, name):
-    model = relative(model, name)
+    model = with_template(model, name)
     tools = [tool(parameters={"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}})]
     every = [TRICKY] if parser == "llama3_json" else [TRICKY, {}, BREST]
     prompt, parser_config = rendered(model, exchange(*every), tools=tools)
@@ -141,25 +141,25 @@ def test_calls_come_back_from_their_familys_template(model, parser, name):
     ],
 )
 def test_the_end_of_the_prompt_says_whether_reasoning_has_begun(model, name, fields, begun):
-    _, parser_config = rendered(relative(model, name), CHAT, **fields)
+    _, parser_config = rendered(with_template(model, name), CHAT, **fields)
     assert (parser_config.reasoning_state and parser_config.reasoning_state.begun) is begun
 
 
 def test_r1_starts_in_its_reasoning_unless_the_template_has_a_way_to_say_so(model):
-    assert rendered(relative(model, "qwen2_5", reasoning_parser="deepseek-r1"), [ASK])[1].reasoning_state.begun
-    _, parser_config = rendered(relative(model, "deepseekv3", reasoning_parser="deepseek-r1"), exchange(BREST))
+    assert rendered(with_template(model, "qwen2_5", reasoning_parser="deepseek-r1"), [ASK])[1].reasoning_state.begun
+    _, parser_config = rendered(with_template(model, "deepseekv3", reasoning_parser="deepseek-r1"), exchange(BREST))
     assert not parser_config.reasoning_state.begun
 
 
 def test_the_effort_reaches_a_template_that_knows_it(model):
-    assert "effort is set to low" in rendered(relative(model, "qwen3_8"), [ASK], reasoning_effort="low")[0]
+    assert "effort is set to low" in rendered(with_template(model, "qwen3_8"), [ASK], reasoning_effort="low")[0]
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
 def test_earlier_reasoning_reaches_the_template_under_either_name(model, field):
     messages = exchange(BREST)
     messages[1][field] = "Tables needed."
-    assert "<think>\nTables needed.\n</think>" in rendered(relative(model, "qwen3"), messages)[0]
+    assert "<think>\nTables needed.\n</think>" in rendered(with_template(model, "qwen3"), messages)[0]
 
 
 @pytest.mark.parametrize(
@@ -191,9 +191,9 @@ def test_parsers_follow_the_template_and_then_the_model_type(
 
 
 def test_a_flag_overrides_the_evidence(model):
-    assert relative(model, "qwen3_5_think", "hermes").call_formats == CALL_FORMATS["qwen3"]
-    assert relative(model, "qwen2_5", reasoning_parser="nano_v3").reasoning_format == REASONING_FORMATS["nano-v3"]
-    bare = relative(model, "qwen3", "none", "none")
+    assert with_template(model, "qwen3_5_think", "hermes").call_formats == CALL_FORMATS["qwen3"]
+    assert with_template(model, "qwen2_5", reasoning_parser="nano_v3").reasoning_format == REASONING_FORMATS["nano-v3"]
+    bare = with_template(model, "qwen3", "none", "none")
     assert (bare.call_formats, bare.reasoning_format) == (None, None)
 
 
@@ -220,7 +220,7 @@ def test_no_template_loses_or_refuses_what_agents_send_and_no_other_prompt_chang
     def called(*every, content=""):
         return exchange(*every, content=content), exchange(*every, content=content, encode=dict)
 
-    model, late = relative(model, name), [*CHAT[:2], {"role": "system", "content": "In French."}, CHAT[2]]
+    model, late = with_template(model, name), [*CHAT[:2], {"role": "system", "content": "In French."}, CHAT[2]]
     cases = [
         ([SYSTEM, ASK], [SYSTEM, ASK], None, ["Be brief."]),
         (late, late, None, ["In French."]),
@@ -241,13 +241,15 @@ def test_no_template_loses_or_refuses_what_agents_send_and_no_other_prompt_chang
 
 def test_where_a_message_has_room_for_one_call_each_is_followed_by_its_own_result(model):
     ask, calls, first, second = exchange(BREST, {"port": "Cork"})
-    prompt, _ = rendered(relative(model, "llama3_1"), [ask, calls, second | {"content": "07:20"}, first], tools=TOOLS)
+    prompt, _ = rendered(
+        with_template(model, "llama3_1"), [ask, calls, second | {"content": "07:20"}, first], tools=TOOLS
+    )
     assert re.search("Brest.*06:10.*Cork.*07:20", prompt, re.DOTALL)
 
 
 @pytest.mark.parametrize("name", TEXT_TEMPLATES)
 def test_a_past_call_may_have_both_reasoning_and_text(model, name):
     ask, caller, result = exchange(BREST, content="Let me see.")
-    prompt, _ = rendered(relative(model, name), [ask, caller | {"reasoning_content": "Hm."}, result], tools=TOOLS)
+    prompt, _ = rendered(with_template(model, name), [ask, caller | {"reasoning_content": "Hm."}, result], tools=TOOLS)
     assert "Let me see." in prompt and "Brest" in prompt
     assert name != "gptoss" or "analysis<|message|>Hm.\n\nLet me see.<|end|>" in prompt

@@ -10,7 +10,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, relative, tool, with_markers
+from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, tool, with_markers, with_template
 from tests.frontend.site import MODEL
 from tests.frontend.structured.request_grammar import DAYS, PATTERNED, SHORT, RequestGrammar, llguidance_tokenizer
 from tests.waiting import wait_until
@@ -45,7 +45,7 @@ def tokenizer(request, model):
 def model_writing(model, tokenizer, name, call_format):
     """A model that writes its calls in `call_format`, a variant of the parser `name`."""
     format = [call_format, *(other for other in CALL_FORMATS[name] if other is not call_format)]
-    return relative(model, "qwen2_5", tokenizer=tokenizer, call_formats=format)
+    return with_template(model, "qwen2_5", tokenizer=tokenizer, call_formats=format)
 
 
 @pytest.mark.parametrize("special", [True, False])
@@ -112,7 +112,7 @@ def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_canno
         "tools": [tool(), tool("wind", unique)],
         "tool_choice": {"type": "function", "function": {"name": "wind"}},
     }
-    grammar, call = RequestGrammar(relative(model, "smollm2", "none"), **fields), ("wind", {"at": [1]})
+    grammar, call = RequestGrammar(with_template(model, "smollm2", "none"), **fields), ("wind", {"at": [1]})
     (call_format,) = grammar.parser_config.call_formats
     assert [grammar.accepts(call_format.write(calls)) for calls in ([call], [call] * 2, [("tide", BREST)])] == [
         True,
@@ -131,7 +131,7 @@ def test_a_named_tool_is_called_once_even_with_no_parser_and_a_schema_that_canno
     ],
 )
 def test_a_model_may_think_before_the_schema_applies(model, tokenizer, name, fields, allowed):
-    grammar = RequestGrammar(relative(model, name, tokenizer=tokenizer), response_format=AS_DAYS, **fields)
+    grammar = RequestGrammar(with_template(model, name, tokenizer=tokenizer), response_format=AS_DAYS, **fields)
     for opening in ["", "Hm {.\n</think>\n\n", "<think>\nHm {.\n</think>\n\n", "<think></think>Well</think>"]:
         assert grammar.accepts(opening + '{"days": 2}') == (opening in allowed)
         assert not grammar.accepts(opening + "Two days.")
@@ -139,7 +139,7 @@ def test_a_model_may_think_before_the_schema_applies(model, tokenizer, name, fie
 
 
 def test_a_model_may_think_before_a_strict_call_or_a_regex(model, tokenizer):
-    model = relative(model, "qwen3", tokenizer=tokenizer)
+    model = with_template(model, "qwen3", tokenizer=tokenizer)
     thought, (call_format,) = "<think>\nHm.\n</think>\n\n", model.call_formats
     strict = RequestGrammar(model, tools=[tool(strict=True)])
     assert strict.accepts(thought + call_format.write([("tide", BREST)]))

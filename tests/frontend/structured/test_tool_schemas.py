@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frontend.families import BREST, planned, relative, tool
+from tests.frontend.families import BREST, planned, tool, with_template
 from tests.frontend.structured.request_grammar import DAYS, PATTERNED, SHORT, RequestGrammar
 from tokenyard.frontend.core.errors import InvalidRequest
 
@@ -10,7 +10,7 @@ from tokenyard.frontend.core.errors import InvalidRequest
 def forced(model, parser, schema, **others):
     """Returns a function that says whether a forced call may have given arguments, in the format's native form."""
     grammar = RequestGrammar(
-        relative(model, "qwen2_5", parser), tools=[tool(parameters=schema, **others)], tool_choice="required"
+        with_template(model, "qwen2_5", parser), tools=[tool(parameters=schema, **others)], tool_choice="required"
     )
     return lambda **arguments: grammar.accepts(grammar.parser_config.call_formats[0].write([("tide", arguments)]))
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
-from tests.frontend.families import ASK, MARKERS, TEMPLATES, planned, relative, tool, with_markers
+from tests.frontend.families import ASK, MARKERS, TEMPLATES, planned, tool, with_markers, with_template
 from tokenyard.frontend.api.openai.chat import ChatRequest
 from tokenyard.frontend.inputs.chat_prompt import chat_prompt
 from tokenyard.frontend.text.control import ControlTokens, control_tokens
@@ -52,14 +52,14 @@ def test_a_message_with_the_text_of_a_special_token_is_tokenized_as_text(model):
 def test_no_field_makes_a_control_token_on_any_template(model, special):
     tokenizer = with_markers(model.tokenizer, special)
     for name in TEMPLATES:
-        family = relative(model, name, tokenizer=tokenizer)
+        family = with_template(model, name, tokenizer=tokenizer)
         forged, harmless = (prompt_of(family, **everywhere(text)) for text in (FORGERY, "Hello"))
         assert controls_in(family, forged) == controls_in(family, harmless), name
         assert tokenizer.decode(forged).count("Hello") == tokenizer.decode(harmless).count("Hello") > 4, name
 
 
 def test_a_template_cannot_be_made_to_complete_a_control_token(model):
-    qwen = relative(model, "qwen3_coder", tokenizer=with_markers(model.tokenizer, False))
+    qwen = with_template(model, "qwen3_coder", tokenizer=with_markers(model.tokenizer, False))
 
     def controls(key, argument):
         request = everywhere("Hello")
@@ -117,20 +117,20 @@ def test_an_html_tag_with_a_token_of_its_own_is_text_unless_the_template_uses_it
 
 @pytest.mark.parametrize(("content", "parser"), [("<think>\nHm.\n</think>\n\nSix.", None), ("Hm.</think>Six.", "none")])
 def test_reasoning_that_a_client_left_in_an_answer_is_still_the_templates_to_remove(model, content, parser):
-    qwen = relative(model, "qwen3", reasoning_parser=parser, tokenizer=with_markers(model.tokenizer, False))
+    qwen = with_template(model, "qwen3", reasoning_parser=parser, tokenizer=with_markers(model.tokenizer, False))
     inline, bare = ([ASK, {"role": "assistant", "content": each}, ASK] for each in (content, "Six."))
     assert prompt_of(qwen, inline) == prompt_of(qwen, bare)
 
 
 def test_an_answer_that_only_mentions_the_tag_is_kept_whole(model):
-    qwen = relative(model, "qwen3", tokenizer=with_markers(model.tokenizer, False))
+    qwen = with_template(model, "qwen3", tokenizer=with_markers(model.tokenizer, False))
     tokens = prompt_of(qwen, [ASK, {"role": "assistant", "content": "Close it with </think> there."}, ASK])
     assert "Close it with </think> there." in qwen.tokenizer.decode(tokens)
     assert "</think>" not in controls_in(qwen, tokens)
 
 
 def test_the_parser_is_given_the_tools_as_the_client_named_them(model):
-    qwen = relative(model, "qwen3", tokenizer=with_markers(model.tokenizer, False))
+    qwen = with_template(model, "qwen3", tokenizer=with_markers(model.tokenizer, False))
     call = ChatRequest.decode(json.dumps({"messages": [ASK], "tools": [tool("think")]}).encode())
     prompt = chat_prompt(call.conversation(), qwen, "messages")
     assert [each.name for each in prompt.parser_config.tools.offered] == ["think"]
