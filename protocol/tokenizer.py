@@ -105,12 +105,11 @@ def _special_tokens(fields: dict[str, Any]) -> tuple[dict[str, _AddedToken], lis
         return _AddedToken(value) if isinstance(value, str) else msgspec.convert(value, _AddedToken)
 
     roles = {key: value for key, value in fields.items() if key.endswith("_token") and isinstance(value, str | dict)}
-    listed = fields.get("extra_special_tokens") or fields.get("additional_special_tokens") or []
+    listed = fields.get("extra_special_tokens")
     if isinstance(listed, dict):
-        roles, listed = roles | listed, []
-    return {role: token(value) for role, value in roles.items() if value}, [
-        token(value) for value in msgspec.convert(listed, list[Any])
-    ]
+        roles, listed = roles | listed, None
+    others = msgspec.convert(listed or fields.get("additional_special_tokens") or [], list[Any])
+    return {role: token(value) for role, value in roles.items() if value}, list(map(token, others))
 
 
 def _implied_roles(

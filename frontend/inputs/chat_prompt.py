@@ -14,7 +14,8 @@ from ..text.control import ControlTokens, control_tokens, unescape
 from .conversation import Conversation, render
 from .model import Model
 
-_INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?){END_THINK}", re.DOTALL)
+_INLINE_REASONING = re.compile(rf"(\s*{THINK})?(.*?)(?<![ `]){END_THINK}", re.DOTALL)
+"""Reasoning at the start of an answer. After a space or a backtick, the closing tag is only being mentioned."""
 
 
 class ChatPrompt(NamedTuple):

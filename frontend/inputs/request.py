@@ -46,7 +46,7 @@ class Request(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None  # None is the model's default, or else the rest of the context
     min_tokens: int | None = None
     ignore_eos: bool = False
-    stop_strings: list[str] = []
+    stop_strings: list[str] | None = None  # None is the model's default
     stop_tokens: list[int] = []
     lines: LineLimits | None = None
     logprobs: int | None = None  # how many alternatives to report with each token
@@ -124,13 +124,14 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
 
 def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Request:
     """Fills in what the request leaves unset, beyond the sampling settings that its dialect has filled in."""
+    default_stops = [] if request.constrained else defaults.stop  # they would cut a grammar's answer short
     biases = {token: bias for token, bias in defaults.logit_bias.items() if 0 <= token < vocab_size}
     return replace(
         request,
         sampling=replace(request.sampling, logit_bias=biases | request.sampling.logit_bias),
         max_tokens=defaults.max_tokens if request.max_tokens is None else request.max_tokens,
         min_tokens=defaults.min_tokens if request.min_tokens is None else request.min_tokens,
-        stop_strings=request.stop_strings or defaults.stop,
+        stop_strings=default_stops if request.stop_strings is None else request.stop_strings,
     )
 
 

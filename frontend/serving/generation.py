@@ -52,7 +52,8 @@ class Generation:
     @property
     def fingerprint(self) -> str:
         """The `system_fingerprint` of the model that answers. It is known from the first event, and never changes."""
-        return "tokenyard-simulated" if self._job.simulated else f"tokenyard-{self._job.identity}"
+        name = server_name(self._job.simulated)
+        return name if self._job.simulated else f"{name}-{self._job.identity}"
 
     def abandon(self) -> None:
         """Fails the request because its client has disconnected."""
@@ -117,3 +118,8 @@ class Generation:
             prompt_s=prompt_s,
             completion_s=max(each.prompt_s + each.completion_s for each in choices) - prompt_s,
         )
+
+
+def server_name(simulated: bool) -> str:
+    """The name that the server gives itself, which shows whether its engine is simulated."""
+    return "tokenyard-simulated" if simulated else "tokenyard"

@@ -39,7 +39,7 @@ class OutputProcessor:
         self._tokenizer = tokenizer = model.tokenizer
         kept = tokenizer.special_in(parser_config.markers)
         self._detokenizer = Detokenizer(tokenizer, worker_request.prompt.tokens, request.skip_special_tokens, kept)
-        self._stops = StopMatcher(request.stop_strings)
+        self._stops = StopMatcher(request.stop_strings or [])
         self._has_stops = bool(request.stop_strings)
         self._splitter = (
             ReasoningSplitter(parser_config.reasoning_state)

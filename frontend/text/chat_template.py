@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ...protocol.errors import SetupError
 from ..core.errors import InvalidRequest
+from .control import unescape
 
 INSTRUCTION_ROLES = ("system", "developer")
 
@@ -101,9 +102,8 @@ class ChatTemplate:
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._outcomes: dict[bytes, ProbeOutcome] = {}
         self._takes_parts = False
-        if _WORD not in self._try_render(
-            [ChatMessage("user", _WORD)]
-        ):  # as with some templates of models that see images
+        # Some templates of models that see images show content only if it is a list of parts.
+        if _WORD not in self._try_render([ChatMessage("user", _WORD)]):
             self._takes_parts = True
             self._takes_parts = _WORD in self._try_render([ChatMessage("user", _WORD)])
         self.source = source
@@ -120,7 +120,8 @@ class ChatTemplate:
         try:
             return self._template.render({**self._defaults, **variables, "messages": dicts})
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
-            raise InvalidRequest(f"The model's chat template rejects the `{field}`: {error}", field) from error
+            cause = unescape(str(error))
+            raise InvalidRequest(f"The model's chat template rejects the `{field}`: {cause}", field) from error
 
     def probe(self, messages: list[ChatMessage], tools: list[dict[str, Any]] | None) -> ProbeOutcome:
         """Renders a probe, and says whether every `sentinel` in its messages and tools reaches the prompt.

@@ -24,9 +24,13 @@ _Trie: TypeAlias = dict[str, "_Trie"]
 FLAG = str(10**15 + secrets.randbelow(9 * 10**15))
 """A secret run of digits. Digits pass unchanged through a template's filters, such as `tojson` and `upper`."""
 
+_ALIAS_PREFIX = str(10**15 + secrets.randbelow(9 * 10**15))  # another secret, which no template is ever shown
 _BRACKETED = re.compile(r"<.+>|\[.+\]|｜.+｜")  # noqa: RUF001 (DeepSeek's full-width bar)
 _END = r"\s*\Z"
-_HTML_TAG = re.compile(r"</?[a-z\d]+>")
+_HTML_TAG = re.compile(
+    "</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|s|span|strong|sub|sup|table"
+    "|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 _KEYWORDS = frozenset(
     {"type", "function", "name", "description", "parameters", "properties", "required", "items", "enum", "default"}
     | {"object", "array", "string", "number", "integer", "boolean", "null"}
@@ -91,7 +95,9 @@ class ControlTokens:
     def _escape_text(self, text: str) -> str:
         """Flags each character that could start a control token, or continue one after a template's bracket."""
         escaped = self._start.sub(lambda start: start[0] + FLAG, text)
-        if (word := text.strip()) in self._tag_names or self._tag_ends.match(word):
+        if (word := text.strip()) in self._tag_names:
+            return escaped.replace(word, word + FLAG)  # at the end, so that a template sorts the word as before
+        if self._tag_ends.match(word):
             first = len(text) - len(text.lstrip()) + 1
             return escaped[:first] + FLAG + escaped[first:]
         return escaped
@@ -137,8 +143,8 @@ def _is_markup(token_text: str, template_source: str) -> bool:
 
 
 def _alias(token: int) -> str:
-    """A name for a control token that no client can write, since it has the secret `FLAG`."""
-    return f"{FLAG}{token}x"
+    """A name for a control token that no client can write, since it starts with a secret."""
+    return f"{_ALIAS_PREFIX}{token}x"
 
 
 def _renamed(token: tokenizers.AddedToken, content: str) -> tokenizers.AddedToken:

@@ -12,6 +12,7 @@ from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.tokenizer import read_tokenizer
 
 TEXT = "Ab é<|im_start|>user\nHi <|im_end|> <tool> a<extra>b <s>a b <img>中"
+BOTH_KINDS = {"extra_special_tokens": {"image_token": "<img>"}, "additional_special_tokens": ["<extra>"]}
 
 
 def edit(path, change):
@@ -53,6 +54,7 @@ def without_declarations(config):
         {"tokenizer_config.json": lambda c: c["added_tokens_decoder"]["2"].update(lstrip=True, rstrip=True)},
         {"tokenizer_config.json": lambda c: c.update(additional_special_tokens=["<extra>"], pad_token="<tool>")},
         {"tokenizer_config.json": lambda c: c.update(extra_special_tokens={"image_token": "<img>"})},
+        {"tokenizer_config.json": lambda c: c.update(BOTH_KINDS)},
         {"tokenizer_config.json": lambda c: c.update(add_prefix_space=True)},
         {"tokenizer_config.json": lambda c: c.update(add_prefix_space=True, tokenizer_class="PreTrainedTokenizerFast")},
         {"tokenizer_config.json": without_declarations, "added_tokens.json": lambda c: c.update({"<tool>": 49152})},

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...asgi.bodies import convert, decode_body
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.ranges import CacheSalt, Share, StopStrings, Temperature, TopK
+from ...core.ranges import CacheSalt, ParseSpecial, Share, StopStrings, Temperature, TopK
 from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
 from ...inputs.conversation import Conversation, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
@@ -126,13 +126,14 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Share | None = None
-    stop_sequences: StopStrings = field(default_factory=list)
+    stop_sequences: StopStrings | None = None
     tools: list[InputTool] = field(default_factory=list)
     tool_choice: ToolUse = ToolUse()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the former name of `output_config.format`
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    parse_special: ParseSpecial = False
     cache_salt: CacheSalt = ""
 
     @classmethod
@@ -160,9 +161,10 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
         return Request(
             prompts=[self.conversation()],
             prompt_field="messages",
+            parse_special=self.parse_special,
             sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
             max_tokens=self.max_tokens,
-            stop_strings=[stop for stop in self.stop_sequences if stop],
+            stop_strings=self.stop_sequences and list(filter(None, self.stop_sequences)),
             cache_salt=self.cache_salt,
             constraint=JsonSchema("output_config.format", format.schema) if format else None,
         )

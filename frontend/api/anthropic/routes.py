@@ -35,7 +35,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         model = service.registry.generator(body.model, body.skill)
 
         def count() -> int:
-            prompt = chat_prompt(body.conversation(), model, "messages")
+            prompt = chat_prompt(body.conversation(), model, "messages", body.parse_special)
             check_chars(len(prompt.text), "messages")
             return len(prompt.tokens())
 

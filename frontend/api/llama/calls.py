@@ -76,7 +76,7 @@ class NativeRequest(Settings, frozen=True, kw_only=True):
             n=self.n_cmpl or self.n,
             max_tokens=None if self.limit < 0 else self.limit,
             ignore_eos=self.ignore_eos,
-            stop_strings=[stop for stop in self.stop if stop],
+            stop_strings=self.stop and list(filter(None, self.stop)),
             lines=None if lines == LineLimits() else lines,
             logprobs=self.n_probs or None,
             after_sampling=self.post_sampling_probs,

@@ -9,8 +9,8 @@ from fastapi import Request as HttpRequest
 from ...asgi.bodies import decode_body, read_body
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
+from ...serving.generation import server_name
 from ..openai.chat import ChatRequest
-from ..openai.writer import server_name
 from ..service import Service
 from .calls import InfillRequest, NativeCompletionRequest
 from .props import Props, describe

@@ -85,7 +85,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     logit_bias: _BiasPairs | Annotated[dict[_Word, _Bias], Meta(max_length=MAX_BIASES)] = []
     n_predict: Annotated[int, Meta(ge=-1)] | None = None
     max_tokens: Annotated[int, Meta(ge=-1)] = -1
-    stop: StopStrings = []
+    stop: StopStrings | None = None
     ignore_eos: bool = False
     grammar: str = ""
     stream: bool = False
@@ -106,7 +106,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             if getattr(self, name) is None
         }
         limit = defaults.max_tokens if self.limit < 0 and defaults.max_tokens else self.limit
-        return msgspec.structs.replace(self, **unset, n_predict=limit, stop=self.stop or defaults.stop)
+        stop = defaults.stop if self.stop is None else self.stop
+        return msgspec.structs.replace(self, **unset, n_predict=limit, stop=stop)
 
     def sampling(self, tokenizer: Tokenizer) -> Sampling:
         """Converts the settings to a `Sampling`. A sampler that `samplers` does not list is off."""

@@ -9,6 +9,7 @@ from ....protocol.generation import MAX_TOP_LOGPROBS
 from ...core.aggregator import Answer, Completed
 from ...core.errors import InvalidRequest
 from ...core.events import ContentDelta, DecodedToken, Reasoning, ScoredToken, Text
+from ...core.ranges import ParseSpecial
 from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
@@ -40,7 +41,7 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     add_generation_prompt: bool = True
-    parse_special: Annotated[bool, Meta(description="Lets the text of messages spell control tokens.")] = False
+    parse_special: ParseSpecial = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)

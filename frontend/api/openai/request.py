@@ -81,7 +81,7 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
     n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
     min_tokens: Count | None = None
     ignore_eos: bool = False
-    stop: StopString | StopStrings = []
+    stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
@@ -122,7 +122,7 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
             add_special_tokens=self.add_special_tokens,
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
-            stop_strings=[stop for stop in stops if stop],
+            stop_strings=stops and list(filter(None, stops)),
             stop_tokens=self.stop_token_ids,
             running_usage=bool(self.stream and options.include_usage and options.continuous_usage_stats),
             skip_special_tokens=self.skip_special_tokens,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...asgi.bodies import convert, decode_body
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.ranges import CacheSalt, Seed, Share, Temperature
+from ...core.ranges import CacheSalt, ParseSpecial, Seed, Share, Temperature
 from ...core.tools import MAX_NAME_CHARS, Schema, Tool, offer, refuse_built_in
 from ...inputs.conversation import Conversation, template_variables
 from ...inputs.model import Model, Skill
@@ -133,6 +133,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
     reasoning: ReasoningConfig = ReasoningConfig()
     metadata: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    parse_special: ParseSpecial = False
     cache_salt: CacheSalt = ""
 
     @classmethod
@@ -158,6 +159,7 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
         return Request(
             prompts=[Conversation(inline_late_instructions(history), variables, toolset)],
             prompt_field="input",
+            parse_special=self.parse_special,
             sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
             seed=self.seed,
             max_tokens=self.max_output_tokens,

@@ -9,12 +9,12 @@ from msgspec import Struct
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
 from ...inputs.model import Skill
+from ...serving.generation import server_name
 from ..service import Service
 from .chat import ChatChunk, ChatCompletion, ChatRequest
 from .completions import Completion, CompletionRequest
 from .response_items import ResponseObject
 from .responses import ResponsesRequest
-from .writer import server_name
 
 
 class ModelEntry(Struct, tag_field="object", tag="model"):

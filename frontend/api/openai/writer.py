@@ -94,11 +94,6 @@ class Envelope(_Timed, tag_field="object"):
     system_fingerprint: str
 
 
-def server_name(simulated: bool) -> str:
-    """The name that the server gives itself, which shows whether its engine is simulated."""
-    return "tokenyard-simulated" if simulated else "tokenyard"
-
-
 class OpenAIWriter(ABC):
     """The base of the `ResponseWriter`s of chat and text completions. A subclass supplies the shape of its chunks."""
 

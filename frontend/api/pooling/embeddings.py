@@ -17,7 +17,7 @@ from ...inputs.model import PoolingModel, Skill
 from ...inputs.pooling import FOREIGN_IDS_ADVICE, MAX_INPUTS, TextOptions, Truncator
 from ...serving.pooling_dialect import Outputs
 
-# Unsupported fields of vLLM, Jina, Cohere and Voyage, each with the harmless values that are still accepted.
+# Unsupported fields of other servers and of sentence-transformers, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, list[object]] = {
     "messages": [],
     "instruction": [],
@@ -28,6 +28,13 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "embedding_type": ["float"],
     "output_dimension": [],
     "output_dtype": ["float"],
+    "embedding_types": [["float"]],
+    "task_type": [],
+    "activation": [],
+    "prompt": [""],
+    "normalize_embeddings": [],
+    "truncate_dim": [],
+    "precision": ["float32"],
 }
 
 _NO_NORM, _INT16_RANGE, _EUCLIDEAN = -1, 0, 2  # llama.cpp's `embd_normalize`; a value above 0 is the p of a p-norm

@@ -108,6 +108,7 @@ def _in_call_order(messages: list[ChatMessage]) -> bool:
     """Whether each result has the same position as its call, even if adjacent messages are merged later."""
     known: set[str | None] = set()
     expected: Iterator[str | None] = iter(())
+    kinds: set[bool] = set()  # for the results since the latest calls, whether each has the id of any call
     calling = False  # the assistant has made calls, and nobody else has spoken since
     for message in messages:
         if calling and message.tool_calls:
@@ -116,8 +117,13 @@ def _in_call_order(messages: list[ChatMessage]) -> bool:
         if ids := [call.id for call in message.tool_calls or ()]:
             known.update(ids)
             expected = itertools.chain(ids, itertools.repeat(ids[-1]))
-        elif message.role == "tool" and next(expected, None) != message.tool_call_id and message.tool_call_id in known:
-            return False
+            kinds = set()
+        elif message.role == "tool":
+            place, is_known = next(expected, None), message.tool_call_id in known
+            kinds.add(is_known)
+            # If no result has a known id, their order is all that pairs them with the calls.
+            if (is_known and place != message.tool_call_id) or len(kinds) > 1:
+                return False
     return True
 
 

@@ -13,8 +13,11 @@ from msgspec import Struct
 
 from .cursor import Cursor, Scan, Sink
 
-_DELIMITER = re.compile(r"`+|~{3,}")
+_DELIMITER = re.compile(r"(\\?)(`+|~{3,})")  # with the backslash that may escape its first character
 _FENCE_LINE = re.compile(r"(?P<indent>[\s>*+\-\d.)]*)(?P<delimiter>`{3,}(?=[^`]*$)|~{3,})(?P<info>.*)")
+_LATE_FENCE = re.compile(r"(?P<indent>)(?:(?!```).)*[^`\\](?P<delimiter>`{3,})(?P<info>[\w+#-]*)\s*$")
+"""A fence that a model opens at the end of a line of prose, although Markdown does not allow that."""
+_MARKDOWN = ("markdown", "md")  # a fence of this language may well hold other fences
 _FENCE_CHARS = 3
 _SPARE_INDENT = 3  # how much further in than the opening line Markdown lets the closing one be
 
@@ -54,19 +57,21 @@ class Quotes:
         fence_line = _FENCE_LINE.match(line)
         if self._fence and self._fence.delimiter in line:
             self._read_closing(self._fence, line, fence_line)
-        elif fence_line and not self._fence and not self._span_has_call(fence_line["delimiter"]):
-            self._fence = _Fence(fence_line["delimiter"], len(fence_line["indent"]), len(self.calls))
+        elif not self._fence and (opening := fence_line or _LATE_FENCE.match(line)) and self._opens(opening):
+            # If a span with this delimiter is open, the line may have been meant to close that span instead.
+            ambiguous = opening["info"].strip() in _MARKDOWN or opening["delimiter"] in self._spans
+            self._fence = _Fence(opening["delimiter"], len(opening["indent"]), len(self.calls), ambiguous)
             self._spans.clear()
         else:
-            for delimiter in _DELIMITER.findall(line):
-                self._toggle_span(delimiter)
+            for backslash, delimiter in _DELIMITER.findall(line):
+                # Within a span a backslash escapes nothing.
+                if delimiter := delimiter[1:] if backslash and delimiter not in self._spans else delimiter:
+                    self._toggle_span(delimiter)
 
     def _read_closing(self, fence: _Fence, line: str, fence_line: re.Match[str] | None) -> None:
-        """Reads a line that has the open fence's delimiter. Even if it closes the fence sloppily, earlier calls are
-        quoted.
+        """Reads a line that has the open fence's delimiter, which makes the calls in the fence so far quoted.
 
-        After a sloppy closing line the inside cannot be told from the outside, so the fence counts as open from then
-        on.
+        After a sloppy closing line the inside cannot be told from the outside, so the fence stays open for good.
         """
         self._forget_calls(fence.calls_before)
         indent = len(line) - len(rest := line.lstrip(" \t>"))
@@ -76,8 +81,9 @@ class Quotes:
         elif fence_line or line.rstrip().endswith(fence.delimiter):
             fence.ambiguous = True
 
-    def _span_has_call(self, delimiter: str) -> bool:
-        return self._spans.get(delimiter, len(self.calls)) < len(self.calls)
+    def _opens(self, opening: re.Match[str]) -> bool:
+        """Whether a line that could open a fence does so. It does not if it closes a span that has a call."""
+        return self._spans.get(opening["delimiter"], len(self.calls)) == len(self.calls)
 
     def _toggle_span(self, delimiter: str) -> None:
         if delimiter not in self._spans:

@@ -205,6 +205,7 @@ def test_bad_requests_are_refused_by_field(site):
         ("/v1/embeddings", {"input": "a", "embed_dtype": "fp8_e4m3"}, 400, "embed_dtype", "fp8_e4m3"),
         ("/v1/embeddings", {"input": "a", "normalize": True, "embd_normalize": 1}, 400, "normalize", "disagree"),
         ("/v1/embeddings", {"input": "a", "input_type": "query"}, 400, "input_type", "does not support"),
+        ("/v1/embeddings", {"input": "a", "truncate_dim": 8}, 400, "truncate_dim", "does not support"),
         ("/embedding", {"content": "a", "messages": []}, 400, "messages", "does not support"),
         ("/v1/rerank", {"query": "a", "texts": ["a"], "instruction": "b"}, 400, "instruction", "does not support"),
         ("/v1/completions", {"prompt": "a", "model": "embedder"}, 400, "model", f"Ask for: {MODEL}"),

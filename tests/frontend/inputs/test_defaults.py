@@ -65,6 +65,15 @@ def test_every_route_takes_the_generation_configs_values_and_props_gives_them(fo
     assert (own.stopping.max_tokens, own.stopping.min_tokens, own.sampling.logit_bias[PARIS]) == (90, 0, 1)
 
 
+def test_the_models_stop_strings_yield_to_an_empty_list_and_to_a_grammar(folder):
+    with running_site(with_generation_config(folder, stop_strings=["three"])) as site:
+        site.add_worker()
+        site.say("two three")
+        answers = [site.chat(**fields) for fields in ({}, {"stop": []}, {"guided_choice": ["two three"]})]
+        assert [answer.choices[0].message.content for answer in answers] == ["two ", "two three", "two three"]
+        assert site.post("/completion", {"prompt": "Hi", "stop": []}).json["content"] == "two three"
+
+
 def test_the_start_gives_the_defaults_and_names_the_keys_that_are_not_applied(folder, caplog):
     caplog.set_level(logging.INFO)
     idle = {"num_beams": 1, "use_cache": True, "transformers_version": "5", "bad_words_ids": [[9]], "min_length": None}

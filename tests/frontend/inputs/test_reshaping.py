@@ -246,3 +246,11 @@ def test_every_name_description_and_allowed_value_of_a_tool_reaches_any_template
 def test_a_nullable_enum_is_shown_as_that_of_a_plain_string(model, name, shown):
     prompt = prompt_of(model, name, [ASK], [tool(parameters=ROOTS[0])])
     assert (shown in prompt, "May be null." in prompt, "NULL" in prompt) == (True, True, False)
+
+
+def test_a_result_with_an_unknown_id_does_not_stand_in_a_calls_place(model):
+    ask, caller, _, second = exchange(BREST, {"port": "Cork"})
+    stray = {"role": "tool", "content": "Stray", "tool_call_id": "zzz"}
+    prompt = prompt_of(model, "qwen3", [ask, caller, stray, second])
+    assert prompt == prompt_of(model, "qwen3", [ask, caller, second, stray])
+    assert prompt.index("(no result)") < prompt.index("High at 06:10") < prompt.index("Stray")

@@ -34,6 +34,11 @@ QUOTATIONS = [
     "~~~ never closed\n```\n@\n```",
     "It wrote `@`, and ``a ` @``.",
     "```@```",
+    "Run this: ```sh\nls\n```\nThe log has:\n```\n@\n```\nI did not run it.",
+    "Run ```sh and so on\nls\n```\nThe log has:\n```\n@\n```",
+    "```markdown\n# Log\n```\n@\n```\n```",
+    "Write \\` for a backtick. It wrote `@` and I did not run it.",
+    "In `C:\\` it wrote `@`.",
     "A stray ` here.\n\nThen `@`.",
 ]
 
@@ -64,6 +69,7 @@ def test_a_quoted_call_is_text_and_a_call_after_it_is_run(name, call_format):
         ("A stray ` here.", ""),
         ("A stray ` here.", "\n\nAnd `ls`."),
         ("```\nx = '```'\n```", "\n```\nls\n```"),
+        ("Run this: ```sh\nls\n```", "\nThen:\n```sh\npwd\n```"),
         ("Run `ls` and ```pwd```.", "\nThen `ls`."),
     ],
 )
