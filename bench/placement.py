@@ -37,7 +37,7 @@ class LargeFleet:
             info = WorkerInfo(str(number), "bench", "", "", 0, role, "ready", CARD, blocks_address="")
             own = self._random_hashes(own_blocks, random.Random(number + 1))
             held = self._common + self._ragged[: number % self._length + 1] + own
-            self.router.greet(Hello(info, Occupancy(), held, event_number=0), now_s=0)
+            self.router.register(Hello(info, Occupancy(), held, event_number=0), now_s=0)
             self._report(info.id, arrived=[])
 
     def prompts(self) -> dict[str, Callable[[], list[BlockHash]]]:

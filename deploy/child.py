@@ -21,7 +21,7 @@ import msgspec
 
 from ..protocol.errors import SetupError
 from ..protocol.secret import use_secret
-from .jobs import Job, Provisions, kind_of, name_of, reaches_beyond
+from .jobs import Job, JobContext, has_remote_processes, kind_of, name_of
 from .logs import LogStyle, log_as
 from .sessions import end_session
 
@@ -35,7 +35,7 @@ CLEANUP_S = 10.0
 _ENDED, _STOPPING = b"e", b"s"
 
 
-class Assignment(msgspec.Struct, frozen=True):
+class ChildSpec(msgspec.Struct, frozen=True):
     """Everything that the launcher sends to a new child: its job, its folders, its sockets and the secret."""
 
     job: Job
@@ -46,34 +46,34 @@ class Assignment(msgspec.Struct, frozen=True):
     secret: str | None
 
     def __repr__(self) -> str:
-        return f"Assignment({name_of(self.job)})"
+        return f"ChildSpec({name_of(self.job)})"
 
 
-async def run_child(assignment: Assignment, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
+async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
     """Runs a child process to its end, and returns its exit status.
 
     Setting `wind_down` sends the child SIGTERM, and cancelling this coroutine kills it. Neither leaves a process or a
     file behind.
     """
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, kind_of(assignment.job)),  # the last is only for `ps`
+        *(sys.executable, "-P", "-m", __name__, kind_of(spec.job)),  # the last is only for `ps`
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        pass_fds=assignment.descriptors,
+        pass_fds=spec.descriptors,
         start_new_session=True,  # which also keeps the terminal's Ctrl-C to the launcher
     )
     assert process.stdin is not None and process.stdout is not None
     terminator = asyncio.create_task(_terminate_on(wind_down, process))
     reason = _STOPPING
     try:
-        process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+        process.stdin.write(msgspec.json.encode(spec) + b"\n")
         async for line in process.stdout:
             on_report(msgspec.json.decode(line, type=str))
         reason = _ENDED
     finally:
         terminator.cancel()
         try:
-            if reaches_beyond(assignment.job):
+            if has_remote_processes(spec.job):
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     process.send_signal(signal.SIGINT)
                     await asyncio.wait_for(process.stdout.read(), REMOTE_STOP_S)
@@ -95,41 +95,39 @@ async def _terminate_on(event: asyncio.Event, process: asyncio.subprocess.Proces
 def _main() -> None:
     if not (line := sys.stdin.buffer.readline()):
         return
-    assignment = msgspec.json.decode(line, type=Assignment)
+    spec = msgspec.json.decode(line, type=ChildSpec)
     if os.fork() == 0:
-        _watch_launcher(assignment)
+        _watch_launcher(spec)
     reports = os.dup(1)
     # No library or grandchild may use the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    log_as(name_of(assignment.job), assignment.logs)
-    use_secret(assignment.secret)
+    log_as(name_of(spec.job), spec.logs)
+    use_secret(spec.secret)
 
     def report(failure: str) -> None:
         os.write(reports, msgspec.json.encode(failure) + b"\n")
 
-    sockets = [socket.socket(fileno=descriptor) for descriptor in assignment.descriptors]
+    sockets = [socket.socket(fileno=descriptor) for descriptor in spec.descriptors]
     try:
-        assignment.job.run(
-            Provisions(sockets, Path(assignment.scratch), Path(assignment.common), assignment.logs, report)
-        )
+        spec.job.run(JobContext(sockets, Path(spec.scratch), Path(spec.common), spec.logs, report))
     except SetupError as error:
         report(str(error))
         os._exit(1)  # the launcher may answer with a signal, which Ray's exit handlers would print as a crash
 
 
-def _watch_launcher(assignment: Assignment) -> NoReturn:
+def _watch_launcher(spec: ChildSpec) -> NoReturn:
     """The watcher: waits for the launcher to write or die, then kills this session and removes its files.
 
     It is a process, because a thread cannot run while the child is frozen or holds the GIL, as Ray can.
     """
-    for descriptor in (1, *assignment.descriptors):
+    for descriptor in (1, *spec.descriptors):
         os.close(descriptor)
     reason = sys.stdin.buffer.read(1)  # empty if the launcher has died
     end_session(os.getsid(0))
-    shutil.rmtree(assignment.scratch, ignore_errors=True)
+    shutil.rmtree(spec.scratch, ignore_errors=True)
     if reason != _ENDED:
-        shutil.rmtree(assignment.common, ignore_errors=True)
+        shutil.rmtree(spec.common, ignore_errors=True)
     os._exit(0)
 
 

@@ -17,7 +17,7 @@ from .logs import LogStyle
 from .plan import Plan
 
 
-class Provisions(NamedTuple):
+class JobContext(NamedTuple):
     """What the launcher gives a child's job to run with: its sockets, its folders and its ways to log and report."""
 
     sockets: list[socket.socket]
@@ -30,7 +30,7 @@ class Provisions(NamedTuple):
 class RouterJob(Struct, frozen=True, tag="router"):
     disaggregate: Disaggregate
 
-    def run(self, context: Provisions) -> None:
+    def run(self, context: JobContext) -> None:
         from ..router.server import serve
 
         uvloop.run(serve(context.sockets[0], self.disaggregate))
@@ -40,7 +40,7 @@ class FrontendJob(Struct, frozen=True, tag="frontend"):
     settings: FrontendSettings
     number: int | None  # from 1, among the frontends that share a port; None if there is only one
 
-    def run(self, context: Provisions) -> None:
+    def run(self, context: JobContext) -> None:
         from ..frontend.server import serve
 
         # A scrape reaches any one of the frontends on a port, which must report the sum of them all.
@@ -52,7 +52,7 @@ class SupervisorJob(Struct, frozen=True, tag="supervisor"):
     plan: Plan
     router_address: str
 
-    def run(self, context: Provisions) -> None:
+    def run(self, context: JobContext) -> None:
         from .cluster.joining import join
         from .supervisor.process import start_own_ray, supervise
 
@@ -76,6 +76,6 @@ def name_of(job: Job) -> str:
     return f"{kind_of(job)}-{job.number}" if isinstance(job, FrontendJob) and job.number else kind_of(job)
 
 
-def reaches_beyond(job: Job) -> bool:
+def has_remote_processes(job: Job) -> bool:
     """Whether the job has processes on other machines, which it must be given time to end."""
     return isinstance(job, SupervisorJob) and job.plan.ray_address is not None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..protocol.errors import SetupError
 from ..protocol.secret import current_secret
-from .child import Assignment, run_child
+from .child import ChildSpec, run_child
 from .cluster.joining import scratch_folder
 from .jobs import Job, name_of
 from .logs import LogStyle
@@ -96,8 +96,8 @@ class Launcher:
         descriptors = [child.listening.fileno()] if child.listening else []
         try:
             with scratch_folder() as scratch:
-                assignment = Assignment(child.job, self._logs, scratch, self._common, descriptors, current_secret())
-                status = await run_child(assignment, self._fail, until)
+                spec = ChildSpec(child.job, self._logs, scratch, self._common, descriptors, current_secret())
+                status = await run_child(spec, self._fail, until)
         except (OSError, SetupError) as error:
             return f"could not start: {error}".rstrip(".")
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

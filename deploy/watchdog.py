@@ -7,7 +7,7 @@ import logging
 import psutil
 
 from ..protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Subscribe
-from ..protocol.sockets import Dialer
+from ..protocol.sockets.dialer import Dialer
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ class Router:
             Member(info, self._tracker.reported(self._table.rows[info.id])) for info in self._registry.workers.values()
         ]
 
-    def greet(self, hello: Hello, now_s: float) -> None:
+    def register(self, hello: Hello, now_s: float) -> None:
         """Registers a worker from its `Hello`, and replaces whatever was known of its cache."""
         info = hello.worker
         if (known := self._registry.workers.get(info.id)) and (known.address, known.pid) != (info.address, info.pid):

@@ -19,7 +19,7 @@ from ..protocol.routing import (
     Subscribe,
     ToRouter,
 )
-from ..protocol.sockets import Listener, Peer
+from ..protocol.sockets.listener import Listener, Peer
 from .core import Router
 from .exporter import exporting
 from .policy import least_delay
@@ -62,7 +62,7 @@ class RouterServer:
                 if (resync := self._router.update(message, self._now_s)) is not None:
                     self._listener.send(peer, resync)
             case Hello():
-                self._router.greet(message, self._now_s)
+                self._router.register(message, self._now_s)
                 self._publish_changes()
             case Subscribe():
                 self._subscribers[peer] = self._now_s + SILENCE_S

@@ -14,7 +14,7 @@ from .clock import Clock
 from .figures import Served
 from .policies import POLICIES, DynamoLoad
 from .settings import PolicyName, Setup
-from .worker import MODEL, Site, VirtualWorker
+from .worker import MODEL, ReplayContext, VirtualWorker
 
 
 def run(trace: Trace, policy: PolicyName, setup: Setup) -> list[Served]:
@@ -43,11 +43,11 @@ class _Fleet:
         self._token_of: defaultdict[int | str, int] = defaultdict(self._numbers.__next__)  # by hash id
         self._attempts: dict[AttemptId, tuple[_Stream, Placement]] = {}
         self._served: list[Served] = []
-        site = Site(self._clock, self._router, self._workers, setup, trace.block_size, self._receive)
-        self._card = site.card
+        replay = ReplayContext(self._clock, self._router, self._workers, setup, trace.block_size, self._receive)
+        self._card = replay.card
         for number in range(setup.workers + setup.prefill_workers):
             role: Role = "both" if number < setup.workers else "prefill"
-            self._workers[str(number)] = VirtualWorker(str(number), role, site)
+            self._workers[str(number)] = VirtualWorker(str(number), role, replay)
         for request, arrival_s in zip(trace.requests, trace.arrivals_s(setup.speed), strict=True):
             self._clock.call_at(arrival_s, partial(self._arrive, request))
 

@@ -19,7 +19,7 @@ from .settings import Setup
 MODEL = "replay"
 
 
-class Site(Struct, frozen=True):
+class ReplayContext(Struct, frozen=True):
     """What the workers of one replay share. Messages between them take no time, and none is lost."""
 
     clock: Clock
@@ -37,13 +37,13 @@ class Site(Struct, frozen=True):
 class VirtualWorker:
     """Like a real worker, it takes in requests, serves blocks and reports to the router only between steps."""
 
-    def __init__(self, worker: WorkerId, role: Role, site: Site) -> None:
+    def __init__(self, worker: WorkerId, role: Role, replay: ReplayContext) -> None:
         self._id = worker
-        self._site = site
-        self._timing = timing = site.setup.timing
-        blocks, setup = timing.kv_tokens // site.block_size, site.setup
+        self._replay = replay
+        self._timing = timing = replay.setup.timing
+        blocks, setup = timing.kv_tokens // replay.block_size, replay.setup
         self._scheduler = Scheduler(
-            site.card, Limits(blocks, timing.kv_tokens, setup.max_sequences, setup.max_step_tokens)
+            replay.card, Limits(blocks, timing.kv_tokens, setup.max_sequences, setup.max_step_tokens)
         )
         self._kv_cache = self._scheduler.kv_cache
         self._busy = False
@@ -55,8 +55,8 @@ class VirtualWorker:
         self._stats = PerfStats()
         self._stats.prefill_tokens_per_s.add(timing.prefill_tokens_per_s, 1)  # in place of a warm-up
         self._stats.decode_step_s.add(timing.step_base_s)
-        info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", site.card, worker, simulated=True)
-        site.router.greet(Hello(info, self._scheduler.occupancy(), [], self._event_number), site.clock.now_s)
+        info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", replay.card, worker, simulated=True)
+        replay.router.register(Hello(info, self._scheduler.occupancy(), [], self._event_number), replay.clock.now_s)
         self._report()
 
     def submit(self, request: Generate) -> None:
@@ -68,19 +68,19 @@ class VirtualWorker:
     def _wake(self) -> None:
         if not self._busy:
             self._busy = True
-            self._site.clock.call_at(self._site.clock.now_s, self._begin_step)
+            self._replay.clock.call_at(self._replay.clock.now_s, self._begin_step)
 
     def _begin_step(self) -> None:
         step = self._scheduler.schedule()
         for load in self._scheduler.take_loads():
-            self._site.workers[load.address]._serve_fetch(load, self)
+            self._replay.workers[load.address]._serve_fetch(load, self)
         self._busy = step is not None
         if step is None:
             self._report()
         else:
             step_s = self._timing.step_s(step)
-            self._step_ends_s = self._site.clock.now_s + step_s
-            self._site.clock.call_at(self._step_ends_s, partial(self._end_step, step, step_s))
+            self._step_ends_s = self._replay.clock.now_s + step_s
+            self._replay.clock.call_at(self._step_ends_s, partial(self._end_step, step, step_s))
 
     def _end_step(self, step: SchedulerOutput, step_s: float) -> None:
         self._stats.record(step, step_s)
@@ -90,25 +90,25 @@ class VirtualWorker:
         has_news = self._arrived or self._prefilling or self._kv_cache.num_used_blocks != self._reported_in_use
         if has_news or any(delta.finish for delta in deltas):
             self._report()
-        self._site.on_deltas(deltas)
+        self._replay.on_deltas(deltas)
         self._begin_step()
 
     def _serve_fetch(self, load: KVLoadRequest, peer: "VirtualWorker") -> None:
         """Answers a peer's fetch once the current step has written its blocks. Fetches take turns on the link."""
-        clock, blocks = self._site.clock, self._kv_cache.longest_hit(load.hashes)
+        clock, blocks = self._replay.clock, self._kv_cache.longest_hit(load.hashes)
         begins_s = max(clock.now_s, self._step_ends_s, self._link_free_s)
-        self._link_free_s = begins_s + self._timing.fetch_s(blocks * self._site.block_size)
+        self._link_free_s = begins_s + self._timing.fetch_s(blocks * self._replay.block_size)
         clock.call_at(self._link_free_s, partial(peer._end_fetch, load, blocks, self._link_free_s - clock.now_s))
 
     def _end_fetch(self, load: KVLoadRequest, blocks: int, took_s: float) -> None:
         if blocks:
-            self._stats.fetch_tokens_per_s.add(blocks * self._site.block_size, took_s)
+            self._stats.fetch_tokens_per_s.add(blocks * self._replay.block_size, took_s)
             self._scheduler.receive(load.attempt, load.hashes[:blocks])
         self._scheduler.end_fetch(load.attempt)
         self._wake()
 
     def _report(self) -> None:
-        router, now_s = self._site.router, self._site.clock.now_s
+        router, now_s = self._replay.router, self._replay.clock.now_s
         stored, removed = self._kv_cache.take_changes()
         if stored or removed:
             self._event_number += 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...protocol.generation import Drain, Ping, Pong
 from ...protocol.routing import HEARTBEAT_S, Fleet, Member, Subscribe, WorkerId
-from ...protocol.sockets import Dialer
+from ...protocol.sockets.dialer import Dialer
 from ..cluster.nodes import NodeId, live_nodes
 from ..plan import Plan, Pool, new_worker_id
 from .group import Group, WorkerFailed, fingerprint

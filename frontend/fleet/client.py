@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
 from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
-from ...protocol.sockets import Dialer
+from ...protocol.sockets.dialer import Dialer
 from .dispatcher import Dispatcher
 from .placer import ROUTER_TIMEOUT_S
 

@@ -7,8 +7,3 @@ has a secret. Without one, as in a test, sockets stay on loopback.
 Each delivery wakes two threads at either end, which costs more than most messages take to handle. So messages that
 are posted in one turn of the loop travel together, a frame each, and so do the replies that they get at once.
 """
-
-from .dialer import Dialer
-from .listener import Listener, Peer
-
-__all__ = ["Dialer", "Listener", "Peer"]

@@ -14,9 +14,9 @@ from tokenyard.protocol.errors import SetupError
 def test_a_child_that_fails_the_start_is_not_run_again_while_the_frontends_stop(monkeypatch):
     started, frontend_is_up = [], asyncio.Event()
 
-    async def run_child(assignment, *_):
-        started.append(kind_of(assignment.job))
-        if isinstance(assignment.job, FrontendJob):
+    async def run_child(spec, *_):
+        started.append(kind_of(spec.job))
+        if isinstance(spec.job, FrontendJob):
             frontend_is_up.set()
             try:
                 await asyncio.Event().wait()

@@ -11,7 +11,7 @@ from tests.waiting import until, wait_until
 from tokenyard.deploy.user_secret import user_secret
 from tokenyard.protocol.routing import Fleet, Subscribe
 from tokenyard.protocol.secret import use_secret
-from tokenyard.protocol.sockets import Dialer
+from tokenyard.protocol.sockets.dialer import Dialer
 
 
 def router_admits(port, secret):

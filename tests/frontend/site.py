@@ -19,7 +19,8 @@ from tokenyard.frontend.server import HttpServer
 from tokenyard.protocol.generation import ToWorker
 from tokenyard.protocol.model import ModelCard
 from tokenyard.protocol.routing import Hello, Occupancy, Resync, WorkerInfo
-from tokenyard.protocol.sockets import Dialer, Listener
+from tokenyard.protocol.sockets.dialer import Dialer
+from tokenyard.protocol.sockets.listener import Listener
 from tokenyard.router.server import RouterServer
 
 MODEL = "smol"

@@ -9,7 +9,8 @@ import zmq
 from tests.waiting import until
 from tokenyard.protocol.addresses import Address, address_of, listen_on
 from tokenyard.protocol.generation import Refused
-from tokenyard.protocol.sockets import Dialer, Listener
+from tokenyard.protocol.sockets.dialer import Dialer
+from tokenyard.protocol.sockets.listener import Listener
 
 GREETING = Refused(1, "Nobody else should read this.")
 

@@ -4,7 +4,8 @@ import socket
 from tests.waiting import until
 from tokenyard.protocol.generation import Accepted, Cancel, FromWorker, ToWorker
 from tokenyard.protocol.routing import Subscribe
-from tokenyard.protocol.sockets import Dialer, Listener
+from tokenyard.protocol.sockets.dialer import Dialer
+from tokenyard.protocol.sockets.listener import Listener
 
 
 def acknowledging_listener():

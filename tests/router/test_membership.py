@@ -14,7 +14,7 @@ class WatchedRouter(Router):
 
     def __init__(self):
         super().__init__(policy=self._watch)
-        self.greet(hello("a", PROMPT, event_number=3), now_s=0)
+        self.register(hello("a", PROMPT, event_number=3), now_s=0)
 
     def cached_tokens(self):
         """How much of the prompt the worker is credited with."""
@@ -39,7 +39,7 @@ def test_events_in_order_keep_the_index_up_to_date(router):
 
 
 def test_a_hello_replaces_all_that_was_known_of_a_cache(router):
-    router.greet(hello("a", PROMPT[:16]), now_s=0)
+    router.register(hello("a", PROMPT[:16]), now_s=0)
     assert router.cached_tokens() == 16
 
 
@@ -56,7 +56,7 @@ def test_a_message_out_of_sequence_gets_a_resync_once_a_heartbeat(router, messag
 
 def test_a_snapshot_closes_a_gap(router):
     router.update(CacheEvents("a", 9, [], []), now_s=0)
-    router.greet(hello("a", PROMPT, event_number=9), now_s=0)
+    router.register(hello("a", PROMPT, event_number=9), now_s=0)
     assert router.update(CacheEvents("a", 10, stored=[], removed=BLOCKS[3:]), now_s=2 * HEARTBEAT_S) is None
     assert router.cached_tokens() == 48
 
@@ -73,14 +73,14 @@ def test_a_silent_worker_is_forgotten_until_it_says_hello_again(router):
     assert router.members() == []
     assert router.place(route(2, PROMPT), SILENCE_S).worker is None
     assert router.update(load("a", event_number=3), SILENCE_S) == Resync()
-    router.greet(hello("a"), SILENCE_S)
+    router.register(hello("a"), SILENCE_S)
     assert router.cached_tokens() == 0
 
 
 def test_a_dead_worker_is_not_chosen_or_fetched_from_for_its_cache():
     router = Router()
     for each in hello("a", PROMPT), hello("b"):
-        router.greet(each, now_s=0)
+        router.register(each, now_s=0)
     router.update(load("b", rates=Rates(prefill_tokens_per_s=100)), now_s=1)
     assert router.place(route(1, PROMPT, avoid=["a"], source="a"), now_s=1) == Placement(1, "b")
     assert [worker.id for worker in router.expire(SILENCE_S)] == ["a"]
@@ -90,16 +90,16 @@ def test_a_dead_worker_is_not_chosen_or_fetched_from_for_its_cache():
 def test_a_restarted_worker_is_credited_with_no_cache_and_no_reservations():
     router = Router()
     for each in hello("a", PROMPT), hello("b", PROMPT[:16]):
-        router.greet(each, now_s=0)
+        router.register(each, now_s=0)
     assert router.place(route(1, PROMPT), now_s=0).worker == "a"
-    router.greet(hello("a", pid=2), now_s=0)
+    router.register(hello("a", pid=2), now_s=0)
     assert router.place(route(2, PROMPT), now_s=0).worker == "b"
     assert router.place(route(3, range(1000, 1064)), now_s=0).worker == "a"
 
 
 def test_a_newcomer_inherits_nothing_from_the_worker_whose_row_it_takes(router):
     router.expire(SILENCE_S)
-    router.greet(hello("new"), SILENCE_S)
+    router.register(hello("new"), SILENCE_S)
     assert router.cached_tokens() == 0
 
 
@@ -107,16 +107,16 @@ def test_a_restarted_router_gets_back_every_worker_and_finds_the_warm_one():
     router = Router()
     for worker in "abc":
         assert router.update(load(worker, event_number=7), now_s=0) == Resync()
-        router.greet(hello(worker, PROMPT if worker == "b" else (), event_number=7), now_s=0)
+        router.register(hello(worker, PROMPT if worker == "b" else (), event_number=7), now_s=0)
     assert [member.worker.id for member in router.members()] == ["a", "b", "c"]
     assert router.place(route(1, PROMPT), now_s=0).worker == "b"
 
 
 def test_the_fleet_has_a_new_version_only_when_membership_or_state_changes(router):
     version = router.fleet_version
-    router.greet(hello("a", running=1), now_s=0)
+    router.register(hello("a", running=1), now_s=0)
     router.update(load("a", running=2), now_s=0)
     router.expire(now_s=1)
     assert router.fleet_version == version
-    router.greet(hello("a", state="draining"), now_s=1)
+    router.register(hello("a", state="draining"), now_s=1)
     assert router.fleet_version > version

@@ -21,7 +21,7 @@ OTHER_DEVICE = replace(CARD, numerics="cuda bfloat16")
 def router_with(*hellos, rates=FAST_LINK, disaggregate="auto"):
     router = Router(partial(least_delay, disaggregate=disaggregate))
     for each in hellos:
-        router.greet(each, now_s=0)
+        router.register(each, now_s=0)
         router.update(replace(load(each.worker.id, rates=rates), occupancy=each.occupancy), now_s=0)
     return router
 
@@ -70,9 +70,9 @@ def test_a_peers_link_counts_as_taken_until_the_fetch(end):
     assert router.place(route(0, prompts[0]), now_s=0) == Placement(0, "b", "a")
     assert router.place(route(1, prompts[1]), now_s=0) == Placement(1, "c")
     if end == "has a new source":
-        router.greet(replace(source, worker=replace(source.worker, pid=2)), now_s=0)
+        router.register(replace(source, worker=replace(source.worker, pid=2)), now_s=0)
     if end == "has a new destination":
-        router.greet(hello("b", pid=2), now_s=0)
+        router.register(hello("b", pid=2), now_s=0)
     router.update(load("b", arrived=[0], running=1), now_s=0)
     assert router.place(route(2, prompts[2]), now_s=0) == Placement(2, "d", "a")
     assert router.place(route(3, prompts[0]), now_s=0).fetch_from is None

@@ -19,7 +19,7 @@ def fresh(tokens):
 def router_with(*hellos, **options):
     router = Router(**options)
     for each in hellos:
-        router.greet(each, now_s=0)
+        router.register(each, now_s=0)
     return router
 
 

@@ -8,7 +8,7 @@ from tests.router.messages import hello, load, route
 from tests.waiting import until
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.routing import SILENCE_S, Fleet, Placement, Resync, RouterToFrontend, Subscribe
-from tokenyard.protocol.sockets import Dialer
+from tokenyard.protocol.sockets.dialer import Dialer
 from tokenyard.router.server import TICK_S, RouterServer, serve
 
 PROMPT = range(64)

@@ -10,7 +10,8 @@ from typing import NamedTuple, Protocol
 from ...protocol.blocks import BlockHash
 from ...protocol.errors import SetupError
 from ...protocol.routing import SILENCE_S
-from ...protocol.sockets import Dialer, Listener, Peer
+from ...protocol.sockets.dialer import Dialer
+from ...protocol.sockets.listener import Listener, Peer
 from ...protocol.transfer import Blocks, Fetch
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...protocol.generation import AttemptId, Delta, Generate, WorkerRequest
 from ...protocol.routing import SILENCE_S
-from ...protocol.sockets import Peer
+from ...protocol.sockets.listener import Peer
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from msgspec import structs
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
 from ...protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, WorkerInfo
-from ...protocol.sockets import Dialer
+from ...protocol.sockets.dialer import Dialer
 from ..engine.report import Report
 
 

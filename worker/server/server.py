@@ -7,7 +7,7 @@ import socket
 from ...protocol.addresses import listen_on
 from ...protocol.generation import Drain, Generate, Ping, Pong, PoolingRequest, Refused, ToWorker
 from ...protocol.routing import HEARTBEAT_S, WorkerInfo
-from ...protocol.sockets import Listener, Peer
+from ...protocol.sockets.listener import Listener, Peer
 from ..engine.grammar import GrammarCompiler
 from ..engine.loop import EngineLoop
 from ..engine.report import Report

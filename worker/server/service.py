@@ -24,7 +24,7 @@ from ...protocol.generation import (
     WrongModel,
 )
 from ...protocol.routing import Occupancy
-from ...protocol.sockets import Peer
+from ...protocol.sockets.listener import Peer
 from ..engine.failure import fail
 from ..engine.grammar import GrammarCompiler, GrammarError, GrammarMatcher
 from ..engine.loop import EngineLoop

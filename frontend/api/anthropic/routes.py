@@ -12,7 +12,7 @@ from ...asgi.schemas import Schemas
 from ...core.prompts import check_chars
 from ...inputs.chat_prompt import chat_prompt
 from ..service import Service
-from .call import MessagesRequest
+from .request import MessagesRequest
 from .writer import FaultBody, OutputMessage
 
 PREFIX = "/v1/messages"

@@ -12,8 +12,8 @@ from ...asgi.schemas import Schemas
 from ...serving.generation import server_name
 from ..openai.chat import ChatRequest
 from ..service import Service
-from .calls import InfillRequest, NativeCompletionRequest
 from .props import Props, describe
+from .request import InfillRequest, NativeCompletionRequest
 from .tokens import Detokenized, DetokenizeRequest, Templated, Tokenized, TokenizeRequest, apply_template
 from .writer import NativeChunk, NativeCompletion, NativeErrorBody
 

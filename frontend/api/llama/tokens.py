@@ -7,7 +7,7 @@ from ...core.prompts import check_ids
 from ...inputs.chat_prompt import chat_prompt
 from ...inputs.model import AnyModel, Model
 from ..openai.chat import ChatRequest
-from .calls import Mixed, check_texts, tokenize
+from .request import Mixed, check_texts, tokenize
 
 
 class SpelledToken(Struct):

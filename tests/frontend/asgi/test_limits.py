@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from tests.frontend.families import planned, tool, with_template
-from tokenyard.frontend.api.llama.calls import MAX_STRINGS
+from tokenyard.frontend.api.llama.request import MAX_STRINGS
 from tokenyard.frontend.asgi.bodies import EXPLAINED_BYTES, MAX_BRACKETS, MAX_DEPTH
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.core.prompts import MAX_CHOICES, MAX_TEXT_CHARS

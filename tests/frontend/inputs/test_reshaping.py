@@ -8,7 +8,7 @@ import pytest
 from tests.frontend.families import ASK, BREST, TEMPLATES, exchange, tool, with_template
 from tests.frontend.inputs.conversations import ORDERS, TOOLS, conversation, random_order
 from tests.frontend.inputs.test_templates import TEXT_TEMPLATES, rendered, theirs, undated
-from tokenyard.frontend.api.anthropic.call import MessagesRequest
+from tokenyard.frontend.api.anthropic.request import MessagesRequest
 from tokenyard.frontend.api.openai.responses import ResponsesRequest
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.inputs.conversation import render

@@ -8,7 +8,7 @@ import pytest
 from tests.frontend.site import read
 from tests.waiting import wait_until
 from tokenyard.frontend.fleet import client, placer
-from tokenyard.protocol.sockets import Dialer
+from tokenyard.protocol.sockets.dialer import Dialer
 
 SEEDED = {"seed": 3, "n": 2, "max_tokens": 10, "logprobs": 1, "echo": True}
 

@@ -124,9 +124,7 @@ def test_reasoning_that_a_client_left_in_an_answer_is_still_the_templates_to_rem
 
 
 @pytest.mark.parametrize("parser", [None, "none"])
-@pytest.mark.parametrize(
-    "content", ["Close it with </think> there.", "<think> opens it, and `</think>` ends it."]
-)
+@pytest.mark.parametrize("content", ["Close it with </think> there.", "<think> opens it, and `</think>` ends it."])
 def test_an_answer_that_only_mentions_the_tags_is_kept_whole(model, content, parser):
     qwen = with_template(model, "qwen3", reasoning_parser=parser, tokenizer=with_markers(model.tokenizer, False))
     tokens = prompt_of(qwen, [ASK, {"role": "assistant", "content": content}, ASK])

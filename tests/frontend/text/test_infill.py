@@ -8,7 +8,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.frontend.site import CARD, MODEL, running_site
-from tokenyard.frontend.api.llama.calls import tokenize
+from tokenyard.frontend.api.llama.request import tokenize
 from tokenyard.frontend.core.prompts import MAX_TEXT_CHARS
 from tokenyard.frontend.inputs.model import load_tokenizer
 from tokenyard.frontend.text.infill import FimPrompt, Infiller, Snippet

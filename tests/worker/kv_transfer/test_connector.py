@@ -14,7 +14,7 @@ from tests.worker.server.probe import ENDLESS, PROMPT, listening
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.generation import Cancel
 from tokenyard.protocol.routing import Load
-from tokenyard.protocol.sockets import Listener
+from tokenyard.protocol.sockets.listener import Listener
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker.kv_transfer import connector, transport
 from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES

@@ -7,7 +7,8 @@ from tests.waiting import until
 from tests.worker.requests import random_prompt
 from tokenyard.protocol.generation import Deltas, FromWorker
 from tokenyard.protocol.routing import Hello, Load, ToRouter
-from tokenyard.protocol.sockets import Dialer, Listener
+from tokenyard.protocol.sockets.dialer import Dialer
+from tokenyard.protocol.sockets.listener import Listener
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
 from tokenyard.worker.worker import Worker
 
