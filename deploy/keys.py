@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from typer import TyperException
 from typer.core import TyperGroup, TyperOption
 
 from ..protocol.errors import SetupError
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 KEY_FLAGS = frozenset({"--api-key", "--admin-key"})
 
+_URL_LOGIN = re.compile(r"(?<=://)\S*@")
 _VARIABLES = "TOKENYARD_API_KEY", "TOKENYARD_ADMIN_KEY", "VLLM_API_KEY"
 
 # The arguments that cannot be mistaken for a key, by command. They may follow one.
@@ -52,6 +54,14 @@ class KeyCheckingGroup(TyperGroup):
             flags = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
             _check_words(name, words, flags)
         return name, command, words
+
+    def invoke(self, ctx: Any) -> Any:
+        """Runs the command. A usage error may quote a misplaced URL, whose user and password are then left out."""
+        try:
+            return super().invoke(ctx)
+        except TyperException as error:
+            error.message = _URL_LOGIN.sub("", error.message)
+            raise
 
 
 def _check_words(command: str, words: Sequence[str], flags: Mapping[str, bool]) -> None:

@@ -285,3 +285,8 @@ main()
 """
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (-signal.SIGINT, "")
+
+
+def test_a_usage_error_does_not_quote_a_urls_password():
+    result = CliRunner().invoke(app, ["status", "http://alice:hunter2@127.0.0.1:9"])
+    assert (result.exit_code, "http://127.0.0.1:9" in result.output, "hunter2" in result.output) == (2, True, False)
