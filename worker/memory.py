@@ -35,5 +35,10 @@ def freeze_gc() -> None:
     """Frees what loading left behind, and exempts all other objects from collection, which would pause a step."""
     gc.collect()
     gc.freeze()
-    if platform.libc_ver()[0] == "glibc":  # glibc would keep the memory of the weights' temporary copies
+    release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Returns freed heap memory to the system. glibc would keep that of the weights' temporary copies."""
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -14,7 +14,7 @@ from ...protocol.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
 from ..kv_cache.spec import group_layers
-from ..memory import fitting_in_memory
+from ..memory import fitting_in_memory, release_freed_memory
 from ..models.checkpoint import Checkpoint
 from ..models.config import read_config
 from ..models.decoder import MATRIX_ENDINGS, Decoder
@@ -105,6 +105,7 @@ def _load_native(
         model = FAMILIES[hf_config.model_type](hf_config, Loader(config, checkpoint, weight_format, ops, tp))
         if tp.rank == 0:  # the other ranks do not read the row-parallel layers' biases
             checkpoint.report_unread()
+        release_freed_memory()  # so that the warm-up does not come on top of it
         limits = _fit(settings, model, context)
         return NativeBackend(model, limits), limits
 
