@@ -27,7 +27,7 @@ gpu-check: PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check:
 	@path=$$(mktemp -d) && trap 'rm -r "$$path"' EXIT && ln -s "$(CURDIR)" "$$path/tokenyard"; \
 	export PYTHONPATH="$$path$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1; \
-	$(PYTHON) -m pytest -m gpu tests/worker/cuda $(ARGS); tested=$$?; \
+	$(PYTHON) -m pytest -m gpu tests/worker/ops/cuda $(ARGS); tested=$$?; \
 	$(PYTHON) -m tokenyard.bench.gpu && exit $$tested
 
 lint: $(INSTALLED)

@@ -130,7 +130,7 @@ def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
         engine_settings(options, served.folder, layout.device),
         tensor_parallel=options.tensor_parallel,
         gpu_memory_fraction=layout.gpu_memory_fraction,
-        neighbours=sum(each.ranks for each in sharing_cores),
+        colocated_workers=sum(each.ranks for each in sharing_cores),
     )
     most = layout.workers[role]
     if role == "prefill":

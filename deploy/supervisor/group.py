@@ -46,7 +46,7 @@ class Label(NamedTuple):
 
 def fingerprint(pool: Pool, fleet_config: FleetConfig) -> str:
     """A hash of a worker's settings, by which a later supervisor finds it outdated. Its pool's size is left out."""
-    one_worker = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, neighbours=1))
+    one_worker = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, colocated_workers=1))
     settings = msgspec.msgpack.encode(
         [version("tokenyard"), one_worker, fleet_config.router_address, fleet_config.logs]
     )

@@ -39,9 +39,9 @@ class Rank:
         self._pool = pool
         self._fleet_config = fleet_config
         self._node = own_node()
-        self._neighbours = min(pool.engine.neighbours, int(self._node.cpus / pool.cpu_claim))
+        self._colocated_workers = min(pool.engine.colocated_workers, int(self._node.cpus / pool.cpu_claim))
         restore_user_variables()
-        if self._neighbours > usable_cores():
+        if self._colocated_workers > usable_cores():
             os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin on a shared core starve each other
         use_secret(fleet_config.secret)
         log_as(f"{worker}/{rank}" if rank else worker, fleet_config.logs)
@@ -84,7 +84,7 @@ class Rank:
 
     def _engine(self) -> EngineSettings:
         """The pool's engine settings for this node, after downloading the model here if need be."""
-        engine = structs.replace(self._pool.engine, neighbours=self._neighbours)
+        engine = structs.replace(self._pool.engine, colocated_workers=self._colocated_workers)
         if snapshot := self._pool.snapshot:
             from ..download import find_model
 

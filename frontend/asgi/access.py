@@ -152,4 +152,4 @@ def _digest(key: bytes) -> bytes:
 
 def _tenant(key: str) -> str:
     """A key's tenant: a hash that is the same in every frontend. Workers see it, so it must not reveal the key."""
-    return hashlib.blake2b(key.encode(), digest_size=16, person=b"tokenyard realm").hexdigest() + "/"
+    return hashlib.blake2b(key.encode(), digest_size=16, person=b"tokenyard tenant").hexdigest() + "/"

@@ -102,7 +102,7 @@ def test_on_a_cluster_a_rank_claims_what_it_will_use_and_gpus_may_come_later():
 
 def test_every_rank_of_every_pool_counts_as_colocated():
     plan = plan_for(model(workers=2, prefill_workers=1, tensor_parallel=2))
-    assert [(pool.role, pool.size, pool.engine.neighbours) for pool in plan.pools] == [
+    assert [(pool.role, pool.size, pool.engine.colocated_workers) for pool in plan.pools] == [
         ("decode", 2, 6),
         ("prefill", 1, 6),
     ]
@@ -182,5 +182,5 @@ def test_models_that_cannot_run_together_are_refused(models, gpus, message):
 
 def test_models_that_generate_divide_the_cores_and_the_others_do_not():
     plan = plan_for(model(workers=2), model("coder"), EMBEDDER)
-    assert [(pool.engine.neighbours, pool.gpu_claim) for pool in plan.pools] == [(3, 0), (3, 0), (1, 0)]
+    assert [(pool.engine.colocated_workers, pool.gpu_claim) for pool in plan.pools] == [(3, 0), (3, 0), (1, 0)]
     assert "curl http://127.0.0.1:1/v1/embeddings" in ready_on("127.0.0.1", plan)

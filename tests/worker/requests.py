@@ -19,7 +19,7 @@ def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, cache_salt="",
     return Generate(next(_attempts), Prompt(prompt, cache_salt), sampling, stopping or Stopping(max_tokens), **fields)
 
 
-def encoding(*inputs):
+def pooling_request(*inputs):
     return PoolingRequest(next(_attempts), [PoolingInput(tokens) for tokens in inputs])
 
 

@@ -26,7 +26,7 @@ def load_module(
 
     It also gives torch this worker's share of the cores, which `CpuOps` had kept for its own kernels.
     """
-    torch.set_num_threads(max(usable_cores() // settings.neighbours, 1))
+    torch.set_num_threads(max(usable_cores() // settings.colocated_workers, 1))
     dtype = ops.dtype if settings.dtype == "auto" else ops.weight_dtype
     with fitting_in_memory(checkpoint.parameters * dtype.itemsize, ops.free_bytes(), ops.device):
         return _read_module(auto_class, checkpoint, hf_config, dtype).to(ops.device)

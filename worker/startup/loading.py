@@ -122,7 +122,7 @@ def choose_ops(settings: EngineSettings, checkpoint: Checkpoint, matrix_endings:
         return open_gpu(asked, checkpoint.dtype, settings.gpu_memory_fraction)
     from ..ops.cpu import CpuOps
 
-    return CpuOps(asked or checkpoint.exact_dtype(matrix_endings), settings.neighbours)
+    return CpuOps(asked or checkpoint.exact_dtype(matrix_endings), settings.colocated_workers)
 
 
 def _fit(settings: EngineSettings, model: Decoder, context: int) -> Limits:

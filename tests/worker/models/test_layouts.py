@@ -36,7 +36,7 @@ def folder(untied, tmp_path):
 
 
 def start(folder, **settings):
-    return load(EngineSettings(str(folder), neighbours=usable_cores(), **settings)).engine()
+    return load(EngineSettings(str(folder), colocated_workers=usable_cores(), **settings)).engine()
 
 
 def logprobs(engine):
@@ -79,7 +79,7 @@ def logprobs_as_leader(settings, rendezvous):
 def test_a_stored_head_is_divided_among_ranks_too(tmp_path):
     expected = logprobs(start(make_checkpoint(tmp_path, tie_word_embeddings=False)))
     edit_config(tmp_path, tie_word_embeddings=True)
-    settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2)
+    settings = EngineSettings(str(tmp_path), tensor_parallel=2, colocated_workers=2)
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
         context.Process(target=follow, args=(settings, 1, address_of(rendezvous)), daemon=True).start()

@@ -151,7 +151,7 @@ def test_the_context_defaults_to_the_most_that_fits_and_a_cut_is_reported(make_e
         ({"max_model_len": 257}, "is 257, but the model allows at most 256"),
         ({"max_model_len": 200, "kv_cache_memory_bytes": 100 * TOKEN_BYTES}, "200 tokens needs .* room for 96 tokens"),
         ({"kv_cache_memory_bytes": 2**50}, "is 1048576.00 GiB, and .* is free beside the weights"),
-        ({"neighbours": 10**9}, "weights need 0.3 MiB on each cpu device, and 0.0 MiB is free"),
+        ({"colocated_workers": 10**9}, "weights need 0.3 MiB on each cpu device, and 0.0 MiB is free"),
     ],
 )
 def test_what_does_not_fit_is_refused_with_the_numbers(make_engine, settings, complaint):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.worker.requests import encoding
+from tests.worker.requests import pooling_request
 from tokenyard.worker.pooling.batcher import PADDING_SHARE, Batcher
 
 STEP_TOKENS = 128
@@ -35,7 +35,7 @@ def test_each_request_is_answered_once_and_in_its_own_order_from_batches_within_
         elif action == "cancel":
             batcher.cancel(unanswered.popitem()[0] if unanswered else 0)
         else:
-            batcher.add(request := encoding(*([place] * length for place, length in enumerate(action))))
+            batcher.add(request := pooling_request(*([place] * length for place, length in enumerate(action))))
             unanswered[request.attempt] = request
     while unanswered:
         take_step()
@@ -45,7 +45,7 @@ def test_each_request_is_answered_once_and_in_its_own_order_from_batches_within_
 def test_inputs_of_like_length_share_a_batch_whoever_sent_them():
     batcher = Batcher(64, STEP_TOKENS)
     for length in (10, 40, 11, 41, 9, 42):
-        batcher.add(encoding([1] * length))
+        batcher.add(pooling_request([1] * length))
     assert [sorted(len(entry.pooling_input.tokens) for entry in step(batcher)[0]) for _ in range(2)] == [
         [9, 10, 11],
         [40, 41, 42],
@@ -55,15 +55,15 @@ def test_inputs_of_like_length_share_a_batch_whoever_sent_them():
 def test_where_padding_is_skipped_the_nearest_lengths_fill_the_batch():
     batcher = Batcher(64, STEP_TOKENS, skips_padding=True)
     for length in (10, 60, 30, 3, 20):
-        batcher.add(encoding([1] * length))
+        batcher.add(pooling_request([1] * length))
     assert sorted(len(entry.pooling_input.tokens) for entry in step(batcher)[0]) == [3, 10, 20, 30]
 
 
 def test_a_query_does_not_wait_for_a_corpus_and_queries_do_not_starve_one():
     batcher, answered = Batcher(64, STEP_TOKENS), []
-    batcher.add(corpus := encoding(*[[1] * 100] * 10))
+    batcher.add(corpus := pooling_request(*[[1] * 100] * 10))
     for _ in range(10):
-        batcher.add(query := encoding([1, 2, 3]))
+        batcher.add(query := pooling_request([1, 2, 3]))
         answered += [delta.attempt for _ in range(2) for delta in step(batcher)[1]]
         assert query.attempt in answered
     assert corpus.attempt in answered

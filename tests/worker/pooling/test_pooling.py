@@ -8,7 +8,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 
 from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer, edit_config, make_encoder
-from tests.worker.requests import encoding
+from tests.worker.requests import pooling_request
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FinishReason
 from tokenyard.worker.machine import usable_cores
@@ -20,11 +20,11 @@ TEXTS = ["High water.", "x", "The tide comes in twice a day.", "Low water", "Rye
 
 
 def start(folder, **settings):
-    return start_engine(EngineSettings(str(folder), neighbours=usable_cores(), **settings), rendezvous=None)
+    return start_engine(EngineSettings(str(folder), colocated_workers=usable_cores(), **settings), rendezvous=None)
 
 
 def encode(engine, texts):
-    engine.add(request := encoding(*(ascii_tokenizer().encode(text).ids for text in texts)))
+    engine.add(request := pooling_request(*(ascii_tokenizer().encode(text).ids for text in texts)))
     assert engine.validate(request) is None
     while not (deltas := engine.step()):
         pass
@@ -99,7 +99,7 @@ def test_the_context_is_the_trained_length_unless_more_is_asked_for(tmp_path):
 
 def test_an_exception_ends_only_the_request_that_causes_it(tmp_path):
     engine = start(make_encoder(tmp_path))
-    requests = [encoding([5, 6]), encoding([5, VOCAB_SIZE], [5] * 256), encoding([7, 8])]
+    requests = [pooling_request([5, 6]), pooling_request([5, VOCAB_SIZE], [5] * 256), pooling_request([7, 8])]
     for request in requests:
         engine.add(request)
     finishes = {delta.attempt: delta.finish for deltas in iter(engine.step, None) for delta in deltas}
@@ -116,17 +116,17 @@ def test_an_encoder_that_fails_on_everything_takes_the_worker_down(tmp_path):
 
     working = start(make_encoder(tmp_path))
     engine = PoolingEngine(working.card, working.limits, lost_device, skips_padding=False)
-    engine.add(encoding([5]))
+    engine.add(pooling_request([5]))
     with pytest.raises(RuntimeError, match="lost"):
         engine.step()
 
 
 def test_a_request_that_would_crash_the_module_fails_validation(tmp_path):
     engine = start(make_encoder(tmp_path))
-    assert "nothing" in engine.validate(encoding())
-    assert "has 0 tokens" in engine.validate(encoding([5], []))
-    assert "has 257 tokens" in engine.validate(encoding([5] * 257))
-    assert f"id {VOCAB_SIZE}" in engine.validate(encoding([5, VOCAB_SIZE]))
+    assert "nothing" in engine.validate(pooling_request())
+    assert "has 0 tokens" in engine.validate(pooling_request([5], []))
+    assert "has 257 tokens" in engine.validate(pooling_request([5] * 257))
+    assert f"id {VOCAB_SIZE}" in engine.validate(pooling_request([5, VOCAB_SIZE]))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def make_engine(make_engine):
 
     These models are too small for more, and spinning threads crawl on a busy machine.
     """
-    return partial(make_engine, neighbours=usable_cores())
+    return partial(make_engine, colocated_workers=usable_cores())
 
 
 @pytest.fixture(scope="module")

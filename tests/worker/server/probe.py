@@ -26,7 +26,7 @@ class Probe:
     def __init__(self, folder, max_waiting, **engine):
         self.heard = []
         self.router = Listener(listening(), ToRouter, self._hear_as_router)
-        settings = EngineSettings(str(folder), neighbours=2, **engine)
+        settings = EngineSettings(str(folder), colocated_workers=2, **engine)
         self.worker = Worker(WorkerSettings("w", "model", self.router.address, settings, max_waiting=max_waiting))
         self.frontend = Dialer(self.worker.address, FromWorker, self.heard.append)
         self.running = asyncio.ensure_future(asyncio.to_thread(self.worker.run))

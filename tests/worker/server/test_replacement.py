@@ -54,7 +54,7 @@ class Fleet:
             return engine
 
         self._monkeypatch.setattr(worker_module, "start_engine", start_engine)
-        engine = EngineSettings(str(self.folder), neighbours=2, speculate=0)
+        engine = EngineSettings(str(self.folder), colocated_workers=2, speculate=0)
         self.workers[name] = Worker(WorkerSettings(name, MODEL, self.site.router.address, engine))
         self.runs[name] = self._threads.submit(self.workers[name].run)
         return self.wait_for(name, "ready")["identity"]

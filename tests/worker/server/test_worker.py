@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tests.waiting import until
 from tests.worker.checkpoints import ascii_tokenizer, make_encoder
-from tests.worker.requests import encoding, request, run_one, tokens_of
+from tests.worker.requests import pooling_request, request, run_one, tokens_of
 from tests.worker.server.probe import ENDLESS, PROMPT
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import (
@@ -195,11 +195,11 @@ async def test_a_model_that_cannot_load_raises_from_run(start):
 
 async def test_an_embedder_answers_with_one_delta_and_each_kind_of_worker_refuses_the_others_orders(start, tmp_path):
     embedder, generator = await start(make_encoder(tmp_path)), await start()
-    [delta] = await embedder.generate(encoding(PROMPT, [5]))
+    [delta] = await embedder.generate(pooling_request(PROMPT, [5]))
     assert len(delta.outputs) == 2 * embedder.info.card.dimensions * 4
     assert embedder.info.blocks_address is None
     assert (await embedder.ask(request(PROMPT), Refused)).reason == "This model does not generate."
-    assert (await generator.ask(encoding(PROMPT), Refused)).reason == "This model only generates."
+    assert (await generator.ask(pooling_request(PROMPT), Refused)).reason == "This model only generates."
     await embedder.emptied()
 
 

@@ -55,7 +55,7 @@ def as_leader(settings, rendezvous, foreign_blocks):
 def test_two_ranks_match_one_and_exchange_blocks_with_it(tmp_path, make_engine, variant, quantize, sizes):
     whole = make_engine(make_checkpoint(tmp_path, variant, **sizes), quantize=quantize)
     expected = [run_one(whole, sampled(prompt)) for prompt in (OWN, FOREIGN)]
-    settings = EngineSettings(str(tmp_path), tensor_parallel=2, neighbours=2, quantize=quantize)
+    settings = EngineSettings(str(tmp_path), tensor_parallel=2, colocated_workers=2, quantize=quantize)
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
         stranger = socket.create_connection(rendezvous.getsockname())  # it is first in the queue, with no secret
@@ -90,7 +90,7 @@ def alone_and_in_a_crowd(settings, rendezvous):
 def test_three_ranks_give_a_request_the_same_bits_in_any_batch(tmp_path):
     """Two ranks would prove nothing, since their sum is the same in either order."""
     make_checkpoint(tmp_path, num_attention_heads=3, num_key_value_heads=3, hidden_size=48)
-    settings = EngineSettings(str(tmp_path), tensor_parallel=3, neighbours=3)
+    settings = EngineSettings(str(tmp_path), tensor_parallel=3, colocated_workers=3)
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as rendezvous, ProcessPoolExecutor(1, context) as leader:
         for rank in (1, 2):
