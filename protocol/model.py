@@ -17,6 +17,7 @@ class ModelCard(Struct, frozen=True):
     max_num_seqs: int = 1  # sequences that a worker runs at once
     numerics: str = ""  # what else two workers must share to exchange KV: the kind of device, and the KV's type
     tokenizer: str | None = None  # the `tokenizer_digest` of its folder; a simulated engine suits any tokenizer
+    fallbacks: tuple[str, ...] = ()  # the operations that failed the self-check, and so run as plain torch
 
     @property
     def kv_key(self) -> str:

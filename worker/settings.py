@@ -9,6 +9,8 @@ from ..protocol.routing import Role, WorkerId
 Device: TypeAlias = Literal["cpu", "cuda"]
 Dtype: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
 EngineKind: TypeAlias = Literal["torch", "simulated"]
+Kernels: TypeAlias = Literal["auto", "torch"]
+KVCacheDtype: TypeAlias = Literal["auto", "fp8"]
 Quantize: TypeAlias = Literal["none", "int8"]
 
 
@@ -30,6 +32,9 @@ class EngineSettings(Struct, frozen=True):
     gpu_memory_fraction: float = 0.9
     colocated_workers: int = 1  # the processes that divide this machine's cores and memory, this one included
     quantize: Quantize = "none"
+    kernels: Kernels = "auto"  # "torch" takes the plain version of every operation
+    kv_cache_dtype: KVCacheDtype = "auto"  # "auto" is the activations' type
+    reproducible: bool = False  # on a GPU, a row's bits do not depend on its batch; on a CPU they never do
     speculate: int | None = None  # the most tokens drafted for a sequence in one step
     simulated_step_s: float | None = None  # every step of a simulated engine takes this long, whatever it holds
 
