@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...protocol.generation import MAX_TOP_LOGPROBS, TokenLogprobs
+from ...protocol.generation import TokenLogprobs
 from ..engine.step import Chunk, Limits, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from ..ops import Ops
+from .logprobs import prompt_logprobs, sample_logprobs
 from .ngram import NgramProposer
 from .sampler import Sampler, SampleRow
 
@@ -67,7 +68,7 @@ class ModelRunner:
         chunks = sorted(step.chunks, key=lambda chunk: chunk.end - chunk.start)
         hidden = self._backend(chunks)
         spans = list(zip(chunks, accumulate(map(self._backend.rows, chunks)), strict=True))  # where each one's rows end
-        prompt_logprobs = {
+        scoring = {
             chunk.req_index: self._prompt_logprobs(chunk, hidden[:end])
             for chunk, end in spans
             if chunk.prompt_logprob_ids
@@ -78,7 +79,7 @@ class ModelRunner:
 
         def output() -> ModelRunnerOutput:
             tokens, logprobs = sampled()
-            of_prompts = {req_index: wait() for req_index, wait in prompt_logprobs.items()}
+            of_prompts = {req_index: wait() for req_index, wait in scoring.items()}
             return ModelRunnerOutput(tokens, logprobs, of_prompts, self._proposer.propose(step, tokens))
 
         return output
@@ -101,23 +102,24 @@ class ModelRunner:
         tokens, reported = self._sampler(self._backend.logits(hidden), samples)
         if self.lookahead:  # with drafts any of a request's samples may land here, but the next step then waits
             self._backend.latest_tokens[upload(np.array(req_indices))] = tokens
-        tops = {row: top for row, sample in enumerate(samples) if (top := sample.request.logprobs) is not None}
+        asking = {row: sample.request for row, sample in enumerate(samples) if sample.request.logprobs is not None}
         logprobs: Callable[[], list[TokenLogprobs]] = list
         if reported is not None:
-            logprobs = self._logprobs(reported, tokens[upload(np.array(list(tops)))], list(tops.values()))
+            their_tokens = tokens[upload(np.array(list(asking)))]
+            logprobs = sample_logprobs(self._ops, reported, their_tokens, list(asking.values()))
         sampled = self._ops.download(tokens)
         return lambda: (
             _by_request(req_indices, sampled().tolist()),
-            _by_request([req_indices[row] for row in tops], logprobs()),
+            _by_request([req_indices[row] for row in asking], logprobs()),
         )
 
     def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> Callable[[], list[TokenLogprobs]]:
         """The logprobs of a chunk's `prompt_logprob_ids`. The chunk's rows are the last of `hidden`."""
-        top = self._sampler.requests[chunk.req_index].prompt_logprobs or 0
+        request = self._sampler.requests[chunk.req_index]
         prompt_logprob_ids = self._ops.upload(np.array(chunk.prompt_logprob_ids))
         rows = hidden[chunk.start - chunk.end :][: len(prompt_logprob_ids)]
         parts = [
-            self._logprobs(self._backend.logits(part), tokens, [top] * len(tokens))
+            prompt_logprobs(self._ops, self._backend.logits(part), tokens, request)
             for part, tokens in zip(
                 torch.split(rows, PROMPT_LOGPROB_ROWS),
                 torch.split(prompt_logprob_ids, PROMPT_LOGPROB_ROWS),
@@ -125,17 +127,6 @@ class ModelRunner:
             )
         ]
         return lambda: [each for wait in parts for each in wait()]
-
-    def _logprobs(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> Callable[[], list[TokenLogprobs]]:
-        """For each row, the logprob of its token, and those of its `tops` likeliest tokens."""
-        logprobs = logits.log_softmax(dim=1)
-        # Always as many, or the order of tied tokens could depend on what the rest of the batch asks for.
-        values, indices = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-        waits = [self._ops.download(each) for each in (logprobs.gather(1, tokens.long()[:, None]), indices, values)]
-        return lambda: [
-            TokenLogprobs(own, list(zip(likeliest[:top], theirs[:top], strict=True)))
-            for top, [own], likeliest, theirs in zip(tops, *(wait().tolist() for wait in waits), strict=True)
-        ]
 
 
 def _by_request(req_indices: list[ReqIndex], items: list[Item]) -> dict[ReqIndex, list[Item]]:
