@@ -71,7 +71,7 @@ def _settings(
         values = value if flag.multiple and isinstance(value, list) else [value]
         if not values and not KEY_FLAGS.isdisjoint(flag.opts):
             raise SetupError(f"{place} gives {key} an empty list. Put a key in it, or remove the line to have none.")
-        if any(isinstance(each, bool) or not isinstance(each, str | int | float) for each in values):
+        if not all(type(each) in (str, int, float) or type(each) is type(flag.default) is bool for each in values):
             if flag.multiple:  # its value may hold keys, which stay out of logs
                 raise SetupError(f"{place} gives {key} something other than a string or a list of strings.")
             raise SetupError(f"{place} gives {key} the value {value!r}. Give it one string or number.")

@@ -1,5 +1,6 @@
 """The flags of the commands that serve. Their help, variables and config keys are all derived from these classes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -7,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 import typer
 
 from ..protocol.routing import Disaggregate, Role
-from ..worker.settings import Dtype, EngineKind, Quantize
+from ..worker.settings import Dtype, EngineKind, Kernels, KVCacheDtype, Quantize
 from .config import Config, use_config
 from .logs import LogFormat, LogLevel, LogStyle
-from .values import DTYPES, parse_dtype, parse_quantity
+from .values import DTYPES, KV_CACHE_DTYPES, choice_parser, parse_quantity
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,6 +26,10 @@ def _count(help: str, least: int = 1) -> Any:
 
 def _quantity(help: str) -> Any:
     return _flag(f"{help} 8k is 8000, and 8K is 8192.", "N", parser=parse_quantity)
+
+
+def _choice(help: str, choices: Mapping[str, str]) -> Any:
+    return _flag(help, "|".join(choices), parser=choice_parser(choices))
 
 
 def _port(help: str) -> Any:
@@ -54,7 +59,9 @@ _CONFIG = _flag("A TOML file of these flags.", "FILE", parser=str, is_eager=True
 _HOST = _flag("The address to listen on.", "ADDRESS")
 _ROUTER = _flag("Where the router listens.", "HOST:PORT")
 _DISAGGREGATE = _flag("When a prompt goes to a prefill worker; auto is if it pays.")
-_DTYPE = _flag("The type of the weights; on a GPU, of all the arithmetic.", "|".join(DTYPES), parser=parse_dtype)
+_DTYPE = _choice("The type of the weights; on a GPU, of all the arithmetic.", DTYPES)
+_KV_CACHE_DTYPE = _choice("fp8 halves the KV cache's memory on a GPU. auto is the arithmetic's type.", KV_CACHE_DTYPES)
+_MODEL_ALIAS = _flag("Another name that it answers to, in which * matches anything. Repeat it for several.", "NAME")
 _WORKERS = _named(["workers", "min-workers"], "Mixed or decode workers. Default: all that GPUs hold, or 1.", "N", min=1)
 _PREFILL_WORKERS = _named(
     ["prefill-workers", "min-prefill-workers"], "Workers that compute prompts for the others.", "N", min=0
@@ -87,6 +94,7 @@ class ModelOptions(ProcessOptions):
     model: Annotated[str | None, _MODEL] = None
     more_models: Annotated[list[str] | None, _MORE_MODELS] = None
     served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", "NAME")] = None
+    model_alias: Annotated[list[str] | None, _MODEL_ALIAS] = None
     revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", "REV")] = None
 
     @property
@@ -135,6 +143,9 @@ class EngineOptions(ModelOptions):
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
     dtype: Annotated[Dtype, _DTYPE] = "auto"
     quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
+    kv_cache_dtype: Annotated[KVCacheDtype, _KV_CACHE_DTYPE] = "auto"
+    kernels: Annotated[Kernels, _flag("torch runs every operation on a GPU as plain torch, which is slower.")] = "auto"
+    reproducible: Annotated[bool, _flag("On a GPU, makes a request's tokens independent of its batch.")] = False
     speculate: Annotated[int | None, _count("The most draft tokens for a sequence in a step. 0 is none.", least=0)] = (
         None
     )

@@ -1,4 +1,4 @@
-"""Turns each model's flags, folder and layout into the workers to run."""
+"""Turns each model's flags, folder and layout into the workers to run and the frontends' settings."""
 
 import secrets
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from ..frontend.settings import ModelSettings
 from ..protocol.routing import Role, WorkerId
 from ..protocol.tasks import Task
 from ..worker.settings import Device, EngineSettings
 from .layout import USABLE_MEMORY, Layout
-from .options import EngineOptions, FleetOptions
+from .options import EngineOptions, FleetOptions, HttpOptions
 
 
 class Snapshot(Struct, frozen=True):
@@ -101,6 +102,22 @@ def new_worker_id(role: Role) -> WorkerId:
     return f"{'worker' if role == 'both' else role}-{secrets.token_hex(4)}"
 
 
+def model_settings(options: HttpOptions, folder: Path) -> ModelSettings:
+    """What a frontend is told of one model."""
+    template, phrases = (
+        str(Path(path).expanduser()) if path else None for path in (options.chat_template, options.blocked_phrases)
+    )
+    return ModelSettings(
+        options.name,
+        str(folder),
+        aliases=tuple(options.model_alias or ()),
+        chat_template=template,
+        tool_parser=options.tool_parser,
+        reasoning_parser=options.reasoning_parser,
+        blocked_phrases=phrases,
+    )
+
+
 def engine_settings(options: EngineOptions, folder: Path, device: Device) -> EngineSettings:
     """The engine's settings for a worker of one rank that has its machine to itself."""
     return EngineSettings(
@@ -114,6 +131,9 @@ def engine_settings(options: EngineOptions, folder: Path, device: Device) -> Eng
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
         gpu_memory_fraction=options.gpu_memory_fraction or USABLE_MEMORY,
         quantize=options.quantize,
+        kernels=options.kernels,
+        kv_cache_dtype=options.kv_cache_dtype,
+        reproducible=options.reproducible,
         speculate=options.speculate,
         simulated_step_s=None if options.simulated_step_ms is None else options.simulated_step_ms / 1000,
     )

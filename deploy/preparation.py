@@ -1,7 +1,6 @@
 """Finds the models' files, and builds the frontends' settings and the supervisor's plan from them and the flags."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..frontend.settings import Access, FrontendSettings, ModelSettings
 from ..protocol.tasks import read_task
@@ -11,7 +10,7 @@ from .download import find_model
 from .keys import api_keys, check_key_variables
 from .layout import lay_out
 from .options import FleetOptions, HttpOptions
-from .plan import Plan, Served, make_plan
+from .plan import Plan, Served, make_plan, model_settings
 
 
 def prepare_access(options: HttpOptions) -> Access:
@@ -45,8 +44,4 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
 
 
 def _for_frontend(options: HttpOptions) -> ModelSettings:
-    folder = find_model(options.source, options.revision, weights=False)
-    template, phrases = (
-        str(Path(path).expanduser()) if path else None for path in (options.chat_template, options.blocked_phrases)
-    )
-    return ModelSettings(options.name, str(folder), template, options.tool_parser, options.reasoning_parser, phrases)
+    return model_settings(options, find_model(options.source, options.revision, weights=False))

@@ -1,23 +1,32 @@
 """Reads the values of flags that may be spelt as vLLM spells them."""
 
 import re
+from collections.abc import Callable, Mapping
 from fractions import Fraction
-from typing import get_args
+from typing import TypeVar, get_args
 
 import typer
 
-from ..worker.settings import Dtype
+from ..worker.settings import Dtype, KVCacheDtype
+
+Choice = TypeVar("Choice")
 
 DTYPES: dict[str, Dtype] = {name: name for name in get_args(Dtype)} | {"half": "float16", "float": "float32"}
+KV_CACHE_DTYPES: dict[str, KVCacheDtype] = {name: name for name in get_args(KVCacheDtype)} | {"fp8_e4m3": "fp8"}
 
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _QUANTITY = re.compile(rf"([0-9]{{1,18}}(?:\.[0-9]{{1,9}})?)([{''.join(_MULTIPLES)}]?)")
 
 
-def parse_dtype(text: str) -> Dtype:
-    if text not in DTYPES:
-        raise typer.BadParameter(f"{text!r} is not one of {', '.join(DTYPES)}.")
-    return DTYPES[text]
+def choice_parser(choices: Mapping[str, Choice]) -> Callable[[str], Choice]:
+    """A parser for a flag whose values may have several names."""
+
+    def parse(text: str) -> Choice:
+        if text not in choices:
+            raise typer.BadParameter(f"{text!r} is not one of {', '.join(choices)}.")
+        return choices[text]
+
+    return parse
 
 
 def parse_quantity(text: str) -> int:

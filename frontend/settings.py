@@ -11,10 +11,11 @@ _ORIGIN = re.compile(r"\*|(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([
 
 
 class ModelSettings(Struct, frozen=True):
-    """One model that a frontend serves. The fields after `folder` apply only to a model that generates."""
+    """One model that a frontend serves. The fields after `aliases` apply only to a model that generates."""
 
     name: str
     folder: str  # holds the tokenizer and the configs
+    aliases: tuple[str, ...] = ()  # other names that it answers to, in which * matches anything
     chat_template: str | None = None  # the path of a file that replaces the model's own
     tool_parser: str | None = None  # a name, "none" or "auto"; None is like "auto", but may find no format
     reasoning_parser: str | None = None

@@ -64,7 +64,7 @@ def config_names(path):
     flags = {flag for command in TOKENYARD.commands.values() for each in command.params for flag in each.opts}
     for key in {"name", *(flag.lstrip("-").replace("_", "-") for flag in flags)}:
         for table in ("", "[[models]]"):
-            path.write_text(f"{table}\n{key} = true")  # no key takes a boolean, so a known key is refused for its value
+            path.write_text(f"{table}\n{key} = 00:00:00")  # no key takes a time, so a known one is refused for that
             with pytest.raises(SetupError) as refusal:
                 TOKENYARD.commands["serve"].make_context("serve", ["--config", str(path)], typer.Context(TOKENYARD))
             if f"gives {key} " in str(refusal.value):

@@ -1,7 +1,7 @@
 """Loads what a frontend needs from a model's folder: the tokenizer, templates and configs, but not the weights."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -45,6 +45,7 @@ class Model:
     infiller: Infiller | None
     tool_template: ChatTemplate | None = None  # some checkpoints have a second template, for requests with tools
     turn_ends: frozenset[int] = frozenset()  # tokens that end a chat's answer, besides the `eos_tokens`
+    aliases: tuple[str, ...] = ()
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
         return (has_tools and self.tool_template) or self.chat_template
@@ -75,6 +76,7 @@ class PoolingModel:
     special_tokens: dict[str, str]
     skills: set[Skill]
     pipeline: Pipeline
+    aliases: tuple[str, ...] = ()
 
 
 AnyModel: TypeAlias = Model | PoolingModel
@@ -93,9 +95,10 @@ def load_any_model(settings: ModelSettings) -> AnyModel:
     """Loads a generator, an embedder or a reranker, as its folder says. Raises `SetupError` for a bad file."""
     folder = Path(settings.folder)
     if (task := read_task(folder)) != "generate":
-        return load_pooling_model(settings.name, folder, task)
+        return replace(load_pooling_model(settings.name, folder, task), aliases=settings.aliases)
     template, phrases = (Path(path) if path else None for path in (settings.chat_template, settings.blocked_phrases))
-    return load_model(settings.name, folder, template, settings.tool_parser, settings.reasoning_parser, phrases)
+    model = load_model(settings.name, folder, template, settings.tool_parser, settings.reasoning_parser, phrases)
+    return replace(model, aliases=settings.aliases)
 
 
 def load_model(

@@ -1,6 +1,8 @@
 """Picks the model for a request: the one that it names, or else the only one that can do the job."""
 
+import glob
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 
 from ..core.errors import InvalidRequest, UnknownModel
 from .model import AnyModel, Model, PoolingModel, Skill
@@ -19,13 +21,18 @@ class ModelRegistry:
 
     def __init__(self, models: Iterable[AnyModel]) -> None:
         self._models = {model.name: model for model in models}
+        aliases = [(alias, model) for model in self._models.values() for alias in model.aliases]
+        aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0])))  # the most specific first
+        self._patterns = [("*".join(map(glob.escape, alias.split("*"))), model) for alias, model in aliases]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._models)
 
     def any(self, name: str | None) -> AnyModel:
         """The named model, of any kind. With no name, the only generating model, or else the only model."""
-        return self._named(name) if name else _only(self._capable("generate") or list(self._models.values()))
+        if name:
+            return self._named(name, "generate")
+        return _only(self._capable("generate") or list(self._models.values()))
 
     def generator(self, name: str | None, skill: Skill) -> Model:
         """The generating model for a request.
@@ -33,22 +40,28 @@ class ModelRegistry:
         It may lack a chat template or the tokens for infill. Building the request then fails, and says which is
         missing.
         """
-        model = self._named(name) if name else self._default(skill, self._capable(skill) or self._capable("generate"))
+        if name:
+            model = self._named(name, skill)
+        else:
+            model = self._default(skill, self._capable(skill) or self._capable("generate"))
         if not isinstance(model, Model):
             raise self._incapable(model, skill)
         return model
 
     def pooler(self, name: str | None, skill: Skill) -> PoolingModel:
         """The embedder or reranker for a request."""
-        model = self._named(name) if name else self._default(skill, self._capable(skill))
+        model = self._named(name, skill) if name else self._default(skill, self._capable(skill))
         if not isinstance(model, PoolingModel) or skill not in model.skills:
             raise self._incapable(model, skill)
         return model
 
-    def _named(self, name: str) -> AnyModel:
-        if name not in self._models:
+    def _named(self, name: str, skill: Skill) -> AnyModel:
+        """The model with this name, or else one with a matching alias: one that has the skill, if there is any."""
+        if name in self._models:
+            return self._models[name]
+        if not (matching := [model for pattern, model in self._patterns if fnmatchcase(name, pattern)]):
             raise UnknownModel(f"The `model` {name!r} is not served here. Ask for: {', '.join(self)}.", "model")
-        return self._models[name]
+        return next((model for model in matching if skill in model.skills), matching[0])
 
     def _capable(self, skill: Skill) -> list[AnyModel]:
         return [model for model in self._models.values() if skill in model.skills]

@@ -77,6 +77,7 @@ def test_vllms_names_work_everywhere(parse):
         ("max-num-batched-tokens", "32.3k", "max_num_batched_tokens", 32_300),
         ("kv-cache-memory-bytes", "1.5G", "kv_cache_memory_bytes", 3 << 29),
         ("tool-call-parser", "hermes", "tool_parser", "hermes"),
+        ("kv-cache-dtype", "fp8_e4m3", "kv_cache_dtype", "fp8"),
     ],
 )
 def test_vllms_values_work_everywhere(parse, flag, text, field, value):
@@ -94,6 +95,14 @@ def test_a_bad_length_is_refused_with_its_flag(text):
     result = CliRunner().invoke(app, ["serve", f"--max-model-len={text}"])
     assert result.exit_code == 2
     assert f"Invalid value for '--max-model-len': {text!r} is not a whole number above 0" in result.output
+
+
+def test_a_switch_works_everywhere_and_can_be_turned_off_again(parse):
+    assert parse("--reproducible").reproducible
+    assert parse(env={"TOKENYARD_REPRODUCIBLE": "true"}).reproducible
+    assert parse(config="reproducible = true").reproducible
+    assert not parse(config="reproducible = false").reproducible
+    assert not parse("--no-reproducible", config="reproducible = true").reproducible
 
 
 def test_the_version_is_the_packages():

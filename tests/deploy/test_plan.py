@@ -100,6 +100,12 @@ def test_on_a_cluster_a_rank_claims_what_it_will_use_and_gpus_may_come_later():
     assert plan.pools[0].snapshot == Snapshot("a/b", commit="model")
 
 
+def test_the_engine_is_given_its_flags():
+    flags = {"kernels": "torch", "kv_cache_dtype": "fp8", "reproducible": True}
+    [pool] = plan_for(model(**flags)).pools
+    assert {name: getattr(pool.engine, name) for name in flags} == flags
+
+
 def test_every_rank_of_every_pool_counts_as_colocated():
     plan = plan_for(model(workers=2, prefill_workers=1, tensor_parallel=2))
     assert [(pool.role, pool.size, pool.engine.colocated_workers) for pool in plan.pools] == [
