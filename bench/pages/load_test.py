@@ -16,6 +16,7 @@ from .rendering import render
 
 _MOST_DOTS = 1500  # in one series, so that a page stays small however long the test
 _MOST_BINS = 60
+_PERCENTILES = "p50", "p99"
 
 _Figure = Callable[[StageResult], float | None]
 
@@ -38,6 +39,8 @@ def load_test_page(test: LoadTest) -> str:
         featured=featured,
         cards=_cards(test, featured),
         sweep=_sweep_charts(test) if len({stage.load for stage in test.stages}) > 1 else [],
+        percentiles=_PERCENTILES,
+        latency=_latency_cell,
         stages=[(stage, _stage_charts(stage, test)) for stage in test.stages],
     )
 
@@ -80,7 +83,7 @@ def _sweep_charts(test: LoadTest) -> list[Chart]:
 
     def latency(name: str) -> Chart:
         series, target = (
-            lines({percentile: _percentile(name, percentile) for percentile in ("p50", "p99")}),
+            lines({percentile: _percentile(name, percentile) for percentile in _PERCENTILES}),
             test.targets_ms.get(name),
         )
         return Chart(terminal.LATENCIES[name], x, durations("", heights(series, target)), series, target, marked=True)
@@ -97,6 +100,10 @@ def _sweep_charts(test: LoadTest) -> list[Chart]:
 
 def _percentile(latency: str, percentile: str) -> _Figure:
     return lambda stage: getattr(getattr(stage, f"{latency}_ms"), percentile, None)
+
+
+def _latency_cell(stage: StageResult, latency: str) -> str:
+    return " / ".join(number(_percentile(latency, percentile)(stage), 1) for percentile in _PERCENTILES)
 
 
 def _medians(by_load: Sequence[Sequence[StageResult]], figure: _Figure) -> list[tuple[float, float]]:

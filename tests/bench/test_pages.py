@@ -1,5 +1,7 @@
 """The HTML reports."""
 
+import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.bench.server_double import event, healthy, streaming
+from tokenyard.bench.loadtest.terminal import LATENCIES
 from tokenyard.bench.pages.charts import durations, linear
 
 MARKUP = "</style><script>alert(1)</script><img src=x> {{ 7 * 7 }} &amp;"
@@ -49,6 +52,17 @@ def test_a_sweep_has_a_point_for_each_load_and_plots_for_each_stage(serve, bench
     tags = Page(tmp_path / "report.html").tags
     lines = 2 + 1 + 4 * 2  # requests and goodput, tokens, and two percentiles of each latency
     assert (tags.count("circle"), tags.count("svg")) == (3 * lines, 6 + 3 * 4)
+
+
+def test_a_sweeps_table_has_each_loads_latencies(serve, bench, tmp_path):
+    files = f"--report {tmp_path}/report.html --result-filename {tmp_path}/results.json"
+    bench(f"{serve().url} --max-concurrency 1,2 --num-prompts 4 {files}")
+    table = (tmp_path / "report.html").read_text().partition("<h2>Figures</h2>")[2].partition("</table>")[0]
+    heads, *rows = (re.findall("<t[hd].*?>(.*?)</t[hd]>", row) for row in table.split("<tr>")[1:])
+    for row, stage in zip(rows, json.loads((tmp_path / "results.json").read_text())["stages"], strict=True):
+        cells = dict(zip(heads, row, strict=True))
+        for name, label in LATENCIES.items():
+            assert cells[f"{label}, ms<br>p50 / p99"] == "{p50:,.1f} / {p99:,.1f}".format(**stage[f"{name}_ms"])
 
 
 @pytest.mark.parametrize("axis_for", [linear, durations])
