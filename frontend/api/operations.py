@@ -1,7 +1,8 @@
-"""The routes for those who run the server: probes, metrics, the state of the fleet, and draining."""
+"""The routes for those who run the server: probes, its version, metrics, the state of the fleet, and draining."""
 
 import logging
 from http import HTTPStatus
+from importlib.metadata import version
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
@@ -10,11 +11,12 @@ from msgspec.structs import asdict
 
 from ...protocol.generation import Drain
 from ...protocol.metrics import CONTENT_TYPE, exposition, worker_series
-from ...protocol.routing import Member, Role, State, WorkerId
+from ...protocol.routing import Fleet, Member, Role, State, WorkerId
 from ..asgi.context import RequestContext
 from ..asgi.responses import JsonResponse
 from ..asgi.schemas import Schemas
 from ..core.errors import UnknownWorker
+from ..serving.vllm_series import vllm_series
 from .service import Service
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,10 @@ log = logging.getLogger(__name__)
 
 class Status(Struct):
     status: str
+
+
+class Version(Struct):
+    version: str
 
 
 class RouterStatus(Struct):
@@ -58,6 +64,12 @@ class FleetStatus(Struct):
 
 
 def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
+    release = Version(version("tokenyard"))
+
+    def live_members(report: Fleet | None) -> list[Member]:
+        dead = service.membership.dead()  # a frontend sees a worker die before the router does
+        return [each for each in report.members if each.worker.id not in dead] if report else []
+
     @app.get("/live", openapi_extra=schemas.operation(Status))
     async def live() -> Response:
         """200 while the process runs."""
@@ -70,12 +82,18 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
             return JsonResponse(Status("ok"))
         return JsonResponse(Status("unavailable"), HTTPStatus.SERVICE_UNAVAILABLE)
 
+    @app.get("/version", openapi_extra=schemas.operation(Version))
+    async def get_version() -> Response:
+        """Tokenyard's version."""
+        return JsonResponse(release)
+
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """The series of the frontends on this port and, under `tokenyard serve`, of the workers, for Prometheus."""
-        series = service.metrics.series()
+        report = await service.client.fleet()
+        own = service.metrics.series()
+        series = [*own, *vllm_series(own, live_members(report))]
         if service.exports_workers:
-            report = await service.client.fleet()
             series += worker_series(report.members if report else [])
         return Response(exposition(series), media_type=CONTENT_TYPE)
 
@@ -83,8 +101,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def fleet() -> Response:
         """The router and its workers."""
         report = await service.client.fleet()
-        dead = service.membership.dead()  # a frontend sees a worker die before the router does
-        workers = [WorkerStatus.of(each) for each in report.members if each.worker.id not in dead] if report else []
+        workers = [WorkerStatus.of(each) for each in live_members(report)]
         return JsonResponse(FleetStatus(RouterStatus(report.router_pid if report else None), workers))
 
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))

@@ -40,10 +40,12 @@ class Generation:
 
     def __enter__(self) -> "Generation":
         self._dispatcher.submit(self._job)
+        self._request_metrics.set_open(self.unfinished)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._dispatcher.cancel(*self._job.choices)
+        self._request_metrics.set_open(0)
         if self._job.admitted:
             reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
             self._request_metrics.ended(self._usage(), [processor.finish or reason for processor in self._processors])
@@ -100,6 +102,7 @@ class Generation:
         if processor.finish is not None:
             self._dispatcher.cancel(self._job.choices[choice])  # its worker may be running past a stop string
             self.unfinished -= 1
+            self._request_metrics.set_open(self.unfinished)
             if not self.unfinished:
                 self.events.append(self._usage())
 

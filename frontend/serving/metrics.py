@@ -1,7 +1,7 @@
 """The Prometheus series that a frontend exports, and `RequestMetrics`, through which each request updates them.
 
 Frontends that share a port use prometheus-client's multiprocess mode: each keeps its values in files in one folder, and
-a scrape of any of them sums the folder. A dead frontend's files stay there, so no total ever falls.
+a scrape of any of them sums the folder. A dead frontend's counters stay there, so no total ever falls.
 
 The library takes a lock for each update, which is too slow to pay for every token. So tokens and the gaps between them
 are buffered, and added in bulk when a request ends, before a scrape, and otherwise within `FLUSH_INTERVAL_S`.
@@ -9,6 +9,7 @@ are buffered, and added in bulk when a request ends, before a scrape, and otherw
 
 import asyncio
 import collections
+import contextlib
 import functools
 import os
 import time
@@ -17,8 +18,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, values
-from prometheus_client.multiprocess import MultiProcessCollector
+import psutil
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, disable_created_metrics, values
+from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
 from ...protocol.generation import Delta, FinishReason
 from ..core.errors import STATUSES, RequestError
@@ -51,6 +53,14 @@ def use_metrics_folder(folder: Path | None) -> None:
     values.ValueClass = values.get_value_class()  # type: ignore[no-untyped-call]
 
 
+def _drop_dead_gauges(folder: Path) -> None:
+    """Takes the gauges of frontends that have died out of the sum, since their requests died with them."""
+    for path in folder.glob("gauge_live*.db"):
+        if not psutil.pid_exists(pid := int(path.stem.rpartition("_")[2])):
+            with contextlib.suppress(FileNotFoundError):  # another frontend's scrape came first
+                mark_process_dead(pid)  # type: ignore[no-untyped-call]
+
+
 class DurationHistogram(Histogram):
     """A histogram whose buckets are `BOUNDS_S`, and that can record many durations in one call."""
 
@@ -81,6 +91,13 @@ class Metrics:
         self.completion_tokens = counter("completion_tokens", "Generated tokens.")
         self.finishes = counter("finishes", "Choices that have ended.", labelnames=["model", "reason"])
         self.resumptions = counter("resumptions", "Choices taken up by a new attempt.", labelnames=["model", "cause"])
+        self.open_choices = Gauge(
+            "tokenyard_open_choices",
+            "Choices that have not ended.",
+            ["model"],
+            registry=self._registry,
+            multiprocess_mode="livesum",
+        )
         self.queue_time = histogram("queue_time_seconds", "A choice's wait in its worker's queue.")
         self.first_token = histogram("time_to_first_token_seconds", "From a request to a choice's first token.")
         self.token_gap = histogram("token_gap_seconds", "Between deliveries of a choice's tokens.")
@@ -96,7 +113,8 @@ class Metrics:
         """The values for a scrape: this frontend's or, with a metrics folder, the sums over all that have used it."""
         for model_metrics in self.by_model.values():
             model_metrics.flush()
-        if _FOLDER_VARIABLE in os.environ:
+        if folder := os.environ.get(_FOLDER_VARIABLE):
+            _drop_dead_gauges(Path(folder))
             return list(MultiProcessCollector(None).collect())  # type: ignore[no-untyped-call]
         return list(self._registry.collect())
 
@@ -110,6 +128,7 @@ class ModelMetrics:
         self.cached_tokens = metrics.cached_tokens.labels(model)
         self.finishes = {reason: metrics.finishes.labels(model, reason.value) for reason in FinishReason}
         self.resumptions = {cause: metrics.resumptions.labels(model, cause) for cause in get_args(Cause)}
+        self.open_choices = metrics.open_choices.labels(model)
         self.queue_time = metrics.queue_time.labels(model)
         self.first_token = metrics.first_token.labels(model)
         self.duration = metrics.duration.labels(model)
@@ -146,9 +165,16 @@ class RequestMetrics:
         self._model = model
         self._arrived_s = arrived_s
         self._last_token_s: dict[int, float] = {}  # by choice
+        self._open_choices = 0
         self._queued_s = 0.0
         self._usage: Usage | None = None
         self._reasons: Sequence[FinishReason] = ()
+
+    def set_open(self, choices: int) -> None:
+        """Records how many of the request's choices have yet to end. It must be 0 when the request ends."""
+        if choices != self._open_choices:
+            self._series.open_choices.inc(choices - self._open_choices)
+            self._open_choices = choices
 
     def progressed(self, choice: int, delta: Delta) -> float:
         """Records the latency of a choice's next delta. Returns the time since the request arrived."""

@@ -44,6 +44,7 @@ async def pool(
     try:
         dispatcher.submit(job)
         while unfinished:
+            request_metrics.set_open(unfinished)
             match await updates.get():
                 case Progress(choice, delta):
                     outputs[rows[choice]] = np.frombuffer(delta.outputs or b"", "<f4").reshape(-1, outputs.shape[1])
@@ -55,6 +56,7 @@ async def pool(
                     raise error
     finally:
         watcher.cancel()
+        request_metrics.set_open(0)
         dispatcher.cancel(*job.choices)
         if job.admitted:
             request_metrics.ended(Usage(sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)), [reason])

@@ -1,6 +1,7 @@
 """The probes, `/fleet` and the OpenAPI document, and how a frontend process starts and stops."""
 
 import os
+from importlib.metadata import version
 
 import pytest
 
@@ -16,6 +17,10 @@ def test_a_frontend_is_live_at_once_and_healthy_when_a_worker_is_ready(empty_sit
     assert (refusal.status, refusal.json["error"]["code"]) == (503, "no_worker")
     site.add_worker()
     assert site.get("/health").status == 200
+
+
+def test_the_version_is_the_packages(shared_site):
+    assert shared_site.get("/version").json == {"version": version("tokenyard")}
 
 
 def test_the_model_is_listed_with_its_context(shared_site):
