@@ -18,6 +18,7 @@ from ...inputs.request import Request
 from ...inputs.reshaping.messages import inline_late_instructions
 from ...structured.grammar.constraint import JsonSchema
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
+from ..opaque import unpack
 from .writer import MessagesWriter
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -33,6 +34,7 @@ class InputBlock(Struct, frozen=True):
     type: str
     text: str = ""
     thinking: str = ""
+    signature: str | None = None
     id: str | None = None
     name: str = ""
     input: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +59,7 @@ class InputMessage(Struct, frozen=True):
         for index, block in enumerate(_blocks(self.content)):
             match block.type:
                 case "thinking" | "redacted_thinking":
-                    thoughts.append(block.thinking)
+                    thoughts.append(block.thinking or unpack(block.signature) or "")
                 case "tool_use" if self.role != "assistant":
                     where = f"{place}[{index}]"
                     raise InvalidRequest(f"`{where}` is a call, which only an assistant's message may have.", where)
@@ -105,6 +107,7 @@ class ToolUse(Struct, frozen=True):
 
 class ThinkingConfig(Struct, frozen=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class OutputFormat(Struct, frozen=True):
@@ -170,7 +173,8 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
         )
 
     def writer(self, model: Model, fingerprint: str) -> MessagesWriter:
-        return MessagesWriter(model.name)
+        display = self.thinking.display if self.thinking else None
+        return MessagesWriter(model.name, shows_thinking=display in (None, "summarized"))
 
     def _toolset(self) -> Toolset | None:
         use = self.tool_choice

@@ -11,6 +11,7 @@ from ...core.aggregator import Answer
 from ...core.errors import ContextOverflow, RequestError
 from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall
 from ...structured.parsing.values import decode
+from ..opaque import pack
 from ..parts import Frame, PartsWriter, new_id
 
 StopReason: TypeAlias = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "refusal"]
@@ -48,7 +49,7 @@ class TextBlock(Struct, tag="text"):
 
 class ThinkingBlock(Struct, tag="thinking"):
     thinking: str
-    signature: str = ""
+    signature: str  # clients drop a block whose signature is empty
 
 
 class ToolUseBlock(Struct, tag="tool_use"):
@@ -83,8 +84,11 @@ class OutputMessage(Struct, tag="message"):
 
 
 class MessagesWriter(PartsWriter):
-    def __init__(self, model: str) -> None:
+    """The `ResponseWriter` of `/v1/messages`. Unless it `shows_thinking`, that is only in its block's signature."""
+
+    def __init__(self, model: str, shows_thinking: bool) -> None:
         super().__init__()
+        self._shows_thinking = shows_thinking
         self._id = new_id("msg")
         self._model = model
 
@@ -96,7 +100,7 @@ class MessagesWriter(PartsWriter):
             self._id,
             self._model,
             MessageUsage(*counts, ThinkingTokens(usage.reasoning_tokens)),
-            [_whole_block(part) for part in choice.parts],
+            [self._block(part) for part in choice.parts],
             reason,
             choice.finish.stop_string if reason == "stop_sequence" else None,
         )
@@ -109,11 +113,15 @@ class MessagesWriter(PartsWriter):
         yield "message_start", {"message": OutputMessage(self._id, self._model, usage)}
 
     def _open(self, first: ContentDelta) -> Iterator[Frame]:
-        yield "content_block_start", {"index": self._index, "content_block": _empty_block(first)}
+        empty = replace(first, text="{}" if isinstance(first, ToolCall) else "")
+        block = ThinkingBlock("", "") if isinstance(first, Reasoning) else self._block(empty)
+        yield "content_block_start", {"index": self._index, "content_block": block}
 
     def _extend(self, first: ContentDelta, text: str) -> Iterator[Frame]:
         match first:
             case Reasoning():
+                if not self._shows_thinking:
+                    return
                 delta = {"type": "thinking_delta", "thinking": text}
             case ToolCall():
                 delta = {"type": "input_json_delta", "partial_json": text}
@@ -122,6 +130,9 @@ class MessagesWriter(PartsWriter):
         yield "content_block_delta", {"index": self._index, "delta": delta}
 
     def _close(self, part: ContentDelta, finish: Finish | None) -> Iterator[Frame]:
+        if isinstance(part, Reasoning):
+            delta = {"type": "signature_delta", "signature": self._thinking(part).signature}
+            yield "content_block_delta", {"index": self._index, "delta": delta}
         yield "content_block_stop", {"index": self._index}
 
     def _end(self, answer: Answer) -> Iterator[Frame]:
@@ -130,22 +141,20 @@ class MessagesWriter(PartsWriter):
         yield "message_delta", {"delta": delta, "usage": message.usage}
         yield "message_stop", {}
 
+    def _block(self, part: ContentDelta) -> Block:
+        """Converts a part to a block. A malformed or cut-off call becomes text, since `tool_use` needs an object."""
+        match part:
+            case Reasoning():
+                return self._thinking(part)
+            case ToolCall() if isinstance(arguments := decode(part.text), dict):
+                return ToolUseBlock(part.id, part.name, arguments)
+            case ToolCall():
+                return TextBlock(f"{part.name} {part.text}")
+            case _:
+                return TextBlock(part.text)
 
-def _empty_block(part: ContentDelta) -> Block:
-    return _whole_block(replace(part, text="{}" if isinstance(part, ToolCall) else ""))
-
-
-def _whole_block(part: ContentDelta) -> Block:
-    """Converts a part to a block. A malformed or cut-off call becomes text, since `tool_use` needs an object."""
-    match part:
-        case Reasoning():
-            return ThinkingBlock(part.text)
-        case ToolCall() if isinstance(arguments := decode(part.text), dict):
-            return ToolUseBlock(part.id, part.name, arguments)
-        case ToolCall():
-            return TextBlock(f"{part.name} {part.text}")
-        case _:
-            return TextBlock(part.text)
+    def _thinking(self, part: Reasoning) -> ThinkingBlock:
+        return ThinkingBlock(part.text, pack("")) if self._shows_thinking else ThinkingBlock("", pack(part.text))
 
 
 def _stop_reason(finish: Finish) -> StopReason:

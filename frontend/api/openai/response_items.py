@@ -13,6 +13,7 @@ from ...core.aggregator import Answer
 from ...core.errors import InvalidRequest, RequestError
 from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall, Usage
 from ...structured.parsing.values import decode
+from ..opaque import pack
 from ..parts import Frame, PartsWriter, new_id
 from .writer import CompletionTokensDetails
 
@@ -38,6 +39,10 @@ class ReasoningText(Struct, tag="reasoning_text"):
     text: str
 
 
+class SummaryText(Struct, tag="summary_text"):
+    text: str
+
+
 class MessageItem(Struct, tag="message"):
     id: str
     status: ItemStatus
@@ -49,7 +54,8 @@ class ReasoningItem(Struct, tag="reasoning"):
     id: str
     status: ItemStatus
     content: list[ReasoningText]
-    summary: list[None] = []
+    summary: list[SummaryText]
+    encrypted_content: str | None = None
 
 
 class FunctionCallItem(Struct, tag="function_call", omit_defaults=True):
@@ -134,10 +140,18 @@ class ResponsesWriter(PartsWriter):
 
     `echoed` has the request's fields that a response repeats, and `targets` the client's tools by their functions'
     names.
+
+    Some clients read only a reasoning item's content, and others only its summary, so the summary is the same text
+    again. `summary` is whether the client asked for one or declined it, which decides the form that is streamed. A
+    client that did neither is streamed both.
     """
 
-    def __init__(self, model: str, echoed: Mapping[str, Any], targets: Mapping[str, Target]) -> None:
+    def __init__(
+        self, model: str, echoed: Mapping[str, Any], targets: Mapping[str, Target], summary: bool | None
+    ) -> None:
         super().__init__()
+        self._has_summary = summary is not False
+        self._streams_content = summary is not True
         self._response = ResponseObject(new_id("resp"), int(time.time()), model, **echoed)
         self._targets = targets
         self._item_prefix = new_id("item")
@@ -175,16 +189,25 @@ class ResponsesWriter(PartsWriter):
         yield from self._lifecycle()
 
     def _open(self, first: ContentDelta) -> Iterator[Frame]:
-        item = self._item(self._index, replace(first, text=""), "in_progress")
-        if isinstance(item, MessageItem | ReasoningItem):
-            yield "response.output_item.added", {"output_index": self._index, "item": replace(item, content=[])}
-            yield self._item_event("content_part.added", content_index=0, part=item.content[0])
-        else:
-            yield "response.output_item.added", {"output_index": self._index, "item": item}
+        match item := self._item(self._index, replace(first, text=""), "in_progress"):
+            case MessageItem():
+                yield self._added(replace(item, content=[]))
+                yield self._item_event("content_part.added", content_index=0, part=item.content[0])
+            case ReasoningItem():
+                yield self._added(ReasoningItem(item.id, item.status, [], []))
+                if self._streams_content:
+                    yield self._item_event("content_part.added", content_index=0, part=item.content[0])
+                if self._has_summary:
+                    yield self._item_event("reasoning_summary_part.added", summary_index=0, part=item.summary[0])
+            case _:
+                yield self._added(item)
 
     def _extend(self, first: ContentDelta, text: str) -> Iterator[Frame]:
         if isinstance(first, Reasoning):
-            yield self._item_event("reasoning_text.delta", content_index=0, delta=text)
+            if self._streams_content:
+                yield self._item_event("reasoning_text.delta", content_index=0, delta=text)
+            if self._has_summary:
+                yield self._item_event("reasoning_summary_text.delta", summary_index=0, delta=text)
         elif not isinstance(first, ToolCall):
             yield self._item_event("output_text.delta", content_index=0, delta=text, logprobs=[])
         elif not self._target(first).custom:  # a custom tool's input is unwrapped from JSON, so is sent whole
@@ -196,8 +219,12 @@ class ResponsesWriter(PartsWriter):
                 yield self._item_event("output_text.done", content_index=0, text=part.text, logprobs=[])
                 yield self._item_event("content_part.done", content_index=0, part=item.content[0])
             case ReasoningItem():
-                yield self._item_event("reasoning_text.done", content_index=0, text=part.text)
-                yield self._item_event("content_part.done", content_index=0, part=item.content[0])
+                if self._streams_content:
+                    yield self._item_event("reasoning_text.done", content_index=0, text=part.text)
+                    yield self._item_event("content_part.done", content_index=0, part=item.content[0])
+                if self._has_summary:
+                    yield self._item_event("reasoning_summary_text.done", summary_index=0, text=part.text)
+                    yield self._item_event("reasoning_summary_part.done", summary_index=0, part=item.summary[0])
             case FunctionCallItem():
                 yield self._item_event("function_call_arguments.done", name=item.name, arguments=item.arguments)
             case CustomCallItem():
@@ -208,6 +235,9 @@ class ResponsesWriter(PartsWriter):
     def _end(self, answer: Answer) -> Iterator[Frame]:
         response = self.whole(answer)
         yield f"response.{response.status}", {"response": response}
+
+    def _added(self, item: Item) -> Frame:
+        return "response.output_item.added", {"output_index": self._index, "item": item}
 
     def _item_event(self, kind: str, **members: Any) -> Frame:
         """An event about the open item, with that item's id and index."""
@@ -222,7 +252,8 @@ class ResponsesWriter(PartsWriter):
     def _item(self, index: int, part: ContentDelta, status: ItemStatus) -> Item:
         item_id = self._item_id(index)
         if isinstance(part, Reasoning):
-            return ReasoningItem(item_id, status, [ReasoningText(part.text)])
+            summary = [SummaryText(part.text)] if self._has_summary else []
+            return ReasoningItem(item_id, status, [ReasoningText(part.text)], summary, pack(part.text))
         if not isinstance(part, ToolCall):
             return MessageItem(item_id, status, [OutputText(part.text)])
         target = self._target(part)

@@ -15,6 +15,7 @@ from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ...inputs.reshaping.messages import inline_late_instructions
 from ...text.chat_template import ChatMessage, PastCall, PastFunction
+from ..opaque import unpack
 from .formats import ResponseFormat
 from .messages import ContentPart, FunctionCall, joined_text, past_call
 from .response_items import ResponseObject, ResponsesWriter, Target
@@ -40,6 +41,7 @@ class InputItem(Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
     summary: list[ContentPart] | None = None
+    encrypted_content: str | None = None
     call_id: str | None = None
     name: str = ""
     namespace: str | None = None
@@ -55,8 +57,8 @@ class InputItem(Struct, frozen=True):
             case "message":
                 raise InvalidRequest(f"`{place}` is a message, and needs a `role` and `content`.", place)
             case "reasoning":
-                reasoning = joined_text(self.content or self.summary or "", f"{place}.content")
-                return ChatMessage("assistant", "", reasoning_content=reasoning)
+                shown = joined_text(self.content or self.summary or "", f"{place}.content")
+                return ChatMessage("assistant", "", reasoning_content=unpack(self.encrypted_content) or shown)
             case "function_call":
                 call = past_call(self.call_id, FunctionCall(name, self.arguments))
                 return ChatMessage("assistant", "", tool_calls=[call])
@@ -115,6 +117,7 @@ class TextConfig(Struct, frozen=True):
 
 class ReasoningConfig(Struct, frozen=True):
     effort: str | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
 
 
 class ResponsesRequest(Struct, frozen=True, kw_only=True):
@@ -169,7 +172,11 @@ class ResponsesRequest(Struct, frozen=True, kw_only=True):
 
     def writer(self, model: Model, fingerprint: str) -> ResponsesWriter:
         echoed = {name: getattr(self, name) for name in ResponseObject.echoed}
-        return ResponsesWriter(model.name, echoed, {tool.name: target for tool, target in self._functions()})
+        summary = self.reasoning.summary
+        if summary == "none":  # the SDKs have no such value to read it into
+            echoed["reasoning"] = replace(self.reasoning, summary=None)
+        targets = {tool.name: target for tool, target in self._functions()}
+        return ResponsesWriter(model.name, echoed, targets, None if summary is None else summary != "none")
 
     def _functions(self) -> Iterator[tuple[Tool, Target]]:
         for index, tool in enumerate(self.tools):

@@ -29,8 +29,10 @@ def both_ways(site, **fields):
     assert items == events[-1].response.output
     assert list(map(essence, items)) == list(map(essence, whole.output))
     for item in items:
-        deltas = "".join(event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id)
-        assert json.dumps(deltas) in json.dumps(item.to_dict())
+        deltas = [event for event in events if event.type.endswith(".delta") and event.item_id == item.id]
+        for kind in {event.type for event in deltas}:
+            text = "".join(event.delta for event in deltas if event.type == kind)
+            assert json.dumps(text) in json.dumps(item.to_dict())
     assert events[-1].response.usage == whole.usage
     return whole
 
