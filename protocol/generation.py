@@ -25,6 +25,7 @@ class FinishReason(Enum):
     LENGTH = "length"
     CANCELLED = "cancelled"
     CONTENT_FILTER = "content_filter"
+    REPETITION = "repetition"  # the request asked for loops to be ended
     ERROR = "error"
 
 
@@ -52,6 +53,23 @@ class Stopping(Struct, frozen=True, omit_defaults=True):
     stop_tokens: frozenset[int] = frozenset()
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """Closes an answer's reasoning by force, if it is still open after `max_tokens` generated tokens."""
+
+    max_tokens: int
+    opening: str  # an answer has reasoning only if it starts with this; empty if the prompt has opened the reasoning
+    ends: list[str]  # any of these texts ends the reasoning
+    closing: list[int]  # the tokens of one of them
+
+
+class Restrictions(Struct, frozen=True, omit_defaults=True):
+    """Rules on which token may come next, apart from a grammar's."""
+
+    allowed_tokens: list[int] | None = None  # None allows all
+    bad_words: list[list[int]] = []  # the last token of each is banned where the generated tokens end with the others
+    thinking: ThinkingBudget | None = None
+
+
 class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     """Asks a worker to generate one choice.
 
@@ -64,13 +82,20 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     stopping: Stopping
     generated: list[int] = []  # tokens from earlier attempts; they count towards `stopping`
     logprobs: int | None = None  # how many alternatives to report with each generated token
+    logprob_tokens: list[int] = []  # the alternatives to report, in place of the likeliest
     after_sampling: bool = False  # report logprobs of the distribution that the token was sampled from
     prompt_logprobs: int | None = None  # alternatives for each prompt token; reported only if nothing is generated yet
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
+    restrictions: Restrictions | None = None
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
     identity: str | None = None  # of the model that the frontend expects on this worker; None accepts any
     request_id: str = ""  # for logs
+
+    @property
+    def masked(self) -> bool:
+        """Whether a grammar or `restrictions` may rule out some tokens."""
+        return self.grammar is not None or self.restrictions is not None
 
 
 class PoolingInput(Struct, frozen=True, array_like=True):
@@ -135,6 +160,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
 
     logprob: float
     top: list[tuple[int, float]]  # (token, logprob), likeliest first
+    rank: int | None = None  # for a prompt's token: how many tokens are at least as likely, itself included
 
 
 class PromptReport(Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from ..core.aggregator import Answer, aggregate, join, part_of
-from ..core.events import ContentDelta, Event, Finish, Prefilled, Text, Usage, UsageUpdate
+from ..core.events import ContentDelta, Event, Finish, Prefilled, PromptDetails, Text, Usage, UsageUpdate
 
 Frame: TypeAlias = tuple[str, dict[str, Any]]
 """A server-sent event before it is encoded: its type, and its other members."""
@@ -46,7 +46,7 @@ class PartsWriter(ABC):
                 yield from self._close_part(event)
             case Usage():
                 yield from self._end(aggregate(self._events))
-            case Text(text="") | UsageUpdate():
+            case Text(text="") | UsageUpdate() | PromptDetails():
                 pass
             case _:
                 if not self._part or part_of(event) != part_of(self._part[0]):

@@ -5,7 +5,7 @@ import gc
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -47,8 +47,10 @@ async def read_body(http: HttpRequest) -> bytes:
     raise ClientLeft("The client left before it had sent the body.")
 
 
-def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequence[object]]) -> Body:
-    """Decodes a JSON object into `shape`. A null counts as an absent field, and an unknown field is ignored.
+def decode_body(
+    raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequence[object]], nullable: Container[str] = ()
+) -> Body:
+    """Decodes a JSON object into `shape`. An unknown field is ignored, and so is a null, except in those `nullable`.
 
     `unsupported` maps each known field that cannot be honoured to its harmless values, which ask for nothing. Any other
     value of such a field is refused.
@@ -65,7 +67,7 @@ def decode_body(raw: bytes, shape: type[Body], unsupported: Mapping[str, Sequenc
     if brackets > MAX_DEPTH and _deeper(fields, MAX_DEPTH):
         name = next(name for name, value in fields.items() if _deeper(value, MAX_DEPTH - 1))
         raise InvalidRequest(f"`{name}` is too deep. {_DEPTH_RULE}", name)
-    fields = {name: value for name, value in fields.items() if value is not None}
+    fields = {name: value for name, value in fields.items() if value is not None or name in nullable}
     for name, value in fields.items():
         if name in unsupported and value not in unsupported[name]:
             instead = "".join(f", or send {json.dumps(harmless)}" for harmless in unsupported[name][:1])

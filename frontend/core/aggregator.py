@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .events import Arguments, ContentDelta, Event, Finish, Reasoning, ScoredToken, Text, ToolCall, Usage
+from .events import Arguments, ContentDelta, Event, Finish, PromptDetails, Reasoning, ScoredToken, Text, ToolCall, Usage
 
 
 class Completed(Struct, frozen=True):
@@ -16,6 +16,7 @@ class Completed(Struct, frozen=True):
     parts: list[ContentDelta]  # in the order generated; each call has all its arguments
     tokens: list[ScoredToken]
     finish: Finish
+    prompt: PromptDetails | None = None
 
     @property
     def text(self) -> Text:
@@ -43,6 +44,7 @@ def aggregate(events: Iterable[Event]) -> Answer:
     pieces: dict[int, list[ContentDelta]] = defaultdict(list)
     tokens: dict[int, list[ScoredToken]] = defaultdict(list)
     finishes: dict[int, Finish] = {}
+    prompts: dict[int, PromptDetails] = {}
     for event in events:
         match event:
             case Text():
@@ -51,10 +53,15 @@ def aggregate(events: Iterable[Event]) -> Answer:
                     pieces[event.choice].append(Text(event.choice, event.text))
             case Reasoning() | ToolCall() | Arguments():
                 pieces[event.choice].append(event)
+            case PromptDetails():
+                prompts[event.choice] = event
             case Finish():
                 finishes[event.choice] = event
             case Usage():
-                choices = [Completed(join(pieces[each]), tokens[each], finishes[each]) for each in sorted(finishes)]
+                choices = [
+                    Completed(join(pieces[each]), tokens[each], finishes[each], prompts.get(each))
+                    for each in sorted(finishes)
+                ]
                 return Answer(choices, event)
     raise ValueError("The stream ended before its usage.")
 

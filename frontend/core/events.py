@@ -26,6 +26,15 @@ class ScoredToken(Struct, frozen=True):
     offset: int  # where it starts in the choice's text, in characters
     logprob: float | None  # None if not asked for, and for the first token of a prompt
     top: list[tuple[DecodedToken, float]]  # likeliest first
+    echoed: bool = False  # it belongs to the prompt
+
+
+class RankedToken(Struct, frozen=True):
+    """One candidate for a position in the prompt."""
+
+    decoded: DecodedToken
+    logprob: float
+    rank: int  # 1 for the likeliest
 
 
 class Usage(Struct, frozen=True):
@@ -83,6 +92,15 @@ class Prefilled(Struct, frozen=True):
     cached_tokens: int
 
 
+class PromptDetails(Struct, frozen=True):
+    """What the request asked to be told of a choice's prompt, if anything. It precedes the choice's content."""
+
+    choice: int
+    tokens: list[int] | None = None
+    text: str | None = None
+    logprobs: list[list[RankedToken]] | None = None  # for each token but the first: itself, then its alternatives
+
+
 class UsageUpdate(Struct, frozen=True):
     """A choice's usage so far. If the request has `running_usage`, it precedes the events of each worker delta."""
 
@@ -100,7 +118,8 @@ class Finish(Struct, frozen=True):
     max_model_len: int
     called: bool = False  # the choice ended by itself and has tool calls, all of them complete
     stop_string: str | None = None
+    stop_token: int | None = None  # one of the request's own; never an end-of-sequence token
 
 
 ContentDelta: TypeAlias = Text | Reasoning | ToolCall | Arguments
-Event: TypeAlias = ContentDelta | Prefilled | UsageUpdate | Finish | Usage
+Event: TypeAlias = ContentDelta | Prefilled | PromptDetails | UsageUpdate | Finish | Usage

@@ -51,7 +51,7 @@ class Toolset(Struct, frozen=True):
     @property
     def constrained(self) -> bool:
         """Whether calls are held to a grammar."""
-        return self.forced or any(tool.strict for tool in self.allowed)
+        return self.forced or len(self.allowed) < len(self.offered) or any(tool.strict for tool in self.allowed)
 
 
 def refuse_built_in(kinds: list[str]) -> NoReturn:
@@ -84,3 +84,11 @@ def offer(tools: list[Tool], forced: bool, named: str | None, parallel: bool) ->
     if forced and not tools:
         raise InvalidRequest("`tool_choice` asks for a call, but `tools` has no function.", "tool_choice")
     return Toolset(tools, tools, forced, parallel) if tools else None
+
+
+def allow_only(names: list[str], tools: list[Tool], forced: bool, parallel: bool) -> Toolset | None:
+    """Like `offer`, for a `tool_choice` that lets the model see all the tools and call only those that it `names`."""
+    if unknown := set(names) - {tool.name for tool in tools}:
+        raise InvalidRequest(f"`tool_choice` names {min(unknown)!r}, which is not among the `tools`.", "tool_choice")
+    toolset, chosen = offer(tools if names else [], forced, None, parallel), set(names)
+    return toolset and Toolset(tools, [tool for tool in tools if tool.name in chosen], forced, parallel)

@@ -46,10 +46,21 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
             messages = [_escaped(message, control, END_THINK in source, model) for message in conversation.messages]
         except RecursionError as error:  # the body's own limit does not reach the JSON inside a string
             raise InvalidRequest(f"`{field}` has a call whose arguments are nested too deeply.", field) from error
+        if conversation.continues and model.reasoning_format:
+            messages[-1] = _with_open_reasoning(conversation.messages[-1], messages[-1], control)
         shown = tools and replace(tools, offered=[_escaped_tool(tool, control) for tool in tools.offered])
-        conversation = Conversation(messages, control.escape(conversation.variables), shown)
+        variables = control.escape(conversation.variables)
+        conversation = replace(conversation, messages=messages, variables=variables, tools=shown)
     escaped, parser_config = render(conversation, model, field)
     return ChatPrompt(escaped, replace(parser_config, tools=parser_config.tools and tools), control)
+
+
+def _with_open_reasoning(message: ChatMessage, escaped: ChatMessage, control: ControlTokens) -> ChatMessage:
+    """Restores the opening tag of an answer that is to be continued from the middle of its reasoning."""
+    space, tag, reasoning = message.content.partition(THINK)
+    if message.role != "assistant" or not tag or space.strip() or END_THINK in reasoning:
+        return escaped
+    return replace(escaped, content=space + tag + control.escape(reasoning))
 
 
 def _escaped_tool(tool: Tool, control: ControlTokens) -> Tool:

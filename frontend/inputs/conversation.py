@@ -3,12 +3,13 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..core.errors import InvalidRequest
 from ..core.tools import Toolset
 from ..structured.parsing.formats import END_THINK, HERMES, THINK
 from ..structured.parsing.parser import ParserConfig, ReasoningState
-from ..text.chat_template import ChatMessage
+from ..text.chat_template import ChatMessage, ChatTemplate, sentinel
 from .model import Model
 from .reshaping.repairs import fit_to_template
 from .reshaping.tool_specs import tool_specs
@@ -20,6 +21,7 @@ class Conversation(Struct, frozen=True):
     messages: list[ChatMessage]
     variables: dict[str, Any]  # for the template
     tools: Toolset | None = None
+    continues: bool = False  # the prompt ends inside the last message, for the answer to carry it on
 
 
 def thinking_switches(on: bool) -> dict[str, Any]:
@@ -47,9 +49,31 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
     past_calls = sum(len(message.tool_calls or ()) for message in conversation.messages)
     if tools and template.caps.tools:
         variables = variables | {"tools": tool_specs(tools.offered, template)}
-    prompt = template.render(messages, variables, field)
+    if conversation.continues:
+        prompt, begun = _render_open(template, messages, variables, field), messages[-1].content
+    else:
+        prompt, begun = template.render(messages, variables, field), ""
+    reasoning_state = _reasoning_state(prompt, variables, model)
+    if reasoning_state and begun.strip():  # the answer has begun, and can reason only if that is what it began with
+        thinking = begun.lstrip().startswith(THINK) and END_THINK not in begun
+        reasoning_state = replace(reasoning_state, begun=True) if thinking else None
     parsed = tools if tools and (model.call_formats or tools.constrained) else None
-    return prompt, ParserConfig(_reasoning_state(prompt, variables, model), parsed, call_formats, past_calls)
+    return prompt, ParserConfig(reasoning_state, parsed, call_formats, past_calls)
+
+
+def _render_open(template: ChatTemplate, messages: list[ChatMessage], variables: dict[str, Any], field: str) -> str:
+    """Renders the messages up to the end of the last one's text, which it finds by putting a mark there.
+
+    The mark ends with a space. If the template trims that, it would have trimmed the text's own trailing space too.
+    """
+    *earlier, last = messages
+    mark = str(sentinel(1))
+    marked = [*earlier, replace(last, content=f"{last.content}{mark} ")]
+    prompt, found, rest = template.render(marked, variables | {"add_generation_prompt": False}, field).rpartition(mark)
+    if last.tool_calls or not found:
+        why = "it has calls" if last.tool_calls else "the model's chat template leaves out its text"
+        raise InvalidRequest(f"The last of the `{field}` cannot be continued, because {why}.", field)
+    return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 def _reasoning_state(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:

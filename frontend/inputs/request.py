@@ -1,12 +1,12 @@
 """The internal request that every API dialect translates to, and how it becomes a `Generate` for each choice."""
 
 import secrets
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.generation import Generate, Sampling, Stopping
+from ...protocol.generation import Generate, Restrictions, Sampling, Stopping
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
@@ -16,10 +16,12 @@ from ..structured.grammar.constraint import Constraint
 from ..structured.parsing.parser import ParserConfig
 from ..text.infill import FimPrompt
 from ..text.lines import LineLimits
+from ..text.repetition import RepetitionLimits
 from .chat_prompt import ChatPrompt, chat_prompt
 from .conversation import Conversation
 from .defaults import Defaults
 from .model import Model
+from .restrictions import bad_word_tokens, check_size, reasoning_after, thinking_budget
 
 _INFILL_ANSWER_TOKENS = 256
 _SEEDS = 2**63
@@ -28,6 +30,13 @@ _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 PromptInput: TypeAlias = str | list[int] | Conversation | FimPrompt
 _Rendered: TypeAlias = str | list[int] | ChatPrompt | FimPrompt
+
+
+class Truncation(Struct, frozen=True):
+    """How to shorten a prompt that is too long. The special tokens that are added around a text stay."""
+
+    max_tokens: int | None  # None leaves just enough of the context for the answer's `max_tokens`
+    side: Literal["left", "right"]  # the end that loses tokens
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -43,16 +52,28 @@ class Request(Struct, frozen=True, kw_only=True):
     n: int = 1
     add_special_tokens: bool | None = None  # None gives a text its BOS, and leaves a chat's to the template
     parse_special: bool = False  # the text of a conversation can make control tokens
+    truncation: Truncation | None = None
     max_tokens: int | None = None  # None is the model's default, or else the rest of the context
     min_tokens: int | None = None
     ignore_eos: bool = False
     stop_strings: list[str] | None = None  # None is the model's default
     stop_tokens: list[int] = []
+    keeps_stop: bool = False  # the text ends with the stop string or stop token
     lines: LineLimits | None = None
+    repetition: RepetitionLimits | None = None
+    allowed_tokens: list[int] | None = None
+    bad_words: list[str] = []
+    thinking_budget: int | None = None  # the most tokens of reasoning, between its tags
+    include_reasoning: bool = True  # if not, there are no `Reasoning` events
     logprobs: int | None = None  # how many alternatives to report with each token
+    logprob_tokens: list[int] = []  # the alternatives to report, in place of the likeliest
     after_sampling: bool = False  # the logprobs are those that the token was sampled with, and not the model's own
     report_tokens: bool = False  # each `Text` has its tokens and the usage so far
     running_usage: bool = False  # a `UsageUpdate` comes before the events of each delta
+    stream_interval: int = 1  # the least tokens that a choice's events cover, except its first and its last
+    prompt_logprobs: int | None = None  # alternatives for each token; this and the next two ask for `PromptDetails`
+    report_prompt_tokens: bool = False
+    report_prompt_text: bool = False
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
@@ -88,7 +109,9 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
     vocab_size = min(model.tokenizer.size, card.vocab_size)
     check_ids(request.sampling.logit_bias, vocab_size, "logit_bias")
     check_ids(request.stop_tokens, vocab_size, "stop_token_ids")
+    check_ids(request.logprob_tokens, vocab_size, "logprob_token_ids")
     request = _with_defaults(request, model.defaults, vocab_size)
+    restrictions = _restrictions(request, model, vocab_size)
     planned, added_bos, parser_config, grammar = [], [], ParserConfig(), None
     for given in request.prompts:
         prompt: _Rendered
@@ -99,22 +122,30 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             prompt = given
         tokens, end_tokens = _tokenize(prompt, request, model, card), _end_tokens(prompt, model)
         bos, closing = _frame(prompt, tokens, request, model)
+        if request.truncation:
+            bos, tokens, closing = _truncate(bos, tokens, closing, request.truncation, request, card)
         if not (tokens := bos + tokens + closing):
             field = request.prompt_field
             raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
         check_ids(tokens, vocab_size, request.prompt_field)
         if request.constrained:
             grammar = grammar or _grammar(request, parser_config, model, end_tokens)
-        sampling = _normalize_sampling(request, card)
+        sampling, stopping = _normalize_sampling(request, card), _stopping(request, len(tokens), end_tokens, card)
+        own_restrictions = restrictions
+        if (budget := request.thinking_budget) is not None and budget < stopping.max_tokens:
+            state = parser_config.reasoning_state if isinstance(prompt, ChatPrompt) else reasoning_after(tokens, model)
+            own_restrictions = replace(restrictions, thinking=state and thinking_budget(budget, state, model.tokenizer))
         first = Generate(
             attempt=0,
             prompt=Prompt(tokens, request.cache_salt),
             sampling=sampling,
-            stopping=_stopping(request, len(tokens), end_tokens, card),
+            stopping=stopping,
             grammar=grammar,
+            restrictions=None if own_restrictions == Restrictions() else own_restrictions,
             logprobs=request.logprobs,
+            logprob_tokens=request.logprob_tokens,
             after_sampling=request.after_sampling,
-            prompt_logprobs=request.logprobs if request.echo else None,
+            prompt_logprobs=_prompt_alternatives(request),
         )
         others = [replace(first, sampling=replace(sampling, choice=choice)) for choice in range(1, request.n)]
         planned.append([first, *others])
@@ -133,6 +164,20 @@ def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Req
         min_tokens=defaults.min_tokens if request.min_tokens is None else request.min_tokens,
         stop_strings=default_stops if request.stop_strings is None else request.stop_strings,
     )
+
+
+def _restrictions(request: Request, model: Model, vocab_size: int) -> Restrictions:
+    """The restrictions that do not depend on the prompt."""
+    check_ids(request.allowed_tokens or (), vocab_size, "allowed_token_ids")
+    bad_words = bad_word_tokens(request.bad_words, model.tokenizer, vocab_size)
+    check_size(request.allowed_tokens, bad_words, len(request.prompts) * request.n)
+    return Restrictions(request.allowed_tokens, bad_words)
+
+
+def _prompt_alternatives(request: Request) -> int | None:
+    """How many alternatives to each token of the prompt a worker must report, for `echo` and for `prompt_logprobs`."""
+    counts = [request.prompt_logprobs, request.logprobs if request.echo else None]
+    return max((count for count in counts if count is not None), default=None)
 
 
 def _end_tokens(prompt: _Rendered, model: Model) -> frozenset[int]:
@@ -156,7 +201,7 @@ def _grammar(request: Request, parser_config: ParserConfig, model: Model, end_to
 def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard) -> list[int]:
     """The prompt's tokens, before `_frame` adds any. Refuses a text that is too long to be worth tokenizing."""
     field, context = request.prompt_field, card.max_model_len
-    chars, may_be_trimmed = _chars(prompt), isinstance(prompt, FimPrompt) and prompt.trim
+    chars, may_be_trimmed = _chars(prompt), request.truncation or (isinstance(prompt, FimPrompt) and prompt.trim)
     if chars > context * model.tokenizer.longest_token_chars and not may_be_trimmed:  # not worth tokenizing
         raise ContextOverflow(context, chars, field, "characters")
     check_chars(chars, field)
@@ -181,6 +226,18 @@ def _frame(prompt: _Rendered, tokens: list[int], request: Request, model: Model)
     if asked and isinstance(prompt, str | ChatPrompt):
         return tokenizer.missing_bos(tokens), tokenizer.closing
     return tokenizer.missing_bos(tokens) if asked is None and isinstance(prompt, str) else [], []
+
+
+def _truncate(
+    bos: list[int], tokens: list[int], closing: list[int], truncation: Truncation, request: Request, card: ModelCard
+) -> tuple[list[int], list[int], list[int]]:
+    """Shortens a text's tokens. The special tokens around it go too only if they would leave it no room."""
+    answer = 1 if request.max_tokens is None or request.max_tokens >= card.max_model_len else request.max_tokens
+    limit = truncation.max_tokens or card.max_model_len - answer
+    if limit <= len(bos) + len(closing):
+        bos, closing = [], []
+    kept = limit - len(bos) - len(closing)
+    return bos, tokens[-kept:] if truncation.side == "left" else tokens[:kept], closing
 
 
 def _chars(prompt: _Rendered) -> int:

@@ -5,17 +5,22 @@ parser, where the request has them. Tokens that the worker generated past a stop
 """
 
 from collections import deque
+from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from ..core.aggregator import join
-from ..core.events import Event, Finish, Prefilled, ScoredToken, Text, Usage, UsageUpdate
+from ..core.events import Event, Finish, Prefilled, Reasoning, ScoredToken, Text, Usage, UsageUpdate
 from ..inputs.model import Model
 from ..inputs.request import Plan
 from ..structured.parsing.parser import Parser, ReasoningSplitter
 from ..text.blocklist import PhraseFilter
 from ..text.detokenizer import Detokenizer
 from ..text.lines import LineWatcher
+from ..text.repetition import RepetitionDetector
 from ..text.stops import StopMatcher
+from .prompt_details import prompt_details
 
 _NATURAL_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
@@ -30,7 +35,7 @@ class OutputProcessor:
         self.finish: FinishReason | None = None
         self._choice = choice
         self._worker_request = worker_request
-        self._echo = request.echo
+        self._request = request
         self._added_bos = plan.added_bos[choice // request.n]
         self._report_tokens = request.report_tokens
         self._running_usage = request.running_usage
@@ -39,19 +44,24 @@ class OutputProcessor:
         self._tokenizer = tokenizer = model.tokenizer
         kept = tokenizer.special_in(parser_config.markers)
         self._detokenizer = Detokenizer(tokenizer, worker_request.prompt.tokens, request.skip_special_tokens, kept)
-        self._stops = StopMatcher(request.stop_strings or [])
+        self._stops = StopMatcher(request.stop_strings or [], request.keeps_stop)
         self._has_stops = bool(request.stop_strings)
         self._splitter = (
             ReasoningSplitter(parser_config.reasoning_state)
             if parser_config.reasoning_state and request.stop_strings
             else None
         )
+        self._stop_token: int | None = None
+        self._loops = RepetitionDetector(request.repetition) if request.repetition else None
         self._lines = LineWatcher(request.lines) if request.lines else None
         self._filter = PhraseFilter(model.blocklist) if model.blocklist else None
         self._parser = Parser(choice, parser_config) if parser_config.reasoning_state or parser_config.tools else None
         self._decoded_chars = 0
         self._cleared_chars = 0  # how many characters the content filter has let through
         self._uncleared: deque[ScoredToken] = deque()  # tokens whose text the filter still holds
+        self._interval = request.stream_interval
+        self._reported_tokens = 0  # how many tokens the events so far cover
+        self._unreported: tuple[str, list[ScoredToken]] | None = None  # what the tokens since then have released
 
     @property
     def usage(self) -> Usage:
@@ -65,10 +75,8 @@ class OutputProcessor:
         self._first_s, self._latest_s = self._first_s if delta.position else age_s, age_s
         if delta.prompt is not None:
             self.cached_tokens = delta.prompt.cached_tokens
-            events.append(Prefilled(len(self._worker_request.prompt.tokens), self.cached_tokens))
-            if self._echo:
-                events.append(self._echo_prompt(delta.prompt))
-        text, scored = "", []
+            events += self._prompt_events(delta.prompt)
+        text, scored = self._unreported or ("", [])
         for index, token in enumerate(delta.tokens):
             if delta.logprobs is not None or self._report_tokens:
                 scored.append(self._score(token, delta.logprobs[index] if delta.logprobs else None))
@@ -78,10 +86,15 @@ class OutputProcessor:
         self.finish = self.finish or delta.finish
         if self.finish is not None:
             text += self._flush()
+        elif self._interval > 1 and delta.position and self.completion_tokens - self._reported_tokens < self._interval:
+            self._unreported = text, scored
+            return events
+        self._unreported, self._reported_tokens = None, self.completion_tokens
         if self._filter is not None:
             scored = self._release_scored(scored)
         if self._parser is not None:
-            events += join(self._parser.drain())
+            pieces = join(self._parser.drain())
+            events += pieces if self._request.include_reasoning else [p for p in pieces if not isinstance(p, Reasoning)]
             if scored:
                 events.append(Text(self._choice, "", scored))
         elif text or scored or self.finish is None:
@@ -89,8 +102,16 @@ class OutputProcessor:
         if self.finish is not None:
             called = self._parser is not None and self._parser.called and self.finish in _NATURAL_ENDS
             accounting = self.usage, self._worker_request.prompt.tokens, self._max_model_len
-            events.append(Finish(self._choice, self.finish, *accounting, called, self._stops.matched))
+            events.append(Finish(self._choice, self.finish, *accounting, called, self._stops.matched, self._stop_token))
         return [UsageUpdate(self._choice, self.usage), *events] if self._running_usage else events
+
+    def _prompt_events(self, report: PromptReport) -> Iterator[Event]:
+        tokens = self._worker_request.prompt.tokens
+        yield Prefilled(len(tokens), report.cached_tokens)
+        if details := prompt_details(self._choice, tokens, report, self._request, self._tokenizer):
+            yield details
+        if self._request.echo:
+            yield self._echo_prompt(report)
 
     def _take_token(self, token: int) -> str:
         """Passes one token through every stage, and returns the text that they release. It may set `finish`."""
@@ -98,7 +119,9 @@ class OutputProcessor:
         self.completion_tokens += 1
         if token in stopping.eos_tokens or token in stopping.stop_tokens:
             self.finish = FinishReason.END_OF_SEQUENCE if token in stopping.eos_tokens else FinishReason.STOP
-            return ""
+            self._stop_token = None if token in stopping.eos_tokens else token
+            if not self._request.keeps_stop:
+                return ""
         text = self._detokenizer.push(token)
         self._decoded_chars += len(text)
         if self._has_stops:
@@ -111,6 +134,8 @@ class OutputProcessor:
             self._parser.push(text)
             if self._parser.done:
                 self.finish = self.finish or FinishReason.STOP
+        if self._loops is not None and self._loops.push(token) and self.completion_tokens >= stopping.min_tokens:
+            self.finish = self.finish or FinishReason.REPETITION
         return text
 
     def _flush(self) -> str:
@@ -167,10 +192,11 @@ class OutputProcessor:
     def _echo_prompt(self, report: PromptReport) -> Text:
         """The prompt as an event, for `echo`. A BOS that the server added is among its tokens, but not in its text."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        pieces, scored = [], []
+        pieces, scored, alternatives = [], [], self._request.logprobs
         for index, token in enumerate(self._worker_request.prompt.tokens):
-            if report.logprobs is not None:
-                scored.append(self._score(token, report.logprobs[index - 1] if index else None))
+            if report.logprobs is not None and alternatives is not None:
+                own = self._score(token, report.logprobs[index - 1] if index else None)
+                scored.append(replace(own, top=own.top[:alternatives], echoed=True))
             pieces.append(detokenizer.push(token) if index >= self._added_bos else "")
             self._decoded_chars += len(pieces[-1])
         text = "".join(pieces) + detokenizer.flush()

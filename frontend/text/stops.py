@@ -7,9 +7,11 @@ from collections.abc import Iterable
 class StopMatcher:
     """Cuts one choice's text at the first stop string, holding back only text that could still begin one."""
 
-    def __init__(self, stops: Iterable[str]) -> None:
+    def __init__(self, stops: Iterable[str], keeps_stop: bool = False) -> None:
+        """With `keeps_stop`, the text is cut after the stop string, and not before it."""
         self.matched: str | None = None
         self._stops = sorted(stops)
+        self._keeps_stop = keeps_stop
         self._held = ""
 
     def push(self, text: str) -> str:
@@ -20,7 +22,7 @@ class StopMatcher:
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             end, start = min(found)  # the first to be complete, and of those the longest
             self.matched = text[start:end]
-            return text[:start]
+            return text[: end if self._keeps_stop else start]
         start = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[start:]
         return text[:start]

@@ -31,10 +31,11 @@ def sampled(sampling, position, identity="weights"):
     return random.Random(f"{model}{sampling.seed} {sampling.choice} {position}").choice(WORDS)
 
 
-def scores(token, alternatives):
+def scores(token, alternatives, named=()):
     """Made-up logprobs: the token has -0.5, and is likelier than its alternatives, which are the first `WORDS`."""
     others = [(other, -1.0 - rank) for rank, other in enumerate(WORDS[:alternatives])]
-    return TokenLogprobs(-0.5, [(token, -0.5), *others][:alternatives])
+    top = [(other, -9.0) for other in named] or [(token, -0.5), *others][:alternatives]
+    return TokenLogprobs(-0.5, top, rank=1)
 
 
 @dataclass
@@ -115,7 +116,11 @@ class ScriptedWorker:
             finish = _finish(request.stopping, tokens[-1], run.position)
         if finish:
             del self.runs[request.attempt]
-        logprobs = None if request.logprobs is None else [scores(token, request.logprobs) for token in tokens]
+        logprobs = (
+            None
+            if request.logprobs is None
+            else [scores(token, request.logprobs, request.logprob_tokens) for token in tokens]
+        )
         return Delta(request.attempt, start, tokens, logprobs, finish, None if start else self._report(request))
 
     def _token(self, request, position):

@@ -6,11 +6,13 @@ A draft token is only ever compared with a sample, so a rejected one costs time 
 from collections.abc import Mapping
 from typing import TypeVar
 
+from .restrictions import BUDGET_MARGIN_TOKENS
 from .step import DraftToken
 
 Key = TypeVar("Key")
 
 _FIXED_ROWS = 4  # reading the weights takes a step about as long as computing this many rows
+_MAX_DRAFTS = BUDGET_MARGIN_TOKENS - 1  # for one sequence, so that no step leaps over the end of a thinking budget
 
 
 def select_drafts(proposals: Mapping[Key, list[DraftToken]], max_rows: int) -> dict[Key, list[int]]:
@@ -19,7 +21,7 @@ def select_drafts(proposals: Mapping[Key, list[DraftToken]], max_rows: int) -> d
     `proposals` has an entry for every sequence in the step, each of which takes one row already.
     """
     rows = len(proposals)
-    candidates = [(key, draft) for key, drafts in proposals.items() for draft in drafts]
+    candidates = [(key, draft) for key, drafts in proposals.items() for draft in drafts[:_MAX_DRAFTS]]
     candidates.sort(key=lambda each: -each[1].accept_prob)  # stable, so one sequence's stay in order
     selected: dict[Key, list[int]] = {}
     expected_tokens = float(rows)

@@ -1,4 +1,4 @@
-"""Holds a sequence's output to a grammar, with llguidance."""
+"""Holds a sequence's output to its grammar, with llguidance, and to its other restrictions."""
 
 import functools
 import logging
@@ -11,6 +11,7 @@ from tokenizers import decoders
 
 from ...protocol.generation import Generate
 from ...protocol.tokenizer import read_tokenizer
+from .restrictions import Allowed, Restrictor
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +41,32 @@ class GrammarCompiler:
             log.warning("%s Requests that need one are refused.", self._refusal)
 
     def compile(self, request: Generate) -> "GrammarMatcher":
-        """The request's grammar, advanced over the tokens generated so far. It is slow, but releases the GIL."""
+        """The request's grammar and restrictions, after the tokens generated so far. Slow, but it releases the GIL."""
+        restrictions = request.restrictions
+        if self._tokenizer is None and restrictions and restrictions.thinking:
+            raise GrammarError(f"{self._refusal} A thinking budget needs the same.")
+        return GrammarMatcher(
+            None if request.grammar is None else self._parser(request.grammar, request),
+            Restrictor(restrictions, request.generated, self._vocab_size, self._decode) if restrictions else None,
+        )
+
+    def _parser(self, grammar: str, request: Generate) -> "_Parser":
         if self._tokenizer is None:
             raise GrammarError(self._refusal)
-        matcher = LLMatcher(self._tokenizer, request.grammar or "", log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.consume_tokens(request.generated)
         first_mask = matcher.compute_bitmask()  # which builds much of the lexer
         if matcher.is_error():
             raise GrammarError(_describe_error(matcher))
         eos_tokens = [token for token in request.stopping.eos_tokens if token < self._vocab_size]
-        return GrammarMatcher(matcher, first_mask, self._tokenizer, self._vocab_size, eos_tokens)
+        return _Parser(matcher, first_mask, self._tokenizer, self._vocab_size, eos_tokens)
+
+    def _decode(self, tokens: list[int]) -> str:
+        assert self._tokenizer is not None
+        return self._tokenizer.decode_str(tokens)
 
 
-class GrammarMatcher:
+class _Parser:
     """One sequence's place in its grammar.
 
     The request says which tokens end the output. They overrule those that llguidance infers from the tokenizer.
@@ -68,32 +82,60 @@ class GrammarMatcher:
         self._eos_tokens = eos_tokens
         self._inferred_eos = tokenizer.eos_tokens
 
-    @property
-    def error(self) -> str:
-        """Why `accept_token` has failed, in words for the client."""
-        return _describe_error(self.matcher)
-
-    def bitmask(self) -> bytes:
-        """A bit for each of the model's tokens, lowest first, which is set if that token may come next."""
+    def allowed(self) -> Allowed:
         mask = np.frombuffer(self.mask, np.uint8)
         bits = np.unpackbits(mask, count=max(self._vocab_size, 8 * len(mask)), bitorder="little")
         bits[self._inferred_eos] = False
         bits[self._eos_tokens] = self.matcher.is_accepting()
-        return np.packbits(bits[: self._vocab_size], bitorder="little").tobytes()
+        return bits[: self._vocab_size].view(np.bool_)
 
     def accept_token(self, token: int) -> bool:
-        """Advances over a token. Returns False if the grammar has proved too costly to follow, or is at a dead end."""
         if token in self._eos_tokens:
             return self.matcher.is_accepting()
         return token not in self._inferred_eos and self.matcher.consume_token(token)
 
 
+class GrammarMatcher:
+    """Makes one sequence's token bitmasks, from its grammar, its restrictions or both."""
+
+    def __init__(self, parser: _Parser | None, restrictor: Restrictor | None) -> None:
+        self.parser = parser
+        self._restrictor = restrictor
+        self._all_banned = False  # the restrictions have left none of the tokens that could come next
+
+    @property
+    def dormant(self) -> bool:
+        """Whether no mask is needed for now. `accept_token` must still be given every token."""
+        return self.parser is None and (self._restrictor is None or self._restrictor.dormant)
+
+    @property
+    def error(self) -> str:
+        """Why `accept_token` has failed, in words for the client."""
+        if self.parser and not self._all_banned:
+            return _describe_error(self.parser.matcher)
+        return "`allowed_token_ids` and `bad_words` leave no token that can continue the answer. Allow more."
+
+    def bitmask(self) -> bytes | None:
+        """A bit for each of the model's tokens, lowest first, which is set if that token may come next. None is all."""
+        allowed = grammatical = self.parser.allowed() if self.parser else None
+        if self._restrictor and (allowed := self._restrictor.narrow(grammatical)) is not None:
+            self._all_banned = not allowed.any() and (grammatical is None or bool(grammatical.any()))
+        return None if allowed is None else np.packbits(allowed, bitorder="little").tobytes()
+
+    def accept_token(self, token: int) -> bool:
+        """Advances over a token. Returns False at a dead end, or if the grammar has proved too costly to follow."""
+        if self._restrictor:
+            self._restrictor.generated.append(token)
+        return not self._all_banned and (self.parser is None or self.parser.accept_token(token))
+
+
 def fill_bitmasks(grammars: list[GrammarMatcher]) -> None:
     """Computes the next mask of each of a step's grammars, in parallel."""
-    masks = allocate_token_bitmask(len(grammars), grammars[0].mask_bits)
-    fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(grammars)], masks)
-    for grammar, mask in zip(grammars, masks, strict=True):
-        grammar.mask = mask.tobytes()
+    if parsers := [grammar.parser for grammar in grammars if grammar.parser]:
+        masks = allocate_token_bitmask(len(parsers), parsers[0].mask_bits)
+        fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(parsers)], masks)
+        for parser, mask in zip(parsers, masks, strict=True):
+            parser.mask = mask.tobytes()
 
 
 def _describe_error(matcher: LLMatcher) -> str:

@@ -24,9 +24,14 @@ class Sequence:
         self.fetch_from = request.fetch_from  # until that fetch is over, nothing is computed
         wants_logprobs = request.prompt_logprobs is not None and not request.generated
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None  # so far, until reported
-        self.grammar = grammar
+        self._grammar = grammar
         self.grammar_bitmask = grammar.bitmask() if grammar else None  # for the next sample
         self._card = card
+
+    @property
+    def grammar(self) -> GrammarMatcher | None:
+        """What gives the masks of the next samples. None while they need none, as early in a thinking budget."""
+        return None if self._grammar is None or self._grammar.dormant else self._grammar
 
     @property
     def num_output_tokens(self) -> int:
@@ -71,8 +76,8 @@ class Sequence:
         self.prompt_logprobs = None
         if position >= self.request.stopping.max_tokens:  # the request was for its prompt alone
             return Delta(attempt, position, [], None, FinishReason.LENGTH, report)
-        if self.grammar and not self.grammar.accept_token(accepted[0]):
-            return Delta(attempt, position, [], None, FinishReason.ERROR, report, fault=self.grammar.error)
+        if self._grammar and not all(map(self._grammar.accept_token, accepted)):
+            return Delta(attempt, position, [], None, FinishReason.ERROR, report, fault=self._grammar.error)
         for token in accepted:
             if finish := self._append(token):
                 break

@@ -81,7 +81,7 @@ class SimulatedRunner:
                     self._sample(request, key, end, chunk.grammar_bitmask) for end in ends
                 ]
                 if request.logprobs is not None:
-                    output.logprobs[chunk.req_index] = [self._logprobs(token, request.logprobs) for token in tokens]
+                    output.logprobs[chunk.req_index] = [self._sample_logprobs(token, request) for token in tokens]
 
         def result() -> ModelRunnerOutput:
             wait()
@@ -124,7 +124,13 @@ class SimulatedRunner:
         """Gives `token` a probability of a half, the next id a quarter, and so on."""
         ranks = range(min(alternatives, self._vocab_size))
         half = math.log(0.5)
-        return TokenLogprobs(half, [((token + rank) % self._vocab_size, (rank + 1) * half) for rank in ranks])
+        return TokenLogprobs(half, [((token + rank) % self._vocab_size, (rank + 1) * half) for rank in ranks], 1)
+
+    def _sample_logprobs(self, token: int, request: Generate) -> TokenLogprobs:
+        logprobs = self._logprobs(token, request.logprobs or 0)
+        ranks = sorted(((each - token) % self._vocab_size, each) for each in request.logprob_tokens)
+        named = [(each, (rank + 1) * logprobs.logprob) for rank, each in ranks]
+        return TokenLogprobs(logprobs.logprob, named or logprobs.top)
 
 
 class _Queue:

@@ -117,7 +117,7 @@ class Service:
     def _admit(self, peer: Peer, request: WorkerRequest) -> None:
         log.debug("Took attempt %d.", request.attempt, extra={"request_id": request.request_id})
         self._attempts.add(peer, request, time.monotonic())
-        if isinstance(request, Generate) and request.grammar is not None and self._grammar_compiler:
+        if isinstance(request, Generate) and request.masked and self._grammar_compiler:
             compiling = asyncio.wrap_future(self._compilers.submit(self._grammar_compiler.compile, request))
             compiling.add_done_callback(partial(self._on_compiled, peer, request))
         else:

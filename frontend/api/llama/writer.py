@@ -25,6 +25,7 @@ STOP_TYPES: dict[FinishReason, StopType] = {  # `ERROR` is absent, since a failu
     FinishReason.END_OF_SEQUENCE: "eos",
     FinishReason.STOP: "word",
     FinishReason.LENGTH: "limit",
+    FinishReason.REPETITION: "limit",
     FinishReason.CANCELLED: "none",
     FinishReason.CONTENT_FILTER: "none",
 }

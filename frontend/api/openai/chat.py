@@ -3,21 +3,31 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from ....protocol.generation import MAX_TOP_LOGPROBS
 from ...core.aggregator import Answer, Completed
 from ...core.errors import InvalidRequest
-from ...core.events import ContentDelta, DecodedToken, Reasoning, ScoredToken, Text
+from ...core.events import ContentDelta, DecodedToken, Finish, Reasoning, ScoredToken, Text
 from ...core.ranges import ParseSpecial
-from ...inputs.conversation import Conversation, template_variables
+from ...inputs.conversation import Conversation, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ..timings import Timings
 from .messages import Message
-from .request import OpenAIRequest
+from .reasoning import ReasoningOptions, ThinkingOptions, thinking_switch
+from .request import Alternatives, MaxTokens, OpenAIRequest
 from .tools import MessageToolCall, ToolChoice, toolset
-from .writer import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIWriter, Reason, reason_of
+from .writer import (
+    LOWEST_LOGPROB,
+    CompletionUsage,
+    Envelope,
+    OpenAIWriter,
+    Reason,
+    StopReason,
+    WriterOptions,
+    reasons,
+    with_prompt,
+)
 
 
 class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
@@ -30,20 +40,24 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
         "web_search_options": [],
         "documents": [[]],
         "chat_template": [],
-        "continue_final_message": [False],
+        "moderation": [],
         "echo": [False],
         "best_of": [1],
     }
 
     messages: Annotated[list[Message], Meta(min_length=1)]
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: MaxTokens | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    add_generation_prompt: bool = True
+    top_logprobs: Alternatives = 0
+    add_generation_prompt: bool | None = None  # by default true, unless the last message is continued
+    continue_final_message: bool = False
     parse_special: ParseSpecial = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: ThinkingOptions | bool = ThinkingOptions()
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -52,26 +66,49 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
     def skill(self) -> Skill:
         return "chat"
 
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
     def conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` leaves the last message open, so `add_generation_prompt` must be false."
+            raise InvalidRequest(message, "continue_final_message")
         history = [message.chat_message(f"messages[{index}]") for index, message in enumerate(self.messages)]
-        variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        given = {"add_generation_prompt": self.add_generation_prompt is not False}
+        if (switch := thinking_switch(self.enable_thinking, self.thinking, self.reasoning)) is not None:
+            given |= thinking_switches(switch)
+        variables = template_variables(
+            self.reasoning_effort or self.reasoning.effort, given | self.chat_template_kwargs
+        )
         tools = toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
-        return Conversation(history, template_variables(self.reasoning_effort, variables), tools)
+        return Conversation(history, variables, tools, continues=self.continue_final_message)
 
     def request(self, model: Model) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        conversation = self.conversation()
         return self._request(
             model,
-            prompts=[self.conversation()],
+            budgets=self._budgets(conversation),
+            prompts=[conversation],
             prompt_field="messages",
             parse_special=self.parse_special,
-            max_tokens=self._limit(self.max_completion_tokens or self.max_tokens),
-            logprobs=self.top_logprobs if self.logprobs else None,
+            max_tokens=self._limit(self.max_tokens),
+            include_reasoning=self.include_reasoning and not self.reasoning.exclude,
         )
 
     def writer(self, model: Model, fingerprint: str) -> "ChatWriter":
-        return ChatWriter(model.name, fingerprint, bool(self.stream_options.include_usage))
+        return ChatWriter(model.name, fingerprint, self._writer_options())
+
+    def _budgets(self, conversation: Conversation) -> list[int | None]:
+        """The caps on reasoning. Turning it off is a cap of 0 too, since some templates have no switch."""
+        off = (
+            conversation.variables.get("enable_thinking") is False
+            and "enable_thinking" not in self.chat_template_kwargs
+        )
+        of_thinking = None if isinstance(self.thinking, bool) else self.thinking.budget_tokens
+        return [0 if off else None, of_thinking, self.reasoning.max_tokens]
 
 
 class TopLogprob(Struct):
@@ -102,11 +139,13 @@ class AssistantMessage(Struct, omit_defaults=True):
         return cls("assistant", choice.text.text or (None if reasoning or calls else ""), reasoning, reasoning, calls)
 
 
-class ChatChoice(Struct):
+class ChatChoice(Struct, omit_defaults=True):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Reason
+    finish_reason: Reason | None
+    stop_reason: StopReason | UnsetType = UNSET
+    token_ids: list[int] | None = None
 
 
 class ChatCompletion(Envelope, tag="chat.completion"):
@@ -122,11 +161,13 @@ class MessageDelta(Struct, omit_defaults=True):
     tool_calls: list[MessageToolCall] | None = None
 
 
-class ChunkChoice(Struct):
+class ChunkChoice(Struct, omit_defaults=True):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
     finish_reason: Reason | None
+    stop_reason: StopReason | UnsetType = UNSET
+    token_ids: list[int] | None = None
 
 
 class ChatChunk(Envelope, tag="chat.completion.chunk"):
@@ -137,59 +178,59 @@ class ChatChunk(Envelope, tag="chat.completion.chunk"):
 class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl"
 
-    def __init__(self, model: str, fingerprint: str, include_usage: bool) -> None:
-        super().__init__(model, fingerprint, include_usage)
+    def __init__(self, model: str, fingerprint: str, options: WriterOptions) -> None:
+        super().__init__(model, fingerprint, options)
         self._opened = 0  # how many choices have been sent their role
 
     def whole(self, answer: Answer) -> ChatCompletion:
-        choices = [
-            ChatChoice(each.finish.choice, AssistantMessage.of(each), _logprobs(each.text), reason_of(each.finish))
-            for each in answer.choices
-        ]
-        return ChatCompletion(
-            *self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage)
-        )
+        choices, usage = list(map(self._choice, answer.choices)), answer.usage
+        completion = ChatCompletion(*self._envelope, choices, CompletionUsage.of(usage), timings=Timings.of(usage))
+        return with_prompt(completion, answer.choices[0].prompt)
 
-    def _chunks(self, content: ContentDelta, reason: Reason | None) -> Iterator[ChatChunk]:
+    def _choice(self, choice: Completed) -> ChatChoice:
+        text, message = choice.text, AssistantMessage.of(choice)
+        token_ids = self._options.generated_ids(text)
+        return ChatChoice(text.choice, message, self._logprobs(text), *reasons(choice.finish), token_ids)
+
+    def _chunks(self, content: ContentDelta, finish: Finish | None) -> Iterator[ChatChunk]:
         """The chunks that carry `content`, after empty ones that open choices where the openai SDK needs them.
 
         A choice is opened by the chunk that has its role. The SDK needs choices to open in order, and counts twice the
         logprobs in an opening chunk. No role is sent before the first token, where it would fake the time to first
         token.
         """
-        logprobs = _logprobs(content) if isinstance(content, Text) else None
+        logprobs = self._logprobs(content)
         while self._opened < content.choice + bool(logprobs):
-            yield self._chunk(self._opened, MessageDelta(content=""), None, None)
+            yield self._chunk(ChunkChoice(self._opened, MessageDelta(content=""), None, None))
         match content:
             case Text():
-                delta = MessageDelta(content=None if reason and content.choice < self._opened else content.text)
+                delta = MessageDelta(content=None if finish and content.choice < self._opened else content.text)
             case Reasoning():
                 delta = MessageDelta(reasoning_content=content.text, reasoning=content.text)
             case _:
                 delta = MessageDelta(tool_calls=[MessageToolCall.of(content, streamed=True)])
-        yield self._chunk(content.choice, delta, logprobs, reason)
+        token_ids = self._options.generated_ids(content)
+        yield self._chunk(ChunkChoice(content.choice, delta, logprobs, *reasons(finish), token_ids))
 
-    def _chunk(
-        self, choice: int, delta: MessageDelta, logprobs: ChatLogprobs | None, reason: Reason | None
-    ) -> ChatChunk:
-        if choice == self._opened:
+    def _chunk(self, choice: ChunkChoice) -> ChatChunk:
+        """The stream's first chunk has the prompt's details, which are the same for every choice."""
+        prompt = None if self._opened else next(iter(self._prompts.values()), None)
+        if choice.index == self._opened:
             self._opened += 1
-            delta.role = "assistant"
-        return ChatChunk(*self._envelope, [ChunkChoice(choice, delta, logprobs, reason)])
+            choice.delta.role = "assistant"
+        return with_prompt(ChatChunk(*self._envelope, [choice]), prompt)
 
     def _usage_chunk(self, usage: CompletionUsage) -> ChatChunk:
         return ChatChunk(*self._envelope, [], usage)
 
+    def _logprobs(self, content: ContentDelta) -> ChatLogprobs | None:
+        tokens = self._options.scored(content)
+        return ChatLogprobs(list(map(self._token_logprob, tokens))) if tokens else None
 
-def _logprobs(text: Text) -> ChatLogprobs | None:
-    return ChatLogprobs([_token_logprob(token) for token in text.tokens]) if text.tokens else None
+    def _token_logprob(self, token: ScoredToken) -> TokenLogprob:
+        assert token.logprob is not None  # a chat echoes no prompt
+        top = [TopLogprob(*self._entry(decoded, logprob)) for decoded, logprob in token.top]
+        return TokenLogprob(*self._entry(token.decoded, token.logprob), top)
 
-
-def _token_logprob(token: ScoredToken) -> TokenLogprob:
-    assert token.logprob is not None  # a chat echoes no prompt
-    top = [TopLogprob(*_entry(decoded, logprob)) for decoded, logprob in token.top]
-    return TokenLogprob(*_entry(token.decoded, token.logprob), top)
-
-
-def _entry(decoded: DecodedToken, logprob: float) -> tuple[str, float, list[int]]:
-    return decoded.text, max(LOWEST_LOGPROB, logprob), list(decoded.utf8)
+    def _entry(self, decoded: DecodedToken, logprob: float) -> tuple[str, float, list[int]]:
+        return self._options.name(decoded), max(LOWEST_LOGPROB, logprob), list(decoded.utf8)

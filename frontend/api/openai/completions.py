@@ -1,22 +1,32 @@
 """The request and the response of `/v1/completions`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
-from ....protocol.generation import MAX_TOP_LOGPROBS
 from ...core.aggregator import Answer
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.events import ContentDelta, ScoredToken, Text
+from ...core.events import ContentDelta, Finish, PromptDetails, ScoredToken, Text
 from ...core.prompts import OneOrMore, check_choices, listed
 from ...core.ranges import Count
 from ...inputs.model import Model, Skill
 from ...inputs.request import PromptInput, Request
 from ...text.infill import FimPrompt
 from ..timings import Timings
-from .request import OpenAIRequest
-from .writer import LOWEST_LOGPROB, CompletionUsage, Envelope, OpenAIWriter, Reason, reason_of
+from .request import Alternatives, MaxTokens, OpenAIRequest
+from .writer import (
+    LOWEST_LOGPROB,
+    CompletionUsage,
+    Envelope,
+    OpenAIWriter,
+    PromptFields,
+    Reason,
+    StopReason,
+    WriterOptions,
+    reasons,
+    with_prompt,
+)
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -28,12 +38,12 @@ class CompletionRequest(OpenAIRequest, frozen=True, kw_only=True):
         "tools": [[]],
         "top_logprobs": [0],  # here `logprobs` is the number of alternatives
     }
+    nullable: ClassVar[Container[str]] = ("max_tokens",)
 
     prompt: OneOrMore
     suffix: Annotated[str, Meta(description="The text after the gap, for a model that fills in the middle.")] = ""
-    max_tokens: Annotated[Count, Meta(description="By default the model's own limit, or else 16.")] | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    max_tokens: MaxTokens | UnsetType | None = UNSET  # by default the model's own limit, or else 16; null is no limit
+    logprobs: Alternatives | bool | None = None
     echo: bool = False
     best_of: Count | None = None
 
@@ -41,30 +51,30 @@ class CompletionRequest(OpenAIRequest, frozen=True, kw_only=True):
     def skill(self) -> Skill:
         return "infill" if self.suffix else "generate"
 
+    @property
+    def alternatives(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
     def request(self, model: Model) -> Request:
         if (self.best_of or 0) > self.n:
             raise Unsupported("This server does not support a `best_of` above `n`. Leave it out.", "best_of")
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        if max_tokens is None:
-            max_tokens = model.defaults.max_tokens or _DEFAULT_MAX_TOKENS
-        if max_tokens == 0 and not self.echo:
-            raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is set.", "max_tokens")
+        usual = model.defaults.max_tokens or _DEFAULT_MAX_TOKENS
         check_choices(len(prompts := listed(self.prompt, "prompt")), self.n)
         return self._request(
             model,
             prompts=list(map(self._fim_prompt, prompts)) if self.suffix else prompts,
             prompt_field="prompt",
-            max_tokens=self._limit(max_tokens),
-            logprobs=self.logprobs,
+            max_tokens=self._limit(usual if self.max_tokens is UNSET else self.max_tokens, self.echo),
             echo=self.echo,
         )
 
     def writer(self, model: Model, fingerprint: str) -> "CompletionWriter":
-        return CompletionWriter(model.name, fingerprint, bool(self.stream_options.include_usage))
+        return CompletionWriter(model.name, fingerprint, self._writer_options())
 
     def _fim_prompt(self, prompt: PromptInput) -> PromptInput:
-        if not isinstance(prompt, str) or self.echo:
-            raise InvalidRequest("`suffix` needs a `prompt` of text, and no `echo`.", "suffix")
+        if not isinstance(prompt, str) or self.echo or self.truncate_prompt_tokens:
+            message = "`suffix` needs a `prompt` of text, with no `echo` and no `truncate_prompt_tokens`."
+            raise InvalidRequest(message, "suffix")
         return FimPrompt(prompt, self.suffix)
 
 
@@ -75,11 +85,13 @@ class CompletionLogprobs(Struct):
     text_offset: list[int]
 
 
-class CompletionChoice(Struct):
+class CompletionChoice(PromptFields):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Reason | None
+    stop_reason: StopReason | UnsetType = UNSET
+    token_ids: list[int] | None = None
 
 
 class Completion(Envelope, tag="text_completion"):
@@ -91,35 +103,37 @@ class CompletionWriter(OpenAIWriter):
     id_prefix = "cmpl"
 
     def whole(self, answer: Answer) -> Completion:
-        choices = [_choice(each.text, reason_of(each.finish)) for each in answer.choices]
+        choices = [self._choice(each.text, each.finish, each.prompt) for each in answer.choices]
         return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage))
 
-    def _chunks(self, content: ContentDelta, reason: Reason | None) -> Iterator[Completion]:
+    def _chunks(self, content: ContentDelta, finish: Finish | None) -> Iterator[Completion]:
         assert isinstance(content, Text)  # only the answer to a conversation is parsed
-        yield Completion(*self._envelope, [_choice(content, reason)])
+        yield Completion(*self._envelope, [self._choice(content, finish, self._prompts.pop(content.choice, None))])
 
     def _usage_chunk(self, usage: CompletionUsage) -> Completion:
         return Completion(*self._envelope, [], usage)
 
+    def _choice(self, text: Text, finish: Finish | None, prompt: PromptDetails | None) -> CompletionChoice:
+        options = self._options
+        logprobs = _logprobs(scored, options) if (scored := options.scored(text)) else None
+        choice = CompletionChoice(text.choice, text.text, logprobs, *reasons(finish), options.generated_ids(text))
+        return with_prompt(choice, prompt)
 
-def _choice(text: Text, reason: Reason | None) -> CompletionChoice:
-    return CompletionChoice(text.choice, text.text, _logprobs(text.tokens) if text.tokens else None, reason)
 
-
-def _logprobs(tokens: list[ScoredToken]) -> CompletionLogprobs:
+def _logprobs(tokens: list[ScoredToken], options: WriterOptions) -> CompletionLogprobs:
     return CompletionLogprobs(
-        tokens=[token.decoded.text for token in tokens],
+        tokens=[options.name(token.decoded) for token in tokens],
         token_logprobs=[None if token.logprob is None else max(LOWEST_LOGPROB, token.logprob) for token in tokens],
-        top_logprobs=[_alternatives(token) for token in tokens],
+        top_logprobs=[_alternatives(token, options) for token in tokens],
         text_offset=[token.offset for token in tokens],
     )
 
 
-def _alternatives(token: ScoredToken) -> dict[str, float] | None:
-    """The logprobs of the top tokens and the sampled one, by text. Of tokens with equal text, the likeliest is kept."""
+def _alternatives(token: ScoredToken, options: WriterOptions) -> dict[str, float] | None:
+    """The logprobs of the top tokens and the sampled one, by name. Of tokens with one name, the likeliest is kept."""
     if token.logprob is None:
         return None
-    by_text: dict[str, float] = {}
+    by_name: dict[str, float] = {}
     for decoded, logprob in [*token.top, (token.decoded, token.logprob)]:
-        by_text.setdefault(decoded.text, max(LOWEST_LOGPROB, logprob))
-    return by_text
+        by_name.setdefault(options.name(decoded), max(LOWEST_LOGPROB, logprob))
+    return by_name

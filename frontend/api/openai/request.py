@@ -1,11 +1,13 @@
 """The request fields that chat and text completions share, with their limits."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Container, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from msgspec import Meta, Struct
 
+from ....protocol.generation import MAX_TOP_LOGPROBS
 from ...asgi.bodies import decode_body
+from ...core.errors import InvalidRequest
 from ...core.ranges import (
     MAX_BIASES,
     MAX_N,
@@ -24,9 +26,19 @@ from ...core.ranges import (
 )
 from ...core.tools import Schema
 from ...inputs.model import Model
-from ...inputs.request import Request
+from ...inputs.request import Request, Truncation
 from ...structured.grammar.constraint import Constraint
+from ...text.repetition import RepetitionLimits
 from .formats import ResponseFormat, StructuredOutputs, Texts, at_most_one
+from .reasoning import Budget, least_budget
+from .writer import WriterOptions
+
+MAX_BAD_WORDS = 1024
+MAX_LOGPROB_TOKENS = 128
+
+Alternatives: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+MaxTokens: TypeAlias = Annotated[int, Meta(ge=-1, description="-1 is no limit.")]
+_ShortText: TypeAlias = Annotated[str, Meta(max_length=256)]
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -53,23 +65,26 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
         "structural_tag": [],
         "json_schema": [],
         "grammar": [""],
-        "allowed_token_ids": [],
-        "bad_words": [[]],
+        "guided_whitespace_pattern": [],
         "use_beam_search": [False],
-        "include_stop_str_in_output": [False],
-        "truncate_prompt_tokens": [],
-        "prompt_logprobs": [],
-        "return_token_ids": [False],
-        "return_tokens_as_token_ids": [False],
         "typical_p": [1],
+        "priority": [0],
+        "logits_processors": [[]],
+        "vllm_xargs": [{}],
+        "kv_transfer_params": [{}],
+        "ec_transfer_params": [{}],
+        "routed_experts_prompt_start": [0],
     }
     """Known fields that cannot be honoured, each with the harmless values that are still accepted."""
+
+    nullable: ClassVar[Container[str]] = ()
+    """The fields in which a null does not mean the same as no value."""
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
-    seed: Seed | None = None
+    seed: Annotated[Seed, Meta(description="-1 is a random seed.")] | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Share | None = None
@@ -78,11 +93,26 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
     frequency_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[_ShortText], Meta(max_length=MAX_BAD_WORDS)] = []
+    thinking_token_budget: Budget | None = None
+    max_completion_tokens: MaxTokens | None = None
     n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
     min_tokens: Count | None = None
     ignore_eos: bool = False
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
+    include_stop_str_in_output: bool = False
+    repetition_detection: RepetitionLimits = RepetitionLimits()
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, description="-1 fits the context.")] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGPROB_TOKENS)] = []
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_prompt_text: bool = False
+    request_id: _ShortText | None = None
+    stream_interval: Annotated[int, Meta(ge=1)] = 1
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
@@ -95,13 +125,39 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        return decode_body(raw, cls, cls.unsupported)
+        return decode_body(raw, cls, cls.unsupported, cls.nullable)
 
-    def _limit(self, max_tokens: int | None) -> int | None:
-        """The most tokens to generate, or None for no limit. llama.cpp's `n_predict` overrides `max_tokens`."""
-        if self.n_predict is None:
-            return max_tokens
-        return None if self.n_predict < 0 else self.n_predict
+    @property
+    def alternatives(self) -> int | None:
+        """How many alternatives to report with each token, or None for no logprobs."""
+        raise NotImplementedError
+
+    def _limit(self, max_tokens: int | None, echo: bool = False) -> int | None:
+        """The most tokens to generate, or None for no limit. `n_predict` comes first, then `max_completion_tokens`."""
+        field = "max_tokens"
+        if self.max_completion_tokens is not None:
+            field, max_tokens = "max_completion_tokens", self.max_completion_tokens
+        if max_tokens == 0 and not echo:
+            raise InvalidRequest(
+                f"`{field}` is 0, which only `echo` allows. Give at least 1, or -1 for no limit.", field
+            )
+        limit = max_tokens if self.n_predict is None else self.n_predict
+        return None if limit == -1 else limit
+
+    def _truncation(self) -> Truncation | None:
+        if (tokens := self.truncate_prompt_tokens) == 0:
+            message = "`truncate_prompt_tokens` is 0, which would leave no prompt. Give at least 1, or -1 to fit it in."
+            raise InvalidRequest(message, "truncate_prompt_tokens")
+        return None if tokens is None else Truncation(None if tokens == -1 else tokens, self.truncation_side)
+
+    def _writer_options(self) -> WriterOptions:
+        return WriterOptions(
+            include_usage=bool(self.stream_options.include_usage),
+            request_id=self.request_id,
+            logprobs=self.alternatives is not None,
+            token_ids=self.return_token_ids,
+            tokens_as_ids=self.return_tokens_as_token_ids,
+        )
 
     def _constraints(self) -> list[Constraint | None]:
         guided = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
@@ -111,19 +167,34 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
                 constraints += outputs.constraints(prefix)
         return constraints
 
-    def _request(self, model: Model, **route_fields: Any) -> Request:
-        """Builds the `Request` from the shared fields, and from `route_fields`, which the subclass supplies."""
+    def _request(self, model: Model, budgets: Sequence[int | None] = (), **route_fields: Any) -> Request:
+        """Builds the `Request` from the shared fields, and the subclass's own thinking `budgets` and `route_fields`."""
+        if self.logprob_token_ids and self.alternatives is None:
+            raise InvalidRequest("`logprob_token_ids` needs `logprobs` to be set.", "logprob_token_ids")
         options = self.stream_options
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Request(
             sampling=model.sampling_with(**{field: getattr(self, field) for field in _SAMPLING_FIELDS}),
-            seed=self.seed,
+            seed=None if self.seed == -1 else self.seed,
             n=self.n,
             add_special_tokens=self.add_special_tokens,
+            truncation=self._truncation(),
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
             stop_strings=stops and list(filter(None, stops)),
             stop_tokens=self.stop_token_ids,
+            keeps_stop=self.include_stop_str_in_output,
+            repetition=self.repetition_detection if self.repetition_detection.max_pattern_size else None,
+            allowed_tokens=self.allowed_token_ids,
+            bad_words=self.bad_words,
+            thinking_budget=least_budget(self.thinking_token_budget, *budgets),
+            logprobs=self.alternatives,
+            logprob_tokens=list(dict.fromkeys(self.logprob_token_ids)),
+            prompt_logprobs=self.prompt_logprobs,
+            report_tokens=self.return_token_ids,
+            report_prompt_tokens=self.return_token_ids,
+            report_prompt_text=self.return_prompt_text,
+            stream_interval=self.stream_interval,
             running_usage=bool(self.stream and options.include_usage and options.continuous_usage_stats),
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,

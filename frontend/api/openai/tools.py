@@ -5,8 +5,9 @@ from typing import Any, Literal, Self, TypeAlias
 from msgspec import Struct
 
 from ...asgi.bodies import convert
+from ...core.errors import Unsupported
 from ...core.events import Arguments, ToolCall
-from ...core.tools import Schema, Tool, Toolset, offer
+from ...core.tools import Schema, Tool, Toolset, allow_only, offer
 
 
 class Function(Struct, frozen=True):
@@ -21,18 +22,44 @@ class FunctionTool(Struct, frozen=True):
     type: Literal["function"] = "function"
 
 
-ToolChoice: TypeAlias = Literal["none", "auto", "required"] | FunctionTool
+class AllowedTools(Struct, frozen=True):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool]
+
+
+class ChosenTools(Struct, frozen=True):
+    """A `tool_choice` that names the one function to call, or lists those that may be called."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"It is of type {self.type}, and needs that key too")
+
+
+ToolChoice: TypeAlias = Literal["none", "auto", "required", "any"] | ChosenTools  # "any" is Mistral's "required"
 
 
 def toolset(specs: list[dict[str, Any]], choice: ToolChoice, parallel: bool) -> Toolset | None:
     """The tools that the model may call, or None. Each keeps its spec as the client wrote it, for the template."""
-    functions = [convert(spec, FunctionTool, f"tools[{index}]").function for index, spec in enumerate(specs)]
-    tools = [
-        Tool(function.name, function.parameters or {}, bool(function.strict), spec)
-        for function, spec in zip(functions, specs, strict=True)
-    ]
-    named = choice.function.name if isinstance(choice, FunctionTool) else None
-    return None if choice == "none" else offer(tools, choice == "required", named, parallel)
+    tools = [_tool(spec, f"tools[{index}]") for index, spec in enumerate(specs)]
+    match choice:
+        case "none":
+            return None
+        case ChosenTools("allowed_tools", _, AllowedTools(mode, allowed)):
+            return allow_only([tool.function.name for tool in allowed], tools, mode == "required", parallel)
+        case ChosenTools(_, Function(name)):
+            return offer(tools, True, name, parallel)
+    return offer(tools, choice != "auto", None, parallel)
+
+
+def _tool(spec: dict[str, Any], field: str) -> Tool:
+    if spec.get("type") == "custom":
+        raise Unsupported(f"`{field}` is a custom tool. Offer a function instead, or use /v1/responses.", field)
+    function = convert(spec, FunctionTool, field).function
+    return Tool(function.name, function.parameters or {}, bool(function.strict), spec)
 
 
 class CalledFunction(Struct, omit_defaults=True):

@@ -5,20 +5,36 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from ....protocol.generation import FinishReason
 from ...core.aggregator import Answer
 from ...core.errors import RequestError
-from ...core.events import Arguments, ContentDelta, Event, Finish, Reasoning, Text, ToolCall, Usage, UsageUpdate
+from ...core.events import (
+    Arguments,
+    ContentDelta,
+    DecodedToken,
+    Event,
+    Finish,
+    PromptDetails,
+    RankedToken,
+    Reasoning,
+    ScoredToken,
+    Text,
+    ToolCall,
+    Usage,
+    UsageUpdate,
+)
 from ...serving.dialect import data_frame
 from ..timings import Timings
 
-Reason: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls"]
+Prompted = TypeVar("Prompted", bound="PromptFields")
+Reason: TypeAlias = Literal["stop", "length", "content_filter", "tool_calls", "repetition"]
+StopReason: TypeAlias = str | int | None
 
 REASONS: dict[FinishReason, Reason] = {  # `ERROR` is absent, since a failure is raised and makes no `Finish`
     FinishReason.END_OF_SEQUENCE: "stop",
@@ -26,6 +42,7 @@ REASONS: dict[FinishReason, Reason] = {  # `ERROR` is absent, since a failure is
     FinishReason.LENGTH: "length",
     FinishReason.CANCELLED: "stop",
     FinishReason.CONTENT_FILTER: "content_filter",
+    FinishReason.REPETITION: "repetition",
 }
 
 LOWEST_LOGPROB = -9999.0
@@ -37,8 +54,71 @@ _PLACEHOLDER = "the text"
 _encode = msgspec.json.Encoder().encode
 
 
-def reason_of(finish: Finish) -> Reason:
-    return "tool_calls" if finish.called else REASONS[finish.reason]
+def reasons(finish: Finish | None) -> tuple[Reason | None, StopReason | UnsetType]:
+    """A choice's `finish_reason` and vLLM's `stop_reason`, which a chunk has only if it is the choice's last."""
+    if finish is None:
+        return None, UNSET
+    matched: StopReason = finish.stop_string or finish.stop_token
+    if finish.reason is not FinishReason.STOP:
+        matched = "repetition_detected" if finish.reason is FinishReason.REPETITION else None
+    return "tool_calls" if finish.called else REASONS[finish.reason], matched
+
+
+class PromptLogprob(Struct):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs: TypeAlias = list[dict[int, PromptLogprob] | None]
+"""For each token of the prompt, itself and its alternatives by id. The first token has None."""
+
+
+class PromptFields(Struct, kw_only=True, omit_defaults=True):
+    """What a request asked to be told of its prompt. A chat sets these in its envelope, and a completion by choice."""
+
+    prompt_token_ids: list[int] | None = None
+    prompt_text: str | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+
+
+def with_prompt(fields: Prompted, details: PromptDetails | None) -> Prompted:
+    """Fills in the `PromptFields` of a response or a choice."""
+    if details is not None:
+        fields.prompt_token_ids, fields.prompt_text = details.tokens, details.text
+        if details.logprobs is not None:
+            fields.prompt_logprobs = [None, *map(_by_id, details.logprobs)]
+    return fields
+
+
+def _by_id(candidates: list[RankedToken]) -> dict[int, PromptLogprob]:
+    return {
+        each.decoded.token: PromptLogprob(max(LOWEST_LOGPROB, each.logprob), each.rank, each.decoded.text)
+        for each in candidates
+    }
+
+
+class WriterOptions(Struct, frozen=True):
+    """What a request asks of the form of its response."""
+
+    include_usage: bool = False
+    request_id: str | None = None  # the end of the response's id, which is otherwise random
+    logprobs: bool = False
+    token_ids: bool = False
+    tokens_as_ids: bool = False  # logprobs name each token by its id, and not by its text
+
+    def name(self, decoded: DecodedToken) -> str:
+        """How logprobs name a token."""
+        return f"token_id:{decoded.token}" if self.tokens_as_ids else decoded.text
+
+    def scored(self, content: ContentDelta) -> list[ScoredToken] | None:
+        """The tokens whose logprobs go with `content`, if any do."""
+        return content.tokens if self.logprobs and isinstance(content, Text) else None
+
+    def generated_ids(self, content: ContentDelta) -> list[int] | None:
+        """The `token_ids` that go with `content`, or None if they are not asked for."""
+        tokens = content.tokens if isinstance(content, Text) else None
+        return [token.decoded.token for token in tokens or () if not token.echoed] if self.token_ids else None
 
 
 class ErrorDetail(Struct):
@@ -81,7 +161,7 @@ class CompletionUsage(Struct):
         return cls(usage.prompt_tokens, usage.completion_tokens, total_tokens, *details)
 
 
-class _Timed(Struct, kw_only=True, omit_defaults=True):
+class _Timed(PromptFields, kw_only=True, omit_defaults=True):
     timings: Timings | None = None  # in a stream, only in each choice's last chunk and in the usage chunk
 
 
@@ -99,9 +179,11 @@ class OpenAIWriter(ABC):
 
     id_prefix: ClassVar[str]
 
-    def __init__(self, model: str, fingerprint: str, include_usage: bool) -> None:
-        self._envelope = (f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), model, fingerprint)
-        self._include_usage = include_usage
+    def __init__(self, model: str, fingerprint: str, options: WriterOptions) -> None:
+        response_id = f"{self.id_prefix}-{options.request_id or secrets.token_hex(12)}"
+        self._envelope = (response_id, int(time.time()), model, fingerprint)
+        self._options = options
+        self._prompts: dict[int, PromptDetails] = {}  # by choice, until a chunk has carried them
         self._chunk_templates: dict[int, tuple[bytes, bytes]] = {}  # by choice
         self._running_usage: dict[int, CompletionUsage] = {}  # by choice; only under `continuous_usage_stats`
 
@@ -122,12 +204,14 @@ class OpenAIWriter(ABC):
                     ):
                         self._chunk_templates[event.choice] = self._chunk_template(event.choice)
                 case Finish():
-                    *openings, last = self._chunks(Text(event.choice, ""), reason_of(event))
+                    *openings, last = self._chunks(Text(event.choice, ""), event)
                     frames += self._frames([*openings, replace(last, timings=Timings.of(event.usage))], event.choice)
+                case PromptDetails():
+                    self._prompts[event.choice] = event
                 case UsageUpdate():
                     self._running_usage[event.choice] = CompletionUsage.of(event.usage)
                 case Usage():
-                    if self._include_usage:
+                    if self._options.include_usage:
                         chunk = self._usage_chunk(CompletionUsage.of(event))
                         frames.append(data_frame(replace(chunk, timings=Timings.of(event))))
                     frames.append(b"data: [DONE]\n\n")
@@ -152,8 +236,8 @@ class OpenAIWriter(ABC):
         return before, after
 
     @abstractmethod
-    def _chunks(self, content: ContentDelta, reason: Reason | None) -> Iterator[Envelope]:
-        """The chunks that carry `content`. `reason` is given for a choice's last chunk."""
+    def _chunks(self, content: ContentDelta, finish: Finish | None) -> Iterator[Envelope]:
+        """The chunks that carry `content`. `finish` is given for a choice's last chunk."""
 
     @abstractmethod
     def _usage_chunk(self, usage: CompletionUsage) -> Envelope: ...

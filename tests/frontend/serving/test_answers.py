@@ -8,6 +8,7 @@ from tests.frontend.scripted import EOS, WORDS
 from tests.frontend.site import CARD, MODEL
 from tests.waiting import wait_until
 from tokenyard.frontend.api.openai.chat import ChatWriter
+from tokenyard.frontend.api.openai.writer import WriterOptions
 from tokenyard.frontend.core.events import Text
 
 
@@ -61,7 +62,7 @@ def test_the_role_comes_with_the_first_token_and_not_before(site, worker):
 
 
 def test_choices_open_in_order_even_if_a_later_one_has_the_first_token():
-    frames = ChatWriter(MODEL, "fingerprint", include_usage=False).stream([Text(2, "c"), Text(0, "a")]).split(b"\n\n")
+    frames = ChatWriter(MODEL, "fingerprint", WriterOptions()).stream([Text(2, "c"), Text(0, "a")]).split(b"\n\n")
     choices = [json.loads(frame.removeprefix(b"data: "))["choices"][0] for frame in frames[:-1]]
     assert [(choice["index"], *choice["delta"].values()) for choice in choices] == [
         (0, "assistant", ""),

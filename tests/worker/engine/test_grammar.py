@@ -9,27 +9,9 @@ from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer
 from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.worker.engine.grammar import GrammarCompiler, GrammarError
-from tokenyard.worker.ops.cpu import CpuOps
 
 PATTERN = r"[a-f]{3,12}-[0-9]{2,9}( !)?"
 END = 2
-
-
-@pytest.fixture
-def run(tiny, make_engine, monkeypatch):
-    """Runs requests together, and gives the deltas of each."""
-    grammar_compiler = GrammarCompiler(tiny, VOCAB_SIZE)
-
-    def run(*requests, lookahead=0, **settings):
-        monkeypatch.setattr(CpuOps, "lookahead", lookahead)
-        engine = make_engine(**settings)
-        for each in requests:
-            engine.scheduler.add(each, each.grammar and grammar_compiler.compile(each))
-        streams = engine.run([])
-        assert engine.scheduler.kv_cache.num_used_blocks == 0
-        return [streams[each.attempt] for each in requests]
-
-    return run
 
 
 def constrained(seed=0, pattern=PATTERN, min_tokens=0, **fields):

@@ -89,6 +89,24 @@ def test_prompt_logprobs_cover_every_position_even_when_the_prompt_is_cached(mak
     assert tokens_of(first) == []
 
 
+def test_a_prompt_tokens_rank_is_its_place_among_the_references_logits(make_engine, model):
+    prompt = random_prompt(40)
+    [delta] = run_one(make_engine(), request(prompt, 0, prompt_logprobs=0))
+    order = reference_logits(model, prompt)[:-1].argsort(descending=True).tolist()
+    expected = [row.index(token) + 1 for row, token in zip(order, prompt[1:], strict=True)]
+    assert [each.rank for each in delta.prompt.logprobs] == expected
+
+
+def test_named_tokens_replace_the_likeliest_for_their_own_request_only(make_engine, model):
+    requests = [request(PROMPT, 1, logprobs=2, logprob_tokens=named) for named in ([7, 0, 150], [], [9])]
+    streams, expected = make_engine().run(requests), reference_logits(model, PROMPT)[-1].log_softmax(0)
+    for each in requests:
+        [entry] = logprobs_of(streams[each.attempt])
+        tokens = sorted(each.logprob_tokens, key=lambda token: -expected[token]) or expected.topk(2).indices.tolist()
+        assert [token for token, _ in entry.top] == tokens
+        assert [logprob for _, logprob in entry.top] == pytest.approx(expected[tokens].tolist(), abs=1e-4)
+
+
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(5, 1, 0), (VOCAB_SIZE, 0.6, 0), (15, 0.9, 0.3), (1, 1, 0)])
 def test_logprobs_after_sampling_are_those_of_the_distribution_sampled_from(make_engine, model, top_k, top_p, min_p):
     logits = reference_logits(model, PROMPT)[-1]
