@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ..protocol.errors import SetupError
+from ..worker.hf_overrides import check_overrides
 from ..worker.machine import format_bytes
 from .layout import most_prefill_workers, on_gpus
 from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
@@ -20,7 +21,12 @@ def check_names(models: Sequence[ModelOptions]) -> None:
         )
 
 
-def check_memory_share(options: EngineOptions) -> None:
+def check_engine(options: EngineOptions, disaggregated: bool) -> None:
+    check_overrides(options.hf_overrides or {})
+    if disaggregated and not options.enable_prefix_caching:
+        raise SetupError(
+            "Prefill workers hand KV over through the prefix cache. Leave out --no-enable-prefix-caching, or them."
+        )
     if (fraction := options.gpu_memory_fraction) is not None and not 0 < fraction <= 1:
         raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
 
@@ -39,8 +45,8 @@ def check_fleet(models: Sequence[FleetOptions], gpus: int) -> None:
     if not re.fullmatch(r"[\w.-]+", models[0].fleet_name):
         raise SetupError(f"--fleet-name is {models[0].fleet_name!r}. Use only letters, digits, dots and dashes.")
     for options in models:
-        check_memory_share(options)
         ranks, prefill = options.tensor_parallel, most_prefill_workers(options)
+        check_engine(options, disaggregated=prefill > 0)
         workers = options.max_workers or options.workers or 1
         if options.engine == "simulated" and ranks > 1:
             raise SetupError("--engine simulated has no weights to divide. Leave out --tensor-parallel.")

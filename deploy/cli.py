@@ -13,9 +13,9 @@ from ..bench.cli import bench
 from ..bench.replay.cli import replay
 from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret, use_secret_from_environment
+from .command_line import ServingCommand
 from .console.commands import chat, drain, status
 from .keys import KeyCheckingGroup
-from .logs import log_as
 from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 
 app = typer.Typer(
@@ -47,12 +47,11 @@ def _own_flags(
 def _add_server(name: str, options_type: type[ProcessOptions], function: str) -> None:
     """Adds a command that runs a server. `function` is "module:name", imported only when the command runs."""
 
-    @app.command(name, context_settings={"auto_envvar_prefix": "TOKENYARD"})
+    @app.command(name, cls=ServingCommand, context_settings={"auto_envvar_prefix": "TOKENYARD"})
     @functools.wraps(options_type, updated=())  # Typer takes the fields for the command's parameters
     def run(**flags: Any) -> None:
         options = options_type(**flags)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for the downloads under way
-        log_as(name, options.logs)
         use_secret_from_environment()
         pkgutil.resolve_name(f"{__package__}.{function}")(options)
 

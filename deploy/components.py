@@ -5,7 +5,7 @@ import signal
 
 from ..protocol.errors import SetupError
 from ..worker.settings import WorkerSettings
-from .checks import check_fleet, check_memory_share
+from .checks import check_engine, check_fleet
 from .gpus import count_gpus
 from .layout import device_for, may_use_gpus
 from .listening import listen, own_address, router_address, secure_for_router
@@ -50,9 +50,9 @@ def run_worker(options: WorkerOptions) -> None:
     address, (options, *others) = router_address(options.router), options.each_model()
     if others:
         raise SetupError(f"A worker runs one model, and was given {len(others) + 1}. Name one of them as MODEL.")
-    check_memory_share(options)
+    check_engine(options, disaggregated=options.role != "both")
     host = own_address(options.host, address)
-    folder = find_model(options.source, options.revision, weights=options.engine != "simulated")
+    folder = find_model(options.source, options.revision, options.download_dir, weights=options.engine != "simulated")
     device = device_for(options, count_gpus() if may_use_gpus(options) else 0)
     settings = WorkerSettings(
         new_worker_id(options.role),

@@ -26,8 +26,11 @@ _OTHER_FORMATS = ["consolidated*", *(_SUBFOLDERS + kind for kind in ("*.json", "
 _ADDITIONAL_TEMPLATES = _SUBFOLDERS + "*.jinja"
 
 
-def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
-    """The folder of a model, downloaded if need be. For a model on the Hub, the folder's name is the commit."""
+def find_model(model: str, revision: str | None, cache: str | None = None, *, weights: bool) -> Path:
+    """The folder of a model, downloaded if need be. For a model on the Hub, the folder's name is the commit.
+
+    `cache` is a folder to use in place of the Hub's own cache.
+    """
     if not model:
         raise SetupError("The name of the model is empty. Give a name on the Hub, or a folder.")
     path = Path(model).expanduser()
@@ -38,7 +41,7 @@ def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
     if path.exists():
         raise SetupError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     try:
-        return _snapshot(model, revision, weights)
+        return _snapshot(model, revision, Path(cache).expanduser().resolve() if cache else None, weights)
     except errors.HFValidationError as error:
         raise SetupError(f"{model!r} is neither a folder nor a Hub name of the form owner/model.") from error
     except errors.GatedRepoError as error:
@@ -54,7 +57,7 @@ def find_model(model: str, revision: str | None, *, weights: bool) -> Path:
         raise SetupError(f"Cannot download {model}: {cause}. Check its name and the network.") from error
 
 
-def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
+def _snapshot(model: str, revision: str | None, cache: Path | None, weights: bool) -> Path:
     """A Hub model's folder: from the cache if that is complete, else downloaded, else from what the cache has.
 
     `snapshot_download` reads the cache and downloads. The order is ours because, left to itself, it asks the Hub before
@@ -63,12 +66,17 @@ def _snapshot(model: str, revision: str | None, weights: bool) -> Path:
     """
     wanted = [*_TEXT_FILES, _WEIGHTS] if weights else _TEXT_FILES
     fetch = functools.partial(
-        snapshot_download, model, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS
+        snapshot_download,
+        model,
+        revision=revision,
+        cache_dir=cache,
+        allow_patterns=wanted,
+        ignore_patterns=_OTHER_FORMATS,
     )
     incomplete = False
     try:
         # Without the repository's list of files, there is no telling whether another program cached only some.
-        get_cached_repo_tree(model, revision=revision)
+        get_cached_repo_tree(model, revision=revision, cache_dir=cache)
         return Path(str(fetch(local_files_only=True)))
     except errors.IncompleteSnapshotError as error:
         # Complete the cached commit, since its branch may have moved on to other weights.

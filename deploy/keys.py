@@ -13,6 +13,8 @@ from typer import TyperException
 from typer.core import TyperGroup, TyperOption
 
 from ..protocol.errors import SetupError
+from .command_line import ServingCommand
+from .spellings import Word, known_flags
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +52,7 @@ class KeyCheckingGroup(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, words = super().resolve_command(ctx, args)
         if name is not None and command is not None:
-            options = [each for each in command.get_params(ctx) if isinstance(each, TyperOption)]
-            flags = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
-            _check_words(name, words, flags)
+            _check_words(name, words, _flags(command, command.get_params(ctx)))
         return name, command, words
 
     def invoke(self, ctx: Any) -> Any:
@@ -64,24 +64,34 @@ class KeyCheckingGroup(TyperGroup):
             raise
 
 
+def _flags(command: object, parameters: Sequence[Any]) -> dict[str, bool]:
+    """Whether each of a command's flags takes a value."""
+    if isinstance(command, ServingCommand):
+        return {name: flag.takes != "nothing" for name, flag in known_flags(parameters).items()}
+    options = [each for each in parameters if isinstance(each, TyperOption)]
+    return {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+
+
 def _check_words(command: str, words: Sequence[str], flags: Mapping[str, bool]) -> None:
     """Refuses a key flag whose neighbouring words are ambiguous. `flags` says whether each flag takes a value."""
 
     def is_flag(word: str) -> bool:
-        return word == "--" or word.partition("=")[0] in flags
+        return word == "--" or Word.of(word).name in flags
 
     for place, word in enumerate(words):
-        flag, equals, _ = word.partition("=")
+        flag, _, attached = Word.of(word)
         if flag not in KEY_FLAGS:
             continue
         if "--" in words[:place]:
             raise SetupError(f"{flag} comes after --, where it is no flag. Put it before.")
-        if place and flags.get(before := words[place - 1]):
-            raise SetupError(f"{before} has no value, and would take {flag} for one. Give it a value, or leave it out.")
+        if place and (before := Word.of(words[place - 1])).value is None and flags.get(before.name):
+            raise SetupError(
+                f"{before.name} has no value, and would take {flag} for one. Give it a value, or leave it out."
+            )
         if flag not in flags:
             continue  # the parser refuses it, and quotes only its name
-        key, *after = words[place:] if equals else words[place + 1 :] or ["--"]
-        if not equals and is_flag(key):
+        key, *after = words[place:] if attached is not None else words[place + 1 :] or ["--"]
+        if attached is None and is_flag(key):
             raise SetupError(f"{flag} has no key after it. Give it one, or leave it out to have none.")
         argument = _UNMISTAKABLE.get(command)
         if after and not is_flag(after[0]) and not (argument and argument.fullmatch(after[0])):

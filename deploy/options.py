@@ -1,6 +1,6 @@
 """The flags of the commands that serve. Their help, variables and config keys are all derived from these classes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +11,16 @@ from ..protocol.routing import Disaggregate, Role
 from ..worker.settings import Dtype, EngineKind, Kernels, KVCacheDtype, Quantize
 from .config import Config, use_config
 from .logs import LogFormat, LogLevel, LogStyle
-from .values import DTYPES, KV_CACHE_DTYPES, choice_parser, parse_quantity
+from .values import (
+    DTYPES,
+    KV_CACHE_DTYPES,
+    JsonObject,
+    choice_parser,
+    expand_json_list,
+    parse_context,
+    parse_object,
+    parse_quantity,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,8 +33,12 @@ def _count(help: str, least: int = 1) -> Any:
     return _flag(help, "N", min=least)
 
 
-def _quantity(help: str) -> Any:
-    return _flag(f"{help} 8k is 8000, and 8K is 8192.", "N", parser=parse_quantity)
+def _quantity(help: str, parser: Callable[[str], int | None] = parse_quantity) -> Any:
+    return _flag(f"{help} 8k is 8000, and 8K is 8192.", "N", parser=parser)
+
+
+def _object(help: str) -> Any:
+    return _flag(help, "JSON", parser=parse_object)
 
 
 def _choice(help: str, choices: Mapping[str, str]) -> Any:
@@ -55,8 +68,11 @@ _MODEL = typer.Argument(
     metavar="MODEL", envvar="TOKENYARD_MODEL", help=f"A name on the Hub, or a folder. Default: {DEFAULT_MODEL}."
 )
 _MORE_MODELS = typer.Argument(metavar="MORE_MODELS", help="Others to serve with it.")
-_CONFIG = _flag("A TOML file of these flags.", "FILE", parser=str, is_eager=True, callback=use_config)
+_CONFIG = _flag("A TOML or YAML file of these flags.", "FILE", parser=str, is_eager=True, callback=use_config)
 _HOST = _flag("The address to listen on.", "ADDRESS")
+_ALLOWED_ORIGINS = _flag("A site whose pages may call it, or *.", "ORIGIN", callback=expand_json_list)
+_GENERATION_CONFIG = _flag("The source of sampling defaults: auto is the model, and vllm is none.", "auto|vllm|FOLDER")
+_MAX_MODEL_LEN = _quantity("Prompt and output tokens. Default: auto, the most that fits.", parse_context)
 _ROUTER = _flag("Where the router listens.", "HOST:PORT")
 _DISAGGREGATE = _flag("When a prompt goes to a prefill worker; auto is if it pays.")
 _DTYPE = _choice("The type of the weights; on a GPU, of all the arithmetic.", DTYPES)
@@ -96,6 +112,7 @@ class ModelOptions(ProcessOptions):
     served_model_name: Annotated[str | None, _flag("The name for clients. Default: MODEL.", "NAME")] = None
     model_alias: Annotated[list[str] | None, _MODEL_ALIAS] = None
     revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", "REV")] = None
+    download_dir: Annotated[str | None, _flag("Replaces the Hub's cache folder.", "FOLDER")] = None
 
     @property
     def source(self) -> str:
@@ -128,9 +145,12 @@ class HttpOptions(ModelOptions):
     frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
     api_key: Annotated[list[str] | None, _keys("Clients must send one of these. Repeat it for several.")] = None
     admin_key: Annotated[list[str] | None, _keys("Needed to drain. Default: clients on loopback may.")] = None
-    allowed_origins: Annotated[list[str] | None, _flag("A site whose pages may call it, or *.", "ORIGIN")] = None
+    allowed_origins: Annotated[list[str] | None, _ALLOWED_ORIGINS] = None
 
-    chat_template: Annotated[Path | None, _flag("Replaces the model's own template.", "FILE")] = None
+    chat_template: Annotated[str | None, _flag("Replaces the model's own template.", "FILE|TEXT")] = None
+    default_chat_template_kwargs: Annotated[JsonObject | None, _object("Variables for the template.")] = None
+    generation_config: Annotated[str, _GENERATION_CONFIG] = "auto"
+    override_generation_config: Annotated[JsonObject | None, _object("Sampling defaults, over those.")] = None
     tool_parser: Annotated[str | None, _parser_flag("tool", "tool calls", "tool-call-parser")] = None
     reasoning_parser: Annotated[str | None, _parser_flag("reasoning", "reasoning")] = None
     blocked_phrases: Annotated[Path | None, _flag("Phrases that end an answer, one a line.", "FILE")] = None
@@ -143,6 +163,7 @@ class EngineOptions(ModelOptions):
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
     dtype: Annotated[Dtype, _DTYPE] = "auto"
     quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
+    hf_overrides: Annotated[JsonObject | None, _object("Fields that replace those of config.json.")] = None
     kv_cache_dtype: Annotated[KVCacheDtype, _KV_CACHE_DTYPE] = "auto"
     kernels: Annotated[Kernels, _flag("torch runs every operation on a GPU as plain torch, which is slower.")] = "auto"
     reproducible: Annotated[bool, _flag("On a GPU, makes a request's tokens independent of its batch.")] = False
@@ -152,9 +173,10 @@ class EngineOptions(ModelOptions):
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
     simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
 
-    max_model_len: Annotated[int | None, _quantity("Prompt and output tokens. Default: the most that fits.")] = None
+    max_model_len: Annotated[int | None, _MAX_MODEL_LEN] = None
     gpu_memory_fraction: Annotated[float | None, _GPU_MEMORY_FRACTION] = None
     kv_cache_memory_bytes: Annotated[int | None, _quantity("Each rank's KV. Default: from the free memory.")] = None
+    enable_prefix_caching: Annotated[bool, _flag("Reuses the KV of prompts that begin alike.")] = True
     max_num_batched_tokens: Annotated[int | None, _quantity("Tokens in one step of a worker.")] = None
     max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None
     max_waiting: Annotated[int, _count("Sequences in a worker's queue, past which requests get a 429.")] = 1024

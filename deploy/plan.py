@@ -19,6 +19,7 @@ class Snapshot(Struct, frozen=True):
 
     name: str
     commit: str
+    cache: str | None = None  # the folder to download into, in place of the Hub's own cache
 
 
 class Served(Struct, frozen=True):
@@ -37,8 +38,9 @@ class Served(Struct, frozen=True):
     @property
     def snapshot(self) -> Snapshot | None:
         """The model's name and commit on the Hub, or None if it is a folder of the user's."""
-        source = self.options.source
-        return None if Path(source).expanduser().is_dir() else Snapshot(source, self.folder.name)
+        if Path(source := self.options.source).expanduser().is_dir():
+            return None
+        return Snapshot(source, self.folder.name, self.options.download_dir)
 
 
 class Pool(Struct, frozen=True):
@@ -104,17 +106,17 @@ def new_worker_id(role: Role) -> WorkerId:
 
 def model_settings(options: HttpOptions, folder: Path) -> ModelSettings:
     """What a frontend is told of one model."""
-    template, phrases = (
-        str(Path(path).expanduser()) if path else None for path in (options.chat_template, options.blocked_phrases)
-    )
     return ModelSettings(
         options.name,
         str(folder),
         aliases=tuple(options.model_alias or ()),
-        chat_template=template,
+        chat_template=options.chat_template,
+        template_variables=options.default_chat_template_kwargs or {},
+        generation_config=options.generation_config,
+        generation_overrides=options.override_generation_config or {},
         tool_parser=options.tool_parser,
         reasoning_parser=options.reasoning_parser,
-        blocked_phrases=phrases,
+        blocked_phrases=str(options.blocked_phrases) if options.blocked_phrases else None,
     )
 
 
@@ -131,6 +133,8 @@ def engine_settings(options: EngineOptions, folder: Path, device: Device) -> Eng
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
         gpu_memory_fraction=options.gpu_memory_fraction or USABLE_MEMORY,
         quantize=options.quantize,
+        hf_overrides=options.hf_overrides or {},
+        prefix_caching=options.enable_prefix_caching,
         kernels=options.kernels,
         kv_cache_dtype=options.kv_cache_dtype,
         reproducible=options.reproducible,

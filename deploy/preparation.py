@@ -30,7 +30,7 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
 
     On a cluster nothing is downloaded here but configs and tokenizers: each node fetches its own weights.
     """
-    folders = [find_model(each.source, each.revision, weights=False) for each in models]
+    folders = [find_model(each.source, each.revision, each.download_dir, weights=False) for each in models]
     tasks = list(map(read_task, folders))
     layouts = lay_out(list(zip(models, tasks, strict=True)), gpus)
     served = list(map(Served, models, folders, tasks, layouts))
@@ -39,9 +39,9 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
         check_memory(plan, available_bytes())
         for each in served:
             if each.snapshot and each.options.engine != "simulated":
-                find_model(each.snapshot.name, each.snapshot.commit, weights=True)
+                find_model(each.snapshot.name, each.snapshot.commit, each.snapshot.cache, weights=True)
     return plan
 
 
 def _for_frontend(options: HttpOptions) -> ModelSettings:
-    return model_settings(options, find_model(options.source, options.revision, weights=False))
+    return model_settings(options, find_model(options.source, options.revision, options.download_dir, weights=False))

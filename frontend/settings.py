@@ -1,6 +1,7 @@
 """A frontend's settings. This module imports none of the frontend's libraries, so the command line can use it."""
 
 import re
+from typing import Any
 
 from msgspec import Struct
 
@@ -16,7 +17,10 @@ class ModelSettings(Struct, frozen=True):
     name: str
     folder: str  # holds the tokenizer and the configs
     aliases: tuple[str, ...] = ()  # other names that it answers to, in which * matches anything
-    chat_template: str | None = None  # the path of a file that replaces the model's own
+    chat_template: str | None = None  # replaces the model's own: a file's path, or the template itself
+    template_variables: dict[str, Any] = {}  # for those that a request leaves unset
+    generation_config: str = "auto"  # the model's own; "vllm" is none, and anything else a folder that has one
+    generation_overrides: dict[str, Any] = {}
     tool_parser: str | None = None  # a name, "none" or "auto"; None is like "auto", but may find no format
     reasoning_parser: str | None = None
     blocked_phrases: str | None = None  # the path of a file of phrases for the content filter

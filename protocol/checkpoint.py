@@ -27,9 +27,18 @@ def read_json(path: Path, contents: type[Contents], default: Contents | None = N
         return default
     try:
         # Python's parser, because transformers writes NaN and Infinity into these files, bare or wrapped.
-        return msgspec.convert(json.loads(read_text(path), object_hook=_special_float), contents)
+        fields = json.loads(read_text(path), object_hook=_special_float)
     except (ValueError, TypeError) as error:
         raise SetupError(f"{path} is malformed: {error}.") from error
+    return convert_json(fields, contents, path)
+
+
+def convert_json(fields: object, contents: type[Contents], origin: Path | str) -> Contents:
+    """Converts parsed JSON to the type `contents`. An error says that it came from `origin`."""
+    try:
+        return msgspec.convert(fields, contents)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{origin} is malformed: {error}.") from error
 
 
 def _special_float(fields: dict[str, Any]) -> object:

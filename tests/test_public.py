@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.frontend.site import MODEL, Client, listen, running_site
 from tokenyard.deploy.cli import app
+from tokenyard.deploy.vllm_flags import ROW_OF
 from tokenyard.frontend.inputs.model import load_model
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.routing import Member, Occupancy, WorkerInfo
@@ -121,6 +122,7 @@ def test_the_public_names_are_the_recorded_ones(smollm2, tmp_path):
         itertools.chain(
             command_names("tokenyard", TOKENYARD),
             *(command_names(f"tokenyard {name}", command) for name, command in TOKENYARD.commands.items()),
+            (f"vllm flag {flag}" for flag, row in ROW_OF.items() if row.accepted != ()),  # those that are accepted
             script_names(),
             config_names(tmp_path / "config.toml"),
             frontend_names(load_model(MODEL, smollm2)),

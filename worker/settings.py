@@ -1,6 +1,6 @@
 """What a worker is told when it starts. Importing this does not import torch."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -24,6 +24,7 @@ class EngineSettings(Struct, frozen=True):
     kind: EngineKind = "torch"
     device: Device = "cpu"
     dtype: Dtype = "auto"
+    hf_overrides: dict[str, Any] = {}  # fields that replace those of config.json
     tensor_parallel: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -31,6 +32,7 @@ class EngineSettings(Struct, frozen=True):
     kv_cache_memory_bytes: int | None = None  # for each rank
     gpu_memory_fraction: float = 0.9
     colocated_workers: int = 1  # the processes that divide this machine's cores and memory, this one included
+    prefix_caching: bool = True
     quantize: Quantize = "none"
     kernels: Kernels = "auto"  # "torch" takes the plain version of every operation
     kv_cache_dtype: KVCacheDtype = "auto"  # "auto" is the activations' type

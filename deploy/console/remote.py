@@ -48,6 +48,7 @@ class Model(Struct):
     id: str
     skills: list[str] | None = None
     max_model_len: int | None = None
+    alias_of: str | None = None
 
 
 class Message(Struct):
@@ -119,7 +120,7 @@ class Server:
 
     async def models(self) -> list[Model]:
         async with self._open("GET", "/v1/models") as response:
-            return self._decode(await response.read(), _Models).data
+            return [model for model in self._decode(await response.read(), _Models).data if model.alias_of is None]
 
     async def drain(self, worker: WorkerId) -> None:
         async with self._open("POST", f"/fleet/{quote(worker, safe='')}/drain", expect=HTTPStatus.ACCEPTED):

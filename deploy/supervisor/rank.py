@@ -88,6 +88,6 @@ class Rank:
         if snapshot := self._pool.snapshot:
             from ..download import find_model
 
-            folder = find_model(snapshot.name, snapshot.commit, weights=engine.kind != "simulated")
+            folder = find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=engine.kind != "simulated")
             return structs.replace(engine, folder=str(folder))
         return engine

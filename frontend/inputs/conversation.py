@@ -44,7 +44,8 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
         raise InvalidRequest(
             f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
         )
-    call_formats, tools, variables = model.call_formats or [HERMES], conversation.tools, conversation.variables
+    call_formats, tools = model.call_formats or [HERMES], conversation.tools
+    variables = model.template_variables | conversation.variables
     messages = fit_to_template(conversation.messages, tools.offered if tools else [], template, call_formats[0], field)
     past_calls = sum(len(message.tool_calls or ()) for message in conversation.messages)
     if tools and template.caps.tools:

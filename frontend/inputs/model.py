@@ -1,7 +1,7 @@
 """Loads what a frontend needs from a model's folder: the tokenizer, templates and configs, but not the weights."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -45,6 +45,7 @@ class Model:
     infiller: Infiller | None
     tool_template: ChatTemplate | None = None  # some checkpoints have a second template, for requests with tools
     turn_ends: frozenset[int] = frozenset()  # tokens that end a chat's answer, besides the `eos_tokens`
+    template_variables: dict[str, Any] = field(default_factory=dict)  # for those that a request leaves unset
     aliases: tuple[str, ...] = ()
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
@@ -96,25 +97,33 @@ def load_any_model(settings: ModelSettings) -> AnyModel:
     folder = Path(settings.folder)
     if (task := read_task(folder)) != "generate":
         return replace(load_pooling_model(settings.name, folder, task), aliases=settings.aliases)
-    template, phrases = (Path(path) if path else None for path in (settings.chat_template, settings.blocked_phrases))
-    model = load_model(settings.name, folder, template, settings.tool_parser, settings.reasoning_parser, phrases)
-    return replace(model, aliases=settings.aliases)
+    model = load_model(
+        settings.name,
+        folder,
+        settings.chat_template,
+        settings.tool_parser,
+        settings.reasoning_parser,
+        Path(settings.blocked_phrases).expanduser() if settings.blocked_phrases else None,
+        read_generation_config(folder, settings.generation_config, settings.generation_overrides),
+    )
+    return replace(model, template_variables=settings.template_variables, aliases=settings.aliases)
 
 
 def load_model(
     name: str,
     folder: Path,
-    chat_template: Path | None = None,
+    chat_template: Path | str | None = None,
     tool_parser: str | None = None,
     reasoning_parser: str | None = None,
     blocked_phrases: Path | None = None,
+    generation: GenerationConfig | None = None,
 ) -> Model:
     """Loads a model that generates. Raises `SetupError` for a bad file or an unknown parser.
 
-    `chat_template` is a file that replaces the model's own template.
+    `chat_template` and `generation` replace the model's own.
     """
     tokenizer, special_tokens = load_tokenizer(folder)
-    config, generation = read_json(folder / "config.json", _Config), read_generation_config(folder)
+    config, generation = read_json(folder / "config.json", _Config), generation or read_generation_config(folder)
     _log_defaults(name, generation)
     tokenizer_eos = tokenizer.backend.token_to_id(special_tokens.get("eos_token", ""))
     eos_tokens = frozenset([*config.eos_tokens(), *generation.eos_tokens, *listed_ids(tokenizer_eos)])
@@ -150,12 +159,12 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
 
 
 def _log_defaults(name: str, generation: GenerationConfig) -> None:
-    file = generation.path.name
+    origin = generation.origin
     if described := str(generation.defaults):
-        log.info("Unless a request says otherwise, %s uses these values from its %s: %s", name, file, described)
+        log.info("Unless a request says otherwise, %s uses these values from %s: %s", name, origin, described)
     if generation.unsupported:
         keys = ", ".join(generation.unsupported)
-        log.warning("The %s of %s has keys that transformers applies and Tokenyard does not: %s", file, name, keys)
+        log.warning("For %s, Tokenyard does not apply these keys from %s: %s", name, origin, keys)
 
 
 def _turn_ends(

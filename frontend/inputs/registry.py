@@ -28,6 +28,12 @@ class ModelRegistry:
     def __iter__(self) -> Iterator[str]:
         return iter(self._models)
 
+    @property
+    def aliases(self) -> list[str]:
+        """The aliases that are whole names, and not patterns."""
+        aliases = (alias for model in self._models.values() for alias in model.aliases)
+        return [alias for alias in dict.fromkeys(aliases) if "*" not in alias and alias not in self._models]
+
     def any(self, name: str | None) -> AnyModel:
         """The named model, of any kind. With no name, the only generating model, or else the only model."""
         if name:

@@ -160,7 +160,7 @@ def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Req
     return replace(
         request,
         sampling=replace(request.sampling, logit_bias=biases | request.sampling.logit_bias),
-        max_tokens=defaults.max_tokens if request.max_tokens is None else request.max_tokens,
+        max_tokens=defaults.max_tokens_for(request.max_tokens),
         min_tokens=defaults.min_tokens if request.min_tokens is None else request.min_tokens,
         stop_strings=default_stops if request.stop_strings is None else request.stop_strings,
     )

@@ -24,10 +24,10 @@ class _Config(Struct):
 
 
 def read_templates(
-    folder: Path, override: Path | None, special_tokens: Mapping[str, str]
+    folder: Path, override: Path | str | None, special_tokens: Mapping[str, str]
 ) -> tuple[ChatTemplate | None, ChatTemplate | None]:
     """Reads the default template and the template for requests with tools. An `override` replaces both."""
-    sources = {"default": (read_text(override), override)} if override else _sources(folder)
+    sources = {"default": _override(override)} if override else _sources(folder)
     default, tool_use = (
         ChatTemplate(sources[name][0], str(sources[name][1]), special_tokens) if name in sources else None
         for name in ("default", "tool_use")
@@ -35,7 +35,14 @@ def read_templates(
     return default, tool_use
 
 
-def _sources(folder: Path) -> dict[str, tuple[str, Path]]:
+def _override(given: Path | str) -> tuple[str, Path | str]:
+    """The source and the origin of `--chat-template`, which is the template itself if it has Jinja's markup."""
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given, "--chat-template"
+    return read_text(path := Path(given).expanduser()), path
+
+
+def _sources(folder: Path) -> Mapping[str, tuple[str, Path | str]]:
     """The source and the file of each of the checkpoint's templates, by the template's name."""
     paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     if sources := {name: (read_text(path), path) for name, path in paths.items() if path.exists()}:

@@ -53,6 +53,15 @@ def test_a_cached_model_is_found_without_the_network(hub):
     assert hub.requests == []
 
 
+def test_download_dir_replaces_the_hubs_cache(hub, tmp_path):
+    [pool] = prepare_workers([ServeOptions(model=MODEL, download_dir=str(tmp_path / "own"))], gpus=0).pools
+    folder = Path(pool.engine.folder)
+    assert folder.is_relative_to(tmp_path / "own") and (folder / "model.safetensors").exists()
+    hub.requests.clear()
+    assert find_model(MODEL, None, str(tmp_path / "own"), weights=True) == folder
+    assert hub.requests == [] and not (tmp_path / "cache").exists()
+
+
 def test_an_interrupted_download_is_finished():
     template = find_model(MODEL, None, weights=True) / "chat_template.jinja"
     template.unlink()

@@ -8,40 +8,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tokenyard.deploy import cli, components, serve
 from tokenyard.deploy.cli import app
+from tokenyard.deploy.config import FLEET_WIDE
 from tokenyard.deploy.options import FrontendOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 from tokenyard.deploy.preparation import prepare_access
 from tokenyard.protocol.errors import SetupError
-
-
-@pytest.fixture
-def parse_models(monkeypatch, tmp_path):
-    """The options that `tokenyard serve` would launch each model with."""
-
-    def parse(*flags, env=None, config=None, command="serve"):
-        launched = []
-        for module, function in (serve, "serve"), (serve, "serve_http"), (components, "run_supervisor"):
-            monkeypatch.setattr(module, function, launched.append)
-        monkeypatch.setattr(signal, "signal", lambda *_: None)
-        monkeypatch.setattr(cli, "log_as", lambda *_: None)
-        if config is not None:
-            (tmp_path / "serve.toml").write_bytes(config.encode())
-            flags = [*flags, "--config", str(tmp_path / "serve.toml")]
-        result = CliRunner().invoke(app, [command, *flags], env=env, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return launched[0].each_model()
-
-    return parse
-
-
-@pytest.fixture
-def parse(parse_models):
-    def parse(*flags, **sources):
-        [options] = parse_models(*flags, **sources)
-        return options
-
-    return parse
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(parse):
@@ -74,6 +45,10 @@ def test_vllms_names_work_everywhere(parse):
         ("dtype", "auto", "dtype", "auto"),
         ("max-model-len", "8k", "max_model_len", 8000),
         ("max-model-len", "8K", "max_model_len", 8192),
+        ("max-model-len", "auto", "max_model_len", None),
+        ("max-model-len", "-1", "max_model_len", None),
+        ("allowed-origins", '["http://a", "http://b"]', "allowed_origins", ["http://a", "http://b"]),
+        ("hf-overrides", '{"a": [1, null]}', "hf_overrides", {"a": [1, None]}),
         ("max-num-batched-tokens", "32.3k", "max_num_batched_tokens", 32_300),
         ("kv-cache-memory-bytes", "1.5G", "kv_cache_memory_bytes", 3 << 29),
         ("tool-call-parser", "hermes", "tool_parser", "hermes"),
@@ -85,12 +60,13 @@ def test_vllms_values_work_everywhere(parse, flag, text, field, value):
         parse(f"--{flag}", text),
         parse(env={f"TOKENYARD_{flag.upper().replace('-', '_')}": text}),
         parse(config=f"{flag} = '{text}'"),
-        parse(config=f"[[models]]\nmodel = 'a'\n{flag} = '{text}'"),
     ]
-    assert [getattr(options, field) for options in found] == [value] * 4
+    if field not in FLEET_WIDE:
+        found.append(parse(config=f"[[models]]\nmodel = 'a'\n{flag} = '{text}'"))
+    assert [getattr(options, field) for options in found] == [value] * len(found)
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "8kb", "0.1K", "8,192", ""])
+@pytest.mark.parametrize("text", ["0", "-2", "8kb", "0.1K", "8,192", ""])
 def test_a_bad_length_is_refused_with_its_flag(text):
     result = CliRunner().invoke(app, ["serve", f"--max-model-len={text}"])
     assert result.exit_code == 2
@@ -167,8 +143,8 @@ def test_a_file_saved_on_windows_is_read(parse):
         ("wrokers = 2", "unknown key 'wrokers'. Did you mean 'workers'"),
         ("[serve]\nport = 1", r"unknown key 'serve'.*outside any \[table\]"),
         ("config = 'other.toml'", "unknown key 'config'"),
-        ("workers = 0", "gives workers the value 0: .*1"),
-        ("workers = 1.5", "gives workers the value 1.5: .*integer"),
+        ("workers = 0", "gives workers the value '0': .*1"),
+        ("workers = 1.5", "gives workers the value '1.5': .*integer"),
         ("workers = true", "gives workers the value True"),
         ("model = ['a', 'b']", "one string or number"),
         ("api-key = ['hush', true]", "gives api-key something other than a string or a list of strings.$"),
@@ -180,7 +156,7 @@ def test_a_file_saved_on_windows_is_read(parse):
         ("model = 'a'\n[[models]]\nmodel = 'b'", "both a model at the top"),
         ("[[models]]\nmodel = 'a'\n[[models]]\nname = 'b'", "in model 2 does not say which model"),
         ("[[models]]\nmodel = 'a'\nport = 1", "in model 1 sets port, which is for all the models"),
-        ("[[models]]\nmodel = 'a'\nworkers = 0", "in model 1 gives workers the value 0"),
+        ("[[models]]\nmodel = 'a'\nworkers = 0", "in model 1 gives workers the value '0'"),
         ("port: 1", "not valid TOML.*line 1"),
     ],
 )
@@ -247,6 +223,8 @@ def test_vllms_variable_is_one_key_which_our_own_settings_override(access, caplo
         ("serve --api-key hush1 hush2", "Repeat --api-key .* Put models .* first"),
         ("serve a/b --api-key=hush1 hush2 --port 1", "Repeat --api-key"),
         ("serve --api-key hush1 --hush2", "Repeat --api-key"),
+        ("serve a/b --api_key hush1 hush2", "Repeat --api-key"),
+        ("serve a/b --served-model-name a b --api-key hush1 hush2", "Repeat --api-key"),
         ("frontend --api-key hush --admin-key hush1 hush2", "Repeat --admin-key"),
         ("status --api-key hush1 hush2", "Repeat --api-key"),
         ("chat --api-key hush1 hush2", "Repeat --api-key"),
@@ -255,6 +233,9 @@ def test_vllms_variable_is_one_key_which_our_own_settings_override(access, caplo
         # What is left when the shell expands an unset variable to nothing:
         ("serve --api-key --port=1", "--api-key has no key"),
         ("serve --api-key", "--api-key has no key"),
+        ("serve --api-key --trust_remote_code", "--api-key has no key"),
+        ("serve --seed --api_key hush", "--seed has no value"),
+        ("serve --hf-overrides.a --api-key hush", "--hf-overrides has no value"),
         ("serve --port --api-key=hush", "--port has no value"),
         ("serve --served-model-name --api-key hush", "--served-model-name has no value"),
         ("serve -- a/b --api-key hush", "comes after --"),
@@ -267,7 +248,9 @@ def test_a_key_is_never_taken_for_anything_else_or_quoted(parse, line, message):
     assert "hush" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("line", ["a/b --api-key k", "--api-key k --port 1 a/b", "--api-key=k -- a/b"])
+@pytest.mark.parametrize(
+    "line", ["a/b --api-key k", "--api-key k --port 1 a/b", "--api-key=k -- a/b", "--api_key k --enforce-eager a/b"]
+)
 def test_a_model_may_be_anywhere_but_straight_after_a_key(parse, line):
     options = parse(*line.split())
     assert (options.model, options.api_key) == ("a/b", ["k"])
@@ -278,7 +261,7 @@ def test_a_url_or_a_workers_id_may_follow_a_key(line):
     assert CliRunner().invoke(app, [*line.split(), "--help"]).exit_code == 0
 
 
-@pytest.mark.parametrize("line", ["serve --config {} --help", "worker --api-key hush", "serve --api_key=hush"])
+@pytest.mark.parametrize("line", ["serve --config {} --help", "worker --api-key hush", "serve --api-keys=hush"])
 def test_help_and_usage_errors_show_no_key(line, tmp_path):
     (tmp_path / "keys.toml").write_text("api-key = 'hush'\nadmin-key = 'hush'")
     output = CliRunner().invoke(app, line.format(tmp_path / "keys.toml").split()).output

@@ -62,6 +62,10 @@ def test_workers_fill_the_gpus_unless_told_otherwise(flags, gpus, layout):
         ({"max_workers": 3}, 2, "3 needed, 2 visible"),
         ({"workers": 3, "max_workers": 2}, 0, "--max-workers is 2, which is below --min-workers, 3"),
         ({"prefill_workers": 3, "max_prefill_workers": 2}, 0, "--max-prefill-workers is 2"),
+        ({"prefill_workers": 1, "enable_prefix_caching": False}, 0, "--no-enable-prefix-caching"),
+        ({"hf_overrides": {"architectures": ["A"]}}, 0, "--hf-overrides cannot set architectures"),
+        ({"hf_overrides": {"text_config": {"eos_token_id": 1}}}, 0, "--hf-overrides cannot set eos_token_id"),
+        ({"hf_overrides": {"rope_scaling": "yarn"}}, 0, "gives rope_scaling the value 'yarn'"),
         ({"fleet_name": "a/b"}, 0, "--fleet-name is 'a/b'"),
         ({"engine": "simulated", "tensor_parallel": 2}, 0, "--tensor-parallel"),
     ],
@@ -101,8 +105,9 @@ def test_on_a_cluster_a_rank_claims_what_it_will_use_and_gpus_may_come_later():
 
 
 def test_the_engine_is_given_its_flags():
-    flags = {"kernels": "torch", "kv_cache_dtype": "fp8", "reproducible": True}
-    [pool] = plan_for(model(**flags)).pools
+    flags = {"kernels": "torch", "kv_cache_dtype": "fp8", "reproducible": True, "hf_overrides": {"rope_theta": 1}}
+    [pool] = plan_for(model(**flags, enable_prefix_caching=False)).pools
+    assert not pool.engine.prefix_caching
     assert {name: getattr(pool.engine, name) for name in flags} == flags
 
 

@@ -1,7 +1,8 @@
 """The sizes and the rotary embedding that every native family has, read from `config.json`."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from msgspec import Meta, Struct, ValidationError, convert
@@ -50,14 +51,14 @@ def layer_window(hf_config: HFConfig, layer: int) -> int | None:
     return hf_config.sliding_window if hf_config.layer_types[layer] == "sliding_attention" else None
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Reads the config of a model for which `registry.unsupported_reason` gives None."""
-    hf_config = read_hf_config(folder)
+    hf_config = read_hf_config(folder, overrides)
     head_size = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
     try:
         inv_freq, rope_scale = _rope(hf_config, head_size)
     except (ArithmeticError, TypeError, ValidationError) as error:
-        raise SetupError(f"{folder / 'hf_config.json'} has malformed rope_parameters: {error}.") from error
+        raise SetupError(f"{folder / 'config.json'} has malformed rope_parameters: {error}.") from error
     return ModelConfig(
         vocab_size=hf_config.vocab_size,
         hidden_size=hf_config.hidden_size,

@@ -1,13 +1,15 @@
 """Reads `config.json` into transformers' description of the model, and refuses what would be misread."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from ...protocol.checkpoint import config_path, read_json
+from ...protocol.checkpoint import config_path
 from ...protocol.errors import SetupError
+from ..hf_overrides import read_fields
 
 HFConfig: TypeAlias = Any
 """One of transformers' configs. Each model type has fields of its own."""
@@ -22,10 +24,10 @@ _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
-def read_hf_config(folder: Path) -> HFConfig:
+def read_hf_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> HFConfig:
     """Raises `SetupError` for a config that is malformed, or quantised, or needs code from the model's repository."""
-    path = config_path(folder)
-    fields = _checked_fields(path, read_json(path, dict[str, Any]))
+    path = f"{config_path(folder)}{', with --hf-overrides,' if overrides else ''}"
+    fields = _checked_fields(path, read_fields(folder, overrides))
     for key in _SIZE_KEYS:
         if isinstance(size := fields.get(key), int) and size < 1:
             raise SetupError(f"{path} is malformed: {key} is {size}, and has to be at least 1.")
@@ -55,7 +57,7 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def _checked_fields(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
+def _checked_fields(path: str, fields: dict[str, Any]) -> dict[str, Any]:
     """Refuses a quantised config, and drops the keys that could name a kernel. Nested configs get the same."""
     if key := next(filter(fields.get, _QUANTISATION_KEYS), None):
         method = fields[key].get("quant_method", key) if isinstance(fields[key], dict) else key

@@ -1,6 +1,7 @@
 """Works out which model a worker has loaded, from every byte of the files that it was loaded from."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,15 +30,16 @@ class ModelFiles:
     can have read different versions of a file.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hf_overrides: Mapping[str, object] | None = None) -> None:
         self._folder = folder
+        self._overrides = {"hf_overrides": hf_overrides} if hf_overrides else {}
         self._stamps = self._take_stamps()
         for stamp in filter(None, self._stamps.values()):
             stamp.wait_for_next_tick()
         self.tokenizer = tokenizer_digest(folder)
 
     def identity(self, weight_dtype: torch.dtype) -> str:
-        """A digest of the weights, the config, the tokenizer and the type in which the weights are held."""
+        """A digest of the weights, the type in which they are held, the config, its overrides and the tokenizer."""
         paths = _weights_and_configs(self._folder)
         try:
             with ThreadPoolExecutor(usable_cores()) as threads:
@@ -48,7 +50,8 @@ class ModelFiles:
         for path in stamps | self._stamps:
             if stamps.get(path) != self._stamps.get(path):
                 raise changed_while_loading(path)
-        return digest_of({"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_dtype)})
+        parts = {"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_dtype)}
+        return digest_of({**parts, **self._overrides})
 
     def _take_stamps(self) -> dict[Path, Stamp | None]:
         paths = _weights_and_configs(self._folder) + text_files(self._folder)

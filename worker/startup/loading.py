@@ -52,8 +52,8 @@ class LoadedModel(Struct, frozen=True):
 def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = None) -> LoadedModel:
     """Loads a model that generates. Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
-    files = ModelFiles(folder)
-    hf_config, checkpoint = read_hf_config(folder), Checkpoint(folder)
+    files = ModelFiles(folder, settings.hf_overrides)
+    hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
     if reason := unsupported_reason(hf_config):
         _refuse_native_flags(settings, tp, reason)
     ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS)
@@ -71,7 +71,7 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         BLOCK_SIZE,
         backend.vocab_size,
         limits.model_len,
-        shares_blocks=backend.block_bytes > 0,
+        shares_blocks=settings.prefix_caching and backend.block_bytes > 0,
         max_num_seqs=limits.sequences,
         numerics=numerics_key(ops),
         tokenizer=files.tokenizer,
@@ -98,7 +98,7 @@ def _load_native(
     ops: Ops,
     tp: TPGroup,
 ) -> tuple[NativeBackend, Limits]:
-    config = resolve_tying(read_config(checkpoint.folder), checkpoint)
+    config = resolve_tying(read_config(checkpoint.folder, settings.hf_overrides), checkpoint)
     context = wanted_context(settings, config.max_positions)
     weight_bytes = sum(map(weight_format.nbytes, checkpoint.shapes)) // tp.tp_size
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ...protocol.blocks import BLOCK_SIZE
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import convert_json
 from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, Sampling, Stopping
 from ...protocol.model import ModelCard
@@ -16,6 +16,7 @@ from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
 from ..engine.perf_stats import PerfStats
 from ..engine.step import Limits
+from ..hf_overrides import read_fields, warn_of_new_keys
 from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
 from ..settings import EngineSettings
 from .sizing import fitted_context, wanted_context
@@ -31,6 +32,7 @@ class _Dimensions(Struct):
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
     """Makes a worker's engine, warmed up. `rendezvous` is where the other ranks connect, if there are any."""
     task = read_task(Path(settings.folder))
+    warn_of_new_keys(Path(settings.folder), settings.hf_overrides)
     if task == "generate" and settings.kind == "simulated":
         warm_up(simulated := _simulate(settings))
         return simulated
@@ -60,14 +62,17 @@ def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
 
 def _simulate(settings: EngineSettings) -> Engine:
     timing = Timing.fixed(settings.simulated_step_s)
-    model = read_json(Path(settings.folder) / "config.json", _Dimensions)
+    folder = Path(settings.folder)
+    model = convert_json(read_fields(folder, settings.hf_overrides), _Dimensions, folder / "config.json")
     token_bytes = timing.kv_bytes_per_token
     blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
     wanted = wanted_context(settings, model.max_position_embeddings)
     context = fitted_context(settings, wanted, blocks * BLOCK_SIZE, token_bytes)
     sequences, step_tokens = settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192
     limits = Limits(blocks, context, sequences, step_tokens, settings.speculate or 0)
-    card = ModelCard("simulated", BLOCK_SIZE, model.vocab_size, context, max_num_seqs=limits.sequences)
+    card = ModelCard(
+        "simulated", BLOCK_SIZE, model.vocab_size, context, settings.prefix_caching, max_num_seqs=limits.sequences
+    )
     return Engine(
         card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE, limits.drafts), SIMULATED_BLOCK_BYTES
     )

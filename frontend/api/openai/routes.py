@@ -23,6 +23,7 @@ class ModelEntry(Struct, tag_field="object", tag="model"):
     owned_by: str  # "tokenyard", or "tokenyard-simulated" if the engine is simulated
     max_model_len: int | None  # None until a worker has loaded the model
     skills: list[Skill]
+    alias_of: str | None  # the served name, if `id` is another name for that model
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -33,10 +34,11 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     started = int(time.time())
 
     def describe(name: str) -> ModelEntry:
-        card = service.membership.cards.get(name)
-        owner = server_name(service.membership.simulated(name))
-        skills = sorted(service.registry.any(name).skills)
-        return ModelEntry(name, started, owner, card.max_model_len if card else None, skills)
+        model = service.registry.any(name)
+        card = service.membership.cards.get(model.name)
+        owner = server_name(service.membership.simulated(model.name))
+        alias_of = None if name == model.name else model.name
+        return ModelEntry(name, started, owner, card.max_model_len if card else None, sorted(model.skills), alias_of)
 
     @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
     async def chat_completions(http: HttpRequest) -> Response:
@@ -56,7 +58,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
     async def list_models() -> Response:
         """The models that are served here."""
-        return JsonResponse(ModelList([describe(name) for name in service.registry]))
+        return JsonResponse(ModelList([describe(name) for name in (*service.registry, *service.registry.aliases)]))
 
     @app.get("/v1/models/{name:path}", openapi_extra=schemas.operation(ModelEntry))
     async def retrieve_model(name: str) -> Response:

@@ -13,10 +13,13 @@ from tokenyard.frontend.settings import ModelSettings
 
 def test_a_model_may_answer_to_any_name_and_replies_with_its_own(smollm2):
     body = {"model": "claude-haiku-4-5", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-    with running_site(load_any_model(ModelSettings(MODEL, str(smollm2), aliases=("*",)))) as site:
+    with running_site(load_any_model(ModelSettings(MODEL, str(smollm2), aliases=("*", "other")))) as site:
         site.add_worker()
         assert [site.post(path, body).json["model"] for path in ("/v1/messages", "/v1/chat/completions")] == [MODEL] * 2
         assert site.get("/v1/models/any/name").json["id"] == MODEL
+        own, other = site.get("/v1/models").json["data"]
+        assert (own["id"], own["alias_of"]) == (MODEL, None)
+        assert other == own | {"id": "other", "alias_of": MODEL}
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,6 @@ env:
 {{/* Left to itself, the supervisor would choose the device and the number of workers from the nodes that have joined. */}}
 {{- define "tokenyard.supervisorConfig" -}}
 {{- $flags := mergeOverwrite (dict "device" .Values.device) (deepCopy .Values.flags) .Values.supervisor.flags }}
-{{- if not (pick $flags "workers" "min-workers") }}{{ $_ := set $flags "workers" 1 }}{{ end }}
+{{- if not (pick $flags "workers" "min-workers" "data-parallel-size") }}{{ $_ := set $flags "workers" 1 }}{{ end }}
 {{- include "tokenyard.config" (list . $flags) | trim }}
 {{- end }}

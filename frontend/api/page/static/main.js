@@ -8,7 +8,7 @@ const POLL_MS = 1000;
 
 async function poll() {
   try {
-    const { data: models } = await get("v1/models");
+    const models = (await get("v1/models")).data.filter((model) => !model.alias_of);
     offerModels(models);
     showFleet(await get("fleet"), models);
   } catch (error) {

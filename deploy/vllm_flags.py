@@ -1,0 +1,210 @@
+"""The flags of `vllm serve` that are not Tokenyard's own, and what becomes of each.
+
+A flag is translated if one of ours does the same, ignored with a notice if it cannot change an answer, and otherwise
+refused. docs/vllm.md shows this table. To implement a flag, add it to options.py and remove it here.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..protocol.errors import SetupError
+from .values import Value, json_object
+
+Translate = Callable[[Any], dict[str, Value]]
+
+
+class Row(NamedTuple):
+    """Some flags that are treated alike."""
+
+    usage: str  # the flags, with commas between, each followed by the kind of its value if it takes one
+    text: str  # how things are here, and what to do instead
+    accepted: tuple[str, ...] | None = None  # any other value is refused; None accepts all
+    translate: Translate | None = None  # gives our own flags for a value, or none if that value is ignored
+
+    @property
+    def metavars(self) -> dict[str, str]:
+        """The kind of each flag's value, by the flag's name. That of a switch is empty."""
+        return {name: metavar for name, _, metavar in (each.partition(" ") for each in self.usage.split(", "))}
+
+    def read(self, flag: str, value: Value, notices: list[str]) -> dict[str, Value]:
+        """Our own flags for one of this row's. If there are none, adds a notice. Raises `SetupError` to refuse it."""
+        switched_off = value == "false" and not self.metavars[flag]
+        if self.accepted is not None and value not in self.accepted and not switched_off:
+            shown = f" {value}" if self.accepted else ""  # the value of any other flag may be a secret
+            raise SetupError(f"vLLM's {flag}{shown} is not supported. {self.text}")
+        if not (own := self.translate(value) if self.translate else {}):
+            notices.append(f"Ignoring vLLM's {flag}. {self.text}")
+        return own
+
+
+def _translated(usage: str, text: str, translate: Translate) -> Row:
+    return Row(usage, text, translate=translate)
+
+
+def _renamed(usage: str, own: str) -> Row:
+    return _translated(usage, f"The same as {own}.", lambda value: {own: value})
+
+
+def _ignored(usage: str, text: str) -> Row:
+    return Row(usage, text)
+
+
+def _refused(usage: str, text: str, unless: str = "") -> Row:
+    return Row(usage, text, accepted=tuple(unless.split()))
+
+
+def _names(value: str | list[str]) -> dict[str, Value]:
+    name, *aliases = [value] if isinstance(value, str) else value
+    return {"--served-model-name": name, "--model-alias": aliases} if aliases else {"--served-model-name": name}
+
+
+def _rope_scaling(value: Value) -> dict[str, Value]:
+    return {"--hf-overrides": {"rope_scaling": json_object("--rope-scaling", value)}}
+
+
+def _rope_theta(value: str) -> dict[str, Value]:
+    try:
+        return {"--hf-overrides": {"rope_theta": float(value)}}
+    except ValueError as error:
+        raise SetupError(f"--rope-theta is {value!r}. Give a number, such as 1000000.") from error
+
+
+def _speculation(value: Value) -> dict[str, Value]:
+    config = json_object("--speculative-config", value)
+    if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu", "[ngram]"):
+        return {}
+    if type(drafts := config.get("num_speculative_tokens")) is not int:
+        raise SetupError("--speculative-config needs a whole number as its num_speculative_tokens.")
+    return {"--speculate": str(drafts)}
+
+
+ROWS = [
+    _renamed("-tp N", "--tensor-parallel"),
+    _renamed("--data-parallel-size N, -dp N", "--workers"),
+    _renamed("--api-server-count N, -asc N", "--frontends"),
+    _translated("--served-model-name NAME...", "Each name after the first is a --model-alias.", _names),
+    _translated("--rope-scaling JSON", "Goes into --hf-overrides.", _rope_scaling),
+    _translated("--rope-theta N", "Goes into --hf-overrides.", _rope_theta),
+    _translated(
+        "--speculative-config JSON, -sc JSON",
+        "Only the ngram method has an effect: its num_speculative_tokens is --speculate.",
+        _speculation,
+    ),
+    _ignored(
+        "--enable-auto-tool-choice, --enable-reasoning",
+        "Tool calls and reasoning are parsed whenever the model has a parser for them.",
+    ),
+    _ignored(
+        "--trust-remote-code, --code-revision REV, --tool-parser-plugin FILE, --reasoning-parser-plugin FILE",
+        "No code from a model or a plugin is run, so the architecture and the parsers must be built in.",
+    ),
+    _ignored(
+        "--enable-chunked-prefill, --async-scheduling, --num-scheduler-steps N, --max-num-partial-prefills N, "
+        "--long-prefill-token-threshold N, --scheduling-policy NAME, --stream-interval N",
+        "There is one scheduler. It prefills in chunks, within --max-num-batched-tokens.",
+    ),
+    _ignored(
+        "--enforce-eager, --compilation-config JSON, -cc JSON, --optimization-level N, -O N, "
+        "--cuda-graph-sizes N..., --cudagraph-capture-sizes N..., --max-cudagraph-capture-size N, "
+        "--max-seq-len-to-capture N, --performance-mode NAME",
+        "A worker chooses its own CUDA graphs, and does not use torch.compile.",
+    ),
+    _ignored(
+        "--attention-backend NAME, --attention-config JSON, --moe-backend NAME, --all2all-backend NAME, "
+        "--disable-cascade-attn, --disable-custom-all-reduce, --enable-flashinfer-autotune, --model-impl NAME",
+        "A worker chooses its own kernels. --kernels torch takes the plain ones.",
+    ),
+    _ignored(
+        "--block-size N, --swap-space GIB, --prefix-caching-hash-algo NAME, --disable-hybrid-kv-cache-manager, "
+        "--mamba-cache-mode NAME",
+        "The KV cache has one layout, and a preempted sequence is recomputed.",
+    ),
+    _ignored("--distributed-executor-backend NAME", "Ray places the workers. For several machines, see --ray-address."),
+    _ignored("--enable-expert-parallel, -ep, --enable-eplb", "Experts are not spread over workers."),
+    _ignored("--seed N", "A request's own seed fixes its samples. One with none gets a random seed."),
+    _ignored(
+        "--tokenizer-mode NAME, --config-format NAME, --chat-template-content-format NAME",
+        "The tokenizer, the config and the chat template are read from transformers' files.",
+    ),
+    _ignored("--runner NAME, --task NAME", "A model's files say whether it generates, embeds or reranks."),
+    _ignored("--guided-decoding-backend NAME", "llguidance enforces every grammar."),
+    _ignored("--max-logprobs N", "The limit on logprobs is fixed."),
+    _ignored("--enable-prompt-tokens-details", "Usage always has the cached tokens."),
+    _ignored("--enable-request-id-headers", "Replies always have X-Request-Id."),
+    _ignored(
+        "--enable-log-requests, --disable-log-stats, --disable-uvicorn-access-log, --uvicorn-log-level LEVEL, "
+        "--max-log-len N, --use-tqdm-on-load",
+        "--log-level says what is logged. No level logs prompts.",
+    ),
+    _ignored(
+        "--limit-mm-per-prompt JSON, --language-model-only, --mm-processor-kwargs JSON, --media-io-kwargs JSON, "
+        "--mm-encoder-tp-mode NAME, --mm-processor-cache-gb GIB, --mm-processor-cache-type NAME, "
+        "--skip-mm-profiling, --allowed-local-media-path FOLDER",
+        "Only text is served, and a request with other media is refused.",
+    ),
+    _ignored("--enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N", "No adapter can be loaded."),
+    _refused("--lora-modules NAME=PATH...", "Merge the adapter into its base model, and serve the result."),
+    _refused(
+        "--quantization NAME, -q NAME",
+        "Serve the unquantised checkpoint. --quantize int8 rounds its weights as they load.",
+        unless="None",
+    ),
+    _refused(
+        "--load-format NAME",
+        "Weights are read from transformers' safetensors files. --engine simulated needs none.",
+        unless="auto hf safetensors mistral fastsafetensors runai_streamer",
+    ),
+    _refused(
+        "--pipeline-parallel-size N, -pp N, --decode-context-parallel-size N, -dcp N",
+        "To split a model among GPUs, use --tensor-parallel.",
+        unless="1",
+    ),
+    _refused(
+        "--cpu-offload-gb GIB",
+        "Weights stay on the device. To make them fit, use --tensor-parallel or --quantize int8.",
+        unless="0",
+    ),
+    _refused(
+        "--nnodes N, --node-rank N, --master-addr ADDRESS, --headless, --data-parallel-size-local N, "
+        "--data-parallel-address ADDRESS, --data-parallel-rpc-port N, --data-parallel-start-rank N",
+        "Run `tokenyard node` on each machine, and serve with --ray-address.",
+    ),
+    _refused("--kv-transfer-config JSON", "To disaggregate, use --prefill-workers. It needs no connector."),
+    _refused("--num-gpu-blocks-override N", "Size the KV cache with --kv-cache-memory-bytes."),
+    _refused(
+        "--tokenizer NAME, --tokenizer-revision REV, --hf-config-path FOLDER, --skip-tokenizer-init",
+        "Put the tokenizer and the config in one folder with the weights, and serve that.",
+    ),
+    _refused("--disable-sliding-window", "Set --max-model-len to the size of the window."),
+    _refused(
+        "--convert NAME",
+        "Save the model with sentence-transformers, whose files say how it pools.",
+        unless="auto none",
+    ),
+    _refused(
+        "--pooler-config JSON, --override-pooler-config JSON",
+        "Set the pooling in the model's sentence-transformers files.",
+    ),
+    _refused(
+        "--logprobs-mode NAME",
+        "Logprobs are the model's own, from before temperature and penalties.",
+        unless="raw_logprobs",
+    ),
+    _refused(
+        "--structured-outputs-config JSON",
+        "llguidance enforces every grammar. Give a parser with --reasoning-parser.",
+    ),
+    _refused("--logits-processors NAME...", "No plugin is run. Use a request's logit_bias, or a grammar."),
+    _refused("--return-tokens-as-token-ids", "Set return_tokens_as_token_ids in each request."),
+    _refused("--enable-force-include-usage", "Set stream_options.include_usage in each request."),
+    _refused("--enable-sleep-mode", "There is no /sleep. To free the GPUs, stop the server."),
+    _refused(
+        "--ssl-keyfile FILE, --ssl-certfile FILE, --ssl-ca-certs FILE, --root-path PATH, --uds FILE, "
+        "--middleware NAME, --allow-credentials, --allowed-methods JSON, --allowed-headers JSON",
+        "Put a reverse proxy in front of the server, and have it do this.",
+    ),
+    _refused("--otlp-traces-endpoint URL", "There are no traces. --log-level debug follows each request."),
+    _refused("--hf-token TOKEN", "Set HF_TOKEN, or run `hf auth login`."),
+]
+
+ROW_OF = {flag: row for row in ROWS for flag in row.metavars}
