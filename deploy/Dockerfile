@@ -13,14 +13,16 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -r /var/lib/apt/lists
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE only mounts the driver, and leaves it to the image to say where.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 FROM cpu AS wheel
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 FROM ${DEVICE}
-# PyTorch's index of CPU builds, or of builds for another CUDA. pip's usual index has a CUDA build, which runs on a
-# CPU too and is gigabytes larger.
+# PyTorch's index of CPU builds or, for a driver before 580 or a card before Turing, the one that ends in /cu126.
+# pip's usual index has a build for CUDA 13, which runs on a CPU too and is gigabytes larger.
 ARG TORCH_INDEX_URL=""
 COPY constraints.txt /opt/
 RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url="$TORCH_INDEX_URL"} "$(grep ^torch== /opt/constraints.txt)"

@@ -2,11 +2,12 @@
 
 import logging
 import signal
+from functools import partial
 
 from ..protocol.errors import SetupError
 from ..worker.settings import WorkerSettings
 from .checks import check_engine, check_fleet
-from .gpus import count_gpus
+from .gpus import check_device, count_gpus
 from .layout import device_for, may_use_gpus
 from .listening import listen, own_address, router_address, secure_for_router
 from .logs import log_as
@@ -52,8 +53,9 @@ def run_worker(options: WorkerOptions) -> None:
         raise SetupError(f"A worker runs one model, and was given {len(others) + 1}. Name one of them as MODEL.")
     check_engine(options, disaggregated=options.role != "both")
     host = own_address(options.host, address)
-    folder = find_model(options.source, options.revision, options.download_dir, weights=options.engine != "simulated")
     device = device_for(options, count_gpus() if may_use_gpus(options) else 0)
+    weights, check = options.engine != "simulated", partial(check_device, device, options.kernels)
+    folder = find_model(options.source, options.revision, options.download_dir, weights=weights, before_download=check)
     settings = WorkerSettings(
         new_worker_id(options.role),
         options.name,

@@ -65,7 +65,9 @@ services:
   gpu-workers:
     <<: *workers
     profiles: [gpu]
-    build: *image
+    build:
+      <<: *image
+      args: {DEVICE: cuda, TORCH_INDEX_URL: "${TORCH_CUDA_INDEX_URL:-}"}
     environment:
       <<: *environment
       TOKENYARD_DEVICE: cuda

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import errors, get_cached_repo_tree, model_info, snapshot_download
@@ -26,10 +27,18 @@ _OTHER_FORMATS = ["consolidated*", *(_SUBFOLDERS + kind for kind in ("*.json", "
 _ADDITIONAL_TEMPLATES = _SUBFOLDERS + "*.jinja"
 
 
-def find_model(model: str, revision: str | None, cache: str | None = None, *, weights: bool) -> Path:
+def find_model(
+    model: str,
+    revision: str | None,
+    cache: str | None = None,
+    *,
+    weights: bool,
+    before_download: Callable[[], None] | None = None,
+) -> Path:
     """The folder of a model, downloaded if need be. For a model on the Hub, the folder's name is the commit.
 
-    `cache` is a folder to use in place of the Hub's own cache.
+    `cache` is a folder to use in place of the Hub's own cache. `before_download` may raise `SetupError`, to spare a
+    download that would be in vain.
     """
     if not model:
         raise SetupError("The name of the model is empty. Give a name on the Hub, or a folder.")
@@ -41,7 +50,11 @@ def find_model(model: str, revision: str | None, cache: str | None = None, *, we
     if path.exists():
         raise SetupError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     try:
-        return _snapshot(model, revision, Path(cache).expanduser().resolve() if cache else None, weights)
+        return _snapshot(
+            model, revision, Path(cache).expanduser().resolve() if cache else None, weights, before_download
+        )
+    except SetupError:
+        raise
     except errors.HFValidationError as error:
         raise SetupError(f"{model!r} is neither a folder nor a Hub name of the form owner/model.") from error
     except errors.GatedRepoError as error:
@@ -57,7 +70,9 @@ def find_model(model: str, revision: str | None, cache: str | None = None, *, we
         raise SetupError(f"Cannot download {model}: {cause}. Check its name and the network.") from error
 
 
-def _snapshot(model: str, revision: str | None, cache: Path | None, weights: bool) -> Path:
+def _snapshot(
+    model: str, revision: str | None, cache: Path | None, weights: bool, before_download: Callable[[], None] | None
+) -> Path:
     """A Hub model's folder: from the cache if that is complete, else downloaded, else from what the cache has.
 
     `snapshot_download` reads the cache and downloads. The order is ours because, left to itself, it asks the Hub before
@@ -94,6 +109,8 @@ def _snapshot(model: str, revision: str | None, cache: Path | None, weights: boo
                     log.warning("Only the default chat template of %s is cached. The Hub has its others.", model)
                 return cached
         raise
+    if before_download:
+        before_download()
     log.info("Downloading the %s of %s", "weights" if weights else "config and tokenizer", model)
     if not sys.stderr.isatty():
         disable_progress_bars()  # which would garble a log

@@ -1,15 +1,45 @@
-"""Counts this machine's GPUs, without starting Ray or CUDA."""
+"""Counts and checks this machine's GPUs, without starting Ray, torch or CUDA in this process."""
 
+import subprocess
+import sys
 from itertools import takewhile
+
+from ..protocol.errors import SetupError
+from ..worker.driver import find_driver
+from ..worker.settings import Device, Kernels
+
+_REFUSED = 3
+_CHECK = f"""
+import sys
+from tokenyard.worker.ops.cuda.requirements import SetupError, check_requirements
+try:
+    check_requirements(sys.argv[1])
+except SetupError as error:
+    print(error)
+    sys.exit({_REFUSED})
+"""
 
 
 def count_gpus() -> int:
     """The number of GPUs that Ray can hand out and CUDA can then open."""
     from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager as Nvidia
 
-    installed = Nvidia.get_current_node_num_accelerators()
     visible = Nvidia.get_current_process_visible_accelerator_ids()
-    if visible is None:
-        return installed
     # Ray takes the customary CUDA_VISIBLE_DEVICES=-1 for a GPU. CUDA stops reading at such an entry.
-    return min(installed, len(list(takewhile(lambda entry: entry and not entry.startswith("-"), visible))))
+    allowed = sys.maxsize if visible is None else len(list(takewhile(lambda each: each and each[0] != "-", visible)))
+    installed = Nvidia.get_current_node_num_accelerators()
+    if allowed and not installed:
+        find_driver()  # raises if the driver is only off the linker's path, which Ray takes for having no GPU
+    return min(installed, allowed)
+
+
+def check_device(device: Device, kernels: Kernels) -> None:
+    """Raises `SetupError` if a worker would find the driver, the cards or the compiler wanting.
+
+    Call it before weights are downloaded. Any other failure is left for the worker to meet and report.
+    """
+    if device != "cuda":
+        return
+    child = subprocess.run([sys.executable, "-P", "-c", _CHECK, kernels], capture_output=True, text=True)
+    if child.returncode == _REFUSED:
+        raise SetupError(child.stdout.strip())

@@ -19,6 +19,10 @@ POOLING_MEMORY = 0.1
 _POOLING_CLAIM = 0.001
 """The share of a GPU that an embedder or a reranker asks of Ray: almost none, so that it fits beside any model."""
 
+_PARALLEL_CLAIM = 0.501
+"""The least that a tensor-parallel rank asks of Ray. Ray fills one GPU before the next, and NCCL refuses two ranks of
+a worker on one card."""
+
 
 class Layout(Struct, frozen=True):
     """How many workers one model has, on what device, and with what share of each GPU."""
@@ -88,7 +92,9 @@ def _workers(options: FleetOptions, gpus: int) -> dict[Role, int]:
 def _own_share(options: FleetOptions, task: Task) -> tuple[float, float]:
     """A rank's (GPU claim, memory fraction) on a cluster. GPUs come and go there, so other models are ignored."""
     share = options.gpu_memory_fraction or (None if task == "generate" else POOLING_MEMORY)
-    return (share, share) if share else (1, USABLE_MEMORY)
+    if not share:
+        return 1, USABLE_MEMORY
+    return max(share, _PARALLEL_CLAIM) if options.tensor_parallel > 1 else share, share
 
 
 def _share(ranks: list[tuple[FleetOptions, Task]], gpus: int) -> dict[str, tuple[float, float]]:

@@ -1,12 +1,14 @@
 """Finds the models' files, and builds the frontends' settings and the supervisor's plan from them and the flags."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..frontend.settings import Access, FrontendSettings, ModelSettings
 from ..protocol.tasks import read_task
 from ..worker.machine import available_bytes
 from .checks import check_memory
 from .download import find_model
+from .gpus import check_device
 from .keys import api_keys, check_key_variables
 from .layout import lay_out
 from .options import FleetOptions, HttpOptions
@@ -37,9 +39,10 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
     plan = make_plan(served, gpus)
     if plan.ray_address is None:
         check_memory(plan, available_bytes())
-        for each in served:
-            if each.snapshot and each.options.engine != "simulated":
-                find_model(each.snapshot.name, each.snapshot.commit, each.snapshot.cache, weights=True)
+        for each in sorted(served, key=lambda each: each.layout.device != "cuda"):  # so that the GPUs are checked first
+            if (snapshot := each.snapshot) and each.options.engine != "simulated":
+                check = partial(check_device, each.layout.device, each.options.kernels)
+                find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=check)
     return plan
 
 

@@ -18,8 +18,8 @@ MAY_IMPORT = {
 }
 
 ORDER = {
-    "worker": "settings hf_overrides machine memory kv_cache engine ops models runner pooling startup kv_transfer "
-    "server worker",
+    "worker": "settings hf_overrides machine driver memory kv_cache engine ops models runner pooling startup "
+    "kv_transfer server worker",
     "frontend": "settings core text structured inputs fleet serving asgi api app server",
 }
 """Each package or module may import only those before it."""

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 from msgspec import Struct, structs
 
@@ -11,6 +12,7 @@ from ...worker.machine import usable_cores
 from ...worker.settings import EngineSettings, WorkerSettings
 from ..cluster.environment import restore_user_variables
 from ..cluster.nodes import NodeId, own_node
+from ..gpus import check_device
 from ..logs import LogStyle, log_as
 from ..plan import Pool
 
@@ -88,6 +90,7 @@ class Rank:
         if snapshot := self._pool.snapshot:
             from ..download import find_model
 
-            folder = find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=engine.kind != "simulated")
+            weights, check = engine.kind != "simulated", partial(check_device, engine.device, engine.kernels)
+            folder = find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=weights, before_download=check)
             return structs.replace(engine, folder=str(folder))
         return engine

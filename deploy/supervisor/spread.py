@@ -21,7 +21,8 @@ def pick_node(
         pools = [pool, *pools_on(node)]
         cpus = sum(each.cpu_claim * each.engine.tensor_parallel for each in pools)
         gpus = sum(each.gpu_claim * each.engine.tensor_parallel for each in pools)
-        return not node.draining and cpus <= node.cpus and round(gpus, 6) <= node.gpus
+        cards = sum(each.engine.tensor_parallel for each in pools if each.gpu_claim > 0.5)  # no two of these share one
+        return not node.draining and cpus <= node.cpus and max(round(gpus, 6), cards) <= node.gpus
 
     def crowding(node: Node) -> tuple[int, int, int]:
         pools = pools_on(node)

@@ -7,6 +7,7 @@ import pytest
 from kubernetes_validate import validate
 
 from tests.deploy.chart import EXAMPLES, Release, helm
+from tokenyard.worker.driver import MOUNTED_LIBRARIES
 
 KUBERNETES = ("1.29", "1.37")  # the oldest that the chart allows, and the newest with schemas
 
@@ -48,6 +49,7 @@ def test_every_object_fits_the_schemas_of_kubernetes(name, version):
         ({"frontend": {"files": {"config.toml": ""}}}, "config.toml"),
         ({"supervisor": {"flags": {"workers": "two"}}}, "workers"),
         ({"node": {"sharedMemory": "2 GB"}}, "sharedMemory"),
+        ({"node": {"cacheSize": 40}}, "cacheSize"),
         ({"node": {"maxUnavailable": 0}}, "maxSurge"),
         ({"disruptionBudgets": {"nodes": 1}}, "nodes"),
     ],
@@ -105,6 +107,34 @@ def test_a_node_offers_ray_the_gpus_that_it_asks_of_kubernetes(name, gpus):
     node = example(name).containers["node"]
     assert node["resources"].get("limits", {}).get("nvidia.com/gpu", 0) == gpus
     assert f"--num-gpus={gpus}" in node["args"]
+
+
+@pytest.mark.parametrize(
+    ("node", "requested"),
+    [
+        ({}, "25Gi"),
+        ({"cacheSize": "150Gi", "resources": {"requests": None}}, "150Gi"),
+        ({"resources": {"requests": {"ephemeral-storage": "9Gi"}}}, "9Gi"),
+        ({"resources": {"limits": {"ephemeral-storage": "9Gi"}}}, None),  # Kubernetes then requests the limit
+        ({"cacheVolume": {"persistentVolumeClaim": {"claimName": "cache"}}}, None),
+    ],
+)
+def test_a_node_asks_for_disk_for_the_weights_unless_it_has_a_volume_or_its_own_figure(node, requested):
+    assert Release({"node": node}).containers["node"]["resources"]["requests"].get("ephemeral-storage") == requested
+
+
+@pytest.mark.parametrize(
+    ("values", "paths"),
+    [
+        ({}, [str(MOUNTED_LIBRARIES)]),
+        ({"node": {"env": [{"name": "LD_LIBRARY_PATH", "value": "/mine"}]}}, ["/mine"]),
+        ({"node": {"libraryPath": ""}}, []),
+        ({"device": "cpu"}, []),
+    ],
+)
+def test_a_gpu_node_looks_for_the_driver_where_gke_mounts_it(values, paths):
+    variables = Release(values).containers["node"]["env"]
+    assert [each["value"] for each in variables if each["name"] == "LD_LIBRARY_PATH"] == paths
 
 
 def test_an_upgrade_leaves_the_number_of_pods_to_their_autoscaler():

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.deploy.compose import DEPLOY, SETTINGS, compose_config, services
+from tokenyard.worker.driver import MOUNTED_LIBRARIES
 
 PROFILES = pytest.mark.parametrize("profile", ["cpu", "gpu"])
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
@@ -23,6 +24,13 @@ def test_a_profile_has_its_own_workers_and_the_rest(profile, tmp_path):
     assert workers["build"].get("args", {}).get("DEVICE", "cuda") == device
     assert f" AS {device}\n" in DOCKERFILE
     assert ("nvidia" in str(workers.get("deploy"))) == (profile == "gpu")
+
+
+def test_the_gpu_image_can_have_another_build_of_torch_and_finds_a_mounted_driver(tmp_path):
+    build = services("gpu", tmp_path, TORCH_CUDA_INDEX_URL="https://index.example/cu126")["gpu-workers"]["build"]
+    assert build["args"]["TORCH_INDEX_URL"] == "https://index.example/cu126"
+    [stage] = [each for each in DOCKERFILE.split("\nFROM ") if each.startswith("cpu AS cuda")]
+    assert f"ENV LD_LIBRARY_PATH={MOUNTED_LIBRARIES} " in stage
 
 
 @pytest.mark.parametrize("missing", SETTINGS)

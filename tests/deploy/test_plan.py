@@ -111,6 +111,12 @@ def test_the_engine_is_given_its_flags():
     assert {name: getattr(pool.engine, name) for name in flags} == flags
 
 
+@pytest.mark.parametrize(("share", "claim"), [(0.1, 0.501), (0.5, 0.501), (0.8, 0.8)])
+def test_on_a_cluster_no_two_ranks_of_a_worker_fit_on_one_gpu(share, claim):
+    [pool] = plan_for(model(tensor_parallel=2, gpu_memory_fraction=share, ray_address="auto", device="cuda")).pools
+    assert (pool.gpu_claim, pool.engine.gpu_memory_fraction) == (claim, share)
+
+
 def test_every_rank_of_every_pool_counts_as_colocated():
     plan = plan_for(model(workers=2, prefill_workers=1, tensor_parallel=2))
     assert [(pool.role, pool.size, pool.engine.colocated_workers) for pool in plan.pools] == [

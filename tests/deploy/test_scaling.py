@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec import structs
 
 from tokenyard.deploy.cluster.nodes import Node
 from tokenyard.deploy.plan import Delays, Pool
@@ -80,6 +81,11 @@ def test_workers_spread_over_the_nodes_that_have_room():
     for _ in range(7):
         residents.append((pick_node(POOL, nodes, residents), POOL))
     assert [node for node, _ in residents] == ["a", "b", "a", "b", "a", "a", None]
+
+
+def test_ranks_that_claim_over_half_a_gpu_each_need_a_card_of_their_own():
+    pool, nodes = structs.replace(POOL, gpu_claim=0.501), [Node("a", "", 8, 4)]
+    assert [pick_node(pool, nodes, [("a", pool)] * placed) for placed in (3, 4)] == ["a", None]
 
 
 def test_a_node_that_may_be_cut_off_is_picked_only_if_no_other_has_room():

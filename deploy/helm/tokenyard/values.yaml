@@ -79,6 +79,10 @@ node:
   sharedMemory: 2Gi  # /dev/shm, for NCCL and Ray.
   # Where models and compiled kernels are kept, such as {persistentVolumeClaim: {claimName: models}}. Default: emptyDir.
   cacheVolume: {}
+  # The disk that a pod asks for, if it has no cacheVolume: all the models' weights, and 5Gi for kernels and logs.
+  cacheSize: 25Gi
+  # LD_LIBRARY_PATH, where the device is cuda. GKE mounts the driver here. Empty keeps the image's own.
+  libraryPath: /usr/local/nvidia/lib64
   resources:
     requests: {cpu: 4, memory: 16Gi}
   tolerations:

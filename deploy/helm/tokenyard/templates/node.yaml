@@ -3,6 +3,11 @@
 {{- $gpus := eq .Values.device "cuda" | ternary (int $node.gpus) 0 }}
 {{- $resources := deepCopy $node.resources }}
 {{- if $gpus }}{{ $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" $gpus)) }}{{ end }}
+{{- /* A request or a limit in node.resources outranks cacheSize. */}}
+{{- if and $node.cacheSize (not $node.cacheVolume) (not (dig "limits" "ephemeral-storage" "" $resources)) }}
+{{- $_ := merge $resources (dict "requests" (dict "ephemeral-storage" $node.cacheSize)) }}
+{{- end }}
+{{- $variables := list }}{{ range $node.env }}{{ $variables = append $variables .name }}{{ end }}
 {{- if and (eq (toString $node.maxSurge) "0") (eq (toString $node.maxUnavailable) "0") }}
 {{- fail "node.maxSurge and node.maxUnavailable are both 0, so no update could begin. Raise one of them." }}
 {{- end }}
@@ -30,6 +35,9 @@ spec:
         - {{ include "tokenyard.container" $this | indent 10 | trim }}
             {{- include "tokenyard.fromSecret" (list . "HF_TOKEN" "hf-token") | nindent 12 }}
             - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ quote $node.drainSeconds }}}
+            {{- if and $gpus $node.libraryPath (not (has "LD_LIBRARY_PATH" $variables)) }}
+            - {name: LD_LIBRARY_PATH, value: {{ quote $node.libraryPath }}}
+            {{- end }}
           args:
             - node
             - --address={{ include "tokenyard.name" . }}-head:6379

@@ -1,8 +1,5 @@
 """What a worker says when it cannot start on a GPU, and how it shares out the memory when it can."""
 
-import sys
-import sysconfig
-
 import pytest
 import torch
 
@@ -11,36 +8,10 @@ from tests.worker.ops.cuda.dry_run import CARDS
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.ops.cuda import choose_dtype
 from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
-from tokenyard.worker.ops.cuda.requirements import check_requirements
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 
 GIB = 1 << 30
-
-
-@pytest.fixture
-def equipped(monkeypatch):
-    """torch claims to have a GPU. A test then takes one thing away."""
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    check_requirements()
-    return monkeypatch
-
-
-@pytest.mark.parametrize(
-    ("take_away", "complaint"),
-    [
-        (lambda patch: patch.setattr(torch.version, "cuda", None), "built without CUDA"),
-        (lambda patch: patch.setattr(torch.cuda, "is_available", lambda: False), "finds no GPU.* CUDA 13.0"),
-        (lambda patch: patch.setitem(sys.modules, "triton", None), "Triton is not installed"),
-        (lambda patch: patch.setenv("CC", "no-such-cc"), "needs a C compiler, and there is no no-such-cc"),
-        (lambda patch: patch.setattr(sysconfig, "get_path", lambda *_: "/nowhere"), r"Python.h.*python3\.\d+-dev"),
-    ],
-)
-def test_what_is_missing_is_named(equipped, make_engine, take_away, complaint):
-    take_away(equipped)
-    with pytest.raises(SetupError, match=complaint):
-        make_engine(device="cuda")
 
 
 @pytest.mark.parametrize(
