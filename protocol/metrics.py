@@ -24,7 +24,7 @@ _OCCUPANCY = {  # by the field of `Occupancy`
 
 
 def worker_series(members: Sequence[Member]) -> Iterator[Metric]:
-    """Yields the count of workers in each state, and then each worker's load and KV use."""
+    """Yields the count of workers in each state, and then each worker's load, KV use and fallbacks."""
     counts = Counter((each.worker.model, each.worker.role, each.worker.state) for each in members)
     workers = GaugeMetricFamily(
         "tokenyard_workers", "Workers that the router knows.", labels=["model", "role", "state"]
@@ -38,6 +38,14 @@ def worker_series(members: Sequence[Member]) -> Iterator[Metric]:
         for each in members:
             family.add_metric([each.worker.model, each.worker.role, each.worker.id], getattr(each.occupancy, field))
         yield family
+    fallbacks = GaugeMetricFamily(
+        "tokenyard_worker_fallbacks",
+        "Operations that failed a worker's self-check, and so run as plain torch.",
+        labels=["model", "role", "worker"],
+    )
+    for worker in (each.worker for each in members):
+        fallbacks.add_metric([worker.model, worker.role, worker.id], len(worker.card.fallbacks) if worker.card else 0)
+    yield fallbacks
 
 
 def exposition(series: Iterable[Metric]) -> bytes:

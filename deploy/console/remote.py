@@ -38,6 +38,7 @@ class Worker(Struct):
     blocks_fetched: int
     blocks_cached: int = 0
     simulated: bool = False
+    fallbacks: tuple[str, ...] = ()
 
 
 class Fleet(Struct):

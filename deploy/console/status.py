@@ -89,6 +89,7 @@ def _render(view: FleetView | NoAnswer) -> RenderableType:
     parts: list[RenderableType] = []
     for model, pool in view.pools.items():
         parts += [Text(), _heading(model, pool), *([_table(pool)] if pool else [])]
+        parts += [_fallbacks(worker) for worker in pool if worker.fallbacks]
     return Group(*parts[1:])
 
 
@@ -120,6 +121,10 @@ def _table(pool: list[Worker]) -> Table:
             Text(str(worker.blocks_fetched)),
         )
     return table
+
+
+def _fallbacks(worker: Worker) -> Text:
+    return Text(one_line(f"{worker.id} falls back to plain torch for {', '.join(worker.fallbacks)}"), "yellow")
 
 
 def _share(blocks: int, total: int) -> Text:

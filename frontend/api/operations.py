@@ -43,6 +43,7 @@ class WorkerStatus(Struct):
     host: str
     pid: int
     simulated: bool
+    fallbacks: tuple[str, ...]  # the operations that failed the self-check, and so run as plain torch
     running: int
     waiting: int
     blocks_total: int
@@ -55,6 +56,7 @@ class WorkerStatus(Struct):
         card = member.worker.card
         known = asdict(member.worker) | asdict(member.occupancy)
         known["identity"] = card.identity if card else None
+        known["fallbacks"] = card.fallbacks if card else ()
         return cls(*(known[field] for field in cls.__struct_fields__))
 
 

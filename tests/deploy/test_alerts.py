@@ -34,6 +34,8 @@ HEALTHY = {
     'tokenyard_resumptions_total{model="m",cause="prefill"}': "0+1000x40",
     'tokenyard_worker_blocks{model="m",role="both"}': "100x40",
     'tokenyard_worker_blocks_in_use{model="m",role="both"}': "90x40",
+    'tokenyard_worker_fallbacks{model="m",worker="a"}': "0x40",
+    'tokenyard_worker_fallbacks{model="m",worker="b"}': "0x40",
     **latencies("time_to_first_token", 5, 97),
     **latencies("token_gap", 0.25, 97),
 }
@@ -47,6 +49,7 @@ TROUBLE = {
     "TokenyardRequestsFailing": {'tokenyard_refusals_total{status="503"}': "0+20x40"},
     "TokenyardStreamsFailing": {'tokenyard_finishes_total{model="m",reason="error"}': "0+20x40"},
     "TokenyardWorkersCrashing": {'tokenyard_resumptions_total{model="m",cause="crash"}': "0+1x40"},
+    "TokenyardKernelFallback": {'tokenyard_worker_fallbacks{model="m",worker="b"}': "1x40"},
     "TokenyardOverloaded": {'tokenyard_refusals_total{status="429"}': "0+1x40"},
     "TokenyardKvCacheFull": {'tokenyard_worker_blocks_in_use{model="m",role="both"}': "98x40"},
     "TokenyardSlowFirstToken": latencies("time_to_first_token", 5, 90),

@@ -10,11 +10,12 @@ import signal
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from tests.e2e.fleet import TOKENYARD
 from tests.frontend import site as site_module
 from tests.frontend.families import serving, with_markers, with_template
-from tests.frontend.site import MODEL, running_site
+from tests.frontend.site import CARD, MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.routing import Occupancy
@@ -74,14 +75,15 @@ class Terminal(contextlib.AbstractContextManager):
 def test_status_shows_each_workers_load_and_cache_and_its_names_stay_text(site, monkeypatch):
     load = Occupancy(3, 12, blocks_total=1000, blocks_in_use=250, blocks_fetched=7, blocks_cached=500)
     monkeypatch.setattr(site_module, "Occupancy", lambda **_: load)
-    site.add_worker(model=HOSTILE, role="decode")
+    site.add_worker(replace(CARD, fallbacks=("attend", HOSTILE)), model=HOSTILE, role="decode")
     wait_until(lambda: all(worker["waiting"] for worker in site.get("/fleet").json["workers"]))
     status = run(site, "status")
     assert status.returncode == 0
-    heading, _, row, _, other_heading, _, _ = status.stdout.splitlines()
+    heading, _, row, _, other_heading, _, _, fallbacks = status.stdout.splitlines()
     assert heading == f"{MODEL}: 1 of 1 ready, 3 running, 12 waiting"
     assert row.split() == ["w0", "both", "ready", "localhost", "3", "12", "25.0%", "50.0%", "7"]
     assert other_heading.startswith(TAMED)
+    assert fallbacks == f"w1 falls back to plain torch for attend, {TAMED}"
     assert json.loads(run(site, "status", "--json").stdout) == site.get("/fleet").json
 
 

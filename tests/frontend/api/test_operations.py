@@ -1,9 +1,11 @@
 """The probes, `/fleet` and the OpenAPI document, and how a frontend process starts and stops."""
 
 import os
+import re
 from importlib.metadata import version
 
 import pytest
+from msgspec.structs import replace
 
 from tests.frontend.process import frontend_in_a_process
 from tests.frontend.site import CARD, MODEL
@@ -41,12 +43,19 @@ def test_the_fleet_is_described_with_the_figures_that_the_router_has_now(site, w
         "blocks_cached": 0,
         "blocks_fetched": 0,
     }
-    workers = [identity | figures | {"simulated": False, "identity": CARD.identity}]
+    workers = [identity | figures | {"simulated": False, "identity": CARD.identity, "fallbacks": []}]
     assert site.get("/fleet").json == {"router": {"pid": os.getpid()}, "workers": workers}
     worker.pause_at = 0
     with site.complete(stream=True, n=2):
         wait_until(lambda: site.get("/fleet").json["workers"][0]["running"] == 2)
         assert site.metric("worker_running") == 2
+
+
+def test_a_workers_fallbacks_are_named_in_the_fleet_and_counted_in_a_series(site):
+    site.add_worker(replace(CARD, fallbacks=("attend", "sample")))
+    assert [each["fallbacks"] for each in site.get("/fleet").json["workers"]] == [[], ["attend", "sample"]]
+    series = re.findall(r'tokenyard_worker_fallbacks{.*worker="(.*)"} (.*)', site.get("/metrics").text)
+    assert series == [("w0", "0.0"), ("w1", "2.0")]
 
 
 def test_a_simulated_engine_is_labelled_wherever_it_shows(empty_site):

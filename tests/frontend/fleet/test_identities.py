@@ -41,10 +41,11 @@ def test_a_stream_moves_only_to_a_worker_of_its_identity(world, fault):
     assert (submission.job.identity, len(new.requests), len(peer.requests)) == (CARD.identity, 0, 2)
 
 
-def test_a_stream_may_move_to_another_device_with_the_same_model(world):
+@pytest.mark.parametrize("difference", [{"numerics": "cuda bfloat16"}, {"fallbacks": ("attend",)}])
+def test_a_stream_may_move_to_another_device_or_other_kernels_with_the_same_model(world, difference):
     world.add("old")
     submission = under_way(world)
-    peer = world.add("peer", card=replace(CARD, numerics="cuda bfloat16"))
+    peer = world.add("peer", card=replace(CARD, **difference))
     world.kill("old")
     world.run_until(lambda: submission.whole)
     assert len(peer.requests[0].generated) == 3

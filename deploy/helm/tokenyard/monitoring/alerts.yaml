@@ -61,6 +61,14 @@ groups:
           summary: "Streams of {{ $labels.model }} keep losing their workers."
           description: Clients see pauses. The supervisor's log says how the workers ended.
 
+      - alert: TokenyardKernelFallback
+        expr: max by (job, model) (tokenyard_worker_fallbacks{job="tokenyard"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.model }} runs plain torch in place of a kernel that failed its self-check."
+          description: It is slower. `tokenyard status` names the worker, and `tokenyard check` on its node says why.
+
       - alert: TokenyardOverloaded
         expr: sum by (job) (rate(tokenyard_refusals_total{job="tokenyard", status="429"}[2m])) > 0
         for: 5m
