@@ -12,7 +12,7 @@ from ...protocol.prompt import Prompt
 from .failure import describe, fail
 from .grammar import GrammarMatcher
 from .perf_stats import PerfStats
-from .report import Report
+from .report import OnStart, Report
 from .scheduler import Scheduler
 from .step import Chunk, Limits, ModelRunnerOutput, NewRequestData, Runner, RunnerLost, SchedulerOutput
 
@@ -53,7 +53,7 @@ class Engine:
     def cancel(self, attempt: AttemptId) -> None:
         self.scheduler.cancel(attempt)
 
-    def step(self, recovers: bool = True) -> list[Delta] | None:
+    def step(self, recovers: bool = True, on_start: OnStart | None = None) -> list[Delta] | None:
         """Launches the next step, and returns the deltas of the oldest. Returns None if there is nothing to do for now.
 
         With `recovers`, a step that raises ends only the request that caused it.
@@ -63,6 +63,8 @@ class Engine:
             self._started_s = self._scheduled_s
         if not (step := self.scheduler.schedule()) and not self._in_flight:
             return None
+        if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
+            on_start(*self.scheduler.load_at_step_start())
         try:
             if step:
                 self._in_flight.append((step, self._runner.launch(step)))

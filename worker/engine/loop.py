@@ -10,10 +10,11 @@ from typing import Protocol, TypeVar
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, WorkerRequest
 from ...protocol.model import ModelCard
+from ...protocol.routing import Occupancy
 from .failure import fail
 from .grammar import GrammarMatcher
 from .perf_stats import PerfStats
-from .report import Report
+from .report import OnStart, Report
 from .step import Limits
 
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ class AnyEngine(Protocol):
 
     def cancel(self, attempt: AttemptId) -> None: ...
 
-    def step(self) -> list[Delta] | None:
+    def step(self, *, on_start: OnStart | None = None) -> list[Delta] | None:
         """Runs a step, and returns its deltas. Returns None if there is nothing to do for now."""
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report: ...
@@ -101,13 +102,18 @@ class EngineLoop:
 
     def run(self, publish: Callable[[Report], object]) -> None:
         """Runs until `stop`. Each turn runs the queued commands and one step, and publishes a report."""
+
+        def publish_start(prefilling: list[AttemptId], occupancy: Occupancy) -> None:
+            publish(Report([], self._arrived, prefilling, occupancy))
+            self._arrived = []
+
         step_s = 0.0
         while not self._stopped:
             self._wake.clear()
             self._turn_started_s = time.monotonic()
             self._run_commands(until_s=self._turn_started_s + COPY_SHARE * step_s)
             started_s = time.monotonic()
-            deltas = self.engine.step()
+            deltas = self.engine.step(on_start=publish_start)
             step_s = time.monotonic() - started_s
             publish(self.engine.report(self._failed + (deltas or []), self._arrived))
             self._arrived, self._failed = [], []

@@ -1,11 +1,17 @@
 """What the engine's thread tells the server's thread after each step."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from msgspec import Struct
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta
 from ...protocol.routing import Occupancy
 from .scheduler import KVLoadRequest
+
+OnStart: TypeAlias = Callable[[list[AttemptId], Occupancy], object]
+"""Is given the prefilling attempts and the load before a step that starts new work, since that may take seconds."""
 
 
 class Report(Struct, frozen=True):

@@ -3,7 +3,7 @@
 That one rule gives continuous batching, chunked prefill, prefix reuse and resumption. It has no tensors or sockets.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct, structs
@@ -174,6 +174,14 @@ class Scheduler:
             blocks_fetched=self._blocks_fetched,
             blocks_cached=self.kv_cache.num_cached_blocks,
         )
+
+    def load_at_step_start(self) -> tuple[list[AttemptId], Occupancy]:
+        """The prefilling attempts and the occupancy, with the newest step's prompt tokens counted as still queued."""
+        queued = Counter(self.prefilling())
+        for sequence, chunk in self._in_flight[-1].items():
+            if not chunk.is_decode:
+                queued[sequence.request.attempt] += chunk.end - chunk.start
+        return list(queued), structs.replace(self.occupancy(), queued_tokens=queued.total())
 
     def _must_wait_for_output(self) -> bool:
         """Whether the next step depends on the tokens in flight: for a grammar, for drafts, or after a failure."""

@@ -13,7 +13,7 @@ from ...protocol.routing import Occupancy
 from ..engine.failure import describe, fail
 from ..engine.grammar import GrammarMatcher
 from ..engine.perf_stats import PerfStats
-from ..engine.report import Report
+from ..engine.report import OnStart, Report
 from ..engine.step import Limits
 from .batcher import BatchEntry, Batcher
 
@@ -54,9 +54,13 @@ class PoolingEngine:
     def cancel(self, attempt: AttemptId) -> None:
         self._batcher.cancel(attempt)
 
-    def step(self) -> list[Delta] | None:
+    def step(self, on_start: OnStart | None = None) -> list[Delta] | None:
+        queued = self._batcher.queued_tokens()
         if not (batch := self._batcher.plan()):
             return None
+        if on_start:
+            running = len({entry.attempt for entry in batch})
+            on_start(list(queued), Occupancy(running, len(queued) - running, sum(queued.values())))
         return self._run(batch)
 
     def _run(self, batch: list[BatchEntry]) -> list[Delta]:

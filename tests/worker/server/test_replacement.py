@@ -42,12 +42,12 @@ class Fleet:
             engine = startup.start_engine(*arguments)
             step, deltas = engine.step, []
 
-            def held_step():
+            def held_step(**hooks):
                 if len(deltas) >= 5:
                     wait_until(lambda: self.go.is_set() or name in self.doomed, timeout_s=120)
                 if name in self.doomed:
                     raise Crash
-                deltas.extend((made := step()) or ())
+                deltas.extend((made := step(**hooks)) or ())
                 return made
 
             engine.step = held_step

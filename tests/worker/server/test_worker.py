@@ -27,6 +27,8 @@ from tokenyard.protocol.generation import (
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync
 from tokenyard.worker.engine.grammar import GrammarCompiler, GrammarMatcher
+from tokenyard.worker.pooling.engine import PoolingEngine
+from tokenyard.worker.runner.model_runner import ModelRunner
 from tokenyard.worker.server import attempts
 from tokenyard.worker.server.service import Service
 from tokenyard.worker.startup import startup
@@ -49,6 +51,22 @@ async def test_a_worker_streams_what_its_engine_makes_and_announces_the_blocks(s
     [snapshot] = await until(lambda: probe.all(Hello)[greetings:])
     assert set(snapshot.blocks) >= set(hashes)
     assert snapshot.event_number == probe.all(CacheEvents)[-1].number
+
+
+@pytest.mark.parametrize("pools", [False, True])
+async def test_a_request_shows_as_running_during_its_first_step(start, monkeypatch, tmp_path, pools):
+    probe = await (start(make_encoder(tmp_path)) if pools else start())
+    released, (owner, name) = threading.Event(), (PoolingEngine, "_run") if pools else (ModelRunner, "launch")
+    compute = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: released.wait() and compute(*arguments))
+    probe.frontend.send(held := pooling_request(PROMPT[:20]) if pools else request(PROMPT[:20], 1))
+    try:
+        [load] = await until(lambda: [each for each in probe.all(Load) if each.arrived])
+    finally:
+        released.set()
+    assert (load.occupancy.running, load.occupancy.waiting, load.occupancy.queued_tokens) == (1, 0, 20)
+    assert load.arrived == load.prefilling == [held.attempt]
+    await probe.emptied()
 
 
 async def test_a_request_that_cannot_run_is_refused_and_harms_nobody(start):
@@ -119,7 +137,7 @@ async def test_pings_are_answered_while_the_engine_loads_and_while_a_step_hangs(
         warm_up(engine)
         loaded.wait()
         step = engine.step
-        engine.step = lambda: (engine.scheduler.occupancy().waiting and stepped.wait(), step())[1]
+        engine.step = lambda **hooks: (engine.scheduler.occupancy().waiting and stepped.wait(), step(**hooks))[1]
 
     monkeypatch.setattr(startup, "warm_up", stall)
     probe = await start(kind="simulated", state="starting")
