@@ -96,7 +96,7 @@ class Service:
         """Serves a request for embeddings or reranking, whose body `decode` reads."""
         raw = await read_body(http)
         body = decode(raw)
-        model = self.registry.pooler(body.model, body.skill)
+        model = self.registry.pooler(body.model, *body.skills)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
         outputs = await pool(

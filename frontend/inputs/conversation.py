@@ -51,7 +51,7 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
     if tools and template.caps.tools:
         variables = variables | {"tools": tool_specs(tools.offered, template)}
     if conversation.continues:
-        prompt, begun = _render_open(template, messages, variables, field), messages[-1].content
+        prompt, begun = render_open(template, messages, variables, field), messages[-1].content
     else:
         prompt, begun = template.render(messages, variables, field), ""
     reasoning_state = _reasoning_state(prompt, variables, model)
@@ -62,7 +62,7 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
     return prompt, ParserConfig(reasoning_state, parsed, call_formats, past_calls)
 
 
-def _render_open(template: ChatTemplate, messages: list[ChatMessage], variables: dict[str, Any], field: str) -> str:
+def render_open(template: ChatTemplate, messages: list[ChatMessage], variables: dict[str, Any], field: str) -> str:
     """Renders the messages up to the end of the last one's text, which it finds by putting a mark there.
 
     The mark ends with a space. If the template trims that, it would have trimmed the text's own trailing space too.

@@ -77,6 +77,8 @@ class PoolingModel:
     special_tokens: dict[str, str]
     skills: set[Skill]
     pipeline: Pipeline
+    chat_template: ChatTemplate | None = None  # for an embedder's `messages`
+    template_variables: dict[str, Any] = field(default_factory=dict)  # for those that a request leaves unset
     aliases: tuple[str, ...] = ()
 
 
@@ -96,7 +98,8 @@ def load_any_model(settings: ModelSettings) -> AnyModel:
     """Loads a generator, an embedder or a reranker, as its folder says. Raises `SetupError` for a bad file."""
     folder = Path(settings.folder)
     if (task := read_task(folder)) != "generate":
-        return replace(load_pooling_model(settings.name, folder, task), aliases=settings.aliases)
+        pooler = load_pooling_model(settings.name, folder, task, settings.chat_template)
+        return replace(pooler, template_variables=settings.template_variables, aliases=settings.aliases)
     model = load_model(
         settings.name,
         folder,
@@ -148,8 +151,10 @@ def load_model(
     )
 
 
-def load_pooling_model(name: str, folder: Path, task: Task) -> PoolingModel:
-    return PoolingModel(name, *load_tokenizer(folder), {task}, read_pipeline(folder))
+def load_pooling_model(name: str, folder: Path, task: Task, chat_template: Path | str | None = None) -> PoolingModel:
+    tokenizer, special_tokens = load_tokenizer(folder)
+    template = read_templates(folder, chat_template, special_tokens)[0] if task == "embed" else None
+    return PoolingModel(name, tokenizer, special_tokens, {task}, read_pipeline(folder), template)
 
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:

@@ -1,6 +1,7 @@
 """Tokenizes the texts of an embedding or reranking request to fit the model, and batches them for the workers."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -9,7 +10,10 @@ from ...protocol.generation import PoolingInput, PoolingRequest
 from ...protocol.model import ModelCard
 from ..core.errors import InputTooLong, InvalidRequest
 from ..core.prompts import check_chars
+from ..structured.parsing.formats import HERMES
+from .conversation import Conversation, render_open
 from .model import PoolingModel
+from .reshaping.repairs import fit_to_template
 
 MAX_INPUTS = 2048
 
@@ -54,9 +58,19 @@ class Truncator:
         asked = options.truncate_prompt_tokens
         self._limit = min(asked, card.max_model_len) if asked > 0 else card.max_model_len
 
-    def text(self, text: str, field: str, add_special_tokens: bool = True) -> PoolingInput:
-        """The input for one text, with the request's prompt before it."""
-        return self._single(self._tokenize(self._prompt + text, field), field, add_special_tokens)
+    def text(self, text: str, field: str, add_special_tokens: bool = True, max_tokens: int = 0) -> PoolingInput:
+        """The input for one text, with the request's prompt before it. A `max_tokens` of 0 is no limit."""
+        return self._single(self.query(text, field, max_tokens), field, add_special_tokens)
+
+    def chat(self, conversation: Conversation, field: str, add_special_tokens: bool) -> PoolingInput:
+        """The input for a conversation, as the model's chat template renders it. It gets no prompt."""
+        if (template := self._model.chat_template) is None:
+            advice = "Send `input`, or serve it with --chat-template."
+            raise InvalidRequest(f"{self._model.name} has no chat template for `messages`. {advice}", "messages")
+        messages = fit_to_template(conversation.messages, [], template, HERMES, field)
+        render = partial(render_open, template) if conversation.continues else template.render
+        text = render(messages, self._model.template_variables | conversation.variables, field)
+        return self._single(self._tokenize(text, field), field, add_special_tokens)
 
     def ids(self, tokens: list[int], field: str, add_special_tokens: bool | None) -> PoolingInput:
         """The input for token ids that the client sent.
@@ -77,9 +91,9 @@ class Truncator:
             raise _foreign_ids(field, f"they lack the special tokens that it puts around a text ({frame})")
         return self._single(inner, field, framed=True)
 
-    def query(self, text: str, max_tokens: int = 0) -> list[int]:
-        """Tokenizes a reranking query once, for use in each `pair`. A `max_tokens` of 0 is no limit."""
-        return self._tokenize(self._prompt + text, "query")[: max_tokens or None]
+    def query(self, text: str, field: str, max_tokens: int = 0) -> list[int]:
+        """Tokenizes the prompt and a query once, for use in each `pair`. A `max_tokens` of 0 is no limit."""
+        return self._tokenize(self._prompt + text, field)[: max_tokens or None]
 
     def pair(self, query: list[int], text: str, field: str, max_tokens: int = 0) -> PoolingInput:
         """The input for a query's tokens and the first `max_tokens` of a document. The longer is truncated first."""

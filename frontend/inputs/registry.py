@@ -54,10 +54,12 @@ class ModelRegistry:
             raise self._incapable(model, skill)
         return model
 
-    def pooler(self, name: str | None, skill: Skill) -> PoolingModel:
-        """The embedder or reranker for a request."""
+    def pooler(self, name: str | None, skill: Skill, *others: Skill) -> PoolingModel:
+        """The embedder or reranker for a request. A model with one of the `others` will do too, if it must."""
+        skills = skill, *others
+        skill = next(filter(self._capable, skills), skill)
         model = self._named(name, skill) if name else self._default(skill, self._capable(skill))
-        if not isinstance(model, PoolingModel) or skill not in model.skills:
+        if not isinstance(model, PoolingModel) or model.skills.isdisjoint(skills):
             raise self._incapable(model, skill)
         return model
 

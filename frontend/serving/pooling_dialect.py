@@ -1,5 +1,6 @@
 """The protocol that the body of a pooling request, for embeddings or reranking, implements."""
 
+from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -20,7 +21,8 @@ class PoolingApiRequest(Protocol):
     def model(self) -> str | None: ...
 
     @property
-    def skill(self) -> Skill: ...
+    def skills(self) -> Sequence[Skill]:
+        """The kinds of model that can serve the request, the preferred one first."""
 
     def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
         """Validates and tokenizes the body's inputs."""

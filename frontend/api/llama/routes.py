@@ -9,6 +9,7 @@ from fastapi import Request as HttpRequest
 from ...asgi.bodies import decode_body, read_body
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
+from ...inputs.model import AnyModel
 from ...serving.generation import server_name
 from ..openai.chat import ChatRequest
 from ..service import Service
@@ -48,9 +49,18 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
     @app.post("/tokenize", openapi_extra=operation(Tokenized, TokenizeRequest))
     async def tokenize(http: HttpRequest) -> Response:
-        """The token ids of a text."""
-        body = decode_body(await read_body(http), TokenizeRequest, {"messages": []})
-        return JsonResponse(await asyncio.to_thread(body.answer, service.registry.any(body.model)))
+        """The token ids of a text, or of the prompt that the same body would give in a chat completion."""
+        body = TokenizeRequest.decode(raw := await read_body(http))
+        model: AnyModel
+        if body.messages is None:
+            model = service.registry.any(body.model)
+            tokens = await asyncio.to_thread(body.text_tokens, model.tokenizer)
+        else:
+            model = service.registry.generator(body.model, "chat")
+            tokens = await asyncio.to_thread(body.chat_tokens, ChatRequest.decode(raw), model)
+        card = service.membership.cards.get(model.name)
+        context = card.max_model_len if card else None
+        return JsonResponse(await asyncio.to_thread(body.answer, tokens, model.tokenizer, context))
 
     @app.post("/detokenize", openapi_extra=operation(Detokenized, DetokenizeRequest))
     async def detokenize(http: HttpRequest) -> Response:

@@ -1,11 +1,16 @@
-"""`/tokenize`, `/detokenize` and `/apply-template`. The first two also take vLLM's names for their fields."""
+"""`/tokenize`, `/detokenize` and `/apply-template`. The first two also take vLLM's shapes."""
 
-from msgspec import Struct
+from typing import Annotated, Any, Self
 
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from ...asgi.bodies import decode_body
+from ...core.errors import InvalidRequest
 from ...core.events import DecodedToken
-from ...core.prompts import check_ids
+from ...core.prompts import check_chars, check_ids
 from ...inputs.chat_prompt import chat_prompt
 from ...inputs.model import AnyModel, Model
+from ...text.tokenizer import Tokenizer
 from ..openai.chat import ChatRequest
 from .request import Mixed, check_texts, tokenize
 
@@ -20,30 +25,62 @@ class SpelledToken(Struct):
 
 
 class Tokenized(Struct):
+    """llama.cpp's answer has only `tokens`. The rest are for a request in vLLM's shape."""
+
     tokens: list[int | SpelledToken]
+    count: int | UnsetType = UNSET
+    max_model_len: int | UnsetType | None = UNSET  # None until a worker has loaded the model
+    token_strs: list[str] | UnsetType | None = UNSET
 
 
 class TokenizeRequest(Struct, frozen=True):
+    """llama.cpp's `content`, or vLLM's `prompt` or `messages`."""
+
     model: str | None = None
-    content: str | Mixed = ""
+    content: str | Mixed | None = None
     prompt: str | None = None
+    messages: Annotated[list[Any], Meta(description="With any other fields of a chat completion.")] | None = None
     add_special: bool | None = None
     add_special_tokens: bool | None = None
     parse_special: bool = True
     with_pieces: bool = False
+    return_token_strs: bool = False
 
-    def answer(self, model: AnyModel) -> Tokenized:
-        content, tokenizer = self.prompt or self.content, model.tokenizer
-        switches = [each for each in (self.add_special, self.add_special_tokens) if each is not None]
-        special = any(switches) if switches else bool(self.prompt)  # vLLM adds them by default, and llama.cpp does not
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        body = decode_body(raw, cls, {})
+        if len(given := [name for name in ("content", "prompt", "messages") if getattr(body, name) is not None]) > 1:
+            raise InvalidRequest(f"Give only one of `{'` and `'.join(given)}`.", given[0])
+        return body
+
+    def text_tokens(self, tokenizer: Tokenizer) -> list[int]:
+        """The tokens of `content` or `prompt`. vLLM adds special tokens by default, and llama.cpp does not."""
+        field, content = ("content", self.content or "") if self.prompt is None else ("prompt", self.prompt)
+        special = self._adds_special(default=self.prompt is not None)
         parts: Mixed = [content] if isinstance(content, str) else content
-        check_texts(parts, "content")
+        check_texts(parts, field)
         tokens = tokenize(parts, tokenizer, special, self.parse_special)
         tokens += tokenizer.closing if special else []
-        check_ids(tokens, tokenizer.size, "content")
-        return Tokenized(
-            [SpelledToken.of(tokenizer.decode_token(token)) if self.with_pieces else token for token in tokens]
-        )
+        check_ids(tokens, tokenizer.size, field)
+        return tokens
+
+    def chat_tokens(self, chat: ChatRequest, model: Model) -> list[int]:
+        """The prompt's tokens for `chat`, which is this body read as a chat completion's."""
+        prompt, tokenizer = chat_prompt(chat.conversation(), model, "messages", chat.parse_special), model.tokenizer
+        check_chars(len(prompt.text), "messages")
+        tokens = prompt.tokens()
+        return tokenizer.missing_bos(tokens) + tokens + tokenizer.closing if self._adds_special(False) else tokens
+
+    def answer(self, tokens: list[int], tokenizer: Tokenizer, max_model_len: int | None) -> Tokenized:
+        written = [SpelledToken.of(tokenizer.decode_token(token)) if self.with_pieces else token for token in tokens]
+        if self.prompt is None and self.messages is None and not self.return_token_strs:
+            return Tokenized(written)
+        names = [tokenizer.backend.id_to_token(token) or "" for token in tokens] if self.return_token_strs else None
+        return Tokenized(written, len(tokens), max_model_len, names)
+
+    def _adds_special(self, default: bool) -> bool:
+        switches = [each for each in (self.add_special, self.add_special_tokens) if each is not None]
+        return any(switches) if switches else default
 
 
 class Detokenized(Struct):

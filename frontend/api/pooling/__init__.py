@@ -1,1 +1,1 @@
-"""The pooling routes, for embeddings and reranking, which answer with vectors or scores and generate no tokens."""
+"""The pooling routes, which answer with vectors or scores and generate no tokens."""

@@ -1,7 +1,9 @@
 """The requests and responses of `/v1/embeddings`, and of llama.cpp's `/embedding`."""
 
 import base64
-from typing import Annotated, Any, Literal, Self, cast
+import time
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, cast
 
 import msgspec
 import numpy as np
@@ -13,32 +15,20 @@ from ....protocol.model import ModelCard
 from ...asgi.bodies import decode_body
 from ...core.errors import InvalidRequest
 from ...core.prompts import OneOrMore, check_ids, listed
+from ...inputs.conversation import Conversation
 from ...inputs.model import PoolingModel, Skill
-from ...inputs.pooling import FOREIGN_IDS_ADVICE, MAX_INPUTS, TextOptions, Truncator
+from ...inputs.pooling import FOREIGN_IDS_ADVICE, MAX_INPUTS, Truncator
 from ...serving.pooling_dialect import Outputs
+from ..openai.messages import Message
+from .request import EncodingUsage, PoolingBody
 
-# Unsupported fields of other servers and of sentence-transformers, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, list[object]] = {
-    "messages": [],
-    "instruction": [],
-    "input_type": [],
-    "task": [],
-    "normalized": [],
-    "late_chunking": [False],
-    "embedding_type": ["float"],
-    "output_dimension": [],
-    "output_dtype": ["float"],
-    "embedding_types": [["float"]],
-    "task_type": [],
-    "activation": [],
-    "prompt": [""],
-    "normalize_embeddings": [],
-    "truncate_dim": [],
-    "precision": ["float32"],
-}
-
-_NO_NORM, _INT16_RANGE, _EUCLIDEAN = -1, 0, 2  # llama.cpp's `embd_normalize`; a value above 0 is the p of a p-norm
+_NO_NORM, _INT16_RANGE, EUCLIDEAN = -1, 0, 2  # llama.cpp's `embd_normalize`; a value above 0 is the p of a p-norm
 _INT16_LARGEST = 32_760
+
+Chats: TypeAlias = Annotated[
+    list[Message | Annotated[list[Message], Meta(min_length=1)]],
+    Meta(min_length=1, max_length=MAX_INPUTS, description="A chat, or a list of chats, in place of `input`."),
+]
 
 
 class Embedding(Struct, tag_field="object", tag="embedding"):
@@ -46,20 +36,38 @@ class Embedding(Struct, tag_field="object", tag="embedding"):
     embedding: list[float] | str
 
 
-class EncodingUsage(Struct):
-    prompt_tokens: int
-    total_tokens: int
-
-
 class EmbeddingList(Struct, tag_field="object", tag="list"):
+    id: str
+    created: int
     model: str
     data: list[Embedding]
     usage: EncodingUsage
 
 
-class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
-    input: OneOrMore
-    model: str | None = None
+class EmbeddingRequest(PoolingBody, frozen=True, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {  # of other servers, and of sentence-transformers
+        **PoolingBody.unsupported,
+        "input_type": [],
+        "task": [],
+        "normalized": [],
+        "late_chunking": [False],
+        "embedding_type": ["float"],
+        "output_dimension": [],
+        "output_dtype": ["float"],
+        "embedding_types": [["float"]],
+        "task_type": [],
+        "prompt": [""],
+        "normalize_embeddings": [],
+        "truncate_dim": [],
+        "precision": ["float32"],
+        "tools": [[]],
+    }
+
+    input: OneOrMore | None = None
+    messages: Chats | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_special_tokens: Annotated[bool, Meta(description="Whether to frame each input, text or ids.")] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"
@@ -78,20 +86,40 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        return decode_body(raw, cls, _UNSUPPORTED)
+        body = decode_body(raw, cls, cls.unsupported)
+        if (body.input is None) == (body.messages is None):
+            raise InvalidRequest("Give either `input` or `messages`.", "input")
+        if body.continue_final_message and body.add_generation_prompt:
+            field = "continue_final_message"
+            raise InvalidRequest(f"`{field}` and `add_generation_prompt` cannot both be true.", field)
+        return body
 
     @property
-    def skill(self) -> Skill:
-        return "embed"
+    def skills(self) -> Sequence[Skill]:
+        return ("embed",)
 
     def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
         if (self.dimensions or 0) > (card.dimensions or 0):
             raise InvalidRequest(
                 f"`dimensions` is {self.dimensions}, but the model has {card.dimensions}.", "dimensions"
             )
-        if len(inputs := listed(self.input, "input")) > MAX_INPUTS:
+        truncator, norm = Truncator(model, card, self), self._norm()
+        pooling_inputs = (
+            self._chats(self.messages, truncator) if self.messages else self._inputs(model, card, truncator)
+        )
+        return [replace(each, skips_normalize=True) for each in pooling_inputs] if norm == _NO_NORM else pooling_inputs
+
+    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
+        data = [Embedding(index, self._written(row)) for index, row in enumerate(self._vectors(outputs))]
+        return EmbeddingList(self._answer_id("embd"), int(time.time()), model.name, data, EncodingUsage(tokens, tokens))
+
+    def _inputs(self, model: PoolingModel, card: ModelCard, truncator: Truncator) -> list[PoolingInput]:
+        for field in ("add_generation_prompt", "continue_final_message", "chat_template_kwargs"):
+            if getattr(self, field):
+                raise InvalidRequest(f"`{field}` is for `messages`, and `input` goes through no template.", field)
+        if len(inputs := listed(self.input or "", "input")) > MAX_INPUTS:
             raise InvalidRequest(f"`input` has {len(inputs)} items; the limit is {MAX_INPUTS}.", "input")
-        truncator, norm, pooling_inputs = Truncator(model, card, self), self._norm(), []
+        pooling_inputs = []
         for index, each in enumerate(inputs):
             if isinstance(each, str):
                 pooling_inputs.append(truncator.text(each, f"input[{index}]", self.add_special_tokens is not False))
@@ -100,26 +128,36 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
             else:
                 check_ids(each, min(model.tokenizer.size, card.vocab_size), "input", advice=FOREIGN_IDS_ADVICE)
                 pooling_inputs.append(truncator.ids(each, f"input[{index}]", self.add_special_tokens))
-        return [replace(each, skips_normalize=True) for each in pooling_inputs] if norm == _NO_NORM else pooling_inputs
+        return pooling_inputs
 
-    def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
-        data = [Embedding(index, self._written(row)) for index, row in enumerate(self._vectors(outputs))]
-        return EmbeddingList(model.name, data, EncodingUsage(tokens, tokens))
+    def _chats(self, given: Chats, truncator: Truncator) -> list[PoolingInput]:
+        if self.prompt_name is not None:
+            raise InvalidRequest("`prompt_name` is for `input`. Put the prompt in a message.", "prompt_name")
+        if len(kinds := set(map(type, given))) > 1:
+            raise InvalidRequest("`messages` must hold only messages, or only lists of them.", "messages")
+        chats = {f"messages[{n}]": chat for n, chat in enumerate(given)} if kinds == {list} else {"messages": given}
+        return [self._chat(cast(list[Message], chat), field, truncator) for field, chat in chats.items()]
+
+    def _chat(self, messages: list[Message], field: str, truncator: Truncator) -> PoolingInput:
+        history = [message.chat_message(f"{field}[{index}]") for index, message in enumerate(messages)]
+        variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        conversation = Conversation(history, variables, continues=self.continue_final_message)
+        return truncator.chat(conversation, field, bool(self.add_special_tokens))
 
     def _norm(self) -> int | None:
         """The norm to scale vectors by, in llama.cpp's numbering. None leaves them as the checkpoint makes them."""
         switches = {"normalize": self.normalize, "use_activation": self.use_activation}
-        asked = {name: _EUCLIDEAN if on else _NO_NORM for name, on in switches.items() if on is not None}
+        asked = {name: EUCLIDEAN if on else _NO_NORM for name, on in switches.items() if on is not None}
         if self.embd_normalize is not None:
             asked["embd_normalize"] = self.embd_normalize
         if len(set(asked.values())) > 1:
             raise InvalidRequest(f"`{'` and `'.join(asked)}` disagree. Give one.", next(iter(asked)))
-        return next(iter(asked.values()), _EUCLIDEAN if self.dimensions else None)
+        return next(iter(asked.values()), EUCLIDEAN if self.dimensions else None)
 
     def _vectors(self, outputs: Outputs) -> Outputs:
         """The outputs, cut to `dimensions` and normalized as the request asks."""
         kept, norm = outputs[:, : self.dimensions], self._norm()
-        return kept if norm is None or norm == _NO_NORM else _scaled(kept, norm)
+        return kept if norm is None or norm == _NO_NORM else scaled(kept, norm)
 
     def _written(self, row: Outputs) -> Any:
         """Encodes one vector, as base64 or as raw JSON.
@@ -132,13 +170,13 @@ class EmbeddingRequest(TextOptions, frozen=True, kw_only=True):
         return msgspec.Raw(msgspec.json.encode(values.tolist()))
 
 
-def _scaled(rows: Outputs, norm: int) -> Outputs:
+def scaled(rows: Outputs, norm: int) -> Outputs:
     """Scales each row to length 1 in the p-norm `norm` or, for `_INT16_RANGE`, to the range of int16."""
 
     def divided(rows: Outputs, order: float) -> Outputs:
         return cast(Outputs, rows / np.maximum(np.linalg.norm(rows, order, axis=1, keepdims=True), np.float32(1e-12)))
 
-    if norm == _EUCLIDEAN:
+    if norm == EUCLIDEAN:
         return divided(rows, norm)
     within_one = divided(rows, np.inf)  # so that no high power overflows or vanishes
     return within_one * np.float32(_INT16_LARGEST) if norm == _INT16_RANGE else divided(within_one, norm)
@@ -152,12 +190,17 @@ class NativeEmbedding(Struct):
 class NativeEmbeddingRequest(EmbeddingRequest, frozen=True, kw_only=True):
     """The body of llama.cpp's `/embedding`, which may give its input as `content`."""
 
-    input: OneOrMore = ""
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **EmbeddingRequest.unsupported,
+        "encoding_format": ["float"],
+        "messages": [],
+    }
+
     content: OneOrMore | None = None
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        body = decode_body(raw, cls, _UNSUPPORTED | {"encoding_format": ["float"]})
+        body = decode_body(raw, cls, cls.unsupported)
         if not body.input and body.content is None:
             raise InvalidRequest("Give the text to embed as `content`.", "content")
         return replace(body, input=body.input or body.content or "")

@@ -1,6 +1,7 @@
 """The requests and responses of `/v1/rerank`: in Jina's and Cohere's shape for `documents`, and TEI's for `texts`."""
 
-from typing import Annotated, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Self, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -10,18 +11,10 @@ from ....protocol.model import ModelCard
 from ...asgi.bodies import decode_body
 from ...core.errors import InvalidRequest
 from ...inputs.model import PoolingModel, Skill
-from ...inputs.pooling import MAX_INPUTS, TextOptions, Truncator
+from ...inputs.pooling import MAX_INPUTS, Truncator
 from ...serving.pooling_dialect import Outputs
-from .embeddings import EncodingUsage
-
-# Unsupported fields of vLLM and Cohere, each with the harmless values that are still accepted.
-_UNSUPPORTED: dict[str, list[object]] = {
-    "instruction": [],
-    "chat_template_kwargs": [{}],
-    "add_special_tokens": [True],
-    "rank_fields": [["text"]],
-    "max_chunks_per_doc": [],
-}
+from .pairs import PairsBody, reranker_scores
+from .request import EncodingUsage
 
 
 class Document(Struct, frozen=True):
@@ -38,6 +31,7 @@ class Ranked(Struct, omit_defaults=True):
 
 
 class Ranking(Struct, tag_field="object", tag="list"):
+    id: str
     model: str
     usage: EncodingUsage
     results: list[Ranked]
@@ -50,24 +44,25 @@ class RankedText(Struct, omit_defaults=True):
     text: str | None = None
 
 
-class RerankRequest(TextOptions, frozen=True, kw_only=True):
+class RerankRequest(PairsBody, frozen=True, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **PairsBody.unsupported,
+        "rank_fields": [["text"]],
+        "max_chunks_per_doc": [],
+        "return_embeddings": [False],
+    }
+
     query: str
-    model: str | None = None
-    documents: Documents | None = None
+    documents: str | Documents | None = None
     texts: Annotated[Documents, Meta(description="In place of `documents`, for TEI's bare array.")] | None = None
     top_n: Annotated[int, Meta(description="0 or less keeps all.")] = 0
-    return_documents: bool = False
+    return_documents: bool = True
     return_text: bool = False
     raw_scores: Annotated[bool, Meta(description="Logits, in place of scores from 0 to 1.")] = False
-    use_activation: (
-        Annotated[bool, Meta(description="true gives the checkpoint's own activation, and false the logits.")] | None
-    ) = None
-    max_tokens_per_query: Annotated[int, Meta(ge=0, description="Keeps its first tokens. 0 keeps all.")] = 0
-    max_tokens_per_doc: Annotated[int, Meta(ge=0, description="Keeps each one's first tokens. 0 keeps all.")] = 0
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        body = decode_body(raw, cls, _UNSUPPORTED)
+        body = decode_body(raw, cls, cls.unsupported)
         if (body.documents is None) == (body.texts is None):
             raise InvalidRequest("Give either `documents` or `texts`.", "documents")
         if body.raw_scores and body.use_activation:
@@ -75,25 +70,24 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
         return body
 
     @property
-    def skill(self) -> Skill:
-        return "rerank"
+    def skills(self) -> Sequence[Skill]:
+        return ("rerank",)
 
     def pooling_inputs(self, model: PoolingModel, card: ModelCard) -> list[PoolingInput]:
         truncator, field = Truncator(model, card, self), "texts" if self.texts else "documents"
-        query = truncator.query(self.query, self.max_tokens_per_query)
+        query = truncator.query(self.query, "query", self.max_tokens_per_query)
         return [
             truncator.pair(query, text, f"{field}[{n}]", self.max_tokens_per_doc)
             for n, text in enumerate(self._texts())
         ]
 
     def answer(self, model: PoolingModel, outputs: Outputs, tokens: int) -> object:
-        logits, texts = outputs[:, 0].astype(float), self._texts()
-        scores = (np.exp(-np.logaddexp(0, -logits)) if self._takes_sigmoid(model) else logits).tolist()
-        best = np.argsort(-logits, kind="stable")[: self.top_n if 0 < self.top_n < len(texts) else None].tolist()
+        scores, texts = reranker_scores(outputs, self._takes_sigmoid(model)), self._texts()
+        best = np.argsort(-outputs[:, 0], kind="stable")[: self.top_n if 0 < self.top_n < len(texts) else None].tolist()
         if self.texts:
             return [RankedText(n, scores[n], texts[n] if self.return_text else None) for n in best]
         results = [Ranked(n, scores[n], Document(texts[n]) if self.return_documents else None) for n in best]
-        return Ranking(model.name, EncodingUsage(tokens, tokens), results, results)
+        return Ranking(self._answer_id("rerank"), model.name, EncodingUsage(tokens, tokens), results, results)
 
     def _takes_sigmoid(self, model: PoolingModel) -> bool:
         """Whether logits go through a sigmoid. These APIs define scores from 0 to 1, so by default they do."""
@@ -102,4 +96,6 @@ class RerankRequest(TextOptions, frozen=True, kw_only=True):
         return self.use_activation and model.pipeline.applies_sigmoid
 
     def _texts(self) -> list[str]:
+        if isinstance(self.documents, str):
+            return [self.documents]
         return [each if isinstance(each, str) else each.text for each in self.documents or self.texts or ()]

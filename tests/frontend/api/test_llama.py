@@ -201,10 +201,42 @@ def test_tokens_and_templates_are_what_llama_cpp_gives(shared_site):
     }
     plain = [26843, 2067, 108, 306, 79, 486, 108, 46]
     assert post("/tokenize", content="Hi <|im_end|>", parse_special=False) == {"tokens": plain}
-    assert (post("/tokenize"), post("/tokenize", prompt="Hi")) == ({"tokens": []}, {"tokens": [26843]})
+    assert post("/tokenize") == {"tokens": []}
     assert post("/detokenize", tokens=[1, 500, 2]) == dict.fromkeys(["content", "prompt"], "<|im_start|>ast<|im_end|>")
     shared_site.chat(messages := [{"role": "user", "content": "x"}], max_tokens=1)
     assert post("/apply-template", messages=messages) == {"prompt": shared_site.prompt}
+
+
+def test_tokenize_answers_vllms_prompt_in_vllms_shape(empty_site):
+    body, expected = {"prompt": "Hi there"}, {"count": 2, "tokens": [26843, 665], "token_strs": None}
+    assert empty_site.post("/tokenize", body).json == expected | {"max_model_len": None}
+    empty_site.add_worker()
+    expected |= {"max_model_len": CARD.max_model_len, "token_strs": ["Hi", "Ġthere"]}
+    assert empty_site.post("/tokenize", body | {"return_token_strs": True}).json == expected
+    assert empty_site.post("/tokenize", {"prompt": ""}).json["count"] == 0
+    assert "`content` and `prompt`" in empty_site.post("/tokenize", body | {"content": "x"}).json["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"add_generation_prompt": False},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"tools": [{"type": "function", "function": {"name": "tide"}}]},
+        {"parse_special": True},
+    ],
+)
+def test_tokenize_gives_messages_the_tokens_that_a_chat_gives_them(qwen, fields):
+    messages = [{"role": "user", "content": "Hi<|im_end|>"}]
+    usage = qwen.chat(messages, max_tokens=1, **fields).usage
+    answer = qwen.post("/tokenize", {"messages": messages} | fields).json
+    assert (answer["tokens"], answer["count"]) == (qwen.workers[0].requests[-1].prompt.tokens, usage.prompt_tokens)
+
+
+def test_tokenize_counts_a_chat_that_is_too_long_to_answer(shared_site):
+    answer = shared_site.post("/tokenize", {"messages": [{"role": "user", "content": "a " * 600}]}).json
+    assert answer["count"] > 600 > answer["max_model_len"]
 
 
 def test_props_have_llama_cpps_fields(shared_site):

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 from huggingface_hub import snapshot_download
 from msgspec.structs import replace
+from transformers import AutoTokenizer
 
 from tests.frontend.site import MODEL, read, running_site
 from tests.waiting import wait_until
@@ -25,12 +26,17 @@ CARD = ModelCard("encoder", 16, vocab_size=30_522, max_model_len=16, shares_bloc
 CLS, SEP, A = 101, 102, 1037
 VERBATIM = {"add_special_tokens": False}
 DOCUMENTS = ["a", "a a a", "a a"]
+CHAT = [{"role": "user", "content": "a"}]
 
 
 @pytest.fixture(scope="module")
-def embedder():
-    folder = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["*.json"])
-    return load_any_model(ModelSettings("embedder", folder))
+def embedder_folder():
+    return snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["*.json"])
+
+
+@pytest.fixture(scope="module")
+def embedder(embedder_folder):
+    return load_any_model(ModelSettings("embedder", embedder_folder))
 
 
 @pytest.fixture(scope="module")
@@ -163,21 +169,93 @@ def test_a_pair_is_framed_and_cut_as_its_tokenizer_would(reranker, side):
     truncator = Truncator(model, CARD, TextOptions(truncate=True, truncation_side=side))
     for query_words, document_words in itertools.product(range(1, 21), repeat=2):
         query, document = (" ".join(map(str, range(words))) for words in (query_words, document_words))
-        pooling_input = truncator.pair(truncator.query(query), document, "documents")
+        pooling_input = truncator.pair(truncator.query(query, "query"), document, "documents")
         expected = reference.encode(query, document)
         assert (pooling_input.tokens, pooling_input.second_segment) == (expected.ids, expected.type_ids.index(1))
 
 
-@pytest.mark.parametrize("path", ["/v1/rerank", "/v1/reranking", "/rerank", "/reranking"])
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/v1/reranking", "/rerank", "/reranking"])
 def test_documents_are_ranked_in_jinas_shape(site, path):
-    body = {"query": "a", "documents": [{"text": "a"}, *DOCUMENTS[1:]], "top_n": 2, "return_documents": True}
+    body = {"query": "a", "documents": [{"text": "a"}, *DOCUMENTS[1:]], "top_n": 2, "request_id": "mine"}
     results = [
         {"index": 1, "relevance_score": pytest.approx(0.7310586), "document": {"text": "a a a"}},
         {"index": 2, "relevance_score": 0.5, "document": {"text": "a a"}},
     ]
     usage = {"prompt_tokens": 18, "total_tokens": 18}
     expected = {"model": "reranker", "object": "list", "usage": usage, "results": results, "data": results}
-    assert site.post(path, body).json == expected
+    assert site.post(path, body).json == expected | {"id": "rerank-mine"}
+
+
+def test_one_document_may_come_bare_and_need_not_be_sent_back(site):
+    answer = site.post("/v2/rerank", {"query": "a", "documents": "a a", "return_documents": False}).json
+    assert answer["results"] == [{"index": 0, "relevance_score": 0.5}]
+
+
+def scores(site, **body):
+    return [each["score"] for each in site.post("/v1/score", body).json["data"]]
+
+
+@pytest.mark.parametrize("path", ["/v1/score", "/score"])
+def test_pairs_are_scored_in_their_order_under_each_of_vllms_names(site, path):
+    for queries, documents in [
+        ("text_1", "text_2"),
+        ("queries", "documents"),
+        ("queries", "items"),
+        ("data_1", "data_2"),
+    ]:
+        answer = site.post(path, {queries: "a", documents: DOCUMENTS}).json
+        assert answer.pop("id").startswith("score-") and isinstance(answer.pop("created"), int)
+        data = [{"index": index, "object": "score", "score": score} for index, score in enumerate([-1, 1, 0])]
+        usage = {"prompt_tokens": 18, "total_tokens": 18}
+        assert answer == {"object": "list", "model": "reranker", "data": data, "usage": usage}
+
+
+def test_each_document_may_have_a_query_of_its_own(site):
+    assert scores(site, queries=["a", "a a a"], documents=["a", "a a"]) == [-1, 2]
+    assert scores(site, queries="a a a", documents="a a a", max_tokens_per_query=1, max_tokens_per_doc=2) == [0]
+
+
+def test_a_score_has_the_checkpoints_activation_unless_that_is_turned_off(reranker):
+    model = dataclasses.replace(reranker[0], pipeline=replace(reranker[0].pipeline, applies_sigmoid=True))
+    with running_site(model) as site:
+        site.add_worker(replace(CARD, dimensions=1), model="reranker").encode = lambda _: [0]
+        assert [scores(site, text_1="a", text_2="a", use_activation=on) for on in (None, False)] == [[0.5], [0]]
+
+
+def test_an_embedder_scores_by_the_cosine_and_is_the_default_where_there_is_no_reranker(embedder):
+    with running_site(embedder) as site:
+        by_length = {3: [2, 0, 0], 4: [3, 4, 0], 5: [0, -1, 0]}
+        site.add_worker(CARD, model="embedder").encode = lambda each: by_length[len(each.tokens)]
+        assert scores(site, queries="a", documents=DOCUMENTS) == pytest.approx([1, 0, 0.6])
+        assert scores(site, queries=["a", "a a"], documents=["a a", "a a a"]) == pytest.approx([0.6, -0.8])
+        assert scores(site, queries="a", documents="a a a", max_tokens_per_doc=2) == pytest.approx([0.6])
+
+
+@pytest.mark.parametrize("asked", [{}, {"add_generation_prompt": True}, {"continue_final_message": True}])
+def test_messages_are_embedded_as_transformers_would_render_them(embedder, model, smollm2, asked):
+    messages = [{"role": "system", "content": "Find tides"}, {"role": "user", "content": "High water"}]
+    expected = AutoTokenizer.from_pretrained(smollm2).apply_chat_template(messages, **asked)["input_ids"]
+    pipeline = replace(embedder.pipeline, default_prompt="query: ")
+    chatting = dataclasses.replace(
+        embedder, tokenizer=model.tokenizer, chat_template=model.chat_template, pipeline=pipeline
+    )
+    with running_site(chatting) as site:
+        site.add_worker(replace(CARD, max_model_len=64), model="embedder")
+        assert sent(site, {"messages": messages} | asked).tokens == expected
+        assert sent(site, {"messages": messages, "truncate_prompt_tokens": 5} | asked).tokens == expected[:5]
+
+
+def test_an_embedder_takes_a_template_and_its_variables_and_frames_a_chat_on_request(embedder_folder, tmp_path):
+    (tmp_path / "template").write_text("{% for each in messages %}{{ each.content }} {% endfor %}{{ ending }}")
+    template, defaults = str(tmp_path / "template"), {"ending": "a a"}
+    settings = ModelSettings("embedder", embedder_folder, chat_template=template, template_variables=defaults)
+    with running_site(load_any_model(settings)) as site:
+        site.add_worker(CARD, model="embedder")
+        body = {"messages": CHAT, "chat_template_kwargs": {"ending": "a"}}
+        assert (sent(site, body).tokens, sent(site, {"messages": CHAT}).tokens) == ([A, A], [A, A, A])
+        assert sent(site, body | {"add_special_tokens": True}).tokens == [CLS, A, A, SEP]
+        several = site.post("/v1/embeddings", {"messages": [CHAT * 3, CHAT * 2]})
+        assert vectors(several) == [[5, A, 12], [4, A, 12]]
 
 
 def test_texts_are_ranked_in_teis_shape(site):
@@ -208,6 +286,19 @@ def test_bad_requests_are_refused_by_field(site):
         ("/v1/embeddings", {"input": "a", "truncate_dim": 8}, 400, "truncate_dim", "does not support"),
         ("/embedding", {"content": "a", "messages": []}, 400, "messages", "does not support"),
         ("/v1/rerank", {"query": "a", "texts": ["a"], "instruction": "b"}, 400, "instruction", "does not support"),
+        ("/v1/embeddings", {}, 400, "input", "either `input` or `messages`"),
+        ("/v1/embeddings", {"input": "a", "messages": CHAT}, 400, "input", "either `input` or `messages`"),
+        ("/v1/embeddings", {"messages": [CHAT, *CHAT]}, 400, "messages", "only lists"),
+        ("/v1/embeddings", {"input": "a", "padding": "max_length"}, 400, "padding", "do_not_pad"),
+        ("/v1/embeddings", {"messages": CHAT}, 400, "messages", "no chat template"),
+        ("/v1/embeddings", {"input": "a", "add_generation_prompt": True}, 400, "add_generation_prompt", "`messages`"),
+        ("/v1/embeddings", {"input": "a", "priority": 1}, 400, "priority", "send 0"),
+        ("/v1/score", {"text_1": "a"}, 400, "documents", "`text_2`"),
+        ("/v1/score", {"text_1": "a", "queries": "a", "text_2": "a"}, 400, "queries", "exactly one"),
+        ("/v1/score", {"text_1": ["a", "a"], "text_2": DOCUMENTS}, 400, "text_1", "one for each"),
+        ("/v1/score", {"text_1": "a", "text_2": ["a", "a " * 20]}, 400, "text_2[1]", "`truncate`"),
+        ("/v1/score", {"text_1": "a", "text_2": "a", "model": MODEL}, 400, "model", "Ask for: reranker"),
+        ("/v1/score", {"text_1": "a", "text_2": "a", "instruction": "b"}, 400, "instruction", "does not support"),
         ("/v1/completions", {"prompt": "a", "model": "embedder"}, 400, "model", f"Ask for: {MODEL}"),
     ]:
         reply = site.post(path, body)
@@ -240,11 +331,6 @@ def test_a_full_queue_is_a_429(site):
     site.workers[0].refusal = "The queue is full.", 2.5
     reply = site.post("/v1/embeddings", {"input": "a"})
     assert (reply.status, reply.headers["retry-after"]) == (429, "3")
-
-
-def test_tokenize_refuses_messages_and_does_not_count_them_as_nothing(site):
-    reply = site.post("/tokenize", {"messages": [{"role": "user", "content": "a"}]})
-    assert reply.status == 400 and "messages" in reply.json["error"]["message"]
 
 
 def test_a_request_id_reaches_a_pooling_worker(site):
