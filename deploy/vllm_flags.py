@@ -73,9 +73,9 @@ def _speculation(value: Value) -> dict[str, Value]:
     config = json_object("--speculative-config", value)
     if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu", "[ngram]"):
         return {}
-    if type(drafts := config.get("num_speculative_tokens")) is not int:
+    if not (drafts := str(config.get("num_speculative_tokens"))).isdecimal():
         raise SetupError("--speculative-config needs a whole number as its num_speculative_tokens.")
-    return {"--speculate": str(drafts)}
+    return {"--speculate": drafts}
 
 
 ROWS = [

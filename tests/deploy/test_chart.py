@@ -170,6 +170,7 @@ def test_a_change_restarts_only_what_it_must(values, restarted):
 
 def test_any_text_or_number_reaches_the_config_file_as_it_was_given():
     flags = {"served-model-name": 'a "b" <c> \\ é\n#', "kv-cache-memory-bytes": 80 * 10**9, "simulated-step-ms": 0.5}
+    flags |= {"reproducible": True, "hf-overrides": '{"rope_theta": 1e6}'}
     config = Release({"supervisor": {"flags": flags}}).all("ConfigMap")["supervisor"]["data"]["config.toml"]
     assert repr({name: tomllib.loads(config)[name] for name in flags}) == repr(flags)
 

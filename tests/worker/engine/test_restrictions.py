@@ -125,3 +125,16 @@ def test_the_same_tokens_come_in_a_crowd_and_when_resumed_at_any_point(run):
     resumed = [replace(generate, attempt=cut, generated=whole[:cut]) for cut in range(len(whole))]
     *rests, _ = run(*resumed, request(random_prompt(9), 50), lookahead=1, kv_cache_memory_bytes=6 * 8192)
     assert list(map(tokens_of, rests)) == [whole[cut:] for cut in range(len(whole))]
+
+
+def test_a_budget_holds_over_ids_that_the_tokenizer_lacks(run):
+    unknown = TOKENIZER.get_vocab_size() + 5
+    (deltas,) = run(restricted(length=7, allowed_tokens=[unknown], thinking=budget(2)))
+    assert tokens_of(deltas) == [unknown, unknown, *ids("</t>"), unknown]
+
+
+@pytest.mark.anyio
+async def test_a_worker_applies_restrictions_that_come_over_its_socket_with_no_grammar(start):
+    probe = await start()
+    deltas = await probe.generate(restricted(length=8, allowed_tokens=ids("x"), thinking=budget(2)))
+    assert text_of(deltas) == "xx</t>xx"
