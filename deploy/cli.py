@@ -13,6 +13,7 @@ from ..bench.cli import bench
 from ..bench.replay.cli import replay
 from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret, use_secret_from_environment
+from .batch.options import BatchOptions
 from .command_line import ServingCommand
 from .console.commands import chat, drain, status
 from .keys import KeyCheckingGroup
@@ -59,6 +60,7 @@ def _add_server(name: str, options_type: type[ProcessOptions], function: str) ->
 _add_server("serve", ServeOptions, "serve:serve")
 for command in (status, chat, drain, bench, replay):
     app.command()(command)
+_add_server("run-batch", BatchOptions, "batch.command:run_batch")
 _add_server("frontend", FrontendOptions, "serve:serve_http")
 _add_server("router", RouterOptions, "components:run_router")
 _add_server("supervisor", SupervisorOptions, "components:run_supervisor")

@@ -46,10 +46,13 @@ class Launcher:
         self._winding_down = asyncio.Event()
         self._stopping = asyncio.Event()
 
-    async def run(self, become_ready: AsyncFunction, *background: AsyncFunction) -> None:
+    async def run(
+        self, become_ready: AsyncFunction, *background: AsyncFunction, work: AsyncFunction | None = None
+    ) -> None:
         """Runs the children, `become_ready` and the `background` functions, until a signal stops the launcher.
 
-        Raises `SetupError` if a child fails before `become_ready` returns.
+        Any `work` runs after `become_ready`, and its end stops the launcher too. Raises `SetupError` if that does, or
+        if a child fails before `become_ready` returns.
         """
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stopping.set)
@@ -59,9 +62,8 @@ class Launcher:
             async with asyncio.TaskGroup() as group:
                 others = [group.create_task(self._keep_running(child, until=never)) for child in self._others]
                 frontends = group.create_task(self._keep_frontends_running())
-                tasks = [
-                    group.create_task(each) for each in (self._start(become_ready), *(run() for run in background))
-                ]
+                starting = self._start(become_ready, work)
+                tasks = [group.create_task(each) for each in (starting, *(run() for run in background))]
                 await self._stopping.wait()
                 for task in (*tasks, frontends):
                     task.cancel()
@@ -71,9 +73,15 @@ class Launcher:
         if self._failure is not None:
             raise SetupError(self._failure)
 
-    async def _start(self, become_ready: AsyncFunction) -> None:
+    async def _start(self, become_ready: AsyncFunction, work: AsyncFunction | None) -> None:
         await become_ready()
         self._ready = True
+        if work is not None:
+            try:
+                await work()
+            except SetupError as error:
+                self._failure = str(error)
+            self._stopping.set()
 
     async def _keep_frontends_running(self) -> None:
         async with asyncio.TaskGroup() as group:

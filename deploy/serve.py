@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from ..frontend.settings import FrontendSettings
 from ..protocol.addresses import Address, address_of
@@ -26,8 +28,11 @@ from .watchdog import watch_router
 log = logging.getLogger(__name__)
 
 
-def serve(options: ServeOptions) -> None:
-    """Runs frontends, a router and a supervisor until a signal. Raises `SetupError` if the start-up fails."""
+def serve(options: ServeOptions, client: Callable[[str, str | None], Coroutine[Any, Any, None]] | None = None) -> None:
+    """Runs frontends, a router and a supervisor until a signal. Raises `SetupError` if the start-up fails.
+
+    A `client` is called with the URL and a key once the server is ready, and the server stops when it returns.
+    """
     models, access = options.each_model(), prepare_access(options)
     check_disaggregation(models)
     with listen(options.host, options.port) as http:
@@ -39,15 +44,18 @@ def serve(options: ServeOptions) -> None:
             address_towards(address)  # a socket binds even on an interface that is down
             settings = prepare_frontend(options, access, address, exports_workers=True)
             plan = prepare_workers(models, gpus)
+            url, key = endpoint.local_url, next(iter(access.api_keys), None)
 
             async def become_ready() -> None:
-                server = Server(endpoint.local_url, next(iter(access.api_keys), None))
-                await wait_until_ready(plan, server)
-                print(ready_message(plan, endpoint, await read_contexts(server)), flush=True)
+                await wait_until_ready(plan, server := Server(url, key))
+                contexts = await read_contexts(server)
+                if client is None:
+                    print(ready_message(plan, endpoint, contexts), flush=True)
 
             others = [Child(SupervisorJob(plan, address)), Child(RouterJob(options.disaggregate), router)]
             launcher = Launcher(_frontends(settings, options.frontends, http), others, options.logs)
-            asyncio.run(launcher.run(become_ready, partial(watch_router, address)))
+            work = partial(client, url, key) if client else None
+            asyncio.run(launcher.run(become_ready, partial(watch_router, address), work=work))
 
 
 def serve_http(options: FrontendOptions) -> None:

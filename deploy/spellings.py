@@ -5,7 +5,7 @@ The command line and the config file both come through here, so they accept the 
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..protocol.errors import SetupError
@@ -56,11 +56,13 @@ class Word(NamedTuple):
         return cls(name.replace("_", "-"), path, value if equals else None)
 
 
-def known_flags(parameters: Iterable[Any]) -> dict[str, Flag]:
+def known_flags(parameters: Collection[Any]) -> dict[str, Flag]:
     """Every flag that a command with these Typer parameters understands, by each of its dashed spellings."""
     metavars = {name: _metavar(each) for each in parameters for name in flag_names(each)}
     metavars |= {name: row.metavars[name] for name, row in ROW_OF.items()}
     flags = {name: Flag(name, _takes(metavar)) for name, metavar in metavars.items()}
+    for each in parameters:  # Typer would read `-i=x` as the value "=x", so a short name stands for the long one
+        flags |= {name: flags[max(each.opts, key=len)] for name in each.opts if re.fullmatch(r"-\w", name)}
     negations = {
         negation: flag._replace(negated=True)
         for name, flag in flags.items()

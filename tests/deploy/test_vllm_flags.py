@@ -92,6 +92,7 @@ def test_a_model_cards_line_works_and_each_ignored_flag_gets_one_line(parse, ign
         ("--served-model-name a b --model m", {"served_model_name": "a", "model_alias": ["b"]}),
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("""m -sc '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}'""", {"speculate": 4}),
+        ("""m -sc '{"method": "ngram", "num_speculative_tokens": "4"}'""", {"speculate": 4}),
         ("m --speculative-config.method=ngram --speculative_config.num_speculative_tokens 2", {"speculate": 2}),
         (
             """m --hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c_d x.y --hf-overrides.e+ 1,z --hf-overrides.e+=2.5
@@ -208,6 +209,7 @@ def test_a_models_table_takes_vllms_keys_in_either_format(parse):
         ("host: {a: 1}", "one string or number"),
         ("workers: true", "gives workers the value 'true'"),
         ("quantization: awq", "--quantization awq is not supported"),
+        ("models: [{model: m, max-inflight: 2}]", "max-inflight, which is for all the models"),
         ("trust-remote: true", "Did you mean 'trust-remote-code'"),
     ],
 )

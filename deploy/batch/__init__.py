@@ -1,0 +1,1 @@
+"""`tokenyard run-batch`: answers the requests in an OpenAI batch file, and carries on after an interruption."""
