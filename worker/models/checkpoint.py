@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +15,16 @@ from torch import Tensor
 
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
+from .tensor_reader import Part, TensorReader
+from .weight_file import StoredTensor, WeightFile, unreadable
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _ALL = slice(None)
 _WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _BASE_PREFIX = "model."  # transformers accepts a tensor's name that lacks this prefix, or has it once more
 _STALE_BUFFER = "rotary_emb.inv_freq"  # older versions of transformers saved it, and newer ones compute it
+_LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _NAMES_SHOWN = 8
 
 
@@ -33,11 +36,13 @@ class _Config(Struct):
     transformers_weights: str | None = None  # the file or the index to load, in place of the usual ones
 
 
-class _Entry(NamedTuple):
-    path: Path
-    name: str  # in that file
+class Selection(NamedTuple):
+    """Some rows and columns of the tensor that has this name, and should have this shape."""
+
+    name: str
     shape: tuple[int, ...]
-    dtype: str
+    rows: slice = _ALL
+    columns: slice = _ALL
 
 
 class Checkpoint:
@@ -46,14 +51,15 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._paths = weight_files(folder)
-        self._stored = [entry for path in self._paths for entry in _list_tensors(path)]
+        self._stored = [entry for path in self._paths for entry in WeightFile(path).tensors()]
         self._entries = {entry.name: entry for entry in self._stored}  # as in transformers, the last shard wins
-        self._read: set[_Entry] = set()
+        self._read: set[StoredTensor] = set()
+        self._reader = TensorReader()
         if not self._entries:
             raise SetupError(f"The weights in {folder} hold no tensors.")
         for name, entry in self._entries.items():
             if name.endswith("weight"):  # refuses a quantised weight, whether or not the config admits to it
-                _dtype(entry)
+                entry.dtype  # noqa: B018
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
@@ -69,25 +75,27 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The type of the largest tensor."""
-        return _dtype(max(self._entries.values(), key=lambda entry: torch.Size(entry.shape).numel()))
+        return max(self._entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
 
     def exact_dtype(self, endings: tuple[str, ...]) -> torch.dtype:
         """The narrowest type that holds, with no rounding, each matrix whose name has one of these endings."""
         matrices = (each for each in self._entries.values() if each.name.endswith(endings) and len(each.shape) > 1)
-        return functools.reduce(torch.promote_types, set(map(_dtype, matrices)) or {self.dtype})
+        return functools.reduce(torch.promote_types, {each.dtype for each in matrices} or {self.dtype})
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """Copies some rows and columns of a tensor. Raises `SetupError` unless the whole tensor has this `shape`."""
-        if (entry := self._find(name)) is None:
-            raise SetupError(f"The weights in {self.folder} lack {name}.")
-        if entry.shape != shape:
-            raise SetupError(
-                f"{entry.name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}."
-            )
-        self._read.add(entry)
-        with _open(entry.path) as file:  # mapped only meanwhile, so that its pages do not stay beside the copy
-            part: Tensor = file.get_slice(entry.name)[(rows, columns)[: len(shape)]]
-            return part.to(_dtype(entry), copy=True)
+        return self.read_stacked([Selection(name, shape, rows, columns)])
+
+    def read_stacked(self, selections: Sequence[Selection]) -> Tensor:
+        """Like `read`, for several tensors that are copied one under another.
+
+        A model's layers are alike and are read in order, so this also starts on the same parts of the next layer.
+        """
+        stack = tuple(map(self._select, selections))
+        if len({part.tensor.dtype for part in stack}) > 1:
+            return torch.cat([self._reader.read((part,)) for part in stack])
+        upcoming = tuple(filter(None, map(self._in_next_layer, stack)))
+        return self._reader.read(stack, upcoming if len(upcoming) == len(stack) else None)
 
     def rename(self, name: str, new_name: str) -> None:
         """Makes a tensor readable under another name, in place of its own."""
@@ -98,7 +106,7 @@ class Checkpoint:
     def state_dict(self) -> Iterator[dict[str, Any]]:
         """Every tensor by name, for transformers to load. Each is read only when it is asked for, and never mapped."""
         with contextlib.ExitStack() as stack:
-            files = {path: stack.enter_context(_open(path, backend="pread")) for path in self._paths}
+            files = {path: stack.enter_context(_open(path)) for path in self._paths}
             self._read.update(self._entries.values())
             yield {name: files[entry.path].get_slice(entry.name) for name, entry in self._entries.items()}
 
@@ -118,7 +126,27 @@ class Checkpoint:
             loaded = _listed([path.name for path in self._paths])
             log.warning("Nothing reads %s in %s. The weights come from %s.", _listed(others), self.folder, loaded)
 
-    def _find(self, name: str) -> _Entry | None:
+    def _select(self, selection: Selection) -> Part:
+        """Finds a selection's tensor, and notes it as read."""
+        name, shape, rows, columns = selection
+        if (entry := self._find(name)) is None:
+            raise SetupError(f"The weights in {self.folder} lack {name}.")
+        if entry.shape != shape:
+            raise SetupError(
+                f"{entry.name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}."
+            )
+        self._read.add(entry)
+        return Part.of(entry, rows, columns)
+
+    def _in_next_layer(self, part: Part) -> Part | None:
+        """The same part of the next layer's tensor, if that has the same shape and type and has not been read."""
+        entry = part.tensor
+        other = self._entries.get(_LAYER_NUMBER.sub(lambda number: str(int(number[0]) + 1), entry.name, count=1))
+        if other is None or other in self._read or (other.shape, other.type_name) != (entry.shape, entry.type_name):
+            return None
+        return part._replace(tensor=other)
+
+    def _find(self, name: str) -> StoredTensor | None:
         """The tensor of this name, with or without the base model's prefix, or None."""
         spellings = {name, name.removeprefix(_BASE_PREFIX), _BASE_PREFIX + name}
         if len(found := sorted(spellings & self._entries.keys())) > 1:
@@ -147,26 +175,13 @@ def _inside(folder: Path, name: str, source: Path) -> Path:
     return folder / name
 
 
-def _list_tensors(path: Path) -> Iterator[_Entry]:
-    with _open(path) as file:
-        for name in file.keys():  # noqa: SIM118
-            tensor = file.get_slice(name)
-            yield _Entry(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
-
-
-def _dtype(entry: _Entry) -> torch.dtype:
-    if entry.dtype not in _DTYPES:
-        raise SetupError(f"{entry.name} in {entry.path} is stored as {entry.dtype}. Supported: {', '.join(_DTYPES)}.")
-    return _DTYPES[entry.dtype]
-
-
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-def _open(path: Path, backend: str = "mmap") -> Any:
+def _open(path: Path) -> Any:
     try:
-        return safe_open(path, framework="pt", backend=backend)
+        return safe_open(path, framework="pt", backend="pread")
     except (OSError, SafetensorError) as error:
-        raise SetupError(f"{path} cannot be read; it may be an unfinished download: {error}.") from error
+        raise unreadable(path, error) from error

@@ -11,14 +11,14 @@ from torch import Tensor
 from ..ops import Linear, Ops
 from ..ops.quantization import GROUP, GROUP_BYTES
 from ..settings import Quantize
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Selection
 from .tensor_parallel import Split
 
 
 class Partition(NamedTuple):
     """The part that one rank holds of a weight [outputs, inputs], or of several that are stacked into one matrix."""
 
-    outputs: dict[str, Split]  # by each weight's name, in the order of the stack; rows past a weight's end are zeros
+    outputs: dict[str, Split]  # by each weight's name, in the order of the stack; rows past the last's end are zeros
     inputs: Split
     bias: bool = False
 
@@ -72,18 +72,13 @@ WEIGHT_FORMATS: dict[Quantize, Callable[[Ops], WeightFormat]] = {"none": PlainFo
 def _read_floats(checkpoint: Checkpoint, prefix: str, partition: Partition) -> tuple[Tensor, Tensor | None]:
     """The partition's weight and bias, from a checkpoint that stores them as `NAME.weight` and `NAME.bias`."""
     outputs, inputs = partition.outputs.items(), partition.inputs
-    weight = _stack([_read_rows(checkpoint, f"{prefix}{name}.weight", rows, inputs) for name, rows in outputs])
+    weights = [
+        Selection(f"{prefix}{name}.weight", (rows.size, inputs.size), rows.held, inputs.held) for name, rows in outputs
+    ]
+    weight = checkpoint.read_stacked(weights)
+    if missing := sum(rows.held.stop - rows.held.start for _, rows in outputs) - len(weight):
+        weight = F.pad(weight, (0, 0, 0, missing))
     if not partition.bias:
         return weight, None
-    return weight, _stack([checkpoint.read(f"{prefix}{name}.bias", (rows.size,), rows.held) for name, rows in outputs])
-
-
-def _read_rows(checkpoint: Checkpoint, name: str, rows: Split, columns: Split) -> Tensor:
-    start, stop = rows.held.start, rows.held.stop
-    weight = checkpoint.read(name, (rows.size, columns.size), slice(start, min(stop, rows.size)), columns.held)
-    missing = stop - start - len(weight)
-    return F.pad(weight, (0, 0, 0, missing)) if missing else weight
-
-
-def _stack(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]  # a copy of the embedding would raise the peak of memory
+    biases = [Selection(f"{prefix}{name}.bias", (rows.size,), rows.held) for name, rows in outputs]
+    return weight, checkpoint.read_stacked(biases)

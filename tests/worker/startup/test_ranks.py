@@ -100,8 +100,8 @@ def test_three_ranks_give_a_request_the_same_bits_in_any_batch(tmp_path):
 
 
 def test_a_rank_reads_only_its_share_of_the_weights(tiny, monkeypatch):
-    sizes, read = [], Checkpoint.read
-    monkeypatch.setattr(Checkpoint, "read", lambda *a, **k: (sizes.append((t := read(*a, **k)).numel()), t)[1])
+    sizes, read = [], Checkpoint.read_stacked
+    monkeypatch.setattr(Checkpoint, "read_stacked", lambda *a: (sizes.append((t := read(*a)).numel()), t)[1])
     monkeypatch.setattr(TPGroup, "all_reduce", lambda self, x: x)
     monkeypatch.setattr(TPGroup, "all_gather", lambda self, x, dim: x)
     load(EngineSettings(str(tiny)), TPGroup(1, 2))

@@ -52,6 +52,9 @@ class _NoWeights:
     def read(self, name, shape, rows=slice(None), columns=slice(None)):
         return torch.empty(shape, device="meta")[(rows, columns)[: len(shape)]]
 
+    def read_stacked(self, selections):
+        return torch.cat([self.read(*each) for each in selections])
+
 
 def meta_engine(model, device, dtype=torch.bfloat16, quantize="none"):
     with tempfile.TemporaryDirectory() as folder:
