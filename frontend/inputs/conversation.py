@@ -11,8 +11,11 @@ from ..structured.parsing.formats import END_THINK, HERMES, THINK
 from ..structured.parsing.parser import ParserConfig, ReasoningState
 from ..text.chat_template import ChatMessage, ChatTemplate, sentinel
 from .model import Model
+from .reshaping.effort import with_known_effort
 from .reshaping.repairs import fit_to_template
 from .reshaping.tool_specs import tool_specs
+
+_EFFORT_SYNONYMS = {"off": "none", "disabled": "none", "auto": None, "default": None}
 
 
 class Conversation(Struct, frozen=True):
@@ -34,8 +37,17 @@ def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
 
     Most templates know no levels of effort, so the effort also sets the switch for reasoning.
     """
+    effort = _EFFORT_SYNONYMS.get(effort or "", effort)
     switches = {"reasoning_effort": effort, **thinking_switches(effort != "none")} if effort else {}
     return {"add_generation_prompt": True, **switches, **given}
+
+
+def cap_if_off(conversation: Conversation, given: dict[str, Any]) -> int | None:
+    """A cap of 0 on reasoning if the request turns it off, since some templates have no switch.
+
+    A switch among the variables that the client has `given` is only a message to the template.
+    """
+    return 0 if conversation.variables.get("enable_thinking") is False and "enable_thinking" not in given else None
 
 
 def render(conversation: Conversation, model: Model, field: str) -> tuple[str, ParserConfig]:
@@ -45,7 +57,7 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
             f"{model.name} has no chat template. Use /v1/completions, or serve it with --chat-template.", field
         )
     call_formats, tools = model.call_formats or [HERMES], conversation.tools
-    variables = model.template_variables | conversation.variables
+    variables = with_known_effort(model.template_variables | conversation.variables, template)
     messages = fit_to_template(conversation.messages, tools.offered if tools else [], template, call_formats[0], field)
     past_calls = sum(len(message.tool_calls or ()) for message in conversation.messages)
     if tools and template.caps.tools:
