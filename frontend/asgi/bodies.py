@@ -30,7 +30,9 @@ EXPLAINED_BYTES = 256 * 2**10
 
 _DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
 
-_BAD_VALUE = re.compile(rb"NaN|Infinity|\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")  # a surrogate may be escaped or encoded
+_BAD_VALUE = re.compile(rb"NaN|Infinity|\xed[\xa0-\xbf]")  # the last is a surrogate that is encoded, and not escaped
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.(.+?)(?:\[\.\.\.\])?`$")  # how msgspec ends its messages
 _MISSING = re.compile(r"missing required field `(.+?)`")
@@ -58,14 +60,14 @@ def decode_body(
     if (brackets := raw.count(b"[") + raw.count(b"{")) > MAX_BRACKETS:
         raise BodyTooLarge(f"The body has {brackets} opening brackets and braces; the limit is {MAX_BRACKETS}.")
     try:
-        fields = msgspec.json.decode(raw, type=dict[str, Any])
+        fields = _decode_object(raw)
     except RecursionError as error:
         raise InvalidRequest(_DEPTH_RULE) from error
     except ValueError as error:
         message = f"The body must be a JSON object in UTF-8: {error}."
         raise _name_bad_value(raw, error) or InvalidRequest(message) from error
-    if brackets > MAX_DEPTH and _deeper(fields, MAX_DEPTH):
-        name = next(name for name, value in fields.items() if _deeper(value, MAX_DEPTH - 1))
+    if brackets > MAX_DEPTH and is_deeper(fields, MAX_DEPTH):
+        name = next(name for name, value in fields.items() if is_deeper(value, MAX_DEPTH - 1))
         raise InvalidRequest(f"`{name}` is too deep. {_DEPTH_RULE}", name)
     fields = {name: value for name, value in fields.items() if value is not None or name in nullable}
     for name, value in fields.items():
@@ -85,7 +87,21 @@ def convert(fields: object, shape: type[Body], place: str = "") -> Body:
         raise InvalidRequest(f"`{field}` is not valid. {_LOCATION.sub('', str(error))}.", field) from error
 
 
-def _deeper(value: object, depth: int) -> bool:
+def _decode_object(raw: bytes) -> dict[str, Any]:
+    """Decodes a JSON object, with U+FFFD for each escaped surrogate that lacks its other half.
+
+    JavaScript writes one when it cuts a text in the middle of an emoji, and then sends it again with every turn.
+    """
+    try:
+        return msgspec.json.decode(raw, type=dict[str, Any])
+    except ValueError:
+        if not re.search(rb"\\u[dD][89a-fA-F]", raw):
+            raise
+    unambiguous = raw.replace(rb"\\", rb"\u005c")  # so that every backslash starts an escape
+    return msgspec.json.decode(_LONE_SURROGATE.sub("\ufffd".encode(), unambiguous), type=dict[str, Any])
+
+
+def is_deeper(value: object, depth: int) -> bool:
     """Whether decoded JSON is nested more than `depth` deep.
 
     It walks a level at a time with `gc.get_referents`, which runs in C and finds nothing inside a string or a number.

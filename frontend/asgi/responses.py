@@ -11,9 +11,13 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.aggregator import aggregate
 from ..core.errors import RequestError
-from ..serving.dialect import ResponseWriter
+from ..serving.dialect import HeartbeatWriter, ResponseWriter
 from ..serving.generation import Generation
 
+HEARTBEAT_S = 5.0
+"""How often a silent stream gets a heartbeat. Proxies commonly close a connection that is silent for 60 s."""
+
+_COMMENT = b": keep-alive\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -48,6 +52,7 @@ class GenerationResponse(Response):
         self._make_writer = make_writer
         self._stream = stream
         self._engine_header = [(b"tokenyard-engine", b"simulated")] if simulated else []
+        self._silent = True  # nothing has been sent since the last check for a heartbeat
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
@@ -81,11 +86,32 @@ class GenerationResponse(Response):
         """Streams the events, with one write for all that are waiting. The last write also ends the response."""
         generation = self._generation
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._engine_header})
+        heartbeats = asyncio.create_task(self._send_heartbeats(send))
         try:
             while generation.events or generation.unfinished:
                 if not generation.events:
                     await generation.next_update()
                 elif (body := self._writer.stream(generation.take())) or not generation.unfinished:
+                    self._silent = False
                     await send({"type": "http.response.body", "body": body, "more_body": generation.unfinished > 0})
         except RequestError as error:
             await send({"type": "http.response.body", "body": self._writer.stream_failure(error)})
+        finally:
+            heartbeats.cancel()
+
+    async def _send_heartbeats(self, send: Send) -> None:
+        """Fills a stream's silences: in the queue, in prefill, in a failover, and while output is held back."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            if self._silent:
+                await send({"type": "http.response.body", "body": self._heartbeat(), "more_body": True})
+            self._silent = True
+
+    def _heartbeat(self) -> bytes:
+        """The dialect's own event if it has one, and otherwise a comment."""
+        has_output = "_writer" in vars(self)
+        if isinstance(self._writer, HeartbeatWriter):
+            return self._writer.heartbeat()
+        if not has_output:  # the fingerprint may yet change
+            del self._writer
+        return _COMMENT

@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-STATUSES = (400, 401, 403, 404, 405, 413, 429, 499, 500, 503)
+STATUSES = (400, 401, 403, 404, 405, 413, 426, 429, 499, 500, 503)
 """Every HTTP status that an error response can have."""
 
 
@@ -31,7 +31,7 @@ class Unsupported(InvalidRequest):
 class ContextOverflow(InvalidRequest):
     """A prompt for generation leaves no room for an answer in the model's context."""
 
-    code = "context_length_exceeded"
+    code: str = "context_length_exceeded"
 
     def __init__(self, limit: int, length: int, param: str, unit: str = "tokens") -> None:
         # LiteLLM recognises an overflow by the opening words, and LangChain by "prompt is too long".
@@ -87,9 +87,15 @@ class BodyTooLarge(RequestError):
     status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
 
 
+class UpgradeRequired(RequestError):
+    """The client asked for a WebSocket. On this status, and on no other, Codex changes to HTTP at once."""
+
+    status = HTTPStatus.UPGRADE_REQUIRED
+
+
 class Overloaded(RequestError):
     status = HTTPStatus.TOO_MANY_REQUESTS
-    code = "rate_limit_exceeded"
+    code: str = "rate_limit_exceeded"
 
     def __init__(self, message: str, retry_after_s: float) -> None:
         super().__init__(message)
@@ -103,20 +109,33 @@ class ClientLeft(RequestError):
 
 
 class WorkerFailed(RequestError):
+    """A worker failed on the request. As with `Unavailable`, the opening words tell clients to retry."""
+
     code = "worker_failed"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"Server error. {message}")
 
 
 class Unavailable(RequestError):
-    """No worker can serve the model now."""
+    """No worker can serve the model now.
+
+    In a stream there is no status to go by, so some clients decide whether to retry by the message's opening words.
+    """
 
     status = HTTPStatus.SERVICE_UNAVAILABLE
     code = "no_worker"
+    retry_after_s = 10.0
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"Service unavailable. {message}")
 
 
 class ModelReplaced(Unavailable):
     """The model's weights were replaced during the request, and no worker that can continue it is left."""
 
     code = "model_replaced"
+    retry_after_s = 1.0
 
     def __init__(self, model: str, identity: str, waited_s: float) -> None:
         super().__init__(

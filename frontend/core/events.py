@@ -120,6 +120,12 @@ class Finish(Struct, frozen=True):
     stop_string: str | None = None
     stop_token: int | None = None  # one of the request's own; never an end-of-sequence token
 
+    @property
+    def filled_context(self) -> bool:
+        """Whether the choice was cut off by the end of the context."""
+        length = self.usage.prompt_tokens + self.usage.completion_tokens
+        return self.reason is FinishReason.LENGTH and length >= self.max_model_len
+
 
 ContentDelta: TypeAlias = Text | Reasoning | ToolCall | Arguments
 Event: TypeAlias = ContentDelta | Prefilled | PromptDetails | UsageUpdate | Finish | Usage

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..core.errors import InvalidRequest
 from ..core.tools import Tool
 from ..structured.parsing.formats import END_THINK, THINK
 from ..structured.parsing.parser import ParserConfig
@@ -42,10 +41,7 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
     source = template.source if template else ""
     control = control_tokens(model.tokenizer, source)
     if not parse_special:
-        try:
-            messages = [_escaped(message, control, END_THINK in source, model) for message in conversation.messages]
-        except RecursionError as error:  # the body's own limit does not reach the JSON inside a string
-            raise InvalidRequest(f"`{field}` has a call whose arguments are nested too deeply.", field) from error
+        messages = [_escaped(message, control, END_THINK in source, model) for message in conversation.messages]
         if conversation.continues and model.reasoning_format:
             messages[-1] = _with_open_reasoning(conversation.messages[-1], messages[-1], control)
         shown = tools and replace(tools, offered=[_escaped_tool(tool, control) for tool in tools.offered])

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
@@ -31,6 +31,14 @@ class ResponseWriter(Protocol):
 
     def stream_failure(self, error: RequestError) -> bytes:
         """The server-sent events that end a stream which has failed after its headers were sent."""
+
+
+@runtime_checkable
+class HeartbeatWriter(Protocol):
+    """A `ResponseWriter` whose dialect has an event for a silent stream, and reports no fingerprint."""
+
+    def heartbeat(self) -> bytes:
+        """Server-sent events that show that the request is alive, and add nothing to the answer."""
 
 
 class ApiRequest(Protocol):

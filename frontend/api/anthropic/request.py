@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
@@ -10,15 +10,16 @@ from msgspec.structs import replace
 
 from ...asgi.bodies import convert, decode_body
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.ranges import CacheSalt, ParseSpecial, Share, StopStrings, Temperature, TopK
+from ...core.ranges import CacheSalt, ParseSpecial, StopStrings, Temperature, TopK
 from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
-from ...inputs.conversation import Conversation, template_variables, thinking_switches
+from ...inputs.conversation import Conversation, cap_if_off, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ...inputs.reshaping.messages import inline_late_instructions
 from ...structured.grammar.constraint import JsonSchema
-from ...text.chat_template import ChatMessage, PastCall, PastFunction
-from ..opaque import unpack
+from ...text.chat_template import ChatMessage
+from ..openai.reasoning import Budget, least_budget
+from .blocks import InputBlock, InputMessage, blocks_of, input_messages, joined_text
 from .writer import MessagesWriter
 
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -27,55 +28,13 @@ _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 The line changes with each request, so it is removed, or it would defeat the prefix cache.
 """
 
-
-class InputBlock(Struct, frozen=True):
-    """A text, thinking, tool_use or tool_result block."""
-
-    type: str
-    text: str = ""
-    thinking: str = ""
-    signature: str | None = None
-    id: str | None = None
-    name: str = ""
-    input: dict[str, Any] = field(default_factory=dict)
-    tool_use_id: str | None = None
-    is_error: bool | None = None
-    content: Any = None  # validated only for a tool result, since other blocks have other shapes here
-
-
-class _Result(Struct, frozen=True):
-    """A tool result's `content`, wrapped so that `convert` can validate it."""
-
-    content: str | list[InputBlock]
-
-
-class InputMessage(Struct, frozen=True):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[InputBlock]
-
-    def chat_messages(self, place: str) -> Iterator[ChatMessage]:
-        """Yields a `tool` message for each tool result, and then one message with the other blocks."""
-        texts, thoughts, calls, results = [], [], [], []
-        for index, block in enumerate(_blocks(self.content)):
-            match block.type:
-                case "thinking" | "redacted_thinking":
-                    thoughts.append(block.thinking or unpack(block.signature) or "")
-                case "tool_use" if self.role != "assistant":
-                    where = f"{place}[{index}]"
-                    raise InvalidRequest(f"`{where}` is a call, which only an assistant's message may have.", where)
-                case "tool_use":
-                    calls.append(PastCall(block.id, PastFunction(block.name, block.input)))
-                case "tool_result":
-                    inner = f"{place}[{index}].content"
-                    content = convert({"content": block.content or ""}, _Result, f"{place}[{index}]").content
-                    text = ("Error: " if block.is_error else "") + _joined(content, inner)
-                    results.append(ChatMessage("tool", text, tool_call_id=block.tool_use_id))
-                case _:
-                    texts.append(_text(block, f"{place}[{index}]"))
-        yield from results
-        if texts or calls or not results:
-            reasoning = "\n".join(thoughts) or None
-            yield ChatMessage(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls or None)
+_UNSUPPORTED: Mapping[str, Sequence[object]] = {
+    "compaction": [],
+    "container": [],
+    "mcp_servers": [[]],
+    "resumption": [{"type": "disabled"}],
+    "thread": [],
+}
 
 
 class InputTool(Struct, frozen=True):
@@ -99,6 +58,14 @@ class InputTool(Struct, frozen=True):
         return Tool.of(self.name, description, self.input_schema, self.strict)
 
 
+class ToolChange(Struct, frozen=True):
+    """The tool of a `tool_addition` or `tool_removal` block."""
+
+    type: str
+    name: str = ""
+    definition: InputTool | None = None
+
+
 class ToolUse(Struct, frozen=True):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -107,6 +74,7 @@ class ToolUse(Struct, frozen=True):
 
 class ThinkingConfig(Struct, frozen=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Budget | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
@@ -120,53 +88,75 @@ class OutputConfig(Struct, frozen=True):
     format: OutputFormat | None = None
 
 
+class ContextEdit(Struct, frozen=True):
+    type: str
+
+
+class ContextManagement(Struct, frozen=True):
+    edits: list[ContextEdit] | None = None
+
+
 class MessagesRequest(Struct, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool = False
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: str | list[InputBlock] = ""
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=-1, description="0 only fills the cache. -1 is no limit.")] | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
-    top_p: Share | None = None
+    top_p: Annotated[float, Meta(ge=-1, le=1, description="-1 keeps every token.")] | None = None
     stop_sequences: StopStrings | None = None
     tools: list[InputTool] = field(default_factory=list)
     tool_choice: ToolUse = ToolUse()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the former name of `output_config.format`
+    context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     parse_special: ParseSpecial = False
     cache_salt: CacheSalt = ""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        return decode_body(raw, cls, {"container": [], "mcp_servers": [[]]})
+        body = decode_body(raw, cls, _UNSUPPORTED)
+        if body.top_p is not None and -1 < body.top_p < 0:
+            raise InvalidRequest(f"`top_p` is {body.top_p}. Give 0 to 1, or -1 to keep every token.", "top_p")
+        for edit in body.context_management.edits or ():
+            if not edit.type.startswith("clear_thinking"):  # which templates do for themselves
+                message = f"This server does not support {edit.type} in `context_management`. Leave it out."
+                raise Unsupported(message, "context_management")
+        return body
 
     def conversation(self) -> Conversation:
-        blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in _blocks(self.system)]
-        system = _joined([block for block in blocks if block.text or block.type != "text"], "system")
+        blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in blocks_of(self.system)]
+        system = joined_text([block for block in blocks if block.text or block.type != "text"], "system", newest=True)
         history = [ChatMessage("system", system)] if system else []
-        for index, message in enumerate(self.messages):
-            history += message.chat_messages(f"messages[{index}].content")
+        if not (history := history + input_messages(self.messages)):
+            raise InvalidRequest("`messages` has nothing for the model to read.", "messages")
         switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
-        variables = template_variables(self.output_config.effort, switches | self.chat_template_kwargs)
-        return Conversation(inline_late_instructions(history), variables, self._toolset())
+        variables = template_variables(self._effort(), switches | self.chat_template_kwargs)
+        history = inline_late_instructions(history)
+        continues = history[-1].role == "assistant" and not history[-1].tool_calls
+        return Conversation(history, variables, self._toolset(), continues=continues)
 
     @property
     def skill(self) -> Skill:
         return "chat"
 
     def request(self, model: Model) -> Request:
-        if self.messages[-1].role == "assistant":
-            raise Unsupported("This server cannot continue an answer. End `messages` with a user's.", "messages")
+        conversation = self.conversation()
+        if conversation.messages[-1].tool_calls:  # its tokens can be counted, but it cannot be answered
+            raise InvalidRequest("`messages` ends with a `tool_use`. Add a message with its `tool_result`.", "messages")
+        budget = self.thinking.budget_tokens if self.thinking else None
+        top_p = 1.0 if self.top_p == -1 else self.top_p
         format = self.output_config.format or self.output_format
         return Request(
-            prompts=[self.conversation()],
+            prompts=[conversation],
             prompt_field="messages",
             parse_special=self.parse_special,
-            sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
-            max_tokens=self.max_tokens,
+            sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=top_p),
+            max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            thinking_budget=least_budget(cap_if_off(conversation, self.chat_template_kwargs), budget),
             stop_strings=self.stop_sequences and list(filter(None, self.stop_sequences)),
             cache_salt=self.cache_salt,
             constraint=JsonSchema("output_config.format", format.schema) if format else None,
@@ -176,26 +166,39 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
         display = self.thinking.display if self.thinking else None
         return MessagesWriter(model.name, shows_thinking=display in (None, "summarized"))
 
+    def _effort(self) -> str | None:
+        """The effort of the latest system message that sets one, or else the request's. `none` with thinking off."""
+        efforts = (message.output_config.effort for message in reversed(self.messages) if message.output_config)
+        effort = next(filter(None, efforts), self.output_config.effort)
+        if self.thinking:
+            return "none" if self.thinking.type == "disabled" else effort  # some templates have no other switch
+        # With thinking off, Claude Code leaves out `thinking` and still sends an effort.
+        is_claude_code = any(_BILLING.match(block.text) for block in blocks_of(self.system))
+        return "none" if effort and is_claude_code else effort
+
     def _toolset(self) -> Toolset | None:
+        """The request's `tools`, with the additions and removals that its messages make."""
         use = self.tool_choice
-        tools = [own for index, tool in enumerate(self.tools) if (own := tool.tool(f"tools[{index}]"))]
-        named = use.name if use.type == "tool" else None
+        tools = {own.name: own for index, tool in enumerate(self.tools) if (own := tool.tool(f"tools[{index}]"))}
         if use.type == "none":
             return None
+        withdrawn: set[str] = set()
+        for added, change, place in self._tool_changes():
+            if own := change.definition and change.definition.tool(f"{place}.definition"):
+                tools[own.name] = own
+            if own or change.type == "tool_reference":
+                (withdrawn.discard if added else withdrawn.add)(own.name if own else change.name)
         if self.tools and not tools:
             refuse_built_in([str(tool.type) for tool in self.tools])
-        return offer(tools, use.type == "any", named, not use.disable_parallel_tool_use)
+        offered = [tool for name, tool in tools.items() if name not in withdrawn]
+        named = use.name if use.type == "tool" else None
+        return offer(offered, use.type == "any", named, not use.disable_parallel_tool_use)
 
-
-def _blocks(content: str | list[InputBlock]) -> list[InputBlock]:
-    return [InputBlock("text", content)] if isinstance(content, str) else content
-
-
-def _joined(content: str | list[InputBlock], place: str) -> str:
-    return "\n".join(_text(block, f"{place}[{index}]") for index, block in enumerate(_blocks(content)))
-
-
-def _text(block: InputBlock, place: str) -> str:
-    if block.type != "text":
-        raise Unsupported(f"`{place}` is of type {block.type!r}, but this model takes only text.", place)
-    return block.text
+    def _tool_changes(self) -> Iterator[tuple[bool, ToolChange, str]]:
+        """Yields for each change whether it is an addition, its tool, and its path in the body."""
+        for index, message in enumerate(self.messages):
+            for number, block in enumerate(blocks_of(message.content)):
+                for each in block.tool_changes or [block]:
+                    if each.type in ("tool_addition", "tool_removal"):
+                        place = f"messages[{index}].content[{number}].tool"
+                        yield each.type == "tool_addition", convert(each.tool, ToolChange, place), place

@@ -14,7 +14,9 @@ from ...structured.parsing.values import decode
 from ..opaque import pack
 from ..parts import Frame, PartsWriter, new_id
 
-StopReason: TypeAlias = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "refusal"]
+StopReason: TypeAlias = Literal[
+    "end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded", "refusal"
+]
 
 _CUT_OFF: dict[FinishReason, StopReason] = {FinishReason.LENGTH: "max_tokens", FinishReason.CONTENT_FILTER: "refusal"}
 _ERROR_TYPES = {
@@ -39,8 +41,15 @@ class FaultBody(Struct, tag="error"):
     @classmethod
     def of(cls, error: RequestError) -> Self:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-        # Anthropic's clients recognise an overflow by these opening words.
-        return cls(Fault(kind, f"prompt is too long: {error}" if isinstance(error, ContextOverflow) else str(error)))
+        return cls(Fault(kind, _overflow_message(error) if isinstance(error, ContextOverflow) else str(error)))
+
+
+def _overflow_message(error: ContextOverflow) -> str:
+    """Anthropic's own words. Clients recognise the opening, and Claude Code sizes its compaction by the numbers."""
+    if error.tokens is None:
+        return f"prompt is too long: {error}"
+    # A prompt that fills the context exactly is refused too, since it leaves no room for an answer.
+    return f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
 
 
 class TextBlock(Struct, tag="text"):
@@ -108,6 +117,9 @@ class MessagesWriter(PartsWriter):
     def stream_failure(self, error: RequestError) -> bytes:
         return self._encode(("error", {"error": FaultBody.of(error).error}))
 
+    def heartbeat(self) -> bytes:
+        return self._encode(("ping", {}))
+
     def _begin(self, prefilled: Prefilled) -> Iterator[Frame]:
         usage = MessageUsage(prefilled.prompt_tokens - prefilled.cached_tokens, prefilled.cached_tokens)
         yield "message_start", {"message": OutputMessage(self._id, self._model, usage)}
@@ -160,4 +172,6 @@ class MessagesWriter(PartsWriter):
 def _stop_reason(finish: Finish) -> StopReason:
     if finish.called:
         return "tool_use"
+    if finish.filled_context:
+        return "model_context_window_exceeded"
     return _CUT_OFF.get(finish.reason, "end_turn" if finish.stop_string is None else "stop_sequence")

@@ -161,7 +161,7 @@ class NativeWriter:
             generation_settings=self._described_settings | {"n_ctx": finish.max_model_len},
             prompt=self._model.tokenizer.decode(finish.prompt),
             has_new_line="\n" in text.text or text.choice in self._multiline,
-            truncated=finish.reason is FinishReason.LENGTH and length >= finish.max_model_len,
+            truncated=finish.filled_context,
             stop_type=STOP_TYPES[finish.reason],
             stopping_word=finish.stop_string or "",
             tokens_cached=max(length - 1, usage.prompt_tokens),

@@ -9,11 +9,11 @@ from ...core.aggregator import Answer, Completed
 from ...core.errors import InvalidRequest
 from ...core.events import ContentDelta, DecodedToken, Finish, Reasoning, ScoredToken, Text
 from ...core.ranges import ParseSpecial
-from ...inputs.conversation import Conversation, template_variables, thinking_switches
+from ...inputs.conversation import Conversation, cap_if_off, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ..timings import Timings
-from .messages import Message
+from .messages import Message, chat_messages
 from .reasoning import ReasoningOptions, ThinkingOptions, thinking_switch
 from .request import Alternatives, MaxTokens, OpenAIRequest
 from .tools import MessageToolCall, ToolChoice, toolset
@@ -74,7 +74,7 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` leaves the last message open, so `add_generation_prompt` must be false."
             raise InvalidRequest(message, "continue_final_message")
-        history = [message.chat_message(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        history = chat_messages(self.messages)
         given = {"add_generation_prompt": self.add_generation_prompt is not False}
         if (switch := thinking_switch(self.enable_thinking, self.thinking, self.reasoning)) is not None:
             given |= thinking_switches(switch)
@@ -102,13 +102,9 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
         return ChatWriter(model.name, fingerprint, self._writer_options())
 
     def _budgets(self, conversation: Conversation) -> list[int | None]:
-        """The caps on reasoning. Turning it off is a cap of 0 too, since some templates have no switch."""
-        off = (
-            conversation.variables.get("enable_thinking") is False
-            and "enable_thinking" not in self.chat_template_kwargs
-        )
+        """The caps on reasoning."""
         of_thinking = None if isinstance(self.thinking, bool) else self.thinking.budget_tokens
-        return [0 if off else None, of_thinking, self.reasoning.max_tokens]
+        return [cap_if_off(conversation, self.chat_template_kwargs), of_thinking, self.reasoning.max_tokens]
 
 
 class TopLogprob(Struct):

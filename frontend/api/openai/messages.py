@@ -2,14 +2,14 @@
 
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct
+from msgspec import Struct
 
-from ...core.errors import InvalidRequest, Unsupported
-from ...structured.parsing.values import decode
-from ...text.chat_template import ChatMessage, PastCall, PastFunction
+from ...core.errors import InvalidRequest
+from ...text.chat_template import ChatMessage, PastCall
+from ..history import newest_index, past_call, unreadable
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_THOUGHTS = ("thinking", "reasoning")
+_REASONING_PARTS = ("thinking", "reasoning")
 
 
 class ContentPart(Struct, frozen=True):
@@ -29,12 +29,25 @@ class ReasoningDetail(Struct, frozen=True):
 
 class FunctionCall(Struct, frozen=True):
     name: str
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class CustomCall(Struct, frozen=True):
+    name: str
+    input: str
 
 
 class ToolCall(Struct, frozen=True):
-    function: FunctionCall
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
     id: str | None = None
+
+    def past_call(self, field: str) -> PastCall:
+        if self.function:
+            return past_call(self.id, self.function.name, self.function.arguments)
+        if self.custom:
+            return past_call(self.id, self.custom.name, {"input": self.custom.input})
+        raise InvalidRequest(f"`{field}.function` is missing.", f"{field}.function")
 
 
 class Message(Struct, frozen=True):
@@ -51,64 +64,58 @@ class Message(Struct, frozen=True):
     refusal: str | None = None
     audio: Any = None
 
-    def chat_message(self, field: str) -> ChatMessage:
+    def chat_message(self, field: str, newest: bool) -> ChatMessage:
         """Converts the message. `field` is its path in the body, for errors."""
-        calls = [past_call(call.id, call.function) for call in self.tool_calls or []]
-        calls += [past_call(None, self.function_call)] if self.function_call and not calls else []
+        sent = self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+        calls = [call.past_call(f"{field}.tool_calls[{index}]") for index, call in enumerate(sent)]
         if calls and self.role != "assistant":
             raise InvalidRequest(f"`{field}` has calls, which only an assistant's message may have.", field)
-        if self.audio is not None:
-            raise Unsupported(f"`{field}` has audio, but this model takes only text.", f"{field}.audio")
+        role = "tool" if self.role == "function" else self.role
+        if self.content is None and role not in ("assistant", "tool"):
+            raise InvalidRequest(f"`{field}.content` is missing.", f"{field}.content")
+        text = joined_text(self.content or "", f"{field}.content", newest and role != "tool")
+        audio = None if self.audio is None else unreadable("audio", f"{field}.audio", newest)
         return ChatMessage(
-            role="tool" if self.role == "function" else self.role,
-            content="\n".join(filter(None, [self._text(f"{field}.content"), self.refusal])),
+            role=role,
+            content="\n".join(filter(None, [text, self.refusal, audio])),
             name=self.name,
             reasoning_content=self._reasoning(f"{field}.content") or None,
             tool_calls=calls or None,
             tool_call_id=self.tool_call_id,
         )
 
-    def _text(self, field: str) -> str:
-        if self.content is None and self.role != "assistant":
-            raise InvalidRequest(f"`{field}` is missing. Only an assistant's message may have none.", field)
-        return joined_text(self.content or "", field)
-
     def _reasoning(self, field: str) -> str:
         """The reasoning, from the first of the places where clients put it. Some fill in several."""
         details = self.reasoning_details or self.thinking_blocks or ()
-        parts = [part for part in self.content if part.type in _THOUGHTS] if isinstance(self.content, list) else []
+        parts = self.content if isinstance(self.content, list) else []
+        thoughts = [part.thinking or part.text or "" for part in parts if part.type in _REASONING_PARTS]
         return (
             self.reasoning_content
             or self.reasoning
             or "".join(detail.text or detail.summary or detail.thinking or "" for detail in details)
-            or "\n".join(joined_text(part.thinking or part.text or "", field) for part in parts)
+            or "\n".join(joined_text(thought, field) for thought in thoughts)
         )
 
 
-def joined_text(content: str | list[ContentPart], field: str) -> str:
-    """The text of a message's content, with its parts joined by newlines. A part that is not text is refused."""
+def chat_messages(messages: list[Message]) -> list[ChatMessage]:
+    """Converts a request's `messages`."""
+    newest = newest_index([message.role for message in messages])
+    return [message.chat_message(f"messages[{index}]", index == newest) for index, message in enumerate(messages)]
+
+
+def joined_text(content: str | list[ContentPart], field: str, newest: bool = False) -> str:
+    """The text of a message's content, with its parts joined by newlines, and without its reasoning."""
     if isinstance(content, str):
         return content
-    said = [(index, part) for index, part in enumerate(content) if part.type not in _THOUGHTS]
-    return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in said)
+    said = [(index, part) for index, part in enumerate(content) if part.type not in _REASONING_PARTS]
+    return "\n".join(_part_text(part, f"{field}[{index}]", newest) for index, part in said)
 
 
-def _part_text(part: ContentPart, field: str) -> str:
+def _part_text(part: ContentPart, field: str, newest: bool) -> str:
     if part.type == "refusal" and part.refusal is not None:
         return part.refusal
     if part.type not in _TEXT_PARTS:
-        raise Unsupported(f"`{field}` is of type {part.type!r}, but this model takes only text.", field)
+        return unreadable(part.type, field, newest)
     if part.text is None:
         raise InvalidRequest(f"`{field}.text` is missing.", f"{field}.text")
     return part.text
-
-
-def past_call(call_id: str | None, function: FunctionCall) -> PastCall:
-    """Converts a tool call in the history, with its arguments parsed.
-
-    A client may send back a malformed or cut-off call. Templates need an object, so such arguments are wrapped in one.
-    """
-    arguments = decode(function.arguments or "{}")
-    if arguments is UNSET:
-        arguments = {"invalid_json": function.arguments}
-    return PastCall(call_id, PastFunction(function.name, arguments))

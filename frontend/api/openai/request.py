@@ -1,4 +1,4 @@
-"""The request fields that chat and text completions share, with their limits."""
+"""The request fields that OpenAI's routes for generation share, with their limits."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
@@ -58,8 +58,8 @@ class StreamOptions(Struct, frozen=True):
     continuous_usage_stats: Annotated[bool, Meta(description="With `include_usage`, in every chunk.")] | None = None
 
 
-class OpenAIRequest(Struct, frozen=True, kw_only=True):
-    """The base of the bodies of `/v1/chat/completions` and `/v1/completions`."""
+class SamplingRequest(Struct, frozen=True, kw_only=True):
+    """The fields that say how to sample an answer and when to end it, which `/v1/responses` takes too."""
 
     unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         "structural_tag": [],
@@ -82,8 +82,6 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     seed: Annotated[Seed, Meta(description="-1 is a random seed.")] | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
@@ -96,8 +94,6 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
     allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
     bad_words: Annotated[list[_ShortText], Meta(max_length=MAX_BAD_WORDS)] = []
     thinking_token_budget: Budget | None = None
-    max_completion_tokens: MaxTokens | None = None
-    n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
     min_tokens: Count | None = None
     ignore_eos: bool = False
     stop: StopString | StopStrings | None = None
@@ -106,26 +102,64 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
     repetition_detection: RepetitionLimits = RepetitionLimits()
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, description="-1 fits the context.")] | None = None
     truncation_side: Literal["left", "right"] = "left"
-    logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGPROB_TOKENS)] = []
-    prompt_logprobs: Alternatives | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    return_prompt_text: bool = False
     request_id: _ShortText | None = None
     stream_interval: Annotated[int, Meta(ge=1)] = 1
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        return decode_body(raw, cls, cls.unsupported, cls.nullable)
+
+    def _truncation(self) -> Truncation | None:
+        if (tokens := self.truncate_prompt_tokens) == 0:
+            message = "`truncate_prompt_tokens` is 0, which would leave no prompt. Give at least 1, or -1 to fit it in."
+            raise InvalidRequest(message, "truncate_prompt_tokens")
+        return None if tokens is None else Truncation(None if tokens == -1 else tokens, self.truncation_side)
+
+    def _request(self, model: Model, budgets: Sequence[int | None] = (), **route_fields: Any) -> Request:
+        """Builds the `Request` from the shared fields, and the subclass's own thinking `budgets` and `route_fields`."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Request(
+            sampling=model.sampling_with(**{field: getattr(self, field) for field in _SAMPLING_FIELDS}),
+            seed=None if self.seed == -1 else self.seed,
+            add_special_tokens=self.add_special_tokens,
+            truncation=self._truncation(),
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            stop_strings=stops and list(filter(None, stops)),
+            stop_tokens=self.stop_token_ids,
+            keeps_stop=self.include_stop_str_in_output,
+            repetition=self.repetition_detection if self.repetition_detection.max_pattern_size else None,
+            allowed_tokens=self.allowed_token_ids,
+            bad_words=self.bad_words,
+            thinking_budget=least_budget(self.thinking_token_budget, *budgets),
+            stream_interval=self.stream_interval,
+            skip_special_tokens=self.skip_special_tokens,
+            cache_salt=self.cache_salt,
+            **route_fields,
+        )
+
+
+class OpenAIRequest(SamplingRequest, frozen=True, kw_only=True):
+    """The base of the bodies of `/v1/chat/completions` and `/v1/completions`."""
+
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    max_completion_tokens: MaxTokens | None = None
+    n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
+    logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGPROB_TOKENS)] = []
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_prompt_text: bool = False
     response_format: ResponseFormat = ResponseFormat("text")
     structured_outputs: StructuredOutputs = _UNSTRUCTURED
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
     guided_choice: Texts | None = None
     guided_grammar: str | None = None
-
-    @classmethod
-    def decode(cls, raw: bytes) -> Self:
-        return decode_body(raw, cls, cls.unsupported, cls.nullable)
 
     @property
     def alternatives(self) -> int | None:
@@ -143,12 +177,6 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
             )
         limit = max_tokens if self.n_predict is None else self.n_predict
         return None if limit == -1 else limit
-
-    def _truncation(self) -> Truncation | None:
-        if (tokens := self.truncate_prompt_tokens) == 0:
-            message = "`truncate_prompt_tokens` is 0, which would leave no prompt. Give at least 1, or -1 to fit it in."
-            raise InvalidRequest(message, "truncate_prompt_tokens")
-        return None if tokens is None else Truncation(None if tokens == -1 else tokens, self.truncation_side)
 
     def _writer_options(self) -> WriterOptions:
         return WriterOptions(
@@ -168,36 +196,20 @@ class OpenAIRequest(Struct, frozen=True, kw_only=True):
         return constraints
 
     def _request(self, model: Model, budgets: Sequence[int | None] = (), **route_fields: Any) -> Request:
-        """Builds the `Request` from the shared fields, and the subclass's own thinking `budgets` and `route_fields`."""
         if self.logprob_token_ids and self.alternatives is None:
             raise InvalidRequest("`logprob_token_ids` needs `logprobs` to be set.", "logprob_token_ids")
         options = self.stream_options
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Request(
-            sampling=model.sampling_with(**{field: getattr(self, field) for field in _SAMPLING_FIELDS}),
-            seed=None if self.seed == -1 else self.seed,
+        return super()._request(
+            model,
+            budgets,
             n=self.n,
-            add_special_tokens=self.add_special_tokens,
-            truncation=self._truncation(),
-            min_tokens=self.min_tokens,
-            ignore_eos=self.ignore_eos,
-            stop_strings=stops and list(filter(None, stops)),
-            stop_tokens=self.stop_token_ids,
-            keeps_stop=self.include_stop_str_in_output,
-            repetition=self.repetition_detection if self.repetition_detection.max_pattern_size else None,
-            allowed_tokens=self.allowed_token_ids,
-            bad_words=self.bad_words,
-            thinking_budget=least_budget(self.thinking_token_budget, *budgets),
             logprobs=self.alternatives,
             logprob_tokens=list(dict.fromkeys(self.logprob_token_ids)),
             prompt_logprobs=self.prompt_logprobs,
             report_tokens=self.return_token_ids,
             report_prompt_tokens=self.return_token_ids,
             report_prompt_text=self.return_prompt_text,
-            stream_interval=self.stream_interval,
             running_usage=bool(self.stream and options.include_usage and options.continuous_usage_stats),
-            skip_special_tokens=self.skip_special_tokens,
-            cache_salt=self.cache_salt,
             constraint=at_most_one(self._constraints()),
             **route_fields,
         )

@@ -9,25 +9,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ....protocol.generation import FinishReason
-from ...core.aggregator import Answer
-from ...core.errors import InvalidRequest, RequestError
+from ...core.aggregator import Answer, join
+from ...core.errors import ContextOverflow, InvalidRequest, Overloaded, RequestError
 from ...core.events import ContentDelta, Finish, Prefilled, Reasoning, ToolCall, Usage
 from ...structured.parsing.values import decode
 from ..opaque import pack
 from ..parts import Frame, PartsWriter, new_id
+from .response_tools import Target
 from .writer import CompletionTokensDetails
 
 ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
 
 _INCOMPLETE = {FinishReason.LENGTH: "max_output_tokens", FinishReason.CONTENT_FILTER: "content_filter"}
-
-
-class Target(Struct, frozen=True):
-    """The client's own name and kind for a tool, which the model was shown as a plain function."""
-
-    name: str
-    namespace: str | None = None
-    custom: bool = False
 
 
 class OutputText(Struct, tag="output_text"):
@@ -76,7 +69,12 @@ class CustomCallItem(Struct, tag="custom_tool_call", omit_defaults=True):
     namespace: str | None = None
 
 
-Item: TypeAlias = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem
+class CompactionItem(Struct, tag="compaction"):
+    id: str
+    encrypted_content: str
+
+
+Item: TypeAlias = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CompactionItem
 
 
 class InputTokensDetails(Struct):
@@ -110,7 +108,7 @@ class ResponseError(Struct):
 
 class ResponseObject(Struct, tag_field="object", tag="response"):
     echoed: ClassVar = (
-        *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+        *("instructions", "metadata", "parallel_tool_calls", "reasoning"),
         *("temperature", "text", "tool_choice", "tools", "top_p"),
     )
 
@@ -152,10 +150,12 @@ class ResponsesWriter(PartsWriter):
         super().__init__()
         self._has_summary = summary is not False
         self._streams_content = summary is not True
-        self._response = ResponseObject(new_id("resp"), int(time.time()), model, **echoed)
+        self._response = ResponseObject(created_at=int(time.time()), model=model, **echoed)
         self._targets = targets
         self._item_prefix = new_id("item")
         self._numbers = itertools.count()
+        self._created = False  # whether `response.created` has been sent
+        self._done: list[Item] = []
 
     def whole(self, answer: Answer) -> ResponseObject:
         (choice,) = answer.choices
@@ -172,21 +172,39 @@ class ResponsesWriter(PartsWriter):
         )
 
     def stream_failure(self, error: RequestError) -> bytes:
-        code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
-        failed = replace(self._response, status="failed", error=ResponseError(code, str(error)))
-        opening = [] if self._events else self._lifecycle()
-        return b"".join(map(self._encode, [*opening, ("response.failed", {"response": failed})]))
+        return b"".join(map(self._encode, [*self._opening(), self._failure(error)]))
+
+    def heartbeat(self) -> bytes:
+        """Repeats `response.in_progress`, since Codex's idle timer takes no notice of a comment.
+
+        The event has the output so far, because a client may replace its own copy of the response with this one.
+        """
+        response = replace(self._response, output=[*self._done, *self._open_items()])
+        return b"".join(map(self._encode, self._opening() or [("response.in_progress", {"response": response})]))
 
     def _encode(self, frame: Frame) -> bytes:
         kind, members = frame
         return super()._encode((kind, {"sequence_number": next(self._numbers), **members}))
 
-    def _lifecycle(self) -> list[Frame]:
-        """The two events that open every stream."""
-        return [(f"response.{stage}", {"response": self._response}) for stage in ("created", "in_progress")]
+    def _opening(self) -> list[Frame]:
+        """The two events that open every stream, or none if they have been sent."""
+        stages, self._created = () if self._created else ("created", "in_progress"), True
+        return [(f"response.{stage}", {"response": self._response}) for stage in stages]
+
+    def _failure(self, error: RequestError) -> Frame:
+        code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
+        if isinstance(error, ContextOverflow | Overloaded):
+            code = error.code
+        failed = replace(self._response, status="failed", error=ResponseError(code, str(error)))
+        return "response.failed", {"response": failed}
+
+    def _open_items(self) -> list[Item]:
+        """The open item, if there is one, as far as it has been streamed."""
+        items = [self._item(self._index, part, "in_progress") for part in join(self._part)]
+        return [replace(item, input="") if isinstance(item, CustomCallItem) else item for item in items]
 
     def _begin(self, prefilled: Prefilled) -> Iterator[Frame]:
-        yield from self._lifecycle()
+        yield from self._opening()
 
     def _open(self, first: ContentDelta) -> Iterator[Frame]:
         match item := self._item(self._index, replace(first, text=""), "in_progress"):
@@ -230,6 +248,7 @@ class ResponsesWriter(PartsWriter):
             case CustomCallItem():
                 yield self._item_event("custom_tool_call_input.delta", delta=item.input)
                 yield self._item_event("custom_tool_call_input.done", input=item.input)
+        self._done.append(item)
         yield "response.output_item.done", {"output_index": self._index, "item": item}
 
     def _end(self, answer: Answer) -> Iterator[Frame]:

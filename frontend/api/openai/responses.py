@@ -1,114 +1,30 @@
 """The body of `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from ...asgi.bodies import convert, decode_body
+from ...asgi.bodies import convert
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.ranges import CacheSalt, ParseSpecial, Seed, Share, Temperature
-from ...core.tools import MAX_NAME_CHARS, Schema, Tool, offer, refuse_built_in
-from ...inputs.conversation import Conversation, template_variables
+from ...core.ranges import ParseSpecial
+from ...inputs.conversation import Conversation, cap_if_off, template_variables
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ...inputs.reshaping.messages import inline_late_instructions
-from ...text.chat_template import ChatMessage, PastCall, PastFunction
-from ..opaque import unpack
+from ...serving.dialect import ResponseWriter
+from ...structured.grammar.constraint import Constraint
+from ...text.chat_template import ChatMessage
+from ..parts import new_id
+from .compaction import MAX_SUMMARY_TOKENS, CompactedWriter, CompactionWriter, summarising
 from .formats import ResponseFormat
-from .messages import ContentPart, FunctionCall, joined_text, past_call
-from .response_items import ResponseObject, ResponsesWriter, Target
+from .request import MaxTokens, SamplingRequest
+from .response_input import InputItem, input_messages
+from .response_items import ResponseObject, ResponsesWriter
+from .response_tools import ResponseToolChoice, ToolCatalog, ToolUpdate
 
-_UNSUPPORTED: Mapping[str, Sequence[object]] = {
-    "previous_response_id": [],
-    "conversation": [],
-    "prompt": [],
-    "background": [False],
-    "truncation": ["disabled"],
-    "top_logprobs": [0],
-    "response_format": [{"type": "text"}],
-    "structured_outputs": [{}],
-    **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
-}
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class InputItem(Struct, frozen=True):
-    """One item of `input`: a message, reasoning, a tool call or a tool call's output."""
-
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[ContentPart] | None = None
-    summary: list[ContentPart] | None = None
-    encrypted_content: str | None = None
-    call_id: str | None = None
-    name: str = ""
-    namespace: str | None = None
-    arguments: str | None = None
-    input: str = ""
-    output: str | list[ContentPart] = ""
-
-    def chat_message(self, place: str) -> ChatMessage:
-        name = _qualified(self.namespace, self.name)
-        match self.type:
-            case "message" if self.role and self.content is not None:
-                return ChatMessage(self.role, joined_text(self.content, f"{place}.content"))
-            case "message":
-                raise InvalidRequest(f"`{place}` is a message, and needs a `role` and `content`.", place)
-            case "reasoning":
-                shown = joined_text(self.content or self.summary or "", f"{place}.content")
-                return ChatMessage("assistant", "", reasoning_content=unpack(self.encrypted_content) or shown)
-            case "function_call":
-                call = past_call(self.call_id, FunctionCall(name, self.arguments))
-                return ChatMessage("assistant", "", tool_calls=[call])
-            case "custom_tool_call":
-                call = PastCall(self.call_id, PastFunction(name, {"input": self.input}))
-                return ChatMessage("assistant", "", tool_calls=[call])
-            case "function_call_output" | "custom_tool_call_output":
-                return ChatMessage("tool", joined_text(self.output, f"{place}.output"), tool_call_id=self.call_id)
-        raise Unsupported(f"This server does not support `{place}`, which is of type {self.type!r}.", place)
-
-
-class CustomFormat(Struct, frozen=True):
-    definition: str | None = None
-
-
-class ResponseTool(Struct, frozen=True):
-    type: str
-    name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""  # limited, as a namespace's name is in each tool's
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool | None = None
-    format: CustomFormat | None = None
-    tools: "list[ResponseTool] | None" = None
-
-    def functions(self, namespace: str | None = None) -> Iterator[tuple[Tool, Target]]:
-        """Yields this tool, or each in this namespace, as a function for the model and the client's name for it.
-
-        A custom tool becomes a function of one string. A built-in tool, which OpenAI would run itself, is left out.
-        """
-        name, target = _qualified(namespace, self.name), Target(self.name, namespace, self.type == "custom")
-        match self.type:
-            case "function":
-                yield Tool.of(name, self.description, self.parameters, self.strict), target
-            case "custom":
-                definition = self.format.definition if self.format else None
-                grammar = definition and f"Its input's grammar:\n{definition}"
-                yield Tool.of(name, "\n".join(filter(None, [self.description, grammar])), _FREE_TEXT, False), target
-            case "namespace":
-                about = self.description and f"About {self.name}: {self.description}"
-                for tool in self.tools or ():
-                    # Only the first tool gets the namespace's description, to keep the prompt short.
-                    if about and tool.type in ("function", "custom"):
-                        tool, about = replace(tool, description=f"{tool.description or ''}\n{about}".lstrip()), None
-                    yield from tool.functions(self.name)
-
-
-class NamedTool(Struct, frozen=True):
-    type: Literal["function", "custom"]
-    name: str
-    namespace: str | None = None
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class TextConfig(Struct, frozen=True):
@@ -118,70 +34,153 @@ class TextConfig(Struct, frozen=True):
 class ReasoningConfig(Struct, frozen=True):
     effort: str | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None  # the former name of `summary`
 
 
-class ResponsesRequest(Struct, frozen=True, kw_only=True):
-    model: str | None = None
-    stream: bool = False
+class PromptCacheOptions(Struct, frozen=True):
+    prewarm: Annotated[bool, Meta(description="Fills the prefix cache, and generates nothing.")] | None = None
+
+
+class _AddedTools(Struct, frozen=True):
+    """An item's `tools`, wrapped so that `convert` can validate them."""
+
+    tools: list[dict[str, Any]]
+
+
+class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
+        **SamplingRequest.unsupported,
+        "previous_response_id": [],
+        "previous_input_messages": [[]],
+        "enable_response_messages": [False],
+        "conversation": [],
+        "prompt": [],
+        "background": [False],
+        "context_management": [[]],
+        "moderation": [],
+        "truncation": ["disabled"],
+        "top_logprobs": [0],
+        "response_format": [{"type": "text"}],
+        "structured_outputs": [{}],
+        **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
+    }
+
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    seed: Seed | None = None
-    temperature: Temperature | None = None
-    top_p: Share | None = None
+    max_output_tokens: MaxTokens | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})  # a dict, to be echoed
     reasoning: ReasoningConfig = ReasoningConfig()
+    include_reasoning: bool = True
+    include: list[str] = field(default_factory=list)
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
     metadata: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     parse_special: ParseSpecial = False
-    cache_salt: CacheSalt = ""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
-        return decode_body(raw, cls, _UNSUPPORTED)
+        body = super().decode(raw)
+        if body.max_output_tokens == 0:
+            raise InvalidRequest("`max_output_tokens` is 0. Give at least 1, or -1 for no limit.", "max_output_tokens")
+        if _LOGPROBS in body.include:
+            raise Unsupported(f"`include` has {_LOGPROBS}, but only chat completions have logprobs.", "include")
+        if any(item.type == "compaction_trigger" for item in body._items[:-1]):
+            raise InvalidRequest("A `compaction_trigger` must be the last item of `input`.", "input")
+        return body
 
     @property
     def skill(self) -> Skill:
         return "chat"
 
+    def conversation(self) -> Conversation:
+        system = [ChatMessage("system", self.instructions)] if self.instructions else []
+        if not (history := inline_late_instructions(system + input_messages(self._items))):
+            raise InvalidRequest("`input` has no item for the model to read.", "input")
+        if self._compacts:
+            return summarising(history, self.chat_template_kwargs)
+        efforts = [convert(value, ReasoningConfig, place).effort for value, place in self._updates("reasoning")]
+        effort = next(filter(None, reversed(efforts)), self.reasoning.effort)
+        toolset = self._catalog().toolset(self.tool_choice, self.parallel_tool_calls)
+        return Conversation(history, template_variables(effort, self.chat_template_kwargs), toolset)
+
     def request(self, model: Model) -> Request:
-        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        history = [ChatMessage("system", self.instructions)] if self.instructions else []
-        history += [item.chat_message(f"input[{index}]") for index, item in enumerate(items)]
-        choice, tools = self.tool_choice, [tool for tool, _ in self._functions()]
-        named = _qualified(choice.namespace, choice.name) if isinstance(choice, NamedTool) else None
-        built_in = [tool["type"] for tool in self.tools if tool["type"] != "namespace"]
-        if built_in and not tools and choice != "none":
-            refuse_built_in(built_in)
-        toolset = None if choice == "none" else offer(tools, choice == "required", named, self.parallel_tool_calls)
-        variables = template_variables(self.reasoning.effort, self.chat_template_kwargs)
-        text_format = convert(self.text, TextConfig, "text").format
-        return Request(
-            prompts=[Conversation(inline_late_instructions(history), variables, toolset)],
+        conversation = self.conversation()
+        max_tokens = self._max_tokens or (MAX_SUMMARY_TOKENS if self._compacts else None)
+        return self._request(
+            model,
+            budgets=[cap_if_off(conversation, self.chat_template_kwargs)],
+            prompts=[conversation],
             prompt_field="input",
             parse_special=self.parse_special,
-            sampling=model.sampling_with(temperature=self.temperature, top_p=self.top_p),
-            seed=self.seed,
-            max_tokens=self.max_output_tokens,
-            cache_salt=self.cache_salt,
-            constraint=text_format.constraint("text.format") if text_format else None,
+            max_tokens=0 if self.prompt_cache_options.prewarm else max_tokens,
+            include_reasoning=self.include_reasoning,
+            constraint=None if self._compacts else self._constraint(),
         )
 
-    def writer(self, model: Model, fingerprint: str) -> ResponsesWriter:
+    def writer(self, model: Model, fingerprint: str) -> ResponseWriter:
+        if self._compacts:
+            return CompactionWriter(model.name, self._echoed())
+        asked = self.reasoning.summary or self.reasoning.generate_summary
+        summary = None if asked is None else asked != "none"
+        return ResponsesWriter(model.name, self._echoed(), self._catalog().targets, summary)
+
+    @property
+    def _items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @property
+    def _compacts(self) -> bool:
+        return self._items[-1].type == "compaction_trigger"
+
+    @property
+    def _max_tokens(self) -> int | None:
+        return None if self.max_output_tokens == -1 else self.max_output_tokens
+
+    def _echoed(self) -> dict[str, Any]:
+        """The members of the response that come from the request, with only values that OpenAI's SDKs can read."""
         echoed = {name: getattr(self, name) for name in ResponseObject.echoed}
-        summary = self.reasoning.summary
-        if summary == "none":  # the SDKs have no such value to read it into
+        echoed |= {"id": self.request_id or new_id("resp"), "max_output_tokens": self._max_tokens}
+        if self.tool_choice == "any":
+            echoed["tool_choice"] = "required"
+        if self.reasoning.summary == "none":
             echoed["reasoning"] = replace(self.reasoning, summary=None)
-        targets = {tool.name: target for tool, target in self._functions()}
-        return ResponsesWriter(model.name, echoed, targets, None if summary is None else summary != "none")
+        return echoed
 
-    def _functions(self) -> Iterator[tuple[Tool, Target]]:
-        for index, tool in enumerate(self.tools):
-            yield from convert(tool, ResponseTool, f"tools[{index}]").functions()
+    def _updates(self, name: str) -> list[tuple[object, str]]:
+        """The values, and their paths, that `configuration_update` items give the field `name`, in order."""
+        updates = [(index, item) for index, item in enumerate(self._items) if item.type == "configuration_update"]
+        return [(value, f"input[{index}].{name}") for index, item in updates if (value := getattr(item, name))]
+
+    def _constraint(self) -> Constraint | None:
+        text, place = [(self.text, "text"), *self._updates("text")][-1]
+        text_format = convert(text, TextConfig, place).format
+        return text_format.constraint(f"{place}.format") if text_format else None
+
+    def _catalog(self) -> ToolCatalog:
+        catalog = ToolCatalog()
+        catalog.define(self.tools, "tools")
+        for index, item in enumerate(self._items):
+            if item.tools and item.type in ("additional_tools", "tool_search_output"):
+                place = f"input[{index}]"
+                catalog.define(convert({"tools": item.tools}, _AddedTools, place).tools, f"{place}.tools")
+            elif item.tools and item.type == "configuration_update":
+                catalog.update(convert(item.tools, ToolUpdate, f"input[{index}].tools"))
+        return catalog
 
 
-def _qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+class CompactRequest(ResponsesRequest, frozen=True, kw_only=True):
+    """The body of `/v1/responses/compact`. Its answer has the messages that are not the model's, and the summary."""
+
+    stream: Literal[False] = False
+
+    def writer(self, model: Model, fingerprint: str) -> ResponseWriter:
+        retained = [item for item in self._items if item.kind == "message" and item.role != "assistant"]
+        messages = [message for item in retained for message in item.chat_messages("input", newest=False)]
+        return CompactedWriter(model.name, self._echoed(), messages)
+
+    @property
+    def _compacts(self) -> bool:
+        return True

@@ -8,13 +8,15 @@ from msgspec import Struct
 
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
+from ...core.errors import UpgradeRequired
 from ...inputs.model import Skill
 from ...serving.generation import server_name
 from ..service import Service
 from .chat import ChatChunk, ChatCompletion, ChatRequest
+from .compaction import CompactedResponse
 from .completions import Completion, CompletionRequest
 from .response_items import ResponseObject
-from .responses import ResponsesRequest
+from .responses import CompactRequest, ResponsesRequest
 
 
 class ModelEntry(Struct, tag_field="object", tag="model"):
@@ -54,6 +56,15 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def responses(http: HttpRequest) -> Response:
         """Answers a conversation with a list of items, and stores nothing."""
         return await service.generate(http, ResponsesRequest.decode)
+
+    @app.post("/v1/responses/compact", openapi_extra=schemas.operation(CompactedResponse, CompactRequest))
+    async def compact(http: HttpRequest) -> Response:
+        """Has the model summarise a conversation, and gives the items with which to go on."""
+        return await service.generate(http, CompactRequest.decode)
+
+    @app.get("/v1/responses", include_in_schema=False)
+    async def responses_over_websocket() -> Response:
+        raise UpgradeRequired("This server has no WebSocket for /v1/responses. Send the request with POST.")
 
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
     async def list_models() -> Response:

@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from tests.frontend.families import ASK, BREST, CALL, PORT_AND_DAYS, THOUGHT, tool
+from tests.frontend.families import ASK, BREST, CALL, PORT_AND_DAYS, ROOMY, THOUGHT, tool
 from tests.frontend.site import MODEL
 
 TIDE = {"name": "tide", "description": "Tide tables", "input_schema": PORT_AND_DAYS}
@@ -20,7 +20,7 @@ def messages(qwen):
         yield client.messages
 
 
-def both_ways(messages, **fields):
+def both_ways(messages, /, **fields):
     def essence(message):
         blocks = [block.model_dump(exclude={"id"}, exclude_none=True) for block in message.content]
         return blocks, message.stop_reason, message.stop_sequence, message.usage
@@ -79,6 +79,7 @@ def test_what_claude_code_changes_between_requests_leaves_the_prefix_alone(qwen)
     [
         ({}, "one two three", "end_turn", None),
         ({"max_tokens": 2}, "one two", "max_tokens", None),
+        ({"max_tokens": -1}, "one two three", "end_turn", None),
         ({"stop_sequences": [" two"]}, "one", "stop_sequence", " two"),
     ],
 )
@@ -106,10 +107,10 @@ def test_a_demand_reaches_the_worker_as_a_grammar(qwen, messages, fields):
     ("fields", "status", "cause"),
     [
         ({"model": "claude"}, 404, "not served"),
-        ({"max_tokens": 0}, 400, "`max_tokens`"),
+        ({"max_tokens": -2}, 400, "`max_tokens`"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "`messages[0].content[0]`"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_result", "content": 5}]}]}, 400, "[0].content`"),
-        ({"messages": [ASK, {"role": "assistant", "content": "At"}]}, 400, "cannot continue"),
+        ({"top_p": -0.5}, 400, "`top_p`"),
         ({"messages": [{"role": "user", "content": "tide " * 9000}]}, 400, "prompt is too long"),
         ({"tool_choice": {"type": "any"}}, 400, "`tool_choice`"),
         ({"tools": [tool()]}, 400, "`tools[0]` has OpenAI's shape"),
@@ -160,3 +161,47 @@ def test_a_tools_examples_reach_the_model(qwen, messages):
 def test_the_cache_salt_reaches_the_worker(qwen, messages):
     messages.create(**ASKING, extra_body={"cache_salt": "alice"})
     assert qwen.workers[0].requests[-1].prompt.salt.endswith("alice")
+
+
+def test_an_answer_that_fills_the_context_says_so(qwen, messages):
+    qwen.say("So " * 500, tokens_per_step=100)
+    answer = both_ways(messages, messages=[{"role": "user", "content": "a " * (ROOMY.max_model_len - 100)}])
+    assert answer.stop_reason == "model_context_window_exceeded"
+
+
+def test_a_limit_of_no_tokens_only_fills_the_cache(qwen, messages):
+    answer = both_ways(messages, max_tokens=0)
+    assert (answer.content, answer.stop_reason, answer.usage.output_tokens) == ([], "max_tokens", 0)
+
+
+def test_a_last_message_of_the_assistants_is_continued(qwen, messages):
+    qwen.say(" six.")
+    answer = both_ways(messages, messages=[ASK, {"role": "assistant", "content": "At"}])
+    assert (qwen.prompt.endswith("\nAt"), answer.content[0].text) == (True, " six.")
+
+
+def test_minus_one_turns_off_top_p_and_top_k(qwen, messages):
+    messages.create(**ASKING, extra_body={"top_p": -1, "top_k": -1})
+    sampling = qwen.workers[0].requests[-1].sampling
+    assert (sampling.top_p, sampling.top_k) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("system", "fields", "thinks"),
+    [
+        ("x-anthropic-billing-header: a", {}, False),
+        ("x-anthropic-billing-header: a", {"thinking": {"type": "adaptive"}}, True),
+        ("Code.", {}, True),
+    ],
+)
+def test_claude_code_turns_thinking_off_by_sending_only_an_effort(qwen, messages, system, fields, thinks):
+    qwen.say("")
+    messages.create(**ASKING, system=system, output_config={"effort": "high"}, **fields)
+    assert qwen.prompt.endswith("</think>\n\n") != thinks
+
+
+def test_a_history_that_ends_with_a_call_can_be_counted_and_not_answered(messages):
+    history = [ASK, {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "tide", "input": BREST}]}]
+    assert messages.count_tokens(model=MODEL, messages=history).input_tokens > 0
+    with pytest.raises(anthropic.BadRequestError, match="ends with a `tool_use`"):
+        messages.create(**ASKING | {"messages": history})

@@ -135,3 +135,20 @@ def test_a_failure_in_a_stream_is_a_failed_response(site, worker, tokens):
 def test_the_cache_salt_reaches_the_worker(qwen):
     qwen.openai.responses.create(model=MODEL, input="Hi", extra_body={"cache_salt": "alice"})
     assert qwen.workers[0].requests[-1].prompt.salt.endswith("alice")
+
+
+def test_vllms_fields_and_the_values_for_off_and_any_mean_what_they_do_in_a_chat(qwen):
+    qwen.say(f"{THOUGHT}At six. Or so.")
+    fields = {"top_k": 3, "repetition_penalty": 1.5, "stop": [" Or"], "seed": 1, "thinking_token_budget": 50}
+    fields |= {"include_reasoning": False}
+    qwen.chat([ASK], **fields)
+    answer = both_ways(qwen, max_output_tokens=-1, extra_body=fields | {"request_id": "mine"})
+    chat, _, response = qwen.workers[0].requests[-3:]
+    assert (chat.sampling, chat.stopping, chat.restrictions) == (
+        response.sampling,
+        response.stopping,
+        response.restrictions,
+    )
+    assert (answer.id, len(answer.output), answer.output_text) == ("mine", 1, "At six.")
+    assert both_ways(qwen, tools=[TIDE], tool_choice="any").tool_choice == "required"
+    assert '"days"' in qwen.workers[0].requests[-1].grammar

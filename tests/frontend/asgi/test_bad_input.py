@@ -37,7 +37,6 @@ BAD_ANYWHERE = [
     {"logit_bias": dict.fromkeys(range(4097), 1)},
     {"stop_token_ids": [49152]},
     {"stop": 5},
-    {"stop": "\ud800"},
     {"stop": ["x"] * 257},
     {"max_tokens": -2},
     {"max_tokens": 0},
@@ -120,7 +119,6 @@ def test_a_bad_value_is_refused_by_name_before_any_worker_sees_it(shared_site, p
         ({"role": "wizard", "content": "Hi"}, "messages[0].role"),
         ({"content": "Hi"}, "messages[0].role"),
         ({"role": "user"}, "messages[0].content"),
-        ({"role": "user", "content": "\udc00"}, "messages[0].content"),
         ({"role": "user", "content": [{"type": "text"}]}, "messages[0].content[0].text"),
         (
             {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
@@ -141,7 +139,7 @@ def test_a_body_that_is_no_json_object_is_refused(shared_site, body):
     assert "JSON object" in error_of(shared_site.post(COMPLETIONS, body))["message"]
 
 
-@pytest.mark.parametrize("value", [b"-Infinity", b"1e999", b'"\\uD800"', b'"\xed\xa0\x80"'])
+@pytest.mark.parametrize("value", [b"-Infinity", b"1e999", b'"\xed\xa0\x80"'])
 def test_a_value_that_json_cannot_hold_is_named_by_its_path(shared_site, value):
     assert error_of(shared_site.post(COMPLETIONS, b'{"prompt": ["x", %b]}' % value))["param"] == "prompt[1]"
 

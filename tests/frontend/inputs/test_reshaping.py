@@ -198,7 +198,7 @@ def test_refusals_and_the_former_form_of_calls_reach_the_prompt(model):
 
 @pytest.mark.parametrize(
     ("message", "cause"),
-    [({"role": "assistant", "audio": {"id": "a"}}, "has audio"), (BOTH | ASK, "only an assistant's")],
+    [({"role": "assistant", "audio": {"id": "a"}}, "of type 'audio'"), (BOTH | ASK, "only an assistant's")],
 )
 def test_what_no_template_can_show_is_refused(model, message, cause):
     with pytest.raises(InvalidRequest, match=cause):
