@@ -184,7 +184,8 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
             return None
         withdrawn: set[str] = set()
         for added, change, place in self._tool_changes():
-            if own := change.definition and change.definition.tool(f"{place}.definition"):
+            own = change.definition.tool(f"{place}.definition") if change.definition else None
+            if own:
                 tools[own.name] = own
             if own or change.type == "tool_reference":
                 (withdrawn.discard if added else withdrawn.add)(own.name if own else change.name)

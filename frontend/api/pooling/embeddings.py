@@ -139,7 +139,8 @@ class EmbeddingRequest(PoolingBody, frozen=True, kw_only=True):
         return [self._chat(cast(list[Message], chat), field, truncator) for field, chat in chats.items()]
 
     def _chat(self, messages: list[Message], field: str, truncator: Truncator) -> PoolingInput:
-        history = [message.chat_message(f"{field}[{index}]") for index, message in enumerate(messages)]
+        # No turn follows, so an image is refused in any message.
+        history = [message.chat_message(f"{field}[{index}]", newest=True) for index, message in enumerate(messages)]
         variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         conversation = Conversation(history, variables, continues=self.continue_final_message)
         return truncator.chat(conversation, field, bool(self.add_special_tokens))
