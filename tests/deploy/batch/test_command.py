@@ -18,6 +18,7 @@ from tests.waiting import wait_until
 from tokenyard.deploy.batch import client, runner
 from tokenyard.deploy.batch.command import run_batch
 from tokenyard.deploy.batch.options import BatchOptions
+from tokenyard.frontend.core.errors import Unavailable
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.errors import SetupError
 
@@ -132,7 +133,8 @@ def test_the_fleet_is_kept_full_as_it_grows_and_a_dead_worker_costs_no_line(batc
     assert statuses(results(batch.output)) == [200] * 50
 
 
-def test_a_server_that_is_loading_and_then_full_is_waited_for(batch, empty_site):
+def test_a_server_that_is_loading_and_then_full_is_waited_for(batch, empty_site, monkeypatch):
+    monkeypatch.setattr(Unavailable, "retry_after_s", 1)
     site = empty_site
     process = batch.of(map(completion, range(300))).start(site, "--max-inflight=100")
     wait_until(lambda: site.metric('refusals_total{status="503"}') >= 100)
@@ -148,8 +150,8 @@ def test_a_server_that_is_loading_and_then_full_is_waited_for(batch, empty_site)
 
 def test_a_server_that_stays_down_ends_the_run_and_fails_no_line(batch, empty_site, monkeypatch):
     monkeypatch.setattr(runner, "PATIENCE_S", 0.1)
-    monkeypatch.setattr(client, "RETRY_AFTER_S", 0.01)
-    with pytest.raises(SetupError, match=r"No request has been answered for 0\.1 s\. smol is still loading"):
+    monkeypatch.setattr(client, "MAX_RETRY_AFTER_S", 0.01)
+    with pytest.raises(SetupError, match=r"answered for 0\.1 s\. Service unavailable\. smol is still loading"):
         batch.of([completion(0)]).run(empty_site)
     assert batch.written() == 0
 

@@ -42,8 +42,9 @@ def test_a_streamed_response_names_the_schema_so_that_langchain_parses_it(site):
 def test_an_overflow_has_the_words_that_langchain_and_litellm_know_it_by(shared_site, path, field, words):
     reply = shared_site.post(path, {field: [{"content": "word " * words, "role": "user"}], "max_tokens": 10})
     assert reply.status == 400
-    assert "prompt is too long" in reply.json["error"]["message"]
-    assert "This model's maximum context length is" in reply.json["error"]["message"]
+    message = reply.json["error"]["message"]
+    opening = "prompt is too long: " if path == "/v1/messages" else "This model's maximum context length is"
+    assert (message.startswith(opening), "prompt is too long" in message) == (True, True)
 
 
 def test_guidellm_gets_as_many_tokens_as_it_asks_for_and_their_count(site):
