@@ -33,7 +33,7 @@ class Row(NamedTuple):
             shown = f" {value}" if self.accepted else ""  # the value of any other flag may be a secret
             raise SetupError(f"vLLM's {flag}{shown} is not supported. {self.text}")
         if not (own := self.translate(value) if self.translate else {}):
-            notices.append(f"Ignoring vLLM's {flag}. {self.text}")
+            notices.append(f"Ignoring vLLM's {flag.replace('--', '--no-', 1) if switched_off else flag}. {self.text}")
         return own
 
 
@@ -80,6 +80,7 @@ def _speculation(value: Value) -> dict[str, Value]:
 
 ROWS = [
     _renamed("-tp N", "--tensor-parallel"),
+    _renamed("--device-memory-utilization SHARE", "--gpu-memory-utilization"),
     _renamed("--data-parallel-size N, -dp N", "--workers"),
     _renamed("--api-server-count N, -asc N", "--frontends"),
     _translated("--served-model-name NAME...", "Each name after the first is a --model-alias.", _names),
@@ -100,7 +101,7 @@ ROWS = [
     ),
     _ignored(
         "--enable-chunked-prefill, --async-scheduling, --num-scheduler-steps N, --max-num-partial-prefills N, "
-        "--long-prefill-token-threshold N, --scheduling-policy NAME, --stream-interval N",
+        "--long-prefill-token-threshold N, --scheduling-policy NAME, --stream-interval N, --enable-dbo",
         "There is one scheduler. It prefills in chunks, within --max-num-batched-tokens.",
     ),
     _ignored(
@@ -111,16 +112,35 @@ ROWS = [
     ),
     _ignored(
         "--attention-backend NAME, --attention-config JSON, --moe-backend NAME, --all2all-backend NAME, "
-        "--disable-cascade-attn, --disable-custom-all-reduce, --enable-flashinfer-autotune, --model-impl NAME",
+        "--disable-cascade-attn, --disable-custom-all-reduce, --enable-flashinfer-autotune, --model-impl NAME, "
+        "-ac JSON, --kernel-config JSON, --linear-backend NAME, --mamba-backend NAME, --gdn-prefill-backend NAME",
         "A worker chooses its own kernels. --kernels torch takes the plain ones.",
     ),
     _ignored(
         "--block-size N, --swap-space GIB, --prefix-caching-hash-algo NAME, --disable-hybrid-kv-cache-manager, "
-        "--mamba-cache-mode NAME",
+        "--mamba-cache-mode NAME, --mamba-block-size N, --kv-offloading-size GIB, --kv-offloading-backend NAME",
         "The KV cache has one layout, and a preempted sequence is recomputed.",
     ),
-    _ignored("--distributed-executor-backend NAME", "Ray places the workers. For several machines, see --ray-address."),
-    _ignored("--enable-expert-parallel, -ep, --enable-eplb", "Experts are not spread over workers."),
+    _ignored(
+        "--mamba-cache-dtype TYPE, --mamba-ssm-cache-dtype TYPE",
+        "A recurrent state has the type that the model's architecture gives it.",
+    ),
+    _ignored(
+        "--spec-method NAME, --spec-model NAME, --spec-tokens N, --speculative-model NAME, --num-speculative-tokens N",
+        "Drafts come from n-grams, and --speculate says how many.",
+    ),
+    _ignored(
+        "--safetensors-load-strategy NAME, --model-loader-extra-config JSON, --max-parallel-loading-workers N, "
+        "--ignore-patterns GLOB...",
+        "Only the files that the model needs are downloaded, and there is one way to read them.",
+    ),
+    _ignored(
+        "--distributed-executor-backend NAME, --data-parallel-backend NAME",
+        "Ray places the workers. For several machines, see --ray-address.",
+    ),
+    _ignored(
+        "--enable-expert-parallel, -ep, --enable-eplb, --eplb-config JSON", "Experts are not spread over workers."
+    ),
     _ignored("--seed N", "A request's own seed fixes its samples. One with none gets a random seed."),
     _ignored(
         "--tokenizer-mode NAME, --config-format NAME, --chat-template-content-format NAME",
@@ -129,17 +149,22 @@ ROWS = [
     _ignored("--runner NAME, --task NAME", "A model's files say whether it generates, embeds or reranks."),
     _ignored("--guided-decoding-backend NAME", "llguidance enforces every grammar."),
     _ignored("--max-logprobs N", "The limit on logprobs is fixed."),
+    _ignored("--exclude-tools-when-tool-choice-none", "A tool_choice of none always leaves the tools out."),
+    _ignored("--disable-fastapi-docs, --enable-offline-docs", "/docs is always served, and needs no other site."),
+    _ignored("--sse-keep-alive-interval SECONDS", "A silent stream always gets heartbeats."),
     _ignored("--enable-prompt-tokens-details", "Usage always has the cached tokens."),
     _ignored("--enable-request-id-headers", "Replies always have X-Request-Id."),
     _ignored(
-        "--enable-log-requests, --disable-log-stats, --disable-uvicorn-access-log, --uvicorn-log-level LEVEL, "
-        "--max-log-len N, --use-tqdm-on-load",
+        "--enable-log-requests, --disable-log-requests, --enable-log-outputs, --disable-log-stats, --max-log-len N, "
+        "--disable-uvicorn-access-log, --disable-access-log-for-endpoints PATHS, --uvicorn-log-level LEVEL, "
+        "--use-tqdm-on-load",
         "--log-level says what is logged. No level logs prompts.",
     ),
     _ignored(
         "--limit-mm-per-prompt JSON, --language-model-only, --mm-processor-kwargs JSON, --media-io-kwargs JSON, "
         "--mm-encoder-tp-mode NAME, --mm-processor-cache-gb GIB, --mm-processor-cache-type NAME, "
-        "--skip-mm-profiling, --allowed-local-media-path FOLDER",
+        "--skip-mm-profiling, --allowed-local-media-path FOLDER, --allowed-media-domains HOST..., "
+        "--mm-encoder-attn-backend NAME, --video-pruning-rate SHARE, --disable-mm-preprocessor-cache",
         "Only text is served, and a request with other media is refused.",
     ),
     _ignored("--enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N", "No adapter can be loaded."),
@@ -166,10 +191,14 @@ ROWS = [
     ),
     _refused(
         "--nnodes N, --node-rank N, --master-addr ADDRESS, --headless, --data-parallel-size-local N, "
-        "--data-parallel-address ADDRESS, --data-parallel-rpc-port N, --data-parallel-start-rank N",
+        "--data-parallel-address ADDRESS, --data-parallel-rpc-port N, --data-parallel-start-rank N, "
+        "--master-port N, --data-parallel-rank N, --data-parallel-hybrid-lb, --data-parallel-external-lb",
         "Run `tokenyard node` on each machine, and serve with --ray-address.",
     ),
     _refused("--kv-transfer-config JSON", "To disaggregate, use --prefill-workers. It needs no connector."),
+    _refused("--kv-events-config JSON", "The router already sends a request to the worker that has its prefix."),
+    _refused("--device-ids IDS", "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
+    _refused("--max-num-queued-reqs N, --max-num-queued-tokens N", "Limit each worker's queue with --max-waiting."),
     _refused("--num-gpu-blocks-override N", "Size the KV cache with --kv-cache-memory-bytes."),
     _refused(
         "--tokenizer NAME, --tokenizer-revision REV, --hf-config-path FOLDER, --skip-tokenizer-init",
@@ -191,13 +220,19 @@ ROWS = [
         unless="raw_logprobs",
     ),
     _refused(
-        "--structured-outputs-config JSON",
+        "--structured-outputs-config JSON, --reasoning-config JSON",
         "llguidance enforces every grammar. Give a parser with --reasoning-parser.",
     ),
     _refused("--logits-processors NAME...", "No plugin is run. Use a request's logit_bias, or a grammar."),
+    _refused("--trust-request-chat-template", "A request cannot bring a template. Give one with --chat-template."),
+    _refused("--response-role NAME", "Have the client rename the role.", unless="assistant"),
     _refused("--return-tokens-as-token-ids", "Set return_tokens_as_token_ids in each request."),
     _refused("--enable-force-include-usage", "Set stream_options.include_usage in each request."),
     _refused("--enable-sleep-mode", "There is no /sleep. To free the GPUs, stop the server."),
+    _refused(
+        "--weight-transfer-config JSON, --worker-extension-cls NAME",
+        "A worker's weights never change. Save the new ones, and start a server with them.",
+    ),
     _refused(
         "--ssl-keyfile FILE, --ssl-certfile FILE, --ssl-ca-certs FILE, --root-path PATH, --uds FILE, "
         "--middleware NAME, --allow-credentials, --allowed-methods JSON, --allowed-headers JSON",

@@ -45,6 +45,11 @@ CARDS = {
         {"kv_cache_dtype": "fp8"},
         "--trust-remote-code --async-scheduling --moe-backend",
     ),
+    "nvidia/NVIDIA-Nemotron-Nano-9B-v2": (
+        "--trust-remote-code --max-num-seqs 64 --mamba_ssm_cache_dtype float32",
+        {"max_num_seqs": 64},
+        "--trust-remote-code --mamba-ssm-cache-dtype",
+    ),
     "Qwen/Qwen3.5-397B-A17B-FP8": (
         """-dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm
         --reasoning-parser qwen3 --enable-prefix-caching --default-chat-template-kwargs '{"enable_thinking": false}'""",
@@ -59,9 +64,9 @@ CARDS = {
     ),
     "zai-org/GLM-4.5-Air": (
         """--tensor-parallel-size 8 --gpu-memory-utilization 0.9 --disable-log-requests --no-enable-prefix-caching
-        --trust-remote-code""",
+        --trust-remote-code --no-enable-chunked-prefill""",
         {"tensor_parallel": 8, "gpu_memory_fraction": 0.9, "enable_prefix_caching": False},
-        "--enable-log-requests --trust-remote-code",
+        "--disable-log-requests --trust-remote-code --no-enable-chunked-prefill",
     ),
 }
 
@@ -85,6 +90,7 @@ def test_a_model_cards_line_works_and_each_ignored_flag_gets_one_line(parse, ign
     [
         ("-tp 2 --model m -dp=3 --api-server-count 4", {"tensor_parallel": 2, "workers": 3, "frontends": 4}),
         ("--model=m --max_model_len=8K --download_dir a_b.c", {"max_model_len": 8192, "download_dir": "a_b.c"}),
+        ("m --device-memory-utilization 0.5 --ignore-patterns a b --spec-tokens 2", {"gpu_memory_fraction": 0.5}),
         ("m --disable-prefix-caching", {"enable_prefix_caching": False}),
         ("m --no-enable_prefix_caching --enable-prefix-caching", {}),
         ("m --no-enable-sleep-mode -pp 1 -O3 -cc.mode=3 -q None --cuda-graph-sizes 1 2 4 --seed -1", {}),
@@ -120,6 +126,7 @@ def test_components_can_be_given_the_same_names(parse, command):
         ("--enable-lora --lora-modules a=b c=d", "--lora-modules is not supported. Merge"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile is not supported.*reverse proxy"),
         ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config is not supported.*--prefill-workers"),
+        ("--device-ids 0,1", "--device-ids is not supported.*CUDA_VISIBLE_DEVICES"),
         ("--hf-token hush", "--hf-token is not supported. Set HF_TOKEN"),
         ("--seed --enforce-eager", "--seed has no value"),
         ("--port.a 1", "--port takes no JSON object"),

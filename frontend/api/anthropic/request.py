@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...asgi.bodies import convert, decode_body
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.ranges import CacheSalt, ParseSpecial, StopStrings, Temperature, TopK
+from ...core.ranges import CacheSalt, Count, ParseSpecial, StopStrings, Temperature, TopK
 from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
 from ...inputs.conversation import Conversation, cap_if_off, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
@@ -34,6 +34,7 @@ _UNSUPPORTED: Mapping[str, Sequence[object]] = {
     "mcp_servers": [[]],
     "resumption": [{"type": "disabled"}],
     "thread": [],
+    **{field: [{}] for field in ("vllm_xargs", "kv_transfer_params", "ec_transfer_params")},
 }
 
 
@@ -102,6 +103,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: str | list[InputBlock] = ""
     max_tokens: Annotated[int, Meta(ge=-1, description="0 only fills the cache. -1 is no limit.")] | None = None
+    min_tokens: Count | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Annotated[float, Meta(ge=-1, le=1, description="-1 keeps every token.")] | None = None
@@ -156,6 +158,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
             parse_special=self.parse_special,
             sampling=model.sampling_with(temperature=self.temperature, top_k=self.top_k, top_p=top_p),
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
+            min_tokens=self.min_tokens,
             thinking_budget=least_budget(cap_if_off(conversation, self.chat_template_kwargs), budget),
             stop_strings=self.stop_sequences and list(filter(None, self.stop_sequences)),
             cache_salt=self.cache_salt,

@@ -74,6 +74,7 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
         "kv_transfer_params": [{}],
         "ec_transfer_params": [{}],
         "routed_experts_prompt_start": [0],
+        "return_weight_versions": [False],
     }
     """Known fields that cannot be honoured, each with the harmless values that are still accepted."""
 

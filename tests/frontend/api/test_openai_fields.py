@@ -30,7 +30,8 @@ VLLM = """
     priority prompt_logprobs repetition_detection repetition_penalty request_id response_format return_token_ids
     return_token_offsets return_tokens_as_token_ids routed_experts_prompt_start session_id skip_special_tokens
     spaces_between_special_tokens stop_token_ids stream_interval structured_outputs thinking_token_budget top_k
-    truncate_prompt_tokens truncation_side use_beam_search vllm_xargs watermarking"""
+    truncate_prompt_tokens truncation_side use_beam_search vllm_xargs watermarking
+    mm_payload return_mm_kwargs return_weight_versions"""
 VLLM_CHAT = """
     add_generation_prompt chat_template chat_template_kwargs continue_final_message documents include_reasoning
     media_io_kwargs mm_processor_kwargs return_assistant_tokens_mask return_prompt_text"""
@@ -103,12 +104,14 @@ DROPPED = {
     "length_penalty": 2.0,
     "media_io_kwargs": {"video": {"fps": 1}},
     "metadata": {"team": "a"},
+    "mm_payload": "none",
     "mm_processor_kwargs": {"fps": 1},
     "prediction": {"type": "content", "content": "Six."},
     "prompt_cache_key": "key",
     "prompt_cache_options": {"mode": "explicit"},
     "prompt_cache_retention": "24h",
     "return_assistant_tokens_mask": True,
+    "return_mm_kwargs": False,
     "return_token_offsets": True,
     "safety_identifier": "me",
     "service_tier": "flex",

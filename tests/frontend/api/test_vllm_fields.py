@@ -352,3 +352,12 @@ def test_any_as_the_tool_choice_is_required(model):
         for each in ("any", "required", "auto")
     ]
     assert grammars[0] == grammars[1] != grammars[2]
+
+
+def test_the_fields_that_vllm_adds_to_anthropics_messages_are_honoured_or_refused(site, worker):
+    body = {"messages": [ASK], "max_tokens": 8}
+    assert site.post("/v1/messages", body | {"min_tokens": 5, "vllm_xargs": {}}).status == 200
+    assert worker.requests[-1].stopping.min_tokens == 5
+    for field in ("vllm_xargs", "kv_transfer_params", "ec_transfer_params"):
+        reply = site.post("/v1/messages", body | {field: {"a": 1}})
+        assert reply.status == 400 and field in reply.json["error"]["message"]
