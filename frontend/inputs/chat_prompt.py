@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..core.tools import Tool
-from ..structured.parsing.formats import END_THINK, THINK
+from ..structured.parsing.formats import END_THINK, THINK, ReasoningFormat
 from ..structured.parsing.parser import ParserConfig
 from ..text.chat_template import ChatMessage
 from ..text.control import ControlTokens, control_tokens, unescape
@@ -43,7 +43,9 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
     if not parse_special:
         messages = [_escaped(message, control, END_THINK in source, model) for message in conversation.messages]
         if conversation.continues and model.reasoning_format:
-            messages[-1] = _with_open_reasoning(conversation.messages[-1], messages[-1], control)
+            messages[-1] = _with_open_reasoning(
+                conversation.messages[-1], messages[-1], control, model.reasoning_format
+            )
         shown = tools and replace(tools, offered=[_escaped_tool(tool, control) for tool in tools.offered])
         variables = control.escape(conversation.variables)
         conversation = replace(conversation, messages=messages, variables=variables, tools=shown)
@@ -51,10 +53,12 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
     return ChatPrompt(escaped, replace(parser_config, tools=parser_config.tools and tools), control)
 
 
-def _with_open_reasoning(message: ChatMessage, escaped: ChatMessage, control: ControlTokens) -> ChatMessage:
+def _with_open_reasoning(
+    message: ChatMessage, escaped: ChatMessage, control: ControlTokens, format: ReasoningFormat
+) -> ChatMessage:
     """Restores the opening tag of an answer that is to be continued from the middle of its reasoning."""
-    space, tag, reasoning = message.content.partition(THINK)
-    if message.role != "assistant" or not tag or space.strip() or END_THINK in reasoning:
+    space, tag, reasoning = message.content.partition(format.opening)
+    if message.role != "assistant" or not tag or space.strip() or format.closing in reasoning:
         return escaped
     return replace(escaped, content=space + tag + control.escape(reasoning))
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..core.errors import InvalidRequest
 from ..core.tools import Toolset
-from ..structured.parsing.formats import END_THINK, HERMES, THINK
+from ..structured.parsing.formats import HERMES
 from ..structured.parsing.parser import ParserConfig, ReasoningState
 from ..text.chat_template import ChatMessage, ChatTemplate, sentinel
 from .model import Model
@@ -68,7 +68,8 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
         prompt, begun = template.render(messages, variables, field), ""
     reasoning_state = _reasoning_state(prompt, variables, model)
     if reasoning_state and begun.strip():  # the answer has begun, and can reason only if that is what it began with
-        thinking = begun.lstrip().startswith(THINK) and END_THINK not in begun
+        format = reasoning_state.format
+        thinking = begun.lstrip().startswith(format.opening) and format.closing not in begun
         reasoning_state = replace(reasoning_state, begun=True) if thinking else None
     parsed = tools if tools and (model.call_formats or tools.constrained) else None
     return prompt, ParserConfig(reasoning_state, parsed, call_formats, past_calls)
@@ -92,7 +93,8 @@ def render_open(template: ChatTemplate, messages: list[ChatMessage], variables: 
 def _reasoning_state(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:
     """Whether the answer starts inside its reasoning, by how the prompt ends. None if it can have no reasoning."""
     ending = prompt.rstrip()
-    if (format := model.reasoning_format) is None or ending.endswith(END_THINK):
+    if (format := model.reasoning_format) is None or ending.endswith(format.closing):
         return None
-    begun = ending.endswith(THINK) or (format.starts_inside and variables.get("enable_thinking") is not False)
+    opened = ending.endswith(format.opening.rstrip())
+    begun = opened or (format.starts_inside and variables.get("enable_thinking") is not False)
     return ReasoningState(format, begun, fills_blank_content=variables.get("force_nonempty_content") is True)

@@ -117,7 +117,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         prompt: _Rendered
         if isinstance(given, Conversation):
             prompt = chat_prompt(given, model, request.prompt_field, request.parse_special)
-            parser_config = prompt.parser_config
+            parser_config = replace(prompt.parser_config, constrained=request.constrained)
         else:
             prompt = given
         tokens, end_tokens = _tokenize(prompt, request, model, card), _end_tokens(prompt, model)
@@ -133,8 +133,8 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         sampling, stopping = _normalize_sampling(request, card), _stopping(request, len(tokens), end_tokens, card)
         own_restrictions = restrictions
         if (budget := request.thinking_budget) is not None and budget < stopping.max_tokens:
-            state = parser_config.reasoning_state if isinstance(prompt, ChatPrompt) else reasoning_after(tokens, model)
-            own_restrictions = replace(restrictions, thinking=state and thinking_budget(budget, state, model.tokenizer))
+            config = parser_config if isinstance(prompt, ChatPrompt) else ParserConfig(reasoning_after(tokens, model))
+            own_restrictions = replace(restrictions, thinking=thinking_budget(budget, config, model.tokenizer))
         first = Generate(
             attempt=0,
             prompt=Prompt(tokens, request.cache_salt),

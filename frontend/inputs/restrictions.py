@@ -2,8 +2,7 @@
 
 from ...protocol.generation import ThinkingBudget
 from ..core.errors import InvalidRequest
-from ..structured.parsing.formats import END_THINK, THINK
-from ..structured.parsing.parser import ReasoningState
+from ..structured.parsing.parser import ParserConfig, ReasoningState
 from ..text.tokenizer import Tokenizer
 from .model import Model
 
@@ -29,23 +28,30 @@ def check_size(allowed_tokens: list[int] | None, bad_words: list[list[int]], cho
             )
 
 
-def thinking_budget(tokens: int, reasoning_state: ReasoningState, tokenizer: Tokenizer) -> ThinkingBudget:
-    """The budget for reasoning of this many `tokens`, not counting its tags."""
-    opening = "" if reasoning_state.begun else THINK
+def thinking_budget(tokens: int, config: ParserConfig, tokenizer: Tokenizer) -> ThinkingBudget | None:
+    """The budget for reasoning of this many `tokens`, not counting its tags. None if there can be no reasoning.
+
+    Unless a grammar demands the closing tag, a call may end the reasoning, and the tag must not be forced into it.
+    """
+    if (state := config.reasoning_state) is None:
+        return None
+    format = state.format
+    opening = "" if state.begun else format.opening
+    triggers = [each.trigger for each in config.call_formats] if config.tools and not config.constrained else []
     return ThinkingBudget(
         max_tokens=len(_encode_continuation(opening, tokenizer)) + tokens,
         opening=opening,
-        ends=[END_THINK, *reasoning_state.format.other_ends],
-        closing=_encode_continuation(END_THINK, tokenizer),
+        ends=[format.closing, *filter(None, dict.fromkeys(triggers))],
+        closing=_encode_continuation(format.closing, tokenizer),
     )
 
 
 def reasoning_after(prompt: list[int], model: Model) -> ReasoningState | None:
     """The state of reasoning after a prompt whose markup the client wrote. None if the model does not reason."""
-    if model.reasoning_format is None:
+    if (format := model.reasoning_format) is None:
         return None
-    since_last_reasoning = model.tokenizer.decode(prompt).rpartition(END_THINK)[2]
-    return ReasoningState(model.reasoning_format, begun=THINK in since_last_reasoning)
+    since_last_reasoning = model.tokenizer.decode(prompt).rpartition(format.closing)[2]
+    return ReasoningState(format, begun=format.opening in since_last_reasoning)
 
 
 def _encode_continuation(text: str, tokenizer: Tokenizer) -> list[int]:

@@ -46,11 +46,7 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(tokenizer, worker_request.prompt.tokens, request.skip_special_tokens, kept)
         self._stops = StopMatcher(request.stop_strings or [], request.keeps_stop)
         self._has_stops = bool(request.stop_strings)
-        self._splitter = (
-            ReasoningSplitter(parser_config.reasoning_state)
-            if parser_config.reasoning_state and request.stop_strings
-            else None
-        )
+        self._splitter = ReasoningSplitter(parser_config) if request.stop_strings else None
         self._stop_token: int | None = None
         self._loops = RepetitionDetector(request.repetition) if request.repetition else None
         self._lines = LineWatcher(request.lines) if request.lines else None

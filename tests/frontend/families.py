@@ -33,6 +33,10 @@ MARKERS = [
     *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")),
     *(f"<|tool_call{name}|>" for name in ("s_section_begin", "s_section_end", "_begin", "_argument_begin", "_end")),
     *("｜DSML｜", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_call_start|>"),
+    *(f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "python_start", "python_end")),
+    *("[THINK]", "[/THINK]", "<function_calls>", "</function_calls>"),
+    *("<seed:tool_call>", "</seed:tool_call>", "<minimax:tool_call>", "</minimax:tool_call>"),
 ]
 ROOMY = replace(CARD, vocab_size=50_000, max_model_len=8192)
 

@@ -14,19 +14,25 @@ Texts: TypeAlias = Annotated[list[str], Meta(min_length=1)]
 
 class NamedSchema(Struct, frozen=True):
     schema: Schema
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: Schema | None = None  # the Responses API puts the schema here
+    schema: Schema | None = None  # the Responses API puts this and the next here
+    strict: bool | None = None
 
     def constraint(self, field: str) -> Constraint | None:
         """The constraint that this format asks for, if any. `field` is its path in the body, for errors."""
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise InvalidRequest(f"`{field}` is of type json_schema, but has no schema.", field)
-        return None if self.type == "text" else JsonSchema(field, {"type": "object"} if schema is None else schema)
+        if self.type == "text":
+            return None
+        return JsonSchema(
+            field, {"type": "object"} if schema is None else schema, bool((self.json_schema or self).strict)
+        )
 
 
 class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):

@@ -10,6 +10,7 @@ from ...core.tools import Schema
 class JsonSchema(Struct, frozen=True):
     field: str  # the request's field that it came from, for errors
     schema: Schema
+    strict: bool = False  # it is refused if it cannot all be enforced
 
 
 class Regex(Struct, frozen=True):

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from ...core.tools import Schema, Tool
+from ...core.tools import Schema
 from ...text.tokenizer import Tokenizer
 from .checker import check_size
 
@@ -37,7 +37,7 @@ class Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
-        self._nested: list[dict[str, Any]] = []
+        self._nested: dict[str, dict[str, Any]] = {}  # by their source
         self._nested_chars = 0
 
     def literal(self, text: str) -> str:
@@ -63,29 +63,32 @@ class Lark:
             return self._define("r{}[lazy]", f"{text} {quote(marker)}").removesuffix("[lazy]")
         return f"{self._define('T{}', f'{text} {quote(plain)}') if plain else text} {self._sequence(['', *rest])}"
 
-    def json(self, schema: Schema, tool: Tool | None = None) -> str:
-        """Matches JSON that fits the schema. For a tool that is not strict, unenforceable keywords are ignored."""
-        lenient = tool is not None and not tool.strict
-        options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-        return self.nested(json_schema=schema | {"x-guidance": options}, tool=tool and tool.name)
+    def json(self, schema: Schema, strict: bool, tool: str | None = None) -> str:
+        """Matches JSON that fits the schema or, unless that is `strict`, as much of it as can be enforced.
+
+        `tool` is the name of the tool that the schema belongs to, for errors.
+        """
+        options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
+        return self.nested(json_schema=schema | {"x-guidance": options}, tool=tool)
 
     def nested(self, **grammar: Any) -> str:
-        """Adds a nested grammar, and returns a reference to it.
+        """Adds a nested grammar, unless it is there already, and returns a reference to it.
 
-        The size is checked as it grows: each parameter of a tool has a copy of all the tool's definitions, so a grammar
-        can be far larger than its request.
+        The size is checked as it grows: each parameter of a tool has a copy of the definitions that it uses, so a
+        grammar can be far larger than its request.
         """
-        self._nested_chars += len(json.dumps(grammar, ensure_ascii=False))
-        check_size(self._nested_chars)
-        self._nested.append({"name": f"g{len(self._nested)}", **grammar})
-        return f"@{self._nested[-1]['name']}"
+        if (source := json.dumps(grammar, ensure_ascii=False)) not in self._nested:
+            self._nested_chars += len(source)
+            check_size(self._nested_chars)
+            self._nested[source] = {"name": f"g{len(self._nested)}", **grammar}
+        return f"@{self._nested[source]['name']}"
 
     def finish(self, start: str) -> str:
         """Returns the whole grammar in llguidance's JSON form, with `start` as its start rule."""
         rules = "\n".join(
             [_OPTIONS, f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
         )
-        return json.dumps({"grammars": [{"lark_grammar": rules}, *self._nested]}, ensure_ascii=False)
+        return json.dumps({"grammars": [{"lark_grammar": rules}, *self._nested.values()]}, ensure_ascii=False)
 
     def _sequence(self, parts: list[str]) -> str:
         """Matches the parts in order. They alternate between plain text and markers, as from `split_markers`."""

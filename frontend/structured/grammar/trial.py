@@ -1,12 +1,15 @@
 """The subprocess that `checker` runs.
 
 It reads a grammar from stdin and prints it as a worker takes it. If the grammar is bad, it exits with the error.
+A schema that is not strict loses the keywords that do not compile, and those are named on stderr.
 """
 
+import functools
 import json
 import resource
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -15,9 +18,20 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
 Part: TypeAlias = dict[str, Any]
+Keyword: TypeAlias = tuple[Part, str, Any]
+"""A schema, and one of its keywords with its value."""
 
 STACK_BYTES = 2 * 2**20
 """Less stack than a worker's thread has, so that a grammar which compiles here also compiles there."""
+
+_OPTIONS = "x-guidance"
+_HOLD_NAMED = ("$defs", "definitions", "properties", "patternProperties")
+_HOLD_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems", "additionalProperties")
+_STRUCTURE = (*_HOLD_NAMED, *_HOLD_LISTED, "$id", "$anchor", "$ref")
+_RANKS = {each: -2 for each in _STRUCTURE if not each.startswith("additional")} | {"type": -1, "required": -1}
+"""Of keywords that cannot be enforced together, the lowest stays, and among equals the outermost. Any other is 0."""
+_FALLBACKS = {"patternProperties": "additionalProperties", "prefixItems": "items", "properties": "additionalProperties"}
+"""Each value applies to what its key does not cover, so without its key it would forbid too much."""
 
 
 def main() -> str | None:
@@ -37,42 +51,77 @@ def main() -> str | None:
 
 
 def _relax_schemas(parts: list[Part]) -> str:
-    """Relaxes, in place, the schemas of non-strict tools that do not compile. Returns any error that remains."""
-    owned = [(tool, part) for part in parts if (tool := part.pop("tool", None))]
-    if not _compile_error(parts):
-        return ""
-    for tool, part in owned:
-        for schema in _versions(part["json_schema"]):
-            if not (problem := _compile_error([{"json_schema": schema}])):
-                part["json_schema"] = schema
-                break
-        else:
-            return f"In the tool {tool!r}: {problem}"
-    return _compile_error(parts)
+    """Relaxes, in place, the schemas that are not strict and do not compile. Returns any error that remains."""
+    schemas = [(part.pop("tool"), part["json_schema"]) for part in parts if "json_schema" in part]
+    if _compile_error(parts):
+        for tool, schema in schemas:
+            if problem := _schema_error(schema):
+                if not schema[_OPTIONS]["lenient"]:
+                    return f"In the tool {tool!r}: {problem}" if tool else problem
+                print("Left out:", *sorted(_relax(schema)), file=sys.stderr)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": parts}))
+    if not failed and any(schema[_OPTIONS]["lenient"] for _, schema in schemas):
+        print(*messages, sep="\n", file=sys.stderr)
+    return messages[0] if failed else ""
 
 
-def _versions(schema: Part) -> Iterator[Part]:
-    """Yields a tool's schema and, unless the tool is strict, ever looser versions of it."""
-    yield schema
-    if schema["x-guidance"]["lenient"]:
-        yield _without_bad_patterns(schema)
-        yield {key: schema[key] for key in ("type", "x-guidance") if key in schema}
+def _relax(root: Part) -> set[str]:
+    """Removes from a schema the keywords that keep it from compiling, and returns their names.
+
+    Most faults lie within one subschema, where they are quick to find. The rest are searched for in the whole.
+    """
+    nodes, removed = list(_subschemas(root)), set[str]()
+    for node in nodes:
+        own = {key: value for key, value in node.items() if key not in _STRUCTURE} | {_OPTIONS: root[_OPTIONS]}
+        for key in _faults(json.dumps(own)):
+            del node[key]
+            removed.add(key)
+    for node, key, _ in _keep_most(root, nodes):
+        node.pop(_FALLBACKS.get(key, key), None)
+        removed.add(key)
+    return removed
 
 
-def _without_bad_patterns(node: Any) -> Any:
-    """A copy of a schema without the `pattern` keywords that llguidance cannot compile."""
-    match node:
-        case {"pattern": str(pattern), **rest} if _is_bad_pattern(pattern):
-            return _without_bad_patterns(rest)
-        case dict():
-            return {key: _without_bad_patterns(value) for key, value in node.items()}
-        case list():
-            return list(map(_without_bad_patterns, node))
-    return node
+@functools.cache
+def _faults(source: str) -> list[str]:
+    """The keywords that a schema with no subschemas has to lose."""
+    schema = json.loads(source)
+    return [key for _, key, _ in _keep_most(schema, [schema])]
 
 
-def _is_bad_pattern(pattern: str) -> bool:
-    return bool(_compile_error([{"json_schema": {"type": "string", "pattern": pattern}}]))
+def _keep_most(root: Part, nodes: list[Part]) -> list[Keyword]:
+    """Empties the subschemas of `root`, puts back each keyword with which it still compiles, and returns the others."""
+    keywords = [(node, key, node.pop(key)) for node in nodes for key in list(node) if key != _OPTIONS]
+    keywords.sort(key=lambda each: _RANKS.get(each[1], 0))
+
+    def put_back(batch: list[Keyword]) -> list[Keyword]:
+        for node, key, value in batch:
+            node[key] = value
+        if not _schema_error(root):
+            return []
+        for node, key, _ in batch:
+            del node[key]
+        half = len(batch) // 2
+        return put_back(batch[:half]) + put_back(batch[half:]) if half else batch
+
+    return put_back(keywords)
+
+
+def _subschemas(root: Part) -> Iterator[Part]:
+    """Yields a schema and all those within it, the outer ones first. A subschema that is none is replaced by `true`."""
+    pending = deque([root])
+    while pending:
+        yield (node := pending.popleft())
+        for key, value in node.items():
+            if key in _HOLD_NAMED and isinstance(value, dict):
+                value.update({name: True for name in value if not isinstance(value[name], dict | bool)})
+                pending += (each for each in value.values() if isinstance(each, dict))
+            elif key in _HOLD_LISTED:
+                pending += (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict))
+
+
+def _schema_error(schema: Part) -> str:
+    return _compile_error([{"json_schema": schema}])
 
 
 def _compile_error(parts: list[Part]) -> str:

@@ -11,11 +11,13 @@ import re
 from ...core.tools import NAME, Toolset
 from .cursor import SPACES, Cursor, Scan, Sink, words
 from .formats import Parameters, ToolCallFormat, ToolCallFormats
+from .literals import Notation, arguments_follow, read_arguments
 from .output import Output
 from .quotes import CallFinder
 from .values import NOT_STRING, Signature, ValueWriter, decode
 
 _KEY = re.compile(r'[^<>"\n]*')
+_PYTHON_NAME = re.compile(NAME.pattern.replace("[^", "[^(", 1))
 _NUMBERED = re.compile(r"^functions\.|:\d+$")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _LABEL_KEYS = ("type", "id")
@@ -29,45 +31,83 @@ class CallReader:
         self._cursor = cursor
         self._output = output
         self._call_formats = call_formats
-        self._parallel = tools.parallel
+        self.parallel = tools.parallel
         self._forced = tools.forced
         self._schemas = {tool.name: tool.parameters for tool in tools.offered}
+        every = [call_format.trigger for call_format in call_formats if call_format.trigger]
+        # If one trigger starts with another, only the shorter is searched for, or chunking would decide which is found.
+        self.triggers = tuple({min(filter(each.startswith, every), key=len): None for each in every})
 
     def read(self) -> Scan[None]:
         """Reads to the end of the text or, if calls may not be parallel, of the first call."""
-        every = [call_format.trigger for call_format in self._call_formats if call_format.trigger]
-        # If one trigger starts with another, only the shorter is searched for, or chunking would decide which is found.
-        triggers = tuple({min(filter(each.startswith, every), key=len): None for each in every})
-        cursor, output = self._cursor, self._output
+        cursor, output, triggers = self._cursor, self._output, self.triggers
         finder = CallFinder(cursor, triggers, self._skip)
         trigger: str | None = ""
         while trigger is not None:
             calls = output.calls
             yield from self._attempt(trigger)
             if output.calls > calls:
-                if not self._parallel:
+                if not self.parallel:
                     return
                 finder.passed_call()
             trigger = yield from (cursor.until(triggers, output.text) if self._forced else finder.advance(output.text))
 
-    def _skip(self, trigger: str) -> Scan[None]:
-        """Consumes the call that comes next, without emitting it. If it is incomplete, consumes only its trigger.
+    def only_calls_follow(self, before: str) -> Scan[bool]:
+        """Whether the rest of the text, from the trigger that is next, is whole calls with no `before` in them.
 
-        The call is tried on a cursor of its own that ends where the next call begins, so that a fragment of a call
-        cannot swallow a later one, and the time stays linear.
+        It consumes the calls that it has tried, without emitting them.
+        """
+        cursor = self._cursor
+        while True:
+            mark = cursor.mark()
+            yield from cursor.run(SPACES)
+            for trigger in self.triggers:
+                if (yield from cursor.sees(trigger)):
+                    break
+            else:
+                ended = not (yield from cursor.peek())
+                cursor.rewind(mark)
+                return ended
+            if not (yield from self._skip(trigger, before)):
+                return False
+
+    def offers(self, name: str) -> bool:
+        """Whether a name that the model wrote means one of the tools on offer."""
+        return self._resolve(name) in self._schemas
+
+    def json_call(self, name: str) -> Scan[bool]:
+        """Reads a JSON object as the arguments of a call of `name`, and returns whether one came next."""
+        if follows := (yield from self._object_follows()):
+            yield from self._stream_call(self._resolve(name))
+            self._output.close_call()
+        return follows
+
+    def _resolve(self, name: str) -> str:
+        """The tool that a name means. Models leave out a namespace, so `tide` means `sea.tide` if nothing else fits."""
+        if name in self._schemas:
+            return name
+        qualified = [each for each in self._schemas if each.endswith(f".{name}")]
+        return qualified[0] if len(qualified) == 1 else name
+
+    def _skip(self, trigger: str, *limits: str) -> Scan[bool]:
+        """Consumes the call that comes next, without emitting it. Of an incomplete one, consumes only the trigger.
+
+        Returns whether the call was complete. It is tried on a cursor of its own that ends where the next call or one
+        of the `limits` begins, so that a fragment of a call cannot swallow a later one, and the time stays linear.
         """
         cursor, mark = self._cursor, self._cursor.mark()
-        ends = tuple(
+        ends = limits + tuple(
             call_format.first_line for call_format in self._call_formats if call_format.first_line.startswith(trigger)
         )
         trial = copy.copy(self)
-        trial._cursor, trial._output, trial._parallel = Cursor(), Output(0, lambda *_: ""), True
+        trial._cursor, trial._output, trial.parallel = Cursor(), Output(0, lambda *_: ""), True
         trial._cursor.feed(cursor.take(len(trigger)))
         for _ in trial._attempt(trigger):
             trial._cursor.feed(piece := (yield from cursor.piece(ends)))
             trial._cursor.ended = not piece
         cursor.rewind(mark)
         cursor.take(trial._cursor.offset if trial._output.called else len(trigger))
+        return trial._output.called
 
     def _attempt(self, trigger: str) -> Scan[None]:
         """Tries to read calls in each variant of the format.
@@ -85,14 +125,29 @@ class CallReader:
         self._output.text(cursor.take(furthest))
 
     def _further_calls(self, call_format: ToolCallFormat) -> Scan[None]:
-        """Reads the calls after the first, and then the format's `closing`."""
+        """Reads the calls after the first, and then the format's `closing`.
+
+        Models leave out the separator, repeat the format's `opening` after it, or write it after the last call.
+        """
         cursor = self._cursor
-        while self._parallel and call_format.separator is not None:
+        while self.parallel and call_format.separator is not None:
             mark = cursor.mark()
-            if not ((yield from cursor.accept(call_format.separator)) and (yield from self._call(call_format))):
+            if (yield from cursor.accept(call_format.separator)) and call_format.envelope:
+                yield from cursor.accept(call_format.opening)
+            if not (yield from self._call(call_format)):
                 cursor.rewind(mark)
+                if (yield from cursor.accept(call_format.separator)) and not (yield from self._closes(call_format)):
+                    cursor.rewind(mark)
                 yield from cursor.skip(call_format.closing)
                 return
+
+    def _closes(self, call_format: ToolCallFormat) -> Scan[bool]:
+        """Whether the format's `closing` or the end of the text comes next."""
+        cursor, mark = self._cursor, self._cursor.mark()
+        yield from cursor.run(SPACES)
+        closes = not (yield from cursor.peek()) or (yield from cursor.sees(*words(call_format.closing)))
+        cursor.rewind(mark)
+        return closes
 
     def _call(self, call_format: ToolCallFormat) -> Scan[bool]:
         """Reads one call, and returns whether there was one."""
@@ -107,12 +162,14 @@ class CallReader:
         """Reads the body of a call whose name is bare text, and returns whether it was one."""
         cursor, form = self._cursor, call_format.parameters
         yield from cursor.run(SPACES)
-        name = yield from cursor.run(NAME)
-        name = _NUMBERED.sub("", name) if call_format.numbered else name
+        name = yield from cursor.run(_PYTHON_NAME if call_format.notation else NAME)
+        name = name and self._resolve(_NUMBERED.sub("", name) if call_format.numbered else name)
         if call_format.id_marker and (yield from cursor.accept(call_format.id_marker)):
             yield from cursor.run(NAME)
         if not (name and (yield from cursor.accept(call_format.middle))):
             return False
+        if call_format.notation:
+            return (yield from self._keywords(name, call_format, call_format.notation))
         if (yield from self._object_follows()):
             yield from self._stream_call(name)
         elif form and (yield from cursor.sees(form.start, words(call_format.end)[0])):
@@ -120,6 +177,19 @@ class CallReader:
             yield from self._parameters(call_format, form, Signature(self._schemas.get(name, {})))
         else:
             return False
+        return True
+
+    def _keywords(self, name: str, call_format: ToolCallFormat, notation: Notation) -> Scan[bool]:
+        """Reads the arguments of a call in a notation, and returns whether it was a call.
+
+        From a fault on, they are passed on as they were written, so that the client can show the model its mistake.
+        """
+        cursor, output = self._cursor, self._output
+        if not ((call_format.trigger or name in self._schemas) and (yield from arguments_follow(cursor, notation))):
+            return False
+        output.open_call(name)
+        if not (yield from read_arguments(cursor, output.arguments, notation)):
+            yield from cursor.until(tuple(words(call_format.end or call_format.closing)[-1:]), output.arguments)
         return True
 
     def _envelope(self, call_format: ToolCallFormat) -> Scan[bool]:
@@ -165,7 +235,7 @@ class CallReader:
         In a format with no trigger it must be an offered tool's, since only that tells a call from an answer in JSON.
         """
         name = decode(members.get("name", ""))
-        return name if isinstance(name, str) and (call_format.trigger or name in self._schemas) else None
+        return self._resolve(name) if isinstance(name, str) and (call_format.trigger or self.offers(name)) else None
 
     def _whole_call(self, members: dict[str, str], call_format: ToolCallFormat) -> bool:
         """Emits a call whose members were all buffered, and returns whether they made a valid call."""

@@ -15,10 +15,10 @@ Scan: TypeAlias = Generator[None, None, _Result]
 Sink: TypeAlias = Callable[[str], None]
 
 SPACES = re.compile(r"\s*")
+SCALAR = re.compile(r"[\w.+-]*")
+HEX = re.compile(r"[0-9a-fA-F]*")
 
-_WORD = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|\S+")
-_SCALAR = re.compile(r"[\w.+-]*")
-_HEX = re.compile(r"[0-9a-fA-F]*")
+_WORD = re.compile(r"<[^<>\s]*>|\[[A-Z_]+\]|\]|\S+")
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')  # `<` and a backtick begin the markers that follow JSON
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
@@ -165,7 +165,7 @@ class Cursor:
                 depth += 1 if char in "{[" else -1
                 sink(self.take(1))
             elif not depth:
-                sink((yield from self.run(_SCALAR)))
+                sink((yield from self.run(SCALAR)))
             elif text := self._take_run(_BETWEEN_STRINGS):
                 sink(text)
             else:
@@ -181,11 +181,11 @@ class Cursor:
                 sink(self.take(1))
                 return
             if char == "\\":
-                sink((yield from self._escape()))
+                sink((yield from self.escape()))
             else:  # models write line breaks into strings, where JSON has to escape them
                 sink(self._take_run(_IN_STRING).translate(_ESCAPES))
 
-    def _escape(self) -> Scan[str]:
+    def escape(self) -> Scan[str]:
         """Takes an escape in a string, and returns it as valid JSON.
 
         Models write escapes that JSON lacks. The backslash is dropped before an apostrophe, and elsewhere is kept as
@@ -196,7 +196,7 @@ class Cursor:
         if char in '"\\/bfnrt':
             return "\\" + self.take(1)
         if char == "u":
-            code = self.take(1) + (yield from self.run(_HEX))
+            code = self.take(1) + (yield from self.run(HEX))
             return ("\\" if len(code) > 4 else "\\\\") + code
         return "" if char == "'" else "\\\\"
 

@@ -38,6 +38,11 @@ class Output:
             self._spaces.clear()
         self._spaces.append(text[len(visible) :])
 
+    def new_paragraph(self) -> None:
+        """Sets any further content apart from the content so far."""
+        if not self.blank:
+            self._spaces = ["\n\n"]
+
     def open_call(self, name: str) -> None:
         self.blank = False
         self.pieces.append(ToolCall(self._choice, self.calls, self._call_id(name, self.calls), name, ""))

@@ -99,22 +99,17 @@ class Quotes:
 
 
 class CallFinder:
-    """Finds the triggers of the calls that are not quoted, up to one of `ends` or the end of the text.
+    """Finds the triggers of the calls that are not quoted.
 
     `skip` consumes the call whose trigger is next, so that delimiters in its arguments close nothing.
     """
 
     def __init__(
-        self,
-        cursor: Cursor,
-        triggers: tuple[str, ...],
-        skip: Callable[[str], Scan[None]] | None = None,
-        ends: tuple[str, ...] = (),
+        self, cursor: Cursor, triggers: tuple[str, ...], skip: Callable[[str], Scan[object]] | None = None
     ) -> None:
         self._cursor = cursor
         self._triggers = triggers
         self._skip = skip
-        self._ends = ends
         self._quotes = Quotes()
         self._unread = cursor.mark()  # where the text starts that `_quotes` has yet to see
         self._settled = False  # the end has been seen, so the calls that `_quotes` has left are all the real ones
@@ -123,8 +118,8 @@ class CallFinder:
         """Passes on the text before the next unquoted trigger. Returns that trigger untaken, or None at the end."""
         cursor, quotes = self._cursor, self._quotes
         while not self._settled:
-            trigger = yield from cursor.until((*self._ends, *self._triggers), sink)
-            if trigger not in self._triggers:
+            trigger = yield from cursor.until(self._triggers, sink)
+            if trigger is None:
                 return None
             quotes.read(cursor.since(self._unread).rstrip())  # some formats write a blank line before a call
             self._unread = start = cursor.mark()
@@ -142,7 +137,7 @@ class CallFinder:
                 if offset > cursor.offset:
                     sink(cursor.take(offset - cursor.offset))
                 return trigger
-        yield from cursor.until(self._ends, sink)
+        yield from cursor.until((), sink)
         return None
 
     def passed_call(self) -> None:
@@ -153,7 +148,7 @@ class CallFinder:
         """Reads a line or a call at a time, until every call so far is known to be quoted, or to the end."""
         cursor, quotes = self._cursor, self._quotes
         marker: str | None = trigger
-        while marker is not None and marker not in self._ends:
+        while marker is not None:
             if marker != "\n":
                 quotes.calls.append((cursor.offset, marker))
             if marker != "\n" and self._skip:
@@ -162,7 +157,7 @@ class CallFinder:
                 cursor.take(len(marker))
             pieces: list[str] = []
             starts_line = marker == "\n"
-            marker = yield from cursor.until((*self._ends, *self._triggers, "\n"), pieces.append)
+            marker = yield from cursor.until((*self._triggers, "\n"), pieces.append)
             quotes.read("".join(pieces) + ("\n" if marker == "\n" else ""), starts_line)
             if not quotes.calls:
                 return

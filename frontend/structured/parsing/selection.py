@@ -2,12 +2,22 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ....protocol.errors import SetupError
-from .formats import CALL_FORMATS, END_THINK, REASONING_FORMATS, THINK, ReasoningFormat, ToolCallFormat, ToolCallFormats
+from .formats import (
+    CALL_FORMATS,
+    END_THINK,
+    REASONING_FORMATS,
+    REASONING_PARSER_ALIASES,
+    TOOL_PARSER_ALIASES,
+    ReasoningFormat,
+    ToolCallFormat,
+    ToolCallFormats,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +30,7 @@ TOOL_PARSER_OF = {
     "kimi_k2": "kimi_k2",
     "kimi_k25": "kimi_k2",
     "glm4": "glm4",
+    **dict.fromkeys(("lfm2", "lfm2_moe", "lfm2_vl"), "lfm2"),
 }
 REASONING_PARSER_OF = {
     **dict.fromkeys(_QWEN3, "qwen3"),
@@ -27,9 +38,20 @@ REASONING_PARSER_OF = {
     "deepseek_v32": "deepseek-r1",
     "nemotron_h": "nano-v3",
 }
-TOOL_PARSERS = {name: name for name in CALL_FORMATS} | {"hermes": "qwen3", "glm45": "glm4", "glm47": "glm4"}
-REASONING_PARSERS = {name: name for name in REASONING_FORMATS} | {"nemotron-v3": "nano-v3"}
 
+
+def _by_name(parsers: Iterable[str], aliases: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """The parser that each name stands for: the parsers' own names, and then their aliases."""
+    return {name: name for name in parsers} | {alias: name for name in aliases for alias in aliases[name]}
+
+
+TOOL_PARSERS = _by_name(CALL_FORMATS, TOOL_PARSER_ALIASES)
+REASONING_PARSERS = _by_name(REASONING_FORMATS, REASONING_PARSER_ALIASES)
+
+_WITHOUT = {
+    "tool": "Forced calls then work, but calls in the model's own format come as content",
+    "reasoning": "Its reasoning then comes as content",
+}
 _R1 = re.compile("(?<![a-z])r1", re.IGNORECASE)
 
 
@@ -65,7 +87,7 @@ def choose_reasoning_format(flag: str | None, hints: ModelHints) -> ReasoningFor
     if parser is None:
         return None
     format = REASONING_FORMATS[parser]
-    return ReasoningFormat(format.starts_inside and THINK not in hints.template, format.other_ends)
+    return replace(format, starts_inside=format.starts_inside and format.opening not in hints.template)
 
 
 def _choose(
@@ -85,7 +107,15 @@ def _choose(
     elif (parser := normalized.get(flag.replace("_", "-"))) or flag == "none":
         selection = Selection(parser, f"{option} says so")
     else:
-        raise SetupError(f"There is no {kind} parser {flag!r}. Give {option} auto, none or one of: {', '.join(named)}.")
+        found = detect(hints)
+        advice = (
+            f"Leave the flag out to get {found.parser}, because {found.reason}"
+            if found.parser
+            else f"Leave the flag out to serve the model without it. {_WITHOUT[kind]}"
+        )
+        raise SetupError(
+            f"There is no {kind} parser {flag!r}. {advice}. Or give {option} auto, none or one of: {', '.join(named)}."
+        )
     if flag == "auto" and selection.parser is None:
         raise SetupError(
             f"{option} auto found no parser, because {selection.reason}. The supported model types are: "
@@ -110,9 +140,11 @@ def _detect_reasoning(hints: ModelHints) -> Selection:
         if _R1.search(hints.name):
             return Selection(selection.parser, f"{selection.reason} and the name has R1")
         selection = Selection(None, f"{selection.reason} but the name has no R1")
-    if selection.parser is None and (tag := next((tag for tag in (THINK, END_THINK) if tag in hints.template), None)):
-        return Selection("qwen3", f"the chat template has {tag}")
-    return selection
+    if selection.parser:
+        return selection
+    tags = [(parser, format.opening.strip()) for parser, format in REASONING_FORMATS.items()]
+    found = (each for each in [*tags, ("qwen3", END_THINK)] if each[1] in hints.template)
+    return next((Selection(parser, f"the chat template has {tag}") for parser, tag in found), selection)
 
 
 def _by_type(parser_of: Mapping[str, str], hints: ModelHints) -> Selection:

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 from ...core.tools import Schema
-from .cursor import SPACES, Cursor, Scan, Sink
+from .cursor import Cursor, Scan, Sink
+from .literals import PYTHON_WORDS, read_value, to_json
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -27,7 +27,7 @@ _STARTS = {
     "[": "array",
     "{": "object",
 }
-_OPENS_JSON = re.compile(r'[\[\s]*(\{\s*)?"|\[[\[\s]*[-\d]')  # JSON, as opposed to a list or dict as Python prints it
+_OPENS_JSON = re.compile(r'[\[\s]*(\{\s*)?"|\[[\[\s]*[-\d]')  # as opposed to prose in brackets
 _HEAD_CHARS = 64
 
 NOT_STRING = set(_STARTS.values())
@@ -120,8 +120,7 @@ class ValueWriter:
             next(self._repair, None)
 
     def _read_nested(self) -> Scan[None]:
-        yield from self._cursor.run(SPACES)
-        yield from self._cursor.json(self._write)
+        yield from read_value(self._cursor, self._write)
         yield from self._cursor.until((), self._write)
 
 
@@ -136,9 +135,12 @@ def _evident_kind(head: str, types: set[str]) -> Literal["string", "nested"] | N
 def _to_json(text: str, types: set[str]) -> str:
     """Converts a complete raw value to JSON.
 
-    It becomes a string if it is not JSON, or if the schema allows a string and not the type that it would convert to.
+    It becomes a string if it is neither JSON nor Python's spelling of it, or if the schema allows a string and not the
+    type that it would convert to.
     """
-    normalized = _PYTHON_WORDS.get(text.strip(), text.strip())
+    normalized = PYTHON_WORDS.get(text.strip(), text.strip())
+    if normalized.startswith(("[", "{")) or (normalized.startswith("(") and "array" in types):
+        normalized = to_json(normalized) or normalized
     found = _TYPES.get(type(decode(normalized)), "string")
     converts = found != "string" and (found in types or "string" not in types)
     return normalized if converts else json.dumps(text, ensure_ascii=False)

@@ -255,6 +255,15 @@ def test_a_budget_counts_the_tokens_between_the_tags(model, fields):
     assert budget_of(model, "qwen3_6", **fields) == ThinkingBudget(7, "", ["</think>"], closing)
 
 
+def test_a_budget_goes_by_the_familys_tags_and_forces_none_into_a_call(model):
+    def ends(template, **fields):
+        return budget_of(model, template, thinking_token_budget=7, reasoning_effort="high", **fields).ends
+
+    assert (ends("gemma4_v10"), ends("gptoss", tools=[tool()])) == (["<channel|>"], ["<|end|>"])
+    assert ends("qwen3", tools=[tool()]) == ["</think>", "<tool_call>"]
+    assert ends("qwen3", tools=[tool()], tool_choice="required") == ["</think>"]
+
+
 def test_a_budget_that_cannot_run_out_costs_the_worker_nothing(model):
     assert budget_of(model, "qwen3", thinking_token_budget=-1) is None
     assert budget_of(model, "qwen3", thinking_token_budget=50, max_tokens=50) is None

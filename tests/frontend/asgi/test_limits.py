@@ -71,13 +71,13 @@ def test_tools_are_limited_in_number_and_in_the_length_of_their_names(shared_sit
 
 
 def test_a_grammar_is_given_up_as_soon_as_it_outgrows_its_limit(model):
-    properties = {f"p{number}": {"type": "integer"} for number in range(1000)}
-    schema = {"properties": properties, "$defs": {"long": {"const": "a" * 100_000}}}  # 100 MB, with one for each
+    properties = {f"p{number}": {"$ref": "#/$defs/long", "minimum": number} for number in range(1000)}
+    schema = {"properties": properties, "$defs": {"long": {"const": ["a" * 100_000]}}}  # 100 MB, with one for each
     coder = with_template(model, "qwen2_5", "qwen3_coder")
     tracemalloc.start()
     try:
         with pytest.raises(InvalidRequest, match=f"limit is {MAX_GRAMMAR_BYTES}"):
-            planned(coder, tools=[tool(parameters=schema)], tool_choice="required")
+            planned(coder, tools=[tool(parameters=schema, strict=True)], tool_choice="required")
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -104,7 +104,7 @@ def test_json_inside_a_string_is_never_too_deep_to_answer(shared_site, depth):
         ("/completion", {"logit_bias": [["a" * 257, 1]]}, 256),
         ("/completion", {"samplers": ["top_k"] * 33}, 32),
         ("/completion", {"stop": ["a"] * (MAX_STOPS + 1)}, MAX_STOPS),
-        ("/completion", {"json_schema": {"const": "a" * MAX_GRAMMAR_BYTES}}, MAX_GRAMMAR_BYTES),
+        ("/completion", {"grammar": "a" * MAX_GRAMMAR_BYTES}, MAX_GRAMMAR_BYTES),
         ("/tokenize", {"content": ["a"] * (MAX_STRINGS + 1)}, MAX_STRINGS),
         ("/tokenize", {"content": "a" * (MAX_TEXT_CHARS + 1)}, MAX_TEXT_CHARS),
         ("/v1/completions", {"stop": "a" * (MAX_STOP_CHARS + 1)}, MAX_STOP_CHARS),

@@ -101,9 +101,13 @@ FAMILIES = {
     "deepseek_v3": ["deepseekv3", "deepseekv3_v2", "deepseek_r1_distill"],
     "deepseek_v31": ["deepseekv3_v5"],
     "deepseek_v32": ["deepseekv4_1_flash"],
-    "glm4": ["glm4moe", "glm4_7", "glm5"],
+    "glm4": ["glm4moe", "glm4_7", "glm5", "laguna"],
     "llama3_json": ["llama3_1", "llama3_2"],
     "mistral": ["mistral_medium_3_5"],
+    "gemma4": ["gemma4", "gemma4_v10"],
+    "openai": ["gptoss"],
+    "lfm2": ["lfm2_v2", "lfm2_2_5", "lfm2_2_5_v4"],
+    "olmo3": ["olmo3_instruct"],
 }
 TYPES = {"port": "string", "code": "string", "days": "integer", "spring": "boolean", "at": "object", "gap": "null"}
 TRICKY = {"port": ' "Brest"\n</b> 潮 ', "code": "007", "days": 2, "spring": True, "at": {"x": [1.5, None]}, "gap": None}
@@ -113,12 +117,16 @@ TRICKY = {"port": ' "Brest"\n</b> 潮 ', "code": "007", "days": 2, "spring": Tru
 def test_calls_come_back_from_their_familys_template(model, parser, name):
     model = with_template(model, name)
     tools = [tool(parameters={"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}})]
-    every = [TRICKY] if parser == "llama3_json" else [TRICKY, {}, BREST]
+    every = [TRICKY] if parser in ("llama3_json", "openai") else [TRICKY, {}, BREST]
     prompt, parser_config = rendered(model, exchange(*every), tools=tools)
-    written = prompt.partition(ASK["content"])[2].split("<|end_header_id|>", 1)[-1]  # Llama's call must come first
+    # Llama's call must come first.
+    written = prompt.partition(ASK["content"])[2].split("<|end_header_id|>", 1)[-1]
     assert set(model.call_formats) == set(CALL_FORMATS[parser])
     assert calls_in(replace(parser_config, reasoning_state=None), written) == [("tide", each) for each in every]
-    assert model.call_formats[0].write([("tide", BREST)]).strip() in rendered(model, exchange(BREST), tools=tools)[0]
+    # LFM's templates differ in their quotes, and Gemma's sorts the keys.
+    arguments = {"days": 2} if parser == "lfm2" else dict(sorted(BREST.items()))
+    ours = model.call_formats[parser == "openai"]  # gpt-oss writes another header than its template does
+    assert ours.write([("tide", arguments)]).strip() in rendered(model, exchange(arguments), tools=tools)[0]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +146,10 @@ def test_calls_come_back_from_their_familys_template(model, parser, name):
         ("glm4_7", {}, True),
         ("nemotron_3_nano", {"chat_template_kwargs": {"enable_thinking": False}}, None),
         ("qwen2_5", {}, None),
+        ("gemma4_v10", {}, None),
+        ("gemma4_v10", {"reasoning_effort": "high"}, False),
+        ("mistral_medium_3_5", {"reasoning_effort": "high"}, False),
+        ("gptoss", {}, False),
     ],
 )
 def test_the_end_of_the_prompt_says_whether_reasoning_has_begun(model, name, fields, begun):
@@ -176,6 +188,10 @@ def test_earlier_reasoning_reaches_the_template_under_either_name(model, field):
         ("deepseek_v3", "DeepSeek-V3.1", "deepseekv3_v5", "deepseek_v31", "qwen3"),
         ("qwen2", MODEL, "deepseek_r1_distill", "deepseek_v3", "qwen3"),
         ("llama", MODEL, None, "qwen3", None),
+        ("gemma4", MODEL, "gemma4", "gemma4", "gemma4"),
+        ("mistral3", MODEL, "mistral_medium_3_5", "mistral", "mistral"),
+        ("gpt_oss", MODEL, "gptoss", "openai", "openai_gptoss"),
+        ("lfm2", MODEL, "lfm2", "lfm2", None),
     ],
 )
 def test_parsers_follow_the_template_and_then_the_model_type(
@@ -195,6 +211,35 @@ def test_a_flag_overrides_the_evidence(model):
     assert with_template(model, "qwen2_5", reasoning_parser="nano_v3").reasoning_format == REASONING_FORMATS["nano-v3"]
     bare = with_template(model, "qwen3", "none", "none")
     assert (bare.call_formats, bare.reasoning_format) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "tool_parser", "reasoning_parser"),
+    [
+        ("qwen3_5_think", "qwen3_xml", "qwen3"),
+        ("gptoss", "openai", "openai_gptoss"),
+        ("gemma4", "gemma4", "gemma4"),
+        ("mistral_medium_3_5", "mistral", "mistral"),
+        ("glm4moe", "glm45", "glm45"),
+        ("glm4_7", "glm47", "glm45"),
+        ("deepseek_r1_distill", "deepseek_v3", "deepseek_r1"),
+        ("deepseekv3_v5", "deepseek_v31", "deepseek_v3"),
+        ("deepseekv4_1_flash", "deepseek_v41", "deepseek_v4"),
+        ("nemotron_3_nano", "qwen3_coder", "nemotron_v3"),
+        ("laguna", "poolside_v1", "poolside_v1"),
+        ("olmo3_think", "olmo3", "olmo3"),
+    ],
+)
+def test_vllms_names_for_a_model_give_the_formats_that_its_template_shows(model, name, tool_parser, reasoning_parser):
+    named, found = with_template(model, name, tool_parser, reasoning_parser), with_template(model, name)
+    assert (named.call_formats, named.reasoning_format) == (found.call_formats, found.reasoning_format)
+
+
+def test_a_parser_that_we_lack_is_refused_with_what_leaving_it_out_would_do(model):
+    with pytest.raises(SetupError, match=r"no tool parser 'granite'\. Leave the flag out to get qwen3, because"):
+        with_template(model, "qwen3", "granite")
+    with pytest.raises(SetupError, match=r"'granite'\. Leave the flag out .* reasoning then comes as content"):
+        with_template(model, "qwen2_5", reasoning_parser="granite")
 
 
 def test_auto_that_finds_nothing_and_an_unknown_name_stop_the_start_with_the_choices(folder):

@@ -37,10 +37,12 @@ class RequestGrammar:
         matcher = self._start.deep_copy()
         return matcher.consume_tokens(self._tokenizer.encode(text)) and matcher.is_accepting()
 
-    def sample(self, seed):
-        """The answer of a model that samples uniformly from the tokens that the grammar allows."""
-        matcher, rng, tokens = self._start.deep_copy(), random.Random(seed), []
+    def sample(self, seed, start=""):
+        """The answer of a model that writes `start`, and then samples uniformly from the tokens that are allowed."""
+        matcher, rng, tokens = self._start.deep_copy(), random.Random(seed), self._tokenizer.encode(start)
+        assert matcher.consume_tokens(tokens), matcher.get_error()
         while EOS not in tokens:
+            assert len(tokens) < 5000, "The answer does not end."
             tokens.append(int(rng.choice(np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0])))
             assert matcher.consume_token(tokens[-1]), matcher.get_error()
         return self._tokenizer.backend.decode(tokens[:-1], skip_special_tokens=False)

@@ -10,7 +10,18 @@ import jsonschema
 import openai
 import pytest
 
-from tests.frontend.families import ASK, BREST, MARKERS, calls_in, parse, planned, tool, with_markers, with_template
+from tests.frontend.families import (
+    ASK,
+    BREST,
+    CALL,
+    MARKERS,
+    calls_in,
+    parse,
+    planned,
+    tool,
+    with_markers,
+    with_template,
+)
 from tests.frontend.site import MODEL
 from tests.frontend.structured.request_grammar import DAYS, PATTERNED, SHORT, RequestGrammar, llguidance_tokenizer
 from tests.waiting import wait_until
@@ -34,6 +45,7 @@ PLAIN = {
     "additionalProperties": False,
     "$defs": {"unit": {"type": "string", "enum": ["m", "ft"]}},
 }
+FINAL = "<|channel|>final<|message|>"
 AS_DAYS = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
 
 
@@ -62,8 +74,10 @@ def test_whatever_a_forced_model_writes_parses_to_calls_that_fit_their_schemas(m
     schemas = {"tide": PLAIN, "tide.code": PATTERNED, "now": {}}
     tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
     grammar = RequestGrammar(model_writing(model, tokenizer, name, call_format), tools=tools, tool_choice="required")
+    # A Harmony answer may always reason, and random tokens would hardly ever stop.
+    thought = "<|channel|>analysis<|message|>Hm.<|end|>" if call_format.harmony else ""
     for seed in range(12):
-        for called, arguments in calls_in(grammar.parser_config, grammar.sample(seed)):
+        for called, arguments in calls_in(grammar.parser_config, grammar.sample(seed, thought)):
             jsonschema.validate(arguments, schemas[called])
     natural = [("tide", {"port": "Brest", "unit": "m", "note": None, "days": 2, "at": ["ft"]}), ("now", {})]
     assert grammar.accepts(call_format.write(natural[:1]))
@@ -77,7 +91,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(model, tok
         model_writing(model, tokenizer, name, call_format), tools=[tool(strict=True)], parallel_tool_calls=False
     )
     preamble = "Let me see <b>.\n" if call_format.trigger else ""
-    assert grammar.accepts("It is at <six> {or so}.")
+    assert grammar.accepts((FINAL if call_format.harmony else "") + "It is at <six> {or so}.")
     assert grammar.accepts(preamble + call_format.write([("tide", BREST)]))
     for calls in [("tide", {"days": "two"})], [("wind", BREST)], [("tide", BREST)] * 2:
         assert not grammar.accepts(preamble + call_format.write(calls))
@@ -102,7 +116,8 @@ def test_with_a_format_and_tools_the_model_may_answer_or_call(model, tokenizer, 
     grammar = RequestGrammar(
         model_writing(model, tokenizer, name, call_format), tools=[tool()], response_format=AS_DAYS
     )
-    texts = ['{"days": 2}', call_format.write([("tide", BREST)]), "Two days."]
+    header = FINAL if call_format.harmony else ""
+    texts = [header + '{"days": 2}', call_format.write([("tide", BREST)]), header + "Two days."]
     assert list(map(grammar.accepts, texts)) == [True, True, False]
 
 
@@ -136,6 +151,49 @@ def test_a_model_may_think_before_the_schema_applies(model, tokenizer, name, fie
         assert grammar.accepts(opening + '{"days": 2}') == (opening in allowed)
         assert not grammar.accepts(opening + "Two days.")
     assert parse(grammar.parser_config, allowed[0] + '{"days": 2}')[0][-1] == ("text", '{"days": 2}')
+
+
+@pytest.mark.parametrize(
+    ("name", "thought", "header"),
+    [
+        ("gemma4", "<|channel>thought\nHm {.\n<channel|>", ""),
+        ("mistral_medium_3_5", "[THINK]Hm {.[/THINK]", ""),
+        ("gptoss", "<|channel|>analysis<|message|>Hm {.<|end|><|start|>assistant", FINAL),
+    ],
+)
+def test_each_family_may_think_in_its_own_way_before_a_schema_or_a_forced_call(model, tokenizer, name, thought, header):
+    model = with_template(model, name, tokenizer=tokenizer)
+    answer, forced = (
+        RequestGrammar(model, response_format=AS_DAYS),
+        RequestGrammar(model, tools=[tool()], tool_choice="required"),
+    )
+    content, call = header + '{"days": 2}', model.call_formats[0].write([("tide", BREST)])
+    for grammar, good, bad, part in (answer, content, call, "text"), (forced, call, content, "tide"):
+        assert [grammar.accepts(text) for text in (good, thought + good, thought + bad)] == [True, True, False]
+        assert [kind for kind, _ in parse(grammar.parser_config, thought + good)[0]] == ["reasoning", part]
+
+
+def test_harmony_may_speak_before_a_strict_call_with_either_header(model, tokenizer):
+    model = with_template(model, "gptoss", tokenizer=tokenizer)
+    grammar, preamble = RequestGrammar(model, tools=[tool(strict=True)]), "<|channel|>commentary<|message|>Wait.<|end|>"
+    for call_format in model.call_formats:
+        good, bad = (
+            f"{preamble}<|start|>assistant{call_format.write([('tide', {'days': days})])}" for days in (2, "two")
+        )
+        assert (grammar.accepts(good), grammar.accepts(bad)) == (True, False)
+        assert parse(grammar.parser_config, good) == ([("text", "Wait."), ("tide", '{"days": 2}')], True)
+
+
+def test_harmony_with_no_tool_parser_makes_a_forced_call_in_its_final_message(model):
+    grammar = RequestGrammar(with_template(model, "gptoss", "none"), tools=[tool()], tool_choice="required")
+    assert grammar.accepts(FINAL + CALL)
+    assert calls_in(grammar.parser_config, FINAL + CALL) == [("tide", BREST)]
+
+
+def test_under_a_grammar_the_first_closing_tag_ends_the_reasoning(model):
+    grammar, text = RequestGrammar(with_template(model, "qwen3"), guided_regex=".+"), "<think>a `</think>` b"
+    assert grammar.accepts(text)
+    assert parse(grammar.parser_config, text)[0] == [("reasoning", "a `"), ("text", "` b")]
 
 
 def test_a_model_may_think_before_a_strict_call_or_a_regex(model, tokenizer):
@@ -214,8 +272,16 @@ def chain(links):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"guided_json": {"type": "tidal"}}, "guided_json", "tidal"),
-        ({"response_format": AS_DAYS | {"json_schema": {"schema": {"not": {}}}}}, "response_format", "not"),
+        (
+            {"response_format": AS_DAYS | {"json_schema": {"schema": {"type": "tidal"}, "strict": True}}},
+            "response_format",
+            "tidal",
+        ),
+        (
+            {"response_format": AS_DAYS | {"json_schema": {"schema": {"not": {}}, "strict": True}}},
+            "response_format",
+            "not",
+        ),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look-around"),
         ({"structured_outputs": {"json_schema": DAYS}}, "structured_outputs", "unknown field `json_schema`"),
         ({"guided_grammar": "root = a"}, "guided_grammar", "neither Lark"),

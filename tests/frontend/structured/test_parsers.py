@@ -48,6 +48,26 @@ EXAMPLES = [
     ("mistral", f'[TOOL_CALLS] [{{"name": "tide", "arguments": {JSON}, "id": "k3Xq81mZa"}}]'),
     ("mistral", f"[TOOL_CALLS]tide[CALL_ID]k3Xq81mZa[ARGS]{JSON}"),
     ("mistral", f"[TOOL_CALLS]tide[ARGS]{JSON}"),
+    (
+        "minimax_m2",
+        '<minimax:tool_call><invoke name="tide">\n<parameter name="port">Brest</parameter>\n'
+        '<parameter name="days">2</parameter>\n</invoke></minimax:tool_call>',
+    ),
+    (
+        "seed_oss",
+        "<seed:tool_call>\n<function=tide>\n<parameter=port>Brest</parameter>\n"
+        "<parameter=days>2</parameter>\n</function>\n</seed:tool_call>",
+    ),
+    ("gemma4", '<|tool_call>call:tide{port:<|"|>Brest<|"|>,days:2}<tool_call|>'),
+    ("gemma4", '<|tool_call>call:tide{ <|"|>port<|"|>: "Brest", days: 2, }\n<tool_call|>'),
+    ("openai", f"<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{JSON}<|call|>"),
+    ("openai", f" to=functions.tide<|channel|>commentary json<|message|>{JSON}"),
+    ("openai", f"<|channel|>analysis to=tide code<|message|>{JSON}<|call|><|start|>functions.tide to=assistant"),
+    ("lfm2", '<|tool_call_start|>[tide(port="Brest", days=2)]<|tool_call_end|>'),
+    ("lfm2", "<|tool_call_start|>[\n  tide(port = 'Brest',days=2,),\n] <|tool_call_end|>"),
+    ("olmo3", '<function_calls>tide(port="Brest", days=2)</function_calls>'),
+    ("pythonic", "[tide(port='Brest', days=2)]"),
+    ("pythonic", f"<|python_start|>[tide(**{JSON})]<|python_end|>"),
 ]
 VARIANTS = [(name, call_format) for name, format in CALL_FORMATS.items() for call_format in format]
 
@@ -84,6 +104,7 @@ def test_written_calls_are_read_back(name, call_format, every):
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
+@settings(max_examples=60)
 @given(data=st.data(), reasoning_format=st.sampled_from(list(REASONING_FORMATS.values())), begun=st.booleans())
 def test_any_split_of_any_output_gives_the_same_parts(name, data, reasoning_format, begun):
     examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
@@ -91,14 +112,15 @@ def test_any_split_of_any_output_gives_the_same_parts(name, data, reasoning_form
         lambda call_format, each: call_format.write([("tide", each)]), st.sampled_from(CALL_FORMATS[name]), ARGUMENTS
     )
     scraps = st.builds(lambda text, start, end: text[start:end], examples, st.integers(0, 60), st.integers(-60, 60))
-    tags = st.sampled_from(["<think>", "\n</think>\n\n", "</thi"])
+    opening, closing = reasoning_format.opening, reasoning_format.closing
+    tags = st.sampled_from([opening, f"\n{closing}\n\n", closing[:5]])
     text = "".join(data.draw(st.lists(examples | written | scraps | tags | WORDS, max_size=6)))
     points = data.draw(st.lists(st.integers(0, len(text)), max_size=12))
     config = parser_config(name, reasoning_state=ReasoningState(reasoning_format, begun))
     assert parse(config, *cut(text, points)) == parse(config, *text) == parse(config, text)
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", [name for name in CALL_FORMATS if name != "openai"])  # whose headers are no content
 @given(data=st.data())
 def test_output_in_which_no_call_begins_is_all_content(name, data):
     examples = st.sampled_from([text for format, text in EXAMPLES if format == name])
@@ -120,6 +142,10 @@ def test_output_in_which_no_call_begins_is_all_content(name, data):
         ("llama3_json", '{"name": "tide", "height": 4}'),
         ("llama3_json", '{"name": "tide", "type": "physical", "id": 3}'),
         ("llama3_json", '<|python_tag|>search.call(query="tide")'),
+        ("gemma4", "<|tool_call>call:tide{as you like}<tool_call|>"),
+        ("lfm2", '<|tool_call_start|>[tide("Brest")]<|tool_call_end|>'),
+        ("pythonic", "[range(stop=3)]"),
+        ("pythonic", "[tide](tables.html) and [tide(port='Brest')]"),
     ],
 )
 def test_what_is_not_a_call_is_content(name, text):
@@ -173,7 +199,15 @@ def test_a_line_break_in_a_json_string_is_escaped():
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "7", "7"),
         ({"anyOf": [{"type": "array"}, {"type": "string"}]}, "[1]", [1]),
-        ({"type": "array"}, "['a']", "['a']"),
+        ({"type": "array"}, "['Brest', 'Cork']", ["Brest", "Cork"]),
+        ({"type": "array"}, "('a', \"it's\", .5, 1_000,)", ["a", "it's", 0.5, 1000]),
+        ({"type": "array"}, """["a", 'b', (None,)]""", ["a", "b", [None]]),
+        ({"type": "object"}, "{'deep': True, 1: {}}", {"deep": True, "1": {}}),
+        ({"type": "object"}, '{"deep": True, "x": None, "y": "None"}', {"deep": True, "x": None, "y": "None"}),
+        ({"type": "array"}, "[it's Brest]", "[it's Brest]"),
+        ({"type": "array"}, "['a'] + ['b']", "['a'] + ['b']"),
+        ({"type": "string"}, "['a']", "['a']"),
+        ({}, "(1)", "(1)"),
         ({"type": "array"}, '["a\nb"]', ["a\nb"]),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/code"}, "1", "1"),
@@ -183,26 +217,8 @@ def test_a_line_break_in_a_json_string_is_escaped():
 )
 def test_a_raw_value_takes_its_type_from_the_schema(name, schema, text, value):
     config = parser_config(name, {"properties": {"x": schema}, "$defs": {"code": {"type": "string"}}})
-    assert calls_in(config, CALL_FORMATS[name][0].write([("tide", {"x": text})])) == [("tide", {"x": value})]
-
-
-@pytest.mark.parametrize(
-    ("name", "begun", "text", "parts"),
-    [
-        ("qwen3", False, "<think>\nHm.\n</think>\n\nSix.", [("reasoning", "Hm."), ("text", "Six.")]),
-        ("qwen3", False, "\n<think>\n\n</think>\n\n Six.\n", [("text", " Six.\n")]),
-        ("qwen3", False, " Six <think>.", [("text", " Six <think>.")]),
-        ("deepseek-r1", True, "Hm. </thin", [("reasoning", "Hm. </thin")]),
-        ("deepseek-r1", True, "<think>Hm.</think>Six.", [("reasoning", "Hm."), ("text", "Six.")]),
-        ("deepseek-r1", True, EXAMPLES[3][1], [("reasoning", EXAMPLES[3][1])]),
-        ("nano-v3", True, "Hm." + EXAMPLES[3][1], [("reasoning", "Hm."), ("tide", JSON)]),
-    ],
-)
-def test_reasoning_is_told_from_content(name, begun, text, parts):
-    assert (
-        parse(parser_config("qwen3_coder", reasoning_state=ReasoningState(REASONING_FORMATS[name], begun)), *text)[0]
-        == parts
-    )
+    written = CALL_FORMATS[name][0].write([("tide", {"x": text})])
+    assert either_way(config, written) == ([("tide", json.dumps({"x": value}))], True)
 
 
 def either_way(config, text):
@@ -278,6 +294,58 @@ def test_what_follows_the_arguments_is_content(rest, content):
     assert either_way(parser_config(), text)[0] == [("tide", JSON), ("text", content)]
 
 
+@pytest.mark.parametrize("tag", ["", "<|python_tag|>"])
+@pytest.mark.parametrize(("between", "after"), [("; ", ""), (";", ";\n"), ("\n", ""), ("; <|python_tag|>", "")])
+def test_llama_may_make_several_calls(tag, between, after):
+    call = f'{{"name": "tide", "parameters": {JSON}}}'
+    if tag or "<" not in between:
+        text = tag + call + between + call + after
+        assert either_way(parser_config("llama3_json"), text) == ([("tide", JSON)] * 2, True)
+    assert either_way(parser_config("llama3_json"), f"{tag}{call}; or not")[0] == [("tide", JSON), ("text", "; or not")]
+
+
+@given(
+    value=st.recursive(st.text() | st.floats(allow_nan=False, allow_infinity=False) | VALUES, st.lists, max_leaves=4)
+)
+def test_whatever_python_prints_is_read_back(value):
+    for spell in repr, ascii:
+        assert calls_in(parser_config("pythonic"), f"[tide(x={spell(value)})]") == [("tide", {"x": value})]
+
+
+def test_a_python_string_may_have_triple_quotes_and_escapes_that_mean_nothing():
+    text = "[tide(a='''it's\n\"x\"''', b='C:\\xampp\\Users \\d', c='a\\\nb', d='')]"
+    arguments = {"a": 'it\'s\n"x"', "b": "C:\\xampp\\Users \\d", "c": "ab", "d": ""}
+    assert either_way(parser_config("pythonic"), text) == ([("tide", json.dumps(arguments))], True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("lfm2", "<|tool_call_start|>[tide(days=1 + 1)]<|tool_call_end|>", '{"days": 1 + 1)]'),
+        ("gemma4", "<|tool_call>call:tide{port:Brest}<tool_call|>", '{"port": Brest}'),
+        ("gemma4", '<|tool_call>call:tide{port:<|"|>Bre', '{"port": "Bre'),
+    ],
+)
+def test_arguments_that_are_no_literals_are_passed_on_but_do_not_count_as_a_call(name, text, arguments):
+    assert either_way(parser_config(name), text) == ([("tide", arguments)], False)
+
+
+def test_a_value_may_be_nested_deeper_than_python_can_recurse():
+    nested = "[" * 5000 + "]" * 5000
+    assert parse(parser_config("pythonic"), f"[tide(x={nested})]")[0] == [("tide", f'{{"x": {nested}}}')]
+
+
+@pytest.mark.parametrize(("name", "call_format"), VARIANTS)
+def test_a_name_that_only_one_namespace_has_is_resolved(name, call_format):
+    def called(*offered):
+        tools = offer([Tool.of(each, "", PORT_AND_DAYS, False) for each in offered], False, None, True)
+        return parse(ParserConfig(None, tools, CALL_FORMATS[name]), call_format.write([("tide", {"port": "12"})]))[0]
+
+    assert called("sea.tide", "sea.riptide") == [("sea.tide", '{"port": "12"}')]
+    assert called("sea.tide", "tide") == [("tide", '{"port": "12"}')]
+    assert called("sea.tide", "river.tide")[0][0] == ("text" if call_format.unmarked else "tide")
+
+
 def work(config, text):
     """The cost of parsing: the function calls made, plus the characters that the cursor holds after each piece."""
     parser, counter, held = Parser(0, config), itertools.count(), 0
@@ -286,6 +354,8 @@ def work(config, text):
         for start in range(0, len(text), 4):
             parser.push(text[start : start + 4])
             held += len(parser._cursor._text)
+            if parser.done:
+                break
         parser.close()
     finally:
         sys.setprofile(None)

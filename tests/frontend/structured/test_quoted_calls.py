@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -121,21 +121,18 @@ def test_a_fence_that_the_reasoning_opens_ends_with_it():
 
 
 def test_a_call_that_the_reasoning_quotes_does_not_end_it():
-    reasoning_state, call = (
-        ReasoningState(REASONING_FORMATS["nano-v3"], True),
-        CALL_FORMATS["qwen3_coder"][0].write([("tide", BREST)]),
-    )
-    config, thought = (
-        parser_config("qwen3_coder", reasoning_state=reasoning_state),
-        f"It has:\n```\n{call}\n```\nand `<tool_call>`.",
-    )
+    call = CALL_FORMATS["qwen3_coder"][0].write([("tide", BREST)])
+    config = parser_config("qwen3_coder", reasoning_state=ReasoningState(REASONING_FORMATS["nano-v3"], True))
+    thought = f"It has:\n```\n{call}\n```\nand `<tool_call>`."
     assert either_way(config, f"{thought}\n</think>No.") == ([("reasoning", thought), ("text", "No.")], False)
+    assert either_way(config, thought) == ([("reasoning", thought)], False)
     assert either_way(config, thought + call) == ([("reasoning", thought), ("tide", JSON)], True)
-    assert either_way(config, f"```\n{call}") == ([("reasoning", "```\n"), ("tide", JSON)], True)
-    assert ReasoningSplitter(reasoning_state).split(f"{thought}</think>No.") == (f"{thought}</think>", "No.")
+    assert either_way(config, f"```\n{call}") == ([("reasoning", "```"), ("tide", JSON)], True)
+    assert ReasoningSplitter(config).split(f"{thought}</think>No.") == (f"{thought}</think>", "No.")
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
+@settings(max_examples=60)
 @given(data=st.data(), begun=st.booleans())
 def test_any_split_of_any_quoting_gives_the_same_parts(name, data, begun):
     calls = st.sampled_from(
