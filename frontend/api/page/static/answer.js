@@ -1,6 +1,7 @@
 // One answer in the transcript, drawn as its chunks arrive.
 
-import { count, notify, plural, stamp, write } from "./dom.js";
+import { count, hasSelection, morph, notify, plural, stamp, write } from "./dom.js";
+import { explain } from "./problems.js";
 import { prose } from "./prose.js";
 
 const ENDINGS = { length: "cut off at the length limit", content_filter: "cut off by the content filter" };
@@ -22,7 +23,7 @@ export class Answer {
 
   add({ choices: [choice], timings }) {
     const { content, reasoning_content: reasoning } = choice?.delta ?? {};
-    if (content && !this.text) this.#view.thinking.open = false;
+    if (content && !this.text && !hasSelection(this.#view.reasoning)) this.#view.thinking.open = false;
     this.text += content ?? "";
     this.#reasoning += reasoning ?? "";
     if (timings) this.#figures = [...figures(timings), ENDINGS[choice?.finish_reason]];
@@ -34,13 +35,14 @@ export class Answer {
   }
 
   failed(error) {
-    this.#problem = error.message;
+    this.#problem = explain(error);
   }
 
   end() {
     cancelAnimationFrame(this.#frame);
     this.#view.root.removeAttribute("aria-busy");
     this.#draw();
+    if (this.#problem) this.#view.problem.scrollIntoView({ block: "nearest" });
   }
 
   #draw() {
@@ -48,7 +50,7 @@ export class Answer {
     this.keepingPlace(() => {
       this.#view.thinking.hidden = !this.#reasoning.trim();
       write(this.#view.reasoning, this.#reasoning.trim());
-      this.#view.text.replaceChildren(...prose(this.text));
+      morph(this.#view.text, prose(this.text));
       notify(this.#view.problem, this.#problem);
       notify(this.#view.figures, this.#figures.filter(Boolean).join(" · "));
     });

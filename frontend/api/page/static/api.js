@@ -4,6 +4,15 @@ import { currentKey, replaceKey } from "./key.js";
 
 const PATIENCE_MS = 5000;
 
+/** An error from the server. It has a `code` if the body gave one, and a `status` unless a stream had begun. */
+class Refusal extends Error {
+  constructor(detail, status) {
+    super(detail?.message ?? `The server answered ${status}.`);
+    this.code = detail?.code;
+    this.status = status;
+  }
+}
+
 export async function get(path) {
   const response = await call(path, () => ({ signal: AbortSignal.timeout(PATIENCE_MS) }));
   return response.json();
@@ -18,7 +27,7 @@ export async function* streamChat(request, signal) {
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw new Refusal(chunk.error);
     yield chunk;
   }
   throw new Error("The connection ended before the answer did.");
@@ -37,7 +46,7 @@ async function call(path, options) {
     });
     if (response.ok) return response;
     const refusal = await response.json().catch(() => null);
-    if (response.status !== 401) throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+    if (response.status !== 401) throw new Refusal(refusal?.error, response.status);
     await replaceKey(key);
   }
 }

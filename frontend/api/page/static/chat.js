@@ -2,7 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { streamChat } from "./api.js";
-import { byId, element, write } from "./dom.js";
+import { byId, element, hasSelection, write } from "./dom.js";
 
 const NEAR_THE_END_PX = 48;
 const [picker, transcript, message, send, stop] = ["model", "transcript", "message", "send", "stop"].map(byId);
@@ -35,11 +35,11 @@ async function takeTurn(content) {
     if (signal.aborted) answer.stopped();
     else answer.failed(error);
   }
-  answer.end();
   setUnderWay(null);
-  // A message that got no answer stays out of the history, and after a failure is handed back to be sent again.
+  // A message that got no answer stays out of the history, and is handed back to be sent again.
   if (answer.text) conversation.push(question, { role: "assistant", content: answer.text });
-  else if (!signal.aborted) message.value ||= content;
+  else if (conversation === history) keepingPlace(() => (message.value ||= content));
+  answer.end(); // last, since a long message makes the box grow over the end of the transcript
 }
 
 function setUnderWay(controller) {
@@ -50,11 +50,11 @@ function setUnderWay(controller) {
   return controller;
 }
 
-/** Runs a change to the transcript, then scrolls to its end unless the reader has scrolled back. */
+/** Runs a change to the transcript, then scrolls to its end unless the reader has scrolled back or is selecting. */
 function keepingPlace(change) {
   const atTheEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < NEAR_THE_END_PX;
   change();
-  if (atTheEnd) transcript.scrollTop = transcript.scrollHeight;
+  if (atTheEnd && !hasSelection(transcript)) transcript.scrollTop = transcript.scrollHeight;
 }
 
 byId("composer").addEventListener("submit", (event) => {
@@ -72,7 +72,10 @@ message.addEventListener("keydown", (event) => {
   }
 });
 
-stop.addEventListener("click", () => underWay?.abort());
+// Send and Stop take each other's place, so the second click of a double click would land on the other.
+const isRepeated = (click) => click.detail > 1;
+send.addEventListener("click", (event) => isRepeated(event) && event.preventDefault());
+stop.addEventListener("click", (event) => isRepeated(event) || underWay?.abort());
 
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) underWay?.abort();

@@ -13,10 +13,31 @@ export function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-/** Sets an element's text only if it differs, so that a selection in it lasts and a screen reader stays quiet. */
-export function write(target, text) {
-  if (target.textContent !== String(text)) target.textContent = text;
+/** Gives an element children like `nodes`. It changes only what differs, so that a selection in the rest lasts. */
+export function morph(target, nodes) {
+  nodes.forEach((node, position) => {
+    const present = target.childNodes[position];
+    if (!present) target.append(node);
+    else if (present.nodeName !== node.nodeName) present.replaceWith(node);
+    else if (node instanceof Text) replaceTail(present, node.data);
+    else morph(present, [...node.childNodes]);
+  });
+  while (target.childNodes.length > nodes.length) target.lastChild.remove();
 }
+
+/** Sets a text node's data, from the first character that differs. */
+function replaceTail(node, text) {
+  const old = node.data;
+  if (old === text) return;
+  let same = 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  node.replaceData(same, old.length - same, text.slice(same));
+}
+
+export const write = (target, text) => morph(target, [new Text(text)]);
+
+/** Whether the reader has selected any text in the element. */
+export const hasSelection = (target) => !getSelection().isCollapsed && getSelection().containsNode(target, true);
 
 /** Shows the text, or hides the element if there is none. */
 export function notify(target, text) {

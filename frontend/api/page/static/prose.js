@@ -4,7 +4,11 @@ import { element } from "./dom.js";
 
 // A fence that is still open runs to the end, so that code looks like code while it streams.
 const FENCE = /^ {0,3}```[^`\n]*\n([^]*?)(?:^ {0,3}```[ \t]*(?:\n|(?![^]))|(?![^]))/m;
-const SPAN = /(`[^`\n]+`|\*\*[^*\n]+\*\*)/;
+const CODE = /`[^`\n]+`/u;
+// Stars that touch an operand or a path on their outer side, or a space on their inner side, are not emphasis: a**2,
+// (a+b)**2, x ** y, f(**kwargs), src/**/test. Scripts that have no spaces, such as Chinese, may touch them.
+const BOLD = /(?<![\w\p{sc=Latin}\p{sc=Greek})\]}|'/*])\*\*(?![\s/])[^*\n]+(?<!\s)\*\*(?![\w\p{sc=Latin}(/*])/u;
+const SPAN = new RegExp(`(${CODE.source}|${BOLD.source})`, "u");
 
 /** The nodes that show `text`. */
 export function prose(text) {

@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 from tests.frontend.site import MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.inputs.model import Model
+from tokenyard.frontend.text.chat_template import ChatTemplate
 
 HTML = '<script>document.title=1</script><img src=x onerror="document.title=1"> &amp; [link](javascript:1)'
 
@@ -45,6 +48,51 @@ def test_html_stays_text_in_a_message_an_answer_and_its_code(page, site):
     assert page.driver.title == "Tokenyard"
 
 
+def test_stars_in_formulas_code_and_paths_stay_and_those_around_words_are_bold(page, site):
+    literal = ["a**2 + b**2", "(a+b)**2 - (a-b)**2", "x ** 2 + y ** 2", "π**2 + é**2", "f(**a, **b)", "f(**a,**b)"]
+    literal += ["2**-1 + 3**-1", "src/**/a and lib/**/b", "**/a or b/**"]
+    site.say("\n".join([*literal, "**One:** (**two**), a**2 **three**. 这是**重点**内容"]), tokens_per_step=7)
+    page.send("Stars")
+    page.sees(".answer .text", "\n".join([*literal, "One: (two), a**2 three. 这是重点内容"]))
+    page.sees(".answer strong", "One:", "two", "three", "重点")
+
+
+def test_text_stays_selected_while_more_of_it_streams(qwen, browser):
+    thought, begun = "<think>\nTwo and two", " make four.\n</think>\n\nIt is **four"
+    qwen.say(f"{thought}{begun}**, as `2 + 2` shows.\n```\n4\n```")
+    [worker] = qwen.workers
+    select = "const t = document.querySelector(arguments[0]).firstChild; getSelection().setBaseAndExtent(t, 0, t, 5)"
+    worker.pause_at = len(qwen.tokenizer.encode(thought))
+    browser.open(f"http://127.0.0.1:{qwen.port}/")
+    browser.send("Add")
+    browser.sees("details p", "Two and two")
+    browser.run(select, "details p")
+    worker.pause_at = len(qwen.tokenizer.encode(thought + begun))
+    browser.sees("details p, .answer .text", "Two and two make four.", "It is **four")
+    assert browser.run("return getSelection().toString()") == "Two a"
+    browser.run(select, ".answer .text p")
+    worker.pause_at = None
+    browser.sees(".answer .text > *", "It is four, as 2 + 2 shows.", "4")
+    assert browser.run("return getSelection().toString()") == "It is"
+
+
+def test_a_double_click_sends_once_or_stops_once_and_an_unanswered_message_comes_back(page, site, worker):
+    site.say("One two three")
+    worker.pause_at = 1
+    page.sees("#health", "Serving")
+    page.find("#message").send_keys("Count")
+    ActionChains(page.driver).double_click(page.find("#send")).perform()
+    page.sees(".answer .text", "One")
+    worker.pause_at = None
+    page.sees(".answer .text", "One two three")
+    worker.pause_at = 0
+    page.send("Again")
+    wait_until(lambda: worker.runs)
+    ActionChains(page.driver).click(page.find("h1")).double_click(page.find("#stop")).perform()
+    wait_until(lambda: page.texts(".figures")[1:] == ["Stopped"])
+    assert (page.texts(".question"), page.find("#message").get_property("value")) == (["Count", "Again"], "Again")
+
+
 def test_the_button_and_the_escape_key_stop_an_answer_and_free_its_worker(page, site, worker):
     site.say("One two three")
     worker.pause_at = 2
@@ -67,6 +115,29 @@ def test_a_refusal_is_shown_and_hands_the_message_back(page, site, worker):
     page.press(Keys.ENTER)
     page.sees(".answer .text", "Hello.")
     assert site.prompt.count("Hi") == 1
+
+
+@pytest.mark.parametrize("width", [1360, 360])
+def test_a_message_that_is_too_long_has_its_error_in_sight_and_in_the_pages_own_words(site, browser, width):
+    browser.open(f"http://127.0.0.1:{site.port}/", width)
+    browser.run("document.querySelector('#message').value = arguments[0]", "A long line\n" * 200)
+    browser.send("")
+    browser.sees(".problem", "The conversation is too long for this model. Shorten the message, or start a new chat.")
+    middle = "const box = arguments[0].getBoundingClientRect(), x = box.x + box.width / 2, y = box.y + box.height / 2"
+    problem = browser.find(".answer .problem")
+    assert browser.run(f"{middle}; return document.elementFromPoint(x, y)", problem) == problem
+
+
+def test_no_error_speaks_of_the_apis_fields_or_routes(model, browser):
+    picky = ChatTemplate("{{ raise_exception('No greetings.') }}", "picky", {})
+    with running_site(Model(**vars(model) | {"chat_template": picky})) as site:
+        browser.open(f"http://127.0.0.1:{site.port}/")
+        browser.send("Hi")
+        loading = "No worker is ready for this model. Send the message again when one is."
+        browser.sees(".answer .problem", loading)
+        site.add_worker()
+        browser.press(Keys.ENTER)
+        browser.sees(".answer .problem", loading, "The model's chat template rejects the conversation: No greetings.")
 
 
 def test_a_failure_in_mid_stream_is_shown_below_what_had_come(page, site, worker):
