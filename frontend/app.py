@@ -1,9 +1,8 @@
 """Builds the HTTP application: the routes of every API dialect, behind one `RequestMiddleware`."""
 
-from fastapi import FastAPI, Response
-from fastapi.responses import RedirectResponse
+from fastapi import FastAPI
 
-from .api import operations, page
+from .api import operations, page, reference
 from .api.anthropic import routes as anthropic
 from .api.anthropic.writer import FaultBody
 from .api.llama import routes as llama
@@ -20,16 +19,11 @@ from .core.errors import RequestError
 def create_app(service: Service) -> RequestMiddleware:
     # FastAPI's own pages for the schemas would load their scripts from other sites.
     api = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", docs_url=None, redoc_url=None)
-    public = page.add_routes(api)
     schemas = Schemas(error=ErrorBody)
     for routes in (openai, pooling, anthropic, llama, operations):
         routes.add_routes(api, service, schemas)
     schemas.publish(api)
-
-    @api.get("/docs", include_in_schema=False)
-    async def docs() -> Response:
-        return RedirectResponse("openapi.json")
-
+    public = page.add_routes(api) | reference.add_routes(api)
     return RequestMiddleware(api, service.access_policy, public, service.metrics, _error_body)
 
 

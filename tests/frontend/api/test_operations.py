@@ -86,7 +86,6 @@ def test_the_openapi_document_has_the_real_schemas_and_their_limits(shared_site)
     asked = {"prompt_logprobs": 0, "return_prompt_text": True, "return_token_ids": True}
     assert whole["properties"].keys() == shared_site.chat(max_tokens=1, **asked).to_dict().keys()
     assert chunk["properties"]["object"] == {"enum": ["chat.completion.chunk"]}
-    assert shared_site.get("/docs").headers["location"] == "openapi.json"
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def locked(model):
 def test_every_route_but_the_probes_needs_a_key(locked):
     paths = locked.get("/openapi.json", bearing(ALICE)).json["paths"]
     routes = [(method.upper(), re.sub("{.*}", "w0", path)) for path in paths for method in paths[path]]
-    routes += [("GET", "/openapi.json"), ("GET", "/docs"), ("POST", "/embeddings"), ("GET", "/nowhere")]
+    routes += [("POST", "/embeddings"), ("GET", "/nowhere")]
     assert {path for method, path in routes if read(locked.send(method, path)).status != 401} == {"/live", "/health"}
 
 
