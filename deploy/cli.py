@@ -15,7 +15,7 @@ from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret, use_secret_from_environment
 from .batch.options import BatchOptions
 from .command_line import ServingCommand
-from .console.commands import chat, drain, status
+from .console.commands import chat, connect, drain, status
 from .keys import KeyCheckingGroup
 from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 
@@ -58,7 +58,7 @@ def _add_server(name: str, options_type: type[ProcessOptions], function: str) ->
 
 
 _add_server("serve", ServeOptions, "serve:serve")
-for command in (status, chat, drain, bench, replay):
+for command in (status, chat, connect, drain, bench, replay):
     app.command()(command)
 _add_server("run-batch", BatchOptions, "batch.command:run_batch")
 _add_server("frontend", FrontendOptions, "serve:serve_http")

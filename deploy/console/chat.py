@@ -20,7 +20,7 @@ _ENDINGS = {"length": "cut off at the length limit", "content_filter": "cut off 
 
 def talk(server: Server, opening: ChatRequest) -> None:
     """Chats in a terminal, or answers one piped message. `opening` has the settings and any system message."""
-    opening = replace(opening, model=opening.model or asyncio.run(_first_that_chats(server)))
+    opening = replace(opening, model=opening.model or asyncio.run(server.chat_model()).id)
     if sys.stdin.isatty():
         return _converse(server, opening)
     if not (message := _trim(sys.stdin.buffer.read().decode("utf-8-sig", errors="replace"))):
@@ -118,15 +118,6 @@ class _Answer:
         if self._is_reasoning:
             self._is_reasoning = False
             _print_aside("\n")
-
-
-async def _first_that_chats(server: Server) -> str:
-    """The id of the server's first model that can chat."""
-    models = await server.models()
-    for model in models:
-        if model.skills is None or "chat" in model.skills:
-            return model.id
-    raise SetupError(f"No model at {server.url} can chat. It has: {one_line(', '.join(each.id for each in models))}.")
 
 
 def _with(request: ChatRequest, message: Message) -> ChatRequest:

@@ -1,8 +1,10 @@
-"""The flags of `status`, `chat` and `drain`. Each imports its code when it runs, so that `--help` is instant."""
+"""The flags of the commands that call a server. Each imports its code when it runs, so that `--help` is instant."""
 
 from typing import Annotated, Any
 
 import typer
+
+from .clients import CLIENTS
 
 _LOCAL_URL = "http://127.0.0.1:8000"
 
@@ -30,6 +32,7 @@ def _key(url: str, given: str | None, name: str = "api-key") -> str | None:
 
 Url = Annotated[str, _flag("url", "URL", "The server's address.")]
 ApiKey = Annotated[str | None, _key_flag("api-key", "A key that the server takes, if it asks for one.")]
+ChatModel = Annotated[str | None, _flag("model", "NAME", "By default, the first that can chat.")]
 
 
 def status(
@@ -55,7 +58,7 @@ def status(
 def chat(
     url: Url = _LOCAL_URL,
     api_key: ApiKey = None,
-    model: Annotated[str | None, _flag("model", "NAME", "By default, the first that can chat.")] = None,
+    model: ChatModel = None,
     system: Annotated[str | None, _flag("system", "TEXT", "The system message.")] = None,
     max_tokens: Annotated[int | None, _flag("max-tokens", "N", "The longest answer.", min=1)] = None,
     temperature: Annotated[float | None, _flag("temperature", "T", "0 takes the likeliest token.", min=0)] = None,
@@ -69,6 +72,23 @@ def chat(
 
     opening = [Message("system", system)] if system else []
     talk(Server(url, _key(url, api_key)), ChatRequest(model, opening, max_tokens, temperature))
+
+
+def connect(
+    client: Annotated[str, typer.Argument(help=f"One of: {', '.join(CLIENTS)}.")],
+    url: Url = _LOCAL_URL,
+    api_key: ApiKey = None,
+    model: ChatModel = None,
+) -> None:
+    """Print the settings with which a coding agent, or a library for agents, uses the server.
+
+    They hold its URL, its model and the size of the context, but no key: the client takes that from TOKENYARD_API_KEY.
+    """
+    from .connect import print_settings
+
+    if (name := client.lower().replace(" ", "-")) not in CLIENTS:
+        raise typer.BadParameter(f"There are settings for: {', '.join(CLIENTS)}.", param_hint="CLIENT")
+    print_settings(name, url, _key(url, api_key), model)
 
 
 def drain(

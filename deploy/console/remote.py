@@ -51,6 +51,10 @@ class Model(Struct):
     max_model_len: int | None = None
     alias_of: str | None = None
 
+    @property
+    def can_chat(self) -> bool:
+        return self.skills is None or "chat" in self.skills
+
 
 class Message(Struct):
     role: str
@@ -122,6 +126,19 @@ class Server:
     async def models(self) -> list[Model]:
         async with self._open("GET", "/v1/models") as response:
             return [model for model in self._decode(await response.read(), _Models).data if model.alias_of is None]
+
+    async def chat_model(self, name: str | None = None) -> Model:
+        """The named model, which must be able to chat. With no name, the first that can."""
+        if name:
+            async with self._open("GET", f"/v1/models/{quote(name)}") as response:
+                if not (model := self._decode(await response.read(), Model)).can_chat:
+                    raise SetupError(f"{one_line(model.id)} cannot chat. Give another --model, or leave it out.")
+                return model
+        models = await self.models()
+        for model in models:
+            if model.can_chat:
+                return model
+        raise SetupError(f"No model at {self.url} can chat. It has: {one_line(', '.join(each.id for each in models))}.")
 
     async def drain(self, worker: WorkerId) -> None:
         async with self._open("POST", f"/fleet/{quote(worker, safe='')}/drain", expect=HTTPStatus.ACCEPTED):
