@@ -8,7 +8,7 @@ COMPONENTS := protocol frontend router worker deploy bench
 serve: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve $(ARGS)
 
-# The programs without which the tests of the manifests, the page and several hosts are skipped.
+# The programs without which the tests of the manifests, the pages, real clients and several hosts are skipped.
 tools:
 	.ci/install-tools
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-_INSTALLED = Path(__file__).parents[1] / ".tools" / "bin"
+TOOLS = Path(__file__).parents[1] / ".tools"
 
 
 def require(program):
     """The path of `program`. Where it is missing the test is skipped, except in CI, where it fails."""
-    if path := shutil.which(program, path=_INSTALLED) or shutil.which(program):
+    if path := shutil.which(program, path=TOOLS / "bin") or shutil.which(program):
         return path
     reason = f"{program} is not installed; `make tools` installs it"
     if os.environ.get("CI"):

@@ -144,11 +144,7 @@ class Network:
     def forward(self, host, port):
         """A port on the test's own loopback that leads to one inside."""
         with socket.create_server(("127.0.0.1", 0)) as listening:
-            command = [sys.executable, Path(__file__).with_name("relay.py"), listening.fileno(), host.address, port]
-            relay = subprocess.Popen(
-                [*self.inside, *map(str, command)], stdin=subprocess.PIPE, pass_fds=[listening.fileno()]
-            )
-            self._stack.enter_context(relay)
+            self._stack.enter_context(_relay(self.inside, listening, host.address, port))
             return listening.getsockname()[1]
 
     def print_logs(self):
@@ -171,3 +167,42 @@ def network():
             yield made
         finally:
             made.print_logs()
+
+
+_LISTEN = """
+import socket, sys
+listening = socket.create_server(("127.0.0.1", int(sys.argv[2])))
+socket.send_fds(socket.socket(fileno=int(sys.argv[1])), [b"."], [listening.fileno()])
+"""
+
+
+@contextlib.contextmanager
+def loopback_only(port):
+    """Yields the prefix of a command that runs with no network but a loopback, whose `port` leads to the test's own.
+
+    Whatever such a command leaves running ends with the context.
+    """
+    ip, _, _ = map(require, ("ip", "unshare", "nsenter"))
+    try:
+        holder = _hold(["unshare", "--user", "--map-root-user", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"])
+    except Unavailable as refusal:
+        pytest.skip(f"this user may not make network namespaces: {refusal}")
+    near, far = socket.socketpair()
+    with holder, near, far:
+        [first] = psutil.Process(holder.pid).children()
+        inside = _entering(first.pid, *_NAMESPACES)
+        _shell(inside, f"{ip} link set lo up")
+        subprocess.run(
+            [*inside, sys.executable, "-c", _LISTEN, str(far.fileno()), str(port)], pass_fds=[far.fileno()], check=True
+        )
+        _, [descriptor], _, _ = socket.recv_fds(near, 1, 1)
+        with socket.socket(fileno=descriptor) as listening:
+            relay = _relay([], listening, "127.0.0.1", port)
+        with relay:
+            yield inside
+
+
+def _relay(prefix, listening, address, port):
+    """Starts a process that passes the connections to `listening` on to an address on the network of `prefix`."""
+    command = [sys.executable, Path(__file__).with_name("relay.py"), listening.fileno(), address, port]
+    return subprocess.Popen([*prefix, *map(str, command)], stdin=subprocess.PIPE, pass_fds=[listening.fileno()])

@@ -51,7 +51,7 @@ class ScriptedWorker:
 
     def __init__(self, send, identity):
         self.identity = identity
-        self.script = None  # the tokens of every choice, which `EOS` follows; None to sample them
+        self.script = None  # the tokens before `EOS`, or a function from a request to them; None to sample them
         self.pause_at = None  # the position that no choice gets past
         self.encode = lambda pooling_input: [len(pooling_input.tokens), pooling_input.tokens[1], 12]
         self.tokens_per_step = 1
@@ -126,7 +126,8 @@ class ScriptedWorker:
     def _token(self, request, position):
         if self.script is None:
             return sampled(request.sampling, position, self.identity)
-        token = self.script[position] if position < len(self.script) else EOS
+        script = self.script(request) if callable(self.script) else self.script
+        token = script[position] if position < len(script) else EOS
         forbidden = position < request.stopping.min_tokens and token in request.stopping.eos_tokens
         return WORDS[0] if forbidden else token
 
