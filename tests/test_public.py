@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.frontend.site import MODEL, Client, listen, running_site
 from tokenyard.deploy.cli import app
 from tokenyard.deploy.vllm_flags import ROW_OF
+from tokenyard.frontend.api.pooling.embeddings import NativeEmbedding, NativeEmbeddingRequest
+from tokenyard.frontend.api.pooling.rerank import RankedText
 from tokenyard.frontend.inputs.model import load_model
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.routing import Member, Occupancy, WorkerInfo
@@ -91,6 +93,12 @@ def openapi_names(document):
         yield from (f"field {name}.{field}" for field in schema.get("properties", ()))
 
 
+def other_field_names():
+    """The fields of the bodies that the OpenAPI document leaves out: llama.cpp's embeddings, and TEI's reranking."""
+    for struct in (NativeEmbeddingRequest, NativeEmbedding, RankedText):
+        yield from (f"field {struct.__name__}.{field}" for field in struct.__struct_encode_fields__)
+
+
 def series_names(exporter, client):
     """The series in a scrape, each with its type and its labels' names."""
     for family in text_string_to_metric_families(client.get("/metrics").text):
@@ -124,6 +132,7 @@ def test_the_public_names_are_the_recorded_ones(smollm2, tmp_path):
             *(command_names(f"tokenyard {name}", command) for name, command in TOKENYARD.commands.items()),
             (f"vllm flag {flag}" for flag, row in ROW_OF.items() if row.accepted != ()),  # those that are accepted
             script_names(),
+            other_field_names(),
             config_names(tmp_path / "config.toml"),
             frontend_names(load_model(MODEL, smollm2)),
             asyncio.run(router_names()),

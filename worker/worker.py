@@ -19,6 +19,8 @@ from .startup.startup import start_engine
 
 
 class Worker:
+    """A worker process's first rank: it loads a model, and serves it until it has drained."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         """Starts to listen, and tells the router that this worker is starting."""
         self._settings = settings

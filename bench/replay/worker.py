@@ -60,7 +60,7 @@ class VirtualWorker:
         self._report()
 
     def submit(self, request: Generate) -> None:
-        """Every token that the request generates will be its seed."""
+        """Queues a request. Each token that it generates is simply its seed, since no model runs."""
         self._scheduler.add(request)
         self._arrived.append(request.attempt)
         self._wake()

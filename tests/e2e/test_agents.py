@@ -75,7 +75,7 @@ def test_the_openai_sdk_streams_a_forced_call_and_goes_on_from_its_result(server
     assert answer.usage.prompt_tokens_details.cached_tokens > 0
 
 
-def test_so_does_its_responses_client(server):
+def test_the_responses_client_streams_a_forced_call_and_goes_on_from_its_result(server):
     fields = {"model": "smol", "tools": [{"type": "function", **FUNCTION}], "temperature": 0}
     with server.client.responses.stream(
         input=[ASK], tool_choice="required", parallel_tool_calls=False, **fields
@@ -87,7 +87,7 @@ def test_so_does_its_responses_client(server):
     assert "06:10" in answer.output_text
 
 
-def test_so_does_the_anthropic_sdk(server):
+def test_the_anthropic_sdk_streams_a_forced_call_and_goes_on_from_its_result(server):
     tool = {"name": "tide", "description": "Tide tables", "input_schema": FUNCTION["parameters"]}
     fields = {"model": "smol", "tools": [tool], "extra_body": {"temperature": 0}}
     with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=120) as client:

@@ -24,7 +24,7 @@ def pooling_request(*inputs):
 
 
 def run_one(engine, generate, crowd=()):
-    """Its deltas. The crowd arrives first."""
+    """Runs one request, after adding the `crowd` of others, and returns its deltas."""
     return engine.run([*crowd, generate])[generate.attempt]
 
 

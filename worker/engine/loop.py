@@ -24,7 +24,7 @@ COPY_SHARE = 0.25
 
 
 class AnyEngine(Protocol):
-    """What a worker serves: an `Engine` or an `EncodingEngine`."""
+    """What a worker serves: an `Engine` or a `PoolingEngine`."""
 
     card: ModelCard
     limits: Limits

@@ -8,7 +8,7 @@ from .grammar import GrammarMatcher
 
 
 class Sequence:
-    """The scheduler may run ahead of the runner, so the counts include steps that are still in flight.
+    """One request's tokens and progress. The counts include steps in flight, since the scheduler may run ahead.
 
     | num_computed_tokens |        num_new_tokens         |
     |              tokens               | placeholders    |

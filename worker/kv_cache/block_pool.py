@@ -10,7 +10,7 @@ BlockId: TypeAlias = int
 
 
 class BlockPool:
-    """Each block is in exactly one state: in use by some requests, cached, or free."""
+    """The blocks of one cache group. Each is in exactly one state: in use by some requests, cached, or free."""
 
     def __init__(self, total: int, enable_caching: bool = True) -> None:
         """With prefix caching off, blocks get no hash, so none is reused or reported to the router."""

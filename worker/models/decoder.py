@@ -24,7 +24,7 @@ class Layer(Protocol):
         """The part that mixes tokens, and so declares what the layer keeps in the KV cache."""
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
-        """The hidden state is `x + residual`, both before the call and after it, when the result is the new `x`.
+        """Runs the layer on the hidden state `x + residual`, and returns the new `x`.
 
         `residual` changes in place. The last addition is left to the next norm, which does both in one kernel.
         """

@@ -58,14 +58,14 @@ class _GroupCache:
         self._keys, self._values = self.tensors.keys.transpose(0, 1), self.tensors.values.transpose(0, 1)  # by block
 
     def read(self, blocks: list[BlockId]) -> Tensor:
-        """[blocks, this group's part of a block on the wire], on the device"""
+        """Gathers these blocks from all ranks, in the wire's layout: [blocks, elements], on the device."""
         indices = self._ops.upload(np.array(blocks))
         own = torch.stack([each.index_select(0, indices) for each in (self._keys, self._values)], dim=1)
         copies = max(self._tp.tp_size // self._kv_heads, 1)  # of each head, where ranks outnumber the heads
         return self._tp.all_gather(own.contiguous(), dim=3)[:, :, :, ::copies].contiguous().flatten(1)
 
     def write(self, blocks: list[BlockId], octets: npt.NDArray[np.uint8]) -> None:
-        """octets: [blocks, wire_bytes]"""
+        """Stores this rank's heads of these blocks. octets: [blocks, wire_bytes]"""
         indices, heads = self._ops.upload(np.array(blocks)), self._tp.split(self._kv_heads).held
         own = octets.reshape(len(blocks), *self._wire_shape[:-1], -1)[:, :, :, heads].copy()
         self._keys[indices], self._values[indices] = self._ops.upload(own).view(self._ops.dtype).unbind(1)

@@ -49,7 +49,7 @@ class NgramIndex:
     """
 
     def __init__(self, tokens: list[int]) -> None:
-        """The caller goes on appending to `tokens`."""
+        """Indexes `tokens`, which it keeps by reference: the caller appends each new token to that list."""
         self._tokens = tokens
         # For each pair of tokens, the position after its latest occurrence.
         self._after_pair: dict[tuple[int, ...], int] = dict(zip(pairwise(tokens[:-1]), count(2)))

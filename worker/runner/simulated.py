@@ -35,7 +35,10 @@ class Timing(Struct, frozen=True):
         return cls() if step_s is None else cls(prefill_tokens_per_s=math.inf, step_base_s=step_s, context_token_s=0)
 
     def step_s(self, step: SchedulerOutput) -> float:
-        """A chunk of one token is a decode, whose arithmetic is hidden behind those reads."""
+        """The time to read the weights and each sequence's KV, plus the prefill's arithmetic.
+
+        A decode's arithmetic overlaps the reads, so it adds nothing.
+        """
         prefill_tokens = sum(tokens for chunk in step.chunks if (tokens := chunk.end - chunk.start) > 1)
         context_tokens = sum(chunk.end for chunk in step.chunks)
         return self.step_base_s + context_tokens * self.context_token_s + prefill_tokens / self.prefill_tokens_per_s

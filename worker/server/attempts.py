@@ -21,6 +21,8 @@ class AttemptState:
 
 
 class Attempts:
+    """The attempts that a worker holds, and when it last heard from the frontend of each."""
+
     def __init__(self) -> None:
         self._held: dict[AttemptId, AttemptState] = {}
         self._heard_s: dict[Peer, float] = {}

@@ -39,6 +39,8 @@ LINGER_S = 1.0
 
 
 class Service:
+    """Carries frontends' requests to the engine's thread, and that thread's deltas back to them."""
+
     def __init__(
         self,
         loop: EngineLoop,

@@ -20,9 +20,9 @@ def fingerprint(tokens):
 
 
 def next_token(tokens):
-    """It mostly repeats itself, so that drafts are both accepted and rejected."""
-    chance, fresh = divmod(hash(tuple(tokens)), VOCAB_SIZE)
-    return tokens[-3] if len(tokens) >= 3 and chance % 6 else fresh
+    """A made-up model's next token. It mostly repeats earlier text, so that drafts are both accepted and rejected."""
+    quotient, fresh = divmod(hash(tuple(tokens)), VOCAB_SIZE)
+    return tokens[-3] if len(tokens) >= 3 and quotient % 6 else fresh
 
 
 def continuation(prompt, count):

@@ -13,7 +13,7 @@ PROMPT = random_prompt(20, vocab_size=VOCAB_SIZE)
 
 
 def serve(engine, *requests):
-    """As a worker does, which outlives a failed step."""
+    """Runs the requests as a worker does, recovering from any step that fails."""
     for each in requests:
         engine.add(each)
     streams = defaultdict(list)

@@ -18,35 +18,35 @@ def prompt_of(length, seed=0):
 class Trial:
     """Throws events at an engine in a random order, with a peer that answers fetches late, in part or never."""
 
-    def __init__(self, chance):
-        self.chance = chance
-        sizes = chance.randint(8, 20), chance.randint(1, 5), chance.choice([1, 3, 8, 50]), chance.randint(0, 2)
-        groups = chance.choice([1, 1, 2])
-        self.engine, self.runner = ledger_engine(*sizes, drafts=chance.choice([0, 2, 7]), groups=groups)
+    def __init__(self, rng):
+        self.rng = rng
+        sizes = rng.randint(8, 20), rng.randint(1, 5), rng.choice([1, 3, 8, 50]), rng.randint(0, 2)
+        groups = rng.choice([1, 1, 2])
+        self.engine, self.runner = ledger_engine(*sizes, drafts=rng.choice([0, 2, 7]), groups=groups)
         self.peer, _ = ledger_engine(blocks=12, groups=groups)
         self.streams, self.requests, self.loads, self.announced = {}, {}, [], set()
 
     def add(self):
-        chance = self.chance
-        prompt = prompt_of(20, chance.randrange(3))[: chance.randint(1, 20)]
-        max_tokens = chance.randint(0, 12)
+        rng = self.rng
+        prompt = prompt_of(20, rng.randrange(3))[: rng.randint(1, 20)]
+        max_tokens = rng.randint(0, 12)
         generate = request(
             prompt,
             max_tokens,
-            generated=continuation(prompt, chance.choice([0, chance.randrange(max_tokens or 1)])),
-            prompt_logprobs=chance.choice([None, None, 0]),
-            fetch_from=chance.choice([None, "peer"]),
+            generated=continuation(prompt, rng.choice([0, rng.randrange(max_tokens or 1)])),
+            prompt_logprobs=rng.choice([None, None, 0]),
+            fetch_from=rng.choice([None, "peer"]),
         )
-        if chance.random() < 0.7:
+        if rng.random() < 0.7:
             run_one(self.peer, request(prompt, 12))
         self.requests[generate.attempt], self.streams[generate.attempt] = generate, []
-        if chance.random() < 0.05:
+        if rng.random() < 0.05:
             self.runner.poisoned.add(generate.attempt)
         self.engine.scheduler.add(generate)
 
     def cancel(self):
         if self.streams:
-            attempt = self.chance.choice(list(self.streams))
+            attempt = self.rng.choice(list(self.streams))
             self.engine.scheduler.cancel(attempt)
             del self.streams[attempt]
 
@@ -62,8 +62,8 @@ class Trial:
 
     def transfer(self):
         if self.loads:
-            load = self.chance.choice(self.loads)
-            hashes = load.hashes[: self.chance.randint(1, 3)]
+            load = self.rng.choice(self.loads)
+            hashes = load.hashes[: self.rng.randint(1, 3)]
             del load.hashes[: self.engine.write(load.attempt, hashes, self.peer.read(hashes)())]
 
     def end_fetch(self):
@@ -73,10 +73,10 @@ class Trial:
 
 @settings(max_examples=400)
 @given(st.randoms(use_true_random=True))
-def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(chance):
-    trial = Trial(chance)
+def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(rng):
+    trial = Trial(rng)
     events = [trial.add, trial.cancel, trial.step, trial.transfer, trial.end_fetch]
-    for event in chance.choices(events, weights=[4, 1, 10, 4, 1], k=80):
+    for event in rng.choices(events, weights=[4, 1, 10, 4, 1], k=80):
         event()
     while trial.step() is not None or trial.loads:
         trial.end_fetch()

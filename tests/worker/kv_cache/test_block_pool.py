@@ -5,16 +5,16 @@ from tokenyard.worker.kv_cache.block_pool import BlockPool
 
 
 @given(st.randoms(use_true_random=True))
-def test_a_held_block_is_never_given_away_and_a_hash_always_finds_its_own_contents(chance):
+def test_a_held_block_is_never_given_away_and_a_hash_always_finds_its_own_contents(rng):
     pool, contents, holdings = BlockPool(total=12), {}, []
     for _ in range(100):
         held = {block for blocks in holdings for block in blocks}
         assert (pool.in_use, pool.available) == (len(held), pool.total - len(held))
-        if holdings and chance.random() < 0.45:
-            pool.free(holdings.pop(chance.randrange(len(holdings))))
+        if holdings and rng.random() < 0.45:
+            pool.free(holdings.pop(rng.randrange(len(holdings))))
             continue
-        chain = chance.randrange(4)
-        hashes = [bytes([chain, depth]) for depth in range(chance.randint(1, 6))]
+        chain = rng.randrange(4)
+        hashes = [bytes([chain, depth]) for depth in range(rng.randint(1, 6))]
         reused = pool.match(hashes)
         assert [contents[block] for block in reused] == hashes[: len(reused)]
         fits = pool.can_allocate(len(hashes) - len(reused), reused)

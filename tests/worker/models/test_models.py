@@ -94,8 +94,8 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
             r"gate_proj.weight .* has the shape \(90, 64\), but config.json implies \(91, 64\)",
         ),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
-        ({"rope_parameters": {"rope_theta": "high"}}, "malformed rope_parameters: .*rope_theta"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "malformed rope_parameters: .*factor"),
+        ({"rope_parameters": {"rope_theta": "high"}}, "/config.json has malformed rope_parameters: .*rope_theta"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "/config.json has malformed rope_parameters: .*factor"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(copied, make_engine, changes, complaint):

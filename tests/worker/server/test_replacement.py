@@ -75,7 +75,7 @@ class Fleet:
         assert isinstance(self.runs[name].exception(30), Crash)
 
     def stream(self):
-        """It has had a token by the time that this returns."""
+        """Starts a streamed completion, and returns its chunks once the first has come."""
         chunks = self.site.complete(PROMPT, stream=True, max_tokens=TOKENS, temperature=0, ignore_eos=True)
         return itertools.chain([next(chunks)], chunks)
 

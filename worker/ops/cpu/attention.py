@@ -188,7 +188,7 @@ def _attend_tile(
 
 @inner
 def _score(queries: Floats, keys: Floats, values: Floats, blocks: Ints, scores: Floats) -> None:
-    """scores = queries @ keys, block by block. The last blocks' turns prefetch the first values."""
+    """scores = queries @ keys, block by block. The first values are prefetched during the last keys."""
     for block in range(len(blocks)):
         later = block + _BLOCKS_AHEAD
         ahead = keys[blocks[later]] if later < len(blocks) else values[blocks[later % len(blocks)]]

@@ -38,7 +38,7 @@ def _place_quantized(source: Tensor, groups: Tensor) -> None:
 
 
 def _place(source: Tensor, target: Tensor) -> None:
-    """[panels, PANEL, rows] into [panels, rows, PANEL]"""
+    """Copies `source`, [panels, PANEL, rows], transposed into `target`, [panels, rows, PANEL]."""
     if target.dtype == torch.bfloat16:  # two weights share a word, which one shift and one mask take apart
         torch.unflatten(target, 2, (-1, 2)).copy_(torch.unflatten(source, 1, (2, -1)).permute(0, 3, 2, 1))
     else:

@@ -100,7 +100,7 @@ def proxy(site, prefix):
             server.shutdown()
 
 
-def test_it_works_under_a_proxys_prefix_and_says_when_the_server_is_away(site, browser):
+def test_the_page_works_under_a_proxys_prefix_and_says_when_the_server_is_away(site, browser):
     site.say("Hello.")
     with proxy(site, "/team/llm") as server:
         browser.open(f"http://127.0.0.1:{server.server_port}/team/llm/")
@@ -115,7 +115,7 @@ def test_it_works_under_a_proxys_prefix_and_says_when_the_server_is_away(site, b
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(320, "dark"), (1024, "light")])
-def test_it_fits_the_screen_and_follows_the_colour_scheme(site, browser, width, scheme):
+def test_the_page_fits_the_screen_and_follows_the_colour_scheme(site, browser, width, scheme):
     site.add_worker(model="long" * 30)
     site.say("wide" * 50 + "\n```\n" + "code " * 50)
     browser.open(f"http://127.0.0.1:{site.port}/", width, scheme=scheme)
