@@ -171,7 +171,7 @@ class PromptReport(Struct, frozen=True):
     queued_s: float = 0.0  # from its arrival at the worker to the first step that it was in
 
 
-class Delta(Struct, frozen=True, array_like=True):
+class Delta(Struct, frozen=True, array_like=True, gc=False):
     """What one step added to one attempt. `tokens` is empty only for pooling, an error or a `max_tokens` of 0."""
 
     attempt: AttemptId

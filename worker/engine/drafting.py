@@ -15,7 +15,7 @@ _FIXED_ROWS = 4  # reading the weights takes a step about as long as computing t
 _MAX_DRAFTS = BUDGET_MARGIN_TOKENS - 1  # for one sequence, so that no step leaps over the end of a thinking budget
 
 
-def select_drafts(proposals: Mapping[Key, list[DraftToken]], max_rows: int) -> dict[Key, list[int]]:
+def select_drafts(proposals: Mapping[Key, list[DraftToken]], max_rows: int) -> dict[Key, list[DraftToken]]:
     """Picks draft tokens, likeliest first, for as long as each should raise the step's tokens per second.
 
     `proposals` has an entry for every sequence in the step, each of which takes one row already.
@@ -23,11 +23,11 @@ def select_drafts(proposals: Mapping[Key, list[DraftToken]], max_rows: int) -> d
     rows = len(proposals)
     candidates = [(key, draft) for key, drafts in proposals.items() for draft in drafts[:_MAX_DRAFTS]]
     candidates.sort(key=lambda each: -each[1].accept_prob)  # stable, so one sequence's stay in order
-    selected: dict[Key, list[int]] = {}
+    selected: dict[Key, list[DraftToken]] = {}
     expected_tokens = float(rows)
-    for key, (token, accept_prob) in candidates[: max(max_rows - rows, 0)]:
-        if accept_prob <= expected_tokens / (_FIXED_ROWS + rows):
+    for key, draft in candidates[: max(max_rows - rows, 0)]:
+        if draft.accept_prob <= expected_tokens / (_FIXED_ROWS + rows):
             break
-        selected.setdefault(key, []).append(token)
-        expected_tokens, rows = expected_tokens + accept_prob, rows + 1
+        selected.setdefault(key, []).append(draft)
+        expected_tokens, rows = expected_tokens + draft.accept_prob, rows + 1
     return selected

@@ -65,20 +65,20 @@ class Engine:
             return None
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
             on_start(*self.scheduler.load_at_step_start())
+        deltas: list[Delta] = []
         try:
             if step:
-                self._in_flight.append((step, self._runner.launch(step)))
-                if len(self._in_flight) <= self._runner.lookahead:
-                    return []
-            step, wait = self._in_flight.popleft()
-            output = wait()
+                self._runner.forward(step)
+                while (bitmasks := self.scheduler.grammar_bitmasks()) is None:  # the device is busy meanwhile
+                    deltas += self._finish_oldest()
+                self._in_flight.append((step, self._runner.sample(bitmasks)))
+            if not step or len(self._in_flight) > self._runner.lookahead:
+                deltas += self._finish_oldest()
         except Exception as error:
             if not recovers or isinstance(error, RunnerLost):
                 raise
-            return self._recover(error)
-        started_s, self._started_s = self._started_s, time.monotonic()
-        self.stats.record(step, self._started_s - started_s)
-        return self.scheduler.update_from_output(output)
+            deltas += self._recover(error)
+        return deltas
 
     def run(self, requests: Iterable[Generate]) -> dict[AttemptId, list[Delta]]:
         """Adds the requests, and steps until there is nothing left to do. A failed step raises."""
@@ -91,9 +91,10 @@ class Engine:
         return streams
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
-        prefilling, occupancy = list(self.scheduler.prefilling()), self.scheduler.occupancy()
+        prefilling = self.scheduler.prefilling()
+        occupancy, changes = self.scheduler.occupancy(prefilling), self.scheduler.kv_cache.take_changes()
         loads, begun_s = self.scheduler.take_loads(), dict.fromkeys(self.scheduler.begun, self._scheduled_s)
-        return Report(deltas, arrived, prefilling, occupancy, loads, *self.scheduler.kv_cache.take_changes(), begun_s)
+        return Report(deltas, arrived, list(prefilling), occupancy, loads, *changes, begun_s)
 
     def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
         """Starts copying out the leading blocks of `hashes`, as far as they are here and written."""
@@ -111,6 +112,14 @@ class Engine:
     def end_fetch(self, attempt: AttemptId) -> None:
         self.scheduler.end_fetch(attempt)
 
+    def _finish_oldest(self) -> list[Delta]:
+        """Waits for the oldest step in flight, and returns its deltas."""
+        step, wait = self._in_flight.popleft()
+        output = wait()
+        started_s, self._started_s = self._started_s, time.monotonic()
+        self.stats.record(step, self._started_s - started_s)
+        return self.scheduler.update_from_output(output)
+
     def _recover(self, error: Exception) -> list[Delta]:
         self._in_flight.clear()
         culprit = self.scheduler.rollback()
@@ -126,7 +135,8 @@ class Engine:
         kv_cache = self.scheduler.kv_cache
         allocated = kv_cache.allocate(0, [], num_tokens=1)
         assert allocated, "No sequence is running, so no block is in use."
-        block_ids = kv_cache.block_ids(0, 0, 1)
-        new = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1)), block_ids)
-        self._runner.launch(SchedulerOutput([new], [Chunk(0, 0, 1, [0], block_ids, num_samples=1)]))()
+        new, chunks = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1))), [Chunk(0, 0, 1, [0], 1)]
+        self._runner.forward(SchedulerOutput([new], chunks, kv_cache.begin_step(chunks)))
+        self._runner.sample({})()
+        kv_cache.end_step()
         kv_cache.free(0)

@@ -41,10 +41,11 @@ class PerfStats:
         self.output_tokens = MovingRatio()  # of a sequence
 
     def record(self, step: SchedulerOutput, duration_s: float) -> None:
-        if all(chunk.is_decode for chunk in step.chunks):
+        tokens = sum([chunk.end - chunk.start for chunk in step.chunks])
+        if tokens == len(step.chunks) or all(chunk.is_decode for chunk in step.chunks):
             self.decode_step_s.add(duration_s)
         else:
-            self.prefill_tokens_per_s.add(sum(chunk.end - chunk.start for chunk in step.chunks), duration_s)
+            self.prefill_tokens_per_s.add(tokens, duration_s)
 
     def rates(self) -> Rates:
         return Rates(self.prefill_tokens_per_s.value, self.decode_step_s.value, self.fetch_tokens_per_s.value)

@@ -5,6 +5,7 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
+from operator import itemgetter
 
 from msgspec import Struct, structs
 
@@ -18,7 +19,7 @@ from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
 from .policy import FcfsPolicy
 from .sequence import Sequence
-from .step import Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
+from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
 
 
 class KVLoadRequest(Struct, frozen=True):
@@ -40,6 +41,7 @@ class Scheduler:
         self._max_step_tokens = limits.step_tokens
         self._max_draft_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
+        self._constrained: set[Sequence] = set()  # those that have a grammar
         self._waiting = FcfsPolicy()
         self._running: dict[Sequence, ReqIndex] = {}  # oldest first
         self._free_indices = list(reversed(range(limits.sequences)))
@@ -48,6 +50,7 @@ class Scheduler:
         self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
         self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
+        self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
         self._did_not_fit: Sequence | None = None  # cleared when any block is freed
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
@@ -57,10 +60,13 @@ class Scheduler:
         self._find_cached(sequence)
         self._sequences[request.attempt] = sequence
         self._waiting.add(sequence)
+        if grammar:
+            self._constrained.add(sequence)
 
     def cancel(self, attempt: AttemptId) -> None:
         if (sequence := self._sequences.pop(attempt, None)) is None:
             return
+        self._constrained.discard(sequence)
         if sequence in self._isolated:
             self._isolated.remove(sequence)
         if sequence in self._running:
@@ -71,43 +77,65 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput | None:
         """The next step, if there is anything to compute. The outputs of earlier steps need not have come."""
         self.begun = []
-        if self._in_flight and self._must_wait_for_output():
+        if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
-        self._make_room_for_decodes()
+        held_back = self._held_back() if self._in_flight else ()
         budget = self._max_step_tokens
         chunks: dict[Sequence, Chunk] = {}
-        for sequence in self._candidates():
-            if sequence.fetch_from is None and (count := min(sequence.num_new_tokens, budget)):
-                chunks[sequence] = self._schedule_chunk(sequence, count)
-                if not (budget := budget - count):
+        for sequence, count in self._candidates():
+            if count and sequence.fetch_from is None and sequence not in held_back:
+                chunks[sequence] = self._schedule_chunk(sequence, count if count < budget else budget)
+                if (budget := budget - count) <= 0:
                     break
         if not chunks:
             return None
-        if self._proposals and not self._in_flight and all(c.num_samples and c.is_decode for c in chunks.values()):
+        if self._proposals and all(chunk.num_samples and chunk.is_decode for chunk in chunks.values()):
             self._add_drafts(chunks)
         self._in_flight.append(chunks)
-        self.kv_cache.begin_step([chunk.block_ids for chunk in chunks.values()])
+        new_blocks = self.kv_cache.begin_step(scheduled := list(chunks.values()))
         new_requests, self._new_requests = self._new_requests, {}
         freed, self._freed = self._freed, set()
-        return SchedulerOutput(list(new_requests.values()), list(chunks.values()), list(freed))
+        return SchedulerOutput(list(new_requests.values()), scheduled, new_blocks, list(freed))
+
+    def grammar_bitmasks(self) -> Bitmasks | None:
+        """The masks for the newest step's samples, or None while one of them depends on an earlier step's output."""
+        bitmasks, newest = {}, self._in_flight[-1]
+        for sequence in self._constrained:
+            if sequence.grammar and (chunk := newest.get(sequence)) and chunk.num_samples:
+                if sequence.num_output_placeholders > 1:
+                    return None
+                if sequence.grammar_bitmask is not None:
+                    bitmasks[chunk.req_index] = sequence.grammar_bitmask
+        return bitmasks
 
     def update_from_output(self, output: ModelRunnerOutput) -> list[Delta]:
         """Applies the output of the oldest step in flight, and returns what it added to each attempt."""
         self.kv_cache.end_step()
         deltas, constrained, self._proposals = [], [], {}
-        for sequence, chunk in self._in_flight.popleft().items():
+        chunks = self._in_flight.popleft()
+        if self._verifying:
+            self._verifying -= {sequence for sequence, chunk in chunks.items() if chunk.num_samples > 1}
+        for sequence, chunk in chunks.items():
             if self._sequences.get(sequence.request.attempt) is not sequence:  # it ended while the step ran
                 continue
             if chunk.prompt_logprob_ids and sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs[chunk.start : chunk.end] = output.prompt_logprobs[chunk.req_index]
             if not chunk.num_samples:
                 continue
-            deltas.append(delta := self._append_output(sequence, chunk, output))
+            if self._isolated and sequence in self._isolated:
+                self._isolated.remove(sequence)
+            try:
+                sampled = output.tokens[chunk.req_index]
+                accepted = chunk.accepted(sampled) if chunk.num_samples > 1 else sampled
+                delta = sequence.append_output(accepted, output.logprobs.get(chunk.req_index))
+            except Exception as error:
+                delta = fail(sequence.request, error, sequence.num_output_tokens)
+            deltas.append(delta)
             if delta.finish:
                 self.cancel(delta.attempt)
             elif sequence.grammar:
                 constrained.append(sequence)
-            elif drafts := output.drafts.get(chunk.req_index):
+            elif output.drafts and (drafts := output.drafts.get(chunk.req_index)):
                 room = sequence.request.stopping.max_tokens - sequence.num_output_tokens - 1
                 self._proposals[sequence] = drafts[:room]
         return deltas + self._update_bitmasks(constrained) if constrained else deltas
@@ -127,6 +155,7 @@ class Scheduler:
         for chunks in lost:
             for sequence in chunks:
                 sequence.num_output_placeholders = 0
+        self._verifying.clear()
         self.kv_cache.discard_steps()
         return culprit
 
@@ -164,11 +193,12 @@ class Scheduler:
             if (left := len(sequence.tokens) - sequence.num_computed_tokens) > 1
         }
 
-    def occupancy(self) -> Occupancy:
+    def occupancy(self, prefilling: dict[AttemptId, int] | None = None) -> Occupancy:
+        """A caller that has just asked for `prefilling` may pass it, which saves a pass over the sequences."""
         return Occupancy(
             running=len(self._running),
             waiting=len(self._waiting),
-            queued_tokens=sum(self.prefilling().values()),
+            queued_tokens=sum((self.prefilling() if prefilling is None else prefilling).values()),
             blocks_total=self.kv_cache.num_blocks,
             blocks_in_use=self.kv_cache.num_used_blocks,
             blocks_fetched=self._blocks_fetched,
@@ -183,43 +213,57 @@ class Scheduler:
                 queued[sequence.request.attempt] += chunk.end - chunk.start
         return list(queued), structs.replace(self.occupancy(), queued_tokens=queued.total())
 
-    def _must_wait_for_output(self) -> bool:
-        """Whether the next step depends on the tokens in flight: for a grammar, for drafts, or after a failure."""
-        if self._isolated or any(each.grammar and each.num_output_placeholders for each in self._running):
-            return True
-        if any(chunk.num_samples > 1 for chunk in self._in_flight[0].values()):  # a step with drafts runs alone
-            return True
-        decoding = bool(self._proposals) and all(each.num_new_tokens == 1 for each in self._running)
-        return decoding and bool(self._select_drafts(self._running))
+    def _held_back(self) -> Collection[Sequence]:
+        """The sequences that sit out a step planned while another is in flight, so that the rest can go on.
 
-    def _candidates(self) -> Iterator[Sequence]:
-        """The sequences that may spend the budget, in order. Waiting ones are admitted as their turn comes."""
+        One with draft tokens in flight has to. One that is to draft does too, since drafts follow a token that the
+        host has seen. If that leaves nobody, the wait costs no step. Otherwise the drafts have to make up for one.
+        """
+        if not self._proposals or any(each.num_new_tokens > 1 for each in self._running):
+            return self._verifying
+        drafting = {
+            sequence: drafts
+            for sequence, drafts in self._select_drafts(self._running).items()
+            if sequence.num_output_placeholders
+        }
+        if len(everyone := self._verifying.union(drafting)) >= len(self._running):
+            return everyone
+        return self._verifying.union(
+            sequence for sequence, drafts in drafting.items() if sum(each.accept_prob for each in drafts) > 1
+        )
+
+    def _candidates(self) -> Iterator[tuple[Sequence, int]]:
+        """The sequences that may spend the budget, in order, and the tokens that each has left to compute.
+
+        Waiting ones are admitted as their turn comes.
+        """
+        self._make_room_for_decodes()
         for isolated in self._isolated[:1]:
             if isolated in self._running or self._admit(isolated):
-                yield isolated
+                yield isolated, isolated.num_new_tokens
                 return
-        yield from sorted(self._running, key=lambda each: each.num_new_tokens)  # so a prefill never starves a decode
+        running = [(sequence, sequence.num_new_tokens) for sequence in self._running]
+        yield from sorted(running, key=itemgetter(1))  # so a prefill never starves a decode
         while not self._isolated and (sequence := self._next_waiting()) and self._admit(sequence):
-            yield sequence
+            yield sequence, sequence.num_new_tokens
 
     def _schedule_chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Plans the sequence's next `count` tokens, and a sample if they are its last."""
-        req_index, start = self._running[sequence], sequence.num_computed_tokens
+        req_index, start, tokens = self._running[sequence], sequence.num_computed_tokens, sequence.tokens
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = start
             self.begun.append(sequence.request.attempt)
         sequence.num_computed_tokens = end = start + count
-        num_samples = int(end == len(sequence.tokens) + sequence.num_output_placeholders)
+        num_samples = 1 if end == len(tokens) + sequence.num_output_placeholders else 0
         sequence.num_output_placeholders += num_samples
         # A block can be reused as soon as it is planned. Each layer stores a whole step's KV before it attends, so
         # requests that arrive together with one prefix compute it once.
-        self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
+        if len(sequence.block_hashes) > sequence.num_offered_blocks:
+            sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
         scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
-        tokens, block_ids = sequence.tokens[start:end], self.kv_cache.block_ids(req_index, start, end)
-        bitmask = sequence.grammar_bitmask if num_samples else None
-        return Chunk(req_index, start, end, tokens or None, block_ids, num_samples, scored or None, bitmask)
+        return Chunk(req_index, start, end, tokens[start:end] or None, num_samples, scored or None)
 
-    def _select_drafts(self, decoding: Collection[Sequence]) -> dict[Sequence, list[int]]:
+    def _select_drafts(self, decoding: Collection[Sequence]) -> dict[Sequence, list[DraftToken]]:
         return select_drafts({each: self._proposals.get(each, []) for each in decoding}, self._max_draft_rows)
 
     def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
@@ -228,20 +272,12 @@ class Scheduler:
         A draft token does not count as computed until it is accepted.
         """
         for sequence, drafts in self._select_drafts(chunks).items():
-            req_index, start = self._running[sequence], chunks[sequence].start
-            end = start + 1 + len(drafts)
-            if self.kv_cache.extend(req_index, end, spare=len(self._running) - 1):
-                tokens, block_ids = [sequence.tokens[start], *drafts], self.kv_cache.block_ids(req_index, start, end)
-                chunks[sequence] = Chunk(req_index, start, end, tokens, block_ids, num_samples=len(tokens))
-
-    def _append_output(self, sequence: Sequence, chunk: Chunk, output: ModelRunnerOutput) -> Delta:
-        if sequence in self._isolated:
-            self._isolated.remove(sequence)
-        try:
-            accepted = chunk.accepted(output.tokens[chunk.req_index])
-            return sequence.append_output(accepted, output.logprobs.get(chunk.req_index))
-        except Exception as error:
-            return fail(sequence.request, error, sequence.num_output_tokens)
+            chunk = chunks[sequence]
+            end = chunk.end + len(drafts)
+            if chunk.tokens and self.kv_cache.extend(chunk.req_index, end, spare=len(self._running) - 1):
+                tokens = chunk.tokens + [draft.token for draft in drafts]
+                chunks[sequence] = Chunk(chunk.req_index, chunk.start, end, tokens, num_samples=len(tokens))
+                self._verifying.add(sequence)
 
     def _update_bitmasks(self, sequences: list[Sequence]) -> list[Delta]:
         """Computes each sequence's next grammar mask, and returns the last deltas of any for which that raised."""
@@ -257,12 +293,13 @@ class Scheduler:
         return failures
 
     def _make_room_for_decodes(self) -> None:
-        """Gives each running sequence a place for its next token's KV, preempting others if need be."""
-        for sequence, req_index in list(self._running.items()):
+        """Gives a block to each running sequence whose next token begins one, preempting others if need be."""
+        block_size = self._card.block_size
+        for sequence in [each for each in self._running if each.num_computed_tokens % block_size == 0]:
             while (
                 sequence in self._running
                 and sequence.num_new_tokens
-                and not self.kv_cache.extend(req_index, sequence.num_computed_tokens + 1)
+                and not self.kv_cache.extend(self._running[sequence], sequence.num_computed_tokens + 1)
             ):
                 self._preempt()
                 self.preemptions += 1
@@ -298,8 +335,8 @@ class Scheduler:
         self._waiting.remove(sequence)
         self._running[sequence] = self._free_indices.pop()
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
-        block_ids = self.kv_cache.block_ids(req_index, 0, length)
-        self._new_requests[req_index] = NewRequestData(req_index, request, block_ids)
+        self._new_requests[req_index] = NewRequestData(req_index, request)
+        sequence.num_offered_blocks = len(hit)
         if sequence.fetch_from and (missing := sequence.missing_hashes()):
             self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, missing)
         else:

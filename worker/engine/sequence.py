@@ -21,12 +21,18 @@ class Sequence:
         self.num_computed_tokens = 0  # whose KV is written or planned; while waiting, the cache's hit at the last look
         self.num_output_placeholders = 0  # tokens that steps in flight will sample for it
         self.num_cached_tokens: int | None = None  # what it did not have to compute; set at its first step
+        self.num_offered_blocks = 0  # that the cache is known to have been offered since it was last admitted
         self.fetch_from = request.fetch_from  # until that fetch is over, nothing is computed
         wants_logprobs = request.prompt_logprobs is not None and not request.generated
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None  # so far, until reported
         self._grammar = grammar
         self.grammar_bitmask = grammar.bitmask() if grammar else None  # for the next sample
         self._card = card
+        self._num_prompt_tokens = len(request.prompt.tokens)
+        self._max_tokens = self._num_prompt_tokens + request.stopping.max_tokens  # with the prompt
+        self._next_hashed_length = (len(self.block_hashes) + 1) * card.block_size  # at which another block is full
+        self._endings = dict.fromkeys(request.stopping.stop_tokens, FinishReason.STOP)
+        self._endings |= dict.fromkeys(request.stopping.eos_tokens, FinishReason.END_OF_SEQUENCE)
 
     @property
     def grammar(self) -> GrammarMatcher | None:
@@ -35,19 +41,19 @@ class Sequence:
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt.tokens)
+        return len(self.tokens) - self._num_prompt_tokens
 
     @property
     def output_tokens(self) -> list[int]:
-        return self.tokens[len(self.request.prompt.tokens) :]
+        return self.tokens[self._num_prompt_tokens :]
 
     @property
     def num_new_tokens(self) -> int:
         """How many tokens need their KV before the next sample: 0 once the last sample allowed is in flight."""
-        placeholders = self.num_output_placeholders
-        if placeholders and self.num_output_tokens + placeholders >= self.request.stopping.max_tokens:
+        num_tokens = len(self.tokens) + self.num_output_placeholders
+        if num_tokens >= self._max_tokens and self.num_output_placeholders:
             return 0
-        return len(self.tokens) + placeholders - self.num_computed_tokens
+        return num_tokens - self.num_computed_tokens
 
     @property
     def num_computed_blocks(self) -> int:
@@ -69,29 +75,25 @@ class Sequence:
         self.num_computed_tokens = num_blocks * self._card.block_size
 
     def append_output(self, accepted: list[int], logprobs: list[TokenLogprobs] | None) -> Delta:
-        """Appends a step's accepted tokens, up to the first that ends the sequence, and returns their delta."""
+        """Appends a step's accepted tokens, up to the first that ends the sequence, and returns their delta.
+
+        There must be room for them within `max_tokens`.
+        """
         self.num_output_placeholders -= 1
-        attempt, position = self.request.attempt, self.num_output_tokens
-        report = None if position else PromptReport(self.num_cached_tokens or 0, self.prompt_logprobs)
-        self.prompt_logprobs = None
-        if position >= self.request.stopping.max_tokens:  # the request was for its prompt alone
-            return Delta(attempt, position, [], None, FinishReason.LENGTH, report)
+        attempt, tokens, report = self.request.attempt, self.tokens, None
+        if not (position := len(tokens) - self._num_prompt_tokens):
+            report, self.prompt_logprobs = PromptReport(self.num_cached_tokens or 0, self.prompt_logprobs), None
+            if not self.request.stopping.max_tokens:  # the request was for its prompt alone
+                return Delta(attempt, position, [], None, FinishReason.LENGTH, report)
         if self._grammar and not all(map(self._grammar.accept_token, accepted)):
             return Delta(attempt, position, [], None, FinishReason.ERROR, report, fault=self._grammar.error)
-        for token in accepted:
-            if finish := self._append(token):
-                break
-        count = self.num_output_tokens - position
-        self.num_computed_tokens += count - 1  # all but the last were draft tokens, whose KV the step has computed
-        return Delta(attempt, position, accepted[:count], logprobs and logprobs[:count], finish, report)
-
-    def _append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
-        if len(self.tokens) % self._card.block_size == 0:
+        if len(accepted) > 1:
+            count = next((place for place, token in enumerate(accepted, 1) if token in self._endings), len(accepted))
+            accepted, logprobs = accepted[:count], logprobs and logprobs[:count]
+            self.num_computed_tokens += count - 1  # all but the last were draft tokens, whose KV the step has computed
+        tokens += accepted
+        if (length := len(tokens)) >= self._next_hashed_length:
             self.block_hashes += block_hashes(self.request.prompt, self._card, self.output_tokens, self.block_hashes)
-        stopping = self.request.stopping
-        if token in stopping.eos_tokens:
-            return FinishReason.END_OF_SEQUENCE
-        if token in stopping.stop_tokens:
-            return FinishReason.STOP
-        return FinishReason.LENGTH if self.num_output_tokens == stopping.max_tokens else None
+            self._next_hashed_length = (len(self.block_hashes) + 1) * self._card.block_size
+        finish = self._endings.get(tokens[-1]) or (FinishReason.LENGTH if length >= self._max_tokens else None)
+        return Delta(attempt, position, accepted, logprobs, finish, report)

@@ -1,12 +1,12 @@
 """The contract between the scheduler and a runner: what a step is to compute, and what comes back. All plain data."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
 from ...protocol.generation import Generate, TokenLogprobs
-from ..kv_cache.manager import BlockIds, ReqIndex
+from ..kv_cache.manager import BlockIds, NewBlocks, ReqIndex
 
 
 class Limits(Struct, frozen=True):
@@ -25,7 +25,6 @@ class NewRequestData(Struct, frozen=True):
 
     req_index: ReqIndex
     request: Generate  # `generated` is up to date
-    block_ids: BlockIds  # of all its tokens so far
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -35,10 +34,8 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
     start: int
     end: int
     tokens: list[int] | None  # None stands for the request's last sampled token, which the host has yet to see
-    block_ids: BlockIds  # of the positions from `start` to `end`
     num_samples: int  # a next token is sampled after each of this many of its last tokens
     prompt_logprob_ids: list[int] | None = None  # the prompt token after each of these, if their logprobs are wanted
-    grammar_bitmask: bytes | None = None  # a bit for each token that may be sampled, lowest first
 
     @property
     def is_decode(self) -> bool:
@@ -58,7 +55,12 @@ class SchedulerOutput(Struct, frozen=True, tag=True):
 
     new_requests: list[NewRequestData]
     chunks: list[Chunk]
+    new_blocks: list[NewBlocks] = []  # what the block tables have gained since the last step
     freed: list[ReqIndex] = []  # since the last step; a new request may already have taken one of them
+
+
+Bitmasks: TypeAlias = dict[ReqIndex, bytes]
+"""For each request whose next token is restricted, a bit for each token that may be sampled, lowest first."""
 
 
 class DraftToken(NamedTuple):
@@ -86,8 +88,14 @@ class Runner(Protocol):
     def lookahead(self) -> int:
         """How many steps are worth launching before the output of an earlier one is known."""
 
-    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        """Starts a step, and returns a function that waits for its output."""
+    def forward(self, step: SchedulerOutput) -> None:
+        """Starts a step's forward pass. `sample` is the next call."""
+
+    def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
+        """Starts the rest of that step, and returns a function that waits for its output.
+
+        It is a call of its own so that the host can work out the masks while the forward pass runs.
+        """
 
     def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
         """Starts copying KV out, and returns a function that waits for it, which any thread may call.

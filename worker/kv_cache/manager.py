@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ...protocol.blocks import BlockHash
 from .block_pool import BlockId, BlockPool
@@ -16,12 +16,40 @@ BlockIds: TypeAlias = list[list[BlockId]]
 """For each cache group, the blocks of one run of tokens."""
 
 
+class NewBlocks(NamedTuple):
+    """Entries to write into one request's block tables."""
+
+    req_index: ReqIndex
+    first_place: int
+    block_ids: BlockIds
+
+
+class TokenRange(Protocol):
+    """Consecutive tokens of one request."""
+
+    @property
+    def req_index(self) -> ReqIndex: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+
 @dataclass(slots=True)
 class _Allocation:
     block_tables: BlockIds
     num_tokens: int  # that the tables have room for
     num_hashed_blocks: int  # the leading blocks that have been offered for reuse
     steps_before: int  # how many steps had been launched when it was made
+
+
+class _Step(NamedTuple):
+    """A step in flight. Which blocks it writes is worked out only if a transfer or a failure needs to know."""
+
+    writes: Sequence[TokenRange]
+    allocations: dict[ReqIndex, _Allocation]  # as at its launch, since a request's index may pass to another
 
 
 class KVCacheManager:
@@ -38,7 +66,8 @@ class KVCacheManager:
         self._block_size = block_size
         self._pools = [BlockPool(num_blocks, enable_caching) for _ in range(num_groups)]
         self._allocations: dict[ReqIndex, _Allocation] = {}
-        self._in_flight: deque[list[BlockIds]] = deque()  # the blocks that each step in flight writes, oldest first
+        self._first_new_places: dict[ReqIndex, int] = {}  # of the tables that have grown since the last step
+        self._in_flight: deque[_Step] = deque()  # oldest first
         self._steps_launched = 0
 
     @property
@@ -66,6 +95,7 @@ class KVCacheManager:
             return False
         tables = [pool.allocate(count - len(hit), blocks) for pool, blocks in reused]
         self._allocations[req_index] = _Allocation(tables, count * self._block_size, len(hit), self._steps_launched)
+        self._first_new_places[req_index] = 0
         return True
 
     def extend(self, req_index: ReqIndex, num_tokens: int, spare: int = 0) -> bool:
@@ -78,32 +108,42 @@ class KVCacheManager:
             return False
         for pool, table in zip(self._pools, allocation.block_tables, strict=True):
             table += pool.allocate(count)
+        self._first_new_places.setdefault(req_index, allocation.num_tokens // self._block_size)
         allocation.num_tokens += count * self._block_size
         return True
 
     def block_ids(self, req_index: ReqIndex, start: int, end: int) -> BlockIds:
         """The blocks that hold a request's tokens from `start` to `end`."""
-        first, stop = start // self._block_size, self._blocks_for(end)
-        return [table[first:stop] for table in self._allocations[req_index].block_tables]
+        return [self._part(table, start, end) for table in self._allocations[req_index].block_tables]
 
-    def cache_blocks(self, req_index: ReqIndex, hashes: Sequence[BlockHash], num_computed_tokens: int) -> None:
-        """Offers a request's full blocks for reuse, as far as their KV is planned and their `hashes` are known."""
+    def cache_blocks(self, req_index: ReqIndex, hashes: Sequence[BlockHash], num_computed_tokens: int) -> int:
+        """Offers a request's full blocks for reuse, as far as their KV is planned and their `hashes` are known.
+
+        Returns how many it has now offered in all.
+        """
         allocation = self._allocations[req_index]
         while allocation.num_hashed_blocks < min(num_computed_tokens // self._block_size, len(hashes)):
             place = allocation.num_hashed_blocks
             for pool, table in zip(self._pools, allocation.block_tables, strict=True):
                 pool.cache_block(table[place], hashes[place])
             allocation.num_hashed_blocks += 1
+        return allocation.num_hashed_blocks
 
     def free(self, req_index: ReqIndex) -> None:
         """Takes back a request's blocks. Those that have a hash stay cached until their memory is needed."""
         for pool, table in zip(self._pools, self._allocations.pop(req_index).block_tables, strict=True):
             pool.free(table)
+        self._first_new_places.pop(req_index, None)
 
-    def begin_step(self, writes: list[BlockIds]) -> None:
-        """Records that a step is launched, and which blocks it writes to."""
-        self._in_flight.append(writes)
+    def begin_step(self, writes: Sequence[TokenRange]) -> list[NewBlocks]:
+        """Records that a step is launched to write these tokens' KV. Returns what its runner's block tables lack."""
+        self._in_flight.append(_Step(writes, self._allocations.copy()))
         self._steps_launched += 1
+        first_places, self._first_new_places = self._first_new_places, {}
+        return [
+            NewBlocks(req_index, first, [table[first:] for table in self._allocations[req_index].block_tables])
+            for req_index, first in first_places.items()
+        ]
 
     def end_step(self) -> None:
         """Records that the oldest step in flight has written its blocks."""
@@ -139,7 +179,15 @@ class KVCacheManager:
         return list(takewhile(lambda block: block not in unwritten, self._pools[group].match(hashes)))
 
     def _unwritten(self, group: int) -> list[BlockId]:
-        return [block for writes in self._in_flight for block_ids in writes for block in block_ids[group]]
+        return [
+            block
+            for writes, allocations in self._in_flight
+            for each in writes
+            for block in self._part(allocations[each.req_index].block_tables[group], each.start, each.end)
+        ]
+
+    def _part(self, table: list[BlockId], start: int, end: int) -> list[BlockId]:
+        return table[start // self._block_size : self._blocks_for(end)]
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)

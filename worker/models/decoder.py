@@ -52,5 +52,5 @@ class Decoder:
         return self._norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden_size] -> [rows, vocab_size], in float32"""
+        """[rows, hidden_size] -> [rows, vocab_size], in the activations' type"""
         return self._head.logits(hidden)

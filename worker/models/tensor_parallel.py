@@ -28,6 +28,7 @@ class TPGroup(Struct, frozen=True):
 
     rank: int = 0
     tp_size: int = 1
+    reproducible: bool = False  # GPUs add up the ranks' results in the ranks' order, as CPUs always do
 
     def split(self, items: int, width: int = 1) -> Split:
         """Divides `items`, each `width` wide, among the ranks. With fewer items than ranks, several hold the same."""
@@ -47,7 +48,7 @@ class TPGroup(Struct, frozen=True):
     def all_reduce(self, x: Tensor) -> Tensor:
         """Adds up every rank's `x`, in place."""
         if self.tp_size > 1:
-            (_add_in_rank_order if x.is_cpu else dist.all_reduce)(x)
+            (_add_in_rank_order if x.is_cpu or self.reproducible else dist.all_reduce)(x)
         return x
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
@@ -63,7 +64,7 @@ class TPGroup(Struct, frozen=True):
 def _add_in_rank_order(x: Tensor) -> None:
     """An all-reduce that gives a row the same bits in any batch.
 
-    Gloo's own adds the ranks in an order that depends on a number's place in the tensor.
+    Gloo's and NCCL's own add the ranks in an order that depends on a number's place in the tensor.
     """
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)

@@ -1,4 +1,4 @@
-"""The few operations that a model is written in. The packages `cpu` and `cuda` implement them."""
+"""The few operations that a model is written in. The packages `plain`, `cpu` and `cuda` implement them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -7,19 +7,20 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from .arrays import Ints
+from .noise import Noise
+
 
 class AttentionMetadata(NamedTuple):
     """Where a step's tokens lie in their sequences, and in the KV cache of one group of layers.
 
-    There is one row for each token, and the tensors are int32. A tile is a run of one sequence's consecutive rows.
+    There is one row for each token, perhaps followed by padding, and the tensors are int32.
     """
 
     positions: Tensor  # [rows]
     req_indices: Tensor  # [rows]: which of `block_tables` is that of each token's sequence
-    blocks: Tensor  # [rows]: the block that each token's KV is written to
-    tiles: Tensor  # [tiles + 1]: the first row of each tile, and then the number of rows
-    num_decodes: int  # how many of the first tiles have one row each
     block_tables: Tensor  # [sequences, blocks]: each sequence's blocks, in order
+    plan: Tensor  # begins with what `PagedAttention.plan` gave for these rows
 
 
 class AttentionShape(NamedTuple):
@@ -61,7 +62,14 @@ class PagedAttention(Protocol):
     qkv: [rows, (heads + 2 * kv_heads) * head_size], with the queries first and the values last.
     """
 
-    tile_tokens: int  # the most rows that a tile may have
+    def plan(self, counts: Ints, positions: Ints) -> Ints:
+        """Divides a step's work among programs, once for all layers. Kernels that do so themselves return nothing.
+
+        counts: the rows of each sequence in the step. positions: those of all the rows, without padding.
+        """
+
+    def max_plan_size(self, rows: int) -> int:
+        """The most numbers that the plan for so many rows can have."""
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         """Applies the rotary embedding to the queries in place, and writes the rotated keys and the values to `kv`.
@@ -77,13 +85,17 @@ class Ops(Protocol):
     """One device's kernels, memory and defaults."""
 
     device: torch.device
-    dtype: torch.dtype  # of activations and KV
+    dtype: torch.dtype  # of activations
+    kv_dtype: torch.dtype
     weight_dtype: torch.dtype  # in which `linear` holds a weight
     default_sequences: int  # in a step
     default_step_tokens: int
     default_drafts: int  # see `Limits`
     lookahead: int  # see `Runner`
-    graph_sizes: tuple[int, ...]  # the batch sizes at which decoding is worth capturing, in rising order
+    graph_sizes: tuple[int, ...]  # the numbers of rows at which a step is worth capturing, in rising order
+    captures_sampling: bool  # whether logits and sampling are worth capturing too
+    numerics: str  # what another worker's `Ops` must have in common with these, for the two to exchange KV
+    fallbacks: tuple[str, ...]  # the operations that run as plain torch because their kernels failed the self-check
 
     def free_bytes(self) -> int:
         """The memory that this worker may still take."""
@@ -101,7 +113,7 @@ class Ops(Protocol):
         """Like `linear`, but rounds the weight to int8 with `quantization.quantize`, a piece at a time."""
 
     def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
-        """Allocates a KV cache in `dtype`, uninitialised. The caller owns it."""
+        """Allocates a KV cache for `kv_dtype`, uninitialised. The caller owns it."""
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention: ...
 
@@ -114,11 +126,17 @@ class Ops(Protocol):
     def silu_and_mul(self, x: Tensor) -> Tensor:
         """silu(first half) * second half: [rows, 2 * width] -> [rows, width]"""
 
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """[rows, vocab_size] -> the same, in float32"""
+
+    def noise(self, max_requests: int) -> Noise:
+        """Makes the source of the random numbers that `sample` takes."""
+
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """Samples a token for each row, as int32. `logits` may be overwritten.
 
-        settings: [rows, 5] of temperature, top_k, top_p, min_p and a uniform number in [0, 1). The token is the one
-        at that point of the cumulative distribution, in the vocabulary's order. Tokens tied at a cut-off are kept.
+        settings: each row's temperature, top_k, top_p and min_p, and then its `noise`. Tokens tied at a cut-off are
+        kept. At a temperature of 0 the token is the first of the likeliest.
         """
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ..models.transformers_module import Module
+from ..ops.arrays import Ints
 from ..ops.cpu import CpuOps, encoder
-from ..ops.cpu.jit import Ints
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 

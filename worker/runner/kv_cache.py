@@ -68,4 +68,4 @@ class _GroupCache:
         """Stores this rank's heads of these blocks. octets: [blocks, wire_bytes]"""
         indices, heads = self._ops.upload(np.array(blocks)), self._tp.split(self._kv_heads).held
         own = octets.reshape(len(blocks), *self._wire_shape[:-1], -1)[:, :, :, heads].copy()
-        self._keys[indices], self._values[indices] = self._ops.upload(own).view(self._ops.dtype).unbind(1)
+        self._keys[indices], self._values[indices] = self._ops.upload(own).view(self._keys.dtype).unbind(1)

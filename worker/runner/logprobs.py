@@ -16,7 +16,7 @@ def sample_logprobs(
     ops: Ops, logits: Tensor, tokens: Tensor, requests: list[Generate]
 ) -> Callable[[], list[TokenLogprobs]]:
     """The logprobs of sampled `tokens`, each of which has a row of `logits` and one of the `requests`."""
-    logprobs = logits.log_softmax(dim=1)
+    logprobs = ops.log_softmax(logits)
     own = ops.download(logprobs.gather(1, tokens.long()[:, None]))
     likeliest = _likeliest(ops, logprobs, [request.logprobs or 0 for request in requests])
     chosen = _chosen(ops, logprobs, [request.logprob_tokens for request in requests])
@@ -28,7 +28,7 @@ def sample_logprobs(
 
 def prompt_logprobs(ops: Ops, logits: Tensor, tokens: Tensor, request: Generate) -> Callable[[], list[TokenLogprobs]]:
     """The logprobs and ranks of some `tokens` of one request's prompt, each of which has a row of `logits`."""
-    logprobs = logits.log_softmax(dim=1)
+    logprobs = ops.log_softmax(logits)
     theirs = logprobs.gather(1, tokens.long()[:, None])
     own, ranks = ops.download(theirs), ops.download((logprobs >= theirs).count_nonzero(dim=1))
     likeliest = _likeliest(ops, logprobs, [request.prompt_logprobs or 0] * len(tokens))

@@ -31,7 +31,7 @@ class NgramProposer:
         for chunk in step.chunks:
             if chunk.num_samples:
                 self._tokens[chunk.req_index] += chunk.accepted(sampled[chunk.req_index])
-                if spare_rows > 0 and chunk.grammar_bitmask is None:  # a grammar would need a mask for each draft
+                if spare_rows > 0:
                     drafts[chunk.req_index] = list(islice(self._index(chunk.req_index).drafts(), spare_rows))
         return drafts
 

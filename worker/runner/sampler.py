@@ -1,162 +1,146 @@
-"""Turns logits into tokens, on the device. A row's token depends on its own request and logits, and nothing else."""
+"""Turns hidden states into tokens, on the device. A row's token depends on its own request and logits alone."""
 
-import hashlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...protocol.generation import Generate, Sampling
-from ..engine.step import Chunk, NewRequestData
+from ...protocol.generation import Generate, Sampling, TokenLogprobs
+from ..engine.step import Bitmasks, Limits, SchedulerOutput
 from ..kv_cache.manager import ReqIndex
-from ..ops import Ops
+from ..ops.arrays import Floats, Ints, count_up_to
+from ..ops.plain.sample import processed_logits
+from .backend import ModelBackend
+from .graphs import Graphs, sizes_up_to
+from .input_batch import ChunkArrays
+from .logits_processors import LogitsProcessors, SampleRow, SampleRows, changes_logits
+from .logprobs import sample_logprobs
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
-_LEAST_TEMPERATURE = 1e-30  # stands for 0
-_BAN = -1e30  # finite, so that a grammar can end before `min_tokens` if it has to
 
-
-def uniform(seed: int, choice: int, position: int) -> float:
-    """The number in [0, 1) that picks a sampled token. It has 24 bits, so that float32 holds it exactly."""
-    digest = hashlib.blake2b(b"%d,%d,%d" % (seed, choice, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
-
-
-class SampleRow(NamedTuple):
-    """One row of logits: the request and the position that a token is sampled for."""
-
-    req_index: ReqIndex
-    request: Generate
-    position: int
-    drafts: list[int]  # the draft tokens before this position, which the rows just before this one verify
-    grammar_bitmask: bytes | None
+_Logprobs: TypeAlias = dict[ReqIndex, list[TokenLogprobs]]
 
 
 class Sampler:
-    """Applies biases, the bans of `min_tokens`, grammars and penalties, and samples. A row pays for what it uses."""
+    """Computes logits and samples from them: in one graph, unless a row needs its logits changed or reported."""
 
-    def __init__(self, ops: Ops, max_requests: int, vocab_size: int) -> None:
-        self._ops = ops
-        self._vocab_size = vocab_size
+    def __init__(self, backend: ModelBackend, limits: Limits) -> None:
+        self._backend, self._ops = backend, backend.ops
         self.requests: dict[ReqIndex, Generate] = {}
-        # For each request with penalties: how often it has generated each token, and whether its prompt has it.
-        self._counts = torch.empty(max_requests, vocab_size, dtype=torch.int32, device=ops.device)
-        self._prompted = torch.empty(max_requests, vocab_size, dtype=torch.bool, device=ops.device)
+        self._needing_host: set[ReqIndex] = set()  # the requests whose logits are always changed or reported
+        self._processors = LogitsProcessors(self._ops, limits.sequences, backend.vocab_size)
+        self._noise = self._ops.noise(limits.sequences + 1)
+        # By request, with a spare for the rows that pad a batch, which is greedy.
+        self._spare_index = limits.sequences
+        self._prompt_lengths = np.zeros(limits.sequences + 1, np.int32)
+        self._cuts = np.array([self._cuts_of(Sampling(temperature=0))] * (limits.sequences + 1), np.float32)
 
-    def add_request(self, new: NewRequestData) -> None:
-        self.requests[new.req_index] = request = new.request
-        if _has_penalties(request.sampling):
-            generated = self._ops.upload(np.array(request.generated, np.int64))
-            prompt = self._ops.upload(np.array(request.prompt.tokens, np.int64))
-            self._counts[new.req_index].zero_().index_add_(0, generated, torch.ones_like(generated, dtype=torch.int32))
-            self._prompted[new.req_index].zero_().index_fill_(0, prompt, True)
+        most_samples = min(max(limits.sequences, 1 + limits.drafts), limits.step_tokens)
+        sizes = sizes_up_to(backend.sampling_graph_sizes, most_samples)
+        none = np.zeros(0, np.int32)
+        padding = self._inputs(none, none, none, size=max([most_samples, *sizes]))
+        self._indices, self._settings = (self._ops.upload(each) for each in padding)
+        self._graphs = Graphs(self._ops, self._sample_plainly, sizes)
 
-    def sample_rows(self, chunk: Chunk) -> list[SampleRow]:
-        request, tokens = self.requests[chunk.req_index], chunk.tokens or []
-        position = chunk.end + 1 - chunk.num_samples - len(request.prompt.tokens)
-        return [
-            SampleRow(chunk.req_index, request, position + ahead, tokens[1 : 1 + ahead], chunk.grammar_bitmask)
-            for ahead in range(chunk.num_samples)
-        ]
+    def update_states(self, step: SchedulerOutput) -> None:
+        self._needing_host.difference_update(step.freed)
+        for new in step.new_requests:
+            self.requests[new.req_index] = request = new.request
+            self._processors.add_request(new)
+            self._noise.seed(new.req_index, request.sampling.seed, request.sampling.choice)
+            self._prompt_lengths[new.req_index] = len(request.prompt.tokens)
+            self._cuts[new.req_index] = self._cuts_of(request.sampling)
+            if request.logprobs is not None or changes_logits(request):
+                self._needing_host.add(new.req_index)
 
-    def __call__(self, logits: Tensor, samples: list[SampleRow]) -> tuple[Tensor, Tensor | None]:
-        """Returns a token for each row, and the logits of the rows that ask for logprobs, if any do.
+    def __call__(
+        self, batch: ChunkArrays, row_ends: Ints, bitmasks: Bitmasks
+    ) -> Callable[[], tuple[dict[ReqIndex, list[int]], _Logprobs]]:
+        """Samples for the chunks whose hidden states end at `row_ends`. Returns a function that waits for that."""
+        req_indices = batch.req_indices.repeat(batch.num_samples)
+        if not len(req_indices):
+            return lambda: ({}, {})
+        rows = count_up_to(row_ends, batch.num_samples)
+        positions = count_up_to(batch.ends + 1, batch.num_samples) - self._prompt_lengths[req_indices]
+        samples = self._rows_needing_host(batch, bitmasks) if bitmasks or self._needing_host else {}
+        size = len(rows) if samples else self._graphs.padded(len(rows))
+        indices, settings = self._inputs(rows, req_indices, positions, size)
+        self._indices[:size].copy_(self._ops.upload(indices))
+        self._settings[:size].copy_(self._ops.upload(settings))
+        tokens, logprobs = self._sample_with_host(size, samples) if samples else (self._graphs(size), dict)
+        sampled = self._ops.download(tokens)
+        return lambda: (_by_request(batch, sampled().tolist()), logprobs())
 
-        `logits` has a row for each of the `samples`, and is overwritten.
-        """
-        settings = self._ops.upload(np.array(list(map(self._settings, samples)), np.float32))
-        reporting = [row for row, sample in enumerate(samples) if sample.request.logprobs is not None]
-        reported = logits[self._ops.upload(np.array(reporting))] if reporting else None
-        self._bias(logits, samples)
-        self._mask(logits, samples)
-        penalised = {row: sample for row, sample in enumerate(samples) if _has_penalties(sample.request.sampling)}
-        count_tokens = self._penalise(logits, penalised) if penalised else None
-        for place, row in enumerate(reporting):
-            if reported is not None and samples[row].request.after_sampling:
-                reported[place] = processed_logits(logits[row], settings[row])
-
-        tokens = self._ops.sample(logits, settings)
-        if count_tokens:
-            count_tokens(tokens)
-        return tokens, reported
-
-    def _settings(self, sample: SampleRow) -> tuple[float, ...]:
-        """A row of the settings that `Ops.sample` takes."""
-        sampling = sample.request.sampling
+    def _cuts_of(self, sampling: Sampling) -> tuple[float, ...]:
+        """The settings that `Ops.sample` takes, but for the noise."""
+        vocab_size = self._backend.vocab_size
         if sampling.temperature < _GREEDY_BELOW:
-            return 0, self._vocab_size, 1, 0, 0
-        top_k = min(sampling.top_k or self._vocab_size, self._vocab_size)
-        point = uniform(sampling.seed, sampling.choice, sample.position)
-        return sampling.temperature, top_k, sampling.top_p, sampling.min_p, point
+            return 0, vocab_size, 1, 0
+        return sampling.temperature, min(sampling.top_k or vocab_size, vocab_size), sampling.top_p, sampling.min_p
 
-    def _bias(self, logits: Tensor, samples: list[SampleRow]) -> None:
-        places: list[int] = []
-        amounts: list[float] = []
-        for row, (_, request, position, _, _) in enumerate(samples):
-            biases, stopping = request.sampling.logit_bias, request.stopping
-            if position < stopping.min_tokens:
-                endings = (token for token in stopping.eos_tokens | stopping.stop_tokens if token < self._vocab_size)
-                biases = biases | dict.fromkeys(endings, _BAN)
-            if biases:
-                places += (row * self._vocab_size + token for token in biases)
-                amounts += biases.values()
-        if places:
-            upload = self._ops.upload
-            logits.view(-1).index_add_(0, upload(np.array(places)), upload(np.array(amounts, np.float32)))
+    def _inputs(self, rows: Ints, req_indices: Ints, positions: Ints, size: int) -> tuple[Ints, Floats]:
+        """For each sample, padded to `size`: its row of hidden states and its request, and then its settings."""
+        count, numbers = len(rows), np.zeros((3, size), np.int32)
+        numbers[:, :count], numbers[1, count:] = (rows, req_indices, positions), self._spare_index
+        _, req_indices, positions = numbers
+        return numbers[:2].T.copy(), np.concatenate([self._cuts[req_indices], self._noise(req_indices, positions)], 1)
 
-    def _mask(self, logits: Tensor, samples: list[SampleRow]) -> None:
-        bitmasks = enumerate(sample.grammar_bitmask for sample in samples)
-        if masks := {row: np.frombuffer(bitmask, np.uint8) for row, bitmask in bitmasks if bitmask}:
-            rows, octets = self._ops.upload(np.array(list(masks))), self._ops.upload(np.stack(list(masks.values())))
-            bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-            logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
+    def _rows_needing_host(self, batch: ChunkArrays, bitmasks: Bitmasks) -> SampleRows:
+        samples, first_row = {}, 0
+        for chunk in batch.chunks:
+            if (req_index := chunk.req_index) in bitmasks or req_index in self._needing_host:
+                request, tokens = self.requests[req_index], chunk.tokens or []
+                position = chunk.end + 1 - chunk.num_samples - len(request.prompt.tokens)
+                for ahead in range(chunk.num_samples):
+                    drafts, bitmask = tokens[1 : 1 + ahead], bitmasks.get(req_index)
+                    samples[first_row + ahead] = SampleRow(req_index, request, position + ahead, drafts, bitmask)
+            first_row += chunk.num_samples
+        return samples
 
-    def _penalise(self, logits: Tensor, samples: dict[int, SampleRow]) -> Callable[[Tensor], None]:
-        """Penalises these rows. Returns a function that counts their samples, except any after a rejected draft."""
-        upload, vocab_size = self._ops.upload, self._vocab_size
-        rows, req_indices = upload(np.array([(row, each.req_index) for row, each in samples.items()]).T.copy()).unbind()
-        counts = self._counts[req_indices]
-        drafts = [
-            (place, draft, verifying_row)
-            for place, (row, sample) in enumerate(samples.items())
-            for verifying_row, draft in enumerate(sample.drafts, row - len(sample.drafts))
-        ]
-        if drafts:
-            places, drafted, verifying_rows = upload(np.array(drafts)).unbind(1)
-            counts.view(-1).index_add_(0, places * vocab_size + drafted, torch.ones_like(drafted, dtype=counts.dtype))
+    def _sample_plainly(self, size: int) -> Tensor:
+        """Samples from the model's own logits. This is the function that a graph captures."""
+        return self._sample(self._logits(size))
 
-        strengths = upload(np.array([_penalties(sample.request.sampling) for sample in samples.values()], np.float32))
-        repetition, frequency, presence = strengths[:, None].unbind(2)
-        own, generated = logits[rows], counts > 0
-        dampened = torch.where(own > 0, own / repetition, own * repetition)
-        own = torch.where(generated | self._prompted[req_indices], dampened, own)
-        logits[rows] = own - frequency * counts - presence * generated
+    def _sample_with_host(self, size: int, samples: SampleRows) -> tuple[Tensor, Callable[[], _Logprobs]]:
+        """Samples all rows, after processing the logits of the `samples`. Also starts on the logprobs they ask for."""
+        logits = self._logits(size).float()
+        asking = {row: sample for row, sample in samples.items() if sample.request.logprobs is not None}
+        asking_rows = self._ops.upload(np.array(list(asking), np.int64))
+        reported = logits[asking_rows]
+        count_tokens = self._processors(logits, samples)
+        for place, (row, sample) in enumerate(asking.items()):
+            if sample.request.after_sampling:
+                reported[place] = processed_logits(logits[row], self._settings[row])
+        count_tokens(tokens := self._sample(logits))
+        if not asking:
+            return tokens, dict
+        wait = sample_logprobs(self._ops, reported, tokens[asking_rows], [each.request for each in asking.values()])
 
-        def count(tokens: Tensor) -> None:
-            accepted = torch.ones_like(rows, dtype=counts.dtype)
-            if drafts:
-                accepted.index_add_(0, places, (tokens[verifying_rows] != drafted).int(), alpha=-1).clamp_(min=0)
-            self._counts.view(-1).index_add_(0, req_indices * vocab_size + tokens[rows], accepted)
+        def logprobs() -> _Logprobs:
+            by_request: _Logprobs = {}
+            for sample, entry in zip(asking.values(), wait(), strict=True):
+                by_request.setdefault(sample.req_index, []).append(entry)
+            return by_request
 
-        return count
+        return tokens, logprobs
 
+    def _logits(self, size: int) -> Tensor:
+        return self._backend.logits(torch.index_select(self._backend.hidden, 0, self._indices[:size, 0]))
 
-def processed_logits(logits: Tensor, settings: Tensor) -> Tensor:
-    """One row's logits after temperature, top-k, top-p and min-p. It sorts, so it is used only to report logprobs."""
-    temperature, top_k, top_p, min_p, _ = settings.unbind()
-    scaled = (logits - logits.max()) / temperature.clamp(min=_LEAST_TEMPERATURE)
-    weights = scaled.exp()
-    ranked = weights.sort(descending=True).values * (torch.arange(len(logits), device=logits.device) < top_k)
-    kept = (ranked > 0) & (ranked.cumsum(0) - ranked < top_p * ranked.sum())
-    least = torch.maximum(torch.where(kept, ranked, 1).min(), min_p)
-    return scaled.masked_fill(weights < least, -torch.inf)
+    def _sample(self, logits: Tensor) -> Tensor:
+        size = logits.shape[0]
+        tokens = self._ops.sample(logits, self._settings[:size])
+        if self._backend.lookahead:  # any of a request's several samples may land here, but it then sits out a step
+            self._backend.latest_tokens[self._indices[:size, 1]] = tokens
+        return tokens
 
 
-def _penalties(sampling: Sampling) -> tuple[float, float, float]:
-    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-
-
-def _has_penalties(sampling: Sampling) -> bool:
-    return _penalties(sampling) != (1, 0, 0)
+def _by_request(batch: ChunkArrays, tokens: list[int]) -> dict[ReqIndex, list[int]]:
+    by_request, start = {}, 0
+    for chunk in batch.chunks:
+        if count := chunk.num_samples:
+            by_request[chunk.req_index] = tokens[start : start + count]
+            start += count
+    return by_request

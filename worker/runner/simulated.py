@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from ...protocol.generation import Generate, TokenLogprobs
-from ..engine.step import ModelRunnerOutput, SchedulerOutput
+from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from .ngram import NgramProposer
 
@@ -67,10 +67,13 @@ class SimulatedRunner:
         self._device = _Queue()
         self._link = _Queue()
 
-    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        wait = self._device.enqueue(self._timing.step_s(step))
+    def forward(self, step: SchedulerOutput) -> None:
+        self._launched = step, self._device.enqueue(self._timing.step_s(step))
         for new in step.new_requests:
             self._requests[new.req_index] = _RequestState(new.request, _key(new.request))
+
+    def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
+        step, wait = self._launched
         output = ModelRunnerOutput({}, {}, {})
         for chunk in step.chunks:
             request, key = self._requests[chunk.req_index]
@@ -81,7 +84,7 @@ class SimulatedRunner:
             if chunk.num_samples:
                 ends = range(chunk.end + 1 - chunk.num_samples, chunk.end + 1)
                 output.tokens[chunk.req_index] = tokens = [
-                    self._sample(request, key, end, chunk.grammar_bitmask) for end in ends
+                    self._sample(request, key, end, bitmasks.get(chunk.req_index)) for end in ends
                 ]
                 if request.logprobs is not None:
                     output.logprobs[chunk.req_index] = [self._sample_logprobs(token, request) for token in tokens]

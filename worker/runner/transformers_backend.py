@@ -11,6 +11,8 @@ from ..engine.step import Chunk, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from ..models.transformers_module import Module
 from ..ops import Ops
+from ..ops.arrays import Ints
+from .input_batch import ChunkArrays
 
 Cache: TypeAlias = dict[str, Any]
 """One sequence's state, as the keyword argument by which the module takes it. It is empty before the first call."""
@@ -26,6 +28,8 @@ class TransformersBackend:
 
     lookahead = 0
     latest_tokens = torch.empty(0)  # with no lookahead, every chunk brings its own tokens
+    hidden = torch.empty(0)  # it holds logits, since many models scale or cap theirs in their own way
+    sampling_graph_sizes: tuple[int, ...] = ()
     block_bytes = 0
 
     def __init__(self, module: Module, ops: Ops, vocab_size: int, takes_chunks: bool) -> None:
@@ -35,20 +39,16 @@ class TransformersBackend:
         self._takes_chunks = takes_chunks  # see `ProbeResult`
         self._caches: dict[ReqIndex, Cache] = {}
 
-    def update_states(self, step: SchedulerOutput) -> None:
+    def forward(self, step: SchedulerOutput, batch: ChunkArrays) -> Ints:
         for req_index in step.freed:
             self._caches.pop(req_index, None)
         self._caches |= {new.req_index: {} for new in step.new_requests}
-
-    def rows(self, chunk: Chunk) -> int:
-        return chunk.end - chunk.start if chunk.prompt_logprob_ids else 1
-
-    def __call__(self, chunks: list[Chunk]) -> Tensor:
-        """Returns logits, not hidden states, since many models scale or cap their logits in their own way."""
-        return torch.cat([self._run(chunk) for chunk in chunks])
+        parts = [self._run(chunk) for chunk in step.chunks]
+        self.hidden = torch.cat(parts)
+        return np.cumsum([len(part) for part in parts], dtype=np.int32)
 
     def logits(self, rows: Tensor) -> Tensor:
-        return rows[:, : self.vocab_size].float().contiguous()
+        return rows[:, : self.vocab_size].contiguous()
 
     def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
         raise NotImplementedError("The transformers backend has no blocks to read.")
@@ -58,9 +58,8 @@ class TransformersBackend:
 
     def _run(self, chunk: Chunk) -> Tensor:
         cache, tokens = self._caches[chunk.req_index], self.ops.upload(np.array(chunk.tokens))
-        logits, self._caches[chunk.req_index] = advance(
-            self._module, cache, tokens, self.rows(chunk), self._takes_chunks
-        )
+        rows = len(tokens) if chunk.prompt_logprob_ids else 1
+        logits, self._caches[chunk.req_index] = advance(self._module, cache, tokens, rows, self._takes_chunks)
         return logits
 
 

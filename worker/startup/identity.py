@@ -13,6 +13,7 @@ from ...protocol.errors import SetupError
 from ...protocol.identity import changed_while_loading, digest_of, text_files, tokenizer_digest
 from ..machine import usable_cores
 from ..models.checkpoint import weight_files
+from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
 from .digests import Stamp, file_digest
 
@@ -61,9 +62,12 @@ class ModelFiles:
         return os.path.relpath(path, self._folder)
 
 
-def numerics_key(ops: Ops) -> str:
-    """What two workers of one identity must also share to exchange KV. Their parallel sizes may differ."""
-    return f"{ops.device.type} {_type_name(ops.dtype)}"
+def numerics_key(ops: Ops, tp: TPGroup) -> str:
+    """What two workers of one identity must also share to exchange KV.
+
+    Their parallel sizes may differ, unless the KV is to have the very bits that the receiver would have computed.
+    """
+    return f"{ops.numerics} {tp.tp_size} ranks" if tp.reproducible and tp.tp_size > 1 else ops.numerics
 
 
 def _stamp(path: Path) -> Stamp | None:

@@ -16,7 +16,7 @@ from ..engine.step import Limits, Runner
 from ..kv_cache.spec import group_layers
 from ..memory import fitting_in_memory, release_freed_memory
 from ..models.checkpoint import Checkpoint
-from ..models.config import read_config
+from ..models.config import ModelConfig, read_config
 from ..models.decoder import MATRIX_ENDINGS, Decoder
 from ..models.hf_config import HFConfig, read_hf_config
 from ..models.loader import Loader
@@ -25,10 +25,13 @@ from ..models.tensor_parallel import TPGroup
 from ..models.tying import resolve_tying
 from ..models.weight_formats import WEIGHT_FORMATS, WeightFormat
 from ..ops import Ops
-from ..runner.model_runner import ModelBackend, ModelRunner
+from ..runner.backend import ModelBackend
+from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
+from .devices import choose_ops
 from .identity import ModelFiles, numerics_key
+from .self_check.subject import LayerShape
 from .sizing import asked_kv_bytes, fitted_context, wanted_context
 from .transformers_loading import load_transformers_backend
 
@@ -54,17 +57,19 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
     folder = Path(settings.folder)
     files = ModelFiles(folder, settings.hf_overrides)
     hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
+    backend: ModelBackend
     if reason := unsupported_reason(hf_config):
         _refuse_native_flags(settings, tp, reason)
-    ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS)
-    backend: ModelBackend
-    if reason:
+        vocab_size = getattr(hf_config.get_text_config(decoder=True), "vocab_size", None)
+        ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, vocab_size)
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
+        config = resolve_tying(read_config(folder, settings.hf_overrides), checkpoint)
+        ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, config.vocab_size, LayerShape.of(config, tp), tp)
         weight_format = WEIGHT_FORMATS[settings.quantize](ops)
-        backend, limits = _load_native(settings, hf_config, checkpoint, weight_format, ops, tp)
+        backend, limits = _load_native(settings, hf_config, config, checkpoint, weight_format, ops, tp)
         weight_dtype = weight_format.dtype
     card = ModelCard(
         files.identity(weight_dtype),
@@ -73,8 +78,9 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         limits.model_len,
         shares_blocks=settings.prefix_caching and backend.block_bytes > 0,
         max_num_seqs=limits.sequences,
-        numerics=numerics_key(ops),
+        numerics=numerics_key(ops, tp),
         tokenizer=files.tokenizer,
+        fallbacks=ops.fallbacks,
     )
     return LoadedModel(card, limits, ModelRunner(backend, limits))
 
@@ -85,6 +91,8 @@ def _refuse_native_flags(settings: EngineSettings, tp: TPGroup, reason: str) -> 
         "--tensor-parallel": tp.tp_size > 1,
         "--speculate": settings.speculate,
         "--quantize": settings.quantize != "none",
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+        "--reproducible": settings.reproducible,
     }
     if flag := next(filter(flags.get, flags), None):
         raise SetupError(f"A model with {reason} takes the transformers path, which has no {flag}.")
@@ -93,12 +101,12 @@ def _refuse_native_flags(settings: EngineSettings, tp: TPGroup, reason: str) -> 
 def _load_native(
     settings: EngineSettings,
     hf_config: HFConfig,
+    config: ModelConfig,
     checkpoint: Checkpoint,
     weight_format: WeightFormat,
     ops: Ops,
     tp: TPGroup,
 ) -> tuple[NativeBackend, Limits]:
-    config = resolve_tying(read_config(checkpoint.folder, settings.hf_overrides), checkpoint)
     context = wanted_context(settings, config.max_positions)
     weight_bytes = sum(map(weight_format.nbytes, checkpoint.shapes)) // tp.tp_size
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
@@ -108,21 +116,6 @@ def _load_native(
         release_freed_memory()  # so that the warm-up does not come on top of it
         limits = _fit(settings, model, context)
         return NativeBackend(model, limits), limits
-
-
-def choose_ops(settings: EngineSettings, checkpoint: Checkpoint, matrix_endings: tuple[str, ...]) -> Ops:
-    """The operations of the device that the settings name.
-
-    Unless they also name a type, a CPU takes one that rounds none of the matrices whose names have these endings.
-    """
-    asked = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    if settings.device == "cuda":
-        from ..ops.cuda import open_gpu
-
-        return open_gpu(asked, checkpoint.dtype, settings.gpu_memory_fraction)
-    from ..ops.cpu import CpuOps
-
-    return CpuOps(asked or checkpoint.exact_dtype(matrix_endings), settings.colocated_workers)
 
 
 def _fit(settings: EngineSettings, model: Decoder, context: int) -> Limits:

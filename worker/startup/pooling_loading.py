@@ -24,8 +24,8 @@ from ..pooling.engine import PoolingEngine
 from ..pooling.heads import classifier_head, read_embedding_head
 from ..pooling.linears import CpuLinears
 from ..settings import EngineSettings
+from .devices import choose_ops
 from .identity import ModelFiles
-from .loading import choose_ops
 from .sizing import wanted_context
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def load_pooling_engine(settings: EngineSettings, task: Task) -> PoolingEngine:
     auto_class = _reranker_class(folder, hf_config) if task == "rerank" else _embedder_class(hf_config)
     module = load_module(auto_class, settings, hf_config, checkpoint, ops)
     skips_padding = False
-    if ops.device.type == "cpu" and module.dtype == ops.dtype:
+    if ops.device.type == "cpu" and settings.kernels == "auto" and module.dtype == ops.dtype:
         skips_padding = _replace_layers(module, ops)
         CpuLinears(module, ops)
     encoder = Encoder(module, head, task == "rerank" and _takes_segments(folder, hf_config))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import TypeAlias
@@ -14,13 +14,19 @@ import torch.distributed as dist
 
 from ...protocol.secret import current_secret, derived_key
 from ..engine.engine import Engine
-from ..engine.step import ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
+from ..engine.step import Bitmasks, ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
 from ..kv_cache.manager import BlockIds
 from ..memory import freeze_gc
 from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
 from ..settings import EngineSettings
 from .loading import load
+
+
+class _Sample(msgspec.Struct, frozen=True, tag=True):
+    """A call of `Runner.sample`."""
+
+    bitmasks: Bitmasks
 
 
 class _Read(msgspec.Struct, frozen=True, tag=True):
@@ -36,7 +42,7 @@ class _Write(msgspec.Struct, frozen=True, tag=True):
     contents: memoryview
 
 
-_Call: TypeAlias = SchedulerOutput | _Read | _Write
+_Call: TypeAlias = SchedulerOutput | _Sample | _Read | _Write
 
 
 class _LeaderRunner:
@@ -50,12 +56,15 @@ class _LeaderRunner:
         self._followers = followers
         self.lookahead = runner.lookahead
 
-    def launch(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        try:
+    def forward(self, step: SchedulerOutput) -> None:
+        with _lost_on_error():
             self._broadcast(step)
-            return self._runner.launch(step)
-        except Exception as error:
-            raise RunnerLost("The ranks may no longer be in step.") from error
+            self._runner.forward(step)
+
+    def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
+        with _lost_on_error():
+            self._broadcast(_Sample(bitmasks))
+            return self._runner.sample(bitmasks)
 
     def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
         self._broadcast(_Read(block_ids))
@@ -69,6 +78,14 @@ class _LeaderRunner:
         message = msgspec.msgpack.encode(call)
         for follower in self._followers:
             follower.send_bytes(message)
+
+
+@contextlib.contextmanager
+def _lost_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RunnerLost("The ranks may no longer be in step.") from error
 
 
 def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
@@ -97,7 +114,9 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
         while True:
             match decoder.decode(leader.recv_bytes()):
                 case SchedulerOutput() as step:
-                    runner.launch(step)
+                    runner.forward(step)
+                case _Sample(bitmasks):
+                    runner.sample(bitmasks)
                 case _Read(block_ids):
                     runner.read_blocks(block_ids)
                 case _Write(block_ids, contents):
@@ -137,4 +156,4 @@ def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Sto
         check_requirements()  # ahead of NCCL, whose own complaint would not say what to do
     backend = {"cpu": "gloo", "cuda": "nccl"}[settings.device]
     dist.init_process_group(backend, store=store, rank=rank, world_size=settings.tensor_parallel)
-    return TPGroup(rank, settings.tensor_parallel)
+    return TPGroup(rank, settings.tensor_parallel, settings.reproducible)

@@ -53,8 +53,13 @@ def _start_generator(settings: EngineSettings, rendezvous: socket.socket) -> Eng
 
 
 def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
-    if settings.quantize != "none":
-        raise SetupError(f"--quantize is for models that generate text, and {settings.folder} is one to {task}.")
+    flags = {
+        "--quantize": settings.quantize != "none",
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+        "--reproducible": settings.reproducible,
+    }
+    if flag := next(filter(flags.get, flags), None):
+        raise SetupError(f"{flag} is for models that generate text, and {settings.folder} is one to {task}.")
     from .pooling_loading import load_pooling_engine
 
     return load_pooling_engine(settings, task)
@@ -85,4 +90,5 @@ def warm_up(engine: Engine) -> None:
     for attempt in range(2):
         engine.stats = PerfStats()
         sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
-        engine.run([Generate(attempt, Prompt(prompt, f"warm-up {attempt}"), sampling, Stopping(outputs))])
+        salted, logprobs = Prompt(prompt, f"warm-up {attempt}"), None if attempt else 1
+        engine.run([Generate(attempt, salted, sampling, Stopping(outputs), logprobs=logprobs)])

@@ -1,6 +1,6 @@
 """A runner whose KV is the tokens themselves, so that any wrong block shows at once."""
 
-import itertools
+import contextlib
 
 import msgspec
 
@@ -32,6 +32,14 @@ def continuation(prompt, count):
     return tokens[len(prompt) :]
 
 
+@contextlib.contextmanager
+def lost_if_wrong():
+    try:
+        yield
+    except (AssertionError, LookupError) as error:
+        raise RunnerLost from error  # or the engine would try again, and hide it
+
+
 class RequestState(msgspec.Struct):
     attempt: int
     tokens: list
@@ -51,35 +59,37 @@ class LedgerRunner:
         self._requests = {}
         self._proposer = NgramProposer(limits.drafts)
 
-    def launch(self, step):
-        try:
-            return self._launch(step)
-        except (AssertionError, LookupError) as error:
-            raise RunnerLost from error  # or the engine would try again, and hide it
+    def forward(self, step):
+        with lost_if_wrong():
+            self._forward(step)
 
-    def _launch(self, step):
+    def sample(self, bitmasks):
+        step, output = self.steps[-1], ModelRunnerOutput({}, {}, {})
+        with lost_if_wrong():
+            for chunk in step.chunks:
+                self._attend(chunk, self._requests[chunk.req_index], output)
+        return lambda: msgspec.structs.replace(output, drafts=self._proposer.propose(step, output.tokens))
+
+    def _forward(self, step):
         self.steps.append(step)
         tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
         assert 0 < tokens <= self._limits.step_tokens
         self.computed_tokens += tokens
         for new in step.new_requests:
             assert 0 <= new.req_index < self._limits.sequences
-            self._requests[new.req_index] = RequestState(
-                new.request.attempt,
-                new.request.prompt.tokens + new.request.generated,
-                [dict(enumerate(blocks)) for blocks in new.block_ids],
-            )
+            tokens, tables = new.request.prompt.tokens + new.request.generated, [{} for _ in self._cells]
+            self._requests[new.req_index] = RequestState(new.request.attempt, tokens, tables)
+        for req_index, first_place, block_ids in step.new_blocks:
+            for table, blocks in zip(self._requests[req_index].tables, block_ids, strict=True):
+                table.update(enumerate(blocks, first_place))
         if any(self._requests[chunk.req_index].attempt in self.poisoned for chunk in step.chunks):
             for chunk in step.chunks:
-                for cells, blocks in zip(self._cells, chunk.block_ids, strict=True):
-                    cells.update(dict.fromkeys(itertools.product(blocks, range(BLOCK_SIZE)), bytes(CELL_BYTES)))
+                for cells, table in zip(self._cells, self._requests[chunk.req_index].tables, strict=True):
+                    for index in range(chunk.start // BLOCK_SIZE, -(-chunk.end // BLOCK_SIZE)):
+                        cells.update({(table[index], place): bytes(CELL_BYTES) for place in range(BLOCK_SIZE)})
             raise ValueError(step.chunks[0].tokens)
         for chunk in step.chunks:
             self._store(chunk, self._requests[chunk.req_index])
-        output = ModelRunnerOutput({}, {}, {})
-        for chunk in step.chunks:
-            self._attend(chunk, self._requests[chunk.req_index], output)
-        return lambda: msgspec.structs.replace(output, drafts=self._proposer.propose(step, output.tokens))
 
     def read_blocks(self, block_ids):
         contents = b"".join(cells[key] for cells, key in self._wire_order(block_ids))
@@ -98,8 +108,7 @@ class LedgerRunner:
         if chunk.num_samples > 1:
             state.tokens += chunk.tokens[1:]
         assert (chunk.tokens or state.tokens[-1:]) == state.tokens[chunk.start : chunk.end]
-        for cells, table, blocks in zip(self._cells, state.tables, chunk.block_ids, strict=True):
-            table.update(enumerate(blocks, chunk.start // BLOCK_SIZE))
+        for cells, table in zip(self._cells, state.tables, strict=True):
             for position in range(chunk.start, chunk.end):
                 index, place = divmod(position, BLOCK_SIZE)
                 assert 0 <= table[index] < self._limits.blocks

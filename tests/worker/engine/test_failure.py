@@ -46,8 +46,10 @@ def test_those_that_shared_a_failed_step_and_its_blocks_go_on(lookahead, caplog)
 @pytest.mark.parametrize("lookahead", [0, 1])
 def test_a_failure_that_does_not_recur_ends_nobody(lookahead):
     engine, runner = ledger_engine(lookahead=lookahead)
-    launch = runner.launch
-    runner.launch = lambda step: (wait := launch(step)) and (failing(MemoryError()) if len(runner.steps) == 4 else wait)
+    sample = runner.sample
+    runner.sample = lambda masks: (
+        (wait := sample(masks)) and (failing(MemoryError()) if len(runner.steps) == 4 else wait)
+    )
     streams = serve(engine, request(PROMPT, 9), request(PROMPT, 9))
     assert list(map(tokens_of, streams.values())) == [continuation(PROMPT, 9)] * 2
 
@@ -66,7 +68,7 @@ def test_on_a_real_model_the_others_keep_their_tokens_and_logprobs(make_engine):
 @pytest.mark.parametrize("error", [RuntimeError("the device has gone"), RunnerLost()])
 def test_a_runner_that_can_run_nothing_takes_the_worker_down_and_blames_no_request(error):
     engine, runner = ledger_engine()
-    runner.launch = failing(error)
+    runner.forward = failing(error)
     with pytest.raises(type(error)):
         serve(engine, request(PROMPT))
 

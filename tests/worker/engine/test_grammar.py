@@ -9,6 +9,7 @@ from tests.worker.checkpoints import VOCAB_SIZE, ascii_tokenizer
 from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.worker.engine.grammar import GrammarCompiler, GrammarError
+from tokenyard.worker.runner.model_runner import ModelRunner
 
 PATTERN = r"[a-f]{3,12}-[0-9]{2,9}( !)?"
 END = 2
@@ -40,6 +41,20 @@ def test_a_crowd_changes_neither_constrained_answers_nor_free_ones(run, settings
     requests = [request(random_prompt(9), 50), *map(constrained, range(3))]
     alone = [tokens_of(run(each)[0]) for each in requests]
     assert list(map(tokens_of, run(*requests, **settings))) == alone
+
+
+def test_a_forward_pass_is_launched_before_the_wait_for_the_token_that_its_mask_needs(run, monkeypatch):
+    events, forward, sample = [], ModelRunner.forward, ModelRunner.sample
+
+    def noting_waits(runner, bitmasks):
+        wait = sample(runner, bitmasks)
+        return lambda: events.append("wait") or wait()
+
+    monkeypatch.setattr(ModelRunner, "forward", lambda *arguments: events.append("forward") or forward(*arguments))
+    monkeypatch.setattr(ModelRunner, "sample", noting_waits)
+    _, held = run(request(random_prompt(9), 12), constrained(pattern="a{9}"), lookahead=1)
+    assert text_of(held) == "a" * 9
+    assert events == ["forward", *["forward", "wait"] * 11, "wait"]
 
 
 def test_a_resumed_answer_takes_the_grammar_up_where_it_was(run):

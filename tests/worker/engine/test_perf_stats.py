@@ -7,7 +7,7 @@ from tokenyard.worker.engine.step import Chunk, SchedulerOutput
 
 def step_of(*lengths):
     return SchedulerOutput(
-        [], [Chunk(req_index, 10, 10 + length, None, [], num_samples=1) for req_index, length in enumerate(lengths)]
+        [], [Chunk(req_index, 10, 10 + length, None, num_samples=1) for req_index, length in enumerate(lengths)]
     )
 
 

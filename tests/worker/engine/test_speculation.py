@@ -9,6 +9,7 @@ from tests.worker.requests import logprobs_of, random_prompt, request, run_one, 
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.worker.engine.grammar import GrammarCompiler
+from tokenyard.worker.engine.step import DraftToken
 
 PROMPT = [1, 2, 3] * 4
 FEW_TOKENS = {5: 60.0, 6: 58.0}
@@ -118,3 +119,26 @@ def test_a_draft_preempts_nobody():
 def test_the_transformers_path_refuses_to_speculate(tmp_path, make_engine):
     with pytest.raises(SetupError, match="no --speculate"):
         make_engine(make_checkpoint(tmp_path, hidden_act="gelu"), speculate=2)
+
+
+def steps_of(runner, req_index):
+    return [number for number, step in enumerate(runner.steps) if req_index in {each.req_index for each in step.chunks}]
+
+
+def test_one_sequences_drafts_do_not_stop_the_steps_of_another_from_overlapping():
+    engine, runner = ledger_engine(blocks=200, lookahead=1, drafts=7)
+    proposals, overlapped, forward = runner._proposer.propose, [], runner.forward
+
+    def propose(step, sampled):
+        """The first sequence's drafts are sure, and the other has none."""
+        proposals(step, sampled)
+        tokens = runner._proposer._tokens.get(0)
+        return {0: [DraftToken(token, 1.0) for token in continuation(tokens, 5)]} if tokens else {}
+
+    runner._proposer.propose = propose
+    runner.forward = lambda step: overlapped.append(bool(engine._in_flight)) or forward(step)
+    streams = engine.run([drafting := request(PROMPT, 60), plain := request(PROMPT[::-1], 100)])
+    assert tokens_of(streams[drafting.attempt]) == continuation(PROMPT, 60)
+    assert tokens_of(streams[plain.attempt]) == continuation(PROMPT[::-1], 100)
+    assert steps_of(runner, 1) == list(range(100)) and all(overlapped[1:])
+    assert steps_of(runner, 0)[-1] < 30

@@ -16,7 +16,8 @@ from tests.worker.checkpoints import (
 )
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.engine.step import Chunk, Limits
+from tokenyard.worker.engine.step import Chunk, Limits, SchedulerOutput
+from tokenyard.worker.kv_cache.manager import NewBlocks
 from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.config import read_config
 from tokenyard.worker.models.hf_config import read_hf_config
@@ -25,6 +26,7 @@ from tokenyard.worker.models.registry import FAMILIES
 from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.models.weight_formats import PlainFormat
 from tokenyard.worker.ops.cpu import CpuOps
+from tokenyard.worker.runner.input_batch import ChunkArrays
 from tokenyard.worker.runner.native_backend import NativeBackend
 
 
@@ -34,7 +36,9 @@ def logits_of(folder, tokens):
     loader = Loader(read_config(folder), checkpoint, PlainFormat(ops), ops, TPGroup())
     decoder = FAMILIES[hf_config.model_type](hf_config, loader)
     backend = NativeBackend(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
-    return decoder.logits(backend([Chunk(0, 0, len(tokens), tokens, [list(range(16))], num_samples=0)]))
+    step = SchedulerOutput([], [Chunk(0, 0, len(tokens), tokens, num_samples=0)], [NewBlocks(0, 0, [list(range(16))])])
+    backend.forward(step, ChunkArrays.of(step.chunks))
+    return decoder.logits(backend.hidden[: len(tokens)])
 
 
 def assert_like_transformers(folder, engine, prompt):
@@ -95,7 +99,10 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
         ),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"rope_parameters": {"rope_theta": "high"}}, "/config.json has malformed rope_parameters: .*rope_theta"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "/config.json has malformed rope_parameters: .*factor"),
+        (
+            {"rope_parameters": {"rope_type": "linear", "factor": 0}},
+            "/config.json has malformed rope_parameters: .*factor",
+        ),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(copied, make_engine, changes, complaint):

@@ -1,9 +1,15 @@
-"""The operations in plain torch, one row at a time and in float64. Every device is held to these."""
+"""What every device's kernels are held to: the product's own plain operations, in float64.
+
+Attention and the cuts of sampling are also written here in other ways, which the plain ones are held to in turn.
+"""
 
 import torch
 import torch.nn.functional as F
 
 from tokenyard.protocol.blocks import BLOCK_SIZE
+from tokenyard.worker.ops.plain import pointwise
+from tokenyard.worker.ops.plain.attention import rotate
+from tokenyard.worker.ops.plain.linear import PlainLinear
 
 
 def stored(weight, dtype):
@@ -16,24 +22,15 @@ def stored(weight, dtype):
 
 
 def linear(x, weight, bias=None):
-    return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    return PlainLinear(weight, bias, x.device, torch.float64)(x.double())
 
 
 def rms_norm(x, weight, eps):
-    x = x.double()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.double()
+    return pointwise.rms_norm(x.double(), weight.double(), eps)
 
 
 def silu_and_mul(x):
-    gates, ups = x.double().chunk(2, dim=-1)
-    return F.silu(gates) * ups
-
-
-def rotate(heads, cos_sin_cache):
-    """Applies the rotary embedding. heads: [tokens, heads, head_size], from position 0 on."""
-    cosines, sines = cos_sin_cache[: len(heads), :, None].double().unbind(1)
-    xs, ys = heads.double().chunk(2, dim=-1)
-    return torch.cat([xs * cosines - ys * sines, ys * cosines + xs * sines], dim=-1)
+    return pointwise.silu_and_mul(x.double())
 
 
 def attention(qkv, shape, cos_sin_cache, window):
@@ -41,7 +38,8 @@ def attention(qkv, shape, cos_sin_cache, window):
     heads = qkv.double().view(len(qkv), -1, shape.head_size)
     queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
     distance = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
-    parts = (each.transpose(0, 1) for each in (rotate(queries, cos_sin_cache), rotate(keys, cos_sin_cache), values))
+    queries, keys = (rotate(each, cos_sin_cache[: len(qkv)]) for each in (queries, keys))
+    parts = (each.transpose(0, 1) for each in (queries, keys, values))
     out = F.scaled_dot_product_attention(*parts, attn_mask=(distance >= 0) & (distance < window), enable_gqa=True)
     return out.transpose(0, 1).flatten(1)
 

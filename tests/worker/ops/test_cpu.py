@@ -159,14 +159,14 @@ def test_captured_functions_share_their_buffers_and_stay_right(ops, bias):
         assert torch.equal(replay(), deep(x))
 
 
-def test_rows_of_one_sequence_attend_alike_whether_or_not_they_are_given_as_one_tile(ops):
-    """In a replayed step each row is its own tile, and so are those that pad it."""
+def test_tiles_are_found_from_the_rows_themselves(ops):
+    """Rows with one request index are not a tile unless their positions follow on, as those of padding do not."""
     shape, ints = SHAPES[0], partial(torch.tensor, dtype=torch.int32)
     qkv, cos_sin_cache = torch.randn(9, 15 * 64), cos_sin_cache_for(9, 64)
     positions, req_indices = ints([*range(7), 0, 0]), ints([0] * 7 + [1, 1])
     qkv[8] = qkv[7]
     expected = [reference.attention(part, shape, cos_sin_cache, 100) for part in qkv.split([7, 1, 1])]
     attention, [kv] = ops.paged_attention(shape), ops.empty_kv(1, 2, shape.kv_heads, shape.head_size).layers
-    metadata = AttentionMetadata(positions, req_indices, req_indices, ints(range(10)), 9, ints([[0], [1]]))
+    metadata = AttentionMetadata(positions, req_indices, ints([[0], [1]]), ints([]))
     attention.rotate_and_store(qkv, cos_sin_cache, kv, metadata)
     assert_close(attention.attend(qkv, kv, metadata, 100), torch.cat(expected))

@@ -54,11 +54,11 @@ def test_drafts_that_keep_missing_lose_their_rows_and_hits_win_them_back():
 
 def test_rows_go_to_the_likeliest_drafts_of_any_sequence():
     assert select_drafts({"a": proposal(0.9, 0.85, 0.8), "b": proposal(0.95, 0.7), "c": proposal()}, 6) == {
-        "a": [0, 1],
-        "b": [0],
+        "a": proposal(0.9, 0.85),
+        "b": proposal(0.95),
     }
 
 
 def test_a_draft_has_to_be_likelier_the_fuller_the_step():
-    assert select_drafts({0: proposal(0.4)}, 8) == {0: [0]}
+    assert select_drafts({0: proposal(0.4)}, 8) == {0: proposal(0.4)}
     assert select_drafts({key: proposal(0.4) for key in range(6)}, 8) == {}

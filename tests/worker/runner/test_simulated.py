@@ -48,8 +48,8 @@ def tokens(*requests, **options):
 
 def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
     decode, prefill = (
-        Chunk(0, 99_999, 100_000, None, [], num_samples=1),
-        Chunk(1, 0, 2500, [0] * 2500, [], num_samples=0),
+        Chunk(0, 99_999, 100_000, None, num_samples=1),
+        Chunk(1, 0, 2500, [0] * 2500, num_samples=0),
     )
     assert Timing().step_s(SchedulerOutput([], [decode])) == pytest.approx(0.006 + 0.0047)
     assert Timing().step_s(SchedulerOutput([], [decode, prefill])) == pytest.approx(0.006 + 102_500 * 47e-9 + 0.1)
@@ -57,8 +57,8 @@ def test_a_step_costs_its_base_its_context_and_its_prompt_tokens():
 
 def test_a_fixed_step_takes_as_long_whatever_it_holds():
     decode, prefill = (
-        Chunk(0, 99_999, 100_000, None, [], num_samples=1),
-        Chunk(1, 0, 2500, [0] * 2500, [], num_samples=0),
+        Chunk(0, 99_999, 100_000, None, num_samples=1),
+        Chunk(1, 0, 2500, [0] * 2500, num_samples=0),
     )
     assert {Timing.fixed(0.02).step_s(SchedulerOutput([], chunks)) for chunks in ([decode], [decode, prefill])} == {
         0.02
@@ -99,11 +99,11 @@ def test_nothing_ends_a_stream_before_min_tokens():
 
 def test_only_the_tokens_that_a_grammar_allows_are_sampled():
     runner, allowed = SimulatedRunner(Timing(), 20, BLOCK_SIZE), (1 << 3 | 1 << 12 | 1 << 23).to_bytes(4, "little")
-    steps = [
-        SchedulerOutput([NewRequestData(0, REQUEST, [])], [Chunk(0, end - 1, end, None, [], 1, None, allowed)])
-        for end in range(10, 50)
-    ]
-    assert {runner.launch(step)().tokens[0][0] for step in steps} == {3, 12}
+    sampled = set()
+    for end in range(10, 50):
+        runner.forward(SchedulerOutput([NewRequestData(0, REQUEST)], [Chunk(0, end - 1, end, None, 1)]))
+        sampled.update(runner.sample({0: allowed})().tokens[0])
+    assert sampled == {3, 12}
 
 
 def test_logprobs_are_those_of_a_distribution():

@@ -56,7 +56,7 @@ async def test_a_worker_streams_what_its_engine_makes_and_announces_the_blocks(s
 @pytest.mark.parametrize("pools", [False, True])
 async def test_a_request_shows_as_running_during_its_first_step(start, monkeypatch, tmp_path, pools):
     probe = await (start(make_encoder(tmp_path)) if pools else start())
-    released, (owner, name) = threading.Event(), (PoolingEngine, "_run") if pools else (ModelRunner, "launch")
+    released, (owner, name) = threading.Event(), (PoolingEngine, "_run") if pools else (ModelRunner, "forward")
     compute = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: released.wait() and compute(*arguments))
     probe.frontend.send(held := pooling_request(PROMPT[:20]) if pools else request(PROMPT[:20], 1))

@@ -33,12 +33,11 @@ class Attention:
         self._qkv = ColumnParallelLinear(loader, prefix, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
         self._output = RowParallelLinear(loader, prefix, "o_proj", queries, output_bias)
         self._qk_norm = QKNorm(loader, prefix, shape) if qk_norm else None
-        self._kernels = ops.paged_attention(shape)
+        self.kernels = ops.paged_attention(shape)
         self._layer, self._window = layer, window or config.max_positions
 
-        self.kv_cache_spec = KVCacheSpec(BLOCK_SIZE, shape.kv_heads, shape.head_size, ops.dtype.itemsize)
+        self.kv_cache_spec = KVCacheSpec(BLOCK_SIZE, shape.kv_heads, shape.head_size, ops.kv_dtype.itemsize)
         self.total_kv_heads = config.kv_heads  # of all ranks together
-        self.tile_tokens = self._kernels.tile_tokens
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, hidden_size] -> [rows, hidden_size]. Every row's KV is stored before any row attends."""
@@ -46,5 +45,5 @@ class Attention:
         qkv = self._qkv(x, batch)
         if self._qk_norm:
             self._qk_norm(qkv)
-        self._kernels.rotate_and_store(qkv, batch.cos_sin_cache, kv, metadata)
-        return self._output(self._kernels.attend(qkv, kv, metadata, self._window), batch)
+        self.kernels.rotate_and_store(qkv, batch.cos_sin_cache, kv, metadata)
+        return self._output(self.kernels.attend(qkv, kv, metadata, self._window), batch)

@@ -23,5 +23,5 @@ class VocabParallelEmbedding:
         return self._tp.all_reduce(self._linear.embedding(batch.tokens - self._first_token))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Uses the matrix as the output layer: [rows, hidden_size] -> [rows, vocab_size], in float32."""
-        return self._tp.all_gather(self._linear(hidden), dim=1)[:, : self._vocab_size].float().contiguous()
+        """Uses the matrix as the output layer: [rows, hidden_size] -> [rows, vocab_size], in the activations' type."""
+        return self._tp.all_gather(self._linear(hidden), dim=1)[:, : self._vocab_size].contiguous()

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from .jit import Floats, reduction, routine
+from ..arrays import Floats
+from .jit import reduction, routine
 from .simd import larger, multiply_add
 
 ZERO, ONE = np.float32(0), np.float32(1)

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
 from .. import AttentionMetadata, AttentionShape, KVTensors, LayerKV
+from ..arrays import Floats, Ints
+from ..plain.attention import Unplanned
 from .arithmetic import ONE, exponentiate, total
-from .jit import Floats, Ints, inner, kernel, routine
+from .jit import inner, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
@@ -29,47 +31,66 @@ def empty_kv(layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTenso
     return KVTensors(keys.permute(0, 2, 1, 4, 3), values.transpose(1, 2)[..., :head_size], by_layer)
 
 
-class CpuAttention:
+class CpuAttention(Unplanned):
     """`PagedAttention` on the CPU, over tensors from `empty_kv`."""
 
     def __init__(self, thread_pool: ThreadPool, shape: AttentionShape) -> None:
         self._thread_pool = thread_pool
         self._heads, kv_heads, self._head_size = shape
-        self.tile_tokens = max(2 * TILE_ROWS // (self._heads // kv_heads), 1)
+        self._tile_tokens = max(2 * TILE_ROWS // (self._heads // kv_heads), 1)
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
-        places, cached = (metadata.positions.numpy(), metadata.blocks.numpy()), (kv.keys.numpy(), kv.values.numpy())
+        places, cached = _places(metadata), (kv.keys.numpy(), kv.values.numpy())
         self._thread_pool.run(_rotate_and_store, heads, cos_sin_cache.numpy(), *places, *cached)
 
     def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
         rows = qkv.shape[0]
         heads, cached = qkv.numpy().reshape(rows, -1, self._head_size), (kv.keys.numpy(), kv.values.numpy())
         out = torch.empty(rows, self._heads * self._head_size)
-        places = metadata.positions.numpy(), metadata.req_indices.numpy(), metadata.block_tables.numpy()
         results = out.numpy().reshape(rows, self._heads, self._head_size)
-        self._thread_pool.run(_attend, heads, *cached, *places, self.tile_tokens, window, results)
+        self._thread_pool.run(_attend, heads, *cached, *_places(metadata), self._tile_tokens, window, results)
         return out
+
+
+def _places(metadata: AttentionMetadata) -> tuple[Ints, Ints, Ints]:
+    return metadata.positions.numpy(), metadata.req_indices.numpy(), metadata.block_tables.numpy()
 
 
 @kernel
 def _rotate_and_store(
-    queue: TaskQueue, heads: Floats, cos_sin_cache: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+    queue: TaskQueue,
+    heads: Floats,
+    cos_sin_cache: Floats,
+    positions: Ints,
+    req_indices: Ints,
+    block_tables: Ints,
+    keys: Floats,
+    values: Floats,
 ) -> None:
     """One task rotates a row's queries and keys in place, and writes its keys and values to its block.
 
-    heads: [rows, heads + 2 * kv_heads, head_size]. positions, blocks: [rows]. keys, values: see `empty_kv`.
+    heads: [rows, heads + 2 * kv_heads, head_size]. keys, values: see `empty_kv`. The rest: see `AttentionMetadata`.
     """
-    parallel_for(queue, _rotate_and_store_row, len(heads), (heads, cos_sin_cache, positions, blocks, keys, values))
+    arguments = heads, cos_sin_cache, positions, req_indices, block_tables, keys, values
+    parallel_for(queue, _rotate_and_store_row, len(heads), arguments)
 
 
 @routine
 def _rotate_and_store_row(
-    row: int, heads: Floats, cos_sin_cache: Floats, positions: Ints, blocks: Ints, keys: Floats, values: Floats
+    row: int,
+    heads: Floats,
+    cos_sin_cache: Floats,
+    positions: Ints,
+    req_indices: Ints,
+    block_tables: Ints,
+    keys: Floats,
+    values: Floats,
 ) -> None:
     kv_heads, size = len(keys), heads.shape[2]
     first_value = heads.shape[1] - kv_heads
-    position, block = positions[row], blocks[row]
+    position = positions[row]
+    block = block_tables[req_indices[row], position // BLOCK_SIZE]
     for head in range(first_value):
         _rotate(heads[row, head], cos_sin_cache[position, 0], cos_sin_cache[position, 1])
     for head in range(kv_heads):

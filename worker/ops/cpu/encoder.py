@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from ..arrays import Floats, Ints
 from .arithmetic import ONE, ZERO, exp, exponentiate, sum_of_squares, total
-from .jit import Floats, Ints, kernel, routine
+from .jit import kernel, routine
 from .simd import PANEL, TILE_ROWS, multiply_add, product
 from .thread_pool import TaskQueue, parallel_for
 

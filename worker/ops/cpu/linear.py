@@ -10,7 +10,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from .jit import Floats, Ints, inner, kernel, routine
+from ..arrays import Floats, Ints
+from .jit import inner, kernel, routine
 from .packing import pack
 from .simd import PANEL, TILE_ROWS, dequantize, product
 from .storage import Arena

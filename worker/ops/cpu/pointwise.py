@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ..arrays import Floats
 from .arithmetic import ONE, exp, sum_of_squares
-from .jit import Floats, kernel, routine
+from .jit import kernel, routine
 from .thread_pool import TaskQueue, parallel_for
 
 

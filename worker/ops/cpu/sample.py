@@ -5,8 +5,9 @@ A token's weight is its probability over that of the likeliest token.
 
 import numpy as np
 
+from ..arrays import Floats, Ints
 from .arithmetic import ONE, ZERO, exponentiate, maximum
-from .jit import Floats, Ints, kernel, reduction, routine
+from .jit import kernel, reduction, routine
 from .thread_pool import TaskQueue, parallel_for
 
 _RUN = 256  # the cumulative distribution is searched in runs of this many tokens, and then within one
@@ -14,7 +15,7 @@ _RUN = 256  # the cumulative distribution is searched in runs of this many token
 
 @kernel
 def sample(queue: TaskQueue, logits: Floats, settings: Floats, tokens: Ints) -> None:
-    """One task samples a row's token, as `Ops.sample` says. logits: [rows, vocab]. settings: [rows, 5]."""
+    """One task samples a row's token, by inverse CDF. logits: [rows, vocab]. settings: [rows, 5]."""
     parallel_for(queue, _sample_row, len(logits), (logits, settings, tokens))
 
 

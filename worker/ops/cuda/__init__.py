@@ -1,24 +1,16 @@
-"""The operations on an NVIDIA GPU: cuBLAS for linear layers, Triton for the rest, and CUDA graphs for decoding."""
+"""The operations on an NVIDIA GPU: cuBLAS for linear layers, Triton for the rest, and CUDA graphs for steps.
+
+`startup.devices` opens the card. It tunes the kernels and checks them first, with `startup.self_check`.
+"""
 
 import torch
 
 from ....protocol.errors import SetupError
-from .. import Ops
-from .device import DeviceProperties, Gpu
-from .requirements import check_requirements
-
-
-def open_gpu(asked: torch.dtype | None, stored: torch.dtype, memory_fraction: float) -> Ops:
-    """The operations on this process's GPU, for a checkpoint whose weights are `stored` in that type."""
-    check_requirements()
-    from .ops import CudaOps  # it imports Triton, which has only now been found
-
-    gpu = Gpu()
-    return CudaOps(gpu, choose_dtype(gpu.properties, asked, stored), memory_fraction)
+from .device import DeviceProperties
 
 
 def choose_dtype(properties: DeviceProperties, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
-    """The type of weights, activations and KV: the one `asked` for, or the best for the GPU and the checkpoint."""
+    """The type of weights and activations: the one `asked` for, or the best for the GPU and the checkpoint."""
     if asked == torch.bfloat16 and not properties.is_modern:
         raise SetupError(
             f"bfloat16 needs compute capability 8.0, and the {properties.name} has {properties.capability / 10}. "

@@ -1,157 +1,160 @@
-"""Paged attention. One kernel serves decode and prefill, at two sizes of tile, and another merges split contexts.
+"""Paged attention: divides a step's rows among programs on the host, and launches `attention_kernels`.
 
-A grid depends on the number of rows and never on their positions, so a graph can replay it as the contexts grow.
+A grid depends only on the number of rows, and its programs take their work from the plan. So one graph serves any mix
+of prefill and decode, as the contexts grow.
 """
 
-import math
-
+import numpy as np
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from ....protocol.blocks import BLOCK_SIZE
 from .. import AttentionMetadata, AttentionShape, LayerKV
+from ..arrays import Ints, count_up_to
+from ..plain.attention import FP8
+from . import attention_kernels as kernels
 from .device import DeviceProperties
 from .rotary import rotate_and_store
-from .tiling import LEAST_DOT, MAX_SPLITS, heads_together, padded, splits_for, tilings
+from .tiling import LEAST_DOT, Launcher, Tiling, Tunable, padded, tilings, uses_tensor_cores
+
+FIXED_SPAN = 512
+"""Under `--reproducible`, each span of this many keys has a softmax of its own, in prefill and in decode alike."""
+
+_FIXED_SPAN_PARTS = 4096  # the most spans whose results a step keeps; rows past that are attended as prefill
+_SPAN_STEP = 128  # spans are multiples of this, as of any tiling's keys
+_MAX_SPANS = 64  # of one context, unless they are fixed
+_PROGRAMS_PER_SM = 16  # more than run at once, so that those with short spans make way for others
+_MAX_DECODE_TOKENS = 8  # a sequence with no more rows than this, as with drafts, has them attended one by one
+_TILE_ROWS = 128  # pairs of a token and a head in a planned tile; a tiling with fewer takes a tile in parts
 
 
 class CudaAttention:
     """`PagedAttention` on a GPU. A layer's keys and values are each [blocks, kv_heads, BLOCK_SIZE, head_size]."""
 
-    def __init__(self, shape: AttentionShape, dtype: torch.dtype, properties: DeviceProperties) -> None:
-        self._shape, self._properties = shape, properties
-        self._together, self._lanes = heads_together(shape), max(padded(shape.head_size), LEAST_DOT)
-        self._decode_tiling, self._prefill_tiling = tilings(shape.head_size, dtype, properties)
-        self.tile_tokens = self._prefill_tiling.rows // self._together
+    def __init__(
+        self,
+        shape: AttentionShape,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        properties: DeviceProperties,
+        reproducible: bool,
+        launcher: Launcher,
+    ) -> None:
+        self._shape, self._properties, self._launcher = shape, properties, launcher
+        # One program takes several of the heads that share their keys, and so reads those keys once for them all.
+        group = shape.heads // shape.kv_heads
+        self._together = max(count for count in range(1, LEAST_DOT + 1) if group % count == 0)
+        self._head_groups = shape.heads // self._together
+        self._tile_tokens = _TILE_ROWS // self._together
+        self._fixed_span = FIXED_SPAN if reproducible else None
+        self._wanted_spans = triton.cdiv(_PROGRAMS_PER_SM * properties.num_sms, self._head_groups)
+        self._max_parts = _FIXED_SPAN_PARTS if reproducible else 2 * self._wanted_spans
+        decode, prefill = _tilings(shape.head_size, dtype, kv_dtype, properties, reproducible)
+        key = ["HEADS", "KV_HEADS", "SIZE"]
+        self._decode = Tunable("decode attention", kernels.decode, decode, key)
+        self._prefill = Tunable("prefill attention", kernels.prefill, prefill, [*key, "SPAN"])
+
+    def plan(self, counts: Ints, positions: Ints) -> Ints:
+        """Cuts decoding rows' contexts into spans, and the other rows into tiles. The longest work comes first.
+
+        `attention_kernels.read_plan` has the layout.
+        """
+        decodes = counts <= _MAX_DECODE_TOKENS
+        rows = np.flatnonzero(decodes.repeat(counts))
+        rows = rows[positions[rows].argsort()[::-1]]
+        span = self._fixed_span or self._balanced_span(positions[rows] + 1)
+        spans = positions[rows] // span + 1
+        ends = spans.cumsum()
+        tiles = self._tiles(counts, decodes)
+        if (overflowing := (ends > self._max_parts) & (spans > 1)).any():
+            tiles += [number for row in rows[overflowing].tolist() for number in (row, 1)]
+            rows, spans = rows[~overflowing], spans[~overflowing]
+            ends = spans.cumsum()
+        items = np.empty((spans.sum(), 2), np.int32)
+        items[:, 0], items[:, 1] = rows.repeat(spans), count_up_to(spans, spans) * span
+        split_ends = ends[spans > 1]
+        header = [len(tiles) // 2, len(items), len(split_ends), span, *tiles, 0]
+        return np.concatenate([header, split_ends, items.ravel()], dtype=np.int32)
+
+    def max_plan_size(self, rows: int) -> int:
+        return 5 + 3 * rows + 2 * self._max_parts
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         rotate_and_store(self._shape, qkv, cos_sin_cache, kv, metadata)
 
     def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
-        """Makes all three launches. An empty grid runs nothing, but compiles its kernel, so no later step has to."""
-        heads, kv_heads, size = self._shape
-        num_decodes, groups = metadata.num_decodes, heads // self._together
-        splits = splits_for(num_decodes * groups, self._properties)
-        out = qkv.new_empty(qkv.shape[0], heads * size)
-        parts = qkv.new_empty(num_decodes, heads, splits, size, dtype=torch.float32)
-        log_totals = qkv.new_empty(num_decodes, heads, splits, dtype=torch.float32)
-        for tiling, first_tile, grid in (
-            (self._decode_tiling, 0, (num_decodes, groups, splits)),
-            (self._prefill_tiling, num_decodes, (metadata.tiles.shape[0] - 1 - num_decodes, groups, 1)),
-        ):
-            _attend[grid](
-                *(qkv, *kv, out, parts, log_totals),
-                *(metadata.positions, metadata.req_indices, metadata.tiles),
-                *(metadata.block_tables, metadata.block_tables.stride(0), first_tile, window),
-                *(heads, kv_heads, size, math.log2(math.e) / math.sqrt(size), BLOCK_SIZE),
-                *(self._together, tiling.rows, tiling.keys, self._lanes),
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
-            )
-        _merge_splits[(num_decodes * heads if splits > 1 else 0,)](
-            parts, log_totals, out, splits, size, MAX_SPLITS, self._lanes
+        """The rows that pad a batch are in no plan, so their results are whatever the memory held."""
+        rows, (heads, _, size) = qkv.shape[0], self._shape
+        out = qkv.new_empty(rows, heads * size)
+        parts = qkv.new_empty(self._max_parts, heads, size, dtype=torch.float32)
+        peaks, totals = (qkv.new_empty(self._max_parts, heads, dtype=torch.float32) for _ in range(2))
+        inputs = self._inputs(qkv, kv, metadata, window)
+
+        def prefill_grid(tiling: Tiling) -> tuple[int, int]:
+            parts_of_tile = triton.cdiv(self._tile_tokens, tiling["ROWS"] // self._together)
+            sequences = min(rows // (_MAX_DECODE_TOKENS + 1), 16)  # each of which may end in a partial tile
+            return self._head_groups * parts_of_tile, triton.cdiv(rows, self._tile_tokens) + sequences
+
+        if rows > _MAX_DECODE_TOKENS or self._fixed_span:
+            self._launcher(self._prefill, prefill_grid, (out,), *inputs, self._fixed_span)
+        items = min(rows * _MAX_SPANS, min(rows, 512) + self._wanted_spans)
+        self._launcher(self._decode, lambda _: (self._head_groups, items), (out, parts, peaks, totals), *inputs)
+        kernels.merge_spans[heads, min(rows, self._wanted_spans, 64)](
+            *(out, parts, peaks, totals, metadata.plan, heads, size, padded(size), 1 if self._fixed_span else 16),
+            num_warps=1 if self._fixed_span else 4,
+            enable_fp_fusion=False,
         )
         return out
 
+    def _inputs(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> tuple[object, ...]:
+        """The arguments that the kernels for prefill and for decode share."""
+        if kv.keys.dtype == torch.uint8 and self._properties.converts_fp8:
+            kv = LayerKV(kv.keys.view(FP8), kv.values.view(FP8))
+        width = metadata.block_tables.shape[1]
+        binding_window = window if window < width * kv.keys.shape[2] else None
+        lanes = max(padded(self._shape.head_size), LEAST_DOT)
+        return qkv, *kv, *metadata, width, binding_window, *self._shape, lanes, self._together
 
-# Triton would compile anew whenever one of these became 1 or a multiple of 16, or ceased to be.
-@triton.jit(
-    do_not_specialize=["positions", "req_indices", "tiles", "block_tables", "table_width", "first_tile", "window"]
-)
-def _attend(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    out: tl.tensor,
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    positions: tl.tensor,
-    req_indices: tl.tensor,
-    tiles: tl.tensor,
-    block_tables: tl.tensor,
-    table_width: tl.tensor,
-    first_tile: tl.tensor,
-    window: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    SCALE: tl.constexpr,  # includes log2(e), so that the softmax can use exp2
-    BLOCK: tl.constexpr,
-    TOGETHER: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """One program computes attention for one tile's tokens and TOGETHER heads of one KV head, over one context split.
+    def _balanced_span(self, lengths: Ints) -> int:
+        """A span that gives the card enough programs of about equal work, for contexts that come longest first."""
+        keys = max(int(lengths.sum()) / self._wanted_spans, int(lengths[0]) / _MAX_SPANS) if len(lengths) else 1
+        return int(-(-keys // _SPAN_STEP)) * _SPAN_STEP
 
-    qkv: [rows, HEADS + 2 * KV_HEADS, SIZE]. keys, values: [blocks, KV_HEADS, BLOCK, SIZE]. positions, req_indices,
-    tiles, block_tables: see `AttentionMetadata`. With one split the result goes to out: [rows, HEADS, SIZE]. With more
-    it goes to parts: [rows, HEADS, splits, SIZE], and the log2 of each softmax's denominator to log_totals: [rows,
-    HEADS, splits].
+    def _tiles(self, counts: Ints, decodes: np.typing.NDArray[np.bool_]) -> list[int]:
+        """The first row and the number of tokens of each tile, in one list. A sequence's last tile comes first."""
+        if decodes.all():
+            return []
+        tiles: list[int] = []
+        for count, end in zip(counts[~decodes].tolist(), counts.cumsum()[~decodes].tolist(), strict=True):
+            for first in reversed(range(end - count, end, self._tile_tokens)):
+                tiles += first, min(end - first, self._tile_tokens)
+        return tiles
+
+
+def _tilings(
+    head_size: int, dtype: torch.dtype, kv_dtype: torch.dtype, properties: DeviceProperties, reproducible: bool
+) -> tuple[list[Tiling], list[Tiling]]:
+    """The tilings for decode, which is bound by memory, and for prefill, which is bound by arithmetic.
+
+    Keys are found through the block table, so it takes two stages to load one tile ahead. A default spills no register
+    at a head size of 128, and fits in the 99 KiB of shared memory of sm_89. Before sm_90 the queries take registers
+    too, which leaves room for fewer keys.
     """
-    tile, first_head = tiles + first_tile + tl.program_id(0), tl.program_id(1) * TOGETHER
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    first_row = tl.load(tile)
-    tokens, first_position = tl.load(tile + 1) - first_row, tl.load(positions + first_row)
-    table = block_tables + tl.load(req_indices + first_row).to(tl.int64) * table_width
-    kv_head = first_head // (HEADS // KV_HEADS)
-
-    token, head = tl.arange(0, ROWS) // TOGETHER, first_head + tl.arange(0, ROWS) % TOGETHER
-    row, position = (first_row + token).to(tl.int64), first_position + token
-    lane = tl.arange(0, LANES)[None, :]
-    inside = (token < tokens)[:, None] & (lane < SIZE)
-    queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + lane, inside, other=0)
-
-    oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS, first_position + tokens
-    share = (end - oldest + splits * KEYS - 1) // (splits * KEYS) * KEYS
-    begin = oldest + split * share
-
-    # The running softmax. A row that sees no key keeps these values, which make no NaN and weigh nothing.
-    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.full([ROWS], 1, tl.float32)
-    mixed = tl.full([ROWS, LANES], 0, tl.float32)
-    for start in range(begin, tl.minimum(begin + share, end), KEYS):
-        key = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        block = tl.load(table + key // BLOCK, key < end, other=0).to(tl.int64)
-        at = ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * SIZE + lane
-        stored = (key < end)[:, None] & (lane < SIZE)  # the rest may be NaN, which even a weight of 0 would spread
-        scores = tl.dot(queries, tl.trans(tl.load(keys + at, stored, other=0)), input_precision="ieee")
-        distance = position[:, None] - key[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores * SCALE, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * decay + tl.sum(weights, 1)
-        cached_values = tl.load(values + at, stored, other=0)
-        mixed = tl.dot(weights.to(cached_values.dtype), cached_values, mixed * decay[:, None], input_precision="ieee")
-
-    mixed /= total[:, None]
-    part = (row * HEADS + head) * splits + split
-    if splits == 1:
-        tl.store(out + part[:, None] * SIZE + lane, mixed, inside)
+    keys = 64 if properties.capability >= 90 else 32
+    if not uses_tensor_cores(dtype, properties):
+        decode, prefill = [(16, 16, 4, 1)], [(16, 16, 4, 1) if reproducible else (32, 16, 8, 1)]
+    elif reproducible:
+        # One default for both, so that their instructions are the same. The running softmax moves on a tile of keys at
+        # a time, so no candidate may change that size.
+        if 80 < properties.capability < 90 and kv_dtype != FP8:  # prefill holds two softmaxes, and these would spill
+            keys = 16
+        rows, keys, warps = (128, keys, 8) if head_size <= 128 else (64, 32, 4)
+        prefill = [(rows, keys, warps, 3), (rows, keys, warps, 5), (rows // 2, keys, 4, 5)]
+        decode = [*prefill, (16, keys, 4, 5)]
+    elif head_size > 128:
+        decode = [(16, 32, 4, 3), (16, 64, 4, 3), (16, 32, 4, 5)]
+        prefill = [(64, 32, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3)]
     else:
-        tl.store(parts + part[:, None] * SIZE + lane, mixed, inside)
-        tl.store(log_totals + part, peak + tl.log2(total), token < tokens)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    SIZE: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """One program averages the splits of one head of one row, weighted by their shares of the softmax.
-
-    parts: [rows * heads, splits, SIZE]. log_totals: [rows * heads, splits]. out: [rows * heads, SIZE].
-    """
-    head = tl.program_id(0).to(tl.int64)
-    split, lane = tl.arange(0, MAX_SPLITS), tl.arange(0, LANES)
-    part = head * splits + split
-    logs = tl.load(log_totals + part, split < splits, other=-float("inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    mixed = tl.load(parts + part[:, None] * SIZE + lane, (split < splits)[:, None] & (lane < SIZE), other=0)
-    tl.store(out + head * SIZE + lane, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), lane < SIZE)
+        decode = [(16, 64, 4, 5), (16, 64, 4, 3), (16, 128, 4, 3), (16, 32, 2, 5), (64, 64, 4, 5)]
+        prefill = [(128, keys, 8, 3), (128, keys, 8, 5), (128, 2 * keys, 8, 3), (128, 2 * keys, 8, 5), (64, 64, 4, 3)]
+    return tilings("ROWS KEYS", *decode), tilings("ROWS KEYS", *prefill)

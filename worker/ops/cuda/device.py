@@ -25,6 +25,17 @@ class DeviceProperties(NamedTuple):
         """Whether the GPU has bfloat16, and tensor cores that Triton uses."""
         return self.capability >= 80
 
+    @property
+    def converts_fp8(self) -> bool:
+        """Whether the GPU has instructions that widen FP8."""
+        return self.capability >= 89
+
+
+def read_properties() -> DeviceProperties:
+    """Those of this process's current GPU. This does not open a context on it."""
+    gpu = torch.cuda.get_device_properties()
+    return DeviceProperties(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.total_memory)
+
 
 class Device(Protocol):
     """A GPU, or a test's stand-in for one. `upload`, `download` and `capture` are as `Ops` describes them."""
@@ -40,6 +51,9 @@ class Device(Protocol):
 
     def transient_bytes(self, work: Callable[[], None]) -> int:
         """Calls `work`, and says how much more memory it held at its peak than it left behind."""
+
+    def time_s(self, work: Callable[[], object]) -> float:
+        """How long the device takes over `work`, which is called many times."""
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor: ...
 
@@ -59,13 +73,9 @@ class Gpu:
         try:
             self.place = torch.device("cuda", torch.cuda.current_device())
             self._side_stream = torch.cuda.Stream()
-            _, memory_bytes = torch.cuda.mem_get_info()
         except RuntimeError as error:
             raise SetupError(f"The GPU cannot be opened: {error}") from error
-        gpu = torch.cuda.get_device_properties(self.place)
-        self.properties = DeviceProperties(
-            gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, memory_bytes
-        )
+        self.properties = read_properties()
         self._graphs: WeakSet[_Graph] = WeakSet()
 
     def free_bytes(self) -> int:
@@ -82,6 +92,11 @@ class Gpu:
         work()
         _release_unused()
         return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+    def time_s(self, work: Callable[[], object]) -> float:
+        from triton.testing import do_bench  # here, since plain torch does without Triton
+
+        return float(do_bench(work, warmup=5, rep=25, return_mode="median")) / 1000  # all in milliseconds
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)

@@ -1,88 +1,87 @@
-"""Puts the kernels and a device together as `Ops`, and shares out the card's memory."""
+"""Puts the kernels in place of the plain operations, except for any that has failed the self-check."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import hashlib
+from collections.abc import Collection
+from pathlib import Path
 
-import numpy.typing as npt
 import torch
-import torch.nn.functional as F
+import triton
 from torch import Tensor
 
-from ....protocol.blocks import BLOCK_SIZE
-from .. import AttentionShape, KVTensors, LayerKV
+from .. import AttentionShape, Linear, PagedAttention
+from ..plain.linear import Int8Linear, PlainLinear
 from . import pointwise
 from .attention import CudaAttention
 from .device import Device
-from .int8 import Int8Linear
+from .linear import TiledLinear
+from .plain_ops import PlainCudaOps
 from .sample import sample
+from .tiling import Launcher
 
-SPARE_BYTES = 512 << 20
-"""For what a profile run does not show: the driver's copy of each graph, kernels loaded later, and fragmentation."""
-
-
-class CublasLinear(NamedTuple):
-    """A `Linear` that cuBLAS multiplies."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-    def embedding(self, indices: Tensor) -> Tensor:
-        held = indices.clamp(0, len(self.weight) - 1)
-        return F.embedding(held, self.weight) * (held == indices)[:, None]
+GRAPH_SIZES = (
+    *(1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32)),
+    *(size for low in (512, 1024, 2048, 4096) for size in range(low, 2 * low, low // 8)),
+    8192,
+)
+"""Where arithmetic sets a step's time, from 256 rows up, padding adds an eighth at most."""
 
 
-class CudaOps:
-    """`Ops` on a GPU. Calls only launch their work, which runs in order on one stream."""
+@functools.cache
+def kernels_version() -> str:
+    """Changes with anything in the software that could change a kernel's results."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
+    return f"{hashlib.sha256(sources).hexdigest()[:16]} torch {torch.__version__} triton {triton.__version__}"
 
-    default_sequences = 256
-    default_step_tokens = 8192
-    default_drafts = 0
-    lookahead = 1
-    graph_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
 
-    fused_add_rms_norm = staticmethod(pointwise.fused_add_rms_norm)
-    qk_norm = staticmethod(pointwise.qk_norm)
-    silu_and_mul = staticmethod(pointwise.silu_and_mul)
-    sample = staticmethod(sample)
+class CudaOps(PlainCudaOps):
+    """`Ops` on a GPU, with Triton's kernels and CUDA graphs.
 
-    def __init__(self, device: Device, dtype: torch.dtype, memory_fraction: float) -> None:
-        self.device = device.place
-        self.dtype = self.weight_dtype = dtype
-        self._device = device
-        self._share_bytes = int(memory_fraction * device.properties.memory_bytes)
+    If `reproducible`, a row's bits do not depend on its batch. Products are then ours too, since cuBLAS's do.
+    """
 
-    def free_bytes(self) -> int:
-        """What is left of this worker's share of the card. Other processes count only against what is free."""
-        return max(min(self._device.free_bytes(), self._share_bytes - self._device.held_bytes()) - SPARE_BYTES, 0)
+    def __init__(
+        self,
+        device: Device,
+        dtype: torch.dtype,
+        memory_fraction: float,
+        kv_dtype: torch.dtype | None = None,
+        reproducible: bool = False,
+        fallbacks: Collection[str] = (),
+        launcher: Launcher | None = None,
+    ) -> None:
+        """`fallbacks` has names of this class's methods, and perhaps "graphs". Those stay as in plain torch."""
+        super().__init__(device, dtype, memory_fraction, kv_dtype)
+        self.fallbacks, self._reproducible = tuple(sorted(fallbacks)), reproducible
+        self._launcher = launcher or Launcher()
+        self.graph_sizes = () if {"graphs", "paged_attention"} & {*fallbacks} else GRAPH_SIZES
+        kernels = {
+            "fused_add_rms_norm": pointwise.fused_add_rms_norm,
+            "qk_norm": pointwise.qk_norm,
+            "silu_and_mul": pointwise.silu_and_mul,
+            "sample": sample,
+        }
+        if reproducible:
+            self.numerics += f" {device.properties.name} {device.properties.capability} {kernels_version()}"
+            # Logits come in float32 if another row needs the host, and the order of a kernel's sums follows their type.
+            kernels["sample"] = lambda logits, settings: sample(logits.float(), settings)
+            kernels["log_softmax"] = pointwise.log_softmax
+        vars(self).update({name: kernel for name, kernel in kernels.items() if name not in fallbacks})
 
-    def kv_budget_bytes(self, context_bytes: int, profile_run: Callable[[], None], profile_kv_bytes: int) -> int:
-        """All that is free, less what the profile run takes for its step, graphs and block tables."""
-        working_bytes = self._device.transient_bytes(profile_run) - profile_kv_bytes
-        return self.free_bytes() - working_bytes
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        plain = PlainLinear(weight, bias, self.device, self.dtype)
+        return self._tiled(plain) if self._reproducible else plain
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> CublasLinear:
-        place = self.device, self.dtype
-        return CublasLinear(weight.contiguous().to(*place), None if bias is None else bias.to(*place))
+    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        plain = Int8Linear(weight, bias, self.device, self.dtype)
+        return plain if "int8_linear" in self.fallbacks else self._tiled(plain)
 
-    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Int8Linear:
-        return Int8Linear(weight, bias, self.device, self.dtype)
+    def paged_attention(self, shape: AttentionShape) -> PagedAttention:
+        if "paged_attention" in self.fallbacks:
+            return super().paged_attention(shape)
+        return CudaAttention(
+            shape, self.dtype, self.kv_dtype, self._device.properties, self._reproducible, self._launcher
+        )
 
-    def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
-        size = 2, layers, blocks, kv_heads, BLOCK_SIZE, head_size
-        keys, values = torch.empty(size, dtype=self.dtype, device=self.device)
-        return KVTensors(keys, values, list(map(LayerKV, keys, values)))
-
-    def paged_attention(self, shape: AttentionShape) -> CudaAttention:
-        return CudaAttention(shape, self.dtype, self._device.properties)
-
-    def upload(self, array: npt.NDArray[Any]) -> Tensor:
-        return self._device.upload(array)
-
-    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        return self._device.download(tensor)
-
-    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return self._device.capture(function)
+    def _tiled(self, plain: PlainLinear | Int8Linear) -> TiledLinear:
+        return TiledLinear(plain, self.dtype, self._device.properties, self._launcher)

@@ -1,4 +1,4 @@
-"""Norms and the gated activation. They compute in float32, whatever they load and store."""
+"""Norms, the gated activation and log-softmax. They compute in float32, whatever they load and store."""
 
 import torch
 import triton
@@ -9,6 +9,7 @@ from .tiling import padded, warps_for
 
 _HEADS_PER_PROGRAM = 8
 _GATES_PER_PROGRAM = 1024
+_MAX_LOGITS_AT_ONCE = 4096
 
 
 def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -29,6 +30,14 @@ def silu_and_mul(x: Tensor) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
     _silu_and_mul[rows, -(-width // _GATES_PER_PROGRAM)](x, out, width, _GATES_PER_PROGRAM)
+    return out
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """Unlike torch's, it adds up a row in the same order wherever in memory that row begins."""
+    (rows, vocab_size), out = logits.shape, torch.empty_like(logits)
+    lanes = min(padded(vocab_size), _MAX_LOGITS_AT_ONCE)
+    _log_softmax[(rows,)](logits, out, vocab_size, lanes, num_warps=warps_for(lanes))
     return out
 
 
@@ -85,3 +94,19 @@ def _silu_and_mul(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.c
     ups = tl.load(x + (2 * row + 1) * WIDTH + column, inside).to(tl.float32)
     decay = tl.exp(-tl.abs(gates))
     tl.store(out + row * WIDTH + column, gates * tl.where(gates >= 0, 1, decay) / (1 + decay) * ups, inside)
+
+
+@triton.jit
+def _log_softmax(logits: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> None:
+    """One program computes a row's log-softmax. logits, out: [rows, VOCAB]."""
+    first, lane = tl.program_id(0).to(tl.int64) * VOCAB, tl.arange(0, LANES)
+    peaks, totals = tl.full([LANES], -3e38, tl.float32), tl.full([LANES], 0, tl.float32)
+    for start in range(0, VOCAB, LANES):
+        x = tl.load(logits + first + start + lane, start + lane < VOCAB, other=-float("inf"))
+        higher = tl.maximum(peaks, x)
+        peaks, totals = higher, totals * tl.exp(peaks - higher) + tl.exp(x - higher)
+    top = tl.max(peaks)
+    log_total = tl.log(tl.sum(totals * tl.exp(peaks - top)))
+    for start in range(0, VOCAB, LANES):
+        at, inside = first + start + lane, start + lane < VOCAB
+        tl.store(out + at, tl.load(logits + at, inside) - top - log_total, inside)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ....protocol.blocks import BLOCK_SIZE
 from .. import AttentionMetadata, AttentionShape, LayerKV
+from .fp8 import narrow
 from .tiling import padded, warps_for
 
 _HEADS_PER_PROGRAM = 8
@@ -19,18 +20,21 @@ def rotate_and_store(
     grid = qkv.shape[0], -(-(shape.heads + 2 * shape.kv_heads) // _HEADS_PER_PROGRAM)
     constants = shape.heads, shape.kv_heads, half, BLOCK_SIZE, _HEADS_PER_PROGRAM, padded(half)
     warps = warps_for(_HEADS_PER_PROGRAM * padded(half))
-    _rotate_and_store[grid](qkv, *kv, cos_sin_cache, metadata.positions, metadata.blocks, *constants, num_warps=warps)
+    places = metadata.positions, metadata.req_indices, metadata.block_tables, metadata.block_tables.stride(0)
+    _rotate_and_store[grid](qkv, *kv, cos_sin_cache, *places, *constants, num_warps=warps)
 
 
-# A batch's tensors are rows of one array, so their alignment changes with its length.
-@triton.jit(do_not_specialize=["positions", "blocks"])
+# Triton would compile anew for each alignment of these, which changes with a worker's limits.
+@triton.jit(do_not_specialize=["positions", "req_indices", "block_tables", "table_width"])
 def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     cos_sin_cache: tl.tensor,
     positions: tl.tensor,
-    blocks: tl.tensor,
+    req_indices: tl.tensor,
+    block_tables: tl.tensor,
+    table_width: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -41,7 +45,7 @@ def _rotate_and_store(
     """One program takes TOGETHER heads of a row: it rotates queries in place, and stores rotated keys and values.
 
     qkv: [rows, HEADS + 2 * KV_HEADS, 2 * HALF]. keys, values: [blocks, KV_HEADS, BLOCK, 2 * HALF]. cos_sin_cache:
-    [positions, 2, HALF]. positions, blocks: [rows].
+    [positions, 2, HALF]. positions, req_indices, block_tables: see `AttentionMetadata`.
     """
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]  # queries, then keys, then values
@@ -51,7 +55,8 @@ def _rotate_and_store(
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
     xs, ys = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    position, block = tl.load(positions + row), tl.load(blocks + row).to(tl.int64)
+    position, table = tl.load(positions + row), block_tables + tl.load(req_indices + row).to(tl.int64) * table_width
+    block = tl.load(table + position // BLOCK).to(tl.int64)
     rotation = cos_sin_cache + position * 2 * HALF + lane + 0 * head  # as wide as the rest, to share their layout
     cosines, sines = (
         tl.load(rotation, inside & ~is_value, other=1),
@@ -68,5 +73,5 @@ def _rotate_and_store(
 
 @triton.jit
 def _store_halves(target: tl.tensor, xs: tl.tensor, ys: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
-    tl.store(target, xs, mask)
-    tl.store(target + HALF, ys, mask)
+    tl.store(target, narrow(xs, target.dtype.element_ty), mask)
+    tl.store(target + HALF, narrow(ys, target.dtype.element_ty), mask)

@@ -1,175 +1,245 @@
-"""Samples tokens without sorting the vocabulary: top-k, top-p and min-p each come down to a least weight.
+"""Samples by Gumbel-max, with each row's vocabulary divided among programs, and with no sort and no atomics.
 
-One program does all of a row, with no atomics. So every rank of a worker samples the same token, in any batch.
-A token's weight is its probability over that of the likeliest.
+A token's weight is its probability over that of the likeliest, and top-k, top-p and min-p each come down to a least
+weight. Three kernels find that, and do nothing for a row that has no cut. Two more find the best perturbed logit.
+
+A run is the part of a row that one program takes. It is made of stripes from all over the vocabulary, so that every
+run has about as many of the likely tokens, which have low ids. The kernels share these arguments:
+
+    logits: [rows, VOCAB]                       settings: [rows, 6], as `Ops.sample` has them
+    peaks: [rows, RUNS, _STRIPE]                the highest logit in each column of each run
+    masses, counts: [rows, RUNS]                each run's weights over its own peak; the length of its shortlist
+    shortlists: [rows, RUNS, STRIPES * _STRIPE] the weights in each run that may be above the cut
+    bounds: [rows, 2]                           the highest logit, and the least weight that is kept
+
+WIDE is RUNS, padded.
 """
+
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..noise import GUMBEL_MULTIPLIERS
 from .tiling import padded, warps_for
 
-_MAX_RUN = 4096  # tokens that a program holds at once
+_STRIPE = tl.constexpr(64)
+_MAX_STRIPES = 64  # in a run
+_LOWEST = tl.constexpr(-3e38)  # the peak of no tokens; finite, so that it makes no NaN
+_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, GUMBEL_MULTIPLIERS)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
-    rows, vocab_size = logits.shape
-    tokens, run = logits.new_empty(rows, dtype=torch.int32), min(padded(vocab_size), _MAX_RUN)
-    runs = padded(-(-vocab_size // run))
-    _sample[(rows,)](
-        logits, settings, torch.empty_like(logits), tokens, vocab_size, run, runs, num_warps=warps_for(run)
-    )
+    """See `Ops.sample`. It takes `GumbelNoise`."""
+    (rows, vocab_size), width = logits.shape, _STRIPE.value
+    stripes = min(padded(triton.cdiv(vocab_size, width)), _MAX_STRIPES)
+    runs = triton.cdiv(vocab_size, stripes * width)
+    floats, ints = (partial(logits.new_empty, dtype=dtype) for dtype in (torch.float32, torch.int32))
+    peaks, masses, counts = floats(rows, runs, width), floats(rows, runs), ints(rows, runs)
+    shortlists, bounds = floats(rows, runs, stripes * width), floats(rows, 2)
+    scores, candidates, tokens = floats(rows, runs), ints(rows, runs), ints(rows)
+    sizes, warps = (vocab_size, runs, padded(runs), stripes), warps_for(stripes * width // 2)
+    _survey[rows, runs](peaks, masses, logits, settings, *sizes, num_warps=warps)
+    _shortlist[rows, runs](shortlists, counts, logits, settings, peaks, masses, *sizes, num_warps=warps)
+    _cut[(rows,)](bounds, settings, peaks, masses, shortlists, counts, *sizes, num_warps=warps)
+    _perturb[rows, runs](scores, candidates, logits, settings, bounds, *sizes, num_warps=warps)
+    _pick[(rows,)](tokens, scores, candidates, *sizes[:3], num_warps=1)
     return tokens
 
 
-@triton.jit(do_not_specialize=["settings"])
-def _sample(
+@triton.jit
+def _survey(
+    peaks: tl.tensor,
+    masses: tl.tensor,
     logits: tl.tensor,
     settings: tl.tensor,
-    scratch: tl.tensor,
-    tokens: tl.tensor,
     VOCAB: tl.constexpr,
-    RUN: tl.constexpr,
     RUNS: tl.constexpr,
+    WIDE: tl.constexpr,
+    STRIPES: tl.constexpr,
 ) -> None:
-    """One program samples a row's token, as `Ops.sample` says.
-
-    logits, scratch: [rows, VOCAB]. settings: [rows, 5]. tokens: [rows]. A greedy row reads its logits once. Any other
-    reads them twice, and once or twice more for top-k or top-p.
-    """
-    row = tl.program_id(0).to(tl.int64)
-    logits, scratch, settings = logits + row * VOCAB, scratch + row * VOCAB, settings + row * 5
-    lane = tl.arange(0, RUN)
-
-    # The highest logit in each lane, and the first run that has it.
-    peaks, starts = tl.full([RUN], -float("inf"), tl.float32), tl.full([RUN], 0, tl.int32)
-    for start in range(0, VOCAB, RUN):
-        x = tl.load(logits + start + lane, start + lane < VOCAB, other=-float("inf"))
-        peaks, starts = tl.where(x > peaks, x, peaks), tl.where(x > peaks, start, starts)
-    top = tl.max(peaks)
-
-    temperature = tl.load(settings)
-    if temperature == 0:
-        token = tl.min(tl.where(peaks == top, starts + lane, VOCAB - 1))
-    else:
-        top_k, top_p = tl.load(settings + 1), tl.load(settings + 2)
-        least, uniform = tl.load(settings + 3), tl.load(settings + 4)
-        scale = 1 / temperature
-        # The exact threshold takes thirty passes, so they go over a shortlist: the weights above a rough threshold.
-        if top_k < VOCAB:
-            tl.store(scratch + lane, tl.exp((peaks - top) * scale), lane < VOCAB)
-            rough = _threshold(scratch, min(RUN, VOCAB), top_k, True, RUN)  # k lanes have a weight this high
-            count = _shortlist(logits, top, scale, rough, scratch, VOCAB, RUN)
-            threshold = _threshold(scratch, count, top_k, True, RUN)
-            if top_p < 1:
-                wanted = top_p * _mass(scratch, count, threshold, False, RUN)
-                threshold = tl.maximum(threshold, _threshold(scratch, count, wanted, False, RUN))
-            least = tl.maximum(least, threshold)
-        elif top_p < 1:
-            total = tl.sum(_run_masses(logits, top, scale, 0.0, VOCAB, RUN, RUNS))
-            rough = (1 - top_p) * total / VOCAB  # all that is lower cannot add up to the share that is cut
-            count = _shortlist(logits, top, scale, tl.minimum(rough, 1), scratch, VOCAB, RUN)
-            least = tl.maximum(least, _threshold(scratch, count, top_p * total, False, RUN))
-
-        masses = _run_masses(logits, top, scale, least, VOCAB, RUN, RUNS)
-        run, rest = _locate(masses, uniform * tl.sum(masses), RUNS)
-        within, _ = _locate(_weights(logits, top, scale, least, run * RUN, VOCAB, RUN), rest, RUN)
-        token = run * RUN + within
-    tl.store(tokens + row, token)
-
-
-@triton.jit
-def _weights(
-    logits: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    least: tl.tensor,
-    start: tl.tensor,
-    VOCAB: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tl.tensor:
-    """The weights of the RUN tokens from `start`, with 0 for any that is below `least`."""
-    token = start + tl.arange(0, RUN)
-    weights = tl.exp((tl.load(logits + token, token < VOCAB, other=-float("inf")) - top) * scale)
-    return tl.where(weights >= least, weights, 0)
-
-
-@triton.jit
-def _run_masses(
-    logits: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    least: tl.tensor,
-    VOCAB: tl.constexpr,
-    RUN: tl.constexpr,
-    RUNS: tl.constexpr,
-) -> tl.tensor:
-    """The sum of each run's weights that reach `least`: [RUNS]."""
-    masses = tl.full([RUNS], 0, tl.float32)
-    for start in range(0, VOCAB, RUN):
-        mass = tl.sum(_weights(logits, top, scale, least, start, VOCAB, RUN))
-        masses = tl.where(tl.arange(0, RUNS) == start // RUN, mass, masses)
-    return masses
+    """One program finds a run's peaks and its mass."""
+    scale, top_k, top_p, min_p = _cuts(settings)
+    if (top_k < VOCAB) | (top_p < 1) | (min_p > 0):
+        x = _load_run(logits, VOCAB, RUNS, STRIPES)[1]
+        run, own_peaks = tl.program_id(0) * RUNS + tl.program_id(1), tl.maximum(tl.max(x, 0), _LOWEST)
+        tl.store(peaks + run * _STRIPE + tl.arange(0, _STRIPE), own_peaks)
+        tl.store(masses + run, tl.sum(tl.exp((x - tl.max(own_peaks)) * scale)))
 
 
 @triton.jit
 def _shortlist(
+    shortlists: tl.tensor,
+    counts: tl.tensor,
     logits: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    least: tl.tensor,
-    shortlist: tl.tensor,
+    settings: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
     VOCAB: tl.constexpr,
-    RUN: tl.constexpr,
-) -> tl.tensor:
-    """Packs the weights that reach `least` into `shortlist`, and returns their number."""
-    tl.debug_barrier()  # the other threads have finished with what was there
-    count = 0
-    for start in range(0, VOCAB, RUN):
-        weights = _weights(logits, top, scale, least, start, VOCAB, RUN)
-        kept = (weights > 0).to(tl.int32)
-        tl.store(shortlist + count + tl.cumsum(kept) - 1, weights, weights > 0)
-        count += tl.sum(kept)
-    return count
+    RUNS: tl.constexpr,
+    WIDE: tl.constexpr,
+    STRIPES: tl.constexpr,
+) -> None:
+    """One program packs those of a run's weights that reach a rough cut, so that the exact one has few to go over."""
+    scale, top_k, top_p, _ = _cuts(settings)
+    if (top_k < VOCAB) | (top_p < 1):
+        top, total, peak_weights = _read_survey(peaks, masses, scale, RUNS, WIDE)
+        if top_k < VOCAB:  # a weight that k of the peaks reach, to its leading bits
+            bits = 0
+            for step in range(10):
+                trial = bits | (1 << 29 >> step)
+                if tl.sum((peak_weights >= tl.cast(trial, tl.float32, bitcast=True)).to(tl.float32)) >= top_k:
+                    bits = trial
+            rough = tl.cast(bits, tl.float32, bitcast=True)
+        else:  # all that is lower cannot add up to the share that is cut
+            rough = tl.minimum((1 - top_p) * total / VOCAB, 1)
+        x = _load_run(logits, VOCAB, RUNS, STRIPES)[1]
+        weights = tl.reshape(tl.exp((x - top) * scale), [STRIPES * _STRIPE])
+        kept = (weights >= rough) & (weights > 0)
+        run = tl.program_id(0).to(tl.int64) * RUNS + tl.program_id(1)
+        tl.store(shortlists + run * STRIPES * _STRIPE + tl.cumsum(kept.to(tl.int32)) - 1, weights, kept)
+        tl.store(counts + run, tl.sum(kept.to(tl.int32)))
 
 
 @triton.jit
-def _threshold(
-    weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, BY_COUNT: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
-    """The highest threshold at which the weights that reach it still make up the `wanted` mass or count."""
-    tl.debug_barrier()  # the other threads have written their weights
+def _cut(
+    bounds: tl.tensor,
+    settings: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    shortlists: tl.tensor,
+    counts: tl.tensor,
+    VOCAB: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDE: tl.constexpr,
+    STRIPES: tl.constexpr,
+) -> None:
+    """One program finds a row's bounds, from its shortlists."""
+    scale, top_k, top_p, least = _cuts(settings)
+    top = tl.full([], 0, tl.float32)
+    if (top_k < VOCAB) | (top_p < 1) | (least > 0):
+        top, total, _ = _read_survey(peaks, masses, scale, RUNS, WIDE)
+        run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, WIDE)
+        starts = shortlists + run * STRIPES * _STRIPE
+        if (top_k < VOCAB) | (top_p < 1):
+            lengths = tl.load(counts + run, tl.arange(0, WIDE) < RUNS, other=0)
+            if top_k < VOCAB:
+                kth = _threshold(starts, lengths, top_k, True)
+                least, total = tl.maximum(least, kth), _mass(starts, lengths, kth, False)
+            if top_p < 1:
+                least = tl.maximum(least, _threshold(starts, lengths, top_p * total, False))
+    tl.store(bounds + 2 * tl.program_id(0), top)
+    tl.store(bounds + 2 * tl.program_id(0) + 1, least)
+
+
+@triton.jit
+def _perturb(
+    scores: tl.tensor,
+    candidates: tl.tensor,
+    logits: tl.tensor,
+    settings: tl.tensor,
+    bounds: tl.tensor,
+    VOCAB: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDE: tl.constexpr,
+    STRIPES: tl.constexpr,
+) -> None:
+    """One program finds a run's best token, after the cuts and with noise. scores, candidates: [rows, RUNS]."""
+    row = tl.program_id(0)
+    token, x = _load_run(logits, VOCAB, RUNS, STRIPES)
+    if tl.load(settings + 6 * row) > 0:
+        scale, _, _, _ = _cuts(settings)
+        x, least = (x - tl.load(bounds + 2 * row)) * scale, tl.load(bounds + 2 * row + 1)
+        if least > 0:
+            x = tl.where(tl.exp(x) >= least, x, -float("inf"))
+        x += _gumbel(token, tl.load(settings + 6 * row + 4), tl.load(settings + 6 * row + 5))
+    best = tl.max(x)
+    tl.store(scores + row * RUNS + tl.program_id(1), best)
+    tl.store(candidates + row * RUNS + tl.program_id(1), tl.min(tl.where(x == best, token, VOCAB)))
+
+
+@triton.jit
+def _pick(
+    tokens: tl.tensor,
+    scores: tl.tensor,
+    candidates: tl.tensor,
+    VOCAB: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """One program takes the best of a row's candidates. Even logits of NaN give a token of the vocabulary."""
+    run, inside = tl.program_id(0) * RUNS + tl.arange(0, WIDE), tl.arange(0, WIDE) < RUNS
+    own = tl.load(scores + run, inside, other=-float("inf"))
+    best = tl.where(own == tl.max(own), tl.load(candidates + run, inside, other=VOCAB), VOCAB)
+    tl.store(tokens + tl.program_id(0), tl.minimum(tl.min(best), VOCAB - 1))
+
+
+@triton.jit
+def _cuts(settings: tl.tensor) -> tuple[tl.tensor, ...]:
+    """This program's row's inverse temperature, top_k, top_p and min_p."""
+    own = settings + 6 * tl.program_id(0)
+    return 1 / tl.maximum(tl.load(own), 1e-5), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+
+
+@triton.jit
+def _load_run(
+    logits: tl.tensor, VOCAB: tl.constexpr, RUNS: tl.constexpr, STRIPES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tokens, and their logits in float32. Both are [STRIPES, _STRIPE]."""
+    token = (tl.arange(0, STRIPES)[:, None] * RUNS + tl.program_id(1)) * _STRIPE + tl.arange(0, _STRIPE)[None, :]
+    x = tl.load(logits + tl.program_id(0).to(tl.int64) * VOCAB + token, token < VOCAB, other=-float("inf"))
+    return token, x.to(tl.float32)
+
+
+@triton.jit
+def _read_survey(
+    peaks: tl.tensor, masses: tl.tensor, scale: tl.tensor, RUNS: tl.constexpr, WIDE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's row's highest logit, the sum of its weights, and the weights of its peaks: [WIDE, _STRIPE]."""
+    run, inside = tl.program_id(0) * RUNS + tl.arange(0, WIDE), tl.arange(0, WIDE) < RUNS
+    own = tl.load(peaks + run[:, None] * _STRIPE + tl.arange(0, _STRIPE)[None, :], inside[:, None], other=-float("inf"))
+    top = tl.max(own)
+    weights = tl.exp((own - top) * scale)
+    return top, tl.sum(tl.load(masses + run, inside, other=0) * tl.max(weights, 1)), weights
+
+
+@triton.jit
+def _threshold(starts: tl.tensor, lengths: tl.tensor, wanted: tl.tensor, BY_COUNT: tl.constexpr) -> tl.tensor:
+    """The highest threshold at which the shortlisted weights that reach it still make up the `wanted` mass or count."""
     # Positive floats are ordered as their bits are, and those up to 1 have thirty, which are settled one by one.
     bits = 0
     for step in range(30):
         trial = bits | (1 << 29 >> step)
-        if _mass(weights, count, tl.cast(trial, tl.float32, bitcast=True), BY_COUNT, RUN) >= wanted:
+        if _mass(starts, lengths, tl.cast(trial, tl.float32, bitcast=True), BY_COUNT) >= wanted:
             bits = trial
     return tl.minimum(tl.cast(bits, tl.float32, bitcast=True), 1)
 
 
 @triton.jit
-def _mass(
-    weights: tl.tensor, count: tl.tensor, least: tl.tensor, BY_COUNT: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
-    """The sum, or the number, of those of the first `count` weights that reach `least`."""
-    sums = tl.full([RUN], 0, tl.float32)
-    for start in range(0, count, RUN):
-        at = start + tl.arange(0, RUN)
-        x = tl.load(weights + at, at < count, other=0)
+def _mass(starts: tl.tensor, lengths: tl.tensor, least: tl.tensor, BY_COUNT: tl.constexpr) -> tl.tensor:
+    """The sum, or the number, of the shortlisted weights that reach `least`."""
+    sums = tl.full([starts.shape[0], _STRIPE], 0, tl.float32)
+    for first in range(0, tl.max(lengths), _STRIPE):
+        at = first + tl.arange(0, _STRIPE)[None, :]
+        x = tl.load(starts[:, None] + at, at < lengths[:, None], other=0)
         sums += tl.where(x >= least, 1.0 if BY_COUNT else x, 0)
     return tl.sum(sums)
 
 
 @triton.jit
-def _locate(weights: tl.tensor, point: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The index of the weight that `point` falls in when they are laid end to end, and how far into it.
+def _gumbel(token: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
+    """Each token's noise, as `plain.sample.perturbed_logits` has it."""
+    hashes = _mix(_mix(token.to(tl.uint32) ^ first_key.to(tl.uint32)) ^ second_key.to(tl.uint32))
+    uniform = tl.minimum((hashes.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # The winners have the smallest numbers, which 1 - uniform would round away. So those take log1p's series.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3)))
+    return -tl.log(tl.where(uniform < 1 / 64, series, -tl.log(1 - uniform)))
 
-    Weights of zero are skipped, so rounding cannot select a token that is ruled out.
-    """
-    index = tl.arange(0, COUNT)
-    first_past = tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > point), index, COUNT))
-    found = tl.minimum(first_past, tl.max(tl.where(weights > 0, index, 0)))
-    return found, point - tl.sum(tl.where(index < found, weights, 0))
+
+@triton.jit
+def _mix(words: tl.tensor) -> tl.tensor:
+    words = (words ^ words >> 16) * _FIRST_MULTIPLIER
+    words = (words ^ words >> 15) * _SECOND_MULTIPLIER
+    return words ^ words >> 15

@@ -1,24 +1,53 @@
 """How work is cut into programs. Constants follow from the model and the card alone, so no batch compiles anything."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
-from .. import AttentionShape
 from .device import DeviceProperties
 
 LEAST_DOT = 16  # `tl.dot` takes nothing narrower
-MAX_SPLITS = 64
-_PROGRAMS_PER_SM = 8  # more than run at once, so that those with short contexts make way for others
+
+Tiling: TypeAlias = dict[str, int]
+"""The keyword arguments of a launch that the tuner may choose: the sizes of a tile, `num_warps` and `num_stages`."""
+
+Grid: TypeAlias = Callable[[Tiling], tuple[int, ...]]
 
 
-class Tiling(NamedTuple):
-    """One attention program takes `rows` pairs of a token and a head, and goes through their keys `keys` at a time."""
+class Tunable(NamedTuple):
+    """One use of a kernel, for which the tuner picks a tiling."""
 
-    rows: int
-    keys: int
-    warps: int
-    stages: int
+    name: str
+    kernel: Any
+    tilings: list[Tiling]  # the first is the default, which fits every card that it is offered for
+    key: list[str]  # the kernel's arguments that tell this use from its others
+
+
+class Launcher:
+    """Launches each tunable kernel with the tiling that was chosen for it, or else its default."""
+
+    def __init__(self, chosen: dict[str, Tiling] | None = None) -> None:
+        self.chosen = chosen or {}
+
+    def __call__(self, tunable: Tunable, grid: Grid, outputs: tuple[Tensor, ...], *inputs: object) -> None:
+        """The kernel takes its `outputs` first. It fuses a multiply with an add only where its source does.
+
+        Left to the compiler, that would differ between tilings, and so would the bits.
+        """
+        tiling = self.chosen.get(tunable.name, tunable.tilings[0])
+        tunable.kernel[grid(tiling)](*outputs, *inputs, **tiling, enable_fp_fusion=False)
+
+
+def tilings(names: str, *rows: tuple[int, ...]) -> list[Tiling]:
+    """Makes tilings from a table. Each row has a value for each of the `names`, and then the warps and the stages."""
+    return [dict(zip([*names.split(), "num_warps", "num_stages"], row, strict=True)) for row in rows]
+
+
+def uses_tensor_cores(dtype: torch.dtype, properties: DeviceProperties) -> bool:
+    """If not, the operands of a product have to fit in registers, and so its tiles are small."""
+    return dtype != torch.float32 and properties.is_modern
 
 
 def padded(size: int) -> int:
@@ -32,29 +61,3 @@ def warps_for(elements: int) -> int:
     Each thread gets a vector of eight or more. With fewer, two warps would hold the same elements.
     """
     return min(max(elements // (32 * 8), 1), 16)
-
-
-def heads_together(shape: AttentionShape) -> int:
-    """How many of the heads that share their keys go in one program, which then reads those keys once for them all."""
-    group = shape.heads // shape.kv_heads
-    return max(count for count in range(1, LEAST_DOT + 1) if group % count == 0)
-
-
-def tilings(head_size: int, dtype: torch.dtype, properties: DeviceProperties) -> tuple[Tiling, Tiling]:
-    """The tilings for decode, which is bound by memory, and for prefill, which is bound by arithmetic.
-
-    Keys are found through the block table, so it takes two stages to load one tile ahead. The tilings fit in the 99 KiB
-    of shared memory of sm_89, and leave room for several decode programs to cover each other's waits.
-    """
-    if (
-        dtype == torch.float32 or not properties.is_modern
-    ):  # no tensor cores, and so the operands have to fit in registers
-        return Tiling(LEAST_DOT, 16, warps=4, stages=1), Tiling(32, 16, warps=8, stages=1)
-    if head_size > 128:
-        return Tiling(LEAST_DOT, 32, warps=4, stages=3), Tiling(64, 32, warps=4, stages=3)
-    return Tiling(LEAST_DOT, 64, warps=4, stages=3), Tiling(128, 64, warps=8, stages=5)
-
-
-def splits_for(programs: int, properties: DeviceProperties) -> int:
-    """Into how many parts each context is cut, so that even a small batch keeps the whole card reading."""
-    return min(-(-_PROGRAMS_PER_SM * properties.num_sms // max(programs, 1)), MAX_SPLITS)

@@ -3,12 +3,10 @@
 import pytest
 import torch
 
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
 from tests.worker.ops.cuda.devices import HostDevice
 from tokenyard.worker.ops.cuda.device import Gpu
-
-interpreter = pytest.importorskip("triton.runtime.interpreter", reason="Triton is built for Linux only")
-# Outside debug mode the interpreter discards its checks for overflow, and they take half its time.
-interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def pytest_runtest_setup(item):

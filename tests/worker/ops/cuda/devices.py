@@ -1,11 +1,16 @@
 """Stand-ins for a GPU."""
 
+import timeit
 import weakref
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime import interpreter
 
 from tokenyard.worker.ops.cuda.device import DeviceProperties
+
+# Outside debug mode the interpreter discards its checks for overflow, and they take half its time.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 class HostDevice:
@@ -16,7 +21,7 @@ class HostDevice:
 
     def __init__(self):
         self.graphs = weakref.WeakSet()
-        self.replayed_rows = []
+        self.replays = []
 
     def free_bytes(self):
         return self.properties.memory_bytes
@@ -35,19 +40,30 @@ class HostDevice:
         copy = tensor.clone()
         return lambda: copy
 
+    def time_s(self, work):
+        return timeit.timeit(work, number=1)
+
     def capture(self, function):
         """As with graphs in one pool, the result is always the same buffer, and a replay spoils all the others."""
         result = function()
+        is_own = not result.is_floating_point()  # tokens are; hidden states go to a tensor that was there before
 
         def replay():
             for graph in self.graphs:
-                graph.result.fill_(torch.nan)
-            self.replayed_rows.append(len(result))
-            return result.copy_(function())
+                graph.result.fill_(-1)
+            self.replays.append((function.func.__name__, len(result)))
+            return self.replay(function, result)
 
         replay.result = result
-        self.graphs.add(replay)
+        if is_own:
+            self.graphs.add(replay)
         return replay
+
+    def replay(self, function, result):
+        return result.copy_(function())
+
+    def replayed_rows(self, name="_forward"):
+        return [rows for replayed, rows in self.replays if replayed == name]
 
 
 class MetaDevice(HostDevice):

@@ -30,10 +30,9 @@ from tokenyard.worker.runner.native_backend import NativeBackend
 from tokenyard.worker.startup.loading import SINGLE_RANK, LoadedModel
 from tokenyard.worker.startup.startup import warm_up
 
-_LLAMA3_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32}
 MODELS = {
     "qwen3-0.6b": QWEN3_0_6B,
-    "llama3-8b": QWEN3_0_6B | _LLAMA3_8B | {"model_type": "llama"},
+    "qwen3-8b": QWEN3_0_6B | {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 32},
     "head-256": QWEN3_0_6B | {"head_dim": 256},
     "head-80": QWEN3_0_6B | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4},
 }
@@ -42,8 +41,9 @@ CARDS = {
     80: DeviceProperties("A100", 80, 108, 80 << 30),
     89: DeviceProperties("L4", 89, 58, 24 << 30),
     90: DeviceProperties("H100", 90, 132, 80 << 30),
+    100: DeviceProperties("B200", 100, 148, 180 << 30),
 }
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 
 
 class _NoWeights:
@@ -56,11 +56,12 @@ class _NoWeights:
         return torch.cat([self.read(*each) for each in selections])
 
 
-def meta_engine(model, device, dtype=torch.bfloat16, quantize="none"):
+def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", **options):
+    """`options` are those of `CudaOps`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model] | {"num_hidden_layers": 2}))
         hf_config, config = read_hf_config(Path(folder)), read_config(Path(folder))
-    ops = CudaOps(device, dtype, 1)
+    ops = CudaOps(device, dtype, 1, **options)
     ops.graph_sizes = (1, 2, 16, 256)
     limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
     loader = Loader(config, _NoWeights(), WEIGHT_FORMATS[quantize](ops), ops, SINGLE_RANK)
@@ -84,6 +85,21 @@ class Cubin(NamedTuple):
     key: str
     shared_bytes: int
     stack_bytes: int  # of registers that did not fit
+    loop_instructions: frozenset  # the names of the PTX instructions inside its innermost loops
+
+
+def _loop_instructions(ptx):
+    """A loop runs from a label to a later branch back to it. A copy to shared memory gets its size, as `.16B`."""
+    loops = [
+        (start, branch.end())
+        for branch in re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
+        if 0 <= (start := ptx.find(f"{branch[1]}:")) < branch.start()
+    ]
+    innermost = [(start, end) for start, end in loops if not any(start < other < last < end for other, last in loops)]
+    text = re.sub(
+        r"cp\.async\.c[ag]\S* [^;]*?\], 0x10\b", "cp.async.16B", "".join(ptx[slice(*loop)] for loop in innermost)
+    )
+    return frozenset(re.findall(r"\b(?:mma|wgmma|tcgen05|ld\.global|cp\.async)\.[\w.:]+", text))
 
 
 class _Driver:
@@ -107,15 +123,16 @@ class _Driver:
         return {"max_shared_mem": SHARED_BYTES[device]}
 
     def launcher_cls(self, source, metadata):
+        [ptx] = Path(triton.runtime.cache.get_cache_manager(metadata.hash).cache_dir).glob("*.ptx")
+        instructions = _loop_instructions(ptx.read_text())
+
         def launch(x, y, z, stream, stack_bytes, *arguments):
-            self.launched.add(Cubin(metadata.name, metadata.hash, metadata.shared, stack_bytes))
+            self.launched.add(Cubin(metadata.name, metadata.hash, metadata.shared, stack_bytes, instructions))
 
         return launch
 
     def load_binary(self, name, cubin, shared_bytes, device):
-        """Returns the size of the kernel's stack in place of its handle, which is how each launch gets to see that
-        size.
-        """
+        """Returns the size of the kernel's stack in place of its handle, so that each launch gets to see it."""
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             Path(file.name).write_bytes(cubin)
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
@@ -125,11 +142,11 @@ class _Driver:
 _driver = _Driver()
 
 
-def compile_and_serve(model, capability, dtype, quantize="none"):
+def compile_and_serve(model, capability, **options):
     """The cubins that start-up launches, and those that serving then does. Needs a process with no interpreter."""
     triton.runtime.driver.set_active(_driver)
     _driver.capability, _driver.launched = capability, set()
-    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), dtype, quantize))
+    warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), **options))
     at_start, _driver.launched = _driver.launched, set()
     for count in (0, 1, 2, 16, 140):
         engine.run([*(request(random_prompt(2 + each % 3), 3) for each in range(count)), *every_kind_of_request()])

@@ -1,31 +1,43 @@
 import multiprocessing
+import re
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 
 import pytest
 import torch
-from msgspec import structs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.ops.cuda.dry_run import CARDS, SHARED_BYTES, compile_and_serve, every_kind_of_request, meta_engine
+from tests.worker.requests import random_prompt, request
 from tokenyard.bench.gpu import QWEN3_0_6B
+from tokenyard.protocol.blocks import BLOCK_SIZE
+from tokenyard.protocol.generation import Sampling
+from tokenyard.worker.ops.plain.attention import FP8
 from tokenyard.worker.runner.model_runner import ModelRunner
 
-KERNELS = {"_attend", "_fused_add_rms_norm", "_merge_splits", "_sample", "_silu_and_mul", "_rotate_and_store"}
+KERNELS = {
+    *("_fused_add_rms_norm", "_qk_norm", "_silu_and_mul", "_rotate_and_store", "prefill", "decode", "merge_spans"),
+    *("_survey", "_shortlist", "_cut", "_perturb", "_pick"),
+}
+MODES = {"int8": {"quantize": "int8"}, "reproducible with fp8 KV": {"reproducible": True, "kv_dtype": FP8}}
+"""Between them they have every kernel. With no flags, a worker has those of the first, less the product."""
 
 
 class Watch(TorchDispatchMode):
-    """Notes each operation and kernel that is given a tensor of the host's."""
+    """Notes each operation and kernel that is launched, and those that are given a tensor of the host's."""
 
-    def __init__(self):
+    def __init__(self, monkeypatch):
         super().__init__()
-        self.seen, self.on_host = set(), set()
+        self.seen, self.on_host = [], set()
+        monkeypatch.setattr(
+            KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: self.note(kernel.fn.__name__, args)
+        )
 
     def note(self, name, arguments):
-        self.seen.add(name)
+        self.seen.append(name)
         if any(torch.is_tensor(each) and each.is_cpu for each in tree_leaves(arguments)):
             self.on_host.add(name)
 
@@ -36,32 +48,54 @@ class Watch(TorchDispatchMode):
 
 
 def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch):
-    watch, device = Watch(), MetaDevice(CARDS[90])
-    monkeypatch.setattr(
-        KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: watch.note(kernel.fn.__name__, args)
-    )
+    watch, device = Watch(monkeypatch), MetaDevice(CARDS[90])
+    bitmask = b"\xff" * (QWEN3_0_6B["vocab_size"] // 8)  # as from a grammar
 
-    def launch(runner, step, unwatched=ModelRunner.launch):
-        masked = structs.replace(
-            step.chunks[0], grammar_bitmask=b"\xff" * (QWEN3_0_6B["vocab_size"] // 8)
-        )  # as by a grammar
+    def forward(runner, step, unwatched=ModelRunner.forward):
         with watch:
-            return unwatched(runner, structs.replace(step, chunks=[masked, *step.chunks[1:]]))
+            unwatched(runner, step)
 
-    monkeypatch.setattr(ModelRunner, "launch", launch)
+    def sample(runner, _, unwatched=ModelRunner.sample):
+        with watch:
+            return unwatched(runner, {0: bitmask})
+
+    monkeypatch.setattr(ModelRunner, "forward", forward)
+    monkeypatch.setattr(ModelRunner, "sample", sample)
     meta_engine("qwen3-0.6b", device).run(every_kind_of_request())
-    assert device.replayed_rows and watch.seen > KERNELS
+    assert device.replayed_rows() and set(watch.seen) > KERNELS | {"aten.masked_fill_.Scalar"}
     assert watch.on_host == set()
 
 
 def test_a_decoding_step_is_launched_before_the_one_wait_for_the_last(monkeypatch):
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    Watch(monkeypatch)
     device = MetaDevice(CARDS[90])
     engine = meta_engine("qwen3-0.6b", device)
     engine.scheduler.add(every_kind_of_request()[0])
     for launched in range(1, 5):
         engine.step()
-        assert (len(device.replayed_rows), device.waits) == (launched, launched - 1)
+        assert (len(device.replayed_rows()), device.waits) == (launched, launched - 1)
+
+
+def test_a_mixed_step_launches_no_more_than_a_decoding_step(monkeypatch):
+    watch, device = Watch(monkeypatch), MetaDevice(CARDS[90])
+    engine = meta_engine("qwen3-0.6b", device)
+    device.replay = lambda function, result: watch.note("graph", ()) or result
+
+    def launches():
+        watch.seen.clear()
+        with watch:
+            engine.step()
+        return Counter(watch.seen)
+
+    for seed in range(10):
+        engine.scheduler.add(request(random_prompt(BLOCK_SIZE, seed), 9, Sampling(top_p=0.9)))
+    engine.step()
+    decoding = launches()  # in which each sequence begins a block, as some do in any step of a large batch
+    engine.scheduler.add(request(random_prompt(200), 9, Sampling(top_k=5)))
+    mixed = launches()
+    assert device.replayed_rows()[-2:] == [16, 256]
+    assert mixed <= decoding
+    assert mixed["graph"] == 2 and not KERNELS & set(mixed)
 
 
 @pytest.fixture(scope="module")
@@ -76,30 +110,37 @@ def compiler(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "capability", "dtype"),
-    [
-        *product(["qwen3-0.6b", "llama3-8b", "head-256"], [80, 89, 90], ["bfloat16"]),
-        ("head-80", 90, "float16"),
-        ("head-256", 89, "float32"),
-        ("qwen3-0.6b", 75, "float16"),
-    ],
-)
-def test_every_kernel_compiles_for_the_card_before_serving_begins(compiler, model, capability, dtype):
-    at_start, serving = compiler.submit(compile_and_serve, model, capability, getattr(torch, dtype)).result()
-    assert {cubin.kernel for cubin in at_start} == KERNELS | (set() if model == "llama3-8b" else {"_qk_norm"})
-    assert serving == at_start
-    assert max(cubin.shared_bytes for cubin in at_start) <= SHARED_BYTES[capability]
-    if model != "head-256":
-        assert not any(cubin.stack_bytes for cubin in at_start)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("model", ["qwen3-0.6b", "qwen3-8b"])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+def test_every_kernel_compiles_before_serving_with_no_spills_and_the_cards_best_instructions(
+    compiler, capability, model, mode
+):
+    at_start, serving = compiler.submit(compile_and_serve, model, capability, **MODES[mode]).result()
+    assert {cubin.kernel for cubin in at_start} >= KERNELS | {"_multiply"}
+    assert serving <= at_start
+    for cubin in at_start:
+        assert cubin.shared_bytes <= SHARED_BYTES[capability], cubin
+        assert not cubin.stack_bytes, cubin
+        if cubin.kernel in ("prefill", "decode", "_multiply"):
+            assert any(re.match(r"mma|wgmma\.mma|tcgen05\.mma", name) for name in cubin.loop_instructions), cubin
+            assert cubin.loop_instructions & {"cp.async.16B", "ld.global.v4.b32"}, cubin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (75, "float16")])
-def test_the_int8_kernels_compile_for_the_card_before_serving_begins(compiler, capability, dtype):
-    at_start, serving = compiler.submit(
-        compile_and_serve, "qwen3-0.6b", capability, getattr(torch, dtype), "int8"
-    ).result()
-    products = [cubin for cubin in at_start if cubin.kernel == "_multiply"]
-    assert products and serving == at_start
-    assert all(cubin.shared_bytes <= SHARED_BYTES[capability] and not cubin.stack_bytes for cubin in products)
+@pytest.mark.parametrize(
+    ("model", "capability", "dtype", "quantize"),
+    [
+        ("head-256", 89, torch.bfloat16, "none"),
+        ("head-256", 89, torch.float32, "none"),
+        ("head-80", 90, torch.float16, "none"),
+        ("qwen3-0.6b", 75, torch.float16, "int8"),
+    ],
+)
+def test_other_heads_types_and_cards_compile_before_serving_too(compiler, model, capability, dtype, quantize):
+    at_start, serving = compiler.submit(compile_and_serve, model, capability, dtype=dtype, quantize=quantize).result()
+    assert {cubin.kernel for cubin in at_start} >= KERNELS
+    assert serving <= at_start
+    assert max(cubin.shared_bytes for cubin in at_start) <= SHARED_BYTES[capability]
+    if model != "head-256":
+        assert not any(cubin.stack_bytes for cubin in at_start)

@@ -11,7 +11,8 @@ from tokenyard.bench.gpu import QWEN3_0_6B, make_requests, measure, save_random_
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling
 from tokenyard.protocol.prompt import Prompt, block_hashes
-from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
+from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.ops.cuda.plain_ops import SPARE_BYTES, PlainCudaOps
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 
@@ -23,7 +24,7 @@ def cuda_engine(device):
     def make(folder, dtype=torch.float32, **settings):
         share_bytes = device.held_bytes() + SPARE_BYTES + (256 << 20)  # earlier tests may leave cuBLAS's workspaces
         ops = CudaOps(device, dtype, share_bytes / device.properties.memory_bytes)
-        ops.graph_sizes = (1, 4)
+        ops.graph_sizes = (1, 4, 20)
         return load(EngineSettings(str(folder), **SMALL | settings), ops=ops).engine()
 
     return make
@@ -43,7 +44,7 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, device, cuda_engine, 
     for each in requests:
         assert tokens_of(streams[each.attempt]) == reference_greedy(model, each.prompt.tokens, each.stopping.max_tokens)
     if isinstance(device, HostDevice):
-        assert set(device.replayed_rows) == {1, 4}
+        assert set(device.replayed_rows()) == {1, 4, 20} and set(device.replayed_rows("_sample_plainly")) == {1, 4}
 
 
 @pytest.mark.slow
@@ -65,11 +66,12 @@ def test_half_precision_strays_little_further_than_in_transformers(tmp_path, cud
 
 
 @pytest.mark.slow
-def test_seeded_samples_are_those_of_the_cpu_even_after_preemption(tiny, make_engine, cuda_engine):
+def test_seeded_samples_are_those_of_plain_torch_even_after_preemption(tiny, device, make_engine, cuda_engine):
     sampling = Sampling(seed=7, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={5: 2})
     requests = [request(random_prompt(length, length), 6, sampling) for length in (13, 14, 15)]
     engine = cuda_engine(tiny, kv_cache_memory_bytes=5 * make_engine().block_bytes)
-    streams, expected = engine.run(requests), make_engine().run(requests)
+    plain = load(EngineSettings(str(tiny), **SMALL), ops=PlainCudaOps(device, torch.float32, 1)).engine()
+    streams, expected = engine.run(requests), plain.run(requests)
     assert engine.scheduler.preemptions
     for each in requests:
         assert tokens_of(streams[each.attempt]) == tokens_of(expected[each.attempt])

@@ -1,12 +1,20 @@
+from itertools import pairwise
+
+import numpy as np
 import pytest
 import torch
 
 from tests.worker.ops import reference
-from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for
+from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for, planned
 from tokenyard.protocol.blocks import BLOCK_SIZE
-from tokenyard.worker.ops import AttentionMetadata, AttentionShape
+from tokenyard.worker.ops import AttentionShape
+from tokenyard.worker.ops.arrays import count_up_to
+from tokenyard.worker.ops.cuda import attention as cuda_attention
+from tokenyard.worker.ops.cuda.device import DeviceProperties
 from tokenyard.worker.ops.cuda.ops import CudaOps
-from tokenyard.worker.ops.cuda.tiling import splits_for
+from tokenyard.worker.ops.cuda.tiling import Launcher
+from tokenyard.worker.ops.plain.attention import FP8, PlainAttention, from_cached, to_cached
+from tokenyard.worker.startup.self_check.workloads import AttentionStep
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -36,6 +44,22 @@ def test_a_linear_multiplies_and_gives_back_its_own_rows(ops):
     assert_close(linear(x), reference.linear(x, weight, bias))
     assert torch.equal(linear.embedding(indices), weight[indices])
     assert not linear.embedding(torch.tensor([-1, 37], device=ops.device)).any()
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(7, 37, 19), (130, 140, 100), (1100, 8, 64)])
+def test_a_reproducible_linear_gives_a_row_the_same_bits_in_any_batch(device, half, rows, outputs, inputs):
+    ops = CudaOps(device, half, 1, reproducible=True)
+    x, weight, bias = randn(ops, rows, inputs), randn(ops, outputs, inputs) / 8, randn(ops, outputs)
+    linear = ops.linear(weight, bias)
+    assert_close(y := linear(x), reference.linear(x, weight, bias))
+    assert torch.equal(linear(x[-1:].clone()), y[-1:])
+
+
+@pytest.mark.parametrize("vocab_size", [211, 9001])
+def test_a_reproducible_log_softmax_matches_torchs_with_banned_tokens_too(device, half, vocab_size):
+    logits = 5 * torch.randn(3, vocab_size, device=device.place)
+    logits[1, 5:] = -torch.inf
+    assert_close(CudaOps(device, half, 1, reproducible=True).log_softmax(logits), logits.double().log_softmax(1))
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (19, 37, 19), (70, 40, 100)])
@@ -106,29 +130,92 @@ def last_token_of(ops, kv, shape, length, blocks, window):
     """Random KV goes straight into `blocks`. Gives the kernel's answer for one more token, and the reference's."""
     qkv, unrotated = randn(ops, length, 4 * shape.head_size), torch.zeros(length, 2, shape.head_size // 2)
     unrotated[:, 0] = 1
-    positions = torch.arange(length, dtype=torch.int32, device=ops.device)
-    table = torch.tensor([blocks], dtype=torch.int32, device=ops.device)
-    whole = AttentionMetadata(positions, positions * 0, table[0, positions // BLOCK_SIZE], positions[:2], 0, table)
     kv.keys[0, blocks] = kv.values[0, blocks] = torch.nan
     attention, [layer] = ops.paged_attention(shape), kv.layers
+    whole = planned(ops, attention, range(length), [0] * length, [blocks], [length])
     attention.rotate_and_store(qkv, unrotated.to(ops.device), layer, whole)
-    last = whole._replace(positions=positions[-1:], num_decodes=1)
+    last = planned(ops, attention, [length - 1], [0], [blocks], [1])
     expected = reference.attention(qkv.cpu(), shape, unrotated, window)[-1:]
     return attention.attend(qkv[-1:], layer, last, window), expected
 
 
+def plan_for(attention, chunks):
+    """The tiles and the items of a plan, and its span. A chunk is a number of rows, and a length with them."""
+    counts, ends = np.array(chunks, np.int32).T
+    num_tiles, num_items, _, span, *rest = attention.plan(counts, count_up_to(ends, counts)).tolist()
+    assert 4 + len(rest) <= attention.max_plan_size(counts.sum())
+    pairs = list(pairwise(rest))
+    return pairs[: 2 * num_tiles : 2], pairs[len(rest) - 2 * num_items :: 2], span
+
+
 @pytest.mark.parametrize("window", [1000, 70])
-def test_a_long_context_is_split_across_programs_and_merged(half_ops, device, window):
+def test_a_long_context_is_split_across_programs_and_merged(half_ops, window):
     shape = AttentionShape(2, 1, 64)
-    assert splits_for(1, device.properties) > 150 / 64  # so some parts are empty
-    kv = half_ops.empty_kv(1, 10, 1, 64)
-    assert_close(*last_token_of(half_ops, kv, shape, 150, torch.randperm(10).tolist(), window))
+    assert len(plan_for(half_ops.paged_attention(shape), [(1, 300)])[1]) == 3  # with a window, some are empty
+    kv = half_ops.empty_kv(1, 19, 1, 64)
+    assert_close(*last_token_of(half_ops, kv, shape, 300, torch.randperm(19).tolist(), window))
 
 
-def test_a_batch_that_fills_the_card_is_not_split(half_ops, device):
-    rows = 4 * device.properties.num_sms
-    assert splits_for(rows * 2, device.properties) == 1
-    assert_attends(half_ops, AttentionShape(4, 2, 32), [3] * rows, 1000, chunk_sizes=[1])
+def test_a_batch_of_short_contexts_is_not_split(half_ops, device):
+    rows, shape = 4 * device.properties.num_sms, AttentionShape(4, 2, 32)
+    assert len(plan_for(half_ops.paged_attention(shape), [(1, 3)] * rows)[1]) == rows
+    assert_attends(half_ops, shape, [3] * rows, 1000, chunk_sizes=[1])
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_one_long_context_in_a_large_batch_is_cut_into_spans_like_the_rest(reproducible):
+    h100, shape = DeviceProperties("H100", 90, 132, 80 << 30), AttentionShape(32, 8, 128)
+    attention = cuda_attention.CudaAttention(shape, torch.bfloat16, FP8, h100, reproducible, Launcher())
+    tiles, items, span = plan_for(attention, [(1, 500)] * 127 + [(1, 30_000)])
+    assert (tiles, span) == ([], 512)
+    assert sorted(items) == [(row, 0) for row in range(127)] + [(127, key) for key in range(0, 30_000, 512)]
+
+
+@pytest.mark.parametrize("window", [1000, 150])
+def test_reproducible_attention_gives_a_row_the_same_bits_in_a_tile_and_alone(device, half, monkeypatch, window):
+    monkeypatch.setattr(cuda_attention, "FIXED_SPAN", 128)
+    ops, shape = CudaOps(device, half, 1, reproducible=True), AttentionShape(2, 1, 32)
+    step, attention = AttentionStep.random(ops, shape, [(1, 5), (90, 400)]), ops.paged_attention(shape)
+    together = step.attend(ops, attention, window)
+    assert_close(together, step.attend(ops, PlainAttention(shape), window))
+    for row in (0, 1, 10, 11, 74, 75, 90):  # either side of a tile of keys, and of a span
+        assert torch.equal(step.one_row(row).attend(ops, attention, window)[0], together[row])
+
+
+def test_rows_whose_spans_do_not_fit_are_attended_as_tiles_with_the_same_bits(device, half, monkeypatch):
+    monkeypatch.setattr(cuda_attention, "FIXED_SPAN", 128)
+    ops, shape = CudaOps(device, half, 1, reproducible=True), AttentionShape(2, 1, 32)
+    step = AttentionStep.random(ops, shape, chunks := [(1, 200), (1, 300), (1, 9)])
+    roomy = ops.paged_attention(shape)
+    monkeypatch.setattr(cuda_attention, "_FIXED_SPAN_PARTS", 4)
+    cramped = ops.paged_attention(shape)
+    assert plan_for(cramped, chunks)[0] == [(0, 1)]
+    assert torch.equal(step.attend(ops, cramped), step.attend(ops, roomy))
+
+
+@pytest.mark.parametrize("converts", [False, True], ids=["with integers", "with the card's instructions"])
+def test_attention_reads_an_fp8_cache(device, half, monkeypatch, converts):
+    monkeypatch.setattr(DeviceProperties, "converts_fp8", converts and device.properties.converts_fp8)
+    ops, shape = CudaOps(device, half, 1, FP8), AttentionShape(2, 1, 32)
+    step = AttentionStep.random(ops, shape, [(1, 150), (20, 90)])
+    assert step.kv.keys.itemsize == 1
+    assert_close(step.attend(ops, ops.paged_attention(shape)), step.attend(ops, PlainAttention(shape)))
+
+
+def test_every_float16_is_stored_in_fp8_as_torch_rounds_it_and_read_back_exactly(device):
+    ops, shape = CudaOps(device, torch.float16, 1, FP8), AttentionShape(1, 1, 4096)
+    numbers = torch.arange(1 << 16).short().view(torch.float16).nan_to_num().view(16, 4096).to(ops.device)
+    attention, [kv] = ops.paged_attention(shape), ops.empty_kv(1, 1, 1, 4096).layers
+    metadata = planned(ops, attention, range(16), [0] * 16, [[0]], [16])
+    attention.rotate_and_store(numbers.repeat(1, 3), cos_sin_cache_for(16, 4096).to(ops.device), kv, metadata)
+    assert torch.equal(from_cached(kv.values[0, 0]), from_cached(to_cached(numbers, kv.values)))
+
+    shape, octets = AttentionShape(1, 1, 256), torch.arange(256, device=ops.device).byte()
+    step = AttentionStep.random(ops, shape, [(1, 1)])
+    step.kv.values[0, 0, 0] = octets = octets.where(octets % 128 != 127, 0)  # all but the NaNs
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DeviceProperties, "converts_fp8", False)
+        assert torch.equal(step.attend(ops, ops.paged_attention(shape))[0].float(), from_cached(octets))
 
 
 @pytest.mark.slow

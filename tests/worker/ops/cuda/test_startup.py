@@ -7,7 +7,8 @@ from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.ops.cuda.dry_run import CARDS
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.ops.cuda import choose_dtype
-from tokenyard.worker.ops.cuda.ops import SPARE_BYTES, CudaOps
+from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.ops.cuda.plain_ops import SPARE_BYTES
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 

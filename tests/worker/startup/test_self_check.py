@@ -1,0 +1,137 @@
+"""A worker's start on a card whose kernels are wrong. The card is Triton's interpreter, in a real child process."""
+
+from functools import partial
+
+import pytest
+import torch
+from msgspec import structs
+
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
+from tests.worker.checkpoints import make_checkpoint, reference_greedy, reference_model
+from tests.worker.ops.cuda.devices import HostDevice
+from tests.worker.requests import random_prompt, request, run_one, tokens_of
+from tests.worker.startup import planted
+from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.ops import AttentionShape
+from tokenyard.worker.ops.cuda import ops as cuda_ops
+from tokenyard.worker.startup import devices
+from tokenyard.worker.startup.self_check import verdict
+from tokenyard.worker.startup.self_check.subject import LayerShape, Subject
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+SAMPLING_ONLY = Subject(300, None, "float32")
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "tokenyard" / "self-checks"
+
+
+@pytest.fixture
+def start_on(tmp_path, monkeypatch, make_engine):
+    """Starts a worker's engine with --device cuda, after a self-check on one of the `planted` devices."""
+    folder = make_checkpoint(tmp_path / "model", "qwen3")
+    monkeypatch.setattr(devices, "check_requirements", lambda _: None)
+    monkeypatch.setattr(devices, "read_properties", lambda: HostDevice.properties)
+    monkeypatch.setattr(devices, "Gpu", HostDevice)
+    monkeypatch.setattr(verdict, "_tune", lambda *_: {})
+
+    def start(device, **settings):
+        monkeypatch.setattr(verdict, "get_verdict", partial(verdict.get_verdict, device=f"{planted.__name__}:{device}"))
+        return folder, make_engine(folder, device="cuda", dtype="float32", kv_cache_memory_bytes=1 << 20, **settings)
+
+    return start
+
+
+def get_verdict(subject, device, **options):
+    return verdict.get_verdict(subject, HostDevice.properties, f"{planted.__name__}:{device}", **options)
+
+
+@pytest.mark.slow
+def test_each_faulty_kernel_is_named_and_replaced_and_the_answers_are_right(start_on, monkeypatch, caplog):
+    for name in ("silu_and_mul", "qk_norm", "fused_add_rms_norm"):
+        monkeypatch.setattr(cuda_ops.pointwise, name, None)  # so the worker itself cannot use them either
+    monkeypatch.setattr(HostDevice, "capture", None)
+    folder, engine = start_on("four_faults")
+    assert engine.card.fallbacks == ("fused_add_rms_norm", "graphs", "qk_norm", "silu_and_mul")
+    warnings = {record.args[0]: record.getMessage() for record in caplog.records if "self-check" in record.msg}
+    assert "its process ended with signal 11" in warnings["fused_add_rms_norm"]
+    assert "arange's range must be a power of 2" in warnings["qk_norm"]
+    assert "it differs from plain torch by" in warnings["silu_and_mul"]
+    assert "a replayed step samples other tokens" in warnings["graphs"]
+    prompt = random_prompt(9)
+    assert tokens_of(run_one(engine, request(prompt, 4))) == reference_greedy(reference_model(folder), prompt, 4)
+
+
+@pytest.mark.slow
+def test_bits_that_depend_on_the_batch_stop_a_reproducible_start(start_on):
+    with pytest.raises(SetupError, match=r"failed\. batch_invariance: a request has other logprobs alone[^;]*$"):
+        start_on("rounding_by_batch", reproducible=True)
+
+
+def test_plain_torch_can_be_chosen_outright_and_then_nothing_is_checked(start_on, empty_cache):
+    folder, engine = start_on("none", kernels="torch")
+    prompt = random_prompt(20)
+    assert tokens_of(run_one(engine, request(prompt, 6))) == reference_greedy(reference_model(folder), prompt, 6)
+    assert engine.card.fallbacks == () and not empty_cache.exists()
+
+
+def test_plain_torch_is_refused_with_reproducible(make_engine):
+    with pytest.raises(SetupError, match="--reproducible cannot go with --kernels torch"):
+        make_engine(kernels="torch", reproducible=True)
+
+
+@pytest.mark.slow
+def test_a_pass_is_cached_for_its_card_and_shapes(empty_cache):
+    assert get_verdict(SAMPLING_ONLY, "sound").results == {"sample": None}
+    assert get_verdict(SAMPLING_ONLY, "none").results == {"sample": None}
+    with pytest.raises(SetupError, match="could not start: its process ended with status 1: AttributeError"):
+        get_verdict(structs.replace(SAMPLING_ONLY, vocab_size=301), "none")
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """Stands in for the child's work. Notes each task, and fails the checks that are in `failing`."""
+
+    class Children(list):
+        failing = ()
+
+    tasks = Children()
+    monkeypatch.setattr(verdict, "_tune", lambda *_: tasks.append("tune") or {"decode attention": {"KEYS": 32}})
+    monkeypatch.setattr(verdict, "_check", lambda *_: tasks.append("check") or dict.fromkeys(tasks.failing, "wrong"))
+    return tasks
+
+
+def test_a_later_start_tunes_nothing_and_checks_again_only_after_a_failure(children):
+    children.failing = ["sample"]
+    first = get_verdict(SAMPLING_ONLY, "none")
+    children.failing = []
+    second, third = get_verdict(SAMPLING_ONLY, "none"), get_verdict(SAMPLING_ONLY, "none")
+    assert children == ["tune", "check", "check"]
+    assert (first.failures, second.failures, third) == ({"sample": "wrong"}, {}, second)
+    assert first.tilings == third.tilings == {"decode attention": {"KEYS": 32}}
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:-3], lambda text: text.replace('"version":1', '"version":2')])
+def test_a_damaged_or_newer_verdict_is_made_again(children, empty_cache, damage):
+    expected, [path] = get_verdict(SAMPLING_ONLY, "none"), empty_cache.iterdir()
+    path.write_text(damage(path.read_text()))
+    assert get_verdict(SAMPLING_ONLY, "none") == get_verdict(SAMPLING_ONLY, "none") == expected
+    assert children == ["tune", "check"] * 2
+
+
+@pytest.mark.slow
+def test_tuning_is_stopped_at_its_limit_even_inside_a_kernel(monkeypatch):
+    monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 3)
+    subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
+    assert verdict._tune(subject, f"{planted.__name__}:EndlessTiming") == {}
+
+
+@pytest.mark.slow
+def test_the_child_tunes_each_kernel_of_a_model(monkeypatch):
+    monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 600)
+    subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
+    assert set(verdict._tune(subject, f"{planted.__name__}:sound")) == {"decode attention", "prefill attention"}

@@ -1,0 +1,37 @@
+"""What a runner needs of a model."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from ..engine.step import SchedulerOutput
+from ..kv_cache.manager import BlockIds
+from ..ops import Ops
+from ..ops.arrays import Ints
+from .input_batch import ChunkArrays
+
+
+class ModelBackend(Protocol):
+    """A model with the KV of its sequences: `NativeBackend` or `TransformersBackend`."""
+
+    ops: Ops
+    vocab_size: int
+    lookahead: int  # see `Runner`
+    block_bytes: int
+    hidden: Tensor
+    """The latest forward pass's rows: one for each chunk's last token at least, and all if it wants prompt logprobs."""
+    latest_tokens: Tensor
+    """Each request's last sampled token, and a spare. With a `lookahead`, a step reads it before the host has."""
+    sampling_graph_sizes: tuple[int, ...]
+    """The numbers of rows at which `logits` and sampling may be captured. If there are any, `hidden` never moves."""
+
+    def forward(self, step: SchedulerOutput, batch: ChunkArrays) -> Ints:
+        """Runs the model on the step's chunks, and returns where the rows of each end in `hidden`."""
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """Rows of `hidden` -> [rows, vocab_size], contiguous"""
+
+    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]: ...
+
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None: ...
