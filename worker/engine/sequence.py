@@ -89,11 +89,11 @@ class Sequence:
             return Delta(attempt, position, [], None, FinishReason.ERROR, report, fault=self._grammar.error)
         if len(accepted) > 1:
             count = next((place for place, token in enumerate(accepted, 1) if token in self._endings), len(accepted))
-            accepted, logprobs = accepted[:count], logprobs and logprobs[:count]
+            accepted = accepted[:count]
             self.num_computed_tokens += count - 1  # all but the last were draft tokens, whose KV the step has computed
         tokens += accepted
         if (length := len(tokens)) >= self._next_hashed_length:
             self.block_hashes += block_hashes(self.request.prompt, self._card, self.output_tokens, self.block_hashes)
             self._next_hashed_length = (len(self.block_hashes) + 1) * self._card.block_size
         finish = self._endings.get(tokens[-1]) or (FinishReason.LENGTH if length >= self._max_tokens else None)
-        return Delta(attempt, position, accepted, logprobs, finish, report)
+        return Delta(attempt, position, accepted, logprobs and logprobs[: len(accepted)], finish, report)
