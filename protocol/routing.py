@@ -1,6 +1,6 @@
 """The messages to and from the router. Its state is soft: workers and frontends keep repeating all that it knows."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
@@ -12,6 +12,9 @@ WorkerId: TypeAlias = str
 Role: TypeAlias = Literal["both", "prefill", "decode"]
 Disaggregate: TypeAlias = Literal["auto", "always", "never"]  # when a prefill worker makes the first token
 State: TypeAlias = Literal["starting", "ready", "draining"]
+Tier: TypeAlias = Literal["host", "disk"]  # where a worker keeps blocks beyond its pool, the quickest first
+
+TIERS: tuple[Tier, ...] = get_args(Tier)
 
 HEARTBEAT_S = 1.0
 """The longest that a live process goes without a `Load`, a `Subscribe` or a `Ping`."""
@@ -54,6 +57,7 @@ class Rates(Struct, frozen=True):
     prefill_tokens_per_s: float | None = None
     decode_step_s: float | None = None  # of a step that only decodes
     fetch_tokens_per_s: float | None = None  # of KV arriving from peers
+    tier_tokens_per_s: dict[Tier, float] = {}  # of KV loaded into the pool, for each tier that has been measured
 
 
 # From workers.
@@ -64,17 +68,19 @@ class Hello(Struct, frozen=True, tag=True):
 
     worker: WorkerInfo
     occupancy: Occupancy
-    blocks: list[BlockHash]
-    event_number: int  # of the last `CacheEvents` that `blocks` includes
+    blocks: list[BlockHash]  # in its pool
+    event_number: int  # of the last `CacheEvents` that the snapshot includes
+    tier_blocks: dict[Tier, list[BlockHash]] = {}  # what each tier holds, whether or not the pool does too
 
 
 class CacheEvents(Struct, frozen=True, tag=True):
-    """The net change to a worker's cache: no hash is in both lists."""
+    """The net change to a worker's pool, or to one of its tiers: no hash is in both lists."""
 
     worker: WorkerId
-    number: int  # one more than the last
+    number: int  # one more than the last, of the pool or of any tier
     stored: list[BlockHash]
     removed: list[BlockHash]
+    tier: Tier | None = None  # None for the pool
 
 
 class Load(Struct, frozen=True, tag=True):

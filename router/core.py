@@ -7,7 +7,7 @@ import numpy as np
 
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId, WorkerInfo
 from .demand import Demand
-from .index import CacheIndex
+from .index import TieredIndex
 from .load_tracker import LoadTracker
 from .policy import Policy, RoutingContext, least_delay
 from .registry import WorkerRegistry
@@ -24,7 +24,7 @@ class Router:
         self._policy = policy
         self._registry = WorkerRegistry()
         self._table = WorkerTable()
-        self._cache = CacheIndex()
+        self._cache = TieredIndex()
         self._tracker = LoadTracker(self._table)
         self._demand: defaultdict[str, Demand] = defaultdict(Demand)  # by model
 
@@ -46,7 +46,9 @@ class Router:
         self._registry.register(hello, now_s)
         row = self._table.upsert(info)
         self._cache.forget(row)
-        self._cache.update(row, hello.blocks, removed=[])
+        self._cache.update(row, None, hello.blocks, removed=[])
+        for tier, blocks in hello.tier_blocks.items():
+            self._cache.update(row, tier, blocks, removed=[])
         self._tracker.report(row, hello.occupancy)
 
     def update(self, message: CacheEvents | Load, now_s: float) -> Resync | None:
@@ -54,8 +56,8 @@ class Router:
         in_sequence = self._registry.observe(message, now_s)
         if (row := self._table.rows.get(message.worker)) is not None:
             match message:
-                case CacheEvents(_, _, stored, removed) if in_sequence:
-                    self._cache.update(row, stored, removed)
+                case CacheEvents(_, _, stored, removed, tier) if in_sequence:
+                    self._cache.update(row, tier, stored, removed)
                 case Load():  # valid even if cache events before it were lost
                     self._tracker.reconcile(row, message, now_s)
                     self._table.set_rates(row, message.rates)

@@ -2,16 +2,20 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce
+from typing import TypeAlias
 
 import numpy as np
 
 from ..protocol.blocks import BlockHash
+from ..protocol.routing import TIERS, Tier
 from .table import Column, Row
 
 STRIDE = 16
 """How many blocks a match skips at a time. In a large index, each lookup is a miss in the processor's cache."""
+
+_Holders: TypeAlias = Callable[[BlockHash], int]
 
 
 class BlockIndex:
@@ -40,30 +44,13 @@ class BlockIndex:
             if (mask := shards[block[-1]].pop(block, bit)) != bit:
                 shards[block[-1]][block] = mask & ~bit
 
-    def match(self, blocks: Sequence[BlockHash], rows: int) -> Column:
-        """For each of the table's `rows`, how many of the leading `blocks` its worker has.
+    def holders(self, block: BlockHash) -> int:
+        """The mask of the workers that hold a block."""
+        return self._shards[block[-1]].get(block, 0)
 
-        Workers evict a prefix from its end, so one that has a block nearly always has those before it. A gap inside
-        a stride can go unseen, and then costs a recompute.
-        """
-        shards = self._shards
-        if not blocks or blocks[0] not in shards[blocks[0][-1]]:
-            return np.zeros(rows)
-        unbroken = (1 << rows) - 1  # the workers that have every block so far
-        leaps: list[int] = []  # that mask, for each stride that none of them drops out in
-        steps: list[int] = []  # and for each block of the other strides
-        for start in range(0, len(blocks), STRIDE):
-            stride = blocks[start : start + STRIDE]
-            if len(stride) == STRIDE and unbroken & shards[stride[-1][-1]].get(stride[-1], 0) == unbroken:
-                leaps.append(unbroken)
-                continue
-            for block in stride:
-                steps.append(unbroken := unbroken & shards[block[-1]].get(block, 0))
-                if not unbroken:
-                    break
-            if not unbroken:
-                break
-        return STRIDE * _count_bits(leaps, rows) + _count_bits(steps, rows)
+    def match(self, blocks: Sequence[BlockHash], rows: int) -> Column:
+        """For each of the table's `rows`, how many of the leading `blocks` its worker has."""
+        return _match(self.holders, blocks, rows)
 
 
 class CacheIndex(BlockIndex):
@@ -84,6 +71,68 @@ class CacheIndex(BlockIndex):
 
     def forget(self, row: Row) -> None:
         self.remove(row, self._held.pop(row, ()))
+
+
+class TieredIndex:
+    """A `CacheIndex` of the workers' pools, and one for each kind of tier that any worker has reported."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[Tier | None, CacheIndex] = {None: CacheIndex()}  # None stands for the pool
+
+    def update(self, row: Row, tier: Tier | None, stored: list[BlockHash], removed: list[BlockHash]) -> None:
+        if tier not in self._indexes:
+            self._indexes[tier] = CacheIndex()
+        self._indexes[tier].update(row, stored, removed)
+
+    def forget(self, row: Row) -> None:
+        for index in self._indexes.values():
+            index.forget(row)
+
+    def match(self, blocks: Sequence[BlockHash], rows: int) -> Column:
+        """For each of the table's `rows`, how many of the leading `blocks` are in its worker's pool."""
+        return self._indexes[None].match(blocks, rows)
+
+    def match_tiers(self, blocks: Sequence[BlockHash], rows: int) -> dict[Tier, Column]:
+        """For each tier, quickest first, how many leading `blocks` a worker has in it, a quicker tier or its pool.
+
+        A prefix may begin in the pool and go on in a tier, since each evicts by itself.
+        """
+        holders: _Holders = self._indexes[None].holders
+        matches: dict[Tier, Column] = {}
+        for tier in TIERS:
+            if tier in self._indexes:
+                holders = _either(holders, self._indexes[tier].holders)
+                matches[tier] = _match(holders, blocks, rows)
+        return matches
+
+
+def _either(first: _Holders, second: _Holders) -> _Holders:
+    return lambda block: first(block) | second(block)
+
+
+def _match(holders: _Holders, blocks: Sequence[BlockHash], rows: int) -> Column:
+    """For each of the table's `rows`, how many of the leading `blocks` have its worker among their `holders`.
+
+    Workers evict a prefix from its end, so one that has a block nearly always has those before it. A gap inside a
+    stride can go unseen, and then costs a recompute.
+    """
+    if not blocks or not holders(blocks[0]):
+        return np.zeros(rows)
+    unbroken = (1 << rows) - 1  # the workers that have every block so far
+    leaps: list[int] = []  # that mask, for each stride that none of them drops out in
+    steps: list[int] = []  # and for each block of the other strides
+    for start in range(0, len(blocks), STRIDE):
+        stride = blocks[start : start + STRIDE]
+        if len(stride) == STRIDE and unbroken & holders(stride[-1]) == unbroken:
+            leaps.append(unbroken)
+            continue
+        for block in stride:
+            steps.append(unbroken := unbroken & holders(block))
+            if not unbroken:
+                break
+        if not unbroken:
+            break
+    return STRIDE * _count_bits(leaps, rows) + _count_bits(steps, rows)
 
 
 @cache  # so that all the blocks held by this worker alone share one int object

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from tokenyard.router.index import STRIDE, CacheIndex
+from tokenyard.router.index import STRIDE, CacheIndex, TieredIndex
 
 ROWS = 17
 rows = st.sampled_from([0, 1, 7, 8, 16])
@@ -63,3 +63,18 @@ def test_blocks_after_a_gap_of_a_stride_count_for_nothing():
     index, blocks = CacheIndex(), blocks_of(b"a" * 100)
     index.update(0, blocks, removed=blocks[21 : 21 + STRIDE])
     assert index.match(blocks, 1).tolist() == [21]
+
+
+def test_a_prefix_goes_on_from_the_pool_through_each_tier():
+    index, blocks = TieredIndex(), blocks_of(b"a" * 100)
+    index.update(0, "disk", blocks[50:90], [])
+    index.update(0, "host", blocks[20:50], [])
+    index.update(0, None, blocks[:20], [])
+    index.update(1, "host", blocks[20:], [])
+    assert index.match(blocks, 2).tolist() == [20, 0]
+    assert [(tier, each.tolist()) for tier, each in index.match_tiers(blocks, 2).items()] == [
+        ("host", [50, 0]),
+        ("disk", [90, 0]),
+    ]
+    index.forget(0)
+    assert index.match_tiers(blocks, 2)["disk"].tolist() == [0, 0]

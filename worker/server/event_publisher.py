@@ -1,10 +1,13 @@
 """Tells the router of a worker's state, load and cache."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 from msgspec import structs
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
-from ...protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, WorkerInfo
+from ...protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, Tier, WorkerInfo
 from ...protocol.sockets.dialer import Dialer
 from ..engine.report import Report
 
@@ -17,8 +20,8 @@ class EventPublisher:
         self._occupancy = Occupancy()
         self._prefilling: list[AttemptId] = []
         self._rates = Rates()
-        self._blocks: set[BlockHash] = set()
-        self._unpublished: dict[BlockHash, bool] = {}  # whether each is cached now
+        self._blocks: defaultdict[Tier | None, set[BlockHash]] = defaultdict(set)  # None stands for the pool
+        self._unpublished: defaultdict[Tier | None, dict[BlockHash, bool]] = defaultdict(dict)  # True if held now
         self._event_number = 0
         self._router: Dialer[Resync] = Dialer(router_address, Resync, lambda _: self.send_snapshot())
         self.send_snapshot()
@@ -26,13 +29,19 @@ class EventPublisher:
     def send_snapshot(self, **changes: object) -> None:
         """Sends a snapshot, after any changes to the worker's `WorkerInfo`."""
         self._info = structs.replace(self._info, **changes)
-        self._router.send(Hello(self._info, self._occupancy, list(self._blocks), self._event_number))
+        tiers = {tier: list(blocks) for tier, blocks in self._blocks.items() if tier}
+        self._router.send(Hello(self._info, self._occupancy, list(self._blocks[None]), self._event_number, tiers))
+
+    def record_blocks(self, tier: Tier | None, stored: Collection[BlockHash], removed: Collection[BlockHash]) -> None:
+        """Notes a change to a tier, or with None to the pool. It goes out with the next update or heartbeat."""
+        if stored or removed:
+            self._blocks[tier].update(stored)
+            self._blocks[tier].difference_update(removed)
+            self._unpublished[tier] |= dict.fromkeys(stored, True) | dict.fromkeys(removed, False)
 
     def publish(self, report: Report, rates: Rates) -> None:
         """Sends an update if the queues have changed. Blocks that decoding fills wait for the next update."""
-        self._blocks.update(report.stored)
-        self._blocks.difference_update(report.removed)
-        self._unpublished |= dict.fromkeys(report.stored, True) | dict.fromkeys(report.removed, False)
+        self.record_blocks(None, report.stored, report.removed)
         changed = _queues(report.occupancy) != _queues(self._occupancy) or report.prefilling != self._prefilling
         self._occupancy, self._prefilling, self._rates = report.occupancy, report.prefilling, rates
         if changed or report.arrived:
@@ -45,11 +54,11 @@ class EventPublisher:
         self._router.close()
 
     def _send_load(self, arrived: list[AttemptId]) -> None:
-        if changes := self._unpublished:
-            self._unpublished = {}
+        for tier, changes in self._unpublished.items():
             self._event_number += 1
             stored, removed = ([block for block in changes if changes[block] is cached] for cached in (True, False))
-            self._router.post(CacheEvents(self._info.id, self._event_number, stored, removed))
+            self._router.post(CacheEvents(self._info.id, self._event_number, stored, removed, tier))
+        self._unpublished.clear()
         load = Load(self._info.id, self._occupancy, self._event_number, arrived, self._prefilling, self._rates)
         self._router.send(load)
 
