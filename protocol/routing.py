@@ -54,10 +54,12 @@ class Occupancy(Struct, frozen=True):
 class Rates(Struct, frozen=True):
     """A worker's recent speeds, as it has measured them. Each is None until the worker has done that kind of work."""
 
-    prefill_tokens_per_s: float | None = None
+    prefill_tokens_per_s: float | None = None  # beyond `prefill_fixed_s`
     decode_step_s: float | None = None  # of a step that only decodes
     fetch_tokens_per_s: float | None = None  # of KV arriving from peers
     tier_tokens_per_s: dict[Tier, float] = {}  # of KV loaded into the pool, for each tier that has been measured
+    prefill_fixed_s: float = 0.0  # what a prompt takes however short it is
+    unreachable: list[str] = []  # the `blocks_address` of each peer that has lately failed to answer a fetch
 
 
 # From workers.
@@ -121,6 +123,7 @@ class Route(Struct, frozen=True, tag=True):
     resuming: bool = False  # some tokens are generated, so there is no first token left for a prefill worker to make
     may_stay: bool = False  # it is still streaming from `source`, which is the answer if no other can run it at once
     request_id: str = ""  # for logs
+    context_tokens: int = 0  # the least `max_model_len` of a worker that may take it
 
 
 # To frontends.

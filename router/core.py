@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, WorkerId, WorkerInfo
+from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, Tier, WorkerId, WorkerInfo
 from .demand import Demand
 from .index import TieredIndex
 from .load_tracker import LoadTracker
@@ -92,9 +92,11 @@ class Router:
         for worker in route.avoid:
             if worker in table.rows:
                 usable[table.rows[worker]] = False
-        candidates = usable & table.ready
+        candidates = usable & table.ready & (table.max_model_len >= route.context_tokens)
         if route.may_stay:  # a live stream moves only where it can run at once, since a queue would pause it
             candidates &= (table.free_slots >= route.choices) & (table.free_tokens >= route.tokens)
+            if route.source in table.rows and not table.is_prefill[table.rows[route.source]]:
+                candidates &= ~table.is_prefill
         if not count_true(candidates):
             return None
         # A worker holds blocks of its own key only, so at most one of the chains matches it.
@@ -108,7 +110,13 @@ class Router:
         expected = np.maximum(cached, reserved * table.reuses_prefixes)
         hot = self._hot_blocks(route, candidates, cached, expected)
         size = table.block_size
-        return RoutingContext(route, table, candidates, source, cached * size, expected * size, hot * size)
+        tiers = {tier: blocks * size for tier, blocks in self._tier_blocks(route).items()}
+        return RoutingContext(route, table, candidates, source, cached * size, expected * size, hot * size, tiers)
+
+    def _tier_blocks(self, route: Route) -> dict[Tier, Column]:
+        """For each tier, how many of the request's blocks each worker has in it, a quicker tier or its pool."""
+        matches = [self._cache.match_tiers(chain, len(self._table)) for chain in route.blocks.values()]
+        return {tier: reduce(np.maximum, (each[tier] for each in matches)) for tier in matches[0]}
 
     def _hot_blocks(self, route: Route, candidates: Mask, cached: Column, expected: Column) -> int:
         """Records demand for the longest cached prefix. Returns its blocks if too few workers hold it, or else 0."""

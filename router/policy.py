@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from msgspec import Struct, structs
 
-from ..protocol.routing import Disaggregate, Route
+from ..protocol.routing import Disaggregate, Route, Tier
 from .load_tracker import KVFetch
 from .table import Column, Mask, Row, WorkerTable, count_true, greatest, least
 
@@ -17,7 +17,7 @@ Without a floor, a cached prefix would attract any number of requests, though de
 """
 
 UNTRIED_LINK_SPEEDUP = 2
-"""A worker with no measured fetch rate is assumed to fetch this many times as fast as it prefills, so it tries."""
+"""A link or a tier with no measured rate is assumed to be this many times as fast as prefill, so that it is tried."""
 
 
 class RoutingContext(Struct, frozen=True):
@@ -30,13 +30,14 @@ class RoutingContext(Struct, frozen=True):
     cached_tokens: Column  # how many of the request's tokens each worker has cached
     expected_tokens: Column  # the same, once each has computed the prompts in its queue
     hot_tokens: Column  # the length of its prefix, if that is so much in demand that more workers should have it
+    tier_tokens: dict[Tier, Column]  # like `cached_tokens`, counting this tier and the quicker ones too
 
 
 class Decision(Struct, frozen=True):
     """A policy's output: the worker for a request, the KV that it should fetch, and whether it only prefills."""
 
     worker: Row
-    uncached_tokens: int  # what the request adds to that worker's queue, be it computed or fetched
+    uncached_tokens: int  # what the request adds to that worker's queue, be it computed, loaded or fetched
     fetch: KVFetch | None = None
     prefill_only: bool = False
 
@@ -52,11 +53,13 @@ def least_delay(context: RoutingContext, disaggregate: Disaggregate = "auto") ->
     decoders, prefillers = candidates & ~workers.is_prefill, candidates & workers.is_prefill
     if not count_true(decoders):
         return costs.best(prefillers)
+    if context.source is not None and count_true(in_reach := decoders & workers.can_fetch_from(context.source)):
+        decoders = in_reach
     local = costs.best(decoders)
     if disaggregate == "never" or context.route.resuming or not count_true(prefillers):
         return local
     # A handover is never refused. So if the decode worker is full, the request goes there now, to be refused.
-    prefillers &= workers.serves_kv & workers.kv_compatible(local.worker) & ~workers.full
+    prefillers &= workers.lenders_to(local.worker) & ~workers.full
     if workers.full[local.worker] or not count_true(prefillers):
         return local
     remote = structs.replace(costs.best(prefillers), prefill_only=True)
@@ -83,16 +86,18 @@ class _Costs:
     def __init__(self, context: RoutingContext) -> None:
         self._workers = workers = context.workers
         self._uncached = context.route.tokens - context.expected_tokens
-        self._peer, self._fetches, self._fetched, self._fetching = _plan_fetches(context)
+        held, loading = _plan_loads(context)
+        self._peer, self._fetches, self._fetched, fetching = _plan_fetches(context, held)
+        self._moving = loading + fetching
         longest = greatest(context.cached_tokens[context.candidates])
-        self._computed = self._uncached - self._fetched
+        self._computed = context.route.tokens - held - self._fetched
         # Queued tokens that are the request's own prefix do not count as others' work. Waiting for them is a cost
         # only where another worker has them cached already.
         coming = np.minimum(context.expected_tokens - context.cached_tokens, workers.queued_tokens)
         self._ahead = workers.queued_tokens - coming
         self._needless_wait = np.minimum(longest - context.cached_tokens, coming)
         # Copying a hot prefix benefits later requests, so its cost does not count against this request.
-        self._own = np.minimum(self._fetching + self._computed, context.route.tokens - context.hot_tokens)
+        self._own = np.minimum(self._moving + self._computed, context.route.tokens - context.hot_tokens)
 
     def best(self, among: Mask) -> Decision:
         """Picks the worker with the lowest (tokens until first token) x (requests + 1), preferring those with room."""
@@ -110,12 +115,30 @@ class _Costs:
     def delay_s(self, row: Row) -> float:
         """The request's wait for its first token on a worker, plus the delay that its prefill causes others there."""
         workers = self._workers
-        tokens = self._ahead[row] + self._fetching[row] + self._computed[row] * (workers.requests[row] + 1)
-        return float(tokens / workers.prefill_tokens_per_s[row])
+        tokens = self._ahead[row] + self._moving[row] + self._computed[row] * (workers.requests[row] + 1)
+        return float(workers.prefill_fixed_s[row] + tokens / workers.prefill_tokens_per_s[row])
 
 
-def _plan_fetches(context: RoutingContext) -> tuple[Row | None, Mask, Column, Column]:
-    """Picks the peer from which a request's KV would be fetched.
+def _plan_loads(context: RoutingContext) -> tuple[Column, Column]:
+    """Works out what each worker would load from its tiers. It stops at one that is slower than its prefill.
+
+    Returns, for each worker: how many of the request's tokens it would then hold, and how many tokens it could prefill
+    in the time that the loads take.
+    """
+    workers, held = context.workers, context.expected_tokens
+    loading, pays = np.zeros(len(workers)), context.candidates
+    for tier, tokens in context.tier_tokens.items():
+        speedup = workers.tier_tokens_per_s[tier] / workers.prefill_tokens_per_s
+        speedup[np.isnan(speedup)] = UNTRIED_LINK_SPEEDUP
+        further = np.maximum(tokens - held, 0)
+        pays = pays & ((speedup > 1) | (further == 0))
+        loaded = further * pays
+        held, loading = held + loaded, loading + loaded / speedup
+    return held, loading
+
+
+def _plan_fetches(context: RoutingContext, held: Column) -> tuple[Row | None, Mask, Column, Column]:
+    """Picks the peer from which a request's KV would be fetched, beyond the tokens that each worker has `held`.
 
     Returns that peer and, for each worker: whether it would fetch, how many tokens it would fetch, and how many tokens
     it could prefill in the same time.
@@ -126,10 +149,10 @@ def _plan_fetches(context: RoutingContext) -> tuple[Row | None, Mask, Column, Co
             nothing = np.zeros(len(workers))
             return None, nothing.astype(bool), nothing, nothing
         peer = lowest(holders, -context.cached_tokens, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
-    lacking = np.maximum(context.cached_tokens[peer] - context.expected_tokens, 0)
+    lacking = np.maximum(context.cached_tokens[peer] - held, 0)
     fetching = _fetch_s(workers, lacking, peer) * workers.prefill_tokens_per_s
     # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
-    fetches = workers.kv_compatible(peer) & ((fetching < lacking) | (peer == context.source))
+    fetches = workers.can_fetch_from(peer) & ((fetching < lacking) | (peer == context.source))
     fetches[peer] = False
     return peer, fetches, lacking * fetches, np.fmin(fetching, lacking) * fetches
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..protocol.routing import Occupancy, Rates, WorkerId, WorkerInfo
+from ..protocol.routing import TIERS, Occupancy, Rates, WorkerId, WorkerInfo
 
 Row: TypeAlias = int
 Column: TypeAlias = NDArray[np.float64]
@@ -46,6 +46,7 @@ class WorkerTable:
         self.reuses_prefixes = np.empty(0, bool)  # a prefix that it has computed saves it work
         self.serves_kv = np.empty(0, bool)  # it answers fetches
         self.block_size = np.empty(0)
+        self.max_model_len = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
         self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
         self.full = np.empty(0, bool)  # it would refuse a new request
@@ -54,8 +55,12 @@ class WorkerTable:
         self.outgoing_tokens = np.empty(0)  # of KV that others may be fetching from it now
         self.last_placement = np.empty(0)  # higher is more recent
         self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that no fetch or handover seems to pay
+        self.prefill_fixed_s = np.empty(0)
         self.decode_step_s = np.empty(0)
         self.fetch_tokens_per_s = np.empty(0)  # NaN until measured
+        self.tier_tokens_per_s = {tier: np.empty(0) for tier in TIERS}  # NaN until measured
+        self._blocks_address = np.empty(0, object)
+        self._unreachable: dict[Row, list[str]] = {}  # only of the workers that report such peers
         self._slots = np.empty(0)
         self._max_waiting = np.empty(0)
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
@@ -75,6 +80,21 @@ class WorkerTable:
         kv_compatible: Mask = self._kv_key_hash == self._kv_key_hash[row]
         return kv_compatible
 
+    def can_fetch_from(self, peer: Row) -> Mask:
+        """A mask of the workers that can use the KV of the worker in `peer`, and have not found it unreachable."""
+        able, address = self.kv_compatible(peer), self._blocks_address[peer]
+        for row, addresses in self._unreachable.items():
+            if address in addresses:
+                able[row] = False
+        return able
+
+    def lenders_to(self, row: Row) -> Mask:
+        """A mask of the workers from which the worker in `row` can fetch."""
+        lenders = self.serves_kv & self.kv_compatible(row)
+        for address in self._unreachable.get(row, ()):
+            lenders &= self._blocks_address != address
+        return lenders
+
     def upsert(self, info: WorkerInfo) -> Row:
         """Writes a worker's description into its row, taking a free row if the worker is new. Returns the row."""
         if info.id not in self.rows:
@@ -87,7 +107,9 @@ class WorkerTable:
         self.is_prefill[row] = info.role == "prefill"
         self.reuses_prefixes[row] = card is not None and card.shares_blocks
         self.serves_kv[row] = self.reuses_prefixes[row] and info.blocks_address is not None
+        self._blocks_address[row] = info.blocks_address
         self.block_size[row] = card.block_size if card else 0
+        self.max_model_len[row] = card.max_model_len if card else 0
         self._slots[row] = card.max_num_seqs if card else 0
         self._max_waiting[row] = info.max_waiting or math.inf
         return row
@@ -95,6 +117,7 @@ class WorkerTable:
     def remove(self, worker: WorkerId) -> None:
         row = self.rows.pop(worker)
         self.worker[row], self.ready[row] = None, False
+        self._unreachable.pop(row, None)
 
     def set_load(self, row: Row, reported: Occupancy, reserved_requests: int, reserved_tokens: int) -> None:
         self.requests[row] = requests = reported.running + reported.waiting + reserved_requests
@@ -107,8 +130,15 @@ class WorkerTable:
 
     def set_rates(self, row: Row, rates: Rates) -> None:
         self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan
+        self.prefill_fixed_s[row] = rates.prefill_fixed_s
         self.decode_step_s[row] = rates.decode_step_s or 0
         self.fetch_tokens_per_s[row] = rates.fetch_tokens_per_s or math.nan
+        for tier, column in self.tier_tokens_per_s.items():
+            column[row] = rates.tier_tokens_per_s.get(tier) or math.nan
+        if rates.unreachable:
+            self._unreachable[row] = rates.unreachable
+        else:
+            self._unreachable.pop(row, None)
 
     def _free_row(self) -> Row:
         """Returns a cleared row with no worker, and grows every column by one if there is none."""
@@ -116,6 +146,7 @@ class WorkerTable:
             for name, column in vars(self).items():
                 if isinstance(column, np.ndarray):
                     setattr(self, name, np.append(column, np.zeros(1, column.dtype)))
+            self.tier_tokens_per_s = {tier: np.append(column, 0) for tier, column in self.tier_tokens_per_s.items()}
             self.worker[-1] = None
         row: Row = self.worker.tolist().index(None)
         self.outgoing_tokens[row] = self.last_placement[row] = 0

@@ -52,6 +52,8 @@ def replay(
     kv_bytes_per_token: Annotated[int, _figure("What a fetch moves.")] = _TIMING.kv_bytes_per_token,
     max_num_seqs: Annotated[int, _figure("Sequences that a worker runs at once.")] = _SETUP.max_sequences,
     max_num_batched_tokens: Annotated[int, _figure("Tokens in a step.")] = _SETUP.max_step_tokens,
+    host_kv_tokens: Annotated[int, _figure("Tokens in a worker's host tier.", _not_negative)] = _SETUP.host_tokens,
+    host_gb_per_s: Annotated[float, _figure("The speed of loads from it.")] = _SETUP.host_bytes_per_s / 1e9,
 ) -> None:
     """Compare routing policies on a trace, with simulated workers in virtual time.
 
@@ -72,7 +74,8 @@ def replay(
         check_writable(plot or unused_name(_PLOT))
     times = step_ms / 1e3, context_token_ns / 1e9
     timing = Timing(kv_tokens, prefill_tokens_per_s, *times, fetch_gb_per_s * 1e9, kv_bytes_per_token)
-    setup = Setup(workers, prefill_workers, disaggregate, speed, timing, max_num_seqs, max_num_batched_tokens)
+    sizes = max_num_seqs, max_num_batched_tokens, host_kv_tokens
+    setup = Setup(workers, prefill_workers, disaggregate, speed, timing, *sizes, host_gb_per_s * 1e9)
     requests = read_trace(trace, block_size, kv_tokens)
 
     results = {}

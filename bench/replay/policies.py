@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ def dynamo(load: DynamoLoad, context: RoutingContext) -> Decision:
     """Dynamo's policy: the worker with the fewest prefill blocks + decode blocks, this request's included."""
     (chain,) = context.route.blocks.values()
     route, blocks, rows = context.route, set(chain), range(len(context.workers))
-    prefill_tokens = np.array([load.prefill_tokens[row] for row in rows]) + route.tokens - context.cached_tokens
+    prefill_tokens = np.array([load.prefill_tokens[row] for row in rows]) + route.tokens - _held_tokens(context)
     decode_blocks = [load.blocks_with(row, blocks) for row in rows]
     decision = _lowest_cost(context, prefill_tokens / context.workers.block_size + decode_blocks)
     load.open(route, decision)
@@ -70,7 +70,12 @@ def dynamo(load: DynamoLoad, context: RoutingContext) -> Decision:
 
 def _lowest_cost(context: RoutingContext, cost: Column) -> Decision:
     row = lowest(context.candidates, cost, context.workers.last_placement)
-    return Decision(row, context.route.tokens - int(context.cached_tokens[row]))
+    return Decision(row, context.route.tokens - int(_held_tokens(context)[row]))
+
+
+def _held_tokens(context: RoutingContext) -> Column:
+    """How many of the request's tokens each worker has, in its pool or in any tier."""
+    return reduce(np.maximum, context.tier_tokens.values(), context.cached_tokens)
 
 
 POLICIES: dict[PolicyName, Callable[[DynamoLoad, Disaggregate], Policy]] = {

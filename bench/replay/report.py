@@ -16,9 +16,10 @@ _COLUMNS = {
 
 def describe(name: str, trace: Trace, setup: Setup) -> str:
     prefill = f" and {setup.prefill_workers} for prefill" if setup.prefill_workers else ""
+    host = f", each with {setup.host_tokens:,} tokens in host memory" if setup.host_tokens else ""
     return (
         f"{name}: {len(trace.requests):,} requests in blocks of {trace.block_size}, at {setup.speed:g}x speed, "
-        f"on {setup.workers} simulated worker{'s' * (setup.workers > 1)}{prefill}"
+        f"on {setup.workers} simulated worker{'s' * (setup.workers > 1)}{prefill}{host}"
     )
 
 

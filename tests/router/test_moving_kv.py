@@ -201,3 +201,48 @@ def test_a_worker_that_would_refuse_is_passed_over_whatever_it_has_cached(waitin
 def test_a_prefill_worker_is_no_way_around_a_full_queue(decoding, prefilling, worker):
     fleet = decoder(running=4, waiting=decoding), prefiller(running=4, waiting=prefilling)
     assert place(*map(bounded, fleet), disaggregate="always").worker == worker
+
+
+@pytest.mark.parametrize(("role", "worker"), [("decode", "s"), ("both", "s"), ("prefill", "p")])
+def test_a_drain_sends_a_stream_to_a_prefill_worker_only_from_another(role, worker):
+    fleet = hello("s", state="draining", role=role), prefiller(), bounded(decoder(running=4))
+    assert place(*fleet, source="s", resuming=True, may_stay=True).worker == worker
+
+
+@pytest.mark.parametrize(("context_tokens", "worker"), [(5000, "short"), (5001, "long"), (20_000, None)])
+def test_a_request_goes_only_where_its_context_fits(context_tokens, worker):
+    fleet = hello("short", PROMPT, card=replace(CARD, max_model_len=5000)), busy("long")
+    assert place(*fleet, context_tokens=context_tokens).worker == worker
+
+
+def cut_off(*hellos, reader, peer, **options):
+    """A router to which `reader` has reported that it cannot reach `peer`."""
+    addressed = [replace(each, worker=replace(each.worker, blocks_address=each.worker.id)) for each in hellos]
+    router = router_with(*addressed, **options)
+    router.update(load(reader, rates=replace(FAST_LINK, unreachable=[peer])), now_s=0)
+    return router
+
+
+def test_no_fetch_is_planned_from_a_peer_for_as_long_as_the_worker_reports_it_unreachable():
+    router = cut_off(busy("a", PROMPT), hello("b"), reader="b", peer="a")
+    assert router.place(route(1, PROMPT), now_s=0) == Placement(1, "b")
+    router.update(load("b", arrived=[1], rates=FAST_LINK), now_s=0)
+    assert router.place(route(2, PROMPT), now_s=0) == Placement(2, "b", "a")
+
+
+def test_a_handover_prefers_a_worker_that_can_reach_its_source():
+    router = cut_off(prefiller(), decoder("cut"), decoder(running=9), reader="cut", peer="p")
+    assert router.place(route(1, PROMPT, source="p", resuming=True), now_s=0) == Placement(1, "d", "p")
+    assert router.place(route(2, PROMPT, source="p", resuming=True, avoid=["d"]), now_s=0) == Placement(2, "cut")
+
+
+def test_a_prefill_worker_that_the_decode_worker_cannot_reach_is_not_used():
+    router = cut_off(prefiller(), decoder(), reader="d", peer="p", disaggregate="always")
+    assert router.place(route(1, PROMPT), now_s=0) == Placement(1, "d")
+
+
+@pytest.mark.parametrize(("fixed_s", "worker"), [(0, "p"), (0.5, "d")])
+def test_a_prefill_workers_fixed_cost_counts_against_it(fixed_s, worker):
+    router = router_with(decoder(running=4), prefiller())
+    router.update(load("p", rates=replace(FAST_LINK, prefill_fixed_s=fixed_s)), now_s=0)
+    assert router.place(route(1, range(100)), now_s=0).worker == worker

@@ -11,6 +11,9 @@ _MEMORY = 0.9  # the factor by which each new measurement scales down the earlie
 FETCH_RATE_LIFE_S = 60.0
 """A fetch rate expires after this long. The router avoids a slow link, which would otherwise never be remeasured."""
 
+MAX_FIXED_SHARE = 0.9
+"""The most of a prefill step that counts as its fixed cost. What is left of a very short one is mostly noise."""
+
 
 class MovingRatio:
     """A moving sum of amounts over a moving sum of costs, so that large measurements weigh more than small ones."""
@@ -39,16 +42,33 @@ class PerfStats:
         self.decode_step_s = MovingRatio()
         self.fetch_tokens_per_s = MovingRatio(FETCH_RATE_LIFE_S)
         self.output_tokens = MovingRatio()  # of a sequence
+        self._prefill_step_tokens, self._decode_step_tokens = MovingRatio(), MovingRatio()
+        self._unreachable_until_s: dict[str, float] = {}  # by the peer's `blocks_address`
 
     def record(self, step: SchedulerOutput, duration_s: float) -> None:
         tokens = sum([chunk.end - chunk.start for chunk in step.chunks])
         if tokens == len(step.chunks) or all(chunk.is_decode for chunk in step.chunks):
             self.decode_step_s.add(duration_s)
+            self._decode_step_tokens.add(tokens)
         else:
             self.prefill_tokens_per_s.add(tokens, duration_s)
+            self._prefill_step_tokens.add(tokens)
+
+    def record_unreachable(self, address: str) -> None:
+        """Notes that a peer did not answer a fetch. The router then plans none from it until the note expires."""
+        now_s = time.monotonic()
+        live = {peer: until_s for peer, until_s in self._unreachable_until_s.items() if now_s < until_s}
+        self._unreachable_until_s = live | {address: now_s + FETCH_RATE_LIFE_S}
 
     def rates(self) -> Rates:
-        return Rates(self.prefill_tokens_per_s.value, self.decode_step_s.value, self.fetch_tokens_per_s.value)
+        fixed_s, tokens_per_s = self._prefill_cost()
+        return Rates(
+            tokens_per_s,
+            self.decode_step_s.value,
+            self.fetch_tokens_per_s.value,
+            prefill_fixed_s=fixed_s,
+            unreachable=[peer for peer, until_s in self._unreachable_until_s.items() if time.monotonic() < until_s],
+        )
 
     def prefill_s(self, tokens: int) -> float:
         rate = self.prefill_tokens_per_s.value
@@ -59,3 +79,17 @@ class PerfStats:
         turns = occupancy.waiting / max(occupancy.running, 1)
         turn_s = (self.output_tokens.value or 0) * (self.decode_step_s.value or 0)
         return self.prefill_s(occupancy.queued_tokens) + turns * turn_s
+
+    def _prefill_cost(self) -> tuple[float, float | None]:
+        """A step's fixed cost and its rate beyond that: the line through the mean decode and the mean prefill step.
+
+        With a rate alone, a worker that has seen only short prompts would seem many times too slow for a long one.
+        """
+        rate, tokens = self.prefill_tokens_per_s.value, self._prefill_step_tokens.value
+        decode_s, decode_tokens = self.decode_step_s.value, self._decode_step_tokens.value
+        if not (rate and tokens and decode_s and decode_tokens) or tokens <= decode_tokens:
+            return 0.0, rate
+        prefill_s = tokens / rate
+        token_s = (prefill_s - decode_s) / (tokens - decode_tokens)
+        fixed_s = min(max(decode_s - decode_tokens * token_s, 0), MAX_FIXED_SHARE * prefill_s)
+        return fixed_s, tokens / (prefill_s - fixed_s)

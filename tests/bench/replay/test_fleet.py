@@ -79,3 +79,11 @@ def test_every_request_ends_and_a_replay_repeats_even_in_a_crowded_pool(policy):
 def test_hits_are_counted_by_token_and_times_by_request():
     figures = summarize([Served(100, 0, 1.0, None), Served(300, 200, 3.0, 0.5), Served(100, 50, 2.0, 0.25)])
     assert figures == Figures(hit_rate=0.5, ttft_mean_s=2.0, ttft_p99_s=pytest.approx(2.98), tpot_mean_s=0.375)
+
+
+@pytest.mark.parametrize(("host_tokens", "revisit"), [(0, (0, 1.06)), (1000, (0, 1.06)), (4000, (1000, 0.07))])
+def test_a_prefix_that_has_left_the_pool_is_loaded_from_a_host_tier_that_still_has_it(host_tokens, revisit):
+    setup = replace(ONE, timing=replace(TIMING, kv_tokens=1200), host_tokens=host_tokens, host_bytes_per_s=100_000)
+    prefix, other = list(range(10)), list(range(10, 22))
+    requests = Request(0, 1000, 1, prefix), Request(5000, 1150, 1, other), Request(9000, 1050, 1, prefix)
+    assert replay(setup, *requests)[2][:2] == revisit

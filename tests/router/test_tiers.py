@@ -1,0 +1,52 @@
+"""What host memory and disks hold counts towards a placement, at the rate at which each loads."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.router.messages import blocks_of, hello, route
+from tests.router.test_moving_kv import FAST_LINK, PROMPT, SLOW_LINK, busy, place, router_with
+from tokenyard.protocol.routing import CacheEvents, Placement
+
+TIERED = replace(SLOW_LINK, tier_tokens_per_s={"host": 50_000, "disk": 5000})
+
+
+def with_tiers(message, **prompts):
+    return replace(message, tier_blocks={tier: blocks_of(prompt) for tier, prompt in prompts.items()})
+
+
+@pytest.mark.parametrize(
+    ("rates", "worker"),
+    [({"disk": 5000}, "holder"), ({}, "holder"), ({"disk": 900}, "idle")],
+    ids=["quick", "untried", "slower than prefill"],
+)
+def test_a_tier_attracts_a_request_only_if_it_beats_a_recompute(rates, worker):
+    fleet = hello("idle"), with_tiers(hello("holder", queued_tokens=100), disk=PROMPT)
+    assert place(*fleet, rates=replace(SLOW_LINK, tier_tokens_per_s=rates)) == Placement(1, worker)
+
+
+def test_the_pool_beats_host_memory_which_beats_a_disk():
+    fleet = with_tiers(hello("disk"), disk=PROMPT), with_tiers(hello("host"), host=PROMPT), hello("pool", PROMPT)
+    assert [place(*fleet[:count], rates=TIERED).worker for count in (2, 3)] == ["host", "pool"]
+
+
+def test_a_long_queue_outweighs_a_tier():
+    assert place(with_tiers(busy("holder"), host=PROMPT), hello("idle"), rates=TIERED).worker == "idle"
+
+
+@pytest.mark.parametrize(("held", "peer"), [(4000, None), (2000, "a")])
+def test_only_what_the_tiers_lack_is_fetched(held, peer):
+    fleet = busy("a", PROMPT), with_tiers(hello("b"), host=PROMPT[:held])
+    assert place(*fleet, rates=replace(FAST_LINK, tier_tokens_per_s={"host": 50_000})) == Placement(1, "b", peer)
+
+
+@pytest.mark.parametrize(("end", "worker"), [("pool", "holder"), ("host", "idle"), ("snapshot", "idle")])
+def test_a_tiers_blocks_count_until_that_tier_gives_them_up(end, worker):
+    holder = hello("holder", PROMPT, queued_tokens=100)
+    router = router_with(hello("idle"), holder, rates=TIERED)
+    router.update(CacheEvents("holder", 1, blocks_of(PROMPT), [], "host"), now_s=0)
+    router.update(CacheEvents("holder", 2, [], blocks_of(PROMPT)), now_s=0)
+    if end == "host":
+        router.update(CacheEvents("holder", 3, [], blocks_of(PROMPT), "host"), now_s=0)
+    if end == "snapshot":
+        router.register(replace(holder, blocks=[]), now_s=0)
+    assert router.place(route(1, PROMPT), now_s=0).worker == worker
