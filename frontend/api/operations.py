@@ -65,6 +65,10 @@ class FleetStatus(Struct):
     workers: list[WorkerStatus]
 
 
+def _probe_answer(passes: bool) -> Response:
+    return JsonResponse(Status("ok")) if passes else JsonResponse(Status("unavailable"), HTTPStatus.SERVICE_UNAVAILABLE)
+
+
 def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     release = Version(version("tokenyard"))
 
@@ -80,9 +84,12 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.get("/health", openapi_extra=schemas.operation(Status))
     async def health() -> Response:
         """200 once every model has come up, and from then on while any can be served. Otherwise 503."""
-        if service.healthy:
-            return JsonResponse(Status("ok"))
-        return JsonResponse(Status("unavailable"), HTTPStatus.SERVICE_UNAVAILABLE)
+        return _probe_answer(service.healthy)
+
+    @app.get("/ready", openapi_extra=schemas.operation(Status))
+    async def ready() -> Response:
+        """200 once the router has answered, even with no worker, unless the workers have another tokenizer."""
+        return _probe_answer(service.ready)
 
     @app.get("/version", openapi_extra=schemas.operation(Version))
     async def get_version() -> Response:

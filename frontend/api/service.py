@@ -65,6 +65,11 @@ class Service:
         names = set(self.registry)
         return self.membership.cards.keys() >= names and any(map(self.membership.can_serve, names))
 
+    @property
+    def ready(self) -> bool:
+        """Whether clients should be sent here: it can serve, or it lacks only workers, as every frontend then does."""
+        return self.healthy or (self.client.knows_fleet and not any(map(self.membership.mismatched, self.registry)))
+
     def card(self, model: AnyModel) -> ModelCard:
         """The card that the model's workers report. Raises if none has loaded it yet, or their tokenizer differs."""
         if self.membership.mismatched(model.name):

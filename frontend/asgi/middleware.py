@@ -22,7 +22,7 @@ from .responses import JsonResponse
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/live", "/health")
+PROBES = ("/live", "/ready", "/health")
 
 
 class RequestMiddleware:

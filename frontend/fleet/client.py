@@ -38,6 +38,11 @@ class FleetClient:
         )
         self._timer: asyncio.Handle = self._loop.call_soon(self._tick, 0.0)
 
+    @property
+    def knows_fleet(self) -> bool:
+        """Whether a router has ever answered."""
+        return self._fleet is not None
+
     async def fleet(self) -> Fleet | None:
         """Asks the router for the fleet. If the router does not answer in time, returns its last answer."""
         self._fleet_arrived.clear()

@@ -1,7 +1,7 @@
 """Runs each choice to its end, on however many workers that takes.
 
-A crash, a lost message, a drain and the end of a remote prefill are all handled in one way: the choice is placed again,
-with the tokens that it has so far, on a worker with the same model identity.
+A crash, a lost message, a drain, the end of a remote prefill and the end of a worker's context are all handled in one
+way: the choice is placed again, with the tokens that it has so far, on a worker with the same model identity.
 """
 
 import logging
@@ -53,6 +53,7 @@ _LEVELS: dict[Cause, int] = {
     "lost_message": logging.WARNING,
     "drain": logging.INFO,
     "prefill": logging.DEBUG,
+    "context": logging.DEBUG,
 }
 
 
@@ -87,8 +88,8 @@ class Dispatcher:
         handles = self.membership.handles.values()
         self._mark_dead([handle for handle in handles if now_s - handle.heard_s >= SILENCE_S], "has fallen silent")
         self._retry_placements()
-        for job in dict.fromkeys(choice.job for choice in self._placer.overdue(now_s)):
-            self._fail(job, self._why_unplaced(job))
+        for job, choice in {choice.job: choice for choice in self._placer.overdue(now_s)}.items():
+            self._fail(job, self._why_unplaced(choice))
         if now_s >= self._next_heartbeat_s:
             self._next_heartbeat_s = now_s + HEARTBEAT_S
             self._network.to_router(Subscribe())
@@ -179,9 +180,9 @@ class Dispatcher:
             del handle.attempts[attempt.id]
             choice.attempt = None
             self._placer.withdraw(choice)
-            if attempt.assignment.prefill_only and delta.finish is FinishReason.LENGTH and choice.wants_more:
+            if delta.finish is FinishReason.LENGTH and choice.wants_more:
                 delta = replace(delta, finish=None)
-                self._resume([choice], "prefill", handle)
+                self._resume([choice], "prefill" if attempt.assignment.prefill_only else "context", handle)
         return choice.job.post(Progress(choice.index, delta))
 
     def _bind(self, job: Job, handle: WorkerHandle) -> None:
@@ -247,15 +248,17 @@ class Dispatcher:
         for choice in choices:
             self._cancel_attempt(choice)
             _report_move(choice, cause, left)
-        self._placer.place(choices, self._now_s, left.id if cause == "prefill" else None)
+        self._placer.place(choices, self._now_s, left.id if cause in ("prefill", "context") else None)
 
-    def _why_unplaced(self, job: Job) -> RequestError:
-        """The error for a job that has waited too long for a worker."""
+    def _why_unplaced(self, choice: Choice) -> RequestError:
+        """The error for a choice that has waited too long for a worker."""
+        job = choice.job
         if job.identity is None and self.membership.mismatched(job.model):
             return TokenizerMismatch(job.model)
         if not all(job.fits(handle.card) for handle in self.membership.alive(job.model)):
             return ModelReplaced(job.model, job.identity or job.card.identity, WORKER_TIMEOUT_S)
-        return Unavailable(f"No worker for {job.model} became ready within {WORKER_TIMEOUT_S:g} s.")
+        context = f" with a context of {choice.context_tokens} tokens" if self.membership.can_serve(job.model) else ""
+        return Unavailable(f"No worker for {job.model}{context} became ready within {WORKER_TIMEOUT_S:g} s.")
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.cancel(*job.choices)

@@ -17,7 +17,7 @@ from ...protocol.prompt import block_hashes
 from ...protocol.routing import WorkerId, WorkerInfo
 from ..core.errors import RequestError
 
-Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill"]
+Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill", "context"]
 """Why a choice gets a new attempt."""
 
 NO_CRASHES = Fraction(0)
@@ -80,7 +80,10 @@ class Job:
         self.choices = [choice for siblings in self.prompts for choice in siblings]
 
     def fits(self, card: ModelCard) -> bool:
-        """Whether a worker with this card may take any of the job's choices."""
+        """Whether a worker with this card has a model that suits the job. `Choice.fits` also checks its context.
+
+        A model other than the planned one must hold every choice to its end, as it may have no longer context.
+        """
         if self.identity not in (None, card.identity):
             return False
         return card.identity == self.card.identity or (
@@ -90,7 +93,7 @@ class Job:
 
     @cached_property
     def _context_tokens(self) -> int:
-        return max(siblings[0].context_tokens for siblings in self.prompts)
+        return max(siblings[0].final_tokens for siblings in self.prompts)
 
     def close(self) -> None:
         """Breaks the job's reference cycles, so that its memory is freed without a garbage collection.
@@ -123,11 +126,26 @@ class Choice:
         return not isinstance(self.request, PoolingRequest) and len(self.generated) < self.request.stopping.max_tokens
 
     @property
-    def context_tokens(self) -> int:
-        """The least `max_model_len` that a worker must have for this choice."""
+    def final_tokens(self) -> int:
+        """The context that the choice fills if it runs to its `max_tokens`."""
         if isinstance(self.request, PoolingRequest):
             return max(len(pooling_input.tokens) for pooling_input in self.request.pooling_inputs)
         return len(self.request.prompt.tokens) + self.request.stopping.max_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        """The least `max_model_len` that a worker must have to take the choice now.
+
+        A choice with no limit but the planned context needs room for only one more token. Most such choices are short,
+        and one that outgrows its worker moves on.
+        """
+        if isinstance(self.request, PoolingRequest) or self.final_tokens < self.job.card.max_model_len:
+            return self.final_tokens
+        return min(self.tokens + 1, self.final_tokens)
+
+    def fits(self, card: ModelCard) -> bool:
+        """Whether a worker with this card may take the choice now."""
+        return self.job.fits(card) and card.max_model_len >= self.context_tokens
 
     @property
     def tokens(self) -> int:
@@ -152,8 +170,8 @@ class Choice:
                 self.request, attempt=attempt, admitted=job.admitted, identity=identity, request_id=job.request_id
             )
         stopping = self.request.stopping
-        if assignment.prefill_only:
-            limit = min(stopping.max_tokens, len(self.generated) + 1)
+        room = assignment.handle.card.max_model_len - len(self.request.prompt.tokens)
+        if (limit := len(self.generated) + 1 if assignment.prefill_only else room) < stopping.max_tokens:
             stopping = replace(stopping, max_tokens=limit, min_tokens=min(stopping.min_tokens, limit))
         return replace(
             self.request,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ...protocol.model import ModelCard
 from ...protocol.routing import Fleet, WorkerId, WorkerInfo
 from ..core.errors import TokenizerMismatch
-from .jobs import Job, WorkerHandle
+from .jobs import Choice, WorkerHandle
 from .network import Network
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,8 @@ class Membership:
             if info.card is not None and info.state != "starting":
                 self._list(info, info.card, now_s)
         usable = [handle for handle in self.handles.values() if handle.same_tokenizer]
-        for handle in sorted(
-            usable, key=lambda handle: handle.ready
-        ):  # new requests are planned for a worker that is ready
+        # The last wins, so new requests are planned for the longest context of any worker that is ready.
+        for handle in sorted(usable, key=lambda handle: (handle.ready, handle.card.max_model_len)):
             self.cards[handle.info.model] = handle.card
         taken = {member.worker.address for member in fleet.members}
         return [handle for handle in self.handles.values() if not handle.listed and handle.info.address in taken]
@@ -50,13 +49,13 @@ class Membership:
     def ready(self, model: str) -> list[WorkerHandle]:
         return [handle for handle in self.handles.values() if handle.ready and handle.info.model == model]
 
-    def ready_for(self, job: Job) -> list[WorkerHandle]:
-        """The ready workers that may take the job's choices."""
-        return [handle for handle in self.ready(job.model) if job.fits(handle.card)]
+    def ready_for(self, choice: Choice) -> list[WorkerHandle]:
+        """The ready workers that may take the choice."""
+        return [handle for handle in self.ready(choice.job.model) if choice.fits(handle.card)]
 
-    def cards_for(self, job: Job) -> list[ModelCard]:
-        """The distinct cards of the workers that are ready for the job. Even a large fleet has only a few."""
-        return list(filter(job.fits, dict.fromkeys(handle.card for handle in self.ready(job.model))))
+    def cards_for(self, choice: Choice) -> list[ModelCard]:
+        """The distinct cards of the workers that are ready for the choice. Even a large fleet has only a few."""
+        return list(filter(choice.fits, dict.fromkeys(handle.card for handle in self.ready(choice.job.model))))
 
     def alive(self, model: str) -> list[WorkerHandle]:
         return [handle for handle in self.handles.values() if handle.alive and handle.info.model == model]

@@ -80,7 +80,7 @@ class Placer:
         handle = None if placement.worker is None else self._membership.handles.get(placement.worker)
         if handle is not None and handle.id == search.source and search.choices[0].attempt is not None:
             search.asked_s = None  # the choice stays on its draining worker until the next retry
-        elif handle is not None and handle.ready and search.job.fits(handle.card):
+        elif handle is not None and handle.ready and search.choices[0].fits(handle.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
             self._assign(search, Assignment(handle, fetch_from, placement.prefill_only))
         else:
@@ -106,7 +106,7 @@ class Placer:
 
     def _seek_worker(self, search: _Search, now_s: float) -> None:
         """Asks the router for a worker or, if the router is down or no worker is ready, chooses locally."""
-        if self.router_answers and (cards := self._membership.cards_for(search.job)):
+        if self.router_answers and (cards := self._membership.cards_for(search.choices[0])):
             search.asked_s = now_s
             self._network.to_router(self._route(search, cards))
         else:
@@ -118,21 +118,24 @@ class Placer:
         If there is no worker, the search keeps waiting.
         """
         search.asked_s = None
-        if handles := self._membership.ready_for(search.job) or self._draining_fallbacks(search):
+        first = search.choices[0]
+        handles = self._membership.ready_for(first)
+        if first.generated and first.attempt and first.attempt.assignment.handle.info.role != "prefill":
+            handles = [handle for handle in handles if handle.info.role != "prefill"]  # it can finish where it is
+        if handles := handles or self._draining_fallbacks(first):
             handle = min(handles, key=lambda handle: (handle.info.role == "prefill", len(handle.attempts)))
             source = None if search.source == handle.id else search.source
             self._assign(search, Assignment(handle, self._membership.blocks_address(source)))
 
-    def _draining_fallbacks(self, search: _Search) -> list[WorkerHandle]:
+    def _draining_fallbacks(self, choice: Choice) -> list[WorkerHandle]:
         """The draining workers of the job's model identity, for choices that have no worker at all.
 
         They are the last resort, since no other worker of that identity may ever come.
         """
-        if search.choices[0].attempt is not None:
+        if choice.attempt is not None:
             return []
-        return [
-            handle for handle in self._membership.alive(search.job.model) if handle.card.identity == search.job.identity
-        ]
+        alive = self._membership.alive(choice.job.model)
+        return [handle for handle in alive if handle.card.identity == choice.job.identity and choice.fits(handle.card)]
 
     def _assign(self, search: _Search, assignment: Assignment) -> None:
         del self._searches[search.attempt]
@@ -156,4 +159,5 @@ class Placer:
             resuming=bool(first.generated),
             may_stay=bool(first.generated) and first.attempt is not None,
             request_id=first.job.request_id,
+            context_tokens=first.context_tokens,
         )

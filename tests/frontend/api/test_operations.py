@@ -21,6 +21,14 @@ def test_a_frontend_is_live_at_once_and_healthy_when_a_worker_is_ready(empty_sit
     assert site.get("/health").status == 200
 
 
+def test_a_frontend_with_no_worker_is_ready_so_that_clients_reach_its_503(empty_site):
+    wait_until(lambda: empty_site.get("/ready").status == 200)
+    assert empty_site.get("/health").status == 503
+    empty_site.kill(empty_site.add_worker())
+    wait_until(lambda: empty_site.get("/health").status == 503)
+    assert empty_site.get("/ready").status == 200
+
+
 def test_the_version_is_the_packages(shared_site):
     assert shared_site.get("/version").json == {"version": version("tokenyard")}
 

@@ -33,7 +33,8 @@ def test_every_route_but_the_probes_needs_a_key(locked):
     paths = locked.get("/openapi.json", bearing(ALICE)).json["paths"]
     routes = [(method.upper(), re.sub("{.*}", "w0", path)) for path in paths for method in paths[path]]
     routes += [("POST", "/embeddings"), ("GET", "/nowhere")]
-    assert {path for method, path in routes if read(locked.send(method, path)).status != 401} == {"/live", "/health"}
+    unlocked = {path for method, path in routes if read(locked.send(method, path)).status != 401}
+    assert unlocked == {"/live", "/ready", "/health"}
 
 
 def test_the_page_and_its_files_load_with_no_key(locked):

@@ -214,3 +214,14 @@ def test_a_stream_on_a_draining_worker_outlasts_the_wait_and_moves_when_a_peer_c
     successor = world.add("b")
     world.run_until(lambda: submission.whole)
     assert [request.fetch_from for request in successor.requests] == ["blocks-of-a"]
+
+
+def test_with_no_router_a_stream_finishes_on_its_draining_worker_rather_than_on_a_prefill_worker():
+    world = World()
+    world.add("d", "decode")
+    submission = under_way(world, max_tokens=40)
+    world.loses = lambda message: isinstance(message, Placement)
+    prefill = world.add("p", "prefill")
+    world.drain("d")
+    world.run_until(lambda: submission.whole)
+    assert prefill.requests == []

@@ -186,6 +186,7 @@ def test_a_frontend_refuses_with_a_clear_error_the_workers_that_have_loaded_othe
         with pytest.raises(openai.InternalServerError, match=f"workers of {MODEL} have loaded another") as refusal:
             client.complete()
         assert (refusal.value.code, client.get("/health").status) == ("tokenizer_mismatch", 503)
+        assert client.get("/ready").status == 503
         assert "Worker w0 cannot be used" in capfd.readouterr().err
         site.add_worker(replace(SITE_CARD, tokenizer=own))
         wait_until(lambda: client.get("/health").status == 200)

@@ -188,6 +188,7 @@ class World:
         """Places on the first ready worker, preferring a prefill worker only for a first token."""
         ready = [node.info for name, node in self.nodes.items() if not node.draining and name not in route.avoid]
         ready = [info for info in ready if info.card.kv_key in route.blocks]
+        ready = [info for info in ready if info.card.max_model_len >= route.context_tokens]
         info = min(ready, key=lambda info: (info.role == "prefill") == route.resuming)
         return Placement(
             route.attempt, info.id, route.source, prefill_only=info.role == "prefill" and not route.resuming
