@@ -29,6 +29,17 @@ def check_engine(options: EngineOptions, disaggregated: bool) -> None:
         )
     if (fraction := options.gpu_memory_fraction) is not None and not 0 < fraction <= 1:
         raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
+    _check_tiers(options)
+
+
+def _check_tiers(options: EngineOptions) -> None:
+    for flag, gib in ("--kv-offloading-size", options.kv_offloading_size), ("--kv-disk-size", options.kv_disk_size):
+        if gib is not None and not 0 <= gib < 2**30:
+            raise SetupError(f"{flag} is {gib:g}. Give a size in GiB, such as 16 or 0.5.")
+        if gib and not options.enable_prefix_caching:
+            raise SetupError(f"{flag} extends the prefix cache. Leave out --no-enable-prefix-caching, or it.")
+    if bool(options.kv_disk_path) != bool(options.kv_disk_size):
+        raise SetupError("A disk tier needs both --kv-disk-path and a --kv-disk-size above 0. Give both, or neither.")
 
 
 def check_disaggregation(models: Sequence[ServeOptions]) -> None:
@@ -71,4 +82,12 @@ def check_memory(plan: Plan, free_bytes: int) -> None:
         raise SetupError(
             f"{ranks} worker processes need {format_bytes(needed)} of memory besides their weights, and "
             f"{format_bytes(free_bytes)} is free. Ask for fewer workers."
+        )
+    offloaded = sum(
+        pool.max_size * pool.engine.kv_offloading_bytes for pool in plan.pools if pool.engine.kind != "simulated"
+    )
+    if needed + offloaded > free_bytes:
+        raise SetupError(
+            f"--kv-offloading-size comes to {format_bytes(offloaded)} over all the workers, and "
+            f"{format_bytes(free_bytes - needed)} of memory is free for it."
         )

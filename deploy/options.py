@@ -176,6 +176,9 @@ class EngineOptions(ModelOptions):
     max_model_len: Annotated[int | None, _MAX_MODEL_LEN] = None
     gpu_memory_fraction: Annotated[float | None, _GPU_MEMORY_FRACTION] = None
     kv_cache_memory_bytes: Annotated[int | None, _quantity("Each rank's KV. Default: from the free memory.")] = None
+    kv_offloading_size: Annotated[float | None, _flag("Host memory in which each worker keeps KV.", "GIB")] = None
+    kv_disk_path: Annotated[str | None, _flag("Where a machine's workers keep KV on disk.", "FOLDER")] = None
+    kv_disk_size: Annotated[float | None, _flag("The most that they keep there, together.", "GIB")] = None
     enable_prefix_caching: Annotated[bool, _flag("Reuses the KV of prompts that begin alike.")] = True
     max_num_batched_tokens: Annotated[int | None, _quantity("Tokens in one step of a worker.")] = None
     max_num_seqs: Annotated[int | None, _count("Sequences that a worker runs at once.")] = None

@@ -1,5 +1,6 @@
 """Turns each model's flags, folder and layout into the workers to run and the frontends' settings."""
 
+import math
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -131,6 +132,9 @@ def engine_settings(options: EngineOptions, folder: Path, device: Device) -> Eng
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
+        kv_offloading_bytes=math.ceil((options.kv_offloading_size or 0) * 2**30),
+        kv_disk_path=options.kv_disk_path and str(Path(options.kv_disk_path).expanduser().absolute()),
+        kv_disk_bytes=math.ceil((options.kv_disk_size or 0) * 2**30),
         gpu_memory_fraction=options.gpu_memory_fraction or USABLE_MEMORY,
         quantize=options.quantize,
         hf_overrides=options.hf_overrides or {},

@@ -118,8 +118,8 @@ ROWS = [
     ),
     _ignored(
         "--block-size N, --swap-space GIB, --prefix-caching-hash-algo NAME, --disable-hybrid-kv-cache-manager, "
-        "--mamba-cache-mode NAME, --mamba-block-size N, --kv-offloading-size GIB, --kv-offloading-backend NAME",
-        "The KV cache has one layout, and a preempted sequence is recomputed.",
+        "--mamba-cache-mode NAME, --mamba-block-size N, --kv-offloading-backend NAME",
+        "The KV cache has one layout. To keep its blocks in host memory, use --kv-offloading-size.",
     ),
     _ignored(
         "--mamba-cache-dtype TYPE, --mamba-ssm-cache-dtype TYPE",

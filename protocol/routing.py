@@ -49,6 +49,7 @@ class Occupancy(Struct, frozen=True):
     blocks_in_use: int = 0  # held by sequences; a block that is merely cached is not in use
     blocks_fetched: int = 0
     blocks_cached: int = 0  # hold KV that can be reused, and are not in use
+    blocks_pinned: int = 0  # are being copied to or from a peer or a tier
 
 
 class Rates(Struct, frozen=True):

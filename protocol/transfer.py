@@ -17,4 +17,3 @@ class Blocks(Struct, frozen=True, tag=True):
 
     number: int
     contents: memoryview
-    queued_s: float = 0.0  # how long the fetch waited at the peer for a step to end

@@ -13,6 +13,7 @@ from .engine.engine import Engine
 from .engine.grammar import GrammarCompiler
 from .engine.loop import EngineLoop
 from .engine.report import Report
+from .kv_transfer.opening import open_tiers
 from .server.server import WorkerServer
 from .settings import EngineSettings, WorkerSettings
 from .startup.startup import start_engine
@@ -43,8 +44,11 @@ class Worker:
                 loop = EngineLoop(start_engine(settings, self._rendezvous))
             samples = settings.kind == "torch" and isinstance(loop.engine, Engine)
             grammar_compiler = _load_grammar_compiler(Path(settings.folder), loop.engine.card) if samples else None
+            tiers = open_tiers(settings, loop.engine)
             reports: asyncio.Queue[Report] = asyncio.Queue()
-            serving = asyncio.run_coroutine_threadsafe(self._server.serve(loop, grammar_compiler, reports), self._io)
+            serving = asyncio.run_coroutine_threadsafe(
+                self._server.serve(loop, grammar_compiler, tiers, reports), self._io
+            )
             loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))
             serving.result()
         finally:

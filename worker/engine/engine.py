@@ -1,14 +1,15 @@
 """Runs a scheduler's steps on a runner. It needs no Ray and no sockets, so tests and benchmarks call it directly."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
+from .block_copier import BlockCopier
 from .failure import describe, fail
 from .grammar import GrammarMatcher
 from .perf_stats import PerfStats
@@ -20,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Generates tokens for a worker. It launches up to `Runner.lookahead` steps before it waits for the oldest."""
+    """Generates tokens for a worker. It launches up to `Runner.lookahead` steps before it waits for the oldest.
+
+    One thread steps it. Others copy KV through `copier`, so the scheduler is used under a lock, which is not held
+    while a step runs.
+    """
 
     def __init__(self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int) -> None:
         self.card = card
@@ -28,6 +33,8 @@ class Engine:
         self.block_bytes = block_bytes
         self.stats = PerfStats()
         self.scheduler = Scheduler(card, limits)
+        self._lock = threading.Lock()
+        self.copier = BlockCopier(self.scheduler, self._lock, runner, block_bytes)
         self._runner = runner
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest step in flight
@@ -48,10 +55,12 @@ class Engine:
 
     def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None:
         assert isinstance(request, Generate)
-        self.scheduler.add(request, grammar)
+        with self._lock:
+            self.scheduler.add(request, grammar)
 
     def cancel(self, attempt: AttemptId) -> None:
-        self.scheduler.cancel(attempt)
+        with self._lock:
+            self.scheduler.cancel(attempt)
 
     def step(self, recovers: bool = True, on_start: OnStart | None = None) -> list[Delta] | None:
         """Launches the next step, and returns the deltas of the oldest. Returns None if there is nothing to do for now.
@@ -61,10 +70,16 @@ class Engine:
         self._scheduled_s = time.monotonic()
         if not self._in_flight:
             self._started_s = self._scheduled_s
-        if not (step := self.scheduler.schedule()) and not self._in_flight:
+        with self._lock:
+            for lease in self.scheduler.kv_cache.expired_leases(self._scheduled_s):
+                self.scheduler.unpin(lease)
+            step = self.scheduler.schedule()
+        if not step and not self._in_flight:
             return None
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
-            on_start(*self.scheduler.load_at_step_start())
+            with self._lock:
+                report = Report([], [], *self.scheduler.load_at_step_start(), self.scheduler.take_loads())
+            on_start(report)
         deltas: list[Delta] = []
         try:
             if step:
@@ -83,7 +98,7 @@ class Engine:
     def run(self, requests: Iterable[Generate]) -> dict[AttemptId, list[Delta]]:
         """Adds the requests, and steps until there is nothing left to do. A failed step raises."""
         for request in requests:
-            self.scheduler.add(request)
+            self.add(request)
         streams: dict[AttemptId, list[Delta]] = {}
         while (deltas := self.step(recovers=False)) is not None:
             for delta in deltas:
@@ -91,26 +106,12 @@ class Engine:
         return streams
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
-        prefilling = self.scheduler.prefilling()
-        occupancy, changes = self.scheduler.occupancy(prefilling), self.scheduler.kv_cache.take_changes()
-        loads, begun_s = self.scheduler.take_loads(), dict.fromkeys(self.scheduler.begun, self._scheduled_s)
-        return Report(deltas, arrived, list(prefilling), occupancy, loads, *changes, begun_s)
-
-    def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
-        """Starts copying out the leading blocks of `hashes`, as far as they are here and written."""
-        block_ids = self.scheduler.kv_cache.written_blocks(hashes)
-        return self._runner.read_blocks(block_ids) if block_ids[0] else lambda: memoryview(b"")
-
-    def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int:
-        """Stores what a peer's `read` gave, if the attempt still needs it. Returns how many blocks were stored."""
-        count, rest = divmod(len(contents), self.block_bytes)
-        if rest or not 0 < count <= len(hashes) or not (ids := self.scheduler.receive(attempt, hashes[:count])):
-            return 0
-        self._runner.write_blocks(ids, contents)
-        return count
-
-    def end_fetch(self, attempt: AttemptId) -> None:
-        self.scheduler.end_fetch(attempt)
+        with self._lock:
+            prefilling = self.scheduler.prefilling()
+            occupancy, changes = self.scheduler.occupancy(prefilling), self.scheduler.kv_cache.take_changes()
+            loads, saves = self.scheduler.take_loads(), self.scheduler.take_saves()
+        begun_s = dict.fromkeys(self.scheduler.begun, self._scheduled_s)
+        return Report(deltas, arrived, list(prefilling), occupancy, loads, *changes, begun_s, saves)
 
     def _finish_oldest(self) -> list[Delta]:
         """Waits for the oldest step in flight, and returns its deltas."""
@@ -118,23 +119,25 @@ class Engine:
         output = wait()
         started_s, self._started_s = self._started_s, time.monotonic()
         self.stats.record(step, self._started_s - started_s)
-        return self.scheduler.update_from_output(output)
+        with self._lock:
+            return self.scheduler.update_from_output(output)
 
     def _recover(self, error: Exception) -> list[Delta]:
         self._in_flight.clear()
-        culprit = self.scheduler.rollback()
-        self._check_runner()
+        with self._lock:  # until the check has waited for the device, a failed step may still be writing
+            culprit = self.scheduler.rollback()
+            self._check_runner()
         if culprit is None:
             log.warning("A step has failed, so each of its sequences will be tried alone: %s", describe(error))
             return []
-        self.scheduler.cancel(culprit.request.attempt)
+        self.cancel(culprit.request.attempt)
         return [fail(culprit.request, error, culprit.num_output_tokens)]
 
     def _check_runner(self) -> None:
         """Raises if even a step of one token fails. Then the runner is at fault, and the requests should move on."""
         kv_cache = self.scheduler.kv_cache
-        allocated = kv_cache.allocate(0, [], num_tokens=1)
-        assert allocated, "No sequence is running, so no block is in use."
+        if not kv_cache.allocate(0, [], num_tokens=1):  # no sequence is running, so copies have pinned every block
+            return
         new, chunks = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1))), [Chunk(0, 0, 1, [0], 1)]
         self._runner.forward(SchedulerOutput([new], chunks, kv_cache.begin_step(chunks)))
         self._runner.sample({})()

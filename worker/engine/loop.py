@@ -1,26 +1,22 @@
-"""The engine's thread. Other threads reach the engine only through commands, which it runs between steps."""
+"""The engine's thread. Other threads add and cancel requests through commands, which it runs between steps."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from ...protocol.blocks import BlockHash
+from msgspec import structs
+
 from ...protocol.generation import AttemptId, Delta, WorkerRequest
 from ...protocol.model import ModelCard
-from ...protocol.routing import Occupancy
 from .failure import fail
 from .grammar import GrammarMatcher
 from .perf_stats import PerfStats
 from .report import OnStart, Report
 from .step import Limits
 
-Result = TypeVar("Result")
-
-COPY_SHARE = 0.25
-"""The share of a step's time that copies of KV may take before the next step, so that they never stop decoding."""
+_PINNED_POLL_S = 1.0  # how often an idle loop looks for leases that have expired
 
 
 class AnyEngine(Protocol):
@@ -29,7 +25,6 @@ class AnyEngine(Protocol):
     card: ModelCard
     limits: Limits
     stats: PerfStats
-    block_bytes: int
 
     def validate(self, request: WorkerRequest) -> str | None:
         """Returns why a request cannot be run, or None if it can. Any thread may call this."""
@@ -43,12 +38,6 @@ class AnyEngine(Protocol):
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report: ...
 
-    def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]: ...
-
-    def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int: ...
-
-    def end_fetch(self, attempt: AttemptId) -> None: ...
-
 
 class EngineLoop:
     """Steps an engine on the thread that calls `run`. Any thread may call the other methods."""
@@ -56,7 +45,6 @@ class EngineLoop:
     def __init__(self, engine: AnyEngine) -> None:
         self.engine = engine
         self._commands: deque[Callable[[], object]] = deque()
-        self._copies: deque[Callable[[], object]] = deque()
         self._wake = threading.Event()
         self._arrived: list[AttemptId] = []
         self._failed: list[Delta] = []  # an error for each arrival that the engine could not add
@@ -77,24 +65,14 @@ class EngineLoop:
             except Exception as error:
                 self._failed.append(fail(request, error))
 
-        self._enqueue(self._commands, command)
+        self._enqueue(command)
 
     def cancel(self, attempt: AttemptId) -> None:
-        self._enqueue(self._commands, lambda: self.engine.cancel(attempt))
+        self._enqueue(lambda: self.engine.cancel(attempt))
 
-    def end_fetch(self, attempt: AttemptId) -> None:
-        self._enqueue(self._commands, lambda: self.engine.end_fetch(attempt))
-
-    def copy(self, work: Callable[[], Result]) -> Future[Result]:
-        """Queues a read or a write of KV, to run on the engine's thread between steps."""
-        future: Future[Result] = Future()
-
-        def command() -> None:
-            if future.set_running_or_notify_cancel():
-                future.set_result(work())
-
-        self._enqueue(self._copies, command)
-        return future
+    def wake(self) -> None:
+        """Has an idle loop take a turn, because a copy has changed what the scheduler can do."""
+        self._wake.set()
 
     def stop(self) -> None:
         self._stopped = True
@@ -103,32 +81,22 @@ class EngineLoop:
     def run(self, publish: Callable[[Report], object]) -> None:
         """Runs until `stop`. Each turn runs the queued commands and one step, and publishes a report."""
 
-        def publish_start(prefilling: list[AttemptId], occupancy: Occupancy) -> None:
-            publish(Report([], self._arrived, prefilling, occupancy))
+        def publish_start(report: Report) -> None:
+            publish(structs.replace(report, arrived=self._arrived))
             self._arrived = []
 
-        step_s = 0.0
         while not self._stopped:
             self._wake.clear()
             self._turn_started_s = time.monotonic()
-            self._run_commands(until_s=self._turn_started_s + COPY_SHARE * step_s)
-            started_s = time.monotonic()
+            while self._commands:
+                self._commands.popleft()()
             deltas = self.engine.step(on_start=publish_start)
-            step_s = time.monotonic() - started_s
-            publish(self.engine.report(self._failed + (deltas or []), self._arrived))
+            publish(report := self.engine.report(self._failed + (deltas or []), self._arrived))
             self._arrived, self._failed = [], []
             self._turn_started_s = None
-            if deltas is None and not self._copies and not self._stopped:
-                self._wake.wait()
+            if deltas is None and not self._stopped:
+                self._wake.wait(_PINNED_POLL_S if report.occupancy.blocks_pinned else None)
 
-    def _enqueue(self, queue: deque[Callable[[], object]], command: Callable[[], object]) -> None:
-        queue.append(command)
+    def _enqueue(self, command: Callable[[], object]) -> None:
+        self._commands.append(command)
         self._wake.set()
-
-    def _run_commands(self, until_s: float) -> None:
-        while self._commands:
-            self._commands.popleft()()
-        while self._copies:
-            self._copies.popleft()()
-            if time.monotonic() > until_s:
-                break

@@ -3,7 +3,7 @@
 import math
 import time
 
-from ...protocol.routing import Occupancy, Rates
+from ...protocol.routing import TIERS, Occupancy, Rates
 from .step import SchedulerOutput
 
 _MEMORY = 0.9  # the factor by which each new measurement scales down the earlier ones
@@ -41,6 +41,7 @@ class PerfStats:
         self.prefill_tokens_per_s = MovingRatio()
         self.decode_step_s = MovingRatio()
         self.fetch_tokens_per_s = MovingRatio(FETCH_RATE_LIFE_S)
+        self.tier_tokens_per_s = {tier: MovingRatio(FETCH_RATE_LIFE_S) for tier in TIERS}
         self.output_tokens = MovingRatio()  # of a sequence
         self._prefill_step_tokens, self._decode_step_tokens = MovingRatio(), MovingRatio()
         self._unreachable_until_s: dict[str, float] = {}  # by the peer's `blocks_address`
@@ -66,6 +67,7 @@ class PerfStats:
             tokens_per_s,
             self.decode_step_s.value,
             self.fetch_tokens_per_s.value,
+            {tier: rate for tier, ratio in self.tier_tokens_per_s.items() if (rate := ratio.value)},
             prefill_fixed_s=fixed_s,
             unreachable=[peer for peer, until_s in self._unreachable_until_s.items() if time.monotonic() < until_s],
         )

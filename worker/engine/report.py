@@ -10,8 +10,8 @@ from ...protocol.generation import AttemptId, Delta
 from ...protocol.routing import Occupancy
 from .scheduler import KVLoadRequest
 
-OnStart: TypeAlias = Callable[[list[AttemptId], Occupancy], object]
-"""Is given the prefilling attempts and the load before a step that starts new work, since that may take seconds."""
+OnStart: TypeAlias = Callable[["Report"], object]
+"""Is given a report with no deltas before a step that starts new work, since that may take seconds."""
 
 
 class Report(Struct, frozen=True):
@@ -25,3 +25,4 @@ class Report(Struct, frozen=True):
     stored: list[BlockHash] = []
     removed: list[BlockHash] = []
     begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`
+    saves: list[list[BlockHash]] = []  # prefixes for the tiers to hold

@@ -4,7 +4,7 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 """
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from operator import itemgetter
 
 from msgspec import Struct, structs
@@ -13,7 +13,7 @@ from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
-from ..kv_cache.manager import BlockIds, KVCacheManager, ReqIndex
+from ..kv_cache.manager import BlockIds, KVCacheManager, Lease, ReqIndex
 from .drafting import select_drafts
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
@@ -23,10 +23,10 @@ from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, NewReq
 
 
 class KVLoadRequest(Struct, frozen=True):
-    """Blocks to fetch from a peer for one sequence, which computes nothing until `Scheduler.end_fetch`."""
+    """Blocks to load from tiers or a peer for one sequence, which computes nothing until `Scheduler.end_fetch`."""
 
     attempt: AttemptId
-    address: str
+    address: str | None  # of the peer, if there is one to ask
     hashes: list[BlockHash]
 
 
@@ -37,6 +37,7 @@ class Scheduler:
         self.kv_cache = KVCacheManager(limits.blocks, card.block_size, limits.cache_groups, card.shares_blocks)
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
+        self.is_in_tier: Callable[[BlockHash], bool] | None = None  # set if the worker has tiers
         self._card = card
         self._max_step_tokens = limits.step_tokens
         self._max_draft_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
@@ -48,6 +49,7 @@ class Scheduler:
         self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
         self._freed: set[ReqIndex] = set()  # since the last step
         self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
+        self._saves: deque[tuple[int, list[BlockHash]]] = deque()  # each is written once so many steps have ended
         self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
@@ -83,7 +85,7 @@ class Scheduler:
         budget = self._max_step_tokens
         chunks: dict[Sequence, Chunk] = {}
         for sequence, count in self._candidates():
-            if count and sequence.fetch_from is None and sequence not in held_back:
+            if count and not sequence.is_loading and sequence not in held_back:
                 chunks[sequence] = self._schedule_chunk(sequence, count if count < budget else budget)
                 if (budget := budget - count) <= 0:
                     break
@@ -164,26 +166,42 @@ class Scheduler:
         ready = [sequence for sequence in self._loads if self.kv_cache.can_load(self._running[sequence])]
         return [self._loads.pop(sequence) for sequence in ready]
 
-    def receive(self, attempt: AttemptId, hashes: list[BlockHash]) -> BlockIds | None:
-        """Counts fetched blocks as computed, and returns where to write them before the next step.
+    def take_saves(self) -> list[list[BlockHash]]:
+        """The prefixes that the tiers should hold, now that their blocks are written. Each is returned once."""
+        saves = []
+        while self._saves and self._saves[0][0] <= self.kv_cache.steps_ended:
+            saves.append(self._saves.popleft()[1])
+        return saves
 
-        Returns None if they are no longer the blocks that the sequence needs next.
-        """
+    def destination(self, attempt: AttemptId, hashes: list[BlockHash]) -> BlockIds | None:
+        """Where to write loaded blocks. Returns None if they are not the blocks that the sequence waits for next."""
         sequence = self._sequences.get(attempt)
-        if sequence is None or sequence.fetch_from is None or sequence not in self._running:
+        if sequence is None or not sequence.is_loading:
             return None
         req_index, start = self._running[sequence], sequence.num_computed_tokens
         if sequence.missing_hashes(len(hashes)) != hashes or not self.kv_cache.can_load(req_index):
             return None
-        sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
-        self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
-        self._blocks_fetched += len(hashes)
-        return self.kv_cache.block_ids(req_index, start, sequence.num_computed_tokens)
+        return self.kv_cache.block_ids(req_index, start, start + len(hashes) * self._card.block_size)
+
+    def receive(self, attempt: AttemptId, hashes: list[BlockHash], from_peer: bool = True) -> BlockIds | None:
+        """Counts loaded blocks as computed, once they are written to their `destination`, which it returns."""
+        if block_ids := self.destination(attempt, hashes):
+            sequence = self._sequences[attempt]
+            sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
+            self.kv_cache.cache_blocks(self._running[sequence], sequence.block_hashes, sequence.num_computed_tokens)
+            self._blocks_fetched += len(hashes) if from_peer else 0
+        return block_ids
 
     def end_fetch(self, attempt: AttemptId) -> None:
-        """Lets a sequence compute whatever it still lacks, however its fetch went."""
+        """Lets a sequence compute whatever it still lacks, however its load went."""
         if sequence := self._sequences.get(attempt):
-            sequence.fetch_from = None
+            sequence.fetch_from, sequence.is_loading = None, False
+            self._loads.pop(sequence, None)
+
+    def unpin(self, lease: Lease) -> bool:
+        """As `KVCacheManager.unpin`. A waiting sequence may fit afterwards."""
+        self._did_not_fit = None
+        return self.kv_cache.unpin(lease)
 
     def prefilling(self) -> dict[AttemptId, int]:
         """How many known tokens are left to compute, for each sequence that is not just decoding."""
@@ -203,6 +221,7 @@ class Scheduler:
             blocks_in_use=self.kv_cache.num_used_blocks,
             blocks_fetched=self._blocks_fetched,
             blocks_cached=self.kv_cache.num_cached_blocks,
+            blocks_pinned=self.kv_cache.num_pinned_blocks,
         )
 
     def load_at_step_start(self) -> tuple[list[AttemptId], Occupancy]:
@@ -260,6 +279,8 @@ class Scheduler:
         # requests that arrive together with one prefix compute it once.
         if len(sequence.block_hashes) > sequence.num_offered_blocks:
             sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
+            if count > 1:  # what decoding fills is saved when the sequence ends
+                self._save(sequence, after_steps=self.kv_cache.steps_launched + 1)
         scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
         return Chunk(req_index, start, end, tokens[start:end] or None, num_samples, scored or None)
 
@@ -312,7 +333,7 @@ class Scheduler:
         """The first in the queue, passing over any that needs a block which a running sequence is fetching."""
         if not self._waiting or not self._free_indices:
             return None
-        fetching = [each for each in self._running if each.fetch_from]
+        fetching = [each for each in self._running if each.is_loading]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
         for each in self._waiting:
             if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
@@ -337,11 +358,16 @@ class Scheduler:
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
         self._new_requests[req_index] = NewRequestData(req_index, request)
         sequence.num_offered_blocks = len(hit)
-        if sequence.fetch_from and (missing := sequence.missing_hashes()):
+        if (missing := sequence.missing_hashes()) and (
+            sequence.fetch_from or (self.is_in_tier and self.is_in_tier(missing[0]))
+        ):
+            sequence.is_loading = True
             self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, missing)
-        else:
-            sequence.fetch_from = None
         return True
+
+    def _save(self, sequence: Sequence, after_steps: int) -> None:
+        if self.is_in_tier and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
+            self._saves.append((after_steps, hashes))
 
     def _find_cached(self, sequence: Sequence) -> list[BlockHash]:
         """Counts a waiting sequence's cached prefix as computed, and returns the hashes of that prefix's blocks."""
@@ -354,7 +380,8 @@ class Scheduler:
         self._free_indices.append(req_index := self._running.pop(sequence))
         self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
         self.kv_cache.free(req_index)
+        self._save(sequence, after_steps=self.kv_cache.steps_launched)
         self._new_requests.pop(req_index, None)
         self._loads.pop(sequence, None)
         self._freed.add(req_index)
-        sequence.fetch_from, self._did_not_fit = None, None
+        sequence.fetch_from, sequence.is_loading, self._did_not_fit = None, False, None

@@ -22,7 +22,8 @@ class Sequence:
         self.num_output_placeholders = 0  # tokens that steps in flight will sample for it
         self.num_cached_tokens: int | None = None  # what it did not have to compute; set at its first step
         self.num_offered_blocks = 0  # that the cache is known to have been offered since it was last admitted
-        self.fetch_from = request.fetch_from  # until that fetch is over, nothing is computed
+        self.fetch_from = request.fetch_from  # the peer to ask, at its first admission only
+        self.is_loading = False  # it waits for blocks from a tier or a peer, and computes nothing meanwhile
         wants_logprobs = request.prompt_logprobs is not None and not request.generated
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None  # so far, until reported
         self._grammar = grammar

@@ -82,7 +82,11 @@ class RunnerLost(Exception):
 
 
 class Runner(Protocol):
-    """Computes steps and copies KV. Work takes effect in the order of the calls, even if it ends after they return."""
+    """Computes steps and copies KV.
+
+    Steps take effect in the order of the calls, even if they end after those return. Copies run on other threads, in no
+    order with the steps, so their callers keep them to blocks that no step in flight writes.
+    """
 
     @property
     def lookahead(self) -> int:
@@ -92,16 +96,13 @@ class Runner(Protocol):
         """Starts a step's forward pass. `sample` is the next call."""
 
     def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
-        """Starts the rest of that step, and returns a function that waits for its output.
+        """Starts the rest of that step, and returns a function that waits until all of the step has ended.
 
         It is a call of its own so that the host can work out the masks while the forward pass runs.
         """
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        """Starts copying KV out, and returns a function that waits for it, which any thread may call.
-
-        The bytes go block by block, in a layout that any worker with the same `kv_key` can write.
-        """
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        """Copies KV into `out`, block by block, in a layout that any worker with the same `kv_key` can write."""
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
-        """Stores what another worker's `read_blocks` gave."""
+        """Stores what any worker's `read_blocks` gave. Every step launched after it returns sees that."""

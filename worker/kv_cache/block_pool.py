@@ -1,6 +1,6 @@
 """Keeps track of one cache group's blocks: which are in use, which are cached under a hash, and which are free."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -10,7 +10,10 @@ BlockId: TypeAlias = int
 
 
 class BlockPool:
-    """The blocks of one cache group. Each is in exactly one state: in use by some requests, cached, or free."""
+    """The blocks of one cache group. Each is in use by some requests, cached, or free.
+
+    A copy also pins its blocks. A pinned block is not given out empty, and keeps its place in the order of eviction.
+    """
 
     def __init__(self, total: int, enable_caching: bool = True) -> None:
         """With prefix caching off, blocks get no hash, so none is reused or reported to the router."""
@@ -21,6 +24,7 @@ class BlockPool:
         self._free = list(reversed(range(total)))  # a stack, so memory that was never needed is never touched
         self._block_of: dict[BlockHash, BlockId] = {}
         self._hash_of: dict[BlockId, BlockHash] = {}
+        self._pins: Counter[BlockId] = Counter()
         self._changes: dict[BlockHash, bool] = {}  # True if stored, False if removed
 
     @property
@@ -32,8 +36,13 @@ class BlockPool:
         return len(self._cached)
 
     @property
+    def pinned(self) -> int:
+        return len(self._pins)
+
+    @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        held = sum(block in self._cached for block in self._pins) if self._pins else 0
+        return len(self._free) + len(self._cached) - held
 
     def match(self, hashes: Iterable[BlockHash]) -> list[BlockId]:
         """The blocks with the leading `hashes`, up to the first that is missing."""
@@ -46,7 +55,8 @@ class BlockPool:
 
     def can_allocate(self, num_empty: int, reused: Sequence[BlockId] = (), spare: int = 0) -> bool:
         """Whether `allocate` would leave at least `spare` blocks available."""
-        return num_empty + sum(block in self._cached for block in reused) + spare <= self.available
+        taken = sum(block in self._cached and block not in self._pins for block in reused)
+        return num_empty + taken + spare <= self.available
 
     def allocate(self, num_empty: int, reused: Sequence[BlockId] = ()) -> list[BlockId]:
         """Takes a reference to the `reused` blocks and to some empty ones, evicting cached blocks if none is free."""
@@ -72,14 +82,27 @@ class BlockPool:
                 self._ref_counts[block] = remaining
             elif block in self._hash_of:
                 self._cached[block] = None
-            else:
+            elif block not in self._pins:
+                self._free.append(block)
+
+    def pin(self, blocks: Iterable[BlockId]) -> None:
+        """Holds blocks that are in use or cached, until as many calls of `unpin`."""
+        self._pins.update(blocks)
+
+    def unpin(self, blocks: Iterable[BlockId]) -> None:
+        for block in blocks:
+            if remaining := self._pins.pop(block) - 1:
+                self._pins[block] = remaining
+            elif block not in self._ref_counts and block not in self._cached:
                 self._free.append(block)
 
     def discard(self, blocks: Iterable[BlockId]) -> None:
         """Evicts those of the blocks that are cached, because their contents cannot be trusted."""
         for block in blocks:
             if block in self._cached:
-                self._free.append(self._evict(block))
+                self._evict(block)
+                if block not in self._pins:
+                    self._free.append(block)
 
     def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The hashes that have been stored and removed, on balance, since the last call."""
@@ -87,7 +110,9 @@ class BlockPool:
         return [each for each, stored in changes if stored], [each for each, stored in changes if not stored]
 
     def _take_empty(self) -> BlockId:
-        return self._free.pop() if self._free else self._evict(next(iter(self._cached)))
+        if self._free:
+            return self._free.pop()
+        return self._evict(next(block for block in self._cached if block not in self._pins))
 
     def _evict(self, block: BlockId) -> BlockId:
         del self._cached[block]

@@ -1,5 +1,6 @@
 """Owns every block id and hash of a worker's KV cache. It deals in hashes and token counts, and knows no sequence."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,14 @@ class NewBlocks(NamedTuple):
     req_index: ReqIndex
     first_place: int
     block_ids: BlockIds
+
+
+@dataclass(frozen=True, eq=False)
+class Lease:
+    """Pins some blocks while they are copied, so that they are given to no other request."""
+
+    block_ids: BlockIds
+    expires_s: float
 
 
 class TokenRange(Protocol):
@@ -68,7 +77,8 @@ class KVCacheManager:
         self._allocations: dict[ReqIndex, _Allocation] = {}
         self._first_new_places: dict[ReqIndex, int] = {}  # of the tables that have grown since the last step
         self._in_flight: deque[_Step] = deque()  # oldest first
-        self._steps_launched = 0
+        self.steps_launched = 0
+        self._leases: set[Lease] = set()
 
     @property
     def num_used_blocks(self) -> int:
@@ -79,6 +89,14 @@ class KVCacheManager:
     def num_cached_blocks(self) -> int:
         """The blocks that no request holds, and whose KV can be reused."""
         return min(pool.cached for pool in self._pools)
+
+    @property
+    def num_pinned_blocks(self) -> int:
+        return max(pool.pinned for pool in self._pools)
+
+    @property
+    def steps_ended(self) -> int:
+        return self.steps_launched - len(self._in_flight)
 
     def longest_hit(self, hashes: Sequence[BlockHash]) -> int:
         """How many of the leading blocks every group has, planned or written."""
@@ -94,7 +112,7 @@ class KVCacheManager:
         if not all(pool.can_allocate(count - len(hit), blocks, spare) for pool, blocks in reused):
             return False
         tables = [pool.allocate(count - len(hit), blocks) for pool, blocks in reused]
-        self._allocations[req_index] = _Allocation(tables, count * self._block_size, len(hit), self._steps_launched)
+        self._allocations[req_index] = _Allocation(tables, count * self._block_size, len(hit), self.steps_launched)
         self._first_new_places[req_index] = 0
         return True
 
@@ -138,7 +156,7 @@ class KVCacheManager:
     def begin_step(self, writes: Sequence[TokenRange]) -> list[NewBlocks]:
         """Records that a step is launched to write these tokens' KV. Returns what its runner's block tables lack."""
         self._in_flight.append(_Step(writes, self._allocations.copy()))
-        self._steps_launched += 1
+        self.steps_launched += 1
         first_places, self._first_new_places = self._first_new_places, {}
         return [
             NewBlocks(req_index, first, [table[first:] for table in self._allocations[req_index].block_tables])
@@ -166,7 +184,26 @@ class KVCacheManager:
 
         A step that was launched before they were allocated may still touch them, for the request that had them then.
         """
-        return self._steps_launched - len(self._in_flight) >= self._allocations[req_index].steps_before
+        return self.steps_ended >= self._allocations[req_index].steps_before
+
+    def pin(self, block_ids: BlockIds, expires_s: float = math.inf) -> Lease:
+        """Pins blocks until `unpin`, or until `expires_s`. A write's lease must not expire, since it may yet land."""
+        for pool, blocks in zip(self._pools, block_ids, strict=True):
+            pool.pin(blocks)
+        self._leases.add(lease := Lease(block_ids, expires_s))
+        return lease
+
+    def unpin(self, lease: Lease) -> bool:
+        """Ends a lease. Returns False if it had expired, in which case what was read under it cannot be trusted."""
+        if lease not in self._leases:
+            return False
+        self._leases.remove(lease)
+        for pool, blocks in zip(self._pools, lease.block_ids, strict=True):
+            pool.unpin(blocks)
+        return True
+
+    def expired_leases(self, now_s: float) -> list[Lease]:
+        return [lease for lease in self._leases if lease.expires_s <= now_s]
 
     def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The hashes that have been stored and removed since the last call, for the router."""

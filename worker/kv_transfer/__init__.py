@@ -1,1 +1,1 @@
-"""Moves blocks of KV between workers."""
+"""Moves blocks of KV between a worker's pool, its tiers and its peers."""

@@ -1,89 +1,191 @@
-"""Fetches KV from peers, and reads it out for them. However a fetch ends, its sequence computes what is missing."""
+"""Loads KV from tiers and peers, saves it to tiers and lends it to peers, all while the engine's steps run.
+
+However a load ends, its sequence computes what is missing.
+"""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
+from itertools import islice, takewhile
+from typing import TypeAlias, TypeVar
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
-from ..engine.loop import EngineLoop
+from ...protocol.rate_limited_log import RateLimitedLog
+from ..engine.engine import Engine
+from ..engine.failure import describe
+from ..engine.perf_stats import MovingRatio
 from ..engine.scheduler import KVLoadRequest
-from .transport import KVPayload, KVTransport
+from .saver import Saver
+from .tier import TierStore
+from .transport import NOTHING, KVTransport
+
+Result = TypeVar("Result")
+_Read: TypeAlias = Callable[[list[BlockHash]], Awaitable[memoryview]]
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_IN_FLIGHT = 4
 MIN_TIMEOUT_S = 10.0
 
-
-class _Transfer(NamedTuple):
-    """One chunk of a fetch, once it has been written."""
-
-    blocks: int
-    began_s: float  # when the peer began to read it
-    arrived_s: float
+MIN_MEASURED_BLOCKS = 16
+"""A shorter load from a tier says little of its rate, and could have the tier skipped as slow."""
 
 
 class KVConnector:
-    """Connects an engine's KV cache to its peers', in both directions, on the server's event loop."""
+    """Connects an engine's pool to its tiers and its peers. It runs on the server's loop, and copies on threads."""
 
-    def __init__(self, loop: EngineLoop, connect: Callable[[str], KVTransport]) -> None:
-        self._loop = loop
-        self._engine = loop.engine
-        self._connect = connect
-        self._fetches: dict[AttemptId, asyncio.Task[None]] = {}
-        self._waiter = ThreadPoolExecutor(1, "blocks")  # one thread, so that replies keep their order
+    def __init__(
+        self,
+        engine: Engine,
+        wake: Callable[[], None],
+        connect: Callable[[str], KVTransport],
+        tiers: Sequence[TierStore] = (),
+    ) -> None:
+        """`wake` has the engine's thread take a turn. `tiers` come quickest first."""
+        self.tiers = tiers
         self.last_read_s = 0.0
+        self._engine = engine
+        self._wake = wake
+        self._connect = connect
+        self._chunk_blocks = max(CHUNK_BYTES // engine.block_bytes, 1)
+        self._loads: dict[AttemptId, asyncio.Task[None]] = {}
+        self._warnings = RateLimitedLog()
+        # Each kind of copy has its own threads, so that a disk which hangs holds up nothing else.
+        self._pool_reads, self._pool_writes = ThreadPoolExecutor(2, "kv reads"), ThreadPoolExecutor(1, "kv writes")
+        self._tier_reads = {tier: ThreadPoolExecutor(CHUNKS_IN_FLIGHT, f"kv {tier.name} reads") for tier in tiers}
+        self._savers = [
+            Saver(tier, [*(quicker.read for quicker in tiers[:place]), self._read_pool], self._chunk_blocks)
+            for place, tier in enumerate(tiers)
+        ]
+        if tiers:
+            engine.scheduler.is_in_tier = lambda block_hash: any(block_hash in tier for tier in tiers)
 
-    async def read(self, hashes: list[BlockHash]) -> KVPayload:
-        """Reads blocks for a peer."""
-        self.last_read_s = asked_s = time.monotonic()
-        copying = self._loop.copy(lambda: (time.monotonic(), self._engine.read(hashes)))
-        began_s, wait = await asyncio.wrap_future(copying)
-        return KVPayload(await asyncio.wrap_future(self._waiter.submit(wait)), began_s - asked_s)
+    async def read(self, hashes: list[BlockHash]) -> memoryview:
+        """The leading blocks of `hashes`, for a peer: those in the pool, and then those in each tier."""
+        self.last_read_s = time.monotonic()
+        contents = await self._copy(self._pool_reads, partial(self._read_pool, hashes), NOTHING)
+        for tier in self.tiers:
+            if (rest := hashes[len(contents) // tier.block_bytes :]) and rest[0] in tier:
+                more = await self._read_tier(tier, rest)
+                contents = memoryview(b"".join([contents, more])) if contents else more
+        return contents
 
     def start(self, load: KVLoadRequest) -> None:
-        self._fetches[load.attempt] = asyncio.create_task(self._fetch(load))
+        self.cancel(load.attempt)  # a sequence that was preempted as it loaded starts again
+        self._loads[load.attempt] = asyncio.create_task(self._load(load))
 
     def cancel(self, attempt: AttemptId) -> None:
-        if task := self._fetches.pop(attempt, None):
+        if task := self._loads.pop(attempt, None):
             task.cancel()
 
-    async def _fetch(self, load: KVLoadRequest) -> None:
-        stats, block_size = self._engine.stats, self._engine.card.block_size
-        tokens = len(load.hashes) * block_size
-        # Twice a recompute, so a fetch that runs out of time is sure to be recorded as not paying.
-        timeout_s = max(MIN_TIMEOUT_S, 2 * stats.prefill_s(tokens))
+    def save(self, prefix: list[BlockHash]) -> None:
+        for saver in self._savers:
+            saver.save(prefix)
+
+    def close(self) -> None:
+        for attempt in list(self._loads):
+            self.cancel(attempt)
+        for saver in self._savers:
+            saver.close()
+        for threads in (self._pool_reads, self._pool_writes, *self._tier_reads.values()):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _load(self, load: KVLoadRequest) -> None:
+        """Takes each run of blocks from the quickest source that has it. One that falls short is not asked again."""
+        sources: list[TierStore | str] = [*self.tiers, *filter(None, [load.address])]
+        hashes = load.hashes
         try:
-            with contextlib.closing(self._connect(load.address)) as transport:
-                transfers = await asyncio.wait_for(self._pull(transport, load), timeout_s)
-            if transfers := [transfer for transfer in transfers if transfer.blocks]:
-                # The waits for a step at either end are left out, or a short fetch would make any link look slow.
-                duration_s = transfers[-1].arrived_s - transfers[0].began_s
-                stats.fetch_tokens_per_s.add(sum(transfer.blocks for transfer in transfers) * block_size, duration_s)
+            while hashes and (source := self._choose(sources, hashes[0])):
+                wanted = hashes if isinstance(source, str) else list(takewhile(source.__contains__, hashes))
+                count = await self._load_from(source, load.attempt, wanted)
+                if not count or count < len(wanted):
+                    sources.remove(source)
+                hashes = hashes[count:]
         except TimeoutError:
-            stats.fetch_tokens_per_s.add(tokens, timeout_s)
-        finally:
-            self._loop.end_fetch(load.attempt)
+            pass
+        except Exception as error:
+            self._warnings.warn("A load of KV has failed, so its blocks are computed: %s", describe(error))
+        await self._copy(self._pool_writes, partial(self._engine.copier.end_fetch, load.attempt), None)
+        self._wake()
 
-    async def _pull(self, transport: KVTransport, load: KVLoadRequest) -> list[_Transfer]:
-        """Fetches the blocks in chunks, a few at a time, until the peer sends fewer than were asked for."""
-        size = max(CHUNK_BYTES // self._engine.block_bytes, 1)
-        transfers: list[asyncio.Task[_Transfer]] = []
-        async with asyncio.TaskGroup() as group:
-            for start in range(0, len(load.hashes), size):
-                if len(transfers) >= CHUNKS_IN_FLIGHT and (await transfers[-CHUNKS_IN_FLIGHT]).blocks < size:
+    def _choose(self, sources: list[TierStore | str], first: BlockHash) -> TierStore | str | None:
+        """A tier is skipped if a recompute is quicker. The router has made that choice for a peer."""
+        rates = {source: self._rate(source).value for source in sources}
+        prefill_rate = self._engine.stats.prefill_tokens_per_s.value or 0
+        useful = [
+            source
+            for source, rate in rates.items()
+            if isinstance(source, str) or (first in source and (rate is None or rate > prefill_rate))
+        ]
+        if all(rates[source] for source in useful):
+            useful.sort(key=lambda source: -(rates[source] or 0))
+        return useful[0] if useful else None
+
+    def _rate(self, source: TierStore | str) -> MovingRatio:
+        stats = self._engine.stats
+        return stats.fetch_tokens_per_s if isinstance(source, str) else stats.tier_tokens_per_s[source.name]
+
+    async def _load_from(self, source: TierStore | str, attempt: AttemptId, hashes: list[BlockHash]) -> int:
+        """Loads from a tier or a peer's address, and measures its rate. Returns how many blocks were stored."""
+        block_size, began_s = self._engine.card.block_size, time.monotonic()
+        # Twice a recompute, so a load that runs out of time is sure to be recorded as not paying.
+        timeout_s = max(MIN_TIMEOUT_S, 2 * self._engine.stats.prefill_s(len(hashes) * block_size))
+        try:
+            async with asyncio.timeout(timeout_s):
+                if isinstance(source, str):
+                    with contextlib.closing(self._connect(source)) as transport:
+                        count = await self._pull(transport.read, attempt, hashes, from_peer=True)
+                else:
+                    count = await self._pull(partial(self._read_tier, source), attempt, hashes, from_peer=False)
+        except TimeoutError:
+            self._rate(source).add(len(hashes) * block_size, timeout_s)
+            raise
+        if count >= (1 if isinstance(source, str) else MIN_MEASURED_BLOCKS):
+            self._rate(source).add(count * block_size, time.monotonic() - began_s)
+        return count
+
+    async def _pull(self, read: _Read, attempt: AttemptId, hashes: list[BlockHash], from_peer: bool) -> int:
+        """Reads chunks a few at a time, and writes them in order, until one falls short."""
+        size, total = self._chunk_blocks, 0
+        chunks = (hashes[start : start + size] for start in range(0, len(hashes), size))
+        unstarted = ((chunk, asyncio.ensure_future(read(chunk))) for chunk in chunks)
+        reads = deque(islice(unstarted, CHUNKS_IN_FLIGHT))
+        try:
+            while reads:
+                chunk, reading = reads.popleft()
+                contents = await reading
+                reads.extend(islice(unstarted, 1))
+                write = partial(self._write_pool, attempt, chunk, contents, from_peer)
+                total += (count := await self._copy(self._pool_writes, write, 0))
+                if count < len(chunk):
                     break
-                transfers.append(
-                    group.create_task(self._transfer(transport, load.attempt, load.hashes[start : start + size]))
-                )
-        return [transfer.result() for transfer in transfers]
+        finally:
+            for _, reading in reads:
+                reading.cancel()
+        return total
 
-    async def _transfer(self, transport: KVTransport, attempt: AttemptId, hashes: list[BlockHash]) -> _Transfer:
-        asked_s = time.monotonic()
-        contents, queued_s = await transport.read(hashes)
-        arrived_s = time.monotonic()
-        blocks = await asyncio.wrap_future(self._loop.copy(lambda: self._engine.write(attempt, hashes, contents)))
-        return _Transfer(blocks, asked_s + queued_s, arrived_s)
+    async def _read_tier(self, tier: TierStore, hashes: list[BlockHash]) -> memoryview:
+        return await self._copy(self._tier_reads[tier], partial(tier.read, hashes), NOTHING)
+
+    async def _copy(self, threads: ThreadPoolExecutor, work: Callable[[], Result], if_failed: Result) -> Result:
+        try:
+            return await asyncio.wrap_future(threads.submit(work))
+        except Exception as error:
+            self._warnings.warn("A copy of KV has failed, so its blocks are computed: %s", describe(error))
+            return if_failed
+
+    def _read_pool(self, hashes: list[BlockHash]) -> memoryview:
+        try:
+            return self._engine.copier.read(hashes)
+        finally:
+            self._wake()  # a sequence may be waiting for the blocks that were pinned
+
+    def _write_pool(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview, from_peer: bool) -> int:
+        try:
+            return self._engine.copier.write(attempt, hashes, contents, from_peer)
+        finally:
+            self._wake()

@@ -5,7 +5,7 @@ import itertools
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ...protocol.blocks import BlockHash
 from ...protocol.errors import SetupError
@@ -17,19 +17,14 @@ from ...protocol.transfer import Blocks, Fetch
 log = logging.getLogger(__name__)
 
 
-class KVPayload(NamedTuple):
-    contents: memoryview
-    queued_s: float = 0.0  # how long the fetch waited for the peer's step to end
-
-
-NOTHING = KVPayload(memoryview(b""))
+NOTHING = memoryview(b"")
 
 
 class KVTransport(Protocol):
     """A connection to one peer's KV cache, which lasts for one fetch."""
 
-    async def read(self, hashes: list[BlockHash]) -> KVPayload:
-        """The leading blocks of `hashes` that the peer has. The payload is empty if the peer is slow or gone."""
+    async def read(self, hashes: list[BlockHash]) -> memoryview:
+        """The leading blocks of `hashes` that the peer has. It is empty if the peer is slow or gone."""
 
     def close(self) -> None: ...
 
@@ -39,14 +34,14 @@ class ZmqTransport:
 
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
-        self._replies: dict[int, asyncio.Future[KVPayload]] = {}
+        self._replies: dict[int, asyncio.Future[memoryview]] = {}
         self._peer: Dialer[Blocks] | None = None
         try:
             self._peer = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
         except SetupError as error:
             log.warning("Computing blocks that cannot be fetched. %s", error)
 
-    async def read(self, hashes: list[BlockHash]) -> KVPayload:
+    async def read(self, hashes: list[BlockHash]) -> memoryview:
         number = next(self._numbers)
         if self._peer is None or not self._peer.send(Fetch(number, hashes)):
             return NOTHING
@@ -58,18 +53,18 @@ class ZmqTransport:
         if self._peer is not None:
             self._peer.close()
         for number in list(self._replies):
-            self._receive(Blocks(number, *NOTHING))
+            self._receive(Blocks(number, NOTHING))
 
     def _receive(self, blocks: Blocks) -> None:
         if reply := self._replies.pop(blocks.number, None):
-            reply.set_result(KVPayload(blocks.contents, blocks.queued_s))
+            reply.set_result(blocks.contents)
 
 
 class ZmqBlockServer:
-    """Answers fetches with `read`, in the order in which they come."""
+    """Answers fetches with `read`, each as soon as its blocks are read."""
 
     def __init__(
-        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[KVPayload]], plain: bool = False
+        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[memoryview]], plain: bool = False
     ) -> None:
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()
@@ -77,6 +72,8 @@ class ZmqBlockServer:
         self.address = self._listener.address
 
     def close(self) -> None:
+        for answer in self._answers:
+            answer.cancel()
         self._listener.close()
 
     def _receive(self, peer: Peer, fetch: Fetch) -> None:
@@ -84,4 +81,4 @@ class ZmqBlockServer:
         task.add_done_callback(self._answers.discard)
 
     async def _answer(self, peer: Peer, fetch: Fetch) -> None:
-        self._listener.send(peer, Blocks(fetch.number, *await self._read(fetch.hashes)))
+        self._listener.send(peer, Blocks(fetch.number, await self._read(fetch.hashes)))

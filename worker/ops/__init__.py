@@ -1,6 +1,7 @@
 """The few operations that a model is written in. The packages `plain`, `cpu` and `cuda` implement them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy.typing as npt
@@ -144,6 +145,9 @@ class Ops(Protocol):
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Starts copying a tensor to the host, and returns a function that waits for the copy."""
+
+    def copy_stream(self) -> AbstractContextManager[None]:
+        """Runs the calling thread's work beside the steps, in no order with them. Leaving waits for that work."""
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Turns a function that always does the same work on the same memory into a graph, which is cheaper to call.

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, PoolingInput, PoolingRequest, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
@@ -21,9 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class PoolingEngine:
-    """The engine of an embedder or a reranker. It has no KV, so `read`, `write` and `end_fetch` do nothing."""
-
-    block_bytes = 0
+    """The engine of an embedder or a reranker. It has no KV."""
 
     def __init__(
         self, card: ModelCard, limits: Limits, encoder: Callable[[list[PoolingInput]], list[bytes]], skips_padding: bool
@@ -60,7 +57,7 @@ class PoolingEngine:
             return None
         if on_start:
             running = len({entry.attempt for entry in batch})
-            on_start(list(queued), Occupancy(running, len(queued) - running, sum(queued.values())))
+            on_start(Report([], [], list(queued), Occupancy(running, len(queued) - running, sum(queued.values()))))
         return self._run(batch)
 
     def _run(self, batch: list[BatchEntry]) -> list[Delta]:
@@ -88,12 +85,3 @@ class PoolingEngine:
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
         queued = self._batcher.queued_tokens()
         return Report(deltas, arrived, list(queued), Occupancy(waiting=len(queued), queued_tokens=sum(queued.values())))
-
-    def read(self, hashes: list[BlockHash]) -> Callable[[], memoryview]:
-        return lambda: memoryview(b"")
-
-    def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview) -> int:
-        return 0
-
-    def end_fetch(self, attempt: AttemptId) -> None:
-        """Does nothing, since this engine never begins a fetch."""

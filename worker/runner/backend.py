@@ -1,6 +1,5 @@
 """What a runner needs of a model."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
@@ -32,6 +31,6 @@ class ModelBackend(Protocol):
     def logits(self, rows: Tensor) -> Tensor:
         """Rows of `hidden` -> [rows, vocab_size], contiguous"""
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]: ...
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None: ...
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None: ...

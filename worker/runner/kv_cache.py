@@ -1,12 +1,11 @@
 """One rank's KV tensors, and the layout in which their blocks travel between workers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import Tensor
 
 from ..kv_cache.block_pool import BlockId
 from ..kv_cache.manager import BlockIds
@@ -31,17 +30,24 @@ class KVCache:
         self.layers = [self._groups[group].tensors.layers[at] for _, group, at in places]  # each layer's tensors
         self.block_bytes = sum(group.wire_bytes for group in self._groups)  # on the wire
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        """Starts copying blocks to the host, and returns a function that waits for them. All ranks must call it."""
-        parts = [group.read(blocks) for group, blocks in zip(self._groups, block_ids, strict=True)]
-        wait = self._ops.download(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
-        return lambda: wait().view(torch.uint8).flatten().numpy().data
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        """Copies this rank's heads of the blocks to their places in `out`."""
+        with self._ops.copy_stream():
+            for group, blocks, octets in self._by_group(block_ids, out):
+                group.read(blocks, octets)
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
         """Stores this rank's heads of what any worker's `read_blocks` gave."""
-        octets, start = np.frombuffer(contents, np.uint8).reshape(-1, self.block_bytes), 0
+        with self._ops.copy_stream():
+            for group, blocks, octets in self._by_group(block_ids, contents):
+                group.write(blocks, octets)
+
+    def _by_group(
+        self, block_ids: BlockIds, wire: memoryview
+    ) -> Iterator[tuple["_GroupCache", list[BlockId], npt.NDArray[np.uint8]]]:
+        octets, start = np.frombuffer(wire, np.uint8).reshape(-1, self.block_bytes), 0
         for group, blocks in zip(self._groups, block_ids, strict=True):
-            group.write(blocks, octets[:, start : start + group.wire_bytes])
+            yield group, blocks, octets[:, start : start + group.wire_bytes]
             start += group.wire_bytes
 
 
@@ -57,15 +63,17 @@ class _GroupCache:
         self.tensors = self._ops.empty_kv(len(group.layers), num_blocks, spec.kv_heads, spec.head_size)
         self._keys, self._values = self.tensors.keys.transpose(0, 1), self.tensors.values.transpose(0, 1)  # by block
 
-    def read(self, blocks: list[BlockId]) -> Tensor:
-        """Gathers these blocks from all ranks, in the wire's layout: [blocks, elements], on the device."""
-        indices = self._ops.upload(np.array(blocks))
-        own = torch.stack([each.index_select(0, indices) for each in (self._keys, self._values)], dim=1)
-        copies = max(self._tp.tp_size // self._kv_heads, 1)  # of each head, where ranks outnumber the heads
-        return self._tp.all_gather(own.contiguous(), dim=3)[:, :, :, ::copies].contiguous().flatten(1)
+    def read(self, blocks: list[BlockId], octets: npt.NDArray[np.uint8]) -> None:
+        """Copies this rank's heads of these blocks to the host. octets: [blocks, wire_bytes]"""
+        own = torch.stack([each[block] for block in blocks for each in (self._keys, self._values)])
+        self._own_heads(octets)[:] = self._ops.download(own)().view(torch.uint8).unflatten(0, (-1, 2)).numpy()
 
     def write(self, blocks: list[BlockId], octets: npt.NDArray[np.uint8]) -> None:
         """Stores this rank's heads of these blocks. octets: [blocks, wire_bytes]"""
-        indices, heads = self._ops.upload(np.array(blocks)), self._tp.split(self._kv_heads).held
-        own = octets.reshape(len(blocks), *self._wire_shape[:-1], -1)[:, :, :, heads].copy()
-        self._keys[indices], self._values[indices] = self._ops.upload(own).view(self._keys.dtype).unbind(1)
+        own = self._ops.upload(np.require(self._own_heads(octets), requirements="CW")).view(self._keys.dtype)
+        for block, (keys, values) in zip(blocks, own, strict=True):
+            self._keys[block], self._values[block] = keys, values
+
+    def _own_heads(self, octets: npt.NDArray[np.uint8]) -> npt.NDArray[np.uint8]:
+        """A view: [blocks, 2, layers, this rank's heads, block_size, a head's bytes]"""
+        return octets.reshape(len(octets), *self._wire_shape[:-1], -1)[:, :, :, self._tp.split(self._kv_heads).held]

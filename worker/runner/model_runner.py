@@ -1,4 +1,4 @@
-"""Runs steps on a torch model. Nothing here waits for the device, except the functions that it returns."""
+"""Runs steps on a torch model. Nothing here waits for the device, except copies and the functions that it returns."""
 
 from collections.abc import Callable
 
@@ -53,8 +53,8 @@ class ModelRunner:
         return output
 
     @torch.inference_mode()
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        return self._backend.read_blocks(block_ids)
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        self._backend.read_blocks(block_ids, out)
 
     @torch.inference_mode()
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:

@@ -1,7 +1,5 @@
 """Runs a step's chunks through a native model as one batch, by replaying the graph for its number of tokens."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -50,8 +48,8 @@ class NativeBackend:
     def logits(self, rows: Tensor) -> Tensor:
         return self._model.logits(rows)
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        return self._kv_cache.read_blocks(block_ids)
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        self._kv_cache.read_blocks(block_ids, out)
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
         self._kv_cache.write_blocks(block_ids, contents)

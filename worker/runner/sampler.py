@@ -61,7 +61,13 @@ class Sampler:
         """Samples for the chunks whose hidden states end at `row_ends`. Returns a function that waits for that."""
         req_indices = batch.req_indices.repeat(batch.num_samples)
         if not len(req_indices):
-            return lambda: ({}, {})
+            ended = self._ops.download(self._indices[:1])  # the step's blocks may be lent once this has been waited for
+
+            def nothing() -> tuple[dict[ReqIndex, list[int]], _Logprobs]:
+                ended()
+                return {}, {}
+
+            return nothing
         rows = count_up_to(row_ends, batch.num_samples)
         positions = count_up_to(batch.ends + 1, batch.num_samples) - self._prompt_lengths[req_indices]
         samples = self._rows_needing_host(batch, bitmasks) if bitmasks or self._needing_host else {}

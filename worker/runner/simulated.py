@@ -28,6 +28,7 @@ class Timing(Struct, frozen=True):
     context_token_s: float = 47e-9  # reading one token's KV
     fetch_bytes_per_s: float = 2.8e9
     kv_bytes_per_token: int = 131_072
+    copy_bytes_per_s: float = 25e9  # between the device and the host
 
     @classmethod
     def fixed(cls, step_s: float | None) -> "Timing":
@@ -65,7 +66,7 @@ class SimulatedRunner:
         self._requests: dict[ReqIndex, _RequestState] = {}
         self._proposer = NgramProposer(max_drafts)
         self._device = _Queue()
-        self._link = _Queue()
+        self._bus = _Queue()
 
     def forward(self, step: SchedulerOutput) -> None:
         self._launched = step, self._device.enqueue(self._timing.step_s(step))
@@ -95,21 +96,18 @@ class SimulatedRunner:
 
         return result
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        """The whole time of a fetch is spent here, so peers that fetch together share this worker's link."""
-        (blocks,) = block_ids
-        wait = self._link.enqueue(self._timing.fetch_s(len(blocks) * self._block_size))
-
-        def contents() -> memoryview:
-            wait()
-            return memoryview(bytes(len(blocks) * SIMULATED_BLOCK_BYTES))
-
-        return contents
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        self._copy(block_ids, out)
+        out[:] = bytes(len(out))
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
-        (blocks,) = block_ids
-        if contents.nbytes != len(blocks) * SIMULATED_BLOCK_BYTES:
-            raise ValueError(f"{contents.nbytes} bytes are not {len(blocks)} blocks of {SIMULATED_BLOCK_BYTES} bytes.")
+        self._copy(block_ids, contents)
+
+    def _copy(self, block_ids: BlockIds, wire: memoryview) -> None:
+        (blocks,), timing = block_ids, self._timing
+        if wire.nbytes != len(blocks) * SIMULATED_BLOCK_BYTES:
+            raise ValueError(f"{wire.nbytes} bytes are not {len(blocks)} blocks of {SIMULATED_BLOCK_BYTES} bytes.")
+        self._bus.enqueue(len(blocks) * self._block_size * timing.kv_bytes_per_token / timing.copy_bytes_per_s)()
 
     def _sample(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
         """A token picked by hash, or the next after it that may be sampled."""
@@ -139,8 +137,23 @@ class SimulatedRunner:
         return TokenLogprobs(logprobs.logprob, named or logprobs.top)
 
 
+class SimulatedLink:
+    """The network that a simulated worker lends over. Peers that fetch together share it."""
+
+    def __init__(self, timing: Timing, block_size: int) -> None:
+        self._timing = timing
+        self._block_size = block_size
+        self._ends_s = 0.0
+
+    def delay_s(self, contents: memoryview, now_s: float) -> float:
+        """How long until the blocks that these dummy bytes stand for would have arrived."""
+        tokens = len(contents) // SIMULATED_BLOCK_BYTES * self._block_size
+        self._ends_s = max(self._ends_s, now_s) + self._timing.fetch_s(tokens)
+        return self._ends_s - now_s
+
+
 class _Queue:
-    """A device or link that does one piece of work at a time. Each has a deadline, so late wake-ups do not add up."""
+    """A device or bus that does one piece of work at a time. Each has a deadline, so late wake-ups do not add up."""
 
     def __init__(self) -> None:
         self._ends_s = 0.0

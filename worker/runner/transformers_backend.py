@@ -1,6 +1,5 @@
 """Runs a step's chunks through transformers' own module, one after another, each over its sequence's own cache."""
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,7 +49,7 @@ class TransformersBackend:
     def logits(self, rows: Tensor) -> Tensor:
         return rows[:, : self.vocab_size].contiguous()
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
         raise NotImplementedError("The transformers backend has no blocks to read.")
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:

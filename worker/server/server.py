@@ -1,18 +1,24 @@
 """A worker's sockets and states, on an event loop of their own, so that a long step never looks like silence."""
 
 import asyncio
+import contextlib
 import os
 import socket
+import time
 
 from ...protocol.addresses import listen_on
+from ...protocol.blocks import BlockHash
 from ...protocol.generation import Drain, Generate, Ping, Pong, PoolingRequest, Refused, ToWorker
 from ...protocol.routing import HEARTBEAT_S, WorkerInfo
 from ...protocol.sockets.listener import Listener, Peer
+from ..engine.engine import Engine
 from ..engine.grammar import GrammarCompiler
 from ..engine.loop import EngineLoop
 from ..engine.report import Report
 from ..kv_transfer.connector import KVConnector
+from ..kv_transfer.tier import TierStore
 from ..kv_transfer.transport import ZmqBlockServer, ZmqTransport
+from ..runner.simulated import SimulatedLink, Timing
 from ..settings import WorkerSettings
 from .event_publisher import EventPublisher
 from .service import Service
@@ -24,6 +30,7 @@ class WorkerServer:
     def __init__(self, settings: WorkerSettings, listening: socket.socket) -> None:
         self._settings = settings
         self._service: Service | None = None
+        self._tiers: list[TierStore] = []
         self._listener: Listener[ToWorker] = Listener(listening, ToWorker, self._receive)
         info = WorkerInfo(
             settings.id,
@@ -40,29 +47,31 @@ class WorkerServer:
         self._heartbeats = asyncio.create_task(self._send_heartbeats())
 
     async def serve(
-        self, loop: EngineLoop, grammar_compiler: GrammarCompiler | None, reports: asyncio.Queue[Report]
+        self,
+        loop: EngineLoop,
+        grammar_compiler: GrammarCompiler | None,
+        tiers: list[TierStore],
+        reports: asyncio.Queue[Report],
     ) -> None:
         """Serves an engine until it has drained."""
-        connector = KVConnector(loop, ZmqTransport)
-        blocks = ZmqBlockServer(listen_on(self._settings.host), connector.read, plain=not self._settings.encrypt_blocks)
-        self._service = service = Service(
-            loop, connector, grammar_compiler, self._listener.send, self._settings.max_waiting
-        )
-        try:
-            self._publisher.publish(await reports.get(), loop.engine.stats.rates())
-            card = loop.engine.card
-            self._publisher.send_snapshot(
-                state="ready", card=card, blocks_address=blocks.address if card.shares_blocks else None
+        engine, connector, blocks_address, self._tiers = loop.engine, None, None, tiers
+        with contextlib.ExitStack() as stack:
+            stack.callback(loop.stop)
+            if isinstance(engine, Engine) and engine.block_bytes:
+                connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, ZmqTransport, tiers)))
+                blocks = stack.enter_context(contextlib.closing(self._serve_blocks(connector, engine.card.block_size)))
+                blocks_address = blocks.address if engine.card.shares_blocks else None
+            self._service = service = Service(
+                loop, connector, grammar_compiler, self._listener.send, self._settings.max_waiting
             )
-            self._publisher.send_heartbeat()
+            self._publisher.publish(await reports.get(), engine.stats.rates())
+            self._publisher.send_snapshot(state="ready", card=engine.card, blocks_address=blocks_address)
+            self._send_heartbeat()
             # If the relay fails, so must the worker. It would go on answering pings, and its streams would hang.
             async with asyncio.TaskGroup() as group:
                 relay = group.create_task(self._relay(loop, service, reports))
                 await self._drained(service)
                 relay.cancel()
-        finally:
-            blocks.close()
-            loop.stop()
 
     def drain(self) -> None:
         self._draining.set()
@@ -71,6 +80,22 @@ class WorkerServer:
         self._heartbeats.cancel()
         self._publisher.close()
         self._listener.close()
+
+    def _serve_blocks(self, connector: KVConnector, block_size: int) -> ZmqBlockServer:
+        link = SimulatedLink(Timing(), block_size)
+
+        async def read_over_link(hashes: list[BlockHash]) -> memoryview:
+            contents = await connector.read(hashes)
+            await asyncio.sleep(link.delay_s(contents, time.monotonic()))
+            return contents
+
+        read = read_over_link if self._settings.engine.kind == "simulated" else connector.read
+        return ZmqBlockServer(listen_on(self._settings.host), read, plain=not self._settings.encrypt_blocks)
+
+    def _send_heartbeat(self) -> None:
+        for tier in self._tiers:
+            self._publisher.record_blocks(tier.name, *tier.take_changes())
+        self._publisher.send_heartbeat()
 
     async def _drained(self, service: Service) -> None:
         await self._draining.wait()
@@ -89,7 +114,7 @@ class WorkerServer:
     async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S / 2)
-            self._publisher.send_heartbeat()
+            self._send_heartbeat()
             if self._service:
                 self._service.drop_abandoned()
 

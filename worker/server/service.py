@@ -44,12 +44,15 @@ class Service:
     def __init__(
         self,
         loop: EngineLoop,
-        connector: KVConnector,
+        connector: KVConnector | None,
         grammar_compiler: GrammarCompiler | None,
         send: Callable[[Peer, FromWorker], bool],
         max_waiting: int,
     ) -> None:
-        """With no `grammar_compiler`, as on the simulated engine, requests run unconstrained."""
+        """With no `grammar_compiler`, as on the simulated engine, requests run unconstrained.
+
+        An engine that keeps no blocks has no `connector`.
+        """
         self._loop = loop
         self._engine = loop.engine
         self._connector = connector
@@ -63,7 +66,7 @@ class Service:
 
     @property
     def idle(self) -> bool:
-        quiet_s = time.monotonic() - max(self._last_end_s, self._connector.last_read_s)
+        quiet_s = time.monotonic() - max(self._last_end_s, self._connector.last_read_s if self._connector else 0)
         return not self._attempts and quiet_s > LINGER_S
 
     def receive(self, peer: Peer, message: WorkerRequest | Cancel | Ping) -> None:
@@ -92,9 +95,12 @@ class Service:
         for delta in report.deltas:
             if delta.finish:
                 self._drop([delta.attempt], delta.finish.value)
-        for load in report.loads:
-            if load.attempt in self._attempts:
-                self._connector.start(load)
+        if self._connector:
+            for load in report.loads:
+                if load.attempt in self._attempts:
+                    self._connector.start(load)
+            for prefix in report.saves:
+                self._connector.save(prefix)
 
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()), "its frontend has fallen silent")
@@ -147,6 +153,7 @@ class Service:
                 extra = {"request_id": held.request_id}
                 log.debug("Ended attempt %d at position %d: %s.", attempt, held.position, why, extra=extra)
                 self._engine.stats.output_tokens.add(held.position)
-                self._connector.cancel(attempt)
+                if self._connector:
+                    self._connector.cancel(attempt)
                 self._loop.cancel(attempt)
                 self._last_end_s = time.monotonic()

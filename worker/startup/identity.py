@@ -1,20 +1,26 @@
 """Works out which model a worker has loaded, from every byte of the files that it was loaded from."""
 
+import hashlib
 import os
+import platform
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from llvmlite.binding import get_host_cpu_name  # type: ignore[import-untyped]
 from msgspec import Struct
 
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 from ...protocol.identity import changed_while_loading, digest_of, text_files, tokenizer_digest
+from ...protocol.model import ModelCard
 from ..machine import usable_cores
 from ..models.checkpoint import weight_files
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
+from ..settings import EngineSettings
 from .digests import Stamp, file_digest
 
 
@@ -68,6 +74,23 @@ def numerics_key(ops: Ops, tp: TPGroup) -> str:
     Their parallel sizes may differ, unless the KV is to have the very bits that the receiver would have computed.
     """
     return f"{ops.numerics} {tp.tp_size} ranks" if tp.reproducible and tp.tp_size > 1 else ops.numerics
+
+
+def tier_key(card: ModelCard, settings: EngineSettings) -> str:
+    """All that decides the bits of a worker's KV. A disk keeps blocks under it, since they outlive the worker."""
+    worker = Path(__file__).parent.parent
+    sources = [path for package in ("ops", "models") for path in sorted((worker / package).rglob("*.py"))]
+    on_gpu = settings.device == "cuda"
+    return digest_of(
+        {
+            "kv_key": card.kv_key,
+            "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} {get_host_cpu_name()}",
+            "ranks": settings.tensor_parallel,
+            "arithmetic": [settings.dtype, settings.kernels, *card.fallbacks],
+            "code": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
+            "libraries": [version("torch"), version("numba")],  # torch's version decides Triton's
+        }
+    )
 
 
 def _stamp(path: Path) -> Stamp | None:

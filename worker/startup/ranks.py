@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -21,6 +22,7 @@ from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
 from ..settings import EngineSettings
 from .loading import load
+from .rank_copies import RankCopies, serve_copies
 
 
 class _Sample(msgspec.Struct, frozen=True, tag=True):
@@ -29,31 +31,19 @@ class _Sample(msgspec.Struct, frozen=True, tag=True):
     bitmasks: Bitmasks
 
 
-class _Read(msgspec.Struct, frozen=True, tag=True):
-    """A call of `Runner.read_blocks`."""
-
-    block_ids: BlockIds
-
-
-class _Write(msgspec.Struct, frozen=True, tag=True):
-    """A call of `Runner.write_blocks`."""
-
-    block_ids: BlockIds
-    contents: memoryview
-
-
-_Call: TypeAlias = SchedulerOutput | _Sample | _Read | _Write
+_Call: TypeAlias = SchedulerOutput | _Sample
 
 
 class _LeaderRunner:
-    """Rank 0's `Runner`, which sends each call to the other ranks before making it.
+    """Rank 0's `Runner`, which sends each step to the other ranks before making it.
 
     Calls go over plain connections, since a collective would time out while the worker is idle.
     """
 
-    def __init__(self, runner: Runner, followers: list[Connection]) -> None:
+    def __init__(self, runner: Runner, followers: list[Connection], copies: RankCopies) -> None:
         self._runner = runner
         self._followers = followers
+        self._copies = copies
         self.lookahead = runner.lookahead
 
     def forward(self, step: SchedulerOutput) -> None:
@@ -66,13 +56,11 @@ class _LeaderRunner:
             self._broadcast(_Sample(bitmasks))
             return self._runner.sample(bitmasks)
 
-    def read_blocks(self, block_ids: BlockIds) -> Callable[[], memoryview]:
-        self._broadcast(_Read(block_ids))
-        return self._runner.read_blocks(block_ids)
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        self._copies.read(block_ids, out)
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
-        self._broadcast(_Write(block_ids, contents))
-        self._runner.write_blocks(block_ids, contents)
+        self._copies.write(block_ids, contents)
 
     def _broadcast(self, call: _Call) -> None:
         message = msgspec.msgpack.encode(call)
@@ -97,17 +85,19 @@ def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
     followers = [_accept_follower(rendezvous) for _ in range(1, ranks)]
     for follower in followers:
         follower.send_bytes(path.encode())
+    copiers = [_accept_follower(rendezvous) for _ in followers]  # each connects again once it has the path
     loaded = load(settings, _enter_group(settings, 0, host, store))
-    return loaded.engine(_LeaderRunner(loaded.runner, followers))
+    return loaded.engine(_LeaderRunner(loaded.runner, followers, RankCopies(loaded.runner, copiers)))
 
 
 def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     """Runs a rank other than 0: loads its share of the model, and repeats rank 0's calls until that rank exits."""
-    host, port = rendezvous.removeprefix("tcp://").split(":")
-    leader = _connection(socket.create_connection((host, int(port))))
-    answer_challenge(leader, _key())
+    leader = _connect(rendezvous)
     store = dist.FileStore(leader.recv_bytes().decode(), settings.tensor_parallel)
+    copies = _connect(rendezvous)
+    host = rendezvous.removeprefix("tcp://").split(":")[0]
     runner = load(settings, _enter_group(settings, rank, host, store)).runner
+    threading.Thread(target=serve_copies, args=(runner, copies), name="kv copies", daemon=True).start()
     freeze_gc()
     decoder = msgspec.msgpack.Decoder(_Call)
     with contextlib.suppress(EOFError):
@@ -117,10 +107,13 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
                     runner.forward(step)
                 case _Sample(bitmasks):
                     runner.sample(bitmasks)
-                case _Read(block_ids):
-                    runner.read_blocks(block_ids)
-                case _Write(block_ids, contents):
-                    runner.write_blocks(block_ids, contents)
+
+
+def _connect(rendezvous: str) -> Connection:
+    host, port = rendezvous.removeprefix("tcp://").split(":")
+    leader = _connection(socket.create_connection((host, int(port))))
+    answer_challenge(leader, _key())
+    return leader
 
 
 def _accept_follower(rendezvous: socket.socket) -> Connection:

@@ -91,9 +91,8 @@ class LedgerRunner:
         for chunk in step.chunks:
             self._store(chunk, self._requests[chunk.req_index])
 
-    def read_blocks(self, block_ids):
-        contents = b"".join(cells[key] for cells, key in self._wire_order(block_ids))
-        return lambda: memoryview(contents)
+    def read_blocks(self, block_ids, out):
+        out[:] = b"".join(cells.get(key, bytes(CELL_BYTES)) for cells, key in self._wire_order(block_ids))
 
     def write_blocks(self, block_ids, contents):
         for number, (cells, key) in enumerate(self._wire_order(block_ids)):
@@ -132,8 +131,31 @@ class LedgerRunner:
                     break
 
 
-def ledger_engine(blocks=64, sequences=8, step_tokens=64, lookahead=0, drafts=0, identity="ledger", groups=1):
+class LateRunner(LedgerRunner):
+    """Like a GPU at its slowest, it writes nothing of a step until that step's output is waited for."""
+
+    def forward(self, step):
+        self._launched = step
+
+    def sample(self, bitmasks):
+        step = self._launched
+
+        def run():
+            LedgerRunner.forward(self, step)
+            return LedgerRunner.sample(self, bitmasks)()
+
+        return run
+
+
+def ledger_blocks(tokens, count):
+    """What one cache group's first `count` blocks of these tokens must hold."""
+    return b"".join(fingerprint(tokens[: position + 1]) for position in range(count * BLOCK_SIZE))
+
+
+def ledger_engine(
+    blocks=64, sequences=8, step_tokens=64, lookahead=0, drafts=0, identity="ledger", groups=1, kind=LedgerRunner
+):
     limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, groups)
-    runner = LedgerRunner(limits, lookahead)
+    runner = kind(limits, lookahead)
     card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len)
     return Engine(card, limits, runner, groups * BLOCK_SIZE * CELL_BYTES), runner

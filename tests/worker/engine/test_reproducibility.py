@@ -70,7 +70,7 @@ def test_resumed_from_fetched_blocks(fresh, alone):
     target.scheduler.add(resumed := seeded(generated=[token for token, _ in alone[:13]], fetch_from="source"))
     target.step()
     [load] = target.scheduler.take_loads()
-    assert target.write(load.attempt, load.hashes, source.read(load.hashes)()) == 3
+    assert target.copier.write(load.attempt, load.hashes, source.copier.read(load.hashes)) == 3
     target.scheduler.end_fetch(load.attempt)
     assert answer(target.run([])[resumed.attempt]) == alone[13:]
 

@@ -64,7 +64,7 @@ class Trial:
         if self.loads:
             load = self.rng.choice(self.loads)
             hashes = load.hashes[: self.rng.randint(1, 3)]
-            del load.hashes[: self.engine.write(load.attempt, hashes, self.peer.read(hashes)())]
+            del load.hashes[: self.engine.copier.write(load.attempt, hashes, self.peer.copier.read(hashes))]
 
     def end_fetch(self):
         if self.loads:
@@ -156,7 +156,7 @@ def test_a_resumed_sequence_recomputes_at_most_a_block_after_a_fetch():
     target.scheduler.add(resumed := request(prompt_of(30), 14, generated=generated, fetch_from="source"))
     assert target.step() is None
     [load] = target.scheduler.take_loads()
-    target.write(load.attempt, load.hashes, source.read(load.hashes)())
+    target.copier.write(load.attempt, load.hashes, source.copier.read(load.hashes))
     target.scheduler.end_fetch(load.attempt)
     assert tokens_of(target.run([])[resumed.attempt]) == continuation(prompt_of(30), 14)[-1:]
     assert runner.computed_tokens <= BLOCK_SIZE
@@ -190,7 +190,7 @@ def test_a_peer_is_given_no_block_that_a_step_in_flight_has_yet_to_write():
     hashes, readable = block_hashes(generate.prompt, engine.card), []
     while engine.step() is not None:
         readable.append(
-            (engine.scheduler.kv_cache.longest_hit(hashes), len(engine.read(hashes)()) // engine.block_bytes)
+            (engine.scheduler.kv_cache.longest_hit(hashes), len(engine.copier.read(hashes)) // engine.block_bytes)
         )
     assert readable == [(2, 0), (4, 2), (6, 4), (6, 6), (6, 6)]
 
@@ -219,7 +219,7 @@ def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
     target.scheduler.cancel(load.attempt)
     target.scheduler.add(successor := request(prompt_of(30, seed=1), 8))
     [first] = target.step()
-    assert target.write(load.attempt, load.hashes, source.read(load.hashes)()) == 0
+    assert target.copier.write(load.attempt, load.hashes, source.copier.read(load.hashes)) == 0
     assert tokens_of([first, *target.run([])[successor.attempt]]) == continuation(successor.prompt.tokens, 8)
 
 

@@ -83,7 +83,7 @@ def test_blocks_cached_amid_rejected_drafts_hold_the_kv_of_plain_decoding(make_e
     for engine in engines:
         run_one(engine, first)
         stored, _ = engine.scheduler.kv_cache.take_changes()
-        contents.append((stored, bytes(engine.read(stored)())))
+        contents.append((stored, bytes(engine.copier.read(stored))))
     assert contents[0] == contents[1] and len(stored) == 6
 
 

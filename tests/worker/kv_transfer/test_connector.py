@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import time
-from types import SimpleNamespace
+import threading
 
 import pytest
+from msgspec.structs import replace
 
 from tests.waiting import until
 from tests.worker.checkpoints import make_checkpoint
@@ -17,7 +17,7 @@ from tokenyard.protocol.routing import Load
 from tokenyard.protocol.sockets.listener import Listener
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.worker.kv_transfer import connector, transport
-from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES
+from tokenyard.worker.runner.model_runner import ModelRunner
 
 pytestmark = pytest.mark.anyio
 
@@ -34,20 +34,6 @@ async def test_a_fetch_in_many_chunks_takes_what_the_peer_has_and_computes_the_r
     await asyncio.gather(source.emptied(), target.emptied())
     assert target.occupancy.blocks_fetched == 21
     assert target.all(Load)[-1].rates.fetch_tokens_per_s > 0
-
-
-async def test_the_wait_for_a_peers_step_does_not_count_against_the_link(start, monkeypatch):
-    def answer(asker, fetch):
-        skipped_s.append(1000)
-        source.send(
-            asker, Blocks(fetch.number, memoryview(bytes(SIMULATED_BLOCK_BYTES * len(fetch.hashes))), queued_s=1000)
-        )
-
-    target, skipped_s = await start(kind="simulated"), []
-    monkeypatch.setattr(connector, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped_s)))
-    with contextlib.closing(source := Listener(listening(), Fetch, answer)):
-        await target.generate(request(PROMPT, fetch_from=source.address))
-    assert await until(lambda: target.all(Load)[-1].rates.fetch_tokens_per_s) > len(PROMPT) / 1000
 
 
 async def test_nothing_is_fetched_from_a_peer_with_other_weights(start, tmp_path):
@@ -91,3 +77,40 @@ async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start,
             assert len(await target.generate(request([1, 2, 3], 2))) == 2
             target.frontend.send(Cancel(held.attempt))
         await target.emptied()
+
+
+async def test_a_lender_answers_in_the_middle_of_a_step(start, monkeypatch):
+    source, target = await asyncio.gather(start(), start())
+    await source.generate(request(PROMPT, 1))
+    blocker, forward = request([1, 2, 3], 1), ModelRunner.forward
+    entered, released = threading.Event(), threading.Event()
+
+    def hang_on_the_blocker(runner, step):
+        if any(new.request.attempt == blocker.attempt for new in step.new_requests):
+            entered.set()
+            released.wait()
+        forward(runner, step)
+
+    monkeypatch.setattr(ModelRunner, "forward", hang_on_the_blocker)
+    source.frontend.send(blocker)
+    try:
+        await until(entered.is_set)
+        deltas = await target.generate(request(PROMPT, fetch_from=source.info.blocks_address))
+    finally:
+        released.set()
+    assert deltas[0].prompt.cached_tokens == 96
+
+
+@pytest.mark.parametrize("copy", ["read_blocks", "write_blocks"])
+async def test_an_error_in_a_copy_costs_only_that_fetch(start, monkeypatch, caplog, copy):
+    source, target = await asyncio.gather(start(), start())
+    first, second = request(PROMPT), request(PROMPT, cache_salt="second")
+    expected = [tokens_of(await source.generate(each)) for each in (first, second)]
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelRunner, copy, lambda *_: 1 / 0)
+        failed = await target.generate(replace(first, fetch_from=source.info.blocks_address))
+    fetched = await target.generate(replace(second, fetch_from=source.info.blocks_address))
+    assert [tokens_of(failed), tokens_of(fetched)] == expected
+    assert [each[0].prompt.cached_tokens for each in (failed, fetched)] == [0, 96]
+    assert "A copy of KV has failed" in caplog.text
+    await asyncio.gather(source.emptied(), target.emptied())

@@ -11,7 +11,7 @@ from tokenyard.protocol.prompt import Prompt
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
 from tokenyard.worker.runner import simulated
-from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
+from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedLink, SimulatedRunner, Timing
 
 BLOCK_SIZE = 4
 REQUEST = Generate(1, Prompt(list(range(10))), Sampling(seed=7), Stopping(max_tokens=20))
@@ -119,11 +119,16 @@ def test_logprobs_are_those_of_a_distribution():
         assert sum(map(math.exp, top.values())) <= 1
 
 
-def test_copies_share_a_link_of_the_stated_speed(clock):
-    runner = SimulatedRunner(Timing(fetch_bytes_per_s=1000, kv_bytes_per_token=500), 10, BLOCK_SIZE)
-    runner.read_blocks([[0]])
-    contents = runner.read_blocks([[1, 2]])()
-    assert clock.now_s == pytest.approx(6.001)
+def test_fetches_share_a_link_of_the_stated_speed():
+    link = SimulatedLink(Timing(fetch_bytes_per_s=1000, kv_bytes_per_token=500), BLOCK_SIZE)
+    blocks = [memoryview(bytes(count * SIMULATED_BLOCK_BYTES)) for count in (1, 2, 1)]
+    assert [link.delay_s(*each) for each in zip(blocks, [0, 1, 10], strict=True)] == pytest.approx([2, 5, 2])
+
+
+def test_a_copy_takes_the_time_of_the_bytes_that_it_stands_for(clock):
+    runner = SimulatedRunner(Timing(copy_bytes_per_s=1000, kv_bytes_per_token=500), 10, BLOCK_SIZE)
+    runner.read_blocks([[1, 2]], contents := memoryview(bytearray(2 * SIMULATED_BLOCK_BYTES)))
+    assert clock.now_s == pytest.approx(4.001)
     runner.write_blocks([[3, 4]], contents)
     with pytest.raises(ValueError, match="not 1 blocks"):
         runner.write_blocks([[3]], contents)

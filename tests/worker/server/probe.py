@@ -57,6 +57,7 @@ class Probe:
 
     async def emptied(self):
         await until(lambda: self.occupancy.running + self.occupancy.waiting + self.occupancy.blocks_in_use == 0)
+        await until(lambda: self.occupancy.blocks_pinned == 0)
 
     def _hear_as_router(self, peer, message):
         self.peer = peer

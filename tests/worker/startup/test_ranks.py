@@ -28,17 +28,19 @@ def sampled(prompt, **fields):
 
 
 def blocks_of(engine, prompt):
-    return bytes(engine.read(block_hashes(Prompt(prompt), engine.card))())
+    return bytes(engine.copier.read(block_hashes(Prompt(prompt), engine.card)))
 
 
 def as_leader(settings, rendezvous, foreign_blocks):
     """Runs in rank 0's process: one request of its own, and one that resumes from a single rank's blocks."""
     engine = lead(settings, rendezvous)
     own = run_one(engine, sampled(OWN))
+    with pytest.raises(IndexError):  # on both ranks, which go on
+        engine._runner.read_blocks([[10**9]], memoryview(bytearray(engine.block_bytes)))
     engine.scheduler.add(fetching := sampled(FOREIGN, fetch_from="peer"))
     engine.step()
     [load] = engine.scheduler.take_loads()
-    engine.write(load.attempt, load.hashes, memoryview(foreign_blocks))
+    engine.copier.write(load.attempt, load.hashes, memoryview(foreign_blocks))
     engine.scheduler.end_fetch(load.attempt)
     hosts = {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()}
     return own, engine.run([])[fetching.attempt], blocks_of(engine, OWN), engine.card, hosts

@@ -1,6 +1,7 @@
 """A CPU's memory and defaults, and `Ops` on it in plain torch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy.typing as npt
@@ -44,6 +45,9 @@ class CpuDevice:
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
         return lambda: tensor
+
+    def copy_stream(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class PlainCpuOps(CpuDevice, PlainOps):

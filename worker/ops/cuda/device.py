@@ -1,7 +1,8 @@
-"""All that needs a real GPU: memory, copies and graphs. Work goes on one stream, so it takes effect in order."""
+"""All that needs a real GPU: memory, copies and graphs. Steps go on one stream, and copies of KV on another."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
@@ -38,7 +39,7 @@ def read_properties() -> DeviceProperties:
 
 
 class Device(Protocol):
-    """A GPU, or a test's stand-in for one. `upload`, `download` and `capture` are as `Ops` describes them."""
+    """A GPU, or a test's stand-in for one. Its last four methods are as `Ops` describes them."""
 
     place: torch.device
     properties: DeviceProperties
@@ -59,6 +60,8 @@ class Device(Protocol):
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]: ...
 
+    def copy_stream(self) -> AbstractContextManager[None]: ...
+
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]: ...
 
 
@@ -72,7 +75,7 @@ class Gpu:
     def __init__(self) -> None:
         try:
             self.place = torch.device("cuda", torch.cuda.current_device())
-            self._side_stream = torch.cuda.Stream()
+            self._side_stream, self._copy_stream = torch.cuda.Stream(), torch.cuda.Stream()
         except RuntimeError as error:
             raise SetupError(f"The GPU cannot be opened: {error}") from error
         self.properties = read_properties()
@@ -111,6 +114,16 @@ class Gpu:
             return copy
 
         return wait
+
+    @contextmanager
+    def copy_stream(self) -> Iterator[None]:
+        with torch.cuda.stream(self._copy_stream):
+            try:
+                yield
+            finally:  # even after an error, since part of a write may be under way
+                ended = torch.cuda.Event(blocking=True)
+                ended.record()
+                ended.synchronize()
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Graphs share their memory, so a result lasts only until any of them is replayed."""

@@ -1,6 +1,7 @@
 """`Ops` on a GPU in plain torch, and how the card's memory is shared out. It needs neither Triton nor a compiler."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy.typing as npt
@@ -54,6 +55,9 @@ class PlainCudaOps(PlainOps):
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
         return self._device.download(tensor)
+
+    def copy_stream(self) -> AbstractContextManager[None]:
+        return self._device.copy_stream()
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._device.capture(function)

@@ -1,5 +1,6 @@
 """Stand-ins for a GPU."""
 
+import contextlib
 import timeit
 import weakref
 
@@ -39,6 +40,9 @@ class HostDevice:
     def download(self, tensor):
         copy = tensor.clone()
         return lambda: copy
+
+    def copy_stream(self):
+        return contextlib.nullcontext()
 
     def time_s(self, work):
         return timeit.timeit(work, number=1)

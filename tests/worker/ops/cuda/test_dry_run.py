@@ -76,6 +76,16 @@ def test_a_decoding_step_is_launched_before_the_one_wait_for_the_last(monkeypatc
         assert (len(device.replayed_rows()), device.waits) == (launched, launched - 1)
 
 
+def test_a_step_that_samples_nothing_is_waited_for_before_its_blocks_count_as_written(monkeypatch):
+    Watch(monkeypatch)
+    device = MetaDevice(CARDS[90])
+    engine = meta_engine("qwen3-0.6b", device)
+    engine.add(every_kind_of_request()[2])  # a prompt of two steps
+    for ended in range(2):
+        engine.step()
+        assert (engine.scheduler.kv_cache.steps_ended, device.waits) == (ended, ended)
+
+
 def test_a_mixed_step_launches_no_more_than_a_decoding_step(monkeypatch):
     watch, device = Watch(monkeypatch), MetaDevice(CARDS[90])
     engine = meta_engine("qwen3-0.6b", device)

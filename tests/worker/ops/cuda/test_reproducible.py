@@ -68,7 +68,7 @@ def test_from_a_peers_blocks(start, first):
     engine, hashes = start(), block_hashes(REQUEST.prompt, first[0].card)
     engine.scheduler.add(structs.replace(REQUEST, fetch_from="the peer"))
     engine.step()
-    assert engine.write(REQUEST.attempt, hashes, first[0].read(hashes)()) == 3
+    assert engine.copier.write(REQUEST.attempt, hashes, first[0].copier.read(hashes)) == 3
     engine.scheduler.end_fetch(REQUEST.attempt)
     assert answer(engine.run([])[REQUEST.attempt]) == first[1]
 

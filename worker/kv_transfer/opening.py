@@ -1,0 +1,65 @@
+"""Opens the tiers that a worker's settings ask for, or says why it cannot."""
+
+from pathlib import Path
+
+from ...protocol.errors import SetupError
+from ..engine.engine import Engine
+from ..engine.loop import AnyEngine
+from ..machine import available_bytes, format_bytes
+from ..runner.simulated import Timing
+from ..settings import EngineSettings
+from .disk_folder import DiskFolder, space_for
+from .disk_tier import CHECKSUM_BYTES, DiskTier
+from .host_tier import HostTier
+from .tier import TierStore
+
+
+def open_tiers(settings: EngineSettings, engine: AnyEngine) -> list[TierStore]:
+    """The quickest first. A simulated engine's hold as many blocks as they would of the model that it stands for."""
+    if not (settings.kv_offloading_bytes or settings.kv_disk_path):
+        return []
+    if not isinstance(engine, Engine) or not engine.card.shares_blocks:
+        flag = "--kv-offloading-size" if settings.kv_offloading_bytes else "--kv-disk-path"
+        raise SetupError(
+            f"{flag} keeps the blocks of a prefix cache, and {settings.folder} runs without one. Leave it out."
+        )
+    tiers: list[TierStore] = []
+    if settings.kv_offloading_bytes:
+        tiers.append(_open_host(settings, engine))
+    if settings.kv_disk_path:
+        tiers.append(_open_disk(settings, engine, Path(settings.kv_disk_path)))
+    return tiers
+
+
+def _open_host(settings: EngineSettings, engine: Engine) -> HostTier:
+    size, block_bytes = settings.kv_offloading_bytes, _counted_block_bytes(settings, engine)
+    _check_size("--kv-offloading-size", size, size // block_bytes, block_bytes)
+    if settings.kind != "simulated" and size > (free := available_bytes()):
+        raise SetupError(f"--kv-offloading-size is {format_bytes(size)}, and {format_bytes(free)} of memory is free.")
+    return HostTier(size // block_bytes, engine.block_bytes)
+
+
+def _open_disk(settings: EngineSettings, engine: Engine, path: Path) -> DiskTier:
+    size, block_bytes = settings.kv_disk_bytes, _counted_block_bytes(settings, engine)
+    if settings.kind == "simulated":  # in a folder of its own, where its small limit evicts no real block
+        limit_bytes = size // block_bytes * space_for(CHECKSUM_BYTES + engine.block_bytes)
+        folder, key = DiskFolder(path / "simulated", limit_bytes), engine.card.kv_key
+    else:
+        from ..startup.identity import tier_key
+
+        folder, key = DiskFolder(path, size), tier_key(engine.card, settings)
+    try:
+        tier = DiskTier(folder, key, engine.block_bytes)
+    except OSError as error:
+        raise SetupError(f"--kv-disk-path {settings.kv_disk_path} cannot be used: {error}.") from error
+    _check_size("--kv-disk-size", size, tier.capacity, block_bytes)
+    return tier
+
+
+def _counted_block_bytes(settings: EngineSettings, engine: Engine) -> int:
+    return Timing().kv_bytes_per_token * engine.card.block_size if settings.kind == "simulated" else engine.block_bytes
+
+
+def _check_size(flag: str, size: int, capacity: int, block_bytes: int) -> None:
+    if not capacity:
+        raise SetupError(f"{flag} is {format_bytes(size)}, too little to keep a block of {format_bytes(block_bytes)}.")

@@ -1,0 +1,71 @@
+"""Saves prefixes to a tier, on a thread of its own."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Sequence
+
+from ...protocol.blocks import BlockHash
+from ...protocol.rate_limited_log import RateLimitedLog
+from .tier import TierStore
+
+REFRESH_S = 1.0
+"""How often a tier may look for what other workers have saved."""
+
+_MAX_QUEUED = 1024
+_CLOSE_WAIT_S = 5.0
+
+
+class Saver:
+    """Queues only hashes, and pins only the chunk that it is copying, so a slow tier holds no memory of the pool's.
+
+    A block that leaves the pool before its turn is not saved.
+    """
+
+    def __init__(
+        self, tier: TierStore, sources: Sequence[Callable[[list[BlockHash]], memoryview]], chunk_blocks: int
+    ) -> None:
+        """Each chunk is read from the first of the `sources` that has its first block."""
+        self._tier = tier
+        self._sources = sources
+        self._chunk_blocks = chunk_blocks
+        self._queue: queue.Queue[list[BlockHash]] = queue.Queue(_MAX_QUEUED)
+        self._warnings = RateLimitedLog()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name=f"kv {tier.name} saves", daemon=True)
+        self._thread.start()
+
+    def save(self, prefix: list[BlockHash]) -> None:
+        try:
+            self._queue.put_nowait(prefix)
+        except queue.Full:
+            self._warnings.warn("The %s tier cannot keep up, so some blocks are not saved.", self._tier.name)
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(queue.Full):
+            self._queue.put_nowait([])
+        self._thread.join(_CLOSE_WAIT_S)
+
+    def _run(self) -> None:
+        while not self._closed:
+            try:
+                with contextlib.suppress(queue.Empty):
+                    self._save(self._queue.get(timeout=REFRESH_S)[: self._tier.capacity])
+                self._tier.refresh()
+            except Exception as error:
+                self._warnings.warn("Some blocks are not saved to the %s tier: %r.", self._tier.name, error)
+
+    def _save(self, prefix: list[BlockHash]) -> None:
+        tier = self._tier
+        tier.touch(prefix)  # so that saving its end does not evict its start
+        if not (missing := [each for each in prefix if each not in tier]):
+            return
+        while missing and not self._closed and (contents := self._read(missing[: self._chunk_blocks])):
+            count = len(contents) // tier.block_bytes
+            tier.write(missing[:count], contents)
+            del missing[:count]
+        tier.touch(prefix)
+
+    def _read(self, hashes: list[BlockHash]) -> memoryview | None:
+        return next(filter(None, (read(hashes) for read in self._sources)), None)
