@@ -18,7 +18,7 @@ from tokenyard.protocol.secret import new_secret, use_secret
 from tokenyard.protocol.sockets.credentials import Credentials
 from tokenyard.protocol.transfer import Blocks, Fetch
 from tokenyard.router.server import RouterServer
-from tokenyard.worker.kv_transfer.transport import NOTHING, ZmqTransport
+from tokenyard.worker.kv_transfer.transport import ZmqTransport
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
 from tokenyard.worker.worker import Worker
 
@@ -141,6 +141,6 @@ async def test_without_a_secret_nothing_listens_off_loopback():
 async def test_without_a_secret_nothing_is_dialled_off_loopback(address, caplog):
     with pytest.raises(SetupError, match=r"Connecting to .* needs the cluster's secret"):
         Caller(address)
-    with contextlib.closing(ZmqTransport(address)) as source:
-        assert await source.read([b"hash"]) == NOTHING
+    with contextlib.closing(ZmqTransport(address)) as source, pytest.raises(ConnectionError):
+        await source.read([b"hash"])
     assert "needs the cluster's secret" in caplog.text

@@ -107,6 +107,10 @@ class KVConnector:
                 hashes = hashes[count:]
         except TimeoutError:
             pass
+        except ConnectionError as error:
+            self._warnings.warn("The peer at %s cannot be reached, so its blocks are computed. %s", load.address, error)
+            if load.address:
+                self._engine.stats.record_unreachable(load.address)
         except Exception as error:
             self._warnings.warn("A load of KV has failed, so its blocks are computed: %s", describe(error))
         await self._copy(self._pool_writes, partial(self._engine.copier.end_fetch, load.attempt), None)

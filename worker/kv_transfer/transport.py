@@ -24,7 +24,7 @@ class KVTransport(Protocol):
     """A connection to one peer's KV cache, which lasts for one fetch."""
 
     async def read(self, hashes: list[BlockHash]) -> memoryview:
-        """The leading blocks of `hashes` that the peer has. It is empty if the peer is slow or gone."""
+        """The leading blocks of `hashes` that the peer has. Raises `ConnectionError` if it does not answer."""
 
     def close(self) -> None: ...
 
@@ -44,16 +44,18 @@ class ZmqTransport:
     async def read(self, hashes: list[BlockHash]) -> memoryview:
         number = next(self._numbers)
         if self._peer is None or not self._peer.send(Fetch(number, hashes)):
-            return NOTHING
+            raise ConnectionError("The fetch could not be sent.")
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
         await asyncio.wait([reply], timeout=SILENCE_S)
-        return reply.result() if reply.done() else NOTHING
+        if reply.cancelled() or not reply.done():
+            raise ConnectionError("The peer has closed its connection, or has not answered in time.")
+        return reply.result()
 
     def close(self) -> None:
         if self._peer is not None:
             self._peer.close()
-        for number in list(self._replies):
-            self._receive(Blocks(number, NOTHING))
+        while self._replies:
+            self._replies.popitem()[1].cancel()
 
     def _receive(self, blocks: Blocks) -> None:
         if reply := self._replies.pop(blocks.number, None):

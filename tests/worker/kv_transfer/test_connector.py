@@ -64,6 +64,7 @@ async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypa
         deltas = await target.generate(generate := request(PROMPT, fetch_from=address))
     assert tokens_of(deltas) == tokens_of(run_one(make_engine(long), request(generate.prompt.tokens)))
     await target.emptied()
+    assert target.all(Load)[-1].rates.unreachable == ([] if peer in ("garbled", "slow") else [address])
 
 
 async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start, monkeypatch):
