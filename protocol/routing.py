@@ -13,6 +13,7 @@ Role: TypeAlias = Literal["both", "prefill", "decode"]
 Disaggregate: TypeAlias = Literal["auto", "always", "never"]  # when a prefill worker makes the first token
 State: TypeAlias = Literal["starting", "ready", "draining"]
 Tier: TypeAlias = Literal["host", "disk"]  # where a worker keeps blocks beyond its pool, the quickest first
+Transport: TypeAlias = Literal["zeromq-encrypted", "zeromq-plain"]
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
@@ -37,6 +38,8 @@ class WorkerInfo(Struct, frozen=True):
     blocks_address: str | None = None  # where other workers fetch its KV
     simulated: bool = False  # its tokens and timings are made up
     max_waiting: int | None = None  # the queue at which it refuses new requests
+    kv_transport: Transport | None = None  # how its peers fetch its KV
+    kv_token_bytes: int = 0  # of one token's KV, as it travels
 
 
 class Occupancy(Struct, frozen=True):
@@ -140,10 +143,11 @@ class Placement(Struct, frozen=True, tag=True):
 
 
 class Member(Struct, frozen=True):
-    """One worker in the `Fleet`, with its latest reported load."""
+    """One worker in the `Fleet`, with its latest reported load and speeds."""
 
     worker: WorkerInfo
     occupancy: Occupancy
+    rates: Rates = Rates()
 
 
 class Fleet(Struct, frozen=True, tag=True):

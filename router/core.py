@@ -35,7 +35,7 @@ class Router:
 
     def members(self) -> list[Member]:
         return [
-            Member(info, self._tracker.reported(self._table.rows[info.id])) for info in self._registry.workers.values()
+            Member(info, *self._tracker.reported(self._table.rows[info.id])) for info in self._registry.workers.values()
         ]
 
     def register(self, hello: Hello, now_s: float) -> None:

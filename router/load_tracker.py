@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId
-from ..protocol.routing import SILENCE_S, Load, Occupancy, Route
+from ..protocol.routing import SILENCE_S, Load, Occupancy, Rates, Route
 from .index import BlockIndex
 from .table import Column, Row, WorkerTable
 
@@ -35,6 +35,7 @@ class _WorkerLoad:
     """One worker's last report, and what has been placed on it since."""
 
     reported: Occupancy
+    rates: Rates = field(default_factory=Rates)
     in_transit: dict[AttemptId, _Reservation] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
     fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # by some of the unannounced attempts
@@ -53,8 +54,8 @@ class LoadTracker:
         self._blocks = BlockIndex()
         self._placements = 0
 
-    def reported(self, row: Row) -> Occupancy:
-        return self._loads[row].reported
+    def reported(self, row: Row) -> tuple[Occupancy, Rates]:
+        return self._loads[row].reported, self._loads[row].rates
 
     def report(self, row: Row, occupancy: Occupancy) -> None:
         """Records a worker's own figures, and starts to track the worker if it is new."""
@@ -87,6 +88,7 @@ class LoadTracker:
         }
         for attempt in set(worker_load.unannounced).difference(worker_load.in_transit, load.prefilling):
             self._release(row, attempt)
+        worker_load.rates = load.rates
         self.report(row, load.occupancy)
 
     def forget(self, row: Row) -> None:

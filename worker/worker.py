@@ -1,7 +1,9 @@
 """One worker: an engine on the caller's thread, and a server on another."""
 
 import asyncio
+import socket
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import uvloop
@@ -11,7 +13,7 @@ from ..protocol.identity import changed_while_loading, tokenizer_digest
 from ..protocol.model import ModelCard
 from .engine.engine import Engine
 from .engine.grammar import GrammarCompiler
-from .engine.loop import EngineLoop
+from .engine.loop import AnyEngine, EngineLoop
 from .engine.report import Report
 from .kv_transfer.opening import open_tiers
 from .server.server import WorkerServer
@@ -36,12 +38,15 @@ class Worker:
 
         self._server = asyncio.run_coroutine_threadsafe(listen(), self._io).result()
 
-    def run(self) -> None:
-        """Loads the model, and serves until drained. Raises `SetupError` if the model cannot be served."""
+    def run(self, start: Callable[[EngineSettings, socket.socket], AnyEngine] = start_engine) -> None:
+        """Loads the model, and serves until drained. Raises `SetupError` if the model cannot be served.
+
+        A benchmark may make the engine with a `start` of its own.
+        """
         settings = self._settings.engine
         try:
             with self._rendezvous:
-                loop = EngineLoop(start_engine(settings, self._rendezvous))
+                loop = EngineLoop(start(settings, self._rendezvous))
             samples = settings.kind == "torch" and isinstance(loop.engine, Engine)
             grammar_compiler = _load_grammar_compiler(Path(settings.folder), loop.engine.card) if samples else None
             tiers = open_tiers(settings, loop.engine)

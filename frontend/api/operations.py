@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from ...protocol.generation import Drain
 from ...protocol.metrics import CONTENT_TYPE, exposition, worker_series
-from ...protocol.routing import Fleet, Member, Role, State, WorkerId
+from ...protocol.routing import Fleet, Member, Role, State, Transport, WorkerId
 from ..asgi.context import RequestContext
 from ..asgi.responses import JsonResponse
 from ..asgi.schemas import Schemas
@@ -50,6 +50,9 @@ class WorkerStatus(Struct):
     blocks_in_use: int
     blocks_cached: int
     blocks_fetched: int
+    blocks_pinned: int
+    kv_transport: Transport | None  # None if it has no KV for peers to fetch
+    kv_fetch_bytes_per_s: float | None  # None if it has fetched nothing in the last minute
 
     @classmethod
     def of(cls, member: Member) -> "WorkerStatus":
@@ -57,6 +60,8 @@ class WorkerStatus(Struct):
         known = asdict(member.worker) | asdict(member.occupancy)
         known["identity"] = card.identity if card else None
         known["fallbacks"] = card.fallbacks if card else ()
+        rate = member.rates.fetch_tokens_per_s
+        known["kv_fetch_bytes_per_s"] = rate and rate * member.worker.kv_token_bytes
         return cls(*(known[field] for field in cls.__struct_fields__))
 
 

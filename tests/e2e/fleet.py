@@ -72,8 +72,8 @@ class Server:
         return worker
 
     def wait_until_idle(self):
-        """Waits until no worker has a sequence, or a block in use."""
-        fields = "running", "waiting", "blocks_in_use"
+        """Waits until no worker has a sequence, or a block in use or pinned."""
+        fields = "running", "waiting", "blocks_in_use", "blocks_pinned"
         wait_until(lambda: not any(worker[field] for worker in self.fleet()["workers"] for field in fields))
 
     @contextlib.contextmanager

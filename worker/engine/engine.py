@@ -33,8 +33,8 @@ class Engine:
         self.block_bytes = block_bytes
         self.stats = PerfStats()
         self.scheduler = Scheduler(card, limits)
-        self._lock = threading.Lock()
-        self.copier = BlockCopier(self.scheduler, self._lock, runner, block_bytes)
+        self.lock = threading.Lock()
+        self.copier = BlockCopier(self.scheduler, self.lock, runner, block_bytes)
         self._runner = runner
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest step in flight
@@ -55,11 +55,11 @@ class Engine:
 
     def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None:
         assert isinstance(request, Generate)
-        with self._lock:
+        with self.lock:
             self.scheduler.add(request, grammar)
 
     def cancel(self, attempt: AttemptId) -> None:
-        with self._lock:
+        with self.lock:
             self.scheduler.cancel(attempt)
 
     def step(self, recovers: bool = True, on_start: OnStart | None = None) -> list[Delta] | None:
@@ -70,14 +70,14 @@ class Engine:
         self._scheduled_s = time.monotonic()
         if not self._in_flight:
             self._started_s = self._scheduled_s
-        with self._lock:
+        with self.lock:
             for lease in self.scheduler.kv_cache.expired_leases(self._scheduled_s):
                 self.scheduler.unpin(lease)
             step = self.scheduler.schedule()
         if not step and not self._in_flight:
             return None
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
-            with self._lock:
+            with self.lock:
                 report = Report([], [], *self.scheduler.load_at_step_start(), self.scheduler.take_loads())
             on_start(report)
         deltas: list[Delta] = []
@@ -106,7 +106,7 @@ class Engine:
         return streams
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
-        with self._lock:
+        with self.lock:
             prefilling = self.scheduler.prefilling()
             occupancy, changes = self.scheduler.occupancy(prefilling), self.scheduler.kv_cache.take_changes()
             loads, saves = self.scheduler.take_loads(), self.scheduler.take_saves()
@@ -119,12 +119,12 @@ class Engine:
         output = wait()
         started_s, self._started_s = self._started_s, time.monotonic()
         self.stats.record(step, self._started_s - started_s)
-        with self._lock:
+        with self.lock:
             return self.scheduler.update_from_output(output)
 
     def _recover(self, error: Exception) -> list[Delta]:
         self._in_flight.clear()
-        with self._lock:  # until the check has waited for the device, a failed step may still be writing
+        with self.lock:  # until the check has waited for the device, a failed step may still be writing
             culprit = self.scheduler.rollback()
             self._check_runner()
         if culprit is None:

@@ -280,7 +280,7 @@ class Scheduler:
         if len(sequence.block_hashes) > sequence.num_offered_blocks:
             sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
             if count > 1:  # what decoding fills is saved when the sequence ends
-                self._save(sequence, after_steps=self.kv_cache.steps_launched + 1)
+                self.queue_save(sequence, after_steps=self.kv_cache.steps_launched + 1)
         scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
         return Chunk(req_index, start, end, tokens[start:end] or None, num_samples, scored or None)
 
@@ -365,7 +365,7 @@ class Scheduler:
             self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, missing)
         return True
 
-    def _save(self, sequence: Sequence, after_steps: int) -> None:
+    def queue_save(self, sequence: Sequence, after_steps: int) -> None:
         if self.is_in_tier and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
             self._saves.append((after_steps, hashes))
 
@@ -380,7 +380,7 @@ class Scheduler:
         self._free_indices.append(req_index := self._running.pop(sequence))
         self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
         self.kv_cache.free(req_index)
-        self._save(sequence, after_steps=self.kv_cache.steps_launched)
+        self.queue_save(sequence, after_steps=self.kv_cache.steps_launched)
         self._new_requests.pop(req_index, None)
         self._loads.pop(sequence, None)
         self._freed.add(req_index)

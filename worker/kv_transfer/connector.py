@@ -169,7 +169,8 @@ class KVConnector:
                     break
         finally:
             for _, reading in reads:
-                reading.cancel()
+                if not reading.cancel() and not reading.cancelled():
+                    reading.exception()  # or asyncio would log it, though an earlier chunk has ended the load
         return total
 
     async def _read_tier(self, tier: TierStore, hashes: list[BlockHash]) -> memoryview:

@@ -6,7 +6,7 @@ from ...protocol.errors import SetupError
 from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
 from ..machine import available_bytes, format_bytes
-from ..runner.simulated import Timing
+from ..runner.simulated import modelled_block_bytes
 from ..settings import EngineSettings
 from .disk_folder import DiskFolder, space_for
 from .disk_tier import CHECKSUM_BYTES, DiskTier
@@ -32,7 +32,7 @@ def open_tiers(settings: EngineSettings, engine: AnyEngine) -> list[TierStore]:
 
 
 def _open_host(settings: EngineSettings, engine: Engine) -> HostTier:
-    size, block_bytes = settings.kv_offloading_bytes, _counted_block_bytes(settings, engine)
+    size, block_bytes = settings.kv_offloading_bytes, modelled_block_bytes(engine)
     _check_size("--kv-offloading-size", size, size // block_bytes, block_bytes)
     if settings.kind != "simulated" and size > (free := available_bytes()):
         raise SetupError(f"--kv-offloading-size is {format_bytes(size)}, and {format_bytes(free)} of memory is free.")
@@ -40,7 +40,7 @@ def _open_host(settings: EngineSettings, engine: Engine) -> HostTier:
 
 
 def _open_disk(settings: EngineSettings, engine: Engine, path: Path) -> DiskTier:
-    size, block_bytes = settings.kv_disk_bytes, _counted_block_bytes(settings, engine)
+    size, block_bytes = settings.kv_disk_bytes, modelled_block_bytes(engine)
     if settings.kind == "simulated":  # in a folder of its own, where its small limit evicts no real block
         limit_bytes = size // block_bytes * space_for(CHECKSUM_BYTES + engine.block_bytes)
         folder, key = DiskFolder(path / "simulated", limit_bytes), engine.card.kv_key
@@ -54,10 +54,6 @@ def _open_disk(settings: EngineSettings, engine: Engine, path: Path) -> DiskTier
         raise SetupError(f"--kv-disk-path {settings.kv_disk_path} cannot be used: {error}.") from error
     _check_size("--kv-disk-size", size, tier.capacity, block_bytes)
     return tier
-
-
-def _counted_block_bytes(settings: EngineSettings, engine: Engine) -> int:
-    return Timing().kv_bytes_per_token * engine.card.block_size if settings.kind == "simulated" else engine.block_bytes
 
 
 def _check_size(flag: str, size: int, capacity: int, block_bytes: int) -> None:

@@ -9,7 +9,8 @@ from typing import Protocol
 
 from ...protocol.blocks import BlockHash
 from ...protocol.errors import SetupError
-from ...protocol.routing import SILENCE_S
+from ...protocol.routing import SILENCE_S, Transport
+from ...protocol.secret import current_secret
 from ...protocol.sockets.dialer import Dialer
 from ...protocol.sockets.listener import Listener, Peer
 from ...protocol.transfer import Blocks, Fetch
@@ -72,6 +73,7 @@ class ZmqBlockServer:
         self._answers: set[asyncio.Task[None]] = set()
         self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive, plain)
         self.address = self._listener.address
+        self.transport: Transport = "zeromq-plain" if plain or current_secret() is None else "zeromq-encrypted"
 
     def close(self) -> None:
         for answer in self._answers:

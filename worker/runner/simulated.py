@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from ...protocol.generation import Generate, TokenLogprobs
+from ..engine.engine import Engine
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from .ngram import NgramProposer
@@ -46,6 +47,12 @@ class Timing(Struct, frozen=True):
 
     def fetch_s(self, tokens: int) -> float:
         return tokens * self.kv_bytes_per_token / self.fetch_bytes_per_s
+
+
+def modelled_block_bytes(engine: Engine) -> int:
+    """The size of an engine's block or, if that is dummy bytes, of the block that they stand for."""
+    is_dummy = engine.block_bytes == SIMULATED_BLOCK_BYTES
+    return Timing().kv_bytes_per_token * engine.card.block_size if is_dummy else engine.block_bytes
 
 
 class _RequestState(NamedTuple):

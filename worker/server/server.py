@@ -18,7 +18,7 @@ from ..engine.report import Report
 from ..kv_transfer.connector import KVConnector
 from ..kv_transfer.tier import TierStore
 from ..kv_transfer.transport import ZmqBlockServer, ZmqTransport
-from ..runner.simulated import SimulatedLink, Timing
+from ..runner.simulated import SimulatedLink, Timing, modelled_block_bytes
 from ..settings import WorkerSettings
 from .event_publisher import EventPublisher
 from .service import Service
@@ -54,18 +54,25 @@ class WorkerServer:
         reports: asyncio.Queue[Report],
     ) -> None:
         """Serves an engine until it has drained."""
-        engine, connector, blocks_address, self._tiers = loop.engine, None, None, tiers
+        engine, connector, self._tiers = loop.engine, None, tiers
+        lending: dict[str, object] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(loop.stop)
             if isinstance(engine, Engine) and engine.block_bytes:
                 connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, ZmqTransport, tiers)))
-                blocks = stack.enter_context(contextlib.closing(self._serve_blocks(connector, engine.card.block_size)))
-                blocks_address = blocks.address if engine.card.shares_blocks else None
+                blocks = stack.enter_context(contextlib.closing(self._serve_blocks(connector, engine)))
+                token_bytes = modelled_block_bytes(engine) // engine.card.block_size
+                if engine.card.shares_blocks:
+                    lending = {
+                        "blocks_address": blocks.address,
+                        "kv_transport": blocks.transport,
+                        "kv_token_bytes": token_bytes,
+                    }
             self._service = service = Service(
                 loop, connector, grammar_compiler, self._listener.send, self._settings.max_waiting
             )
             self._publisher.publish(await reports.get(), engine.stats.rates())
-            self._publisher.send_snapshot(state="ready", card=engine.card, blocks_address=blocks_address)
+            self._publisher.send_snapshot(state="ready", card=engine.card, **lending)
             self._send_heartbeat()
             # If the relay fails, so must the worker. It would go on answering pings, and its streams would hang.
             async with asyncio.TaskGroup() as group:
@@ -81,15 +88,15 @@ class WorkerServer:
         self._publisher.close()
         self._listener.close()
 
-    def _serve_blocks(self, connector: KVConnector, block_size: int) -> ZmqBlockServer:
-        link = SimulatedLink(Timing(), block_size)
+    def _serve_blocks(self, connector: KVConnector, engine: Engine) -> ZmqBlockServer:
+        link = SimulatedLink(Timing(), engine.card.block_size)
 
         async def read_over_link(hashes: list[BlockHash]) -> memoryview:
             contents = await connector.read(hashes)
             await asyncio.sleep(link.delay_s(contents, time.monotonic()))
             return contents
 
-        read = read_over_link if self._settings.engine.kind == "simulated" else connector.read
+        read = connector.read if modelled_block_bytes(engine) == engine.block_bytes else read_over_link
         return ZmqBlockServer(listen_on(self._settings.host), read, plain=not self._settings.encrypt_blocks)
 
     def _send_heartbeat(self) -> None:
