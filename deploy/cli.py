@@ -5,6 +5,7 @@ import io
 import pkgutil
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -68,14 +69,24 @@ _add_server("worker", WorkerOptions, "components:run_worker")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def node(context: typer.Context) -> None:
+def node(
+    context: typer.Context,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="TOKENYARD_STATE_DIR",
+            help="Where a head keeps the cluster's state, to go on after a restart.",
+            show_default="~/.local/state/tokenyard/head",
+        ),
+    ] = None,
+) -> None:
     """Run `ray start` with Tokenyard's settings.
 
-    Its flags are those of `ray start`: --head on one machine, and --address=HEAD:6379 on the others.
+    Its other flags are those of `ray start`: --head on one machine, and --address=HEAD:6379 on the others.
     """
     from .cluster.node import start_node
 
-    start_node(context.args)
+    start_node(context.args, state_dir)
 
 
 @app.command()

@@ -23,14 +23,14 @@ x-tokenyard: &tokenyard
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
 
-# A Ray head with the workers in it. The supervisor exits when the head does, so the two are restarted together.
+# A Ray node with the workers in it. The supervisor exits when the node does, so the two are restarted together.
 x-workers: &workers
   <<: *tokenyard
   entrypoint: [sh, -c]
   command:
-    - tokenyard node --head --port=6379 && exec tokenyard supervisor --router=router:7000 --ray-address=auto
+    - tokenyard node --address=head:6379 && exec tokenyard supervisor --router=router:7000 --ray-address=head:6379
   shm_size: 2gb  # for NCCL and Ray
-  depends_on: [router]
+  depends_on: [router, head]
 
 services:
   frontend:
@@ -54,6 +54,12 @@ services:
   router:
     <<: *tokenyard
     command: [router, --host=0.0.0.0, --port=7000, --metrics-port=7001]
+
+  # The Ray head. Its state is in the volume, so the workers serve on while it restarts.
+  head:
+    <<: *tokenyard
+    command: [node, --head, --port=6379, --num-cpus=0, --num-gpus=0, --block]
+    shm_size: 256mb
 
   cpu-workers:
     <<: *workers
@@ -108,5 +114,5 @@ secrets:
   api-key: {environment: TOKENYARD_API_KEY}
 
 volumes:
-  cache:  # models and compiled kernels
+  cache:  # models, compiled kernels and the head's state
   metrics:

@@ -9,9 +9,14 @@ from ..protocol.errors import SetupError
 from ..protocol.secret import checked_secret, new_secret
 
 
+def user_state_folder() -> Path:
+    """Where Tokenyard keeps what must outlast a restart. It may start with a `~`."""
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "tokenyard")
+
+
 def user_secret() -> str:
     """Reads the secret from a file that only the user can read. The first component to start writes that file."""
-    path = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "tokenyard", "secret")
+    path = user_state_folder() / "secret"
     try:
         path = path.expanduser()
         if not path.exists():

@@ -135,6 +135,17 @@ class Drain(Struct, frozen=True, tag=True):
     """Tells a worker to stop asking for work, and to exit once it has no attempt. Frontends move theirs if they can."""
 
 
+class Hold(Struct, frozen=True, tag=True):
+    """From the supervisor: for the next `SILENCE_S`, a worker drains only on the supervisor's own `Drain`.
+
+    Until then it serves, and answers each `Hold` with `DrainAsked` if anyone else has asked it to drain.
+    """
+
+
+class DrainAsked(Struct, frozen=True, tag=True):
+    """Asks the supervisor for a replacement, and for a `Drain` as soon as the pool can do without this worker."""
+
+
 class Accepted(Struct, frozen=True, tag=True):
     """The worker has queued this attempt."""
 
@@ -206,5 +217,5 @@ class Pong(Struct, frozen=True, tag=True):
         return self.step_s > max(STUCK_S, 10 * self.expected_step_s)
 
 
-ToWorker: TypeAlias = WorkerRequest | Cancel | Ping | Drain
+ToWorker: TypeAlias = WorkerRequest | Cancel | Ping | Drain | Hold
 FromWorker: TypeAlias = Accepted | Refused | WrongModel | Deltas | Pong

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import psutil
 
+from ..protocol.errors import SetupError
+
 CGROUP = Path("/sys/fs/cgroup")
+
+
+class MemoryShortage(SetupError):
+    """A model or its KV cache does not fit, and needs at least `missing_bytes` more."""
+
+    def __init__(self, message: str, missing_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.missing_bytes = missing_bytes
 
 
 def usable_cores() -> int:
@@ -24,6 +34,12 @@ def available_bytes() -> int:
     # The rest of what a container is charged for is cached files, which the kernel can evict.
     usage = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
     return min(available, limit[0] - int(usage["anon"]))
+
+
+def held_bytes(process: psutil.Process) -> int:
+    """The memory that a process's end would make available. Mapped files are left out: they count as available now."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _limit(name: str) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from ..protocol.errors import SetupError
-from .machine import format_bytes
+from .machine import MemoryShortage, format_bytes
 
 
 @contextlib.contextmanager
@@ -17,9 +17,10 @@ def fitting_in_memory(weight_bytes: int, free_bytes: int, device: torch.device) 
     """Wraps the loading of a model. Raises `SetupError` if the weights cannot fit, or if the device runs out."""
     if weight_bytes > free_bytes:
         remedy = "fewer workers" if device.type == "cpu" else "a higher --gpu-memory-fraction or --tensor-parallel"
-        raise SetupError(
+        raise MemoryShortage(
             f"The model's weights need {format_bytes(weight_bytes)} on each {device.type} device, and "
-            f"{format_bytes(free_bytes)} is free. Use a smaller model, or {remedy}."
+            f"{format_bytes(free_bytes)} is free. Use a smaller model, or {remedy}.",
+            weight_bytes - free_bytes,
         )
     try:
         yield

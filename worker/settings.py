@@ -35,6 +35,7 @@ class EngineSettings(Struct, frozen=True):
     kv_disk_bytes: int = 0  # for all the workers that share that folder
     gpu_memory_fraction: float = 0.9
     colocated_workers: int = 1  # the processes that divide this machine's cores and memory, this one included
+    memory_share_bytes: int | None = None  # all that a CPU rank may hold; by default what is free is divided
     prefix_caching: bool = True
     quantize: Quantize = "none"
     kernels: Kernels = "auto"  # "torch" takes the plain version of every operation

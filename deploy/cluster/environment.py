@@ -33,6 +33,9 @@ ON_ONE_MACHINE = {
     "RAY_enable_metrics_collection": "0",
 }
 
+WAIT_FOR_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(7 * 24 * 3600)}
+"""How long a cluster's processes go on without its head, unless the user has set that. Ray's default is a minute."""
+
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 _SAVED_VARIABLES = "TOKENYARD_USERS_OWN"
 

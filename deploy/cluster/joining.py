@@ -68,7 +68,8 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
 
 def join(address: str) -> None:
     """Connects this process to the Ray cluster at `address`, of which this machine must be a node."""
-    os.environ.update(environment.EVERYWHERE | environment.cluster_token())
+    os.environ.update(environment.WAIT_FOR_HEAD | dict(os.environ) | environment.EVERYWHERE)
+    os.environ.update(environment.cluster_token())
     if address != "auto":
         _wait_for_head(address)
     try:

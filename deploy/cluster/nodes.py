@@ -1,5 +1,6 @@
 """The nodes of the Ray cluster that this process has joined."""
 
+import socket
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ class Node(Struct, frozen=True):
     cpus: float
     gpus: float
     draining: bool = False  # it is about to stop, and takes no more work
+    port: int = 0  # of its raylet
 
 
 def live_nodes() -> list[Node]:
@@ -27,6 +29,7 @@ def live_nodes() -> list[Node]:
             node["Resources"].get("CPU", 0),
             node["Resources"].get("GPU", 0),
             node["NodeID"] in draining,
+            node["NodeManagerPort"],
         )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"]
@@ -41,4 +44,13 @@ def own_node() -> Node:
 
 
 def cluster_gpus() -> int:
-    return int(sum(node.gpus for node in live_nodes()))
+    """The GPUs of the nodes that answer. Ray lists a node for a while after its end, perhaps beside its successor."""
+    return int(sum(node.gpus for node in live_nodes() if node.gpus and _answers(node)))
+
+
+def _answers(node: Node) -> bool:
+    try:
+        socket.create_connection((node.address, node.port), timeout=5).close()
+    except OSError:
+        return False
+    return True

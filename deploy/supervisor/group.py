@@ -22,7 +22,7 @@ from ...protocol.errors import SetupError
 from ...protocol.routing import WorkerId
 from ..cluster.nodes import NodeId
 from ..plan import Pool
-from .rank import FleetConfig, Rank
+from .rank import FleetConfig, NoRoom, Rank
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,10 @@ _Actor: Any = ray.remote(Rank)
 
 class WorkerFailed(Exception):
     """A worker could not start, or has died. The message is for the user."""
+
+    def __init__(self, message: str, no_room: bool = False) -> None:
+        super().__init__(message)
+        self.no_room = no_room  # it could have loaded, but for the other workers on its node
 
 
 class Label(NamedTuple):
@@ -148,7 +152,7 @@ class Group:
             yield
         except RayTaskError as error:
             if isinstance(error.cause, SetupError):
-                raise WorkerFailed(str(error.cause)) from error
+                raise WorkerFailed(str(error.cause), isinstance(error.cause, NoRoom)) from error
             log.error("%s", error)
             raise WorkerFailed(f"Worker {worker} crashed: {error.cause!r}.") from error
         except RayError as error:

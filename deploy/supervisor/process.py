@@ -20,6 +20,7 @@ import psutil
 from ...protocol.errors import SetupError
 from ...protocol.secret import current_secret
 from ..cluster.joining import start_private
+from ..cluster.nodes import own_node
 from ..logs import LogStyle
 from ..plan import Plan
 from ..signals import run_until_signalled
@@ -54,6 +55,8 @@ def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an orderly exit would wait on Ray
     ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
     with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
+        if plan.ray_address is not None:
+            _end_with_own_node()
         _lock_fleet_name(plan.fleet_name)
         supervisor = Supervisor(plan, FleetConfig(plan.fleet_name, router_address, logs, current_secret()), report)
         run_until_signalled(supervisor.run(), signal.SIGINT)
@@ -78,6 +81,14 @@ def _lock_fleet_name(fleet_name: str) -> None:
                 return
         time.sleep(1)
     raise SetupError(f"This Ray cluster already has a supervisor for {fleet_name!r}. Pass another --fleet-name.")
+
+
+def _end_with_own_node() -> None:
+    """Makes this process exit with its node's raylet. It would otherwise stay, and be unable to start any worker."""
+    flag = f"--node_id={own_node().id}"
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "raylet" and flag in (process.info["cmdline"] or ()):
+            threading.Thread(target=_end_with, args=(process,), daemon=True).start()
 
 
 def _end_with(process: psutil.Process) -> None:

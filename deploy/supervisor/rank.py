@@ -1,20 +1,28 @@
 """The Ray actor: one process of a worker. Its methods run on the main thread, where signals arrive."""
 
+import contextlib
 import os
 import signal
+from collections.abc import Iterator
 from functools import partial
 
 from msgspec import Struct, structs
 
+from ...protocol.errors import SetupError
 from ...protocol.routing import WorkerId
 from ...protocol.secret import use_secret
-from ...worker.machine import usable_cores
+from ...worker.machine import MemoryShortage, usable_cores
 from ...worker.settings import EngineSettings, WorkerSettings
 from ..cluster.environment import restore_user_variables
 from ..cluster.nodes import NodeId, own_node
 from ..gpus import check_device
 from ..logs import LogStyle, log_as
 from ..plan import Pool
+from .memory_share import memory_share
+
+
+class NoRoom(SetupError):
+    """A rank lacks memory only because the other ranks on its node hold part of its share."""
 
 
 class FleetConfig(Struct, frozen=True):
@@ -30,7 +38,7 @@ class FleetConfig(Struct, frozen=True):
 
 
 class Rank:
-    """The actor for one tensor-parallel rank of a worker. `process.py` finds its log lines by this class's name.
+    """The actor for one tensor-parallel rank of a worker. Its log lines and its process are found by this class's name.
 
     Torch reads the environment as it is imported, so the worker's code is imported only once that is set.
     """
@@ -42,6 +50,7 @@ class Rank:
         self._fleet_config = fleet_config
         self._node = own_node()
         self._colocated_workers = min(pool.engine.colocated_workers, int(self._node.cpus / pool.cpu_claim))
+        self._memory = memory_share(self._colocated_workers) if pool.engine.device == "cpu" else None
         restore_user_variables()
         if self._colocated_workers > usable_cores():
             os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin on a shared core starve each other
@@ -73,20 +82,35 @@ class Rank:
 
     def lead(self) -> None:
         """On rank 0, runs the worker until it has drained."""
-        self._worker.run()
+        with self._noticing_no_room():
+            self._worker.run()
 
     def follow(self, rendezvous: str) -> None:
         """On the other ranks, computes the steps that rank 0 sends."""
         from ...worker.worker import follow
 
-        follow(self._engine(), self._rank, rendezvous)
+        with self._noticing_no_room():
+            follow(self._engine(), self._rank, rendezvous)
 
     def wait(self) -> None:
         """Returns once `lead` or `follow` has returned, since an actor runs its calls one at a time."""
 
+    @contextlib.contextmanager
+    def _noticing_no_room(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryShortage as shortage:
+            if self._memory and shortage.missing_bytes <= self._memory.withheld_bytes:
+                raise NoRoom(f"Worker {self._id} has no memory to load in, beside the others on its node.") from None
+            raise
+
     def _engine(self) -> EngineSettings:
         """The pool's engine settings for this node, after downloading the model here if need be."""
-        engine = structs.replace(self._pool.engine, colocated_workers=self._colocated_workers)
+        engine = structs.replace(
+            self._pool.engine,
+            colocated_workers=self._colocated_workers,
+            memory_share_bytes=self._memory.total_bytes if self._memory else None,
+        )
         if snapshot := self._pool.snapshot:
             from ..download import find_model
 

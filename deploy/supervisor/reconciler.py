@@ -20,7 +20,10 @@ LOADING_SILENCE_TIMEOUT_S = 300.0
 """The timeout for a worker that is loading, when a library on a slow disk can block its I/O thread for long."""
 
 DRAIN_S = 300.0
-"""A worker that has not drained by then is killed. Its streams resume elsewhere, as after a crash."""
+"""A worker that has not drained by then is killed. Its streams resume elsewhere, as after a crash.
+
+The time does not run while it has streams that no other worker of its pool could resume, for lack of its identity.
+"""
 
 MAX_BACK_OFF_S = 60.0
 
@@ -62,12 +65,16 @@ class _PendingStart:
 @dataclass(slots=True)
 class _Worker:
     pool: Pool
-    started_s: float
+    seeking_room_since_s: float  # its start, or the last end of any worker, which may have made room
     back_off_s: float = 0.0
     node: NodeId | None = None  # None until Ray has placed it
     ready: bool = False
     healthy_s: float | None = None  # when it was last known to be healthy; None until it listens
     stuck: bool = False
+    identity: str | None = None  # of the model that it has loaded
+    busy: bool = False  # it has streams
+    in_the_way: bool = False  # it holds memory that its replacement needs
+    on_stopping_node: bool = False
     outdated: bool = False  # it was adopted, and has other settings than its pool
     leaving: str | None = None  # why it has given up its place
     draining_since_s: float | None = None
@@ -79,7 +86,14 @@ class Reconciler:
     Each place in a pool always has either a worker or a pending start. A worker that is leaving has given up its place.
     """
 
-    def __init__(self, pools: list[Pool], new_id: Callable[[Pool], WorkerId]) -> None:
+    def __init__(
+        self,
+        pools: list[Pool],
+        new_id: Callable[[Pool], WorkerId],
+        fits_without: Callable[[Pool, Container[WorkerId]], bool],
+    ) -> None:
+        """`fits_without` says whether a node would have room for a pool's new worker, if some workers were gone."""
+        self._fits_without = fits_without
         self._pools = pools
         self._new_id = new_id
         self._pending = [_PendingStart(pool) for pool in pools for _ in range(pool.size)]
@@ -122,7 +136,19 @@ class Reconciler:
         """Starts to replace every worker on these nodes, which are stopping."""
         for worker in self._workers.values():
             if worker.node in nodes:
+                worker.on_stopping_node = True
                 self._replace(worker, "is on a node that is stopping")
+
+    def asked_to_drain(self, worker_id: WorkerId) -> None:
+        """Starts to replace a worker that someone has asked to drain."""
+        if worker := self._workers.get(worker_id):
+            self._replace(worker, "has been asked to leave")
+
+    def crowded_out(self, worker_id: WorkerId) -> None:
+        """Records that a worker could not load for the memory that others hold. Those that are leaving make way."""
+        if failed := self._workers.get(worker_id):
+            for worker in self._workers.values():
+                worker.in_the_way |= bool(worker.leaving) and worker.node == failed.node
 
     def listening(self, worker_id: WorkerId, now_s: float) -> None:
         """Records that a worker has opened its socket. Its silence counts against it from now on."""
@@ -145,6 +171,11 @@ class Reconciler:
         if (worker := self._workers.get(worker_id)) and not worker.ready:
             worker.ready, worker.healthy_s = True, now_s
 
+    def reported(self, worker_id: WorkerId, identity: str, busy: bool) -> None:
+        """Records what the router says of a worker: its model's identity, and whether it has streams."""
+        if worker := self._workers.get(worker_id):
+            worker.identity, worker.busy = identity, busy
+
     def draining(self, worker_id: WorkerId, now_s: float) -> None:
         """Records that a worker is draining. Its replacement starts as soon as Ray has a device for it."""
         if (worker := self._workers.get(worker_id)) and worker.draining_since_s is None:
@@ -156,26 +187,32 @@ class Reconciler:
 
         A worker that has served is replaced at once. After a failure to load, the wait is 1 s, and doubles each time.
         """
-        if (worker := self._workers.pop(worker_id, None)) and not worker.leaving:
+        if (worker := self._workers.pop(worker_id, None)) is None:
+            return
+        if worker.node is not None:
+            for other in self._workers.values():
+                other.seeking_room_since_s = now_s
+        if not worker.leaving:
             wait_s = 0.0 if worker.ready else max(1.0, worker.back_off_s)
             self._pending.append(_PendingStart(worker.pool, now_s + wait_s, min(2 * wait_s, MAX_BACK_OFF_S)))
 
     def decide(self, now_s: float) -> list[Kill | Retire | Start]:
         """Returns the decisions that are due. The caller must carry them out, since they are recorded as done."""
+        for worker in self._workers.values():
+            if worker.draining_since_s is not None and self._is_last_of_identity(worker) and worker.busy:
+                worker.draining_since_s = now_s
         kills = [
             Kill(name, reason) for name, worker in self._workers.items() if (reason := _kill_reason(worker, now_s))
         ]
         for kill in kills:
             self.ended(kill.worker, now_s)
         for pool in self._pools:
-            self._replace_outdated(pool)
-        retirements = [
-            Retire(name, worker.leaving, worker.ready)
-            for name, worker in self._workers.items()
-            if worker.leaving and worker.draining_since_s is None and self._can_retire(worker, now_s)
-        ]
-        for retirement in retirements:
-            self.draining(retirement.worker, now_s)
+            self._replace_outdated(pool, now_s)
+        retirements = []
+        for name, worker in self._workers.items():
+            if worker.leaving and worker.draining_since_s is None and self._can_retire(worker, now_s):
+                retirements.append(Retire(name, worker.leaving, worker.ready))
+                self.draining(name, now_s)
         due = [pending for pending in self._pending if pending.due_s <= now_s]
         self._pending = [pending for pending in self._pending if pending.due_s > now_s]
         return [*kills, *retirements, *(self._start(pending, now_s) for pending in due)]
@@ -188,25 +225,53 @@ class Reconciler:
             worker.leaving = reason
             self._pending.append(_PendingStart(worker.pool))
 
-    def _replace_outdated(self, pool: Pool) -> None:
-        """Replaces one outdated worker, if all the pool is ready. So settings that cannot load cost at most one."""
+    def _is_last_of_identity(self, worker: _Worker) -> bool:
+        """Whether no worker that stays in its pool has the same model, and so could take its streams."""
+        return all(self._workers[name].identity != worker.identity for name in self.members(worker.pool))
+
+    def _replace_outdated(self, pool: Pool, now_s: float) -> None:
+        """Replaces one outdated worker, once the rest of the pool is ready. So settings that cannot load cost one.
+
+        Workers that have no room hold that up only if the outdated ones' room would be of no use to them.
+        """
         workers = [worker for worker in self._workers.values() if worker.pool is pool]
-        all_ready = not self._pending_in(pool) and all(worker.ready and not worker.leaving for worker in workers)
-        if all_ready and (outdated := [worker for worker in workers if worker.outdated]):
+        outdated = [worker for worker in workers if worker.outdated]
+        if not outdated or self._pending_in(pool) or any(worker.leaving for worker in workers):
+            return
+        unready = [worker for worker in workers if not worker.ready]
+        if not unready or (all(_has_no_room(each, now_s) for each in unready) and self._can_make_room(pool)):
             self._replace(outdated[0], "has outdated settings")
 
+    def _can_make_room(self, pool: Pool) -> bool:
+        """Whether a new worker would fit in place of the pool's leaving and outdated ones."""
+        dispensable = {
+            name
+            for name, worker in self._workers.items()
+            if worker.pool is pool and (worker.leaving or worker.outdated or worker.node is None)
+        }
+        return self._fits_without(pool, dispensable)
+
     def _can_retire(self, worker: _Worker, now_s: float) -> bool:
-        """Whether a leaving worker may go now. A pool's last one waits for its replacement, unless it is in the way."""
+        """Whether a leaving worker may go now. A pool's last one waits for its replacement, unless it is in the way.
+
+        A stopping node counts as in the way, since its successor may be waiting for its GPUs.
+        """
         others = [self._workers[name] for name in self.members(worker.pool)]
-        blocks_replacement = bool(others) and all(
-            each.node is None and now_s - each.started_s >= PLACEMENT_TIMEOUT_S for each in others
-        )
-        return not worker.ready or any(each.ready for each in others) or blocks_replacement
+        if not worker.ready or worker.in_the_way or any(each.ready for each in others):
+            return True
+        if any(each.pool is worker.pool and each.draining_since_s is not None for each in self._workers.values()):
+            return False  # that one's end may make the room
+        no_room = bool(others) and all(_has_no_room(each, now_s) for each in others)
+        return no_room and (worker.on_stopping_node or self._can_make_room(worker.pool))
 
     def _start(self, pending: _PendingStart, now_s: float) -> Start:
         worker_id = self._new_id(pending.pool)
         self._workers[worker_id] = _Worker(pending.pool, now_s, pending.back_off_s)
         return Start(worker_id, pending.pool)
+
+
+def _has_no_room(worker: _Worker, now_s: float) -> bool:
+    return worker.node is None and now_s - worker.seeking_room_since_s >= PLACEMENT_TIMEOUT_S
 
 
 def _kill_reason(worker: _Worker, now_s: float) -> str | None:

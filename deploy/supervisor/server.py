@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...protocol.generation import Drain, Ping, Pong
+from ...protocol.generation import Drain, DrainAsked, Hold, Ping, Pong
 from ...protocol.routing import HEARTBEAT_S, Fleet, Member, Subscribe, WorkerId
 from ...protocol.sockets.dialer import Dialer
 from ..cluster.nodes import NodeId, live_nodes
@@ -34,7 +34,7 @@ class _ManagedWorker:
     pool: Pool
     group: Group
     task: asyncio.Task[None] = field(init=False)  # starts the worker, and ends when the worker does
-    dialer: Dialer[Pong] | None = None  # once it listens
+    dialer: Dialer[Pong | DrainAsked] | None = None  # once it listens
     retired: bool = False
 
 
@@ -49,7 +49,7 @@ class Supervisor:
         self._plan = plan
         self._fleet_config = fleet_config
         self._report = report
-        self._reconciler = Reconciler(plan.pools, lambda pool: new_worker_id(pool.role))
+        self._reconciler = Reconciler(plan.pools, lambda pool: new_worker_id(pool.role), self._fits_without)
         self._scalers = {pool: Scaler(pool, plan.delays) for pool in plan.pools if pool.headroom}
         self._now_s = 0.0
         self._nodes = live_nodes()
@@ -57,6 +57,7 @@ class Supervisor:
         self._members: dict[WorkerId, Member] | None = None  # as the router last listed them
         self._workers: dict[WorkerId, _ManagedWorker] = {}
         self._tasks = asyncio.TaskGroup()
+        self._decisions_due = asyncio.Event()  # at each tick, and at once for a drain
 
     async def run(self) -> None:
         """Runs until cancelled, and then leaves the workers serving."""
@@ -64,14 +65,20 @@ class Supervisor:
             async with self._tasks:
                 await self._adopt_existing(router)
                 self._tasks.create_task(self._watch_nodes())
+                self._tasks.create_task(self._decide())
                 while True:
-                    for decision in self._reconciler.decide(self._now_s):
-                        self._carry_out(decision)
+                    self._decisions_due.set()
                     await self._tick(router)
 
     def remove_workers(self) -> None:
         for group in Group.find_existing(self._plan.fleet_name):
             group.close()
+
+    async def _decide(self) -> None:
+        while await self._decisions_due.wait():
+            self._decisions_due.clear()
+            for decision in self._reconciler.decide(self._now_s):
+                self._carry_out(decision)
 
     async def _tick(self, router: Dialer[Fleet]) -> None:
         """Sends the heartbeats to the router and the workers, and advances the clock by one tick."""
@@ -79,8 +86,7 @@ class Supervisor:
         for managed in self._workers.values():
             if managed.dialer:
                 managed.dialer.send(Ping([]))
-                if managed.retired:
-                    managed.dialer.send(Drain())  # again and again, since any message may be lost
+                managed.dialer.send(Drain() if managed.retired else Hold())  # repeated, since any message may be lost
         await asyncio.sleep(TICK_S)
         self._now_s += TICK_S
 
@@ -124,9 +130,17 @@ class Supervisor:
                 self._end(worker)
             case Retire(worker, reason, drain):
                 log.info("Worker %s %s, and is to %s.", worker, reason, "drain" if drain else "stop")
-                self._workers[worker].retired = True
+                managed = self._workers[worker]
+                managed.retired = True
                 if not drain:
                     self._end(worker)
+                elif managed.dialer:
+                    managed.dialer.send(Drain())
+
+    def _fits_without(self, pool: Pool, workers: Container[WorkerId]) -> bool:
+        """Whether some node would have room for a worker of this pool, if these workers were gone."""
+        placed = [(each.group.node, each.pool) for worker, each in self._workers.items() if worker not in workers]
+        return pick_node(pool, self._nodes, placed) is not None
 
     def _manage(self, worker: WorkerId, pool: Pool, group: Group, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Tracks a worker, with a task that awaits `run`, reports any failure, and then cleans up."""
@@ -137,6 +151,8 @@ class Supervisor:
                 log.info("Worker %s has drained.", worker)
             except WorkerFailed as failure:
                 self._report(f"{pool.model_name}: {failure}" if len(self._plan.model_names) > 1 else str(failure))
+                if failure.no_room:
+                    self._reconciler.crowded_out(worker)
             self._end(worker)
 
         self._workers[worker] = managed = _ManagedWorker(pool, group)
@@ -155,9 +171,15 @@ class Supervisor:
         await group.run()
 
     def _connect(self, worker: WorkerId, address: str) -> None:
-        self._workers[worker].dialer = Dialer(
-            address, Pong, lambda pong: self._reconciler.answered(worker, pong, self._now_s)
-        )
+        def on_message(message: Pong | DrainAsked) -> None:
+            match message:
+                case Pong():
+                    self._reconciler.answered(worker, message, self._now_s)
+                case DrainAsked():
+                    self._reconciler.asked_to_drain(worker)
+                    self._decisions_due.set()
+
+        self._workers[worker].dialer = Dialer(address, Pong | DrainAsked, on_message)
 
     def _end(self, worker: WorkerId) -> None:
         managed = self._workers.pop(worker)
@@ -177,8 +199,10 @@ class Supervisor:
         """Passes the router's list of workers to the reconciler, and resizes the pools that scale."""
         self._members = members = {member.worker.id: member for member in fleet.members}
         for worker, member in members.items():
-            if member.worker.card is not None:
+            if card := member.worker.card:
                 self._reconciler.loaded(worker, self._now_s)
+                busy = member.occupancy.running + member.occupancy.waiting > 0
+                self._reconciler.reported(worker, card.identity, busy)
             if member.worker.state == "draining":
                 self._reconciler.draining(worker, self._now_s)
         for pool, scaler in self._scalers.items():

@@ -85,12 +85,13 @@ class Host:
     def __init__(self, network, name, address):
         self.name, self.address, self._network = name, address, network
         self._holder = _hold([*network.inside, "unshare", *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"])
+        self._link = f"link{address.rpartition('.')[2]}"
         [first] = psutil.Process(self._holder.pid).children()
         self._inside = _entering(first.pid, *_NAMESPACES)
         _shell(
             network.inside,
-            f"ip link add {name} type veth peer name eth0 netns {first.pid}",
-            f"ip link set {name} master switch up",
+            f"ip link add {self._link} type veth peer name eth0 netns {first.pid}",
+            f"ip link set {self._link} master switch up",
         )
         _shell(
             self._inside,
@@ -103,14 +104,16 @@ class Host:
     def run(self, argv, env=None):
         scratch = str(self._network.folder / "tmp")
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        env = os.environ | {"PATH": path, "TMPDIR": scratch, "RAY_TMPDIR": scratch} | (env or {})
+        state = str(self._network.folder / f"state-{self.name}")  # it outlasts the host, like a volume
+        own = {"PATH": path, "TMPDIR": scratch, "RAY_TMPDIR": scratch, "XDG_STATE_HOME": state}
+        env = os.environ | own | (env or {})
         log_path = self._network.folder / f"{len(self._network.programs):02}-{self.name}-{argv[1]}.log"
         self._network.programs.append(program := Program([*self._inside, *map(str, argv)], env, log_path))
         return program
 
     def cut_off(self):
         """Takes the host off the network without a word to its peers, as if its cable were pulled."""
-        _shell(self._network.inside, f"ip link set {self.name} nomaster")
+        _shell(self._network.inside, f"ip link set {self._link} nomaster")
 
     def destroy(self):
         self._holder.stdin.close()
@@ -126,6 +129,7 @@ class Network:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hosts-", dir="/tmp")))
         self.programs = []
         self._hosts = 0
+        self._addresses = {}
         (self.folder / "tmp").mkdir()
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n")
         holder = stack.enter_context(_hold(["unshare", "--user", "--map-root-user", "--net"]))
@@ -133,10 +137,12 @@ class Network:
         _shell(self.inside, f"ip link add switch up type bridge; ip address add {SWITCH}/24 dev switch")
 
     def add_host(self, name):
+        """A host at a new address. It takes over the name from any earlier host, as a new pod or container does."""
         self._hosts += 1
         address = f"192.0.2.{self._hosts + 1}"
-        with (self.folder / "hosts").open("a") as hosts:
-            hosts.write(f"{address} {name} tokenyard-{name}\n")
+        self._addresses[name] = address
+        lines = [f"{each} {known} tokenyard-{known}\n" for known, each in self._addresses.items()]
+        (self.folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *lines]))
         host = Host(self, name, address)
         self._stack.callback(host.destroy)
         return host

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import json
+import os
 import signal
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.slow
 wait_until = functools.partial(waiting.wait_until, timeout_s=120, poll_s=0.2)
 
 WORKERS = 3
+HEAD_AWAY_S = float(os.environ.get("HEAD_AWAY_S", 75))  # by default, Ray ends a node after 60 s
 VALUES = {
     "model": SMOLLM2,
     "device": "cpu",
@@ -47,9 +50,9 @@ class Cluster:
         self.network = net
         self.release = Release(VALUES)
         self.nodes = {}  # by address: the host and its `tokenyard node`
-        self.head, router, self.frontend = map(net.add_host, ("head", "router", "frontend"))
-        self.head_node = self.start_ray("head", self.head)
-        self.supervisor = self.start("supervisor", self.head)
+        router, self.frontend = map(net.add_host, ("router", "frontend"))
+        self.flags = []  # of the supervisor
+        self.start_head()
         self.router = self.start("router", router)
         self.http = self.start("frontend", self.frontend)
         self.load_node = net.add_host("load")
@@ -62,6 +65,11 @@ class Cluster:
     def start(self, container, host, *more):
         argv, env = self.release.process(container, host.address, self.network.folder)
         return host.run([*argv, *more], env | {"HF_HUB_OFFLINE": "1"})
+
+    def start_head(self):
+        self.head = self.network.add_host("head")
+        self.start_ray("head", self.head)
+        self.supervisor = self.start("supervisor", self.head, *self.flags)
 
     def start_ray(self, container, host, *more):
         """On busy cores a raylet gives up on its agent after 15 s. The node then starts again, as its pod would."""
@@ -104,14 +112,15 @@ class Cluster:
         return text
 
     @contextlib.contextmanager
-    def under_load(self, story):
+    def under_load(self, story, on_ray=True):
         """Runs load clients and repeats the `story` request throughout the block. No request may fail or differ."""
         clients = [self.head.address, self.load_node.address]
-        bench = self.run_on_head(
+        spread = ["--clients=2", "--ray-address=auto", *(f"--client-host={each}" for each in clients)]
+        command = [
             *("tokenyard", "bench", f"http://{self.frontend.address}:8000", "--api-key=client-key", "--json"),
             *("--request-rate=0.5", "--duration=900", "--random-input-len=48", "--random-output-len=24"),
-            *("--clients=2", "--ray-address=auto", *(f"--client-host={each}" for each in clients)),
-        )
+        ]
+        bench = self.run_on_head(*command, *spread) if on_ray else self.load_node.run(command)
         wait_until(lambda: "Stage 1/1" in bench.log or not bench.running)
         under_way, done = threading.Event(), threading.Event()
 
@@ -132,7 +141,8 @@ class Cluster:
         report = json.loads(bench.finish()[1])
         assert set(answers.result()) == {story}
         assert report["completed"] > 0 and report["failed"] == 0, report["stages"][0]["failures"]
-        assert [client["host"] for client in report["clients"]] == clients
+        if on_ray:
+            assert [client["host"] for client in report["clients"]] == clients
 
 
 @pytest.fixture(scope="module")
@@ -243,18 +253,27 @@ def test_no_stream_is_lost_when_the_workers_are_replaced_one_by_one(cluster, sto
 
         cluster.supervisor.send_signal(signal.SIGTERM)
         assert cluster.supervisor.finish()[0] == 0
-        cluster.supervisor = cluster.start("supervisor", cluster.head, "--kv-transfer=plain")
+        cluster.flags.append("--kv-transfer=plain")
+        cluster.supervisor = cluster.start("supervisor", cluster.head, *cluster.flags)
         cluster.wait_until_whole(without=old)
     assert all(f"Worker {name} has drained." in cluster.supervisor.log for name in old)
     assert cluster.tell_story() == story
     assert any(worker["blocks_fetched"] for worker in cluster.workers().values())
 
 
-def test_streams_outlast_the_head_for_a_while_and_then_the_nodes_and_the_supervisor_exit(cluster, story):
-    cluster.head_node.send_signal(signal.SIGKILL)
-    assert cluster.tell_story() == story
-    nodes = [cluster.nodes[worker["host"]][1] for worker in cluster.workers().values()]
-    assert len(nodes) == WORKERS
-    for program in [cluster.supervisor, *nodes]:
-        assert program.finish()[0] != 0
-    assert cluster.http.running and cluster.router.running
+def test_the_workers_serve_on_without_the_head_and_are_adopted_when_it_returns(cluster, story):
+    """The head's host goes, with the supervisor, and comes back at another address, as a pod does."""
+    before = {name: worker["pid"] for name, worker in cluster.workers().items()}
+    with cluster.under_load(story, on_ray=False):
+        cluster.head.destroy()
+        time.sleep(HEAD_AWAY_S)
+        cluster.start_head()
+        wait_until(lambda: all(f"Adopting worker {name}" in cluster.supervisor.log for name in before))
+    assert {name: worker["pid"] for name, worker in cluster.workers().items()} == before
+    assert not warnings_of(cluster.supervisor)
+
+    # The nodes take orders from the new head.
+    victim = next(each for each in cluster.workers().values() if each["role"] == "decode")
+    host, _ = cluster.nodes[victim["host"]]
+    assert host.run(["sh", "-c", f"kill -KILL {victim['pid']}"]).finish()[0] == 0
+    wait_until(lambda: any(name not in before for name in cluster.workers()))

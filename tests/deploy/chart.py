@@ -98,7 +98,10 @@ class Release:
         return {key: base64.b64decode(text).decode() for key, text in self.all("Secret")["secrets"]["data"].items()}
 
     def process(self, name, pod_ip, folder):
-        """What a container runs. Its ConfigMap's files are written under `folder`, where its arguments name them."""
+        """What a container runs. Its ConfigMap's files are written under `folder`, where its arguments name them.
+
+        The head's volume is there too.
+        """
         container = self.containers[name]
         env = {each["name"]: value for each in container["env"] if (value := self._value(each, pod_ip)) is not None}
         mounted = Path(folder, name)
@@ -106,6 +109,7 @@ class Release:
         for file, text in self.all("ConfigMap").get(name, {}).get("data", {}).items():
             (mounted / file).write_text(text.replace("/etc/tokenyard", str(mounted)))
         words = (word.replace("/etc/tokenyard", str(mounted)) for word in container["command"] + container["args"])
+        words = (word.replace("/var/lib/tokenyard", str(mounted / "state")) for word in words)
         return Process([re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], word) for word in words], env)
 
     def _value(self, variable, pod_ip):

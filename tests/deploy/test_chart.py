@@ -96,6 +96,21 @@ def test_the_supervisor_can_see_the_processes_and_sockets_of_the_head():
         assert {"name": "tmp", "mountPath": "/tmp"} in release.containers[name]["volumeMounts"]
 
 
+def test_the_head_keeps_its_state_on_a_claim_unless_it_is_given_a_volume():
+    def volume_of(release):
+        head = release.containers["head"]
+        [mount] = [each for each in head["volumeMounts"] if f"--state-dir={each['mountPath']}" in head["args"]]
+        return next(each for each in release.pods["head"]["spec"]["volumes"] if each["name"] == mount["name"])
+
+    release = Release({"head": {"stateStorageClass": "fast"}})
+    claim = release.all("PersistentVolumeClaim")["head"]
+    assert volume_of(release)["persistentVolumeClaim"] == {"claimName": claim["metadata"]["name"]}
+    assert claim["spec"]["storageClassName"] == "fast"
+    release = Release({"head": {"stateVolume": {"emptyDir": {}}}})
+    assert volume_of(release) == {"name": "state", "emptyDir": {}}
+    assert not release.all("PersistentVolumeClaim")
+
+
 def test_a_pod_is_not_killed_before_it_has_had_its_time_to_drain():
     pods = Release({"frontend": {"preStopSeconds": 60}, "node": {"drainSeconds": 900}}).pods
     assert pods["frontend"]["spec"]["terminationGracePeriodSeconds"] > 60 + 300

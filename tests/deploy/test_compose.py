@@ -17,7 +17,7 @@ DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 @PROFILES
 def test_a_profile_has_its_own_workers_and_the_rest(profile, tmp_path):
     found = services(profile, tmp_path)
-    assert set(found) == {f"{profile}-workers", "frontend", "router", "prometheus", "grafana"}
+    assert set(found) == {f"{profile}-workers", "frontend", "router", "head", "prometheus", "grafana"}
     workers = found[f"{profile}-workers"]
     device = workers["environment"]["TOKENYARD_DEVICE"]
     assert device == {"cpu": "cpu", "gpu": "cuda"}[profile]

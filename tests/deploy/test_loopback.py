@@ -64,6 +64,7 @@ def test_a_head_node_talks_to_no_other_machine(trace, tmp_path):
     command = [TOKENYARD, "node", "--head", "--node-ip-address=192.0.2.1", "--num-cpus=0", "--block"]
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, (tmp_path / "log").open("w") as log:
         env = os.environ | {"TOKENYARD_SECRET": "s" * 32, "RAY_TMPDIR": scratch, "TMPDIR": scratch}
+        env["XDG_STATE_HOME"] = scratch
         with subprocess.Popen([*ISOLATED, *STRACE, trace, *command], env=env, stdout=log, stderr=log) as tracer:
             try:
                 wait_until(lambda: "block forever" in (tmp_path / "log").read_text(), 120)

@@ -27,9 +27,9 @@ def pool(role="both", size=1, headroom=0):
     return Pool("model", role, size, EngineSettings("folder"), max_waiting=8, headroom=headroom)
 
 
-def reconciler_of(*pools):
+def reconciler_of(*pools, fits=True):
     numbers = itertools.count()
-    return Reconciler(list(pools), lambda _: f"w{next(numbers)}")
+    return Reconciler(list(pools), lambda _: f"w{next(numbers)}", lambda *_: fits)
 
 
 def serving():
@@ -239,6 +239,117 @@ def test_outdated_workers_go_one_at_a_time_and_a_replacement_that_cannot_load_ha
     assert reconciler.decide(2) == []
     come_up(reconciler, "w1", now_s=2)
     assert reconciler.decide(3) == [Retire("b", "has outdated settings"), Start("w2", pair)]
+
+
+def adopted(size, *workers, outdated=True, fits=True):
+    """A pool, and its reconciler. The workers have the identity "old", and streams."""
+    reconciler = reconciler_of(made := pool(size=size), fits=fits)
+    for worker in workers:
+        reconciler.adopt(worker, made, "node", outdated, now_s=0)
+        reconciler.reported(worker, "old", busy=True)
+    return made, reconciler
+
+
+def decide_with_all_well(reconciler, now_s):
+    for worker in ("a", "b", "w0", "w1", "w2"):
+        reconciler.answered(worker, WELL, now_s)
+    return [(type(each), each.worker) for each in reconciler.decide(now_s)]
+
+
+@pytest.mark.parametrize(("heir", "busy", "kept"), [("new", True, True), ("new", False, False), ("old", True, False)])
+def test_a_drain_has_no_deadline_while_its_streams_have_no_other_worker_of_their_identity(heir, busy, kept):
+    _, reconciler = adopted(1, "a")
+    reconciler.decide(0)
+    come_up(reconciler, "w0")
+    reconciler.reported("w0", heir, busy=False)
+    assert decide_with_all_well(reconciler, 0) == [(Retire, "a")]
+    reconciler.reported("a", "old", busy)
+    assert decide_with_all_well(reconciler, 10 * DRAIN_S) == ([] if kept else [(Kill, "a")])
+
+
+def test_a_drain_that_is_asked_for_begins_at_once_but_for_the_last_worker_which_waits_for_a_replacement():
+    _, reconciler = adopted(2, "a", "b", outdated=False)
+    reconciler.asked_to_drain("a")
+    assert decide_with_all_well(reconciler, 0) == [(Retire, "a"), (Start, "w0")]
+    for _ in range(2):
+        reconciler.asked_to_drain("b")
+    assert decide_with_all_well(reconciler, 0) == [(Start, "w1")]
+    assert decide_with_all_well(reconciler, 100) == []  # neither has room, until "a" has drained
+    reconciler.ended("a", 100)
+    assert decide_with_all_well(reconciler, 101) == []
+    come_up(reconciler, "w0", now_s=102)
+    assert decide_with_all_well(reconciler, 102) == [(Retire, "b")]
+
+
+def test_two_last_workers_with_no_spare_room_do_not_make_way_together():
+    _, reconciler = adopted(2, "a", "b", outdated=False)
+    for worker in "ab":
+        reconciler.asked_to_drain(worker)
+    assert decide_with_all_well(reconciler, 0) == [(Start, "w0"), (Start, "w1")]
+    assert decide_with_all_well(reconciler, PLACEMENT_TIMEOUT_S) == [(Retire, "a")]
+
+
+@pytest.mark.parametrize("stopping", [False, True])
+def test_the_last_worker_does_not_make_way_for_one_that_would_not_fit_unless_its_node_is_stopping(stopping):
+    _, reconciler = adopted(1, "a", fits=False)
+    reconciler.evacuate({"node"} if stopping else ())
+    reconciler.decide(0)
+    assert decide_with_all_well(reconciler, 1000) == ([(Retire, "a")] if stopping else [])
+
+
+@pytest.mark.parametrize(("node", "makes_way"), [("node", True), ("another", False)])
+def test_the_last_worker_makes_way_if_it_holds_the_memory_that_its_replacement_needs(node, makes_way):
+    _, reconciler = adopted(1, "a")
+    reconciler.decide(0)
+    reconciler.placed("w0", node)
+    reconciler.crowded_out("w0")
+    reconciler.ended("w0", 1)
+    assert decide_with_all_well(reconciler, 1) == ([(Retire, "a")] if makes_way else [])
+
+
+@pytest.mark.parametrize(
+    ("size", "old", "claim", "updated", "fewest_serving"),
+    [(3, 3, 1, 3, 2), (5, 3, 1, 3, 2), (4, 4, 2, 2, 1), (3, 3, 9, 0, 2)],
+    ids=["a full node", "more workers than fit", "workers that need more room", "workers that can never fit"],
+)
+def test_an_update_with_no_spare_room_goes_as_far_as_the_room_allows(size, old, claim, updated, fewest_serving):
+    """A node that its old workers fill. A drain takes 30 s, placing a worker 2 s, and loading it 40 s."""
+    claims = {f"old{number}": 1 for number in range(old)}  # of those that are placed
+    serving, waiting, due, counts = set(claims), [], {}, []
+
+    def fits_without(_, gone):
+        return claim + sum(each for worker, each in claims.items() if worker not in gone) <= old
+
+    numbers, updating = itertools.count(), pool(size=size)
+    reconciler = Reconciler([updating], lambda _: f"new{next(numbers)}", fits_without)
+    for worker in claims:
+        reconciler.adopt(worker, updating, "node", outdated=True, now_s=0)
+    for now_s in range(1000):
+        for worker in claims:
+            reconciler.answered(worker, WELL, now_s)
+        for event, worker in due.pop(now_s, []):
+            if event == "placed":
+                reconciler.placed(worker, "node")
+            elif event == "loaded":
+                reconciler.loaded(worker, now_s)
+                serving.add(worker)
+            else:
+                reconciler.ended(worker, now_s)
+                del claims[worker]
+        for decision in reconciler.decide(now_s):
+            if isinstance(decision, Start):
+                waiting.append(decision.worker)
+            else:
+                serving.remove(decision.worker)
+                due.setdefault(now_s + 30, []).append(("ended", decision.worker))
+        if waiting and fits_without(updating, ()):
+            claims[worker := waiting.pop(0)] = claim
+            due.setdefault(now_s + 2, []).append(("placed", worker))
+            due.setdefault(now_s + 42, []).append(("loaded", worker))
+        counts.append(len(serving))
+    assert sum(worker.startswith("new") for worker in serving) == updated
+    assert len(serving) == (updated or old - 1)
+    assert min(counts) == fewest_serving
 
 
 @given(st.lists(st.tuples(st.sampled_from(["listening", "loaded", "ended"]), st.integers(0, 8), st.integers(0, 200))))

@@ -10,8 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.e2e.fleet import TOKENYARD, serving
+from tests.e2e.fleet import START_TIMEOUT_S, TOKENYARD, serving
 from tests.waiting import wait_until
+from tokenyard.worker.machine import held_bytes
 
 slow = pytest.mark.slow
 
@@ -19,6 +20,18 @@ TELL_ENVIRONMENT = """
 import os, signal
 names = "HOME", "OMP_NUM_THREADS", "OMP_WAIT_POLICY"
 signal.signal(signal.SIGUSR2, lambda *_: print("environment:", *map(os.environ.get, names)))
+"""
+
+# Once the file has a number, that is all the memory there is for ranks.
+LIMIT_MEMORY = """
+import pathlib, psutil
+def limited(real=psutil.virtual_memory):
+    from tokenyard.worker.machine import held_bytes
+    if not (limit := pathlib.Path(__file__).with_name("limit")).exists():
+        return real()
+    ranks = [each for each in psutil.Process().parent().children() if "ray::Rank" in "".join(each.cmdline())]
+    return real()._replace(available=int(limit.read_text()) - sum(map(held_bytes, ranks)))
+psutil.virtual_memory = limited
 """
 
 
@@ -110,11 +123,27 @@ def test_a_killed_worker_is_replaced_and_ray_says_nothing(server):
     assert "raylet" not in server.log
 
 
-def test_a_drained_worker_is_replaced(server):
+def test_a_drained_worker_is_replaced_and_as_the_last_one_serves_until_then(server):
     [worker] = server.workers()
     with server.replacing(worker):
         assert drain(worker["id"], server.url).returncode == 0
+        wait_until(lambda: worker["id"] not in [each["id"] for each in server.workers()], START_TIMEOUT_S)
+        assert server.workers()
     wait_until(lambda: f"Worker {worker['id']} has drained." in server.log)
+
+
+@slow
+def test_the_last_cpu_worker_makes_way_if_its_replacement_has_no_memory_beside_it(splittable, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LIMIT_MEMORY)
+    path, kv_bytes = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])]), 2**28
+    flags = "--kernels", "torch", "--kv-cache-memory-bytes", kv_bytes
+    with serving(splittable, *flags, env={"PYTHONPATH": path}) as server:
+        [worker] = server.workers()
+        (tmp_path / "limit").write_text(str(kv_bytes + held_bytes(psutil.Process(worker["pid"])) * 3 // 2))
+        with server.replacing(worker):
+            assert drain(worker["id"], server.url).returncode == 0
+        assert_serves(server)
+        assert "has no memory to load in" in server.log
 
 
 def test_draining_an_unknown_worker_names_the_known_ones(server):

@@ -8,8 +8,8 @@ import time
 
 from ...protocol.addresses import listen_on
 from ...protocol.blocks import BlockHash
-from ...protocol.generation import Drain, Generate, Ping, Pong, PoolingRequest, Refused, ToWorker
-from ...protocol.routing import HEARTBEAT_S, WorkerInfo
+from ...protocol.generation import Drain, DrainAsked, Generate, Hold, Ping, Pong, PoolingRequest, Refused, ToWorker
+from ...protocol.routing import HEARTBEAT_S, SILENCE_S, WorkerInfo
 from ...protocol.sockets.listener import Listener, Peer
 from ..engine.engine import Engine
 from ..engine.grammar import GrammarCompiler
@@ -43,7 +43,10 @@ class WorkerServer:
             max_waiting=settings.max_waiting,
         )
         self._publisher = EventPublisher(settings.router_address, info)
-        self._draining = asyncio.Event()
+        self._drain_asked = asyncio.Event()
+        self._supervisor: Peer | None = None  # the sender of the last `Hold`
+        self._held_until_s = 0.0
+        self._released = asyncio.Event()  # by the supervisor's own `Drain`
         self._heartbeats = asyncio.create_task(self._send_heartbeats())
 
     async def serve(
@@ -81,7 +84,9 @@ class WorkerServer:
                 relay.cancel()
 
     def drain(self) -> None:
-        self._draining.set()
+        self._drain_asked.set()
+        if self._supervisor is not None:
+            self._listener.send(self._supervisor, DrainAsked())
 
     def close(self) -> None:
         self._heartbeats.cancel()
@@ -105,7 +110,10 @@ class WorkerServer:
         self._publisher.send_heartbeat()
 
     async def _drained(self, service: Service) -> None:
-        await self._draining.wait()
+        await self._drain_asked.wait()
+        while not self._released.is_set() and time.monotonic() < self._held_until_s:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._released.wait(), HEARTBEAT_S)
         self._publisher.send_snapshot(state="draining")
         await asyncio.sleep(HEARTBEAT_S)  # requests that were placed here before that are still to come
         while not service.idle:
@@ -127,8 +135,15 @@ class WorkerServer:
 
     def _receive(self, peer: Peer, message: ToWorker) -> None:
         match message:
+            case Drain() if peer == self._supervisor:
+                self._released.set()
+                self._drain_asked.set()
             case Drain():
                 self.drain()
+            case Hold():
+                self._supervisor, self._held_until_s = peer, time.monotonic() + SILENCE_S
+                if self._drain_asked.is_set():
+                    self.drain()  # asks again, since any message may be lost
             case _ if self._service:
                 self._service.receive(peer, message)
             case Ping(attempts):

@@ -82,11 +82,12 @@ def _cpu_ops(
     from ..ops.cpu import CpuOps  # here, so that a GPU's worker does without Numba
     from ..ops.cpu.device import PlainCpuOps
 
+    share = settings.colocated_workers, settings.memory_share_bytes
     if settings.kernels == "torch":
-        return PlainCpuOps(asked or torch.float32, _kv_dtype(settings), settings.colocated_workers)
+        return PlainCpuOps(asked or torch.float32, _kv_dtype(settings), *share)
     if _kv_dtype(settings):
         raise SetupError("--kv-cache-dtype fp8 is for GPUs. The CPU's kernels keep their KV in float32.")
-    return CpuOps(asked or checkpoint.exact_dtype(matrix_endings), settings.colocated_workers)
+    return CpuOps(asked or checkpoint.exact_dtype(matrix_endings), *share)
 
 
 def _kv_dtype(settings: EngineSettings) -> torch.dtype | None:

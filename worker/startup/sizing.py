@@ -3,7 +3,7 @@
 import logging
 
 from ...protocol.errors import SetupError
-from ..machine import format_bytes
+from ..machine import MemoryShortage, format_bytes
 from ..settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -15,9 +15,10 @@ def asked_kv_bytes(settings: EngineSettings, free_bytes: int) -> int | None:
     A CPU's cache takes memory as it is used, so one that is too large would otherwise fail only under load.
     """
     if (asked := settings.kv_cache_memory_bytes) and asked > free_bytes:
-        raise SetupError(
+        raise MemoryShortage(
             f"--kv-cache-memory-bytes is {format_bytes(asked)}, and {format_bytes(free_bytes)} is free beside the "
-            "weights."
+            "weights.",
+            asked - free_bytes,
         )
     return asked
 
@@ -35,10 +36,11 @@ def fitted_context(settings: EngineSettings, wanted: int, kv_tokens: int, token_
     A default context is cut to fit, with a warning. One from `--max-model-len` is refused.
     """
     if (needed := settings.max_model_len or 2) > kv_tokens:
-        raise SetupError(
+        raise MemoryShortage(
             f"A context of {needed} tokens needs {format_bytes(needed * token_bytes)} of KV cache, and there is room "
             f"for {kv_tokens} tokens ({format_bytes(kv_tokens * token_bytes)}). Lower --max-model-len, or give the "
-            "cache more with --kv-cache-memory-bytes or --gpu-memory-fraction."
+            "cache more with --kv-cache-memory-bytes or --gpu-memory-fraction.",
+            (needed - kv_tokens) * token_bytes,
         )
     if kv_tokens < wanted:
         log.warning(

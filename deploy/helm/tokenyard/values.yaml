@@ -1,5 +1,5 @@
 # Build the image from deploy/Dockerfile, and push it where the cluster can pull it.
-# Changing it replaces the Ray head, and so every worker at once.
+# Another release of Tokenyard or Ray is a new Ray cluster, which replaces every worker at once.
 image:
   repository: tokenyard
   tag: ""  # Default: the chart's appVersion, a hyphen and the device.
@@ -52,8 +52,12 @@ router:
   resources:
     requests: {cpu: 500m, memory: 256Mi}
 
-# The Ray head. Changing anything here, or the supervisor's resources or extraArgs, replaces every worker at once.
+# The Ray head. The workers serve on while it restarts, provided that it finds its state again.
 head:
+  # The state is on a claim of 1Gi, of this class. Empty is the cluster's default class.
+  stateStorageClass: ""
+  # A volume in place of that claim. With {emptyDir: {}}, replacing the head's pod replaces every worker at once.
+  stateVolume: {}
   resources:
     requests: {cpu: 500m, memory: 1Gi}
 

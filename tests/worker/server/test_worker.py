@@ -1,5 +1,6 @@
 """A real worker, as frontends and the router see it over its sockets."""
 
+import contextlib
 import itertools
 import threading
 import time
@@ -17,7 +18,9 @@ from tokenyard.protocol.generation import (
     Cancel,
     Deltas,
     Drain,
+    DrainAsked,
     FinishReason,
+    Hold,
     Ping,
     Pong,
     Refused,
@@ -26,10 +29,11 @@ from tokenyard.protocol.generation import (
 )
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import CacheEvents, Hello, Load, Resync
+from tokenyard.protocol.sockets.dialer import Dialer
 from tokenyard.worker.engine.grammar import GrammarCompiler, GrammarMatcher
 from tokenyard.worker.pooling.engine import PoolingEngine
 from tokenyard.worker.runner.model_runner import ModelRunner
-from tokenyard.worker.server import attempts
+from tokenyard.worker.server import attempts, server
 from tokenyard.worker.server.service import Service
 from tokenyard.worker.startup import startup
 
@@ -195,6 +199,26 @@ async def test_a_draining_worker_finishes_what_it_has_and_then_returns(start):
     await probe.running
     assert probe.info.state == "draining"
     assert len(probe.deltas(generate)) == 100
+
+
+@pytest.mark.parametrize("supervisor_stays", [True, False])
+async def test_a_held_worker_serves_until_its_supervisor_lets_it_drain_or_goes(start, monkeypatch, supervisor_stays):
+    probe = await start(kind="simulated")
+    monkeypatch.setattr(server, "SILENCE_S", 600)
+    with contextlib.closing(Dialer(probe.worker.address, Pong | DrainAsked, probe.heard.append)) as supervisor:
+        supervisor.send(Hold())
+        supervisor.send(Ping([]))
+        await until(lambda: probe.all(Pong))
+        await probe.ask(Drain(), DrainAsked)
+        assert len(await probe.generate(request(PROMPT, 5))) == 5
+        assert probe.info.state == "ready"
+        if supervisor_stays:
+            supervisor.send(Drain())
+        else:
+            monkeypatch.setattr(server, "SILENCE_S", 0.1)
+            supervisor.send(Hold())
+        await until(probe.running.done)
+    assert probe.info.state == "draining"
 
 
 async def test_a_worker_that_can_no_longer_deliver_its_deltas_does_not_go_on_looking_alive(start, monkeypatch):

@@ -30,8 +30,8 @@ class CpuOps(CpuDevice):
 
     log_softmax = staticmethod(plain.log_softmax)
 
-    def __init__(self, weight_dtype: torch.dtype, colocated_workers: int = 1) -> None:
-        super().__init__(colocated_workers)
+    def __init__(self, weight_dtype: torch.dtype, colocated_workers: int = 1, share_bytes: int | None = None) -> None:
+        super().__init__(colocated_workers, share_bytes)
         self.weight_dtype = weight_dtype
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
         self.thread_pool = ThreadPool(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // colocated_workers, 1))

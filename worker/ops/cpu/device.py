@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy.typing as npt
+import psutil
 import torch
 from torch import Tensor
 
-from ...machine import available_bytes, usable_cores
+from ...machine import available_bytes, held_bytes, usable_cores
 from ..noise import Noise, UniformNoise
 from ..plain import PlainOps
 from ..plain.sample import sample_by_inverse_cdf
@@ -26,12 +27,18 @@ class CpuDevice:
     captures_sampling = False
     fallbacks: tuple[str, ...] = ()
 
-    def __init__(self, colocated_workers: int) -> None:
-        """The machine's cores and memory are divided evenly among `colocated_workers` processes, this one included."""
+    def __init__(self, colocated_workers: int, share_bytes: int | None) -> None:
+        """The machine's cores are divided evenly among `colocated_workers` processes, this one included.
+
+        So is its free memory, unless `share_bytes` says how much this process may hold in all.
+        """
+        self._share_bytes = share_bytes
         self._colocated_workers = colocated_workers
 
     def free_bytes(self) -> int:
-        return available_bytes() // self._colocated_workers
+        if self._share_bytes is None:
+            return available_bytes() // self._colocated_workers
+        return max(min(available_bytes(), self._share_bytes - held_bytes(psutil.Process())), 0)
 
     def kv_budget_bytes(self, context_bytes: int, profile_run: Callable[[], None], profile_kv_bytes: int) -> int:
         """At most half of what is free, since a CPU's memory has other uses. No profile run is needed."""
@@ -57,8 +64,14 @@ class PlainCpuOps(CpuDevice, PlainOps):
 
     sample = staticmethod(sample_by_inverse_cdf)
 
-    def __init__(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None, colocated_workers: int = 1) -> None:
-        super().__init__(colocated_workers)
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype | None = None,
+        colocated_workers: int = 1,
+        share_bytes: int | None = None,
+    ) -> None:
+        super().__init__(colocated_workers, share_bytes)
         self.dtype, self.weight_dtype, self.kv_dtype = dtype, dtype, kv_dtype or dtype
         self.numerics = f"cpu plain {self.kv_dtype}"
         torch.set_num_threads(max(usable_cores() // colocated_workers, 1))

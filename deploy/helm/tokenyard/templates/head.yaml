@@ -9,6 +9,20 @@ data:
   config.toml: |
     {{- $config | nindent 4 }}
   checksum: {{ list $config .Values.secrets.hfToken | toJson | sha256sum | quote }}
+{{- if not .Values.head.stateVolume }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "tokenyard.metadata" $this | nindent 2 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.head.stateStorageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: 1Gi}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -32,6 +46,7 @@ spec:
             - node
             - --head
             - --port=6379
+            - --state-dir=/var/lib/tokenyard
             - --num-cpus=0
             - --num-gpus=0
             {{- include "tokenyard.nodeArgs" . | nindent 12 }}
@@ -51,6 +66,7 @@ spec:
             - {name: home, mountPath: /home/tokenyard}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            - {name: state, mountPath: /var/lib/tokenyard}
         - {{ include "tokenyard.container" (list . "supervisor" "head") | indent 10 | trim }}
             {{- include "tokenyard.fromSecret" (list . "HF_TOKEN" "hf-token") | nindent 12 }}
             - name: CHECKSUM_AT_START
@@ -62,8 +78,8 @@ spec:
             - --router={{ $name }}-router:7000
             - --ray-address=$(POD_IP):6379
             {{- include "tokenyard.items" .Values.supervisor.extraArgs | indent 12 }}
-          # Replacing the pod for new settings would end the head and every worker. The mounted file follows the
-          # ConfigMap and the variable does not, so this restarts the supervisor alone, which adopts the workers.
+          # New settings need no new head. The mounted file follows the ConfigMap and the variable does not, so this
+          # restarts the supervisor alone, which adopts the workers.
           livenessProbe:
             exec:
               command: [sh, -c, 'grep -qx "$CHECKSUM_AT_START" /etc/tokenyard/checksum']
@@ -79,6 +95,8 @@ spec:
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}  # Ray's sockets are here.
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 256Mi}}
+        {{- $claim := dict "persistentVolumeClaim" (dict "claimName" (print $name "-head")) }}
+        - {{ merge (dict "name" "state") (.Values.head.stateVolume | default $claim) | toJson }}
         {{- include "tokenyard.items" .Values.extraVolumes | indent 8 }}
 ---
 apiVersion: v1
