@@ -88,6 +88,9 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
     restrictions: Restrictions | None = None
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
+    offer_to: str | None = (
+        None  # that of the worker that is likely to resume it, which may fetch before the prompt ends
+    )
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
     identity: str | None = None  # of the model that the frontend expects on this worker; None accepts any
     request_id: str = ""  # for logs

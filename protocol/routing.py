@@ -140,6 +140,7 @@ class Placement(Struct, frozen=True, tag=True):
     worker: WorkerId | None  # None if no worker is ready
     fetch_from: WorkerId | None = None
     prefill_only: bool = False  # ask it for one token, then route the rest with it as the `source`
+    likely_decoder: WorkerId | None = None  # with `prefill_only`: where the rest would go if it were routed now
 
 
 class Member(Struct, frozen=True):

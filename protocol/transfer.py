@@ -17,3 +17,10 @@ class Blocks(Struct, frozen=True, tag=True):
 
     number: int
     contents: memoryview
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """Tells a decode worker that the start of a prompt is written, while the rest is computed. There is no reply."""
+
+    address: str  # where to fetch it
+    hashes: list[BlockHash]  # from the prompt's first block, so that a later offer makes up for a lost one

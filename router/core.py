@@ -70,7 +70,8 @@ class Router:
         decision = self._policy(context)
         self._tracker.reserve(decision.worker, route, decision.uncached_tokens, now_s, decision.fetch)
         fetch_from = None if decision.fetch is None else self._table.worker[decision.fetch.peer]
-        return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only)
+        decoder = None if decision.likely_decoder is None else self._table.worker[decision.likely_decoder]
+        return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only, decoder)
 
     def expire(self, now_s: float) -> list[WorkerInfo]:
         """Forgets the workers that have fallen silent, and returns them."""

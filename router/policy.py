@@ -40,6 +40,7 @@ class Decision(Struct, frozen=True):
     uncached_tokens: int  # what the request adds to that worker's queue, be it computed, loaded or fetched
     fetch: KVFetch | None = None
     prefill_only: bool = False
+    likely_decoder: Row | None = None
 
 
 Policy: TypeAlias = Callable[[RoutingContext], Decision]
@@ -62,7 +63,7 @@ def least_delay(context: RoutingContext, disaggregate: Disaggregate = "auto") ->
     prefillers &= workers.lenders_to(local.worker) & ~workers.full
     if workers.full[local.worker] or not count_true(prefillers):
         return local
-    remote = structs.replace(costs.best(prefillers), prefill_only=True)
+    remote = structs.replace(costs.best(prefillers), prefill_only=True, likely_decoder=local.worker)
     if disaggregate == "always":
         return remote
     handover_s = _fetch_s(workers, context.route.tokens - context.expected_tokens, remote.worker)[local.worker]

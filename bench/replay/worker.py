@@ -116,7 +116,7 @@ class VirtualWorker:
     def _end_host_load(self, load: KVLoadRequest, blocks: int) -> None:
         if blocks:
             self._scheduler.receive(load.attempt, load.hashes[:blocks])
-        if load.address == self._id or blocks == len(load.hashes):
+        if load.address is None or load.address == self._id or blocks == len(load.hashes):
             self._replay.clock.call_at(self._replay.clock.now_s, partial(self._end_fetch, load, 0, 0))
         else:
             self._replay.workers[load.address]._serve_fetch(structs.replace(load, hashes=load.hashes[blocks:]), self)

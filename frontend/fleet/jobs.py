@@ -179,6 +179,7 @@ class Choice:
             stopping=stopping,
             generated=self.generated.copy(),
             fetch_from=assignment.fetch_from,
+            offer_to=assignment.offer_to,
             admitted=job.admitted,
             identity=identity,
             request_id=job.request_id,
@@ -216,6 +217,7 @@ class Assignment(Struct, frozen=True):
     handle: WorkerHandle
     fetch_from: str | None = None  # the `blocks_address` of a worker to fetch KV from
     prefill_only: bool = False
+    offer_to: str | None = None  # the `blocks_address` of the worker that is likely to decode it
 
 
 @dataclass(eq=False, slots=True)

@@ -82,7 +82,8 @@ class Placer:
             search.asked_s = None  # the choice stays on its draining worker until the next retry
         elif handle is not None and handle.ready and search.choices[0].fits(handle.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
-            self._assign(search, Assignment(handle, fetch_from, placement.prefill_only))
+            offer_to = self._membership.blocks_address(placement.likely_decoder)
+            self._assign(search, Assignment(handle, fetch_from, placement.prefill_only, offer_to))
         else:
             self._place_locally(search)
 

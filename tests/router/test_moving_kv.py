@@ -121,7 +121,9 @@ def test_a_prefix_is_found_cached_or_reserved_under_either_identity_of_a_name(ca
 
 @pytest.mark.parametrize("rates", [FAST_LINK, UNTRIED_LINK])
 def test_a_prompt_that_would_stall_many_streams_goes_to_a_prefill_worker(rates):
-    assert place(decoder(running=4), prefiller(), rates=rates) == Placement(1, "p", prefill_only=True)
+    assert place(decoder(running=4), prefiller(), rates=rates) == Placement(
+        1, "p", prefill_only=True, likely_decoder="d"
+    )
 
 
 @pytest.mark.parametrize(
@@ -153,11 +155,13 @@ def test_workers_that_share_no_blocks_neither_disaggregate_nor_gather_a_burst():
 
 def test_always_disaggregates_whatever_the_rates():
     placement = place(decoder(), prefiller(), rates=UNMEASURED, prompt=range(3), disaggregate="always")
-    assert placement == Placement(1, "p", prefill_only=True)
+    assert placement == Placement(1, "p", prefill_only=True, likely_decoder="d")
 
 
 def test_a_prefill_worker_fetches_the_earlier_turns_from_the_decode_worker():
-    assert place(decoder(cached=PROMPT[:2000], running=4), prefiller()) == Placement(1, "p", "d", prefill_only=True)
+    assert place(decoder(cached=PROMPT[:2000], running=4), prefiller()) == Placement(
+        1, "p", "d", prefill_only=True, likely_decoder="d"
+    )
 
 
 @pytest.mark.parametrize("disaggregate", ["auto", "always", "never"])

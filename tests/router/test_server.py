@@ -78,7 +78,7 @@ def test_the_server_disaggregates_as_it_is_told():
     async def run():
         with router_and_peers(disaggregate="always") as (worker, _):
             placement = await worker.ask(hello("d", role="decode"), hello("p", role="prefill"), route(1, PROMPT))
-            assert placement == Placement(1, "p", prefill_only=True)
+            assert placement == Placement(1, "p", prefill_only=True, likely_decoder="d")
 
     asyncio.run(run())
 

@@ -7,11 +7,14 @@ import numpy as np
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
+from ..kv_cache.manager import BlockIds
 from .scheduler import Scheduler
 from .step import Runner
 
 LEASE_S = 30.0
 """A read pins its blocks for at most this long, so one that hangs holds no memory."""
+
+_STEP_POLL_S = 0.002
 
 
 class BlockCopier:
@@ -41,10 +44,9 @@ class BlockCopier:
 
     def write(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview, from_peer: bool = True) -> int:
         """Stores what a `read` of `hashes` gave, if the attempt still waits for it. Returns the number of blocks."""
-        count, rest = divmod(len(contents), self._block_bytes)
-        if rest or not 0 < count <= len(hashes):
+        if not (hashes := self._covered(hashes, contents)):
             return 0
-        hashes, scheduler = hashes[:count], self._scheduler
+        scheduler = self._scheduler
         with self._writing:
             with self._lock:
                 if not (block_ids := scheduler.destination(attempt, hashes)):
@@ -56,12 +58,49 @@ class BlockCopier:
                     if scheduler.destination(attempt, hashes) != block_ids:
                         return 0
                     scheduler.receive(attempt, hashes, from_peer)
-                return count
+                return len(hashes)
             finally:
                 with self._lock:
                     scheduler.unpin(lease)
+
+    def missing(self, prefix: list[BlockHash]) -> list[BlockHash]:
+        """The part of a prefix that follows what the pool has of it."""
+        with self._lock:
+            return prefix[self._scheduler.kv_cache.longest_hit(prefix) :]
+
+    def write_early(self, hashes: list[BlockHash], contents: memoryview) -> int:
+        """Like `write`, for a request that has yet to come. The blocks are only cached, so nothing is held for it."""
+        if not (hashes := self._covered(hashes, contents)):
+            return 0
+        with self._lock:
+            if not (block_ids := self._scheduler.allocate_early(hashes)):
+                return 0
+        written: list[BlockHash] = []
+        try:
+            if self._wait_until_untouched(block_ids):
+                self._runner.write_blocks(block_ids, contents)
+                written = hashes
+        finally:
+            with self._lock:
+                count = self._scheduler.receive_early(block_ids, written)
+        return count
 
     def end_fetch(self, attempt: AttemptId) -> None:
         """Lets the attempt compute what it still lacks, once any write that is under way has ended."""
         with self._writing, self._lock:
             self._scheduler.end_fetch(attempt)
+
+    def _covered(self, hashes: list[BlockHash], contents: memoryview) -> list[BlockHash]:
+        """The leading hashes that `contents` has blocks for, or none if its length makes no sense."""
+        count, rest = divmod(len(contents), self._block_bytes)
+        return [] if rest or count > len(hashes) else hashes[:count]
+
+    def _wait_until_untouched(self, block_ids: BlockIds) -> bool:
+        deadline_s = time.monotonic() + LEASE_S
+        while True:
+            with self._lock:
+                if not self._scheduler.kv_cache.is_touched(block_ids):
+                    return True
+            if time.monotonic() >= deadline_s:
+                return False
+            time.sleep(_STEP_POLL_S)

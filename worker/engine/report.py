@@ -8,7 +8,7 @@ from msgspec import Struct
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta
 from ...protocol.routing import Occupancy
-from .scheduler import KVLoadRequest
+from .scheduler import KVLoadRequest, WrittenPrefix
 
 OnStart: TypeAlias = Callable[["Report"], object]
 """Is given a report with no deltas before a step that starts new work, since that may take seconds."""
@@ -25,4 +25,4 @@ class Report(Struct, frozen=True):
     stored: list[BlockHash] = []
     removed: list[BlockHash] = []
     begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`
-    saves: list[list[BlockHash]] = []  # prefixes for the tiers to hold
+    saves: list[WrittenPrefix] = []

@@ -30,6 +30,13 @@ class KVLoadRequest(Struct, frozen=True):
     hashes: list[BlockHash]
 
 
+class WrittenPrefix(Struct, frozen=True):
+    """The start of a sequence, for the tiers to save and perhaps for a peer to fetch early."""
+
+    hashes: list[BlockHash]
+    offer_to: str | None = None
+
+
 class Scheduler:
     """Plans steps, and applies their outputs. Each request must fit in the KV cache by itself."""
 
@@ -49,7 +56,7 @@ class Scheduler:
         self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
         self._freed: set[ReqIndex] = set()  # since the last step
         self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
-        self._saves: deque[tuple[int, list[BlockHash]]] = deque()  # each is written once so many steps have ended
+        self._saves: deque[tuple[int, WrittenPrefix]] = deque()  # each is written once so many steps have ended
         self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
@@ -166,8 +173,8 @@ class Scheduler:
         ready = [sequence for sequence in self._loads if self.kv_cache.can_load(self._running[sequence])]
         return [self._loads.pop(sequence) for sequence in ready]
 
-    def take_saves(self) -> list[list[BlockHash]]:
-        """The prefixes that the tiers should hold, now that their blocks are written. Each is returned once."""
+    def take_saves(self) -> list[WrittenPrefix]:
+        """The prefixes to save or to offer, now that their blocks are written. Each is returned once."""
         saves = []
         while self._saves and self._saves[0][0] <= self.kv_cache.steps_ended:
             saves.append(self._saves.popleft()[1])
@@ -197,6 +204,21 @@ class Scheduler:
         if sequence := self._sequences.get(attempt):
             sequence.fetch_from, sequence.is_loading = None, False
             self._loads.pop(sequence, None)
+
+    def allocate_early(self, hashes: list[BlockHash]) -> BlockIds | None:
+        """Blocks for KV that is fetched before its request comes. None if there is no room, or if that has come."""
+        if self._is_here_or_coming(hashes[0]):
+            return None
+        return self.kv_cache.allocate_unowned(len(hashes), spare=len(self._running))
+
+    def receive_early(self, block_ids: BlockIds, written: list[BlockHash]) -> int:
+        """Ends an `allocate_early`, and caches what was `written`, if that is still of use. Returns how many blocks."""
+        if written and self._is_here_or_coming(written[0]):
+            written = []
+        self.kv_cache.free_unowned(block_ids, written)
+        self._blocks_fetched += len(written)
+        self._did_not_fit = None
+        return len(written)
 
     def unpin(self, lease: Lease) -> bool:
         """As `KVCacheManager.unpin`. A waiting sequence may fit afterwards."""
@@ -231,6 +253,11 @@ class Scheduler:
             if not chunk.is_decode:
                 queued[sequence.request.attempt] += chunk.end - chunk.start
         return list(queued), structs.replace(self.occupancy(), queued_tokens=queued.total())
+
+    def _is_here_or_coming(self, block_hash: BlockHash) -> bool:
+        """Whether the block is here already, or a sequence is loading it for itself."""
+        loading = (sequence for sequence in self._running if sequence.is_loading)
+        return bool(self.kv_cache.longest_hit([block_hash])) or any(block_hash in each.block_hashes for each in loading)
 
     def _held_back(self) -> Collection[Sequence]:
         """The sequences that sit out a step planned while another is in flight, so that the rest can go on.
@@ -280,7 +307,8 @@ class Scheduler:
         if len(sequence.block_hashes) > sequence.num_offered_blocks:
             sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
             if count > 1:  # what decoding fills is saved when the sequence ends
-                self.queue_save(sequence, after_steps=self.kv_cache.steps_launched + 1)
+                offer_to = None if num_samples else sequence.request.offer_to  # the last part goes with the handover
+                self.queue_save(sequence, self.kv_cache.steps_launched + 1, offer_to)
         scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
         return Chunk(req_index, start, end, tokens[start:end] or None, num_samples, scored or None)
 
@@ -365,9 +393,10 @@ class Scheduler:
             self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, missing)
         return True
 
-    def queue_save(self, sequence: Sequence, after_steps: int) -> None:
-        if self.is_in_tier and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
-            self._saves.append((after_steps, hashes))
+    def queue_save(self, sequence: Sequence, after_steps: int, offer_to: str | None = None) -> None:
+        """Has `take_saves` return the sequence's computed blocks, once so many steps have ended."""
+        if (self.is_in_tier or offer_to) and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
+            self._saves.append((after_steps, WrittenPrefix(hashes, offer_to)))
 
     def _find_cached(self, sequence: Sequence) -> list[BlockHash]:
         """Counts a waiting sequence's cached prefix as computed, and returns the hashes of that prefix's blocks."""

@@ -186,6 +186,29 @@ class KVCacheManager:
         """
         return self.steps_ended >= self._allocations[req_index].steps_before
 
+    def allocate_unowned(self, count: int, spare: int) -> BlockIds | None:
+        """Empty blocks for KV that no request has asked for yet, or None if that would not leave `spare`."""
+        if all(pool.can_allocate(count, spare=spare) for pool in self._pools):
+            return [pool.allocate(count) for pool in self._pools]
+        return None
+
+    def is_touched(self, block_ids: BlockIds) -> bool:
+        """Whether a step in flight may touch any of these unowned blocks, for a request that has since left."""
+        return any(
+            not set(blocks).isdisjoint(table)
+            for step in self._in_flight
+            for req_index, allocation in step.allocations.items()
+            if self._allocations.get(req_index) is not allocation
+            for blocks, table in zip(block_ids, allocation.block_tables, strict=True)
+        )
+
+    def free_unowned(self, block_ids: BlockIds, hashes: Sequence[BlockHash]) -> None:
+        """Caches the blocks under `hashes`, or with none frees them."""
+        for pool, blocks in zip(self._pools, block_ids, strict=True):
+            for block, block_hash in zip(blocks, hashes, strict=False):
+                pool.cache_block(block, block_hash)
+            pool.free(blocks)
+
     def pin(self, block_ids: BlockIds, expires_s: float = math.inf) -> Lease:
         """Pins blocks until `unpin`, or until `expires_s`. A write's lease must not expire, since it may yet land."""
         for pool, blocks in zip(self._pools, block_ids, strict=True):

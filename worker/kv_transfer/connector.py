@@ -16,6 +16,7 @@ from typing import TypeAlias, TypeVar
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
 from ...protocol.rate_limited_log import RateLimitedLog
+from ...protocol.transfer import Offer
 from ..engine.engine import Engine
 from ..engine.failure import describe
 from ..engine.perf_stats import MovingRatio
@@ -26,6 +27,7 @@ from .transport import NOTHING, KVTransport
 
 Result = TypeVar("Result")
 _Read: TypeAlias = Callable[[list[BlockHash]], Awaitable[memoryview]]
+_Write: TypeAlias = Callable[[list[BlockHash], memoryview], Awaitable[int]]
 
 CHUNK_BYTES = 4 << 20
 CHUNKS_IN_FLIGHT = 4
@@ -53,9 +55,12 @@ class KVConnector:
         self._connect = connect
         self._chunk_blocks = max(CHUNK_BYTES // engine.block_bytes, 1)
         self._loads: dict[AttemptId, asyncio.Task[None]] = {}
+        self._offers: dict[str, list[BlockHash]] = {}  # each peer's latest, until it is taken up
+        self._early_fetches: dict[str, asyncio.Task[None]] = {}  # at most one from each peer
         self._warnings = RateLimitedLog()
         # Each kind of copy has its own threads, so that a disk which hangs holds up nothing else.
         self._pool_reads, self._pool_writes = ThreadPoolExecutor(2, "kv reads"), ThreadPoolExecutor(1, "kv writes")
+        self._early_writes = ThreadPoolExecutor(1, "kv early writes")
         self._tier_reads = {tier: ThreadPoolExecutor(CHUNKS_IN_FLIGHT, f"kv {tier.name} reads") for tier in tiers}
         self._savers = [
             Saver(tier, [*(quicker.read for quicker in tiers[:place]), self._read_pool], self._chunk_blocks)
@@ -86,12 +91,20 @@ class KVConnector:
         for saver in self._savers:
             saver.save(prefix)
 
+    def take_offer(self, offer: Offer) -> None:
+        """Fetches the start of a prompt into the pool's cache, while the peer computes the rest."""
+        self._offers[offer.address] = offer.hashes
+        if offer.address not in self._early_fetches:
+            self._early_fetches[offer.address] = asyncio.create_task(self._fetch_early(offer.address))
+
     def close(self) -> None:
+        for task in self._early_fetches.values():
+            task.cancel()
         for attempt in list(self._loads):
             self.cancel(attempt)
         for saver in self._savers:
             saver.close()
-        for threads in (self._pool_reads, self._pool_writes, *self._tier_reads.values()):
+        for threads in (self._pool_reads, self._pool_writes, self._early_writes, *self._tier_reads.values()):
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def _load(self, load: KVLoadRequest) -> None:
@@ -116,6 +129,20 @@ class KVConnector:
         await self._copy(self._pool_writes, partial(self._engine.copier.end_fetch, load.attempt), None)
         self._wake()
 
+    async def _fetch_early(self, address: str) -> None:
+        copier = self._engine.copier
+        write = partial(self._write, self._early_writes, copier.write_early)
+        try:
+            with contextlib.closing(self._connect(address)) as transport:
+                while prefix := self._offers.pop(address, None):
+                    hashes = await self._copy(self._early_writes, partial(copier.missing, prefix), list[BlockHash]())
+                    await self._pull(transport.read, write, hashes)
+        except ConnectionError:
+            self._engine.stats.record_unreachable(address)
+        finally:
+            self._offers.pop(address, None)
+            del self._early_fetches[address]
+
     def _choose(self, sources: list[TierStore | str], first: BlockHash) -> TierStore | str | None:
         """A tier is skipped if a recompute is quicker. The router has made that choice for a peer."""
         rates = {source: self._rate(source).value for source in sources}
@@ -138,13 +165,15 @@ class KVConnector:
         block_size, began_s = self._engine.card.block_size, time.monotonic()
         # Twice a recompute, so a load that runs out of time is sure to be recorded as not paying.
         timeout_s = max(MIN_TIMEOUT_S, 2 * self._engine.stats.prefill_s(len(hashes) * block_size))
+        store = partial(self._engine.copier.write, attempt, from_peer=isinstance(source, str))
+        write = partial(self._write, self._pool_writes, store)
         try:
             async with asyncio.timeout(timeout_s):
                 if isinstance(source, str):
                     with contextlib.closing(self._connect(source)) as transport:
-                        count = await self._pull(transport.read, attempt, hashes, from_peer=True)
+                        count = await self._pull(transport.read, write, hashes)
                 else:
-                    count = await self._pull(partial(self._read_tier, source), attempt, hashes, from_peer=False)
+                    count = await self._pull(partial(self._read_tier, source), write, hashes)
         except TimeoutError:
             self._rate(source).add(len(hashes) * block_size, timeout_s)
             raise
@@ -152,7 +181,7 @@ class KVConnector:
             self._rate(source).add(count * block_size, time.monotonic() - began_s)
         return count
 
-    async def _pull(self, read: _Read, attempt: AttemptId, hashes: list[BlockHash], from_peer: bool) -> int:
+    async def _pull(self, read: _Read, write: _Write, hashes: list[BlockHash]) -> int:
         """Reads chunks a few at a time, and writes them in order, until one falls short."""
         size, total = self._chunk_blocks, 0
         chunks = (hashes[start : start + size] for start in range(0, len(hashes), size))
@@ -163,8 +192,7 @@ class KVConnector:
                 chunk, reading = reads.popleft()
                 contents = await reading
                 reads.extend(islice(unstarted, 1))
-                write = partial(self._write_pool, attempt, chunk, contents, from_peer)
-                total += (count := await self._copy(self._pool_writes, write, 0))
+                total += (count := await write(chunk, contents))
                 if count < len(chunk):
                     break
         finally:
@@ -175,6 +203,21 @@ class KVConnector:
 
     async def _read_tier(self, tier: TierStore, hashes: list[BlockHash]) -> memoryview:
         return await self._copy(self._tier_reads[tier], partial(tier.read, hashes), NOTHING)
+
+    async def _write(
+        self,
+        threads: ThreadPoolExecutor,
+        store: Callable[[list[BlockHash], memoryview], int],
+        hashes: list[BlockHash],
+        contents: memoryview,
+    ) -> int:
+        def work() -> int:
+            try:
+                return store(hashes, contents)
+            finally:
+                self._wake()  # on this thread, since the write goes on even if its load is cancelled
+
+        return await self._copy(threads, work, 0)
 
     async def _copy(self, threads: ThreadPoolExecutor, work: Callable[[], Result], if_failed: Result) -> Result:
         try:
@@ -188,9 +231,3 @@ class KVConnector:
             return self._engine.copier.read(hashes)
         finally:
             self._wake()  # a sequence may be waiting for the blocks that were pinned
-
-    def _write_pool(self, attempt: AttemptId, hashes: list[BlockHash], contents: memoryview, from_peer: bool) -> int:
-        try:
-            return self._engine.copier.write(attempt, hashes, contents, from_peer)
-        finally:
-            self._wake()

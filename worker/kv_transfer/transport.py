@@ -13,12 +13,14 @@ from ...protocol.routing import SILENCE_S, Transport
 from ...protocol.secret import current_secret
 from ...protocol.sockets.dialer import Dialer
 from ...protocol.sockets.listener import Listener, Peer
-from ...protocol.transfer import Blocks, Fetch
+from ...protocol.transfer import Blocks, Fetch, Offer
 
 log = logging.getLogger(__name__)
 
 
 NOTHING = memoryview(b"")
+
+_OFFER_S = 1.0  # an offer's connection is closed after this long, by when it has been sent or is of no use
 
 
 class KVTransport(Protocol):
@@ -46,7 +48,8 @@ class ZmqTransport:
         number = next(self._numbers)
         if self._peer is None or not self._peer.send(Fetch(number, hashes)):
             raise ConnectionError("The fetch could not be sent.")
-        reply = self._replies[number] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[memoryview] = asyncio.get_running_loop().create_future()
+        self._replies[number] = reply
         await asyncio.wait([reply], timeout=SILENCE_S)
         if reply.cancelled() or not reply.done():
             raise ConnectionError("The peer has closed its connection, or has not answered in time.")
@@ -64,24 +67,51 @@ class ZmqTransport:
 
 
 class ZmqBlockServer:
-    """Answers fetches with `read`, each as soon as its blocks are read."""
+    """Answers fetches with `read`, each as soon as its blocks are read. It also carries offers, both ways."""
 
     def __init__(
-        self, listening: socket.socket, read: Callable[[list[BlockHash]], Awaitable[memoryview]], plain: bool = False
+        self,
+        listening: socket.socket,
+        read: Callable[[list[BlockHash]], Awaitable[memoryview]],
+        plain: bool = False,
+        on_offer: Callable[[Offer], None] = lambda _: None,
     ) -> None:
+        self._on_offer = on_offer
+        self._offering: set[Dialer[Blocks]] = set()
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()
-        self._listener: Listener[Fetch] = Listener(listening, Fetch, self._receive, plain)
+        self._listener: Listener[Fetch | Offer] = Listener(listening, Fetch | Offer, self._receive, plain)
         self.address = self._listener.address
         self.transport: Transport = "zeromq-plain" if plain or current_secret() is None else "zeromq-encrypted"
 
+    def offer(self, address: str, hashes: list[BlockHash]) -> None:
+        """Tells the server at `address` that it may fetch these blocks from this one. The offer may be lost."""
+        try:
+            dialer: Dialer[Blocks] = Dialer(address, Blocks, lambda _: None)
+        except SetupError as error:
+            log.warning("Blocks cannot be offered to a peer. %s", error)
+            return
+        dialer.send(Offer(self.address, hashes))
+        self._offering.add(dialer)
+        asyncio.get_running_loop().call_later(_OFFER_S, self._end_offer, dialer)
+
     def close(self) -> None:
+        for dialer in list(self._offering):
+            self._end_offer(dialer)
         for answer in self._answers:
             answer.cancel()
         self._listener.close()
 
-    def _receive(self, peer: Peer, fetch: Fetch) -> None:
-        self._answers.add(task := asyncio.create_task(self._answer(peer, fetch)))
+    def _end_offer(self, dialer: Dialer[Blocks]) -> None:
+        if dialer in self._offering:
+            self._offering.remove(dialer)
+            dialer.close()
+
+    def _receive(self, peer: Peer, message: Fetch | Offer) -> None:
+        if isinstance(message, Offer):
+            self._on_offer(message)
+            return
+        self._answers.add(task := asyncio.create_task(self._answer(peer, message)))
         task.add_done_callback(self._answers.discard)
 
     async def _answer(self, peer: Peer, fetch: Fetch) -> None:

@@ -66,11 +66,12 @@ class _GroupCache:
     def read(self, blocks: list[BlockId], octets: npt.NDArray[np.uint8]) -> None:
         """Copies this rank's heads of these blocks to the host. octets: [blocks, wire_bytes]"""
         own = torch.stack([each[block] for block in blocks for each in (self._keys, self._values)])
-        self._own_heads(octets)[:] = self._ops.download(own)().view(torch.uint8).unflatten(0, (-1, 2)).numpy()
+        heads = self._own_heads(octets)
+        heads[:] = self._ops.download(own)().view(torch.uint8).numpy().reshape(heads.shape)
 
     def write(self, blocks: list[BlockId], octets: npt.NDArray[np.uint8]) -> None:
         """Stores this rank's heads of these blocks. octets: [blocks, wire_bytes]"""
-        own = self._ops.upload(np.require(self._own_heads(octets), requirements="CW")).view(self._keys.dtype)
+        own = self._ops.upload(np.require(self._own_heads(octets), requirements=["C", "W"])).view(self._keys.dtype)
         for block, (keys, values) in zip(blocks, own, strict=True):
             self._keys[block], self._values[block] = keys, values
 

@@ -63,5 +63,6 @@ class EventPublisher:
         self._router.send(load)
 
 
-def _queues(occupancy: Occupancy) -> tuple[int, int, int]:
-    return occupancy.running, occupancy.waiting, occupancy.queued_tokens
+def _queues(occupancy: Occupancy) -> tuple[int, ...]:
+    """Fetched blocks count too, so that the router knows of those fetched early when it places their handover."""
+    return occupancy.running, occupancy.waiting, occupancy.queued_tokens, occupancy.blocks_fetched

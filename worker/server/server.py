@@ -30,6 +30,7 @@ class WorkerServer:
     def __init__(self, settings: WorkerSettings, listening: socket.socket) -> None:
         self._settings = settings
         self._service: Service | None = None
+        self._blocks: ZmqBlockServer | None = None
         self._tiers: list[TierStore] = []
         self._listener: Listener[ToWorker] = Listener(listening, ToWorker, self._receive)
         info = WorkerInfo(
@@ -63,7 +64,7 @@ class WorkerServer:
             stack.callback(loop.stop)
             if isinstance(engine, Engine) and engine.block_bytes:
                 connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, ZmqTransport, tiers)))
-                blocks = stack.enter_context(contextlib.closing(self._serve_blocks(connector, engine)))
+                self._blocks = blocks = stack.enter_context(contextlib.closing(self._serve_blocks(connector, engine)))
                 token_bytes = modelled_block_bytes(engine) // engine.card.block_size
                 if engine.card.shares_blocks:
                     lending = {
@@ -102,7 +103,9 @@ class WorkerServer:
             return contents
 
         read = connector.read if modelled_block_bytes(engine) == engine.block_bytes else read_over_link
-        return ZmqBlockServer(listen_on(self._settings.host), read, plain=not self._settings.encrypt_blocks)
+        return ZmqBlockServer(
+            listen_on(self._settings.host), read, not self._settings.encrypt_blocks, connector.take_offer
+        )
 
     def _send_heartbeat(self) -> None:
         for tier in self._tiers:
@@ -125,6 +128,9 @@ class WorkerServer:
             # The router first, so that it knows of a stream's blocks before the frontend can ask about them.
             self._publisher.publish(report, loop.engine.stats.rates())
             service.deliver(report)
+            for prefix in report.saves:
+                if self._blocks and prefix.offer_to:
+                    self._blocks.offer(prefix.offer_to, prefix.hashes)
 
     async def _send_heartbeats(self) -> None:
         while True:

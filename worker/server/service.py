@@ -100,7 +100,7 @@ class Service:
                 if load.attempt in self._attempts:
                     self._connector.start(load)
             for prefix in report.saves:
-                self._connector.save(prefix)
+                self._connector.save(prefix.hashes)
 
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()), "its frontend has fallen silent")

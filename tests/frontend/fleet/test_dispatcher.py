@@ -164,6 +164,14 @@ def test_a_prefix_is_fetched_from_the_peer_that_the_router_names_unless_it_is_de
     assert [request.fetch_from for request in worker.requests] == ["blocks-of-b", None]
 
 
+def test_a_prefill_worker_is_told_where_to_offer_its_blocks(world):
+    prefill, _ = world.add("p", "prefill"), world.add("d", "decode")
+    world.place = lambda route: Placement(route.attempt, "p", prefill_only=True, likely_decoder="d")
+    world.submit()
+    world.run_until(lambda: prefill.requests)
+    assert prefill.requests[0].offer_to == "blocks-of-d"
+
+
 def test_a_prefill_worker_makes_one_token_and_a_decode_worker_fetches_and_makes_the_rest(world):
     prefill, decode = world.add("p", "prefill"), world.add("d", "decode")
     prefill.cached_tokens = 4

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -48,8 +48,8 @@ def lend_and_save_after_every_step():
         lent.add(count := len(contents) // engine.block_bytes)
         assert contents == ledger_blocks(tokens, count), "A block was lent before it was written."
         for prefix in engine.report([], []).saves:
-            assert engine.copier.read(prefix) == ledger_blocks(tokens, len(prefix))
-            saved.append(len(prefix))
+            assert engine.copier.read(prefix.hashes) == ledger_blocks(tokens, len(prefix.hashes))
+            saved.append(len(prefix.hashes))
     return lent, saved
 
 
@@ -128,3 +128,36 @@ def test_a_read_leaves_the_order_of_eviction_alone():
         assert engine.copier.read([block_hash])
     run_one(engine, request(OTHER[: 4 * BLOCK_SIZE], 1))
     assert engine.scheduler.kv_cache.longest_hit(hashes_of(engine)) == 4
+
+
+def test_every_step_of_a_prompt_but_its_last_is_offered():
+    engine, _ = ledger_engine(step_tokens=2 * BLOCK_SIZE + 1, lookahead=1, kind=LateRunner)
+    engine.run([request(PROMPT, 1, offer_to="peer"), request(OTHER[:5], 1, offer_to="peer")])
+    assert [(len(each.hashes), each.offer_to) for each in engine.report([], []).saves] == [(2, "peer"), (4, "peer")]
+
+
+def test_blocks_that_come_early_wait_for_a_step_that_may_still_write_to_their_memory():
+    engine, _ = ledger_engine(blocks=8, lookahead=1, kind=LateRunner)
+    engine.add(leaving := request(OTHER[: 3 * BLOCK_SIZE - 1] * 2, 1))
+    engine.step()
+    engine.cancel(leaving.attempt)
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(engine.copier.write_early, hashes_of(engine), BLOCKS)
+        assert not wait([writing], timeout=0.05).done
+        engine.run([])
+    assert writing.result() == 6 and engine.scheduler.occupancy().blocks_in_use == 0
+    deltas = run_one(engine, request(PROMPT, 2))
+    assert (tokens_of(deltas), deltas[0].prompt.cached_tokens) == (continuation(PROMPT, 2), 6 * BLOCK_SIZE)
+
+
+def test_blocks_that_come_early_give_way_to_their_requests_own_load():
+    engine, runner = ledger_engine()
+    with held(runner, "write_blocks", lambda: engine.copier.write_early(hashes_of(engine), BLOCKS)) as writing:
+        engine.run([request(PROMPT, fetch_from="peer")])
+    occupancy = engine.scheduler.occupancy()
+    assert (writing.result(), occupancy.blocks_fetched, occupancy.blocks_cached, occupancy.blocks_in_use) == (
+        0,
+        0,
+        0,
+        7,
+    )

@@ -115,3 +115,27 @@ async def test_an_error_in_a_copy_costs_only_that_fetch(start, monkeypatch, capl
     assert [each[0].prompt.cached_tokens for each in (failed, fetched)] == [0, 96]
     assert "A copy of KV has failed" in caplog.text
     await asyncio.gather(source.emptied(), target.emptied())
+
+
+async def test_the_start_of_a_long_prompt_moves_while_the_rest_is_computed(start, monkeypatch):
+    source, target = await asyncio.gather(start(max_num_batched_tokens=128), start())
+    prompt, released, forward = random_prompt(300), threading.Event(), ModelRunner.forward
+
+    def hang_on_the_last_part(runner, step):
+        if step.chunks[0].start == 256:
+            released.wait()
+        forward(runner, step)
+
+    monkeypatch.setattr(ModelRunner, "forward", hang_on_the_last_part)
+    source.frontend.send(prefill := request(prompt, 1, offer_to=target.info.blocks_address))
+    try:
+        await until(lambda: target.occupancy.blocks_fetched == 16)
+    finally:
+        released.set()
+    assert (target.occupancy.running, target.occupancy.blocks_in_use) == (0, 0)
+    first = tokens_of(await until(lambda: source.deltas(prefill)))
+    rest = await target.generate(request(prompt, generated=first, logprobs=2, fetch_from=source.info.blocks_address))
+    undisturbed = await source.generate(request(prompt, logprobs=2, cache_salt="fresh"))
+    assert (first + tokens_of(rest), logprobs_of(rest)) == (tokens_of(undisturbed), logprobs_of(undisturbed)[1:])
+    await target.emptied()
+    assert target.occupancy.blocks_fetched == 18
