@@ -41,7 +41,7 @@ class Worker:
     def run(self, start: Callable[[EngineSettings, socket.socket], AnyEngine] = start_engine) -> None:
         """Loads the model, and serves until drained. Raises `SetupError` if the model cannot be served.
 
-        A benchmark may make the engine with a `start` of its own.
+        A test or a benchmark may make the engine with a `start` of its own.
         """
         settings = self._settings.engine
         try:

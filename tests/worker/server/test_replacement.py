@@ -14,7 +14,6 @@ from tests.worker.checkpoints import make_checkpoint, reference_greedy, referenc
 from tokenyard.frontend.fleet import placer
 from tokenyard.frontend.inputs.model import load_model
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker import worker as worker_module
 from tokenyard.worker.server import server, service
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
 from tokenyard.worker.startup import startup
@@ -31,11 +30,11 @@ class Crash(Exception):
 class Fleet:
     """Each worker is on a thread, and stops after a few tokens of a stream until the test lets it go on."""
 
-    def __init__(self, site, folder, threads, monkeypatch):
+    def __init__(self, site, folder, threads):
         self.site, self.folder = site, folder
         self.workers, self.runs, self.doomed = {}, {}, set()
         self.go = threading.Event()
-        self._threads, self._monkeypatch = threads, monkeypatch
+        self._threads = threads
 
     def add(self, name):
         def start_engine(*arguments):
@@ -53,10 +52,9 @@ class Fleet:
             engine.step = held_step
             return engine
 
-        self._monkeypatch.setattr(worker_module, "start_engine", start_engine)
         engine = EngineSettings(str(self.folder), colocated_workers=2, speculate=0)
         self.workers[name] = Worker(WorkerSettings(name, MODEL, self.site.router.address, engine))
-        self.runs[name] = self._threads.submit(self.workers[name].run)
+        self.runs[name] = self._threads.submit(self.workers[name].run, start_engine)
         return self.wait_for(name, "ready")["identity"]
 
     def wait_for(self, name, state):
@@ -92,7 +90,7 @@ def fleet(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setattr(service, "LINGER_S", 0)
     folder = shutil.copytree(checkpoints[0], tmp_path / "served")
     with running_site(load_model(MODEL, folder)) as site, ThreadPoolExecutor(4) as threads:
-        yield (fleet := Fleet(site, folder, threads, monkeypatch))
+        yield (fleet := Fleet(site, folder, threads))
         fleet.go.set()
         for name, worker in fleet.workers.items():
             if not fleet.runs[name].done():
