@@ -53,6 +53,7 @@ class Occupancy(Struct, frozen=True):
     blocks_fetched: int = 0
     blocks_cached: int = 0  # hold KV that can be reused, and are not in use
     blocks_pinned: int = 0  # are being copied to or from a peer or a tier
+    loading_tokens: int = 0  # the `queued_tokens` of the sequences that wait for a tier or a peer
 
 
 class Rates(Struct, frozen=True):

@@ -68,7 +68,9 @@ class Router:
         if (context := self._context_for(route)) is None:
             return Placement(route.attempt, route.source if route.may_stay else None)
         decision = self._policy(context)
-        self._tracker.reserve(decision.worker, route, decision.uncached_tokens, now_s, decision.fetch)
+        self._tracker.reserve(
+            decision.worker, route, decision.uncached_tokens, now_s, decision.fetch, decision.moving_tokens
+        )
         fetch_from = None if decision.fetch is None else self._table.worker[decision.fetch.peer]
         decoder = None if decision.likely_decoder is None else self._table.worker[decision.likely_decoder]
         return Placement(route.attempt, self._table.worker[decision.worker], fetch_from, decision.prefill_only, decoder)

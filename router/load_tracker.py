@@ -39,6 +39,7 @@ class _WorkerLoad:
     in_transit: dict[AttemptId, _Reservation] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
     fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # by some of the unannounced attempts
+    moving: dict[AttemptId, int] = field(default_factory=dict)  # tokens that some are to load or fetch
 
 
 class LoadTracker:
@@ -62,7 +63,15 @@ class LoadTracker:
         self._loads.setdefault(row, _WorkerLoad(occupancy)).reported = occupancy
         self._update_table(row)
 
-    def reserve(self, row: Row, route: Route, uncached_tokens: int, now_s: float, fetch: KVFetch | None = None) -> None:
+    def reserve(
+        self,
+        row: Row,
+        route: Route,
+        uncached_tokens: int,
+        now_s: float,
+        fetch: KVFetch | None = None,
+        moving_tokens: int = 0,
+    ) -> None:
         """Counts a request that has just been placed: its load, its prompt's blocks and its fetch."""
         worker_load = self._loads[row]
         worker_load.in_transit[route.attempt] = _Reservation(
@@ -73,6 +82,8 @@ class LoadTracker:
         if fetch and route.attempt not in worker_load.fetches:
             worker_load.fetches[route.attempt] = fetch
             self._table.outgoing_tokens[fetch.peer] += fetch.tokens
+        if moving_tokens:
+            worker_load.moving[route.attempt] = moving_tokens
         self._placements += 1
         self._table.last_placement[row] = self._placements
         self._update_table(row)
@@ -109,6 +120,7 @@ class LoadTracker:
         worker_load = self._loads[row]
         blocks = worker_load.unannounced.pop(attempt)
         self._blocks.remove(row, blocks[_longest_shared(blocks, worker_load.unannounced.values()) :])
+        worker_load.moving.pop(attempt, None)
         if fetch := worker_load.fetches.pop(attempt, None):
             self._table.outgoing_tokens[fetch.peer] -= fetch.tokens
 
@@ -119,6 +131,10 @@ class LoadTracker:
             requests += reservation.requests
             tokens += reservation.tokens
         self._table.set_load(row, worker_load.reported, requests, tokens)
+        # A worker knows which loads are still under way, but not how much they will find.
+        unsent = sum(moving for attempt, moving in worker_load.moving.items() if attempt in worker_load.in_transit)
+        under_way = min(sum(worker_load.moving.values()) - unsent, worker_load.reported.loading_tokens)
+        self._table.moving_tokens[row] = unsent + under_way
 
 
 def _longest_shared(blocks: list[BlockHash], others: Iterable[list[BlockHash]]) -> int:

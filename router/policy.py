@@ -16,6 +16,9 @@ FLOOR_TOKENS = 256
 Without a floor, a cached prefix would attract any number of requests, though decoding costs time too.
 """
 
+STALL_FACTOR = 2
+"""On a worker with other requests, a fetch may take this many times as long as the prefill, which would stall them."""
+
 UNTRIED_LINK_SPEEDUP = 2
 """A link or a tier with no measured rate is assumed to be this many times as fast as prefill, so that it is tried."""
 
@@ -41,6 +44,7 @@ class Decision(Struct, frozen=True):
     fetch: KVFetch | None = None
     prefill_only: bool = False
     likely_decoder: Row | None = None
+    moving_tokens: int = 0  # the `uncached_tokens` that are to be loaded or fetched
 
 
 Policy: TypeAlias = Callable[[RoutingContext], Decision]
@@ -89,16 +93,18 @@ class _Costs:
         self._uncached = context.route.tokens - context.expected_tokens
         held, loading = _plan_loads(context)
         self._peer, self._fetches, self._fetched, fetching = _plan_fetches(context, held)
-        self._moving = loading + fetching
         longest = greatest(context.cached_tokens[context.candidates])
         self._computed = context.route.tokens - held - self._fetched
         # Queued tokens that are the request's own prefix do not count as others' work. Waiting for them is a cost
         # only where another worker has them cached already.
         coming = np.minimum(context.expected_tokens - context.cached_tokens, workers.queued_tokens)
-        self._ahead = workers.queued_tokens - coming
+        ahead = np.maximum(workers.queued_tokens - workers.moving_tokens - coming, 0)
+        self._wait = np.maximum(ahead, loading + fetching)  # KV moves while the worker computes its queue
         self._needless_wait = np.minimum(longest - context.cached_tokens, coming)
         # Copying a hot prefix benefits later requests, so its cost does not count against this request.
-        self._own = np.minimum(self._moving + self._computed, context.route.tokens - context.hot_tokens)
+        self._to_first_token = np.minimum(
+            self._wait + self._computed, ahead + context.route.tokens - context.hot_tokens
+        )
 
     def best(self, among: Mask) -> Decision:
         """Picks the worker with the lowest (tokens until first token) x (requests + 1), preferring those with room."""
@@ -106,17 +112,18 @@ class _Costs:
         for preferred in (~workers.full, workers.queued_tokens + self._uncached <= workers.free_tokens):
             if count_true(narrowed := among & preferred):
                 among = narrowed
-        tokens = self._ahead + self._own
+        tokens = self._to_first_token
         cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
         fetch = KVFetch(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
-        return Decision(row, int(self._uncached[row]), fetch)
+        uncached = int(self._uncached[row])
+        return Decision(row, uncached, fetch, moving_tokens=uncached - int(self._computed[row]))
 
     def delay_s(self, row: Row) -> float:
         """The request's wait for its first token on a worker, plus the delay that its prefill causes others there."""
         workers = self._workers
-        tokens = self._ahead[row] + self._moving[row] + self._computed[row] * (workers.requests[row] + 1)
+        tokens = self._wait[row] + self._computed[row] * (workers.requests[row] + 1)
         return float(workers.prefill_fixed_s[row] + tokens / workers.prefill_tokens_per_s[row])
 
 
@@ -145,26 +152,28 @@ def _plan_fetches(context: RoutingContext, held: Column) -> tuple[Row | None, Ma
     it could prefill in the same time.
     """
     workers, peer = context.workers, context.source
+    lendable = np.where(held > context.expected_tokens, held, context.cached_tokens)  # tiers lend, and queues do not
     if peer is None:
-        if not count_true(holders := context.candidates & workers.serves_kv & (context.cached_tokens > 0)):
+        if not count_true(holders := context.candidates & workers.serves_kv & (lendable > 0)):
             nothing = np.zeros(len(workers))
             return None, nothing.astype(bool), nothing, nothing
-        peer = lowest(holders, -context.cached_tokens, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
-    lacking = np.maximum(context.cached_tokens[peer] - held, 0)
+        peer = lowest(holders, -lendable, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
+    lacking = np.maximum(lendable[peer] - held, 0)
     fetching = _fetch_s(workers, lacking, peer) * workers.prefill_tokens_per_s
+    pays = fetching < lacking * np.where(workers.requests, STALL_FACTOR, 1)
     # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
-    fetches = workers.can_fetch_from(peer) & ((fetching < lacking) | (peer == context.source))
+    fetches = workers.can_fetch_from(peer) & (pays | (peer == context.source))
     fetches[peer] = False
-    return peer, fetches, lacking * fetches, np.fmin(fetching, lacking) * fetches
+    return peer, fetches, lacking * fetches, np.where(pays, fetching, lacking) * fetches
 
 
 def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
     """Estimates how long each worker would take to fetch `tokens` from `peer`.
 
-    A fetch shares the peer's link with the fetches under way, and waits for a step to finish at each end.
+    A fetch shares the peer's link with the fetches under way, and waits for a step of the reader's before and after.
     """
     rates, under_way = workers.fetch_tokens_per_s, workers.outgoing_tokens[peer]
     if not under_way:  # a peer gets one trial at a time, as its link may prove to be very slow
         rates = np.where(np.isnan(rates), UNTRIED_LINK_SPEEDUP * workers.prefill_tokens_per_s, rates)
     moving_s: Column = (tokens + under_way) / rates
-    return moving_s + workers.decode_step_s + float(workers.decode_step_s[peer])
+    return moving_s + 2 * workers.decode_step_s

@@ -51,6 +51,7 @@ class WorkerTable:
         self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
         self.full = np.empty(0, bool)  # it would refuse a new request
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for its requests
+        self.moving_tokens = np.empty(0)  # of those, how many should come from a tier or a peer instead
         self.free_tokens = np.empty(0)  # the KV that no sequence holds
         self.outgoing_tokens = np.empty(0)  # of KV that others may be fetching from it now
         self.last_placement = np.empty(0)  # higher is more recent

@@ -53,7 +53,7 @@ def replay(
     max_num_seqs: Annotated[int, _figure("Sequences that a worker runs at once.")] = _SETUP.max_sequences,
     max_num_batched_tokens: Annotated[int, _figure("Tokens in a step.")] = _SETUP.max_step_tokens,
     host_kv_tokens: Annotated[int, _figure("Tokens in a worker's host tier.", _not_negative)] = _SETUP.host_tokens,
-    host_gb_per_s: Annotated[float, _figure("The speed of loads from it.")] = _SETUP.host_bytes_per_s / 1e9,
+    host_gb_per_s: Annotated[float, _figure("The speed of loads from it.")] = _TIMING.copy_bytes_per_s / 1e9,
 ) -> None:
     """Compare routing policies on a trace, with simulated workers in virtual time.
 
@@ -73,9 +73,10 @@ def replay(
     if plot or not as_json:
         check_writable(plot or unused_name(_PLOT))
     times = step_ms / 1e3, context_token_ns / 1e9
-    timing = Timing(kv_tokens, prefill_tokens_per_s, *times, fetch_gb_per_s * 1e9, kv_bytes_per_token)
+    transfers = fetch_gb_per_s * 1e9, kv_bytes_per_token, host_gb_per_s * 1e9
+    timing = Timing(kv_tokens, prefill_tokens_per_s, *times, *transfers)
     sizes = max_num_seqs, max_num_batched_tokens, host_kv_tokens
-    setup = Setup(workers, prefill_workers, disaggregate, speed, timing, *sizes, host_gb_per_s * 1e9)
+    setup = Setup(workers, prefill_workers, disaggregate, speed, timing, *sizes)
     requests = read_trace(trace, block_size, kv_tokens)
 
     results = {}

@@ -26,4 +26,3 @@ class Setup(Struct, frozen=True):
     max_sequences: int = 256
     max_step_tokens: int = 8192
     host_tokens: int = 0  # of KV in each worker's host tier
-    host_bytes_per_s: float = 25e9  # from host memory to the pool

@@ -8,7 +8,6 @@ from msgspec import Struct, structs
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
-from ...protocol.prompt import block_hashes
 from ...protocol.routing import CacheEvents, Hello, Load, Role, Tier, WorkerId, WorkerInfo
 from ...router.core import Router
 from ...worker.engine.perf_stats import PerfStats
@@ -38,7 +37,7 @@ class ReplayContext(Struct, frozen=True):
 
 
 class VirtualWorker:
-    """Like a real worker, it takes in requests, serves blocks and reports to the router only between steps."""
+    """Like a real worker, it takes in requests and reports to the router only between steps."""
 
     def __init__(self, worker: WorkerId, role: Role, replay: ReplayContext) -> None:
         self._id = worker
@@ -50,9 +49,11 @@ class VirtualWorker:
         )
         self._kv_cache = self._scheduler.kv_cache
         self._host = VirtualHostTier(setup.host_tokens // replay.block_size)
-        self._host_tokens_per_s = setup.host_bytes_per_s / timing.kv_bytes_per_token
+        self._host_tokens_per_s = timing.copy_bytes_per_s / timing.kv_bytes_per_token
+        if setup.host_tokens:
+            self._scheduler.is_in_tier = self._host.__contains__
         self._busy = False
-        self._step_ends_s = self._link_free_s = self._host_free_s = 0.0
+        self._link_free_s = self._bus_free_s = 0.0
         self._token_of: dict[ReqIndex, list[int]] = {}
         self._arrived: list[AttemptId] = []
         self._prefilling: list[AttemptId] = []
@@ -66,11 +67,6 @@ class VirtualWorker:
 
     def submit(self, request: Generate) -> None:
         """Queues a request. Each token that it generates is simply its seed, since no model runs."""
-        if self._replay.setup.host_tokens:
-            hashes = block_hashes(request.prompt, self._replay.card, request.generated)
-            self._host.touch(hashes)
-            if request.fetch_from is None and self._host.match(hashes[self._kv_cache.longest_hit(hashes) :]):
-                request = structs.replace(request, fetch_from=self._id)
         self._scheduler.add(request)
         self._arrived.append(request.attempt)
         self._wake()
@@ -83,14 +79,13 @@ class VirtualWorker:
     def _begin_step(self) -> None:
         step = self._scheduler.schedule()
         for load in self._scheduler.take_loads():
-            self._start_load(load)
+            self._load(load)
         self._busy = step is not None
         if step is None:
             self._report()
         else:
             step_s = self._timing.step_s(step)
-            self._step_ends_s = self._replay.clock.now_s + step_s
-            self._replay.clock.call_at(self._step_ends_s, partial(self._end_step, step, step_s))
+            self._replay.clock.call_at(self._replay.clock.now_s + step_s, partial(self._end_step, step, step_s))
 
     def _end_step(self, step: SchedulerOutput, step_s: float) -> None:
         self._stats.record(step, step_s)
@@ -103,29 +98,27 @@ class VirtualWorker:
         self._replay.on_deltas(deltas)
         self._begin_step()
 
-    def _start_load(self, load: KVLoadRequest) -> None:
-        """Loads what the host tier has, one load at a time, and then fetches the rest from the peer, if any."""
-        clock, blocks = self._replay.clock, self._host.match(load.hashes)
-        if blocks:
+    def _load(self, load: KVLoadRequest) -> None:
+        """Loads what the host tier has, for one request at a time, and then asks the peer, if any, for the rest."""
+        clock = self._replay.clock
+        if blocks := self._host.match(load.hashes):
             took_s = blocks * self._replay.block_size / self._host_tokens_per_s
-            self._host_free_s = max(clock.now_s, self._host_free_s) + took_s
-            clock.call_at(self._host_free_s, partial(self._end_host_load, load, blocks))
+            self._bus_free_s = max(clock.now_s, self._bus_free_s) + took_s
+            clock.call_at(self._bus_free_s, partial(self._end_host_load, load, blocks))
+        elif load.hashes and load.address:
+            self._replay.workers[load.address]._serve_fetch(load, self)
         else:
-            self._end_host_load(load, blocks)
+            clock.call_at(clock.now_s, partial(self._end_fetch, load, blocks=0, took_s=0))
 
     def _end_host_load(self, load: KVLoadRequest, blocks: int) -> None:
-        if blocks:
-            self._scheduler.receive(load.attempt, load.hashes[:blocks])
-        if load.address is None or load.address == self._id or blocks == len(load.hashes):
-            self._replay.clock.call_at(self._replay.clock.now_s, partial(self._end_fetch, load, 0, 0))
-        else:
-            self._replay.workers[load.address]._serve_fetch(structs.replace(load, hashes=load.hashes[blocks:]), self)
+        self._scheduler.receive(load.attempt, load.hashes[:blocks], from_peer=False)
+        self._load(structs.replace(load, hashes=load.hashes[blocks:]))
 
     def _serve_fetch(self, load: KVLoadRequest, peer: "VirtualWorker") -> None:
-        """Answers a peer's fetch once the current step has written its blocks. Fetches take turns on the link."""
-        clock, blocks = self._replay.clock, self._kv_cache.longest_hit(load.hashes)
-        begins_s = max(clock.now_s, self._step_ends_s, self._link_free_s)
-        self._link_free_s = begins_s + self._timing.fetch_s(blocks * self._replay.block_size)
+        """Lends the blocks that are written or in the host tier, even in mid-step. Fetches take turns on the link."""
+        clock, (written,) = self._replay.clock, self._kv_cache.written_blocks(load.hashes)
+        blocks = len(written) + self._host.match(load.hashes[len(written) :])
+        self._link_free_s = max(clock.now_s, self._link_free_s) + self._timing.fetch_s(blocks * self._replay.block_size)
         clock.call_at(self._link_free_s, partial(peer._end_fetch, load, blocks, self._link_free_s - clock.now_s))
 
     def _end_fetch(self, load: KVLoadRequest, blocks: int, took_s: float) -> None:
@@ -137,10 +130,9 @@ class VirtualWorker:
 
     def _report(self) -> None:
         router, now_s = self._replay.router, self._replay.clock.now_s
-        stored, removed = self._kv_cache.take_changes()
-        self._announce(None, stored, removed)
-        if stored and self._replay.setup.host_tokens:
-            self._announce("host", *self._host.save(stored))
+        self._announce(None, *self._kv_cache.take_changes())
+        for prefix in self._scheduler.take_saves():
+            self._announce("host", *self._host.save(prefix))
         arrived, self._arrived = self._arrived, []
         occupancy, self._prefilling = self._scheduler.occupancy(), list(self._scheduler.prefilling())
         self._reported_in_use = occupancy.blocks_in_use

@@ -56,6 +56,12 @@ def test_nothing_is_fetched_from_a_peer_that_could_take_the_request_at_once(rate
     assert place(hello("a"), hello("b", PROMPT), rates=rates) == Placement(1, "b")
 
 
+@pytest.mark.parametrize(("running", "tokens_per_s", "peer"), [(0, 800, None), (1, 800, "a"), (1, 400, None)])
+def test_a_fetch_may_be_somewhat_slower_than_a_prefill_that_would_stall_others(running, tokens_per_s, peer):
+    rates = replace(FAST_LINK, fetch_tokens_per_s=tokens_per_s)
+    assert place(busy("a", PROMPT), hello("b", running=running), rates=rates) == Placement(1, "b", peer)
+
+
 def test_a_short_queue_beats_a_long_fetch():
     rates = replace(FAST_LINK, fetch_tokens_per_s=2000)
     assert place(hello("a", PROMPT, running=1, queued_tokens=500), hello("b"), rates=rates) == Placement(1, "a")

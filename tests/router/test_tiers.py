@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.router.messages import blocks_of, hello, route
+from tests.router.messages import blocks_of, hello, load, route
 from tests.router.test_moving_kv import FAST_LINK, PROMPT, SLOW_LINK, busy, place, router_with
 from tokenyard.protocol.routing import CacheEvents, Placement
 
@@ -37,6 +37,19 @@ def test_a_long_queue_outweighs_a_tier():
 def test_only_what_the_tiers_lack_is_fetched(held, peer):
     fleet = busy("a", PROMPT), with_tiers(hello("b"), host=PROMPT[:held])
     assert place(*fleet, rates=replace(FAST_LINK, tier_tokens_per_s={"host": 50_000})) == Placement(1, "b", peer)
+
+
+def test_a_peer_lends_from_its_tiers():
+    assert place(with_tiers(busy("a"), host=PROMPT), hello("b")) == Placement(1, "b", "a")
+
+
+@pytest.mark.parametrize(("loading", "worker"), [(4000, "holder"), (0, "other")])
+def test_tokens_that_are_being_loaded_are_no_queue_for_the_next_request(loading, worker):
+    router = router_with(with_tiers(hello("holder"), host=PROMPT), hello("other", running=1, queued_tokens=1000))
+    assert router.place(route(1, PROMPT), now_s=0).worker == "holder"
+    report = load("holder", arrived=[1], prefilling=[1], running=1, queued_tokens=4000, loading_tokens=loading)
+    router.update(report, now_s=0)
+    assert router.place(route(2, range(9000, 9100)), now_s=0).worker == worker
 
 
 @pytest.mark.parametrize(("end", "worker"), [("pool", "holder"), ("host", "idle"), ("snapshot", "idle")])

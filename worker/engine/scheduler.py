@@ -244,6 +244,7 @@ class Scheduler:
             blocks_fetched=self._blocks_fetched,
             blocks_cached=self.kv_cache.num_cached_blocks,
             blocks_pinned=self.kv_cache.num_pinned_blocks,
+            loading_tokens=sum([each.num_new_tokens for each in self._running if each.is_loading]),
         )
 
     def load_at_step_start(self) -> tuple[list[AttemptId], Occupancy]:

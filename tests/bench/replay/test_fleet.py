@@ -37,13 +37,13 @@ def test_speed_brings_arrivals_closer():
     assert [replay(replace(ONE, speed=speed), *requests)[1][1] for speed in (1, 4)] == [0.51, 0.77]
 
 
-def test_a_fetch_takes_the_links_time_and_waits_for_the_peers_step():
+def test_a_fetch_takes_the_links_time_even_in_the_middle_of_the_peers_step():
     prefix, other = list(range(10)), list(range(10, 20))
     warm, clog = Request(0, 1000, 1, prefix), Request(5000, 4000, 1, [*prefix, *range(100, 130)])
     served = replay(
         replace(TWO, max_step_tokens=100), warm, Request(0, 1000, 1, other), clog, Request(5100, 1050, 1, prefix)
     )
-    assert served[2] == (1000, pytest.approx(0.01 + 0.1 + 0.06), None)
+    assert served[2] == (1000, pytest.approx(0.1 + 0.06), None)
 
 
 def test_a_disaggregated_request_pays_for_its_handover_between_tokens():
@@ -83,7 +83,7 @@ def test_hits_are_counted_by_token_and_times_by_request():
 
 @pytest.mark.parametrize(("host_tokens", "revisit"), [(0, (0, 1.06)), (1000, (0, 1.06)), (4000, (1000, 0.07))])
 def test_a_prefix_that_has_left_the_pool_is_loaded_from_a_host_tier_that_still_has_it(host_tokens, revisit):
-    setup = replace(ONE, timing=replace(TIMING, kv_tokens=1200), host_tokens=host_tokens, host_bytes_per_s=100_000)
+    setup = replace(ONE, timing=replace(TIMING, kv_tokens=1200, copy_bytes_per_s=100_000), host_tokens=host_tokens)
     prefix, other = list(range(10)), list(range(10, 22))
     requests = Request(0, 1000, 1, prefix), Request(5000, 1150, 1, other), Request(9000, 1050, 1, prefix)
     assert replay(setup, *requests)[2][:2] == revisit
