@@ -45,7 +45,8 @@ def test_a_peer_lends_from_its_tiers():
 
 @pytest.mark.parametrize(("loading", "worker"), [(4000, "holder"), (0, "other")])
 def test_tokens_that_are_being_loaded_are_no_queue_for_the_next_request(loading, worker):
-    router = router_with(with_tiers(hello("holder"), host=PROMPT), hello("other", running=1, queued_tokens=1000))
+    fleet = with_tiers(hello("holder"), host=PROMPT), hello("other", running=1, queued_tokens=1000)
+    router = router_with(*fleet, rates=TIERED)
     assert router.place(route(1, PROMPT), now_s=0).worker == "holder"
     report = load("holder", arrived=[1], prefilling=[1], running=1, queued_tokens=4000, loading_tokens=loading)
     router.update(report, now_s=0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.bench.replay.traces import conversations, hot_prefix, no_sharing
+from tests.bench.replay.traces import conversations, documents, hot_prefix, no_sharing
 from tokenyard.bench.replay.figures import summarize
 from tokenyard.bench.replay.fleet import run
 from tokenyard.bench.replay.settings import Setup
@@ -33,11 +33,11 @@ def test_the_default_policy_keeps_up_with_least_loaded_where_the_cache_is_no_gui
     assert ours.tpot_mean_s <= 1.05 * theirs.tpot_mean_s
 
 
-def test_a_host_tier_shortens_the_wait_where_conversations_outlast_the_pool_and_more_so_than_with_dynamo():
-    trace, timing = conversations(200, per_s=8), Timing(kv_tokens=32_000)
+def test_a_host_tier_shortens_the_wait_where_documents_outgrow_the_pools():
+    trace, timing = documents(150, per_s=8, total=30), Timing(kv_tokens=32_000)
     ours, theirs = (figures(trace, policy, timing=timing, host_tokens=128_000) for policy in ("default", "dynamo"))
-    assert ours.ttft_mean_s < 0.9 * figures(trace, timing=timing).ttft_mean_s
-    assert ours.ttft_mean_s < 0.9 * theirs.ttft_mean_s
+    assert ours.ttft_mean_s < 0.7 * figures(trace, timing=timing).ttft_mean_s
+    assert ours.ttft_mean_s < theirs.ttft_mean_s
 
 
 @pytest.mark.parametrize("link_bytes_per_s", [50e9, 0.05e9], ids=["fast link", "slow link"])

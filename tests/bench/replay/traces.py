@@ -38,3 +38,14 @@ def conversations(requests, per_s):
         return prompts[-1]
 
     return _trace(requests, per_s, draw_ids)
+
+
+def documents(requests, per_s, total=40):
+    """A trace of short questions, each about one of `total` documents of sixteen blocks, chosen evenly."""
+    questions = count(16 * total)
+
+    def draw_ids(rng):
+        first = 16 * rng.randrange(total)
+        return [*range(first, first + 16), next(questions)]
+
+    return _trace(requests, per_s, draw_ids)
