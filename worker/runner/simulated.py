@@ -6,15 +6,17 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct, structs
 
 from ...protocol.generation import Generate, TokenLogprobs
-from ..engine.engine import Engine
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from .ngram import NgramProposer
+
+if TYPE_CHECKING:  # every command imports this module, and the engine brings NumPy
+    from ..engine.engine import Engine
 
 SIMULATED_BLOCK_BYTES = 64
 """The size of the dummy bytes that are transferred in place of a block's KV."""
@@ -49,7 +51,7 @@ class Timing(Struct, frozen=True):
         return tokens * self.kv_bytes_per_token / self.fetch_bytes_per_s
 
 
-def modelled_block_bytes(engine: Engine) -> int:
+def modelled_block_bytes(engine: "Engine") -> int:
     """The size of an engine's block or, if that is dummy bytes, of the block that they stand for."""
     is_dummy = engine.block_bytes == SIMULATED_BLOCK_BYTES
     return Timing().kv_bytes_per_token * engine.card.block_size if is_dummy else engine.block_bytes
