@@ -132,7 +132,7 @@ class VirtualWorker:
         router, now_s = self._replay.router, self._replay.clock.now_s
         self._announce(None, *self._kv_cache.take_changes())
         for prefix in self._scheduler.take_saves():
-            self._announce("host", *self._host.save(prefix))
+            self._announce("host", *self._host.save(prefix.hashes))
         arrived, self._arrived = self._arrived, []
         occupancy, self._prefilling = self._scheduler.occupancy(), list(self._scheduler.prefilling())
         self._reported_in_use = occupancy.blocks_in_use
