@@ -73,8 +73,8 @@ def replay(
     if plot or not as_json:
         check_writable(plot or unused_name(_PLOT))
     times = step_ms / 1e3, context_token_ns / 1e9
-    transfers = fetch_gb_per_s * 1e9, kv_bytes_per_token, host_gb_per_s * 1e9
-    timing = Timing(kv_tokens, prefill_tokens_per_s, *times, *transfers)
+    fetch_bytes_per_s, host_bytes_per_s = fetch_gb_per_s * 1e9, host_gb_per_s * 1e9
+    timing = Timing(kv_tokens, prefill_tokens_per_s, *times, fetch_bytes_per_s, kv_bytes_per_token, host_bytes_per_s)
     sizes = max_num_seqs, max_num_batched_tokens, host_kv_tokens
     setup = Setup(workers, prefill_workers, disaggregate, speed, timing, *sizes)
     requests = read_trace(trace, block_size, kv_tokens)
