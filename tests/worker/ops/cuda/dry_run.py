@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.requests import random_prompt, request
-from tokenyard.bench.gpu import QWEN3_0_6B
+from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.protocol.model import ModelCard

@@ -12,7 +12,7 @@ from triton.runtime import KernelInterface
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.ops.cuda.dry_run import CARDS, SHARED_BYTES, compile_and_serve, every_kind_of_request, meta_engine
 from tests.worker.requests import random_prompt, request
-from tokenyard.bench.gpu import QWEN3_0_6B
+from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.ops.plain.attention import FP8

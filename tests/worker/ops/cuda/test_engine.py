@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint, reference_greedy, reference_model
 from tests.worker.ops.cuda.devices import HostDevice
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
-from tokenyard.bench.gpu import QWEN3_0_6B, make_requests, measure, save_random_model
+from tokenyard.bench.engine_timing import random_requests, timed
+from tokenyard.bench.random_models import QWEN3_0_6B, save_random_model
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling
 from tokenyard.protocol.prompt import Prompt, block_hashes
@@ -91,11 +92,8 @@ def test_blocks_that_one_engine_reads_let_another_carry_on(tiny, cuda_engine, ha
 
 
 @pytest.mark.slow
-def test_the_benchmark_counts_tokens_and_bytes(tmp_path, device, cuda_engine, half):
+def test_the_benchmark_times_random_weights(tmp_path, device, cuda_engine, half):
     toy = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-    weight_bytes = save_random_model(tmp_path, QWEN3_0_6B | toy | {"num_key_value_heads": 1}, device.place)
-    engine = cuda_engine(tmp_path, half, kv_cache_memory_bytes=None)
-    result = measure(engine, make_requests(2, range(3, 4), VOCAB_SIZE), weight_bytes)
-    assert result.output_tokens == 2 * 3
-    assert result.least_bytes == 3 * weight_bytes + 2 * (4 + 5) * (2 * 16 * 2)
-    assert "50% of the memory bandwidth" in result.describe(2 * result.least_bytes / result.duration_s)
+    save_random_model(tmp_path, QWEN3_0_6B | toy | {"num_key_value_heads": 1}, device.place)
+    run = timed(cuda_engine(tmp_path, half, kv_cache_memory_bytes=None))
+    assert run(random_requests([3, 3], 3, VOCAB_SIZE)) > 0  # it raises unless every token came

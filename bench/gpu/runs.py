@@ -1,0 +1,124 @@
+"""Runs one part on each engine, within the part's time, and prints the figures beside the bars."""
+
+import importlib.util
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from msgspec import structs
+
+from ...protocol.errors import SetupError
+from ...worker.settings import Device, EngineSettings
+from ...worker.startup.loading import load
+from ...worker.startup.startup import warm_up
+from ..engine_timing import random_requests, timed
+from ..random_models import save_random_model
+from .isolation import call_isolated
+from .parts import Bar, Part
+from .vllm_engine import start_vllm
+from .work import Facts
+
+PART_S = 460.0
+"""A part is stopped after this long, which with its start and its clean-up is under 8 minutes."""
+
+_BANDWIDTH_BYTES = {"cuda": 2 << 30, "cpu": 64 << 20}  # more than the caches hold
+
+
+class Figure(NamedTuple):
+    value: float
+    fallbacks: tuple[str, ...] = ()
+
+
+class Outcome(NamedTuple):
+    ran: bool  # every engine gave a figure
+    met: bool  # the bars
+
+
+def run_part(part: Part, device: Device) -> Outcome:
+    """Tokenyard comes first, without and then with --reproducible, so that a slow vLLM costs only its own figure."""
+    deadline_s = time.monotonic() + PART_S
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            facts = call_isolated(partial(_prepare, part, Path(folder), device), deadline_s)
+        except SetupError as error:
+            _print_line("Random weights", f"failed: {error}")
+            return Outcome(False, False)
+        _print_line("Memory", f"{facts.bytes_per_s / 1e9:,.0f} GB/s, measured")
+        settings = EngineSettings(
+            folder,
+            device=device,
+            max_model_len=part.context,
+            max_num_seqs=256,
+            max_num_batched_tokens=8192,
+            speculate=0,
+        )
+
+        def attempt(name: str, function: Callable[..., Figure], bar: Bar | None, **changes: bool) -> float | None:
+            try:
+                figure = call_isolated(partial(function, part, structs.replace(settings, **changes), facts), deadline_s)
+            except SetupError as error:
+                _print_line(name, f"failed: {error}")
+                return None
+            fallbacks = f", with plain torch for {', '.join(figure.fallbacks)}" if figure.fallbacks else ""
+            _print_line(name, part.bar.form.format(figure.value) + _verdict(bar, figure.value) + fallbacks)
+            return figure.value
+
+        ours = attempt("Tokenyard", _measure_tokenyard, part.bar)
+        exact = attempt("--reproducible", _measure_tokenyard, None, reproducible=True)
+        ran, met = None not in (ours, exact), ours is not None and part.bar.is_met_by(ours)
+        if importlib.util.find_spec("vllm") is None:
+            _print_line("vLLM", "not installed")
+            return Outcome(ran, met)
+        theirs = attempt("vLLM", _measure_vllm, None)
+    if ours and theirs and (bar := part.vllm_bar):
+        _print_line("Ratio", bar.form.format(ours / theirs) + _verdict(bar, ours / theirs))
+        met &= bar.is_met_by(ours / theirs)
+    return Outcome(ran and theirs is not None, met)
+
+
+def _verdict(bar: Bar | None, figure: float) -> str:
+    return f" ({'meets' if bar.is_met_by(figure) else 'MISSES'} the bar: {bar})" if bar else ""
+
+
+def _print_line(name: str, text: str) -> None:
+    print(f"  {name:<16}{text}", flush=True)
+
+
+def _prepare(part: Part, folder: Path, device: Device) -> Facts:
+    """Saves the part's model, in bfloat16, and measures the device."""
+    bytes_per_s, model = _bandwidth(torch.device(device)), part.model
+    weight_bytes = save_random_model(folder, model, torch.device(device))
+    if not model["tie_word_embeddings"]:  # then a step reads only one row of the embedding
+        weight_bytes -= 2 * model["vocab_size"] * model["hidden_size"]
+    token_kv_bytes = 2 * 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * model["head_dim"]
+    return Facts(model["vocab_size"], weight_bytes, token_kv_bytes, bytes_per_s)
+
+
+def _bandwidth(device: torch.device) -> float:
+    """The most bytes a second that the device's memory moves, in a sum or in a copy."""
+    source = torch.ones(_BANDWIDTH_BYTES[device.type] // 4, device=device)
+    target, synchronize, rates = torch.empty_like(source), torch.get_device_module(device).synchronize, []
+    moves: list[tuple[int, Callable[[], object]]] = [(1, source.sum), (2, partial(target.copy_, source))]
+    for passes, move in moves * 5:
+        synchronize()
+        started_s = time.perf_counter()
+        for _ in range(10):
+            move()
+        synchronize()
+        rates.append(10 * passes * source.nbytes / (time.perf_counter() - started_s))
+    return max(rates)
+
+
+def _measure_tokenyard(part: Part, settings: EngineSettings, facts: Facts) -> Figure:
+    warm_up(engine := load(settings).engine())
+    return Figure(part.measure(timed(engine), facts), engine.card.fallbacks)
+
+
+def _measure_vllm(part: Part, settings: EngineSettings, facts: Facts) -> Figure:
+    run = start_vllm(settings)
+    run(random_requests([part.context // 8] * 4, 4, facts.vocab_size, seed=-1))  # its warm-up
+    return Figure(part.measure(run, facts))

@@ -1,0 +1,58 @@
+"""Checkpoints with random weights in the shapes of real models, so that speed can be measured with no download."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ..protocol.errors import SetupError
+
+QWEN3_0_6B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "tie_word_embeddings": True,
+}
+QWEN3_8B = QWEN3_0_6B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+SMOLLM2_135M: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 49_152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e5},
+    "tie_word_embeddings": True,
+}
+
+
+def save_random_model(folder: Path, fields: dict[str, Any], device: torch.device) -> int:
+    """Saves a checkpoint with these config fields and random weights, and returns the weights' size in bytes."""
+    config = AutoConfig.for_model(**fields)
+    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    try:
+        model.save_pretrained(folder, max_shard_size="2GB")  # several files are hashed at once
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"Cannot save random weights in {folder}: {error}. Set TMPDIR to a larger disk.") from error
+    return sum(parameter.nbytes for parameter in model.parameters())
