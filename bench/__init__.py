@@ -1,6 +1,7 @@
 """Benchmarks and load tests.
 
 `tokenyard bench` (from `cli.py`) either compares servers on fixed workloads (`comparison.py`) or runs a load test
-(`loadtest/`), and `tokenyard replay` is in `replay/`. `scorecard/`, `embeddings`, `failover`, `gpu`, `overhead`,
-`perplexity`, `placement` and `roofline` run with `python -m`, and reproduce the figures in the docs.
+(`loadtest/`), `tokenyard replay` is in `replay/`, and `tokenyard check` in `check/`. `scorecard/`, `gpu/`,
+`embeddings`, `failover`, `overhead`, `perplexity`, `placement` and `roofline` run with `python -m`, and reproduce the
+figures in the docs.
 """

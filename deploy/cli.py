@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..bench.check.cli import check
 from ..bench.cli import bench
 from ..bench.replay.cli import replay
 from ..protocol.errors import SetupError
@@ -58,6 +59,7 @@ def _add_server(name: str, options_type: type[ProcessOptions], function: str) ->
 
 
 _add_server("serve", ServeOptions, "serve:serve")
+app.command(context_settings={"auto_envvar_prefix": "TOKENYARD"})(check)
 for command in (status, chat, connect, drain, bench, replay):
     app.command()(command)
 _add_server("run-batch", BatchOptions, "batch.command:run_batch")

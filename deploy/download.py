@@ -70,6 +70,24 @@ def find_model(
         raise SetupError(f"Cannot download {model}: {cause}. Check its name and the network.") from error
 
 
+def find_local_model(model: str, revision: str | None, cache: str | None = None) -> Path:
+    """The folder of a model whose weights are on this machine. The Hub is not asked anything."""
+    if not model or Path(model).expanduser().exists():
+        return find_model(model, revision, weights=True)
+    with contextlib.suppress(errors.HFValidationError, errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError):
+        cached = snapshot_download(
+            model,
+            revision=revision,
+            cache_dir=Path(cache).expanduser() if cache else None,
+            allow_patterns=["config.json", _WEIGHTS],
+            ignore_patterns=_OTHER_FORMATS,
+            local_files_only=True,
+        )
+        return Path(str(cached))
+    name = f"{model} at {revision}" if revision else model
+    raise SetupError(f"{name} is neither a folder nor in the Hub's cache. Fetch it first, with `hf download`.")
+
+
 def _snapshot(
     model: str, revision: str | None, cache: Path | None, weights: bool, before_download: Callable[[], None] | None
 ) -> Path:

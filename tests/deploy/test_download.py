@@ -53,6 +53,20 @@ def test_a_cached_model_is_found_without_the_network(hub):
     assert hub.requests == []
 
 
+def test_a_model_that_must_be_local_is_never_asked_of_the_hub(hub):
+    for weights in (None, False):
+        if weights is not None:
+            find_model(MODEL, None, weights=weights)
+        hub.requests.clear()
+        with pytest.raises(SetupError, match="neither a folder nor in the Hub's cache"):
+            download.find_local_model(MODEL, None)
+        assert hub.requests == []
+    folder = find_model(MODEL, None, weights=True)
+    hub.requests.clear()
+    assert download.find_local_model(MODEL, None) == folder
+    assert hub.requests == []
+
+
 def test_download_dir_replaces_the_hubs_cache(hub, tmp_path):
     [pool] = prepare_workers([ServeOptions(model=MODEL, download_dir=str(tmp_path / "own"))], gpus=0).pools
     folder = Path(pool.engine.folder)

@@ -51,6 +51,9 @@ def test_an_install_serves_a_chat(source, smollm2, tmp_path):
     python = environment_with(source(tmp_path), tmp_path / "environment")
     where = run(python, "-c", "import tokenyard.worker as worker; print(worker.__file__)", cwd=tmp_path)
     assert Path(where).is_relative_to(tmp_path / "environment")
+    if source is wheel:
+        checked = run(python.with_name("tokenyard"), "check", smollm2, "--max-model-len=32", cwd=tmp_path)
+        assert checked.endswith("Result      passed")
 
     with serving(smollm2, program=[python.with_name("tokenyard")], cwd=tmp_path) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]

@@ -67,7 +67,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A worker of {{ $labels.model }} runs plain torch in place of a kernel that failed its self-check."
-          description: It is slower. `tokenyard status` names the worker, and `tokenyard check` on its node says why.
+          description: It is slower. `tokenyard status` names the worker, and its log or `tokenyard check MODEL` says why.
 
       - alert: TokenyardOverloaded
         expr: sum by (job) (rate(tokenyard_refusals_total{job="tokenyard", status="429"}[2m])) > 0
