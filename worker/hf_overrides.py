@@ -26,6 +26,11 @@ def read_fields(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
     return _overridden(read_json(config_path(folder), dict[str, Any]), overrides or {})
 
 
+def config_origin(folder: Path, overrides: Mapping[str, Any] | None) -> str:
+    """Where `read_fields` got its fields, as the subject of an error's sentence."""
+    return f"{config_path(folder)}{', with --hf-overrides,' if overrides else ''}"
+
+
 def check_overrides(overrides: Mapping[str, Any]) -> None:
     """Refuses the keys for which an override would reach only some of their readers."""
     for key, value in overrides.items():

@@ -10,6 +10,7 @@ from tests.worker.models.test_models import assert_like_transformers
 from tests.worker.requests import random_prompt
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.hf_overrides import read_fields, warn_of_new_keys
+from tokenyard.worker.models.config import read_config
 from tokenyard.worker.models.hf_config import read_hf_config
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.startup import start_engine
@@ -87,3 +88,8 @@ def test_a_nested_config_is_updated_and_keys_that_are_new_are_named(tmp_path, ca
     assert read_fields(folder, {"text_config": {"b": 3}}) == {"text_config": {"a": 1, "b": 3, "rope_theta": 5}}
     warn_of_new_keys(folder, {"rope_scaling": YARN, "text_config": {"b": 3, "c": 4, "rope_scaling": YARN}})
     assert caplog.messages[0].endswith("no effect: rope_scaling, text_config.c")
+
+
+def test_a_bad_rotary_override_is_not_blamed_on_the_config_alone(tiny):
+    with pytest.raises(SetupError, match=r"config\.json, with --hf-overrides, has malformed rope_parameters"):
+        read_config(tiny, {"rope_theta": "1e6"})

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...protocol.errors import SetupError
+from ..hf_overrides import config_origin
 from .hf_config import HFConfig, read_hf_config
 
 # `dynamic` scaling begins only past the trained context, which is never exceeded here.
@@ -58,7 +59,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     try:
         inv_freq, rope_scale = _rope(hf_config, head_size)
     except (ArithmeticError, TypeError, ValidationError) as error:
-        raise SetupError(f"{folder / 'config.json'} has malformed rope_parameters: {error}.") from error
+        raise SetupError(f"{config_origin(folder, overrides)} has malformed rope_parameters: {error}.") from error
     return ModelConfig(
         vocab_size=hf_config.vocab_size,
         hidden_size=hf_config.hidden_size,

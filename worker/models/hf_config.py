@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from ...protocol.checkpoint import config_path
 from ...protocol.errors import SetupError
-from ..hf_overrides import read_fields
+from ..hf_overrides import config_origin, read_fields
 
 HFConfig: TypeAlias = Any
 """One of transformers' configs. Each model type has fields of its own."""
@@ -26,7 +25,7 @@ _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_po
 
 def read_hf_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> HFConfig:
     """Raises `SetupError` for a config that is malformed, or quantised, or needs code from the model's repository."""
-    path = f"{config_path(folder)}{', with --hf-overrides,' if overrides else ''}"
+    path = config_origin(folder, overrides)
     fields = _checked_fields(path, read_fields(folder, overrides))
     for key in _SIZE_KEYS:
         if isinstance(size := fields.get(key), int) and size < 1:

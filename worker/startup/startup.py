@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
 from ..engine.perf_stats import PerfStats
 from ..engine.step import Limits
-from ..hf_overrides import read_fields, warn_of_new_keys
+from ..hf_overrides import config_origin, read_fields, warn_of_new_keys
 from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
 from ..settings import EngineSettings
 from .sizing import fitted_context, wanted_context
@@ -68,7 +68,8 @@ def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
 def _simulate(settings: EngineSettings) -> Engine:
     timing = Timing.fixed(settings.simulated_step_s)
     folder = Path(settings.folder)
-    model = convert_json(read_fields(folder, settings.hf_overrides), _Dimensions, folder / "config.json")
+    overrides = settings.hf_overrides
+    model = convert_json(read_fields(folder, overrides), _Dimensions, config_origin(folder, overrides))
     token_bytes = timing.kv_bytes_per_token
     blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
     wanted = wanted_context(settings, model.max_position_embeddings)
