@@ -55,7 +55,7 @@ def test_the_flags_reach_the_frontend(server):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     (choice,) = server.client.chat.completions.create(model="smol", messages=messages, temperature=0).choices
     assert (choice.message.content, choice.finish_reason) == ("The capital of France ", "content_filter")
-    assert "The tool parser is qwen3, because --tool-parser says so." in server.log
+    assert "The tool parser is qwen3, because hermes was asked for, which is another name for it." in server.log
 
 
 def test_the_openai_sdk_streams_a_forced_call_and_goes_on_from_its_result(server):

@@ -105,7 +105,8 @@ def _choose(
     if flag is None or flag == "auto":
         selection = detect(hints)
     elif (parser := normalized.get(flag.replace("_", "-"))) or flag == "none":
-        selection = Selection(parser, f"{option} says so")
+        is_alias = parser is not None and parser != flag
+        selection = Selection(parser, f"{flag} was asked for" + (", which is another name for it" if is_alias else ""))
     else:
         found = detect(hints)
         advice = (

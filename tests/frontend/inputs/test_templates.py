@@ -235,6 +235,15 @@ def test_vllms_names_for_a_model_give_the_formats_that_its_template_shows(model,
     assert (named.call_formats, named.reasoning_format) == (found.call_formats, found.reasoning_format)
 
 
+def test_the_log_has_the_name_by_which_a_parser_was_asked_for(model, caplog):
+    with caplog.at_level("INFO", "tokenyard"):
+        with_template(model, "qwen3", "hermes", "qwen3")
+    assert caplog.messages == [
+        "The tool parser is qwen3, because hermes was asked for, which is another name for it.",
+        "The reasoning parser is qwen3, because qwen3 was asked for.",
+    ]
+
+
 def test_a_parser_that_we_lack_is_refused_with_what_leaving_it_out_would_do(model):
     with pytest.raises(SetupError, match=r"no tool parser 'granite'\. Leave the flag out to get qwen3, because"):
         with_template(model, "qwen3", "granite")
