@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from typer import TyperException
 from typer.core import TyperCommand
 
 from ..protocol.errors import SetupError
@@ -12,6 +13,11 @@ from .logs import LogStyle, log_as
 from .spellings import Flag, Setting, Word, as_text, known_flags, translate
 
 log = logging.getLogger(__name__)
+
+_ADVICE_ON_UNKNOWN = (
+    "If it is one of vLLM's, it has no counterpart here, so leave it out. docs/vllm.md lists those that carry over, "
+    "and says what to use for the features that are missing."
+)
 
 
 class ServingCommand(TyperCommand):
@@ -21,7 +27,12 @@ class ServingCommand(TyperCommand):
         flags = known_flags(self.get_params(ctx))
         settings, others = _read(args, flags)
         own = translate(settings, notices_of(ctx))
-        return super().parse_args(ctx, [*(word for each in own for word in _words(each, flags)), *others])
+        try:
+            return super().parse_args(ctx, [*(word for each in own for word in _words(each, flags)), *others])
+        except TyperException as error:
+            if hasattr(error, "possibilities"):  # only the error for an unknown flag has them, and its class is private
+                error.message, error.possibilities = f"{error.format_message()}. {_ADVICE_ON_UNKNOWN}", None
+            raise
 
     def invoke(self, ctx: Any) -> Any:
         log_as(ctx.info_name, LogStyle(ctx.params["log_format"], ctx.params["log_level"]))
@@ -63,8 +74,8 @@ def _read(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[Setting], l
 def _take_value(word: Word, queue: deque[str], flags: Mapping[str, Flag]) -> str:
     if word.value is not None:
         return word.value
-    if flags[word.name].takes == "nothing":
-        return "true"
+    if flags[word.name].takes == "nothing":  # left to itself, the word in `--enable-prefix-caching False` is a model
+        return queue.popleft() if queue and queue[0].lower() in ("true", "false") else "true"
     if not queue or Word.of(queue[0]).name in flags:
         raise SetupError(f"{word.name} has no value. Give it one, or leave it out.")
     return queue.popleft()

@@ -1,5 +1,6 @@
 """Reads the keys of a config file: YAML, as vLLM has it, if the file's name says so, and otherwise TOML."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,13 @@ import yaml
 
 from ..protocol.checkpoint import read_text
 from ..protocol.errors import SetupError
+
+
+class _Loader(yaml.SafeLoader):
+    """Takes 1e6 for a number, as JSON and YAML 1.2 do. PyYAML follows YAML 1.1, in which it is text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 
 
 def read_keys(path: Path) -> dict[str, Any]:
@@ -23,7 +31,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(read_text(path), _Loader)
         return {} if root is None else _table(path, root)
     except yaml.YAMLError as error:  # its message quotes the line, which may hold a key
         mark = getattr(error, "problem_mark", None)

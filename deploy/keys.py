@@ -96,6 +96,7 @@ def _check_words(command: str, words: Sequence[str], flags: Mapping[str, bool]) 
         argument = _UNMISTAKABLE.get(command)
         if after and not is_flag(after[0]) and not (argument and argument.fullmatch(after[0])):
             raise SetupError(
-                f"The word after the key of {flag} is not a flag, and may be another key. Repeat {flag} for "
-                f"each key, as in {flag} KEY1 {flag} KEY2. Put models and other arguments first, before the flags."
+                f"The word after the key of {flag} is not a flag that `{command}` knows, and may be another key. "
+                f"Repeat {flag} for each key, as in {flag} KEY1 {flag} KEY2. Put models and other arguments first, "
+                "before the flags, and leave out a flag that is unknown here."
             )

@@ -92,6 +92,7 @@ def test_a_model_cards_line_works_and_each_ignored_flag_gets_one_line(parse, ign
         ("--model=m --max_model_len=8K --download_dir a_b.c", {"max_model_len": 8192, "download_dir": "a_b.c"}),
         ("m --device-memory-utilization 0.5 --ignore-patterns a b --spec-tokens 2", {"gpu_memory_fraction": 0.5}),
         ("m --disable-prefix-caching", {"enable_prefix_caching": False}),
+        ("m --enable-prefix-caching False --trust-remote-code true", {"enable_prefix_caching": False}),
         ("m --no-enable_prefix_caching --enable-prefix-caching", {}),
         ("m --no-enable-sleep-mode -pp 1 -O3 -cc.mode=3 -q None --cuda-graph-sizes 1 2 4 --seed -1", {}),
         ("m --served-model-name a b '*' --port 1", {"served_model_name": "a", "model_alias": ["b", "*"], "port": 1}),
@@ -128,6 +129,7 @@ def test_components_can_be_given_the_same_names(parse, command):
         ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config is not supported.*--prefill-workers"),
         ("--device-ids 0,1", "--device-ids is not supported.*CUDA_VISIBLE_DEVICES"),
         ("--hf-token hush", "--hf-token is not supported. Set HF_TOKEN"),
+        ("--api-key hush --numa-bind", "not a flag that `serve` knows.*leave out a flag that is unknown"),
         ("--seed --enforce-eager", "--seed has no value"),
         ("--port.a 1", "--port takes no JSON object"),
         ("--enforce-eager=maybe", "--enforce-eager is a switch"),
@@ -148,6 +150,7 @@ def test_what_cannot_be_honoured_is_refused_with_what_to_do(parse, line, message
         ("--allowed-origins", "[*]", "not a JSON list"),
         ("--kv-cache-dtype", "fp8_e5m2", "not one of auto, fp8, fp8_e4m3"),
         ("--max-modle-len", "1", "No such option.*--max-model-len"),
+        ("--numa-bind-nodes", "0", "No such option: --numa-bind-nodes.* leave it out. docs/vllm.md"),
     ],
 )
 def test_a_bad_value_or_an_unknown_flag_is_a_usage_error(flag, value, message):
@@ -193,6 +196,13 @@ def test_a_yaml_file_is_read_as_vllm_reads_it_and_the_command_line_wins(parse, i
         hf_overrides={"rope_scaling": YARN},
     )
     assert ignored() == ["--async-scheduling", "--compilation-config"]
+
+
+def test_a_nested_yaml_number_needs_no_point_and_a_quoted_one_stays_text(parse):
+    text = "served-model-name: 1e6\nhf-overrides: {a: 1e6, b: [1E-5, -2.5e3], c: '1e6', d: 1e6x}"
+    options = parse(config=text, file="serve.yaml")
+    assert options.hf_overrides == {"a": 1_000_000, "b": [0.00001, -2500], "c": "1e6", "d": "1e6x"}
+    assert options.name == "1e6"
 
 
 def test_a_models_table_takes_vllms_keys_in_either_format(parse):
