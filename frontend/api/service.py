@@ -14,7 +14,7 @@ from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
 from ..asgi.context import RequestContext
 from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
-from ..core.errors import TokenizerMismatch, Unavailable
+from ..core.errors import TokenizerMismatch, Unavailable, Unsupported
 from ..fleet.client import FleetClient
 from ..inputs.model import AnyModel
 from ..inputs.registry import ModelRegistry
@@ -76,6 +76,7 @@ class Service:
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         """Serves a generation request, whose body `decode` reads in the route's dialect."""
         raw = await read_body(http)
+        _refuse_priority(http)
         body = decode(raw)
         model = self.registry.generator(body.model, body.skill)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
@@ -95,6 +96,7 @@ class Service:
     async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
         """Serves a request for embeddings or reranking, whose body `decode` reads."""
         raw = await read_body(http)
+        _refuse_priority(http)
         body = decode(raw)
         model = self.registry.pooler(body.model, *body.skills)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
@@ -109,6 +111,13 @@ class Service:
         context = RequestContext.of(http)
         context.request_metrics = RequestMetrics(self.metrics, model.name, context.id, context.arrived_s)
         return context.request_metrics
+
+
+def _refuse_priority(http: HttpRequest) -> None:
+    """Refuses vLLM's header for a priority, as the field `priority` is refused, unless it asks for nothing."""
+    if RequestContext.of(http).headers.get(b"x-vllm-priority", b"").strip() not in (b"", b"0"):
+        message = "This server does not support the header `X-Vllm-Priority`. Leave it out, or send 0."
+        raise Unsupported(message, "priority")
 
 
 async def _run(work: Callable[[], Result], inline: bool) -> Result:

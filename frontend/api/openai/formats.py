@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from ...core.errors import InvalidRequest
+from ...core.errors import InvalidRequest, Unsupported
 from ...core.tools import Schema
 from ...structured.grammar.constraint import Constraint, Grammar, JsonSchema, OneOf, Regex
 
@@ -43,10 +43,17 @@ class StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
     choice: Texts | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    # vLLM's other options are taken only when they are off, as they are in its own parameters written out whole.
     structural_tag: None = None
+    whitespace_pattern: None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
 
     def constraints(self, prefix: str) -> list[Constraint]:
         """The constraints that are set. For errors, each is named by `prefix` followed by its key."""
+        for key in ("disable_any_whitespace", "disable_additional_properties"):
+            if getattr(self, key):
+                raise Unsupported(f"This server does not support `{prefix}{key}`. Leave it out.", prefix + key)
         given = [
             None if self.json is None else JsonSchema(f"{prefix}json", _schema(self.json, f"{prefix}json")),
             None if self.regex is None else Regex(f"{prefix}regex", self.regex),

@@ -89,6 +89,9 @@ class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
             raise Unsupported(f"`include` has {_LOGPROBS}, but only chat completions have logprobs.", "include")
         if any(item.type == "compaction_trigger" for item in body._items[:-1]):
             raise InvalidRequest("A `compaction_trigger` must be the last item of `input`.", "input")
+        if body._compacts and body.prompt_cache_options.prewarm:
+            field = "prompt_cache_options.prewarm"
+            raise InvalidRequest(f"`{field}` generates nothing, and compaction needs a summary. Leave it out.", field)
         return body
 
     @property

@@ -57,3 +57,9 @@ def test_a_summary_that_would_lose_the_history_is_a_failure(qwen, summary, words
     *_, last = events = list(qwen.openai.responses.create(**asked, stream=True))
     assert (failure.value.status_code, last.type, last.response.error.code) == (status, "response.failed", code)
     assert [event.sequence_number for event in events] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("path", "last"), [("/v1/responses", [TRIGGER]), ("/v1/responses/compact", [])])
+def test_a_compaction_that_may_generate_nothing_is_refused(qwen, path, last):
+    reply = qwen.post(path, {"input": [ASK, *last], "prompt_cache_options": {"prewarm": True}})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "prompt_cache_options.prewarm")

@@ -205,3 +205,10 @@ def test_a_history_that_ends_with_a_call_can_be_counted_and_not_answered(message
     assert messages.count_tokens(model=MODEL, messages=history).input_tokens > 0
     with pytest.raises(anthropic.BadRequestError, match="ends with a `tool_use`"):
         messages.create(**ASKING | {"messages": history})
+
+
+def test_the_context_management_that_claude_code_sends_with_thinking_is_accepted(qwen, messages):
+    qwen.say(f"{THOUGHT}Six.")
+    edits = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+    answer = messages.create(**ASKING, thinking={"type": "adaptive"}, extra_body=edits)
+    assert [block.type for block in answer.content] == ["thinking", "text"]

@@ -135,6 +135,8 @@ OFF = [
     {"thinking_token_budget": -1},
     {"repetition_detection": {"max_pattern_size": 0, "min_count": 0}},
     {"response_format": {"type": "text"}, "structured_outputs": {}},
+    {"structured_outputs": {"disable_any_whitespace": False, "disable_additional_properties": False}},
+    {"structured_outputs": {"whitespace_pattern": None, "structural_tag": None}},
     {"tools": [], "tool_choice": "none"},
 ]
 MANUAL = (Path(__file__).parents[3] / "docs/api.md").read_text(encoding="utf-8")

@@ -370,3 +370,13 @@ def test_the_fields_that_vllm_adds_to_anthropics_messages_are_honoured_or_refuse
     for field in ("vllm_xargs", "kv_transfer_params", "ec_transfer_params"):
         reply = site.post("/v1/messages", body | {field: {"a": 1}})
         assert reply.status == 400 and field in reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/embeddings"])
+def test_a_priority_in_a_header_is_refused_by_name(said, path):
+    reply = said.post(path, {"messages": [ASK]}, {"X-Vllm-Priority": "-5"})
+    assert reply.status == 400 and "X-Vllm-Priority" in reply.json["error"]["message"]
+
+
+def test_a_priority_of_0_in_a_header_asks_for_nothing(said):
+    assert said.post("/v1/completions", {"prompt": "a"}, {"X-Vllm-Priority": "0"}).status == 200

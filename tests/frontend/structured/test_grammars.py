@@ -284,6 +284,11 @@ def chain(links):
         ),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look-around"),
         ({"structured_outputs": {"json_schema": DAYS}}, "structured_outputs", "unknown field `json_schema`"),
+        (
+            {"structured_outputs": {"json": DAYS, "disable_any_whitespace": True}},
+            "structured_outputs.disable_any_whitespace",
+            "does not support",
+        ),
         ({"guided_grammar": "root = a"}, "guided_grammar", "neither Lark"),
         ({"guided_grammar": chain(20_000)}, "guided_grammar", "nested too deeply"),
         (
