@@ -26,6 +26,7 @@ class ModelRunner:
         self._ops = backend.ops
         self._sampler = Sampler(backend, limits)
         self._proposer = NgramProposer(limits.drafts)
+        self.vocab_size = backend.vocab_size
         self.lookahead = backend.lookahead
         self.block_bytes = backend.block_bytes
 

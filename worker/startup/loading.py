@@ -25,7 +25,6 @@ from ..models.tensor_parallel import TPGroup
 from ..models.tying import resolve_tying
 from ..models.weight_formats import WEIGHT_FORMATS, WeightFormat
 from ..ops import Ops
-from ..runner.backend import ModelBackend
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
@@ -57,32 +56,32 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
     folder = Path(settings.folder)
     files = ModelFiles(folder, settings.hf_overrides)
     hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
-    backend: ModelBackend
     if reason := unsupported_reason(hf_config):
         _refuse_native_flags(settings, tp, reason)
         vocab_size = getattr(hf_config.get_text_config(decoder=True), "vocab_size", None)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, vocab_size)
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
+        runner = ModelRunner(backend, limits)
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
         config = resolve_tying(read_config(folder, settings.hf_overrides), checkpoint)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, config.vocab_size, LayerShape.of(config, tp), tp)
         weight_format = WEIGHT_FORMATS[settings.quantize](ops)
-        backend, limits = _load_native(settings, hf_config, config, checkpoint, weight_format, ops, tp)
+        runner, limits = _load_native(settings, hf_config, config, checkpoint, weight_format, ops, tp)
         weight_dtype = weight_format.dtype
     card = ModelCard(
         files.identity(weight_dtype),
         BLOCK_SIZE,
-        backend.vocab_size,
+        runner.vocab_size,
         limits.model_len,
-        shares_blocks=settings.prefix_caching and backend.block_bytes > 0,
+        shares_blocks=settings.prefix_caching and runner.block_bytes > 0,
         max_num_seqs=limits.sequences,
         numerics=numerics_key(ops, tp),
         tokenizer=files.tokenizer,
         fallbacks=ops.fallbacks,
     )
-    return LoadedModel(card, limits, ModelRunner(backend, limits))
+    return LoadedModel(card, limits, runner)
 
 
 def _refuse_native_flags(settings: EngineSettings, tp: TPGroup, reason: str) -> None:
@@ -106,7 +105,7 @@ def _load_native(
     weight_format: WeightFormat,
     ops: Ops,
     tp: TPGroup,
-) -> tuple[NativeBackend, Limits]:
+) -> tuple[ModelRunner, Limits]:
     context = wanted_context(settings, config.max_positions)
     weight_bytes = sum(map(weight_format.nbytes, checkpoint.shapes)) // tp.tp_size
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
@@ -115,7 +114,7 @@ def _load_native(
             checkpoint.report_unread()
         release_freed_memory()  # so that the warm-up does not come on top of it
         limits = _fit(settings, model, context)
-        return NativeBackend(model, limits), limits
+        return ModelRunner(NativeBackend(model, limits), limits), limits
 
 
 def _fit(settings: EngineSettings, model: Decoder, context: int) -> Limits:

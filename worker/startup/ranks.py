@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import TypeAlias
@@ -21,6 +22,9 @@ from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
 from ..settings import EngineSettings
 from .loading import load
+
+_START_TIMEOUT = timedelta(hours=1)
+"""NCCL's ranks meet in the store at their first collective, which one may reach long after another's self-check."""
 
 
 class _Sample(msgspec.Struct, frozen=True, tag=True):
@@ -153,7 +157,8 @@ def _enter_group(settings: EngineSettings, rank: int, host: str, store: dist.Sto
         if any(each.address == host for each in addresses):
             os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
     if settings.device == "cuda":
-        check_requirements()  # ahead of NCCL, whose own complaint would not say what to do
+        check_requirements(settings.kernels)  # ahead of NCCL, whose own complaint would not say what to do
     backend = {"cpu": "gloo", "cuda": "nccl"}[settings.device]
+    store.set_timeout(_START_TIMEOUT)
     dist.init_process_group(backend, store=store, rank=rank, world_size=settings.tensor_parallel)
     return TPGroup(rank, settings.tensor_parallel, settings.reproducible)

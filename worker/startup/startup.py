@@ -85,11 +85,13 @@ def _simulate(settings: EngineSettings) -> Engine:
 
 
 def warm_up(engine: Engine) -> None:
-    """Runs two requests. The first has the kernels compiled, and the second gives the first measurements of speed."""
+    """Runs two requests, which between them have every kernel compiled. The second gives the first rates."""
     outputs = min(4, engine.limits.model_len - 1)
     prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
-    for attempt in range(2):
+    for attempt, (penalty, logprobs) in enumerate([(1.1, 1), (1, None)]):
         engine.stats = PerfStats()
-        sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
-        salted, logprobs = Prompt(prompt, f"warm-up {attempt}"), None if attempt else 1
+        salted, sampling = (
+            Prompt(prompt, f"warm-up {attempt}"),
+            Sampling(top_k=8, top_p=0.9, repetition_penalty=penalty),
+        )
         engine.run([Generate(attempt, salted, sampling, Stopping(outputs), logprobs=logprobs)])

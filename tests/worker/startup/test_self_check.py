@@ -1,5 +1,7 @@
 """A worker's start on a card whose kernels are wrong. The card is Triton's interpreter, in a real child process."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -115,23 +117,36 @@ def test_a_later_start_tunes_nothing_and_checks_again_only_after_a_failure(child
     assert first.tilings == third.tilings == {"decode attention": {"KEYS": 32}}
 
 
+def test_ranks_that_start_together_share_even_a_failure(children, monkeypatch):
+    children.failing, together, locked_cache_file = ["sample"], threading.Barrier(4), verdict.locked_cache_file
+    monkeypatch.setattr(
+        verdict, "locked_cache_file", lambda *arguments: (together.wait(), locked_cache_file(*arguments))[1]
+    )
+    with ThreadPoolExecutor(4) as ranks:
+        verdicts = list(ranks.map(get_verdict, [SAMPLING_ONLY] * 4, ["none"] * 4))
+    assert children == ["tune", "check"]
+    assert [each.failures for each in verdicts] == [{"sample": "wrong"}] * 4
+
+
 @pytest.mark.parametrize("damage", [lambda text: text[:-3], lambda text: text.replace('"version":1', '"version":2')])
 def test_a_damaged_or_newer_verdict_is_made_again(children, empty_cache, damage):
     expected, [path] = get_verdict(SAMPLING_ONLY, "none"), empty_cache.iterdir()
     path.write_text(damage(path.read_text()))
-    assert get_verdict(SAMPLING_ONLY, "none") == get_verdict(SAMPLING_ONLY, "none") == expected
+    assert get_verdict(SAMPLING_ONLY, "none").tilings == get_verdict(SAMPLING_ONLY, "none").tilings == expected.tilings
     assert children == ["tune", "check"] * 2
 
 
 @pytest.mark.slow
-def test_tuning_is_stopped_at_its_limit_even_inside_a_kernel(monkeypatch):
+def test_tuning_is_stopped_at_its_limit_even_inside_a_kernel(monkeypatch, caplog):
     monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 3)
     subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
     assert verdict._tune(subject, f"{planted.__name__}:EndlessTiming") == {}
+    assert "Tuning ended early" in caplog.text
 
 
 @pytest.mark.slow
-def test_the_child_tunes_each_kernel_of_a_model(monkeypatch):
+def test_the_child_tunes_each_kernel_of_a_model(monkeypatch, caplog):
     monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 600)
     subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
     assert set(verdict._tune(subject, f"{planted.__name__}:sound")) == {"decode attention", "prefill attention"}
+    assert "Tuning ended early" not in caplog.text

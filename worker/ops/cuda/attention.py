@@ -31,6 +31,9 @@ _TILE_ROWS = 128  # pairs of a token and a head in a planned tile; a tiling with
 class CudaAttention:
     """`PagedAttention` on a GPU. A layer's keys and values are each [blocks, kv_heads, BLOCK_SIZE, head_size]."""
 
+    max_grid_height = 65_535
+    """CUDA's limit. The self-check lowers it, so that each program takes several pieces of work, as in a large step."""
+
     def __init__(
         self,
         shape: AttentionShape,
@@ -88,18 +91,18 @@ class CudaAttention:
         out = qkv.new_empty(rows, heads * size)
         parts = qkv.new_empty(self._max_parts, heads, size, dtype=torch.float32)
         peaks, totals = (qkv.new_empty(self._max_parts, heads, dtype=torch.float32) for _ in range(2))
-        inputs = self._inputs(qkv, kv, metadata, window)
+        inputs, height = self._inputs(qkv, kv, metadata, window), self.max_grid_height
 
         def prefill_grid(tiling: Tiling) -> tuple[int, int]:
             parts_of_tile = triton.cdiv(self._tile_tokens, tiling["ROWS"] // self._together)
             sequences = min(rows // (_MAX_DECODE_TOKENS + 1), 16)  # each of which may end in a partial tile
-            return self._head_groups * parts_of_tile, triton.cdiv(rows, self._tile_tokens) + sequences
+            return self._head_groups * parts_of_tile, min(triton.cdiv(rows, self._tile_tokens) + sequences, height)
 
         if rows > _MAX_DECODE_TOKENS or self._fixed_span:
             self._launcher(self._prefill, prefill_grid, (out,), *inputs, self._fixed_span)
-        items = min(rows * _MAX_SPANS, min(rows, 512) + self._wanted_spans)
+        items = min(rows * _MAX_SPANS, min(rows, 512) + self._wanted_spans, height)
         self._launcher(self._decode, lambda _: (self._head_groups, items), (out, parts, peaks, totals), *inputs)
-        kernels.merge_spans[heads, min(rows, self._wanted_spans, 64)](
+        kernels.merge_spans[heads, min(rows, self._wanted_spans, 64, height)](
             *(out, parts, peaks, totals, metadata.plan, heads, size, padded(size), 1 if self._fixed_span else 16),
             num_warps=1 if self._fixed_span else 4,
             enable_fp_fusion=False,
@@ -136,18 +139,18 @@ def _tilings(
 ) -> tuple[list[Tiling], list[Tiling]]:
     """The tilings for decode, which is bound by memory, and for prefill, which is bound by arithmetic.
 
-    Keys are found through the block table, so it takes two stages to load one tile ahead. A default spills no register
-    at a head size of 128, and fits in the 99 KiB of shared memory of sm_89. Before sm_90 the queries take registers
-    too, which leaves room for fewer keys.
+    Keys are found through the block table, so it takes two stages to load one tile ahead. A default fits in the 99 KiB
+    of shared memory of sm_89, and up to sm_100 it spills no register at a head size of 128. Except on sm_90 and sm_100
+    the queries take registers too, which leaves room for fewer keys.
     """
-    keys = 64 if properties.capability >= 90 else 32
+    keys = 64 if 90 <= properties.capability < 120 else 32
     if not uses_tensor_cores(dtype, properties):
         decode, prefill = [(16, 16, 4, 1)], [(16, 16, 4, 1) if reproducible else (32, 16, 8, 1)]
     elif reproducible:
         # One default for both, so that their instructions are the same. The running softmax moves on a tile of keys at
         # a time, so no candidate may change that size.
-        if 80 < properties.capability < 90 and kv_dtype != FP8:  # prefill holds two softmaxes, and these would spill
-            keys = 16
+        if keys == 32 and properties.capability != 80 and kv_dtype != FP8:
+            keys = 16  # or prefill's two softmaxes would spill
         rows, keys, warps = (128, keys, 8) if head_size <= 128 else (64, 32, 4)
         prefill = [(rows, keys, warps, 3), (rows, keys, warps, 5), (rows // 2, keys, 4, 5)]
         decode = [*prefill, (16, keys, 4, 5)]

@@ -34,23 +34,20 @@ class Tuner(Launcher):
         if tunable.name.startswith(self.prefix) and tunable.name not in self.chosen and all(grid(tunable.tilings[0])):
             expected = _results(run_chosen, outputs)
             configs = {_config(tiling): tiling for tiling in tunable.tilings}
+            # Its cache on disk stays off. That tells cards apart only by architecture, and would keep our infinities.
             tuned = triton.autotune(
-                list(configs),
-                tunable.key,
-                do_bench=lambda run, quantiles: [self._time_s(run, outputs, expected)],
-                cache_results=True,
+                list(configs), tunable.key, do_bench=lambda run, quantiles: [self._time_s(run, outputs, expected)]
             )(tunable.kernel)
             tuned[grid](*outputs, *inputs, enable_fp_fusion=False)
-            best = configs[tuned.best_config]
-            # Triton's cache does not know whether the filter was on bits, so its choice is filtered again.
-            self.chosen[tunable.name] = best
-            if not self._agree(_results(run_chosen, outputs), expected):
-                self.chosen[tunable.name] = tunable.tilings[0]
+            self.chosen[tunable.name] = configs[tuned.best_config]
         run_chosen()
 
     def _time_s(self, run: Callable[[], None], outputs: tuple[Tensor, ...], expected: list[Tensor]) -> float:
-        """A candidate's time, or infinity if it is too late for it or its results differ from the default's."""
-        if self.out_of_time or not self._agree(_results(run, outputs), expected):
+        """A candidate's time. It is infinity if it comes too late, does not build, or differs from the default."""
+        try:
+            if self.out_of_time or not self._agree(_results(run, outputs), expected):
+                return math.inf
+        except Exception:  # of any kind, since the compiler's passes raise RuntimeError
             return math.inf
         return self._device.time_s(run)
 

@@ -33,9 +33,10 @@ def _tune(device: Device, task: Tune) -> Iterator[Report]:
     ops = _ops(device, task.subject, tuner, [])
     for tuner.prefix, work in tuning_workloads(ops, task.subject, device.properties):
         if tuner.out_of_time:
-            return
+            break
         work()
         yield Report(tuner.chosen)
+    yield Report()
 
 
 def _check(device: Device, task: Check) -> Iterator[Report]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops import LayerKV, Ops
-from ...ops.cuda.attention import FIXED_SPAN
+from ...ops.cuda.attention import FIXED_SPAN, CudaAttention
 from ...ops.cuda.linear import ROW_CLASSES
 from ...ops.plain import pointwise
 from ...ops.plain.attention import PlainAttention, from_cached
@@ -74,7 +74,7 @@ def _paged_attention(ops: Ops, subject: Subject) -> None:
     """Tries a step of decodes, drafts and prefills, whose contexts end within a block, a tile of keys and a span."""
     assert subject.layer
     shape = subject.layer.attention
-    chunks = [(1, 1), (1, 18), (1, 2 * FIXED_SPAN + 70), (3, FIXED_SPAN + 1), (19, 19), (70, FIXED_SPAN + 30)]
+    chunks = [(1, 1), (1, 18), (1, 4 * FIXED_SPAN + 70), (3, FIXED_SPAN + 1), (19, 19), (70, FIXED_SPAN + 30)]
     step, attention, plain = AttentionStep.random(ops, shape, chunks), ops.paged_attention(shape), PlainAttention(shape)
     angles = torch.randn(int(step.positions.max()) + 1, shape.head_size // 2, device=ops.device)
     cos_sin_cache = torch.stack([angles.cos(), angles.sin()], dim=1)
@@ -84,6 +84,9 @@ def _paged_attention(ops: Ops, subject: Subject) -> None:
     compare(step.qkv, plain_qkv, ops.dtype)
     for cache, plain_cache in zip(step.kv, plain_kv, strict=True):
         compare(from_cached(cache).nan_to_num(1), from_cached(plain_cache).nan_to_num(1), ops.kv_dtype)
+    assert isinstance(attention, CudaAttention)
+    compare(step.attend(ops, attention), step.attend(ops, plain), ops.dtype)
+    attention.max_grid_height = 2
     for window in (NO_WINDOW, 200):
         compare(out := step.attend(ops, attention, window), step.attend(ops, plain, window), ops.dtype)
         for row in (2, 5, 24, 25, len(out) - 1) if subject.reproducible else ():

@@ -70,7 +70,7 @@ class Subject(Struct, frozen=True):
 
 
 class Tune(Struct, frozen=True, tag=True):
-    """Asks the child to tune. It reports all its tilings so far after each kernel."""
+    """Asks the child to tune. It reports all its tilings so far after each kernel, and ends with an empty report."""
 
     subject: Subject
     budget_s: float
@@ -91,6 +91,6 @@ Task: TypeAlias = Tune | Check
 class Report(Struct, frozen=True):
     """The child's word that it has opened the card, and then each result."""
 
-    tilings: dict[str, Tiling] = {}
+    tilings: dict[str, Tiling] | None = None
     failure: str | None = None
     out_of_memory: bool = False

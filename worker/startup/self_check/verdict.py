@@ -40,6 +40,7 @@ class Verdict(msgspec.Struct, frozen=True):
     version: Literal[1]
     tilings: dict[str, Tiling]
     results: dict[str, str | None]  # for each check, why it failed, or None if it passed
+    ended_s: float  # since the epoch
 
     @property
     def failures(self) -> dict[str, str]:
@@ -49,16 +50,16 @@ class Verdict(msgspec.Struct, frozen=True):
 def get_verdict(subject: Subject, properties: DeviceProperties, device: str = GPU, recheck: bool = False) -> Verdict:
     """Tunes once for each card, subject and version of the software, and checks until everything has passed.
 
-    A failure is never taken from the cache, since its cause may be one that the user has mended, such as a missing
-    library. With `recheck`, nor is a pass.
+    A failure is not taken from the cache, since its cause may be one that the user has mended, such as a missing
+    library. With `recheck`, nor is a pass. But a verdict that another rank reaches while this one waits is final.
     """
-    key = msgspec.json.encode([subject, properties, kernels_version()])
+    key, asked_s = msgspec.json.encode([subject, properties, kernels_version()]), time.time()
     with locked_cache_file("self-checks", key, "The kernels' self-check") as cache:
         cached = cache.read(Verdict)
-        if cached and not cached.failures and not recheck:
+        if cached and (asked_s < cached.ended_s <= time.time() or not (cached.failures or recheck)):
             return cached
         tilings = cached.tilings if cached and cached.tilings else _tune(subject, device)
-        cache.write(verdict := Verdict(1, tilings, _check(subject, tilings, device)))
+        cache.write(verdict := Verdict(1, tilings, _check(subject, tilings, device), time.time()))
         return verdict
 
 
@@ -69,8 +70,10 @@ def _tune(subject: Subject, device: str) -> dict[str, Tiling]:
         log.info("Tuning the kernels for this card and model, which takes up to %.0f s, once.", TUNING_LIMIT_S)
         with _child(Tune(subject, 0.8 * TUNING_LIMIT_S), device) as receive:
             deadline_s = time.monotonic() + TUNING_LIMIT_S
-            while not (report := receive(deadline_s - time.monotonic())).failure:
+            while (report := receive(deadline_s - time.monotonic())).tilings is not None:
                 tilings = report.tilings
+        if report.failure:
+            log.warning("Tuning ended early, so some kernels keep their default tilings: %s.", report.failure)
     return tilings
 
 

@@ -42,8 +42,10 @@ CARDS = {
     89: DeviceProperties("L4", 89, 58, 24 << 30),
     90: DeviceProperties("H100", 90, 132, 80 << 30),
     100: DeviceProperties("B200", 100, 148, 180 << 30),
+    120: DeviceProperties("RTX 5090", 120, 170, 32 << 30),
 }
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
+# The most that one program may have.
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
 class _NoWeights:

@@ -13,7 +13,7 @@ DEFAULT, RIGHT, ROUNDED, WRONG = 1, 2, 4, 8  # each is quicker than the one befo
 
 @triton.jit
 def _copy(out, choice, x, size, TILE: tl.constexpr):
-    at = tl.arange(0, 16)
+    at = tl.arange(0, 15 if TILE == 3 else 16)  # which does not compile
     tl.store(out + at, tl.load(x + at) * (1.5 if TILE == 8 else 1.001 if TILE == 4 else 1.0))
     tl.store(choice, TILE)
 
@@ -31,7 +31,7 @@ def launch(device, tmp_path, monkeypatch):
         return 1 / int(choice)
 
     device.time_s = time_s
-    tunable = Tunable("copy", _copy, tilings("TILE", *((tile, 1, 1) for tile in (1, 2, 4, 8))), ["size"])
+    tunable = Tunable("copy", _copy, tilings("TILE", *((tile, 1, 1) for tile in (1, 2, 3, 4, 8))), ["size"])
 
     def run(launcher):
         launcher(tunable, lambda _: (1,), (torch.empty_like(x),), choice, x, 16)
@@ -51,9 +51,9 @@ def test_a_reproducible_worker_takes_no_tiling_that_changes_a_bit(device, launch
     assert launch(Tuner(device, reproducible=True, deadline_s=math.inf)) == RIGHT
 
 
-def test_a_tiling_that_triton_has_cached_for_another_worker_is_held_to_the_bits_too(device, launch):
+def test_one_workers_choice_is_not_passed_on_to_a_reproducible_one(device, launch):
     launch(Tuner(device, reproducible=False, deadline_s=math.inf))
-    assert launch(Tuner(device, reproducible=True, deadline_s=math.inf)) in (DEFAULT, RIGHT)
+    assert launch(Tuner(device, reproducible=True, deadline_s=math.inf)) == RIGHT
 
 
 def test_nothing_is_timed_after_the_deadline(device, launch):
