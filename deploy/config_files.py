@@ -12,10 +12,11 @@ from ..protocol.errors import SetupError
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes 1e6 for a number, as JSON and YAML 1.2 do. PyYAML follows YAML 1.1, in which it is text."""
+    """Takes 1e6 for a number and a date for text, as JSON and YAML 1.2 do. PyYAML follows YAML 1.1."""
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_keys(path: Path) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         root = yaml.compose(read_text(path), _Loader)
         return {} if root is None else _table(path, root)
-    except yaml.YAMLError as error:  # its message quotes the line, which may hold a key
+    except (yaml.YAMLError, RecursionError) as error:  # its message quotes the line, which may hold a key
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise SetupError(
@@ -57,7 +58,7 @@ def _table(path: Path, node: yaml.Node) -> dict[str, Any]:
 def _value(node: yaml.Node) -> object:
     """A flag's value. A scalar stays as it was typed, since YAML would read the key 0123 as 83, and 1.10 as 1.1."""
     if isinstance(node, yaml.MappingNode):
-        return yaml.safe_load(yaml.serialize(node))
+        return _Loader("").construct_object(node, deep=True)
     if isinstance(node, yaml.SequenceNode):
         return list(map(_value, node.value))
     if node.tag.startswith("!"):  # YAML has taken the start of the text for a tag

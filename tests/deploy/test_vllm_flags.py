@@ -198,6 +198,11 @@ def test_a_yaml_file_is_read_as_vllm_reads_it_and_the_command_line_wins(parse, i
     assert ignored() == ["--async-scheduling", "--compilation-config"]
 
 
+def test_a_nested_yaml_date_is_text(parse):
+    options = parse(config="model: m\nhf-overrides: {2025-01-01: 2025-13-45}", file="serve.yaml")
+    assert options == parse("m", "--hf-overrides", '{"2025-01-01": "2025-13-45"}')
+
+
 def test_a_nested_yaml_number_needs_no_point_and_a_quoted_one_stays_text(parse):
     text = "served-model-name: 1e6\nhf-overrides: {a: 1e6, b: [1E-5, -2.5e3], c: '1e6', d: 1e6x}"
     options = parse(config=text, file="serve.yaml")
@@ -216,6 +221,8 @@ def test_a_models_table_takes_vllms_keys_in_either_format(parse):
     ("text", "message"),
     [
         ("port: 1\napi-key: *hush", "not valid YAML at line 2"),
+        ("hf-overrides: &loop {a: *loop}", "not valid YAML at line 1"),
+        ("api-key: &hush [*hush]", "not valid YAML"),
         ("api-key: !hush x", "not valid YAML at line 1"),
         ("api-key: [hush\nport: 1", "not valid YAML at line 2"),
         ("api-key:", "gives api-key nothing"),
