@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
 from ..engine.perf_stats import PerfStats
 from ..engine.step import Limits
-from ..hf_overrides import read_fields, warn_of_new_keys
+from ..hf_overrides import config_origin, read_fields, warn_of_new_keys
 from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
 from ..settings import EngineSettings
 from .sizing import fitted_context, wanted_context
@@ -68,7 +68,8 @@ def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
 def _simulate(settings: EngineSettings) -> Engine:
     timing = Timing.fixed(settings.simulated_step_s)
     folder = Path(settings.folder)
-    model = convert_json(read_fields(folder, settings.hf_overrides), _Dimensions, folder / "config.json")
+    overrides = settings.hf_overrides
+    model = convert_json(read_fields(folder, overrides), _Dimensions, config_origin(folder, overrides))
     token_bytes = timing.kv_bytes_per_token
     blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
     wanted = wanted_context(settings, model.max_position_embeddings)
@@ -84,11 +85,13 @@ def _simulate(settings: EngineSettings) -> Engine:
 
 
 def warm_up(engine: Engine) -> None:
-    """Runs two requests. The first has the kernels compiled, and the second gives the first measurements of speed."""
+    """Runs two requests, which between them have every kernel compiled. The second gives the first rates."""
     outputs = min(4, engine.limits.model_len - 1)
     prompt = [0] * min(max(engine.limits.step_tokens // 4, 1), engine.limits.model_len - outputs)
-    for attempt in range(2):
+    for attempt, (penalty, logprobs) in enumerate([(1.1, 1), (1, None)]):
         engine.stats = PerfStats()
-        sampling = Sampling(top_k=8, top_p=0.9, repetition_penalty=1.1)
-        salted, logprobs = Prompt(prompt, f"warm-up {attempt}"), None if attempt else 1
+        salted, sampling = (
+            Prompt(prompt, f"warm-up {attempt}"),
+            Sampling(top_k=8, top_p=0.9, repetition_penalty=penalty),
+        )
         engine.run([Generate(attempt, salted, sampling, Stopping(outputs), logprobs=logprobs)])

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.requests import random_prompt, request
-from tokenyard.bench.gpu import QWEN3_0_6B
+from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
@@ -42,8 +42,10 @@ CARDS = {
     89: DeviceProperties("L4", 89, 58, 24 << 30),
     90: DeviceProperties("H100", 90, 132, 80 << 30),
     100: DeviceProperties("B200", 100, 148, 180 << 30),
+    120: DeviceProperties("RTX 5090", 120, 170, 32 << 30),
 }
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
+# The most that one program may have.
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
 class _NoWeights:
