@@ -50,7 +50,7 @@ class Supervisor:
         self._fleet_config = fleet_config
         self._report = report
         self._reconciler = Reconciler(plan.pools, lambda pool: new_worker_id(pool.role))
-        self._scalers = {pool: Scaler(pool, plan.delays) for pool in plan.pools if pool.headroom}
+        self._scalers = [(pool, Scaler(pool, plan.delays)) for pool in plan.pools if pool.headroom]
         self._now_s = 0.0
         self._nodes = live_nodes()
         self._avoided_until_s: dict[NodeId, float] = {}
@@ -181,7 +181,7 @@ class Supervisor:
                 self._reconciler.loaded(worker, self._now_s)
             if member.worker.state == "draining":
                 self._reconciler.draining(worker, self._now_s)
-        for pool, scaler in self._scalers.items():
+        for pool, scaler in self._scalers:
             size = self._reconciler.size(pool)
             ready = [
                 members[each]

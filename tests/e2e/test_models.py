@@ -81,7 +81,8 @@ def test_infill_gives_transformers_greedy_tokens_under_a_grammar_or_not(server, 
     body = {"input_prefix": "a = ", "input_suffix": "; b", "n_predict": 8, "temperature": 0}
     answer = post(server, "/infill", **body, ignore_eos=True, return_tokens=True)
     prompt = tokenizers.Tokenizer.from_file(str(coder / "tokenizer.json")).encode("{}a = {}; b{}".format(*FIM)).ids
-    assert answer["tokens"] == reference_greedy(reference_model(coder), prompt, 8)
+    model = reference_model(coder)
+    assert answer["tokens"] == reference_greedy(model, [model.config.bos_token_id, *prompt], 8)  # as a Gemma needs
     assert post(server, "/infill", **body, grammar='root ::= "12" | "34"')["content"] in ("12", "34")
 
 
