@@ -6,7 +6,7 @@ However a load ends, its sequence computes what is missing.
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -22,6 +22,7 @@ from ..engine.failure import describe
 from ..engine.perf_stats import MovingRatio
 from ..engine.scheduler import KVLoadRequest
 from .saver import Saver
+from .shared_clock import SharedClock
 from .tier import TierStore
 from .transport import NOTHING, KVTransport
 
@@ -57,6 +58,7 @@ class KVConnector:
         self._loads: dict[AttemptId, asyncio.Task[None]] = {}
         self._offers: dict[str, list[BlockHash]] = {}  # each peer's latest, until it is taken up
         self._early_fetches: dict[str, asyncio.Task[None]] = {}  # at most one from each peer
+        self._clocks: dict[MovingRatio, SharedClock] = defaultdict(SharedClock)  # one for each rate
         self._warnings = RateLimitedLog()
         # Each kind of copy has its own threads, so that a disk which hangs holds up nothing else.
         self._pool_reads, self._pool_writes = ThreadPoolExecutor(2, "kv reads"), ThreadPoolExecutor(1, "kv writes")
@@ -162,23 +164,24 @@ class KVConnector:
 
     async def _load_from(self, source: TierStore | str, attempt: AttemptId, hashes: list[BlockHash]) -> int:
         """Loads from a tier or a peer's address, and measures its rate. Returns how many blocks were stored."""
-        block_size, began_s = self._engine.card.block_size, time.monotonic()
+        block_size, rate = self._engine.card.block_size, self._rate(source)
         # Twice a recompute, so a load that runs out of time is sure to be recorded as not paying.
         timeout_s = max(MIN_TIMEOUT_S, 2 * self._engine.stats.prefill_s(len(hashes) * block_size))
         store = partial(self._engine.copier.write, attempt, from_peer=isinstance(source, str))
         write = partial(self._write, self._pool_writes, store)
-        try:
-            async with asyncio.timeout(timeout_s):
-                if isinstance(source, str):
-                    with contextlib.closing(self._connect(source)) as transport:
-                        count = await self._pull(transport.read, write, hashes)
-                else:
-                    count = await self._pull(partial(self._read_tier, source), write, hashes)
-        except TimeoutError:
-            self._rate(source).add(len(hashes) * block_size, timeout_s)
-            raise
-        if count >= (1 if isinstance(source, str) else MIN_MEASURED_BLOCKS):
-            self._rate(source).add(count * block_size, time.monotonic() - began_s)
+        with self._clocks[rate].timing() as own_time_s:
+            try:
+                async with asyncio.timeout(timeout_s):
+                    if isinstance(source, str):
+                        with contextlib.closing(self._connect(source)) as transport:
+                            count = await self._pull(transport.read, write, hashes)
+                    else:
+                        count = await self._pull(partial(self._read_tier, source), write, hashes)
+            except TimeoutError:
+                rate.add(len(hashes) * block_size, timeout_s)
+                raise
+            if count >= (1 if isinstance(source, str) else MIN_MEASURED_BLOCKS):
+                rate.add(count * block_size, own_time_s())
         return count
 
     async def _pull(self, read: _Read, write: _Write, hashes: list[BlockHash]) -> int:

@@ -38,6 +38,7 @@ class ZmqTransport:
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
         self._replies: dict[int, asyncio.Future[memoryview]] = {}
+        self._num_replies = 0
         self._peer: Dialer[Blocks] | None = None
         try:
             self._peer = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
@@ -50,7 +51,10 @@ class ZmqTransport:
             raise ConnectionError("The fetch could not be sent.")
         reply: asyncio.Future[memoryview] = asyncio.get_running_loop().create_future()
         self._replies[number] = reply
-        await asyncio.wait([reply], timeout=SILENCE_S)
+        replies_before = None
+        while not reply.done() and replies_before != self._num_replies:  # on a busy link it waits behind the others
+            replies_before = self._num_replies
+            await asyncio.wait([reply], timeout=SILENCE_S)
         if reply.cancelled() or not reply.done():
             raise ConnectionError("The peer has closed its connection, or has not answered in time.")
         return reply.result()
@@ -63,6 +67,7 @@ class ZmqTransport:
 
     def _receive(self, blocks: Blocks) -> None:
         if reply := self._replies.pop(blocks.number, None):
+            self._num_replies += 1
             reply.set_result(blocks.contents)
 
 

@@ -36,12 +36,15 @@ def fitted_context(settings: EngineSettings, wanted: int, kv_tokens: int, token_
     A default context is cut to fit, with a warning. One from `--max-model-len` is refused.
     """
     if (needed := settings.max_model_len or 2) > kv_tokens:
-        raise MemoryShortage(
+        message = (
             f"A context of {needed} tokens needs {format_bytes(needed * token_bytes)} of KV cache, and there is room "
             f"for {kv_tokens} tokens ({format_bytes(kv_tokens * token_bytes)}). Lower --max-model-len, or give the "
-            "cache more with --kv-cache-memory-bytes or --gpu-memory-fraction.",
-            (needed - kv_tokens) * token_bytes,
+            "cache more with --kv-cache-memory-bytes or --gpu-memory-fraction."
         )
+        if settings.kv_cache_memory_bytes:  # so more memory would not help, and no worker should make way for this one
+            raise SetupError(message)
+        # A CPU's cache gets half of what is free.
+        raise MemoryShortage(message, (needed - kv_tokens) * token_bytes * (2 if settings.device == "cpu" else 1))
     if kv_tokens < wanted:
         log.warning(
             "The context is cut from the model's %d tokens to %d, which is all that the KV cache holds (%s). The whole "

@@ -67,6 +67,31 @@ async def test_a_failed_fetch_costs_a_recompute_and_nothing_else(start, monkeypa
     assert target.all(Load)[-1].rates.unreachable == ([] if peer in ("garbled", "slow") else [address])
 
 
+async def test_a_peer_is_reachable_while_its_chunks_keep_coming(monkeypatch):
+    waits, wait = asyncio.Queue(), asyncio.wait
+
+    async def wait_until_told(futures, timeout):
+        """The timeout of the second read passes when the test says so."""
+        await (waits.get() if futures == [fetch._replies.get(1)] else wait(futures))
+
+    monkeypatch.setattr(transport.asyncio, "wait", wait_until_told)
+    asked = []
+    with (
+        contextlib.closing(source := Listener(listening(), Fetch, lambda *question: asked.append(question))),
+        contextlib.closing(fetch := transport.ZmqTransport(source.address)),
+    ):
+        first, second = (asyncio.create_task(fetch.read([])) for _ in range(2))
+        await until(lambda: len(asked) == 2)
+        source.send(asked[0][0], Blocks(0, memoryview(b"first")))
+        assert await first == b"first"
+        waits.put_nowait("a timeout in which another chunk came")
+        await until(waits.empty)
+        assert not second.done()
+        waits.put_nowait("a timeout in which none came")
+        with pytest.raises(ConnectionError):
+            await second
+
+
 async def test_cancelling_in_a_held_fetch_leaks_nothing_and_stalls_nobody(start, monkeypatch):
     monkeypatch.setattr(transport, "SILENCE_S", 1000)
     monkeypatch.setattr(connector, "MIN_TIMEOUT_S", 1000)
