@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import multiprocessing
+import os
 import random
 import socket
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection
@@ -152,7 +154,19 @@ async def driving(
         yield worker
 
 
+def exit_with_parent() -> None:
+    """Has this child process end when the benchmark does, even if that is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _serve(settings: WorkerSettings, start: Start, secret: str | None, failures: Connection) -> None:
+    exit_with_parent()
     use_secret(secret)
     try:
         Worker(settings).run(start)

@@ -21,7 +21,7 @@ from ...worker.kv_transfer.connector import CHUNK_BYTES, CHUNKS_IN_FLIGHT
 from ...worker.kv_transfer.transport import ZmqBlockServer, ZmqTransport
 from ...worker.runner.simulated import SimulatedRunner, Timing
 from ...worker.settings import EngineSettings
-from .driven_worker import SPAWN, driving
+from .driven_worker import SPAWN, driving, exit_with_parent
 from .handover import PROMPT_TOKENS, hand_over
 
 STEP_S = 0.3
@@ -94,5 +94,6 @@ def _send_bytes(encrypted: bool, secret: str | None, parent: Connection) -> None
         parent.send_bytes(server.address.encode())
         await asyncio.Event().wait()
 
+    exit_with_parent()
     use_secret(secret)
     asyncio.run(serve())
