@@ -68,7 +68,7 @@ class Cluster:
 
     def start_head(self):
         self.head = self.network.add_host("head")
-        self.start_ray("head", self.head)
+        self.head_node = self.start_ray("head", self.head)
         self.supervisor = self.start("supervisor", self.head, *self.flags)
 
     def start_ray(self, container, host, *more):
@@ -262,9 +262,11 @@ def test_no_stream_is_lost_when_the_workers_are_replaced_one_by_one(cluster, sto
 
 
 def test_the_workers_serve_on_without_the_head_and_are_adopted_when_it_returns(cluster, story):
-    """The head's host goes, with the supervisor, and comes back at another address, as a pod does."""
+    """The head is killed, which ends the supervisor beside it. They come back at another address, as a pod does."""
     before = {name: worker["pid"] for name, worker in cluster.workers().items()}
     with cluster.under_load(story, on_ray=False):
+        cluster.head_node.send_signal(signal.SIGKILL)
+        assert cluster.supervisor.finish(30)[0] != 0
         cluster.head.destroy()
         time.sleep(HEAD_AWAY_S)
         cluster.start_head()

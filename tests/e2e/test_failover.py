@@ -2,14 +2,14 @@
 
 import os
 import signal
-import subprocess
+import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
 
-from tests.e2e.fleet import TOKENYARD, serving
+from tests.e2e.fleet import serving
 from tests.waiting import wait_until
 from tests.worker.requests import random_prompt
 
@@ -124,7 +124,8 @@ class TestMixedWorkers:
         shared = len(SHORT) // 16
         whole_blocks = shared + sum((len(SHORT) + len(tokens) - 1) // 16 - shared for tokens in stream.choices)
         with server.replacing(worker):
-            subprocess.run([TOKENYARD, "drain", worker["id"], "--url", server.url], check=True)
+            # Not `tokenyard drain`: on busy cores, the stream can end before that command has started.
+            urllib.request.urlopen(f"{server.url}/fleet/{worker['id']}/drain", data=b"", timeout=60).close()
             assert stream.result() == undisturbed["short"]
         assert server.resumptions("drain") == before + 2
         [fetched] = [each["blocks_fetched"] for each in server.workers() if each["id"] == heir["id"]]
