@@ -5,7 +5,7 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
-from operator import itemgetter
+from operator import attrgetter
 
 from msgspec import Struct, structs
 
@@ -75,6 +75,7 @@ class Scheduler:
     def cancel(self, attempt: AttemptId) -> None:
         if (sequence := self._sequences.pop(attempt, None)) is None:
             return
+        sequence.has_ended = True
         self._constrained.discard(sequence)
         if sequence in self._isolated:
             self._isolated.remove(sequence)
@@ -89,10 +90,11 @@ class Scheduler:
         if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
         held_back = self._held_back() if self._in_flight else ()
-        budget = self._max_step_tokens
-        chunks: dict[Sequence, Chunk] = {}
-        for sequence, count in self._candidates():
-            if count and not sequence.is_loading and sequence not in held_back:
+        self._make_room_for_decodes()
+        chunks, others = ({}, list(self._running)) if self._isolated else self._schedule_decodes(held_back)
+        budget = self._max_step_tokens - len(chunks)
+        for sequence in self._candidates(others) if budget else ():
+            if (count := sequence.num_new_tokens) and not sequence.is_loading and sequence not in held_back:
                 chunks[sequence] = self._schedule_chunk(sequence, count if count < budget else budget)
                 if (budget := budget - count) <= 0:
                     break
@@ -124,29 +126,29 @@ class Scheduler:
         chunks = self._in_flight.popleft()
         if self._verifying:
             self._verifying -= {sequence for sequence, chunk in chunks.items() if chunk.num_samples > 1}
+        tokens, logprobs = output.tokens, output.logprobs
         for sequence, chunk in chunks.items():
-            if self._sequences.get(sequence.request.attempt) is not sequence:  # it ended while the step ran
+            if sequence.has_ended:  # while the step ran
                 continue
+            req_index, num_samples = chunk.req_index, chunk.num_samples
             if chunk.prompt_logprob_ids and sequence.prompt_logprobs is not None:
-                sequence.prompt_logprobs[chunk.start : chunk.end] = output.prompt_logprobs[chunk.req_index]
-            if not chunk.num_samples:
+                sequence.prompt_logprobs[chunk.start : chunk.end] = output.prompt_logprobs[req_index]
+            if not num_samples:
                 continue
             if self._isolated and sequence in self._isolated:
                 self._isolated.remove(sequence)
             try:
-                sampled = output.tokens[chunk.req_index]
-                accepted = chunk.accepted(sampled) if chunk.num_samples > 1 else sampled
-                delta = sequence.append_output(accepted, output.logprobs.get(chunk.req_index))
+                accepted = chunk.accepted(tokens[req_index]) if num_samples > 1 else tokens[req_index]
+                delta = sequence.append_output(accepted, logprobs.get(req_index) if logprobs else None)
             except Exception as error:
                 delta = fail(sequence.request, error, sequence.num_output_tokens)
             deltas.append(delta)
             if delta.finish:
                 self.cancel(delta.attempt)
-            elif sequence.grammar:
+            elif self._constrained and sequence.grammar:
                 constrained.append(sequence)
-            elif output.drafts and (drafts := output.drafts.get(chunk.req_index)):
-                room = sequence.request.stopping.max_tokens - sequence.num_output_tokens - 1
-                self._proposals[sequence] = drafts[:room]
+            elif output.drafts and (drafts := output.drafts.get(req_index)):
+                self._proposals[sequence] = drafts[: sequence.max_length - len(sequence.tokens) - 1]
         return deltas + self._update_bitmasks(constrained) if constrained else deltas
 
     def rollback(self) -> Sequence | None:
@@ -235,16 +237,17 @@ class Scheduler:
 
     def occupancy(self, prefilling: dict[AttemptId, int] | None = None) -> Occupancy:
         """A caller that has just asked for `prefilling` may pass it, which saves a pass over the sequences."""
+        prefilling = self.prefilling() if prefilling is None else prefilling
         return Occupancy(
             running=len(self._running),
             waiting=len(self._waiting),
-            queued_tokens=sum((self.prefilling() if prefilling is None else prefilling).values()),
+            queued_tokens=sum(prefilling.values()),
             blocks_total=self.kv_cache.num_blocks,
             blocks_in_use=self.kv_cache.num_used_blocks,
             blocks_fetched=self._blocks_fetched,
             blocks_cached=self.kv_cache.num_cached_blocks,
             blocks_pinned=self.kv_cache.num_pinned_blocks,
-            loading_tokens=sum([each.num_new_tokens for each in self._running if each.is_loading]),
+            loading_tokens=sum([each.num_new_tokens for each in self._running if each.is_loading]) if prefilling else 0,
         )
 
     def load_at_step_start(self) -> tuple[list[AttemptId], Occupancy]:
@@ -279,20 +282,32 @@ class Scheduler:
             sequence for sequence, drafts in drafting.items() if sum(each.accept_prob for each in drafts) > 1
         )
 
-    def _candidates(self) -> Iterator[tuple[Sequence, int]]:
-        """The sequences that may spend the budget, in order, and the tokens that each has left to compute.
+    def _schedule_decodes(self, held_back: Collection[Sequence]) -> tuple[dict[Sequence, Chunk], list[Sequence]]:
+        """Plans a row for each running sequence whose last token is in flight. Returns those, and the other sequences.
 
-        Waiting ones are admitted as their turn comes.
+        This is `_schedule_chunk` for the rows that make up most of a GPU's steps, at a third of its cost.
         """
-        self._make_room_for_decodes()
+        chunks, others = {}, []
+        for sequence, req_index in self._running.items():
+            if not sequence.num_output_placeholders:
+                others.append(sequence)
+            elif (end := sequence.num_computed_tokens + 1) < sequence.max_length and sequence not in held_back:
+                sequence.num_computed_tokens = end
+                sequence.num_output_placeholders += 1
+                if len(sequence.block_hashes) > sequence.num_offered_blocks:
+                    sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
+                chunks[sequence] = Chunk(req_index, end - 1, end, None, 1)
+        return chunks, others
+
+    def _candidates(self, running: list[Sequence]) -> Iterator[Sequence]:
+        """The sequences that may spend the budget, in order. Waiting ones are admitted as their turn comes."""
         for isolated in self._isolated[:1]:
             if isolated in self._running or self._admit(isolated):
-                yield isolated, isolated.num_new_tokens
+                yield isolated
                 return
-        running = [(sequence, sequence.num_new_tokens) for sequence in self._running]
-        yield from sorted(running, key=itemgetter(1))  # so a prefill never starves a decode
+        yield from sorted(running, key=attrgetter("num_new_tokens"))  # so a prefill never starves a decode
         while not self._isolated and (sequence := self._next_waiting()) and self._admit(sequence):
-            yield sequence, sequence.num_new_tokens
+            yield sequence
 
     def _schedule_chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Plans the sequence's next `count` tokens, and a sample if they are its last."""

@@ -26,11 +26,12 @@ class Sequence:
         self.is_loading = False  # it waits for blocks from a tier or a peer, and computes nothing meanwhile
         wants_logprobs = request.prompt_logprobs is not None and not request.generated
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None  # so far, until reported
+        self.has_ended = False
         self._grammar = grammar
         self.grammar_bitmask = grammar.bitmask() if grammar else None  # for the next sample
         self._card = card
         self._num_prompt_tokens = len(request.prompt.tokens)
-        self._max_tokens = self._num_prompt_tokens + request.stopping.max_tokens  # with the prompt
+        self.max_length = self._num_prompt_tokens + request.stopping.max_tokens  # with the prompt
         self._next_hashed_length = (len(self.block_hashes) + 1) * card.block_size  # at which another block is full
         self._endings = dict.fromkeys(request.stopping.stop_tokens, FinishReason.STOP)
         self._endings |= dict.fromkeys(request.stopping.eos_tokens, FinishReason.END_OF_SEQUENCE)
@@ -52,7 +53,7 @@ class Sequence:
     def num_new_tokens(self) -> int:
         """How many tokens need their KV before the next sample: 0 once the last sample allowed is in flight."""
         num_tokens = len(self.tokens) + self.num_output_placeholders
-        if num_tokens >= self._max_tokens and self.num_output_placeholders:
+        if num_tokens >= self.max_length and self.num_output_placeholders:
             return 0
         return num_tokens - self.num_computed_tokens
 
@@ -96,5 +97,7 @@ class Sequence:
         if (length := len(tokens)) >= self._next_hashed_length:
             self.block_hashes += block_hashes(self.request.prompt, self._card, self.output_tokens, self.block_hashes)
             self._next_hashed_length = (len(self.block_hashes) + 1) * self._card.block_size
-        finish = self._endings.get(tokens[-1]) or (FinishReason.LENGTH if length >= self._max_tokens else None)
+        finish = None
+        if accepted[-1] in self._endings or length >= self.max_length:
+            finish = self._endings.get(accepted[-1], FinishReason.LENGTH)
         return Delta(attempt, position, accepted, logprobs and logprobs[: len(accepted)], finish, report)

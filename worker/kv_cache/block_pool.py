@@ -55,14 +55,14 @@ class BlockPool:
 
     def can_allocate(self, num_empty: int, reused: Sequence[BlockId] = (), spare: int = 0) -> bool:
         """Whether `allocate` would leave at least `spare` blocks available."""
-        taken = sum(block in self._cached and block not in self._pins for block in reused)
+        taken = sum(block in self._cached and block not in self._pins for block in reused) if reused else 0
         return num_empty + taken + spare <= self.available
 
     def allocate(self, num_empty: int, reused: Sequence[BlockId] = ()) -> list[BlockId]:
         """Takes a reference to the `reused` blocks and to some empty ones, evicting cached blocks if none is free."""
         for block in reused:
             self._cached.pop(block, None)
-        blocks = [*reused, *(self._take_empty() for _ in range(num_empty))]
+        blocks = [*reused, *[self._take_empty() for _ in range(num_empty)]]
         for block in blocks:
             self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
         return blocks

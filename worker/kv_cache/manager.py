@@ -122,10 +122,11 @@ class KVCacheManager:
         if num_tokens <= allocation.num_tokens:
             return True
         count = self._blocks_for(num_tokens - allocation.num_tokens)
-        if not all(pool.can_allocate(count, spare=spare) for pool in self._pools):
-            return False
-        for pool, table in zip(self._pools, allocation.block_tables, strict=True):
-            table += pool.allocate(count)
+        for pool in self._pools:
+            if not pool.can_allocate(count, (), spare):
+                return False
+        for group, table in enumerate(allocation.block_tables):
+            table += self._pools[group].allocate(count)
         self._first_new_places.setdefault(req_index, allocation.num_tokens // self._block_size)
         allocation.num_tokens += count * self._block_size
         return True
@@ -140,11 +141,10 @@ class KVCacheManager:
         Returns how many it has now offered in all.
         """
         allocation = self._allocations[req_index]
-        while allocation.num_hashed_blocks < min(num_computed_tokens // self._block_size, len(hashes)):
-            place = allocation.num_hashed_blocks
-            for pool, table in zip(self._pools, allocation.block_tables, strict=True):
-                pool.cache_block(table[place], hashes[place])
-            allocation.num_hashed_blocks += 1
+        for place in range(allocation.num_hashed_blocks, min(num_computed_tokens // self._block_size, len(hashes))):
+            for group, table in enumerate(allocation.block_tables):
+                self._pools[group].cache_block(table[place], hashes[place])
+            allocation.num_hashed_blocks = place + 1
         return allocation.num_hashed_blocks
 
     def free(self, req_index: ReqIndex) -> None:

@@ -1,6 +1,7 @@
 """A step's inputs as arrays. Those on the device persist between steps, and each step updates them in place."""
 
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...protocol.blocks import BLOCK_SIZE
 from ..engine.step import Chunk, Limits
 from ..kv_cache.manager import NewBlocks
 from ..ops import AttentionMetadata, Ops, PagedAttention
-from ..ops.arrays import Ints, count_up_to
+from ..ops.arrays import Ints, count_up_to, ints
 
 
 class ChunkArrays(NamedTuple):
@@ -25,10 +26,10 @@ class ChunkArrays(NamedTuple):
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "ChunkArrays":
-        numbers: list[int] = []
-        for chunk in chunks:
-            numbers += chunk.req_index, chunk.end - chunk.start, chunk.end, chunk.num_samples
-        return cls(chunks, *np.array(numbers, np.int32).reshape(-1, 4).T)
+        ends = ints([chunk.end for chunk in chunks])
+        counts = ends - ints([chunk.start for chunk in chunks])
+        req_indices = ints([chunk.req_index for chunk in chunks])
+        return cls(chunks, req_indices, counts, ends, ints([chunk.num_samples for chunk in chunks]))
 
 
 class InputBatch:
@@ -47,9 +48,9 @@ class InputBatch:
         self._tables[:, limits.sequences].fill_(limits.blocks)
         self._plans = [zeros(attention.max_plan_size(max_rows)) for attention in attentions]
         # A row has its token, whether the host knows that token, its position, and its request's index.
-        self._padding = np.array([0, True, 0, limits.sequences], np.int32)
+        self._padding = np.array([[0], [True], [0], [limits.sequences]], np.int32)
         self._rows = zeros(len(self._padding), max_rows)
-        self._rows.copy_(ops.upload(self._padding[:, None].copy()))
+        self._rows.copy_(ops.upload(self._padding.copy()))
 
     def add_blocks(self, new_blocks: list[NewBlocks]) -> None:
         if not new_blocks:
@@ -62,21 +63,22 @@ class InputBatch:
                 first = (group * requests + req_index) * width + first_place
                 places += range(first, first + len(blocks))
                 ids += blocks
-        entries = self._ops.upload(np.array([places, ids], np.int32))
-        self._tables.view(-1)[entries[0]] = entries[1]
+        self._tables.put_(self._ops.upload(np.array(places, np.int64)), self._ops.upload(ints(ids)))
 
     def fill(self, batch: ChunkArrays, size: int) -> None:
         """Lays the chunks' tokens out as rows, padded to `size`.
 
         Each step makes new arrays on the host, since a GPU may have yet to copy those of the step before.
         """
-        positions = count_up_to(batch.ends, batch.counts)
-        rows = np.empty((len(self._padding), size), np.int32)
-        rows[:, len(positions) :] = self._padding[:, None]
-        tokens, known, *places = rows[:, : len(positions)]
-        places[0][:], places[1][:] = positions, batch.req_indices.repeat(batch.counts)
-        known[:] = is_known = np.array([chunk.tokens is not None for chunk in batch.chunks]).repeat(batch.counts)
-        tokens[:], tokens[is_known] = 0, [token for chunk in batch.chunks if chunk.tokens for token in chunk.tokens]
+        rows, given = self._padding.repeat(size, axis=1), [chunk.tokens for chunk in batch.chunks]
+        if any(given):
+            positions, req_indices = count_up_to(batch.ends, batch.counts), batch.req_indices.repeat(batch.counts)
+            known = np.fromiter(map(bool, given), np.bool_).repeat(batch.counts)
+            rows[0, known.nonzero()[0]] = list(chain.from_iterable(filter(None, given)))
+            rows[1:, : len(positions)] = known, positions, req_indices
+        else:  # each chunk is one token, which is still on the device
+            positions, count = batch.ends - np.int32(1), len(given)
+            rows[1, :count], rows[2, :count], rows[3, :count] = False, positions, batch.req_indices
         self._rows[:, :size].copy_(self._ops.upload(rows))
         for attention, target in zip(self._attentions, self._plans, strict=True):
             if len(target):

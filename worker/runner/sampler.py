@@ -69,7 +69,9 @@ class Sampler:
 
             return nothing
         rows = count_up_to(row_ends, batch.num_samples)
-        positions = count_up_to(batch.ends + 1, batch.num_samples) - self._prompt_lengths[req_indices]
+        positions = rows + (batch.ends + 1 - row_ends - self._prompt_lengths[batch.req_indices]).repeat(
+            batch.num_samples
+        )
         samples = self._rows_needing_host(batch, bitmasks) if bitmasks or self._needing_host else {}
         size = len(rows) if samples else self._graphs.padded(len(rows))
         indices, settings = self._inputs(rows, req_indices, positions, size)
@@ -77,7 +79,7 @@ class Sampler:
         self._settings[:size].copy_(self._ops.upload(settings))
         tokens, logprobs = self._sample_with_host(size, samples) if samples else (self._graphs(size), dict)
         sampled = self._ops.download(tokens)
-        return lambda: (_by_request(batch, sampled().tolist()), logprobs())
+        return lambda: (_by_request(batch, sampled()), logprobs())
 
     def _cuts_of(self, sampling: Sampling) -> tuple[float, ...]:
         """The settings that `Ops.sample` takes, but for the noise."""
@@ -91,7 +93,9 @@ class Sampler:
         count, numbers = len(rows), np.zeros((3, size), np.int32)
         numbers[:, :count], numbers[1, count:] = (rows, req_indices, positions), self._spare_index
         _, req_indices, positions = numbers
-        return numbers[:2].T.copy(), np.concatenate([self._cuts[req_indices], self._noise(req_indices, positions)], 1)
+        return numbers[:2].T.copy(), np.concatenate(
+            [self._cuts.take(req_indices, 0), self._noise(req_indices, positions)], 1
+        )
 
     def _rows_needing_host(self, batch: ChunkArrays, bitmasks: Bitmasks) -> SampleRows:
         samples, first_row = {}, 0
@@ -143,8 +147,10 @@ class Sampler:
         return tokens
 
 
-def _by_request(batch: ChunkArrays, tokens: list[int]) -> dict[ReqIndex, list[int]]:
-    by_request, start = {}, 0
+def _by_request(batch: ChunkArrays, sampled: Tensor) -> dict[ReqIndex, list[int]]:
+    if (batch.num_samples == 1).all():
+        return dict(zip(batch.req_indices.tolist(), sampled.numpy()[:, None].tolist(), strict=False))
+    by_request, start, tokens = {}, 0, sampled.tolist()
     for chunk in batch.chunks:
         if count := chunk.num_samples:
             by_request[chunk.req_index] = tokens[start : start + count]

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from .. import AttentionMetadata, AttentionShape, LayerKV
-from ..arrays import Ints, count_up_to
+from ..arrays import Ints
 from ..plain.attention import FP8
 from . import attention_kernels as kernels
 from .device import DeviceProperties
@@ -62,20 +62,22 @@ class CudaAttention:
 
         `attention_kernels.read_plan` has the layout.
         """
-        decodes = counts <= _MAX_DECODE_TOKENS
-        rows = np.flatnonzero(decodes.repeat(counts))
-        rows = rows[positions[rows].argsort()[::-1]]
-        span = self._fixed_span or self._balanced_span(positions[rows] + 1)
-        spans = positions[rows] // span + 1
+        rows, tiles = positions.argsort()[::-1], []
+        if len(positions) > len(counts):
+            decodes = counts <= _MAX_DECODE_TOKENS
+            rows, tiles = rows[decodes.repeat(counts)[rows]], self._tiles(counts, decodes)
+        last_keys = positions[rows]
+        span = self._fixed_span or self._balanced_span(last_keys)
+        spans = last_keys // span + 1
         ends = spans.cumsum()
-        tiles = self._tiles(counts, decodes)
-        if (overflowing := (ends > self._max_parts) & (spans > 1)).any():
+        if len(ends) and ends[-1] > self._max_parts:
+            overflowing = (ends > self._max_parts) & (spans > 1)
             tiles += [number for row in rows[overflowing].tolist() for number in (row, 1)]
             rows, spans = rows[~overflowing], spans[~overflowing]
             ends = spans.cumsum()
-        items = np.empty((spans.sum(), 2), np.int32)
-        items[:, 0], items[:, 1] = rows.repeat(spans), count_up_to(spans, spans) * span
-        split_ends = ends[spans > 1]
+        item_rows, split_ends = rows.repeat(spans), ends[spans > 1]
+        items = np.empty((len(item_rows), 2), np.int32)
+        items[:, 0], items[:, 1] = item_rows, (np.arange(len(items)) - (ends - spans).repeat(spans)) * span
         header = [len(tiles) // 2, len(items), len(split_ends), span, *tiles, 0]
         return np.concatenate([header, split_ends, items.ravel()], dtype=np.int32)
 
@@ -118,15 +120,15 @@ class CudaAttention:
         lanes = max(padded(self._shape.head_size), LEAST_DOT)
         return qkv, *kv, *metadata, width, binding_window, *self._shape, lanes, self._together
 
-    def _balanced_span(self, lengths: Ints) -> int:
+    def _balanced_span(self, last_keys: Ints) -> int:
         """A span that gives the card enough programs of about equal work, for contexts that come longest first."""
-        keys = max(int(lengths.sum()) / self._wanted_spans, int(lengths[0]) / _MAX_SPANS) if len(lengths) else 1
+        if not (rows := len(last_keys)):
+            return _SPAN_STEP
+        keys = max((int(last_keys.sum()) + rows) / self._wanted_spans, (int(last_keys[0]) + 1) / _MAX_SPANS)
         return int(-(-keys // _SPAN_STEP)) * _SPAN_STEP
 
     def _tiles(self, counts: Ints, decodes: np.typing.NDArray[np.bool_]) -> list[int]:
         """The first row and the number of tokens of each tile, in one list. A sequence's last tile comes first."""
-        if decodes.all():
-            return []
         tiles: list[int] = []
         for count, end in zip(counts[~decodes].tolist(), counts.cumsum()[~decodes].tolist(), strict=True):
             for first in reversed(range(end - count, end, self._tile_tokens)):
