@@ -87,8 +87,8 @@ def _start_timed(saving_s: ctypes.c_double, settings: EngineSettings, rendezvous
     engine = start_engine(settings, rendezvous)
     assert isinstance(engine, Engine)
     engine.lock = cast(threading.Lock, _TimedLock(timed(engine.lock.acquire), engine.lock.release))
-    for method in engine.scheduler.queue_save, engine.scheduler.take_saves:
-        setattr(engine.scheduler, method.__name__, timed(method))
+    for method in engine.scheduler.transfers.queue_save, engine.scheduler.transfers.take_saves:
+        setattr(engine.scheduler.transfers, method.__name__, timed(method))
     return engine
 
 

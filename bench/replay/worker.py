@@ -11,8 +11,9 @@ from ...protocol.model import ModelCard
 from ...protocol.routing import CacheEvents, Hello, Load, Role, Tier, WorkerId, WorkerInfo
 from ...router.core import Router
 from ...worker.engine.perf_stats import PerfStats
-from ...worker.engine.scheduler import KVLoadRequest, Scheduler
+from ...worker.engine.scheduler import Scheduler
 from ...worker.engine.step import Limits, ModelRunnerOutput, SchedulerOutput
+from ...worker.engine.transfers import KVLoadRequest
 from ...worker.kv_cache.manager import ReqIndex
 from .clock import Clock
 from .host_tier import VirtualHostTier
@@ -51,7 +52,7 @@ class VirtualWorker:
         self._host = VirtualHostTier(setup.host_tokens // replay.block_size)
         self._host_tokens_per_s = timing.copy_bytes_per_s / timing.kv_bytes_per_token
         if setup.host_tokens:
-            self._scheduler.is_in_tier = self._host.__contains__
+            self._scheduler.transfers.is_in_tier = self._host.__contains__
         self._busy = False
         self._link_free_s = self._bus_free_s = 0.0
         self._token_of: dict[ReqIndex, list[int]] = {}
@@ -78,7 +79,7 @@ class VirtualWorker:
 
     def _begin_step(self) -> None:
         step = self._scheduler.schedule()
-        for load in self._scheduler.take_loads():
+        for load in self._scheduler.transfers.take_loads():
             self._load(load)
         self._busy = step is not None
         if step is None:
@@ -111,7 +112,7 @@ class VirtualWorker:
             clock.call_at(clock.now_s, partial(self._end_fetch, load, blocks=0, took_s=0))
 
     def _end_host_load(self, load: KVLoadRequest, blocks: int) -> None:
-        self._scheduler.receive(load.attempt, load.hashes[:blocks], from_peer=False)
+        self._scheduler.transfers.receive(load.attempt, load.hashes[:blocks], from_peer=False)
         self._load(structs.replace(load, hashes=load.hashes[blocks:]))
 
     def _serve_fetch(self, load: KVLoadRequest, peer: "VirtualWorker") -> None:
@@ -124,14 +125,14 @@ class VirtualWorker:
     def _end_fetch(self, load: KVLoadRequest, blocks: int, took_s: float) -> None:
         if blocks:
             self._stats.fetch_tokens_per_s.add(blocks * self._replay.block_size, took_s)
-            self._scheduler.receive(load.attempt, load.hashes[:blocks])
-        self._scheduler.end_fetch(load.attempt)
+            self._scheduler.transfers.receive(load.attempt, load.hashes[:blocks])
+        self._scheduler.transfers.end_fetch(load.attempt)
         self._wake()
 
     def _report(self) -> None:
         router, now_s = self._replay.router, self._replay.clock.now_s
         self._announce(None, *self._kv_cache.take_changes())
-        for prefix in self._scheduler.take_saves():
+        for prefix in self._scheduler.transfers.take_saves():
             self._announce("host", *self._host.save(prefix.hashes))
         arrived, self._arrived = self._arrived, []
         occupancy, self._prefilling = self._scheduler.occupancy(), list(self._scheduler.prefilling())

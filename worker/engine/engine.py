@@ -72,13 +72,13 @@ class Engine:
             self._started_s = self._scheduled_s
         with self.lock:
             for lease in self.scheduler.kv_cache.expired_leases(self._scheduled_s):
-                self.scheduler.unpin(lease)
+                self.scheduler.transfers.unpin(lease)
             step = self.scheduler.schedule()
         if not step and not self._in_flight:
             return None
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
             with self.lock:
-                report = Report([], [], *self.scheduler.load_at_step_start(), self.scheduler.take_loads())
+                report = Report([], [], *self.scheduler.load_at_step_start(), self.scheduler.transfers.take_loads())
             on_start(report)
         deltas: list[Delta] = []
         try:
@@ -109,7 +109,7 @@ class Engine:
         with self.lock:
             prefilling = self.scheduler.prefilling()
             occupancy, changes = self.scheduler.occupancy(prefilling), self.scheduler.kv_cache.take_changes()
-            loads, saves = self.scheduler.take_loads(), self.scheduler.take_saves()
+            loads, saves = self.scheduler.transfers.take_loads(), self.scheduler.transfers.take_saves()
         begun_s = dict.fromkeys(self.scheduler.begun, self._scheduled_s)
         return Report(deltas, arrived, list(prefilling), occupancy, loads, *changes, begun_s, saves)
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta
 from ...protocol.routing import Occupancy
-from .scheduler import KVLoadRequest, WrittenPrefix
+from .transfers import KVLoadRequest, WrittenPrefix
 
 OnStart: TypeAlias = Callable[["Report"], object]
 """Is given a report with no deltas before a step that starts new work, since that may take seconds."""

@@ -4,37 +4,23 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
-from ..kv_cache.manager import BlockIds, KVCacheManager, Lease, ReqIndex
+from ..kv_cache.manager import KVCacheManager, ReqIndex
 from .drafting import select_drafts
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
 from .policy import FcfsPolicy
 from .sequence import Sequence
 from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
-
-
-class KVLoadRequest(Struct, frozen=True):
-    """Blocks to load from tiers or a peer for one sequence, which computes nothing until `Scheduler.end_fetch`."""
-
-    attempt: AttemptId
-    address: str | None  # of the peer, if there is one to ask
-    hashes: list[BlockHash]
-
-
-class WrittenPrefix(Struct, frozen=True):
-    """The start of a sequence, for the tiers to save and perhaps for a peer to fetch early."""
-
-    hashes: list[BlockHash]
-    offer_to: str | None = None
+from .transfers import Transfers
 
 
 class Scheduler:
@@ -44,7 +30,6 @@ class Scheduler:
         self.kv_cache = KVCacheManager(limits.blocks, card.block_size, limits.cache_groups, card.shares_blocks)
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
-        self.is_in_tier: Callable[[BlockHash], bool] | None = None  # set if the worker has tiers
         self._card = card
         self._max_step_tokens = limits.step_tokens
         self._max_draft_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
@@ -55,14 +40,12 @@ class Scheduler:
         self._free_indices = list(reversed(range(limits.sequences)))
         self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
         self._freed: set[ReqIndex] = set()  # since the last step
-        self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
-        self._saves: deque[tuple[int, WrittenPrefix]] = deque()  # each is written once so many steps have ended
-        self._blocks_fetched = 0
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
         self._did_not_fit: Sequence | None = None  # cleared when any block is freed
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
+        self.transfers = Transfers(self.kv_cache, card.block_size, self._sequences, self._running, self._on_freed)
 
     def add(self, request: Generate, grammar: GrammarMatcher | None = None) -> None:
         sequence = Sequence(request, self._card, grammar)
@@ -170,63 +153,6 @@ class Scheduler:
         self.kv_cache.discard_steps()
         return culprit
 
-    def take_loads(self) -> list[KVLoadRequest]:
-        """The fetches that can start now. Each is returned once."""
-        ready = [sequence for sequence in self._loads if self.kv_cache.can_load(self._running[sequence])]
-        return [self._loads.pop(sequence) for sequence in ready]
-
-    def take_saves(self) -> list[WrittenPrefix]:
-        """The prefixes to save or to offer, now that their blocks are written. Each is returned once."""
-        saves = []
-        while self._saves and self._saves[0][0] <= self.kv_cache.steps_ended:
-            saves.append(self._saves.popleft()[1])
-        return saves
-
-    def destination(self, attempt: AttemptId, hashes: list[BlockHash]) -> BlockIds | None:
-        """Where to write loaded blocks. Returns None if they are not the blocks that the sequence waits for next."""
-        sequence = self._sequences.get(attempt)
-        if sequence is None or not sequence.is_loading:
-            return None
-        req_index, start = self._running[sequence], sequence.num_computed_tokens
-        if sequence.missing_hashes(len(hashes)) != hashes or not self.kv_cache.can_load(req_index):
-            return None
-        return self.kv_cache.block_ids(req_index, start, start + len(hashes) * self._card.block_size)
-
-    def receive(self, attempt: AttemptId, hashes: list[BlockHash], from_peer: bool = True) -> BlockIds | None:
-        """Counts loaded blocks as computed, once they are written to their `destination`, which it returns."""
-        if block_ids := self.destination(attempt, hashes):
-            sequence = self._sequences[attempt]
-            sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
-            self.kv_cache.cache_blocks(self._running[sequence], sequence.block_hashes, sequence.num_computed_tokens)
-            self._blocks_fetched += len(hashes) if from_peer else 0
-        return block_ids
-
-    def end_fetch(self, attempt: AttemptId) -> None:
-        """Lets a sequence compute whatever it still lacks, however its load went."""
-        if sequence := self._sequences.get(attempt):
-            sequence.fetch_from, sequence.is_loading = None, False
-            self._loads.pop(sequence, None)
-
-    def allocate_early(self, hashes: list[BlockHash]) -> BlockIds | None:
-        """Blocks for KV that is fetched before its request comes. None if there is no room, or if that has come."""
-        if self._is_here_or_coming(hashes[0]):
-            return None
-        return self.kv_cache.allocate_unowned(len(hashes), spare=len(self._running))
-
-    def receive_early(self, block_ids: BlockIds, written: list[BlockHash]) -> int:
-        """Ends an `allocate_early`, and caches what was `written`, if that is still of use. Returns how many blocks."""
-        if written and self._is_here_or_coming(written[0]):
-            written = []
-        self.kv_cache.free_unowned(block_ids, written)
-        self._blocks_fetched += len(written)
-        self._did_not_fit = None
-        return len(written)
-
-    def unpin(self, lease: Lease) -> bool:
-        """As `KVCacheManager.unpin`. A waiting sequence may fit afterwards."""
-        self._did_not_fit = None
-        return self.kv_cache.unpin(lease)
-
     def prefilling(self) -> dict[AttemptId, int]:
         """How many known tokens are left to compute, for each sequence that is not just decoding."""
         return {
@@ -244,7 +170,7 @@ class Scheduler:
             queued_tokens=sum(prefilling.values()),
             blocks_total=self.kv_cache.num_blocks,
             blocks_in_use=self.kv_cache.num_used_blocks,
-            blocks_fetched=self._blocks_fetched,
+            blocks_fetched=self.transfers.blocks_fetched,
             blocks_cached=self.kv_cache.num_cached_blocks,
             blocks_pinned=self.kv_cache.num_pinned_blocks,
             loading_tokens=sum([each.num_new_tokens for each in self._running if each.is_loading]) if prefilling else 0,
@@ -257,11 +183,6 @@ class Scheduler:
             if not chunk.is_decode:
                 queued[sequence.request.attempt] += chunk.end - chunk.start
         return list(queued), structs.replace(self.occupancy(), queued_tokens=queued.total())
-
-    def _is_here_or_coming(self, block_hash: BlockHash) -> bool:
-        """Whether the block is here already, or a sequence is loading it for itself."""
-        loading = (sequence for sequence in self._running if sequence.is_loading)
-        return bool(self.kv_cache.longest_hit([block_hash])) or any(block_hash in each.block_hashes for each in loading)
 
     def _held_back(self) -> Collection[Sequence]:
         """The sequences that sit out a step planned while another is in flight, so that the rest can go on.
@@ -285,7 +206,7 @@ class Scheduler:
     def _schedule_decodes(self, held_back: Collection[Sequence]) -> tuple[dict[Sequence, Chunk], list[Sequence]]:
         """Plans a row for each running sequence whose last token is in flight. Returns those, and the other sequences.
 
-        This is `_schedule_chunk` for the rows that make up most of a GPU's steps, at a third of its cost.
+        This is `_schedule_chunk` for the rows that make up most of a GPU's steps, with less to look up.
         """
         chunks, others = {}, []
         for sequence, req_index in self._running.items():
@@ -324,7 +245,7 @@ class Scheduler:
             sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
             if count > 1:  # what decoding fills is saved when the sequence ends
                 offer_to = None if num_samples else sequence.request.offer_to  # the last part goes with the handover
-                self.queue_save(sequence, self.kv_cache.steps_launched + 1, offer_to)
+                self.transfers.queue_save(sequence, self.kv_cache.steps_launched + 1, offer_to)
         scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
         return Chunk(req_index, start, end, tokens[start:end] or None, num_samples, scored or None)
 
@@ -402,17 +323,8 @@ class Scheduler:
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
         self._new_requests[req_index] = NewRequestData(req_index, request)
         sequence.num_offered_blocks = len(hit)
-        if (missing := sequence.missing_hashes()) and (
-            sequence.fetch_from or (self.is_in_tier and self.is_in_tier(missing[0]))
-        ):
-            sequence.is_loading = True
-            self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, missing)
+        self.transfers.queue_load(sequence)
         return True
-
-    def queue_save(self, sequence: Sequence, after_steps: int, offer_to: str | None = None) -> None:
-        """Has `take_saves` return the sequence's computed blocks, once so many steps have ended."""
-        if (self.is_in_tier or offer_to) and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
-            self._saves.append((after_steps, WrittenPrefix(hashes, offer_to)))
 
     def _find_cached(self, sequence: Sequence) -> list[BlockHash]:
         """Counts a waiting sequence's cached prefix as computed, and returns the hashes of that prefix's blocks."""
@@ -425,8 +337,11 @@ class Scheduler:
         self._free_indices.append(req_index := self._running.pop(sequence))
         self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
         self.kv_cache.free(req_index)
-        self.queue_save(sequence, after_steps=self.kv_cache.steps_launched)
+        self.transfers.queue_save(sequence, after_steps=self.kv_cache.steps_launched)
         self._new_requests.pop(req_index, None)
-        self._loads.pop(sequence, None)
         self._freed.add(req_index)
-        sequence.fetch_from, sequence.is_loading, self._did_not_fit = None, False, None
+        self.transfers.end_load(sequence)
+        self._on_freed()
+
+    def _on_freed(self) -> None:
+        self._did_not_fit = None

@@ -20,7 +20,7 @@ from ...protocol.transfer import Offer
 from ..engine.engine import Engine
 from ..engine.failure import describe
 from ..engine.perf_stats import MovingRatio
-from ..engine.scheduler import KVLoadRequest
+from ..engine.transfers import KVLoadRequest
 from .saver import Saver
 from .shared_clock import SharedClock
 from .tier import TierStore
@@ -69,7 +69,7 @@ class KVConnector:
             for place, tier in enumerate(tiers)
         ]
         if tiers:
-            engine.scheduler.is_in_tier = lambda block_hash: any(block_hash in tier for tier in tiers)
+            engine.scheduler.transfers.is_in_tier = lambda block_hash: any(block_hash in tier for tier in tiers)
 
     async def read(self, hashes: list[BlockHash]) -> memoryview:
         """The leading blocks of `hashes`, for a peer: those in the pool, and then those in each tier."""

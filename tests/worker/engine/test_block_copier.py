@@ -40,7 +40,7 @@ def held(runner, method, call):
 
 def lend_and_save_after_every_step():
     engine, _ = ledger_engine(step_tokens=2 * BLOCK_SIZE, lookahead=1, kind=LateRunner)
-    engine.scheduler.is_in_tier = lambda _: False
+    engine.scheduler.transfers.is_in_tier = lambda _: False
     engine.add(request(PROMPT, 9))
     tokens, lent, saved = PROMPT + continuation(PROMPT, 9), set(), []
     while engine.step() is not None:

@@ -69,9 +69,9 @@ def test_resumed_from_fetched_blocks(fresh, alone):
     )  # so that the blocks land elsewhere in the memory that both engines use
     target.scheduler.add(resumed := seeded(generated=[token for token, _ in alone[:13]], fetch_from="source"))
     target.step()
-    [load] = target.scheduler.take_loads()
+    [load] = target.scheduler.transfers.take_loads()
     assert target.copier.write(load.attempt, load.hashes, source.copier.read(load.hashes)) == 3
-    target.scheduler.end_fetch(load.attempt)
+    target.scheduler.transfers.end_fetch(load.attempt)
     assert answer(target.run([])[resumed.attempt]) == alone[13:]
 
 

@@ -54,7 +54,7 @@ class Trial:
         deltas = self.engine.step()
         for delta in deltas or []:
             self.streams[delta.attempt].append(delta)
-        self.loads += self.engine.scheduler.take_loads()
+        self.loads += self.engine.scheduler.transfers.take_loads()
         stored, removed = self.engine.scheduler.kv_cache.take_changes()
         assert self.announced.isdisjoint(stored) and self.announced.issuperset(removed)
         self.announced = self.announced.union(stored).difference(removed)
@@ -68,7 +68,7 @@ class Trial:
 
     def end_fetch(self):
         if self.loads:
-            self.engine.scheduler.end_fetch(self.loads.pop(0).attempt)
+            self.engine.scheduler.transfers.end_fetch(self.loads.pop(0).attempt)
 
 
 @settings(max_examples=400)
@@ -155,9 +155,9 @@ def test_a_resumed_sequence_recomputes_at_most_a_block_after_a_fetch():
     generated = tokens_of(run_one(source, request(prompt_of(30), 13)))
     target.scheduler.add(resumed := request(prompt_of(30), 14, generated=generated, fetch_from="source"))
     assert target.step() is None
-    [load] = target.scheduler.take_loads()
+    [load] = target.scheduler.transfers.take_loads()
     target.copier.write(load.attempt, load.hashes, source.copier.read(load.hashes))
-    target.scheduler.end_fetch(load.attempt)
+    target.scheduler.transfers.end_fetch(load.attempt)
     assert tokens_of(target.run([])[resumed.attempt]) == continuation(prompt_of(30), 14)[-1:]
     assert runner.computed_tokens <= BLOCK_SIZE
 
@@ -166,7 +166,7 @@ def test_a_sibling_waits_for_a_fetch_without_holding_up_the_queue():
     engine, runner = ledger_engine()
     siblings, other = [request(prompt_of(30), fetch_from="peer") for _ in range(2)], request(prompt_of(9, seed=1), 1)
     assert list(engine.run([*siblings, other])) == [other.attempt]
-    assert (len(engine.scheduler.take_loads()), runner.computed_tokens) == (1, 9)
+    assert (len(engine.scheduler.transfers.take_loads()), runner.computed_tokens) == (1, 9)
 
 
 def test_a_prompt_that_waits_for_room_is_not_looked_up_again_at_every_step(monkeypatch):
@@ -202,12 +202,12 @@ def test_a_fetch_waits_for_the_steps_that_may_still_touch_its_blocks():
     scheduler.schedule()
     scheduler.cancel(earlier.attempt)
     scheduler.add(fetching := request(prompt_of(3 * BLOCK_SIZE + 1, seed=1), 1, fetch_from="peer"))
-    assert (scheduler.schedule(), scheduler.occupancy().running, scheduler.take_loads()) == (None, 1, [])
+    assert (scheduler.schedule(), scheduler.occupancy().running, scheduler.transfers.take_loads()) == (None, 1, [])
     hashes = block_hashes(fetching.prompt, engine.card)
-    assert scheduler.receive(fetching.attempt, hashes) is None
+    assert scheduler.transfers.receive(fetching.attempt, hashes) is None
     scheduler.update_from_output(ModelRunnerOutput({0: [1]}))
-    assert [load.hashes for load in scheduler.take_loads()] == [hashes]
-    assert [len(blocks) for blocks in scheduler.receive(fetching.attempt, hashes)] == [3]
+    assert [load.hashes for load in scheduler.transfers.take_loads()] == [hashes]
+    assert [len(blocks) for blocks in scheduler.transfers.receive(fetching.attempt, hashes)] == [3]
 
 
 def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
@@ -215,7 +215,7 @@ def test_a_late_transfer_cannot_touch_the_blocks_of_the_next_request():
     run_one(source, request(prompt_of(30), 1))
     target.scheduler.add(request(prompt_of(30), 1, fetch_from="source"))
     target.step()
-    [load] = target.scheduler.take_loads()
+    [load] = target.scheduler.transfers.take_loads()
     target.scheduler.cancel(load.attempt)
     target.scheduler.add(successor := request(prompt_of(30, seed=1), 8))
     [first] = target.step()

@@ -89,7 +89,7 @@ def test_the_blocks_of_both_groups_move_to_another_engine(start, distinct_ids):
     target.scheduler.add(fetching := request(PROMPT, logprobs=3, fetch_from="the source"))
     target.step()
     assert target.copier.write(fetching.attempt, hashes, source.copier.read(hashes)) == 2
-    target.scheduler.end_fetch(fetching.attempt)
+    target.scheduler.transfers.end_fetch(fetching.attempt)
     deltas = target.run([])[fetching.attempt]
     assert deltas[0].prompt.cached_tokens == 2 * BLOCK_SIZE
     assert (tokens_of(deltas), logprobs_of(deltas)) == (tokens_of(expected), logprobs_of(expected))

@@ -58,9 +58,9 @@ def test_fp8_blocks_let_another_engine_carry_on(make_engine):
     expected = logprobs_of(run_one(source, request(prompt, 5, logprobs=1)))
     target.scheduler.add(fetching := request(prompt, 5, logprobs=1, fetch_from="the source"))
     target.step()
-    [load] = target.scheduler.take_loads()
+    [load] = target.scheduler.transfers.take_loads()
     assert target.copier.write(load.attempt, load.hashes, source.copier.read(load.hashes)) == 2
-    target.scheduler.end_fetch(load.attempt)
+    target.scheduler.transfers.end_fetch(load.attempt)
     assert logprobs_of(target.run([])[fetching.attempt]) == expected
 
 

@@ -39,9 +39,9 @@ def as_leader(settings, rendezvous, foreign_blocks):
         engine._runner.read_blocks([[10**9]], memoryview(bytearray(engine.block_bytes)))
     engine.scheduler.add(fetching := sampled(FOREIGN, fetch_from="peer"))
     engine.step()
-    [load] = engine.scheduler.take_loads()
+    [load] = engine.scheduler.transfers.take_loads()
     engine.copier.write(load.attempt, load.hashes, memoryview(foreign_blocks))
-    engine.scheduler.end_fetch(load.attempt)
+    engine.scheduler.transfers.end_fetch(load.attempt)
     hosts = {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()}
     return own, engine.run([])[fetching.attempt], blocks_of(engine, OWN), engine.card, hosts
 

@@ -86,7 +86,7 @@ def test_blocks_that_one_engine_reads_let_another_carry_on(tiny, cuda_engine, ha
     target.scheduler.add(fetching := request(prompt, 3, fetch_from="the source"))
     target.step()
     assert target.copier.write(fetching.attempt, hashes, source.copier.read(hashes)) == 2
-    target.scheduler.end_fetch(fetching.attempt)
+    target.scheduler.transfers.end_fetch(fetching.attempt)
     deltas = target.run([])[fetching.attempt]
     assert (deltas[0].prompt.cached_tokens, tokens_of(deltas)) == (2 * BLOCK_SIZE, expected)
 

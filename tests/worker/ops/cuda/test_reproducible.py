@@ -69,7 +69,7 @@ def test_from_a_peers_blocks(start, first):
     engine.scheduler.add(structs.replace(REQUEST, fetch_from="the peer"))
     engine.step()
     assert engine.copier.write(REQUEST.attempt, hashes, first[0].copier.read(hashes)) == 3
-    engine.scheduler.end_fetch(REQUEST.attempt)
+    engine.scheduler.transfers.end_fetch(REQUEST.attempt)
     assert answer(engine.run([])[REQUEST.attempt]) == first[1]
 
 

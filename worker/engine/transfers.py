@@ -1,0 +1,125 @@
+"""The scheduler's account of KV that moves: which sequences wait for blocks, and which blocks are ready to be saved."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from ...protocol.blocks import BlockHash
+from ...protocol.generation import AttemptId
+from ..kv_cache.manager import BlockIds, KVCacheManager, Lease, ReqIndex
+from .sequence import Sequence
+
+
+class KVLoadRequest(Struct, frozen=True):
+    """Blocks to load from tiers or a peer for one sequence, which computes nothing until `Transfers.end_fetch`."""
+
+    attempt: AttemptId
+    address: str | None  # of the peer, if there is one to ask
+    hashes: list[BlockHash]
+
+
+class WrittenPrefix(Struct, frozen=True):
+    """The start of a sequence, for the tiers to save and perhaps for a peer to fetch early."""
+
+    hashes: list[BlockHash]
+    offer_to: str | None = None
+
+
+class Transfers:
+    """Says what to load and to save, and where loaded blocks go. It copies nothing: `BlockCopier` does that."""
+
+    def __init__(
+        self,
+        kv_cache: KVCacheManager,
+        block_size: int,
+        sequences: Mapping[AttemptId, Sequence],
+        running: Mapping[Sequence, ReqIndex],
+        on_freed: Callable[[], None],
+    ) -> None:
+        """The mappings are the scheduler's own. `on_freed` tells it that a waiting sequence may fit now."""
+        self.is_in_tier: Callable[[BlockHash], bool] | None = None  # set if the worker has tiers
+        self.blocks_fetched = 0
+        self._kv_cache, self._block_size = kv_cache, block_size
+        self._sequences, self._running, self._on_freed = sequences, running, on_freed
+        self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
+        self._saves: deque[tuple[int, WrittenPrefix]] = deque()  # each is written once so many steps have ended
+
+    def queue_load(self, sequence: Sequence) -> None:
+        """Has a newly admitted sequence wait for its missing blocks, if a peer or a tier may have them."""
+        missing = sequence.missing_hashes()
+        if missing and (sequence.fetch_from or (self.is_in_tier and self.is_in_tier(missing[0]))):
+            sequence.is_loading = True
+            self._loads[sequence] = KVLoadRequest(sequence.request.attempt, sequence.fetch_from, missing)
+
+    def queue_save(self, sequence: Sequence, after_steps: int, offer_to: str | None = None) -> None:
+        """Has `take_saves` return the sequence's computed blocks, once so many steps have ended."""
+        if (self.is_in_tier or offer_to) and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
+            self._saves.append((after_steps, WrittenPrefix(hashes, offer_to)))
+
+    def take_loads(self) -> list[KVLoadRequest]:
+        """The fetches that can start now. Each is returned once."""
+        ready = [sequence for sequence in self._loads if self._kv_cache.can_load(self._running[sequence])]
+        return [self._loads.pop(sequence) for sequence in ready]
+
+    def take_saves(self) -> list[WrittenPrefix]:
+        """The prefixes to save or to offer, now that their blocks are written. Each is returned once."""
+        saves = []
+        while self._saves and self._saves[0][0] <= self._kv_cache.steps_ended:
+            saves.append(self._saves.popleft()[1])
+        return saves
+
+    def destination(self, attempt: AttemptId, hashes: list[BlockHash]) -> BlockIds | None:
+        """Where to write loaded blocks. Returns None if they are not the blocks that the sequence waits for next."""
+        sequence = self._sequences.get(attempt)
+        if sequence is None or not sequence.is_loading:
+            return None
+        req_index, start = self._running[sequence], sequence.num_computed_tokens
+        if sequence.missing_hashes(len(hashes)) != hashes or not self._kv_cache.can_load(req_index):
+            return None
+        return self._kv_cache.block_ids(req_index, start, start + len(hashes) * self._block_size)
+
+    def receive(self, attempt: AttemptId, hashes: list[BlockHash], from_peer: bool = True) -> BlockIds | None:
+        """Counts loaded blocks as computed, once they are written to their `destination`, which it returns."""
+        if block_ids := self.destination(attempt, hashes):
+            sequence = self._sequences[attempt]
+            sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
+            self._kv_cache.cache_blocks(self._running[sequence], sequence.block_hashes, sequence.num_computed_tokens)
+            self.blocks_fetched += len(hashes) if from_peer else 0
+        return block_ids
+
+    def end_fetch(self, attempt: AttemptId) -> None:
+        """Lets a sequence compute whatever it still lacks, however its load went."""
+        if sequence := self._sequences.get(attempt):
+            self.end_load(sequence)
+
+    def end_load(self, sequence: Sequence) -> None:
+        sequence.fetch_from, sequence.is_loading = None, False
+        self._loads.pop(sequence, None)
+
+    def allocate_early(self, hashes: list[BlockHash]) -> BlockIds | None:
+        """Blocks for KV that is fetched before its request comes. None if there is no room, or if that has come."""
+        if self._is_here_or_coming(hashes[0]):
+            return None
+        return self._kv_cache.allocate_unowned(len(hashes), spare=len(self._running))
+
+    def receive_early(self, block_ids: BlockIds, written: list[BlockHash]) -> int:
+        """Ends an `allocate_early`, and caches what was `written`, if that is still of use. Returns how many blocks."""
+        if written and self._is_here_or_coming(written[0]):
+            written = []
+        self._kv_cache.free_unowned(block_ids, written)
+        self.blocks_fetched += len(written)
+        self._on_freed()
+        return len(written)
+
+    def unpin(self, lease: Lease) -> bool:
+        """As `KVCacheManager.unpin`. A waiting sequence may fit afterwards."""
+        self._on_freed()
+        return self._kv_cache.unpin(lease)
+
+    def _is_here_or_coming(self, block_hash: BlockHash) -> bool:
+        """Whether the block is here already, or a sequence is loading it for itself."""
+        loading = (sequence for sequence in self._running if sequence.is_loading)
+        return bool(self._kv_cache.longest_hit([block_hash])) or any(
+            block_hash in each.block_hashes for each in loading
+        )
