@@ -76,10 +76,12 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down
             if has_remote_processes(spec.job):
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     process.send_signal(signal.SIGINT)
-                    await asyncio.wait_for(process.stdout.read(), REMOTE_STOP_S)
+                    async with asyncio.timeout(REMOTE_STOP_S):
+                        await process.stdout.read()
             with contextlib.suppress(ConnectionError, TimeoutError):
                 process.stdin.write(reason)
-                await asyncio.wait_for(asyncio.shield(process.stdin.wait_closed()), CLEANUP_S)
+                async with asyncio.timeout(CLEANUP_S):
+                    await asyncio.shield(process.stdin.wait_closed())
         finally:
             end_session(process.pid)
             status = await process.wait()

@@ -97,7 +97,8 @@ class Launcher:
             if not until.is_set():
                 self._fail(f"The {name_of(child.job)} process {ending}.")
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(until.wait(), next_start_s - time.monotonic())
+                    async with asyncio.timeout(next_start_s - time.monotonic()):
+                        await until.wait()
 
     async def _run_once(self, child: Child, until: asyncio.Event) -> str:
         """Runs a child until it exits, and returns how it ended, as words for a message."""

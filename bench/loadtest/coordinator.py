@@ -93,7 +93,8 @@ class Coordinator:
         offsets = {}
         for number, client in enumerate(self._clients):
             with _recording_loss(state, number):
-                offsets[number] = await asyncio.wait_for(read_offset(client.clock_s), SILENCE_S)
+                async with asyncio.timeout(SILENCE_S):
+                    offsets[number] = await read_offset(client.clock_s)
         start_s = time.perf_counter() + _START_DELAY_S
         async with asyncio.TaskGroup() as tasks:
             for number, offset in offsets.items():
@@ -120,7 +121,8 @@ class Coordinator:
             await asyncio.gather(sending, return_exceptions=True)
 
     async def _collect(self, state: StageState, number: int, timeout_s: float) -> None:
-        records, state.in_flight[number] = await asyncio.wait_for(self._clients[number].collect(), timeout_s)
+        async with asyncio.timeout(timeout_s):  # Python 3.11's `wait_for` loses a cancellation that meets a result
+            records, state.in_flight[number] = await self._clients[number].collect()
         state.records += records
         self._on_progress(state)
 

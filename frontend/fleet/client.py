@@ -48,7 +48,8 @@ class FleetClient:
         self._fleet_arrived.clear()
         self.to_router(Subscribe())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._fleet_arrived.wait(), ROUTER_TIMEOUT_S)
+            async with asyncio.timeout(ROUTER_TIMEOUT_S):
+                await self._fleet_arrived.wait()
         return self._fleet
 
     def close(self) -> None:

@@ -116,7 +116,8 @@ class WorkerServer:
         await self._drain_asked.wait()
         while not self._released.is_set() and time.monotonic() < self._held_until_s:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._released.wait(), HEARTBEAT_S)
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._released.wait()
         self._publisher.send_snapshot(state="draining")
         await asyncio.sleep(HEARTBEAT_S)  # requests that were placed here before that are still to come
         while not service.idle:

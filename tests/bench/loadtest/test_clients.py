@@ -15,6 +15,7 @@ from tests.bench.process import bench_process
 from tests.bench.server_double import healthy, silent
 from tests.waiting import wait_until
 from tokenyard.bench.client import ClientSettings
+from tokenyard.bench.loadtest import coordinator as coordinator_module
 from tokenyard.bench.loadtest.coordinator import Coordinator, read_offset
 from tokenyard.bench.loadtest.records import Host
 from tokenyard.bench.loadtest.sender import Sender
@@ -72,6 +73,25 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
     asyncio.run(coordinator.run([ApiEndpoint(stage.url)], [stage, stage]))
     [state] = coordinator.stage_states
     assert (len(state.records), state.reports[1].lost) == (2, "it stopped answering")
+
+
+def test_a_cancellation_that_comes_with_a_clients_answer_is_not_lost(serve):
+    class Cancelling(Sender):
+        async def clock_s(self):
+            self.readings = getattr(self, "readings", 0) + 1
+            if self.readings == coordinator_module._CLOCK_READINGS:
+                self.running.cancel()
+            return await super().clock_s()
+
+    async def run():
+        sender.running = asyncio.current_task()
+        await Coordinator([(Host("here", 0), sender)], on_progress=lambda _: None).run(
+            [ApiEndpoint(stage.url)], [stage]
+        )
+
+    sender, stage = Cancelling(0, 1, SETTINGS), Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=2)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(run())
 
 
 @pytest.mark.slow
