@@ -53,14 +53,17 @@ class TPGroup(Struct, frozen=True):
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
         """Every rank's `x`, concatenated along `dim`."""
-        if self.tp_size == 1:
-            return x
-        parts = [torch.empty_like(x) for _ in range(self.tp_size)]
-        dist.all_gather(parts, x)
-        return torch.cat(parts, dim)
+        return x if self.tp_size == 1 else _concatenate_ranks(x, dim)
 
 
-@wrap_torch_function(lambda x: (x,))  # so that a CPU's graph records it as one call
+@wrap_torch_function(lambda x, dim: (x,))  # so that a CPU's graph records it as one call
+def _concatenate_ranks(x: Tensor, dim: int) -> Tensor:
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x)
+    return torch.cat(parts, dim)
+
+
+@wrap_torch_function(lambda x: (x,))  # likewise
 def _add_in_rank_order(x: Tensor) -> None:
     """An all-reduce that gives a row the same bits in any batch.
 

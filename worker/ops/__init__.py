@@ -94,7 +94,6 @@ class Ops(Protocol):
     default_drafts: int  # see `Limits`
     lookahead: int  # see `Runner`
     graph_sizes: tuple[int, ...]  # the numbers of rows at which a step is worth capturing, in rising order
-    captures_sampling: bool  # whether logits and sampling are worth capturing too
     numerics: str  # what another worker's `Ops` must have in common with these, for the two to exchange KV
     fallbacks: tuple[str, ...]  # the operations that run as plain torch because their kernels failed the self-check
 

@@ -34,7 +34,7 @@ class NativeBackend:
         self.latest_tokens = self._inputs.latest_tokens
         # One tensor takes every graph's result, so that none keeps its own, and a graph can sample from it.
         self.hidden = torch.zeros(max_rows, model.config.hidden_size, dtype=ops.dtype, device=ops.device)
-        self.sampling_graph_sizes = ops.graph_sizes if ops.captures_sampling else ()
+        self.sampling_graph_sizes = ops.graph_sizes
         self._graphs = Graphs(ops, self._forward, sizes)
 
     def forward(self, step: SchedulerOutput, batch: ChunkArrays) -> Ints:

@@ -148,7 +148,7 @@ class Sampler:
 
 
 def _by_request(batch: ChunkArrays, sampled: Tensor) -> dict[ReqIndex, list[int]]:
-    if (batch.num_samples == 1).all():
+    if len(batch.chunks) > 32 and (batch.num_samples == 1).all():  # for fewer, the loop is quicker
         return dict(zip(batch.req_indices.tolist(), sampled.numpy()[:, None].tolist(), strict=False))
     by_request, start, tokens = {}, 0, sampled.tolist()
     for chunk in batch.chunks:

@@ -12,6 +12,8 @@ def run(tiny, make_engine, monkeypatch):
 
     def run(*requests, lookahead=0, **settings):
         monkeypatch.setattr(CpuOps, "lookahead", lookahead)
+        if lookahead:  # a device that runs ahead copies its results, which the next replay would overwrite
+            monkeypatch.setattr(CpuOps, "download", lambda _, tensor: tensor.clone().detach)
         engine = make_engine(**settings)
         for each in requests:
             engine.scheduler.add(each, grammar_compiler.compile(each) if each.masked else None)

@@ -24,7 +24,6 @@ class CpuDevice:
     default_sequences = 64
     default_step_tokens = 512
     lookahead = 0
-    captures_sampling = False
     fallbacks: tuple[str, ...] = ()
 
     def __init__(self, colocated_workers: int, share_bytes: int | None) -> None:
@@ -51,6 +50,7 @@ class CpuDevice:
         return torch.from_numpy(array)
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """It needs no copy, since each step's results are read before the next step starts."""
         return lambda: tensor
 
     def copy_stream(self) -> AbstractContextManager[None]:

@@ -24,7 +24,6 @@ class PlainCudaOps(PlainOps):
     default_step_tokens = 8192
     default_drafts = 0
     lookahead = 1
-    captures_sampling = True
     fallbacks: tuple[str, ...] = ()
 
     sample = staticmethod(sample_by_gumbel_max)
