@@ -11,6 +11,8 @@ import select
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,6 +37,9 @@ def removing_partial_files() -> Iterator[None]:
         os.read(cleaner.stdout.fileno(), 1)  # returns when the cleaner exits
 
     def end(number: int, _: object) -> None:
+        # The download's threads run on. Let them begin no more files, and give them time to rename the finished ones.
+        sys.addaudithook(_block_new_partial_files)
+        time.sleep(_POLL_S)
         clean_up()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -49,6 +54,12 @@ def removing_partial_files() -> Iterator[None]:
             for number, handler in handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
             clean_up()
+
+
+def _block_new_partial_files(event: str, arguments: tuple[object, ...]) -> None:
+    """An audit hook that stops, for good, any thread that is about to open a partial file."""
+    if event == "open" and str(arguments[0]).endswith(".incomplete"):
+        threading.Event().wait()
 
 
 def _run_cleaner(downloader_pid: int) -> None:
