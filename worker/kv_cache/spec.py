@@ -12,6 +12,7 @@ class KVCacheSpec(Struct, frozen=True):
     kv_heads: int
     head_size: int
     element_bytes: int
+    window: int | None = None  # a token attends to only this many positions, its own included
 
     @property
     def page_bytes(self) -> int:
@@ -30,9 +31,13 @@ class KVCacheGroup(Struct, frozen=True):
         return len(self.layers) * self.spec.page_bytes
 
 
-def group_layers(specs: Iterable[KVCacheSpec]) -> list[KVCacheGroup]:
-    """Takes each layer's spec, and returns the groups in the order of their first layers."""
+def group_layers(specs: Iterable[KVCacheSpec | None]) -> list[KVCacheGroup]:
+    """Takes each layer's spec, and returns the groups in the order of their first layers.
+
+    A layer with no spec reads another layer's KV, and is in no group.
+    """
     layers: dict[KVCacheSpec, list[int]] = {}
     for layer, spec in enumerate(specs):
-        layers.setdefault(spec, []).append(layer)
+        if spec:
+            layers.setdefault(spec, []).append(layer)
     return [KVCacheGroup(spec, members) for spec, members in layers.items()]
