@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from .arrays import Ints
+from .experts import Activation, Experts, ExpertWeights, Router, Routing
 from .noise import Noise
+from .quantization import QuantizedWeight
 
 
 class AttentionMetadata(NamedTuple):
@@ -60,7 +62,8 @@ class Linear(Protocol):
 class PagedAttention(Protocol):
     """The attention kernels for one `AttentionShape`. They hold no KV, and work on the tensors that they are given.
 
-    qkv: [rows, (heads + 2 * kv_heads) * head_size], with the queries first and the values last.
+    qkv: [rows, (heads + 2 * kv_heads) * head_size], with the queries first and the values last. In a layer that reads
+    another's KV it has only the queries, and nothing is stored.
     """
 
     def plan(self, counts: Ints, positions: Ints) -> Ints:
@@ -75,11 +78,24 @@ class PagedAttention(Protocol):
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         """Applies the rotary embedding to the queries in place, and writes the rotated keys and the values to `kv`.
 
-        cos_sin_cache: [positions, 2, head_size / 2].
+        cos_sin_cache: [positions, 2, rotary_size / 2]. Only a head's first `rotary_size` numbers turn, and each of the
+        first half of those pairs with the one rotary_size / 2 after it.
         """
 
-    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
-        """Each query attends to the last `window` positions, its own included. -> [rows, heads * head_size]"""
+    def attend(
+        self,
+        qkv: Tensor,
+        kv: LayerKV,
+        metadata: AttentionMetadata,
+        window: int,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Each query attends to the last `window` positions, its own included. -> [rows, heads * head_size]
+
+        `scale` multiplies the scores, and is 1 / sqrt(head_size) if None. sinks: [heads], in float32, gives each head
+        one more logit, which is not scaled and enters only the softmax's denominator.
+        """
 
 
 class Ops(Protocol):
@@ -112,6 +128,15 @@ class Ops(Protocol):
     def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Like `linear`, but rounds the weight to int8 with `quantization.quantize`, a piece at a time."""
 
+    def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
+        """Puts a weight on the device, still packed. The tensors are the host's."""
+
+    def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
+        """Puts a router on the device. The tensors are the host's, in any floating-point type."""
+
+    def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> Experts:
+        """Puts the `held` experts on the device. `read` is called with each in turn, so the host holds only one."""
+
     def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
         """Allocates a KV cache for `kv_dtype`, uninitialised. The caller owns it."""
 
@@ -120,11 +145,20 @@ class Ops(Protocol):
     def fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """[rows, width] -> the same. Every norm's weight is in the activations' type or in float32."""
+
     def qk_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        """Applies an RMS norm to each query head and key head, in place. weight: [heads + kv_heads, head_size]"""
+        """Applies an RMS norm to each of the leading heads, in place. weight: [those heads, head_size]"""
 
     def silu_and_mul(self, x: Tensor) -> Tensor:
         """silu(first half) * second half: [rows, 2 * width] -> [rows, width]"""
+
+    def act_and_mul(self, x: Tensor, activation: Activation) -> Tensor:
+        """Combines the gates, which are the first half, with the second half: [rows, 2 * width] -> [rows, width]"""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), in place. x: [rows, width]"""
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """[rows, vocab_size] -> the same, in float32"""

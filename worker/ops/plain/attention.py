@@ -40,9 +40,10 @@ def from_cached(cached: Tensor) -> Tensor:
 
 
 def rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
-    """Applies the rotary embedding. heads: [rows, heads, head_size]. cos_sin: [rows, 2, head_size / 2]."""
-    (xs, ys), (cosines, sines) = widened(heads).chunk(2, dim=-1), cos_sin[:, :, None].unbind(1)
-    return torch.cat([xs * cosines - ys * sines, ys * cosines + xs * sines], dim=-1)
+    """Applies the rotary embedding. heads: [rows, heads, head_size]. cos_sin: [rows, 2, rotary_size / 2]."""
+    pairs, (cosines, sines) = cos_sin.shape[-1], cos_sin[:, :, None].unbind(1)
+    xs, ys, rest = widened(heads).tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([xs * cosines - ys * sines, ys * cosines + xs * sines, rest], dim=-1)
 
 
 class Unplanned:
@@ -63,19 +64,30 @@ class PlainAttention(Unplanned):
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         (queries, keys, values), positions = self._split(qkv), metadata.positions
-        blocks, places = metadata.block_tables[metadata.req_indices, positions // BLOCK_SIZE], positions % BLOCK_SIZE
         queries.copy_(rotate(queries, cos_sin_cache[positions]))
+        if not keys.shape[1]:
+            return
+        blocks, places = metadata.block_tables[metadata.req_indices, positions // BLOCK_SIZE], positions % BLOCK_SIZE
         kv.keys[blocks, :, places] = to_cached(rotate(keys, cos_sin_cache[positions]), kv.keys)
         kv.values[blocks, :, places] = to_cached(values, kv.values)
 
-    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
-        queries, positions = self._split(qkv)[0], metadata.positions.tolist()
+    def attend(
+        self,
+        qkv: Tensor,
+        kv: LayerKV,
+        metadata: AttentionMetadata,
+        window: int,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        queries = widened(self._split(qkv)[0]) * (scale or self._shape.head_size**-0.5)
+        positions = metadata.positions.tolist()
         out = qkv.new_empty(queries.shape)
         for rows, sequences in _batches(metadata.req_indices.tolist()):
             tables = metadata.block_tables[metadata.req_indices[rows].view(sequences, -1)[:, 0]]
             keys = range(max(min(positions[rows]) + 1 - window, 0), max(positions[rows]) + 1)
             batch = torch.unflatten(queries[rows], 0, (sequences, -1)), metadata.positions[rows].view(sequences, -1)
-            out[rows] = self._attend(*batch, kv, tables, keys, window).flatten(0, 1)
+            out[rows] = self._attend(*batch, kv, tables, keys, window, sinks).flatten(0, 1)
         return out.flatten(1)
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
@@ -84,12 +96,21 @@ class PlainAttention(Unplanned):
         return qkv.view(qkv.shape[0], -1, size).tensor_split([heads, heads + kv_heads], dim=1)
 
     def _attend(
-        self, queries: Tensor, positions: Tensor, kv: LayerKV, tables: Tensor, keys: range, window: int
+        self,
+        queries: Tensor,
+        positions: Tensor,
+        kv: LayerKV,
+        tables: Tensor,
+        keys: range,
+        window: int,
+        sinks: Tensor | None,
     ) -> Tensor:
         """queries: [sequences, rows, heads, head_size]. positions: [sequences, rows]. tables: [sequences, blocks]."""
-        queries = torch.unflatten(widened(queries), 2, (self._shape.kv_heads, -1)) * self._shape.head_size**-0.5
+        queries = torch.unflatten(queries, 2, (self._shape.kv_heads, -1))
         mixed = torch.zeros_like(queries)
         log_total = torch.full_like(queries[..., :1], -1e30)  # of the softmax so far; finite, so that it makes no NaN
+        if sinks is not None:
+            log_total.copy_(sinks.view(self._shape.kv_heads, -1, 1))
         for span in torch.arange(keys.start, keys.stop, device=queries.device).split(_MAX_KEYS):  # type: ignore[no-untyped-call]
             distance = positions[:, :, None] - span
             seen = (distance >= 0) & (distance < window)

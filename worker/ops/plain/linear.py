@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..quantization import GROUP, quantize
+from ..quantization import GROUP, QuantizedWeight, quantize
 
 _PIECE_OUTPUTS = 1024  # quantised or dequantised at a time, to bound the copies in float32
 
@@ -48,3 +48,20 @@ class Int8Linear:
     def _dequantize(self, outputs: slice | Tensor) -> Tensor:
         weight = self.weight[outputs] * self.scales[outputs, :, None].float()
         return weight.flatten(1)[:, : self._inputs].to(self._dtype)
+
+
+class QuantizedLinear:
+    """A `Linear` that keeps its weight packed, and dequantizes a piece at a time to multiply."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype) -> None:
+        self.weight, self._dtype = weight.to(device), dtype
+        self.bias = None if bias is None else bias.to(device, dtype, copy=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        pieces = torch.split(torch.arange(self.weight.shape[0], device=x.device), _PIECE_OUTPUTS)
+        y = torch.cat([F.linear(x, self.weight.dequantize(piece).to(self._dtype)) for piece in pieces], dim=1)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def embedding(self, indices: Tensor) -> Tensor:
+        held = indices.clamp(0, self.weight.shape[0] - 1)
+        return (self.weight.dequantize(held) * (held == indices)[:, None]).to(self._dtype)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..experts import OAI_ALPHA, OAI_LIMIT, Activation
+
 
 def widened(x: Tensor) -> Tensor:
     """`x` in the type to compute in: float32, unless it is wider already."""
@@ -11,8 +13,8 @@ def widened(x: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = widened(x)
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    wide = widened(x)
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
 def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -28,6 +30,23 @@ def qk_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
 def silu_and_mul(x: Tensor) -> Tensor:
     gates, ups = widened(x).chunk(2, dim=-1)
     return (F.silu(gates) * ups).to(x.dtype)
+
+
+def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
+    gates, ups = widened(x).chunk(2, dim=-1)
+    match activation:
+        case "silu":
+            gates = F.silu(gates)
+        case "gelu_tanh":
+            gates = F.gelu(gates, approximate="tanh")
+        case "swiglu_oai":
+            gates = gates.clamp(max=OAI_LIMIT)
+            gates, ups = gates * (OAI_ALPHA * gates).sigmoid(), ups.clamp(-OAI_LIMIT, OAI_LIMIT) + 1
+    return (gates * ups).to(x.dtype)
+
+
+def soft_cap(x: Tensor, cap: float) -> None:
+    x.copy_((widened(x) / cap).tanh() * cap)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
