@@ -1,6 +1,7 @@
 """Reads tensors, or slices of them, from a folder's safetensors files, and reports those that nothing reads."""
 
 import contextlib
+import copy
 import functools
 import logging
 import re
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
-from .tensor_reader import Part, TensorReader
+from .tensor_reader import OutlineReader, Part, TensorReader
 from .weight_file import StoredTensor, WeightFile, unreadable
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,12 @@ class Checkpoint:
             return torch.cat([self._reader.read((part,)) for part in stack])
         upcoming = tuple(filter(None, map(self._in_next_layer, stack)))
         return self._reader.read(stack, upcoming if len(upcoming) == len(stack) else None)
+
+    def outline(self) -> "Checkpoint":
+        """The same checkpoint, but its tensors of two or more dimensions come on the `meta` device, with no values."""
+        outline = copy.copy(self)
+        outline._entries, outline._read, outline._reader = dict(self._entries), set(), OutlineReader()
+        return outline
 
     def rename(self, name: str, new_name: str) -> None:
         """Makes a tensor readable under another name, in place of its own."""

@@ -87,5 +87,15 @@ class TensorReader:
         ]
 
 
+class OutlineReader(TensorReader):
+    """Reads only vectors and scalars. Any other tensor comes on the `meta` device."""
+
+    def read(self, stack: Stack, upcoming: Stack | None = None) -> Tensor:
+        if len((first := stack[0]).shape) < 2:
+            return super().read(stack)
+        rows = sum(len(part.rows) for part in stack)
+        return torch.empty(rows, *first.shape[1:], dtype=first.tensor.dtype, device="meta")
+
+
 def _nbytes(stack: Stack) -> int:
     return sum(math.prod(part.shape) * part.tensor.dtype.itemsize for part in stack)

@@ -14,6 +14,7 @@ from ..ops.cuda.plain_ops import PlainCudaOps
 from ..ops.cuda.requirements import check_requirements
 from ..ops.plain.attention import FP8
 from ..settings import EngineSettings
+from .model_source import ModelSource
 from .self_check.subject import LayerShape, Subject
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def choose_ops(
     checkpoint: Checkpoint,
     matrix_endings: tuple[str, ...],
     vocab_size: int | None = None,
-    layer: LayerShape | None = None,
+    source: ModelSource | None = None,
     tp: TPGroup = TPGroup(),  # noqa: B008
 ) -> Ops:
     """The operations that the settings ask for. A GPU's kernels are checked at the sizes given, if the model samples.
@@ -40,6 +41,7 @@ def choose_ops(
     dtype = choose_dtype(read_properties(), asked, checkpoint.dtype)
     if settings.kernels == "torch" or vocab_size is None:
         return PlainCudaOps(Gpu(), dtype, settings.gpu_memory_fraction, _kv_dtype(settings))
+    layer = LayerShape.of(source.config, tp) if source else None
     return checked_ops(settings, subject_of(settings, dtype, vocab_size, layer), tp)
 
 

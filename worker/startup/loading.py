@@ -12,22 +12,18 @@ from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
 from ..memory import fitting_in_memory, release_freed_memory
 from ..models.checkpoint import Checkpoint
-from ..models.config import ModelConfig, read_config
 from ..models.decoder import MATRIX_ENDINGS
-from ..models.hf_config import HFConfig, read_hf_config
-from ..models.loader import Loader
-from ..models.registry import FAMILIES, unsupported_reason
+from ..models.hf_config import read_hf_config
+from ..models.registry import unsupported_reason
 from ..models.tensor_parallel import TPGroup
-from ..models.tying import resolve_tying
-from ..models.weight_formats import WEIGHT_FORMATS, WeightFormat
 from ..ops import Ops
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
 from .devices import choose_ops
 from .identity import ModelFiles, numerics_key
+from .model_source import ModelSource
 from .native_sizing import fitted_limits
-from .self_check.subject import LayerShape
 from .sizing import wanted_context
 from .transformers_loading import load_transformers_backend
 
@@ -62,11 +58,10 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         runner = ModelRunner(backend, limits)
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
-        config = resolve_tying(read_config(folder, settings.hf_overrides), checkpoint)
-        ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, config.vocab_size, LayerShape.of(config, tp), tp)
-        weight_format = WEIGHT_FORMATS[settings.quantize](ops)
-        runner, limits = _load_native(settings, hf_config, config, checkpoint, weight_format, ops, tp)
-        weight_dtype = weight_format.dtype
+        source = ModelSource.read(settings, checkpoint)
+        ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, source.config.vocab_size, source, tp)
+        runner, limits = _load_native(source, ops, tp)
+        weight_dtype = source.weight_format(ops).dtype
     card = ModelCard(
         files.identity(weight_dtype),
         BLOCK_SIZE,
@@ -94,19 +89,12 @@ def _refuse_native_flags(settings: EngineSettings, tp: TPGroup, reason: str) -> 
         raise SetupError(f"A model with {reason} takes the transformers path, which has no {flag}.")
 
 
-def _load_native(
-    settings: EngineSettings,
-    hf_config: HFConfig,
-    config: ModelConfig,
-    checkpoint: Checkpoint,
-    weight_format: WeightFormat,
-    ops: Ops,
-    tp: TPGroup,
-) -> tuple[ModelRunner, Limits]:
-    context = wanted_context(settings, config.max_positions)
-    weight_bytes = sum(map(weight_format.nbytes, checkpoint.shapes)) // tp.tp_size
+def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunner, Limits]:
+    settings, checkpoint = source.settings, source.checkpoint
+    context = wanted_context(settings, source.config.max_positions)
+    weight_bytes = sum(map(source.weight_format(ops).nbytes, checkpoint.shapes)) // tp.tp_size
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
-        model = FAMILIES[hf_config.model_type](hf_config, Loader(config, checkpoint, weight_format, ops, tp))
+        model = source.build(ops, tp)
         if tp.rank == 0:  # the other ranks do not read the row-parallel layers' biases
             checkpoint.report_unread()
         release_freed_memory()  # so that the warm-up does not come on top of it
