@@ -5,10 +5,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ops import Linear, Ops
+from ..ops.experts import Activation, Experts
 from .checkpoint import Checkpoint
 from .config import ModelConfig
-from .tensor_parallel import TPGroup
-from .weight_formats import Partition, WeightFormat
+from .expert_layouts import Layouts, StoredExperts
+from .partition import Partition
+from .tensor_parallel import Split, TPGroup
+from .weight_formats import WeightFormat
 
 
 class Loader(NamedTuple):
@@ -22,6 +25,15 @@ class Loader(NamedTuple):
 
     def linear(self, prefix: str, partition: Partition) -> Linear:
         return self.weight_format.load(self.checkpoint, prefix, partition)
+
+    def experts(self, prefix: str, layouts: Layouts, experts: Split, width: int, activation: Activation) -> Experts:
+        """Reads the experts that this rank holds, one at a time. `prefix` names their block, such as a layer's mlp."""
+        stored = StoredExperts(
+            self.checkpoint, self.weight_format, prefix, experts.size, width, self.config.hidden_size
+        )
+        layout = next((each for each in layouts if each.is_in(stored)), layouts[0])
+        held = range(experts.size)[experts.held]
+        return self.ops.experts(held, lambda expert: layout.read(stored, expert), activation)
 
     def vector(self, name: str, size: int) -> Tensor:
         """A tensor [size] that every rank holds whole, in the activations' type."""

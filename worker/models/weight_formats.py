@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +12,7 @@ from ..ops import Linear, Ops
 from ..ops.quantization import GROUP, GROUP_BYTES
 from ..settings import Quantize
 from .checkpoint import Checkpoint, Selection
-from .tensor_parallel import Split
-
-
-class Partition(NamedTuple):
-    """The part that one rank holds of a weight [outputs, inputs], or of several that are stacked into one matrix."""
-
-    outputs: dict[str, Split]  # by each weight's name, in the order of the stack; rows past the last's end are zeros
-    inputs: Split
-    bias: bool = False
+from .partition import Partition
 
 
 class WeightFormat(Protocol):
@@ -30,6 +22,9 @@ class WeightFormat(Protocol):
 
     def load(self, checkpoint: Checkpoint, prefix: str, partition: Partition) -> Linear:
         """Reads this rank's part of a matrix onto the device. `prefix` goes before each name in the partition."""
+
+    def read(self, checkpoint: Checkpoint, prefix: str, partition: Partition) -> Tensor:
+        """Reads a matrix, without its bias, into the host's memory."""
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """The memory that a weight of this shape takes once it is loaded."""
@@ -44,6 +39,9 @@ class PlainFormat:
 
     def load(self, checkpoint: Checkpoint, prefix: str, partition: Partition) -> Linear:
         return self._ops.linear(*_read_floats(checkpoint, prefix, partition))
+
+    def read(self, checkpoint: Checkpoint, prefix: str, partition: Partition) -> Tensor:
+        return _read_floats(checkpoint, prefix, partition)[0]
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) * self.dtype.itemsize
@@ -60,6 +58,9 @@ class Int8Format:
     def load(self, checkpoint: Checkpoint, prefix: str, partition: Partition) -> Linear:
         return self._ops.int8_linear(*_read_floats(checkpoint, prefix, partition))
 
+    def read(self, checkpoint: Checkpoint, prefix: str, partition: Partition) -> Tensor:
+        return _read_floats(checkpoint, prefix, partition)[0]
+
     def nbytes(self, shape: tuple[int, ...]) -> int:
         *outputs, inputs = shape or (1,)
         return math.prod(outputs) * -(-inputs // GROUP) * GROUP_BYTES
@@ -71,7 +72,7 @@ WEIGHT_FORMATS: dict[Quantize, Callable[[Ops], WeightFormat]] = {"none": PlainFo
 
 def _read_floats(checkpoint: Checkpoint, prefix: str, partition: Partition) -> tuple[Tensor, Tensor | None]:
     """The partition's weight and bias, from a checkpoint that stores them as `NAME.weight` and `NAME.bias`."""
-    outputs, inputs = partition.outputs.items(), partition.inputs
+    outputs, inputs = partition.outputs, partition.inputs
     weights = [
         Selection(f"{prefix}{name}.weight", (rows.size, inputs.size), rows.held, inputs.held) for name, rows in outputs
     ]

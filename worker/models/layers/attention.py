@@ -6,6 +6,7 @@ from ....protocol.blocks import BLOCK_SIZE
 from ...kv_cache.spec import KVCacheSpec
 from ..batch import ForwardBatch
 from ..loader import Loader
+from ..partition import Projection
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .norm import QKNorm
 
@@ -30,7 +31,8 @@ class Attention:
         config, ops, tp = loader.config, loader.ops, loader.tp
         shape = tp.attention_shape(config.heads, config.kv_heads, config.head_size)
         queries, keys = tp.split(config.heads, config.head_size), tp.split(config.kv_heads, config.head_size)
-        self._qkv = ColumnParallelLinear(loader, prefix, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
+        qkv = [Projection("q_proj", queries), Projection("k_proj", keys), Projection("v_proj", keys)]
+        self._qkv = ColumnParallelLinear(loader, prefix, qkv, qkv_bias)
         self._output = RowParallelLinear(loader, prefix, "o_proj", queries, output_bias)
         self._qk_norm = QKNorm(loader, prefix, shape) if qk_norm else None
         self.kernels = ops.paged_attention(shape)

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ..batch import ForwardBatch
 from ..loader import Loader
+from ..partition import Partition, Projection
 from ..tensor_parallel import Split
-from ..weight_formats import Partition
 
 
 class VocabParallelEmbedding:
@@ -16,7 +16,7 @@ class VocabParallelEmbedding:
         share = -(-self._vocab_size // self._tp.tp_size)
         self._first_token = self._tp.rank * share
         tokens = Split(self._vocab_size, slice(self._first_token, self._first_token + share))
-        self._linear = loader.linear("", Partition({name: tokens}, Split.whole(loader.config.hidden_size)))
+        self._linear = loader.linear("", Partition([Projection(name, tokens)], Split.whole(loader.config.hidden_size)))
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """The batch's tokens as [rows, hidden_size]. A rank adds zeros for the tokens that it does not hold."""

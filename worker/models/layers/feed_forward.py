@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..batch import ForwardBatch
 from ..loader import Loader
+from ..partition import Projection
 from .linear import ColumnParallelLinear, RowParallelLinear
 
 
@@ -12,7 +13,8 @@ class DenseFeedForward:
 
     def __init__(self, loader: Loader, prefix: str, *, bias: bool = False) -> None:
         self._ops, width = loader.ops, loader.tp.split(loader.config.intermediate_size)
-        self._gate_and_up = ColumnParallelLinear(loader, prefix, {"gate_proj": width, "up_proj": width}, bias)
+        gate_and_up = [Projection("gate_proj", width), Projection("up_proj", width)]
+        self._gate_and_up = ColumnParallelLinear(loader, prefix, gate_and_up, bias)
         self._down = RowParallelLinear(loader, prefix, "down_proj", width, bias)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:

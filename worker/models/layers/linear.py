@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ..batch import ForwardBatch
 from ..loader import Loader
+from ..partition import Partition, Projection
 from ..tensor_parallel import Split
-from ..weight_formats import Partition
 
 
 class ColumnParallelLinear:
     """One or more projections of the hidden state, fused into one matrix. Each rank computes some of the outputs."""
 
-    def __init__(self, loader: Loader, prefix: str, outputs: dict[str, Split], bias: bool) -> None:
+    def __init__(self, loader: Loader, prefix: str, outputs: list[Projection], bias: bool) -> None:
         """`outputs` has each projection's name after `prefix`, and the part of its outputs that this rank computes."""
         self._linear = loader.linear(prefix, Partition(outputs, Split.whole(loader.config.hidden_size), bias))
 
@@ -29,7 +29,7 @@ class RowParallelLinear:
     def __init__(self, loader: Loader, prefix: str, name: str, inputs: Split, bias: bool) -> None:
         self._tp = loader.tp
         holds_bias = bias and loader.tp.rank == 0  # so that the sum has it once
-        outputs = {name: Split.whole(loader.config.hidden_size)}
+        outputs = [Projection(name, Split.whole(loader.config.hidden_size))]
         self._linear = loader.linear(prefix, Partition(outputs, inputs, holds_bias))
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:

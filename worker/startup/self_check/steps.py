@@ -19,8 +19,8 @@ from ...models.layers.decoder_layer import DecoderLayer
 from ...models.layers.feed_forward import DenseFeedForward
 from ...models.layers.norm import RMSNorm
 from ...models.loader import Loader
+from ...models.partition import Partition
 from ...models.tensor_parallel import TPGroup
-from ...models.weight_formats import Partition
 from ...ops import Linear, Ops
 from ...runner.model_runner import ModelRunner
 from ...runner.native_backend import NativeBackend
@@ -92,7 +92,7 @@ def _random_model(ops: Ops, subject: Subject) -> Decoder:
 
     class RandomLoader(Loader):
         def linear(self, prefix: str, partition: Partition) -> Linear:
-            outputs = sum(split.size for split in partition.outputs.values())
+            outputs = sum(rows.size for _, rows in partition.outputs)
             return random_linear(ops, subject, outputs, partition.inputs.size)
 
         def vector(self, name: str, size: int) -> Tensor:
