@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from tests.worker.ops import reference
-from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for
+from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for, planned
+from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cpu import CpuOps
+from tokenyard.worker.ops.cpu.device import PlainCpuOps
+from tokenyard.worker.ops.plain import pointwise
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
 SHAPES = [AttentionShape(9, 3, 64), AttentionShape(4, 4, 24), AttentionShape(16, 1, 128)]
@@ -65,16 +68,31 @@ def test_fused_add_rms_norm_matches_the_reference_and_keeps_the_sum(ops):
     assert torch.equal(residual, total)
 
 
-def test_qk_norm_leaves_the_values_alone(ops):
-    qkv, weight = torch.randn(5, 8, 24), torch.randn(6, 24)
-    expected = torch.cat([reference.rms_norm(qkv[:, :6], weight, 1e-6), qkv[:, 6:]], dim=1)
+def test_rms_norm_matches_the_reference_with_the_same_bits_for_a_slice(ops):
+    x, weight = torch.randn(5, 400)[:, 100:300], torch.randn(200)
+    assert_close(ops.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    assert torch.equal(ops.rms_norm(x, weight, 1e-5), ops.rms_norm(x.contiguous(), weight, 1e-5))
+
+
+@pytest.mark.parametrize("leading", [6, 8])
+def test_qk_norm_leaves_the_later_heads_alone(ops, leading):
+    qkv, weight = torch.randn(5, 8, 24), torch.randn(leading, 24)
+    expected = torch.cat([reference.rms_norm(qkv[:, :leading], weight, 1e-6), qkv[:, leading:]], dim=1)
     ops.qk_norm(qkv.view(5, -1), weight, 1e-6)
     assert_close(qkv, expected)
 
 
-def test_silu_and_mul_matches_the_reference_far_from_zero_too(ops):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "swiglu_oai"])
+def test_act_and_mul_matches_the_reference_far_from_zero_too(ops, activation):
     x = torch.randn(4, 2 * 45) * torch.tensor([0.01, 1, 10, 200])[:, None]
-    assert_close(ops.silu_and_mul(x), reference.silu_and_mul(x))
+    assert_close(ops.act_and_mul(x, activation), pointwise.act_and_mul(x.double(), activation))
+
+
+def test_soft_cap_matches_the_reference_far_from_zero_too(ops):
+    x = torch.randn(4, 40_000) * torch.tensor([0, 1, 30, 1e5])[:, None]
+    expected = 30 * (x.double() / 30).tanh()
+    ops.soft_cap(x, 30)
+    assert_close(x, expected)
 
 
 def random_sequences(shape):
@@ -96,6 +114,44 @@ def test_attention_gives_the_same_bits_however_a_sequence_is_cut(ops, shape, win
     decoded = torch.cat(attend_in_steps(ops, shape, sequences, window, seed=0, chunk_sizes=[1]))
     for seed in range(3):
         assert torch.equal(torch.cat(attend_in_steps(ops, shape, sequences, window, seed)), decoded)
+
+
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-200, 0, 3, 200.0])], ids=["no sinks", "sinks"])
+@pytest.mark.parametrize(("head_size", "rotary_size"), [(24, 8), (512, 128)])
+def test_attention_matches_the_plain_one_with_a_scale_a_partial_rotation_and_shared_kv(
+    ops, head_size, rotary_size, sinks
+):
+    shape, qkv, queries = (
+        AttentionShape(4, 2, head_size),
+        torch.randn(40, 8 * head_size),
+        torch.randn(40, 4 * head_size),
+    )
+
+    def two_layers(ops):
+        attention, [kv] = ops.paged_attention(shape), ops.empty_kv(1, 3, 2, head_size).layers
+        metadata = planned(ops, attention, range(40), [0] * 40, [[2, 0, 1]], [40])
+        for each in (qkv, queries):
+            attention.rotate_and_store(
+                each := each.to(ops.dtype, copy=True), cos_sin_cache_for(40, rotary_size), kv, metadata
+            )
+            yield attention.attend(each, kv, metadata, 21, 0.11, sinks)
+
+    for actual, expected in zip(two_layers(ops), two_layers(PlainCpuOps(torch.float64)), strict=True):
+        assert_close(actual, expected)
+
+
+def test_blocks_before_the_window_are_not_read(ops):
+    shape, start, window = SHAPES[0], 3 * BLOCK_SIZE + 4, BLOCK_SIZE + 5
+    qkv, cos_sin_cache = torch.randn(start + 20, 15 * 64), cos_sin_cache_for(start + 20, 64)
+    expected = reference.attention(qkv, shape, cos_sin_cache, window)[start:]
+    attention, kv = ops.paged_attention(shape), ops.empty_kv(1, 5, shape.kv_heads, shape.head_size)
+    whole, last = (
+        planned(ops, attention, positions, [0] * len(positions), [range(5)], [len(positions)])
+        for positions in (range(len(qkv)), range(start, len(qkv)))
+    )
+    attention.rotate_and_store(qkv, cos_sin_cache, kv.layers[0], whole)
+    kv.keys[:, :2] = kv.values[:, :2] = torch.nan
+    assert_close(attention.attend(qkv[start:], kv.layers[0], last, window), expected)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +187,9 @@ def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(
     def function():
         seen[indices] = 1
         x = table[indices] * seen.sum()
-        return ops.silu_and_mul(linear(ops.fused_add_rms_norm(x, torch.zeros_like(x), table[0], 1e-5))) + x[:, :1]
+        return (
+            ops.act_and_mul(linear(ops.fused_add_rms_norm(x, torch.zeros_like(x), table[0], 1e-5)), "silu") + x[:, :1]
+        )
 
     replay = ops.capture(function)
     for rows in ([3, 4], [8, 0]):
@@ -139,13 +197,13 @@ def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(
         assert torch.equal(replay(), function())
 
 
-@pytest.mark.parametrize("bias", [None, torch.ones(64)], ids=["kernels", "and torch"])
-def test_captured_functions_share_their_buffers_and_stay_right(ops, bias):
-    linear, inputs = ops.linear(torch.randn(64, 64) / 8, bias), [torch.randn(3, 64), torch.randn(4, 64)]
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: x.add_(1)], ids=["kernels", "and torch"])
+def test_captured_functions_share_their_buffers_and_stay_right(ops, between):
+    linear, inputs = ops.linear(torch.randn(64, 64) / 8), [torch.randn(3, 64), torch.randn(4, 64)]
 
     def deep(x):
         for _ in range(50):
-            x = linear(x)
+            x = between(linear(x))
             addresses.add(x.data_ptr())
         return x
 

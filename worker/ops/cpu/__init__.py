@@ -8,12 +8,16 @@ from torch import Tensor
 
 from ...machine import usable_cores
 from .. import AttentionShape, KVTensors
+from ..experts import Activation, ExpertWeights, Routing
 from ..plain import pointwise as plain
+from ..quantization import GROUP, QuantizedWeight, quantize
 from . import pointwise
 from .attention import CpuAttention, empty_kv
 from .device import CpuDevice
+from .experts import CpuExperts
 from .graph import CpuGraph
 from .linear import PackedLinear
+from .router import CpuRouter
 from .sample import sample
 from .simd import TILE_ROWS
 from .storage import Arena, Scratch
@@ -41,7 +45,22 @@ class CpuOps(CpuDevice):
         return PackedLinear(self.thread_pool, self._arena, weight, bias, self.weight_dtype)
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
-        return PackedLinear(self.thread_pool, self._arena, weight, bias, torch.int8)
+        values = torch.empty(weight.shape, dtype=torch.int8)
+        scales = torch.empty(len(weight), -(-weight.shape[1] // GROUP), dtype=torch.bfloat16)
+        for first in range(0, len(weight), 128):
+            piece = slice(first, first + 128)
+            rounded, scales[piece] = quantize(weight[piece].detach())
+            values[piece] = rounded.flatten(1)[:, : weight.shape[1]]
+        return self.quantized_linear(QuantizedWeight("int8", values, scales, (1, GROUP)), bias)
+
+    def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> PackedLinear:
+        return PackedLinear(self.thread_pool, self._arena, weight, bias, self.weight_dtype)
+
+    def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> CpuRouter:
+        return CpuRouter(self.thread_pool, self._arena, weight, bias, routing)
+
+    def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> CpuExperts:
+        return CpuExperts(self.thread_pool, self._arena, held, read, activation, self.weight_dtype)
 
     def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
         return empty_kv(layers, blocks, kv_heads, head_size)
@@ -56,15 +75,26 @@ class CpuOps(CpuDevice):
         )
         return out
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty(x.shape)
+        self.thread_pool.run(pointwise.rms_norm, x.numpy(), weight.numpy(), eps, out.numpy())
+        return out
+
     def qk_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
         self.thread_pool.run(
             pointwise.qk_norm, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps
         )
 
     def silu_and_mul(self, x: Tensor) -> Tensor:
+        return self.act_and_mul(x, "silu")
+
+    def act_and_mul(self, x: Tensor, activation: Activation) -> Tensor:
         out = torch.empty(x.shape[0], x.shape[1] // 2)
-        self.thread_pool.run(pointwise.silu_and_mul, x.numpy(), out.numpy())
+        self.thread_pool.run(pointwise.act_and_mul, x.numpy(), pointwise.ACTIVATIONS[activation], out.numpy())
         return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self.thread_pool.run(pointwise.soft_cap, x.numpy(), float(cap))
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = torch.empty(logits.shape[0], dtype=torch.int32)

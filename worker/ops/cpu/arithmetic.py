@@ -32,11 +32,18 @@ def exp(x: np.float32) -> np.float32:
 
 
 @routine
-def exponentiate(x: Floats, scale: np.float32) -> None:
-    """Replaces `x` with the numerators of softmax(x * scale), of which the largest is 1."""
+def sigmoid(x: np.float32) -> np.float32:
+    decay = exp(-abs(x))
+    return (ONE if x >= 0 else decay) / (ONE + decay)
+
+
+@routine
+def exponentiate(x: Floats, scale: np.float32) -> np.float32:
+    """Replaces `x` with the numerators of softmax(x * scale), of which the largest is 1. Returns x's former maximum."""
     peak = maximum(x)
     for i in range(len(x)):
         x[i] = exp((x[i] - peak) * scale)
+    return peak
 
 
 @reduction

@@ -8,12 +8,14 @@ from ....protocol.blocks import BLOCK_SIZE
 from .. import AttentionMetadata, AttentionShape, KVTensors, LayerKV
 from ..arrays import Floats, Ints
 from ..plain.attention import Unplanned
-from .arithmetic import ONE, exponentiate, total
+from .arithmetic import ONE, ZERO, exponentiate, total
 from .jit import inner, kernel, routine
 from .simd import PANEL, TILE_ROWS, product
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
 _BLOCKS_AHEAD = 2  # to prefetch, since the hardware cannot tell where the next block lies
+
+_NO_SINKS = np.zeros(0, np.float32)
 
 _multiply_keys = product(BLOCK_SIZE)
 _add_values = product(PANEL, accumulate=True)
@@ -42,14 +44,23 @@ class CpuAttention(Unplanned):
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
         places, cached = _places(metadata), (kv.keys.numpy(), kv.values.numpy())
-        self._thread_pool.run(_rotate_and_store, heads, cos_sin_cache.numpy(), *places, *cached)
+        self._thread_pool.run(_rotate_and_store, heads, self._heads, cos_sin_cache.numpy(), *places, *cached)
 
-    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        kv: LayerKV,
+        metadata: AttentionMetadata,
+        window: int,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         rows = qkv.shape[0]
         heads, cached = qkv.numpy().reshape(rows, -1, self._head_size), (kv.keys.numpy(), kv.values.numpy())
         out = torch.empty(rows, self._heads * self._head_size)
         results = out.numpy().reshape(rows, self._heads, self._head_size)
-        self._thread_pool.run(_attend, heads, *cached, *_places(metadata), self._tile_tokens, window, results)
+        softmax = window, scale or self._head_size**-0.5, _NO_SINKS if sinks is None else sinks.numpy()
+        self._thread_pool.run(_attend, heads, *cached, *_places(metadata), self._tile_tokens, *softmax, results)
         return out
 
 
@@ -61,6 +72,7 @@ def _places(metadata: AttentionMetadata) -> tuple[Ints, Ints, Ints]:
 def _rotate_and_store(
     queue: TaskQueue,
     heads: Floats,
+    query_heads: int,
     cos_sin_cache: Floats,
     positions: Ints,
     req_indices: Ints,
@@ -70,9 +82,10 @@ def _rotate_and_store(
 ) -> None:
     """One task rotates a row's queries and keys in place, and writes its keys and values to its block.
 
-    heads: [rows, heads + 2 * kv_heads, head_size]. keys, values: see `empty_kv`. The rest: see `AttentionMetadata`.
+    heads: [rows, query_heads + 2 * kv_heads, head_size], or only the queries. keys, values: see `empty_kv`.
+    The rest: see `AttentionMetadata`.
     """
-    arguments = heads, cos_sin_cache, positions, req_indices, block_tables, keys, values
+    arguments = heads, query_heads, cos_sin_cache, positions, req_indices, block_tables, keys, values
     parallel_for(queue, _rotate_and_store_row, len(heads), arguments)
 
 
@@ -80,6 +93,7 @@ def _rotate_and_store(
 def _rotate_and_store_row(
     row: int,
     heads: Floats,
+    query_heads: int,
     cos_sin_cache: Floats,
     positions: Ints,
     req_indices: Ints,
@@ -87,7 +101,7 @@ def _rotate_and_store_row(
     keys: Floats,
     values: Floats,
 ) -> None:
-    kv_heads, size = len(keys), heads.shape[2]
+    kv_heads, size = (heads.shape[1] - query_heads) // 2, heads.shape[2]
     first_value = heads.shape[1] - kv_heads
     position = positions[row]
     block = block_tables[req_indices[row], position // BLOCK_SIZE]
@@ -95,7 +109,7 @@ def _rotate_and_store_row(
         _rotate(heads[row, head], cos_sin_cache[position, 0], cos_sin_cache[position, 1])
     for head in range(kv_heads):
         for i in range(size):
-            keys[head, block, i, position % BLOCK_SIZE] = heads[row, first_value - kv_heads + head, i]
+            keys[head, block, i, position % BLOCK_SIZE] = heads[row, query_heads + head, i]
         _scale(heads[row, first_value + head], ONE, values[head, block, position % BLOCK_SIZE, :size])
 
 
@@ -124,14 +138,16 @@ def _attend(
     block_tables: Ints,
     tile_tokens: int,
     window: int,
+    scale: float,
+    sinks: Floats,
     out: Floats,
 ) -> None:
     """One task computes attention for one tile of rows, and the query heads that share one KV head.
 
-    heads: [rows, heads + 2 * kv_heads, head_size]. keys, values: see `empty_kv`. positions, req_indices: [rows].
-    block_tables: [sequences, blocks]. out: [rows, heads, head_size].
+    heads: [rows, heads or more, head_size]. keys, values: see `empty_kv`. positions, req_indices: [rows].
+    block_tables: [sequences, blocks]. sinks: [heads], or empty. out: [rows, heads, head_size].
     """
-    arguments = heads, keys, values, positions, req_indices, block_tables, tile_tokens, window, out
+    arguments = heads, keys, values, positions, req_indices, block_tables, tile_tokens, window, scale, sinks, out
     parallel_for(queue, _attend_head, len(heads) * len(keys), arguments)
 
 
@@ -146,6 +162,8 @@ def _attend_head(
     block_tables: Ints,
     tile_tokens: int,
     window: int,
+    scale: float,
+    sinks: Floats,
     out: Floats,
 ) -> None:
     """The task of a tile's first row computes the whole tile, and the tasks of its other rows do nothing.
@@ -161,7 +179,8 @@ def _attend_head(
     group = out.shape[1] // len(keys)
     rows, queries = slice(first, end), slice(head * group, (head + 1) * group)
     table, start = block_tables[req_indices[first]], positions[first]
-    _attend_tile(heads[rows, queries], keys[head], values[head], table, start, window, out[rows, queries])
+    softmax = window, np.float32(scale), sinks[queries]
+    _attend_tile(heads[rows, queries], keys[head], values[head], table, start, *softmax, out[rows, queries])
 
 
 @routine
@@ -174,11 +193,20 @@ def _continues_tile(row: int, positions: Ints, req_indices: Ints, tile_tokens: i
 
 @routine
 def _attend_tile(
-    queries: Floats, keys: Floats, values: Floats, table: Ints, start: int, window: int, out: Floats
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    table: Ints,
+    start: int,
+    window: int,
+    scale: np.float32,
+    sinks: Floats,
+    out: Floats,
 ) -> None:
     """Attention for one sequence's tokens from position `start` on, and the query heads that share one KV head.
 
     queries, out: [tokens, group, head_size]. keys, values: that KV head's blocks. table: the sequence's block table.
+    Blocks that lie wholly before the first token's window are not read, so they may have been released.
     """
     tokens, group, size = queries.shape
     rows, end = tokens * group, start + tokens
@@ -196,8 +224,9 @@ def _attend_tile(
     for row in range(rows):
         high = start + row // group + 1
         low = max(high - window, 0)
-        exponentiate(scores[row, low:high], np.float32(size**-0.5))
-        norms[row] = ONE / total(scores[row, low:high])
+        peak = exponentiate(scores[row, low:high], scale)
+        sink = np.exp(sinks[row % group] - peak * scale) if len(sinks) else ZERO  # if infinite, the result is rightly 0
+        norms[row] = ONE / (total(scores[row, low:high]) + sink)
         scores[row, :low] = 0  # a term of zero leaves a sum's bits as they are
         scores[row, high:end] = 0
 

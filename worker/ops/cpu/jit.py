@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.registry import cpu_target
 
 from ....protocol.blocks import BLOCK_SIZE
 from ....protocol.errors import SetupError
-from ..quantization import GROUP
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
 def _cache_folder() -> Path:
@@ -22,7 +24,7 @@ def _cache_folder() -> Path:
     Numba checks only the file that defines a kernel, so the folder's name is a hash of everything a kernel can call.
     """
     paths = sorted(Path(__file__).parent.glob("*.py"))
-    sources = hashlib.sha256(b"".join([b"%d %d" % (BLOCK_SIZE, GROUP), *map(Path.read_bytes, paths)]))
+    sources = hashlib.sha256(b"".join([b"%d" % BLOCK_SIZE, *map(Path.read_bytes, paths)]))
     caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(caches, "tokenyard", "kernels", sources.hexdigest()[:16])
     try:

@@ -1,122 +1,152 @@
-"""Linear layers. Weights keep the checkpoint's precision, or int8, and are converted to fp32 as they are used.
+"""Linear layers. Weights keep the checkpoint's precision, and are converted to fp32 as they are used.
 
 While a thread multiplies one panel it fetches the next, so a step takes the longer of its reading and its arithmetic.
 """
 
-from typing import Any, TypeAlias
-
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from ..arrays import Floats, Ints
+from ..quantization import QuantizedWeight
+from .encoding import Encoding
 from .jit import inner, kernel, routine
-from .packing import pack
-from .simd import PANEL, TILE_ROWS, dequantize, product
+from .packing import PackedMatrices, Panels
+from .simd import PANEL, TILE_ROWS, dequantize, is_quantized, product
 from .storage import Arena
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
-_Panels: TypeAlias = npt.NDArray[Any]
+FEW_ROWS = TILE_ROWS // 3
+"""Up to here, one panel gives too few sums to hide a multiply-add's latency, so two are multiplied at once."""
 
-_FEW_ROWS = TILE_ROWS // 3  # up to here, one panel gives too few sums to hide a multiply-add's latency
-_BAND_TILES = 8  # this many tiles of input stay in the L2 cache while the weights stream past
+BAND_ROWS = 8 * TILE_ROWS
+"""This many rows of input stay in the L2 cache while the weights stream past."""
+
 _DEQUANTIZE_ONCE_TILES = 4  # with this many tiles, dequantizing a panel once beats doing so for each tile
-_VIEWED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint32}
 
 _multiply_panel = product(PANEL)
-_multiply_panels = product(PANEL, most_rows=_FEW_ROWS)
+_multiply_panels = product(PANEL, most_rows=FEW_ROWS)
 
 
 class PackedLinear:
     """A `Linear` whose weight is cut into panels of PANEL outputs, each of which is read from start to end."""
 
     def __init__(
-        self, thread_pool: ThreadPool, arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+        self,
+        thread_pool: ThreadPool,
+        arena: Arena,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> None:
+        """A weight that is not quantised is held in `dtype`."""
         self._thread_pool = thread_pool
-        self._outputs, self._inputs = weight.shape
-        self._bias = None if bias is None else bias.float()
-        self._panels = pack(weight, dtype, arena).view(_VIEWED_AS.get(dtype, dtype)).numpy()
+        self._matrix = matrix = PackedMatrices(arena, 1, weight, bias is not None, dtype)
+        matrix.put(0, weight, bias)
+        self._panels, self._bias = matrix.panels[0], matrix.biases[0]
 
     def __call__(self, x: Tensor) -> Tensor:
-        padded = len(self._panels) * PANEL
-        y = torch.empty(x.shape[0], padded)
-        self._thread_pool.run(_linear, x.numpy(), self._panels, y.numpy())
-        if padded != self._outputs:
-            y = y[:, : self._outputs].contiguous()
-        return y if self._bias is None else y.add_(self._bias)
+        y, outputs = self.padded_product(x), self._matrix.outputs
+        return y if outputs == self._matrix.padded_outputs else y[:, :outputs].contiguous()
+
+    def padded_product(self, x: Tensor) -> Tensor:
+        """The result, followed by the columns that fill the last panels."""
+        y = torch.empty(x.shape[0], self._matrix.padded_outputs)
+        self._thread_pool.run(_linear, x.numpy(), self._panels, self._matrix.encoding, self._bias, y.numpy())
+        return y
 
     def embedding(self, indices: Tensor) -> Tensor:
-        y = torch.empty(len(indices), self._inputs)
-        self._thread_pool.run(_embedding, indices.numpy(), self._panels, y.numpy())
+        matrix = self._matrix
+        y = torch.empty(len(indices), matrix.inputs)
+        self._thread_pool.run(_embedding, indices.numpy(), self._panels, matrix.encoding, matrix.outputs, y.numpy())
         return y
 
 
 @kernel
-def _linear(queue: TaskQueue, x: Floats, panels: _Panels, y: Floats) -> None:
-    """y = x @ weight.T. One task multiplies a band of rows by one panel or, if there are few rows, by two.
+def _linear(queue: TaskQueue, x: Floats, panels: Panels, encoding: Encoding, bias: Floats, y: Floats) -> None:
+    """y = x @ weight.T + bias. One task multiplies a band of rows by one panel or, if there are few rows, by two.
 
-    x: [rows, inputs]. panels: as `pack` gives them. y: [rows, panels * PANEL].
+    x: [rows, inputs]. panels: [panels, bytes]. bias: [panels * PANEL], or empty. y: [rows, panels * PANEL].
     """
-    if len(x) <= _FEW_ROWS:
-        parallel_for(queue, _multiply_pair, len(panels) // 2, (x, panels, y))
+    if len(x) <= FEW_ROWS:
+        parallel_for(queue, _linear_pair, len(panels) // 2, (x, panels, encoding, bias, y))
     else:
-        tiles = -(-len(x) // TILE_ROWS)
-        bands = -(-tiles // _BAND_TILES)
-        parallel_for(queue, _multiply_band, bands * len(panels), (x, panels, y, tiles, bands))
-
-
-@routine
-def _multiply_pair(pair: int, x: Floats, panels: _Panels, y: Floats) -> None:
-    first = 2 * pair
-    _multiply_panels(y[:, first * PANEL :], x, (panels[first], panels[first + 1]), panels[first + 2 : first + 4])
-
-
-@routine
-def _multiply_band(task: int, x: Floats, panels: _Panels, y: Floats, tiles: int, bands: int) -> None:
-    band, panel = divmod(task, len(panels))
-    own_tiles = tiles * band // bands, tiles * (band + 1) // bands
-    columns, following = y[:, panel * PANEL :], panels[(panel + 1) % len(panels)]
-    if panels.itemsize == 1 and tiles >= _DEQUANTIZE_ONCE_TILES:
-        _multiply_tiles(columns, x, _dequantized(panels[panel], x.shape[1]), following, own_tiles, tiles)
-    else:
-        _multiply_tiles(columns, x, panels[panel], following, own_tiles, tiles)
+        bands = -(-len(x) // BAND_ROWS)
+        parallel_for(queue, _linear_band, bands * len(panels), (x, panels, encoding, bias, y, bands))
 
 
 @inner
-def _multiply_tiles(y: Floats, x: Floats, panel: _Panels, following: _Panels, own: tuple[int, int], tiles: int) -> None:
-    """Multiplies the `own` range of x's `tiles` by one panel, and prefetches the `following` panel meanwhile.
-
-    The tiles are of even heights, since a short tile cannot keep the multipliers busy.
-    """
-    first, end = own
-    share = -(-len(following) // (end - first))
-    for tile in range(first, end):
-        rows = slice(len(x) * tile // tiles, len(x) * (tile + 1) // tiles)
-        _multiply_panel(y[rows], x[rows], panel, following[(tile - first) * share :][:share])
-
-
-@kernel
-def _embedding(queue: TaskQueue, indices: Ints, panels: _Panels, y: Floats) -> None:
-    """One task copies one row of the weight, or zeros, into `y`. indices: [rows]. y: [rows, inputs]."""
-    parallel_for(queue, _embed_row, len(y), (indices, panels, y))
+def _linear_pair(pair: int, x: Floats, panels: Panels, encoding: Encoding, bias: Floats, y: Floats) -> None:
+    first = 2 * pair
+    multiply_pair(y[:, first * PANEL :], x, panels[first : first + 2], encoding, panels[first + 2 : first + 4])
+    add_bias(y, bias, first * PANEL, 2 * PANEL)
 
 
 @routine
-def _embed_row(row: int, indices: Ints, panels: _Panels, y: Floats) -> None:
-    panel, column = divmod(indices[row], PANEL)
-    if not 0 <= panel < len(panels):
+def _linear_band(task: int, x: Floats, panels: Panels, encoding: Encoding, bias: Floats, y: Floats, bands: int) -> None:
+    band, panel = divmod(task, len(panels))
+    tiles = -(-len(x) // TILE_ROWS)
+    rows = slice(len(x) * (tiles * band // bands) // tiles, len(x) * (tiles * (band + 1) // bands) // tiles)
+    multiply_band(y[rows, panel * PANEL :], x[rows], panels[panel], encoding, panels[(panel + 1) % len(panels)])
+    add_bias(y[rows], bias, panel * PANEL, PANEL)
+
+
+@inner
+def multiply_pair(y: Floats, x: Floats, pair: Panels, encoding: Encoding, following: Panels) -> None:
+    """Multiplies up to FEW_ROWS rows by two panels, into y's first columns, and prefetches the `following` two."""
+    _multiply_panels(y, x, (pair[0], pair[1]), following, encoding)
+
+
+@routine
+def multiply_band(y: Floats, x: Floats, panel: Panels, encoding: Encoding, following: Panels) -> None:
+    """Multiplies any number of rows by one panel, into y's first columns, and prefetches the `following` panel."""
+    if is_quantized(encoding) and len(x) > (_DEQUANTIZE_ONCE_TILES - 1) * TILE_ROWS:
+        _multiply_tiles(y, x, _dequantized(panel, encoding, x.shape[1]), None, following)
+    else:
+        _multiply_tiles(y, x, panel, encoding, following)
+
+
+@inner
+def _multiply_tiles(y: Floats, x: Floats, panel: Panels | Floats, encoding: Encoding | None, following: Panels) -> None:
+    """The tiles are of even heights, since a short tile cannot keep the multipliers busy."""
+    tiles = -(-len(x) // TILE_ROWS)
+    share = -(-len(following) // tiles)
+    for tile in range(tiles):
+        rows = slice(len(x) * tile // tiles, len(x) * (tile + 1) // tiles)
+        _multiply_panel(y[rows], x[rows], panel, following[tile * share :][:share], encoding)
+
+
+@inner
+def add_bias(y: Floats, bias: Floats, first: int, columns: int) -> None:
+    """Adds so many of the bias's numbers, from the `first` on, to the same columns of y. An empty bias adds nothing."""
+    if len(bias):
+        terms = bias[first : first + columns]
+        for row in range(len(y)):
+            sums = y[row][first:]
+            for i in range(len(terms)):
+                sums[i] += terms[i]
+
+
+@kernel
+def _embedding(queue: TaskQueue, indices: Ints, panels: Panels, encoding: Encoding, outputs: int, y: Floats) -> None:
+    """One task copies one row of the weight, or zeros, into `y`. indices: [rows]. y: [rows, inputs]."""
+    parallel_for(queue, _embed_row, len(y), (indices, panels, encoding, outputs, y))
+
+
+@routine
+def _embed_row(row: int, indices: Ints, panels: Panels, encoding: Encoding, outputs: int, y: Floats) -> None:
+    if not 0 <= indices[row] < outputs:
         y[row] = 0
         return
-    weights = _dequantized(panels[panel], y.shape[1])
+    panel, column = divmod(indices[row], PANEL)
+    weights = _dequantized(panels[panel], encoding, y.shape[1])
     for i in range(len(weights)):
         y[row, i] = weights[i, column]
 
 
 @routine
-def _dequantized(panel: _Panels, inputs: int) -> Floats:
+def _dequantized(panel: Panels, encoding: Encoding, inputs: int) -> Floats:
     """A panel's weights in float32: [inputs, PANEL]."""
     weights = np.empty((inputs, PANEL), np.float32)
-    dequantize(weights, panel)
+    dequantize(weights, panel, encoding)
     return weights

@@ -1,45 +1,111 @@
-"""Rearranges a weight into the panels that `simd` multiplies, and quantises it on the way if asked."""
+"""Rearranges weights into the panels that `encoding` describes."""
 
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..quantization import GROUP, quantize
+from ..quantization import QuantizedWeight
+from .encoding import Encoding
 from .simd import PANEL
 from .storage import Arena
 
-_PIECE_WEIGHTS = 1 << 17  # packed at a time, so that the copies stay in the cache and add nothing to peak memory
+Panels: TypeAlias = npt.NDArray[np.uint8]
+
+_PIECE_BYTES = 1 << 18  # packed at a time, so that the copies stay in the cache and add nothing to peak memory
 
 
-def pack(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
-    """[outputs, inputs] -> [panels, rows, PANEL].
+class PackedMatrices:
+    """One or more matrices of one shape and encoding, each perhaps with a bias.
 
-    Zeros pad the weight to an even number of panels, so that they pair up.
+    Zeros pad a matrix to an even number of panels, so that they pair up.
     """
-    outputs, inputs = weight.shape
-    rows = -(-inputs // GROUP) * (GROUP + 2) if dtype == torch.int8 else inputs
-    panels = arena.take((2 * -(-outputs // (2 * PANEL)), rows, PANEL), dtype)
-    count = max(_PIECE_WEIGHTS // (inputs * PANEL), 1)
-    for first in range(0, len(panels), count):
-        target, piece = panels[first : first + count], weight[first * PANEL : (first + count) * PANEL].detach()
-        piece = F.pad(piece, (0, 0, 0, len(target) * PANEL - len(piece))).reshape(len(target), PANEL, inputs)
-        if dtype == torch.int8:
-            _place_quantized(piece, target.view(len(target), -1, GROUP + 2, PANEL))
-        else:
-            _place(piece, target)
-    return panels
+
+    def __init__(
+        self, arena: Arena, count: int, like: Tensor | QuantizedWeight, has_bias: bool, dtype: torch.dtype
+    ) -> None:
+        """Makes room for `count` matrices such as `like`. If that is not quantised, they are held in `dtype`."""
+        self.outputs, self.inputs = like.shape
+        self.padded_outputs = -(-self.outputs // (2 * PANEL)) * 2 * PANEL
+        self.encoding = _quantized_encoding(like) if isinstance(like, QuantizedWeight) else Encoding(_name(dtype))
+        size = count, self.padded_outputs // PANEL, self.encoding.panel_bytes(PANEL, self.inputs)
+        self.panels: Panels = arena.take(size, torch.uint8).numpy()
+        self.biases = np.zeros((count, self.padded_outputs if has_bias else 0), np.float32)
+
+    def put(self, index: int, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
+        panels = torch.from_numpy(self.panels[index])
+        count = max(_PIECE_BYTES // panels.shape[1], 1)
+        for first in range(0, len(panels), count):
+            target, outputs = panels[first : first + count], slice(first * PANEL, (first + count) * PANEL)
+            if isinstance(weight, QuantizedWeight):
+                self._place_values(weight.values[outputs].view(torch.uint8), target)
+            else:
+                _place(weight[outputs].detach(), self._rows(target).view(getattr(torch, self.encoding.element)))
+        if isinstance(weight, QuantizedWeight):
+            self._place_headers(weight, panels)
+        if bias is not None:
+            self.biases[index, : self.outputs] = bias.detach().float().numpy()
+
+    def _rows(self, panels: Tensor) -> Tensor:
+        """The bytes of the weights themselves: [panels, inputs, bytes]."""
+        return torch.unflatten(panels[:, : self.inputs * self.encoding.row_bytes(PANEL)], 1, (self.inputs, -1))
+
+    def _place_values(self, values: Tensor, panels: Tensor) -> None:
+        rows = self._rows(panels)
+        if rows.shape[2] == PANEL:
+            _place(values, rows)
+        else:  # a byte that held two inputs of one output comes to hold one input of two outputs
+            low, high = _by_panel(values, len(panels)).chunk(2, dim=1)
+            rows[:, 0::2] = (low & 0x0F | high << 4).transpose(1, 2)
+            rows[:, 1::2] = (low >> 4 | high & 0xF0).transpose(1, 2)
+
+    def _place_headers(self, weight: QuantizedWeight, panels: Tensor) -> None:
+        encoding = self.encoding
+        headers = panels[:, self.inputs * encoding.row_bytes(PANEL) :]
+        headers = torch.unflatten(headers, 1, (-1, encoding.header_bytes(PANEL)))
+        count = max(_PIECE_BYTES // headers[0].numel(), 1)
+        for first in range(0, len(panels), count):
+            scales, zero_points = headers[first : first + count].tensor_split([encoding.scale_bytes(PANEL)], dim=2)
+            blocks = torch.arange(first * PANEL, (first + len(scales)) * PANEL).clamp(max=self.outputs - 1)
+            blocks //= weight.block[0]
+            _place(weight.scales.index_select(0, blocks), scales.view(_scale_dtype(weight)))
+            if weight.zero_points is not None:
+                _place(weight.zero_points.index_select(0, blocks), zero_points)
 
 
-def _place_quantized(source: Tensor, groups: Tensor) -> None:
-    """[panels, PANEL, inputs] into [panels, groups, 2 + GROUP, PANEL], where two rows hold a group's scales."""
-    values, scales = quantize(source)
-    _place(scales, groups[:, :, :2].flatten(2).view(torch.bfloat16))
-    groups[:, :, 2:] = values.permute(0, 2, 3, 1)
+def exact_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a panel keeps these floating-point numbers as float32 would, in the least room."""
+    return tensor.dtype if tensor.dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def _quantized_encoding(weight: QuantizedWeight) -> Encoding:
+    scale = "e8m0" if weight.element == "mxfp4" else _name(_scale_dtype(weight))
+    group = weight.block[1] if weight.block[1] < weight.shape[1] else None
+    return Encoding(weight.element, scale, group, weight.zero_points is not None)
+
+
+def _scale_dtype(weight: QuantizedWeight) -> torch.dtype:
+    return torch.uint8 if weight.element == "mxfp4" else exact_dtype(weight.scales)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _by_panel(source: Tensor, panels: int) -> Tensor:
+    """[outputs, columns] -> [panels, PANEL, columns], with zeros for the outputs that are lacking."""
+    if lacking := panels * PANEL - len(source):
+        source = F.pad(source, (0, 0, 0, lacking))
+    return torch.unflatten(source, 0, (panels, PANEL))
 
 
 def _place(source: Tensor, target: Tensor) -> None:
-    """Copies `source`, [panels, PANEL, rows], transposed into `target`, [panels, rows, PANEL]."""
-    if target.dtype == torch.bfloat16:  # two weights share a word, which one shift and one mask take apart
+    """Copies `source`, [outputs, rows], transposed into `target`, [panels, rows, PANEL]."""
+    source = _by_panel(source, len(target))
+    if target.dtype == torch.bfloat16:
         torch.unflatten(target, 2, (-1, 2)).copy_(torch.unflatten(source, 1, (2, -1)).permute(0, 3, 2, 1))
     else:
         target.copy_(source.transpose(1, 2))

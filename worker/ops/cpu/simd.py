@@ -11,45 +11,45 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..quantization import GROUP
+from .encoding import PanelReader
+from .jit import AVX512
 
-_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
-
-PANEL = 32 if _AVX512 else 16
+PANEL = 32 if AVX512 else 16
 """Columns of weights that are multiplied at once: two registers' worth."""
 
-TILE_ROWS = 12 if _AVX512 else 6
+TILE_ROWS = 12 if AVX512 else 6
 """Rows whose sums over a panel fit in the registers, with a few left for the operands."""
 
-_F32, _I8, _I32, _I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FIRST = _I64(0)
 
 
 def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) -> Any:
-    """Builds `f(c, a, b, ahead=None)`, which sets `c[:, :width]` to `a @ b[:, :width]`, or adds that to it.
+    """Builds `f(c, a, b, ahead=None, encoding=None)`, which sets `c[:, :width]` to `a @ b[:, :width]`, or adds that.
 
-    `a` has up to `most_rows` rows. `b` is a matrix as `_Weights` describes, or a tuple of them that stand side by side.
+    `a` has up to `most_rows` rows. `b` is a matrix of float32 or, given its encoding, a panel. It may also be a tuple
+    of them that stand side by side.
     `ahead` is a contiguous array to fetch into the L2 cache meanwhile, at an even pace and in a stream for each of `b`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        c, a, b, ahead = zip(signature.args, arguments, strict=True)
-        parts = zip(b[0], cgutils.unpack_tuple(builder, b[1]), strict=True) if isinstance(b[0], types.UniTuple) else [b]
+        c, a, b, ahead, (encoding, _) = zip(signature.args, arguments, strict=True)
+        is_tuple = isinstance(b[0], types.UniTuple)
+        parts = list(zip(b[0], cgutils.unpack_tuple(builder, b[1]), strict=True)) if is_tuple else [b]
         out, left = _Rows(context, builder, *c), _Rows(context, builder, *a)
-        rights = [_Weights(context, builder, *part, width) for part in parts]
-        depth = left.columns if rights[0].is_quantized else rights[0].count
-        prefetcher = _Prefetcher(context, builder, *ahead, streams=len(rights), steps=depth)
+        depth = left.columns if encoding != types.none else _Rows(context, builder, *parts[0]).count
+        rights = _Weights(context, builder, parts, encoding, width, depth)
+        prefetcher = _Prefetcher(context, builder, *ahead, streams=len(parts), steps=depth)
         vector = ir.VectorType(_F32, width)
 
         def emit_tile(height: int) -> None:
-            cells = [(row, part) for row in range(height) for part in range(len(rights))]
+            cells = [(row, part) for row in range(height) for part in range(len(parts))]
             places = [out.pointer(_I64(row), vector, _I64(part)) for row, part in cells]
             starts = [builder.load(place, align=4) if accumulate else vector(0.0) for place in places]
             sums = [cgutils.alloca_once_value(builder, start) for start in starts]
-            with _each_row(builder, rights, depth) as (inner, weights):
+            with rights.each_row() as (inner, weights):
                 prefetcher.fetch(inner)
                 for (row, part), total in zip(cells, sums, strict=True):
                     factor = _splat(builder, builder.load(left.pointer(_I64(row), _F32, inner)), width)
@@ -67,18 +67,28 @@ def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) ->
             builder.branch(end)
         builder.position_at_end(end)
 
-    return intrinsic(lambda _, c, a, b, ahead=None: (types.void(c, a, b, ahead or types.none), emit))
+    def signature(_: Any, c: Any, a: Any, b: Any, ahead: Any = None, encoding: Any = None) -> Any:
+        return types.void(c, a, b, ahead or types.none, encoding or types.none), emit
+
+    return intrinsic(signature)
 
 
 def _emit_dequantize(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-    target, source = zip(signature.args, arguments, strict=True)
+    target, panel, (encoding, _) = zip(signature.args, arguments, strict=True)
     out = _Rows(context, builder, *target)
-    with _each_row(builder, [_Weights(context, builder, *source, PANEL)], out.count) as (row, [weights]):
+    with _Weights(context, builder, [panel], encoding, PANEL, out.count).each_row() as (row, [weights]):
         builder.store(weights, out.pointer(row, weights.type), align=4)
 
 
-dequantize = intrinsic(lambda _, target, panel: (types.void(target, panel), _emit_dequantize))
-"""`dequantize(target, panel)` fills `target`, [inputs, PANEL], with the weights as a product reads them."""
+dequantize = intrinsic(lambda _, target, panel, encoding: (types.void(target, panel, encoding), _emit_dequantize))
+"""`dequantize(target, panel, encoding)` fills `target`, [inputs, PANEL], with the weights as a product reads them."""
+
+
+def _emit_is_quantized(context: Any, _builder: Any, signature: Any, _arguments: Any) -> Any:
+    return context.get_constant(types.boolean, signature.args[0].encoding.scale is not None)
+
+
+is_quantized = intrinsic(lambda _, encoding: (types.boolean(encoding), _emit_is_quantized))
 
 
 class _Rows:
@@ -95,59 +105,39 @@ class _Rows:
         start = self._builder.gep(self._bytes, [self._builder.mul(row, self._stride)])
         return self._builder.gep(self._builder.bitcast(start, pointee.as_pointer()), [index])
 
-    def load(self, row: Any, vector: Any) -> Any:
-        return self._builder.load(self.pointer(row, vector), align=1)
 
+class _Weights:
+    """Emits the loop over the rows of a product's right-hand matrices, which are float32 or else encoded panels."""
 
-class _Weights(_Rows):
-    """Emits loads of a row's first `width` numbers as float32, which holds each exactly. They are stored as one of:
+    def __init__(self, context: Any, builder: Any, parts: list[Any], encoding: Any, width: int, depth: Any) -> None:
+        self._context, self._builder, self._parts, self._width, self._depth = context, builder, parts, width, depth
+        self._encoding = None if encoding == types.none else encoding.encoding
 
-    - float32, or float16 viewed as int16;
-    - bfloat16 viewed as uint32, where word j holds the numbers j and j + width / 2;
-    - int8, where each GROUP rows follow two that hold their scales, in bfloat16 as above.
-    """
-
-    def __init__(self, context: Any, builder: Any, array_type: Any, value: Any, width: int) -> None:
-        super().__init__(context, builder, array_type, value)
-        self._dtype = array_type.dtype
-        self._floats = ir.VectorType(_F32, width)
-        self.is_quantized = self._dtype == types.int8
-        if self._dtype != types.float32:  # only a panel is ever packed, and a constant stride frees registers
-            self._stride = _I64(width if self.is_quantized else 2 * width)
-
-    def load_float32(self, row: Any) -> Any:
-        builder, floats = self._builder, self._floats
-        if self._dtype == types.float32:
-            return self.load(row, floats)
-        if self._dtype == types.int16:
-            return builder.fpext(self.load(row, ir.VectorType(ir.HalfType(), floats.count)), floats)
-        if self._dtype == types.int8:
-            return builder.sitofp(self.load(row, ir.VectorType(_I8, floats.count)), floats)
-        return self.load_bfloat16(row)
-
-    def load_bfloat16(self, row: Any) -> Any:
-        """Loads pairs of bfloat16 as float32, of which a bfloat16 is the top half."""
-        builder, width = self._builder, self._floats.count
-        words = self.load(row, ir.VectorType(_I32, width // 2))
-        low, high = builder.shl(words, words.type(16)), builder.and_(words, words.type(0xFFFF0000))
-        both = builder.shuffle_vector(low, high, ir.VectorType(_I32, width)(list(range(width))))
-        return builder.bitcast(both, self._floats)
-
-
-@contextlib.contextmanager
-def _each_row(builder: Any, matrices: list[_Weights], depth: Any) -> Iterator[tuple[Any, list[Any]]]:
-    """Emits a loop over the inner dimension. Its body gets the index, and that row of each matrix."""
-    if not matrices[0].is_quantized:
-        with cgutils.for_range(builder, depth) as loop:
-            yield loop.index, [each.load_float32(loop.index) for each in matrices]
-        return
-    with cgutils.for_range_slice(builder, _FIRST, depth, _I64(GROUP)) as (start, group):
-        scale_row = builder.mul(group, _I64(GROUP + 2))
-        scales = [each.load_bfloat16(scale_row) for each in matrices]
-        with cgutils.for_range(builder, _call(builder, "smin.i64", builder.sub(depth, start), _I64(GROUP))) as loop:
-            row = builder.add(scale_row, builder.add(loop.index, _I64(2)))
-            scaled = [builder.fmul(each.load_float32(row), scale) for each, scale in zip(matrices, scales, strict=True)]
-            yield builder.add(start, loop.index), scaled
+    @contextlib.contextmanager
+    def each_row(self) -> Iterator[tuple[Any, list[Any]]]:
+        """The loop's body gets the index, and that row of each matrix in float32."""
+        context, builder, encoding, depth = self._context, self._builder, self._encoding, self._depth
+        if encoding is None:
+            matrices, floats = (
+                [_Rows(context, builder, *part) for part in self._parts],
+                ir.VectorType(_F32, self._width),
+            )
+            with cgutils.for_range(builder, depth) as loop:
+                yield loop.index, [builder.load(each.pointer(loop.index, floats), align=1) for each in matrices]
+            return
+        starts = [context.make_array(kind)(context, builder, value).data for kind, value in self._parts]
+        panels = [PanelReader(builder, start, encoding, self._width, depth) for start in starts]
+        if encoding.scale is None:
+            with cgutils.for_range(builder, depth) as loop:
+                yield loop.index, [each.load_row(loop.index) for each in panels]
+            return
+        size = _I64(encoding.group) if encoding.group else depth
+        with cgutils.for_range_slice(builder, _FIRST, depth, size) as (start, group):
+            for each in panels:
+                each.begin_group(group)
+            with cgutils.for_range(builder, _call(builder, "smin.i64", builder.sub(depth, start), size)) as loop:
+                row = builder.add(start, loop.index)
+                yield row, [each.load_row(row) for each in panels]
 
 
 class _Prefetcher:
