@@ -33,14 +33,22 @@ def silu_and_mul(x):
     return pointwise.silu_and_mul(x.double())
 
 
-def attention(qkv, shape, cos_sin_cache, window):
+def act_and_mul(x, activation):
+    return pointwise.act_and_mul(x.double(), activation)
+
+
+def attention(qkv, shape, cos_sin_cache, window, scale=None, sinks=None):
     """One whole sequence, with no paging: [tokens, (heads + 2 * kv_heads) * head_size] -> [tokens, heads * size]"""
     heads = qkv.double().view(len(qkv), -1, shape.head_size)
     queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
     distance = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
     queries, keys = (rotate(each, cos_sin_cache[: len(qkv)]) for each in (queries, keys))
+    mask = torch.where((distance >= 0) & (distance < window), 0, -torch.inf).double().expand(shape.heads, -1, -1)
+    if sinks is not None:  # a sink is a key and a value of zeros, with its logit in the mask
+        keys, values = (F.pad(each, (0, 0, 0, 0, 0, 1)) for each in (keys, values))
+        mask = torch.cat([mask, sinks.cpu().double()[:, None, None].expand(-1, len(qkv), 1)], dim=2)
     parts = (each.transpose(0, 1) for each in (queries, keys, values))
-    out = F.scaled_dot_product_attention(*parts, attn_mask=(distance >= 0) & (distance < window), enable_gqa=True)
+    out = F.scaled_dot_product_attention(*parts, attn_mask=mask, scale=scale, enable_gqa=True)
     return out.transpose(0, 1).flatten(1)
 
 

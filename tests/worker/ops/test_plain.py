@@ -1,7 +1,14 @@
 """The plain operations, which the kernels are held to, are held in turn to transformers and to torch's attention."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from transformers import Glm4MoeConfig, GptOssConfig
+from transformers.activations import ACT2FN
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.models.glm4_moe import modeling_glm4_moe as glm
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from tests.worker.checkpoints import make_checkpoint, reference_greedy, reference_model
 from tests.worker.ops import reference
@@ -11,6 +18,7 @@ from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.ops import AttentionShape
 from tokenyard.worker.ops.cpu.device import PlainCpuOps
+from tokenyard.worker.ops.experts import ExpertWeights, Routing
 from tokenyard.worker.ops.plain import attention
 
 
@@ -23,6 +31,60 @@ def test_attention_matches_torchs_own_however_it_is_cut_up(monkeypatch, window):
     outputs = attend_in_steps(PlainCpuOps(torch.float64), shape, sequences, window, seed=0)
     for qkv, out in zip(sequences, outputs, strict=True):
         torch.testing.assert_close(out, reference.attention(qkv, shape, cos_sin_cache_for(150, 8), window))
+
+
+def test_attention_with_sinks_a_scale_and_a_partial_rotary_embedding_matches_transformers():
+    torch.manual_seed(0)
+    qkv, sinks, cos_sin_cache = torch.randn(70, 64).double(), torch.randn(4), cos_sin_cache_for(70, 4)
+    options = {"rotary_size": 4, "spoil": True, "scale": 0.7, "sinks": sinks}
+    [out] = attend_in_steps(PlainCpuOps(torch.float64), AttentionShape(4, 2, 8), [qkv], 21, seed=0, **options)
+    queries, keys, values = qkv.view(1, 70, 8, 8).transpose(1, 2).split([4, 2, 2], dim=1)
+    queries, keys = glm.apply_rotary_pos_emb(queries, keys, *cos_sin_cache.repeat(1, 1, 2)[None].unbind(2))
+    distance = torch.arange(70)[:, None] - torch.arange(70)
+    mask = torch.where((distance >= 0) & (distance < 21), 0, -torch.inf)
+    layer = SimpleNamespace(num_key_value_groups=2, sinks=sinks.double(), training=False)
+    expected, _ = gpt_oss.eager_attention_forward(layer, queries, keys, values, mask, scaling=0.7)
+    torch.testing.assert_close(out, expected.view(70, -1))
+
+
+def randomized(module):
+    torch.manual_seed(0)
+    for tensor in module.requires_grad_(False).state_dict().values():
+        tensor.normal_()
+    return module
+
+
+def test_gemmas_norm_and_activation_match_transformers():
+    ops, norm, x = PlainCpuOps(torch.float32), randomized(Gemma3RMSNorm(8)), 3 * torch.randn(5, 8)
+    torch.testing.assert_close(ops.rms_norm(x, 1 + norm.weight, norm.eps), norm(x))
+    torch.testing.assert_close(ops.act_and_mul(x, "gelu_tanh"), ACT2FN["gelu_pytorch_tanh"](x[:, :4]) * x[:, 4:])
+
+
+def test_gpt_oss_experts_match_transformers():
+    config = GptOssConfig(hidden_size=8, intermediate_size=6, num_local_experts=5, num_experts_per_tok=2)
+    config._experts_implementation = "eager"
+    block, ops, x = randomized(gpt_oss.GptOssMLP(config)), PlainCpuOps(torch.float32), 3 * torch.randn(9, 8)
+    theirs, gates_first = block.experts, [*range(0, 12, 2), *range(1, 12, 2)]
+
+    def read(expert):
+        gate_up, bias = theirs.gate_up_proj[expert].T[gates_first], theirs.gate_up_proj_bias[expert, gates_first]
+        return ExpertWeights(gate_up, theirs.down_proj[expert].T, bias, theirs.down_proj_bias[expert])
+
+    chosen = ops.router(block.router.weight, block.router.bias, Routing(2, renormalize=True))(x)
+    by_rank = [ops.experts(held, read, "swiglu_oai")(x, *chosen) for held in (range(2), range(2, 5))]
+    torch.testing.assert_close(sum(by_rank), block(x[None])[0][0], rtol=1e-4, atol=1e-4)
+
+
+def test_experts_that_are_chosen_by_groups_match_transformers():
+    sizes = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+    config = Glm4MoeConfig(hidden_size=8, moe_intermediate_size=6, routed_scaling_factor=2.5, **sizes)
+    config._experts_implementation = "eager"
+    block, ops, x = randomized(glm.Glm4MoeMoE(config)), PlainCpuOps(torch.float32), torch.randn(40, 8)
+    bias, theirs = block.gate.e_score_correction_bias.abs_(), block.experts
+    router = ops.router(block.gate.weight, None, Routing(3, True, "sigmoid", bias, torch.full([12], 2.5), 4, 2))
+    experts = ops.experts(range(12), lambda at: ExpertWeights(theirs.gate_up_proj[at], theirs.down_proj[at]), "silu")
+    expected = block(x[None])[0] - block.shared_experts(x)
+    torch.testing.assert_close(experts(x, *router(x)), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "llama-biases", "mistral"])

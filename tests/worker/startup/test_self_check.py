@@ -148,5 +148,5 @@ def test_tuning_is_stopped_at_its_limit_even_inside_a_kernel(monkeypatch, caplog
 def test_the_child_tunes_each_kernel_of_a_model(monkeypatch, caplog):
     monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 600)
     subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
-    assert set(verdict._tune(subject, f"{planted.__name__}:sound")) == {"decode attention", "prefill attention"}
+    assert {name.split()[0] for name in verdict._tune(subject, f"{planted.__name__}:sound")} == {"decode", "prefill"}
     assert "Tuning ended early" not in caplog.text

@@ -4,6 +4,8 @@ A grid depends only on the number of rows, and its programs take their work from
 of prefill and decode, as the contexts grow.
 """
 
+import math
+
 import numpy as np
 import torch
 import triton
@@ -53,9 +55,9 @@ class CudaAttention:
         self._wanted_spans = triton.cdiv(_PROGRAMS_PER_SM * properties.num_sms, self._head_groups)
         self._max_parts = _FIXED_SPAN_PARTS if reproducible else 2 * self._wanted_spans
         decode, prefill = _tilings(shape.head_size, dtype, kv_dtype, properties, reproducible)
-        key = ["HEADS", "KV_HEADS", "SIZE"]
-        self._decode = Tunable("decode attention", kernels.decode, decode, key)
-        self._prefill = Tunable("prefill attention", kernels.prefill, prefill, [*key, "SPAN"])
+        key, name = ["HEADS", "KV_HEADS", "SIZE"], "attention of {} and {} heads of {}".format(*shape)
+        self._decode = Tunable(f"decode {name}", kernels.decode, decode, key)
+        self._prefill = Tunable(f"prefill {name}", kernels.prefill, prefill, [*key, "SPAN"])
 
     def plan(self, counts: Ints, positions: Ints) -> Ints:
         """Cuts decoding rows' contexts into spans, and the other rows into tiles. The longest work comes first.
@@ -87,13 +89,21 @@ class CudaAttention:
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         rotate_and_store(self._shape, qkv, cos_sin_cache, kv, metadata)
 
-    def attend(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        kv: LayerKV,
+        metadata: AttentionMetadata,
+        window: int,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """The rows that pad a batch are in no plan, so their results are whatever the memory held."""
         rows, (heads, _, size) = qkv.shape[0], self._shape
         out = qkv.new_empty(rows, heads * size)
         parts = qkv.new_empty(self._max_parts, heads, size, dtype=torch.float32)
         peaks, totals = (qkv.new_empty(self._max_parts, heads, dtype=torch.float32) for _ in range(2))
-        inputs, height = self._inputs(qkv, kv, metadata, window), self.max_grid_height
+        inputs, height = self._inputs(qkv, kv, metadata, window, scale or size**-0.5, sinks), self.max_grid_height
 
         def prefill_grid(tiling: Tiling) -> tuple[int, int]:
             parts_of_tile = triton.cdiv(self._tile_tokens, tiling["ROWS"] // self._together)
@@ -101,24 +111,28 @@ class CudaAttention:
             return self._head_groups * parts_of_tile, min(triton.cdiv(rows, self._tile_tokens) + sequences, height)
 
         if rows > _MAX_DECODE_TOKENS or self._fixed_span:
-            self._launcher(self._prefill, prefill_grid, (out,), *inputs, self._fixed_span)
+            self._launcher(self._prefill, prefill_grid, (out,), *inputs)
         items = min(rows * _MAX_SPANS, min(rows, 512) + self._wanted_spans, height)
         self._launcher(self._decode, lambda _: (self._head_groups, items), (out, parts, peaks, totals), *inputs)
         kernels.merge_spans[heads, min(rows, self._wanted_spans, 64, height)](
-            *(out, parts, peaks, totals, metadata.plan, heads, size, padded(size), 1 if self._fixed_span else 16),
+            *(out, parts, peaks, totals, metadata.plan, sinks),
+            *(heads, size, padded(size), 1 if self._fixed_span else 16),
             num_warps=1 if self._fixed_span else 4,
             enable_fp_fusion=False,
         )
         return out
 
-    def _inputs(self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int) -> tuple[object, ...]:
+    def _inputs(
+        self, qkv: Tensor, kv: LayerKV, metadata: AttentionMetadata, window: int, scale: float, sinks: Tensor | None
+    ) -> tuple[object, ...]:
         """The arguments that the kernels for prefill and for decode share."""
         if kv.keys.dtype == torch.uint8 and self._properties.converts_fp8:
             kv = LayerKV(kv.keys.view(FP8), kv.values.view(FP8))
         width = metadata.block_tables.shape[1]
         binding_window = window if window < width * kv.keys.shape[2] else None
-        lanes = max(padded(self._shape.head_size), LEAST_DOT)
-        return qkv, *kv, *metadata, width, binding_window, *self._shape, lanes, self._together
+        size = self._shape.head_size
+        constants = scale * math.log2(math.e), qkv.shape[1] // size, *self._shape, max(padded(size), LEAST_DOT)
+        return qkv, *kv, *metadata, width, binding_window, sinks, *constants, self._together, self._fixed_span
 
     def _balanced_span(self, last_keys: Ints) -> int:
         """A span that gives the card enough programs of about equal work, for contexts that come longest first."""
@@ -148,6 +162,9 @@ def _tilings(
     keys = 64 if 90 <= properties.capability < 120 else 32
     if not uses_tensor_cores(dtype, properties):
         decode, prefill = [(16, 16, 4, 1)], [(16, 16, 4, 1) if reproducible else (32, 16, 8, 1)]
+    elif head_size > 256:
+        prefill = [(32, 16, 8, 3), (32, 32, 8, 3), (64, 32, 8, 3)][: 1 if reproducible else None]
+        decode = prefill if reproducible else [(16, 16, 4, 3), (16, 32, 4, 3), (16, 32, 8, 5)]
     elif reproducible:
         # One default for both, so that their instructions are the same. The running softmax moves on a tile of keys at
         # a time, so no candidate may change that size.

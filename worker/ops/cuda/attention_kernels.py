@@ -4,14 +4,15 @@ Prefill and decode go through a range of keys with the same code, and merge span
 spans at fixed positions, a row has the same bits from either.
 
 A softmax in progress is a tuple: each row's highest scaled score, the sum of its weights below that peak, and its sum
-of weighted values. So is a context: the queries, their positions, one head's keys and values, a block table, and the
-number of keys stored. The kernels share these arguments:
+of weighted values. So is a context: the queries, their positions, one head's keys and values, a block table, the first
+key that any of the queries sees, the number of keys stored, and SCALE. The kernels share these arguments:
 
-    out: [rows, HEADS, SIZE]                    qkv: [rows, HEADS + 2 * KV_HEADS, SIZE]
+    out: [rows, HEADS, SIZE]                    qkv: [rows, WIDTH, SIZE], with the queries first
     parts: [items, HEADS, SIZE]                 keys, values: [blocks, KV_HEADS, BLOCK_SIZE, SIZE]
     peaks, totals: [items, HEADS]               positions, req_indices, block_tables, plan: see `AttentionMetadata`
 
-`window` is None if no context can outgrow it. LANES is SIZE, padded. A program takes TOGETHER heads of one KV head.
+`window` is None if no context can outgrow it. sinks: [HEADS], or None. SCALE multiplies the scores, and includes
+log2(e), so that the softmax can use exp2. LANES is SIZE, padded. A program takes TOGETHER heads of one KV head.
 """
 
 import math
@@ -52,6 +53,9 @@ def prefill(
     plan: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor | None,
+    sinks: tl.tensor | None,
+    SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -66,7 +70,6 @@ def prefill(
     With no SPAN, a context has one softmax.
     """
     TOKENS: tl.constexpr = ROWS // TOGETHER
-    WIDTH: tl.constexpr = HEADS + 2 * KV_HEADS
     first_head = tl.program_id(0) % (HEADS // TOGETHER) * TOGETHER
     skipped = tl.program_id(0) // (HEADS // TOGETHER) * TOKENS  # of a planned tile, which other programs take
     token, head = tl.arange(0, ROWS) // TOGETHER, first_head + tl.arange(0, ROWS) % TOGETHER
@@ -80,7 +83,8 @@ def prefill(
             queries = _load_heads(qkv + first_row * WIDTH * SIZE, token * WIDTH + head, token < tokens, SIZE, LANES)
             table = block_tables + tl.load(req_indices + first_row).to(tl.int64) * table_width
             offset, end = first_head // (HEADS // KV_HEADS) * _BLOCK * SIZE, first_position + tokens
-            context = queries, first_position + token, keys + offset, values + offset, table, end
+            seen = _oldest_key(first_position, window, 1)
+            context = queries, first_position + token, keys + offset, values + offset, table, seen, end, SCALE
 
             oldest = _oldest_key(first_position, window, KEYS)
             if SPAN is None:
@@ -90,7 +94,7 @@ def prefill(
                 for begin in tl.range(oldest // SPAN * SPAN, end, SPAN, disable_licm=True):
                     start, stop = tl.maximum(begin, oldest), tl.minimum(begin + SPAN, end)
                     softmax = _merge(softmax, _attend_span(context, window, start, stop, KV_HEADS, SIZE, KEYS))
-            attended = softmax[2] / softmax[1][:, None]
+            attended = _finish(softmax, sinks, head)
             _store_heads(out + first_row * HEADS * SIZE, token * HEADS + head, token < tokens, attended, SIZE)
 
 
@@ -109,11 +113,15 @@ def decode(
     plan: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor | None,
+    sinks: tl.tensor | None,
+    SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
     TOGETHER: tl.constexpr,
+    SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -128,14 +136,20 @@ def decode(
     for item in range(tl.program_id(1), tl.load(plan + 1), tl.num_programs(1)):
         row, begin = tl.load(items + 2 * item).to(tl.int64), tl.load(items + 2 * item + 1)
         position = tl.load(positions + row)
-        queries = _load_heads(qkv, row * (HEADS + 2 * KV_HEADS) + head, inside, SIZE, LANES)
+        queries = _load_heads(qkv, row * WIDTH + head, inside, SIZE, LANES)
         table = block_tables + tl.load(req_indices + row).to(tl.int64) * table_width
         offset = first_head // (HEADS // KV_HEADS) * _BLOCK * SIZE
-        context = queries, tl.full([ROWS], position, tl.int32), keys + offset, values + offset, table, position + 1
-        start, stop = tl.maximum(begin, _oldest_key(position, window, KEYS)), tl.minimum(begin + span, position + 1)
+        same, seen = tl.full([ROWS], position, tl.int32), _oldest_key(position, window, 1)
+        context = queries, same, keys + offset, values + offset, table, seen, position + 1, SCALE
+        oldest, length = _oldest_key(position, window, KEYS), span
+        if SPAN is None and window is not None:  # the plan knows of no window, so the row's items share out its keys
+            length = tl.cdiv(position + 1 - oldest, (position // span + 1) * KEYS) * KEYS
+            begin = oldest + begin // span * length
+        start, stop = tl.maximum(begin, oldest), tl.minimum(begin + length, position + 1)
         peak, total, mixed = _attend_span(context, window, start, stop, KV_HEADS, SIZE, KEYS)
         if position < span:
-            _store_heads(out, row * HEADS + head, inside, mixed / total[:, None], SIZE)
+            attended = _finish((peak, total, mixed), sinks, tl.minimum(head, HEADS - 1))
+            _store_heads(out, row * HEADS + head, inside, attended, SIZE)
         else:
             _store_heads(parts, item * HEADS + head, inside, mixed, SIZE)
             tl.store(peaks + item * HEADS + head, peak, inside)
@@ -149,6 +163,7 @@ def merge_spans(
     peaks: tl.tensor,
     totals: tl.tensor,
     plan: tl.tensor,
+    sinks: tl.tensor | None,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
@@ -168,8 +183,8 @@ def merge_spans(
             total = tl.sum(weights * tl.load(totals + part, inside, other=0), 0, keep_dims=True)
             mixed = tl.sum(weights[:, None] * _load_heads(parts, part, inside, SIZE, LANES), 0, keep_dims=True)
             softmax = _merge(softmax, (peak, total, mixed))
-        head = tl.load(items + 2 * first).to(tl.int64) * HEADS + tl.program_id(0) + tl.arange(0, 1)
-        _store_heads(out, head, head >= 0, softmax[2] / softmax[1][:, None], SIZE)
+        row, head = tl.load(items + 2 * first).to(tl.int64), tl.program_id(0) + tl.arange(0, 1)
+        _store_heads(out, row * HEADS + head, head >= 0, _finish(softmax, sinks, head), SIZE)
 
 
 @triton.jit
@@ -201,7 +216,7 @@ def _attend_context(
 ) -> tl.tuple:
     """The softmax over all keys from `oldest`. Only those at a window's edge, and on the diagonal, need a mask."""
     softmax = _empty_softmax(context[0].shape[0], context[0].shape[1])
-    diagonal, end = (first_position + 1) // KEYS * KEYS, context[5]
+    diagonal, end = (first_position + 1) // KEYS * KEYS, context[6]
     if window is not None:
         edge_end = tl.minimum(_oldest_key(end - 2 + KEYS, window, KEYS), diagonal)
         for first in tl.range(oldest, edge_end, KEYS, num_stages=1):
@@ -226,12 +241,13 @@ def _attend_keys(
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     """Takes the softmax on over the KEYS keys from `first`. A row that sees none of them keeps its bits."""
-    SCALE: tl.constexpr = _LOG2_E / SIZE**0.5  # so that the softmax can use exp2
     peak, total, mixed = softmax
-    queries, position, keys, values, table, end = context
+    queries, position, keys, values, table, oldest, end, scale = context
     key = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-    # What has not been stored may be NaN, which even a weight of 0 would spread.
+    # What is not stored yet, or has left the window, may be NaN, which even a weight of 0 would spread.
     stored = key < end if MASKED else tl.full([KEYS], True, tl.int1)
+    if MASKED and window is not None:
+        stored &= key >= oldest
     place = tl.load(table + key // _BLOCK, stored, other=0).to(tl.int64) * (KV_HEADS * _BLOCK) + key % _BLOCK
     cached_keys = widen(_load_heads(keys, place, stored, SIZE, queries.shape[1]), queries.dtype)
     scores = tl.dot(queries, tl.trans(cached_keys), input_precision="ieee")
@@ -239,8 +255,8 @@ def _attend_keys(
         distance = position[:, None] - key[None, :]
         seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
         scores = tl.where(seen, scores, -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights, decay = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(peak - higher)
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)
     cached_values = widen(_load_heads(values, place, stored, SIZE, queries.shape[1]), queries.dtype)
     mixed = tl.dot(weights.to(queries.dtype), cached_values, mixed * decay[:, None], input_precision="ieee")
     return higher, tl.fma(total, decay, tl.sum(weights, 1)), mixed
@@ -252,6 +268,15 @@ def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     higher = tl.maximum(earlier[0], later[0])
     old, new = tl.exp2(earlier[0] - higher), tl.exp2(later[0] - higher)
     return higher, tl.fma(earlier[1], old, later[1] * new), tl.fma(earlier[2], old[:, None], later[2] * new[:, None])
+
+
+@triton.jit
+def _finish(softmax: tl.tuple, sinks: tl.tensor | None, head: tl.tensor) -> tl.tensor:
+    """Each row's result, from its softmax over all its keys. The sink of its `head` joins the denominator."""
+    peak, total, mixed = softmax
+    if sinks is not None:
+        total += tl.exp2(tl.fma(tl.load(sinks + head), _LOG2_E, -peak))
+    return mixed / total[:, None]
 
 
 @triton.jit

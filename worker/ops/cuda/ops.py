@@ -57,7 +57,10 @@ class CudaOps(PlainCudaOps):
         self.graph_sizes = () if {"graphs", "paged_attention"} & {*fallbacks} else GRAPH_SIZES
         kernels = {
             "fused_add_rms_norm": pointwise.fused_add_rms_norm,
+            "rms_norm": pointwise.rms_norm,
             "qk_norm": pointwise.qk_norm,
+            "act_and_mul": pointwise.act_and_mul,
+            "soft_cap": pointwise.soft_cap,
             "silu_and_mul": pointwise.silu_and_mul,
             "sample": sample,
         }

@@ -1,22 +1,31 @@
-"""Norms, the gated activation and log-softmax. They compute in float32, whatever they load and store."""
+"""Norms, gated activations, soft caps and log-softmax. They compute in float32, whatever they load and store."""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..experts import OAI_ALPHA, OAI_LIMIT, Activation
 from .tiling import padded, warps_for
 
 _HEADS_PER_PROGRAM = 8
-_GATES_PER_PROGRAM = 1024
+_NUMBERS_PER_PROGRAM = 1024
 _MAX_LOGITS_AT_ONCE = 4096
+_OAI_ALPHA, _OAI_LIMIT = tl.constexpr(OAI_ALPHA), tl.constexpr(OAI_LIMIT)
+_GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
 
 
-def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def fused_add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
-    out, lanes = torch.empty_like(x), padded(width)
-    _fused_add_rms_norm[(rows,)](x, residual, weight, out, eps, width, lanes, num_warps=warps_for(lanes))
+    out, lanes = x.new_empty(rows, width), padded(width)
+    _rms_norm[(rows,)](x.contiguous(), residual, weight, out, eps, width, lanes, num_warps=warps_for(lanes))
     return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return fused_add_rms_norm(x, None, weight, eps)
 
 
 def qk_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
@@ -27,10 +36,19 @@ def qk_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
+    return act_and_mul(x, "silu")
+
+
+def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
-    _silu_and_mul[rows, -(-width // _GATES_PER_PROGRAM)](x, out, width, _GATES_PER_PROGRAM)
+    _act_and_mul[rows, -(-width // _NUMBERS_PER_PROGRAM)](x.contiguous(), out, activation, width, _NUMBERS_PER_PROGRAM)
     return out
+
+
+def soft_cap(x: Tensor, cap: float) -> None:
+    rows, width = x.shape
+    _soft_cap[rows, -(-width // _NUMBERS_PER_PROGRAM)](x, float(cap), x.stride(0), width, _NUMBERS_PER_PROGRAM)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -42,22 +60,25 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 @triton.jit
-def _fused_add_rms_norm(
+def _rms_norm(
     x: tl.tensor,
-    residual: tl.tensor,
+    residual: tl.tensor | None,
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """One program does a row of residual += x, out = rms_norm(residual). x, residual, out: [rows, WIDTH]."""
+    """One program does a row of out = rms_norm(x), or of residual += x, out = rms_norm(residual): [rows, WIDTH]."""
     column = tl.arange(0, LANES)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     scale = tl.load(weight + column, inside).to(tl.float32)
-    total = tl.load(x + at, inside, other=0).to(tl.float32) + tl.load(residual + at, inside, other=0).to(tl.float32)
+    total = tl.load(x + at, inside, other=0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + at, inside, other=0).to(tl.float32)
     tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, inside)
-    tl.store(residual + at, total, inside)
+    if residual is not None:
+        tl.store(residual + at, total, inside)
 
 
 @triton.jit
@@ -85,15 +106,47 @@ def _qk_norm(
 
 
 @triton.jit
-def _silu_and_mul(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
-    """One program computes LANES columns of a row's silu(gates) * ups. x: [rows, 2 * WIDTH]. out: [rows, WIDTH]."""
+def _act_and_mul(
+    x: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    """One program combines LANES of a row's gates with their ups. x: [rows, 2 * WIDTH]. out: [rows, WIDTH]."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     inside = column < WIDTH
     gates = tl.load(x + 2 * row * WIDTH + column, inside).to(tl.float32)
     ups = tl.load(x + (2 * row + 1) * WIDTH + column, inside).to(tl.float32)
-    decay = tl.exp(-tl.abs(gates))
-    tl.store(out + row * WIDTH + column, gates * tl.where(gates >= 0, 1, decay) / (1 + decay) * ups, inside)
+    tl.store(out + row * WIDTH + column, activate(gates, ups, ACTIVATION), inside)
+
+
+@triton.jit
+def activate(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Combines gates with ups, in float32. Each `Activation` is gates * sigmoid(logits) * ups, for its own logits."""
+    if ACTIVATION == "silu":
+        logits = gates
+    elif ACTIVATION == "gelu_tanh":
+        logits = _GELU_SCALE * gates * (1 + 0.044715 * gates * gates)
+    else:
+        tl.static_assert(ACTIVATION == "swiglu_oai")
+        gates, ups = tl.minimum(gates, _OAI_LIMIT), tl.minimum(tl.maximum(ups, -_OAI_LIMIT), _OAI_LIMIT) + 1
+        logits = _OAI_ALPHA * gates
+    return gates * sigmoid(logits) * ups
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Unlike Triton's, it overflows for no `x`."""
+    decay = tl.exp(-tl.abs(x))
+    return tl.where(x >= 0, 1, decay) / (1 + decay)
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, cap: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
+    """One program caps LANES numbers of a row in place. x: [rows, WIDTH], with rows `stride` apart."""
+    column = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    at, inside = x + tl.program_id(0).to(tl.int64) * stride + column, column < WIDTH
+    scaled = tl.load(at, inside).to(tl.float32) / cap
+    decay = tl.exp(-2 * tl.abs(scaled))
+    tl.store(at, tl.where(scaled < 0, -cap, cap) * (1 - decay) / (1 + decay), inside)
 
 
 @triton.jit

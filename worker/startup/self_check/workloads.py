@@ -66,8 +66,15 @@ class AttentionStep(NamedTuple):
         plan = ops.upload(attention.plan(self.counts, self.positions))
         return AttentionMetadata(ops.upload(self.positions), ops.upload(self.req_indices), self.block_tables, plan)
 
-    def attend(self, ops: Ops, attention: PagedAttention, window: int = NO_WINDOW) -> Tensor:
-        return attention.attend(self.qkv, self.kv, self.metadata(ops, attention), window)
+    def attend(
+        self,
+        ops: Ops,
+        attention: PagedAttention,
+        window: int = NO_WINDOW,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return attention.attend(self.qkv, self.kv, self.metadata(ops, attention), window, scale, sinks)
 
 
 def tuning_workloads(

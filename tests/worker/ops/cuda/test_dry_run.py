@@ -19,7 +19,7 @@ from tokenyard.worker.ops.plain.attention import FP8
 from tokenyard.worker.runner.model_runner import ModelRunner
 
 KERNELS = {
-    *("_fused_add_rms_norm", "_qk_norm", "_silu_and_mul", "_rotate_and_store", "prefill", "decode", "merge_spans"),
+    *("_rms_norm", "_qk_norm", "_act_and_mul", "_rotate_and_store", "prefill", "decode", "merge_spans"),
     *("_survey", "_shortlist", "_cut", "_perturb", "_pick"),
 }
 MODES = {"int8": {"quantize": "int8"}, "reproducible with fp8 KV": {"reproducible": True, "kv_dtype": FP8}}

@@ -80,27 +80,61 @@ def test_fused_add_rms_norm_matches_the_reference_and_keeps_the_sum(ops, width):
     assert torch.equal(residual, total)
 
 
-@pytest.mark.parametrize("size", [24, 128])
+def test_rms_norm_takes_a_weight_in_float32_and_leaves_its_input_alone(ops):
+    x, weight = randn(ops, 3, 100)[:, :77], torch.randn(77, device=ops.device)
+    before = x.clone()
+    assert_close(ops.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    assert torch.equal(x, before)
+
+
+def test_soft_cap_matches_tanh_near_zero_and_far_from_it(ops):
+    whole = randn(ops, 4, 1100) * torch.tensor([[0.01], [1], [30], [3000]]).to(ops.device, ops.dtype)
+    x, rest = whole[:, :1090], whole[:, 1090:].clone()
+    expected = 30 * (x.double() / 30).tanh()
+    ops.soft_cap(x, 30)
+    assert_close(x, expected)
+    assert torch.equal(whole[:, 1090:], rest)
+
+
+@pytest.mark.parametrize("size", [24, 128, 512])
 def test_qk_norm_leaves_the_values_alone(ops, size):
-    qkv, weight = randn(ops, 3, 14, size), randn(ops, 11, size)
+    qkv, weight = randn(ops, 3, 14, size), torch.randn(11, size, device=ops.device)
     normed, values = reference.rms_norm(qkv[:, :11], weight, 1e-6), qkv[:, 11:].clone()
     ops.qk_norm(qkv.view(3, -1), weight, 1e-6)
     assert_close(qkv[:, :11], normed)
     assert torch.equal(qkv[:, 11:], values)
 
 
-@pytest.mark.parametrize("width", [45, 3072 + 16])
-def test_silu_and_mul_matches_the_reference_far_from_zero_too(ops, width):
+@pytest.mark.parametrize(("activation", "width"), [("silu", 3072 + 16), ("gelu_tanh", 45), ("swiglu_oai", 45)])
+def test_act_and_mul_matches_the_reference_far_from_zero_too(ops, activation, width):
     x = randn(ops, 4, 2 * width) * ops.upload(torch.tensor([[0.01], [1], [10], [50]]).numpy()).to(ops.dtype)
-    assert_close(ops.silu_and_mul(x), reference.silu_and_mul(x))
+    assert_close(ops.act_and_mul(x, activation), reference.act_and_mul(x, activation))
 
 
-def assert_attends(ops, shape, lengths, window, **cutting):
+def assert_attends(ops, shape, lengths, window, scale=None, sinks=None, rotary_size=None, **cutting):
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
     sequences = [randn(ops, length, width).cpu() for length in lengths]
-    cos_sin_cache = cos_sin_cache_for(max(lengths), shape.head_size)
-    for qkv, out in zip(sequences, attend_in_steps(ops, shape, sequences, window, seed=0, **cutting), strict=True):
-        assert_close(out, reference.attention(qkv, shape, cos_sin_cache, window))
+    cos_sin_cache = cos_sin_cache_for(max(lengths), rotary_size or shape.head_size)
+    options = {"scale": scale, "sinks": sinks, "rotary_size": rotary_size, "spoil": True}
+    outputs = attend_in_steps(ops, shape, sequences, window, seed=0, **options, **cutting)
+    for qkv, out in zip(sequences, outputs, strict=True):
+        assert_close(out, reference.attention(qkv, shape, cos_sin_cache, window, scale, sinks))
+
+
+def test_attention_takes_a_scale_sinks_and_a_partial_rotary_embedding(half_ops):
+    sinks = torch.tensor([-3, 0, 2, 30.0], device=half_ops.device)
+    assert_attends(half_ops, AttentionShape(4, 2, 32), [2, 45], 21, 0.3, sinks, rotary_size=12, chunk_sizes=(1, 20))
+
+
+def test_a_layer_with_only_queries_reads_anothers_kv_and_stores_nothing(half_ops):
+    shape, cos_sin_cache = AttentionShape(2, 1, 32), cos_sin_cache_for(40, 32).to(half_ops.device)
+    whole, attention = AttentionStep.random(half_ops, shape, [(1, 40), (10, 20)]), half_ops.paged_attention(shape)
+    queries = whole._replace(qkv=whole.qkv[:, :64].contiguous())
+    attention.rotate_and_store(whole.qkv, cos_sin_cache, whole.kv, metadata := whole.metadata(half_ops, attention))
+    stored = torch.stack(whole.kv)
+    attention.rotate_and_store(queries.qkv, cos_sin_cache, whole.kv, metadata)
+    assert torch.equal(torch.stack(whole.kv).nan_to_num(), stored.nan_to_num())
+    assert torch.equal(queries.attend(half_ops, attention), whole.attend(half_ops, attention))
 
 
 @pytest.mark.parametrize("window", [1000, 21])
@@ -120,6 +154,7 @@ def test_attention_matches_the_reference_on_ragged_steps_and_shuffled_blocks(ops
         (4, 1, 128, 1000),
         (20, 1, 128, 70),
         (2, 1, 256, 1000),
+        (2, 1, 512, 40),
     ],
 )
 def test_attention_takes_any_grouping_and_head_size(half_ops, heads, kv_heads, head_size, window):
@@ -151,7 +186,7 @@ def plan_for(attention, chunks):
 @pytest.mark.parametrize("window", [1000, 70])
 def test_a_long_context_is_split_across_programs_and_merged(half_ops, window):
     shape = AttentionShape(2, 1, 64)
-    assert len(plan_for(half_ops.paged_attention(shape), [(1, 300)])[1]) == 3  # with a window, some are empty
+    assert len(plan_for(half_ops.paged_attention(shape), [(1, 300)])[1]) == 3  # with a window, one is empty
     kv = half_ops.empty_kv(1, 19, 1, 64)
     assert_close(*last_token_of(half_ops, kv, shape, 300, torch.randperm(19).tolist(), window))
 
@@ -176,10 +211,11 @@ def test_reproducible_attention_gives_a_row_the_same_bits_in_a_tile_and_alone(de
     monkeypatch.setattr(cuda_attention, "FIXED_SPAN", 128)
     ops, shape = CudaOps(device, half, 1, reproducible=True), AttentionShape(2, 1, 32)
     step, attention = AttentionStep.random(ops, shape, [(1, 5), (90, 400)]), ops.paged_attention(shape)
-    together = step.attend(ops, attention, window)
-    assert_close(together, step.attend(ops, PlainAttention(shape), window))
+    options = window, None, None if window == 1000 else torch.tensor([3.0, 6], device=ops.device)  # with sinks
+    together = step.attend(ops, attention, *options)
+    assert_close(together, step.attend(ops, PlainAttention(shape), *options))
     for row in (0, 1, 10, 11, 74, 75, 90):  # either side of a tile of keys, and of a span
-        assert torch.equal(step.one_row(row).attend(ops, attention, window)[0], together[row])
+        assert torch.equal(step.one_row(row).attend(ops, attention, *options)[0], together[row])
 
 
 def test_rows_whose_spans_do_not_fit_are_attended_as_tiles_with_the_same_bits(device, half, monkeypatch):
