@@ -8,3 +8,25 @@ HASH_BYTES = 16
 
 BLOCK_SIZE = 16
 """Tokens in a block of KV."""
+
+BlockKey: TypeAlias = bytes
+"""Names a block of one cache group: the group's `key_prefix`, and then the hash of the block's tokens."""
+
+Windows: TypeAlias = tuple[int | None, ...]
+"""For each of a model's cache groups, how many positions a token attends to, or None if it attends to all."""
+
+ONE_FULL_GROUP: Windows = (None,)
+
+
+def key_prefix(group: int) -> bytes:
+    """The first group has none, so a model with one group names its blocks by their hashes alone."""
+    return bytes([group]) if group else b""
+
+
+def group_of(key: BlockKey) -> int:
+    return key[0] if len(key) > HASH_BYTES else 0
+
+
+def first_needed(window: int | None, num_blocks: int, block_size: int) -> int:
+    """Of a prefix of `num_blocks` blocks, the place of the first that any later token attends to."""
+    return 0 if window is None else max(num_blocks * block_size + 1 - window, 0) // block_size

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from .blocks import ONE_FULL_GROUP, Windows
+
 
 class ModelCard(Struct, frozen=True):
     """What a frontend must know of a loaded model, beyond its tokenizer."""
@@ -18,6 +20,7 @@ class ModelCard(Struct, frozen=True):
     numerics: str = ""  # what else two workers must share to exchange KV: the kind of device, and the KV's type
     tokenizer: str | None = None  # the `tokenizer_digest` of its folder; a simulated engine suits any tokenizer
     fallbacks: tuple[str, ...] = ()  # the operations that failed the self-check, and so run as plain torch
+    windows: Windows = ONE_FULL_GROUP  # they decide at which prefixes a worker can resume
 
     @property
     def kv_key(self) -> str:

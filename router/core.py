@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from functools import reduce
+from itertools import starmap
 
 import numpy as np
 
+from ..protocol.blocks import BlockHash
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, Tier, WorkerId, WorkerInfo
 from .demand import Demand
-from .index import TieredIndex
+from .index import PLAIN, CacheGroups, TieredIndex
 from .load_tracker import LoadTracker
 from .policy import Policy, RoutingContext, least_delay
 from .registry import WorkerRegistry
@@ -25,6 +27,7 @@ class Router:
         self._registry = WorkerRegistry()
         self._table = WorkerTable()
         self._cache = TieredIndex()
+        self._groups: dict[str, CacheGroups] = {}  # by `kv_key`
         self._tracker = LoadTracker(self._table)
         self._demand: defaultdict[str, Demand] = defaultdict(Demand)  # by model
 
@@ -45,6 +48,8 @@ class Router:
             self._forget(info.id)  # a new process under an old id inherits no reservations or rates
         self._registry.register(hello, now_s)
         row = self._table.upsert(info)
+        if card := info.card:
+            self._groups[card.kv_key] = CacheGroups(card.windows, card.block_size)
         self._cache.forget(row)
         self._cache.update(row, None, hello.blocks, removed=[])
         for tier, blocks in hello.tier_blocks.items():
@@ -103,7 +108,8 @@ class Router:
         if not count_true(candidates):
             return None
         # A worker holds blocks of its own key only, so at most one of the chains matches it.
-        cached = reduce(np.maximum, (self._cache.match(chain, len(table)) for chain in route.blocks.values()))
+        chains = [(chain, len(table), self._groups.get(key, PLAIN)) for key, chain in route.blocks.items()]
+        cached = reduce(np.maximum, starmap(self._cache.match, chains))
         reserved = reduce(np.maximum, map(self._tracker.match, route.blocks.values()))
         source = None if route.source is None else table.rows.get(route.source)
         if source is not None and not (usable[source] and table.serves_kv[source]):
@@ -113,12 +119,12 @@ class Router:
         expected = np.maximum(cached, reserved * table.reuses_prefixes)
         hot = self._hot_blocks(route, candidates, cached, expected)
         size = table.block_size
-        tiers = {tier: blocks * size for tier, blocks in self._tier_blocks(route).items()}
+        tiers = {tier: blocks * size for tier, blocks in self._tier_blocks(chains).items()}
         return RoutingContext(route, table, candidates, source, cached * size, expected * size, hot * size, tiers)
 
-    def _tier_blocks(self, route: Route) -> dict[Tier, Column]:
+    def _tier_blocks(self, chains: list[tuple[list[BlockHash], int, CacheGroups]]) -> dict[Tier, Column]:
         """For each tier, how many of the request's blocks each worker has in it, a quicker tier or its pool."""
-        matches = [self._cache.match_tiers(chain, len(self._table)) for chain in route.blocks.values()]
+        matches = list(starmap(self._cache.match_tiers, chains))
         return {tier: reduce(np.maximum, (each[tier] for each in matches)) for tier in matches[0]}
 
     def _hot_blocks(self, route: Route, candidates: Mask, cached: Column, expected: Column) -> int:

@@ -4,11 +4,11 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..protocol.blocks import BlockHash
+from ..protocol.blocks import ONE_FULL_GROUP, BlockHash, Windows, first_needed, key_prefix
 from ..protocol.routing import TIERS, Tier
 from .table import Column, Row
 
@@ -16,6 +16,16 @@ STRIDE = 16
 """How many blocks a match skips at a time. In a large index, each lookup is a miss in the processor's cache."""
 
 _Holders: TypeAlias = Callable[[BlockHash], int]
+
+
+class CacheGroups(NamedTuple):
+    """What decides which blocks a worker needs in order to resume after a prefix."""
+
+    windows: Windows = ONE_FULL_GROUP
+    block_size: int = 0
+
+
+PLAIN = CacheGroups()
 
 
 class BlockIndex:
@@ -88,11 +98,11 @@ class TieredIndex:
         for index in self._indexes.values():
             index.forget(row)
 
-    def match(self, blocks: Sequence[BlockHash], rows: int) -> Column:
-        """For each of the table's `rows`, how many of the leading `blocks` are in its worker's pool."""
-        return self._indexes[None].match(blocks, rows)
+    def match(self, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups = PLAIN) -> Column:
+        """For each of the table's `rows`, after how many of the leading `blocks` its worker's pool can resume."""
+        return _match_groups(self._indexes[None].holders, blocks, rows, groups)
 
-    def match_tiers(self, blocks: Sequence[BlockHash], rows: int) -> dict[Tier, Column]:
+    def match_tiers(self, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups = PLAIN) -> dict[Tier, Column]:
         """For each tier, quickest first, how many leading `blocks` a worker has in it, a quicker tier or its pool.
 
         A prefix may begin in the pool and go on in a tier, since each evicts by itself.
@@ -102,12 +112,45 @@ class TieredIndex:
         for tier in TIERS:
             if tier in self._indexes:
                 holders = _either(holders, self._indexes[tier].holders)
-                matches[tier] = _match(holders, blocks, rows)
+                matches[tier] = _match_groups(holders, blocks, rows, groups)
         return matches
 
 
 def _either(first: _Holders, second: _Holders) -> _Holders:
     return lambda block: first(block) | second(block)
+
+
+def _in_group(holders: _Holders, group: int) -> _Holders:
+    prefix = key_prefix(group)
+    return (lambda block: holders(prefix + block)) if prefix else holders
+
+
+def _match_groups(holders: _Holders, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups) -> Column:
+    """For each of the table's `rows`, the length of the longest prefix at which every cache group can resume."""
+    if groups.windows == ONE_FULL_GROUP:
+        return _match(holders, blocks, rows)
+    lengths, windowed = np.full(rows, float(len(blocks))), []
+    for group, window in enumerate(groups.windows):
+        if window is None:
+            lengths = np.minimum(lengths, _match(_in_group(holders, group), blocks, rows))
+        else:
+            windowed.append((_in_group(holders, group), window))
+    candidates: defaultdict[int, int] = defaultdict(int)  # by length, the workers that may resume there and no later
+    for row in lengths.nonzero()[0].tolist():
+        candidates[int(lengths[row])] |= _bit(row)
+    hits = np.zeros(rows)
+    while candidates and (length := max(candidates)):
+        mask = candidates.pop(length)
+        for group_holders, window in windowed:
+            for place in reversed(range(first_needed(window, length, groups.block_size), length)):
+                if not mask:
+                    break
+                if lacking := mask & ~group_holders(blocks[place]):  # and every longer prefix needs that block
+                    candidates[place] |= lacking
+                    mask ^= lacking
+        if mask:
+            hits += length * _count_bits([mask], rows)
+    return hits
 
 
 def _match(holders: _Holders, blocks: Sequence[BlockHash], rows: int) -> Column:

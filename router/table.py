@@ -52,7 +52,7 @@ class WorkerTable:
         self.full = np.empty(0, bool)  # it would refuse a new request
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for its requests
         self.moving_tokens = np.empty(0)  # of those, how many should come from a tier or a peer instead
-        self.free_tokens = np.empty(0)  # the KV that no sequence holds
+        self.free_tokens = np.empty(0)  # the KV that no sequence holds; infinite if any length would fit
         self.outgoing_tokens = np.empty(0)  # of KV that others may be fetching from it now
         self.last_placement = np.empty(0)  # higher is more recent
         self.prefill_tokens_per_s = np.empty(0)  # NaN until measured, so that no fetch or handover seems to pay
@@ -64,6 +64,7 @@ class WorkerTable:
         self._unreachable: dict[Row, list[str]] = {}  # only of the workers that report such peers
         self._slots = np.empty(0)
         self._max_waiting = np.empty(0)
+        self._max_held_tokens = np.empty(0)  # by one sequence; finite if every cache group has a window
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
         self._kv_key_hash = np.empty(0, np.int64)
 
@@ -113,6 +114,7 @@ class WorkerTable:
         self.max_model_len[row] = card.max_model_len if card else 0
         self._slots[row] = card.max_num_seqs if card else 0
         self._max_waiting[row] = info.max_waiting or math.inf
+        self._max_held_tokens[row] = max(each or math.inf for each in card.windows) if card else math.inf
         return row
 
     def remove(self, worker: WorkerId) -> None:
@@ -127,7 +129,8 @@ class WorkerTable:
         self.free_slots[row] = slots - requests
         self.full[row] = requests - slots >= self._max_waiting.item(row)
         self.queued_tokens[row] = reported.queued_tokens + reserved_tokens
-        self.free_tokens[row] = (reported.blocks_total - reported.blocks_in_use) * self.block_size.item(row)
+        free_tokens = (reported.blocks_total - reported.blocks_in_use) * self.block_size.item(row)
+        self.free_tokens[row] = math.inf if free_tokens > self._max_held_tokens.item(row) else free_tokens
 
     def set_rates(self, row: Row, rates: Rates) -> None:
         self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan

@@ -6,9 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from msgspec import structs
+
 from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stopping, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
+from ..kv_cache.wire_sizes import WireSizes
 from .block_copier import BlockCopier
 from .failure import describe, fail
 from .grammar import GrammarMatcher
@@ -28,13 +31,15 @@ class Engine:
     """
 
     def __init__(self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int) -> None:
-        self.card = card
+        """`block_bytes` is the size on the wire of one block of every cache group together."""
+        self.card = card = structs.replace(card, windows=limits.windows)
         self.limits = limits
         self.block_bytes = block_bytes
+        self.wire_sizes = WireSizes(*limits.wire_bytes or [block_bytes])
         self.stats = PerfStats()
         self.scheduler = Scheduler(card, limits)
         self.lock = threading.Lock()
-        self.copier = BlockCopier(self.scheduler, self.lock, runner, block_bytes)
+        self.copier = BlockCopier(self.scheduler, self.lock, runner, self.wire_sizes)
         self._runner = runner
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest step in flight

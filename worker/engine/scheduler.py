@@ -9,7 +9,6 @@ from operator import attrgetter
 
 from msgspec import structs
 
-from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
@@ -17,6 +16,7 @@ from ..kv_cache.manager import KVCacheManager, ReqIndex
 from .drafting import select_drafts
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
+from .group_transfers import GroupTransfers
 from .policy import FcfsPolicy
 from .sequence import Sequence
 from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
@@ -27,7 +27,10 @@ class Scheduler:
     """Plans steps, and applies their outputs. Each request must fit in the KV cache by itself."""
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
-        self.kv_cache = KVCacheManager(limits.blocks, card.block_size, limits.cache_groups, card.shares_blocks)
+        self.kv_cache = KVCacheManager(
+            limits.group_blocks, card.block_size, limits.windows, limits.step_tokens, card.shares_blocks
+        )
+        self._has_windows = any(limits.windows)
         self.preemptions = 0
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
         self._card = card
@@ -45,7 +48,10 @@ class Scheduler:
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
         self._did_not_fit: Sequence | None = None  # cleared when any block is freed
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
-        self.transfers = Transfers(self.kv_cache, card.block_size, self._sequences, self._running, self._on_freed)
+        shared = self.kv_cache, card.block_size, self._sequences, self._running, self._on_freed
+        self.transfers = (
+            Transfers(*shared) if self.kv_cache.has_one_full_group else GroupTransfers(*shared, self._requeue)
+        )
 
     def add(self, request: Generate, grammar: GrammarMatcher | None = None) -> None:
         sequence = Sequence(request, self._card, grammar)
@@ -73,11 +79,16 @@ class Scheduler:
         if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
         held_back = self._held_back() if self._in_flight else ()
+        if self._has_windows:
+            self._release_passed_blocks()
         self._make_room_for_decodes()
         chunks, others = ({}, list(self._running)) if self._isolated else self._schedule_decodes(held_back)
         budget = self._max_step_tokens - len(chunks)
         for sequence in self._candidates(others) if budget else ():
             if (count := sequence.num_new_tokens) and not sequence.is_loading and sequence not in held_back:
+                if self._has_windows and count > 1:  # a prompt gets its window blocks a step at a time
+                    start = sequence.num_computed_tokens
+                    count = self.kv_cache.extend_towards(self._running[sequence], start + min(count, budget)) - start
                 chunks[sequence] = self._schedule_chunk(sequence, count if count < budget else budget)
                 if (budget := budget - count) <= 0:
                     break
@@ -278,6 +289,12 @@ class Scheduler:
                 self.cancel(sequence.request.attempt)
         return failures
 
+    def _release_passed_blocks(self) -> None:
+        for sequence, req_index in self._running.items():
+            # One that decodes takes a block for each that it releases, which lets no waiting sequence in.
+            if self.kv_cache.release_passed(req_index, sequence.block_hashes, sequence.num_computed_tokens) > 1:
+                self._on_freed()
+
     def _make_room_for_decodes(self) -> None:
         """Gives a block to each running sequence whose next token begins one, preempting others if need be."""
         block_size = self._card.block_size
@@ -291,8 +308,11 @@ class Scheduler:
                 self.preemptions += 1
 
     def _preempt(self) -> None:
-        self._free(preempted := self._waiting.choose_preempted(self._running))
-        self._waiting.requeue(preempted)
+        self._requeue(self._waiting.choose_preempted(self._running))
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self._waiting.requeue(sequence)
 
     def _next_waiting(self) -> Sequence | None:
         """The first in the queue, passing over any that needs a block which a running sequence is fetching."""
@@ -313,31 +333,43 @@ class Scheduler:
             # It did not fit last time, no block has been freed since, and no more of it is cached. Skip the lookup,
             # which is linear in its length.
             return False
-        req_index, hit, length = self._free_indices[-1], self._find_cached(sequence), len(sequence.tokens)
+        self._find_cached(sequence)
+        req_index, prefix = self._free_indices[-1], sequence.block_hashes[: self.transfers.resume_point(sequence)]
+        points = {len(prefix), *self._likely_resume_points(sequence)} if self._has_windows else ()
         # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
-        if not self.kv_cache.allocate(req_index, hit, length, spare=len(self._running)):
+        if not self.kv_cache.allocate(req_index, prefix, len(sequence.tokens), len(self._running), points):
             self._did_not_fit = sequence
             return False
         self._waiting.remove(sequence)
         self._running[sequence] = self._free_indices.pop()
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
         self._new_requests[req_index] = NewRequestData(req_index, request)
-        sequence.num_offered_blocks = len(hit)
+        sequence.num_offered_blocks = len(prefix)
         self.transfers.queue_load(sequence)
         return True
 
-    def _find_cached(self, sequence: Sequence) -> list[BlockHash]:
-        """Counts a waiting sequence's cached prefix as computed, and returns the hashes of that prefix's blocks."""
-        hit = self.kv_cache.longest_hit(sequence.block_hashes[: sequence.num_reusable_blocks])
-        sequence.skip_to_block(hit)
-        return sequence.block_hashes[:hit]
+    def _find_cached(self, sequence: Sequence) -> None:
+        """Counts a waiting sequence's cached prefix as computed."""
+        sequence.skip_to_block(self.kv_cache.longest_hit(sequence.block_hashes[: sequence.num_reusable_blocks]))
+
+    def _likely_resume_points(self, sequence: Sequence) -> list[int]:
+        """Where later requests may part from this one, in blocks: at its prompt's end, and where it parts from others.
+
+        The full groups show the latter, as after a system prompt, even when the window there has been evicted.
+        """
+        prefixes, points = self.kv_cache.prefixes, [len(sequence.request.prompt.tokens) // self._card.block_size]
+        if prefixes.full_groups:
+            points.append(prefixes.full_match(sequence.block_hashes, self.kv_cache.holds))
+        return points
 
     def _free(self, sequence: Sequence) -> None:
         """Takes a sequence out of the batch, and frees its blocks. The full ones stay cached."""
-        self._free_indices.append(req_index := self._running.pop(sequence))
-        self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
-        self.kv_cache.free(req_index)
+        req_index = self._running[sequence]
+        num_hashed = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
+        self.kv_cache.add_resume_point(req_index, num_hashed)
         self.transfers.queue_save(sequence, after_steps=self.kv_cache.steps_launched)
+        self.kv_cache.free(req_index)
+        self._free_indices.append(self._running.pop(sequence))
         self._new_requests.pop(req_index, None)
         self._freed.add(req_index)
         self.transfers.end_load(sequence)

@@ -24,6 +24,7 @@ class Sequence:
         self.num_offered_blocks = 0  # that the cache is known to have been offered since it was last admitted
         self.fetch_from = request.fetch_from  # the peer to ask, at its first admission only
         self.is_loading = False  # it waits for blocks from a tier or a peer, and computes nothing meanwhile
+        self.next_load_blocks: int | None = None  # after a load that fell short, how long a prefix to load instead
         wants_logprobs = request.prompt_logprobs is not None and not request.generated
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None  # so far, until reported
         self.has_ended = False

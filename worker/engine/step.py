@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from ...protocol.blocks import ONE_FULL_GROUP, Windows
 from ...protocol.generation import Generate, TokenLogprobs
 from ..kv_cache.manager import BlockIds, NewBlocks, ReqIndex
 
@@ -12,12 +13,18 @@ from ..kv_cache.manager import BlockIds, NewBlocks, ReqIndex
 class Limits(Struct, frozen=True):
     """The sizes that a runner was built for, which the scheduler keeps within."""
 
-    blocks: int  # in each cache group
+    blocks: int  # in each cache group that has no window, or if all have one, in each of those
     model_len: int
     sequences: int
     step_tokens: int
     drafts: int = 0  # a step of n sequences has at most `drafts + 1 - n` draft tokens in all
-    cache_groups: int = 1
+    windows: Windows = ONE_FULL_GROUP
+    window_blocks: int | None = None  # in each group that has a window; by default as many as `blocks`
+    wire_bytes: tuple[int, ...] = ()  # of a block of each group, as it travels; needed only if there are several
+
+    @property
+    def group_blocks(self) -> list[int]:
+        return [self.blocks if window is None else self.window_blocks or self.blocks for window in self.windows]
 
 
 class NewRequestData(Struct, frozen=True):
@@ -102,7 +109,7 @@ class Runner(Protocol):
         """
 
     def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
-        """Copies KV into `out`, block by block, in a layout that any worker with the same `kv_key` can write."""
+        """Copies KV into `out`, by group and then by block, in a layout that any worker of this `kv_key` can write."""
 
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
         """Stores what any worker's `read_blocks` gave. Every step launched after it returns sees that."""

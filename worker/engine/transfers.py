@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from ...protocol.blocks import BlockHash
+from ...protocol.blocks import BlockHash, BlockKey, group_of
 from ...protocol.generation import AttemptId
 from ..kv_cache.manager import BlockIds, KVCacheManager, Lease, ReqIndex
 from .sequence import Sequence
@@ -16,18 +16,23 @@ class KVLoadRequest(Struct, frozen=True):
 
     attempt: AttemptId
     address: str | None  # of the peer, if there is one to ask
-    hashes: list[BlockHash]
+    hashes: list[BlockKey]
+    num_tokens: int  # that the sequence need not compute if it gets them all
+    prefix: list[BlockHash] = []  # that they complete, if they are of use only together and a shorter one may be tried
 
 
 class WrittenPrefix(Struct, frozen=True):
-    """The start of a sequence, for the tiers to save and perhaps for a peer to fetch early."""
+    """Blocks of a sequence, for the tiers to save and perhaps for a peer to fetch early. The most useful come first."""
 
-    hashes: list[BlockHash]
+    hashes: list[BlockKey]
     offer_to: str | None = None
 
 
 class Transfers:
-    """Says what to load and to save, and where loaded blocks go. It copies nothing: `BlockCopier` does that."""
+    """Says what to load and to save, and where loaded blocks go. It copies nothing: `BlockCopier` does that.
+
+    This class is for a model with one full cache group, and `GroupTransfers` for any other.
+    """
 
     def __init__(
         self,
@@ -45,12 +50,17 @@ class Transfers:
         self._loads: dict[Sequence, KVLoadRequest] = {}  # that `take_loads` has yet to hand out
         self._saves: deque[tuple[int, WrittenPrefix]] = deque()  # each is written once so many steps have ended
 
+    def resume_point(self, sequence: Sequence) -> int:
+        """After how many blocks the tables of a waiting sequence are to start it, given its hit in the pool."""
+        return sequence.num_computed_blocks
+
     def queue_load(self, sequence: Sequence) -> None:
         """Has a newly admitted sequence wait for its missing blocks, if a peer or a tier may have them."""
         missing = sequence.missing_hashes()
         if missing and (sequence.fetch_from or (self.is_in_tier and self.is_in_tier(missing[0]))):
             sequence.is_loading = True
-            self._loads[sequence] = KVLoadRequest(sequence.request.attempt, sequence.fetch_from, missing)
+            num_tokens = len(missing) * self._block_size
+            self._loads[sequence] = KVLoadRequest(sequence.request.attempt, sequence.fetch_from, missing, num_tokens)
 
     def queue_save(self, sequence: Sequence, after_steps: int, offer_to: str | None = None) -> None:
         """Has `take_saves` return the sequence's computed blocks, once so many steps have ended."""
@@ -82,14 +92,12 @@ class Transfers:
     def receive(self, attempt: AttemptId, hashes: list[BlockHash], from_peer: bool = True) -> BlockIds | None:
         """Counts loaded blocks as computed, once they are written to their `destination`, which it returns."""
         if block_ids := self.destination(attempt, hashes):
-            sequence = self._sequences[attempt]
-            sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
-            self._kv_cache.cache_blocks(self._running[sequence], sequence.block_hashes, sequence.num_computed_tokens)
+            self._count_loaded(self._sequences[attempt], hashes)
             self.blocks_fetched += len(hashes) if from_peer else 0
         return block_ids
 
-    def end_fetch(self, attempt: AttemptId) -> None:
-        """Lets a sequence compute whatever it still lacks, however its load went."""
+    def end_fetch(self, attempt: AttemptId, retry_blocks: int = 0) -> None:
+        """Lets a sequence compute whatever it still lacks, however its load went. Here there is never a retry."""
         if sequence := self._sequences.get(attempt):
             self.end_load(sequence)
 
@@ -101,7 +109,7 @@ class Transfers:
         """Blocks for KV that is fetched before its request comes. None if there is no room, or if that has come."""
         if self._is_here_or_coming(hashes[0]):
             return None
-        return self._kv_cache.allocate_unowned(len(hashes), spare=len(self._running))
+        return self._kv_cache.allocate_unowned(group_of(hashes[0]), len(hashes), spare=len(self._running))
 
     def receive_early(self, block_ids: BlockIds, written: list[BlockHash]) -> int:
         """Ends an `allocate_early`, and caches what was `written`, if that is still of use. Returns how many blocks."""
@@ -117,9 +125,15 @@ class Transfers:
         self._on_freed()
         return self._kv_cache.unpin(lease)
 
-    def _is_here_or_coming(self, block_hash: BlockHash) -> bool:
+    def _count_loaded(self, sequence: Sequence, hashes: list[BlockKey]) -> None:
+        sequence.skip_to_block(sequence.num_computed_blocks + len(hashes))
+        self._kv_cache.cache_blocks(self._running[sequence], sequence.block_hashes, sequence.num_computed_tokens)
+
+    def _is_loading(self, sequence: Sequence, key: BlockKey) -> bool:
+        return key in sequence.block_hashes
+
+    def _is_here_or_coming(self, key: BlockKey) -> bool:
         """Whether the block is here already, or a sequence is loading it for itself."""
-        loading = (sequence for sequence in self._running if sequence.is_loading)
-        return bool(self._kv_cache.longest_hit([block_hash])) or any(
-            block_hash in each.block_hashes for each in loading
+        return self._kv_cache.holds(key) or any(
+            self._is_loading(each, key) for each in self._running if each.is_loading
         )

@@ -44,6 +44,9 @@ class BlockPool:
         held = sum(block in self._cached for block in self._pins) if self._pins else 0
         return len(self._free) + len(self._cached) - held
 
+    def find(self, block_hash: BlockHash) -> BlockId | None:
+        return self._block_of.get(block_hash)
+
     def match(self, hashes: Iterable[BlockHash]) -> list[BlockId]:
         """The blocks with the leading `hashes`, up to the first that is missing."""
         blocks = []
@@ -84,6 +87,12 @@ class BlockPool:
                 self._cached[block] = None
             elif block not in self._pins:
                 self._free.append(block)
+
+    def touch(self, hashes: Sequence[BlockHash]) -> None:
+        """Marks those of the blocks that are cached as just used, in the order in which `free` would."""
+        for block in map(self._block_of.get, reversed(hashes)):
+            if block is not None and block in self._cached:
+                self._cached.move_to_end(block)
 
     def pin(self, blocks: Iterable[BlockId]) -> None:
         """Holds blocks that are in use or cached, until as many calls of `unpin`."""

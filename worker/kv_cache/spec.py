@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class KVCacheSpec(Struct, frozen=True):
-    """One layer's share of the cache on one rank: the keys and values of every token, in blocks."""
+    """One layer's share of the cache on one rank: the keys and values of its tokens, in blocks."""
 
     block_size: int
     kv_heads: int
@@ -18,6 +18,14 @@ class KVCacheSpec(Struct, frozen=True):
     def page_bytes(self) -> int:
         """The memory that one block takes in this layer."""
         return 2 * self.block_size * self.kv_heads * self.head_size * self.element_bytes
+
+
+def window_span(window: int, step_tokens: int, block_size: int) -> int:
+    """The most blocks that a sequence holds in a group with this window.
+
+    That is the window, one step's tokens, and a block for each end, which may lie anywhere in one.
+    """
+    return -(-(window + step_tokens) // block_size) + 2
 
 
 class KVCacheGroup(Struct, frozen=True):

@@ -10,10 +10,10 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice, takewhile
+from itertools import compress, islice, takewhile
 from typing import TypeAlias, TypeVar
 
-from ...protocol.blocks import BlockHash
+from ...protocol.blocks import ONE_FULL_GROUP, BlockHash
 from ...protocol.generation import AttemptId
 from ...protocol.rate_limited_log import RateLimitedLog
 from ...protocol.transfer import Offer
@@ -21,6 +21,7 @@ from ..engine.engine import Engine
 from ..engine.failure import describe
 from ..engine.perf_stats import MovingRatio
 from ..engine.transfers import KVLoadRequest
+from ..kv_cache.prefixes import Holds
 from .saver import Saver
 from .shared_clock import SharedClock
 from .tier import TierStore
@@ -36,6 +37,9 @@ MIN_TIMEOUT_S = 10.0
 
 MIN_MEASURED_BLOCKS = 16
 """A shorter load from a tier says little of its rate, and could have the tier skipped as slow."""
+
+WHICH_HELD = b""
+"""A read of this key and others is answered with a byte for each of the others: 1 if it has that block, or else 0."""
 
 
 class KVConnector:
@@ -54,7 +58,7 @@ class KVConnector:
         self._engine = engine
         self._wake = wake
         self._connect = connect
-        self._chunk_blocks = max(CHUNK_BYTES // engine.block_bytes, 1)
+        self._sizes = engine.wire_sizes
         self._loads: dict[AttemptId, asyncio.Task[None]] = {}
         self._offers: dict[str, list[BlockHash]] = {}  # each peer's latest, until it is taken up
         self._early_fetches: dict[str, asyncio.Task[None]] = {}  # at most one from each peer
@@ -65,21 +69,22 @@ class KVConnector:
         self._early_writes = ThreadPoolExecutor(1, "kv early writes")
         self._tier_reads = {tier: ThreadPoolExecutor(CHUNKS_IN_FLIGHT, f"kv {tier.name} reads") for tier in tiers}
         self._savers = [
-            Saver(tier, [*(quicker.read for quicker in tiers[:place]), self._read_pool], self._chunk_blocks)
+            Saver(tier, [*(quicker.read for quicker in tiers[:place]), self._read_pool], CHUNK_BYTES)
             for place, tier in enumerate(tiers)
         ]
         if tiers:
-            engine.scheduler.transfers.is_in_tier = lambda block_hash: any(block_hash in tier for tier in tiers)
+            engine.scheduler.transfers.is_in_tier = self._is_in_tier
 
     async def read(self, hashes: list[BlockHash]) -> memoryview:
-        """The leading blocks of `hashes`, for a peer: those in the pool, and then those in each tier."""
+        """The leading blocks of `hashes`, for a peer. Each run comes from the pool, or else from the quickest tier."""
         self.last_read_s = time.monotonic()
-        contents = await self._copy(self._pool_reads, partial(self._read_pool, hashes), NOTHING)
-        for tier in self.tiers:
-            if (rest := hashes[len(contents) // tier.block_bytes :]) and rest[0] in tier:
-                more = await self._read_tier(tier, rest)
-                contents = memoryview(b"".join([contents, more])) if contents else more
-        return contents
+        if hashes[:1] == [WHICH_HELD]:
+            return await self._copy(self._pool_reads, partial(self._which_held, hashes[1:]), NOTHING)
+        parts = []
+        while hashes and (contents := await self._read_run(hashes)):
+            parts.append(contents)
+            hashes = hashes[len(self._sizes.leading(hashes, len(contents))) :]
+        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
 
     def start(self, load: KVLoadRequest) -> None:
         self.cancel(load.attempt)  # a sequence that was preempted as it loaded starts again
@@ -109,27 +114,77 @@ class KVConnector:
         for threads in (self._pool_reads, self._pool_writes, self._early_writes, *self._tier_reads.values()):
             threads.shutdown(wait=False, cancel_futures=True)
 
+    async def _read_run(self, hashes: list[BlockHash]) -> memoryview:
+        contents = await self._copy(self._pool_reads, partial(self._read_pool, hashes), NOTHING)
+        for tier in self.tiers:
+            if not contents and hashes[0] in tier:
+                contents = await self._read_tier(tier, hashes)
+        return contents
+
+    def _is_in_tier(self, key: BlockHash) -> bool:
+        return any(key in tier for tier in self.tiers)
+
+    def _which_held(self, keys: list[BlockHash]) -> memoryview:
+        in_pool = self._engine.copier.are_written(keys)
+        return memoryview(bytes(held or self._is_in_tier(key) for key, held in zip(keys, in_pool, strict=True)))
+
     async def _load(self, load: KVLoadRequest) -> None:
-        """Takes each run of blocks from the quickest source that has it. One that falls short is not asked again."""
-        sources: list[TierStore | str] = [*self.tiers, *filter(None, [load.address])]
-        hashes = load.hashes
+        """Loads what a sequence lacks. If that is of use only as a whole, it first makes sure that all can be had."""
+        copier, retry_blocks = self._engine.copier, 0
         try:
-            while hashes and (source := self._choose(sources, hashes[0])):
-                wanted = hashes if isinstance(source, str) else list(takewhile(source.__contains__, hashes))
-                count = await self._load_from(source, load.attempt, wanted)
-                if not count or count < len(wanted):
-                    sources.remove(source)
-                hashes = hashes[count:]
+            if self._engine.card.windows == ONE_FULL_GROUP:
+                await self._load_runs(load, in_peer=lambda _: True)
+            else:
+                in_peer = await self._ask_peer(load)
+                if all(in_peer(key) or self._is_in_tier(key) for key in load.hashes):
+                    await self._load_runs(load, in_peer)
+                else:
+                    look = partial(copier.longest_hit, load.prefix, lambda key: in_peer(key) or self._is_in_tier(key))
+                    retry_blocks = await self._copy(self._pool_reads, look, 0)
         except TimeoutError:
             pass
         except ConnectionError as error:
-            self._warnings.warn("The peer at %s cannot be reached, so its blocks are computed. %s", load.address, error)
-            if load.address:
-                self._engine.stats.record_unreachable(load.address)
+            self._on_unreachable(load, error)
         except Exception as error:
             self._warnings.warn("A load of KV has failed, so its blocks are computed: %s", describe(error))
-        await self._copy(self._pool_writes, partial(self._engine.copier.end_fetch, load.attempt), None)
+        await self._copy(self._pool_writes, partial(copier.end_fetch, load.attempt, retry_blocks), None)
         self._wake()
+
+    async def _ask_peer(self, load: KVLoadRequest) -> Holds:
+        """Which blocks the peer has, of the load's and of those that a shorter prefix would need."""
+        held: set[BlockHash] = set()
+        if load.address:
+            lacking = await self._copy(self._pool_reads, partial(self._engine.copier.lacking, load.prefix), load.hashes)
+            keys = list({*load.hashes, *lacking})
+            try:
+                with contextlib.closing(self._connect(load.address)) as transport:
+                    held.update(compress(keys, await transport.read([WHICH_HELD, *keys])))
+            except ConnectionError as error:
+                self._on_unreachable(load, error)
+        return held.__contains__
+
+    def _on_unreachable(self, load: KVLoadRequest, error: ConnectionError) -> None:
+        self._warnings.warn("The peer at %s cannot be reached, so its blocks are computed. %s", load.address, error)
+        if load.address:
+            self._engine.stats.record_unreachable(load.address)
+
+    async def _load_runs(self, load: KVLoadRequest, in_peer: Holds) -> None:
+        """Takes each run of blocks from the quickest source that has it. One that falls short is not asked again."""
+        sources: dict[TierStore | str, Holds] = {tier: tier.__contains__ for tier in self.tiers}
+        if load.address:
+            sources[load.address] = in_peer
+        hashes = load.hashes
+        gain = load.num_tokens / self._tokens_in(hashes)  # over 1 where the blocks before a window need not move
+        while hashes and (source := self._choose([each for each, holds in sources.items() if holds(hashes[0])], gain)):
+            wanted = list(takewhile(sources[source], hashes))
+            count = await self._load_from(source, load.attempt, wanted, gain)
+            if not count or count < len(wanted):
+                del sources[source]
+            hashes = hashes[count:]
+
+    def _tokens_in(self, keys: list[BlockHash]) -> float:
+        """The size of these blocks, in the unit of the rates: one token's KV in every cache group."""
+        return self._sizes.total(keys) * self._engine.card.block_size / self._engine.block_bytes
 
     async def _fetch_early(self, address: str) -> None:
         copier = self._engine.copier
@@ -145,14 +200,14 @@ class KVConnector:
             self._offers.pop(address, None)
             del self._early_fetches[address]
 
-    def _choose(self, sources: list[TierStore | str], first: BlockHash) -> TierStore | str | None:
+    def _choose(self, sources: list[TierStore | str], gain: float) -> TierStore | str | None:
         """A tier is skipped if a recompute is quicker. The router has made that choice for a peer."""
         rates = {source: self._rate(source).value for source in sources}
         prefill_rate = self._engine.stats.prefill_tokens_per_s.value or 0
         useful = [
             source
             for source, rate in rates.items()
-            if isinstance(source, str) or (first in source and (rate is None or rate > prefill_rate))
+            if isinstance(source, str) or rate is None or rate * gain > prefill_rate
         ]
         if all(rates[source] for source in useful):
             useful.sort(key=lambda source: -(rates[source] or 0))
@@ -162,11 +217,13 @@ class KVConnector:
         stats = self._engine.stats
         return stats.fetch_tokens_per_s if isinstance(source, str) else stats.tier_tokens_per_s[source.name]
 
-    async def _load_from(self, source: TierStore | str, attempt: AttemptId, hashes: list[BlockHash]) -> int:
+    async def _load_from(
+        self, source: TierStore | str, attempt: AttemptId, hashes: list[BlockHash], gain: float
+    ) -> int:
         """Loads from a tier or a peer's address, and measures its rate. Returns how many blocks were stored."""
-        block_size, rate = self._engine.card.block_size, self._rate(source)
+        tokens, rate = self._tokens_in(hashes), self._rate(source)
         # Twice a recompute, so a load that runs out of time is sure to be recorded as not paying.
-        timeout_s = max(MIN_TIMEOUT_S, 2 * self._engine.stats.prefill_s(len(hashes) * block_size))
+        timeout_s = max(MIN_TIMEOUT_S, 2 * self._engine.stats.prefill_s(round(tokens * gain)))
         store = partial(self._engine.copier.write, attempt, from_peer=isinstance(source, str))
         write = partial(self._write, self._pool_writes, store)
         with self._clocks[rate].timing() as own_time_s:
@@ -178,16 +235,15 @@ class KVConnector:
                     else:
                         count = await self._pull(partial(self._read_tier, source), write, hashes)
             except TimeoutError:
-                rate.add(len(hashes) * block_size, timeout_s)
+                rate.add(tokens, timeout_s)
                 raise
             if count >= (1 if isinstance(source, str) else MIN_MEASURED_BLOCKS):
-                rate.add(count * block_size, own_time_s())
+                rate.add(self._tokens_in(hashes[:count]), own_time_s())
         return count
 
     async def _pull(self, read: _Read, write: _Write, hashes: list[BlockHash]) -> int:
         """Reads chunks a few at a time, and writes them in order, until one falls short."""
-        size, total = self._chunk_blocks, 0
-        chunks = (hashes[start : start + size] for start in range(0, len(hashes), size))
+        chunks, total = self._sizes.chunks(hashes, CHUNK_BYTES), 0
         unstarted = ((chunk, asyncio.ensure_future(read(chunk))) for chunk in chunks)
         reads = deque(islice(unstarted, CHUNKS_IN_FLIGHT))
         try:

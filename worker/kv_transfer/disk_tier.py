@@ -1,7 +1,7 @@
 """Keeps blocks on a disk, where they outlive a restart and other workers find them.
 
-A block is a file named after its hash: a CRC-32 of the key, the hash and the KV, and then the KV. Nothing is synced,
-since a file that a crash has torn fails its checksum like any other damage.
+A block is a file named after its hash, with its cache group's prefix. It holds a CRC-32 of the tier's key, that name
+and the KV, and then the KV. Nothing is synced, since a file that a crash has torn fails its checksum like any other.
 """
 
 import contextlib
@@ -17,12 +17,13 @@ import numpy as np
 
 from ...protocol.blocks import HASH_BYTES, BlockHash
 from ...protocol.rate_limited_log import RateLimitedLog
+from ..kv_cache.wire_sizes import WireSizes
 from .disk_folder import KEPT_SHARE, DiskFolder, open_private, space_for
 from .tier import TierStore
 
 CHECKSUM_BYTES = 4
 
-_BLOCK_NAME = re.compile(f"[0-9a-f]{{{2 * HASH_BYTES}}}")
+_BLOCK_NAME = re.compile(f"([0-9a-f]{{2}}){{{HASH_BYTES},{HASH_BYTES + 1}}}")
 _LISTING_SHARE = 0.01  # of its time that a worker may spend on listing the folder
 
 
@@ -31,9 +32,9 @@ class DiskTier(TierStore):
 
     name = "disk"
 
-    def __init__(self, folder: DiskFolder, key: str, block_bytes: int) -> None:
-        self._file_bytes = space_for(CHECKSUM_BYTES + block_bytes)
-        super().__init__(int(KEPT_SHARE * folder.limit_bytes) // self._file_bytes, block_bytes)
+    def __init__(self, folder: DiskFolder, key: str, sizes: WireSizes) -> None:
+        kept_bytes = int(KEPT_SHARE * folder.limit_bytes)
+        super().__init__(min(kept_bytes // file_space(size) * size for size in sizes.by_group), sizes)
         self._folder = folder
         self._key = hashlib.sha256(key.encode()).digest()[:HASH_BYTES]
         self._path = folder.path / self._key.hex()
@@ -45,19 +46,20 @@ class DiskTier(TierStore):
         self.refresh()
 
     def read(self, hashes: list[BlockHash]) -> memoryview:
-        blocks, count = np.empty((len(hashes), self.block_bytes), np.uint8), 0
-        while count < len(hashes) and self._read_block(hashes[count], blocks[count].data):
-            count += 1
-        return blocks[:count].reshape(-1).data
+        contents, end = np.empty(self.sizes.total(hashes), np.uint8).data, 0
+        for block_hash, out in self.sizes.split(hashes, contents):
+            if not self._read_block(block_hash, out):
+                break
+            end += len(out)
+        return contents[:end]
 
     def write(self, hashes: list[BlockHash], contents: memoryview) -> None:
         """Raises `OSError` if the disk is full. The blocks before that are kept."""
-        with self._folder.room_for(len(hashes) * self._file_bytes) as evicted:
+        with self._folder.room_for(sum(file_space(self.sizes.of(each)) for each in hashes)) as evicted:
             self._record(_hashes_of(each.name for each in evicted if each.parent == self._path), held=False)
             self._path.mkdir(0o700, exist_ok=True)
             partial = self._path / "partial"  # one name serves every writer, since they hold the folder's lock
-            for place, block_hash in enumerate(hashes):
-                block = contents[place * self.block_bytes : (place + 1) * self.block_bytes]
+            for block_hash, block in self.sizes.split(hashes, contents):
                 try:
                     with open(partial, "wb", opener=open_private) as file:
                         file.writelines([self._checksum(block_hash, block), block])
@@ -116,6 +118,11 @@ class DiskTier(TierStore):
 
     def _file(self, block_hash: BlockHash) -> Path:
         return self._path / block_hash.hex()
+
+
+def file_space(block_bytes: int) -> int:
+    """What a block takes on a disk."""
+    return space_for(CHECKSUM_BYTES + block_bytes)
 
 
 def _hashes_of(names: Iterable[str]) -> list[BlockHash]:

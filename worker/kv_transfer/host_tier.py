@@ -5,47 +5,52 @@ from collections import OrderedDict
 from itertools import takewhile
 
 import numpy as np
+import numpy.typing as npt
 
 from ...protocol.blocks import BlockHash
+from ..kv_cache.wire_sizes import WireSizes
 from .tier import TierStore
 
 
 class HostTier(TierStore):
-    """One array with a row for each block. A row takes no memory until it is first written."""
+    """An array for each block, so that the cache groups share the tier in whatever proportion they are saved."""
 
     name = "host"
 
-    def __init__(self, capacity: int, block_bytes: int) -> None:
-        super().__init__(capacity, block_bytes)
-        self._rows = np.empty((capacity, block_bytes), np.uint8)
-        self._row_of: OrderedDict[BlockHash, int] = OrderedDict()  # least recently used first
+    def __init__(self, capacity_bytes: int, sizes: WireSizes) -> None:
+        super().__init__(capacity_bytes, sizes)
+        self._blocks: OrderedDict[BlockHash, npt.NDArray[np.uint8]] = OrderedDict()  # least recently used first
+        self._free_bytes = capacity_bytes
         self._lock = threading.Lock()
 
     def read(self, hashes: list[BlockHash]) -> memoryview:
         with self._lock:
-            rows = [self._row_of[each] for each in takewhile(self._row_of.__contains__, hashes)]
-            return self._rows.take(rows, axis=0).reshape(-1).data
+            blocks = [self._blocks[each] for each in takewhile(self._blocks.__contains__, hashes)]
+            return np.concatenate(blocks).data if blocks else memoryview(b"")
 
     def write(self, hashes: list[BlockHash], contents: memoryview) -> None:
-        blocks = np.frombuffer(contents, np.uint8).reshape(-1, self.block_bytes)
-        for block_hash, block in zip(hashes, blocks, strict=True):
+        for key, block in self.sizes.split(hashes, contents):
             with self._lock:
-                if block_hash not in self._row_of:
-                    self._row_of[block_hash] = row = self._empty_row()
-                    self._rows[row] = block
-                    self._record([block_hash], held=True)
+                if key not in self._blocks:
+                    self._blocks[key] = array = self._empty_array(len(block))
+                    array[:] = np.frombuffer(block, np.uint8)
+                    self._record([key], held=True)
 
     def touch(self, prefix: list[BlockHash]) -> None:
         with self._lock:
-            for block_hash in filter(self._row_of.__contains__, reversed(prefix)):
-                self._row_of.move_to_end(block_hash)
+            for key in filter(self._blocks.__contains__, reversed(prefix)):
+                self._blocks.move_to_end(key)
 
     def refresh(self) -> None:
         """Does nothing, since no other process shares this memory."""
 
-    def _empty_row(self) -> int:
-        if len(self._row_of) < self.capacity:
-            return len(self._row_of)
-        evicted, row = self._row_of.popitem(last=False)
-        self._record([evicted], held=False)
-        return row
+    def _empty_array(self, size: int) -> npt.NDArray[np.uint8]:
+        """An evicted block's array is reused if it has the size, since new memory costs page faults."""
+        while self._free_bytes < size:
+            key, array = self._blocks.popitem(last=False)
+            self._record([key], held=False)
+            if len(array) == size:
+                return array
+            self._free_bytes += len(array)
+        self._free_bytes -= size
+        return np.empty(size, np.uint8)

@@ -8,8 +8,8 @@ from ..engine.loop import AnyEngine
 from ..machine import available_bytes, format_bytes
 from ..runner.simulated import modelled_block_bytes
 from ..settings import EngineSettings
-from .disk_folder import DiskFolder, space_for
-from .disk_tier import CHECKSUM_BYTES, DiskTier
+from .disk_folder import DiskFolder
+from .disk_tier import DiskTier, file_space
 from .host_tier import HostTier
 from .tier import TierStore
 
@@ -36,23 +36,23 @@ def _open_host(settings: EngineSettings, engine: Engine) -> HostTier:
     _check_size("--kv-offloading-size", size, size // block_bytes, block_bytes)
     if settings.kind != "simulated" and size > (free := available_bytes()):
         raise SetupError(f"--kv-offloading-size is {format_bytes(size)}, and {format_bytes(free)} of memory is free.")
-    return HostTier(size // block_bytes, engine.block_bytes)
+    return HostTier(size // block_bytes * engine.block_bytes, engine.wire_sizes)
 
 
 def _open_disk(settings: EngineSettings, engine: Engine, path: Path) -> DiskTier:
     size, block_bytes = settings.kv_disk_bytes, modelled_block_bytes(engine)
     if settings.kind == "simulated":  # in a folder of its own, where its small limit evicts no real block
-        limit_bytes = size // block_bytes * space_for(CHECKSUM_BYTES + engine.block_bytes)
+        limit_bytes = size // block_bytes * file_space(engine.block_bytes)
         folder, key = DiskFolder(path / "simulated", limit_bytes), engine.card.kv_key
     else:
         from ..startup.identity import tier_key
 
         folder, key = DiskFolder(path, size), tier_key(engine.card, settings)
     try:
-        tier = DiskTier(folder, key, engine.block_bytes)
+        tier = DiskTier(folder, key, engine.wire_sizes)
     except OSError as error:
         raise SetupError(f"--kv-disk-path {settings.kv_disk_path} cannot be used: {error}.") from error
-    _check_size("--kv-disk-size", size, tier.capacity, block_bytes)
+    _check_size("--kv-disk-size", size, tier.capacity_bytes, block_bytes)
     return tier
 
 

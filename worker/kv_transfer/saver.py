@@ -23,12 +23,12 @@ class Saver:
     """
 
     def __init__(
-        self, tier: TierStore, sources: Sequence[Callable[[list[BlockHash]], memoryview]], chunk_blocks: int
+        self, tier: TierStore, sources: Sequence[Callable[[list[BlockHash]], memoryview]], chunk_bytes: int
     ) -> None:
         """Each chunk is read from the first of the `sources` that has its first block."""
         self._tier = tier
         self._sources = sources
-        self._chunk_blocks = chunk_blocks
+        self._chunk_bytes = chunk_bytes
         self._queue: queue.Queue[list[BlockHash]] = queue.Queue(_MAX_QUEUED)
         self._warnings = RateLimitedLog()
         self._closed = False
@@ -51,7 +51,7 @@ class Saver:
         while not self._closed:
             try:
                 with contextlib.suppress(queue.Empty):
-                    self._save(self._queue.get(timeout=REFRESH_S)[: self._tier.capacity])
+                    self._save(self._tier.sizes.leading(self._queue.get(timeout=REFRESH_S), self._tier.capacity_bytes))
                 self._tier.refresh()
             except Exception as error:
                 self._warnings.warn("Some blocks are not saved to the %s tier: %r.", self._tier.name, error)
@@ -61,11 +61,16 @@ class Saver:
         tier.touch(prefix)  # so that saving its end does not evict its start
         if not (missing := [each for each in prefix if each not in tier]):
             return
-        while missing and not self._closed and (contents := self._read(missing[: self._chunk_blocks])):
-            count = len(contents) // tier.block_bytes
-            tier.write(missing[:count], contents)
-            del missing[:count]
+        for chunk in tier.sizes.chunks(missing, self._chunk_bytes):
+            if not self._save_chunk(chunk):
+                break
         tier.touch(prefix)
 
-    def _read(self, hashes: list[BlockHash]) -> memoryview | None:
-        return next(filter(None, (read(hashes) for read in self._sources)), None)
+    def _save_chunk(self, hashes: list[BlockHash]) -> bool:
+        """Whether all of it could be read."""
+        while hashes:
+            if self._closed or not (contents := next(filter(None, (read(hashes) for read in self._sources)), None)):
+                return False
+            self._tier.write(saved := self._tier.sizes.leading(hashes, len(contents)), contents)
+            hashes = hashes[len(saved) :]
+        return True

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ...protocol.blocks import BlockHash
 from ...protocol.routing import Tier
+from ..kv_cache.wire_sizes import WireSizes
 
 
 class TierStore(ABC):
@@ -16,9 +17,9 @@ class TierStore(ABC):
 
     name: Tier
 
-    def __init__(self, capacity: int, block_bytes: int) -> None:
-        self.capacity = capacity  # in blocks
-        self.block_bytes = block_bytes
+    def __init__(self, capacity_bytes: int, sizes: WireSizes) -> None:
+        self.capacity_bytes = capacity_bytes  # of KV
+        self.sizes = sizes
         self._held: set[BlockHash] = set()
         self._changes: dict[BlockHash, bool] = {}  # True if held now
         self._changes_lock = threading.Lock()

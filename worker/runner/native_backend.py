@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..engine.step import Limits, SchedulerOutput
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.manager import BlockIds, NewBlocks
 from ..models.batch import ForwardBatch
 from ..models.decoder import Decoder
 from ..ops.arrays import Ints
@@ -22,15 +22,17 @@ class NativeBackend:
         self.ops = ops = model.ops
         self.vocab_size = model.config.vocab_size
         self.lookahead = ops.lookahead
-        self._kv_cache = KVCache(model, limits.blocks + 1)  # with a spare block, for the rows that pad a batch
+        # Each group has a spare block, for the rows that pad a batch.
+        self._kv_cache = KVCache(model, [blocks + 1 for blocks in limits.group_blocks])
         self.block_bytes = self._kv_cache.block_bytes
         self._cos_sin_cache = model.config.cos_sin_cache(limits.model_len).to(ops.device)
 
         most_tokens = min(limits.step_tokens, limits.sequences * limits.model_len)
         sizes = sizes_up_to(ops.graph_sizes, most_tokens)
         max_rows = max([most_tokens, *sizes])
-        by_group = dict(zip(self._kv_cache.layer_groups, model.mixers, strict=True))
-        self._inputs = InputBatch(ops, limits, [mixer.kernels for mixer in by_group.values()], max_rows)
+        attentions = [model.mixers[group.layers[0]].kernels for group in self._kv_cache.groups]
+        self._inputs = InputBatch(ops, limits, attentions, max_rows)
+        self._inputs.add_blocks([NewBlocks(limits.sequences, 0, [[blocks] for blocks in limits.group_blocks])])
         self.latest_tokens = self._inputs.latest_tokens
         # One tensor takes every graph's result, so that none keeps its own, and a graph can sample from it.
         self.hidden = torch.zeros(max_rows, model.config.hidden_size, dtype=ops.dtype, device=ops.device)

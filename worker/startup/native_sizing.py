@@ -1,5 +1,7 @@
 """Sizes a native model's KV cache to its device. `sizing` has the arithmetic that needs no torch."""
 
+import logging
+
 import torch
 from msgspec import structs
 
@@ -9,37 +11,46 @@ from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.step import Limits
-from ..kv_cache.spec import group_layers
 from ..models.decoder import Decoder
+from ..runner.kv_cache import cache_groups, with_groups
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
-from .sizing import asked_kv_bytes, fitted_context
+from .sizing import KVNeeds, asked_kv_bytes
+
+log = logging.getLogger(__name__)
 
 
 def fitted_limits(settings: EngineSettings, model: Decoder, context: int) -> Limits:
     """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds."""
-    ops, groups = model.ops, group_layers(mixer.kv_cache_spec for mixer in model.mixers)
-    block_bytes = sum(group.block_bytes for group in groups)  # on this rank, of one block in every group
+    ops = model.ops
     sequences = settings.max_num_seqs or ops.default_sequences
     step_tokens = settings.max_num_batched_tokens or ops.default_step_tokens
     drafts = ops.default_drafts if settings.speculate is None else settings.speculate
-    limits = Limits(0, context, sequences, step_tokens, drafts, len(groups))
-    budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(model, limits, block_bytes)
-    own_blocks = torch.tensor([max(budget, 0) // block_bytes], device=ops.device)
-    blocks = int(model.tp.all_gather(own_blocks, dim=0).min())
-    context = fitted_context(settings, context, blocks * BLOCK_SIZE, block_bytes // BLOCK_SIZE)
-    return structs.replace(limits, blocks=blocks, model_len=context)
+    limits = with_groups(Limits(0, context, sequences, step_tokens, drafts), model)
+    needs = KVNeeds.of(cache_groups(model), limits, is_context_fixed=bool(settings.max_model_len))
+    own_budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(model, limits, needs)
+    budget = int(model.tp.all_gather(torch.tensor([max(own_budget, 0)], device=ops.device), dim=0).min())
+    context, blocks, window_blocks = needs.fit(settings, context, budget)
+    if not needs.window_bytes:
+        return structs.replace(limits, blocks=blocks, model_len=context)
+    log.info(
+        "The KV cache holds %d tokens of the window layers, of which a decoding sequence takes at most %d%s.",
+        window_blocks * BLOCK_SIZE,
+        needs.window_blocks * BLOCK_SIZE,
+        f", and {blocks * BLOCK_SIZE} tokens of the other layers" if needs.full_bytes else "",
+    )
+    return structs.replace(limits, blocks=blocks, window_blocks=window_blocks, model_len=context)
 
 
-def _kv_budget_bytes(model: Decoder, limits: Limits, block_bytes: int) -> int:
+def _kv_budget_bytes(model: Decoder, limits: Limits, needs: KVNeeds) -> int:
     """Asks the device how much memory the KV cache may have. A GPU finds that out with a profile run."""
     length = min(max(limits.step_tokens // limits.sequences, 1), limits.model_len - 1)
     profiled = structs.replace(limits, blocks=limits.sequences * (length // BLOCK_SIZE + 2))
     return model.ops.kv_budget_bytes(
-        context_bytes=-(-limits.model_len // BLOCK_SIZE) * block_bytes,
+        context_bytes=needs.context_bytes(limits.model_len),
         profile_run=lambda: _profile_run(model, profiled, length),
-        profile_kv_bytes=(profiled.blocks + 1) * block_bytes,  # with the backend's spare block
+        profile_kv_bytes=(profiled.blocks + 1) * (needs.full_bytes + needs.window_bytes),  # with the spare block
     )
 
 

@@ -1,12 +1,76 @@
 """Fits the context and the KV cache to the model and the memory, or says with the numbers why they do not fit."""
 
 import logging
+import math
+from collections.abc import Callable
 
+from msgspec import Struct
+
+from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.errors import SetupError
+from ..engine.step import Limits
+from ..kv_cache.spec import KVCacheGroup, window_span
 from ..machine import MemoryShortage, format_bytes
 from ..settings import EngineSettings
 
 log = logging.getLogger(__name__)
+
+LEAST_WINDOWS = 4
+"""A default context is cut before it leaves the window groups room for fewer sequences than this."""
+
+MOST_WINDOWS_PER_SEQUENCE, MOST_WINDOWS_FLOOR = 4, 256
+"""Window groups need no more room than for this many windows, most of them cached: the larger of the two counts."""
+
+
+class KVNeeds(Struct, frozen=True):
+    """What a model's cache groups take on one rank, from which their shares of the cache follow."""
+
+    full_bytes: int  # of a block in every full group
+    window_bytes: int  # of a block in every window group
+    window_blocks: int  # that a decoding sequence holds in each of those
+    least_window_blocks: int  # that each must have, for a context of any length
+    most_window_blocks: int  # that each has a use for
+
+    @classmethod
+    def of(cls, groups: list[KVCacheGroup], limits: Limits, is_context_fixed: bool) -> "KVNeeds":
+        full_bytes = sum(group.block_bytes for group in groups if group.spec.window is None)
+        window = max(group.spec.window or 0 for group in groups)
+        held, span = (window_span(window, tokens, BLOCK_SIZE) for tokens in (0, limits.step_tokens))
+        others = min(LEAST_WINDOWS, limits.sequences) - 1 if full_bytes and not is_context_fixed else 0
+        most = max(MOST_WINDOWS_PER_SEQUENCE * limits.sequences, MOST_WINDOWS_FLOOR)
+        window_bytes = sum(group.block_bytes for group in groups) - full_bytes
+        return cls(full_bytes, window_bytes, held, span + others * held, span + most * held)
+
+    def context_bytes(self, tokens: int) -> int:
+        """The smallest cache that serves a context of this many tokens."""
+        blocks = -(-tokens // BLOCK_SIZE)
+        return blocks * self.full_bytes + min(blocks, self.least_window_blocks) * self.window_bytes
+
+    def fit(self, settings: EngineSettings, wanted: int, budget_bytes: int) -> tuple[int, int, int]:
+        """The context to serve from a cache of this size, and the blocks of each full and each window group."""
+        longest = budget_bytes // (self.full_bytes + self.window_bytes)
+        if longest >= self.least_window_blocks:
+            rest = budget_bytes - self.least_window_blocks * self.window_bytes
+            longest = rest // self.full_bytes if self.full_bytes else -(-wanted // BLOCK_SIZE)
+        context = fitted_context(settings, wanted, longest * BLOCK_SIZE, self.context_bytes)
+        if not self.full_bytes or not self.window_bytes:
+            blocks = budget_bytes // (self.full_bytes + self.window_bytes)
+            return context, blocks, blocks
+        window_blocks = self._window_share(-(-context // BLOCK_SIZE), budget_bytes)
+        return context, (budget_bytes - window_blocks * self.window_bytes) // self.full_bytes, window_blocks
+
+    def _window_share(self, context_blocks: int, budget_bytes: int) -> int:
+        """The blocks of each window group, where there are full groups too.
+
+        Short sequences take as many window blocks as full ones, and those as long as the context take far fewer. The
+        ratio is that at which both kinds can fill the same share of the cache.
+        """
+        full, window = self.full_bytes, self.window_bytes
+        long_ratio = min(self.window_blocks / context_blocks, 1)
+        ratio = (full + long_ratio * window) / (full + window)
+        for_long, balanced = (math.floor(each * budget_bytes / (full + each * window)) for each in (long_ratio, ratio))
+        blocks = max(min(balanced, self.most_window_blocks), for_long, min(context_blocks, self.least_window_blocks))
+        return min(blocks, (budget_bytes - context_blocks * full) // window)
 
 
 def asked_kv_bytes(settings: EngineSettings, free_bytes: int) -> int | None:
@@ -30,29 +94,33 @@ def wanted_context(settings: EngineSettings, max_positions: int) -> int:
     return settings.max_model_len or max_positions
 
 
-def fitted_context(settings: EngineSettings, wanted: int, kv_tokens: int, token_bytes: int) -> int:
+def fitted_context(
+    settings: EngineSettings, wanted: int, kv_tokens: int, token_bytes: int | Callable[[int], int]
+) -> int:
     """The context to serve. It has to fit in the KV cache, or a sequence that long could never finish.
 
-    A default context is cut to fit, with a warning. One from `--max-model-len` is refused.
+    A default context is cut to fit, with a warning. One from `--max-model-len` is refused. `token_bytes` is the size of
+    a token's KV or, where tokens differ, a function that gives a context's.
     """
+    nbytes = token_bytes if callable(token_bytes) else token_bytes.__mul__
     if (needed := settings.max_model_len or 2) > kv_tokens:
         message = (
-            f"A context of {needed} tokens needs {format_bytes(needed * token_bytes)} of KV cache, and there is room "
-            f"for {kv_tokens} tokens ({format_bytes(kv_tokens * token_bytes)}). Lower --max-model-len, or give the "
+            f"A context of {needed} tokens needs {format_bytes(nbytes(needed))} of KV cache, and there is room "
+            f"for {kv_tokens} tokens ({format_bytes(nbytes(kv_tokens))}). Lower --max-model-len, or give the "
             "cache more with --kv-cache-memory-bytes or --gpu-memory-fraction."
         )
         if settings.kv_cache_memory_bytes:  # so more memory would not help, and no worker should make way for this one
             raise SetupError(message)
         # A CPU's cache gets half of what is free.
-        raise MemoryShortage(message, (needed - kv_tokens) * token_bytes * (2 if settings.device == "cpu" else 1))
+        raise MemoryShortage(message, (nbytes(needed) - nbytes(kv_tokens)) * (2 if settings.device == "cpu" else 1))
     if kv_tokens < wanted:
         log.warning(
             "The context is cut from the model's %d tokens to %d, which is all that the KV cache holds (%s). The whole "
             "context needs %s: raise %s. --max-model-len fixes the context, whatever memory is free.",
             wanted,
             kv_tokens,
-            format_bytes(kv_tokens * token_bytes),
-            format_bytes(wanted * token_bytes),
+            format_bytes(nbytes(kv_tokens)),
+            format_bytes(nbytes(wanted)),
             "--kv-cache-memory-bytes" + (" or --gpu-memory-fraction" if settings.device == "cuda" else ""),
         )
     return min(wanted, kv_tokens)

@@ -55,7 +55,7 @@ class LedgerRunner:
         self.steps = []
         self.poisoned = set()  # attempts whose chunks make a step fail, with nothing but garbage stored
         self._limits = limits
-        self._cells = [{} for _ in range(limits.cache_groups)]  # for each group, by block and place in it
+        self._cells = [{} for _ in limits.windows]  # for each group, by block and place in it
         self._requests = {}
         self._proposer = NgramProposer(limits.drafts)
 
@@ -99,23 +99,22 @@ class LedgerRunner:
             cells[key] = bytes(contents[number * CELL_BYTES : (number + 1) * CELL_BYTES])
 
     def _wire_order(self, block_ids):
-        for blocks in zip(*block_ids, strict=True):
-            for cells, block in zip(self._cells, blocks, strict=True):
-                yield from ((cells, (block, place)) for place in range(BLOCK_SIZE))
+        for cells, blocks in zip(self._cells, block_ids, strict=True):
+            yield from ((cells, (block, place)) for block in blocks for place in range(BLOCK_SIZE))
 
     def _store(self, chunk, state):
         if chunk.num_samples > 1:
             state.tokens += chunk.tokens[1:]
         assert (chunk.tokens or state.tokens[-1:]) == state.tokens[chunk.start : chunk.end]
-        for cells, table in zip(self._cells, state.tables, strict=True):
+        for cells, table, blocks in zip(self._cells, state.tables, self._limits.group_blocks, strict=True):
             for position in range(chunk.start, chunk.end):
                 index, place = divmod(position, BLOCK_SIZE)
-                assert 0 <= table[index] < self._limits.blocks
+                assert 0 <= table[index] < blocks
                 cells[table[index], place] = fingerprint(state.tokens[: position + 1])
 
     def _attend(self, chunk, state, output):
-        for cells, table in zip(self._cells, state.tables, strict=True):
-            for position in range(chunk.end):
+        for cells, table, window in zip(self._cells, state.tables, self._limits.windows, strict=True):
+            for position in range(max(chunk.start + 1 - window, 0) if window else 0, chunk.end):
                 index, place = divmod(position, BLOCK_SIZE)
                 assert cells[table[index], place] == fingerprint(state.tokens[: position + 1])
         if chunk.prompt_logprob_ids:
@@ -153,9 +152,18 @@ def ledger_blocks(tokens, count):
 
 
 def ledger_engine(
-    blocks=64, sequences=8, step_tokens=64, lookahead=0, drafts=0, identity="ledger", groups=1, kind=LedgerRunner
+    blocks=64,
+    sequences=8,
+    step_tokens=64,
+    lookahead=0,
+    drafts=0,
+    identity="ledger",
+    kind=LedgerRunner,
+    windows=(None,),
+    window_blocks=None,
 ):
-    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, groups)
+    wire_bytes = (BLOCK_SIZE * CELL_BYTES,) * len(windows)
+    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, windows, window_blocks, wire_bytes)
     runner = kind(limits, lookahead)
     card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len)
-    return Engine(card, limits, runner, groups * BLOCK_SIZE * CELL_BYTES), runner
+    return Engine(card, limits, runner, sum(wire_bytes)), runner

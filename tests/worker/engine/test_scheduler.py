@@ -1,4 +1,5 @@
-from itertools import accumulate
+from collections import Counter
+from itertools import accumulate, chain
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.protocol.prompt import block_hashes
 from tokenyard.worker.engine.step import ModelRunnerOutput
+from tokenyard.worker.kv_cache.spec import window_span
 
 
 def prompt_of(length, seed=0):
@@ -18,18 +20,20 @@ def prompt_of(length, seed=0):
 class Trial:
     """Throws events at an engine in a random order, with a peer that answers fetches late, in part or never."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, windows):
         self.rng = rng
-        sizes = rng.randint(8, 20), rng.randint(1, 5), rng.choice([1, 3, 8, 50]), rng.randint(0, 2)
-        groups = rng.choice([1, 1, 2])
-        self.engine, self.runner = ledger_engine(*sizes, drafts=rng.choice([0, 2, 7]), groups=groups)
-        self.peer, _ = ledger_engine(blocks=12, groups=groups)
+        self.scale = 2 if any(windows) else 1  # so that sequences are several windows long
+        sizes = self.scale * rng.randint(8, 20), rng.randint(1, 5), rng.choice([1, 3, 8, 50]), rng.randint(0, 2)
+        least = window_span(max(each or 0 for each in windows), 1, BLOCK_SIZE)
+        groups = {"windows": windows, "window_blocks": least + rng.choice([0, 1, 4, 12, 40])}
+        self.engine, self.runner = ledger_engine(*sizes, drafts=rng.choice([0, 2, 7]), **groups)
+        self.peer, _ = ledger_engine(blocks=self.scale * 12, **groups)
         self.streams, self.requests, self.loads, self.announced = {}, {}, [], set()
 
     def add(self):
         rng = self.rng
-        prompt = prompt_of(20, rng.randrange(3))[: rng.randint(1, 20)]
-        max_tokens = rng.randint(0, 12)
+        prompt = prompt_of(self.scale * 20, rng.randrange(3))[: rng.randint(1, self.scale * 20)]
+        max_tokens = rng.randint(0, self.scale * 12)
         generate = request(
             prompt,
             max_tokens,
@@ -58,6 +62,7 @@ class Trial:
         stored, removed = self.engine.scheduler.kv_cache.take_changes()
         assert self.announced.isdisjoint(stored) and self.announced.issuperset(removed)
         self.announced = self.announced.union(stored).difference(removed)
+        assert_blocks_are_accounted_for(self.engine)
         return deltas
 
     def transfer(self):
@@ -68,15 +73,33 @@ class Trial:
 
     def end_fetch(self):
         if self.loads:
-            self.engine.scheduler.transfers.end_fetch(self.loads.pop(0).attempt)
+            load = self.loads.pop(0)
+            self.engine.copier.end_fetch(load.attempt, retry_blocks=self.rng.randint(0, len(load.prefix)))
 
 
-@settings(max_examples=400)
-@given(st.randoms(use_true_random=True))
-def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(rng):
-    trial = Trial(rng)
+def assert_blocks_are_accounted_for(engine):
+    """Each block is held, cached or free, and no sequence holds more of a window group than its span."""
+    kv_cache, limits = engine.scheduler.kv_cache, engine.limits
+    for group, (pool, window) in enumerate(zip(kv_cache._pools, limits.windows, strict=True)):
+        held = [each.block_tables[group][each.first_held[group] :] for each in kv_cache._allocations.values()]
+        assert Counter(chain(*held)) == pool._ref_counts
+        assert sorted([*pool._ref_counts, *pool._cached, *pool._free]) == list(range(pool.total))
+        if window:
+            assert max(map(len, held), default=0) <= window_span(window, limits.step_tokens, BLOCK_SIZE)
+            assert set(pool._passed) == set(pool._cached) - pool._kept
+
+
+@settings(max_examples=200)
+@given(rng=st.randoms(use_true_random=True))
+@pytest.mark.parametrize(
+    "choices",
+    [[(None,)], [(None, None), (None, 6), (9, None), (2,), (8,), (13, None, 5)]],
+    ids=["one full group", "other groups"],
+)
+def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(choices, rng):
+    trial = Trial(rng, rng.choice(choices))
     events = [trial.add, trial.cancel, trial.step, trial.transfer, trial.end_fetch]
-    for event in rng.choices(events, weights=[4, 1, 10, 4, 1], k=80):
+    for event in rng.choices(events, weights=[4, 1, 10 * trial.scale, 4 * trial.scale**2, 1], k=80 * trial.scale):
         event()
     while trial.step() is not None or trial.loads:
         trial.end_fetch()
@@ -96,9 +119,10 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(rng):
             assert [-each.logprob for each in deltas[0].prompt.logprobs] == generate.prompt.tokens[1:]
     kv_cache, occupancy = trial.engine.scheduler.kv_cache, trial.engine.scheduler.occupancy()
     assert (occupancy.running, occupancy.waiting, occupancy.queued_tokens, kv_cache.num_used_blocks) == (0, 0, 0, 0)
-    assert occupancy.blocks_cached == len(trial.announced)
-    assert all(kv_cache.longest_hit([each]) for each in trial.announced)
-    assert kv_cache.allocate(0, [], kv_cache.num_blocks * BLOCK_SIZE)  # every block is available
+    assert trial.announced == {key for pool in kv_cache._pools for key in pool._block_of}
+    assert sum(pool.cached for pool in kv_cache._pools) == len(trial.announced)
+    assert not kv_cache.has_one_full_group or occupancy.blocks_cached == len(trial.announced)
+    assert [pool.available for pool in kv_cache._pools] == trial.engine.limits.group_blocks
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

@@ -10,6 +10,8 @@ import stat
 import pytest
 
 from tests.waiting import wait_until
+from tokenyard.protocol.blocks import key_prefix
+from tokenyard.worker.kv_cache.wire_sizes import WireSizes
 from tokenyard.worker.kv_transfer import disk_folder, disk_tier
 from tokenyard.worker.kv_transfer.disk_folder import DiskFolder
 from tokenyard.worker.kv_transfer.disk_tier import DiskTier
@@ -17,6 +19,7 @@ from tokenyard.worker.kv_transfer.host_tier import HostTier
 from tokenyard.worker.kv_transfer.saver import Saver
 
 BLOCK_BYTES, FILE_BYTES = 8000, 8192
+SIZES = WireSizes(BLOCK_BYTES, 2 * BLOCK_BYTES)
 
 
 def prefix(seed, length=4):
@@ -24,11 +27,11 @@ def prefix(seed, length=4):
 
 
 def kv_of(hashes):
-    return memoryview(b"".join(random.Random(each).randbytes(BLOCK_BYTES) for each in hashes))
+    return memoryview(b"".join(random.Random(each).randbytes(SIZES.of(each)) for each in hashes))
 
 
 def disk(path, key="key", blocks=100):
-    return DiskTier(DiskFolder(path, blocks * FILE_BYTES), key, BLOCK_BYTES)
+    return DiskTier(DiskFolder(path, blocks * FILE_BYTES), key, SIZES)
 
 
 def save(tier, hashes):
@@ -48,7 +51,7 @@ def list_at_once(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["host", "disk"])
 def test_a_full_tier_evicts_the_end_of_the_least_recently_used_prefix_and_says_so(kind, tmp_path):
-    tier = HostTier(9, BLOCK_BYTES) if kind == "host" else disk(tmp_path, blocks=10)
+    tier = HostTier(9 * BLOCK_BYTES, SIZES) if kind == "host" else disk(tmp_path, blocks=10)
     first, second = save(tier, prefix(1)), save(tier, prefix(2))
     tier.touch(first)
     assert tier.take_changes() == (first + second, [])
@@ -57,9 +60,19 @@ def test_a_full_tier_evicts_the_end_of_the_least_recently_used_prefix_and_says_s
     assert [tier.read(each) for each in (first, second, third)] == [kv_of(first), kv_of(second[:2]), kv_of(third)]
 
 
+@pytest.mark.parametrize("kind", ["host", "disk"])
+def test_the_blocks_of_two_groups_share_a_tier_by_their_sizes(kind, tmp_path):
+    tier = HostTier(9 * BLOCK_BYTES, SIZES) if kind == "host" else disk(tmp_path, blocks=10)
+    small = save(tier, prefix(1, 8))
+    large = save(tier, [key_prefix(1) + each for each in small[:3]])
+    tier.refresh()
+    assert [each in tier for each in small] == [True] * 3 + [False] * 5
+    assert tier.read(large + small) == kv_of(large + small[:3])
+
+
 def test_a_prefix_longer_than_its_tier_keeps_its_start():
-    tier, hashes = HostTier(5, BLOCK_BYTES), prefix(1, 9)
-    saver = Saver(tier, [kv_of], chunk_blocks=2)
+    tier, hashes = HostTier(5 * BLOCK_BYTES, SIZES), prefix(1, 9)
+    saver = Saver(tier, [kv_of], chunk_bytes=2 * BLOCK_BYTES)
     saver.save(hashes)
     wait_until(lambda: hashes[4] in tier)
     saver.close()

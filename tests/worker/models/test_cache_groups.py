@@ -9,7 +9,6 @@ from msgspec import structs
 from tests.worker.checkpoints import edit_tensors, make_checkpoint, reference_logits, reference_model
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.blocks import BLOCK_SIZE
-from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.worker.models.decoder import Decoder
 from tokenyard.worker.models.layers.attention import Attention
 from tokenyard.worker.models.layers.decoder_layer import DecoderLayer
@@ -57,7 +56,7 @@ def start(folders, make_engine, monkeypatch):
 
 def test_the_cache_is_sized_from_the_layers_specs(start):
     engine = start()
-    assert (engine.limits.cache_groups, engine.limits.blocks) == (2, 320 // BLOCK_SIZE)
+    assert engine.limits.group_blocks == [320 // BLOCK_SIZE] * 2
     assert engine.block_bytes == BLOCK_SIZE * TOKEN_BYTES
 
 
@@ -85,10 +84,10 @@ def test_two_groups_give_the_logprobs_of_transformers(folders, distinct_ids):
 def test_the_blocks_of_both_groups_move_to_another_engine(start, distinct_ids):
     source, target = distinct_ids(), start()
     expected = run_one(source, request(PROMPT, logprobs=3))
-    hashes = block_hashes(Prompt(PROMPT), source.card)
     target.scheduler.add(fetching := request(PROMPT, logprobs=3, fetch_from="the source"))
     target.step()
-    assert target.copier.write(fetching.attempt, hashes, source.copier.read(hashes)) == 2
+    [hashes] = [load.hashes for load in target.scheduler.transfers.take_loads()]
+    assert target.copier.write(fetching.attempt, hashes, source.copier.read(hashes)) == 4
     target.scheduler.transfers.end_fetch(fetching.attempt)
     deltas = target.run([])[fetching.attempt]
     assert deltas[0].prompt.cached_tokens == 2 * BLOCK_SIZE

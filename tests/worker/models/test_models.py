@@ -27,6 +27,7 @@ from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.models.weight_formats import PlainFormat
 from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.runner.input_batch import ChunkArrays
+from tokenyard.worker.runner.kv_cache import with_groups
 from tokenyard.worker.runner.native_backend import NativeBackend
 
 
@@ -35,8 +36,9 @@ def logits_of(folder, tokens):
     ops = CpuOps(checkpoint.dtype)
     loader = Loader(read_config(folder), checkpoint, PlainFormat(ops), ops, TPGroup())
     decoder = FAMILIES[hf_config.model_type](hf_config, loader)
-    backend = NativeBackend(decoder, Limits(blocks=16, model_len=256, sequences=1, step_tokens=256))
-    step = SchedulerOutput([], [Chunk(0, 0, len(tokens), tokens, num_samples=0)], [NewBlocks(0, 0, [list(range(16))])])
+    limits = with_groups(Limits(blocks=16, model_len=256, sequences=1, step_tokens=256), decoder)
+    backend, new_blocks = NativeBackend(decoder, limits), NewBlocks(0, 0, [list(range(16))] * len(limits.windows))
+    step = SchedulerOutput([], [Chunk(0, 0, len(tokens), tokens, num_samples=0)], [new_blocks])
     backend.forward(step, ChunkArrays.of(step.chunks))
     return decoder.logits(backend.hidden[: len(tokens)])
 

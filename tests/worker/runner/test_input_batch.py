@@ -17,7 +17,7 @@ def ops():
 
 @pytest.fixture
 def inputs(ops):
-    limits = Limits(blocks=50, model_len=64, sequences=4, step_tokens=32, cache_groups=2)
+    limits = Limits(blocks=50, model_len=64, sequences=4, step_tokens=32, windows=(None, None))
     return InputBatch(ops, limits, [ops.paged_attention(AttentionShape(1, 1, 8))] * 2, max_rows=32)
 
 

@@ -1,0 +1,59 @@
+"""Which blocks a sequence needs to resume after a prefix, and the longest prefix for which those are at hand."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from ...protocol.blocks import BlockHash, BlockKey, Windows, first_needed, key_prefix
+
+Holds: TypeAlias = Callable[[BlockKey], bool]
+
+SLACK_BLOCKS = 2
+"""A kept window also serves prefixes this much shorter, since a template may rewrite the last tokens of a turn."""
+
+
+class Prefixes:
+    """The rules of one model's cache groups. A prefix is given as its hashes, and its length is in blocks."""
+
+    def __init__(self, windows: Windows, block_size: int) -> None:
+        self.windows = windows
+        self.full_groups = [group for group, window in enumerate(windows) if window is None]
+        self.window_groups = [group for group, window in enumerate(windows) if window is not None]
+        self._block_size = block_size
+
+    def first_needed(self, group: int, length: int) -> int:
+        """The place of the first block that a group needs to resume after `length` blocks."""
+        return first_needed(self.windows[group], length, self._block_size)
+
+    def kept_places(self, group: int, length: int) -> range:
+        """The places of the blocks to keep in a group, if a prefix of about this length is likely to come again."""
+        return range(self.first_needed(group, length - SLACK_BLOCKS), length)
+
+    def full_match(self, hashes: Sequence[BlockHash], holds: Holds) -> int:
+        """How many of the leading blocks are held in every group that has no window."""
+        length = len(hashes)
+        for start in map(key_prefix, self.full_groups):
+            length = next((place for place in range(length) if not holds(start + hashes[place])), length)
+        return length
+
+    def longest_hit(self, hashes: Sequence[BlockHash], holds: Holds) -> int:
+        """The length of the longest prefix at which every group can resume."""
+        length, before = self.full_match(hashes, holds), None
+        while length != before:
+            before = length
+            for group in self.window_groups:
+                length = self._window_hit(group, hashes, length, holds)
+        return length
+
+    def _window_hit(self, group: int, hashes: Sequence[BlockHash], length: int, holds: Holds) -> int:
+        start, first = key_prefix(group), self.first_needed(group, length)
+        for place in reversed(range(length)):
+            if place < first:
+                break
+            if not holds(start + hashes[place]):  # which every longer prefix needs
+                length, first = place, self.first_needed(group, place)
+        return length
+
+
+def keys_of(group: int, hashes: Sequence[BlockHash]) -> list[BlockKey]:
+    start = key_prefix(group)
+    return [start + each for each in hashes] if start else list(hashes)
