@@ -59,7 +59,7 @@ class GroupTransfers(Transfers):
         # last, and evicted from a tier first, is its slack. No peer is offered one: it would have passed by then.
         points = self._kv_cache.resume_points(self._running[sequence]) if self.is_in_tier else []
         saves = [
-            WrittenPrefix(keys_of(group, hashes[prefixes.kept_places(group, point).start : point][::-1]))
+            WrittenPrefix(keys_of(group, hashes[prefixes.first_kept(group, point) : point][::-1]))
             for point in points
             if point <= len(hashes)
             for group in prefixes.window_groups

@@ -362,7 +362,7 @@ class KVCacheManager:
                 pool.cache_block(block, key)
         if isinstance(pool, WindowPool):
             for point in sorted(allocation.resume_points):
-                start = max(self.prefixes.kept_places(group, point).start, kept_from)
+                start = max(self.prefixes.first_kept(group, point), kept_from)
                 pool.keep(keys_of(group, allocation.hashes[start : min(point, hashed_end)]))
         pool.free(blocks)
         pool.touch(keys)

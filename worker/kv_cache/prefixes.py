@@ -24,9 +24,9 @@ class Prefixes:
         """The place of the first block that a group needs to resume after `length` blocks."""
         return first_needed(self.windows[group], length, self._block_size)
 
-    def kept_places(self, group: int, length: int) -> range:
-        """The places of the blocks to keep in a group, if a prefix of about this length is likely to come again."""
-        return range(self.first_needed(group, length - SLACK_BLOCKS), length)
+    def first_kept(self, group: int, length: int) -> int:
+        """The place of the first block to keep in a group, if a prefix of about this length is likely to come again."""
+        return self.first_needed(group, length - SLACK_BLOCKS)
 
     def full_match(self, hashes: Sequence[BlockHash], holds: Holds) -> int:
         """How many of the leading blocks are held in every group that has no window."""

@@ -34,7 +34,7 @@ def fit(specs, budget, wanted=131_072, max_model_len=None, sequences=256, step_t
 @pytest.mark.parametrize(
     ("specs", "gib", "with_all_kept", "expected"),
     [
-        (GEMMA_3_27B, 16, 33_824, (131_072, 131_072, 15_120)),
+        (GEMMA_3_27B, 16, 33_824, (131_072, 131_088, 15_120)),
         (GPT_OSS_20B, 4, 87_376, (131_072, 131_072, 43_680)),
         (GPT_OSS_20B, 56, 1_223_328, (131_072, 2_274_480, 172_192)),
         (MISTRAL_7B, 2, 16_384, (131_072, 16_384, 16_384)),
@@ -48,7 +48,7 @@ def test_windows_let_a_cache_serve_a_longer_context(specs, gib, with_all_kept, e
 def test_a_context_that_is_asked_for_needs_its_full_blocks_and_one_window_and_step():
     needed = 100_000 * 10 * 8192 + (1024 + 8192 + 32) * 52 * 8192
     assert fit(GEMMA_3_27B, needed, max_model_len=100_000) == (100_000, 100_000, 9248)
-    with pytest.raises(SetupError, match=r"100000 tokens needs 12\.1 GB .* room for 99984 tokens"):
+    with pytest.raises(SetupError, match=r"100000 tokens needs 11\.30 GiB .* room for 99984 tokens"):
         fit(GEMMA_3_27B, needed - 1, max_model_len=100_000)
 
 
