@@ -65,6 +65,12 @@ class _ModelConfig(Struct):
     model_type: str | None = None
     bos_token_id: Any = None
     eos_token_id: Any = None
+    text_config: "_ModelConfig | None" = None  # of a model that has other parts too
+
+    def token_id(self, role: str) -> Any:
+        """The `bos_token`'s or the `eos_token`'s, or else the text model's."""
+        token = getattr(self, f"{role}_id")
+        return self.text_config.token_id(role) if token is None and self.text_config else token
 
 
 def read_tokenizer(folder: Path) -> LoadedTokenizer:
@@ -117,7 +123,7 @@ def _implied_roles(
 ) -> dict[str, _AddedToken]:
     """The BOS and EOS from `config.json`, for a checkpoint that leaves them to its family's defaults, like GPT-2."""
     added = backend.get_added_tokens_decoder()
-    ids = {"bos_token": model.bos_token_id, "eos_token": model.eos_token_id}
+    ids = {role: model.token_id(role) for role in ("bos_token", "eos_token")}
     return {
         role: _AddedToken(added[token].content)
         for role, token in ids.items()

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import settings
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Triton reads this as it is imported, and transformers may import it before any test of a kernel does.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
@@ -28,3 +29,9 @@ def anyio_backend():
 def smollm2():
     """The folder of the real model."""
     return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.jinja", "*.safetensors", "*.txt"]))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The folder of the real mixture of experts, which takes 2.7 GB. Only slow tests use it."""
+    return Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt"]))

@@ -1,5 +1,6 @@
 """Small random checkpoints, and what transformers makes of them."""
 
+import copy
 import json
 
 import tokenizers
@@ -33,6 +34,45 @@ _YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 64}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 _ALTERNATING = ["full_attention", "sliding_attention"]
 
+_EXPERTS = {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+_DELTA_NET = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_DEEPSEEK = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_DEEPSEEK |= {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 32, "v_head_dim": 16}
+_DEEPSEEK |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+_MAMBA2 = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 0.7,
+}
+_GRANITE |= {"rms_norm_eps": 1e-2}  # large enough to show where a multiplier is folded into it
+_MIXTURE = {"intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2}
+_QWEN3_MOE = _EXPERTS | {"num_experts": 4, "head_dim": 32, "norm_topk_prob": True}
+_SOME_DENSE = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False}
+_GLM = _EXPERTS | {"n_routed_experts": 12, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5, "head_dim": 32}
+_GLM_GROUPS = {"n_group": 4, "topk_group": 2, "n_shared_experts": 2, "use_qk_norm": True, "attention_bias": True}
+_GPT_OSS_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "truncate": False, **_YARN_ROPE}
+_GPT_OSS = _MIXTURE | {"intermediate_size": 64, "head_dim": 32, "sliding_window": 20, "rope_parameters": _GPT_OSS_ROPE}
+_GEMMA = {"head_dim": 32, "sliding_window": 20, "layer_types": _ALTERNATING[::-1], "rms_norm_eps": 1e-2}
+_GEMMA3 = _GEMMA | {"query_pre_attn_scalar": 50, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_GEMMA4 = _GEMMA | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+_SHARED_KV = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_SHARED_KV |= {"layer_types": ["sliding_attention", *_ALTERNATING[::-1] * 2]}
+_PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE}
+_K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA4_MOE |= {"hidden_size_per_layer_input": 0}
+
+
+def _with_vision(text, vision, **fields):
+    return {"text_config": _SMALL | text, "vision_config": vision} | fields
+
+
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
@@ -44,26 +84,46 @@ VARIANTS = {
     "qwen2": ("qwen2", _WINDOW),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **_YARN_ROPE}}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "seed_oss": ("seed_oss", {"head_dim": 32, "mlp_bias": True}),
+    "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", _GRANITE | _MIXTURE | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", _MIXTURE | {"sliding_window": 20}),
+    "qwen3_moe": ("qwen3_moe", _QWEN3_MOE),
+    "qwen3_moe-some-dense": ("qwen3_moe", _QWEN3_MOE | _SOME_DENSE | _WINDOW | {"attention_bias": True}),
+    "glm4_moe": ("glm4_moe", _GLM | _GLM_GROUPS),
+    "glm4_moe-one-group": ("glm4_moe", _GLM | {"norm_topk_prob": False}),
+    "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 20, "partial_rotary_factor": 0.75}),
+    "gpt_oss": ("gpt_oss", _GPT_OSS),
+    "gemma3_text": ("gemma3_text", _GEMMA3),
+    "gemma4_text": ("gemma4_text", _GEMMA4 | _SHARED_KV | _PER_LAYER_INPUTS),
+    "gemma4_text-experts": ("gemma4_text", _GEMMA4 | _K_EQ_V | _GEMMA4_MOE),
+    "gemma4_unified_text": ("gemma4_unified_text", _GEMMA4 | _K_EQ_V | {"attention_bias": True}),
 }
+"""The variants that run natively. Each family has one under its own name."""
 
-_EXPERTS = {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
-_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
-_DELTA_NET = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
-_DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
-_DEEPSEEK = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-_DEEPSEEK |= {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 32, "v_head_dim": 16}
-_DEEPSEEK |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
-_MAMBA2 = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
-_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-_KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_VISION = _KIMI_VISION | {"image_size": 32, "patch_size": 16}
+_AUDIO = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "output_proj_dims": 16}
+_GEMMA4_VISION = _KIMI_VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+_PATCHES = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 16, "output_proj_dims": 16}
 
 
-def _with_vision(text, vision, **fields):
-    return {"text_config": _SMALL | text, "vision_config": vision} | fields
+def _nested(variant, vision=_VISION, **fields):
+    family, text = VARIANTS[variant]
+    return _with_vision(text | {"model_type": family, "tie_word_embeddings": "gemma" in family}, vision, **fields)
 
+
+MULTIMODAL_VARIANTS = {
+    "gemma3": ("gemma3", _nested("gemma3_text", mm_tokens_per_image=4)),
+    "gemma4": ("gemma4", _nested("gemma4_text", _GEMMA4_VISION, audio_config=_AUDIO)),
+    "gemma4_unified": ("gemma4_unified", _nested("gemma4_unified_text", _PATCHES, audio_config={})),
+    "llava": ("llava", _nested("llama")),
+    "llava-mistral": ("llava", _nested("mistral")),
+    "llava-qwen2": ("llava", _nested("qwen2")),
+    "mistral3": ("mistral3", _nested("mistral", tie_word_embeddings=False)),
+}
+"""The variants that run natively for text, and have other parts too."""
 
 TRANSFORMERS_VARIANTS = {
-    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 4}),
     "qwen3_next": ("qwen3_next", _QWEN_EXPERTS | _DELTA_NET),
     "qwen3_5": ("qwen3_5", _with_vision(_DELTA_NET, _QWEN_VISION)),
     "qwen3_5_moe": ("qwen3_5_moe", _with_vision(_QWEN_EXPERTS | _DELTA_NET, _QWEN_VISION)),
@@ -73,6 +133,7 @@ TRANSFORMERS_VARIANTS = {
     "glm4": ("glm4", {"head_dim": 16, "pad_token_id": 0}),
     "nemotron_h": ("nemotron_h", _MAMBA2 | {"head_dim": 16, "layers_block_type": ["mamba", "attention", "mlp"]}),
     "gemma": ("gemma", {"head_dim": 16}),
+    "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 20}),
     "phi": ("phi", {}),
     "mamba": ("mamba", {}),
     "llama-gelu": ("llama", {"hidden_act": "gelu"}),
@@ -82,12 +143,15 @@ TRANSFORMERS_VARIANTS = {
 
 def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **overrides):
     """Saves a small model. Every weight is random, the norms and biases too, and large enough for a mistake to show."""
-    family, fields = (VARIANTS | TRANSFORMERS_VARIANTS)[variant]
+    family, fields = copy.deepcopy((VARIANTS | MULTIMODAL_VARIANTS | TRANSFORMERS_VARIANTS)[variant])
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **({} if "text_config" in fields else _SMALL) | fields | overrides)
     model = _auto_class(config).from_config(config)
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean="norm" in name, std=0.2)
+        torch.nn.init.normal_(parameter, mean="norm" in name or name.endswith("scale"), std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            torch.nn.init.normal_(buffer, mean=0.8, std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     ascii_tokenizer().save(str(folder / "tokenizer.json"))
     return folder

@@ -104,6 +104,12 @@ class Checkpoint:
         outline._entries, outline._read, outline._reader = dict(self._entries), set(), OutlineReader()
         return outline
 
+    def skip(self, prefixes: tuple[str, ...]) -> None:
+        """Forgets the tensors whose names start with one of these, with or without the base model's prefix."""
+        starts = tuple(spelling for prefix in prefixes for spelling in _spellings(prefix))
+        self._stored = [entry for entry in self._stored if not entry.name.startswith(starts)]
+        self._entries = {name: entry for name, entry in self._entries.items() if not name.startswith(starts)}
+
     def rename(self, name: str, new_name: str) -> None:
         """Makes a tensor readable under another name, in place of its own."""
         if entry := self._find(name):
@@ -155,8 +161,7 @@ class Checkpoint:
 
     def _find(self, name: str) -> StoredTensor | None:
         """The tensor of this name, with or without the base model's prefix, or None."""
-        spellings = {name, name.removeprefix(_BASE_PREFIX), _BASE_PREFIX + name}
-        if len(found := sorted(spellings & self._entries.keys())) > 1:
+        if len(found := sorted(_spellings(name) & self._entries.keys())) > 1:
             raise SetupError(f"The weights in {self.folder} have {' and '.join(found)}, for one tensor. Keep one.")
         return self._entries[found[0]] if found else None
 
@@ -173,6 +178,10 @@ def weight_files(folder: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     return [_inside(folder, name, path) for name in sorted(set(read_json(path, _Index).weight_map.values()))]
+
+
+def _spellings(name: str) -> set[str]:
+    return {name, name.removeprefix(_BASE_PREFIX), _BASE_PREFIX + name}
 
 
 def _inside(folder: Path, name: str, source: Path) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from msgspec import Meta, Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert, structs
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -14,7 +14,7 @@ from ..hf_overrides import config_origin
 from .hf_config import HFConfig, read_hf_config
 
 # `dynamic` scaling begins only past the trained context, which is never exceeded here.
-ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "yarn"]
+ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "proportional", "yarn"]
 LAYER_TYPES = ["full_attention", "sliding_attention"]
 
 
@@ -23,10 +23,23 @@ class _Rope(Struct):
 
     rope_theta: Annotated[float, Meta(gt=0)]
     factor: Annotated[float, Meta(gt=0)] | None = None
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1
+
+
+class Rotary(Struct, frozen=True):
+    """A rotary embedding. It turns as many pairs of a head's numbers as it has frequencies, and leaves the rest."""
+
+    inv_freq: tuple[float, ...]  # in radians a position
+    scale: float  # multiplies the cosines and sines
+
+    def cos_sin_cache(self, positions: int) -> Tensor:
+        """[positions, 2, frequencies]"""
+        angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.inv_freq)).double()
+        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.scale).float()
 
 
 class ModelConfig(Struct, frozen=True):
-    """The sizes of a whole model, before any division among ranks."""
+    """The sizes of a whole text model, before any division among ranks."""
 
     vocab_size: int
     hidden_size: int
@@ -38,13 +51,14 @@ class ModelConfig(Struct, frozen=True):
     norm_eps: float
     max_positions: int
     tied: bool  # the embedding is also the output layer
-    inv_freq: list[float]  # the rotary embedding's frequencies, in radians a position
-    rope_scale: float  # multiplies its cosines and sines
+    rotary: Rotary
+    prefix: str = "model."  # of the names of all the tensors but the output layer
+    head_name: str = "lm_head"
+    by_layer: tuple["ModelConfig", ...] = ()  # only where the layer types differ; the fields above are the first's
 
-    def cos_sin_cache(self, positions: int) -> Tensor:
-        """The rotary embedding's cosines and sines: [positions, 2, head_size / 2]."""
-        angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.inv_freq)).double()
-        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.rope_scale).float()
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """The config that has this layer's heads and rotary embedding."""
+        return self.by_layer[layer] if self.by_layer else self
 
 
 def layer_window(hf_config: HFConfig, layer: int) -> int | None:
@@ -52,14 +66,38 @@ def layer_window(hf_config: HFConfig, layer: int) -> int | None:
     return hf_config.sliding_window if hf_config.layer_types[layer] == "sliding_attention" else None
 
 
+def rope_tables(hf_config: HFConfig) -> dict[str | None, dict[str, Any]]:
+    """The rotary parameters of each layer type in use or, under None, those of the whole model."""
+    rope = hf_config.rope_parameters
+    if not any(kind in rope for kind in LAYER_TYPES):
+        return {None: rope}
+    return {kind: rope.get(kind) or {} for kind in getattr(hf_config, "layer_types", None) or [None]}
+
+
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """Reads the config of a model for which `registry.unsupported_reason` gives None."""
-    hf_config = read_hf_config(folder, overrides)
-    head_size = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
+    text = read_hf_config(folder, overrides).get_text_config(decoder=True)
     try:
-        inv_freq, rope_scale = _rope(hf_config, head_size)
+        by_type = {kind: _of_layer_type(text, kind) for kind in rope_tables(text)}
     except (ArithmeticError, TypeError, ValidationError) as error:
         raise SetupError(f"{config_origin(folder, overrides)} has malformed rope_parameters: {error}.") from error
+    if None in by_type:
+        return by_type[None]
+    by_layer = tuple(by_type[kind] for kind in text.layer_types)
+    return structs.replace(by_layer[0], by_layer=by_layer, max_positions=max(each.max_positions for each in by_layer))
+
+
+def _of_layer_type(text: HFConfig, kind: str | None) -> ModelConfig:
+    hf_config, rope = text.per_layer_config[kind] if kind else text, rope_tables(text)[kind]
+    head_size = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
+    checked = convert(rope, _Rope)
+    if rope["rope_type"] in ("default", "dynamic"):
+        size = int(head_size * checked.partial_rotary_factor)
+        inv_freq, scale = 1 / checked.rope_theta ** (torch.arange(0, size, 2).float() / size), 1.0
+    else:
+        inv_freq, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf_config, layer_type=kind)
+    # Qwen's model cards have users add YaRN, and leave `max_position_embeddings` as it was.
+    stretched = rope["rope_type"] == "yarn" and rope["original_max_position_embeddings"] * (rope["factor"] or 1)
     return ModelConfig(
         vocab_size=hf_config.vocab_size,
         hidden_size=hf_config.hidden_size,
@@ -69,27 +107,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         kv_heads=hf_config.num_key_value_heads,
         head_size=head_size,
         norm_eps=hf_config.rms_norm_eps,
-        max_positions=_max_positions(hf_config),
+        max_positions=int(max(hf_config.max_position_embeddings, stretched)),
         tied=hf_config.tie_word_embeddings,
-        inv_freq=inv_freq.tolist(),
-        rope_scale=rope_scale,
+        rotary=Rotary(tuple(inv_freq.tolist()), scale),
     )
-
-
-def _rope(hf_config: HFConfig, head_size: int) -> tuple[Tensor, float]:
-    """The rotary embedding's frequencies, and the scale of its cosines and sines."""
-    rope = hf_config.rope_parameters
-    theta = convert(rope, _Rope).rope_theta
-    if rope["rope_type"] in ("default", "dynamic"):
-        return 1 / theta ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf_config)
-
-
-def _max_positions(hf_config: HFConfig) -> int:
-    """The model's longest context, as YaRN stretches it.
-
-    Qwen's model cards have users add YaRN and leave `max_position_embeddings` as it was.
-    """
-    rope = hf_config.rope_parameters
-    stretched = rope["rope_type"] == "yarn" and rope["original_max_position_embeddings"] * (rope["factor"] or 1)
-    return int(max(hf_config.max_position_embeddings, stretched))

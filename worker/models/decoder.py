@@ -12,8 +12,12 @@ from .layers.embedding import VocabParallelEmbedding
 from .layers.norm import RMSNorm
 from .loader import Loader
 
-MATRIX_ENDINGS = ("_proj.weight", "embed_tokens.weight", "lm_head.weight")
-"""The names of all the matrices that a native model reads end in one of these."""
+MATRIX_ENDINGS = (
+    *("_proj.weight", "embed_tokens.weight", "lm_head.weight"),
+    *("_proj", "_linear.weight", ".w1.weight", ".w2.weight", ".w3.weight"),  # experts
+    *("_per_layer.weight", "_projection.weight", "_input_gate.weight"),  # per-layer inputs
+)
+"""The names of all the matrices that a native model reads, but for its routers, end in one of these."""
 
 
 class Layer(Protocol):
@@ -33,19 +37,47 @@ class Layer(Protocol):
 class Decoder:
     """One rank's share of a decoder-only model. It holds weights, and nothing of any sequence."""
 
-    def __init__(self, loader: Loader, build_layer: Callable[[int, str], Layer]) -> None:
-        """`build_layer` takes a layer's number, and the prefix of its tensors' names."""
-        self.config, self.ops, self.tp = loader.config, loader.ops, loader.tp
+    def __init__(
+        self,
+        loader: Loader,
+        build_layer: Callable[[int, str], Layer],
+        *,
+        embedding_scale: float = 1,
+        norm: RMSNorm | None = None,
+        logit_cap: float | None = None,
+        per_layer_inputs: Callable[[Tensor, ForwardBatch], Tensor] | None = None,
+    ) -> None:
+        """`build_layer` takes a layer's number, and the prefix of its tensors' names.
+
+        `norm` is the last norm, if it is not a plain one. `per_layer_inputs` takes the embedded tokens, and gives the
+        batch's field of that name.
+        """
+        config = loader.config
+        self.config, self.ops, self.tp = config, loader.ops, loader.tp
         # The largest come first, so that their temporary copies do not come on top of the whole model.
-        self._embedding = VocabParallelEmbedding(loader, "model.embed_tokens")
-        self._head = self._embedding if self.config.tied else VocabParallelEmbedding(loader, "lm_head")
-        self._layers = [build_layer(index, f"model.layers.{index}.") for index in range(self.config.layers)]
-        self._norm = RMSNorm(loader, "model.norm.")
+        self._embedding = self._head = VocabParallelEmbedding(
+            loader, f"{config.prefix}embed_tokens", config.hidden_size
+        )
+        if not config.tied:
+            self._head = VocabParallelEmbedding(loader, config.head_name, config.hidden_size)
+        self._layers = [build_layer(index, f"{config.prefix}layers.{index}.") for index in range(config.layers)]
+        self._norm = norm or RMSNorm(loader, f"{config.prefix}norm.")
+        self._embedding_scale, self._logit_cap, self._per_layer_inputs = embedding_scale, logit_cap, per_layer_inputs
         self.mixers = [layer.mixer for layer in self._layers]
+
+    def cos_sin_caches(self, positions: int) -> list[Tensor]:
+        """The batch's field of that name, on the device. Layers with the same rotary embedding share a tensor."""
+        rotaries = [mixer.rotary for mixer in self.mixers]
+        caches = {rotary: rotary.cos_sin_cache(positions).to(self.ops.device) for rotary in dict.fromkeys(rotaries)}
+        return [caches[rotary] for rotary in rotaries]
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """The last hidden states: [rows, hidden_size]"""
         x = self._embedding(batch)
+        if self._embedding_scale != 1:
+            x.mul_(self._embedding_scale)
+        if self._per_layer_inputs:
+            batch = batch._replace(per_layer_inputs=self._per_layer_inputs(x, batch))
         residual = torch.zeros_like(x)
         for layer in self._layers:
             x = layer(x, residual, batch)
@@ -53,4 +85,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden_size] -> [rows, vocab_size], in the activations' type"""
-        return self._head.logits(hidden)
+        logits = self._head.logits(hidden)
+        if self._logit_cap:
+            self.ops.soft_cap(logits, self._logit_cap)
+        return logits

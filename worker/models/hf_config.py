@@ -27,8 +27,9 @@ def read_hf_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> 
     """Raises `SetupError` for a config that is malformed, or quantised, or needs code from the model's repository."""
     path = config_origin(folder, overrides)
     fields = _checked_fields(path, read_fields(folder, overrides))
+    text_fields = nested if isinstance(nested := fields.get("text_config"), dict) else fields
     for key in _SIZE_KEYS:
-        if isinstance(size := fields.get(key), int) and size < 1:
+        if isinstance(size := text_fields.get(key), int) and size < 1:
             raise SetupError(f"{path} is malformed: {key} is {size}, and has to be at least 1.")
     if "configuration_files" in fields:
         raise SetupError(f"{path} has configuration_files, which are not read. Put the one to use in its place.")

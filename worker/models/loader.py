@@ -35,6 +35,10 @@ class Loader(NamedTuple):
         held = range(experts.size)[experts.held]
         return self.ops.experts(held, lambda expert: layout.read(stored, expert), activation)
 
+    def matrix(self, name: str, shape: tuple[int, int]) -> Tensor:
+        """A linear layer's whole weight, on the host and in floating point."""
+        return self.checkpoint.read(f"{name}.weight", shape)
+
     def vector(self, name: str, size: int) -> Tensor:
         """A tensor [size] that every rank holds whole, in the activations' type."""
         return self.checkpoint.read(name, (size,)).to(self.ops.device, self.ops.dtype)

@@ -11,7 +11,6 @@ from .config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 4096  # at a time, so that comparing adds little to the peak of memory
 
 
@@ -20,17 +19,16 @@ def resolve_tying(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
 
     Tied weights may be stored under either name, or under both. If only as the head, the tensor is renamed.
     """
-    if not config.tied or _HEAD not in checkpoint:
+    embedding, head = f"{config.prefix}embed_tokens.weight", f"{config.head_name}.weight"
+    if not config.tied or head not in checkpoint:
         return config
-    if _EMBEDDING not in checkpoint:
-        checkpoint.rename(_HEAD, _EMBEDDING)
+    if embedding not in checkpoint:
+        checkpoint.rename(head, embedding)
         return config
     shape = config.vocab_size, config.hidden_size
     for start in range(0, config.vocab_size, _COMPARED_ROWS):
         rows = slice(start, min(start + _COMPARED_ROWS, config.vocab_size))
-        if not torch.equal(
-            checkpoint.read(_EMBEDDING, shape, rows).float(), checkpoint.read(_HEAD, shape, rows).float()
-        ):
+        if not torch.equal(checkpoint.read(embedding, shape, rows).float(), checkpoint.read(head, shape, rows).float()):
             warn_of_untied_head(checkpoint.folder)
             return structs.replace(config, tied=False)
     return config

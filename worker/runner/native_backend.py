@@ -25,7 +25,7 @@ class NativeBackend:
         # Each group has a spare block, for the rows that pad a batch.
         self._kv_cache = KVCache(model, [blocks + 1 for blocks in limits.group_blocks])
         self.block_bytes = self._kv_cache.block_bytes
-        self._cos_sin_cache = model.config.cos_sin_cache(limits.model_len).to(ops.device)
+        self._cos_sin_caches = model.cos_sin_caches(limits.model_len)
 
         most_tokens = min(limits.step_tokens, limits.sequences * limits.model_len)
         sizes = sizes_up_to(ops.graph_sizes, most_tokens)
@@ -60,5 +60,5 @@ class NativeBackend:
         """Runs the model on the first `size` rows of the inputs. This is the function that a graph captures."""
         tokens, by_group = self._inputs.read(size)
         by_layer = [by_group[group] for group in self._kv_cache.layer_groups]
-        batch = ForwardBatch(tokens, self._cos_sin_cache, by_layer, self._kv_cache.layers)
+        batch = ForwardBatch(tokens, self._cos_sin_caches, by_layer, self._kv_cache.layers)
         return self.hidden[:size].copy_(self._model(batch))

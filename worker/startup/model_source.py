@@ -8,9 +8,9 @@ from ..models.config import ModelConfig, read_config
 from ..models.decoder import Decoder
 from ..models.hf_config import HFConfig, read_hf_config
 from ..models.loader import Loader
-from ..models.registry import FAMILIES
+from ..models.registry import build_model
 from ..models.tensor_parallel import TPGroup
-from ..models.tying import resolve_tying
+from ..models.text_model import locate_text_model
 from ..models.weight_formats import WEIGHT_FORMATS, WeightFormat
 from ..ops import Ops
 from ..settings import EngineSettings
@@ -27,8 +27,9 @@ class ModelSource(NamedTuple):
     @classmethod
     def read(cls, settings: EngineSettings, checkpoint: Checkpoint) -> "ModelSource":
         folder, overrides = Path(settings.folder), settings.hf_overrides
-        config = resolve_tying(read_config(folder, overrides), checkpoint)
-        return cls(settings, read_hf_config(folder, overrides), config, checkpoint)
+        hf_config = read_hf_config(folder, overrides)
+        config = locate_text_model(hf_config, read_config(folder, overrides), checkpoint)
+        return cls(settings, hf_config, config, checkpoint)
 
     def weight_format(self, ops: Ops) -> WeightFormat:
         return WEIGHT_FORMATS[self.settings.quantize](ops)
@@ -36,4 +37,4 @@ class ModelSource(NamedTuple):
     def build(self, ops: Ops, tp: TPGroup) -> Decoder:
         """Reads one rank's share of the model onto its device."""
         loader = Loader(self.config, self.checkpoint, self.weight_format(ops), ops, tp)
-        return FAMILIES[self.hf_config.model_type](self.hf_config, loader)
+        return build_model(self.hf_config, loader)

@@ -2,6 +2,7 @@
 
 import socket
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,6 +28,10 @@ class _Dimensions(Struct):
 
     vocab_size: int
     max_position_embeddings: int
+
+
+# Gemma 3's published configs leave these to transformers' defaults, and importing that would import torch.
+_TEXT_DEFAULTS = {"gemma3": {"vocab_size": 262_208, "max_position_embeddings": 131_072}}
 
 
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
@@ -67,9 +72,7 @@ def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
 
 def _simulate(settings: EngineSettings) -> Engine:
     timing = Timing.fixed(settings.simulated_step_s)
-    folder = Path(settings.folder)
-    overrides = settings.hf_overrides
-    model = convert_json(read_fields(folder, overrides), _Dimensions, config_origin(folder, overrides))
+    model = _read_dimensions(Path(settings.folder), settings.hf_overrides)
     token_bytes = timing.kv_bytes_per_token
     blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
     wanted = wanted_context(settings, model.max_position_embeddings)
@@ -82,6 +85,14 @@ def _simulate(settings: EngineSettings) -> Engine:
     return Engine(
         card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE, limits.drafts), SIMULATED_BLOCK_BYTES
     )
+
+
+def _read_dimensions(folder: Path, overrides: dict[str, Any]) -> _Dimensions:
+    """Those of the text model, which a multimodal config has in its `text_config`."""
+    fields = read_fields(folder, overrides)
+    if isinstance(text := fields.get("text_config"), dict):
+        fields = fields | _TEXT_DEFAULTS.get(str(fields.get("model_type")), {}) | text
+    return convert_json(fields, _Dimensions, config_origin(folder, overrides))
 
 
 def warm_up(engine: Engine) -> None:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from tests.worker.checkpoints import (
+    MULTIMODAL_VARIANTS,
     VARIANTS,
     edit_config,
     make_checkpoint,
@@ -16,44 +18,31 @@ from tests.worker.checkpoints import (
 )
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.engine.step import Chunk, Limits, SchedulerOutput
-from tokenyard.worker.kv_cache.manager import NewBlocks
-from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.config import read_config
-from tokenyard.worker.models.hf_config import read_hf_config
-from tokenyard.worker.models.loader import Loader
-from tokenyard.worker.models.registry import FAMILIES
-from tokenyard.worker.models.tensor_parallel import TPGroup
-from tokenyard.worker.models.weight_formats import PlainFormat
-from tokenyard.worker.ops.cpu import CpuOps
-from tokenyard.worker.runner.input_batch import ChunkArrays
-from tokenyard.worker.runner.kv_cache import with_groups
 from tokenyard.worker.runner.native_backend import NativeBackend
 
 
-def logits_of(folder, tokens):
-    checkpoint, hf_config = Checkpoint(folder), read_hf_config(folder)
-    ops = CpuOps(checkpoint.dtype)
-    loader = Loader(read_config(folder), checkpoint, PlainFormat(ops), ops, TPGroup())
-    decoder = FAMILIES[hf_config.model_type](hf_config, loader)
-    limits = with_groups(Limits(blocks=16, model_len=256, sequences=1, step_tokens=256), decoder)
-    backend, new_blocks = NativeBackend(decoder, limits), NewBlocks(0, 0, [list(range(16))] * len(limits.windows))
-    step = SchedulerOutput([], [Chunk(0, 0, len(tokens), tokens, num_samples=0)], [new_blocks])
-    backend.forward(step, ChunkArrays.of(step.chunks))
-    return decoder.logits(backend.hidden[: len(tokens)])
-
-
 def assert_like_transformers(folder, engine, prompt):
+    """Compares every logit of the prompt, in the chunks that the engine cuts it into, and then its greedy tokens."""
+    logits, forward = [], NativeBackend.forward
+
+    def forward_and_keep_logits(backend, step, batch):
+        row_ends = forward(backend, step, batch)
+        logits.append(backend.logits(backend.hidden[: row_ends[-1]]).clone())
+        return row_ends
+
+    with mock.patch.object(NativeBackend, "forward", forward_and_keep_logits):
+        tokens = tokens_of(run_one(engine, request(prompt, 24)))
     model = reference_model(folder)
-    assert (logits_of(folder, prompt) - reference_logits(model, prompt)).abs().max() < 1e-3
-    tokens = tokens_of(run_one(engine, request(prompt, 24)))
+    assert (torch.cat(logits)[: len(prompt)] - reference_logits(model, prompt)).abs().max() < 1e-3
     assert len(tokens) == 24 and tokens == reference_choices(model, prompt, tokens)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_each_family_matches_transformers(tmp_path, make_engine, variant):
+@pytest.mark.parametrize("variant", VARIANTS | MULTIMODAL_VARIANTS)
+def test_each_family_matches_transformers(tmp_path, make_engine, caplog, variant):
     folder = make_checkpoint(tmp_path, variant)
     assert_like_transformers(folder, make_engine(folder, max_num_batched_tokens=23), random_prompt(100))
+    assert "Nothing reads" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -67,6 +56,13 @@ def test_smollm2_matches_transformers(smollm2, make_engine):
     text = "The tide comes in twice a day, because the Moon pulls on the sea. In 1687, Isaac Newton"
     prompt = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(text).ids
     assert_like_transformers(smollm2, make_engine(smollm2), prompt)
+
+
+@pytest.mark.slow
+def test_granite_matches_transformers(granite, make_engine):
+    text = "The tide comes in twice a day, because the Moon pulls on the sea. In 1687, Isaac Newton"
+    prompt = Tokenizer.from_file(str(granite / "tokenizer.json")).encode(text).ids
+    assert_like_transformers(granite, make_engine(granite, max_model_len=256), prompt)
 
 
 @pytest.fixture

@@ -3,6 +3,9 @@
 A column-parallel layer followed by a row-parallel one needs a single all-reduce.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from torch import Tensor
 
 from ..batch import ForwardBatch
@@ -34,4 +37,30 @@ class RowParallelLinear:
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, this rank's inputs] -> [rows, hidden_size]"""
-        return self._tp.all_reduce(self._linear(x))
+        return self._tp.all_reduce(self.partial(x, batch))
+
+    def partial(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """This rank's term of the sum, for a caller that adds more to it before the all-reduce."""
+        return self._linear(x)
+
+
+class ReplicatedLinear:
+    """A small projection that every rank holds whole."""
+
+    def __init__(self, loader: Loader, prefix: str, name: str, outputs: int, inputs: int) -> None:
+        self._linear = loader.linear(prefix, Partition([Projection(name, Split.whole(outputs))], Split.whole(inputs)))
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]"""
+        return self._linear(x)
+
+
+def projections(names: Sequence[str] | str, splits: list[Split]) -> list[Projection]:
+    """This rank's parts of several projections, which have a name each, or lie one under another in one tensor."""
+    if not isinstance(names, str):
+        return list(map(Projection, names, splits))
+    *starts, total = accumulate((split.size for split in splits), initial=0)
+    return [
+        Projection(names, Split(total, slice(start + held.start, start + held.stop)))
+        for start, (_, held) in zip(starts, splits, strict=True)
+    ]

@@ -1,0 +1,163 @@
+"""What holds for every native family: one seeded request, under each circumstance that could change its bits."""
+
+import gc
+import multiprocessing
+import socket
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from msgspec import structs
+
+from tests.worker.checkpoints import make_checkpoint
+from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tokenyard.protocol.addresses import address_of
+from tokenyard.protocol.generation import Sampling
+from tokenyard.worker.models.registry import FAMILIES
+from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.loading import load
+from tokenyard.worker.startup.ranks import follow, lead
+
+PROMPT = random_prompt(70)  # several windows long
+SAMPLING = Sampling(seed=5, temperature=0.9, top_p=0.95, repetition_penalty=1.1)
+MOVED_AFTER = 13  # tokens, which with the prompt fill five blocks
+
+
+def seeded(**fields):
+    return request(PROMPT, 24, SAMPLING, logprobs=3, **fields)
+
+
+def answer(deltas):
+    return list(zip(tokens_of(deltas), logprobs_of(deltas), strict=True))
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, "gemma4_text-experts", "gemma3"])
+def settings(request, tmp_path_factory):
+    folder = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+    return EngineSettings(str(folder), kv_cache_memory_bytes=4 << 20)
+
+
+@pytest.fixture(scope="module")
+def fresh(settings):
+    """Makes engines with empty caches, which take turns on one copy of the weights."""
+    loaded = load(settings)
+    return lambda **limits: structs.replace(loaded, limits=structs.replace(loaded.limits, **limits)).engine()
+
+
+@pytest.fixture(scope="module")
+def alone(fresh):
+    return answer(run_one(fresh(drafts=0), seeded()))
+
+
+def test_the_same_bits_in_any_batch(fresh, alone):
+    crowd = [request(random_prompt(3 + 11 * each, each), 6 + 5 * each, Sampling(seed=each)) for each in range(6)]
+    assert answer(run_one(fresh(step_tokens=29), seeded(), crowd)) == alone
+
+
+def test_the_same_bits_from_the_cache(fresh, alone):
+    engine = fresh()
+    run_one(engine, request(PROMPT, 1))
+    deltas = run_one(engine, seeded())
+    assert deltas[0].prompt.cached_tokens == 64
+    assert answer(deltas) == alone
+
+
+def test_the_same_bits_with_speculation(fresh):
+    """The biases make a random model repeat itself, though not so surely that no draft misses."""
+    repeating = request(PROMPT, 40, Sampling(seed=1, temperature=4, logit_bias={5: 100, 6: 94}), logprobs=3)
+    plain, fast = (run_one(fresh(drafts=drafts), repeating) for drafts in (0, 5))
+    assert answer(fast) == answer(plain)
+    assert len(fast) < len(plain)
+
+
+def test_the_same_bits_after_preemption(fresh, alone):
+    """The crowd alone just fits, so a preemption is that of the request which came last."""
+    engine = fresh(blocks=18, window_blocks=18, drafts=0)
+    crowd = [request(random_prompt(15, each), 30) for each in range(1, 7)]
+    assert answer(run_one(engine, seeded(), crowd)) == alone
+    assert engine.scheduler.preemptions > 0
+
+
+def resumed(alone, cache_salt=""):
+    return seeded(generated=[token for token, _ in alone[:MOVED_AFTER]], cache_salt=cache_salt, fetch_from="a peer")
+
+
+def ask_for_kv(engine, generate):
+    """Adds a request that is to fetch its KV, and returns the names of the blocks that it waits for."""
+    engine.scheduler.add(generate)
+    engine.step()
+    [wanted] = engine.scheduler.transfers.take_loads()
+    return wanted.hashes
+
+
+def finish_with_kv(engine, generate, hashes, contents):
+    """The rest of that request's answer, which has to come from these blocks and not from a recompute."""
+    assert engine.copier.write(generate.attempt, hashes, memoryview(contents)) == len(hashes)
+    engine.copier.end_fetch(generate.attempt)
+    with mock.patch.object(engine._runner, "forward", wraps=engine._runner.forward) as forward:
+        deltas = engine.run([])[generate.attempt]
+    assert min(chunk.start for call in forward.call_args_list for chunk in call.args[0].chunks) == 80
+    return answer(deltas)
+
+
+def test_a_stream_moves_with_its_kv(settings, fresh, alone):
+    source, target = fresh(), load(settings).engine()
+    run_one(source, seeded())
+    hashes = ask_for_kv(target, generate := resumed(alone))
+    assert finish_with_kv(target, generate, hashes, source.copier.read(hashes)) == alone[MOVED_AFTER:]
+
+
+@pytest.fixture(scope="module")
+def rank_processes():
+    """Two processes that serve one model after another, since starting them takes far longer than that."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context) as first, ProcessPoolExecutor(1, context) as second:
+        yield first, second
+
+
+def as_leader(settings, rendezvous, own_hashes, moved):
+    """Returns the two ranks' own answer, their KV of it, and the rest of a stream that has moved to them."""
+    engine = lead(settings, rendezvous)
+    try:
+        own = answer(run_one(engine, seeded(cache_salt="from two ranks")))
+        contents = bytes(engine.copier.read(own_hashes))
+        generate, hashes, _ = moved
+        assert ask_for_kv(engine, generate) == hashes
+        return own, contents, finish_with_kv(engine, *moved)
+    finally:
+        for follower in engine._runner._followers:
+            follower.close()
+        dist.destroy_process_group()
+
+
+def as_follower(settings, address):
+    try:
+        follow(settings, 1, address)
+    finally:
+        dist.destroy_process_group()
+        gc.unfreeze()
+
+
+def assert_close(ours, theirs):
+    assert [token for token, _ in ours] == [token for token, _ in theirs]
+    assert [each.logprob for _, each in ours] == pytest.approx([each.logprob for _, each in theirs], abs=1e-4)
+
+
+def test_two_ranks_match_one_and_streams_move_between_them(settings, fresh, alone, rank_processes):
+    outgoing = structs.replace(resumed(alone), attempt=1)  # an id that the ranks' own process does not give out
+    incoming = resumed(alone, "from two ranks")
+    outgoing_hashes, one_rank = ask_for_kv(fresh(), outgoing), fresh()
+    run_one(one_rank, seeded())
+    moved = outgoing, outgoing_hashes, bytes(one_rank.copier.read(outgoing_hashes))
+    incoming_hashes = ask_for_kv(one_rank, incoming)
+
+    (first, second), both = rank_processes, structs.replace(settings, tensor_parallel=2, colocated_workers=2)
+    with socket.create_server(("127.0.0.1", 0)) as rendezvous:
+        following = second.submit(as_follower, both, address_of(rendezvous))
+        own, contents, rest = first.submit(as_leader, both, rendezvous, incoming_hashes, moved).result()
+    following.result()
+
+    assert_close(own, alone)
+    assert_close(rest, alone[MOVED_AFTER:])
+    assert_close(finish_with_kv(one_rank, incoming, incoming_hashes, contents), alone[MOVED_AFTER:])

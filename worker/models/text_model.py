@@ -1,0 +1,39 @@
+"""Finds the text model among a checkpoint's tensors, and sets the others aside."""
+
+from msgspec import structs
+
+from .checkpoint import Checkpoint
+from .config import ModelConfig
+from .hf_config import HFConfig
+from .registry import FAMILIES, MULTIMODAL
+from .tying import resolve_tying
+
+# Where a multimodal checkpoint may keep its text model. The first is the older layout, and the more common.
+_PREFIXES = ("language_model.model.", "model.language_model.", "model.language_model.model.")
+_NESTED_HEAD = "language_model.lm_head"
+_TOWERS = (
+    *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
+    *("audio_tower.", "embed_audio."),
+)
+
+
+def locate_text_model(hf_config: HFConfig, config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """The config to build the model from, with its tensors' names and its tying as this checkpoint has them.
+
+    The checkpoint forgets the tensors that text has no use for, so they are neither reported nor counted as memory.
+    """
+    if hf_config.model_type in MULTIMODAL:
+        checkpoint.skip(_TOWERS)
+        config = _nested(hf_config, config, checkpoint)
+    text = hf_config.get_text_config(decoder=True)
+    checkpoint.skip(tuple(config.prefix + name for name in FAMILIES[text.model_type].unused(text)))
+    return resolve_tying(config, checkpoint)
+
+
+def _nested(hf_config: HFConfig, config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    prefix = next((each for each in _PREFIXES if f"{each}norm.weight" in checkpoint), _PREFIXES[0])
+    head = _NESTED_HEAD if f"{_NESTED_HEAD}.weight" in checkpoint else config.head_name
+    # The outer config decides, and by default it ties. Where the inner one says no and both are stored, it is right.
+    has_both = f"{head}.weight" in checkpoint and f"{prefix}embed_tokens.weight" in checkpoint
+    tied = bool(hf_config.tie_word_embeddings) and (config.tied or not has_both)
+    return structs.replace(config, prefix=prefix, head_name=head, tied=tied)
