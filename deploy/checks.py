@@ -3,9 +3,13 @@
 import re
 from collections.abc import Sequence
 
+import msgspec
+
 from ..protocol.errors import SetupError
 from ..worker.hf_overrides import check_overrides
 from ..worker.machine import format_bytes
+from ..worker.settings import EngineSettings
+from .child_check import check_in_child
 from .layout import most_prefill_workers, on_gpus
 from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
 from .plan import Plan
@@ -69,6 +73,15 @@ def check_fleet(models: Sequence[FleetOptions], gpus: int) -> None:
                 f"Too few GPUs: {needed} needed, {gpus} visible ({workers} workers, {prefill} prefill workers, "
                 f"--tensor-parallel {ranks}). Ask for fewer, check CUDA_VISIBLE_DEVICES, or pass --device cpu."
             )
+
+
+def check_configs(engines: Sequence[EngineSettings]) -> None:
+    """Refuses a family or a format that cannot be served with these settings. Their folders need have no weights.
+
+    It takes some seconds, so call it only to spare a download. Every worker checks the same as it starts.
+    """
+    if loading := [each for each in engines if each.kind != "simulated"]:
+        check_in_child("tokenyard.worker.startup.config_check", "check_encoded", msgspec.json.encode(loading).decode())
 
 
 def check_memory(plan: Plan, free_bytes: int) -> None:

@@ -2,17 +2,16 @@
 
 import logging
 import signal
-from functools import partial
 
 from ..protocol.errors import SetupError
 from ..worker.settings import WorkerSettings
-from .checks import check_engine, check_fleet
+from .checks import check_configs, check_engine, check_fleet
 from .gpus import check_device, count_gpus
 from .layout import device_for, may_use_gpus
 from .listening import listen, own_address, router_address, secure_for_router
 from .logs import log_as
 from .options import RouterOptions, SupervisorOptions, WorkerOptions
-from .plan import engine_settings, new_worker_id
+from .plan import engine_settings, new_worker_id, snapshot_of
 from .signals import run_until_signalled
 
 log = logging.getLogger(__name__)
@@ -54,13 +53,20 @@ def run_worker(options: WorkerOptions) -> None:
     check_engine(options, disaggregated=options.role != "both")
     host = own_address(options.host, address)
     device = device_for(options, count_gpus() if may_use_gpus(options) else 0)
-    weights, check = options.engine != "simulated", partial(check_device, device, options.kernels)
-    folder = find_model(options.source, options.revision, options.download_dir, weights=weights, before_download=check)
+    folder = find_model(options.source, options.revision, options.download_dir, weights=False)
+    engine = engine_settings(options, folder, device)
+
+    def check() -> None:
+        check_device(device, options.kernels)
+        check_configs([engine])
+
+    if (snapshot := snapshot_of(options, folder)) and options.engine != "simulated":
+        find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=check)
     settings = WorkerSettings(
         new_worker_id(options.role),
         options.name,
         address,
-        engine_settings(options, folder, device),
+        engine,
         options.role,
         host,
         options.max_waiting,

@@ -1,23 +1,11 @@
 """Counts and checks this machine's GPUs, without starting Ray, torch or CUDA in this process."""
 
-import subprocess
 import sys
 from itertools import takewhile
 
-from ..protocol.errors import SetupError
 from ..worker.driver import find_driver
 from ..worker.settings import Device, Kernels
-
-_REFUSED = 3
-_CHECK = f"""
-import sys
-from tokenyard.worker.ops.cuda.requirements import SetupError, check_requirements
-try:
-    check_requirements(sys.argv[1])
-except SetupError as error:
-    print(error)
-    sys.exit({_REFUSED})
-"""
+from .child_check import check_in_child
 
 
 def count_gpus() -> int:
@@ -34,12 +22,6 @@ def count_gpus() -> int:
 
 
 def check_device(device: Device, kernels: Kernels) -> None:
-    """Raises `SetupError` if a worker would find the driver, the cards or the compiler wanting.
-
-    Call it before weights are downloaded. Any other failure is left for the worker to meet and report.
-    """
-    if device != "cuda":
-        return
-    child = subprocess.run([sys.executable, "-P", "-c", _CHECK, kernels], capture_output=True, text=True)
-    if child.returncode == _REFUSED:
-        raise SetupError(child.stdout.strip())
+    """Raises `SetupError` if a worker would find the driver, the cards or the compiler wanting."""
+    if device == "cuda":
+        check_in_child("tokenyard.worker.ops.cuda.requirements", "check_requirements", kernels)

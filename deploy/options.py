@@ -162,7 +162,7 @@ class EngineOptions(ModelOptions):
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _flag("auto takes the GPUs, if there are any.")] = "auto"
     dtype: Annotated[Dtype, _DTYPE] = "auto"
-    quantize: Annotated[Quantize, _flag("int8 rounds the weights as they load, for speed and memory.")] = "none"
+    quantize: Annotated[Quantize, _flag("Rounds the weights as they load, for speed and memory.")] = "none"
     hf_overrides: Annotated[JsonObject | None, _object("Fields that replace those of config.json.")] = None
     kv_cache_dtype: Annotated[KVCacheDtype, _KV_CACHE_DTYPE] = "auto"
     kernels: Annotated[Kernels, _flag("torch runs every operation on a GPU as plain torch, which is slower.")] = "auto"

@@ -38,10 +38,7 @@ class Served(Struct, frozen=True):
 
     @property
     def snapshot(self) -> Snapshot | None:
-        """The model's name and commit on the Hub, or None if it is a folder of the user's."""
-        if Path(source := self.options.source).expanduser().is_dir():
-            return None
-        return Snapshot(source, self.folder.name, self.options.download_dir)
+        return snapshot_of(self.options, self.folder)
 
 
 class Pool(Struct, frozen=True):
@@ -98,6 +95,13 @@ def make_plan(served: Sequence[Served], gpus: int) -> Plan:
     shared = served[0].options
     delays = Delays(shared.scale_up_delay, shared.scale_down_delay)
     return Plan(pools, gpus, delays, shared.ray_address, shared.fleet_name)
+
+
+def snapshot_of(options: EngineOptions, folder: Path) -> Snapshot | None:
+    """The name and commit on the Hub of the model that was found in `folder`, or None if that is the user's own."""
+    if Path(options.source).expanduser().is_dir():
+        return None
+    return Snapshot(options.source, folder.name, options.download_dir)
 
 
 def new_worker_id(role: Role) -> WorkerId:

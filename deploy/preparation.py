@@ -1,12 +1,12 @@
 """Finds the models' files, and builds the frontends' settings and the supervisor's plan from them and the flags."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 from ..frontend.settings import Access, FrontendSettings, ModelSettings
 from ..protocol.tasks import read_task
 from ..worker.machine import available_bytes
-from .checks import check_memory
+from .checks import check_configs, check_memory
 from .download import find_model
 from .gpus import check_device
 from .keys import api_keys, check_key_variables
@@ -37,12 +37,21 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
     layouts = lay_out(list(zip(models, tasks, strict=True)), gpus)
     served = list(map(Served, models, folders, tasks, layouts))
     plan = make_plan(served, gpus)
-    if plan.ray_address is None:
-        check_memory(plan, available_bytes())
-        for each in sorted(served, key=lambda each: each.layout.device != "cuda"):  # so that the GPUs are checked first
-            if (snapshot := each.snapshot) and each.options.engine != "simulated":
-                check = partial(check_device, each.layout.device, each.options.kernels)
-                find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=check)
+    if plan.ray_address is not None:
+        check_configs([pool.engine for pool in plan.pools if pool.snapshot])
+        return plan
+    check_memory(plan, available_bytes())
+    check_all_configs = cache(partial(check_configs, [pool.engine for pool in plan.pools]))
+
+    def check(model: Served) -> None:
+        check_device(model.layout.device, model.options.kernels)
+        check_all_configs()  # so that no model is downloaded only for the next to be refused
+
+    for each in sorted(served, key=lambda each: each.layout.device != "cuda"):  # so that the GPUs are checked first
+        if (snapshot := each.snapshot) and each.options.engine != "simulated":
+            find_model(
+                snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=partial(check, each)
+            )
     return plan
 
 

@@ -11,7 +11,7 @@ Dtype: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
 EngineKind: TypeAlias = Literal["torch", "simulated"]
 Kernels: TypeAlias = Literal["auto", "torch"]
 KVCacheDtype: TypeAlias = Literal["auto", "fp8"]
-Quantize: TypeAlias = Literal["none", "int8"]
+Quantize: TypeAlias = Literal["none", "int8", "fp8"]
 
 
 class EngineSettings(Struct, frozen=True):

@@ -35,18 +35,22 @@ class _Handler(BaseHTTPRequestHandler):
                 self._reply(404, "", {"X-Error-Code": "RevisionNotFound"})
             case ["owner", "model" | "gated", "tree", _]:
                 tree = [
-                    {"type": "file", "path": name, "size": len(_text(name)), "oid": _digest(name)} for name in FILES
+                    {"type": "file", "path": name, "size": len(self._text(name)), "oid": _digest(name)}
+                    for name in FILES
                 ]
                 self._reply(200, json.dumps(tree))
             case ["owner", "model", "resolve", commit, *parts]:
                 name, commit = "/".join(parts), self.server.main if commit == "main" else commit
-                self._reply(200, _text(name), {"X-Repo-Commit": commit, "ETag": _digest(name)})
+                self._reply(200, self._text(name), {"X-Repo-Commit": commit, "ETag": _digest(name)})
             case ["owner", "gated", *_]:
                 self._reply(401, "", {"X-Error-Code": "GatedRepo"})
             case _:
                 self._reply(401, "", {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_GET
+
+    def _text(self, name):
+        return json.dumps({"file": name} | (self.server.config if name == "config.json" else {}))
 
     def _describe(self, commit):
         self._reply(200, json.dumps({"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in FILES]}))
@@ -65,10 +69,6 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _text(name):
-    return json.dumps({"file": name})
-
-
 def _digest(text):
     return hashlib.sha1(text.encode()).hexdigest()
 
@@ -79,7 +79,7 @@ WEIGHTS_ETAG = _digest("model.safetensors")
 @contextlib.contextmanager
 def running_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.requests, server.main = [], COMMIT
+        server.requests, server.main, server.config = [], COMMIT, {"model_type": "llama"}
         server.stalls, server.closing = False, threading.Event()  # if it stalls, the weights never come
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -12,7 +12,7 @@ import pytest
 
 from tests.deploy.hub_double import MODEL, WEIGHTS_ETAG, running_hub
 from tests.waiting import wait_until
-from tokenyard.deploy import download, partial_files
+from tokenyard.deploy import checks, download, partial_files
 from tokenyard.deploy.download import find_model
 from tokenyard.deploy.options import ServeOptions
 from tokenyard.deploy.preparation import prepare_workers
@@ -27,6 +27,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)  # it ignores `endpoint`
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         use_hub_at(hub.url, monkeypatch)
+        monkeypatch.setattr(checks, "check_in_child", lambda *_: None)  # it imports torch; see test_config_check.py
         yield hub
 
 
@@ -100,14 +101,18 @@ def test_a_model_cached_with_only_its_default_template_starts_when_the_hub_is_do
     assert "Only the default chat template" in caplog.text
 
 
+def environment(hub, cache):
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_TOKEN": ""}
+    return os.environ | variables | {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENYARD_SECRET": "s" * 32}
+
+
 @contextlib.contextmanager
 def stalled_download(hub, cache):
     """Yields `tokenyard worker` in the middle of its weights, and its partial file."""
     hub.stalls = True
-    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_TOKEN": ""}
-    variables |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENYARD_SECRET": "s" * 32}
-    command = [sys.executable, "-c", "from tokenyard.deploy.cli import main; main()", "worker", MODEL]
-    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as process:
+    code = "from tokenyard.deploy import checks, cli; checks.check_in_child = lambda *_: None; cli.main()"
+    command = [sys.executable, "-c", code, "worker", MODEL]
+    with subprocess.Popen(command, env=environment(hub, cache), stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process, wait_until(lambda: next(cache.rglob(f"{WEIGHTS_ETAG}.*.incomplete"), None), 60)
         finally:

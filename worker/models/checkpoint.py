@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import functools
+import itertools
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 from .tensor_reader import OutlineReader, Part, TensorReader
-from .weight_file import StoredTensor, WeightFile, unreadable
+from .weight_file import FLOATS, StoredTensor, WeightFile, unreadable
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _ALL = slice(None)
 _WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _BASE_PREFIX = "model."  # transformers accepts a tensor's name that lacks this prefix, or has it once more
 _STALE_BUFFER = "rotary_emb.inv_freq"  # older versions of transformers saved it, and newer ones compute it
+_WEIGHT_ENDINGS = ("weight", "weight_packed", "_proj", "_blocks")  # of a matrix's name, in any format
 _LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _NAMES_SHOWN = 8
 
@@ -38,12 +40,13 @@ class _Config(Struct):
 
 
 class Selection(NamedTuple):
-    """Some rows and columns of the tensor that has this name, and should have this shape."""
+    """Some rows and columns of the tensor that has this name, and should have this shape and such a type."""
 
     name: str
     shape: tuple[int, ...]
     rows: slice = _ALL
     columns: slice = _ALL
+    dtypes: Collection[torch.dtype] = FLOATS
 
 
 class Checkpoint:
@@ -55,19 +58,17 @@ class Checkpoint:
         self._stored = [entry for path in self._paths for entry in WeightFile(path).tensors()]
         self._entries = {entry.name: entry for entry in self._stored}  # as in transformers, the last shard wins
         self._read: set[StoredTensor] = set()
+        self._left_modules: set[str] = set()
         self._reader = TensorReader()
         if not self._entries:
             raise SetupError(f"The weights in {folder} hold no tensors.")
-        for name, entry in self._entries.items():
-            if name.endswith("weight"):  # refuses a quantised weight, whether or not the config admits to it
-                entry.dtype  # noqa: B018
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
 
     @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [entry.shape for entry in self._entries.values()]
+    def tensors(self) -> list[StoredTensor]:
+        return list(self._entries.values())
 
     @property
     def parameters(self) -> int:
@@ -75,17 +76,47 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the largest tensor."""
-        return max(self._entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
+        """The type of the largest tensor that is not quantised, nor a scale. It is the one that the model ran in."""
+        floats = [entry for entry in self._entries.values() if entry.is_float and not entry.is_scale]
+        return max(floats, key=lambda entry: torch.Size(entry.shape).numel()).dtype if floats else torch.float32
 
     def exact_dtype(self, endings: tuple[str, ...]) -> torch.dtype:
-        """The narrowest type that holds, with no rounding, each matrix whose name has one of these endings."""
+        """The narrowest type that holds, with no rounding, each unquantised matrix with one of these endings."""
         matrices = (each for each in self._entries.values() if each.name.endswith(endings) and len(each.shape) > 1)
-        return functools.reduce(torch.promote_types, {each.dtype for each in matrices} or {self.dtype})
+        return functools.reduce(torch.promote_types, {each.dtype for each in matrices if each.is_float} or {self.dtype})
 
-    def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        """Copies some rows and columns of a tensor. Raises `SetupError` unless the whole tensor has this `shape`."""
-        return self.read_stacked([Selection(name, shape, rows, columns)])
+    def stored(self, name: str) -> StoredTensor:
+        """Raises `SetupError` if there is no such tensor."""
+        if (entry := self._find(name)) is None:
+            raise SetupError(f"The weights in {self.folder} lack {name}.")
+        return entry
+
+    def check_quantization(self, quant_method: str | None) -> None:
+        """Raises `SetupError` unless some weight is quantised exactly when the config names a method."""
+        packed = next(
+            (each for each in self.tensors if each.name.endswith(_WEIGHT_ENDINGS) and not each.is_float), None
+        )
+        if packed and not quant_method:
+            raise SetupError(
+                f"{packed.name} in {packed.path} is stored as {packed.type_name}, and config.json has no "
+                "quantization_config. Weights that are not quantised have to be BF16, F16 or F32."
+            )
+        if quant_method and not packed:
+            raise SetupError(
+                f"No weight in {self.folder} is quantised, but config.json says {quant_method}. If they have been "
+                """dequantised, pass --hf-overrides '{"quantization_config": null}'."""
+            )
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice = _ALL,
+        columns: slice = _ALL,
+        dtypes: Collection[torch.dtype] = FLOATS,
+    ) -> Tensor:
+        """Copies some rows and columns of a tensor. Raises `SetupError` unless it has this `shape` and such a type."""
+        return self.read_stacked([Selection(name, shape, rows, columns, dtypes)])
 
     def read_stacked(self, selections: Sequence[Selection]) -> Tensor:
         """Like `read`, for several tensors that are copied one under another.
@@ -107,8 +138,18 @@ class Checkpoint:
     def skip(self, prefixes: tuple[str, ...]) -> None:
         """Forgets the tensors whose names start with one of these, with or without the base model's prefix."""
         starts = tuple(spelling for prefix in prefixes for spelling in _spellings(prefix))
-        self._stored = [entry for entry in self._stored if not entry.name.startswith(starts)]
-        self._entries = {name: entry for name, entry in self._entries.items() if not name.startswith(starts)}
+        self.skip_where(lambda name: name.startswith(starts))
+
+    def skip_where(self, is_skipped: Callable[[str], bool]) -> list[str]:
+        """Forgets the tensors whose names pass this test, and returns their names."""
+        skipped = list(filter(is_skipped, self._entries))
+        self._stored = [entry for entry in self._stored if not is_skipped(entry.name)]
+        self._entries = {name: entry for name, entry in self._entries.items() if not is_skipped(name)}
+        return skipped
+
+    def leave_unread(self, modules: Iterable[str]) -> None:
+        """Keeps the tensors of these modules, and of those within them, out of `report_unread`."""
+        self._left_modules.update(spelling for module in modules for spelling in _spellings(module))
 
     def rename(self, name: str, new_name: str) -> None:
         """Makes a tensor readable under another name, in place of its own."""
@@ -128,7 +169,7 @@ class Checkpoint:
 
         `unused` names the tensors of the `state_dict` that transformers' module had no place for.
         """
-        unread = [each for each in self._stored if each not in self._read and not each.name.endswith(_STALE_BUFFER)]
+        unread = [each for each in self._stored if each not in self._read and not self._is_left(each.name)]
         if names := sorted([*unused, *(f"{each.name} ({each.path.name})" for each in unread)]):
             log.warning(
                 "Nothing reads these tensors in %s: %s. If the model needs them, its config.json does not describe it.",
@@ -139,11 +180,14 @@ class Checkpoint:
             loaded = _listed([path.name for path in self._paths])
             log.warning("Nothing reads %s in %s. The weights come from %s.", _listed(others), self.folder, loaded)
 
+    def _is_left(self, name: str) -> bool:
+        modules = itertools.accumulate(name.split("."), "{}.{}".format)
+        return name.endswith(_STALE_BUFFER) or not self._left_modules.isdisjoint(modules)
+
     def _select(self, selection: Selection) -> Part:
         """Finds a selection's tensor, and notes it as read."""
-        name, shape, rows, columns = selection
-        if (entry := self._find(name)) is None:
-            raise SetupError(f"The weights in {self.folder} lack {name}.")
+        name, shape, rows, columns, dtypes = selection
+        (entry := self.stored(name)).check_type(dtypes)
         if entry.shape != shape:
             raise SetupError(
                 f"{entry.name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}."

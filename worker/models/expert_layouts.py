@@ -1,30 +1,51 @@
 """The ways in which checkpoints store a layer's experts, and which of them each family comes in."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+from ...protocol.errors import SetupError
 from ..ops.experts import ExpertWeights
-from .checkpoint import Checkpoint
-from .partition import Partition, Projection
+from ..ops.quantization import QuantizedWeight
+from .formats.base import StoredMatrix
 from .tensor_parallel import Split
-from .weight_formats import WeightFormat
+from .weight_reader import WeightReader
+
+# A matrix's tensor has one of these after the name that it would have in floating point, or in place of its `weight`.
+_PACKED_ENDINGS, _PACKED_WEIGHT = ("", "_packed", "_blocks"), ".qweight"
 
 
 class StoredExperts(NamedTuple):
     """One layer's experts in a checkpoint."""
 
-    checkpoint: Checkpoint
-    weight_format: WeightFormat
+    weights: WeightReader
     prefix: str  # of their tensors' names
     experts: int
     width: int
     hidden_size: int
 
-    def read(self, name: str, expert: int, *shape: int) -> Tensor:
-        """One expert's part of a tensor [experts, *shape]."""
-        return self.checkpoint.read(self.prefix + name, (self.experts, *shape), slice(expert, expert + 1))[0]
+    def has(self, name: str) -> bool:
+        """Whether a matrix of this name is there, in any format."""
+        names = [*(name + ending for ending in _PACKED_ENDINGS), name.removesuffix(".weight") + _PACKED_WEIGHT]
+        return any(self.prefix + each in self.weights.checkpoint for each in names)
+
+    def matrix(self, name: str, outputs: int, inputs: int, expert: int | None = None) -> StoredMatrix:
+        """A whole matrix. With `expert`, it is that expert's part of a tensor which has them all."""
+        place = None if expert is None else Split(self.experts, slice(expert, expert + 1))
+        checkpoint = self.weights.checkpoint
+        return StoredMatrix(checkpoint, self.prefix + name, Split.whole(outputs), Split.whole(inputs), place)
+
+    def read(self, *matrices: StoredMatrix) -> Tensor | QuantizedWeight:
+        """Reads matrices one under another. The experts' kernels take them only as one, with its inputs in order."""
+        (weight, input_order), *others = self.weights.read(matrices)
+        if input_order is not None:
+            raise SetupError(f"{matrices[0].module} is quantised in act-order, which is not supported in experts.")
+        if others:
+            names = " and ".join(matrix.module for matrix in matrices)
+            raise SetupError(f"{names} are stored in different formats, which is not supported in experts.")
+        return weight
 
 
 class ExpertLayout(Protocol):
@@ -41,15 +62,15 @@ class Separate(NamedTuple):
     down: str
 
     def is_in(self, stored: StoredExperts) -> bool:
-        return f"{stored.prefix}experts.0.{self.gate}.weight" in stored.checkpoint
+        return stored.has(f"experts.0.{self.gate}.weight")
 
     def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
-        prefix = f"{stored.prefix}experts.{expert}."
-        width, hidden = Split.whole(stored.width), Split.whole(stored.hidden_size)
-        gate_up = Partition([Projection(self.gate, width), Projection(self.up, width)], hidden)
-        down = Partition([Projection(self.down, hidden)], width)
-        read = stored.weight_format.read
-        return ExpertWeights(read(stored.checkpoint, prefix, gate_up), read(stored.checkpoint, prefix, down))
+        gate, up, down = (f"experts.{expert}.{name}.weight" for name in self)
+        width, hidden = stored.width, stored.hidden_size
+        return ExpertWeights(
+            stored.read(stored.matrix(gate, width, hidden), stored.matrix(up, width, hidden)),
+            stored.read(stored.matrix(down, hidden, width)),
+        )
 
 
 class Stacked(NamedTuple):
@@ -59,46 +80,75 @@ class Stacked(NamedTuple):
     down: str  # [experts, hidden_size, width]
 
     def is_in(self, stored: StoredExperts) -> bool:
-        return stored.prefix + self.gate_up in stored.checkpoint
+        return stored.has(self.gate_up)
 
     def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
         width, hidden = stored.width, stored.hidden_size
         return ExpertWeights(
-            stored.read(self.gate_up, expert, 2 * width, hidden), stored.read(self.down, expert, hidden, width)
+            stored.read(stored.matrix(self.gate_up, 2 * width, hidden, expert)),
+            stored.read(stored.matrix(self.down, hidden, width, expert)),
         )
 
 
 class Interleaved:
-    """gpt-oss's: stacked as [experts, inputs, outputs], with biases, and with the gate in the even outputs."""
+    """gpt-oss's: stacked, with biases, and with the gate in the even outputs. Floats are stored transposed."""
 
     def is_in(self, stored: StoredExperts) -> bool:
-        return f"{stored.prefix}experts.gate_up_proj_bias" in stored.checkpoint
+        return stored.has("experts.gate_up_proj")
 
     def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
         width, hidden = stored.width, stored.hidden_size
-        return ExpertWeights(
-            _gate_first(stored.read("experts.gate_up_proj", expert, hidden, 2 * width).T),
-            stored.read("experts.down_proj", expert, width, hidden).T.contiguous(),
-            _gate_first(stored.read("experts.gate_up_proj_bias", expert, 2 * width)),
-            stored.read("experts.down_proj_bias", expert, hidden),
-        )
+        gate_up, gate_up_bias = self._read(stored, stored.matrix("experts.gate_up_proj", 2 * width, hidden, expert))
+        down, down_bias = self._read(stored, stored.matrix("experts.down_proj", hidden, width, expert))
+        if isinstance(gate_up, Tensor):
+            gate_up = _even_rows_first(gate_up)
+        else:
+            gate_up = gate_up._replace(values=_even_rows_first(gate_up.values), scales=_even_rows_first(gate_up.scales))
+        return ExpertWeights(gate_up, down, _even_rows_first(gate_up_bias), down_bias)
+
+    def _read(self, stored: StoredExperts, matrix: StoredMatrix) -> tuple[Tensor | QuantizedWeight, Tensor]:
+        bias = matrix.read(f"{matrix.name}_bias", (matrix.outputs.size,))
+        if stored.weights.is_quantized(matrix):
+            return stored.read(matrix), bias
+        return stored.weights.rounded(matrix.name, matrix.read(matrix.name, matrix.shape[::-1]).T.contiguous()), bias
 
 
-def _gate_first(interleaved: Tensor) -> Tensor:
+def _even_rows_first(interleaved: Tensor) -> Tensor:
     return torch.cat([interleaved[0::2], interleaved[1::2]])
 
 
 Layouts: TypeAlias = tuple[ExpertLayout, ...]
 """Those that a family may be stored in. The first is the published one."""
 
-# transformers holds experts as the second, and quantisers save them as the first.
-_SEPARATE, _STACKED = (
-    Separate("gate_proj", "up_proj", "down_proj"),
-    Stacked("experts.gate_up_proj", "experts.down_proj"),
-)
+_SEPARATE = Separate("gate_proj", "up_proj", "down_proj")  # as quantisers save any family
+_STACKED = Stacked("experts.gate_up_proj", "experts.down_proj")  # as transformers holds any family
 
 QWEN: Layouts = (_SEPARATE, _STACKED)  # and GLM
 MIXTRAL: Layouts = (Separate("w1", "w3", "w2"), _SEPARATE, _STACKED)
 GRANITE: Layouts = (Stacked("input_linear.weight", "output_linear.weight"), _SEPARATE, _STACKED)
 GEMMA: Layouts = (_STACKED, _SEPARATE)
 GPT_OSS: Layouts = (Interleaved(),)
+
+
+def expert_reader(stored: StoredExperts, layouts: Layouts) -> Callable[[int], ExpertWeights]:
+    """A function that reads an expert, in the layout that the checkpoint has, and refuses one unlike the others."""
+    layout = next((each for each in layouts if each.is_in(stored)), layouts[0])
+    first_by_format: dict[object, int] = {}
+
+    def read(expert: int) -> ExpertWeights:
+        weights = layout.read(stored, expert)
+        first_by_format.setdefault((_format_of(weights.gate_up), _format_of(weights.down)), expert)
+        if len(first_by_format) > 1:
+            raise SetupError(
+                f"The experts {' and '.join(map(str, first_by_format.values()))} of {stored.prefix.rstrip('.')} are "
+                "stored in different formats, which is not supported within a layer."
+            )
+        return weights
+
+    return read
+
+
+def _format_of(weight: Tensor | QuantizedWeight) -> object:
+    if isinstance(weight, Tensor):
+        return None
+    return weight.element, weight.block, weight.scales.dtype, weight.zero_points is None, weight.fp8_activations

@@ -16,7 +16,9 @@ HFConfig: TypeAlias = Any
 ALIASES = {"kimi_k2": "deepseek_v3"}
 """For a model type that transformers lacks, one that it has with the same layers."""
 
-_QUANTISATION_KEYS = ("quantization_config", "quantization")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+"""These are for `formats.registry.read_format`, and transformers never sees them."""
+
 # With these, a config could name a kernel to download. Only "eager" is kept: it alone applies some models' soft caps.
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 # transformers would take 0 or less for these, and fail later or not at all. A head_dim of 0 is sound in some models.
@@ -24,9 +26,9 @@ _SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_po
 
 
 def read_hf_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> HFConfig:
-    """Raises `SetupError` for a config that is malformed, or quantised, or needs code from the model's repository."""
+    """Raises `SetupError` for a config that is malformed, or needs code from the model's repository."""
     path = config_origin(folder, overrides)
-    fields = _checked_fields(path, read_fields(folder, overrides))
+    fields = _without_foreign_keys(read_fields(folder, overrides))
     text_fields = nested if isinstance(nested := fields.get("text_config"), dict) else fields
     for key in _SIZE_KEYS:
         if isinstance(size := text_fields.get(key), int) and size < 1:
@@ -57,17 +59,12 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def _checked_fields(path: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """Refuses a quantised config, and drops the keys that could name a kernel. Nested configs get the same."""
-    if key := next(filter(fields.get, _QUANTISATION_KEYS), None):
-        method = fields[key].get("quant_method", key) if isinstance(fields[key], dict) else key
-        raise SetupError(
-            f"{path} describes a quantised checkpoint ({method}). Use one in bfloat16, float16 or float32."
-        )
+def _without_foreign_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drops the quantisation, and the keys that could name a kernel. Nested configs get the same."""
     return {
-        key: _checked_fields(path, value) if key.endswith("_config") and isinstance(value, dict) else value
+        key: _without_foreign_keys(value) if key.endswith("_config") and isinstance(value, dict) else value
         for key, value in fields.items()
-        if key not in _QUANTISATION_KEYS and (value == "eager" or not any(each in key for each in _KERNEL_KEYS))
+        if key not in QUANTIZATION_KEYS and (value == "eager" or not any(each in key for each in _KERNEL_KEYS))
     }
 
 

@@ -8,10 +8,11 @@ from ..ops import Linear, Ops
 from ..ops.experts import Activation, Experts
 from .checkpoint import Checkpoint
 from .config import ModelConfig
-from .expert_layouts import Layouts, StoredExperts
+from .expert_layouts import Layouts, StoredExperts, expert_reader
+from .formats.base import StoredMatrix
 from .partition import Partition
 from .tensor_parallel import Split, TPGroup
-from .weight_formats import WeightFormat
+from .weight_reader import WeightReader
 
 
 class Loader(NamedTuple):
@@ -19,25 +20,24 @@ class Loader(NamedTuple):
 
     config: ModelConfig
     checkpoint: Checkpoint
-    weight_format: WeightFormat
+    weights: WeightReader
     ops: Ops
     tp: TPGroup
 
     def linear(self, prefix: str, partition: Partition) -> Linear:
-        return self.weight_format.load(self.checkpoint, prefix, partition)
+        return self.weights.linear(prefix, partition)
 
     def experts(self, prefix: str, layouts: Layouts, experts: Split, width: int, activation: Activation) -> Experts:
         """Reads the experts that this rank holds, one at a time. `prefix` names their block, such as a layer's mlp."""
-        stored = StoredExperts(
-            self.checkpoint, self.weight_format, prefix, experts.size, width, self.config.hidden_size
-        )
-        layout = next((each for each in layouts if each.is_in(stored)), layouts[0])
+        stored = StoredExperts(self.weights, prefix, experts.size, width, self.config.hidden_size)
         held = range(experts.size)[experts.held]
-        return self.ops.experts(held, lambda expert: layout.read(stored, expert), activation)
+        self.checkpoint.leave_unread(f"{prefix}experts.{other}" for other in range(experts.size) if other not in held)
+        return self.ops.experts(held, expert_reader(stored, layouts), activation)
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Tensor:
-        """A linear layer's whole weight, on the host and in floating point."""
-        return self.checkpoint.read(f"{name}.weight", shape)
+        """A linear layer's whole weight, on the host and in floating point. `--quantize` leaves it alone."""
+        outputs, inputs = map(Split.whole, shape)
+        return self.weights.read_floats(StoredMatrix(self.checkpoint, f"{name}.weight", outputs, inputs))
 
     def vector(self, name: str, size: int) -> Tensor:
         """A tensor [size] that every rank holds whole, in the activations' type."""

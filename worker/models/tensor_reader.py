@@ -55,12 +55,17 @@ class TensorReader:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "weights")
         self._ahead: dict[Stack, _Copy] = {}
+        self._ahead_bytes = 0  # counted as it changes, since a layer of experts has thousands of parts
 
     def read(self, stack: Stack, upcoming: Stack | None = None) -> Tensor:
         """Returns a copy of `stack`, and leaves `upcoming` being read for a later call, if there is room for it."""
-        copy = self._ahead.pop(stack, None) or self._start(stack)
-        if upcoming and upcoming not in self._ahead and sum(map(_nbytes, [*self._ahead, upcoming])) <= AHEAD_BYTES:
+        if copy := self._ahead.pop(stack, None):
+            self._ahead_bytes -= _nbytes(stack)
+        else:
+            copy = self._start(stack)
+        if upcoming and upcoming not in self._ahead and self._ahead_bytes + _nbytes(upcoming) <= AHEAD_BYTES:
             self._ahead[upcoming] = self._start(upcoming)
+            self._ahead_bytes += _nbytes(upcoming)
         for piece in copy.pieces:
             piece.result()
         return copy.result

@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import weakref
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -19,7 +20,21 @@ import torch
 from ...protocol.errors import SetupError
 from ...protocol.identity import changed_while_loading
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+"""By their names in a file's header."""
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+"""The types of whatever is not quantised."""
 
 _LENGTH_BYTES = 8  # a file opens with its header's length
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -39,19 +54,30 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     type_name: str
     offset: int  # from the start of the file
+    nbytes: int
 
     @property
     def path(self) -> Path:
         return self.file.path
 
     @property
+    def is_float(self) -> bool:
+        return DTYPES.get(self.type_name) in FLOATS
+
+    @property
+    def is_scale(self) -> bool:
+        return "scale" in self.name.rpartition(".")[2]
+
+    @property
     def dtype(self) -> torch.dtype:
         """Raises `SetupError` for a type that no model here can use."""
-        if self.type_name not in DTYPES:
-            raise SetupError(
-                f"{self.name} in {self.path} is stored as {self.type_name}. Supported: {', '.join(DTYPES)}."
-            )
+        self.check_type(DTYPES.values())
         return DTYPES[self.type_name]
+
+    def check_type(self, dtypes: Collection[torch.dtype]) -> None:
+        if DTYPES.get(self.type_name) not in dtypes:
+            expected = " or ".join(name for name, dtype in DTYPES.items() if dtype in dtypes)
+            raise SetupError(f"{self.name} in {self.path} is stored as {self.type_name}, and has to be {expected}.")
 
 
 class WeightFile:
@@ -111,7 +137,7 @@ class WeightFile:
             size = math.prod(each.shape) * DTYPES[each.dtype].itemsize if each.dtype in DTYPES else stop - start
             if start != end or not 0 <= size == stop - start:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
-            tensors.append(StoredTensor(self, name, each.shape, each.dtype, data_start + start))
+            tensors.append(StoredTensor(self, name, each.shape, each.dtype, data_start + start, size))
             end = stop
         if data_start + end != file_bytes:
             raise ValueError(f"it has {file_bytes} bytes, and its header implies {data_start + end}")

@@ -45,8 +45,11 @@ class ModelFiles:
             stamp.wait_for_next_tick()
         self.tokenizer = tokenizer_digest(folder)
 
-    def identity(self, weight_dtype: torch.dtype) -> str:
-        """A digest of the weights, the type in which they are held, the config, its overrides and the tokenizer."""
+    def identity(self, *weight_dtypes: torch.dtype) -> str:
+        """A digest of the weights, the types in which they are held, the config, its overrides and the tokenizer.
+
+        The config has the format of a quantised checkpoint.
+        """
         paths = _weights_and_configs(self._folder)
         try:
             with ThreadPoolExecutor(usable_cores()) as threads:
@@ -57,7 +60,7 @@ class ModelFiles:
         for path in stamps | self._stamps:
             if stamps.get(path) != self._stamps.get(path):
                 raise changed_while_loading(path)
-        parts = {"files": digests, "tokenizer": self.tokenizer, "format": _type_name(weight_dtype)}
+        parts = {"files": digests, "tokenizer": self.tokenizer, "format": " ".join(map(_type_name, weight_dtypes))}
         return digest_of({**parts, **self._overrides})
 
     def _take_stamps(self) -> dict[Path, Stamp | None]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from msgspec import Struct
 
 from ...protocol.blocks import BLOCK_SIZE
-from ...protocol.errors import SetupError
 from ...protocol.model import ModelCard
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
@@ -20,6 +19,7 @@ from ..ops import Ops
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
+from .config_check import check_generator
 from .devices import choose_ops
 from .identity import ModelFiles, numerics_key
 from .model_source import ModelSource
@@ -48,22 +48,23 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
     """Loads a model that generates. Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
     files = ModelFiles(folder, settings.hf_overrides)
+    check_generator(settings, tp.tp_size)
     hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
     if reason := unsupported_reason(hf_config):
-        _refuse_native_flags(settings, tp, reason)
+        checkpoint.check_quantization(None)
         vocab_size = getattr(hf_config.get_text_config(decoder=True), "vocab_size", None)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, vocab_size)
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
-        runner = ModelRunner(backend, limits)
+        runner, held_types = ModelRunner(backend, limits), [weight_dtype]
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
         source = ModelSource.read(settings, checkpoint)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, source.config.vocab_size, source, tp)
         runner, limits = _load_native(source, ops, tp)
-        weight_dtype = source.weight_format(ops).dtype
+        held_types = source.weights(ops).held_types
     card = ModelCard(
-        files.identity(weight_dtype),
+        files.identity(*held_types),
         BLOCK_SIZE,
         runner.vocab_size,
         limits.model_len,
@@ -76,23 +77,10 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
     return LoadedModel(card, limits, runner)
 
 
-def _refuse_native_flags(settings: EngineSettings, tp: TPGroup, reason: str) -> None:
-    """Refuses the flags that only the native backend has. `reason` is why this model cannot use it."""
-    flags = {
-        "--tensor-parallel": tp.tp_size > 1,
-        "--speculate": settings.speculate,
-        "--quantize": settings.quantize != "none",
-        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
-        "--reproducible": settings.reproducible,
-    }
-    if flag := next(filter(flags.get, flags), None):
-        raise SetupError(f"A model with {reason} takes the transformers path, which has no {flag}.")
-
-
 def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunner, Limits]:
     settings, checkpoint = source.settings, source.checkpoint
     context = wanted_context(settings, source.config.max_positions)
-    weight_bytes = sum(map(source.weight_format(ops).nbytes, checkpoint.shapes)) // tp.tp_size
+    weight_bytes = source.weights(ops).nbytes // tp.tp_size
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
         model = source.build(ops, tp)
         if tp.rank == 0:  # the other ranks do not read the row-parallel layers' biases

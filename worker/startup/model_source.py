@@ -6,12 +6,15 @@ from typing import NamedTuple
 from ..models.checkpoint import Checkpoint
 from ..models.config import ModelConfig, read_config
 from ..models.decoder import Decoder
+from ..models.formats.base import CheckpointFormat
+from ..models.formats.registry import read_format, skip_unused_tensors
+from ..models.formats.rounding import ROUNDINGS
 from ..models.hf_config import HFConfig, read_hf_config
 from ..models.loader import Loader
 from ..models.registry import build_model
 from ..models.tensor_parallel import TPGroup
 from ..models.text_model import locate_text_model
-from ..models.weight_formats import WEIGHT_FORMATS, WeightFormat
+from ..models.weight_reader import WeightReader
 from ..ops import Ops
 from ..settings import EngineSettings
 
@@ -23,18 +26,24 @@ class ModelSource(NamedTuple):
     hf_config: HFConfig
     config: ModelConfig
     checkpoint: Checkpoint
+    checkpoint_format: CheckpointFormat | None = None
 
     @classmethod
     def read(cls, settings: EngineSettings, checkpoint: Checkpoint) -> "ModelSource":
         folder, overrides = Path(settings.folder), settings.hf_overrides
-        hf_config = read_hf_config(folder, overrides)
+        hf_config, checkpoint_format = read_hf_config(folder, overrides), read_format(folder, overrides)
+        checkpoint.check_quantization(checkpoint_format.quant_method if checkpoint_format else None)
         config = locate_text_model(hf_config, read_config(folder, overrides), checkpoint)
-        return cls(settings, hf_config, config, checkpoint)
+        if checkpoint_format:
+            skip_unused_tensors(checkpoint)
+        return cls(settings, hf_config, config, checkpoint, checkpoint_format)
 
-    def weight_format(self, ops: Ops) -> WeightFormat:
-        return WEIGHT_FORMATS[self.settings.quantize](ops)
+    def weights(self, ops: Ops) -> WeightReader:
+        # On an fp8 checkpoint, `--quantize fp8` only says what is so already.
+        rounding = None if self.checkpoint_format else ROUNDINGS.get(self.settings.quantize)
+        return WeightReader(self.checkpoint, ops, self.checkpoint_format, rounding)
 
     def build(self, ops: Ops, tp: TPGroup) -> Decoder:
         """Reads one rank's share of the model onto its device."""
-        loader = Loader(self.config, self.checkpoint, self.weight_format(ops), ops, tp)
+        loader = Loader(self.config, self.checkpoint, self.weights(ops), ops, tp)
         return build_model(self.hf_config, loader)

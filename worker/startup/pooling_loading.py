@@ -38,6 +38,7 @@ def load_pooling_engine(settings: EngineSettings, task: Task) -> PoolingEngine:
     folder = Path(settings.folder)
     files = ModelFiles(folder, settings.hf_overrides)
     hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
+    checkpoint.check_quantization(None)
     pipeline = read_saved_pipeline(folder, task)
     _refuse_relative_positions(folder, hf_config)
     ops = choose_ops(settings, checkpoint, matrix_endings=("weight",))

@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.checkpoint import convert_json
-from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, Sampling, Stopping
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
@@ -58,15 +57,10 @@ def _start_generator(settings: EngineSettings, rendezvous: socket.socket) -> Eng
 
 
 def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
-    flags = {
-        "--quantize": settings.quantize != "none",
-        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
-        "--reproducible": settings.reproducible,
-    }
-    if flag := next(filter(flags.get, flags), None):
-        raise SetupError(f"{flag} is for models that generate text, and {settings.folder} is one to {task}.")
+    from .config_check import check_pooler
     from .pooling_loading import load_pooling_engine
 
+    check_pooler(settings, task)
     return load_pooling_engine(settings, task)
 
 

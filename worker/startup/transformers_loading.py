@@ -1,6 +1,7 @@
 """Loads a model for the transformers backend, and finds how many of its sequences and tokens fit."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,16 +33,21 @@ UNBOUNDED_CONTEXT = 32_768
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
+def check_generates(folder: Path, hf_config: HFConfig) -> None:
+    """Raises `SetupError` unless transformers has a module for this model that generates token by token."""
+    _auto_class(hf_config)
+    if not getattr(hf_config.get_text_config(decoder=True), "is_causal", True):
+        raise SetupError(
+            f"{folder / 'config.json'} sets is_causal to false, and such a model cannot generate token by token. "
+            "To embed with it, save it from sentence-transformers."
+        )
+
+
 def load_transformers_backend(
     settings: EngineSettings, hf_config: HFConfig, checkpoint: Checkpoint, ops: Ops
 ) -> tuple[TransformersBackend, Limits, torch.dtype]:
     """Returns the backend, its limits, and the type in which its weights are held."""
     auto_class, text = _auto_class(hf_config), hf_config.get_text_config(decoder=True)
-    if not getattr(text, "is_causal", True):
-        raise SetupError(
-            f"{checkpoint.folder / 'config.json'} sets is_causal to false, and such a model cannot generate token by "
-            "token. To embed with it, save it from sentence-transformers."
-        )
     context = _context(settings, text)
     module = load_module(auto_class, settings, hf_config, checkpoint, ops)
     probed = probe(module, text.vocab_size)

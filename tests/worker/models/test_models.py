@@ -84,8 +84,8 @@ def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
     ("changes", "complaint"),
     [
         ({"model_type": "tidal"}, "model_type 'tidal', which transformers .* lacks"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised checkpoint \(awq\)"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantised checkpoint \(fp8\)"),
+        ({"quantization_config": {"quant_method": "awq"}}, "No weight .* is quantised, but config.json says awq"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "quantised with hqq"),
         ({"architectures": ["TwoWayLlama"], "auto_map": {"AutoModel": "own.TwoWayLlama"}}, "TwoWayLlama, from code"),
         ({"is_causal": False}, "is_causal to false"),
         ({"configuration_files": ["config.5.0.0.json"]}, "has configuration_files"),

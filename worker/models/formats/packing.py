@@ -1,0 +1,69 @@
+"""Integers of 4 or 8 bits that are packed into int32 words, lowest bits first, and their act-order."""
+
+import torch
+from torch import Tensor
+
+from ....protocol.errors import SetupError
+from ...ops.quantization import Element, QuantizedWeight
+from .base import HostWeight, StoredMatrix
+
+WORD = (torch.int32,)
+"""The type of a packed tensor."""
+
+ELEMENTS: dict[int, Element] = {4: "int4", 8: "int8"}
+"""By the number of bits."""
+
+_PIECE_ROWS = 256  # reordered at a time, so that the unpacked copies stay small
+
+
+def word_count(numbers: int, bits: int) -> int:
+    return -(-numbers * bits // 32)
+
+
+def words_with(held: range, bits: int) -> slice:
+    """The words that hold these numbers."""
+    return slice(held.start * bits // 32, word_count(held.stop, bits))
+
+
+def as_bytes(words: Tensor) -> Tensor:
+    """int32 [rows, words] -> uint8 [rows, 4 * words]"""
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), 4 * words.shape[1])
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """int32 [rows, words] -> uint8 [rows, numbers]"""
+    return _nibbles(as_bytes(words)) if bits == 4 else as_bytes(words)
+
+
+def held_values(words: Tensor, bits: int, columns: range) -> Tensor:
+    """The `values` of a `QuantizedWeight`, from the `words_with` these columns. Stored numbers are never negative."""
+    first = columns.start * bits % 32 // 8
+    values = as_bytes(words)[:, first : first + len(columns) * bits // 8]
+    return values if bits == 4 else (values ^ 128).view(torch.int8)
+
+
+def sort_by_group(matrix: StoredMatrix, weight: QuantizedWeight, groups: Tensor, group_size: int) -> HostWeight:
+    """Brings together, in place, the columns that share a scale. groups: [inputs], the scale that each input has."""
+    in_order = torch.arange(len(groups)) // group_size
+    if torch.equal(groups.long(), in_order):
+        return HostWeight(weight)
+    sorted_groups, order = groups.long().sort(stable=True)
+    if not torch.equal(sorted_groups, in_order):
+        raise SetupError(
+            f"The g_idx of {matrix.module} does not put its inputs in groups of {group_size}, as config.json implies."
+        )
+    if len(matrix.columns) < matrix.inputs.size:
+        raise SetupError(
+            f"{matrix.module} is quantised in act-order, so ranks cannot divide it. Leave out --tensor-parallel."
+        )
+    for piece in () if weight.values.is_meta else weight.values.view(torch.uint8).split(_PIECE_ROWS):
+        if weight.element == "int4":
+            nibbles = _nibbles(piece)
+            piece.copy_(nibbles[:, order[0::2]] | nibbles[:, order[1::2]] << 4)
+        else:
+            piece.copy_(piece[:, order])
+    return HostWeight(weight, order)
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)

@@ -1,0 +1,126 @@
+"""Reads a native model's matrices, in whichever format each is stored, and hands them to the device's kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...protocol.errors import SetupError
+from ..ops import Linear, Ops
+from ..ops.quantization import QuantizedWeight
+from .checkpoint import Checkpoint, Selection
+from .formats.base import CheckpointFormat, HostWeight, StoredMatrix
+from .formats.rounding import Rounding
+from .formats.stacking import pad_outputs, stack
+from .partition import Partition
+from .weight_file import StoredTensor
+
+
+class WeightReader(NamedTuple):
+    """A checkpoint with its format, and the rounding that `--quantize` asks for. None is floating point, for both."""
+
+    checkpoint: Checkpoint
+    ops: Ops
+    checkpoint_format: CheckpointFormat | None = None
+    rounding: Rounding | None = None
+
+    @property
+    def held_types(self) -> list[torch.dtype]:
+        """The types in which floating-point matrices are held. They are part of the model's identity."""
+        if self.rounding is None:
+            return [self.ops.weight_dtype]
+        return [self.rounding.dtype] + [self.ops.weight_dtype] * (not self.rounding.rounds_vocabulary)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that all the weights take once they are loaded."""
+        return sum(map(self._held_bytes, self.checkpoint.tensors))
+
+    def linear(self, prefix: str, partition: Partition) -> Linear:
+        """Reads this rank's part of a matrix onto the device. `prefix` goes before each name in the partition."""
+        outputs, inputs = [(prefix + name, rows) for name, rows in partition.outputs], partition.inputs
+        parts = self.read([StoredMatrix(self.checkpoint, f"{name}.weight", rows, inputs) for name, rows in outputs])
+        wanted_rows = sum(rows.held.stop - rows.held.start for _, rows in outputs)
+        if missing := wanted_rows - sum(part.weight.shape[0] for part in parts):
+            parts[-1] = parts[-1]._replace(weight=pad_outputs(parts[-1].weight, missing))
+        biases: Sequence[Tensor | None] = [None] * len(parts)
+        if partition.bias:
+            selections = [Selection(f"{name}.bias", (rows.size,), rows.held) for name, rows in outputs]
+            biases = torch.split(self.checkpoint.read_stacked(selections), [part.weight.shape[0] for part in parts])
+        linears = list(map(self._on_device, parts, biases))
+        return linears[0] if len(linears) == 1 else _StackedLinears(linears)
+
+    def read(self, matrices: Sequence[StoredMatrix]) -> list[HostWeight]:
+        """Reads matrices one under another, into as few as their formats allow."""
+        first = matrices[0]
+        if first.expert is not None or any(map(self.is_quantized, matrices)):
+            return stack([self._read_one(matrix) for matrix in matrices])
+        selections = [Selection(each.name, each.shape, each.outputs.held, each.inputs.held) for each in matrices]
+        return [HostWeight(self.rounded(first.name, self.checkpoint.read_stacked(selections)))]  # with no second copy
+
+    def read_floats(self, matrix: StoredMatrix) -> Tensor:
+        """A matrix in floating point, however it is stored. `--quantize` leaves it alone."""
+        if not self.is_quantized(matrix):
+            return matrix.read_weight()
+        weight, order = self._read_one(matrix)
+        assert isinstance(weight, QuantizedWeight)
+        floats = weight.dequantize(torch.arange(weight.shape[0], device=weight.values.device))
+        return floats if order is None else floats[:, order.argsort()]
+
+    def is_quantized(self, matrix: StoredMatrix) -> bool:
+        return self.checkpoint_format is not None and self.checkpoint_format.is_quantized(matrix)
+
+    def rounded(self, name: str, weight: Tensor) -> Tensor | QuantizedWeight:
+        """The floating-point matrix of this name, as `--quantize` wants it."""
+        return self.rounding(weight, self.ops.device) if self.rounding and self.rounding.applies_to(name) else weight
+
+    def _read_one(self, matrix: StoredMatrix) -> HostWeight:
+        if not self.is_quantized(matrix):
+            return HostWeight(self.rounded(matrix.name, matrix.read_weight()))
+        assert self.checkpoint_format
+        if self.checkpoint_format.excludes(matrix.module):
+            raise SetupError(
+                f"{matrix.module} is quantised in {self.checkpoint.folder}, but config.json says that it is not."
+            )
+        return self.checkpoint_format.read(matrix)
+
+    def _on_device(self, part: HostWeight, bias: Tensor | None) -> Linear:
+        weight, order = part
+        linear = (
+            self.ops.linear(weight, bias) if isinstance(weight, Tensor) else self.ops.quantized_linear(weight, bias)
+        )
+        return linear if order is None else _ReorderedLinear(linear, order.to(self.ops.device))
+
+    def _held_bytes(self, tensor: StoredTensor) -> int:
+        if not tensor.is_float or tensor.is_scale:
+            return tensor.nbytes
+        if self.rounding and len(tensor.shape) > 1 and self.rounding.applies_to(tensor.name):
+            return self.rounding.nbytes(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+        return math.prod(tensor.shape) * self.ops.weight_dtype.itemsize
+
+
+class _StackedLinears(NamedTuple):
+    """A `Linear` of projections that differ in format, and so are multiplied one after another."""
+
+    parts: list[Linear]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], dim=1)
+
+    def embedding(self, indices: Tensor) -> Tensor:
+        raise NotImplementedError("An embedding is one stored matrix.")
+
+
+class _ReorderedLinear(NamedTuple):
+    """A `Linear` whose columns have been sorted, so that its inputs must be too."""
+
+    linear: Linear
+    order: Tensor  # the input that each column multiplies
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.linear(x.index_select(1, self.order))
+
+    def embedding(self, indices: Tensor) -> Tensor:
+        return self.linear.embedding(indices).index_select(1, self.order.argsort())

@@ -1,0 +1,90 @@
+"""Refuses a model that cannot be served as the settings ask, from its config alone.
+
+Workers do so as they start. A launcher does so before it downloads weights, in a child process, since this needs torch.
+"""
+
+from pathlib import Path
+
+import msgspec
+
+from ...protocol.errors import SetupError
+from ...protocol.tasks import Task, read_task
+from ..hf_overrides import config_origin
+from ..models.config import read_config
+from ..models.formats.base import CheckpointFormat
+from ..models.formats.registry import read_format
+from ..models.hf_config import HFConfig, read_hf_config
+from ..models.registry import unsupported_reason
+from ..settings import EngineSettings
+from .transformers_loading import check_generates
+
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def check_encoded(engines_json: str) -> None:
+    """Checks each of a list of `EngineSettings`. Their folders need not have any weights."""
+    for settings in msgspec.json.decode(engines_json, type=list[EngineSettings]):
+        if (task := read_task(Path(settings.folder))) == "generate":
+            check_generator(settings, settings.tensor_parallel)
+        else:
+            check_pooler(settings, task)
+
+
+def check_generator(settings: EngineSettings, ranks: int) -> None:
+    folder, overrides = Path(settings.folder), settings.hf_overrides
+    checkpoint_format, hf_config = read_format(folder, overrides), read_hf_config(folder, overrides)
+    if reason := unsupported_reason(hf_config):
+        flags = {"--tensor-parallel": ranks > 1, "--speculate": bool(settings.speculate)} | _native_flags(settings)
+        path = f"A model with {reason} takes the transformers path"
+        if checkpoint_format:
+            raise SetupError(
+                f"{path}, which reads no quantised checkpoint. Use one that is not in {checkpoint_format.quant_method}."
+            )
+        if flag := next(filter(flags.get, flags), None):
+            raise SetupError(f"{path}, which has no {flag}.")
+        check_generates(folder, hf_config)
+        return
+    read_config(folder, overrides)
+    if checkpoint_format:
+        _check_format(settings, ranks, hf_config, checkpoint_format)
+
+
+def check_pooler(settings: EngineSettings, task: Task) -> None:
+    """For an embedder or a reranker."""
+    folder, flags = Path(settings.folder), _native_flags(settings)
+    if flag := next(filter(flags.get, flags), None):
+        raise SetupError(f"{flag} is for models that generate text, and {folder} is one to {task}.")
+    if checkpoint_format := read_format(folder, settings.hf_overrides):
+        raise SetupError(
+            f"{folder} is a model to {task}, and only those that generate text may be quantised. Use a checkpoint that "
+            f"is not in {checkpoint_format.quant_method}."
+        )
+    read_hf_config(folder, settings.hf_overrides)
+
+
+def _native_flags(settings: EngineSettings) -> dict[str, bool]:
+    """Whether each of some flags that need the native path is set."""
+    return {
+        "--quantize": settings.quantize != "none",
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+        "--reproducible": settings.reproducible,
+    }
+
+
+def _check_format(settings: EngineSettings, ranks: int, hf_config: HFConfig, stored: CheckpointFormat) -> None:
+    """Refuses a format that cannot go with this family, or with these flags."""
+    method, text = stored.quant_method, hf_config.get_text_config(decoder=True)
+    subject = f"{config_origin(Path(settings.folder), settings.hf_overrides)} describes a checkpoint in {method}"
+    if settings.quantize not in ("none", method):
+        raise SetupError(f"{subject}, which is quantised already. Leave out --quantize {settings.quantize}.")
+    if (method == "mxfp4") != (text.model_type == "gpt_oss"):
+        raise SetupError(
+            f"{subject} of the model_type {text.model_type!r}. mxfp4 is read only for gpt_oss, and gpt_oss only in "
+            "mxfp4 or unquantised."
+        )
+    if stored.reorders_inputs and any(getattr(text, key, None) for key in _EXPERT_KEYS):
+        raise SetupError(f"{subject} with act-order, which is not supported in experts. Use one without it.")
+    if stored.reorders_inputs and ranks > 1:
+        raise SetupError(
+            f"{subject} with act-order, which ranks cannot divide. Leave out --tensor-parallel, or use one without it."
+        )
