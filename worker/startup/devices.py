@@ -9,13 +9,14 @@ from ..models.checkpoint import Checkpoint
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
 from ..ops.cuda import choose_dtype
-from ..ops.cuda.device import Device, Gpu, read_properties
+from ..ops.cuda.device import Device, DeviceProperties, Gpu, read_properties
 from ..ops.cuda.plain_ops import PlainCudaOps
 from ..ops.cuda.requirements import check_requirements
 from ..ops.plain.attention import FP8
 from ..settings import EngineSettings
 from .model_source import ModelSource
-from .self_check.subject import LayerShape, Subject
+from .self_check.subject import TORCH_PRODUCTS, Subject
+from .self_check.uses import type_name
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +42,23 @@ def choose_ops(
     dtype = choose_dtype(read_properties(), asked, checkpoint.dtype)
     if settings.kernels == "torch" or vocab_size is None:
         return PlainCudaOps(Gpu(), dtype, settings.gpu_memory_fraction, _kv_dtype(settings))
-    layer = LayerShape.of(source.config, tp) if source else None
-    return checked_ops(settings, subject_of(settings, dtype, vocab_size, layer), tp)
+    return checked_ops(settings, subject_of(settings, dtype, vocab_size, source, read_properties(), tp.tp_size), tp)
 
 
-def subject_of(settings: EngineSettings, dtype: torch.dtype, vocab_size: int, layer: LayerShape | None) -> Subject:
-    fp8_kv, int8 = settings.kv_cache_dtype == "fp8", settings.quantize == "int8"
-    return Subject(vocab_size, layer, str(dtype).removeprefix("torch."), fp8_kv, int8, settings.reproducible)
+def subject_of(
+    settings: EngineSettings,
+    dtype: torch.dtype,
+    vocab_size: int,
+    source: ModelSource | None,
+    properties: DeviceProperties,
+    tp_size: int = 1,
+) -> Subject:
+    """What to check on a card, for a native model or, with no `source`, for one on the transformers path."""
+    from .self_check.recording import record_uses  # it imports Triton
+
+    uses = record_uses(source, dtype, properties, tp_size) if source else ()
+    fp8_kv = settings.kv_cache_dtype == "fp8"
+    return Subject(vocab_size, uses, type_name(dtype), fp8_kv, settings.reproducible, tp_size, settings)
 
 
 def checked_ops(settings: EngineSettings, subject: Subject, tp: TPGroup) -> Ops:
@@ -71,9 +82,8 @@ def checked_ops(settings: EngineSettings, subject: Subject, tp: TPGroup) -> Ops:
             f"--reproducible cannot be kept on the {device.properties.name}. Its self-check failed. {causes}."
         )
     for name, failure in failures.items():
-        log.warning(
-            "%s has failed the self-check, so it falls back to plain torch, which is slower: %s.", name, failure
-        )
+        other = "our own kernel" if name in TORCH_PRODUCTS else "plain torch"
+        log.warning("%s has failed the self-check, so it falls back to %s, which is slower: %s.", name, other, failure)
     options = subject.kv_dtype, subject.reproducible, failures, Launcher(verdict.tilings)
     return CudaOps(device, subject.dtype, settings.gpu_memory_fraction, *options)
 

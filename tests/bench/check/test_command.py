@@ -90,8 +90,8 @@ def test_a_model_on_the_transformers_path_is_compared_too(tmp_path):
     ],
 )
 def test_a_wrong_operation_exits_with_1_and_names_the_phase(model, monkeypatch, dtype, factor, failing):
-    right = PlainOps.silu_and_mul
-    monkeypatch.setattr(PlainOps, "silu_and_mul", staticmethod(lambda x: right(x) * factor(len(x))))
+    right = PlainOps.act_and_mul
+    monkeypatch.setattr(PlainOps, "act_and_mul", staticmethod(lambda x, kind: right(x, kind) * factor(len(x))))
     result = check(model, *PLAIN, "--dtype", dtype)
     assert result.exit_code == 1 and "FAILED: the logprobs differ by more than rounding" in result.output
     assert re.findall(r"(\w+): off by .*ONLY", result.output) == failing

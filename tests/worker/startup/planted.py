@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tests.worker.ops.cuda.devices import HostDevice
-from tokenyard.worker.ops.cuda import attention, pointwise
+from tokenyard.worker.ops.cuda import attention, experts, linear, pointwise, router, torch_products
 from tokenyard.worker.startup.self_check import operations
 
 
@@ -31,8 +31,8 @@ def sound(kind=HostDevice):
 
 
 def four_faults():
-    silu_and_mul = pointwise.silu_and_mul
-    pointwise.silu_and_mul = lambda x: silu_and_mul(x) * 1.01
+    act_and_mul = pointwise.act_and_mul
+    pointwise.act_and_mul = lambda *arguments: act_and_mul(*arguments) * 1.01
     pointwise.qk_norm = lambda qkv, *_: _does_not_compile[(1,)](qkv)
     pointwise.fused_add_rms_norm = lambda x, *_: _reads_a_wild_address[(1,)](x)
     return sound(_StaleGraphs)
@@ -43,6 +43,21 @@ def rounding_by_batch():
     log_softmax = pointwise.log_softmax
     pointwise.log_softmax = lambda logits: log_softmax(logits) * (1 + len(logits) * 2**-22)
     return sound()
+
+
+def _wrong(owner, name, change):
+    """The arguments of a `setattr` that makes a method's result wrong."""
+    method = getattr(owner, name)
+    return owner, name, lambda *arguments: change(method(*arguments))
+
+
+WRONG_PRODUCTS = {
+    "quantized_linear": _wrong(linear.TiledLinear, "__call__", lambda y: 1.1 * y),
+    "scaled_mm": _wrong(torch_products.ScaledLinear, "__call__", lambda y: 1.1 * y),
+    "router": _wrong(router.CudaRouter, "__call__", lambda chosen: (chosen[0].flip(1), chosen[1])),
+    "experts": _wrong(experts.CudaExperts, "__call__", lambda y: 1.1 * y),
+}
+"""By the check that should find each."""
 
 
 class EndlessTiming(HostDevice):

@@ -1,9 +1,11 @@
 """A worker's start on a card whose kernels are wrong. The card is Triton's interpreter, in a real child process."""
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import msgspec
 import pytest
 import torch
 from msgspec import structs
@@ -15,15 +17,23 @@ from tests.worker.ops.cuda.devices import HostDevice
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tests.worker.startup import planted
 from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.ops import AttentionShape
 from tokenyard.worker.ops.cuda import ops as cuda_ops
+from tokenyard.worker.ops.cuda.matrix_spec import MatrixSpec
+from tokenyard.worker.ops.cuda.tuner import Tuner
+from tokenyard.worker.ops.experts import Routing
+from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup import devices
-from tokenyard.worker.startup.self_check import verdict
-from tokenyard.worker.startup.self_check.subject import LayerShape, Subject
+from tokenyard.worker.startup.model_source import ModelSource
+from tokenyard.worker.startup.self_check import child, operations, verdict, workloads
+from tokenyard.worker.startup.self_check.subject import Check, Subject
+from tokenyard.worker.startup.self_check.uses import AttentionUse, ExpertsUse, LinearUse, RouterUse
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
-SAMPLING_ONLY = Subject(300, None, "float32")
+SAMPLING_ONLY = Subject(300, (), "float32")
+ATTENTION_ONLY = Subject(300, (AttentionUse("paged_attention", AttentionShape(2, 1, 16), 64, 16),), "float16")
 
 
 @pytest.fixture(autouse=True)
@@ -54,15 +64,15 @@ def get_verdict(subject, device, **options):
 
 @pytest.mark.slow
 def test_each_faulty_kernel_is_named_and_replaced_and_the_answers_are_right(start_on, monkeypatch, caplog):
-    for name in ("silu_and_mul", "qk_norm", "fused_add_rms_norm"):
+    for name in ("act_and_mul", "qk_norm", "fused_add_rms_norm"):
         monkeypatch.setattr(cuda_ops.pointwise, name, None)  # so the worker itself cannot use them either
     monkeypatch.setattr(HostDevice, "capture", None)
     folder, engine = start_on("four_faults")
-    assert engine.card.fallbacks == ("fused_add_rms_norm", "graphs", "qk_norm", "silu_and_mul")
+    assert engine.card.fallbacks == ("act_and_mul", "fused_add_rms_norm", "graphs", "qk_norm")
     warnings = {record.args[0]: record.getMessage() for record in caplog.records if "self-check" in record.msg}
     assert "its process ended with signal 11" in warnings["fused_add_rms_norm"]
     assert "arange's range must be a power of 2" in warnings["qk_norm"]
-    assert "it differs from plain torch by" in warnings["silu_and_mul"]
+    assert "it differs from plain torch by" in warnings["act_and_mul"]
     assert "a replayed step samples other tokens" in warnings["graphs"]
     prompt = random_prompt(9)
     assert tokens_of(run_one(engine, request(prompt, 4))) == reference_greedy(reference_model(folder), prompt, 4)
@@ -72,6 +82,82 @@ def test_each_faulty_kernel_is_named_and_replaced_and_the_answers_are_right(star
 def test_bits_that_depend_on_the_batch_stop_a_reproducible_start(start_on):
     with pytest.raises(SetupError, match=r"failed\. batch_invariance: a request has other logprobs alone[^;]*$"):
         start_on("rounding_by_batch", reproducible=True)
+
+
+def subject_for(folder, dtype=torch.float16, tp_size=1, **settings):
+    settings = EngineSettings(str(folder), **settings)
+    source = ModelSource.read(settings, Checkpoint(folder))
+    subject = devices.subject_of(settings, dtype, source.config.vocab_size, source, HostDevice.properties, tp_size)
+    return msgspec.json.decode(msgspec.json.encode(subject), type=Subject)  # as the child gets it
+
+
+def failures_of(subject, names):
+    reports = child._check(HostDevice(), Check(subject, {}, names, []))
+    return {name: report.failure for name, report in zip(names, reports, strict=False) if report.failure}
+
+
+def test_what_a_model_uses_is_learnt_from_a_step_of_one_ranks_share(tmp_path):
+    subject = subject_for(make_checkpoint(tmp_path, "gpt_oss"), tp_size=2, quantize="int8")
+    names = ["fused_add_rms_norm", "quantized_linear", "paged_attention", "router", "experts", "sample", "graphs"]
+    assert subject.checks == names
+    [attention], [experts] = ([use for use in subject.uses if use.operation == names[at]] for at in (2, 4))
+    assert (attention.shape, attention.sinks) == ((2, 1, 32), True)
+    assert (experts.held, experts.top_k, experts.activation) == (2, 2, "swiglu_oai")
+
+
+def test_layers_that_differ_are_each_checked(tmp_path):
+    subject = subject_for(make_checkpoint(tmp_path, "gemma4_text"))
+    attentions = {(use.shape.head_size, use.width) for use in subject.uses if isinstance(use, AttentionUse)}
+    assert attentions == {(16, 128), (32, 256), (16, 64), (32, 128)}  # the last two have only queries
+    pointwise = ["fused_add_rms_norm", "rms_norm", "qk_norm", "act_and_mul", "soft_cap"]
+    assert set(pointwise) < set(subject.checks) and failures_of(subject, pointwise) == {}
+
+
+def test_torchs_products_have_checks_of_their_own_unless_reproducible(tmp_path):
+    folder = make_checkpoint(tmp_path, "qwen3_moe")
+    assert "grouped_mm" in subject_for(folder, torch.bfloat16).checks
+    assert "grouped_mm" not in subject_for(folder, torch.bfloat16, reproducible=True).checks
+    assert "grouped_mm" not in subject_for(folder, torch.float16).checks
+
+
+FP8_MATRIX, INT4_MATRIX = (
+    MatrixSpec(32, 32, True, "fp8", (1, 32), "float32", fp8_activations=True),
+    MatrixSpec(32, 16, False, "int4", (1, 16), "float16", zero_points=True),
+)
+PRODUCTS = Subject(
+    300,
+    (
+        *(LinearUse(name, FP8_MATRIX) for name in ("quantized_linear", "scaled_mm")),
+        RouterUse("router", MatrixSpec(4, 32), "float16", Routing(2, True)),
+        ExpertsUse("experts", FP8_MATRIX, INT4_MATRIX, "silu", 2, 2),
+    ),
+    "float16",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+@pytest.mark.parametrize("name", planted.WRONG_PRODUCTS)
+def test_a_product_passes_its_check_until_a_fault_is_planted_in_it(monkeypatch, name):
+    monkeypatch.setattr(operations, "ROW_CLASSES", (16, 64))
+    assert failures_of(PRODUCTS, [name]) == {}
+    monkeypatch.setattr(*planted.WRONG_PRODUCTS[name])
+    assert "plain torch" in failures_of(PRODUCTS, [name])[name]
+
+
+def test_there_are_no_graphs_if_the_experts_fall_back():
+    assert cuda_ops.CudaOps(HostDevice(), torch.float16, 1, fallbacks=["experts"]).graph_sizes == ()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+def test_products_routers_and_experts_are_tuned(monkeypatch):
+    monkeypatch.setattr(workloads, "ROW_CLASSES", (1,))
+    tuner = Tuner(device := HostDevice(), reproducible=False, deadline_s=math.inf)
+    ops = cuda_ops.CudaOps(device, torch.float16, 1, fallbacks=["scaled_mm"], launcher=tuner)
+    for tuner.prefix, work in workloads.tuning_workloads(ops, PRODUCTS, device.properties):
+        work()
+    assert [name.split()[0] for name in tuner.chosen] == ["experts", "experts", "product", "router"]
 
 
 def test_plain_torch_can_be_chosen_outright_and_then_nothing_is_checked(start_on, empty_cache):
@@ -139,14 +225,15 @@ def test_a_damaged_or_newer_verdict_is_made_again(children, empty_cache, damage)
 @pytest.mark.slow
 def test_tuning_is_stopped_at_its_limit_even_inside_a_kernel(monkeypatch, caplog):
     monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 3)
-    subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
-    assert verdict._tune(subject, f"{planted.__name__}:EndlessTiming") == {}
+    assert verdict._tune(ATTENTION_ONLY, f"{planted.__name__}:EndlessTiming") == {}
     assert "Tuning ended early" in caplog.text
 
 
 @pytest.mark.slow
 def test_the_child_tunes_each_kernel_of_a_model(monkeypatch, caplog):
     monkeypatch.setattr(verdict, "TUNING_LIMIT_S", 600)
-    subject = Subject(300, LayerShape(32, 32, AttentionShape(2, 1, 16), 300), "float16")
-    assert {name.split()[0] for name in verdict._tune(subject, f"{planted.__name__}:sound")} == {"decode", "prefill"}
+    assert {name.split()[0] for name in verdict._tune(ATTENTION_ONLY, f"{planted.__name__}:sound")} == {
+        "decode",
+        "prefill",
+    }
     assert "Tuning ended early" not in caplog.text

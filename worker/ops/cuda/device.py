@@ -28,7 +28,7 @@ class DeviceProperties(NamedTuple):
 
     @property
     def converts_fp8(self) -> bool:
-        """Whether the GPU has instructions that widen FP8."""
+        """Whether the GPU has instructions that widen FP8, and that multiply it."""
         return self.capability >= 89
 
 

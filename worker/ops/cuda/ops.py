@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -10,14 +10,21 @@ import triton
 from torch import Tensor
 
 from .. import AttentionShape, Linear, PagedAttention
-from ..plain.linear import Int8Linear, PlainLinear
+from ..experts import Activation, Experts, ExpertWeights, Router, Routing
+from ..plain.linear import PlainLinear, QuantizedLinear
+from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import CudaAttention
 from .device import Device
+from .experts import CudaExperts
 from .linear import TiledLinear
+from .matrix_spec import MatrixSpec
 from .plain_ops import PlainCudaOps
+from .product import ROW_CLASSES
+from .router import CudaRouter
 from .sample import sample
 from .tiling import Launcher
+from .torch_products import ScaledLinear, has_scaled_mm
 
 GRAPH_SIZES = (
     *(1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32)),
@@ -50,11 +57,14 @@ class CudaOps(PlainCudaOps):
         fallbacks: Collection[str] = (),
         launcher: Launcher | None = None,
     ) -> None:
-        """`fallbacks` has names of this class's methods, and perhaps "graphs". Those stay as in plain torch."""
+        """`fallbacks` has names of this class's methods, and perhaps "graphs". Those stay as in plain torch.
+
+        It may also have "scaled_mm" and "grouped_mm", which are torch's. Our own product then does their work.
+        """
         super().__init__(device, dtype, memory_fraction, kv_dtype)
         self.fallbacks, self._reproducible = tuple(sorted(fallbacks)), reproducible
         self._launcher = launcher or Launcher()
-        self.graph_sizes = () if {"graphs", "paged_attention"} & {*fallbacks} else GRAPH_SIZES
+        self.graph_sizes = () if {"graphs", "paged_attention", "experts"} & {*fallbacks} else GRAPH_SIZES
         kernels = {
             "fused_add_rms_norm": pointwise.fused_add_rms_norm,
             "rms_norm": pointwise.rms_norm,
@@ -75,9 +85,23 @@ class CudaOps(PlainCudaOps):
         plain = PlainLinear(weight, bias, self.device, self.dtype)
         return self._tiled(plain) if self._reproducible else plain
 
-    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        plain = Int8Linear(weight, bias, self.device, self.dtype)
-        return plain if "int8_linear" in self.fallbacks else self._tiled(plain)
+    def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
+        plain = QuantizedLinear(self._adapted(weight), bias, self.device, self.dtype)
+        ours = plain if "quantized_linear" in self.fallbacks else self._tiled(plain)
+        if self._may_use("scaled_mm") and has_scaled_mm(MatrixSpec.of(plain.weight, bias), self._device.properties):
+            return ScaledLinear(plain, ours, least_block_rows=ROW_CLASSES[1] + 1)
+        return ours
+
+    def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
+        if "router" in self.fallbacks:
+            return super().router(weight, bias, routing)
+        return CudaRouter(weight, bias, routing, self.device, self.dtype, self._device.properties, self._launcher)
+
+    def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> Experts:
+        if "experts" in self.fallbacks:
+            return super().experts(held, read, activation)
+        options = self._device.properties, self._reproducible, self._launcher, self._may_use("grouped_mm")
+        return CudaExperts(held, self._adapted_reader(read), activation, self.device, self.dtype, *options)
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention:
         if "paged_attention" in self.fallbacks:
@@ -86,5 +110,8 @@ class CudaOps(PlainCudaOps):
             shape, self.dtype, self.kv_dtype, self._device.properties, self._reproducible, self._launcher
         )
 
-    def _tiled(self, plain: PlainLinear | Int8Linear) -> TiledLinear:
-        return TiledLinear(plain, self.dtype, self._device.properties, self._launcher)
+    def _may_use(self, torch_product: str) -> bool:
+        return not self._reproducible and torch_product not in self.fallbacks
+
+    def _tiled(self, plain: PlainLinear | QuantizedLinear) -> TiledLinear:
+        return TiledLinear(plain, self.dtype, self._device.properties, self._reproducible, self._launcher)

@@ -34,6 +34,7 @@ class PlainCudaOps(PlainOps):
         self.device = device.place
         self.dtype, self.weight_dtype, self.kv_dtype = dtype, dtype, kv_dtype or dtype
         self.numerics = f"cuda {self.kv_dtype}"
+        self.fp8_arithmetic = device.properties.converts_fp8 and dtype != torch.float32
         self._device = device
         self._share_bytes = int(memory_fraction * device.properties.memory_bytes)
 

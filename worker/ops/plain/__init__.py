@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .. import AttentionShape, KVTensors, Linear, PagedAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
-from ..quantization import QuantizedWeight
+from ..quantization import GROUP, QuantizedWeight, quantize
 from . import pointwise
 from .attention import PlainAttention, empty_kv
 from .experts import PlainExperts, PlainRouter
-from .linear import Int8Linear, PlainLinear, QuantizedLinear
+from .linear import PlainLinear, QuantizedLinear
 
 
 class PlainOps:
@@ -21,6 +21,7 @@ class PlainOps:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     graph_sizes: tuple[int, ...] = ()  # attention reads its rows' positions on the host, which no graph can do
+    fp8_arithmetic = False  # whether inputs are rounded to FP8, for the weights that allow it
 
     fused_add_rms_norm = staticmethod(pointwise.fused_add_rms_norm)
     rms_norm = staticmethod(pointwise.rms_norm)
@@ -34,19 +35,34 @@ class PlainOps:
         return PlainLinear(weight, bias, self.device, self.dtype)
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return Int8Linear(weight, bias, self.device, self.dtype)
+        values, scales = quantize(weight)
+        rounded = QuantizedWeight("int8", values.flatten(1)[:, : weight.shape[1]], scales, (1, GROUP))
+        return self.quantized_linear(rounded, bias)
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
-        return QuantizedLinear(weight, bias, self.device, self.dtype)
+        return QuantizedLinear(self._adapted(weight), bias, self.device, self.dtype)
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         return PlainRouter(weight, bias, routing, self.device)
 
     def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> Experts:
-        return PlainExperts(held, read, activation, self.device, self.dtype)
+        return PlainExperts(held, self._adapted_reader(read), activation, self.device, self.dtype)
 
     def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
         return empty_kv(layers, blocks, kv_heads, head_size, self.kv_dtype, self.device)
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention:
         return PlainAttention(shape)
+
+    def _adapted(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """The weight, with `fp8_activations` set only if this device does round its inputs."""
+        rounds = weight.fp8_activations and weight.element == "fp8" and self.fp8_arithmetic
+        return weight._replace(fp8_activations=rounds)
+
+    def _adapted_reader(self, read: Callable[[int], ExpertWeights]) -> Callable[[int], ExpertWeights]:
+        def read_adapted(expert: int) -> ExpertWeights:
+            gate_up, down, *_ = weights = read(expert)
+            gate_up, down = (each if isinstance(each, Tensor) else self._adapted(each) for each in (gate_up, down))
+            return weights._replace(gate_up=gate_up, down=down)
+
+        return read_adapted

@@ -11,11 +11,12 @@ import torch
 
 from ...ops.cuda.device import Device
 from ...ops.cuda.ops import CudaOps
+from ...ops.cuda.plain_ops import PlainCudaOps
 from ...ops.cuda.tiling import Launcher
 from ...ops.cuda.tuner import Tuner
-from .operations import OPERATION_CHECKS, Mismatch
+from .operations import Mismatch, check_operation
 from .steps import STEP_CHECKS
-from .subject import Check, Report, Subject, Task, Tune
+from .subject import TORCH_PRODUCTS, Check, Report, Subject, Task, Tune
 from .workloads import tuning_workloads
 
 
@@ -40,11 +41,16 @@ def _tune(device: Device, task: Tune) -> Iterator[Report]:
 
 
 def _check(device: Device, task: Check) -> Iterator[Report]:
+    launcher = Launcher(task.tilings)
     for name in task.names:
         torch.manual_seed(0)
         try:
-            ops = _ops(device, task.subject, Launcher(task.tilings), task.fallbacks)
-            (OPERATION_CHECKS | STEP_CHECKS)[name](ops, task.subject)
+            if name in STEP_CHECKS:
+                STEP_CHECKS[name](_ops(device, task.subject, launcher, task.fallbacks), task.subject)
+            else:  # torch's products are kept out of the checks of our own
+                fallbacks = [*task.fallbacks, *(product for product in TORCH_PRODUCTS if product != name)]
+                plain = PlainCudaOps(device, task.subject.dtype, 1, task.subject.kv_dtype)
+                check_operation(name, _ops(device, task.subject, launcher, fallbacks), plain, task.subject)
         except Exception as error:
             yield Report(failure=_describe(error), out_of_memory=isinstance(error, torch.OutOfMemoryError))
             return

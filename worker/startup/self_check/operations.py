@@ -1,20 +1,25 @@
 """Compares each kernel with its operation in plain torch, on the card and at a model's shapes."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...ops import LayerKV, Ops
 from ...ops.cuda.attention import FIXED_SPAN, CudaAttention
-from ...ops.cuda.linear import ROW_CLASSES
-from ...ops.plain import pointwise
-from ...ops.plain.attention import PlainAttention, from_cached
-from ...ops.plain.linear import Int8Linear, PlainLinear
+from ...ops.cuda.product import ROW_CLASSES
+from ...ops.plain.attention import FP8, from_cached
 from ...ops.plain.sample import perturbed_logits
 from .subject import Subject
-from .workloads import NO_WINDOW, AttentionStep, randn
+from .uses import ActivationUse, AttentionUse, ExpertsUse, LinearUse, NormUse, RouterUse, SoftCapUse
+from .workloads import (
+    NO_WINDOW,
+    AttentionStep,
+    randn,
+    random_choices,
+    random_experts,
+    random_linear,
+    random_router,
+)
 
 _ROWS, _EPS = 5, 1e-6
 _CUTS = [(0, 0, 1, 0), (1, 0, 1, 0), (4, 7, 1, 0), (3, 0, 0.3, 0), (2, 0, 1, 0.3), (4, 40, 0.5, 0.05)]
@@ -29,7 +34,7 @@ def compare(result: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     """Raises if a number is further off than rounding to `dtype` explains, for its own size and that of its row."""
     allowed = max(4 * torch.finfo(dtype).eps, 1e-4) if dtype.itemsize > 1 else torch.finfo(dtype).eps
     result, expected = result.float(), expected.float()
-    scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
+    scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + 1e-30  # for a row of zeros
     if not (error := float(((result - expected).abs() / scale).max())) <= allowed:
         raise Mismatch(
             f"it differs from plain torch by {error:.2g} of a result's size, and rounding explains {allowed:.2g}"
@@ -41,42 +46,52 @@ def compare_bits(alone: Tensor, in_crowd: Tensor) -> None:
         raise Mismatch("it gives a row other bits alone than in a crowd")
 
 
-def _fused_add_rms_norm(ops: Ops, subject: Subject) -> None:
-    assert subject.layer
-    x, residual = randn(ops, 2, _ROWS, subject.layer.hidden_size)
-    weight, plain_residual = randn(ops, x.shape[1]), residual.clone()
-    expected = pointwise.fused_add_rms_norm(x, plain_residual, weight, _EPS)
-    compare(ops.fused_add_rms_norm(x, residual := residual.clone(), weight, _EPS), expected, ops.dtype)
-    compare(residual, plain_residual, ops.dtype)
+def check_operation(name: str, ops: Ops, plain: Ops, subject: Subject) -> None:
+    """Raises unless `ops` agree with the `plain` ones on each use of this operation."""
+    if name == "sample":
+        _sample(ops, subject)
+    elif name == "log_softmax":
+        logits = 4 * randn(ops, _ROWS, subject.vocab_size).float()
+        compare(ops.log_softmax(logits), plain.log_softmax(logits), torch.float32)
+    for use in (use for use in subject.uses if use.operation == name):
+        match use:
+            case NormUse():
+                _norm(ops, plain, use)
+            case ActivationUse():
+                x = 4 * randn(ops, _ROWS, use.width)
+                compare(ops.act_and_mul(x, use.activation), plain.act_and_mul(x, use.activation), ops.dtype)
+            case SoftCapUse():
+                x = use.cap * randn(ops, _ROWS, use.width)
+                plain.soft_cap(expected := x.clone(), use.cap)
+                ops.soft_cap(x, use.cap)
+                compare(x, expected, ops.dtype)
+            case AttentionUse():
+                _paged_attention(ops, plain, use, subject.reproducible)
+            case LinearUse():
+                _linear(ops, plain, use, subject.reproducible)
+            case RouterUse():
+                _router(ops, plain, use, subject.reproducible)
+            case ExpertsUse():
+                _experts(ops, plain, use, subject.reproducible)
 
 
-def _qk_norm(ops: Ops, subject: Subject) -> None:
-    assert subject.layer
-    heads, kv_heads, size = subject.layer.attention
-    qkv, weight = randn(ops, _ROWS, (heads + 2 * kv_heads) * size), randn(ops, heads + kv_heads, size)
-    pointwise.qk_norm(expected := qkv.clone(), weight, _EPS)
-    ops.qk_norm(qkv, weight, _EPS)
-    compare(qkv, expected, ops.dtype)
+def _norm(ops: Ops, plain: Ops, use: NormUse) -> None:
+    """Compares the inputs afterwards, since two of the norms work in place, and the result if there is one."""
+    inputs = randn(ops, 2 if use.operation == "fused_add_rms_norm" else 1, _ROWS, use.width)
+    weight = torch.randn(use.weight_shape, dtype=getattr(torch, use.weight_type), device=ops.device)
+    ours, theirs = ([x.clone() for x in inputs] for _ in range(2))
+    result, expected = (getattr(each, use.operation)(*xs, weight, _EPS) for each, xs in [(ops, ours), (plain, theirs)])
+    compare(torch.cat(ours), torch.cat(theirs), ops.dtype)
+    if expected is not None:
+        compare(result, expected, ops.dtype)
 
 
-def _silu_and_mul(ops: Ops, subject: Subject) -> None:
-    assert subject.layer
-    x = 4 * randn(ops, _ROWS, 2 * subject.layer.intermediate_size)
-    compare(ops.silu_and_mul(x), pointwise.silu_and_mul(x), ops.dtype)
-
-
-def _log_softmax(ops: Ops, subject: Subject) -> None:
-    logits = 4 * randn(ops, _ROWS, subject.vocab_size).float()
-    compare(ops.log_softmax(logits), pointwise.log_softmax(logits), torch.float32)
-
-
-def _paged_attention(ops: Ops, subject: Subject) -> None:
+def _paged_attention(ops: Ops, plain_ops: Ops, use: AttentionUse, reproducible: bool) -> None:
     """Tries a step of decodes, drafts and prefills, whose contexts end within a block, a tile of keys and a span."""
-    assert subject.layer
-    shape = subject.layer.attention
     chunks = [(1, 1), (1, 18), (1, 4 * FIXED_SPAN + 70), (3, FIXED_SPAN + 1), (19, 19), (70, FIXED_SPAN + 30)]
-    step, attention, plain = AttentionStep.random(ops, shape, chunks), ops.paged_attention(shape), PlainAttention(shape)
-    angles = torch.randn(int(step.positions.max()) + 1, shape.head_size // 2, device=ops.device)
+    step = AttentionStep.of(ops, use, chunks)
+    attention, plain = ops.paged_attention(use.shape), plain_ops.paged_attention(use.shape)
+    angles = torch.randn(int(step.positions.max()) + 1, use.rotary_size // 2, device=ops.device)
     cos_sin_cache = torch.stack([angles.cos(), angles.sin()], dim=1)
     plain_qkv, plain_kv = step.qkv.clone(), LayerKV(*(cache.clone() for cache in step.kv))
     plain.rotate_and_store(plain_qkv, cos_sin_cache, plain_kv, step.metadata(ops, plain))
@@ -85,28 +100,59 @@ def _paged_attention(ops: Ops, subject: Subject) -> None:
     for cache, plain_cache in zip(step.kv, plain_kv, strict=True):
         compare(from_cached(cache).nan_to_num(1), from_cached(plain_cache).nan_to_num(1), ops.kv_dtype)
     assert isinstance(attention, CudaAttention)
-    compare(step.attend(ops, attention), step.attend(ops, plain), ops.dtype)
+    sinks = 3 + torch.randn(use.shape.heads, device=ops.device) if use.sinks else None
+    options = NO_WINDOW, use.scale, sinks
+    compare(step.attend(ops, attention, *options), step.attend(ops, plain, *options), ops.dtype)
     attention.max_grid_height = 2
     for window in (NO_WINDOW, 200):
-        compare(out := step.attend(ops, attention, window), step.attend(ops, plain, window), ops.dtype)
-        for row in (2, 5, 24, 25, len(out) - 1) if subject.reproducible else ():
-            compare_bits(step.one_row(row).attend(ops, attention, window)[0], out[row])
+        step.spoil_before(window)
+        options = window, use.scale, sinks
+        compare(out := step.attend(ops, attention, *options), step.attend(ops, plain, *options), ops.dtype)
+        for row in (2, 5, 24, 25, len(out) - 1) if reproducible else ():
+            compare_bits(step.one_row(row).attend(ops, attention, *options)[0], out[row])
 
 
-def _product(ops: Ops, subject: Subject) -> None:
-    """Tries each weight with each of its tilings."""
-    assert subject.layer
-    for outputs, inputs in subject.layer.matrices:
-        weight, x = randn(ops, outputs, inputs).mul_(inputs**-0.5), randn(ops, ROW_CLASSES[-2] + 1, inputs)
-        linear = ops.int8_linear(weight) if subject.int8 else ops.linear(weight)
-        plain = (Int8Linear if subject.int8 else PlainLinear)(weight, None, ops.device, ops.dtype)
-        alone = linear(x[-1:].clone())
-        compare(alone, plain(x[-1:]), ops.dtype)
-        for rows in ROW_CLASSES[:-1]:
-            crowd = x[-1 - rows :].clone()
-            compare(y := linear(crowd), plain(crowd), ops.dtype)
-            if subject.reproducible:
-                compare_bits(alone, y[-1:])
+def _batch_sizes() -> list[int]:
+    """One row, and then a few more than each class holds, so that every tiling is tried with a partial tile."""
+    return [1, *(rows + 4 for rows in ROW_CLASSES[:-1])]
+
+
+def _linear(ops: Ops, plain_ops: Ops, use: LinearUse, reproducible: bool) -> None:
+    linear, plain = (random_linear(each, use.matrix) for each in (ops, plain_ops))
+    x = randn(ops, _batch_sizes()[-1], use.matrix.inputs)
+    dtype = torch.bfloat16 if use.matrix.fp8_activations else ops.dtype  # FP8 products are added with few bits
+    alone = linear(x[-1:].clone())
+    for rows in _batch_sizes():
+        crowd = x[-rows:].clone()
+        compare(y := linear(crowd), plain(crowd), dtype)
+        if reproducible:
+            compare_bits(alone, y[-1:])
+
+
+def _router(ops: Ops, plain_ops: Ops, use: RouterUse, reproducible: bool) -> None:
+    router, plain = (random_router(each, use.matrix, use.weight_type, use.routing) for each in (ops, plain_ops))
+    x = randn(ops, ROW_CLASSES[0] + 4, use.matrix.inputs)
+    (expert_ids, weights), (plain_ids, plain_weights) = router(x), plain(x)
+    agree = (expert_ids == plain_ids).all(1)
+    if (~agree).sum() > 1:  # one row may have a near tie
+        raise Mismatch("it chooses other experts than plain torch does")
+    compare(weights[agree], plain_weights[agree], torch.float32)
+    if reproducible:
+        compare_bits(router(x[-1:].clone())[1], weights[-1:])
+
+
+def _experts(ops: Ops, plain_ops: Ops, use: ExpertsUse, reproducible: bool) -> None:
+    """Expert 0 is another rank's. If activations are rounded to FP8, a last bit can move one by FP8's step."""
+    weights = range(1, 1 + use.held), use.gate_up, use.down, use.activation
+    experts, plain = random_experts(ops, *weights), random_experts(plain_ops, *weights)
+    most, dtype = _batch_sizes()[-1], FP8 if use.down.fp8_activations else ops.dtype
+    inputs = randn(ops, most, use.gate_up.inputs), *random_choices(ops, most, 1 + use.held, use.top_k)
+    alone = experts(*(each[-1:].clone() for each in inputs))
+    for rows in (ROW_CLASSES[0], *_batch_sizes()):
+        crowd = [each[-rows:].clone() for each in inputs]
+        compare(y := experts(*crowd), plain(*crowd), dtype)
+        if reproducible:
+            compare_bits(alone, y[-1:])
 
 
 def _sample(ops: Ops, subject: Subject) -> None:
@@ -120,16 +166,3 @@ def _sample(ops: Ops, subject: Subject) -> None:
         tokens = ops.sample(logits.clone(), settings).long()
         if not (scores.gather(1, tokens[:, None])[:, 0] >= scores.amax(1) - 1e-3).all():
             raise Mismatch("it samples other tokens than plain torch does")
-
-
-OPERATION_CHECKS: dict[str, Callable[[Ops, Subject], None]] = {
-    "fused_add_rms_norm": _fused_add_rms_norm,
-    "qk_norm": _qk_norm,
-    "silu_and_mul": _silu_and_mul,
-    "log_softmax": _log_softmax,
-    "paged_attention": _paged_attention,
-    "linear": _product,
-    "int8_linear": _product,
-    "sample": _sample,
-}
-"""By the name of the method of `Ops` that each checks."""

@@ -1,47 +1,41 @@
-"""Checks whole steps, on the real engine over one random layer of a model's shapes."""
+"""Checks whole steps, on the real engine and the real model, with random matrices that all its layers share."""
 
 import copy
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ....protocol.blocks import BLOCK_SIZE
 from ....protocol.generation import Generate, Sampling, Stopping
-from ....protocol.model import ModelCard
 from ....protocol.prompt import Prompt
-from ...engine.engine import Engine
-from ...engine.step import Limits
-from ...models.config import ModelConfig
+from ...models.checkpoint import Checkpoint
 from ...models.decoder import Decoder
-from ...models.layers.attention import Attention
-from ...models.layers.decoder_layer import DecoderLayer
-from ...models.layers.feed_forward import DenseFeedForward
-from ...models.layers.norm import RMSNorm
-from ...models.loader import Loader
-from ...models.partition import Partition
-from ...models.tensor_parallel import TPGroup
 from ...ops import Linear, Ops
-from ...runner.model_runner import ModelRunner
-from ...runner.native_backend import NativeBackend
+from ...ops.cuda.matrix_spec import MatrixSpec
+from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
+from ...ops.quantization import QuantizedWeight
+from ..model_source import ModelSource
 from .operations import Mismatch
+from .outline import build_outline, small_engine
 from .subject import Subject
-from .workloads import randn, random_linear
+from .uses import type_name
+from .workloads import random_experts, random_linear, random_router
 
-_LIMITS = Limits(blocks=16, model_len=64, sequences=4, step_tokens=16)
 _GRAPH_SIZES = 1, 4, 16
 
 
 def _graphs(ops: Ops, subject: Subject) -> None:
     """Compares replayed steps with the same steps launched kernel by kernel, padding and all."""
-    if not ops.graph_sizes:  # the fallback of attention has none
+    if not ops.graph_sizes:  # the fallbacks of attention and of experts have none
         return
     model, requests = _random_model(ops, subject), _requests(subject)
-    replayed = _engine(model).run(requests)
+    replayed = small_engine(model).run(requests)
     eager = copy.copy(model)
-    eager.ops = copy.copy(ops)
+    eager.ops = copy.copy(model.ops)
     vars(eager.ops)["capture"] = lambda function: function
-    if _outputs(_engine(eager).run(requests)) != _outputs(replayed):
+    if _outputs(small_engine(eager).run(requests)) != _outputs(replayed):
         raise Mismatch("a replayed step samples other tokens than one that is launched kernel by kernel")
 
 
@@ -49,7 +43,7 @@ def _batch_invariance(ops: Ops, subject: Subject) -> None:
     """Compares a request's tokens and logprobs alone with those in a crowd, which also cuts its prompt elsewhere."""
     model, crowd = _random_model(ops, subject), _requests(subject, logprobs=5)
     last = crowd[-1]
-    alone, together = (_outputs(_engine(model).run(requests))[last.attempt] for requests in ([last], crowd))
+    alone, together = (_outputs(small_engine(model).run(requests))[last.attempt] for requests in ([last], crowd))
     if alone != together:
         raise Mismatch("a request has other logprobs alone than in a crowd")
 
@@ -72,38 +66,26 @@ def _outputs(streams: dict[int, list[Any]]) -> dict[int, list[Any]]:
     return {attempt: [(delta.tokens, delta.logprobs) for delta in deltas] for attempt, deltas in streams.items()}
 
 
-def _engine(model: Decoder) -> Engine:
-    runner = ModelRunner(NativeBackend(model, _LIMITS), _LIMITS)
-    card = ModelCard("self-check", BLOCK_SIZE, model.config.vocab_size, _LIMITS.model_len)
-    return Engine(card, _LIMITS, runner, runner.block_bytes)
-
-
 def _random_model(ops: Ops, subject: Subject) -> Decoder:
-    assert subject.layer
-    shape, size = subject.layer, subject.layer.attention.head_size
-    config = ModelConfig(
-        *(subject.vocab_size, shape.hidden_size, shape.intermediate_size, 1, *shape.attention),
-        norm_eps=1e-6,
-        max_positions=_LIMITS.model_len,
-        tied=True,
-        inv_freq=[1e4 ** (-lane / size) for lane in range(0, size, 2)],
-        rope_scale=1,
-    )
+    assert subject.settings
+    linears = functools.cache(functools.partial(random_linear, ops))
+    mixtures = functools.cache(functools.partial(random_experts, ops))
 
-    class RandomLoader(Loader):
-        def linear(self, prefix: str, partition: Partition) -> Linear:
-            outputs = sum(rows.size for _, rows in partition.outputs)
-            return random_linear(ops, subject, outputs, partition.inputs.size)
+    def linear(weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Linear:
+        return linears(MatrixSpec.of(weight, bias))
 
-        def vector(self, name: str, size: int) -> Tensor:
-            return 1 + randn(ops, size) / 4
+    def router(weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
+        return random_router(ops, MatrixSpec.of(weight, bias), type_name(weight.dtype), routing)
 
-    ops.graph_sizes = _GRAPH_SIZES if ops.graph_sizes else ()
-    unused: Any = None
-    loader = RandomLoader(config, unused, unused, ops, TPGroup())
-    norm = RMSNorm(loader, "")
-    layer = DecoderLayer(norm, Attention(loader, "", 0, qk_norm=True), norm, DenseFeedForward(loader, ""))
-    return Decoder(loader, lambda *_: layer)
+    def experts(held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> Experts:
+        gate_up, down, gate_up_bias, down_bias = read(held[0])
+        return mixtures(held, MatrixSpec.of(gate_up, gate_up_bias), MatrixSpec.of(down, down_bias), activation)
+
+    random_ops = copy.copy(ops)
+    vars(random_ops).update(linear=linear, quantized_linear=linear, router=router, experts=experts)
+    random_ops.graph_sizes = _GRAPH_SIZES if ops.graph_sizes else ()
+    source = ModelSource.read(subject.settings, Checkpoint(Path(subject.settings.folder)))
+    return build_outline(source, random_ops, subject.tp_size)
 
 
 STEP_CHECKS: dict[str, Callable[[Ops, Subject], None]] = {"graphs": _graphs, "batch_invariance": _batch_invariance}

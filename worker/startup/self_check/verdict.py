@@ -53,7 +53,8 @@ def get_verdict(subject: Subject, properties: DeviceProperties, device: str = GP
     A failure is not taken from the cache, since its cause may be one that the user has mended, such as a missing
     library. With `recheck`, nor is a pass. But a verdict that another rank reaches while this one waits is final.
     """
-    key, asked_s = msgspec.json.encode([subject, properties, kernels_version()]), time.time()
+    key = msgspec.json.encode([msgspec.structs.replace(subject, settings=None), properties, kernels_version()])
+    asked_s = time.time()
     with locked_cache_file("self-checks", key, "The kernels' self-check") as cache:
         cached = cache.read(Verdict)
         if cached and (asked_s < cached.ended_s <= time.time() or not (cached.failures or recheck)):
@@ -66,7 +67,7 @@ def get_verdict(subject: Subject, properties: DeviceProperties, device: str = GP
 def _tune(subject: Subject, device: str) -> dict[str, Tiling]:
     """The tilings of the kernels that were tuned before the time ran out, or the child died."""
     tilings: dict[str, Tiling] = {}
-    if subject.layer:
+    if subject.uses:
         log.info("Tuning the kernels for this card and model, which takes up to %.0f s, once.", TUNING_LIMIT_S)
         with _child(Tune(subject, 0.8 * TUNING_LIMIT_S), device) as receive:
             deadline_s = time.monotonic() + TUNING_LIMIT_S

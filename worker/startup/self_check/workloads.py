@@ -12,9 +12,13 @@ from ....protocol.blocks import BLOCK_SIZE
 from ...ops import AttentionMetadata, AttentionShape, LayerKV, Linear, Ops, PagedAttention
 from ...ops.arrays import Ints, count_up_to
 from ...ops.cuda.device import DeviceProperties
-from ...ops.cuda.linear import ROW_CLASSES
-from ...ops.plain.attention import to_cached
-from .subject import Subject
+from ...ops.cuda.matrix_spec import MatrixSpec
+from ...ops.cuda.product import ROW_CLASSES
+from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
+from ...ops.plain.attention import FP8, to_cached
+from ...ops.quantization import QuantizedWeight
+from .subject import TORCH_PRODUCTS, Subject
+from .uses import AttentionUse, ExpertsUse, LinearUse, RouterUse
 
 NO_WINDOW = 2**30
 
@@ -23,10 +27,59 @@ def randn(ops: Ops, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=ops.dtype, device=ops.device)
 
 
-def random_linear(ops: Ops, subject: Subject, outputs: int, inputs: int) -> Linear:
-    """A linear layer in the subject's format, which keeps the size of its input's numbers."""
-    weight = randn(ops, outputs, inputs).mul_(inputs**-0.5)
-    return ops.int8_linear(weight) if subject.int8 else ops.linear(weight)
+def random_weight(ops: Ops, spec: MatrixSpec) -> tuple[Tensor | QuantizedWeight, Tensor | None]:
+    """A weight that keeps the size of its input's numbers, and perhaps a bias."""
+    outputs, inputs = spec.outputs, spec.inputs
+    bias = randn(ops, outputs) if spec.bias else None
+    if spec.element is None:
+        return randn(ops, outputs, inputs).mul_(inputs**-0.5), bias
+
+    def integers(stop: int, *shape: int) -> Tensor:
+        return torch.randint(stop, shape, dtype=torch.uint8, device=ops.device)
+
+    match spec.element:
+        case "int8":
+            values, size = integers(256, outputs, inputs).view(torch.int8), 74
+        case "fp8":
+            values, size = randn(ops, outputs, inputs).mul_(100).clamp_(-448, 448).to(FP8), 100
+        case "int4" | "mxfp4":
+            values, size = integers(256, outputs, inputs // 2), 4
+    blocks = -(-outputs // spec.block[0]), -(-inputs // spec.block[1])
+    scales = (0.5 + torch.rand(blocks, device=ops.device)) * inputs**-0.5 / size
+    scales = (scales.log2().round() + 127 if spec.element == "mxfp4" else scales).to(getattr(torch, spec.scale_type))
+    zero_points = integers(16, *blocks) if spec.zero_points else None
+    return QuantizedWeight(spec.element, values, scales, spec.block, zero_points, spec.fp8_activations), bias
+
+
+def random_linear(ops: Ops, spec: MatrixSpec) -> Linear:
+    """Each `Ops` of one device gives the same layer for the same spec. So do the next two functions."""
+    torch.manual_seed(0)
+    weight, bias = random_weight(ops, spec)
+    return ops.linear(weight, bias) if isinstance(weight, Tensor) else ops.quantized_linear(weight, bias)
+
+
+def random_router(ops: Ops, spec: MatrixSpec, weight_type: str, routing: Routing) -> Router:
+    torch.manual_seed(0)
+    weight, bias = random_weight(ops, spec)
+    assert isinstance(weight, Tensor)
+    score_bias, expert_scales = torch.rand(spec.outputs) / spec.outputs, 0.5 + torch.rand(spec.outputs)
+    routing = routing._replace(score_bias=score_bias, expert_scales=expert_scales)
+    return ops.router(weight.to(getattr(torch, weight_type)), bias, routing)
+
+
+def random_experts(ops: Ops, held: range, gate_up: MatrixSpec, down: MatrixSpec, activation: Activation) -> Experts:
+    def read(expert: int) -> ExpertWeights:
+        torch.manual_seed(expert)
+        weights, biases = zip(random_weight(ops, gate_up), random_weight(ops, down), strict=True)
+        return ExpertWeights(*weights, *biases)
+
+    return ops.experts(held, read, activation)
+
+
+def random_choices(ops: Ops, rows: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
+    """What a router might give."""
+    weights, expert_ids = torch.rand(rows, max(experts, top_k), device=ops.device).topk(top_k)
+    return expert_ids.int(), weights / top_k
 
 
 class AttentionStep(NamedTuple):
@@ -53,6 +106,20 @@ class AttentionStep(NamedTuple):
         qkv = randn(ops, int(counts.sum()), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
         req_indices = np.arange(len(chunks), dtype=np.int32).repeat(counts)
         return cls(qkv, kv, counts, count_up_to(ends, counts), req_indices, tables.int())
+
+    @classmethod
+    def of(cls, ops: Ops, use: AttentionUse, chunks: list[tuple[int, int]]) -> "AttentionStep":
+        """Like `random`, with only queries if the use has no more. Scores have the same size whatever its scale."""
+        step, (heads, _, size) = cls.random(ops, use.shape, chunks), use.shape
+        step.qkv[:, : heads * size] *= size**-0.5 / (use.scale or size**-0.5)
+        return step._replace(qkv=step.qkv[:, : use.width].contiguous())
+
+    def spoil_before(self, window: int) -> None:
+        """Puts NaN in the blocks that have left a window, which other sequences may have been given."""
+        for table, first in zip(self.block_tables, self.positions[self.counts.cumsum() - self.counts], strict=True):
+            left = table[: max(first + 1 - window, 0) // BLOCK_SIZE]
+            for cache in self.kv:
+                cache[left] = to_cached(torch.tensor(torch.nan, device=cache.device), cache)
 
     def one_row(self, row: int) -> "AttentionStep":
         """The step in which only that row decodes."""
@@ -84,19 +151,32 @@ def tuning_workloads(
 
     Those that matter most come first, since the time may run out.
     """
-    assert subject.layer
-    shape, sms = subject.layer.attention, properties.num_sms
+    sms, uses = properties.num_sms, [use for use in subject.uses if use.operation not in TORCH_PRODUCTS]
 
-    def attend(chunks: list[tuple[int, int]]) -> Tensor:
-        return AttentionStep.random(ops, shape, chunks).attend(ops, ops.paged_attention(shape))
+    def attend(use: AttentionUse, chunks: list[tuple[int, int]]) -> Tensor:
+        sinks = torch.zeros(use.shape.heads, device=ops.device) if use.sinks else None
+        return AttentionStep.of(ops, use, chunks).attend(
+            ops, ops.paged_attention(use.shape), NO_WINDOW, use.scale, sinks
+        )
 
-    def multiply(rows: int, outputs: int, inputs: int) -> Tensor:
-        return random_linear(ops, subject, outputs, inputs)(randn(ops, rows, inputs))
+    def multiply(spec: MatrixSpec, rows: int) -> Tensor:
+        return random_linear(ops, spec)(randn(ops, rows, spec.inputs))
 
-    yield "decode", partial(attend, [(1, 200 + 1000 * row // sms) for row in range(sms)])
-    yield "prefill", partial(attend, [(16 * sms, 32 * sms)])
-    if subject.product:
-        *layer, head = subject.layer.matrices
-        for rows in ROW_CLASSES:
-            for matrix in [*layer, head] if rows < ROW_CLASSES[-1] else layer:  # no step has so many rows of logits
-                yield "product", partial(multiply, rows, *matrix)
+    def route(use: RouterUse) -> object:
+        return random_router(ops, use.matrix, use.weight_type, use.routing)(randn(ops, 1, use.matrix.inputs))
+
+    def mix(use: ExpertsUse, rows: int) -> Tensor:
+        experts = random_experts(ops, range(use.held), use.gate_up, use.down, use.activation)
+        return experts(randn(ops, rows, use.gate_up.inputs), *random_choices(ops, rows, use.held, use.top_k))
+
+    for attention in {use.shape: use for use in uses if isinstance(use, AttentionUse)}.values():
+        yield "decode", partial(attend, attention, [(1, 200 + 1000 * row // sms) for row in range(sms)])
+        yield "prefill", partial(attend, attention, [(16 * sms, 32 * sms)])
+    matrices = [use.matrix for use in uses if isinstance(use, LinearUse)]
+    for rows in ROW_CLASSES:
+        yield from (("experts", partial(mix, use, rows)) for use in uses if isinstance(use, ExpertsUse))
+        for spec in matrices:
+            is_head = spec.outputs * subject.tp_size >= subject.vocab_size and spec is matrices[-1]
+            if not is_head or rows < ROW_CLASSES[-1]:  # no step has so many rows of logits
+                yield "product", partial(multiply, spec, rows)
+    yield from (("router", partial(route, use)) for use in uses if isinstance(use, RouterUse))

@@ -22,5 +22,5 @@ def device(request):
 
 @pytest.fixture
 def half(device):
-    """The 16-bit type to test in. It is float16 under the interpreter, which cannot multiply matrices of bfloat16."""
+    """The 16-bit type to test in. It is float16 under the interpreter, which has no bfloat16 of its own."""
     return torch.bfloat16 if isinstance(device, Gpu) and device.properties.is_modern else torch.float16

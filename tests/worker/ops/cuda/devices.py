@@ -4,7 +4,9 @@ import contextlib
 import timeit
 import weakref
 
+import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
@@ -12,6 +14,39 @@ from tokenyard.worker.ops.cuda.device import DeviceProperties
 
 # Outside debug mode the interpreter discards its checks for overflow, and they take half its time.
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+
+
+def _computes_bfloat16_in_float32(method):
+    """The interpreter holds bfloat16 as integers, and would compute with those. This widens, and rounds the result."""
+
+    def widened(value):
+        if not isinstance(value, interpreter.TensorHandle) or value.dtype.scalar != tl.bfloat16:
+            return value
+        return interpreter.TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def compute(builder, *arguments):
+        wide = [
+            tl.float32 if isinstance(each, tl.dtype) and each.scalar == tl.bfloat16 else widened(each)
+            for each in arguments
+        ]
+        result = method(builder, *wide)
+        wanted = (
+            arguments[1] if method.__name__ == "cast_impl" else arguments[2 * (method.__name__ == "create_dot")].dtype
+        )
+        if wanted.scalar != tl.bfloat16 or result.data.dtype == bool:
+            return result
+        bits = torch.tensor(result.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+
+    return compute
+
+
+for _name in ("cast_impl", "binary_op", "create_fma", "create_dot"):
+    setattr(
+        interpreter.InterpreterBuilder,
+        _name,
+        _computes_bfloat16_in_float32(getattr(interpreter.InterpreterBuilder, _name)),
+    )
 
 
 class HostDevice:

@@ -1,6 +1,5 @@
 """Runs the engine at a real model's shapes on the `meta` device, where nothing is allocated or computed."""
 
-import json
 import re
 import subprocess
 import tempfile
@@ -13,26 +12,33 @@ from triton.backends.compiler import GPUTarget
 
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.requests import random_prompt, request
-from tokenyard.bench.random_models import QWEN3_0_6B
+from tokenyard.bench.gpu.checkpoints import FP8_BLOCKS, INT4, MXFP4, save_checkpoint
+from tokenyard.bench.random_models import GPT_OSS_20B, QWEN3_0_6B, QWEN3_8B, QWEN3_30B_A3B
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.step import Limits
-from tokenyard.worker.models.config import read_config
-from tokenyard.worker.models.hf_config import read_hf_config
-from tokenyard.worker.models.loader import Loader
-from tokenyard.worker.models.registry import FAMILIES
-from tokenyard.worker.models.weight_formats import WEIGHT_FORMATS
+from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.ops.cuda.device import DeviceProperties
 from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.runner.kv_cache import with_groups
 from tokenyard.worker.runner.model_runner import ModelRunner
 from tokenyard.worker.runner.native_backend import NativeBackend
-from tokenyard.worker.startup.loading import SINGLE_RANK, LoadedModel
+from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.loading import LoadedModel
+from tokenyard.worker.startup.model_source import ModelSource
+from tokenyard.worker.startup.self_check.outline import build_outline
 from tokenyard.worker.startup.startup import warm_up
 
 MODELS = {
     "qwen3-0.6b": QWEN3_0_6B,
-    "qwen3-8b": QWEN3_0_6B | {"hidden_size": 4096, "intermediate_size": 12_288, "num_attention_heads": 32},
+    "qwen3-8b": QWEN3_8B,
+    "qwen3-8b-fp8": QWEN3_8B | {"quantization_config": FP8_BLOCKS},
+    "qwen3-8b-int4": QWEN3_8B | {"quantization_config": INT4},
+    "qwen3-30b-a3b": QWEN3_30B_A3B,
+    "qwen3-30b-a3b-fp8": QWEN3_30B_A3B | {"quantization_config": FP8_BLOCKS},
+    "gpt-oss-20b": GPT_OSS_20B | {"quantization_config": MXFP4},
+    "head-512": QWEN3_0_6B | {"head_dim": 512, "num_key_value_heads": 2},
     "head-256": QWEN3_0_6B | {"head_dim": 256},
     "head-80": QWEN3_0_6B | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4},
 }
@@ -48,27 +54,17 @@ CARDS = {
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
-class _NoWeights:
-    """A `Checkpoint` that has every tensor, on the `meta` device."""
-
-    def read(self, name, shape, rows=slice(None), columns=slice(None)):
-        return torch.empty(shape, device="meta")[(rows, columns)[: len(shape)]]
-
-    def read_stacked(self, selections):
-        return torch.cat([self.read(*each) for each in selections])
-
-
 def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", **options):
     """`options` are those of `CudaOps`."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[model] | {"num_hidden_layers": 2}))
-        hf_config, config = read_hf_config(Path(folder)), read_config(Path(folder))
     ops = CudaOps(device, dtype, 1, **options)
     ops.graph_sizes = (1, 2, 16, 256)
-    limits = Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512)
-    loader = Loader(config, _NoWeights(), WEIGHT_FORMATS[quantize](ops), ops, SINGLE_RANK)
-    runner = ModelRunner(NativeBackend(FAMILIES[hf_config.model_type](hf_config, loader), limits), limits)
-    return LoadedModel(ModelCard(model, BLOCK_SIZE, config.vocab_size, limits.model_len), limits, runner).engine()
+    with tempfile.TemporaryDirectory() as folder:
+        save_checkpoint(Path(folder), MODELS[model] | {"num_hidden_layers": 2}, device.place)
+        source = ModelSource.read(EngineSettings(folder, quantize=quantize), Checkpoint(Path(folder)))
+        decoder = build_outline(source, ops, 1)
+    limits = with_groups(Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512), decoder)
+    runner = ModelRunner(NativeBackend(decoder, limits), limits)
+    return LoadedModel(ModelCard(model, BLOCK_SIZE, runner.vocab_size, limits.model_len), limits, runner).engine()
 
 
 def every_kind_of_request():

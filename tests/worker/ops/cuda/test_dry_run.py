@@ -1,7 +1,9 @@
 import multiprocessing
+import os
 import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -22,8 +24,9 @@ KERNELS = {
     *("_rms_norm", "_qk_norm", "_act_and_mul", "_rotate_and_store", "prefill", "decode", "merge_spans"),
     *("_survey", "_shortlist", "_cut", "_perturb", "_pick"),
 }
+EXPERT_KERNELS = {"multiply", "_choose_experts", "sort_picks", "multiply_picks", "add_picks"}
 MODES = {"int8": {"quantize": "int8"}, "reproducible with fp8 KV": {"reproducible": True, "kv_dtype": FP8}}
-"""Between them they have every kernel. With no flags, a worker has those of the first, less the product."""
+"""They have every kernel of a dense model. With no flags, a worker has those of the first, less the product."""
 
 
 class Watch(TorchDispatchMode):
@@ -47,7 +50,8 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch):
+@pytest.mark.parametrize("model", ["qwen3-0.6b", "qwen3-30b-a3b"])
+def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch, model):
     watch, device = Watch(monkeypatch), MetaDevice(CARDS[90])
     bitmask = b"\xff" * (QWEN3_0_6B["vocab_size"] // 8)  # as from a grammar
 
@@ -61,8 +65,9 @@ def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "forward", forward)
     monkeypatch.setattr(ModelRunner, "sample", sample)
-    meta_engine("qwen3-0.6b", device).run(every_kind_of_request())
-    assert device.replayed_rows() and set(watch.seen) > KERNELS | {"aten.masked_fill_.Scalar"}
+    meta_engine(model, device).run(every_kind_of_request())
+    kernels = KERNELS if model == "qwen3-0.6b" else KERNELS - {"_act_and_mul"} | EXPERT_KERNELS
+    assert device.replayed_rows() and set(watch.seen) > kernels | {"aten.masked_fill_.Scalar"}
     assert watch.on_host == set()
 
 
@@ -127,12 +132,33 @@ def test_every_kernel_compiles_before_serving_with_no_spills_and_the_cards_best_
     compiler, capability, model, mode
 ):
     at_start, serving = compiler.submit(compile_and_serve, model, capability, **MODES[mode]).result()
-    assert {cubin.kernel for cubin in at_start} >= KERNELS | {"_multiply"}
+    assert {cubin.kernel for cubin in at_start} >= KERNELS | {"multiply"}
+    assert_all_are_ready_and_quick(at_start, serving, capability)
+
+
+PACKED_AND_MIXED = {"qwen3-30b-a3b": 90, "qwen3-30b-a3b-fp8": 89, "gpt-oss-20b": 100, "qwen3-8b-int4": 80}
+"""Each is compiled for one card, unless COMPILE_ALL is set. That takes minutes."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "capability", "reproducible"),
+    product([*PACKED_AND_MIXED, "qwen3-8b-fp8"], [80, 89, 90, 100], [False, True])
+    if os.environ.get("COMPILE_ALL")
+    else [(*each, False) for each in PACKED_AND_MIXED.items()],
+)
+def test_so_do_those_of_experts_and_of_packed_weights(compiler, model, capability, reproducible):
+    at_start, serving = compiler.submit(compile_and_serve, model, capability, reproducible=reproducible).result()
+    assert {cubin.kernel for cubin in at_start} >= ({"multiply"} if "8b" in model else EXPERT_KERNELS)
+    assert_all_are_ready_and_quick(at_start, serving, capability)
+
+
+def assert_all_are_ready_and_quick(at_start, serving, capability):
     assert serving <= at_start
     for cubin in at_start:
         assert cubin.shared_bytes <= SHARED_BYTES[capability], cubin
         assert not cubin.stack_bytes, cubin
-        if cubin.kernel in ("prefill", "decode", "_multiply"):
+        if cubin.kernel in ("prefill", "decode", "multiply", "multiply_picks"):
             assert any(re.match(r"mma|wgmma\.mma|tcgen05\.mma", name) for name in cubin.loop_instructions), cubin
             assert cubin.loop_instructions & {"cp.async.16B", "ld.global.v4.b32"}, cubin
 
@@ -143,6 +169,7 @@ def test_every_kernel_compiles_before_serving_with_no_spills_and_the_cards_best_
     [
         ("head-256", 89, torch.bfloat16, "none"),
         ("head-256", 89, torch.float32, "none"),
+        ("head-512", 89, torch.bfloat16, "none"),
         ("head-80", 90, torch.float16, "none"),
         ("qwen3-8b", 120, torch.bfloat16, "none"),
         ("qwen3-0.6b", 75, torch.float16, "int8"),
@@ -153,5 +180,5 @@ def test_other_heads_types_and_cards_compile_before_serving_too(compiler, model,
     assert {cubin.kernel for cubin in at_start} >= KERNELS
     assert serving <= at_start
     assert max(cubin.shared_bytes for cubin in at_start) <= SHARED_BYTES[capability]
-    if model != "head-256" and capability != 120:
+    if model not in ("head-256", "head-512") and capability != 120:
         assert not any(cubin.stack_bytes for cubin in at_start)

@@ -18,6 +18,7 @@ from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
+OTHER_VARIANTS = ["llama-biases", "mistral", "qwen2", "gpt_oss", "gemma4_text-experts"]
 
 
 @pytest.fixture
@@ -36,9 +37,8 @@ def ragged_requests(**fields):
     return [request(random_prompt(length, length), count, **fields) for length, count in [(3, 5), (14, 4), (22, 5)]]
 
 
-@pytest.mark.parametrize(
-    "variant", ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in ["llama-biases", "mistral", "qwen2"])]
-)
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")  # in the rows that pad a step
+@pytest.mark.parametrize("variant", ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_VARIANTS)])
 def test_greedy_tokens_are_those_of_transformers(tmp_path, device, cuda_engine, variant):
     folder, requests = make_checkpoint(tmp_path, variant), ragged_requests()
     streams, model = cuda_engine(folder).run(requests), reference_model(folder)

@@ -1,0 +1,63 @@
+"""The distinct ways in which a model calls the operations. Each is checked, and each that has tilings is tuned."""
+
+from typing import TypeAlias
+
+import torch
+from msgspec import Struct
+
+from ...ops import AttentionShape
+from ...ops.cuda.matrix_spec import MatrixSpec
+from ...ops.experts import Activation, Routing
+
+
+class _Use(Struct, frozen=True, tag=True):
+    operation: str  # the name of its check: that of a method of `Ops`, or of one of torch's products
+
+
+class NormUse(_Use, frozen=True):
+    width: int
+    weight_shape: tuple[int, ...]
+    weight_type: str
+
+
+class ActivationUse(_Use, frozen=True):
+    width: int  # of the gates and the ups together
+    activation: Activation
+
+
+class SoftCapUse(_Use, frozen=True):
+    width: int
+    cap: float
+
+
+class AttentionUse(_Use, frozen=True):
+    shape: AttentionShape
+    width: int  # of `qkv`
+    rotary_size: int
+    scale: float | None = None
+    sinks: bool = False
+
+
+class LinearUse(_Use, frozen=True):
+    matrix: MatrixSpec
+
+
+class RouterUse(_Use, frozen=True):
+    matrix: MatrixSpec
+    weight_type: str
+    routing: Routing  # without its tensors
+
+
+class ExpertsUse(_Use, frozen=True):
+    gate_up: MatrixSpec
+    down: MatrixSpec
+    activation: Activation
+    held: int
+    top_k: int
+
+
+Use: TypeAlias = NormUse | ActivationUse | SoftCapUse | AttentionUse | LinearUse | RouterUse | ExpertsUse
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
