@@ -290,9 +290,11 @@ class Scheduler:
         return failures
 
     def _release_passed_blocks(self) -> None:
-        for sequence, req_index in self._running.items():
+        for sequence in [each for each in self._running if each.num_computed_tokens >= each.next_release_tokens]:
+            req_index, computed = self._running[sequence], sequence.num_computed_tokens
+            sequence.next_release_tokens = (sequence.num_computed_blocks + 1) * self._card.block_size
             # One that decodes takes a block for each that it releases, which lets no waiting sequence in.
-            if self.kv_cache.release_passed(req_index, sequence.block_hashes, sequence.num_computed_tokens) > 1:
+            if self.kv_cache.release_passed(req_index, sequence.block_hashes, computed) > 1:
                 self._on_freed()
 
     def _make_room_for_decodes(self) -> None:
@@ -345,6 +347,7 @@ class Scheduler:
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
         self._new_requests[req_index] = NewRequestData(req_index, request)
         sequence.num_offered_blocks = len(prefix)
+        sequence.next_release_tokens = (len(prefix) + 1) * self._card.block_size
         self.transfers.queue_load(sequence)
         return True
 

@@ -20,6 +20,5 @@ class Allocation:
     hashes: Sequence[BlockHash]  # at least as many as `num_hashed_blocks`
     num_hashed_blocks: int  # the leading blocks that have been offered for reuse, or are to be loaded
     steps_before: int  # how many steps had been launched when it was made
-    next_release_tokens: int  # once it has computed this many, its windows have moved on by a block
     resume_points: set[int] = field(default_factory=set)  # the lengths of its prefixes that are likely to come again
     missing: dict[BlockKey, BlockId] = field(default_factory=dict)  # its empty blocks that a load is to fill

@@ -153,8 +153,7 @@ class KVCacheManager:
             if not pool.can_allocate(num_empty, reused, spare):
                 return False
             plans.append((group, first, keys, found, reused, num_empty))
-        next_release = (len(prefix) + 1) * self._block_size
-        allocation = Allocation([], [], 0, prefix, len(prefix), self.steps_launched, next_release, set(resume_points))
+        allocation = Allocation([], [], 0, prefix, len(prefix), self.steps_launched, set(resume_points))
         windows_missing: dict[BlockKey, BlockId] = {}
         for group, first, keys, found, reused, num_empty in plans:
             blocks = self._pools[group].allocate(num_empty, reused)
@@ -203,10 +202,7 @@ class KVCacheManager:
         last full block, so that a preemption or a move finds that whole.
         """
         allocation = self._allocations[req_index]
-        if num_computed_tokens < allocation.next_release_tokens:
-            return 0
         length, most = num_computed_tokens // self._block_size, 0
-        allocation.next_release_tokens = (length + 1) * self._block_size
         num_hashed = self.cache_blocks(req_index, hashes, num_computed_tokens)
         for group in self._spans:
             first, end = allocation.first_held[group], min(self.prefixes.first_needed(group, length), num_hashed)
@@ -220,7 +216,9 @@ class KVCacheManager:
         return [self._part(table, start, end) for table in self._allocations[req_index].block_tables]
 
     def in_group(self, group: int, blocks: list[BlockId]) -> BlockIds:
-        return [blocks if each == group else [] for each in range(len(self._pools))]
+        block_ids: BlockIds = [[] for _ in self._pools]
+        block_ids[group] = blocks
+        return block_ids
 
     def num_hashed_blocks(self, req_index: ReqIndex) -> int:
         return self._allocations[req_index].num_hashed_blocks
@@ -361,7 +359,7 @@ class KVCacheManager:
             if key not in allocation.missing:
                 pool.cache_block(block, key)
         if isinstance(pool, WindowPool):
-            for point in sorted(allocation.resume_points):
+            for point in sorted([each for each in allocation.resume_points if each > kept_from]):
                 start = max(self.prefixes.first_kept(group, point), kept_from)
                 pool.keep(keys_of(group, allocation.hashes[start : min(point, hashed_end)]))
         pool.free(blocks)
