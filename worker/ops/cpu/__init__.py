@@ -60,7 +60,7 @@ class CpuOps(CpuDevice):
         return CpuRouter(self.thread_pool, self._arena, weight, bias, routing)
 
     def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> CpuExperts:
-        return CpuExperts(self.thread_pool, self._arena, held, read, activation, self.weight_dtype)
+        return CpuExperts(self.thread_pool, self._arena, self._scratch, held, read, activation, self.weight_dtype)
 
     def empty_kv(self, layers: int, blocks: int, kv_heads: int, head_size: int) -> KVTensors:
         return empty_kv(layers, blocks, kv_heads, head_size)

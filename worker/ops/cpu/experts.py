@@ -19,7 +19,7 @@ from .linear import BAND_ROWS, FEW_ROWS, add_bias, multiply_band, multiply_pair
 from .packing import PackedMatrices, Panels
 from .pointwise import ACTIVATIONS, act_and_mul
 from .simd import PANEL, multiply_add
-from .storage import Arena
+from .storage import Arena, Scratch
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
 
@@ -30,12 +30,14 @@ class CpuExperts:
         self,
         thread_pool: ThreadPool,
         arena: Arena,
+        scratch: Scratch,
         held: range,
         read: Callable[[int], ExpertWeights],
         activation: Activation,
         dtype: torch.dtype,
     ) -> None:
-        self._thread_pool, self._held, self._activation = thread_pool, (held.start, held.stop), ACTIVATIONS[activation]
+        self._thread_pool, self._scratch = thread_pool, scratch
+        self._held, self._activation = (held.start, held.stop), ACTIVATIONS[activation]
         for index, each in enumerate(map(read, held)):
             if index == 0:
                 self._gate_up = PackedMatrices(arena, len(held), each.gate_up, each.gate_up_bias is not None, dtype)
@@ -47,11 +49,11 @@ class CpuExperts:
         run, ids = self._thread_pool.run, expert_ids.numpy()
         most_groups = min(len(self._down.panels), ids.size) + ids.size // BAND_ROWS
         slots, groups, group_count = (
-            torch.empty(size, dtype=torch.int32).numpy() for size in (ids.shape, (most_groups, 3), (1,))
+            self._scratch.empty(size, np.int32) for size in (ids.shape, (most_groups, 3), (1,))
         )
 
         def by_slot(width: int) -> Floats:
-            return torch.empty(ids.size, width).numpy()
+            return self._scratch.empty((ids.size, width), np.float32)
 
         def multiply(inputs: Floats, matrices: PackedMatrices) -> Floats:
             y = by_slot(matrices.padded_outputs)
@@ -157,8 +159,9 @@ def _multiply_group(
     if len(x[rows]) <= FEW_ROWS:
         multiply_pair(y[rows, first * PANEL :], x[rows], pair, encoding, following)
     else:
-        multiply_band(y[rows, first * PANEL :], x[rows], pair[0], encoding, pair[1])
-        multiply_band(y[rows, (first + 1) * PANEL :], x[rows], pair[1], encoding, following[0])
+        for half in range(2):
+            ahead = following[0] if half else pair[1]
+            multiply_band(y[rows, (first + half) * PANEL :], x[rows], pair[half], encoding, ahead)
     add_bias(y[rows], biases[expert], first * PANEL, 2 * PANEL)
 
 

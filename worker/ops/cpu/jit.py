@@ -15,7 +15,9 @@ from ....protocol.errors import SetupError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+_, _CPU_NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+AVX512 = "+avx512f" in _FEATURES
+IS_AMD = _CPU_NAME.startswith("znver")
 
 
 def _cache_folder() -> Path:

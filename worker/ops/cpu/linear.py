@@ -12,9 +12,9 @@ from ..quantization import QuantizedWeight
 from .encoding import Encoding
 from .jit import inner, kernel, routine
 from .packing import PackedMatrices, Panels
-from .simd import PANEL, TILE_ROWS, dequantize, is_quantized, product
+from .simd import PANEL, TILE_ROWS, dequantize, if_quantized, product
 from .storage import Arena
-from .thread_pool import TaskQueue, ThreadPool, parallel_for
+from .thread_pool import TaskQueue, ThreadPool, parallel_for, thread_count
 
 FEW_ROWS = TILE_ROWS // 3
 """Up to here, one panel gives too few sums to hide a multiply-add's latency, so two are multiplied at once."""
@@ -24,8 +24,9 @@ BAND_ROWS = 8 * TILE_ROWS
 
 _DEQUANTIZE_ONCE_TILES = 4  # with this many tiles, dequantizing a panel once beats doing so for each tile
 
-_multiply_panel = product(PANEL)
-_multiply_panels = product(PANEL, most_rows=FEW_ROWS)
+_multiply_few_rows = product(PANEL, heights=range(1, FEW_ROWS + 1), memory_bound=True)
+_multiply_only_tile = product(PANEL, heights=range(FEW_ROWS + 1, TILE_ROWS + 1), memory_bound=True)
+_multiply_tile = product(PANEL, heights=range(TILE_ROWS // 2, TILE_ROWS + 1))
 
 
 class PackedLinear:
@@ -69,17 +70,27 @@ def _linear(queue: TaskQueue, x: Floats, panels: Panels, encoding: Encoding, bia
     x: [rows, inputs]. panels: [panels, bytes]. bias: [panels * PANEL], or empty. y: [rows, panels * PANEL].
     """
     if len(x) <= FEW_ROWS:
-        parallel_for(queue, _linear_pair, len(panels) // 2, (x, panels, encoding, bias, y))
+        threads = thread_count(queue)
+        pairs = -(-len(panels) // (2 * threads))
+        parallel_for(queue, _linear_pair, threads * pairs, (x, panels, encoding, bias, y, threads, pairs))
     else:
         bands = -(-len(x) // BAND_ROWS)
         parallel_for(queue, _linear_band, bands * len(panels), (x, panels, encoding, bias, y, bands))
 
 
 @inner
-def _linear_pair(pair: int, x: Floats, panels: Panels, encoding: Encoding, bias: Floats, y: Floats) -> None:
-    first = 2 * pair
-    multiply_pair(y[:, first * PANEL :], x, panels[first : first + 2], encoding, panels[first + 2 : first + 4])
-    add_bias(y, bias, first * PANEL, 2 * PANEL)
+def _linear_pair(
+    task: int, x: Floats, panels: Panels, encoding: Encoding, bias: Floats, y: Floats, threads: int, pairs: int
+) -> None:
+    """Multiplies by the next two panels of a thread's share, or by its odd last one, so that the shares are even."""
+    share, pair = divmod(task, pairs)
+    first, end = len(panels) * share // threads + 2 * pair, len(panels) * (share + 1) // threads
+    own, following = panels[first : min(first + 2, end)], panels[first + 2 : min(first + 4, end)]
+    if len(own) == 2:
+        multiply_pair(y[:, first * PANEL :], x, own, encoding, following)
+    elif len(own) == 1:
+        _multiply_few_rows(y[:, first * PANEL :], x, own[0], None, encoding)
+    add_bias(y, bias, first * PANEL, len(own) * PANEL)
 
 
 @routine
@@ -94,13 +105,21 @@ def _linear_band(task: int, x: Floats, panels: Panels, encoding: Encoding, bias:
 @inner
 def multiply_pair(y: Floats, x: Floats, pair: Panels, encoding: Encoding, following: Panels) -> None:
     """Multiplies up to FEW_ROWS rows by two panels, into y's first columns, and prefetches the `following` two."""
-    _multiply_panels(y, x, (pair[0], pair[1]), following, encoding)
+    _multiply_few_rows(y, x, (pair[0], pair[1]), following, encoding)
 
 
 @routine
 def multiply_band(y: Floats, x: Floats, panel: Panels, encoding: Encoding, following: Panels) -> None:
-    """Multiplies any number of rows by one panel, into y's first columns, and prefetches the `following` panel."""
-    if is_quantized(encoding) and len(x) > (_DEQUANTIZE_ONCE_TILES - 1) * TILE_ROWS:
+    """Multiplies more than FEW_ROWS rows by one panel, into y's first columns, and prefetches the `following` one."""
+    if len(x) <= TILE_ROWS:
+        _multiply_only_tile(y, x, panel, following, encoding)
+    else:
+        if_quantized(encoding, _multiply_quantized_tiles, _multiply_tiles)(y, x, panel, encoding, following)
+
+
+@routine
+def _multiply_quantized_tiles(y: Floats, x: Floats, panel: Panels, encoding: Encoding, following: Panels) -> None:
+    if len(x) > (_DEQUANTIZE_ONCE_TILES - 1) * TILE_ROWS:
         _multiply_tiles(y, x, _dequantized(panel, encoding, x.shape[1]), None, following)
     else:
         _multiply_tiles(y, x, panel, encoding, following)
@@ -108,12 +127,12 @@ def multiply_band(y: Floats, x: Floats, panel: Panels, encoding: Encoding, follo
 
 @inner
 def _multiply_tiles(y: Floats, x: Floats, panel: Panels | Floats, encoding: Encoding | None, following: Panels) -> None:
-    """The tiles are of even heights, since a short tile cannot keep the multipliers busy."""
+    """Multiplies two or more tiles. They are of even heights, since a short tile cannot keep the multipliers busy."""
     tiles = -(-len(x) // TILE_ROWS)
     share = -(-len(following) // tiles)
     for tile in range(tiles):
         rows = slice(len(x) * tile // tiles, len(x) * (tile + 1) // tiles)
-        _multiply_panel(y[rows], x[rows], panel, following[tile * share :][:share], encoding)
+        _multiply_tile(y[rows], x[rows], panel, following[tile * share :][:share], encoding)
 
 
 @inner

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..arrays import Ints
 from ..quantization import QuantizedWeight
 from .encoding import Encoding
+from .jit import kernel
 from .simd import PANEL
 from .storage import Arena
 
@@ -41,26 +43,15 @@ class PackedMatrices:
         for first in range(0, len(panels), count):
             target, outputs = panels[first : first + count], slice(first * PANEL, (first + count) * PANEL)
             if isinstance(weight, QuantizedWeight):
-                self._place_values(weight.values[outputs].view(torch.uint8), target)
+                words = _by_panel(_as_words(weight.values[outputs]), len(target)).numpy()
+                _place_words(words, self.inputs, self.encoding.row_bytes(PANEL), target.numpy())
             else:
-                _place(weight[outputs].detach(), self._rows(target).view(getattr(torch, self.encoding.element)))
+                rows = target.view(getattr(torch, self.encoding.element)).view(len(target), self.inputs, PANEL)
+                _place(weight[outputs].detach(), rows)
         if isinstance(weight, QuantizedWeight):
             self._place_headers(weight, panels)
         if bias is not None:
             self.biases[index, : self.outputs] = bias.detach().float().numpy()
-
-    def _rows(self, panels: Tensor) -> Tensor:
-        """The bytes of the weights themselves: [panels, inputs, bytes]."""
-        return torch.unflatten(panels[:, : self.inputs * self.encoding.row_bytes(PANEL)], 1, (self.inputs, -1))
-
-    def _place_values(self, values: Tensor, panels: Tensor) -> None:
-        rows = self._rows(panels)
-        if rows.shape[2] == PANEL:
-            _place(values, rows)
-        else:  # a byte that held two inputs of one output comes to hold one input of two outputs
-            low, high = _by_panel(values, len(panels)).chunk(2, dim=1)
-            rows[:, 0::2] = (low & 0x0F | high << 4).transpose(1, 2)
-            rows[:, 1::2] = (low >> 4 | high & 0xF0).transpose(1, 2)
 
     def _place_headers(self, weight: QuantizedWeight, panels: Tensor) -> None:
         encoding = self.encoding
@@ -109,3 +100,32 @@ def _place(source: Tensor, target: Tensor) -> None:
         torch.unflatten(target, 2, (-1, 2)).copy_(torch.unflatten(source, 1, (2, -1)).permute(0, 3, 2, 1))
     else:
         target.copy_(source.transpose(1, 2))
+
+
+def _as_words(values: Tensor) -> Tensor:
+    """A copy of rows of bytes, as rows of int32."""
+    words = torch.empty(len(values), -(-values.shape[1] // 4), dtype=torch.int32)
+    words.view(torch.uint8)[:, : values.shape[1]] = values.view(torch.uint8)
+    return words
+
+
+@kernel
+def _place_words(words: Ints, inputs: int, row_bytes: int, panels: Panels) -> None:
+    """Transposes 8-bit or 4-bit numbers into the panels' rows. It moves whole words, and only then takes them apart.
+
+    words: [panels, PANEL, words of an output]. panels: [panels, bytes].
+    """
+    bits, column = 8 * row_bytes // PANEL, np.empty(PANEL, np.int32)
+    per_word = 32 // bits
+    for panel in range(len(panels)):
+        for word in range(words.shape[2]):
+            for i in range(PANEL):
+                column[i] = words[panel, i, word]
+            for place in range(min(per_word, inputs - word * per_word)):
+                row, shift = panels[panel][(word * per_word + place) * row_bytes :], place * bits
+                if bits == 8:
+                    for i in range(row_bytes):
+                        row[i] = column[i] >> shift
+                else:
+                    for i in range(row_bytes):
+                        row[i] = column[i] >> shift & 15 | column[i + PANEL // 2] >> shift << 4

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .encoding import PanelReader
-from .jit import AVX512
+from .jit import AVX512, IS_AMD
 
 PANEL = 32 if AVX512 else 16
 """Columns of weights that are multiplied at once: two registers' worth."""
@@ -24,14 +24,17 @@ TILE_ROWS = 12 if AVX512 else 6
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FIRST = _I64(0)
+_ANY_HEIGHT = range(1, TILE_ROWS + 1)
+_STREAMS = 8  # that a product which is bound by memory prefetches in; more gain nothing
 
 
-def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) -> Any:
+def product(width: int, accumulate: bool = False, heights: range = _ANY_HEIGHT, memory_bound: bool = False) -> Any:
     """Builds `f(c, a, b, ahead=None, encoding=None)`, which sets `c[:, :width]` to `a @ b[:, :width]`, or adds that.
 
-    `a` has up to `most_rows` rows. `b` is a matrix of float32 or, given its encoding, a panel. It may also be a tuple
+    `a` has one of these `heights`. `b` is a matrix of float32 or, given its encoding, a panel. It may also be a tuple
     of them that stand side by side.
-    `ahead` is a contiguous array to fetch into the L2 cache meanwhile, at an even pace and in a stream for each of `b`.
+    `ahead` is a contiguous array to fetch into the cache meanwhile. If the product is `memory_bound`, that is done
+    at the highest rate, at some cost to the arithmetic.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -41,7 +44,9 @@ def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) ->
         out, left = _Rows(context, builder, *c), _Rows(context, builder, *a)
         depth = left.columns if encoding != types.none else _Rows(context, builder, *parts[0]).count
         rights = _Weights(context, builder, parts, encoding, width, depth)
-        prefetcher = _Prefetcher(context, builder, *ahead, streams=len(parts), steps=depth)
+        prefetcher = _Prefetcher(
+            context, builder, *ahead, parts=len(parts), steps=depth, interleave=memory_bound and not IS_AMD
+        )
         vector = ir.VectorType(_F32, width)
 
         def emit_tile(height: int) -> None:
@@ -60,7 +65,7 @@ def product(width: int, accumulate: bool = False, most_rows: int = TILE_ROWS) ->
 
         end = builder.append_basic_block()
         switch = builder.switch(left.count, end)
-        for height in range(1, most_rows + 1):  # unrolled for each, so that the sums stay in registers
+        for height in heights:  # unrolled for each, so that the sums stay in registers
             switch.add_case(_I64(height), case := builder.append_basic_block())
             builder.position_at_end(case)
             emit_tile(height)
@@ -84,11 +89,13 @@ dequantize = intrinsic(lambda _, target, panel, encoding: (types.void(target, pa
 """`dequantize(target, panel, encoding)` fills `target`, [inputs, PANEL], with the weights as a product reads them."""
 
 
-def _emit_is_quantized(context: Any, _builder: Any, signature: Any, _arguments: Any) -> Any:
-    return context.get_constant(types.boolean, signature.args[0].encoding.scale is not None)
+def _if_quantized(_: Any, encoding: Any, first: Any, second: Any) -> Any:
+    chosen = first if encoding.encoding.scale else second
+    return chosen(encoding, first, second), lambda context, *_: context.get_dummy_value()
 
 
-is_quantized = intrinsic(lambda _, encoding: (types.boolean(encoding), _emit_is_quantized))
+if_quantized = intrinsic(_if_quantized)
+"""`if_quantized(encoding, first, second)` chooses one of two routines. Unlike with `if`, the other is not compiled."""
 
 
 class _Rows:
@@ -141,22 +148,45 @@ class _Weights:
 
 
 class _Prefetcher:
-    """Emits the prefetches of an array, or nothing for None. A core fetches more in two streams than in one."""
+    """Emits the prefetches of an array, or nothing for None, at an even pace over the `steps` of a loop.
 
-    def __init__(self, context: Any, builder: Any, array_type: Any, value: Any, streams: int, steps: Any) -> None:
-        self._builder, self._starts = builder, []
-        if isinstance(array_type, types.Array):
-            array = context.make_array(array_type)(context, builder, value)
-            length = builder.udiv(builder.mul(array.nitems, array.itemsize), _I64(streams))
+    A core fetches more in several streams than in one. So the array is cut into `parts`, and each step fetches from all
+    of them, into the L2 cache. To `interleave`, they are cut further, into streams that take turns, and are fetched
+    into the L1 cache. On an Ice Lake Xeon that reads a third more, though neither change does much without the other.
+    """
+
+    def __init__(
+        self, context: Any, builder: Any, kind: Any, value: Any, parts: int, steps: Any, interleave: bool
+    ) -> None:
+        self._builder, self._interleave, self._starts = builder, interleave, []
+        if isinstance(kind, types.Array):
+            array = context.make_array(kind)(context, builder, value)
+            length = builder.udiv(builder.mul(array.nitems, array.itemsize), _I64(parts))
             start = builder.bitcast(array.data, cgutils.voidptr_t)
-            self._starts = [builder.gep(start, [builder.mul(length, _I64(stream))]) for stream in range(streams)]
+            self._starts = [builder.gep(start, [builder.mul(length, _I64(part))]) for part in range(parts)]
             self._step_bytes = builder.udiv(builder.add(length, builder.sub(steps, _I64(1))), steps)
+            turns = _STREAMS // parts
+            self._stream_bytes = builder.udiv(length, _I64(turns))
+            self._last_stream = builder.mul(self._stream_bytes, _I64(turns - 1))
+            self._offset = cgutils.alloca_once_value(builder, _FIRST)
 
     def fetch(self, step: Any) -> None:
-        builder, read, to_l2, data = self._builder, _I32(0), _I32(2), _I32(1)
+        if not self._starts:
+            return
+        builder, read, data = self._builder, _I32(0), _I32(1)
+        offset = self._take_turn() if self._interleave else builder.mul(step, self._step_bytes)
         for start in self._starts:
-            address = builder.gep(start, [builder.mul(step, self._step_bytes)])
-            _call(builder, "prefetch.p0", address, read, to_l2, data, returns=ir.VoidType())
+            locality = _I32(3 if self._interleave else 2)
+            _call(builder, "prefetch.p0", builder.gep(start, [offset]), read, locality, data, returns=ir.VoidType())
+
+    def _take_turn(self) -> Any:
+        """The offset to fetch. The next is at the same place in the next stream, or a step further in the first."""
+        builder = self._builder
+        offset = builder.load(self._offset)
+        back = builder.sub(self._step_bytes, self._last_stream)
+        jump = builder.select(builder.icmp_unsigned("<", offset, self._last_stream), self._stream_bytes, back)
+        builder.store(builder.add(offset, jump), self._offset)
+        return offset
 
 
 def _splat(builder: Any, scalar: Any, width: int) -> Any:

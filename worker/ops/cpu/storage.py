@@ -1,5 +1,6 @@
 """Allocators for the CPU kernels' weights and activations, whose memory is faster to use than `malloc`'s."""
 
+import math
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -33,7 +34,7 @@ class Arena:
 
 
 class Scratch:
-    """The buffers for graphs' intermediate tensors.
+    """The buffers for graphs' intermediate tensors, and for the experts', which are too large for `malloc` to keep.
 
     A buffer is reused once its tensor is dropped, and is never freed, so the addresses that a graph recorded stay
     valid.
@@ -45,13 +46,18 @@ class Scratch:
 
     def like(self, tensor: Tensor) -> Tensor:
         """An uninitialised tensor of the same shape and type, in one of the buffers."""
-        size = 1 << (tensor.nbytes - 1).bit_length()
+        return torch.from_numpy(self.empty(tensor.shape, tensor.numpy().dtype))
+
+    def empty(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+        """An uninitialised array in one of the buffers, which is taken for as long as this very object lives."""
+        used = math.prod(shape) * np.dtype(dtype).itemsize
+        size = 1 << (used - 1).bit_length()
         unused = self._unused[size]
         buffer = unused.pop() if unused else aligned(np.empty(size + _LINE_BYTES, np.uint8))
         self._buffers[buffer.ctypes.data] = buffer
-        view = buffer[: tensor.nbytes].view(tensor.numpy().dtype).reshape(tensor.shape)
+        view = buffer[:used].view(dtype).reshape(shape)
         weakref.finalize(view, unused.append, buffer).atexit = False
-        return torch.from_numpy(view)
+        return view
 
     def alias(self, value: object) -> object:
         """A view of a scratch tensor that does not keep its buffer from being reused.
