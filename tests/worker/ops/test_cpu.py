@@ -9,7 +9,9 @@ from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.ops.cpu.device import PlainCpuOps
+from tokenyard.worker.ops.cpu.thread_pool import ThreadPool
 from tokenyard.worker.ops.plain import pointwise
+from tokenyard.worker.ops.quantization import GROUP, QuantizedWeight, quantize
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
 SHAPES = [AttentionShape(9, 3, 64), AttentionShape(4, 4, 24), AttentionShape(16, 1, 128)]
@@ -23,7 +25,12 @@ def ops():
 
 def linear_in(dtype, weight, bias=None, colocated_workers=1):
     ops = CpuOps(torch.float32 if dtype == torch.int8 else dtype, colocated_workers)
-    return (ops.int8_linear if dtype == torch.int8 else ops.linear)(weight, bias)
+    if dtype != torch.int8:
+        return ops.linear(weight, bias)
+    values, scales = quantize(weight)
+    return ops.quantized_linear(
+        QuantizedWeight("int8", values.flatten(1)[:, : weight.shape[1]], scales, (1, GROUP)), bias
+    )
 
 
 def assert_close(actual, expected):
@@ -48,7 +55,7 @@ def test_embedding_gives_the_weights_own_rows_and_zeros_for_others(ops, dtype):
 def test_int8_keeps_each_weight_to_within_half_a_step_of_its_own_group(ops):
     sizes = torch.tensor([0, 1e-20, 1e-3, 1, 1e4]).repeat_interleave(32)
     weight = (torch.rand(500, 160) * 2 - 1) * sizes
-    kept = ops.int8_linear(weight).embedding(torch.arange(500).int())
+    kept = linear_in(torch.int8, weight).embedding(torch.arange(500).int())
     assert ((kept - weight).abs() <= sizes / 127 * 0.503).all()
 
 
@@ -59,6 +66,14 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch_and_on_any_threads(ops, d
     single_threaded = linear_in(dtype, weight, colocated_workers=1000)
     for rows in (1, 2, 3, 5, 13, 50):
         assert torch.equal(torch.cat([single_threaded(part) for part in x.split(rows)]), together)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_few_rows_get_every_output_however_the_panels_divide_among_threads(ops, threads):
+    ops.thread_pool = ThreadPool(threads)
+    for outputs in range(30, 600, 64):
+        x, weight, bias = torch.randn(2, 20), torch.randn(outputs, 20), torch.randn(outputs)
+        assert_close(ops.linear(weight, bias)(x), reference.linear(x, weight, bias))
 
 
 def test_fused_add_rms_norm_matches_the_reference_and_keeps_the_sum(ops):

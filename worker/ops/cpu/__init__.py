@@ -10,7 +10,7 @@ from ...machine import usable_cores
 from .. import AttentionShape, KVTensors
 from ..experts import Activation, ExpertWeights, Routing
 from ..plain import pointwise as plain
-from ..quantization import GROUP, QuantizedWeight, quantize
+from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import CpuAttention, empty_kv
 from .device import CpuDevice
@@ -44,15 +44,6 @@ class CpuOps(CpuDevice):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
         return PackedLinear(self.thread_pool, self._arena, weight, bias, self.weight_dtype)
 
-    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
-        values = torch.empty(weight.shape, dtype=torch.int8)
-        scales = torch.empty(len(weight), -(-weight.shape[1] // GROUP), dtype=torch.bfloat16)
-        for first in range(0, len(weight), 128):
-            piece = slice(first, first + 128)
-            rounded, scales[piece] = quantize(weight[piece].detach())
-            values[piece] = rounded.flatten(1)[:, : weight.shape[1]]
-        return self.quantized_linear(QuantizedWeight("int8", values, scales, (1, GROUP)), bias)
-
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> PackedLinear:
         return PackedLinear(self.thread_pool, self._arena, weight, bias, self.weight_dtype)
 
@@ -84,9 +75,6 @@ class CpuOps(CpuDevice):
         self.thread_pool.run(
             pointwise.qk_norm, qkv.numpy().reshape(qkv.shape[0], -1, weight.shape[1]), weight.numpy(), eps
         )
-
-    def silu_and_mul(self, x: Tensor) -> Tensor:
-        return self.act_and_mul(x, "silu")
 
     def act_and_mul(self, x: Tensor, activation: Activation) -> Tensor:
         out = torch.empty(x.shape[0], x.shape[1] // 2)
