@@ -1,7 +1,7 @@
 """Runs a job in a child process: `run_child` is the launcher's side, and `_main` is the child's.
 
-The child reads its job from standard input, and that pipe then stays open. A watcher process, forked from the child,
-waits on it. When the launcher writes to the pipe or dies, the watcher kills the child's session and removes its files.
+The child reads its job from standard input, a socket that then stays open. A watcher process, forked from the child,
+waits on it. When the launcher writes to it or dies, the watcher kills the child's session and removes its files.
 So the launcher may be killed at any moment, even halfway through a stop. The child's standard output carries reports of
 failure, and closes when the child exits.
 """
@@ -55,36 +55,41 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down
     Setting `wind_down` sends the child SIGTERM, and cancelling this coroutine kills it. Neither leaves a process or a
     file behind.
     """
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, kind_of(spec.job)),  # the last is only for `ps`
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        pass_fds=spec.descriptors,
-        start_new_session=True,  # which also keeps the terminal's Ctrl-C to the launcher
-    )
-    assert process.stdin is not None and process.stdout is not None
-    terminator = asyncio.create_task(_terminate_on(wind_down, process))
-    reason = _STOPPING
-    try:
-        process.stdin.write(msgspec.json.encode(spec) + b"\n")
-        async for line in process.stdout:
-            on_report(msgspec.json.decode(line, type=str))
-        reason = _ENDED
-    finally:
-        terminator.cancel()
+    # Not a pipe of asyncio's, which it closes when the child exits. The watcher would take that for our death.
+    ours, theirs = socket.socketpair()
+    from_watcher, to_watcher = await asyncio.open_connection(sock=ours)
+    with contextlib.closing(to_watcher):
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", __name__, kind_of(spec.job)),  # the last is only for `ps`
+                stdin=theirs,
+                stdout=asyncio.subprocess.PIPE,
+                pass_fds=spec.descriptors,
+                start_new_session=True,  # which also keeps the terminal's Ctrl-C to the launcher
+            )
+        assert process.stdout is not None
+        terminator = asyncio.create_task(_terminate_on(wind_down, process))
+        reason = _STOPPING
         try:
-            if has_remote_processes(spec.job):
-                with contextlib.suppress(ProcessLookupError, TimeoutError):
-                    process.send_signal(signal.SIGINT)
-                    async with asyncio.timeout(REMOTE_STOP_S):
-                        await process.stdout.read()
-            with contextlib.suppress(ConnectionError, TimeoutError):
-                process.stdin.write(reason)
-                async with asyncio.timeout(CLEANUP_S):
-                    await asyncio.shield(process.stdin.wait_closed())
+            to_watcher.write(msgspec.json.encode(spec) + b"\n")
+            async for line in process.stdout:
+                on_report(msgspec.json.decode(line, type=str))
+            reason = _ENDED
         finally:
-            end_session(process.pid)
-            status = await process.wait()
+            terminator.cancel()
+            try:
+                if has_remote_processes(spec.job):
+                    with contextlib.suppress(ProcessLookupError, TimeoutError):
+                        process.send_signal(signal.SIGINT)
+                        async with asyncio.timeout(REMOTE_STOP_S):
+                            await process.stdout.read()
+                with contextlib.suppress(ConnectionError, TimeoutError):
+                    to_watcher.write(reason)
+                    async with asyncio.timeout(CLEANUP_S):
+                        await from_watcher.read()  # which ends when the watcher exits
+            finally:
+                end_session(process.pid)
+                status = await process.wait()
     return status
 
 
@@ -101,7 +106,7 @@ def _main() -> None:
     if os.fork() == 0:
         _watch_launcher(spec)
     reports = os.dup(1)
-    # No library or grandchild may use the pipes.
+    # No library or grandchild may use the launcher's socket or pipe.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     log_as(name_of(spec.job), spec.logs)
