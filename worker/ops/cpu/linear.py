@@ -13,9 +13,9 @@ from torch import Tensor
 from ..arrays import Floats, Ints
 from .jit import inner, kernel, routine
 from .packing import pack
-from .simd import PANEL, TILE_ROWS, dequantize, product
+from .simd import IS_AMD, PANEL, TILE_ROWS, dequantize, product
 from .storage import Arena
-from .thread_pool import TaskQueue, ThreadPool, parallel_for
+from .thread_pool import TaskQueue, ThreadPool, parallel_for, thread_count
 
 _Panels: TypeAlias = npt.NDArray[Any]
 
@@ -26,6 +26,7 @@ _VIEWED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint32}
 
 _multiply_panel = product(PANEL)
 _multiply_panels = product(PANEL, most_rows=_FEW_ROWS)
+_multiply_one_row = product(PANEL, most_rows=1)
 
 
 class PackedLinear:
@@ -60,7 +61,8 @@ def _linear(queue: TaskQueue, x: Floats, panels: _Panels, y: Floats) -> None:
     x: [rows, inputs]. panels: as `pack` gives them. y: [rows, panels * PANEL].
     """
     if len(x) <= _FEW_ROWS:
-        parallel_for(queue, _multiply_pair, len(panels) // 2, (x, panels, y))
+        threads = thread_count(queue)
+        parallel_for(queue, _multiply_pair, threads * _pairs_per_thread(panels, threads), (x, panels, y, threads))
     else:
         tiles = -(-len(x) // TILE_ROWS)
         bands = -(-tiles // _BAND_TILES)
@@ -68,9 +70,25 @@ def _linear(queue: TaskQueue, x: Floats, panels: _Panels, y: Floats) -> None:
 
 
 @routine
-def _multiply_pair(pair: int, x: Floats, panels: _Panels, y: Floats) -> None:
-    first = 2 * pair
-    _multiply_panels(y[:, first * PANEL :], x, (panels[first], panels[first + 1]), panels[first + 2 : first + 4])
+def _multiply_pair(task: int, x: Floats, panels: _Panels, y: Floats, threads: int) -> None:
+    """Multiplies by the next two panels of a thread's share, or by its odd last one, so that the shares are even."""
+    share, pair = divmod(task, _pairs_per_thread(panels, threads))
+    first, end = len(panels) * share // threads + 2 * pair, len(panels) * (share + 1) // threads
+    columns = y[:, first * PANEL :]
+    if first + 1 == end:
+        _multiply_panel(columns, x, panels[first], panels[:0])
+    elif first < end:
+        both = panels[first], panels[first + 1]
+        # With next to no arithmetic, Intel's own prefetcher is 7% quicker than ours. With any more it is slower.
+        if len(x) == 1 and panels.itemsize > 1 and not IS_AMD:
+            _multiply_one_row(columns, x, both)
+        else:
+            _multiply_panels(columns, x, both, panels[first + 2 : min(first + 4, end)])
+
+
+@inner
+def _pairs_per_thread(panels: _Panels, threads: int) -> int:
+    return -(-len(panels) // (2 * threads))
 
 
 @routine

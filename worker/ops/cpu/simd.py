@@ -16,7 +16,10 @@ from numba.extending import intrinsic
 
 from ..quantization import GROUP
 
-_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+_, _CPU_NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_AVX512 = "+avx512f" in _FEATURES
+
+IS_AMD = _CPU_NAME.startswith("znver")
 
 PANEL = 32 if _AVX512 else 16
 """Columns of weights that are multiplied at once: two registers' worth."""

@@ -125,6 +125,12 @@ def _without_refcount(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return array._getvalue()
 
 
+@routine
+def thread_count(queue: TaskQueue) -> int:
+    """How many threads share a kernel's tasks. Each starts on an equal run of them."""
+    return int(queue[_THREADS])
+
+
 @kernel
 def _replay(queue: TaskQueue, jobs: Job) -> None:
     for job in range(len(jobs)):
