@@ -86,6 +86,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     after_sampling: bool = False  # report logprobs of the distribution that the token was sampled from
     prompt_logprobs: int | None = None  # alternatives for each prompt token; reported only if nothing is generated yet
     grammar: str | None = None  # in llguidance's form; it covers all the output, and ends with one of `eos_tokens`
+    looser_grammars: list[str | None] = []  # each takes over if the one before it fails; None allows any token
     restrictions: Restrictions | None = None
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
     offer_to: str | None = (

@@ -11,7 +11,7 @@ from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
 from ..core.prompts import check_chars, check_ids
-from ..structured.grammar.answer import build_grammar
+from ..structured.grammar.answer import Grammars, build_grammars
 from ..structured.grammar.constraint import Constraint
 from ..structured.parsing.parser import ParserConfig
 from ..text.infill import FimPrompt
@@ -112,7 +112,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
     check_ids(request.logprob_tokens, vocab_size, "logprob_token_ids")
     request = _with_defaults(request, model.defaults, vocab_size)
     restrictions = _restrictions(request, model, vocab_size)
-    planned, added_bos, parser_config, grammar = [], [], ParserConfig(), None
+    planned, added_bos, parser_config, grammars = [], [], ParserConfig(), None
     for given in request.prompts:
         prompt: _Rendered
         if isinstance(given, Conversation):
@@ -129,7 +129,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             raise InvalidRequest(f"`{field}` gives a prompt with no tokens. It needs at least one.", field)
         check_ids(tokens, vocab_size, request.prompt_field)
         if request.constrained:
-            grammar = grammar or _grammar(request, parser_config, model, end_tokens)
+            grammars = grammars or _grammars(request, parser_config, model, end_tokens)
         sampling, stopping = _normalize_sampling(request, card), _stopping(request, len(tokens), end_tokens, card)
         own_restrictions = restrictions
         if (budget := request.thinking_budget) is not None and budget < stopping.max_tokens:
@@ -140,7 +140,8 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             prompt=Prompt(tokens, request.cache_salt),
             sampling=sampling,
             stopping=stopping,
-            grammar=grammar,
+            grammar=grammars.first if grammars else None,
+            looser_grammars=grammars.looser if grammars else [],
             restrictions=None if own_restrictions == Restrictions() else own_restrictions,
             logprobs=request.logprobs,
             logprob_tokens=request.logprob_tokens,
@@ -187,15 +188,15 @@ def _end_tokens(prompt: _Rendered, model: Model) -> frozenset[int]:
     return model.eos_tokens | model.turn_ends if isinstance(prompt, ChatPrompt) else model.eos_tokens
 
 
-def _grammar(request: Request, parser_config: ParserConfig, model: Model, end_tokens: frozenset[int]) -> str:
-    """Builds the grammar of a constrained request, which needs an end-of-sequence token to end on."""
+def _grammars(request: Request, parser_config: ParserConfig, model: Model, end_tokens: frozenset[int]) -> Grammars:
+    """Builds the grammars of a constrained request, which needs an end-of-sequence token to end on."""
     if request.ignore_eos or not end_tokens:
         raise InvalidRequest(
             "A constrained answer ends with an end-of-sequence token, so the model needs one and `ignore_eos` "
             "must be false.",
             "ignore_eos",
         )
-    return build_grammar(request.constraint, parser_config, model.tokenizer, request.cache_salt)
+    return build_grammars(request.constraint, parser_config, model.tokenizer, request.cache_salt)
 
 
 def _tokenize(prompt: _Rendered, request: Request, model: Model, card: ModelCard) -> list[int]:

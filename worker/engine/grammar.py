@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -53,13 +54,14 @@ class GrammarCompiler:
     def _parser(self, grammar: str, request: Generate) -> "_Parser":
         if self._tokenizer is None:
             raise GrammarError(self._refusal)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.consume_tokens(request.generated)
-        first_mask = matcher.compute_bitmask()  # which builds much of the lexer
-        if matcher.is_error():
-            raise GrammarError(_describe_error(matcher))
-        eos_tokens = [token for token in request.stopping.eos_tokens if token < self._vocab_size]
-        return _Parser(matcher, first_mask, self._tokenizer, self._vocab_size, eos_tokens)
+        matchers = [
+            None if each is None else LLMatcher(self._tokenizer, each, log_level=0, limits=_LIMITS)
+            for each in (grammar, *request.looser_grammars)
+        ]
+        parser = _Parser(matchers, request, self._tokenizer, self._vocab_size)
+        if parser.matcher and parser.matcher.is_error():
+            raise GrammarError(_describe_error(parser.matcher))
+        return parser
 
     def _decode(self, tokens: list[int]) -> str:
         assert self._tokenizer is not None
@@ -67,32 +69,79 @@ class GrammarCompiler:
 
 
 class _Parser:
-    """One sequence's place in its grammar.
+    """One sequence's place in its grammar or, once that has failed, in the next of its looser ones that has not.
 
     The request says which tokens end the output. They overrule those that llguidance infers from the tokenizer.
     """
 
     def __init__(
-        self, matcher: LLMatcher, mask: bytes, tokenizer: LLTokenizer, vocab_size: int, eos_tokens: list[int]
+        self, matchers: list[LLMatcher | None], request: Generate, tokenizer: LLTokenizer, vocab_size: int
     ) -> None:
-        self.matcher = matcher
-        self.mask = mask  # llguidance's own; `fill_bitmasks` renews it after each token
+        self._looser = deque(matchers)
+        self.matcher = self._looser.popleft()  # None once any token is allowed
+        self.mask = b""  # llguidance's own; `fill_bitmasks` renews it after each token
         self.mask_bits = tokenizer.vocab_size
         self._vocab_size = vocab_size
-        self._eos_tokens = eos_tokens
+        self._eos_tokens = [token for token in request.stopping.eos_tokens if token < vocab_size]
         self._inferred_eos = tokenizer.eos_tokens
+        self._request_id = request.request_id
+        self._generated: list[int] = []
+        self._resume(request.generated)
 
-    def allowed(self) -> Allowed:
-        mask = np.frombuffer(self.mask, np.uint8)
-        bits = np.unpackbits(mask, count=max(self._vocab_size, 8 * len(mask)), bitorder="little")
-        bits[self._inferred_eos] = False
-        bits[self._eos_tokens] = self.matcher.is_accepting()
-        return bits[: self._vocab_size].view(np.bool_)
+    def allowed(self) -> Allowed | None:
+        """The tokens that may come next, where None is all. If the grammar has none, it gives way to a looser one."""
+        while self.matcher:
+            mask = np.frombuffer(self.mask, np.uint8)
+            bits = np.unpackbits(mask, count=max(self._vocab_size, 8 * len(mask)), bitorder="little")
+            bits[self._inferred_eos] = False
+            bits[self._eos_tokens] = self.matcher.is_accepting()
+            allowed = bits[: self._vocab_size].view(np.bool_)
+            if not self._looser or (allowed.any() and not self.matcher.is_error()):
+                return allowed
+            self._loosen()
+        return None
 
     def accept_token(self, token: int) -> bool:
+        if self.matcher is None:
+            return True
         if token in self._eos_tokens:
             return self.matcher.is_accepting()
-        return token not in self._inferred_eos and self.matcher.consume_token(token)
+        if token in self._inferred_eos:
+            return False
+        self._generated.append(token)
+        return self.matcher.consume_token(token) or bool(self._looser)  # if it failed, `allowed` moves on
+
+    def _resume(self, generated: list[int]) -> None:
+        """Advances over the tokens of earlier attempts, and computes the next mask, which builds much of the lexer.
+
+        Whether a mask is too costly depends on what the masks before it have left in llguidance's caches. So while
+        there is a looser grammar, each mask is computed again, and it takes over at the same token on every worker.
+        """
+        rest = deque(generated)
+        while rest and self._looser:
+            self._compute_mask()
+            self.allowed()
+            self.accept_token(rest.popleft())
+        if self.matcher:
+            self.matcher.consume_tokens(list(rest))
+        self._compute_mask()
+        self.allowed()
+
+    def _compute_mask(self) -> None:
+        if self.matcher:
+            self.mask = self.matcher.compute_bitmask()
+
+    def _loosen(self) -> None:
+        self.matcher = self._looser.popleft()
+        log.warning(
+            "A schema that is not strict has a dead end, or is too costly, after %d tokens. The answer goes on %s.",
+            len(self._generated),
+            "under a looser grammar" if self.matcher else "with no grammar",
+            extra={"request_id": self._request_id},
+        )
+        if self.matcher:
+            self.matcher.consume_tokens(self._generated)
+        self._compute_mask()
 
 
 class GrammarMatcher:
@@ -106,12 +155,12 @@ class GrammarMatcher:
     @property
     def dormant(self) -> bool:
         """Whether no mask is needed for now. `accept_token` must still be given every token."""
-        return self.parser is None and (self._restrictor is None or self._restrictor.dormant)
+        return not (self.parser and self.parser.matcher) and (self._restrictor is None or self._restrictor.dormant)
 
     @property
     def error(self) -> str:
         """Why `accept_token` has failed, in words for the client."""
-        if self.parser and not self._all_banned:
+        if self.parser and self.parser.matcher and not self._all_banned:
             return _describe_error(self.parser.matcher)
         return "`allowed_token_ids` and `bad_words` leave no token that can continue the answer. Allow more."
 
@@ -131,9 +180,10 @@ class GrammarMatcher:
 
 def fill_bitmasks(grammars: list[GrammarMatcher]) -> None:
     """Computes the next mask of each of a step's grammars, in parallel."""
-    if parsers := [grammar.parser for grammar in grammars if grammar.parser]:
-        masks = allocate_token_bitmask(len(parsers), parsers[0].mask_bits)
-        fill_next_token_bitmask_par(_executor(), [(each.matcher, row) for row, each in enumerate(parsers)], masks)
+    parsers = {each.parser: each.parser.matcher for each in grammars if each.parser and each.parser.matcher}
+    if parsers:
+        masks = allocate_token_bitmask(len(parsers), next(iter(parsers)).mask_bits)
+        fill_next_token_bitmask_par(_executor(), [(each, row) for row, each in enumerate(parsers.values())], masks)
         for parser, mask in zip(parsers, masks, strict=True):
             parser.mask = mask.tobytes()
 

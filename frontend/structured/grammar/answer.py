@@ -1,56 +1,98 @@
 """Builds the grammar of a whole answer: unconstrained reasoning, and then the constrained content or tool calls."""
 
+import functools
 import logging
+from collections.abc import Callable
+from typing import NamedTuple
 
 import llguidance
 from msgspec.structs import replace
 
 from ...core.errors import InvalidRequest
-from ...core.tools import Toolset
+from ...core.tools import Schema, Toolset
 from ...text.tokenizer import Tokenizer
 from ..parsing.formats import ANALYSIS, CHANNEL, END, MESSAGE, START, ToolCallFormats
 from ..parsing.parser import ParserConfig, ReasoningState
 from .calls import calls_rule
-from .checker import TooComplex, checked
+from .checker import checked
 from .constraint import Constraint, Grammar, JsonSchema, OneOf, Regex
 from .lark import ANY, Lark, either, quote
-from .schemas import outline
+from .schemas import outline, root_type
 
 log = logging.getLogger(__name__)
 
 _MAY_QUOTE = "/(?s:.*)(`|~~~)(?s:.*)/"
 _FINAL, _PREAMBLE, _NEXT_MESSAGE = f"{CHANNEL}final{MESSAGE}", f"{CHANNEL}commentary{MESSAGE}", f"{START}assistant"
 
+_STEPS: dict[str, Callable[[Schema], Schema]] = {
+    "all": lambda schema: schema,
+    "the outline": functools.partial(outline, depth=2),
+    "the top level": functools.partial(outline, depth=1),
+}
+"""How much of a schema that is not strict to try to compile, in order. If none compiles, its `root_type` is left."""
 
-def build_grammar(
+
+class Grammars(NamedTuple):
+    """A request's grammar, and those that a worker goes on with if it fails in the middle of the answer."""
+
+    first: str
+    looser: list[str | None]
+
+
+def build_grammars(
     constraint: Constraint | None, parser_config: ParserConfig, tokenizer: Tokenizer, cache_salt: str
-) -> str:
-    """Builds and checks the grammar for a request with a constraint, or forced or strict tools. It may take seconds."""
-    constraint = None if parser_config.tools and parser_config.tools.forced else constraint
-    field = constraint.field if constraint else "tools"
+) -> Grammars:
+    """Builds and checks the grammars for a request with a constraint, or forced or strict tools. It may take seconds.
+
+    The loosest grammar is compiled first. It has next to nothing of the schemas that are not strict, so they cannot be
+    the cause of its errors, and those are the only errors that refuse a request.
+    """
+    tools = parser_config.tools
+    constraint = None if tools and tools.forced else constraint
+
+    def compiled(cut: Callable[[Schema], Schema]) -> str:
+        return checked(_write(*_with_schemas_cut(constraint, parser_config, cut), tokenizer), cache_salt)
+
     try:
-        try:
-            return checked(_write(constraint, parser_config, tokenizer), cache_salt)
-        except (TooComplex, RecursionError) as error:
-            if (outlines := _outlines(constraint, parser_config)) is None:
-                raise
-            grammar = checked(_write(*outlines, tokenizer), cache_salt)
-            log.warning("Only the outline of a request's schemas is enforced. %s", error)
-            return grammar
+        loosest = compiled(root_type)
     except (ValueError, RecursionError) as error:
-        culprit = f"`{field}` or `tools`" if constraint and parser_config.tools else f"`{field}`"
+        field = constraint.field if constraint else "tools"
+        culprit = f"`{field}` or `tools`" if constraint and tools else f"`{field}`"
         raise InvalidRequest(f"{culprit} cannot be enforced. {error}", field) from error
+    strict = [tool.strict for tool in (tools.allowed if tools else [])]
+    strict += [not isinstance(constraint, JsonSchema) or constraint.strict] if constraint else []
+    first = loosest if all(strict) else _tightest(compiled, loosest)
+    looser: list[str | None] = [] if first == loosest else [loosest]
+    return Grammars(first, looser if any(strict) else [*looser, None])
 
 
-def _outlines(constraint: Constraint | None, config: ParserConfig) -> tuple[Constraint | None, ParserConfig] | None:
-    """The same demands, with each schema that is not strict cut to its outline. None if there is no such schema."""
-    allowed = config.tools.allowed if config.tools else []
+def _tightest(compiled: Callable[[Callable[[Schema], Schema]], str], loosest: str) -> str:
+    """The grammar of the first of `_STEPS` that compiles, or else `loosest`."""
+    problems: list[str] = []
+    for cut in _STEPS.values():
+        try:
+            grammar = compiled(cut)
+            break
+        except (ValueError, RecursionError) as error:
+            problems.append(str(error))
+    else:
+        grammar = loosest
+    if problems:
+        part = [*_STEPS, "the type"][len(problems)]
+        log.warning("Only %s of each schema that is not strict is enforced: %r", part, problems[0])
+    return grammar
+
+
+def _with_schemas_cut(
+    constraint: Constraint | None, config: ParserConfig, cut: Callable[[Schema], Schema]
+) -> tuple[Constraint | None, ParserConfig]:
+    """The same demands, with `cut` applied to each schema that is not strict."""
     if isinstance(constraint, JsonSchema) and not constraint.strict:
-        constraint = replace(constraint, schema=outline(constraint.schema))
-    elif all(tool.strict for tool in allowed):
-        return None
-    allowed = [tool if tool.strict else replace(tool, parameters=outline(tool.parameters)) for tool in allowed]
-    return constraint, replace(config, tools=config.tools and replace(config.tools, allowed=allowed))
+        constraint = replace(constraint, schema=cut(constraint.schema))
+    if tools := config.tools:
+        allowed = [tool if tool.strict else replace(tool, parameters=cut(tool.parameters)) for tool in tools.allowed]
+        config = replace(config, tools=replace(tools, allowed=allowed))
+    return constraint, config
 
 
 def _write(constraint: Constraint | None, parser_config: ParserConfig, tokenizer: Tokenizer) -> str:

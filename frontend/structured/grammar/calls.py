@@ -9,7 +9,7 @@ from ..parsing.formats import Parameters, ToolCallFormat
 from ..parsing.values import declared_types, follow
 from .lark import Lark, either
 from .notation import NotationRules
-from .schemas import bare, closed, free_text, listed_properties, refers_outside, standalone
+from .schemas import bare, closed, free_text, listed_properties, refers_outside, standalone, takes_any_object
 
 _NUMBER = "\0"  # stands for the number in a call's id
 _PLAIN_KEY = re.compile(r'[^<>"\n]+')
@@ -65,6 +65,9 @@ def _parameters(lark: Lark, call_format: ToolCallFormat, form: Parameters, schem
 
     Returns None if tags cannot list what the schema declares or, for a strict tool, cannot enforce all of it.
     """
+    strings = _Strings(lark, call_format, form, tool.strict)
+    if takes_any_object(schema) and not tool.strict:
+        return f"({strings.any_parameter()} {lark.literal(form.separator)})*"
     properties, required = listed_properties(schema), schema.get("required", [])
     if (
         properties is None
@@ -73,7 +76,6 @@ def _parameters(lark: Lark, call_format: ToolCallFormat, form: Parameters, schem
         or (properties and refers_outside(schema))
     ):
         return None
-    strings = _Strings(lark, call_format, form, tool.strict)
     rules = []
     for key, value in properties.items():
         if (types := declared_types(value, schema)) and "string" not in types:
@@ -114,6 +116,13 @@ class _Strings:
                 return self._string(start, plain)
         null = f"{lark.literal(start + (form.json_middle or form.middle))} {lark.literal('null' + form.end)}"
         return string and either([string, null])
+
+    def any_parameter(self) -> str:
+        """The expression for a parameter with any key and any value, since raw text covers JSON too."""
+        lark, form = self._lark, self._form
+        middle = either(map(lark.literal, filter(None, [form.middle, form.json_middle])))
+        value = lark.through(lark.text(self._ends), form.end)
+        return lark.rule(f"{lark.literal(form.start)} /{_PLAIN_KEY.pattern}/ {middle} {value}")
 
     def _string(self, start: str, value: Schema) -> str | None:
         lark, form = self._lark, self._form

@@ -44,9 +44,9 @@ class Lark:
         """Matches exactly `text`, with any markers in it as their tokens."""
         return self._sequence(self._tokenizer.split_markers(text))
 
-    def rule(self, expression: str) -> str:
-        """Defines a rule for the expression, and returns its name."""
-        return self._define("r{}", expression)
+    def rule(self, expression: str, name: str = "r{}") -> str:
+        """Defines a rule for the expression, and returns its name. One that is given a `name` can refer to itself."""
+        return self._define(name, expression)
 
     def text(self, without: Iterable[str], pattern: str = ANY) -> str:
         """Matches any text that fits `pattern` and contains none of the strings in `without`."""

@@ -4,12 +4,14 @@ The parser takes JSON in place of any value, so whatever the notation's grammar 
 """
 
 from ...core.tools import Schema, Tool
-from ..parsing.literals import Notation, is_bare_key
+from ..parsing.literals import PYTHON_WORDS, Notation, is_bare_key
 from ..parsing.values import declared_types, follow
 from .lark import Lark, either
-from .schemas import bare, free_text, listed_properties, refers_outside, repetition, standalone
+from .schemas import bare, free_text, listed_properties, refers_outside, repetition, standalone, takes_any_object
 
 _MAX_COUNTED_ITEMS = 1000
+_ANY_KEY = r"""/[^\s*:=,{}\[\]()<>"'`][^\n:=,{}\[\]()<>"'`]*/"""
+_ANY_VALUE = "any_value"
 
 
 class NotationRules:
@@ -26,10 +28,30 @@ class NotationRules:
         """The expression for the arguments, with their brackets."""
         lark, root = self._lark, self._root
         native = None if refers_outside(root) else self._mapping(root)
+        if takes_any_object(root) and not self._tool.strict:
+            native = self._any_arguments()
         if native and root.get("additionalProperties") is False:
             return native
         before, after = map(lark.literal, self._notation.around_json)
         return either(filter(None, [native, f"{before} {lark.json(root, self._tool.strict, self._tool.name)} {after}"]))
+
+    def _any_arguments(self) -> str:
+        """The expression for arguments with any bare keys and any values."""
+        lark, notation, brackets = self._lark, self._notation, self._notation.brackets
+
+        def listed(opening: str, item: str, closing: str) -> str:
+            return f"{lark.literal(opening)} ({item} ({lark.literal(notation.comma)} {item})*)? {lark.literal(closing)}"
+
+        mapping = listed(
+            brackets.opening, f"{_ANY_KEY} {lark.literal(brackets.assign or '')} {_ANY_VALUE}", brackets.closing
+        )
+        if quote := notation.quote:
+            string = f"{lark.literal(quote)} {lark.through(lark.text([quote]), quote)}"
+            own = [string, mapping, listed("[", _ANY_VALUE, "]")]
+        else:
+            own = list(map(lark.literal, PYTHON_WORDS))
+        lark.rule(either([*own, lark.json({}, strict=False)]), _ANY_VALUE)
+        return mapping
 
     def _value(self, schema: Schema) -> str:
         """The expression for a value."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.tools import Schema
-from ..parsing.values import follow
+from ..parsing.values import declared_types, follow
 
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", *_DEFINITIONS}
@@ -12,6 +12,7 @@ _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _PLAIN_STRING = {"type", "minLength", "maxLength"}
 _DECLARE_MORE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "unevaluatedProperties"}
 _MAX_BOUND = 2**31 - 1
+_TYPES = ["object", "array", "string", "number", "boolean", "null"]
 
 
 def bare(schema: Any) -> Schema:
@@ -75,7 +76,7 @@ def refers_outside(schema: Schema) -> bool:
     return any(not each.startswith(prefixes) or "%" in each or "~" in each for each in _references(schema))
 
 
-def outline(schema: Any, depth: int = 2) -> Schema:
+def outline(schema: Any, depth: int) -> Schema:
     """A far smaller and looser schema: only types, properties and items, down to `depth` levels."""
     if not isinstance(schema, dict):
         return {}
@@ -86,7 +87,18 @@ def outline(schema: Any, depth: int = 2) -> Schema:
             kept["additionalProperties"] = False
     if depth and "items" in schema and "prefixItems" not in schema:
         kept["items"] = outline(schema["items"], depth - 1)
-    return kept or {"type": ["object", "array", "string", "number", "boolean", "null"]}
+    return kept or {"type": _TYPES}
+
+
+def root_type(schema: Schema) -> Schema:
+    """The least that is left of a schema: any value of the types that it mentions, or else any object."""
+    mentioned = declared_types(schema, schema)
+    types = [each for each in _TYPES if each in mentioned] or ["object"]
+    return {"type": types if len(types) > 1 else types[0]}
+
+
+def takes_any_object(schema: Schema) -> bool:
+    return bare(schema) == {"type": "object"}
 
 
 def _declares_required(schema: Schema) -> bool:

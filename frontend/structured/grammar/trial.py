@@ -1,7 +1,7 @@
 """The subprocess that `checker` runs.
 
 It reads a grammar from stdin and prints it as a worker takes it. If the grammar is bad, it exits with the error.
-A schema that is not strict loses the keywords that do not compile, and those are named on stderr.
+A schema that is not strict loses the keywords that do not compile or never let a value end. Those are named on stderr.
 """
 
 import functools
@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
@@ -53,6 +54,9 @@ def main() -> str | None:
 def _relax_schemas(parts: list[Part]) -> str:
     """Relaxes, in place, the schemas that are not strict and do not compile. Returns any error that remains."""
     schemas = [(part.pop("tool"), part["json_schema"]) for part in parts if "json_schema" in part]
+    for _, schema in schemas:
+        if schema[_OPTIONS]["lenient"] and _cut_endless_references(schema):
+            print("Left out: a $ref that never ends", file=sys.stderr)
     if _compile_error(parts):
         for tool, schema in schemas:
             if problem := _schema_error(schema):
@@ -105,6 +109,59 @@ def _keep_most(root: Part, nodes: list[Part]) -> list[Keyword]:
         return put_back(batch[:half]) + put_back(batch[half:]) if half else batch
 
     return put_back(keywords)
+
+
+def _cut_endless_references(root: Part) -> bool:
+    """Removes each `$ref` that closes a loop which no value can leave, as in `{"$ref": "#"}`. Returns whether any did.
+
+    Such a schema compiles, but its grammar has a dead end, or nests its values until the answer is cut off.
+    """
+    nodes = list(_subschemas(root))
+    endless = _endless(root, nodes)
+    suspects = [(node, node.pop("$ref")) for node in nodes if "$ref" in node and id(node) in endless]
+    for node, reference in suspects:
+        node["$ref"] = reference
+        if _endless(root, nodes):
+            del node["$ref"]
+    return any("$ref" not in node for node, _ in suspects)
+
+
+def _endless(root: Part, nodes: list[Part]) -> set[int]:
+    """The ids of those subschemas of `root` that no value of finite depth fits."""
+    endless = set(map(id, nodes))
+    while True:
+        count = len(endless)
+        for node in reversed(nodes):
+            if not any(choices and endless.issuperset(map(id, choices)) for choices in _demands(node, root)):
+                endless.discard(id(node))
+        if len(endless) == count:
+            return endless
+
+
+def _demands(node: Part, root: Part) -> Iterator[list[Any]]:
+    """Yields lists of subschemas. A value fits `node` only if it or a part of it fits one in each list."""
+
+    def listed(key: str) -> list[Any]:
+        return value if isinstance(value := node.get(key), list) else []
+
+    yield from (listed("anyOf"), listed("oneOf"), [_target(node.get("$ref"), root)])
+    yield from ([each] for each in listed("allOf"))
+    if node.get("type") == "object" and isinstance(properties := node.get("properties", {}), dict):
+        others = node.get("additionalProperties")
+        yield from ([properties.get(key, others)] for key in listed("required") if isinstance(key, str))
+    if node.get("type") == "array" and isinstance(least := node.get("minItems"), int) and least > 0:
+        yield from ([each] for each in [*listed("prefixItems"), node.get("items")][:least])
+
+
+def _target(reference: Any, root: Part) -> Any:
+    """What a `$ref` points at, if it is a JSON pointer into `root`, and otherwise None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    node: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        members = {str(place): each for place, each in enumerate(node)} if isinstance(node, list) else node
+        node = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+    return node
 
 
 def _subschemas(root: Part) -> Iterator[Part]:

@@ -74,6 +74,25 @@ def test_a_dead_end_fails_its_own_request_only(run):
     assert re.fullmatch(PATTERN, text_of(sound))
 
 
+@pytest.mark.parametrize("settings", [{}, {"lookahead": 1}, {"speculate": 3}], ids=["plain", "overlap", "drafts"])
+def test_past_a_dead_end_an_answer_goes_on_under_looser_grammars_and_resumes_alike(run, caplog, settings):
+    def loose(**fields):
+        return constrained(pattern="abé", looser_grammars=[LLMatcher.grammar_from_regex("ab[0-9]{3}é"), None], **fields)
+
+    (deltas,) = run(loose(), **settings)
+    whole = tokens_of(deltas)
+    assert re.fullmatch("ab[0-9]{3}", ascii_tokenizer().decode(whole[:5])) and len(whole) > 5
+    assert deltas[-1].finish is not FinishReason.ERROR
+    assert re.findall(r"after (\d) tokens. The answer goes on (\w+)", caplog.text) == [("2", "under"), ("5", "with")]
+    rests = run(*(loose(generated=whole[:cut]) for cut in range(7)), **settings)
+    assert list(map(tokens_of, rests)) == [whole[cut:] for cut in range(7)]
+
+
+def test_an_answer_fails_if_its_loosest_grammar_does(run):
+    (deltas,) = run(constrained(pattern="abé", looser_grammars=[LLMatcher.grammar_from_regex("ab?é")]))
+    assert "no token can continue" in deltas[-1].fault
+
+
 def test_generated_tokens_that_break_the_grammar_are_refused(run):
     with pytest.raises(GrammarError, match="cannot be used"):
         run(constrained(generated=[4]))
