@@ -12,6 +12,7 @@ from ..structured.parsing.parser import ParserConfig, ReasoningState
 from ..text.chat_template import ChatMessage, ChatTemplate, sentinel
 from .model import Model
 from .reshaping.effort import with_known_effort
+from .reshaping.reasoning import with_inline_reasoning
 from .reshaping.repairs import fit_to_template
 from .reshaping.tool_specs import tool_specs
 
@@ -58,7 +59,10 @@ def render(conversation: Conversation, model: Model, field: str) -> tuple[str, P
         )
     call_formats, tools = model.call_formats or [HERMES], conversation.tools
     variables = with_known_effort(model.template_variables | conversation.variables, template)
-    messages = fit_to_template(conversation.messages, tools.offered if tools else [], template, call_formats[0], field)
+    messages = conversation.messages
+    if model.reasoning_format:
+        messages = with_inline_reasoning(messages, template, call_formats[0], model.reasoning_format)
+    messages = fit_to_template(messages, tools.offered if tools else [], template, call_formats[0], field)
     past_calls = sum(len(message.tool_calls or ()) for message in conversation.messages)
     if tools and template.caps.tools:
         variables = variables | {"tools": tool_specs(tools.offered, template)}

@@ -257,9 +257,9 @@ CALL_FORMATS: dict[str, ToolCallFormats] = {  # in the order in which a template
 }
 TOOL_PARSER_ALIASES = {
     "deepseek_v32": ("deepseek_v4", "deepseek_v41"),
-    "glm4": ("glm45", "glm47", "ling3", "poolside_v1"),
-    "qwen3_coder": ("qwen3_xml", "qwen4", "granite_toolcall_parser", "step3p5", "step5"),
-    "qwen3": ("hermes", "qwen3_json", "granite4", "ripple"),
+    "glm4": ("glm4_moe", "glm45", "glm47", "ling3", "poolside_v1"),
+    "qwen3_coder": ("qwen3_xml", "qwen4", "granite_toolcall_parser", "mimo", "step3p5", "step5"),
+    "qwen3": ("hermes", "qwen3_json", "ernie45", "granite4", "ripple"),
     "llama3_json": ("llama4_json",),
     "pythonic": ("llama4_pythonic",),
 }
@@ -290,10 +290,10 @@ REASONING_FORMATS = {
 }
 REASONING_PARSER_ALIASES = {
     "qwen3": (
-        *("deepseek_v3", "deepseek_v4", "deepseek_v41", "glm45", "glm47", "holo2", "kimi_k2", "ling3", "mimo"),
-        *("olmo3", "poolside_v1", "qwen4", "ripple", "zaya"),
+        *("deepseek_v3", "deepseek_v4", "deepseek_v41", "glm4_moe", "glm45", "glm47", "holo2", "kimi_k2", "ling3"),
+        *("mimo", "olmo3", "poolside_v1", "qwen4", "ripple", "zaya"),
     ),
-    "deepseek-r1": ("minimax_m2", "step3", "step3p5", "step5"),
+    "deepseek-r1": ("minimax_m2", "minimax_m2_append_think", "step3", "step3p5", "step5"),
     "nano-v3": ("nemotron-v3", "granite_thinking_parser"),
 }
 """vLLM's other names for the formats of reasoning."""

@@ -95,6 +95,49 @@ def test_developers_parts_and_empty_lists_of_calls_suit_the_fussy_templates(mode
     assert "'text'" not in prompt
 
 
+def tool_loop(**fields):
+    """Two questions, each followed by a call with reasoning. The loop for the second is still open."""
+    ask, caller, result = exchange(BREST, **fields)
+    answer = {"role": "assistant", "content": "At six."}
+    return [
+        ask,
+        caller | {"reasoning_content": "Stale."},
+        result,
+        answer,
+        ask,
+        caller | {"reasoning_content": "Fresh."},
+        result,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("olmo3_think", "assistant\n<think>Fresh.</think>Wait.\n<function_calls>tide("),
+        ("lfm2_v3", "assistant\n<think>Fresh.</think>Wait.\n<tool_call>"),
+        ("deepseekv3", "｜><think>\nFresh.\n</think>\n\nWait.<｜tool▁calls▁begin｜>"),  # noqa: RUF001
+    ],
+)
+def test_a_template_with_no_field_for_reasoning_gets_that_of_an_open_tool_loop_in_the_text(model, name, turn):
+    prompt, _ = rendered(with_template(model, name), tool_loop(content="Wait."), tools=TOOLS)
+    assert turn in prompt and "Stale." not in prompt
+
+
+LEAVE_REASONING_OUT = {"deepseek_r1_distill", "deepseek_r1_distill_v2", "gemma4_v6"} | {
+    f"deepseekv3_v{n}" for n in (2, 5, 6)
+}
+
+
+def test_a_tool_loops_reasoning_reaches_the_prompt_once_unless_the_template_leaves_it_out_by_design(model):
+    models = {name: with_template(model, name) for name in TEXT_TEMPLATES if not name.endswith("training")}
+    counts = {
+        name: rendered(each, tool_loop(), tools=TOOLS, reasoning_effort="high")[0].count("Fresh.")
+        for name, each in models.items()
+        if each.reasoning_format
+    }
+    assert {name: count for name, count in counts.items() if count != 1} == dict.fromkeys(LEAVE_REASONING_OUT, 0)
+
+
 FAMILIES = {
     "qwen3": ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"],
     "qwen3_coder": ["qwen3_coder", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "nemotron_3_nano"],
