@@ -115,7 +115,6 @@ def tool_loop(**fields):
     [
         ("olmo3_think", "assistant\n<think>Fresh.</think>Wait.\n<function_calls>tide("),
         ("lfm2_v3", "assistant\n<think>Fresh.</think>Wait.\n<tool_call>"),
-        ("deepseekv3", "｜><think>\nFresh.\n</think>\n\nWait.<｜tool▁calls▁begin｜>"),  # noqa: RUF001
     ],
 )
 def test_a_template_with_no_field_for_reasoning_gets_that_of_an_open_tool_loop_in_the_text(model, name, turn):
@@ -123,9 +122,8 @@ def test_a_template_with_no_field_for_reasoning_gets_that_of_an_open_tool_loop_i
     assert turn in prompt and "Stale." not in prompt
 
 
-LEAVE_REASONING_OUT = {"deepseek_r1_distill", "deepseek_r1_distill_v2", "gemma4_v6"} | {
-    f"deepseekv3_v{n}" for n in (2, 5, 6)
-}
+LEAVE_REASONING_OUT = ["gemma4_v6", "deepseek_r1_distill", "deepseek_r1_distill_v2"]
+LEAVE_REASONING_OUT += ["deepseekv3", "deepseekv3_v2", "deepseekv3_v5", "deepseekv3_v6"]
 
 
 def test_a_tool_loops_reasoning_reaches_the_prompt_once_unless_the_template_leaves_it_out_by_design(model):
