@@ -26,6 +26,7 @@ class ServingCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags = known_flags(self.get_params(ctx))
         settings, others = _read(args, flags)
+        flags_given(ctx).update(each.flag for each in settings)
         own = translate(settings, notices_of(ctx))
         try:
             return super().parse_args(ctx, [*(word for each in own for word in _words(each, flags)), *others])
@@ -45,6 +46,12 @@ def notices_of(context: Any) -> list[str]:
     """The lines for a `ServingCommand` to log, once its flags have said how to log."""
     notices: list[str] = context.meta.setdefault("notices", [])
     return notices
+
+
+def flags_given(context: Any) -> set[str]:
+    """The flags on a `ServingCommand`'s line, before they are translated."""
+    flags: set[str] = context.meta.setdefault("flags_given", set())
+    return flags
 
 
 def _read(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[Setting], list[str]]:

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from ..protocol.errors import SetupError
-from .command_line import ServingCommand, notices_of
+from .command_line import ServingCommand, flags_given, notices_of
 from .config_files import read_keys
 from .keys import KEY_FLAGS
 from .spellings import Flag, Setting, Word, as_text, flag_names, known_flags, translate
@@ -49,6 +49,8 @@ def use_config(context: typer.Context, name: str | None) -> Config | None:
     tables = keys.pop("models", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise SetupError(f"{path} must give each of its models a table of its own, under the line [[models]].")
+    if "--served-model-name" in flags_given(context):  # it replaces the file's whole list, aliases included
+        keys = {key: value for key, value in keys.items() if Word.of(key).name != "served-model-name"}
     defaults = _entries(context, str(path), keys)
     models = [_model(context, f"{path} in model {number}", table) for number, table in enumerate(tables, 1)]
     if models and "model" in defaults:

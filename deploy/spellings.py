@@ -82,7 +82,10 @@ def flag_names(parameter: Any) -> list[str]:
 def translate(settings: Iterable[Setting], notices: list[str]) -> list[Setting]:
     """Replaces vLLM's flags with our own, and adds to `notices` a line for each that is ignored."""
     own: list[Setting] = []
-    for flag, value in _join_objects(settings):
+    joined = _join_objects(settings)
+    for place, (flag, value) in enumerate(joined, 1):
+        if flag in ROW_OF and any(later.flag == flag for later in joined[place:]):
+            continue  # as in vLLM, only the last counts
         found = ROW_OF[flag].read(flag, value, notices) if flag in ROW_OF else {flag: value}
         own += map(Setting._make, found.items())
     return _join_objects(own)

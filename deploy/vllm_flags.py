@@ -12,6 +12,9 @@ from .values import Value, json_object
 
 Translate = Callable[[Any], dict[str, Value]]
 
+_UNSET = ("", "None")  # with either value, vLLM takes an optional flag as not given
+_SEVERAL_MACHINES = "For several machines, run `tokenyard node` on each, and serve with --ray-address."
+
 
 class Row(NamedTuple):
     """Some flags that are treated alike."""
@@ -29,7 +32,7 @@ class Row(NamedTuple):
     def read(self, flag: str, value: Value, notices: list[str]) -> dict[str, Value]:
         """Our own flags for one of this row's. If there are none, adds a notice. Raises `SetupError` to refuse it."""
         switched_off = value == "false" and not self.metavars[flag]
-        if self.accepted is not None and value not in self.accepted and not switched_off:
+        if self.accepted is not None and value not in (*self.accepted, *_UNSET) and not switched_off:
             shown = f" {value}" if self.accepted else ""  # the value of any other flag may be a secret
             raise SetupError(f"vLLM's {flag}{shown} is not supported. {self.text}")
         if not (own := self.translate(value) if self.translate else {}):
@@ -78,6 +81,13 @@ def _speculation(value: Value) -> dict[str, Value]:
     return {"--speculate": drafts}
 
 
+def _structured_outputs(value: Value) -> dict[str, Value]:
+    config = json_object("--structured-outputs-config", value)
+    if others := [key for key in config if config[key] and key not in ("backend", "reasoning_parser")]:
+        raise SetupError(f"vLLM's --structured-outputs-config.{others[0]} is not supported. Leave it out.")
+    return {"--reasoning-parser": str(parser)} if (parser := config.get("reasoning_parser")) else {}
+
+
 ROWS = [
     _renamed("-tp N", "--tensor-parallel"),
     _renamed("--device-memory-utilization SHARE", "--gpu-memory-utilization"),
@@ -90,6 +100,11 @@ ROWS = [
         "--speculative-config JSON, -sc JSON",
         "Only the ngram method has an effect: its num_speculative_tokens is --speculate.",
         _speculation,
+    ),
+    _translated(
+        "--structured-outputs-config JSON",
+        "Its reasoning_parser is --reasoning-parser, and llguidance stands in for any backend. Other keys must be off.",
+        _structured_outputs,
     ),
     _ignored(
         "--enable-auto-tool-choice, --enable-reasoning",
@@ -135,11 +150,13 @@ ROWS = [
         "Only the files that the model needs are downloaded, and there is one way to read them.",
     ),
     _ignored(
-        "--distributed-executor-backend NAME, --data-parallel-backend NAME",
+        "--distributed-executor-backend NAME, --data-parallel-backend NAME, --master-addr ADDRESS, --master-port N, "
+        "--data-parallel-address ADDRESS, --data-parallel-rpc-port N",
         "Ray places the workers. For several machines, see --ray-address.",
     ),
     _ignored(
-        "--enable-expert-parallel, -ep, --enable-eplb, --eplb-config JSON", "Experts are not spread over workers."
+        "--enable-expert-parallel, -ep, --enable-eplb, --eplb-config JSON",
+        "--tensor-parallel alone says how a model is divided, experts included.",
     ),
     _ignored("--seed N", "A request's own seed fixes its samples. One with none gets a random seed."),
     _ignored(
@@ -180,20 +197,22 @@ ROWS = [
         unless="auto hf safetensors mistral fastsafetensors runai_streamer",
     ),
     _refused(
-        "--pipeline-parallel-size N, -pp N, --decode-context-parallel-size N, -dcp N",
+        "--pipeline-parallel-size N, -pp N, --decode-context-parallel-size N, -dcp N, "
+        "--prefill-context-parallel-size N, -pcp N",
         "To split a model among GPUs, use --tensor-parallel.",
         unless="1",
     ),
     _refused(
         "--cpu-offload-gb GIB",
         "Weights stay on the device. To make them fit, use --tensor-parallel or --quantize int8.",
-        unless="0",
+        unless="0 0.0",
     ),
+    _refused("--nnodes N", _SEVERAL_MACHINES, unless="1"),
+    _refused("--node-rank N, --data-parallel-start-rank N", _SEVERAL_MACHINES, unless="0"),
     _refused(
-        "--nnodes N, --node-rank N, --master-addr ADDRESS, --headless, --data-parallel-size-local N, "
-        "--data-parallel-address ADDRESS, --data-parallel-rpc-port N, --data-parallel-start-rank N, "
-        "--master-port N, --data-parallel-rank N, --data-parallel-hybrid-lb, --data-parallel-external-lb",
-        "Run `tokenyard node` on each machine, and serve with --ray-address.",
+        "--headless, --data-parallel-size-local N, --data-parallel-rank N, --data-parallel-hybrid-lb, "
+        "--data-parallel-external-lb",
+        _SEVERAL_MACHINES,
     ),
     _refused("--kv-transfer-config JSON", "To disaggregate, use --prefill-workers. It needs no connector."),
     _refused("--kv-events-config JSON", "The router already sends a request to the worker that has its prefix."),
@@ -219,10 +238,7 @@ ROWS = [
         "Logprobs are the model's own, from before temperature and penalties.",
         unless="raw_logprobs",
     ),
-    _refused(
-        "--structured-outputs-config JSON, --reasoning-config JSON",
-        "llguidance enforces every grammar. Give a parser with --reasoning-parser.",
-    ),
+    _refused("--reasoning-config JSON", "Give a parser with --reasoning-parser."),
     _refused("--logits-processors NAME...", "No plugin is run. Use a request's logit_bias, or a grammar."),
     _refused("--trust-request-chat-template", "A request cannot bring a template. Give one with --chat-template."),
     _refused("--response-role NAME", "Have the client rename the role.", unless="assistant"),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from ...frontend.asgi.bodies import decode_json
 from ...protocol.errors import SetupError
 from ..console.terminal import one_line
 
@@ -101,7 +102,7 @@ class InputFile:
 def _parse(line: str) -> Request:
     """Parses a line. Raises `ValueError`, with the reason, if it is no request that a batch can hold."""
     try:
-        request = msgspec.json.decode(line, type=Request)
+        request = decode_json(line.encode(), Request)
     except msgspec.ValidationError as error:
         raise ValueError(f"it must be an object with custom_id, url and body ({error})") from error
     except (msgspec.DecodeError, RecursionError) as error:

@@ -66,13 +66,16 @@ def key_from_environment(url: str, variable: str = "TOKENYARD_API_KEY") -> str |
     """The variable's key if `url` is the user's own server: one on this machine, or the one in TOKENYARD_URL.
 
     A variable stays set from one command to the next, so its key must not go to whatever server a command names.
+    VLLM_API_KEY stands in for a missing TOKENYARD_API_KEY, as it does for a server.
     """
+    if variable == "TOKENYARD_API_KEY" and not os.environ.get(variable):
+        variable = "VLLM_API_KEY"
     endpoint, key, own_url = ApiEndpoint.parse(url), os.environ.get(variable), os.environ.get("TOKENYARD_URL")
     if not key or endpoint.authorization:
         return None
     if endpoint.host == "localhost" or (own_url and ApiEndpoint.parse(own_url).origin == endpoint.origin):
         return key
-    flag = variable.removeprefix("TOKENYARD_").lower().replace("_", "-")
+    flag = variable.partition("_")[2].lower().replace("_", "-")
     print(
         f"{variable} is not sent to {endpoint.url}, which is neither on loopback nor the server in TOKENYARD_URL. "
         f"If it needs a key, pass --{flag}.",

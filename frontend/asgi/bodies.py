@@ -14,6 +14,7 @@ from starlette.requests import Request as HttpRequest
 from ..core.errors import BodyTooLarge, ClientLeft, InvalidRequest, Unsupported
 
 Body = TypeVar("Body", bound=msgspec.Struct)
+Shape = TypeVar("Shape")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 128
@@ -60,7 +61,7 @@ def decode_body(
     if (brackets := raw.count(b"[") + raw.count(b"{")) > MAX_BRACKETS:
         raise BodyTooLarge(f"The body has {brackets} opening brackets and braces; the limit is {MAX_BRACKETS}.")
     try:
-        fields = _decode_object(raw)
+        fields = decode_json(raw, dict[str, Any])
     except RecursionError as error:
         raise InvalidRequest(_DEPTH_RULE) from error
     except ValueError as error:
@@ -87,18 +88,18 @@ def convert(fields: object, shape: type[Body], place: str = "") -> Body:
         raise InvalidRequest(f"`{field}` is not valid. {_LOCATION.sub('', str(error))}.", field) from error
 
 
-def _decode_object(raw: bytes) -> dict[str, Any]:
-    """Decodes a JSON object, with U+FFFD for each escaped surrogate that lacks its other half.
+def decode_json(raw: bytes, shape: type[Shape]) -> Shape:
+    """Decodes JSON into `shape`, with U+FFFD for each escaped surrogate that lacks its other half.
 
     JavaScript writes one when it cuts a text in the middle of an emoji, and then sends it again with every turn.
     """
     try:
-        return msgspec.json.decode(raw, type=dict[str, Any])
+        return msgspec.json.decode(raw, type=shape)
     except ValueError:
         if not re.search(rb"\\u[dD][89a-fA-F]", raw):
             raise
     unambiguous = raw.replace(rb"\\", rb"\u005c")  # so that every backslash starts an escape
-    return msgspec.json.decode(_LONE_SURROGATE.sub("\ufffd".encode(), unambiguous), type=dict[str, Any])
+    return msgspec.json.decode(_LONE_SURROGATE.sub("\ufffd".encode(), unambiguous), type=shape)
 
 
 def is_deeper(value: object, depth: int) -> bool:

@@ -191,6 +191,8 @@ def test_each_command_sends_its_key_and_names_the_flag_when_that_will_not_do(mod
         assert "asks for a key. Give it with --api-key" in run(site, "status").stderr
         assert "does not accept this key" in run(site, "chat", "--api-key", "guess", input="Hi").stderr
         assert run(site, "chat", input="Hi", TOKENYARD_API_KEY="user other").stdout == "Come in.\n"
+        assert run(site, "status", VLLM_API_KEY="user").returncode == 0
+        assert "does not accept" in run(site, "status", VLLM_API_KEY="user", TOKENYARD_API_KEY="guess").stderr
         assert "Give it with --admin-key" in run(site, "drain", "w0").stderr
         assert "admin key" in run(site, "drain", "w0", "--api-key", "user").stderr
         assert not worker.draining

@@ -96,6 +96,14 @@ def test_a_model_cards_line_works_and_each_ignored_flag_gets_one_line(parse, ign
         ("m --no-enable_prefix_caching --enable-prefix-caching", {}),
         ("m --no-enable-sleep-mode -pp 1 -O3 -cc.mode=3 -q None --cuda-graph-sizes 1 2 4 --seed -1", {}),
         ("m --served-model-name a b '*' --port 1", {"served_model_name": "a", "model_alias": ["b", "*"], "port": 1}),
+        ("m --nnodes 1 --node-rank 0 --master-addr 127.0.0.1 -pcp 1 --cpu-offload-gb 0.0 --tokenizer None", {}),
+        ("m --structured-outputs-config.backend xgrammar --root-path ''", {}),
+        ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
+        ("m --served-model-name a b --served-model-name c", {"served_model_name": "c"}),
+        (
+            "m --served-model-name a b --model-alias e --served-model-name c d",
+            {"served_model_name": "c", "model_alias": ["e", "d"]},
+        ),
         ("--served-model-name a b --model m", {"served_model_name": "a", "model_alias": ["b"]}),
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("""m -sc '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}'""", {"speculate": 4}),
@@ -123,6 +131,8 @@ def test_components_can_be_given_the_same_names(parse, command):
     [
         ("-q fp8", "-q fp8 is not supported.*--quantize int8"),
         ("--pipeline_parallel_size=2", "--pipeline-parallel-size 2 is not supported.*--tensor-parallel"),
+        ("--nnodes 2 --node-rank 0", "--nnodes 2 is not supported.*tokenyard node"),
+        ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
         ("--load-format dummy", "--load-format dummy is not supported.*--engine simulated"),
         ("--enable-lora --lora-modules a=b c=d", "--lora-modules is not supported. Merge"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile is not supported.*reverse proxy"),
@@ -196,6 +206,11 @@ def test_a_yaml_file_is_read_as_vllm_reads_it_and_the_command_line_wins(parse, i
         hf_overrides={"rope_scaling": YARN},
     )
     assert ignored() == ["--async-scheduling", "--compilation-config"]
+
+
+def test_a_name_on_the_command_line_replaces_all_of_the_files(parse):
+    options = parse("m", "--served-model-name", "c", config="served_model_name: [a, b]", file="serve.yaml")
+    assert options == ServeOptions(model="m", served_model_name="c")
 
 
 def test_a_nested_yaml_date_is_text(parse):

@@ -66,6 +66,14 @@ def received(worker):
     return collections.Counter(request.prompt.tokens[0] - 1000 for request in worker.requests)
 
 
+def test_half_an_emoji_gets_the_answer_that_the_server_gives_to_that_body(batch, model):
+    request = completion(0, prompt="cut \ud83d, whole \U0001f980, spelt \\ud83d", echo=True, max_tokens=0)
+    with running_site(model) as site:
+        site.add_worker()
+        (result,) = batch.of([request]).run(site)
+    assert result["response"]["body"]["choices"][0]["text"] == "cut \ufffd, whole \U0001f980, spelt \\ud83d"
+
+
 def test_every_route_is_answered_in_the_inputs_order_and_a_refusal_is_a_result(
     batch, model, embedder, reranker, capsys
 ):
