@@ -62,7 +62,7 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", __name__, kind_of(spec.job)),  # the last is only for `ps`
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=spec.descriptors,
                 start_new_session=True,  # which also keeps the terminal's Ctrl-C to the launcher
