@@ -45,7 +45,8 @@ class InputBatch:
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
         self.latest_tokens = zeros(limits.sequences + 1)
         self._tables = zeros(len(attentions), limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
-        self._tables[:, limits.sequences].fill_(limits.blocks)
+        for table, spare_block in zip(self._tables, limits.group_blocks, strict=True):
+            table[limits.sequences].fill_(spare_block)
         self._plans = [zeros(attention.max_plan_size(max_rows)) for attention in attentions]
         # A row has its token, whether the host knows that token, its position, and its request's index.
         self._padding = np.array([[0], [True], [0], [limits.sequences]], np.int32)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..engine.step import Limits, SchedulerOutput
-from ..kv_cache.manager import BlockIds, NewBlocks
+from ..kv_cache.manager import BlockIds
 from ..models.batch import ForwardBatch
 from ..models.decoder import Decoder
 from ..ops.arrays import Ints
@@ -32,7 +32,6 @@ class NativeBackend:
         max_rows = max([most_tokens, *sizes])
         attentions = [model.mixers[group.layers[0]].kernels for group in self._kv_cache.groups]
         self._inputs = InputBatch(ops, limits, attentions, max_rows)
-        self._inputs.add_blocks([NewBlocks(limits.sequences, 0, [[blocks] for blocks in limits.group_blocks])])
         self.latest_tokens = self._inputs.latest_tokens
         # One tensor takes every graph's result, so that none keeps its own, and a graph can sample from it.
         self.hidden = torch.zeros(max_rows, model.config.hidden_size, dtype=ops.dtype, device=ops.device)

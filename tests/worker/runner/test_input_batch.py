@@ -17,7 +17,7 @@ def ops():
 
 @pytest.fixture
 def inputs(ops):
-    limits = Limits(blocks=50, model_len=64, sequences=4, step_tokens=32, windows=(None, None))
+    limits = Limits(blocks=50, model_len=64, sequences=4, step_tokens=32, windows=(None, 16), window_blocks=20)
     return InputBatch(ops, limits, [ops.paged_attention(AttentionShape(1, 1, 8))] * 2, max_rows=32)
 
 
@@ -30,7 +30,7 @@ def test_each_token_gets_a_row_and_each_new_block_an_entry_in_its_groups_table(i
     assert rows.tolist() == [[9, 32, 2], [5, 14, 0], [6, 15, 0], [7, 16, 0], [0, 0, 4]]
     assert [group.block_tables[[0, 2, 4]].tolist() for group in groups] == [
         [[3, 4, 0, 0], [0, 0, 7, 0], [50] * 4],
-        [[13, 14, 0, 0], [0, 0, 17, 0], [50] * 4],
+        [[13, 14, 0, 0], [0, 0, 17, 0], [20] * 4],
     ]
 
 
