@@ -6,9 +6,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from tests.worker.checkpoints import edit_config
+from tokenyard.worker.memory import release_freed_memory
 from tokenyard.worker.models.checkpoint import Checkpoint
+from tokenyard.worker.models.tensor_parallel import TPGroup
+from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.model_source import ModelSource
 from tokenyard.worker.startup.startup import start_engine
 
 
@@ -37,3 +44,61 @@ def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_kv_cache(
     one_copy = Checkpoint(smollm2).parameters * weight_bytes
     assert one_copy * 0.95 < settled < one_copy + 40e6
     assert peak < one_copy + 120e6
+
+
+def save_awq_experts(folder, vocab_size, layers, hidden=1024, width=512, experts=32):
+    """A `qwen3_moe` in AWQ whose tensors are all zeros. Returns the bytes of one layer."""
+
+    def packed(name, outputs, inputs):
+        shapes = {"qweight": (inputs, outputs // 8), "qzeros": (inputs // 128, outputs // 8)}
+        words = {f"{name}.{key}": torch.zeros(shape, dtype=torch.int32) for key, shape in shapes.items()}
+        return words | {f"{name}.scales": torch.zeros(inputs // 128, outputs).half()}
+
+    def layer(prefix):
+        shapes = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden], "mlp.gate": [experts, hidden]}
+        shapes |= {"self_attn.q_norm": [128], "self_attn.k_norm": [128]}
+        tensors = {f"{prefix}{name}.weight": torch.zeros(shape).half() for name, shape in shapes.items()}
+        for name in "qkvo":
+            tensors |= packed(f"{prefix}self_attn.{name}_proj", hidden, hidden)
+        for expert in range(experts):
+            for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
+                tensors |= packed(f"{prefix}mlp.experts.{expert}.{name}_proj", *shape)
+        return tensors
+
+    tensors = {"model.embed_tokens.weight": torch.zeros(vocab_size, hidden, dtype=torch.float16)}
+    tensors["model.norm.weight"] = torch.zeros(hidden).half()
+    for index in range(layers):
+        tensors |= (last := layer(f"model.layers.{index}."))
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    sizes = {"vocab_size": vocab_size, "num_hidden_layers": layers, "hidden_size": hidden, "num_experts": experts}
+    sizes |= {"moe_intermediate_size": width, "num_attention_heads": 8, "num_key_value_heads": 8}
+    edit_config(
+        folder, model_type="qwen3_moe", tie_word_embeddings=True, quantization_config={"quant_method": "awq"}, **sizes
+    )
+    return sum(each.nbytes for each in last.values())
+
+
+def peak_of_building(small, large):
+    """How much building the large model adds to the process's peak memory, once the small one has been built."""
+
+    def build(folder):
+        return ModelSource.read(EngineSettings(str(folder)), Checkpoint(folder)).build(CpuOps(torch.float16), TPGroup())
+
+    build(small)
+    release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_bytes("VmRSS")
+    build(large)
+    return status_bytes("VmHWM") - before
+
+
+@pytest.mark.slow
+def test_loading_a_quantised_model_peaks_at_its_size_and_one_layer_though_its_embedding_outweighs_the_rest(tmp_path):
+    save_awq_experts(small := tmp_path / "small", vocab_size=64, layers=1, experts=8)
+    layer_bytes = save_awq_experts(large := tmp_path / "large", vocab_size=150_000, layers=6)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        peak = process.submit(peak_of_building, small, large).result()
+    size = (large / "model.safetensors").stat().st_size
+    print(size, layer_bytes, peak)
+    assert size * 0.95 < peak < size + layer_bytes

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...protocol.errors import SetupError
 from ..ops import Linear, Ops
+from ..ops.lazy_matrix import LazyMatrix
 from ..ops.quantization import QuantizedWeight
 from .checkpoint import Checkpoint, Selection
 from .formats.base import CheckpointFormat, HostWeight, StoredMatrix
@@ -16,6 +18,9 @@ from .formats.rounding import Rounding
 from .formats.stacking import pad_outputs, stack
 from .partition import Partition
 from .weight_file import StoredTensor
+
+SLAB_BYTES = 64 << 20
+"""A larger matrix of floats is read this much at a time. An embedding can outweigh all of a model's packed layers."""
 
 
 class WeightReader(NamedTuple):
@@ -40,16 +45,20 @@ class WeightReader(NamedTuple):
 
     def linear(self, prefix: str, partition: Partition) -> Linear:
         """Reads this rank's part of a matrix onto the device. `prefix` goes before each name in the partition."""
-        outputs, inputs = [(prefix + name, rows) for name, rows in partition.outputs], partition.inputs
-        parts = self.read([StoredMatrix(self.checkpoint, f"{name}.weight", rows, inputs) for name, rows in outputs])
-        wanted_rows = sum(rows.held.stop - rows.held.start for _, rows in outputs)
-        if missing := wanted_rows - sum(part.weight.shape[0] for part in parts):
+        checkpoint, inputs = self.checkpoint, partition.inputs
+        matrices = [
+            StoredMatrix(checkpoint, f"{prefix}{name}.weight", rows, inputs) for name, rows in partition.outputs
+        ]
+        biases = [Selection(f"{each.module}.bias", (each.outputs.size,), each.outputs.held) for each in matrices]
+        rows = sum(each.outputs.held.stop - each.outputs.held.start for each in matrices)
+        if len(matrices) == 1 and self._is_large(matrices[0]):
+            return self._large_linear(matrices[0], rows, checkpoint.read_stacked(biases) if partition.bias else None)
+        parts = self.read(matrices)
+        if missing := rows - sum(part.weight.shape[0] for part in parts):
             parts[-1] = parts[-1]._replace(weight=pad_outputs(parts[-1].weight, missing))
-        biases: Sequence[Tensor | None] = [None] * len(parts)
-        if partition.bias:
-            selections = [Selection(f"{name}.bias", (rows.size,), rows.held) for name, rows in outputs]
-            biases = torch.split(self.checkpoint.read_stacked(selections), [part.weight.shape[0] for part in parts])
-        linears = list(map(self._on_device, parts, biases))
+        sizes = [part.weight.shape[0] for part in parts]
+        bias_parts = torch.split(checkpoint.read_stacked(biases), sizes) if partition.bias else [None] * len(parts)
+        linears = list(map(self._on_device, parts, bias_parts))
         return linears[0] if len(linears) == 1 else _StackedLinears(linears)
 
     def read(self, matrices: Sequence[StoredMatrix]) -> list[HostWeight]:
@@ -75,6 +84,27 @@ class WeightReader(NamedTuple):
     def rounded(self, name: str, weight: Tensor) -> Tensor | QuantizedWeight:
         """The floating-point matrix of this name, as `--quantize` wants it."""
         return self.rounding(weight, self.ops.device) if self.rounding and self.rounding.applies_to(name) else weight
+
+    def _is_large(self, matrix: StoredMatrix) -> bool:
+        """A tensor of the wrong shape is not, so that it is refused before any memory is taken for it."""
+        if self.is_quantized(matrix):
+            return False
+        stored = self.checkpoint.stored(matrix.name)
+        return stored.nbytes > SLAB_BYTES and stored.shape == matrix.shape
+
+    def _large_linear(self, matrix: StoredMatrix, rows: int, bias: Tensor | None) -> Linear:
+        def read(wanted: range) -> Tensor:
+            first = matrix.outputs.held.start + wanted.start
+            slab = matrix._replace(
+                outputs=matrix.outputs._replace(held=slice(first, first + len(wanted)))
+            ).read_weight()
+            return slab if len(slab) == len(wanted) else F.pad(slab, (0, 0, 0, len(wanted) - len(slab)))
+
+        row_bytes = len(matrix.columns) * self.checkpoint.stored(matrix.name).dtype.itemsize
+        lazy = LazyMatrix((rows, len(matrix.columns)), read, SLAB_BYTES // row_bytes)
+        if self.rounding and self.rounding.applies_to(matrix.name):
+            return self.ops.quantized_linear(self.rounding(lazy, self.ops.device), bias)
+        return self.ops.linear(lazy, bias)
 
     def _read_one(self, matrix: StoredMatrix) -> HostWeight:
         if not self.is_quantized(matrix):

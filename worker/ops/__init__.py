@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .arrays import Ints
 from .experts import Activation, Experts, ExpertWeights, Router, Routing
+from .lazy_matrix import LazyMatrix
 from .noise import Noise
 from .quantization import QuantizedWeight
 
@@ -122,7 +123,7 @@ class Ops(Protocol):
         `profile_run` runs the largest step, with a small KV cache of its own that takes `profile_kv_bytes`.
         """
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
         """Puts a weight on the device in `weight_dtype`. The tensors are the host's, in any floating-point type."""
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:

@@ -16,12 +16,16 @@ from safetensors.torch import load_file, save_file
 from tests.waiting import wait_until
 from tests.worker.checkpoints import make_checkpoint
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.models import tensor_reader
+from tokenyard.worker.models import tensor_reader, weight_reader
 from tokenyard.worker.models.checkpoint import Checkpoint, Selection
-from tokenyard.worker.models.tensor_parallel import TPGroup
+from tokenyard.worker.models.partition import Partition, Projection
+from tokenyard.worker.models.tensor_parallel import Split, TPGroup
 from tokenyard.worker.models.weight_file import WeightFile
+from tokenyard.worker.ops.cpu import CpuOps
+from tokenyard.worker.ops.cpu.device import PlainCpuOps
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
+from tokenyard.worker.startup.model_source import ModelSource
 
 SHAPES = [(), (7,), (0, 4), (33, 70), (5, 6, 3)]
 UP, UP_SHAPE = "model.layers.{}.mlp.up_proj.weight", (90, 64)
@@ -109,6 +113,22 @@ def test_a_rank_opens_each_file_once_copies_only_its_part_and_keeps_nothing(deep
     process = psutil.Process()
     assert {each.path for each in process.open_files() + process.memory_maps()}.isdisjoint(map(str, files))
     assert loaded.card.identity
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}, {"kernels": "torch"}])
+def test_a_large_matrix_is_read_in_slabs_once_and_gives_the_same_product(tmp_path, copied, monkeypatch, settings):
+    def products():
+        source = ModelSource.read(EngineSettings(str(tmp_path), **settings), Checkpoint(tmp_path))
+        last_rank = Partition([Projection("lm_head", Split(19_999, slice(10_000, 20_000)))], Split.whole(64))
+        ops = (PlainCpuOps if "kernels" in settings else CpuOps)(torch.float32)
+        return source.weights(ops).linear("", last_rank)(torch.eye(64))
+
+    make_checkpoint(tmp_path, vocab_size=19_999, num_hidden_layers=1)
+    whole = products()
+    copied.clear()
+    monkeypatch.setattr(weight_reader, "SLAB_BYTES", 1_100_000)
+    assert torch.equal(products(), whole) and whole[:, -2].all() and not whole[:, -1].any()
+    assert sum(copied) == 9_999 * 64 * 4 and len(copied) == (1 if "kernels" in settings else 3)
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(0, 32)])

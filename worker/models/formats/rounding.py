@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.lazy_matrix import LazyMatrix
 from ...ops.quantization import GROUP, Element, QuantizedWeight, quantize
 from ...settings import Quantize
 
@@ -32,13 +33,13 @@ class Rounding(NamedTuple):
     def nbytes(self, outputs: int, inputs: int) -> int:
         return outputs * (inputs * self.dtype.itemsize + self._groups(inputs) * self.scale_dtype.itemsize)
 
-    def __call__(self, weight: Tensor, device: torch.device) -> QuantizedWeight:
+    def __call__(self, weight: Tensor | LazyMatrix, device: torch.device) -> QuantizedWeight:
         """Rounds a matrix of the host's, a piece at a time on `device`."""
         outputs, inputs = weight.shape
-        values = weight.new_empty((outputs, inputs), dtype=self.dtype)
-        scales = weight.new_empty((outputs, self._groups(inputs)), dtype=self.scale_dtype)
         step = max((_CPU_PIECE if device.type == "cpu" else _GPU_PIECE) // inputs, 1)
-        for first in () if weight.is_meta else range(0, outputs, step):
+        values = weight[:step].new_empty((outputs, inputs), dtype=self.dtype)
+        scales = values.new_empty((outputs, self._groups(inputs)), dtype=self.scale_dtype)
+        for first in () if values.is_meta else range(0, outputs, step):
             piece = slice(first, first + step)
             values[piece], scales[piece] = self.round_rows(weight[piece].to(device))
         return QuantizedWeight(self.element, values, scales, (1, self.group or inputs), None, self.element == "fp8")

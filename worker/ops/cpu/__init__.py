@@ -9,6 +9,7 @@ from torch import Tensor
 from ...machine import usable_cores
 from .. import AttentionShape, KVTensors
 from ..experts import Activation, ExpertWeights, Routing
+from ..lazy_matrix import LazyMatrix
 from ..plain import pointwise as plain
 from ..quantization import QuantizedWeight
 from . import pointwise
@@ -41,7 +42,7 @@ class CpuOps(CpuDevice):
         self.thread_pool = ThreadPool(max(min(usable_cores(), numba.config.NUMBA_NUM_THREADS) // colocated_workers, 1))
         self._arena, self._scratch = Arena(), Scratch()
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
+    def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> PackedLinear:
         return PackedLinear(self.thread_pool, self._arena, weight, bias, self.weight_dtype)
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> PackedLinear:

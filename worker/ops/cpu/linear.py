@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Floats, Ints
+from ..lazy_matrix import LazyMatrix
 from ..quantization import QuantizedWeight
 from .encoding import Encoding
 from .jit import inner, kernel, routine
@@ -36,7 +37,7 @@ class PackedLinear:
         self,
         thread_pool: ThreadPool,
         arena: Arena,
-        weight: Tensor | QuantizedWeight,
+        weight: Tensor | LazyMatrix | QuantizedWeight,
         bias: Tensor | None,
         dtype: torch.dtype,
     ) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arrays import Ints
+from ..lazy_matrix import LazyMatrix
 from ..quantization import QuantizedWeight
 from .encoding import Encoding
 from .jit import kernel
@@ -27,7 +28,7 @@ class PackedMatrices:
     """
 
     def __init__(
-        self, arena: Arena, count: int, like: Tensor | QuantizedWeight, has_bias: bool, dtype: torch.dtype
+        self, arena: Arena, count: int, like: Tensor | LazyMatrix | QuantizedWeight, has_bias: bool, dtype: torch.dtype
     ) -> None:
         """Makes room for `count` matrices such as `like`. If that is not quantised, they are held in `dtype`."""
         self.outputs, self.inputs = like.shape
@@ -37,7 +38,7 @@ class PackedMatrices:
         self.panels: Panels = arena.take(size, torch.uint8).numpy()
         self.biases = np.zeros((count, self.padded_outputs if has_bias else 0), np.float32)
 
-    def put(self, index: int, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
+    def put(self, index: int, weight: Tensor | LazyMatrix | QuantizedWeight, bias: Tensor | None) -> None:
         panels = torch.from_numpy(self.panels[index])
         count = max(_PIECE_BYTES // panels.shape[1], 1)
         for first in range(0, len(panels), count):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import AttentionShape, Linear, PagedAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
+from ..lazy_matrix import LazyMatrix
 from ..plain.linear import PlainLinear, QuantizedLinear
 from ..quantization import QuantizedWeight
 from . import pointwise
@@ -81,8 +82,8 @@ class CudaOps(PlainCudaOps):
             kernels["log_softmax"] = pointwise.log_softmax
         vars(self).update({name: kernel for name, kernel in kernels.items() if name not in fallbacks})
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        plain = PlainLinear(weight, bias, self.device, self.dtype)
+    def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
+        plain = PlainLinear(weight[:], bias, self.device, self.dtype)
         return self._tiled(plain) if self._reproducible else plain
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import AttentionShape, KVTensors, Linear, PagedAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
+from ..lazy_matrix import LazyMatrix
 from ..quantization import GROUP, QuantizedWeight, quantize
 from . import pointwise
 from .attention import PlainAttention, empty_kv
@@ -31,8 +32,8 @@ class PlainOps:
     soft_cap = staticmethod(pointwise.soft_cap)
     log_softmax = staticmethod(pointwise.log_softmax)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return PlainLinear(weight, bias, self.device, self.dtype)
+    def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
+        return PlainLinear(weight[:], bias, self.device, self.dtype)
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         values, scales = quantize(weight)

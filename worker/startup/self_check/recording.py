@@ -16,6 +16,7 @@ from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.cuda.plain_ops import PlainCudaOps
 from ...ops.cuda.torch_products import has_grouped_mm, has_scaled_mm
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
+from ...ops.lazy_matrix import LazyMatrix
 from ...ops.plain.attention import Unplanned
 from ...ops.quantization import QuantizedWeight
 from ..model_source import ModelSource
@@ -76,8 +77,8 @@ class _RecordingOps(PlainCudaOps):
         pointwise = self._fused_add_rms_norm, self._rms_norm, self._qk_norm, self._act_and_mul, self._soft_cap
         vars(self).update({method.__name__.removeprefix("_"): method for method in pointwise})
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return _Linear(self, MatrixSpec.of(weight, bias), ["linear"] if self._reproducible else [])
+    def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
+        return _Linear(self, MatrixSpec.of(weight[:], bias), ["linear"] if self._reproducible else [])
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         spec = MatrixSpec.of(self._adapted(weight), bias)

@@ -15,6 +15,7 @@ from ...models.decoder import Decoder
 from ...ops import Linear, Ops
 from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
+from ...ops.lazy_matrix import LazyMatrix
 from ...ops.quantization import QuantizedWeight
 from ..model_source import ModelSource
 from .operations import Mismatch
@@ -71,8 +72,8 @@ def _random_model(ops: Ops, subject: Subject) -> Decoder:
     linears = functools.cache(functools.partial(random_linear, ops))
     mixtures = functools.cache(functools.partial(random_experts, ops))
 
-    def linear(weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Linear:
-        return linears(MatrixSpec.of(weight, bias))
+    def linear(weight: Tensor | LazyMatrix | QuantizedWeight, bias: Tensor | None = None) -> Linear:
+        return linears(MatrixSpec.of(weight[:] if isinstance(weight, LazyMatrix) else weight, bias))
 
     def router(weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         return random_router(ops, MatrixSpec.of(weight, bias), type_name(weight.dtype), routing)
