@@ -9,6 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from ..memory import release_freed_memory
 from .weight_file import StoredTensor
 
 THREADS = 8
@@ -56,11 +57,13 @@ class TensorReader:
         self._threads = ThreadPoolExecutor(THREADS, "weights")
         self._ahead: dict[Stack, _Copy] = {}
         self._ahead_bytes = 0  # counted as it changes, since a layer of experts has thousands of parts
+        self._used_bytes = 0  # of parts that were read ahead, since freed memory was last released
 
     def read(self, stack: Stack, upcoming: Stack | None = None) -> Tensor:
         """Returns a copy of `stack`, and leaves `upcoming` being read for a later call, if there is room for it."""
         if copy := self._ahead.pop(stack, None):
             self._ahead_bytes -= _nbytes(stack)
+            self._note_used(_nbytes(stack))
         else:
             copy = self._start(stack)
         if upcoming and upcoming not in self._ahead and self._ahead_bytes + _nbytes(upcoming) <= AHEAD_BYTES:
@@ -69,6 +72,13 @@ class TensorReader:
         for piece in copy.pieces:
             piece.result()
         return copy.result
+
+    def _note_used(self, size: int) -> None:
+        """Small parts come from the heap, where more than a layer's worth would stay after their use."""
+        self._used_bytes += size
+        if self._used_bytes >= PIECE_BYTES:
+            self._used_bytes = 0
+            release_freed_memory()
 
     def _start(self, stack: Stack) -> _Copy:
         first, dtype, rows = stack[0], stack[0].tensor.dtype, sum(len(part.rows) for part in stack)

@@ -123,7 +123,7 @@ def test_a_large_matrix_is_read_in_slabs_once_and_gives_the_same_product(tmp_pat
         ops = (PlainCpuOps if "kernels" in settings else CpuOps)(torch.float32)
         return source.weights(ops).linear("", last_rank)(torch.eye(64))
 
-    make_checkpoint(tmp_path, vocab_size=19_999, num_hidden_layers=1)
+    make_checkpoint(tmp_path, vocab_size=19_999, num_hidden_layers=1, tie_word_embeddings=False)
     whole = products()
     copied.clear()
     monkeypatch.setattr(weight_reader, "SLAB_BYTES", 1_100_000)

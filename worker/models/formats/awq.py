@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from .base import CheckpointFormat, HostWeight, StoredMatrix, is_listed
-from .packing import WORD, as_bytes, unpack, word_count, words_with
+from .packing import WORD, unpack, word_count, words_with
 from .scales import Block, held_weight
 
 _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # within a word
+_LOW_HALVES = 0x0F0F0F0F  # of a word's bytes
+_PIECE_WORDS = 1 << 16  # rearranged at a time, so that the copies stay in the cache
 
 
 class Awq(CheckpointFormat, frozen=True, kw_only=True):
@@ -49,9 +51,13 @@ class Awq(CheckpointFormat, frozen=True, kw_only=True):
 def _by_output(packed: Tensor) -> Tensor:
     """int32 [inputs, outputs / 8] -> uint8 [outputs, inputs / 2], with no copy that has a byte for each weight."""
     pairs, words = len(packed) // 2, packed.shape[1]
-    even, odd = as_bytes(packed)[: 2 * pairs].view(pairs, 2, 4 * words).unbind(1)
     values = packed.new_empty((words, 8, pairs), dtype=torch.uint8)
-    # A word's bytes hold the outputs 0, 4, 1 and 5 in their low halves, and 2, 6, 3 and 7 in their high halves.
-    values[:, [0, 4, 1, 5]] = (even & 15 | odd << 4).T.contiguous().view(words, 4, pairs)
-    values[:, [2, 6, 3, 7]] = (even >> 4 | odd & 240).T.contiguous().view(words, 4, pairs)
+    # Whole words are transposed, since torch takes as long over a byte as over a word.
+    by_word = packed[: 2 * pairs].reshape(pairs, 2 * words).T.contiguous().view(2, words, pairs)
+    step = max(_PIECE_WORDS // max(pairs, 1), 1)
+    for first in () if packed.is_meta else range(0, words, step):
+        (even, odd), target = by_word[:, first : first + step], values[first : first + step]
+        halves = even & _LOW_HALVES | (odd & _LOW_HALVES) << 4, even >> 4 & _LOW_HALVES | odd & ~_LOW_HALVES
+        for output, nibble in enumerate(_NIBBLE_OF_OUTPUT):
+            target[:, output] = halves[nibble % 2] >> nibble // 2 * 8  # of which the lowest byte is kept
     return values.flatten(0, 1)

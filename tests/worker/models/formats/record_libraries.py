@@ -1,4 +1,4 @@
-"""Writes `libraries.safetensors`: small layers that AutoAWQ 0.2.7 and AutoGPTQ 0.7.1 have packed, and multiplied by.
+"""Writes `libraries.safetensors`: small layers that AutoAWQ 0.2.7 and AutoGPTQ 0.7.1 have packed, and unpacked.
 
 Neither imports with today's transformers, so only their linear layers are loaded, from a folder of their own:
 
@@ -37,6 +37,7 @@ def import_alone(folder, name):
 
 
 def packed_layer(folder, config):
+    """The library's layer, and the weights [inputs, outputs] that the library makes of it."""
     bits, linear = config.get("bits", 4), torch.nn.Linear(INPUTS, OUTPUTS, bias=False).requires_grad_(False)
     groups = (torch.randperm(INPUTS) if config.get("desc_act") else torch.arange(INPUTS)) // GROUP
     levels, zeros, scales = round_in_groups(linear.weight, groups, bits, config.get("sym", False))
@@ -44,19 +45,19 @@ def packed_layer(folder, config):
     if config["quant_method"] == "awq":
         sys.modules["awq.utils.utils"] = SimpleNamespace(get_best_device=lambda: "cpu")  # it would import accelerate
         gemm = import_alone(folder, "awq.modules.linear.gemm")
-        gemm.TRITON_AVAILABLE = False  # which it leaves unset with Triton and no GPU
-        return gemm.WQLinear_GEMM.from_linear(linear, 4, GROUP, scales=scales.T.float(), zeros=zeros.T.float())
+        layer = gemm.WQLinear_GEMM.from_linear(linear, 4, GROUP, scales=scales.T.float(), zeros=zeros.T.float())
+        return layer, gemm.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, GROUP)
     gptq = import_alone(folder, "auto_gptq.nn_modules.qlinear.qlinear_cuda")
     layer = gptq.QuantLinear(bits, GROUP, INPUTS, OUTPUTS, bias=False)
     layer.pack(linear.half(), scales, zeros.float(), groups.int())
-    return layer
+    return layer, layer(torch.eye(INPUTS).half())
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     tensors = {}
     for name, config in CONFIGS.items():
-        layer = packed_layer(Path(sys.argv[1]), config)
+        layer, product = packed_layer(Path(sys.argv[1]), config)
         tensors |= {f"{name}.{key}": tensor.contiguous() for key, tensor in layer.state_dict().items()}
-        tensors[f"{name}.product_with_identity"] = layer(torch.eye(INPUTS).half()[None])[0].contiguous()
+        tensors[f"{name}.product_with_identity"] = product.contiguous()
     save_file(tensors, RECORDED)
