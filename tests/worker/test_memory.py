@@ -46,7 +46,7 @@ def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_kv_cache(
     assert peak < one_copy + 120e6
 
 
-def save_awq_experts(folder, vocab_size, layers, hidden=1024, width=512, experts=64):
+def save_awq_experts(folder, vocab_size, layers, hidden=1024, width=512, experts=112):
     """A `qwen3_moe` in AWQ whose tensors are all zeros. Returns the bytes of one layer."""
 
     def packed(name, outputs, inputs):
@@ -96,7 +96,7 @@ def peak_of_building(small, large):
 @pytest.mark.slow
 def test_loading_a_quantised_model_peaks_at_its_size_and_one_layer_though_its_embedding_outweighs_the_rest(tmp_path):
     save_awq_experts(small := tmp_path / "small", vocab_size=64, layers=1, experts=8)
-    layer_bytes = save_awq_experts(large := tmp_path / "large", vocab_size=150_000, layers=4)
+    layer_bytes = save_awq_experts(large := tmp_path / "large", vocab_size=150_000, layers=3)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         peak = process.submit(peak_of_building, small, large).result()
     size = (large / "model.safetensors").stat().st_size
