@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from tests.worker.checkpoints import MULTIMODAL_VARIANTS, TRANSFORMERS_VARIANTS, VARIANTS
+from tokenyard.worker.models.formats.registry import FORMATS
 from tokenyard.worker.models.hf_config import ALIASES
 from tokenyard.worker.models.registry import FAMILIES, MULTIMODAL
 
@@ -17,6 +18,10 @@ def documented(kind, path):
 
 def test_the_native_families():
     assert documented("Family", "Native") == FAMILIES.keys() == {family for family, _ in VARIANTS.values()}
+
+
+def test_the_formats():
+    assert documented("Format", "Native") == FORMATS.keys()
 
 
 def test_the_multimodal_types_that_run_natively():
