@@ -106,6 +106,12 @@ ROWS = [
         "Its reasoning_parser is --reasoning-parser, and llguidance stands in for any backend. Other keys must be off.",
         _structured_outputs,
     ),
+    Row(
+        "--quantization NAME, -q NAME",
+        "fp8 is --quantize fp8. The other names change nothing, since a checkpoint's format is read from its config.",
+        accepted=("fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "mxfp4"),
+        translate=lambda name: {"--quantize": name} if name == "fp8" else {},
+    ),
     _ignored(
         "--enable-auto-tool-choice, --enable-reasoning",
         "Tool calls and reasoning are parsed whenever the model has a parser for them.",
@@ -186,11 +192,6 @@ ROWS = [
     ),
     _ignored("--enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N", "No adapter can be loaded."),
     _refused("--lora-modules NAME=PATH...", "Merge the adapter into its base model, and serve the result."),
-    _refused(
-        "--quantization NAME, -q NAME",
-        "Serve the unquantised checkpoint. --quantize int8 rounds its weights as they load.",
-        unless="None",
-    ),
     _refused(
         "--load-format NAME",
         "Weights are read from transformers' safetensors files. --engine simulated needs none.",

@@ -95,6 +95,8 @@ def test_a_model_cards_line_works_and_each_ignored_flag_gets_one_line(parse, ign
         ("m --enable-prefix-caching False --trust-remote-code true", {"enable_prefix_caching": False}),
         ("m --no-enable_prefix_caching --enable-prefix-caching", {}),
         ("m --no-enable-sleep-mode -pp 1 -O3 -cc.mode=3 -q None --cuda-graph-sizes 1 2 4 --seed -1", {}),
+        ("m -q fp8", {"quantize": "fp8"}),
+        ("m --quantization awq_marlin", {}),
         ("m --served-model-name a b '*' --port 1", {"served_model_name": "a", "model_alias": ["b", "*"], "port": 1}),
         ("m --nnodes 1 --node-rank 0 --master-addr 127.0.0.1 -pcp 1 --cpu-offload-gb 0.0 --tokenizer None", {}),
         ("m --structured-outputs-config.backend xgrammar --root-path ''", {}),
@@ -129,7 +131,7 @@ def test_components_can_be_given_the_same_names(parse, command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-q fp8", "-q fp8 is not supported.*--quantize int8"),
+        ("-q bitsandbytes", "-q bitsandbytes is not supported.*--quantize fp8"),
         ("--pipeline_parallel_size=2", "--pipeline-parallel-size 2 is not supported.*--tensor-parallel"),
         ("--nnodes 2 --node-rank 0", "--nnodes 2 is not supported.*tokenyard node"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
@@ -247,7 +249,7 @@ def test_a_models_table_takes_vllms_keys_in_either_format(parse):
         ("served-model-name: []", "something other than a string"),
         ("host: {a: 1}", "one string or number"),
         ("workers: true", "gives workers the value 'true'"),
-        ("quantization: awq", "--quantization awq is not supported"),
+        ("quantization: gguf", "--quantization gguf is not supported"),
         ("models: [{model: m, max-inflight: 2}]", "max-inflight, which is for all the models"),
         ("trust-remote: true", "Did you mean 'trust-remote-code'"),
     ],

@@ -169,7 +169,7 @@ class Checkpoint:
 
         `unused` names the tensors of the `state_dict` that transformers' module had no place for.
         """
-        unread = [each for each in self._stored if each not in self._read and not self._is_left(each.name)]
+        unread = [each for each in self._stored if each not in self._read and not self._is_unneeded(each)]
         if names := sorted([*unused, *(f"{each.name} ({each.path.name})" for each in unread)]):
             log.warning(
                 "Nothing reads these tensors in %s: %s. If the model needs them, its config.json does not describe it.",
@@ -180,9 +180,12 @@ class Checkpoint:
             loaded = _listed([path.name for path in self._paths])
             log.warning("Nothing reads %s in %s. The weights come from %s.", _listed(others), self.folder, loaded)
 
-    def _is_left(self, name: str) -> bool:
-        modules = itertools.accumulate(name.split("."), "{}.{}".format)
-        return name.endswith(_STALE_BUFFER) or not self._left_modules.isdisjoint(modules)
+    def _is_unneeded(self, entry: StoredTensor) -> bool:
+        modules = itertools.accumulate(entry.name.split("."), "{}.{}".format)
+        if entry.name.endswith(_STALE_BUFFER) or not self._left_modules.isdisjoint(modules):
+            return True
+        is_bias = entry.name.endswith(".bias") and entry.is_float and len(entry.shape) == 1
+        return is_bias and not self._reader.read((Part.of(entry, _ALL, _ALL),)).any()  # AutoGPTQ saves zeros for none
 
     def _select(self, selection: Selection) -> Part:
         """Finds a selection's tensor, and notes it as read."""

@@ -25,7 +25,7 @@ class Loader(NamedTuple):
     tp: TPGroup
 
     def linear(self, prefix: str, partition: Partition) -> Linear:
-        return self.weights.linear(prefix, partition)
+        return self.weights.linear(prefix, partition, self.tp)
 
     def experts(self, prefix: str, layouts: Layouts, experts: Split, width: int, activation: Activation) -> Experts:
         """Reads the experts that this rank holds, one at a time. `prefix` names their block, such as a layer's mlp."""

@@ -15,12 +15,16 @@ from ..ops.quantization import QuantizedWeight
 from .checkpoint import Checkpoint, Selection
 from .formats.base import CheckpointFormat, HostWeight, StoredMatrix
 from .formats.rounding import Rounding
+from .formats.scales import held_inputs
 from .formats.stacking import pad_outputs, stack
 from .partition import Partition
+from .tensor_parallel import Split, TPGroup
 from .weight_file import StoredTensor
 
 SLAB_BYTES = 64 << 20
 """A larger matrix of floats is read this much at a time. An embedding can outweigh all of a model's packed layers."""
+
+_SINGLE_RANK = TPGroup()
 
 
 class WeightReader(NamedTuple):
@@ -43,7 +47,7 @@ class WeightReader(NamedTuple):
         """The memory that all the weights take once they are loaded."""
         return sum(map(self._held_bytes, self.checkpoint.tensors))
 
-    def linear(self, prefix: str, partition: Partition) -> Linear:
+    def linear(self, prefix: str, partition: Partition, tp: TPGroup = _SINGLE_RANK) -> Linear:
         """Reads this rank's part of a matrix onto the device. `prefix` goes before each name in the partition."""
         checkpoint, inputs = self.checkpoint, partition.inputs
         matrices = [
@@ -58,7 +62,16 @@ class WeightReader(NamedTuple):
             parts[-1] = parts[-1]._replace(weight=pad_outputs(parts[-1].weight, missing))
         sizes = [part.weight.shape[0] for part in parts]
         bias_parts = torch.split(checkpoint.read_stacked(biases), sizes) if partition.bias else [None] * len(parts)
-        linears = list(map(self._on_device, parts, bias_parts))
+        sharing = _SINGLE_RANK if matrices[0].has_all_inputs else tp
+        if (
+            any(part.input_order is not None for part in parts)
+            and len(matrices[0].columns) * sharing.tp_size != inputs.size
+        ):
+            raise SetupError(
+                f"{matrices[0].module} is quantised in act-order, so its {inputs.size} inputs have to be divided "
+                "evenly. Choose another --tensor-parallel."
+            )
+        linears = [self._on_device(part, bias, sharing) for part, bias in zip(parts, bias_parts, strict=True)]
         return linears[0] if len(linears) == 1 else _StackedLinears(linears)
 
     def read(self, matrices: Sequence[StoredMatrix]) -> list[HostWeight]:
@@ -114,14 +127,19 @@ class WeightReader(NamedTuple):
             raise SetupError(
                 f"{matrix.module} is quantised in {self.checkpoint.folder}, but config.json says that it is not."
             )
-        return self.checkpoint_format.read(matrix)
+        if matrix.has_all_inputs or not self.checkpoint_format.reorders_inputs:
+            return self.checkpoint_format.read(matrix)
+        # A run of the stored columns has some inputs of every group, so ranks divide the sorted columns instead.
+        weight, order = self.checkpoint_format.read(matrix._replace(inputs=Split.whole(matrix.inputs.size)))
+        assert isinstance(weight, QuantizedWeight)
+        return HostWeight(held_inputs(matrix, weight), None if order is None else order[matrix.inputs.held])
 
-    def _on_device(self, part: HostWeight, bias: Tensor | None) -> Linear:
+    def _on_device(self, part: HostWeight, bias: Tensor | None, sharing: TPGroup) -> Linear:
         weight, order = part
         linear = (
             self.ops.linear(weight, bias) if isinstance(weight, Tensor) else self.ops.quantized_linear(weight, bias)
         )
-        return linear if order is None else _ReorderedLinear(linear, order.to(self.ops.device))
+        return linear if order is None else _ReorderedLinear(linear, order.to(self.ops.device), sharing)
 
     def _held_bytes(self, tensor: StoredTensor) -> int:
         if not tensor.is_float or tensor.is_scale:
@@ -148,9 +166,10 @@ class _ReorderedLinear(NamedTuple):
 
     linear: Linear
     order: Tensor  # the input that each column multiplies
+    sharing: TPGroup  # the ranks that each have a run of the inputs
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.linear(x.index_select(1, self.order))
+        return self.linear(self.sharing.all_gather(x, dim=1).index_select(1, self.order))
 
     def embedding(self, indices: Tensor) -> Tensor:
         return self.linear.embedding(indices).index_select(1, self.order.argsort())

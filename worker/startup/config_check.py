@@ -46,7 +46,7 @@ def check_generator(settings: EngineSettings, ranks: int) -> None:
         return
     read_config(folder, overrides)
     if checkpoint_format:
-        _check_format(settings, ranks, hf_config, checkpoint_format)
+        _check_format(settings, hf_config, checkpoint_format)
 
 
 def check_pooler(settings: EngineSettings, task: Task) -> None:
@@ -71,7 +71,7 @@ def _native_flags(settings: EngineSettings) -> dict[str, bool]:
     }
 
 
-def _check_format(settings: EngineSettings, ranks: int, hf_config: HFConfig, stored: CheckpointFormat) -> None:
+def _check_format(settings: EngineSettings, hf_config: HFConfig, stored: CheckpointFormat) -> None:
     """Refuses a format that cannot go with this family, or with these flags."""
     method, text = stored.quant_method, hf_config.get_text_config(decoder=True)
     subject = f"{config_origin(Path(settings.folder), settings.hf_overrides)} describes a checkpoint in {method}"
@@ -84,7 +84,3 @@ def _check_format(settings: EngineSettings, ranks: int, hf_config: HFConfig, sto
         )
     if stored.reorders_inputs and any(getattr(text, key, None) for key in _EXPERT_KEYS):
         raise SetupError(f"{subject} with act-order, which is not supported in experts. Use one without it.")
-    if stored.reorders_inputs and ranks > 1:
-        raise SetupError(
-            f"{subject} with act-order, which ranks cannot divide. Leave out --tensor-parallel, or use one without it."
-        )

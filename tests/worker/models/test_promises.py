@@ -11,6 +11,7 @@ import torch.distributed as dist
 from msgspec import structs
 
 from tests.worker.checkpoints import make_checkpoint
+from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, quantize_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.generation import Sampling
@@ -32,9 +33,13 @@ def answer(deltas):
     return list(zip(tokens_of(deltas), logprobs_of(deltas), strict=True))
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, "gemma4_text-experts", "gemma3"])
+@pytest.fixture(scope="module", params=[*FAMILIES, "gemma4_text-experts", "gemma3", "gptq act-order"])
 def settings(request, tmp_path_factory):
-    folder = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+    folder = tmp_path_factory.mktemp(request.param)
+    if writer := ACT_ORDER_WRITERS.get(request.param):  # the format that asks most of the code around the kernels
+        folder, _ = quantize_checkpoint(make_checkpoint(folder / "plain", **SIZES), folder, writer)
+    else:
+        make_checkpoint(folder, request.param)
     return EngineSettings(str(folder), kv_cache_memory_bytes=4 << 20)
 
 

@@ -42,6 +42,10 @@ class StoredMatrix(NamedTuple):
     def columns(self) -> range:
         return range(self.inputs.size)[self.inputs.held]
 
+    @property
+    def has_all_inputs(self) -> bool:
+        return len(self.columns) == self.inputs.size
+
     def stored_shape(self, name: str) -> tuple[int, ...]:
         """The shape of one of its tensors, without the axis of experts."""
         return self.checkpoint.stored(name).shape[self.expert is not None :]
@@ -69,7 +73,7 @@ class HostWeight(NamedTuple):
     """A matrix that has been read, and is not yet on the device."""
 
     weight: Tensor | QuantizedWeight
-    input_order: Tensor | None = None  # the input that each column multiplies, if they are not in order
+    input_order: Tensor | None = None  # which of all ranks' inputs each column multiplies, if not in order
 
 
 class CheckpointFormat(Struct, frozen=True, kw_only=True):
@@ -79,7 +83,10 @@ class CheckpointFormat(Struct, frozen=True, kw_only=True):
 
     @property
     def reorders_inputs(self) -> bool:
-        """Whether the inputs that share a scale are scattered, which is called act-order."""
+        """Whether the inputs that share a scale are scattered, which is called act-order.
+
+        `read` is then asked only for all the inputs.
+        """
         return False
 
     def unsupported(self) -> str | None:

@@ -82,15 +82,14 @@ class Gptq(CheckpointFormat, frozen=True, kw_only=True):
         """[outputs, groups], or None for symmetric weights, whose zero is the middle of their range."""
         name, outputs = f"{matrix.module}.qzeros", matrix.outputs.size
         words = matrix.read(name, (groups, word_count(outputs, self.bits)), WORD)
-        if self._layout == "gptq":  # GPTQModel has taken 1 from each by subtracting whole words, so a 0 has borrowed
-            words = words + _ONES[self.bits]
-        zero_points = unpack(words, self.bits)[:, :outputs]
         if not self.sym:
-            return zero_points.T
-        if not zero_points.is_meta and (zero_points != 1 << (self.bits - 1)).any():
+            # For `gptq`, GPTQModel has taken 1 from each by subtracting whole words, so a 0 has borrowed.
+            return unpack(words + _ONES[self.bits] * (self._layout == "gptq"), self.bits)[:, :outputs].T
+        stored, middle = unpack(words, self.bits)[:, :outputs], 1 << (self.bits - 1)
+        if not stored.is_meta and not any((stored == zero).all() for zero in (middle, middle - 1)):  # in either format
             raise SetupError(
-                f"{name} in {matrix.checkpoint.folder} does not have the zero points that config.json implies, with "
-                f"sym true and the checkpoint_format {self._layout!r}."
+                f"{name} in {matrix.checkpoint.folder} has zero points, but config.json says symmetric. To use them, "
+                """pass --hf-overrides '{"quantization_config": {"sym": false}}'."""
             )
         return None
 

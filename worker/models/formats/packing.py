@@ -52,11 +52,11 @@ def sort_by_group(matrix: StoredMatrix, weight: QuantizedWeight, groups: Tensor,
         raise SetupError(
             f"The g_idx of {matrix.module} does not put its inputs in groups of {group_size}, as config.json implies."
         )
-    if len(matrix.columns) < matrix.inputs.size:
+    if not matrix.has_all_inputs:
         raise SetupError(
-            f"{matrix.module} is quantised in act-order, so ranks cannot divide it. Leave out --tensor-parallel."
+            f"{matrix.module} is quantised in act-order, but config.json does not say so. Set its desc_act or actorder."
         )
-    for piece in () if weight.values.is_meta else weight.values.view(torch.uint8).split(_PIECE_ROWS):
+    for piece in () if weight.values.is_meta else torch.split(weight.values.view(torch.uint8), _PIECE_ROWS):
         if weight.element == "int4":
             nibbles = _nibbles(piece)
             piece.copy_(nibbles[:, order[0::2]] | nibbles[:, order[1::2]] << 4)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....protocol.errors import SetupError
 from ...ops.quantization import GROUP, Element, QuantizedWeight
+from ..tensor_parallel import Split
 from .base import StoredMatrix
 
 
@@ -71,6 +72,15 @@ def held_weight(
 
     held_zero_points = None if zero_points is None else held(zero_points)
     return QuantizedWeight(element, values.contiguous(), held(scales), (held_height, held_width), held_zero_points)
+
+
+def held_inputs(matrix: StoredMatrix, weight: QuantizedWeight) -> QuantizedWeight:
+    """Cuts a weight that has been read with all its columns down to the held ones."""
+    per_byte, columns = weight.shape[1] // weight.values.shape[1], matrix.columns
+    values = weight.values[:, columns.start // per_byte : columns.stop // per_byte]
+    matrix = matrix._replace(outputs=Split.whole(weight.shape[0]))
+    held = held_weight(matrix, weight.element, values, weight.scales, Block(*weight.block), weight.zero_points)
+    return held._replace(fp8_activations=weight.fp8_activations)
 
 
 def with_block_height(weight: QuantizedWeight, height: int) -> QuantizedWeight:

@@ -52,6 +52,10 @@ def assert_logprobs_of_twin(engine, twin):
     assert found == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+def down_projection(reader):
+    return StoredMatrix(reader.checkpoint, f"{LAYER}mlp.down_proj.weight", Split.whole(HIDDEN), Split.whole(WIDTH))
+
+
 def attention_inputs(tp):
     queries, keys = tp.split(4, 32), tp.split(2, 32)
     names = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
@@ -71,6 +75,20 @@ def test_each_rank_reads_its_part_of_the_twin_even_from_the_middle_of_a_block(wr
     for tp in TPGroup(), TPGroup(0, 2), TPGroup(1, 2), TPGroup(1, 4), TPGroup(3, 4):
         for partition in attention_inputs, mlp_inputs, mlp_output:
             assert_reads_as_twin(*written(name), partition(tp))
+
+
+@pytest.mark.parametrize("name", ACT_ORDER_WRITERS)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_divide_the_sorted_inputs_of_a_matrix_in_act_order(written, monkeypatch, name, ranks):
+    def product(tp):
+        partition = mlp_output(tp)._replace(bias=False)
+        return reader.linear(LAYER, partition, tp)(inputs[:, partition.inputs.held])
+
+    (quantized, twin), inputs = written(name), torch.eye(WIDTH)
+    reader = reader_of(quantized)
+    monkeypatch.setattr(TPGroup, "all_gather", lambda tp, x, dim: inputs)
+    total = sum(product(TPGroup(rank, ranks)) for rank in range(ranks))
+    assert torch.equal(total.T, load_file(twin / "model.safetensors")[f"{LAYER}mlp.down_proj.weight"])
 
 
 @pytest.mark.parametrize("name", WRITERS | ACT_ORDER_WRITERS)
@@ -112,8 +130,7 @@ def test_the_kernels_match_the_twin_and_give_the_same_bits_alone_and_in_a_crowd(
 @pytest.mark.parametrize("name", WRITERS | ACT_ORDER_WRITERS)
 def test_a_matrix_is_read_from_an_outline_in_the_same_shapes(written, name):
     def shapes(reader):
-        matrix = StoredMatrix(reader.checkpoint, f"{LAYER}mlp.down_proj.weight", *map(Split.whole, (HIDDEN, WIDTH)))
-        [(weight, order)] = reader.read([matrix, matrix])
+        [(weight, order)] = reader.read([down_projection(reader)] * 2)
         return [(each.shape, each.dtype) if torch.is_tensor(each) else each for each in (*weight, order)]
 
     reader = reader_of(written(name)[0])
@@ -123,9 +140,8 @@ def test_a_matrix_is_read_from_an_outline_in_the_same_shapes(written, name):
 @pytest.mark.parametrize("name", ["awq", "gptq act-order", "fp8 blocks"])
 def test_a_quantised_matrix_can_be_had_in_floats_as_a_router_is(written, name):
     quantized, twin = written(name)
-    reader, weight = reader_of(quantized), f"{LAYER}mlp.down_proj.weight"
-    floats = reader.read_floats(StoredMatrix(reader.checkpoint, weight, Split.whole(HIDDEN), Split.whole(WIDTH)))
-    assert torch.equal(floats, load_file(twin / "model.safetensors")[weight])
+    matrix = down_projection(reader := reader_of(quantized))
+    assert torch.equal(reader.read_floats(matrix), load_file(twin / "model.safetensors")[matrix.name])
 
 
 @pytest.mark.parametrize("name", ["compressed-tensors FP8_BLOCK", "compressed-tensors W4A16_ASYM"])
@@ -160,6 +176,21 @@ def test_a_gptq_zero_point_of_zero_borrows_from_its_neighbour(plain, tmp_path):
     assert_reads_as_twin(*quantize_checkpoint(plain, tmp_path, with_positive_rows), mlp_output(TPGroup()))
 
 
+def test_odd_gptq_files_that_are_published_load_with_no_warning(tmp_path, make_engine, caplog):
+    """Some have zeros for biases that the model lacks, and some name the older format for the newer's zero points."""
+
+    def odd(matrices):
+        stored, meant, config = writers.gptq(matrices, checkpoint_format="gptq_v2")
+        biases = {
+            name.removesuffix("weight") + "bias": torch.zeros(len(each)).half() for name, each in matrices.items()
+        }
+        return stored | biases, meant, config | {"checkpoint_format": "gptq"}
+
+    quantized, twin = quantize_checkpoint(make_checkpoint(tmp_path / "plain", **SIZES), tmp_path, odd)
+    assert_logprobs_of_twin(make_engine(quantized, kernels="torch"), twin)
+    assert [each.message for each in caplog.records if each.levelno >= logging.WARNING] == []
+
+
 def test_fp8_scales_may_be_stored_as_powers_of_two(plain, tmp_path):
     def powers_of_two(matrices):
         stored, meant, config = writers.transformers_fp8(matrices, (64, 64))
@@ -176,7 +207,9 @@ def test_fp8_scales_may_be_stored_as_powers_of_two(plain, tmp_path):
     [("fp8 blocks", True), ("compressed-tensors FP8_DYNAMIC", True), ("compressed-tensors W8A8", False)],
 )
 def test_activations_may_be_rounded_to_fp8_only_if_the_checkpoint_was_made_for_it(written, name, rounds_activations):
-    assert assert_reads_as_twin(*written(name), mlp_output(TPGroup())).weight.fp8_activations == rounds_activations
+    reader = reader_of(written(name)[0])
+    [(weight, _)] = reader.read([down_projection(reader)])
+    assert weight.fp8_activations == rounds_activations
 
 
 def test_static_scales_are_skipped_with_a_notice(written, caplog):

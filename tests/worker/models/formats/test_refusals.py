@@ -28,10 +28,10 @@ def compressed(format="pack-quantized", **weights):
 def check(plain, tmp_path):
     """Checks a folder that has a config and no weights."""
 
-    def check(table, key="quantization_config", ranks=1, fields=(), **settings):
+    def check(table, key="quantization_config", fields=(), **settings):
         shutil.copy(plain / "config.json", tmp_path)
         edit_config(tmp_path, **{key: table}, **dict(fields))
-        check_generator(EngineSettings(str(tmp_path), **settings), ranks)
+        check_generator(EngineSettings(str(tmp_path), **settings), ranks=1)
 
     return check
 
@@ -87,8 +87,6 @@ def test_a_format_that_cannot_be_served_is_refused_from_the_config(check, table,
         (compressed(num_bits=2), {"key": "compression_config"}, "int weights of 2 bits"),
         (AWQ, {"quantize": "int8"}, "in awq, which is quantised already. Leave out --quantize int8"),
         (AWQ, {"fields": {"hidden_act": "relu"}}, "'relu' takes the transformers path, which reads no quantised"),
-        (GPTQ | {"desc_act": True}, {"ranks": 2}, "act-order, which ranks cannot divide"),
-        (compressed(actorder="group"), {"ranks": 2}, "act-order, which ranks cannot divide"),
     ],
 )
 def test_a_format_that_cannot_go_with_the_model_or_the_flags_is_refused_from_the_config(
@@ -98,13 +96,13 @@ def test_a_format_that_cannot_go_with_the_model_or_the_flags_is_refused_from_the
         check(table, **options)
 
 
-def test_an_order_that_leaves_no_trace_in_the_tensors_can_be_divided(check):
+def test_an_order_that_leaves_no_trace_in_the_tensors_goes_with_experts(check):
     for table in [
         GPTQ | {"desc_act": True, "static_groups": True},
         GPTQ | {"desc_act": True, "group_size": -1},
         compressed(actorder="weight"),
     ]:
-        assert check(table, ranks=2) is None
+        assert check(table, fields={"model_type": "mixtral"}) is None
 
 
 def test_a_quantised_embedder_is_refused(tmp_path):
@@ -125,8 +123,7 @@ def copied(written, tmp_path):
         ("awq", GPTQ, r"qweight .* has the shape \(128, 16\), but config.json implies \(16, 128\)"),
         ("awq", {"modules_to_not_convert": ["up_proj"]}, "up_proj is quantised in .* says that it is not"),
         ("gptq", {"bits": 8}, "qweight .* has the shape"),
-        ("gptq", {"checkpoint_format": "gptq_v2"}, "does not have the zero points that config.json implies"),
-        ("gptq with zero points", {"sym": True}, "does not have the zero points that config.json implies"),
+        ("gptq with zero points", {"sym": True}, "qzeros .* has zero points, but config.json says symmetric"),
         ("gptq", {"dynamic": {"-:.*o_proj": {}}}, "o_proj is quantised in .* says that it is not"),
         ("fp8 blocks", {"weight_block_size": [128, 128]}, r"scale_inv .* \(2, 2\), but config.json implies \(1, 1\)"),
         ("fp8 blocks", {"weight_block_size": None}, "scale_inv .* has the shape"),
@@ -187,10 +184,15 @@ def test_dequantised_tensors_with_a_stale_config_load_once_that_is_overridden(tm
 def test_an_order_that_the_config_does_not_admit_to_is_followed_but_never_divided(copied, written, make_engine):
     edit_quantization(folder := copied("gptq act-order"), desc_act=False)
     assert_logprobs_of_twin(make_engine(folder, kernels="torch"), written("gptq act-order")[1])
-    with pytest.raises(SetupError, match="down_proj is quantised in act-order, so ranks cannot divide it"):
+    with pytest.raises(SetupError, match=r"down_proj is quantised in act-order, but config\.json does not say so"):
         reader_of(folder).linear(LAYER, mlp_output(TPGroup(1, 2)))
 
 
 def test_ranks_that_would_cut_a_group_too_finely_are_refused(written):
     with pytest.raises(SetupError, match=r"inputs 240 to 288 of .*down_proj.* Choose another --tensor-parallel"):
         reader_of(written("awq")[0]).linear(LAYER, mlp_output(TPGroup(5, 8)))
+
+
+def test_ranks_cannot_gather_uneven_parts_of_the_inputs_of_a_matrix_in_act_order(written):
+    with pytest.raises(SetupError, match="its 384 inputs have to be divided evenly"):
+        reader_of(written("gptq act-order")[0]).linear(LAYER, mlp_output(tp := TPGroup(0, 5)), tp)
