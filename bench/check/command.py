@@ -20,6 +20,7 @@ from ...protocol.tasks import read_task
 from ...worker.hf_overrides import warn_of_new_keys
 from ...worker.models.checkpoint import Checkpoint
 from ...worker.models.decoder import MATRIX_ENDINGS
+from ...worker.models.float16 import overflows_float16
 from ...worker.models.hf_config import read_hf_config
 from ...worker.models.registry import unsupported_reason
 from ...worker.ops.cuda import choose_dtype
@@ -95,7 +96,8 @@ def _rounding(settings: EngineSettings, is_native: bool) -> Rounding:
     """The types that a worker with these settings computes in."""
     asked, checkpoint = getattr(torch, settings.dtype, None), Checkpoint(Path(settings.folder))
     if settings.device == "cuda":
-        weights = activations = choose_dtype(read_properties(), asked, checkpoint.dtype)
+        overflows = overflows_float16(read_hf_config(checkpoint.folder, settings.hf_overrides))
+        weights = activations = choose_dtype(read_properties(), asked, checkpoint.dtype, overflows)
     elif is_native and settings.kernels != "torch":  # the CPU's kernels widen the weights as they multiply
         weights, activations = asked or checkpoint.exact_dtype(MATRIX_ENDINGS), torch.float32
     else:

@@ -94,7 +94,7 @@ def _of_layer_type(text: HFConfig, kind: str | None) -> ModelConfig:
     if rope["rope_type"] in ("default", "dynamic"):
         size = int(head_size * checked.partial_rotary_factor)
         inv_freq, scale = 1 / checked.rope_theta ** (torch.arange(0, size, 2).float() / size), 1.0
-    else:
+    else:  # this gives LongRoPE its short factors, and `sizing.rotary_context` ends the context where they end
         inv_freq, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf_config, layer_type=kind)
     # Qwen's model cards have users add YaRN, and leave `max_position_embeddings` as it was.
     stretched = rope["rope_type"] == "yarn" and rope["original_max_position_embeddings"] * (rope["factor"] or 1)

@@ -33,6 +33,7 @@ class Family(NamedTuple):
     build: Callable[[HFConfig, Loader], Decoder]
     needs: Mapping[str, Sequence[object]] = {"hidden_act": ["silu"]}  # the values that are implemented, by key
     positive: tuple[str, ...] = ()  # the keys for which that is any number above zero
+    rope_types: Sequence[str] = ROPE_TYPES
     partial_rotary: bool = False  # transformers' module heeds `partial_rotary_factor`
     by_layer_type: tuple[str, ...] = ()  # the keys that a `per_layer_config` may set
     unused: Callable[[HFConfig], list[str]] = lambda hf_config: []  # the starts of names, after `ModelConfig.prefix`
@@ -60,7 +61,7 @@ FAMILIES = {
     "ministral": Family(ministral.build),
     "mistral": Family(mistral.build),
     "mixtral": Family(mixtral.build),
-    "phi3": Family(phi3.build, partial_rotary=True),
+    "phi3": Family(phi3.build, rope_types=["default", "longrope"], partial_rotary=True),
     "qwen2": Family(qwen2.build),
     "qwen3": Family(qwen3.build),
     "qwen3_moe": Family(qwen3_moe.build, positive=("decoder_sparse_step",)),
@@ -102,7 +103,7 @@ def _demands(text: HFConfig, family: Family) -> Iterator[tuple[str, object, bool
     for key in family.positive:
         yield key, (value := getattr(text, key)), value is not None and value > 0
     for rope in rope_tables(text).values():
-        yield "rope_type", (kind := rope.get("rope_type")), kind in ROPE_TYPES
+        yield "rope_type", (kind := rope.get("rope_type")), kind in family.rope_types
         factor = rope.get("partial_rotary_factor", 1)
         yield "partial_rotary_factor", factor, factor == 1 or family.partial_rotary or kind == "proportional"
     yield "is_causal", (is_causal := getattr(text, "is_causal", True)), bool(is_causal)

@@ -11,10 +11,12 @@ from ...protocol.errors import SetupError
 from ...protocol.tasks import Task, read_task
 from ..hf_overrides import config_origin
 from ..models.config import read_config
+from ..models.float16 import overflows_float16
 from ..models.formats.base import CheckpointFormat
 from ..models.formats.registry import read_format
 from ..models.hf_config import HFConfig, read_hf_config
 from ..models.registry import unsupported_reason
+from ..models.tensor_parallel import TPGroup
 from ..settings import EngineSettings
 from .transformers_loading import check_generates
 
@@ -33,7 +35,9 @@ def check_encoded(engines_json: str) -> None:
 def check_generator(settings: EngineSettings, ranks: int) -> None:
     folder, overrides = Path(settings.folder), settings.hf_overrides
     checkpoint_format, hf_config = read_format(folder, overrides), read_hf_config(folder, overrides)
-    if reason := unsupported_reason(hf_config):
+    reason = unsupported_reason(hf_config)
+    _check_dtype(settings, hf_config, is_native=not reason)
+    if reason:
         flags = {"--tensor-parallel": ranks > 1, "--speculate": bool(settings.speculate)} | _native_flags(settings)
         path = f"A model with {reason} takes the transformers path"
         if checkpoint_format:
@@ -44,7 +48,9 @@ def check_generator(settings: EngineSettings, ranks: int) -> None:
             raise SetupError(f"{path}, which has no {flag}.")
         check_generates(folder, hf_config)
         return
-    read_config(folder, overrides)
+    config = read_config(folder, overrides)
+    for layer in config.by_layer or [config]:
+        TPGroup(tp_size=ranks).attention_shape(layer.heads, layer.kv_heads, layer.head_size)
     if checkpoint_format:
         _check_format(settings, hf_config, checkpoint_format)
 
@@ -59,7 +65,17 @@ def check_pooler(settings: EngineSettings, task: Task) -> None:
             f"{folder} is a model to {task}, and only those that generate text may be quantised. Use a checkpoint that "
             f"is not in {checkpoint_format.quant_method}."
         )
-    read_hf_config(folder, settings.hf_overrides)
+    _check_dtype(settings, read_hf_config(folder, settings.hf_overrides), is_native=False)
+
+
+def _check_dtype(settings: EngineSettings, hf_config: HFConfig, is_native: bool) -> None:
+    """Refuses float16 activations for a model that overflows them. The CPU's kernels have only weights in that type."""
+    is_widened = is_native and settings.device == "cpu" and settings.kernels != "torch"
+    if settings.dtype == "float16" and not is_widened and overflows_float16(hf_config):
+        raise SetupError(
+            f"The activations of the model_type {hf_config.model_type!r} overflow float16, which would make its "
+            "answers nonsense. Leave out --dtype float16."
+        )
 
 
 def _native_flags(settings: EngineSettings) -> dict[str, bool]:

@@ -6,6 +6,8 @@ import torch
 
 from ...protocol.errors import SetupError
 from ..models.checkpoint import Checkpoint
+from ..models.float16 import overflows_float16
+from ..models.hf_config import read_hf_config
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
 from ..ops.cuda import choose_dtype
@@ -39,7 +41,8 @@ def choose_ops(
     if settings.device == "cpu":
         return _cpu_ops(settings, asked, checkpoint, matrix_endings)
     check_requirements("torch" if vocab_size is None else settings.kernels)
-    dtype = choose_dtype(read_properties(), asked, checkpoint.dtype)
+    overflows = overflows_float16(read_hf_config(checkpoint.folder, settings.hf_overrides))
+    dtype = choose_dtype(read_properties(), asked, checkpoint.dtype, overflows)
     if settings.kernels == "torch" or vocab_size is None:
         return PlainCudaOps(Gpu(), dtype, settings.gpu_memory_fraction, _kv_dtype(settings))
     return checked_ops(settings, subject_of(settings, dtype, vocab_size, source, read_properties(), tp.tp_size), tp)

@@ -24,7 +24,7 @@ from .devices import choose_ops
 from .identity import ModelFiles, numerics_key
 from .model_source import ModelSource
 from .native_sizing import fitted_limits
-from .sizing import wanted_context
+from .sizing import rotary_context
 from .transformers_loading import load_transformers_backend
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,8 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
 
 def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunner, Limits]:
     settings, checkpoint = source.settings, source.checkpoint
-    context = wanted_context(settings, source.config.max_positions)
+    rope = source.hf_config.get_text_config(decoder=True).rope_parameters
+    context = rotary_context(settings, source.config.max_positions, rope)
     weight_bytes = source.weights(ops).nbytes // tp.tp_size
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
         model = source.build(ops, tp)

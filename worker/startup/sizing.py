@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from msgspec import Struct
 
@@ -92,6 +93,21 @@ def wanted_context(settings: EngineSettings, max_positions: int) -> int:
     if settings.max_model_len and settings.max_model_len > max_positions:
         raise SetupError(f"--max-model-len is {settings.max_model_len}, but the model allows at most {max_positions}.")
     return settings.max_model_len or max_positions
+
+
+def rotary_context(settings: EngineSettings, max_positions: int, rope: Mapping[str, Any]) -> int:
+    """`wanted_context` for a model with these `rope_parameters`. With LongRoPE it is at most the original context."""
+    if rope.get("rope_type") != "longrope":
+        return wanted_context(settings, max_positions)
+    original = int(rope["original_max_position_embeddings"])
+    if original < max_positions and not settings.max_model_len:
+        reason = "past that LongRoPE rotates every position anew, which spoils cached keys"
+        warn_of_cut(max_positions, original, reason)
+    return wanted_context(settings, original)
+
+
+def warn_of_cut(wanted: int, served: int, reason: str) -> None:
+    log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
 
 
 def fitted_context(

@@ -18,7 +18,7 @@ from ..ops import Ops
 from ..runner.transformers_backend import TransformersBackend
 from ..runner.transformers_probe import ProbeResult, probe
 from ..settings import EngineSettings
-from .sizing import asked_kv_bytes, fitted_context, wanted_context
+from .sizing import asked_kv_bytes, fitted_context, rotary_context, wanted_context, warn_of_cut
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def load_transformers_backend(
     module = load_module(auto_class, settings, hf_config, checkpoint, ops)
     probed = probe(module, text.vocab_size)
     if probed.max_context and probed.max_context < context:
-        _warn_of_cut(context, probed.max_context, "transformers' module goes wrong past its sliding window")
+        warn_of_cut(context, probed.max_context, "transformers' module goes wrong past its sliding window")
         context = wanted_context(settings, probed.max_context)
     limits = _fit(settings, probed, ops.free_bytes(), context)
     return TransformersBackend(module, ops, text.vocab_size, probed.takes_chunks), limits, module.dtype
@@ -67,17 +67,7 @@ def _context(settings: EngineSettings, text: HFConfig) -> int:
                 "The model sets no limit, so its context is %d tokens. --max-model-len sets it.", UNBOUNDED_CONTEXT
             )
         return settings.max_model_len or UNBOUNDED_CONTEXT
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return wanted_context(settings, positions)
-    original = int(rope["original_max_position_embeddings"])
-    if original < positions and not settings.max_model_len:
-        _warn_of_cut(positions, original, "past that LongRoPE rotates every position anew, which spoils cached keys")
-    return wanted_context(settings, original)
-
-
-def _warn_of_cut(wanted: int, served: int, reason: str) -> None:
-    log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
+    return rotary_context(settings, positions, getattr(text, "rope_parameters", None) or {})
 
 
 def _auto_class(hf_config: HFConfig) -> Any:

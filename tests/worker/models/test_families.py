@@ -13,9 +13,10 @@ from tokenyard.worker.models.hf_config import read_hf_config
 from tokenyard.worker.models.registry import unsupported_reason
 from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.config_check import check_generator, check_pooler
 from tokenyard.worker.startup.loading import load
 
-LONGROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5], "long_factor": [9.0] * 6}
 PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 
 
@@ -23,8 +24,7 @@ PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0
     ("model_type", "fields", "reason"),
     [
         ("gemma2", {}, "the model_type 'gemma2'"),
-        ("phi3", {"rope_scaling": LONGROPE}, "the rope_type 'longrope'"),
-        ("phi3", {"rope_scaling": LONGROPE | {"type": "yarn"}}, "the rope_type 'longrope'"),
+        ("llama", {"head_dim": 12, "rope_scaling": LONGROPE}, "the rope_type 'longrope'"),
         ("mixtral", {"hidden_act": "gelu"}, "the hidden_act 'gelu'"),
         ("qwen3_moe", {"partial_rotary_factor": 0.5}, "the partial_rotary_factor 0.5"),
         ("granite", {"residual_multiplier": 0}, "the residual_multiplier 0"),
@@ -113,6 +113,54 @@ def test_a_config_that_no_model_can_have_is_refused(tmp_path, variant, changes, 
     edit_config(make_checkpoint(tmp_path, variant), **changes)
     with pytest.raises(SetupError, match=complaint):
         start(tmp_path)
+
+
+@pytest.mark.parametrize("spelling", ["longrope", "su", "yarn"])
+def test_longrope_runs_natively_up_to_its_original_context(tmp_path, caplog, spelling):
+    """The config is laid out as Phi-4-mini's, whose window is longer than its context."""
+    config = json.loads((make_checkpoint(tmp_path, "phi3", sliding_window=262_144) / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 1e4, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 48}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": LONGROPE | {"type": spelling}}))
+    card = start(tmp_path).card
+    assert card.shares_blocks and card.max_model_len == 48
+    [warning] = warnings(caplog)
+    assert "from 256 tokens to 48, since past that LongRoPE" in warning
+    assert_like_transformers(tmp_path)
+    with pytest.raises(SetupError, match="is 49, but the model allows at most 48"):
+        start(tmp_path, max_model_len=49)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("gemma3", {"device": "cuda"}), ("gpt_oss", {"kernels": "torch"}), ("gemma2", {}), ("glm4", {"device": "cuda"})],
+)
+def test_float16_activations_are_refused_from_the_config_where_they_overflow(tmp_path, model_type, settings):
+    edit_config(tmp_path, model_type=model_type)
+    check_generator(EngineSettings(str(tmp_path), dtype="bfloat16", **settings), ranks=1)
+    with pytest.raises(SetupError, match=f"{model_type}' overflow float16"):
+        check_generator(EngineSettings(str(tmp_path), dtype="float16", **settings), ranks=1)
+
+
+def test_the_cpus_kernels_may_hold_gemmas_weights_in_float16_but_an_embedder_may_not(tmp_path):
+    edit_config(tmp_path, model_type="gemma3_text")
+    check_generator(settings := EngineSettings(str(tmp_path), dtype="float16"), ranks=1)
+    with pytest.raises(SetupError, match="overflow float16"):
+        check_pooler(settings, "embed")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("phi3", {"hidden_size": 5120, "num_attention_heads": 40, "num_key_value_heads": 10}),  # phi-4
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 10, "num_attention_heads": 40}),
+    ],
+)
+def test_heads_that_ranks_cannot_divide_are_refused_from_the_config(tmp_path, model_type, fields):
+    edit_config(tmp_path, model_type=model_type, **fields)
+    check_generator(EngineSettings(str(tmp_path)), ranks=2)
+    with pytest.raises(SetupError, match="10 KV heads cannot be divided evenly among 4 ranks"):
+        check_generator(EngineSettings(str(tmp_path)), ranks=4)
 
 
 def test_more_ranks_than_experts_are_refused(tmp_path):

@@ -56,6 +56,7 @@ def test_each_type_gives_the_greedy_tokens_of_transformers(tmp_path, make_engine
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+PHI3 = {"hidden_act": "gelu", "pad_token_id": 0}  # an activation that the native path lacks
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
     [
         ("mpt", {"max_seq_len": 32}),
         ("moshi", {"sliding_window": 32, "ffn_dim": 64}),
-        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "pad_token_id": 0}),
+        ("phi3", PHI3 | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}),
     ],
 )
 def test_the_context_ends_where_the_module_would_crash_or_go_wrong(tmp_path, make_engine, caplog, model_type, fields):

@@ -9,11 +9,16 @@ from ....protocol.errors import SetupError
 from .device import DeviceProperties
 
 
-def choose_dtype(properties: DeviceProperties, asked: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+def choose_dtype(
+    properties: DeviceProperties, asked: torch.dtype | None, stored: torch.dtype, overflows_float16: bool
+) -> torch.dtype:
     """The type of weights and activations: the one `asked` for, or the best for the GPU and the checkpoint."""
+    on_older_cards = torch.float32 if overflows_float16 else torch.float16
     if asked == torch.bfloat16 and not properties.is_modern:
         raise SetupError(
             f"bfloat16 needs compute capability 8.0, and the {properties.name} has {properties.capability / 10}. "
-            "Use --dtype float16."
+            f"Use --dtype {str(on_older_cards).removeprefix('torch.')}."
         )
-    return asked or (torch.bfloat16 if properties.is_modern and stored != torch.float16 else torch.float16)
+    if not properties.is_modern:
+        return asked or on_older_cards
+    return asked or (torch.float16 if stored == torch.float16 and not overflows_float16 else torch.bfloat16)

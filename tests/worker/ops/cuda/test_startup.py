@@ -3,13 +3,16 @@
 import pytest
 import torch
 
+from tests.worker.checkpoints import make_checkpoint
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.ops.cuda.dry_run import CARDS
 from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.ops.cuda import choose_dtype
 from tokenyard.worker.ops.cuda.ops import CudaOps
 from tokenyard.worker.ops.cuda.plain_ops import SPARE_BYTES
 from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup import devices
 from tokenyard.worker.startup.loading import load
 
 GIB = 1 << 30
@@ -27,12 +30,31 @@ GIB = 1 << 30
     ],
 )
 def test_precision_follows_the_flag_then_the_card_and_the_checkpoint(capability, asked, stored, chosen):
-    assert choose_dtype(CARDS[capability], asked, stored) == chosen
+    assert choose_dtype(CARDS[capability], asked, stored, overflows_float16=False) == chosen
 
 
-def test_bfloat16_is_refused_on_a_card_without_it():
-    with pytest.raises(SetupError, match=r"the T4 has 7\.5"):
-        choose_dtype(CARDS[75], torch.bfloat16, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("variant", "capability", "chosen"),
+    [
+        ("llama", 90, torch.float16),
+        ("llama", 75, torch.float16),
+        ("gemma3", 90, torch.bfloat16),
+        ("gpt_oss", 75, torch.float32),
+    ],
+)
+def test_float16_is_never_chosen_for_a_model_that_overflows_it(tmp_path, monkeypatch, variant, capability, chosen):
+    monkeypatch.setattr(devices, "check_requirements", lambda kernels: None)
+    monkeypatch.setattr(devices, "read_properties", lambda: CARDS[capability])
+    monkeypatch.setattr(devices, "Gpu", lambda: MetaDevice(CARDS[capability]))
+    checkpoint = Checkpoint(make_checkpoint(tmp_path, variant, torch.float16))
+    settings = EngineSettings(str(tmp_path), device="cuda", kernels="torch")
+    assert devices.choose_ops(settings, checkpoint, ()).dtype == chosen
+
+
+@pytest.mark.parametrize(("overflows_float16", "advised"), [(False, "float16"), (True, "float32")])
+def test_bfloat16_is_refused_on_a_card_without_it(overflows_float16, advised):
+    with pytest.raises(SetupError, match=rf"the T4 has 7\.5\. Use --dtype {advised}"):
+        choose_dtype(CARDS[75], torch.bfloat16, torch.bfloat16, overflows_float16)
 
 
 @pytest.mark.parametrize(("others_gib", "kv_gib"), [(0, 60 - 16 - 2), (10, 60 - 16 - 2), (50, 30 - 16 - 2)])
