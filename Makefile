@@ -23,10 +23,11 @@ soak: $(INSTALLED)
 	SOAK_SECONDS=600 $(BIN)/pytest -s tests/soak $(ARGS)
 
 # Installs nothing: the environment if there is one, or else $(PYTHON), is shown the checkout through a link.
-# PART is all, or any of kernels, engine, throughput, decode, prefill and uneven. Each is stopped before 8 minutes.
+# PART is all, or any of kernels, products, engine and the parts in docs/gpu-check.md. Each is stopped before 8 minutes.
 PARTS = $(or $(PART),all)
-SPEED_PARTS = $(filter-out kernels engine,$(PARTS))
+SPEED_PARTS = $(filter-out kernels products engine,$(PARTS))
 KERNEL_TESTS = tests/worker/ops/cuda/test_kernels.py tests/worker/ops/cuda/test_sample.py
+PRODUCT_TESTS = tests/worker/ops/cuda/test_products.py
 GPU_TESTS = timeout --foreground --signal=INT --kill-after=10 460 $(PYTHON) -m pytest -m gpu $(ARGS)
 gpu-check: PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check:
@@ -34,7 +35,8 @@ gpu-check:
 	export PYTHONPATH="$$path$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1; \
 	failed=0; \
 	$(if $(filter all kernels,$(PARTS)),$(GPU_TESTS) $(KERNEL_TESTS) || failed=1;) \
-	$(if $(filter all engine,$(PARTS)),$(GPU_TESTS) tests/worker/ops/cuda $(KERNEL_TESTS:%=--ignore=%) || failed=1;) \
+	$(if $(filter all products,$(PARTS)),$(GPU_TESTS) $(PRODUCT_TESTS) || failed=1;) \
+	$(if $(filter all engine,$(PARTS)),$(GPU_TESTS) tests/worker/ops/cuda $(addprefix --ignore=,$(KERNEL_TESTS) $(PRODUCT_TESTS)) || failed=1;) \
 	$(if $(SPEED_PARTS),$(PYTHON) -m tokenyard.bench.gpu $(SPEED_PARTS) || failed=1;) \
 	exit $$failed
 

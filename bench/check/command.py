@@ -21,13 +21,17 @@ from ...worker.hf_overrides import warn_of_new_keys
 from ...worker.models.checkpoint import Checkpoint
 from ...worker.models.decoder import MATRIX_ENDINGS
 from ...worker.models.float16 import overflows_float16
+from ...worker.models.formats.registry import read_format
+from ...worker.models.formats.rounding import ROUNDINGS
 from ...worker.models.hf_config import read_hf_config
 from ...worker.models.registry import unsupported_reason
 from ...worker.ops.cuda import choose_dtype
 from ...worker.ops.cuda.device import read_properties
+from ...worker.ops.cuda.plain_ops import has_fp8_arithmetic
 from ...worker.ops.cuda.requirements import check_requirements
 from ...worker.ops.plain.attention import FP8
 from ...worker.settings import Device, EngineSettings
+from ...worker.startup.config_check import check_generator
 from ...worker.startup.loading import load
 from ...worker.startup.startup import warm_up
 from ..random_models import QWEN3_0_6B, SMOLLM2_135M, save_random_model
@@ -52,11 +56,13 @@ def run(options: EngineOptions) -> bool:
         check_requirements(options.kernels)
     with _model(options, device) as (name, folder):
         settings = structs.replace(engine_settings(options, folder, device), speculate=0)
-        hf_config = read_hf_config(folder, settings.hf_overrides)
+        check_generator(settings, ranks=1)
+        hf_config, stored = read_hf_config(folder, settings.hf_overrides), read_format(folder, settings.hf_overrides)
         warn_of_new_keys(folder, settings.hf_overrides)
         is_native = not unsupported_reason(hf_config)
         rounding = _rounding(settings, is_native)
-        show("Model", name, f"{'native' if is_native else 'transformers'} path on {device}: {rounding}")
+        types = f"{stored.quant_method} and {rounding}" if stored else str(rounding)
+        show("Model", name, f"{'native' if is_native else 'transformers'} path on {device}: {types}")
         if device == "cuda" and settings.kernels != "torch":
             kernels_pass = run_self_check(settings, hf_config, rounding.activations)
         else:
@@ -64,8 +70,11 @@ def run(options: EngineOptions) -> bool:
             show("Self-check", "not needed: it is for a GPU's kernels")
         scored = _time_and_score(settings, has_tokenizer=options.model is not None)
         gc.collect()  # frees the engine's memory for the reference
-        gaps = compare(Reference(folder, hf_config), rounding, scored)
-    show("Logprobs", "against transformers' in float32", *(f"{phase}: {gap}" for phase, gap in gaps.items()))
+        gaps = {} if stored else compare(Reference(folder, hf_config), rounding, scored)
+    if stored:
+        show("Logprobs", "NOT COMPARED: the reference reads no quantised checkpoint")
+    else:
+        show("Logprobs", "against transformers' in float32", *(f"{phase}: {gap}" for phase, gap in gaps.items()))
     faults = {
         "a kernel failed the self-check": not kernels_pass,
         "the logprobs differ by more than rounding": not all(gap.is_rounding for gap in gaps.values()),
@@ -103,9 +112,10 @@ def _rounding(settings: EngineSettings, is_native: bool) -> Rounding:
     else:
         weights = activations = asked or torch.float32
     return Rounding(
-        torch.int8 if settings.quantize == "int8" else weights,
+        ROUNDINGS[settings.quantize].dtype if settings.quantize in ROUNDINGS else weights,
         activations,
         FP8 if settings.kv_cache_dtype == "fp8" else activations,
+        settings.quantize == "fp8" and settings.device == "cuda" and has_fp8_arithmetic(read_properties(), activations),
     )
 
 

@@ -15,22 +15,26 @@ from torch.nn.utils import parametrize
 from ...protocol.errors import SetupError
 from ...worker.machine import available_bytes, format_bytes, usable_cores
 from ...worker.models.checkpoint import Checkpoint
+from ...worker.models.formats.rounding import ROUNDINGS
 from ...worker.models.hf_config import HFConfig, one_line
-from ...worker.ops.quantization import quantize
+from ...worker.ops.plain.linear import round_to_fp8
 
 _KV_MODULES = ("k_proj", "v_proj")  # in every family of the native path, which alone has a KV type of its own
+_QUANTIZERS = {each.dtype: each for each in ROUNDINGS.values()}
 
 
 class Rounding(NamedTuple):
     """The types to which an engine rounds."""
 
-    weights: torch.dtype = torch.float32  # int8 is that of `--quantize int8`
+    weights: torch.dtype = torch.float32  # int8 and FP8 are those of `--quantize`
     activations: torch.dtype = torch.float32
     kv: torch.dtype = torch.float32
+    fp8_inputs: bool = False  # of the linear layers, by token
 
     def __str__(self) -> str:
-        weights, activations, kv = (str(dtype).removeprefix("torch.") for dtype in self)
-        return f"{weights} weights, {activations} activations, {kv} KV"
+        weights, activations, kv = (str(dtype).removeprefix("torch.") for dtype in self[:3])
+        inputs = " that are rounded to FP8 for products" if self.fp8_inputs else ""
+        return f"{weights} weights, {activations} activations{inputs}, {kv} KV"
 
 
 class Reference:
@@ -78,6 +82,8 @@ class Reference:
             for name, layer in self._layers.items():
                 dtype = rounding.kv if name.endswith(_KV_MODULES) else rounding.activations
                 hooks.enter_context(layer.register_forward_hook(partial(_round_result, dtype)))
+                if rounding.fp8_inputs and (isinstance(layer, torch.nn.Linear) or name.endswith(".experts")):
+                    hooks.enter_context(layer.register_forward_pre_hook(_round_input))
             yield
 
 
@@ -89,10 +95,15 @@ class _Weights(torch.nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         if weight.dim() < 2:
             return _round(weight, self.rounding.activations)
-        if self.rounding.weights != torch.int8:
+        if (quantize := _QUANTIZERS.get(self.rounding.weights)) is None:
             return _round(weight, self.rounding.weights)
-        levels, scales = quantize(weight)
-        return (levels * scales.float()[..., None]).flatten(1)[:, : weight.shape[1]]
+        rows = weight.flatten(0, -2)  # experts come stacked
+        return quantize(rows, rows.device).dequantize(torch.arange(len(rows))).view(weight.shape)
+
+
+def _round_input(module: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    x, *others = inputs
+    return round_to_fp8(x.flatten(0, -2), x.shape[-1]).view(x.shape), *others
 
 
 def _round_result(dtype: torch.dtype, module: torch.nn.Module, inputs: Any, result: Any) -> Any:

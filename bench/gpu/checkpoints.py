@@ -58,7 +58,8 @@ def save_checkpoint(folder: Path, fields: dict[str, Any], device: torch.device) 
         layer = re.search(r"layers\.(\d+)", name)
         by_file[f"layer-{layer[1]}.safetensors" if layer else f"{name}.safetensors"].append((name, shape))
     torch.manual_seed(0)
-    sizes, weight_map = {}, {}
+    sizes: dict[str, int] = {}
+    weight_map: dict[str, str] = {}
     try:
         for file, shapes in by_file.items():
             tensors: dict[str, Tensor] = {}

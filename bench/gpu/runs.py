@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import structs
@@ -16,7 +16,7 @@ from ...worker.settings import Device, EngineSettings
 from ...worker.startup.loading import load
 from ...worker.startup.startup import warm_up
 from ..engine_timing import random_requests, timed
-from ..random_models import save_random_model
+from .checkpoints import save_checkpoint
 from .isolation import call_isolated
 from .parts import Bar, Part
 from .vllm_engine import start_vllm
@@ -55,9 +55,10 @@ def run_part(part: Part, device: Device) -> Outcome:
             max_num_seqs=256,
             max_num_batched_tokens=8192,
             speculate=0,
+            quantize=part.quantize,
         )
 
-        def attempt(name: str, function: Callable[..., Figure], bar: Bar | None, **changes: bool) -> float | None:
+        def attempt(name: str, function: Callable[..., Figure], bar: Bar | None, **changes: Any) -> float | None:
             try:
                 figure = call_isolated(partial(function, part, structs.replace(settings, **changes), facts), deadline_s)
             except SetupError as error:
@@ -68,20 +69,28 @@ def run_part(part: Part, device: Device) -> Outcome:
             return figure.value
 
         ours = attempt("Tokenyard", _measure_tokenyard, part.bar)
-        exact = attempt("--reproducible", _measure_tokenyard, None, reproducible=True)
-        ran, met = None not in (ours, exact), ours is not None and part.bar.is_met_by(ours)
+        ran, met = ours is not None, ours is not None and part.bar.is_met_by(ours)
+        if part.speedup_bar:
+            unquantized = attempt("Unquantised", _measure_tokenyard, None, quantize="none")
+            ran, met = ran and unquantized is not None, _compare(ours, unquantized, part.speedup_bar) and met
+        ran &= attempt("--reproducible", _measure_tokenyard, None, reproducible=True) is not None
         if importlib.util.find_spec("vllm") is None:
             _print_line("vLLM", "not installed")
             return Outcome(ran, met)
         theirs = attempt("vLLM", _measure_vllm, None)
-    if ours and theirs and (bar := part.vllm_bar):
-        _print_line("Ratio", bar.form.format(ours / theirs) + _verdict(bar, ours / theirs))
-        met &= bar.is_met_by(ours / theirs)
-    return Outcome(ran and theirs is not None, met)
+    return Outcome(ran and theirs is not None, _compare(ours, theirs, part.vllm_bar) and met)
+
+
+def _compare(ours: float | None, other: float | None, bar: Bar | None) -> bool:
+    """Prints the ratio of two figures, if there are both and it has a bar. Returns False only if it misses that."""
+    if not (ours and other and bar):
+        return True
+    _print_line("Ratio", bar.form.format(ours / other) + _verdict(bar, ours / other))
+    return bar.is_met_by(ours / other)
 
 
 def _verdict(bar: Bar | None, figure: float) -> str:
-    return f" ({'meets' if bar.is_met_by(figure) else 'MISSES'} the bar: {bar})" if bar else ""
+    return f" ({'meets' if bar.is_met_by(figure) else 'MISSES'} the bar: {bar})" if bar and bar.value else ""
 
 
 def _print_line(name: str, text: str) -> None:
@@ -89,11 +98,13 @@ def _print_line(name: str, text: str) -> None:
 
 
 def _prepare(part: Part, folder: Path, device: Device) -> Facts:
-    """Saves the part's model, in bfloat16, and measures the device."""
+    """Saves the part's model, and measures the device."""
     bytes_per_s, model = _bandwidth(torch.device(device)), part.model
-    weight_bytes = save_random_model(folder, model, torch.device(device))
+    sizes = save_checkpoint(folder, model, torch.device(device))
     if not model["tie_word_embeddings"]:  # then a step reads only one row of the embedding
-        weight_bytes -= 2 * model["vocab_size"] * model["hidden_size"]
+        del sizes["model.embed_tokens.weight"]
+    active = model.get("num_experts_per_tok", 1) / model.get("num_experts", model.get("num_local_experts", 1))
+    weight_bytes = round(sum(size * (active if ".experts." in name else 1) for name, size in sizes.items()))
     token_kv_bytes = 2 * 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * model["head_dim"]
     return Facts(model["vocab_size"], weight_bytes, token_kv_bytes, bytes_per_s)
 

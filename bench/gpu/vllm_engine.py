@@ -26,6 +26,7 @@ def start_vllm(settings: EngineSettings) -> Run:
     vllm = importlib.import_module("vllm")
     llm = vllm.LLM(
         settings.folder,
+        quantization=None if settings.quantize == "none" else settings.quantize,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=True,

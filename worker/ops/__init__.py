@@ -126,9 +126,6 @@ class Ops(Protocol):
     def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
         """Puts a weight on the device in `weight_dtype`. The tensors are the host's, in any floating-point type."""
 
-    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Like `linear`, but rounds the weight to int8 with `quantization.quantize`, a piece at a time."""
-
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         """Puts a weight on the device, still packed. The tensors are the host's."""
 
@@ -151,9 +148,6 @@ class Ops(Protocol):
 
     def qk_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
         """Applies an RMS norm to each of the leading heads, in place. weight: [those heads, head_size]"""
-
-    def silu_and_mul(self, x: Tensor) -> Tensor:
-        """silu(first half) * second half: [rows, 2 * width] -> [rows, width]"""
 
     def act_and_mul(self, x: Tensor, activation: Activation) -> Tensor:
         """Combines the gates, which are the first half, with the second half: [rows, 2 * width] -> [rows, width]"""

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from tests.worker.checkpoints import make_checkpoint, make_encoder
 from tests.worker.driver_double import build_driver
+from tests.worker.models.formats.writers import SIZES, WRITERS, quantize_checkpoint
 from tokenyard.bench.check import command, reference, self_check
 from tokenyard.bench.random_models import SMOLLM2_135M
 from tokenyard.deploy.cli import app
@@ -64,6 +65,7 @@ def test_with_no_model_it_checks_random_weights(monkeypatch):
     [
         (["--dtype", "bfloat16"], "bfloat16 weights, float32 activations"),
         (["--quantize", "int8"], "int8 weights"),
+        ([*PLAIN, "--quantize", "fp8"], "float8_e4m3fn weights"),
         ([*PLAIN, "--dtype", "bfloat16"], "bfloat16 activations"),
         ([*PLAIN, "--kv-cache-dtype", "fp8"], "float8_e4m3fn KV"),
         ([*PLAIN, "--hf-overrides", '{"rms_norm_eps": 0.5}'], "float32 weights"),
@@ -72,6 +74,31 @@ def test_with_no_model_it_checks_random_weights(monkeypatch):
 def test_what_a_flag_changes_is_not_taken_for_a_fault(model, flags, types):
     result = check(model, *flags)
     assert result.exit_code == 0 and types in result.output, result.output
+
+
+def test_rounded_experts_are_not_taken_for_a_fault(tmp_path):
+    result = check(make_checkpoint(tmp_path, "mixtral"), *PLAIN, "--quantize", "int8", "--max-model-len", "40")
+    assert result.exit_code == 0 and "decode: off by" in result.output, result.output
+
+
+def test_activations_that_a_card_rounds_to_fp8_are_not_taken_for_a_fault(tmp_path, monkeypatch):
+    host_device = pytest.importorskip("tests.worker.ops.cuda.devices").HostDevice
+    monkeypatch.setattr(devices, "Gpu", host_device)
+    monkeypatch.setattr(devices.PlainCudaOps, "default_sequences", 4)
+    monkeypatch.setattr(command, "measure_speed", lambda *_: ["not measured"])
+    for module in command, devices:
+        monkeypatch.setattr(module, "check_requirements", lambda _: None)
+        monkeypatch.setattr(module, "read_properties", lambda: host_device.properties)
+    flags = "--device", "cuda", "--quantize", "fp8", "--max-model-len", "26"
+    result = check(make_checkpoint(tmp_path, "mixtral"), *PLAIN, *flags)
+    assert result.exit_code == 0 and "rounded to FP8" in result.output, result.output
+
+
+def test_a_quantised_checkpoint_is_run_but_not_compared(tmp_path):
+    quantized, _ = quantize_checkpoint(make_checkpoint(tmp_path / "plain", **SIZES), tmp_path, WRITERS["awq"])
+    result = check(quantized, *PLAIN, "--max-model-len", "26")
+    assert result.exit_code == 0 and "awq and float32 weights" in result.output, result.output
+    assert "tokens/s" in result.output and "NOT COMPARED" in result.output
 
 
 def test_a_model_on_the_transformers_path_is_compared_too(tmp_path):

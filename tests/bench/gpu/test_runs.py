@@ -11,15 +11,19 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tests.worker.driver_double import build_driver
+from tests.worker.requests import logprobs_of, request, run_one
 from tokenyard.bench.gpu import __main__ as command
 from tokenyard.bench.gpu import runs, work
+from tokenyard.bench.gpu.checkpoints import save_checkpoint
 from tokenyard.bench.gpu.isolation import call_isolated
 from tokenyard.bench.gpu.parts import PARTS, Bar
 from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker import driver
+from tokenyard.worker.settings import EngineSettings
 
 TOY = QWEN3_0_6B | {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 PART = PARTS["throughput"]._replace(
@@ -85,6 +89,40 @@ def test_an_engine_that_stops_short_gets_no_figure(install_vllm, capsys):
     assert "vLLM            failed: The engine generated 12 tokens of 16" in capsys.readouterr().out
 
 
+def test_a_quantised_part_is_held_to_the_same_model_unquantised(install_vllm, tmp_path, monkeypatch, capsys):
+    install_vllm()
+    rates = {"fp8": 120, "none": 100}
+    monkeypatch.setattr(runs, "_measure_tokenyard", lambda _, settings, __: runs.Figure(rates[settings.quantize]))
+    part = PARTS["fp8-prefill"]._replace(model=TOY, context=64, measure=PART.measure)
+    assert runs.run_part(part, "cpu") == runs.Outcome(ran=True, met=False)
+    assert capsys.readouterr().out.splitlines()[1:4] == [
+        "  Tokenyard       120 tokens/s",
+        "  Unquantised     100 tokens/s",
+        "  Ratio           1.20x bfloat16 (MISSES the bar: at least 1.25x bfloat16)",
+    ]
+    assert json.loads((tmp_path / "started.json").read_text())[1]["quantization"] == "fp8"
+
+
+@pytest.mark.parametrize("name", ["fp8-decode", "int4-decode", "experts-decode", "mxfp4-decode"])
+def test_each_kind_of_checkpoint_loads_whole_and_gives_finite_logprobs(tmp_path, caplog, name):
+    small = {"vocab_size": 211, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    small |= {"num_attention_heads": 8, "max_position_embeddings": 64}
+    experts = {key: 8 for key in ("num_experts", "num_local_experts") if key in PARTS[name].model}
+    save_checkpoint(tmp_path, PARTS[name].model | small | experts, torch.device("cpu"))
+    deltas = run_one(
+        runs.load(EngineSettings(str(tmp_path), kernels="torch")).engine(), request([1, 2, 3], 2, logprobs=0)
+    )
+    assert all(-10 < each.logprob < 0 for each in logprobs_of(deltas)) and "Nothing reads" not in caplog.text
+
+
+def test_a_step_is_charged_for_only_the_active_experts(tmp_path):
+    model = PARTS["experts-decode"].model | TOY | {"model_type": "qwen3_moe", "num_experts": 16}
+    one, three = (
+        runs._prepare(PART._replace(model=model | {"num_experts_per_tok": top_k}), tmp_path, "cpu") for top_k in (1, 3)
+    )
+    assert three.step_weight_bytes - one.step_weight_bytes == 2 * 3 * 768 * 32 * 2
+
+
 def test_a_step_is_not_charged_for_an_embedding_that_it_only_looks_up(tmp_path):
     tied, untied = (
         runs._prepare(PART._replace(model=TOY | {"tie_word_embeddings": tie}), tmp_path, "cpu") for tie in (True, False)
@@ -108,7 +146,7 @@ def test_the_bars_bind_only_an_h100(tmp_path, monkeypatch, card, outcome, passed
 
 @pytest.mark.parametrize(
     ("part", "expected"),
-    [("", ["pytest", "pytest", "all"]), ("engine", ["pytest"]), ("decode uneven", ["decode uneven"])],
+    [("", ["pytest", "pytest", "pytest", "all"]), ("engine", ["pytest"]), ("decode uneven", ["decode uneven"])],
 )
 def test_make_runs_the_parts_that_are_named_even_after_a_failure(tmp_path, part, expected):
     (python := tmp_path / "python").write_text('#!/bin/sh\necho "$@"; exit 1\n')

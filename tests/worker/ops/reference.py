@@ -29,10 +29,6 @@ def rms_norm(x, weight, eps):
     return pointwise.rms_norm(x.double(), weight.double(), eps)
 
 
-def silu_and_mul(x):
-    return pointwise.silu_and_mul(x.double())
-
-
 def act_and_mul(x, activation):
     return pointwise.act_and_mul(x.double(), activation)
 

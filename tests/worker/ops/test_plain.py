@@ -20,6 +20,7 @@ from tokenyard.worker.ops import AttentionShape
 from tokenyard.worker.ops.cpu.device import PlainCpuOps
 from tokenyard.worker.ops.experts import ExpertWeights, Routing
 from tokenyard.worker.ops.plain import attention
+from tokenyard.worker.ops.plain.linear import round_to_fp8
 
 
 @pytest.mark.parametrize("window", [1000, 21])
@@ -58,6 +59,12 @@ def test_gemmas_norm_and_activation_match_transformers():
     ops, norm, x = PlainCpuOps(torch.float32), randomized(Gemma3RMSNorm(8)), 3 * torch.randn(5, 8)
     torch.testing.assert_close(ops.rms_norm(x, 1 + norm.weight, norm.eps), norm(x))
     torch.testing.assert_close(ops.act_and_mul(x, "gelu_tanh"), ACT2FN["gelu_pytorch_tanh"](x[:, :4]) * x[:, 4:])
+
+
+def test_activations_are_rounded_to_fp8_with_a_scale_for_each_token_and_block():
+    x = torch.tensor([[448, 17, 2, -0.53], [0, 0, 7, 0.1]])
+    expected = [[448, 16, 2, -120 / 224], [0, 0, 7, 6.5 / 64]]  # E4M3 has four significant bits
+    torch.testing.assert_close(round_to_fp8(x, 2), torch.tensor(expected))
 
 
 def test_gpt_oss_experts_match_transformers():

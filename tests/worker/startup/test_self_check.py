@@ -18,6 +18,7 @@ from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tests.worker.startup import planted
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.models.checkpoint import Checkpoint
+from tokenyard.worker.models.registry import FAMILIES
 from tokenyard.worker.ops import AttentionShape
 from tokenyard.worker.ops.cuda import ops as cuda_ops
 from tokenyard.worker.ops.cuda.matrix_spec import MatrixSpec
@@ -103,6 +104,12 @@ def test_what_a_model_uses_is_learnt_from_a_step_of_one_ranks_share(tmp_path):
     [attention], [experts] = ([use for use in subject.uses if use.operation == names[at]] for at in (2, 4))
     assert (attention.shape, attention.sinks) == ((2, 1, 32), True)
     assert (experts.held, experts.top_k, experts.activation) == (2, 2, "swiglu_oai")
+    assert experts.gate_up == MatrixSpec(128, 64, True, "int8", (1, 32), "bfloat16")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_can_be_recorded_without_its_matrices(tmp_path, family):
+    assert {"paged_attention", "linear"} < set(subject_for(make_checkpoint(tmp_path, family), reproducible=True).checks)
 
 
 def test_layers_that_differ_are_each_checked(tmp_path):

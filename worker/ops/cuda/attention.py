@@ -17,7 +17,7 @@ from ..plain.attention import FP8
 from . import attention_kernels as kernels
 from .device import DeviceProperties
 from .rotary import rotate_and_store
-from .tiling import LEAST_DOT, Launcher, Tiling, Tunable, padded, tilings, uses_tensor_cores
+from .tiling import LEAST_DOT, Launcher, Tiling, Tunable, padded, three_per_sm, tilings, uses_tensor_cores
 
 FIXED_SPAN = 512
 """Under `--reproducible`, each span of this many keys has a softmax of its own, in prefill and in decode alike."""
@@ -27,6 +27,7 @@ _SPAN_STEP = 128  # spans are multiples of this, as of any tiling's keys
 _MAX_SPANS = 64  # of one context, unless they are fixed
 _PROGRAMS_PER_SM = 16  # more than run at once, so that those with short spans make way for others
 _MAX_DECODE_TOKENS = 8  # a sequence with no more rows than this, as with drafts, has them attended one by one
+_MERGED_NUMBERS = 4096  # of spans' results, at a time
 _TILE_ROWS = 128  # pairs of a token and a head in a planned tile; a tiling with fewer takes a tile in parts
 
 
@@ -116,7 +117,7 @@ class CudaAttention:
         self._launcher(self._decode, lambda _: (self._head_groups, items), (out, parts, peaks, totals), *inputs)
         kernels.merge_spans[heads, min(rows, self._wanted_spans, 64, height)](
             *(out, parts, peaks, totals, metadata.plan, sinks),
-            *(heads, size, padded(size), 1 if self._fixed_span else 16),
+            *(heads, size, padded(size), 1 if self._fixed_span else min(_MERGED_NUMBERS // padded(size), 16)),
             num_warps=1 if self._fixed_span else 4,
             enable_fp_fusion=False,
         )
@@ -164,7 +165,7 @@ def _tilings(
         decode, prefill = [(16, 16, 4, 1)], [(16, 16, 4, 1) if reproducible else (32, 16, 8, 1)]
     elif head_size > 256:
         prefill = [(32, 16, 8, 3), (32, 32, 8, 3), (64, 32, 8, 3)][: 1 if reproducible else None]
-        decode = prefill if reproducible else [(16, 16, 4, 3), (16, 32, 4, 3), (16, 32, 8, 5)]
+        decode = prefill if reproducible else [(16, 16, 8, 3), (16, 32, 4, 3), (16, 32, 8, 5)]
     elif reproducible:
         # One default for both, so that their instructions are the same. The running softmax moves on a tile of keys at
         # a time, so no candidate may change that size.
@@ -179,4 +180,5 @@ def _tilings(
     else:
         decode = [(16, 64, 4, 5), (16, 64, 4, 3), (16, 128, 4, 3), (16, 32, 2, 5), (64, 64, 4, 5)]
         prefill = [(128, keys, 8, 3), (128, keys, 8, 5), (128, 2 * keys, 8, 3), (128, 2 * keys, 8, 5), (64, 64, 4, 3)]
+        return three_per_sm(tilings("ROWS KEYS", *decode)), tilings("ROWS KEYS", *prefill)
     return tilings("ROWS KEYS", *decode), tilings("ROWS KEYS", *prefill)

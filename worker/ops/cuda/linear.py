@@ -61,7 +61,7 @@ class TiledLinear:
 
 def share_of(inputs: int, splits: int) -> int:
     """How many inputs each program takes, if they are split about so many ways."""
-    return triton.cdiv(inputs, splits * MAX_DEPTH) * MAX_DEPTH
+    return -(-inputs // (splits * MAX_DEPTH)) * MAX_DEPTH
 
 
 def launch_product(

@@ -72,7 +72,6 @@ class CudaOps(PlainCudaOps):
             "qk_norm": pointwise.qk_norm,
             "act_and_mul": pointwise.act_and_mul,
             "soft_cap": pointwise.soft_cap,
-            "silu_and_mul": pointwise.silu_and_mul,
             "sample": sample,
         }
         if reproducible:

@@ -11,10 +11,15 @@ from torch import Tensor
 from ..noise import GumbelNoise, Noise
 from ..plain import PlainOps
 from ..plain.sample import sample_by_gumbel_max
-from .device import Device
+from .device import Device, DeviceProperties
 
 SPARE_BYTES = 512 << 20
 """For what a profile run does not show: the driver's copy of each graph, kernels loaded later, and fragmentation."""
+
+
+def has_fp8_arithmetic(properties: DeviceProperties, dtype: torch.dtype) -> bool:
+    """Whether activations of this type are rounded to FP8 on this card, for the weights that allow it."""
+    return properties.converts_fp8 and dtype != torch.float32
 
 
 class PlainCudaOps(PlainOps):
@@ -34,7 +39,7 @@ class PlainCudaOps(PlainOps):
         self.device = device.place
         self.dtype, self.weight_dtype, self.kv_dtype = dtype, dtype, kv_dtype or dtype
         self.numerics = f"cuda {self.kv_dtype}"
-        self.fp8_arithmetic = device.properties.converts_fp8 and dtype != torch.float32
+        self.fp8_arithmetic = has_fp8_arithmetic(device.properties, dtype)
         self._device = device
         self._share_bytes = int(memory_fraction * device.properties.memory_bytes)
 

@@ -35,10 +35,6 @@ def qk_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
     _qk_norm[grid](qkv, weight, eps, width, heads, size, _HEADS_PER_PROGRAM, lanes, num_warps=warps)
 
 
-def silu_and_mul(x: Tensor) -> Tensor:
-    return act_and_mul(x, "silu")
-
-
 def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)

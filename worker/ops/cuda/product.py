@@ -16,7 +16,7 @@ from ..quantization import QuantizedWeight
 from .device import DeviceProperties
 from .fp8 import round_rows, widen
 from .matrix_spec import MatrixSpec
-from .tiling import Tiling, tilings, uses_tensor_cores
+from .tiling import Tiling, three_per_sm, tilings, uses_tensor_cores
 
 ROW_CLASSES = 16, 64, 512, 4096
 """A product is tuned at each of these numbers of rows, and takes the tiling of the first that holds its own."""
@@ -74,6 +74,7 @@ class Product:
         """The tilings for each of the `ROW_CLASSES`, if the product is computed in `dtype`."""
         fast = uses_tensor_cores(dtype, self._properties)
         table = [tilings("ROWS COLUMNS DEPTH", *choices) for choices in (_TILINGS if fast else _SMALL_TILINGS)]
+        table = list(map(three_per_sm, table)) if fast else table
         if self.spec.fp8_activations:
             depth = {"DEPTH": min(_FP8_DEPTH, self.matrices.UNIT.value)}
             return [_distinct([tiling | depth for tiling in choices]) for choices in table]
@@ -187,12 +188,13 @@ def _dequantize(values: tl.tensor, scales: tl.tuple, ELEMENT: tl.constexpr, TYPE
     """A tile of weights in TYPE."""
     HALF: tl.constexpr = tl.float16 if tl.float32 == TYPE else TYPE  # in which four bits are unpacked
     if ELEMENT == "int4":
-        # In the exponent's lowest bit and the mantissa's highest three, a code reads as 2 ** (-2 - bias) of itself.
-        SHIFT: tl.constexpr = HALF.fp_mantissa_width - 3
-        small = _halves(values.to(tl.uint32) * (0x1001 << SHIFT) & 0xF000F << SHIFT, HALF)
-        zero_point = _spread((scales[1].to(tl.float32) * 0.25).to(HALF), small.shape[1])
-        quarters = small * tl.full([], 2.0**HALF.exponent_bias, tl.float32).to(HALF) - zero_point
-        weights = quarters.to(TYPE) * _spread((4 * scales[0].to(tl.float32)).to(TYPE), small.shape[1])
+        # OFFSET has the bits of the float whose last place is 1, so a code in its low bits is added to it.
+        OFFSET: tl.constexpr = (HALF.exponent_bias + HALF.fp_mantissa_width) << HALF.fp_mantissa_width
+        # The grid has no third axis. Given a mask that it knew, the compiler would take each pair apart again.
+        mask = 0xF000F + tl.program_id(2).to(tl.uint32)
+        numbers = _halves(values.to(tl.uint32) * 0x1001 & mask | OFFSET * 0x10001, HALF)
+        numbers -= _spread((scales[1].to(tl.uint16) | OFFSET).to(HALF, bitcast=True), numbers.shape[1])
+        weights = numbers.to(TYPE) * _spread(scales[0].to(tl.float32).to(TYPE), numbers.shape[1])
     elif ELEMENT == "mxfp4":
         # With its exponent in the low bits of HALF's, a code reads as 2 ** (1 - bias) of what it stands for.
         codes = values.to(tl.uint32) * 0x1001
@@ -216,8 +218,6 @@ def _halves(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _spread(by_unit: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """[outputs, units] -> [outputs, DEPTH], or what broadcasts to that"""
-    if by_unit.shape[1] > 1:
-        repeated = tl.broadcast_to(by_unit[:, :, None], by_unit.shape[0], by_unit.shape[1], DEPTH // by_unit.shape[1])
-        by_unit = tl.reshape(repeated, by_unit.shape[0], DEPTH)
-    return by_unit
+    """[outputs, units] -> [outputs, DEPTH]"""
+    repeated = tl.broadcast_to(by_unit[:, :, None], by_unit.shape[0], by_unit.shape[1], DEPTH // by_unit.shape[1])
+    return tl.reshape(repeated, by_unit.shape[0], DEPTH)

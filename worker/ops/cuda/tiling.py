@@ -11,7 +11,7 @@ from .device import DeviceProperties
 LEAST_DOT = 16  # `tl.dot` takes nothing narrower
 
 Tiling: TypeAlias = dict[str, int]
-"""The keyword arguments of a launch that the tuner may choose: the sizes of a tile, `num_warps` and `num_stages`."""
+"""The keyword arguments of a launch that the tuner may choose: the sizes of a tile, `num_warps`, and so on."""
 
 Grid: TypeAlias = Callable[[Tiling], tuple[int, ...]]
 
@@ -43,6 +43,14 @@ class Launcher:
 def tilings(names: str, *rows: tuple[int, ...]) -> list[Tiling]:
     """Makes tilings from a table. Each row has a value for each of the `names`, and then the warps and the stages."""
     return [dict(zip([*names.split(), "num_warps", "num_stages"], row, strict=True)) for row in rows]
+
+
+def three_per_sm(choices: list[Tiling]) -> list[Tiling]:
+    """Gives those with four warps the registers that let three programs share an SM.
+
+    With no limit to aim at, ptxas may spill a few registers to fit in one more program.
+    """
+    return [tiling | {"maxnreg": 168} if tiling["num_warps"] == 4 else tiling for tiling in choices]
 
 
 def uses_tensor_cores(dtype: torch.dtype, properties: DeviceProperties) -> bool:

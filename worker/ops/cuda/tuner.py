@@ -60,7 +60,7 @@ class Tuner(Launcher):
 
 def _config(tiling: dict[str, int]) -> triton.Config:
     sizes = {name: value for name, value in tiling.items() if name.isupper()}
-    return triton.Config(sizes, num_warps=tiling["num_warps"], num_stages=tiling["num_stages"])
+    return triton.Config(sizes, **{name: value for name, value in tiling.items() if name not in sizes})
 
 
 def _results(run: Callable[[], None], outputs: tuple[Tensor, ...]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import AttentionShape, KVTensors, Linear, PagedAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
 from ..lazy_matrix import LazyMatrix
-from ..quantization import GROUP, QuantizedWeight, quantize
+from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import PlainAttention, empty_kv
 from .experts import PlainExperts, PlainRouter
@@ -27,18 +27,12 @@ class PlainOps:
     fused_add_rms_norm = staticmethod(pointwise.fused_add_rms_norm)
     rms_norm = staticmethod(pointwise.rms_norm)
     qk_norm = staticmethod(pointwise.qk_norm)
-    silu_and_mul = staticmethod(pointwise.silu_and_mul)
     act_and_mul = staticmethod(pointwise.act_and_mul)
     soft_cap = staticmethod(pointwise.soft_cap)
     log_softmax = staticmethod(pointwise.log_softmax)
 
     def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
         return PlainLinear(weight[:], bias, self.device, self.dtype)
-
-    def int8_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        values, scales = quantize(weight)
-        rounded = QuantizedWeight("int8", values.flatten(1)[:, : weight.shape[1]], scales, (1, GROUP))
-        return self.quantized_linear(rounded, bias)
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         return QuantizedLinear(self._adapted(weight), bias, self.device, self.dtype)

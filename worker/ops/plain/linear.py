@@ -18,7 +18,7 @@ LEAST_FP8_SCALE = 1e-30  # for a block of zeros
 def round_to_fp8(x: Tensor, block: int) -> Tensor:
     """Rounds activations to FP8, with a scale for each `block` of a row. Gives what they then stand for, in float32."""
     block = min(block, x.shape[1])
-    blocks = F.pad(x.float(), (0, -x.shape[1] % block)).unflatten(1, (-1, block))
+    blocks = torch.unflatten(F.pad(x.float(), (0, -x.shape[1] % block)), 1, (-1, block))
     scales = (blocks.abs().amax(2, keepdim=True) * FP8_STEP).clamp(min=LEAST_FP8_SCALE)
     return ((blocks * scales.reciprocal()).to(FP8).float() * scales).flatten(1)[:, : x.shape[1]]
 

@@ -27,11 +27,6 @@ def qk_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
     heads.copy_(rms_norm(heads, weight, eps))
 
 
-def silu_and_mul(x: Tensor) -> Tensor:
-    gates, ups = widened(x).chunk(2, dim=-1)
-    return (F.silu(gates) * ups).to(x.dtype)
-
-
 def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
     gates, ups = widened(x).chunk(2, dim=-1)
     match activation:

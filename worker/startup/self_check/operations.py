@@ -30,9 +30,12 @@ class Mismatch(Exception):
     """A kernel's result is wrong. The message says how, as a clause."""
 
 
-def compare(result: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    """Raises if a number is further off than rounding to `dtype` explains, for its own size and that of its row."""
-    allowed = max(4 * torch.finfo(dtype).eps, 1e-4) if dtype.itemsize > 1 else torch.finfo(dtype).eps
+def compare(result: Tensor, expected: Tensor, dtype: torch.dtype, stages: int = 1) -> None:
+    """Raises if a number is further off than rounding to `dtype` explains, for its own size and that of its row.
+
+    Errors add up over the `stages` of a result, such as an expert's two products.
+    """
+    allowed = max(4 * stages * torch.finfo(dtype).eps, 1e-4) if dtype.itemsize > 1 else torch.finfo(dtype).eps
     result, expected = result.float(), expected.float()
     scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + 1e-30  # for a row of zeros
     if not (error := float(((result - expected).abs() / scale).max())) <= allowed:
@@ -150,7 +153,7 @@ def _experts(ops: Ops, plain_ops: Ops, use: ExpertsUse, reproducible: bool) -> N
     alone = experts(*(each[-1:].clone() for each in inputs))
     for rows in (ROW_CLASSES[0], *_batch_sizes()):
         crowd = [each[-rows:].clone() for each in inputs]
-        compare(y := experts(*crowd), plain(*crowd), dtype)
+        compare(y := experts(*crowd), plain(*crowd), dtype, stages=2)
         if reproducible:
             compare_bits(alone, y[-1:])
 

@@ -70,8 +70,8 @@ def random_router(ops: Ops, spec: MatrixSpec, weight_type: str, routing: Routing
 def random_experts(ops: Ops, held: range, gate_up: MatrixSpec, down: MatrixSpec, activation: Activation) -> Experts:
     def read(expert: int) -> ExpertWeights:
         torch.manual_seed(expert)
-        weights, biases = zip(random_weight(ops, gate_up), random_weight(ops, down), strict=True)
-        return ExpertWeights(*weights, *biases)
+        (first, first_bias), (second, second_bias) = random_weight(ops, gate_up), random_weight(ops, down)
+        return ExpertWeights(first, second, first_bias, second_bias)
 
     return ops.experts(held, read, activation)
 

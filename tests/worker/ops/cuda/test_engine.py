@@ -1,5 +1,7 @@
 """The whole engine on the CUDA operations, with its padding, static buffers and overlapped steps."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -8,7 +10,8 @@ from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint, reference_gree
 from tests.worker.ops.cuda.devices import HostDevice
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.bench.engine_timing import random_requests, timed
-from tokenyard.bench.random_models import QWEN3_0_6B, save_random_model
+from tokenyard.bench.gpu.checkpoints import save_checkpoint
+from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling
 from tokenyard.protocol.prompt import Prompt, block_hashes
@@ -46,6 +49,17 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, device, cuda_engine, 
         assert tokens_of(streams[each.attempt]) == reference_greedy(model, each.prompt.tokens, each.stopping.max_tokens)
     if isinstance(device, HostDevice):
         assert set(device.replayed_rows()) == {1, 4, 20} and set(device.replayed_rows("_sample_plainly")) == {1, 4}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+def test_a_quantised_checkpoint_gives_the_greedy_tokens_of_its_dequantised_twin(tmp_path, cuda_engine):
+    writers = pytest.importorskip("tests.worker.models.formats.writers")
+    source = make_checkpoint(tmp_path / "plain", "qwen3_moe", hidden_size=128, moe_intermediate_size=64)
+    quantized, twin = writers.quantize_checkpoint(source, tmp_path, partial(writers.awq, group_size=32))
+    prompt = random_prompt(18)
+    expected = reference_greedy(reference_model(twin), prompt, 3)
+    assert tokens_of(run_one(cuda_engine(quantized), request(prompt, 3))) == expected
 
 
 @pytest.mark.slow
@@ -94,6 +108,6 @@ def test_blocks_that_one_engine_reads_let_another_carry_on(tiny, cuda_engine, ha
 @pytest.mark.slow
 def test_the_benchmark_times_random_weights(tmp_path, device, cuda_engine, half):
     toy = {"vocab_size": VOCAB_SIZE, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-    save_random_model(tmp_path, QWEN3_0_6B | toy | {"num_key_value_heads": 1}, device.place)
+    save_checkpoint(tmp_path, QWEN3_0_6B | toy | {"num_key_value_heads": 1}, device.place)
     run = timed(cuda_engine(tmp_path, half, kv_cache_memory_bytes=None))
     assert run(random_requests([3, 3], 3, VOCAB_SIZE)) > 0  # it raises unless every token came

@@ -62,16 +62,6 @@ def test_a_reproducible_log_softmax_matches_torchs_with_banned_tokens_too(device
     assert_close(CudaOps(device, half, 1, reproducible=True).log_softmax(logits), logits.double().log_softmax(1))
 
 
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (19, 37, 19), (70, 40, 100)])
-def test_an_int8_linear_has_the_weights_that_a_cpu_would_keep(ops, rows, outputs, inputs):
-    x, weight, bias = randn(ops, rows, inputs), torch.randn(outputs, inputs) / 8, randn(ops, outputs)
-    linear = ops.int8_linear(weight, bias.cpu())
-    kept, indices = reference.stored(weight, torch.int8).to(ops.device), torch.randperm(outputs).int().to(ops.device)
-    assert_close(linear(x), reference.linear(x, kept, bias))
-    assert_close(linear.embedding(indices), kept[indices])
-    assert not linear.embedding(torch.tensor([-1, outputs], device=ops.device)).any()
-
-
 @pytest.mark.parametrize("width", [77, 5120])
 def test_fused_add_rms_norm_matches_the_reference_and_keeps_the_sum(ops, width):
     x, residual, weight = 300 * randn(ops, 3, width), randn(ops, 3, width), randn(ops, width)  # squares overflow fp16

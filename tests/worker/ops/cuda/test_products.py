@@ -193,7 +193,7 @@ def test_experts_match_the_plain_ones_and_give_a_row_the_same_bits_sorted_or_not
     experts, plain = (random_experts(each, *mixture(name, activation=activation)) for each in (ops, plain_ops))
     inputs = randn(ops, 17, 160), *random_choices(ops, 17, 5, 3)  # of which experts 0 and 4 are other ranks'
     y = experts(*inputs)
-    compare(y, plain(*inputs), FP8 if name.startswith("fp8") and isinstance(device, Gpu) else half)
+    compare(y, plain(*inputs), FP8 if name.startswith("fp8") and isinstance(device, Gpu) else half, stages=2)
     assert torch.equal(experts(*(each[-3:].clone() for each in inputs)), y[-3:])
 
 
