@@ -30,6 +30,7 @@ def main(
     llama_f16: Annotated[str | None, _peer("llama.cpp's server, with SmolLM2-135M-Instruct in F16.")] = None,
     llama_q8: Annotated[str | None, _peer("The same in Q8_0.")] = None,
     llama_360m: Annotated[str | None, _peer("The same with SmolLM2-360M-Instruct in F16.")] = None,
+    llama_granite: Annotated[str | None, _peer("The same with granite-3.1-1b-a400m-instruct in F16.")] = None,
     dynamo: Annotated[str | None, _peer("Dynamo's frontend on this machine, over mock engines.")] = None,
     dynamo_pid: Annotated[
         list[int] | None, typer.Option(metavar="PID", help="A process to charge. Default: the one that listens there.")
@@ -42,7 +43,13 @@ def main(
     simulated: Annotated[bool, typer.Option("--simulated", help="A dry run: serve with no real model.")] = False,
 ) -> None:
     """Measure Tokenyard beside its peers, and print a Markdown table. Keep the machine otherwise idle."""
-    given = {"llama-f16": llama_f16, "llama-q8": llama_q8, "llama-360m": llama_360m, "dynamo": dynamo}
+    given = {
+        "llama-f16": llama_f16,
+        "llama-q8": llama_q8,
+        "llama-360m": llama_360m,
+        "llama-granite": llama_granite,
+        "dynamo": dynamo,
+    }
     peers = {name: Peer(url, dynamo_pid or ()) for name, url in given.items() if url}
     chosen = _choose(row)
     if results:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class ServerConfig(NamedTuple):
@@ -25,12 +26,14 @@ SERVERS = {
     "default": ServerConfig("Tokenyard", ()),
     "int8": ServerConfig("Tokenyard, int8", (*_PLAIN, "--quantize", "int8"), weight_bytes=1),
     "large": ServerConfig("Tokenyard, 360M", _PLAIN, LARGE_MODEL),
+    "granite": ServerConfig("Tokenyard, Granite", _PLAIN, EXPERTS_MODEL),
     "paced": ServerConfig(
         "Tokenyard", (*_PLAIN, "--engine", "simulated", "--simulated-step-ms", "6", "--workers", "2")
     ),
     "llama-f16": ServerConfig("llama.cpp, F16", None),
     "llama-q8": ServerConfig("llama.cpp, Q8_0", None, weight_bytes=34 / 32),
     "llama-360m": ServerConfig("llama.cpp, F16", None, LARGE_MODEL),
+    "llama-granite": ServerConfig("llama.cpp, F16", None, EXPERTS_MODEL),
     "dynamo": ServerConfig("Dynamo", None),
 }
 
@@ -98,6 +101,10 @@ ROW_GROUPS = [
     ],
     [Row("start", "Start, with model and kernels cached", Probe("default", "start"), None, 20)],
     [_row("batch-360m", "`batch` on the 360M model", "batch", "large", "llama-360m", 1.3)],
+    [
+        _row(f"{work}-granite", f"`{work}` on Granite", work, "granite", "llama-granite", 1.3)
+        for work in ("single", "batch")
+    ],
 ]
 """The rows, in groups that are measured together: a group's rows take turns, with only their servers up."""
 

@@ -6,7 +6,7 @@ from ..workloads import WORKLOADS, Group
 
 
 class ModelShape(Struct, frozen=True):
-    """The sizes of a model like Llama, from its config.json."""
+    """The sizes of a model like Llama or Mixtral, from its config.json."""
 
     vocab_size: int
     hidden_size: int
@@ -14,11 +14,15 @@ class ModelShape(Struct, frozen=True):
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
+    num_local_experts: int = 0
+    num_experts_per_tok: int = 1
 
     @property
     def layer_weights(self) -> int:
+        """Those that one token is multiplied by: of the experts, only its own, and their router."""
         kv_size = self.hidden_size // self.num_attention_heads * self.num_key_value_heads
-        widths = 2 * self.hidden_size + 2 * kv_size + 3 * self.intermediate_size
+        feed_forward = 3 * self.intermediate_size * self.num_experts_per_tok + self.num_local_experts
+        widths = 2 * self.hidden_size + 2 * kv_size + feed_forward
         return self.num_hidden_layers * self.hidden_size * widths
 
     @property

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import DynamicCache, GraniteMoeConfig, GraniteMoeForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from tokenyard.bench.scorecard.shares import ModelShape, bytes_per_token, flops_per_token
 from tokenyard.bench.workloads import WORKLOADS, Group
@@ -20,6 +20,13 @@ def model():
 
 def test_a_token_reads_every_matrix_once(model):
     assert bytes_per_token(NETWORK, 2) == 2 * sum(each.numel() for each in model.parameters() if each.dim() == 2)
+
+
+def test_a_token_reads_only_its_own_experts():
+    shape = msgspec.structs.replace(NETWORK, num_local_experts=8, num_experts_per_tok=2)
+    model = GraniteMoeForCausalLM(GraniteMoeConfig(**msgspec.structs.asdict(shape), tie_word_embeddings=True))
+    matrices, experts = (sum(each.numel() for each in model.parameters() if each.dim() == dims) for dims in (2, 3))
+    assert bytes_per_token(shape, 1) == matrices + experts * 2 / 8
 
 
 def test_the_arithmetic_is_that_of_a_prompt_and_its_answer(model, monkeypatch):
