@@ -79,6 +79,13 @@ def test_experts_give_a_row_the_same_bits_in_any_batch_and_on_any_threads(ops, k
         assert torch.equal(torch.cat([single_threaded(*part) for part in parts]), together)
 
 
+@pytest.mark.parametrize("other", ["floats", "mxfp4"])
+def test_experts_of_unlike_formats_are_refused(ops, other):
+    unlike = [random_experts(kind)[0] for kind in ("biases", other)]
+    with pytest.raises(ValueError, match="Matrix 1 has the shape, encoding and bias"):
+        ops.experts(range(2), unlike.__getitem__, "silu")
+
+
 @pytest.mark.parametrize("rows", [1, 6])
 def test_a_graph_follows_the_routers_new_choices_in_one_stretch_of_kernels(ops, rows):
     router = ops.router(torch.randn(EXPERTS, HIDDEN), torch.randn(EXPERTS), ROUTINGS["groups"])

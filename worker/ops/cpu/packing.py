@@ -33,12 +33,15 @@ class PackedMatrices:
         """Makes room for `count` matrices such as `like`. If that is not quantised, they are held in `dtype`."""
         self.outputs, self.inputs = like.shape
         self.padded_outputs = -(-self.outputs // (2 * PANEL)) * 2 * PANEL
-        self.encoding = _quantized_encoding(like) if isinstance(like, QuantizedWeight) else Encoding(_name(dtype))
+        self.encoding, self._dtype = _encoding_of(like, dtype), dtype
         size = count, self.padded_outputs // PANEL, self.encoding.panel_bytes(PANEL, self.inputs)
         self.panels: Panels = arena.take(size, torch.uint8).numpy()
         self.biases = np.zeros((count, self.padded_outputs if has_bias else 0), np.float32)
 
     def put(self, index: int, weight: Tensor | LazyMatrix | QuantizedWeight, bias: Tensor | None) -> None:
+        given = tuple(weight.shape), _encoding_of(weight, self._dtype), bias is not None
+        if given != (expected := ((self.outputs, self.inputs), self.encoding, self.biases.size > 0)):
+            raise ValueError(f"Matrix {index} has the shape, encoding and bias {given}, and the first has {expected}.")
         panels = torch.from_numpy(self.panels[index])
         count = max(_PIECE_BYTES // panels.shape[1], 1)
         for first in range(0, len(panels), count):
@@ -47,7 +50,7 @@ class PackedMatrices:
                 words = _by_panel(_as_words(weight.values[outputs]), len(target)).numpy()
                 _place_words(words, self.inputs, self.encoding.row_bytes(PANEL), target.numpy())
             else:
-                rows = target.view(getattr(torch, self.encoding.element)).view(len(target), self.inputs, PANEL)
+                rows = target.view(self._dtype).view(len(target), self.inputs, PANEL)
                 _place(weight[outputs].detach(), rows)
         if isinstance(weight, QuantizedWeight):
             self._place_headers(weight, panels)
@@ -73,7 +76,9 @@ def exact_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if tensor.dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 
-def _quantized_encoding(weight: QuantizedWeight) -> Encoding:
+def _encoding_of(weight: Tensor | LazyMatrix | QuantizedWeight, dtype: torch.dtype) -> Encoding:
+    if not isinstance(weight, QuantizedWeight):
+        return Encoding(_name(dtype))
     scale = "e8m0" if weight.element == "mxfp4" else _name(_scale_dtype(weight))
     group = weight.block[1] if weight.block[1] < weight.shape[1] else None
     return Encoding(weight.element, scale, group, weight.zero_points is not None)
