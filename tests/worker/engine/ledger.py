@@ -161,9 +161,10 @@ def ledger_engine(
     kind=LedgerRunner,
     windows=(None,),
     window_blocks=None,
+    shares_blocks=True,
 ):
     wire_bytes = (BLOCK_SIZE * CELL_BYTES,) * len(windows)
     limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, windows, window_blocks, wire_bytes)
     runner = kind(limits, lookahead)
-    card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len)
+    card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len, shares_blocks)
     return Engine(card, limits, runner, sum(wire_bytes)), runner

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.worker.engine.ledger import BLOCK_SIZE, VOCAB_SIZE, continuation, ledger_engine
+from tests.worker.engine.ledger import BLOCK_SIZE, VOCAB_SIZE, LateRunner, LedgerRunner, continuation, ledger_engine
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.protocol.prompt import block_hashes
@@ -26,7 +26,8 @@ class Trial:
         sizes = self.scale * rng.randint(8, 20), rng.randint(1, 5), rng.choice([1, 3, 8, 50]), rng.randint(0, 2)
         least = window_span(max(each or 0 for each in windows), 1, BLOCK_SIZE)
         groups = {"windows": windows, "window_blocks": least + rng.choice([0, 1, 4, 12, 40])}
-        self.engine, self.runner = ledger_engine(*sizes, drafts=rng.choice([0, 2, 7]), **groups)
+        options = {"kind": rng.choice([LedgerRunner, LateRunner]), "shares_blocks": rng.random() < 0.85}
+        self.engine, self.runner = ledger_engine(*sizes, drafts=rng.choice([0, 2, 7]), **groups, **options)
         self.peer, _ = ledger_engine(blocks=self.scale * 12, **groups)
         self.streams, self.requests, self.loads, self.announced = {}, {}, [], set()
 
@@ -93,7 +94,7 @@ def assert_blocks_are_accounted_for(engine):
 @given(rng=st.randoms(use_true_random=True))
 @pytest.mark.parametrize(
     "choices",
-    [[(None,)], [(None, None), (None, 6), (9, None), (2,), (8,), (13, None, 5)]],
+    [[(None,)], [(None, None), (None, 6), (9, None), (1,), (2,), (8,), (13, None, 5), (None, 200)]],
     ids=["one full group", "other groups"],
 )
 def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(choices, rng):

@@ -130,6 +130,27 @@ def test_a_released_block_is_not_lent_before_its_step_has_written_it():
     assert lent == [0, 0, 10, 20, 25]
 
 
+def test_a_load_waits_for_a_step_that_still_uses_the_blocks_which_its_window_has_released():
+    source, _ = start(ALL_WINDOWS)
+    engine, _ = start(ALL_WINDOWS, window_blocks=14, step_tokens=48, lookahead=2, kind=LateRunner)
+    prompts = prompt_of(48), prompt_of(101, seed=1)
+    run_one(source, request(prompts[1], 1))
+    keys = block_hashes(Prompt(prompts[1]), engine.card)[-4:]
+    engine.add(decoding := request(prompts[0], 9))
+    engine.step()
+    engine.add(fetching := request(prompts[1], 9, fetch_from="source"))
+    deltas = engine.step()
+    assert (engine.scheduler.occupancy().running, engine.scheduler.transfers.take_loads()) == (2, [])
+    assert engine.copier.write(fetching.attempt, keys, source.copier.read(keys)) == 0
+    deltas += engine.step()
+    assert [load.hashes for load in engine.scheduler.transfers.take_loads()] == [keys]
+    assert engine.copier.write(fetching.attempt, keys, source.copier.read(keys)) == 4
+    engine.copier.end_fetch(fetching.attempt)
+    streams = engine.run([])
+    assert tokens_of(deltas + streams[decoding.attempt]) == continuation(prompts[0], 9)
+    assert tokens_of(streams[fetching.attempt]) == continuation(prompts[1], 9)
+
+
 def test_tiers_get_the_windows_at_the_ends_of_the_prompt_and_the_answer_and_a_peer_is_offered_none():
     engine, _ = start()
     engine.scheduler.transfers.is_in_tier = lambda _: False

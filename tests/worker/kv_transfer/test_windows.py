@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.waiting import until
-from tests.worker.checkpoints import make_checkpoint
+from tests.waiting import until, wait_until
+from tests.worker.checkpoints import make_checkpoint, reference_greedy, reference_model
 from tests.worker.requests import logprobs_of, random_prompt, request, tokens_of
+from tests.worker.server.fleet import TOKENS, running_fleet
 from tests.worker.server.probe import listening
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.prompt import Prompt, block_hashes
@@ -101,3 +102,20 @@ async def test_an_evicted_chat_goes_on_from_a_tier_here_and_on_a_peer(
     assert await answer(peer, next_turn, fetch_from=probe.info.blocks_address) == (272, *computed)
     assert await answer(probe, next_turn) == (272, *computed)
     await probe.emptied()
+
+
+@pytest.mark.parametrize(("model", "full_blocks"), [("mistral", 0), ("ministral", 6)])
+def test_a_stream_keeps_its_tokens_through_a_drain_and_then_a_kill(tmp_path, monkeypatch, model, full_blocks):
+    folder, prompt = make_checkpoint(tmp_path, model, vocab_size=98), random_prompt(100, vocab_size=98)
+    with running_fleet(folder, monkeypatch) as fleet:
+        fleet.add("drained")
+        stream = fleet.stream(prompt)
+        fleet.add("killed")
+        fleet.drain("drained")
+        wait_until(lambda: fleet.status("killed")["blocks_fetched"] == full_blocks + 2)
+        chunks = [next(stream) for _ in range(6)]  # the last is from the second worker
+        fleet.add("last")
+        fleet.kill("killed")
+        fleet.go.set()
+        text = "".join(chunk.choices[0].text for chunk in [*chunks, *stream])
+        assert text == fleet.site.tokenizer.backend.decode(reference_greedy(reference_model(folder), prompt, TOKENS))

@@ -1,81 +1,18 @@
 """The weights are replaced under a fleet of real workers, with the real router and frontend."""
 
-import itertools
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tests.frontend.site import MODEL, running_site
-from tests.waiting import wait_until
+from tests.frontend.site import MODEL
 from tests.worker.checkpoints import make_checkpoint, reference_greedy, reference_model
+from tests.worker.server.fleet import PROMPT, TOKENS, running_fleet
 from tokenyard.frontend.fleet import placer
-from tokenyard.frontend.inputs.model import load_model
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.server import server, service
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
 from tokenyard.worker.startup import startup
 from tokenyard.worker.worker import Worker
-
-PROMPT = list(range(3, 43))
-TOKENS = 24
-
-
-class Crash(Exception):
-    pass
-
-
-class Fleet:
-    """Each worker is on a thread, and stops after a few tokens of a stream until the test lets it go on."""
-
-    def __init__(self, site, folder, threads):
-        self.site, self.folder = site, folder
-        self.workers, self.runs, self.doomed = {}, {}, set()
-        self.go = threading.Event()
-        self._threads = threads
-
-    def add(self, name):
-        def start_engine(*arguments):
-            engine = startup.start_engine(*arguments)
-            step, deltas = engine.step, []
-
-            def held_step(**hooks):
-                if len(deltas) >= 5:
-                    wait_until(lambda: self.go.is_set() or name in self.doomed, timeout_s=120)
-                if name in self.doomed:
-                    raise Crash
-                deltas.extend((made := step(**hooks)) or ())
-                return made
-
-            engine.step = held_step
-            return engine
-
-        engine = EngineSettings(str(self.folder), colocated_workers=2, speculate=0)
-        self.workers[name] = Worker(WorkerSettings(name, MODEL, self.site.router.address, engine))
-        self.runs[name] = self._threads.submit(self.workers[name].run, start_engine)
-        return self.wait_for(name, "ready")["identity"]
-
-    def wait_for(self, name, state):
-        def listed():
-            return [each for each in self.site.get("/fleet").json["workers"] if each["id"] == name]
-
-        wait_until(lambda: [each["state"] for each in listed()] == [state], timeout_s=300)
-        return listed()[0]
-
-    def drain(self, name):
-        self.workers[name].drain()
-        self.wait_for(name, "draining")
-
-    def kill(self, name):
-        self.doomed.add(name)
-        assert isinstance(self.runs[name].exception(30), Crash)
-
-    def stream(self):
-        """Starts a streamed completion, and returns its chunks once the first has come."""
-        chunks = self.site.complete(PROMPT, stream=True, max_tokens=TOKENS, temperature=0, ignore_eos=True)
-        return itertools.chain([next(chunks)], chunks)
 
 
 @pytest.fixture(scope="module")
@@ -86,15 +23,8 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture
 def fleet(checkpoints, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "HEARTBEAT_S", 0.1)
-    monkeypatch.setattr(service, "LINGER_S", 0)
-    folder = shutil.copytree(checkpoints[0], tmp_path / "served")
-    with running_site(load_model(MODEL, folder)) as site, ThreadPoolExecutor(4) as threads:
-        yield (fleet := Fleet(site, folder, threads))
-        fleet.go.set()
-        for name, worker in fleet.workers.items():
-            if not fleet.runs[name].done():
-                worker.drain()
+    with running_fleet(shutil.copytree(checkpoints[0], tmp_path / "served"), monkeypatch) as fleet:
+        yield fleet
 
 
 def answer_of(chunks):
