@@ -17,6 +17,8 @@ from .hf_config import HFConfig, read_hf_config
 ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "proportional", "yarn"]
 LAYER_TYPES = ["full_attention", "sliding_attention"]
 
+_POSITIONS_AT_ONCE = 1024  # a whole rotary table in float64 would take gigabytes
+
 
 class _Rope(Struct):
     """The rotary parameters that are checked here, since transformers only warns of a wrong value."""
@@ -34,8 +36,11 @@ class Rotary(Struct, frozen=True):
 
     def cos_sin_cache(self, positions: int) -> Tensor:
         """[positions, 2, frequencies]"""
-        angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.inv_freq)).double()
-        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.scale).float()
+        cache = torch.empty(positions, 2, len(self.inv_freq))
+        for piece in torch.split(torch.arange(positions), _POSITIONS_AT_ONCE):
+            angles = torch.outer(piece.float(), torch.tensor(self.inv_freq)).double()
+            cache[piece] = (torch.stack([angles.cos(), angles.sin()], dim=1) * self.scale).float()
+        return cache
 
 
 class ModelConfig(Struct, frozen=True):
