@@ -1,6 +1,8 @@
 """The nodes of the Ray cluster that this process has joined."""
 
+import math
 import socket
+import time
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -15,13 +17,15 @@ class Node(Struct, frozen=True):
     gpus: float
     draining: bool = False  # it is about to stop, and takes no more work
     port: int = 0  # of its raylet
+    stops_in_s: float = math.inf  # if it is draining, and has a deadline
 
 
 def live_nodes() -> list[Node]:
     """The nodes that Ray considers alive, with their resources."""
     import ray
 
-    draining = ray._private.state.state.get_draining_nodes()
+    draining = ray._private.state.state.get_draining_nodes()  # each with its deadline, or 0 for none
+    stops_in_s = {node: at_ms / 1000 - time.time() for node, at_ms in draining.items() if at_ms}
     return [
         Node(
             node["NodeID"],
@@ -30,6 +34,7 @@ def live_nodes() -> list[Node]:
             node["Resources"].get("GPU", 0),
             node["NodeID"] in draining,
             node["NodeManagerPort"],
+            stops_in_s.get(node["NodeID"], math.inf),
         )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"]

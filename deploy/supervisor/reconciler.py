@@ -1,6 +1,7 @@
 """Decides which workers to start, to drain and to kill. It has no I/O, and the time is passed in."""
 
-from collections.abc import Callable, Container
+import math
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -22,8 +23,12 @@ LOADING_SILENCE_TIMEOUT_S = 300.0
 DRAIN_S = 300.0
 """A worker that has not drained by then is killed. Its streams resume elsewhere, as after a crash.
 
-The time does not run while it has streams that no other worker of its pool could resume, for lack of its identity.
+The time does not run while it has streams that no other worker of its pool could resume, for lack of its identity or
+of its context.
 """
+
+STREAMS_SHARE = 0.2
+"""The last part of a stopping node's time, in which even a pool's last worker drains, so that its streams can end."""
 
 MAX_BACK_OFF_S = 60.0
 
@@ -72,9 +77,11 @@ class _Worker:
     healthy_s: float | None = None  # when it was last known to be healthy; None until it listens
     stuck: bool = False
     identity: str | None = None  # of the model that it has loaded
+    max_model_len: int = 0
     busy: bool = False  # it has streams
     in_the_way: bool = False  # it holds memory that its replacement needs
     on_stopping_node: bool = False
+    drain_by_s: float = math.inf  # on such a node, when it stops waiting for its replacement
     outdated: bool = False  # it was adopted, and has other settings than its pool
     leaving: str | None = None  # why it has given up its place
     draining_since_s: float | None = None
@@ -132,11 +139,12 @@ class Reconciler:
         if worker := self._workers.get(worker_id):
             worker.node = node
 
-    def evacuate(self, nodes: Container[NodeId]) -> None:
-        """Starts to replace every worker on these nodes, which are stopping."""
+    def evacuate(self, stops_in_s: Mapping[NodeId, float], now_s: float) -> None:
+        """Starts to replace every worker on these nodes, each of which will stop after so long."""
         for worker in self._workers.values():
-            if worker.node in nodes:
+            if worker.node and worker.node in stops_in_s and not worker.on_stopping_node:
                 worker.on_stopping_node = True
+                worker.drain_by_s = now_s + (1 - STREAMS_SHARE) * stops_in_s[worker.node]
                 self._replace(worker, "is on a node that is stopping")
 
     def asked_to_drain(self, worker_id: WorkerId) -> None:
@@ -171,10 +179,10 @@ class Reconciler:
         if (worker := self._workers.get(worker_id)) and not worker.ready:
             worker.ready, worker.healthy_s = True, now_s
 
-    def reported(self, worker_id: WorkerId, identity: str, busy: bool) -> None:
-        """Records what the router says of a worker: its model's identity, and whether it has streams."""
+    def reported(self, worker_id: WorkerId, identity: str, max_model_len: int, busy: bool) -> None:
+        """Records what the router says of a worker: its model's identity and context, and whether it has streams."""
         if worker := self._workers.get(worker_id):
-            worker.identity, worker.busy = identity, busy
+            worker.identity, worker.max_model_len, worker.busy = identity, max_model_len, busy
 
     def draining(self, worker_id: WorkerId, now_s: float) -> None:
         """Records that a worker is draining. Its replacement starts as soon as Ray has a device for it."""
@@ -199,7 +207,7 @@ class Reconciler:
     def decide(self, now_s: float) -> list[Kill | Retire | Start]:
         """Returns the decisions that are due. The caller must carry them out, since they are recorded as done."""
         for worker in self._workers.values():
-            if worker.draining_since_s is not None and self._is_last_of_identity(worker) and worker.busy:
+            if worker.draining_since_s is not None and worker.busy and not self._has_heir(worker):
                 worker.draining_since_s = now_s
         kills = [
             Kill(name, reason) for name, worker in self._workers.items() if (reason := _kill_reason(worker, now_s))
@@ -225,9 +233,10 @@ class Reconciler:
             worker.leaving = reason
             self._pending.append(_PendingStart(worker.pool))
 
-    def _is_last_of_identity(self, worker: _Worker) -> bool:
-        """Whether no worker that stays in its pool has the same model, and so could take its streams."""
-        return all(self._workers[name].identity != worker.identity for name in self.members(worker.pool))
+    def _has_heir(self, worker: _Worker) -> bool:
+        """Whether a worker that stays in its pool could take any of its streams: one with its model and its context."""
+        others = (self._workers[name] for name in self.members(worker.pool))
+        return any(each.identity == worker.identity and each.max_model_len >= worker.max_model_len for each in others)
 
     def _replace_outdated(self, pool: Pool, now_s: float) -> None:
         """Replaces one outdated worker, once the rest of the pool is ready. So settings that cannot load cost one.
@@ -257,7 +266,7 @@ class Reconciler:
         A stopping node counts as in the way, since its successor may be waiting for its GPUs.
         """
         others = [self._workers[name] for name in self.members(worker.pool)]
-        if not worker.ready or worker.in_the_way or any(each.ready for each in others):
+        if not worker.ready or worker.in_the_way or now_s >= worker.drain_by_s or any(each.ready for each in others):
             return True
         if any(each.pool is worker.pool and each.draining_since_s is not None for each in self._workers.values()):
             return False  # that one's end may make the room

@@ -193,7 +193,7 @@ class Supervisor:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._nodes = await asyncio.to_thread(live_nodes)
-            self._reconciler.evacuate({node.id for node in self._nodes if node.draining})
+            self._reconciler.evacuate({node.id: node.stops_in_s for node in self._nodes if node.draining}, self._now_s)
 
     def _on_fleet(self, fleet: Fleet) -> None:
         """Passes the router's list of workers to the reconciler, and resizes the pools that scale."""
@@ -202,7 +202,7 @@ class Supervisor:
             if card := member.worker.card:
                 self._reconciler.loaded(worker, self._now_s)
                 busy = member.occupancy.running + member.occupancy.waiting > 0
-                self._reconciler.reported(worker, card.identity, busy)
+                self._reconciler.reported(worker, card.identity, card.max_model_len, busy)
             if member.worker.state == "draining":
                 self._reconciler.draining(worker, self._now_s)
         for pool, scaler in self._scalers:

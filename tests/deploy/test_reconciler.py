@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 from hypothesis import given
@@ -173,16 +174,16 @@ def test_a_worker_on_a_stopping_node_drains_at_once_if_another_serves():
     reconciler.decide(0)
     come_up(reconciler, "w0", "a")
     come_up(reconciler, "w1", "b")
-    reconciler.evacuate({"a"})
+    reconciler.evacuate({"a": 300}, 0)
     assert reconciler.decide(1) == [Retire("w0", "is on a node that is stopping"), Start("w2", pair)]
-    reconciler.evacuate({"a"})
+    reconciler.evacuate({"a": 300}, 0)
     assert reconciler.decide(2) == []
 
 
 def test_the_last_worker_serves_until_its_replacement_does():
     reconciler = serving()
     reconciler.placed("w0", "a")
-    reconciler.evacuate({"a"})
+    reconciler.evacuate({"a": 300}, 0)
     assert reconciler.decide(0) == [Start("w1", pool())]
     reconciler.placed("w1", "b")
     assert reconciler.decide(PLACEMENT_TIMEOUT_S) == []
@@ -246,7 +247,7 @@ def adopted(size, *workers, outdated=True, fits=True):
     reconciler = reconciler_of(made := pool(size=size), fits=fits)
     for worker in workers:
         reconciler.adopt(worker, made, "node", outdated, now_s=0)
-        reconciler.reported(worker, "old", busy=True)
+        reconciler.reported(worker, "old", 4096, busy=True)
     return made, reconciler
 
 
@@ -256,15 +257,33 @@ def decide_with_all_well(reconciler, now_s):
     return [(type(each), each.worker) for each in reconciler.decide(now_s)]
 
 
-@pytest.mark.parametrize(("heir", "busy", "kept"), [("new", True, True), ("new", False, False), ("old", True, False)])
-def test_a_drain_has_no_deadline_while_its_streams_have_no_other_worker_of_their_identity(heir, busy, kept):
+@pytest.mark.parametrize(
+    ("heir", "busy", "kept"),
+    [
+        (("new", 4096), True, True),
+        (("new", 4096), False, False),
+        (("old", 4096), True, False),
+        (("old", 512), True, True),
+    ],
+)
+def test_a_drain_has_no_deadline_while_no_other_worker_has_its_streams_identity_and_context(heir, busy, kept):
     _, reconciler = adopted(1, "a")
     reconciler.decide(0)
     come_up(reconciler, "w0")
-    reconciler.reported("w0", heir, busy=False)
+    reconciler.reported("w0", *heir, busy=False)
     assert decide_with_all_well(reconciler, 0) == [(Retire, "a")]
-    reconciler.reported("a", "old", busy)
+    reconciler.reported("a", "old", 4096, busy)
     assert decide_with_all_well(reconciler, 10 * DRAIN_S) == ([] if kept else [(Kill, "a")])
+
+
+def test_the_last_worker_drains_before_its_node_stops_though_its_replacement_is_still_loading():
+    _, reconciler = adopted(1, "a", outdated=False)
+    reconciler.evacuate({"node": 300}, now_s=0)
+    assert decide_with_all_well(reconciler, 0) == [(Start, "w0")]
+    reconciler.placed("w0", "another")
+    reconciler.evacuate({"node": 61}, now_s=239)
+    assert decide_with_all_well(reconciler, 239) == []
+    assert decide_with_all_well(reconciler, 240) == [(Retire, "a")]
 
 
 def test_a_drain_that_is_asked_for_begins_at_once_but_for_the_last_worker_which_waits_for_a_replacement():
@@ -292,7 +311,7 @@ def test_two_last_workers_with_no_spare_room_do_not_make_way_together():
 @pytest.mark.parametrize("stopping", [False, True])
 def test_the_last_worker_does_not_make_way_for_one_that_would_not_fit_unless_its_node_is_stopping(stopping):
     _, reconciler = adopted(1, "a", fits=False)
-    reconciler.evacuate({"node"} if stopping else ())
+    reconciler.evacuate({"node": math.inf} if stopping else {}, 0)
     reconciler.decide(0)
     assert decide_with_all_well(reconciler, 1000) == ([(Retire, "a")] if stopping else [])
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 
 from tests.e2e.fleet import START_TIMEOUT_S, TOKENYARD, serving
 from tests.waiting import wait_until
+from tests.worker.checkpoints import make_checkpoint
 from tokenyard.worker.machine import held_bytes
 
 slow = pytest.mark.slow
@@ -32,6 +34,24 @@ def limited(real=psutil.virtual_memory):
     ranks = [each for each in psutil.Process().parent().children() if "ray::Rank" in "".join(each.cmdline())]
     return real()._replace(available=int(limit.read_text()) - sum(map(held_bytes, ranks)))
 psutil.virtual_memory = limited
+"""
+
+SHORT_DRAIN_S = 2
+
+# Drains get that deadline. A worker with a file named after its pid stops each stream after a few tokens.
+HOLD_STREAMS = f"""
+import os, sys, time
+if sys.orig_argv[-1] == "supervisor":
+    from tokenyard.deploy.supervisor import reconciler
+    reconciler.DRAIN_S = {SHORT_DRAIN_S}
+if any("default_worker.py" in word for word in sys.orig_argv):
+    from tokenyard.worker.engine.engine import Engine
+    def held(engine, *args, real=Engine.step, **hooks):
+        has_begun = any(each.num_output_tokens > 4 for each in engine.scheduler._running)
+        if has_begun and pathlib.Path(__file__).with_name(f"hold-{{os.getpid()}}").exists():
+            return time.sleep(0.05) or []
+        return real(engine, *args, **hooks)
+    Engine.step = held
 """
 
 
@@ -133,15 +153,38 @@ def test_a_drained_worker_is_replaced_and_as_the_last_one_serves_until_then(serv
 
 
 @slow
-def test_the_last_cpu_worker_makes_way_if_its_replacement_has_no_memory_beside_it(splittable, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(LIMIT_MEMORY)
+def test_a_stream_outlasts_an_update_of_the_last_worker_with_room_beside_it_and_without(splittable, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LIMIT_MEMORY + HOLD_STREAMS)
     path, kv_bytes = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])]), 2**28
     flags = "--kernels", "torch", "--kv-cache-memory-bytes", kv_bytes
+
+    def answer_of(chunks):
+        return [(chunk.system_fingerprint, chunk.choices[0].delta.content) for chunk in chunks]
+
+    def update_under_a_stream(seed, states):
+        """Replaces the weights and the worker, and holds a stream until the drain's deadline has passed."""
+        [old] = server.workers()
+        expected = answer_of(server.chat(24, stream=True, temperature=0))
+        (hold := tmp_path / f"hold-{old['pid']}").touch()
+        stream = server.chat(24, stream=True, temperature=0)
+        server.busy_worker()
+        new_weights = make_checkpoint(tmp_path / str(seed), "qwen3", seed=seed, vocab_size=49152) / "model.safetensors"
+        new_weights.replace(splittable / new_weights.name)
+        with server.replacing(old):
+            assert drain(old["id"], server.url).returncode == 0
+            wait_until(lambda: server.workers("draining"), START_TIMEOUT_S)
+            time.sleep(2 * SHORT_DRAIN_S)
+            assert {each["state"] for each in server.fleet()["workers"]} - {"starting"} == states
+            hold.unlink()
+            assert answer_of(stream) == expected
+        wait_until(lambda: len(server.fleet()["workers"]) == 1)
+        assert server.workers()[0]["identity"] != old["identity"]
+
     with serving(splittable, *flags, env={"PYTHONPATH": path}) as server:
-        [worker] = server.workers()
-        (tmp_path / "limit").write_text(str(kv_bytes + held_bytes(psutil.Process(worker["pid"])) * 3 // 2))
-        with server.replacing(worker):
-            assert drain(worker["id"], server.url).returncode == 0
+        update_under_a_stream(1, states={"draining", "ready"})
+        held = held_bytes(psutil.Process(server.workers()[0]["pid"]))
+        (tmp_path / "limit").write_text(str(kv_bytes + held * 3 // 2))
+        update_under_a_stream(2, states={"draining"})
         assert_serves(server)
         assert "has no memory to load in" in server.log
 
