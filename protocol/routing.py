@@ -13,7 +13,7 @@ Role: TypeAlias = Literal["both", "prefill", "decode"]
 Disaggregate: TypeAlias = Literal["auto", "always", "never"]  # when a prefill worker makes the first token
 State: TypeAlias = Literal["starting", "ready", "draining"]
 Tier: TypeAlias = Literal["host", "disk"]  # where a worker keeps blocks beyond its pool, the quickest first
-Transport: TypeAlias = Literal["zeromq-encrypted", "zeromq-plain"]
+Transport: TypeAlias = Literal["zeromq-encrypted", "zeromq-plain", "nixl-shared-memory", "nixl-rdma"]
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
@@ -38,8 +38,9 @@ class WorkerInfo(Struct, frozen=True):
     blocks_address: str | None = None  # where other workers fetch its KV
     simulated: bool = False  # its tokens and timings are made up
     max_waiting: int | None = None  # the queue at which it refuses new requests
-    kv_transport: Transport | None = None  # how its peers fetch its KV
+    kv_transport: Transport | None = None  # the quickest by which peers can fetch its KV
     kv_token_bytes: int = 0  # of one token's KV, as it travels
+    max_step_tokens: int | None = None  # the most that it computes in a step
 
 
 class Occupancy(Struct, frozen=True):
@@ -65,6 +66,7 @@ class Rates(Struct, frozen=True):
     tier_tokens_per_s: dict[Tier, float] = {}  # of KV loaded into the pool, for each tier that has been measured
     prefill_fixed_s: float = 0.0  # what a prompt takes however short it is
     unreachable: list[str] = []  # the `blocks_address` of each peer that has lately failed to answer a fetch
+    fetch_transport: Transport | None = None  # of its latest fetch, if it has more than one transport
 
 
 # From workers.

@@ -91,6 +91,7 @@ class _Costs:
     def __init__(self, context: RoutingContext) -> None:
         self._workers = workers = context.workers
         self._uncached = context.route.tokens - context.expected_tokens
+        self._has_room = workers.queued_tokens + self._uncached <= workers.free_tokens
         held, loading = _plan_loads(context)
         self._peer, self._fetches, self._fetched, fetching = _plan_fetches(context, held)
         longest = greatest(context.cached_tokens[context.candidates])
@@ -99,6 +100,10 @@ class _Costs:
         # only where another worker has them cached already.
         coming = np.minimum(context.expected_tokens - context.cached_tokens, workers.queued_tokens)
         ahead = np.maximum(workers.queued_tokens - workers.moving_tokens - coming, 0)
+        if context.tier_tokens:
+            # Given room, a request that loads from a tier joins the batch out of turn, where short prompts go first.
+            passes = (loading > 0) & self._has_room
+            ahead = np.where(passes, np.minimum(ahead, workers.max_step_tokens + self._computed), ahead)
         self._wait = np.maximum(ahead, loading + fetching)  # KV moves while the worker computes its queue
         self._needless_wait = np.minimum(longest - context.cached_tokens, coming)
         # Copying a hot prefix benefits later requests, so its cost does not count against this request.
@@ -109,7 +114,7 @@ class _Costs:
     def best(self, among: Mask) -> Decision:
         """Picks the worker with the lowest (tokens until first token) x (requests + 1), preferring those with room."""
         workers = self._workers
-        for preferred in (~workers.full, workers.queued_tokens + self._uncached <= workers.free_tokens):
+        for preferred in (~workers.full, self._has_room):
             if count_true(narrowed := among & preferred):
                 among = narrowed
         tokens = self._to_first_token

@@ -47,6 +47,7 @@ class WorkerTable:
         self.serves_kv = np.empty(0, bool)  # it answers fetches
         self.block_size = np.empty(0)
         self.max_model_len = np.empty(0)
+        self.max_step_tokens = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
         self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
         self.full = np.empty(0, bool)  # it would refuse a new request
@@ -112,6 +113,7 @@ class WorkerTable:
         self._blocks_address[row] = info.blocks_address
         self.block_size[row] = card.block_size if card else 0
         self.max_model_len[row] = card.max_model_len if card else 0
+        self.max_step_tokens[row] = info.max_step_tokens or math.inf
         self._slots[row] = card.max_num_seqs if card else 0
         self._max_waiting[row] = info.max_waiting or math.inf
         self._max_held_tokens[row] = max(each or math.inf for each in card.windows) if card else math.inf

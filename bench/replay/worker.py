@@ -63,6 +63,7 @@ class VirtualWorker:
         self._stats.prefill_tokens_per_s.add(timing.prefill_tokens_per_s, 1)  # in place of a warm-up
         self._stats.decode_step_s.add(timing.step_base_s)
         info = WorkerInfo(worker, MODEL, worker, "virtual", 0, role, "ready", replay.card, worker, simulated=True)
+        info = structs.replace(info, max_step_tokens=setup.max_step_tokens)
         replay.router.register(Hello(info, self._scheduler.occupancy(), [], self._event_number), replay.clock.now_s)
         self._report()
 

@@ -33,6 +33,13 @@ def test_a_long_queue_outweighs_a_tier():
     assert place(with_tiers(busy("holder"), host=PROMPT), hello("idle"), rates=TIERED).worker == "idle"
 
 
+@pytest.mark.parametrize(("step_tokens", "worker"), [(512, "holder"), (8192, "idle")])
+def test_a_load_from_a_tier_waits_for_a_step_and_not_for_the_whole_queue(step_tokens, worker):
+    holder = with_tiers(hello("holder", queued_tokens=50_000), host=PROMPT)
+    holder = replace(holder, worker=replace(holder.worker, max_step_tokens=step_tokens))
+    assert place(holder, hello("idle"), rates=TIERED).worker == worker
+
+
 @pytest.mark.parametrize(("held", "peer"), [(4000, None), (2000, "a")])
 def test_only_what_the_tiers_lack_is_fetched(held, peer):
     fleet = busy("a", PROMPT), with_tiers(hello("b"), host=PROMPT[:held])

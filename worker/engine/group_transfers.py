@@ -39,6 +39,9 @@ class GroupTransfers(Transfers):
             length = self._kv_cache.longest_hit(sequence.block_hashes[:reusable], self.is_in_tier)
         return max(length or 0, sequence.num_computed_blocks)
 
+    def can_supply(self, sequence: Sequence) -> bool:
+        return self.resume_point(sequence) > sequence.num_computed_blocks
+
     def queue_load(self, sequence: Sequence) -> None:
         req_index, may_shorten = self._running[sequence], sequence.next_load_blocks is None
         sequence.next_load_blocks = None

@@ -5,6 +5,7 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
+from itertools import islice, takewhile
 from operator import attrgetter
 
 from msgspec import structs
@@ -21,6 +22,12 @@ from .policy import FcfsPolicy
 from .sequence import Sequence
 from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
 from .transfers import Transfers
+
+LOADS_AHEAD = 8
+"""How many loads may start before their turn, until a sequence is next admitted in turn. So nothing starves."""
+
+SHORT_QUEUE = 8
+"""A longer queue means overload. Throughput then counts for more, so no load gets an early start or a short step."""
 
 
 class Scheduler:
@@ -47,6 +54,7 @@ class Scheduler:
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
         self._did_not_fit: Sequence | None = None  # cleared when any block is freed
+        self._num_loads_ahead = 0  # since the queue last moved in turn, or was empty
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
         shared = self.kv_cache, card.block_size, self._sequences, self._running, self._on_freed
         self.transfers = (
@@ -82,8 +90,10 @@ class Scheduler:
         if self._has_windows:
             self._release_passed_blocks()
         self._make_room_for_decodes()
+        if 0 < len(self._waiting) <= SHORT_QUEUE:
+            self._admit_loads()
         chunks, others = ({}, list(self._running)) if self._isolated else self._schedule_decodes(held_back)
-        budget = self._max_step_tokens - len(chunks)
+        budget = self._token_budget(others) - len(chunks)
         for sequence in self._candidates(others) if budget else ():
             if (count := sequence.num_new_tokens) and not sequence.is_loading and sequence not in held_back:
                 if self._has_windows and count > 1:  # a prompt gets its window blocks a step at a time
@@ -238,8 +248,35 @@ class Scheduler:
                 yield isolated
                 return
         yield from sorted(running, key=attrgetter("num_new_tokens"))  # so a prefill never starves a decode
-        while not self._isolated and (sequence := self._next_waiting()) and self._admit(sequence):
+        while not self._isolated and (sequence := next(self._admissible(), None)) and self._admit(sequence):
+            self._num_loads_ahead = 0
             yield sequence
+        if not self._waiting:
+            self._num_loads_ahead = 0
+
+    def _admit_loads(self) -> None:
+        """Admits sequences that begin with a load ahead of their turn, so that their KV moves while others compute.
+
+        One passes others only if that leaves slots and blocks for them.
+        """
+        while self._num_loads_ahead < LOADS_AHEAD and not self._did_not_fit and not self._isolated:
+            front = list(islice(self._admissible(), len(self._free_indices)))
+            passed = list(takewhile(lambda each: not self._would_load(each), front))
+            spare = sum(len(each.block_hashes) + 2 for each in passed)
+            if len(passed) == len(front) or not self._admit(front[len(passed)], spare):
+                return
+            self._num_loads_ahead += 1
+
+    def _token_budget(self, running: list[Sequence]) -> int:
+        """A step is short during a load from a tier, which would otherwise end early in it and wait for the rest."""
+        if len(self._waiting) <= SHORT_QUEUE and any(each.is_loading and not each.fetch_from for each in running):
+            return min(len(self._running) + self._max_step_tokens // 4, self._max_step_tokens)
+        return self._max_step_tokens
+
+    def _would_load(self, sequence: Sequence) -> bool:
+        if sequence.fetch_from or self.transfers.is_in_tier:
+            self._find_cached(sequence)
+        return self.transfers.can_supply(sequence)
 
     def _schedule_chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Plans the sequence's next `count` tokens, and a sample if they are its last."""
@@ -316,18 +353,17 @@ class Scheduler:
         self._free(sequence)
         self._waiting.requeue(sequence)
 
-    def _next_waiting(self) -> Sequence | None:
-        """The first in the queue, passing over any that needs a block which a running sequence is fetching."""
+    def _admissible(self) -> Iterator[Sequence]:
+        """The queue in order, passing over any sequence that needs a block which a running one is fetching."""
         if not self._waiting or not self._free_indices:
-            return None
+            return
         fetching = [each for each in self._running if each.is_loading]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
         for each in self._waiting:
             if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
-                return each
-        return None
+                yield each
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence, spare: int = 0) -> bool:
         """Moves a waiting sequence into the batch, with blocks for all its tokens, if there is room."""
         if not self._free_indices or sequence.num_output_placeholders:
             return False
@@ -339,8 +375,8 @@ class Scheduler:
         req_index, prefix = self._free_indices[-1], sequence.block_hashes[: self.transfers.resume_point(sequence)]
         points = {len(prefix), *self._likely_resume_points(sequence)} if self._has_windows else ()
         # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
-        if not self.kv_cache.allocate(req_index, prefix, len(sequence.tokens), len(self._running), points):
-            self._did_not_fit = sequence
+        if not self.kv_cache.allocate(req_index, prefix, len(sequence.tokens), len(self._running) + spare, points):
+            self._did_not_fit = None if spare else sequence
             return False
         self._waiting.remove(sequence)
         self._running[sequence] = self._free_indices.pop()

@@ -54,11 +54,15 @@ class Transfers:
         """After how many blocks the tables of a waiting sequence are to start it, given its hit in the pool."""
         return sequence.num_computed_blocks
 
+    def can_supply(self, sequence: Sequence) -> bool:
+        """Whether a peer or a tier may take a sequence beyond its hit in the pool."""
+        first = sequence.missing_hashes(1)
+        return bool(first and (sequence.fetch_from or (self.is_in_tier and self.is_in_tier(first[0]))))
+
     def queue_load(self, sequence: Sequence) -> None:
         """Has a newly admitted sequence wait for its missing blocks, if a peer or a tier may have them."""
-        missing = sequence.missing_hashes()
-        if missing and (sequence.fetch_from or (self.is_in_tier and self.is_in_tier(missing[0]))):
-            sequence.is_loading = True
+        if self.can_supply(sequence):
+            sequence.is_loading, missing = True, sequence.missing_hashes()
             num_tokens = len(missing) * self._block_size
             self._loads[sequence] = KVLoadRequest(sequence.request.attempt, sequence.fetch_from, missing, num_tokens)
 

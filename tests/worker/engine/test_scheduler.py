@@ -194,6 +194,47 @@ def test_a_sibling_waits_for_a_fetch_without_holding_up_the_queue():
     assert (len(engine.scheduler.transfers.take_loads()), runner.computed_tokens) == (1, 9)
 
 
+def queue_with_a_load(**limits):
+    """A scheduler with two long prompts queued, and behind them one that a peer has."""
+    scheduler = ledger_engine(step_tokens=16, **limits)[0].scheduler
+    for seed in (1, 2):
+        scheduler.add(request(prompt_of(60, seed), 1))
+    scheduler.add(request(prompt_of(30), 1, fetch_from="peer"))
+    return scheduler
+
+
+@pytest.mark.parametrize(
+    ("limits", "loads"), [({}, 1), ({"sequences": 2}, 0), ({"blocks": 36}, 0)], ids=["room", "no slot", "no blocks"]
+)
+def test_a_load_starts_while_the_queue_is_computed_if_that_leaves_room_for_the_queue(limits, loads):
+    scheduler = queue_with_a_load(**limits)
+    scheduler.schedule()
+    assert len(scheduler.transfers.take_loads()) == loads
+
+
+def test_endless_loads_that_pass_the_queue_do_not_starve_it():
+    engine, _ = ledger_engine(blocks=4000, sequences=200, step_tokens=16)
+    engine.add(long := request(prompt_of(100), 1))
+    for seed in range(1, 100):  # each load finds nothing, and leaves a step's worth to compute
+        engine.add(request(prompt_of(16, seed), 1, fetch_from="peer"))
+        if long.attempt in [delta.attempt for delta in engine.step() or []]:
+            return
+        for load in engine.scheduler.transfers.take_loads():
+            engine.scheduler.transfers.end_fetch(load.attempt)
+    pytest.fail("the long prompt never ended")
+
+
+def test_steps_are_short_only_while_a_tier_loads():
+    engine, _ = ledger_engine(step_tokens=32)
+    scheduler, saved = engine.scheduler, request(prompt_of(30), 1)
+    scheduler.transfers.is_in_tier = block_hashes(saved.prompt, engine.card).__contains__
+    for each in (request(prompt_of(100, seed=1), 1), saved):
+        scheduler.add(each)
+    short = scheduler.schedule()
+    scheduler.transfers.end_fetch(saved.attempt)
+    assert [sum(chunk.end - chunk.start for chunk in step.chunks) for step in (short, scheduler.schedule())] == [9, 32]
+
+
 def test_a_prompt_that_waits_for_room_is_not_looked_up_again_at_every_step(monkeypatch):
     engine, _ = ledger_engine(blocks=100, step_tokens=400)
     kv_cache = engine.scheduler.kv_cache
