@@ -5,11 +5,19 @@ from msgspec import Struct
 from .blocks import BlockHash
 
 
+class Reach(Struct, frozen=True):
+    """Which peers a worker's NIXL agent can reach."""
+
+    machine: str  # workers with the same one can share memory
+    rdma: bool
+
+
 class Fetch(Struct, frozen=True, tag=True):
     """Asks a peer for the KV of some consecutive blocks."""
 
     number: int  # repeated in the reply
     hashes: list[BlockHash]  # of consecutive blocks
+    reach: Reach | None = None  # set if a `Loan` will do as the reply
 
 
 class Blocks(Struct, frozen=True, tag=True):
@@ -17,6 +25,31 @@ class Blocks(Struct, frozen=True, tag=True):
 
     number: int
     contents: memoryview
+
+
+class Loan(Struct, frozen=True, tag=True):
+    """A reply to a `Fetch` that says where NIXL can read the contents of `Blocks`, for as long as a lease lasts."""
+
+    number: int
+    agent: str  # the name of the lender's NIXL agent
+    metadata: bytes  # with which NIXL connects to that agent
+    reach: Reach
+    address: int  # in the lender's memory
+    length: int
+
+
+class Return(Struct, frozen=True, tag=True):
+    """Ends a `Loan`."""
+
+    number: int  # repeated in the reply
+    loan: int  # its `number`
+
+
+class Returned(Struct, frozen=True, tag=True):
+    """The reply to a `Return`."""
+
+    number: int
+    in_time: bool  # if not, the lender may have reused the memory while it was read
 
 
 class Offer(Struct, frozen=True, tag=True):

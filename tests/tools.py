@@ -11,9 +11,13 @@ TOOLS = Path(__file__).parents[1] / ".tools"
 
 def require(program):
     """The path of `program`. Where it is missing the test is skipped, except in CI, where it fails."""
-    if path := shutil.which(program, path=TOOLS / "bin") or shutil.which(program):
-        return path
-    reason = f"{program} is not installed; `make tools` installs it"
+    if not (path := shutil.which(program, path=TOOLS / "bin") or shutil.which(program)):
+        unavailable(f"{program} is not installed; `make tools` installs it")
+    return path
+
+
+def unavailable(reason):
+    """Skips the test, except in CI, where it fails."""
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)

@@ -56,3 +56,4 @@ class WorkerSettings(Struct, frozen=True):
     host: str = "127.0.0.1"  # the worker listens on this address, and tells its peers to use it
     max_waiting: int = 1024  # sequences in the queue, past which new requests are refused
     encrypt_blocks: bool = True  # in a cluster with a secret
+    use_nixl: bool = True  # if it is installed

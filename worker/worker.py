@@ -15,7 +15,10 @@ from .engine.engine import Engine
 from .engine.grammar import GrammarCompiler
 from .engine.loop import AnyEngine, EngineLoop
 from .engine.report import Report
+from .kv_transfer.connector import CHUNK_BYTES
+from .kv_transfer.nixl_agent import NixlAgent, start_nixl
 from .kv_transfer.opening import open_tiers
+from .runner.simulated import modelled_block_bytes
 from .server.server import WorkerServer
 from .settings import EngineSettings, WorkerSettings
 from .startup.startup import start_engine
@@ -50,9 +53,10 @@ class Worker:
             samples = settings.kind == "torch" and isinstance(loop.engine, Engine)
             grammar_compiler = _load_grammar_compiler(Path(settings.folder), loop.engine.card) if samples else None
             tiers = open_tiers(settings, loop.engine)
+            nixl = _start_nixl(self._settings, loop.engine)
             reports: asyncio.Queue[Report] = asyncio.Queue()
             serving = asyncio.run_coroutine_threadsafe(
-                self._server.serve(loop, grammar_compiler, tiers, reports), self._io
+                self._server.serve(loop, grammar_compiler, tiers, nixl, reports), self._io
             )
             loop.run(lambda report: self._io.call_soon_threadsafe(reports.put_nowait, report))
             serving.result()
@@ -62,6 +66,15 @@ class Worker:
     def drain(self) -> None:
         """Any thread or signal handler may call this."""
         self._io.call_soon_threadsafe(self._server.drain)
+
+
+def _start_nixl(settings: WorkerSettings, engine: AnyEngine) -> NixlAgent | None:
+    """Starts NIXL only for an engine that has real KV to share."""
+    if not (settings.use_nixl and isinstance(engine, Engine) and engine.card.shares_blocks):
+        return None
+    if modelled_block_bytes(engine) != engine.block_bytes:
+        return None
+    return start_nixl(max(CHUNK_BYTES, engine.block_bytes), settings.host, plain=not settings.encrypt_blocks)
 
 
 def _load_grammar_compiler(folder: Path, card: ModelCard) -> GrammarCompiler:

@@ -70,7 +70,9 @@ class DrivenWorker:
         self._firsts: dict[AttemptId, asyncio.Future[Delta | Refused]] = {}
         self._router: Listener[ToRouter] = Listener(listen_on("127.0.0.1"), ToRouter, self._hear_as_router)
         self._frontend: Dialer[FromWorker] | None = None
-        settings = WorkerSettings("bench", "model", self._router.address, engine, encrypt_blocks=encrypted)
+        settings = WorkerSettings(
+            "bench", "model", self._router.address, engine, encrypt_blocks=encrypted, use_nixl=False
+        )
         self._failures, theirs = SPAWN.Pipe()
         self._process = SPAWN.Process(target=_serve, args=(settings, start, current_secret(), theirs), daemon=True)
         self._process.start()

@@ -60,6 +60,7 @@ class WorkerStatus(Struct):
         known = asdict(member.worker) | asdict(member.occupancy)
         known["identity"] = card.identity if card else None
         known["fallbacks"] = card.fallbacks if card else ()
+        known["kv_transport"] = member.rates.fetch_transport or member.worker.kv_transport
         rate = member.rates.fetch_tokens_per_s
         known["kv_fetch_bytes_per_s"] = rate and rate * member.worker.kv_token_bytes
         return cls(*(known[field] for field in cls.__struct_fields__))

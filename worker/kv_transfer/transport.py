@@ -5,18 +5,22 @@ import itertools
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
+from ...protocol.addresses import Address
 from ...protocol.blocks import BlockHash
 from ...protocol.errors import SetupError
 from ...protocol.routing import SILENCE_S, Transport
 from ...protocol.secret import current_secret
 from ...protocol.sockets.dialer import Dialer
 from ...protocol.sockets.listener import Listener, Peer
-from ...protocol.transfer import Blocks, Fetch, Offer
+from ...protocol.transfer import Blocks, Fetch, Loan, Offer, Return, Returned
 
 log = logging.getLogger(__name__)
 
+Read: TypeAlias = Callable[[list[BlockHash]], Awaitable[memoryview]]
+_Request: TypeAlias = Fetch | Return | Offer
+_Reply: TypeAlias = Blocks | Loan | Returned
 
 NOTHING = memoryview(b"")
 
@@ -32,25 +36,39 @@ class KVTransport(Protocol):
     def close(self) -> None: ...
 
 
+def zeromq_to(address: str) -> Transport:
+    """How ZeroMQ carries the blocks of the server at `address`."""
+    return "zeromq-plain" if Address.parse(address).plain or current_secret() is None else "zeromq-encrypted"
+
+
 class ZmqTransport:
     """A `KVTransport` to a peer's `ZmqBlockServer`."""
 
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()
-        self._replies: dict[int, asyncio.Future[memoryview]] = {}
+        self._replies: dict[int, asyncio.Future[_Reply]] = {}
         self._num_replies = 0
-        self._peer: Dialer[Blocks] | None = None
+        self._peer: Dialer[_Reply] | None = None
         try:
-            self._peer = Dialer(address, Blocks, self._receive, on_disconnect=self.close)
+            self._peer = Dialer(address, _Reply, self._receive, on_disconnect=self.close)
         except SetupError as error:
             log.warning("Computing blocks that cannot be fetched. %s", error)
 
     async def read(self, hashes: list[BlockHash]) -> memoryview:
-        number = next(self._numbers)
-        if self._peer is None or not self._peer.send(Fetch(number, hashes)):
+        reply = await self._ask(Fetch(next(self._numbers), hashes))
+        return reply.contents if isinstance(reply, Blocks) else NOTHING
+
+    def close(self) -> None:
+        if self._peer is not None:
+            self._peer.close()
+        while self._replies:
+            self._replies.popitem()[1].cancel()
+
+    async def _ask(self, message: Fetch | Return) -> _Reply:
+        if self._peer is None or not self._peer.send(message):
             raise ConnectionError("The fetch could not be sent.")
-        reply: asyncio.Future[memoryview] = asyncio.get_running_loop().create_future()
-        self._replies[number] = reply
+        reply: asyncio.Future[_Reply] = asyncio.get_running_loop().create_future()
+        self._replies[message.number] = reply
         replies_before = None
         while not reply.done() and replies_before != self._num_replies:  # on a busy link it waits behind the others
             replies_before = self._num_replies
@@ -59,16 +77,10 @@ class ZmqTransport:
             raise ConnectionError("The peer has closed its connection, or has not answered in time.")
         return reply.result()
 
-    def close(self) -> None:
-        if self._peer is not None:
-            self._peer.close()
-        while self._replies:
-            self._replies.popitem()[1].cancel()
-
-    def _receive(self, blocks: Blocks) -> None:
-        if reply := self._replies.pop(blocks.number, None):
+    def _receive(self, message: _Reply) -> None:
+        if reply := self._replies.pop(message.number, None):
             self._num_replies += 1
-            reply.set_result(blocks.contents)
+            reply.set_result(message)
 
 
 class ZmqBlockServer:
@@ -77,7 +89,7 @@ class ZmqBlockServer:
     def __init__(
         self,
         listening: socket.socket,
-        read: Callable[[list[BlockHash]], Awaitable[memoryview]],
+        read: Read,
         plain: bool = False,
         on_offer: Callable[[Offer], None] = lambda _: None,
     ) -> None:
@@ -85,9 +97,9 @@ class ZmqBlockServer:
         self._offering: set[Dialer[Blocks]] = set()
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()
-        self._listener: Listener[Fetch | Offer] = Listener(listening, Fetch | Offer, self._receive, plain)
+        self._listener: Listener[_Request] = Listener(listening, _Request, self._receive, plain)
         self.address = self._listener.address
-        self.transport: Transport = "zeromq-plain" if plain or current_secret() is None else "zeromq-encrypted"
+        self.transport = zeromq_to(self.address)
 
     def offer(self, address: str, hashes: list[BlockHash]) -> None:
         """Tells the server at `address` that it may fetch these blocks from this one. The offer may be lost."""
@@ -112,12 +124,17 @@ class ZmqBlockServer:
             self._offering.remove(dialer)
             dialer.close()
 
-    def _receive(self, peer: Peer, message: Fetch | Offer) -> None:
+    def _receive(self, peer: Peer, message: _Request) -> None:
         if isinstance(message, Offer):
             self._on_offer(message)
             return
         self._answers.add(task := asyncio.create_task(self._answer(peer, message)))
         task.add_done_callback(self._answers.discard)
 
-    async def _answer(self, peer: Peer, fetch: Fetch) -> None:
-        self._listener.send(peer, Blocks(fetch.number, await self._read(fetch.hashes)))
+    async def _answer(self, peer: Peer, message: Fetch | Return) -> None:
+        self._listener.send(peer, await self._reply_to(peer, message))
+
+    async def _reply_to(self, peer: Peer, message: Fetch | Return) -> _Reply:
+        if isinstance(message, Return):  # this server makes no loans
+            return Returned(message.number, in_time=False)
+        return Blocks(message.number, await self._read(message.hashes))

@@ -5,17 +5,22 @@ import contextlib
 import os
 import socket
 import time
+from functools import partial
+
+from msgspec import structs
 
 from ...protocol.addresses import listen_on
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import Drain, DrainAsked, Generate, Hold, Ping, Pong, PoolingRequest, Refused, ToWorker
-from ...protocol.routing import HEARTBEAT_S, SILENCE_S, WorkerInfo
+from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Rates, WorkerInfo
 from ...protocol.sockets.listener import Listener, Peer
 from ..engine.engine import Engine
 from ..engine.grammar import GrammarCompiler
-from ..engine.loop import EngineLoop
+from ..engine.loop import AnyEngine, EngineLoop
 from ..engine.report import Report
 from ..kv_transfer.connector import KVConnector
+from ..kv_transfer.nixl_agent import NixlAgent
+from ..kv_transfer.nixl_transport import NixlBlockServer, NixlReader
 from ..kv_transfer.tier import TierStore
 from ..kv_transfer.transport import ZmqBlockServer, ZmqTransport
 from ..runner.simulated import SimulatedLink, Timing, modelled_block_bytes
@@ -31,6 +36,7 @@ class WorkerServer:
         self._settings = settings
         self._service: Service | None = None
         self._blocks: ZmqBlockServer | None = None
+        self._nixl_reader: NixlReader | None = None
         self._tiers: list[TierStore] = []
         self._listener: Listener[ToWorker] = Listener(listening, ToWorker, self._receive)
         info = WorkerInfo(
@@ -55,6 +61,7 @@ class WorkerServer:
         loop: EngineLoop,
         grammar_compiler: GrammarCompiler | None,
         tiers: list[TierStore],
+        nixl: NixlAgent | None,
         reports: asyncio.Queue[Report],
     ) -> None:
         """Serves an engine until it has drained."""
@@ -63,8 +70,11 @@ class WorkerServer:
         with contextlib.ExitStack() as stack:
             stack.callback(loop.stop)
             if isinstance(engine, Engine) and engine.block_bytes:
-                connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, ZmqTransport, tiers)))
-                self._blocks = blocks = stack.enter_context(contextlib.closing(self._serve_blocks(connector, engine)))
+                self._nixl_reader = NixlReader(nixl) if nixl else None
+                connect = self._nixl_reader.connect if self._nixl_reader else ZmqTransport
+                connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, connect, tiers)))
+                self._blocks = blocks = self._serve_blocks(connector, engine, nixl)
+                stack.callback(blocks.close)
                 token_bytes = modelled_block_bytes(engine) // engine.card.block_size
                 if engine.card.shares_blocks:
                     lending = {
@@ -75,8 +85,9 @@ class WorkerServer:
             self._service = service = Service(
                 loop, connector, grammar_compiler, self._listener.send, self._settings.max_waiting
             )
-            self._publisher.publish(await reports.get(), engine.stats.rates())
-            self._publisher.send_snapshot(state="ready", card=engine.card, **lending)
+            self._publisher.publish(await reports.get(), self._rates(engine))
+            step_tokens = engine.limits.step_tokens
+            self._publisher.send_snapshot(state="ready", card=engine.card, max_step_tokens=step_tokens, **lending)
             self._send_heartbeat()
             # If the relay fails, so must the worker. It would go on answering pings, and its streams would hang.
             async with asyncio.TaskGroup() as group:
@@ -94,7 +105,7 @@ class WorkerServer:
         self._publisher.close()
         self._listener.close()
 
-    def _serve_blocks(self, connector: KVConnector, engine: Engine) -> ZmqBlockServer:
+    def _serve_blocks(self, connector: KVConnector, engine: Engine, nixl: NixlAgent | None) -> ZmqBlockServer:
         link = SimulatedLink(Timing(), engine.card.block_size)
 
         async def read_over_link(hashes: list[BlockHash]) -> memoryview:
@@ -103,9 +114,12 @@ class WorkerServer:
             return contents
 
         read = connector.read if modelled_block_bytes(engine) == engine.block_bytes else read_over_link
-        return ZmqBlockServer(
-            listen_on(self._settings.host), read, not self._settings.encrypt_blocks, connector.take_offer
-        )
+        server = partial(NixlBlockServer, nixl) if nixl else ZmqBlockServer
+        return server(listen_on(self._settings.host), read, not self._settings.encrypt_blocks, connector.take_offer)
+
+    def _rates(self, engine: AnyEngine) -> Rates:
+        rates, reader = engine.stats.rates(), self._nixl_reader
+        return structs.replace(rates, fetch_transport=reader.last_transport) if reader else rates
 
     def _send_heartbeat(self) -> None:
         for tier in self._tiers:
@@ -127,7 +141,7 @@ class WorkerServer:
         while True:
             report = await reports.get()
             # The router first, so that it knows of a stream's blocks before the frontend can ask about them.
-            self._publisher.publish(report, loop.engine.stats.rates())
+            self._publisher.publish(report, self._rates(loop.engine))
             service.deliver(report)
             for prefix in report.saves:
                 if self._blocks and prefix.offer_to:

@@ -10,6 +10,7 @@ from tokenyard.protocol.routing import Hello, Load, ToRouter
 from tokenyard.protocol.sockets.dialer import Dialer
 from tokenyard.protocol.sockets.listener import Listener
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
+from tokenyard.worker.startup.startup import start_engine
 from tokenyard.worker.worker import Worker
 
 PROMPT = random_prompt(100)
@@ -23,13 +24,16 @@ def listening():
 class Probe:
     """Plays the router and a frontend to one worker, and keeps all that it says."""
 
-    def __init__(self, folder, max_waiting, **engine):
+    def __init__(self, folder, max_waiting, start=start_engine, use_nixl=False, **engine):
         self.heard = []
         self.router = Listener(listening(), ToRouter, self._hear_as_router)
         settings = EngineSettings(str(folder), colocated_workers=2, **engine)
-        self.worker = Worker(WorkerSettings("w", "model", self.router.address, settings, max_waiting=max_waiting))
+        address = self.router.address
+        self.worker = Worker(
+            WorkerSettings("w", "model", address, settings, max_waiting=max_waiting, use_nixl=use_nixl)
+        )
         self.frontend = Dialer(self.worker.address, FromWorker, self.heard.append)
-        self.running = asyncio.ensure_future(asyncio.to_thread(self.worker.run))
+        self.running = asyncio.ensure_future(asyncio.to_thread(self.worker.run, start))
 
     def all(self, kind):
         return [each for each in self.heard if isinstance(each, kind)]
