@@ -26,7 +26,7 @@ def save_int4_model(source: Path, target: Path, group_size: int) -> None:
     Checkpoint(source).check_quantization(None)
     if target.exists():
         raise SetupError(f"{target} exists. Name a new folder.")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in weight_files(source):
         for name, tensor in load_file(path).items():
             tensors |= _packed(name, tensor, group_size) if name.endswith("_proj.weight") else {name: tensor}
