@@ -17,7 +17,7 @@ from ..plain.attention import FP8
 from . import attention_kernels as kernels
 from .device import DeviceProperties
 from .rotary import rotate_and_store
-from .tiling import LEAST_DOT, Launcher, Tiling, Tunable, padded, three_per_sm, tilings, uses_tensor_cores
+from .tiling import LEAST_DOT, Launcher, Tiling, Tunable, padded, tilings, unspilled, uses_tensor_cores
 
 FIXED_SPAN = 512
 """Under `--reproducible`, each span of this many keys has a softmax of its own, in prefill and in decode alike."""
@@ -180,5 +180,5 @@ def _tilings(
     else:
         decode = [(16, 64, 4, 5), (16, 64, 4, 3), (16, 128, 4, 3), (16, 32, 2, 5), (64, 64, 4, 5)]
         prefill = [(128, keys, 8, 3), (128, keys, 8, 5), (128, 2 * keys, 8, 3), (128, 2 * keys, 8, 5), (64, 64, 4, 3)]
-        return three_per_sm(tilings("ROWS KEYS", *decode)), tilings("ROWS KEYS", *prefill)
+        return unspilled(tilings("ROWS KEYS", *decode)), tilings("ROWS KEYS", *prefill)
     return tilings("ROWS KEYS", *decode), tilings("ROWS KEYS", *prefill)

@@ -16,7 +16,7 @@ from ..quantization import QuantizedWeight
 from .device import DeviceProperties
 from .fp8 import round_rows, widen
 from .matrix_spec import MatrixSpec
-from .tiling import Tiling, three_per_sm, tilings, uses_tensor_cores
+from .tiling import Tiling, tilings, unspilled, uses_tensor_cores
 
 ROW_CLASSES = 16, 64, 512, 4096
 """A product is tuned at each of these numbers of rows, and takes the tiling of the first that holds its own."""
@@ -74,7 +74,7 @@ class Product:
         """The tilings for each of the `ROW_CLASSES`, if the product is computed in `dtype`."""
         fast = uses_tensor_cores(dtype, self._properties)
         table = [tilings("ROWS COLUMNS DEPTH", *choices) for choices in (_TILINGS if fast else _SMALL_TILINGS)]
-        table = list(map(three_per_sm, table)) if fast else table
+        table = list(map(unspilled, table)) if fast else table
         if self.spec.fp8_activations:
             depth = {"DEPTH": min(_FP8_DEPTH, self.matrices.UNIT.value)}
             return [_distinct([tiling | depth for tiling in choices]) for choices in table]

@@ -45,12 +45,13 @@ def tilings(names: str, *rows: tuple[int, ...]) -> list[Tiling]:
     return [dict(zip([*names.split(), "num_warps", "num_stages"], row, strict=True)) for row in rows]
 
 
-def three_per_sm(choices: list[Tiling]) -> list[Tiling]:
-    """Gives those with four warps the registers that let three programs share an SM.
+def unspilled(choices: list[Tiling]) -> list[Tiling]:
+    """Lets a default with four warps have all the registers that it wants.
 
-    With no limit to aim at, ptxas may spill a few registers to fit in one more program.
+    With no limit to aim at, ptxas may spill a few, to fit one more program on an SM.
     """
-    return [tiling | {"maxnreg": 168} if tiling["num_warps"] == 4 else tiling for tiling in choices]
+    default, *others = choices
+    return [default | {"maxnreg": 255} if default["num_warps"] == 4 else default, *others]
 
 
 def uses_tensor_cores(dtype: torch.dtype, properties: DeviceProperties) -> bool:
