@@ -97,13 +97,13 @@ def failures_of(subject, names):
     return {name: report.failure for name, report in zip(names, reports, strict=False) if report.failure}
 
 
-def test_what_a_model_uses_is_learnt_from_a_step_of_one_ranks_share(tmp_path):
+def test_what_a_model_uses_is_learnt_from_a_step_of_each_ranks_share(tmp_path):
     subject = subject_for(make_checkpoint(tmp_path, "gpt_oss"), tp_size=2, quantize="int8")
     names = ["fused_add_rms_norm", "quantized_linear", "paged_attention", "router", "experts", "sample", "graphs"]
     assert subject.checks == names
-    [attention], [experts] = ([use for use in subject.uses if use.operation == names[at]] for at in (2, 4))
+    [attention], [experts, more] = ([use for use in subject.uses if use.operation == names[at]] for at in (2, 4))
     assert (attention.shape, attention.sinks) == ((2, 1, 32), True)
-    assert (experts.held, experts.top_k, experts.activation) == (2, 2, "swiglu_oai")
+    assert (experts.held, more.held, experts.top_k, experts.activation) == (2, 3, 2, "swiglu_oai")
     assert experts.gate_up == MatrixSpec(128, 64, True, "int8", (1, 32), "bfloat16")
 
 
@@ -137,6 +137,7 @@ PRODUCTS = Subject(
         *(LinearUse(name, FP8_MATRIX) for name in ("quantized_linear", "scaled_mm")),
         RouterUse("router", MatrixSpec(4, 32), "float16", Routing(2, True)),
         ExpertsUse("experts", FP8_MATRIX, INT4_MATRIX, "silu", 2, 2),
+        ExpertsUse("experts", FP8_MATRIX, FP8_MATRIX._replace(inputs=16, block=(1, 16)), "silu", 2, 2),
     ),
     "float16",
 )
@@ -152,6 +153,22 @@ def test_a_product_passes_its_check_until_a_fault_is_planted_in_it(monkeypatch, 
     assert "plain torch" in failures_of(PRODUCTS, [name])[name]
 
 
+def test_a_product_of_torchs_that_cannot_be_captured_fails_its_own_check(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(operations, "ROW_CLASSES", (2, 4))
+    monkeypatch.setattr(HostDevice, "capture", refuse)
+    assert list(failures_of(PRODUCTS, ["quantized_linear", "scaled_mm"])) == ["scaled_mm"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+def test_reproducible_products_pass_their_checks_of_bits(monkeypatch):
+    monkeypatch.setattr(operations, "ROW_CLASSES", (16, 64))
+    assert failures_of(structs.replace(PRODUCTS, reproducible=True), ["quantized_linear", "router", "experts"]) == {}
+
+
 def test_there_are_no_graphs_if_the_experts_fall_back():
     assert cuda_ops.CudaOps(HostDevice(), torch.float16, 1, fallbacks=["experts"]).graph_sizes == ()
 
@@ -164,7 +181,7 @@ def test_products_routers_and_experts_are_tuned(monkeypatch):
     ops = cuda_ops.CudaOps(device, torch.float16, 1, fallbacks=["scaled_mm"], launcher=tuner)
     for tuner.prefix, work in workloads.tuning_workloads(ops, PRODUCTS, device.properties):
         work()
-    assert [name.split()[0] for name in tuner.chosen] == ["experts", "experts", "product", "router"]
+    assert [name.split()[0] for name in tuner.chosen] == ["experts", "experts", "experts", "product", "router"]
 
 
 def test_plain_torch_can_be_chosen_outright_and_then_nothing_is_checked(start_on, empty_cache):

@@ -31,7 +31,7 @@ def main(device_name: str, descriptor: str, encoded_task: str) -> None:
 
 def _tune(device: Device, task: Tune) -> Iterator[Report]:
     tuner = Tuner(device, task.subject.reproducible, time.monotonic() + task.budget_s)
-    ops = _ops(device, task.subject, tuner, [])
+    ops = _ops(device, task.subject, tuner, list(TORCH_PRODUCTS))  # our kernels may have to do their work
     for tuner.prefix, work in tuning_workloads(ops, task.subject, device.properties):
         if tuner.out_of_time:
             break

@@ -1,5 +1,9 @@
 """Compares each kernel with its operation in plain torch, on the card and at a model's shapes."""
 
+from collections.abc import Callable
+from functools import partial
+from operator import call
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,9 +11,9 @@ from torch import Tensor
 from ...ops import LayerKV, Ops
 from ...ops.cuda.attention import FIXED_SPAN, CudaAttention
 from ...ops.cuda.product import ROW_CLASSES
-from ...ops.plain.attention import FP8, from_cached
+from ...ops.plain.attention import from_cached
 from ...ops.plain.sample import perturbed_logits
-from .subject import Subject
+from .subject import TORCH_PRODUCTS, Subject
 from .uses import ActivationUse, AttentionUse, ExpertsUse, LinearUse, NormUse, RouterUse, SoftCapUse
 from .workloads import (
     NO_WINDOW,
@@ -22,6 +26,8 @@ from .workloads import (
 )
 
 _ROWS, _EPS = 5, 1e-6
+_EXACT_ROWS = 128  # whose bits are compared between the smallest tiling and the largest
+_FP8_ROW_ERROR = 0.06
 _CUTS = [(0, 0, 1, 0), (1, 0, 1, 0), (4, 7, 1, 0), (3, 0, 0.3, 0), (2, 0, 1, 0.3), (4, 40, 0.5, 0.05)]
 """Temperature, top_k (0 for all), top_p and min_p. At these temperatures, a cut that is missed changes the token."""
 
@@ -116,20 +122,38 @@ def _paged_attention(ops: Ops, plain_ops: Ops, use: AttentionUse, reproducible: 
 
 
 def _batch_sizes() -> list[int]:
-    """One row, and then a few more than each class holds, so that every tiling is tried with a partial tile."""
-    return [1, *(rows + 4 for rows in ROW_CLASSES[:-1])]
+    """One row, a full tile, and a few more than each class holds, so that every tiling is tried with a partial tile."""
+    return [1, ROW_CLASSES[0], *(rows + 4 for rows in ROW_CLASSES[:-1])]
+
+
+def _compare_batches(
+    ops: Ops,
+    operation: str,
+    ours: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    inputs: tuple[Tensor, ...],
+    compare_results: Callable[[Tensor, Tensor], None],
+    reproducible: bool,
+) -> None:
+    """Tries a product on the last rows of its inputs, in each of the `_batch_sizes`."""
+    whole = ours(*inputs)
+    for rows in _batch_sizes():
+        crowd = [each[-rows:].clone() for each in inputs]
+        compare_results(y := ours(*crowd), expected := plain(*crowd))
+        if reproducible:
+            compare_bits(y, whole[-rows:])
+    if reproducible:  # rounding to 16 bits hides most changes in the order of a sum, so it takes many rows to show one
+        pieces = zip(*(torch.split(each[-_EXACT_ROWS:], ROW_CLASSES[0]) for each in inputs), strict=True)
+        compare_bits(torch.cat([ours(*(each.clone() for each in piece)) for piece in pieces]), whole[-_EXACT_ROWS:])
+    if operation in TORCH_PRODUCTS and ops.graph_sizes:  # the check of graphs has no step large enough to reach these
+        compare_results(ops.capture(partial(call, ours, *crowd))(), expected)
 
 
 def _linear(ops: Ops, plain_ops: Ops, use: LinearUse, reproducible: bool) -> None:
     linear, plain = (random_linear(each, use.matrix) for each in (ops, plain_ops))
     x = randn(ops, _batch_sizes()[-1], use.matrix.inputs)
     dtype = torch.bfloat16 if use.matrix.fp8_activations else ops.dtype  # FP8 products are added with few bits
-    alone = linear(x[-1:].clone())
-    for rows in _batch_sizes():
-        crowd = x[-rows:].clone()
-        compare(y := linear(crowd), plain(crowd), dtype)
-        if reproducible:
-            compare_bits(alone, y[-1:])
+    _compare_batches(ops, use.operation, linear, plain, (x,), partial(compare, dtype=dtype), reproducible)
 
 
 def _router(ops: Ops, plain_ops: Ops, use: RouterUse, reproducible: bool) -> None:
@@ -145,17 +169,22 @@ def _router(ops: Ops, plain_ops: Ops, use: RouterUse, reproducible: bool) -> Non
 
 
 def _experts(ops: Ops, plain_ops: Ops, use: ExpertsUse, reproducible: bool) -> None:
-    """Expert 0 is another rank's. If activations are rounded to FP8, a last bit can move one by FP8's step."""
+    """Expert 0 is another rank's. Most rows choose expert 1, so that it fills several tiles, as in a large step."""
     weights = range(1, 1 + use.held), use.gate_up, use.down, use.activation
     experts, plain = random_experts(ops, *weights), random_experts(plain_ops, *weights)
-    most, dtype = _batch_sizes()[-1], FP8 if use.down.fp8_activations else ops.dtype
-    inputs = randn(ops, most, use.gate_up.inputs), *random_choices(ops, most, 1 + use.held, use.top_k)
-    alone = experts(*(each[-1:].clone() for each in inputs))
-    for rows in (ROW_CLASSES[0], *_batch_sizes()):
-        crowd = [each[-rows:].clone() for each in inputs]
-        compare(y := experts(*crowd), plain(*crowd), dtype, stages=2)
-        if reproducible:
-            compare_bits(alone, y[-1:])
+    rows = _batch_sizes()[-1]
+    inputs = randn(ops, rows, use.gate_up.inputs), *random_choices(ops, rows, 1 + use.held, use.top_k, favourite=1)
+    compare_results = _compare_rows if use.down.fp8_activations else partial(compare, dtype=ops.dtype, stages=2)
+    _compare_batches(ops, use.operation, experts, plain, inputs, compare_results, reproducible)
+
+
+def _compare_rows(result: Tensor, expected: Tensor) -> None:
+    """For a product of FP8 activations that were themselves computed: a last bit can move one by a whole step."""
+    errors = (result.float() - expected.float()).norm(dim=1) / (expected.float().norm(dim=1) + 1e-30)
+    if not (error := float(errors.max())) <= _FP8_ROW_ERROR:
+        raise Mismatch(
+            f"it differs from plain torch by {error:.2g} of a row's size, and rounding explains {_FP8_ROW_ERROR}"
+        )
 
 
 def _sample(ops: Ops, subject: Subject) -> None:

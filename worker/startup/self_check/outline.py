@@ -22,10 +22,10 @@ from ..model_source import ModelSource
 _LIMITS = Limits(blocks=16, model_len=64, sequences=4, step_tokens=16)
 
 
-def build_outline(source: ModelSource, ops: Ops, tp_size: int) -> Decoder:
-    """The first rank's share of the model. `ops` is given each matrix on the `meta` device."""
+def build_outline(source: ModelSource, ops: Ops, tp_size: int, rank: int = 0) -> Decoder:
+    """One rank's share of the model. `ops` is given each matrix on the `meta` device."""
     with _MetaSpreads():
-        return source._replace(checkpoint=source.checkpoint.outline()).build(ops, _LoneRank(0, tp_size))
+        return source._replace(checkpoint=source.checkpoint.outline()).build(ops, _LoneRank(rank, tp_size))
 
 
 def small_engine(model: Decoder) -> Engine:

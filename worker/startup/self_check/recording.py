@@ -36,9 +36,10 @@ from .uses import (
 
 @torch.inference_mode()
 def record_uses(source: ModelSource, dtype: torch.dtype, properties: DeviceProperties, tp_size: int) -> tuple[Use, ...]:
-    """The first rank's uses, in the order of a step. Every rank records those, so that they all take one verdict."""
+    """The uses of all the ranks, whose shapes and blocks may differ. Each records all, so they share a verdict."""
     ops = _RecordingOps(properties, dtype, source.settings.reproducible)
-    small_engine(build_outline(source, ops, tp_size)).run([Generate(0, Prompt([0]), Sampling(), Stopping(1))])
+    for rank in range(tp_size):
+        small_engine(build_outline(source, ops, tp_size, rank)).run([Generate(0, Prompt([0]), Sampling(), Stopping(1))])
     return tuple(dict.fromkeys(ops.uses))
 
 

@@ -76,9 +76,14 @@ def random_experts(ops: Ops, held: range, gate_up: MatrixSpec, down: MatrixSpec,
     return ops.experts(held, read, activation)
 
 
-def random_choices(ops: Ops, rows: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
-    """What a router might give."""
-    weights, expert_ids = torch.rand(rows, max(experts, top_k), device=ops.device).topk(top_k)
+def random_choices(
+    ops: Ops, rows: int, experts: int, top_k: int, favourite: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """What a router might give. A `favourite` expert comes first in two rows of every three."""
+    scores = torch.rand(rows, max(experts, top_k), device=ops.device)
+    if favourite is not None:
+        scores[::3, favourite] = scores[1::3, favourite] = 1
+    weights, expert_ids = scores.topk(top_k)
     return expert_ids.int(), weights / top_k
 
 
@@ -176,7 +181,7 @@ def tuning_workloads(
     for rows in ROW_CLASSES:
         yield from (("experts", partial(mix, use, rows)) for use in uses if isinstance(use, ExpertsUse))
         for spec in matrices:
-            is_head = spec.outputs * subject.tp_size >= subject.vocab_size and spec is matrices[-1]
+            is_head = spec.outputs == -(-subject.vocab_size // subject.tp_size)
             if not is_head or rows < ROW_CLASSES[-1]:  # no step has so many rows of logits
                 yield "product", partial(multiply, spec, rows)
     yield from (("router", partial(route, use)) for use in uses if isinstance(use, RouterUse))
