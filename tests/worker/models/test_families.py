@@ -89,7 +89,7 @@ def test_tensors_that_text_does_not_need_take_no_memory_and_get_no_warning(tmp_p
         return str(raised.value)
 
     expected, needed = logprobs(start(make_checkpoint(tmp_path, variant))), refusal()
-    edit_tensors(tmp_path, lambda tensors: tensors | {known: torch.zeros(1024, 1024), unknown: torch.zeros(1)})
+    edit_tensors(tmp_path, lambda tensors: tensors | {known: torch.zeros(1024, 1024), unknown: torch.ones(1)})
     assert (logprobs(start(tmp_path)), refusal()) == (expected, needed)
     [warning] = warnings(caplog)
     assert unknown in warning and known not in warning
