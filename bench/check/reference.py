@@ -17,6 +17,7 @@ from ...worker.machine import available_bytes, format_bytes, usable_cores
 from ...worker.models.checkpoint import Checkpoint
 from ...worker.models.formats.rounding import ROUNDINGS
 from ...worker.models.hf_config import HFConfig, one_line
+from ...worker.ops.dtypes import type_name
 from ...worker.ops.plain.linear import round_to_fp8
 
 _KV_MODULES = ("k_proj", "v_proj")  # in every family of the native path, which alone has a KV type of its own
@@ -32,7 +33,7 @@ class Rounding(NamedTuple):
     fp8_inputs: bool = False  # of the linear layers, by token
 
     def __str__(self) -> str:
-        weights, activations, kv = (str(dtype).removeprefix("torch.") for dtype in self[:3])
+        weights, activations, kv = map(type_name, self[:3])
         inputs = " that are rounded to FP8 for products" if self.fp8_inputs else ""
         return f"{weights} weights, {activations} activations{inputs}, {kv} KV"
 

@@ -34,3 +34,8 @@ def tokens_of(deltas):
 
 def logprobs_of(deltas):
     return [each for delta in deltas for each in delta.logprobs]
+
+
+def answer(deltas):
+    """Each token with its logprobs."""
+    return list(zip(tokens_of(deltas), logprobs_of(deltas), strict=True))

@@ -66,10 +66,15 @@ class QuantizedWeight(NamedTuple):
 
         if self.element in ("int8", "fp8"):
             return values.float() * by_input(self.scales)
-        codes = torch.stack([values & 15, values >> 4], dim=2).flatten(1)
+        codes = nibbles(values)
         if self.element == "mxfp4":
             return torch.tensor(FP4_VALUES).to(codes.device)[codes.int()] * (by_input(self.scales) - 127).exp2()
         return (codes.float() - (8 if self.zero_points is None else by_input(self.zero_points))) * by_input(self.scales)
+
+
+def nibbles(packed: Tensor) -> Tensor:
+    """uint8 [rows, bytes] -> [rows, 2 * bytes], with each byte's low half first."""
+    return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:

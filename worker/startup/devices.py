@@ -14,11 +14,11 @@ from ..ops.cuda import choose_dtype
 from ..ops.cuda.device import Device, DeviceProperties, Gpu, read_properties
 from ..ops.cuda.plain_ops import PlainCudaOps
 from ..ops.cuda.requirements import check_requirements
+from ..ops.dtypes import type_name
 from ..ops.plain.attention import FP8
 from ..settings import EngineSettings
 from .model_source import ModelSource
 from .self_check.subject import TORCH_PRODUCTS, Subject
-from .self_check.uses import type_name
 
 log = logging.getLogger(__name__)
 

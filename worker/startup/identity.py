@@ -20,6 +20,7 @@ from ..machine import usable_cores
 from ..models.checkpoint import weight_files
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
+from ..ops.dtypes import type_name
 from ..settings import EngineSettings
 from .digests import Stamp, file_digest
 
@@ -60,7 +61,7 @@ class ModelFiles:
         for path in stamps | self._stamps:
             if stamps.get(path) != self._stamps.get(path):
                 raise changed_while_loading(path)
-        parts = {"files": digests, "tokenizer": self.tokenizer, "format": " ".join(map(_type_name, weight_dtypes))}
+        parts = {"files": digests, "tokenizer": self.tokenizer, "format": " ".join(map(type_name, weight_dtypes))}
         return digest_of({**parts, **self._overrides})
 
     def _take_stamps(self) -> dict[Path, Stamp | None]:
@@ -102,10 +103,6 @@ def _stamp(path: Path) -> Stamp | None:
         return Stamp.of(path.stat())
     except OSError:
         return None
-
-
-def _type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _weights_and_configs(folder: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tests.worker.requests import answer, random_prompt, request, run_one
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.settings import EngineSettings
@@ -27,10 +27,6 @@ def fresh(loaded):
 
 def seeded(sampling=SAMPLING, **fields):
     return request(PROMPT, 24, sampling, logprobs=5, **fields)
-
-
-def answer(deltas):
-    return list(zip(tokens_of(deltas), logprobs_of(deltas), strict=True))
 
 
 @pytest.fixture(scope="module")

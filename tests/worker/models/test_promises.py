@@ -12,7 +12,7 @@ from msgspec import structs
 
 from tests.worker.checkpoints import make_checkpoint
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, quantize_checkpoint
-from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tests.worker.requests import answer, random_prompt, request, run_one
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.models.registry import FAMILIES
@@ -27,10 +27,6 @@ MOVED_AFTER = 13  # tokens, which with the prompt fill five blocks
 
 def seeded(**fields):
     return request(PROMPT, 24, SAMPLING, logprobs=3, **fields)
-
-
-def answer(deltas):
-    return list(zip(tokens_of(deltas), logprobs_of(deltas), strict=True))
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, "gemma4_text-experts", "gemma3", "gptq act-order"])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....protocol.errors import SetupError
-from ...ops.quantization import Element, QuantizedWeight
+from ...ops.quantization import Element, QuantizedWeight, nibbles
 from .base import HostWeight, StoredMatrix
 
 WORD = (torch.int32,)
@@ -32,7 +32,7 @@ def as_bytes(words: Tensor) -> Tensor:
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """int32 [rows, words] -> uint8 [rows, numbers]"""
-    return _nibbles(as_bytes(words)) if bits == 4 else as_bytes(words)
+    return nibbles(as_bytes(words)) if bits == 4 else as_bytes(words)
 
 
 def held_values(words: Tensor, bits: int, columns: range) -> Tensor:
@@ -58,12 +58,8 @@ def sort_by_group(matrix: StoredMatrix, weight: QuantizedWeight, groups: Tensor,
         )
     for piece in () if weight.values.is_meta else torch.split(weight.values.view(torch.uint8), _PIECE_ROWS):
         if weight.element == "int4":
-            nibbles = _nibbles(piece)
-            piece.copy_(nibbles[:, order[0::2]] | nibbles[:, order[1::2]] << 4)
+            codes = nibbles(piece)
+            piece.copy_(codes[:, order[0::2]] | codes[:, order[1::2]] << 4)
         else:
             piece.copy_(piece[:, order])
     return HostWeight(weight, order)
-
-
-def _nibbles(packed: Tensor) -> Tensor:
-    return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)

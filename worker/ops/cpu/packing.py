@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arrays import Ints
+from ..dtypes import type_name
 from ..lazy_matrix import LazyMatrix
 from ..quantization import QuantizedWeight
 from .encoding import Encoding
@@ -78,18 +79,14 @@ def exact_dtype(tensor: Tensor) -> torch.dtype:
 
 def _encoding_of(weight: Tensor | LazyMatrix | QuantizedWeight, dtype: torch.dtype) -> Encoding:
     if not isinstance(weight, QuantizedWeight):
-        return Encoding(_name(dtype))
-    scale = "e8m0" if weight.element == "mxfp4" else _name(_scale_dtype(weight))
+        return Encoding(type_name(dtype))
+    scale = "e8m0" if weight.element == "mxfp4" else type_name(_scale_dtype(weight))
     group = weight.block[1] if weight.block[1] < weight.shape[1] else None
     return Encoding(weight.element, scale, group, weight.zero_points is not None)
 
 
 def _scale_dtype(weight: QuantizedWeight) -> torch.dtype:
     return torch.uint8 if weight.element == "mxfp4" else exact_dtype(weight.scales)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _by_panel(source: Tensor, panels: int) -> Tensor:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..dtypes import type_name
 from ..quantization import Element, QuantizedWeight
 
 
@@ -25,7 +26,7 @@ class MatrixSpec(NamedTuple):
         if isinstance(weight, Tensor):
             return cls(outputs, inputs, bias is not None)
         block = min(weight.block[0], outputs), min(weight.block[1], inputs)
-        scale_type = str(weight.scales.dtype).removeprefix("torch.")
+        scale_type = type_name(weight.scales.dtype)
         flags = weight.zero_points is not None, weight.fp8_activations
         return cls(outputs, inputs, bias is not None, weight.element, block, scale_type, *flags)
 

@@ -15,6 +15,7 @@ from ...ops.cuda.device import DeviceProperties
 from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.cuda.plain_ops import PlainCudaOps
 from ...ops.cuda.torch_products import has_grouped_mm, has_scaled_mm
+from ...ops.dtypes import type_name
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
 from ...ops.lazy_matrix import LazyMatrix
 from ...ops.plain.attention import Unplanned
@@ -30,7 +31,6 @@ from .uses import (
     RouterUse,
     SoftCapUse,
     Use,
-    type_name,
 )
 
 

@@ -14,6 +14,7 @@ from ...models.checkpoint import Checkpoint
 from ...models.decoder import Decoder
 from ...ops import Linear, Ops
 from ...ops.cuda.matrix_spec import MatrixSpec
+from ...ops.dtypes import type_name
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
 from ...ops.lazy_matrix import LazyMatrix
 from ...ops.quantization import QuantizedWeight
@@ -21,7 +22,6 @@ from ..model_source import ModelSource
 from .operations import Mismatch
 from .outline import build_outline, small_engine
 from .subject import Subject
-from .uses import type_name
 from .workloads import random_experts, random_linear, random_router
 
 _GRAPH_SIZES = 1, 4, 16

@@ -2,7 +2,6 @@
 
 from typing import TypeAlias
 
-import torch
 from msgspec import Struct
 
 from ...ops import AttentionShape
@@ -57,7 +56,3 @@ class ExpertsUse(_Use, frozen=True):
 
 
 Use: TypeAlias = NormUse | ActivationUse | SoftCapUse | AttentionUse | LinearUse | RouterUse | ExpertsUse
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
