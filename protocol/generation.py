@@ -70,6 +70,13 @@ class Restrictions(Struct, frozen=True, omit_defaults=True):
     thinking: ThinkingBudget | None = None
 
 
+class Tenant(Struct, frozen=True, array_like=True):
+    """Whose share of the fleet a request uses. The default is that of a fleet with no keys."""
+
+    id: str = ""  # opaque: it gives away neither a key nor its name
+    weight: float = 1.0  # busy tenants are served tokens in proportion to their weights
+
+
 class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     """Asks a worker to generate one choice.
 
@@ -95,6 +102,8 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
     identity: str | None = None  # of the model that the frontend expects on this worker; None accepts any
     request_id: str = ""  # for logs
+    tenant: Tenant = Tenant()
+    priority: int = 0  # lower is served sooner
 
     @property
     def masked(self) -> bool:
@@ -118,6 +127,8 @@ class PoolingRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     admitted: bool = False
     identity: str | None = None
     request_id: str = ""
+    tenant: Tenant = Tenant()
+    priority: int = 0
 
 
 WorkerRequest: TypeAlias = Generate | PoolingRequest
