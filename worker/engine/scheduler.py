@@ -5,7 +5,6 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
-from itertools import islice, takewhile
 from operator import attrgetter
 
 from msgspec import structs
@@ -13,21 +12,13 @@ from msgspec import structs
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
-from ..kv_cache.manager import KVCacheManager, ReqIndex
+from ..kv_cache.manager import KVCacheManager
+from .admission import SHORT_QUEUE, Admission
 from .drafting import select_drafts
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
-from .group_transfers import GroupTransfers
-from .policy import FcfsPolicy
 from .sequence import Sequence
-from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, NewRequestData, SchedulerOutput
-from .transfers import Transfers
-
-LOADS_AHEAD = 8
-"""How many loads may start before their turn, until a sequence is next admitted in turn. So nothing starves."""
-
-SHORT_QUEUE = 8
-"""A longer queue means overload. Throughput then counts for more, so no load gets an early start or a short step."""
+from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, SchedulerOutput
 
 
 class Scheduler:
@@ -38,34 +29,28 @@ class Scheduler:
             limits.group_blocks, card.block_size, limits.windows, limits.step_tokens, card.shares_blocks
         )
         self._has_windows = any(limits.windows)
-        self.preemptions = 0
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
         self._card = card
         self._max_step_tokens = limits.step_tokens
         self._max_draft_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._constrained: set[Sequence] = set()  # those that have a grammar
-        self._waiting = FcfsPolicy()
-        self._running: dict[Sequence, ReqIndex] = {}  # oldest first
-        self._free_indices = list(reversed(range(limits.sequences)))
-        self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
-        self._freed: set[ReqIndex] = set()  # since the last step
+        self._admission = Admission(self.kv_cache, card.block_size, limits, self._sequences)
+        self._waiting, self._running = self._admission.waiting, self._admission.running  # only it changes them
+        self.transfers = self._admission.transfers
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
-        self._did_not_fit: Sequence | None = None  # cleared when any block is freed
-        self._num_loads_ahead = 0  # since the queue last moved in turn, or was empty
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
-        shared = self.kv_cache, card.block_size, self._sequences, self._running, self._on_freed
-        self.transfers = (
-            Transfers(*shared) if self.kv_cache.has_one_full_group else GroupTransfers(*shared, self._requeue)
-        )
+
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
 
     def add(self, request: Generate, grammar: GrammarMatcher | None = None) -> None:
         sequence = Sequence(request, self._card, grammar)
-        self._find_cached(sequence)
+        self._admission.add(sequence)
         self._sequences[request.attempt] = sequence
-        self._waiting.add(sequence)
         if grammar:
             self._constrained.add(sequence)
 
@@ -76,10 +61,7 @@ class Scheduler:
         self._constrained.discard(sequence)
         if sequence in self._isolated:
             self._isolated.remove(sequence)
-        if sequence in self._running:
-            self._free(sequence)
-        else:
-            self._waiting.remove(sequence)
+        self._admission.remove(sequence)
 
     def schedule(self) -> SchedulerOutput | None:
         """The next step, if there is anything to compute. The outputs of earlier steps need not have come."""
@@ -88,10 +70,10 @@ class Scheduler:
             return None
         held_back = self._held_back() if self._in_flight else ()
         if self._has_windows:
-            self._release_passed_blocks()
-        self._make_room_for_decodes()
-        if 0 < len(self._waiting) <= SHORT_QUEUE:
-            self._admit_loads()
+            self._admission.release_passed_blocks()
+        self._admission.make_room_for_decodes()
+        if 0 < len(self._waiting) <= SHORT_QUEUE and not self._isolated:
+            self._admission.admit_loads()
         chunks, others = ({}, list(self._running)) if self._isolated else self._schedule_decodes(held_back)
         budget = self._token_budget(others) - len(chunks)
         for sequence in self._candidates(others) if budget else ():
@@ -108,9 +90,8 @@ class Scheduler:
             self._add_drafts(chunks)
         self._in_flight.append(chunks)
         new_blocks = self.kv_cache.begin_step(scheduled := list(chunks.values()))
-        new_requests, self._new_requests = self._new_requests, {}
-        freed, self._freed = self._freed, set()
-        return SchedulerOutput(list(new_requests.values()), scheduled, new_blocks, list(freed))
+        new_requests, freed = self._admission.take_changes()
+        return SchedulerOutput(new_requests, scheduled, new_blocks, freed)
 
     def grammar_bitmasks(self) -> Bitmasks | None:
         """The masks for the newest step's samples, or None while one of them depends on an earlier step's output."""
@@ -166,7 +147,7 @@ class Scheduler:
         if culprit is None:
             self._isolated += [sequence for sequence in self._running if sequence not in self._isolated]
         while self._running:
-            self._preempt()
+            self._admission.preempt()
         for chunks in lost:
             for sequence in chunks:
                 sequence.num_output_placeholders = 0
@@ -244,39 +225,18 @@ class Scheduler:
     def _candidates(self, running: list[Sequence]) -> Iterator[Sequence]:
         """The sequences that may spend the budget, in order. Waiting ones are admitted as their turn comes."""
         for isolated in self._isolated[:1]:
-            if isolated in self._running or self._admit(isolated):
+            if isolated in self._running or self._admission.admit(isolated):
                 yield isolated
                 return
         yield from sorted(running, key=attrgetter("num_new_tokens"))  # so a prefill never starves a decode
-        while not self._isolated and (sequence := next(self._admissible(), None)) and self._admit(sequence):
-            self._num_loads_ahead = 0
-            yield sequence
-        if not self._waiting:
-            self._num_loads_ahead = 0
-
-    def _admit_loads(self) -> None:
-        """Admits sequences that begin with a load ahead of their turn, so that their KV moves while others compute.
-
-        One passes others only if that leaves slots and blocks for them.
-        """
-        while self._num_loads_ahead < LOADS_AHEAD and not self._did_not_fit and not self._isolated:
-            front = list(islice(self._admissible(), len(self._free_indices)))
-            passed = list(takewhile(lambda each: not self._would_load(each), front))
-            spare = sum(len(each.block_hashes) + 2 for each in passed)
-            if len(passed) == len(front) or not self._admit(front[len(passed)], spare):
-                return
-            self._num_loads_ahead += 1
+        if not self._isolated:
+            yield from self._admission.admit_in_turn()
 
     def _token_budget(self, running: list[Sequence]) -> int:
         """A step is short during a load from a tier, which would otherwise end early in it and wait for the rest."""
         if len(self._waiting) <= SHORT_QUEUE and any(each.is_loading and not each.fetch_from for each in running):
             return min(len(self._running) + self._max_step_tokens // 4, self._max_step_tokens)
         return self._max_step_tokens
-
-    def _would_load(self, sequence: Sequence) -> bool:
-        if sequence.fetch_from or self.transfers.is_in_tier:
-            self._find_cached(sequence)
-        return self.transfers.can_supply(sequence)
 
     def _schedule_chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Plans the sequence's next `count` tokens, and a sample if they are its last."""
@@ -325,94 +285,3 @@ class Scheduler:
                 failures.append(fail(sequence.request, error, sequence.num_output_tokens))
                 self.cancel(sequence.request.attempt)
         return failures
-
-    def _release_passed_blocks(self) -> None:
-        for sequence in [each for each in self._running if each.num_computed_tokens >= each.next_release_tokens]:
-            req_index, computed = self._running[sequence], sequence.num_computed_tokens
-            sequence.next_release_tokens = (sequence.num_computed_blocks + 1) * self._card.block_size
-            # One that decodes takes a block for each that it releases, which lets no waiting sequence in.
-            if self.kv_cache.release_passed(req_index, sequence.block_hashes, computed) > 1:
-                self._on_freed()
-
-    def _make_room_for_decodes(self) -> None:
-        """Gives a block to each running sequence whose next token begins one, preempting others if need be."""
-        block_size = self._card.block_size
-        for sequence in [each for each in self._running if each.num_computed_tokens % block_size == 0]:
-            while (
-                sequence in self._running
-                and sequence.num_new_tokens
-                and not self.kv_cache.extend(self._running[sequence], sequence.num_computed_tokens + 1)
-            ):
-                self._preempt()
-                self.preemptions += 1
-
-    def _preempt(self) -> None:
-        self._requeue(self._waiting.choose_preempted(self._running))
-
-    def _requeue(self, sequence: Sequence) -> None:
-        self._free(sequence)
-        self._waiting.requeue(sequence)
-
-    def _admissible(self) -> Iterator[Sequence]:
-        """The queue in order, passing over any sequence that needs a block which a running one is fetching."""
-        if not self._waiting or not self._free_indices:
-            return
-        fetching = [each for each in self._running if each.is_loading]
-        arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
-        for each in self._waiting:
-            if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
-                yield each
-
-    def _admit(self, sequence: Sequence, spare: int = 0) -> bool:
-        """Moves a waiting sequence into the batch, with blocks for all its tokens, if there is room."""
-        if not self._free_indices or sequence.num_output_placeholders:
-            return False
-        if sequence is self._did_not_fit and not self.kv_cache.longest_hit(sequence.missing_hashes(1)):
-            # It did not fit last time, no block has been freed since, and no more of it is cached. Skip the lookup,
-            # which is linear in its length.
-            return False
-        self._find_cached(sequence)
-        req_index, prefix = self._free_indices[-1], sequence.block_hashes[: self.transfers.resume_point(sequence)]
-        points = {len(prefix), *self._likely_resume_points(sequence)} if self._has_windows else ()
-        # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
-        if not self.kv_cache.allocate(req_index, prefix, len(sequence.tokens), len(self._running) + spare, points):
-            self._did_not_fit = None if spare else sequence
-            return False
-        self._waiting.remove(sequence)
-        self._running[sequence] = self._free_indices.pop()
-        request = structs.replace(sequence.request, generated=sequence.output_tokens)
-        self._new_requests[req_index] = NewRequestData(req_index, request)
-        sequence.num_offered_blocks = len(prefix)
-        sequence.next_release_tokens = (len(prefix) + 1) * self._card.block_size
-        self.transfers.queue_load(sequence)
-        return True
-
-    def _find_cached(self, sequence: Sequence) -> None:
-        """Counts a waiting sequence's cached prefix as computed."""
-        sequence.skip_to_block(self.kv_cache.longest_hit(sequence.block_hashes[: sequence.num_reusable_blocks]))
-
-    def _likely_resume_points(self, sequence: Sequence) -> list[int]:
-        """Where later requests may part from this one, in blocks: at its prompt's end, and where it parts from others.
-
-        The full groups show the latter, as after a system prompt, even when the window there has been evicted.
-        """
-        prefixes, points = self.kv_cache.prefixes, [len(sequence.request.prompt.tokens) // self._card.block_size]
-        if prefixes.full_groups:
-            points.append(prefixes.full_match(sequence.block_hashes, self.kv_cache.holds))
-        return points
-
-    def _free(self, sequence: Sequence) -> None:
-        """Takes a sequence out of the batch, and frees its blocks. The full ones stay cached."""
-        req_index = self._running[sequence]
-        num_hashed = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, sequence.num_computed_tokens)
-        self.kv_cache.add_resume_point(req_index, num_hashed)
-        self.transfers.queue_save(sequence, after_steps=self.kv_cache.steps_launched)
-        self.kv_cache.free(req_index)
-        self._free_indices.append(self._running.pop(sequence))
-        self._new_requests.pop(req_index, None)
-        self._freed.add(req_index)
-        self.transfers.end_load(sequence)
-        self._on_freed()
-
-    def _on_freed(self) -> None:
-        self._did_not_fit = None
