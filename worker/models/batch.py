@@ -14,7 +14,7 @@ class ForwardBatch(NamedTuple):
     """
 
     tokens: Tensor  # [rows], int32
-    cos_sin_caches: list[Tensor]  # by layer: [positions, 2, rotary_size / 2]
+    cos_sin_caches: dict[int, Tensor]  # of the layers that have a rotary embedding: [positions, 2, rotary_size / 2]
     attention: list[AttentionMetadata]  # by layer; the layers of a cache group share theirs
     kv: list[LayerKV]  # by layer
     per_layer_inputs: Tensor | None = None  # [rows, layers, width], which the decoder adds if its family has them

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .batch import ForwardBatch
-from .layers.attention import Attention
 from .layers.embedding import VocabParallelEmbedding
 from .layers.norm import RMSNorm
 from .loader import Loader
+from .mixer import Mixer
 
 MATRIX_ENDINGS = (
     *("_proj.weight", "embed_tokens.weight", "lm_head.weight"),
@@ -24,7 +24,7 @@ class Layer(Protocol):
     """What a decoder needs of a layer. Most families use `DecoderLayer`, but a family may write its own."""
 
     @property
-    def mixer(self) -> Attention:
+    def mixer(self) -> Mixer:
         """The part that mixes tokens, and so declares what the layer keeps in the KV cache."""
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
@@ -65,11 +65,11 @@ class Decoder:
         self._embedding_scale, self._logit_cap, self._per_layer_inputs = embedding_scale, logit_cap, per_layer_inputs
         self.mixers = [layer.mixer for layer in self._layers]
 
-    def cos_sin_caches(self, positions: int) -> list[Tensor]:
+    def cos_sin_caches(self, positions: int) -> dict[int, Tensor]:
         """The batch's field of that name, on the device. Layers with the same rotary embedding share a tensor."""
-        rotaries = [mixer.rotary for mixer in self.mixers]
-        caches = {rotary: rotary.cos_sin_cache(positions).to(self.ops.device) for rotary in dict.fromkeys(rotaries)}
-        return [caches[rotary] for rotary in rotaries]
+        rotaries = {layer: mixer.rotary for layer, mixer in enumerate(self.mixers) if mixer.rotary}
+        caches = {each: each.cos_sin_cache(positions).to(self.ops.device) for each in dict.fromkeys(rotaries.values())}
+        return {layer: caches[rotary] for layer, rotary in rotaries.items()}
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """The last hidden states: [rows, hidden_size]"""

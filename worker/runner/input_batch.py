@@ -11,7 +11,8 @@ from torch import Tensor
 from ...protocol.blocks import BLOCK_SIZE
 from ..engine.step import Chunk, Limits
 from ..kv_cache.manager import NewBlocks
-from ..ops import AttentionMetadata, Ops, PagedAttention
+from ..models.mixer import Planner
+from ..ops import AttentionMetadata, Ops
 from ..ops.arrays import Ints, count_up_to, ints
 
 
@@ -33,21 +34,21 @@ class ChunkArrays(NamedTuple):
 
 
 class InputBatch:
-    """What a forward pass reads on the device: the block tables, a row for each token, and attention's plans.
+    """What a forward pass reads on the device: the block tables, a row for each token, and the mixers' plans.
 
     Its tensors never move, so a graph can replay over them. Rows that pad a batch use a spare request index and a
     spare block, which are the first past the limits.
     """
 
-    def __init__(self, ops: Ops, limits: Limits, attentions: list[PagedAttention], max_rows: int) -> None:
-        """`attentions` has the kernels of each cache group."""
-        self._ops, self._attentions = ops, attentions
+    def __init__(self, ops: Ops, limits: Limits, planners: list[Planner], max_rows: int) -> None:
+        """`planners` has the kernels of each cache group."""
+        self._ops, self._planners = ops, planners
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
         self.latest_tokens = zeros(limits.sequences + 1)
-        self._tables = zeros(len(attentions), limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
+        self._tables = zeros(len(planners), limits.sequences + 1, -(-limits.model_len // BLOCK_SIZE))
         for table, spare_block in zip(self._tables, limits.group_blocks, strict=True):
             table[limits.sequences].fill_(spare_block)
-        self._plans = [zeros(attention.max_plan_size(max_rows)) for attention in attentions]
+        self._plans = [zeros(planner.max_plan_size(max_rows)) for planner in planners]
         # A row has its token, whether the host knows that token, its position, and its request's index.
         self._padding = np.array([[0], [True], [0], [limits.sequences]], np.int32)
         self._rows = zeros(len(self._padding), max_rows)
@@ -81,9 +82,9 @@ class InputBatch:
             positions, count = batch.ends - np.int32(1), len(given)
             rows[1, :count], rows[2, :count], rows[3, :count] = False, positions, batch.req_indices
         self._rows[:, :size].copy_(self._ops.upload(rows))
-        for attention, target in zip(self._attentions, self._plans, strict=True):
+        for planner, target in zip(self._planners, self._plans, strict=True):
             if len(target):
-                plan = attention.plan(batch.counts, positions)
+                plan = planner.plan(batch.counts, positions)
                 target[: len(plan)].copy_(self._ops.upload(plan))
 
     def read(self, size: int) -> tuple[Tensor, list[AttentionMetadata]]:

@@ -30,8 +30,8 @@ class NativeBackend:
         most_tokens = min(limits.step_tokens, limits.sequences * limits.model_len)
         sizes = sizes_up_to(ops.graph_sizes, most_tokens)
         max_rows = max([most_tokens, *sizes])
-        attentions = [model.mixers[group.layers[0]].kernels for group in self._kv_cache.groups]
-        self._inputs = InputBatch(ops, limits, attentions, max_rows)
+        planners = [model.mixers[group.layers[0]].kernels for group in self._kv_cache.groups]
+        self._inputs = InputBatch(ops, limits, planners, max_rows)
         self.latest_tokens = self._inputs.latest_tokens
         # One tensor takes every graph's result, so that none keeps its own, and a graph can sample from it.
         self.hidden = torch.zeros(max_rows, model.config.hidden_size, dtype=ops.dtype, device=ops.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..batch import ForwardBatch
-from .attention import Attention
+from ..mixer import Mixer
 from .norm import RMSNorm
 
 
@@ -15,7 +15,7 @@ class DecoderLayer:
     """h += mixer(norm(h)), and then h += feed_forward(norm(h)). It is a `decoder.Layer`."""
 
     mixer_norm: RMSNorm
-    mixer: Attention
+    mixer: Mixer
     feed_forward_norm: RMSNorm
     feed_forward: Callable[[Tensor, ForwardBatch], Tensor]
 
