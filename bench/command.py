@@ -99,7 +99,7 @@ def _load_test(
             lambda: terminal.print_tables(test),
             lambda: load_test_page(test),
             test.warnings,
-            test.whole and not test.failed,
+            test.succeeded,
         )
 
 

@@ -102,6 +102,12 @@ class BenchOptions(_CommonOptions):
     goodput: Annotated[
         list[str] | None, _flag("NAME:MS...", f"Latency targets, as in ttft:500 tpot:50. Names: {', '.join(TARGETS)}.")
     ] = None
+    find_max_rate: Annotated[
+        bool | None, typer.Option("--find-max-rate", help="Search for the highest rate that meets --goodput.")
+    ] = None
+    min_good_share: Annotated[
+        float | None, _amount("SHARE", "Of a rate's requests, those that must meet it. Default: 0.99.", most=1)
+    ] = None
     save_detailed: Annotated[bool | None, typer.Option("--save-detailed", help="Put every request in the JSON.")] = None
 
     clients: Annotated[int | None, _flag("N", "Processes that share the load, as Ray actors.", min=1)] = None

@@ -50,6 +50,14 @@ class StageState:
     reports: dict[int, ClientReport] = field(default_factory=dict)
 
 
+class Schedule(Protocol):
+    """Decides which stages a load test has."""
+
+    num_stages: int | None  # None if that depends on their results
+
+    def next_stage(self, done: Sequence[StageState]) -> Stage | None: ...
+
+
 class Coordinator:
     """Drives the clients through the stages. Its `stage_states` stay readable if it is interrupted."""
 
@@ -60,15 +68,14 @@ class Coordinator:
         self._clients = [client for _, client in clients]
         self._on_progress = on_progress
 
-    async def run(self, endpoints: Sequence[ApiEndpoint], stages: Sequence[Stage]) -> None:
+    async def run(self, endpoints: Sequence[ApiEndpoint], schedule: Schedule) -> None:
         """Runs the stages in turn, each once the last request of the one before has ended.
 
         Stops if a client is lost.
         """
         try:
-            for endpoint in endpoints:
-                self.servers.append(await self._prepare(endpoint, stages[0].is_chat))
-            for stage in stages:
+            while stage := schedule.next_stage(self.stage_states):
+                self.servers = self.servers or [await self._prepare(each, stage.is_chat) for each in endpoints]
                 self.stage_states.append(state := StageState(stage))
                 await self._run_stage(state)
                 if any(report.lost for report in state.reports.values()):

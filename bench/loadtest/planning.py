@@ -8,9 +8,12 @@ from typing import TypeVar
 from ...protocol.errors import SetupError
 from ..options import TARGETS, BenchOptions
 from ..trace import read_trace
+from .rate_search import RateSearch
 from .traffic import Load, Recorded, Stage, Synthetic
 
 DEFAULT_NUM_PROMPTS = 100
+DEFAULT_SEARCH_STAGE_S = 30.0
+DEFAULT_MIN_GOOD_SHARE = 0.99
 
 _Number = TypeVar("_Number", int, float)
 _SYNTHETIC_FLAGS = {  # each with the field that it sets
@@ -29,6 +32,8 @@ _NEEDS = {
     "think_time": "turns",
     "burstiness": "request_rate",
     "client_host": "ray_address",
+    "find_max_rate": "goodput",
+    "min_good_share": "find_max_rate",
 }
 
 
@@ -41,12 +46,27 @@ def plan_stages(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int]
     for load in loads:
         if load == Load() and num_prompts is None:
             raise SetupError("--duration alone would send without limit. Add --request-rate or --max-concurrency.")
-        if load.max_concurrency and load.max_concurrency < (options.clients or 1):
-            raise SetupError(f"{options.clients} clients cannot share a --max-concurrency of {load.max_concurrency}.")
+        _check_concurrency(load, options)
     return [
         Stage(url, traffic, load, seed, num_prompts, options.duration)
         for seed, load, url in itertools.product(seeds, loads, urls)
     ]
+
+
+def plan_search(options: BenchOptions, urls: Sequence[str], seeds: Sequence[int]) -> tuple[RateSearch, Stage]:
+    """The search that `--find-max-rate` asks for, and its first stage. The later ones differ only in their rate."""
+    _check_combination(options)
+    for name in ("trace", "num_prompts"):
+        if name in options.load_flags:
+            raise SetupError(f"--find-max-rate holds each rate for --duration, so it does not go with {_flag(name)}.")
+    load, *more_loads = _loads(options)
+    if more_loads or len(urls) > 1 or len(seeds) > 1:
+        raise SetupError("--find-max-rate is one run on one server, from one --request-rate and --max-concurrency.")
+    _check_concurrency(load, options)
+    duration_s = options.duration or DEFAULT_SEARCH_STAGE_S
+    search = RateSearch(load.request_rate or 1.0, options.min_good_share or DEFAULT_MIN_GOOD_SHARE, duration_s)
+    first = Load(search.first_rate, load.max_concurrency)
+    return search, Stage(urls[0], _traffic(options), first, seeds[0], duration_s=duration_s)
 
 
 def parse_targets(words: Sequence[str]) -> dict[str, float]:
@@ -62,16 +82,22 @@ def parse_targets(words: Sequence[str]) -> dict[str, float]:
 
 def _check_combination(options: BenchOptions) -> None:
     given = options.load_flags
+    implied = ["request_rate"] if options.find_max_rate else []
     if options.workload:
         raise SetupError(
             f"--workload has a fixed load, so it does not go with {_flag(given[0])}. "
             "Shape a load test with --random-input-len, --random-output-len and --max-concurrency."
         )
     for name in given:
-        if name in _NEEDS and _NEEDS[name] not in given:
+        if name in _NEEDS and _NEEDS[name] not in given + implied:
             raise SetupError(f"{_flag(name)} needs {_flag(_NEEDS[name])}.")
         if options.trace and name in ("request_rate", *_SYNTHETIC_FLAGS):
             raise SetupError(f"{_flag(name)} does not go with --trace, which has its own. See --speed, --length-scale.")
+
+
+def _check_concurrency(load: Load, options: BenchOptions) -> None:
+    if load.max_concurrency and load.max_concurrency < (options.clients or 1):
+        raise SetupError(f"{options.clients} clients cannot share a --max-concurrency of {load.max_concurrency}.")
 
 
 def _traffic(options: BenchOptions) -> Synthetic | Recorded:

@@ -16,8 +16,9 @@ from ..client import ClientSettings
 from ..interruption import StopSignals
 from ..options import BenchOptions
 from .coordinator import Coordinator, LoadClient
-from .planning import parse_targets, plan_stages
+from .planning import parse_targets, plan_search, plan_stages
 from .records import Host
+from .schedules import FixedSchedule, SearchSchedule
 from .sender import Sender
 from .summary import LoadTest, summarize
 from .terminal import showing_progress
@@ -36,17 +37,25 @@ def load_test(
     The clients are ended only after the block, since Ray takes seconds to stop and a SIGTERM is often followed by a
     SIGKILL: save the results within it.
     """
-    targets_ms, stages = parse_targets(options.targets), plan_stages(options, [each.url for each in endpoints], seeds)
+    targets_ms, urls = parse_targets(options.targets), [each.url for each in endpoints]
+    schedule = (
+        SearchSchedule(*plan_search(options, urls, seeds), targets_ms)
+        if options.find_max_rate
+        else FixedSchedule(plan_stages(options, urls, seeds))
+    )
     with _clients(options, settings) as clients:
-        with showing_progress(len(stages)) as progress:
+        with showing_progress(schedule.num_stages) as progress:
             coordinator = Coordinator(clients, progress)
             try:
-                signals.run(coordinator.run(endpoints, stages), uvloop.run)
+                signals.run(coordinator.run(endpoints, schedule), uvloop.run)
             except KeyboardInterrupt:
                 if not coordinator.stage_states:
                     raise
-        test = summarize(coordinator.stage_states, coordinator.servers, coordinator.hosts, targets_ms)
-        yield msgspec.structs.replace(test, whole=test.whole and len(test.stages) == len(stages))
+        done = coordinator.stage_states
+        test = summarize(done, coordinator.servers, coordinator.hosts, targets_ms)
+        whole = test.whole and schedule.next_stage(done) is None
+        search = schedule.result(done if test.whole else done[:-1]) if isinstance(schedule, SearchSchedule) else None
+        yield msgspec.structs.replace(test, whole=whole, search=search)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..client import Server
 from .coordinator import StageState
+from .rate_search import SearchResult
 from .records import ClientReport, Host, Record
 from .traffic import Load
 
@@ -70,6 +71,12 @@ class LoadTest(Struct, frozen=True):
     whole: bool  # false if it was interrupted or lost a client
     warnings: list[str]
     stages: list[StageResult]
+    search: SearchResult | None = None  # under --find-max-rate
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether it ran to its end with no failure. A search overloads on purpose, so it need only find a rate."""
+        return self.whole and (self.search.max_rate is not None if self.search else not self.failed)
 
     def label(self, stage: StageResult) -> str:
         """A stage's name: its load, with its server and seed where those are needed to tell it from the others."""

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from ..output import number, plain_console, plain_table
 from .coordinator import StageState
+from .rate_search import SearchResult
 from .summary import Distribution, LoadTest, StageResult
 
 LATENCIES = {
@@ -26,7 +27,7 @@ _LABEL_WIDTH = 31
 class Progress:
     """Prints a line for each stage: redrawn in place on a terminal, and written every few seconds elsewhere."""
 
-    def __init__(self, stages: int, console: Console, live: Live) -> None:
+    def __init__(self, stages: int | None, console: Console, live: Live) -> None:
         self._stages, self._console, self._live = stages, console, live
         self._current: StageState | None = None
         self._number = self._counted = self._failed = self._tokens = 0
@@ -55,15 +56,16 @@ class Progress:
     def _line(self, state: StageState) -> str:
         stage, elapsed_s = state.stage, time.monotonic() - self._began_s
         limit = f" of {stage.duration_s:g}" if stage.duration_s else ""
+        total = f"/{self._stages}" if self._stages else ""
         return (
-            f"Stage {self._number}/{self._stages}, {stage.load}, {stage.url}: {elapsed_s:.0f}{limit} s, "
+            f"Stage {self._number}{total}, {stage.load}, {stage.url}: {elapsed_s:.0f}{limit} s, "
             f"{self._counted - self._failed:,} completed, {self._failed:,} failed, "
             f"{sum(state.in_flight.values()):,} open, {self._tokens:,} tokens"
         )
 
 
 @contextlib.contextmanager
-def showing_progress(stages: int) -> Iterator[Progress]:
+def showing_progress(stages: int | None) -> Iterator[Progress]:
     console = plain_console(stderr=True)
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         progress = Progress(stages, console, live)
@@ -87,6 +89,14 @@ def figure_rows(test: LoadTest) -> dict[str, Callable[[StageResult], str]]:
 
 def describe_targets(test: LoadTest) -> str:
     return ", ".join(f"{LATENCIES[name].lower()} within {ms:,g} ms" for name, ms in test.targets_ms.items())
+
+
+def describe_search(search: SearchResult) -> str:
+    goal = f"{100 * search.min_good_share:g}% of requests met the targets"
+    if search.max_rate is None:
+        return f"There was no rate at which {goal}."
+    limit = "" if search.failing_rate is None else f" At {search.failing_rate:g}/s fewer did."
+    return f"The highest rate at which {goal} was {search.max_rate:g}/s.{limit}"
 
 
 def describe_clients(test: LoadTest) -> str:
@@ -123,6 +133,8 @@ def print_tables(test: LoadTest) -> None:
         console.print(f"\nFailed requests: {test.failed:,}", style="bold red")
         for line in failure_lines(test):
             console.print(line, soft_wrap=True)
+    if test.search:
+        console.print(f"\n{describe_search(test.search)}", style="bold", soft_wrap=True)
 
 
 def _table(test: LoadTest, stages: list[StageResult]) -> Table:

@@ -52,6 +52,9 @@ def _cards(test: LoadTest, featured: StageResult) -> list[Card]:
         Card("Completed", f"{test.completed:,}", f"{test.failed:,} failed", is_bad=test.failed > 0),
         Card("Output tokens/s", number(fastest.output_tokens_per_s, 0), f"at {test.label(fastest)}"),
     ]
+    if search := test.search:
+        note = terminal.describe_search(search)
+        cards.append(Card("Highest rate, requests/s", number(search.max_rate, 2), note, is_bad=not search.max_rate))
     if test.targets_ms:
         share = terminal.percent(featured.good_share)
         cards.append(Card("Goodput, requests/s", number(featured.goodput_per_s, 2), f"{share} of requests, {where}"))
@@ -66,6 +69,8 @@ def _cards(test: LoadTest, featured: StageResult) -> list[Card]:
 
 def _sweep_charts(test: LoadTest) -> list[Chart]:
     loads = list(dict.fromkeys(stage.load for stage in test.stages))
+    if test.search:  # which does not try its rates in order
+        loads.sort(key=lambda load: load.request_rate or 0)
     x = categories("Load", [str(load) for load in loads])
 
     def lines(figures: dict[str, _Figure]) -> list[Series]:
