@@ -22,6 +22,7 @@ from .values import Value
 FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
     *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ciphers", "timeout_keep_alive"),
     *("input_file", "output_file", "url", "retry_failed", "max_inflight"),
 )
 """The flags that apply to all the models, and so may not be set in a `[[models]]` table."""

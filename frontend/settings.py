@@ -7,6 +7,9 @@ from msgspec import Struct
 
 from ..protocol.errors import SetupError
 
+KEEP_ALIVE_S = 75
+"""How long an idle connection stays open by default. Most clients and proxies close theirs sooner."""
+
 _KEY = re.compile("[!-~]+")
 _ORIGIN = re.compile(r"\*|(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z\d._-]+|\[[a-f\d:]+\])(:\d+)?")
 
@@ -48,8 +51,18 @@ class Access(Struct, frozen=True):
         return f"Access({len(self.api_keys)} API keys, {len(self.admin_keys)} admin keys, {self.allowed_origins})"
 
 
+class Tls(Struct, frozen=True):
+    """The files of the certificate with which a frontend serves HTTPS."""
+
+    certfile: str
+    keyfile: str | None = None  # None if the key is in `certfile`
+    ciphers: str | None = None
+
+
 class FrontendSettings(Struct, frozen=True):
     models: list[ModelSettings]
     router_address: str
     access: Access = Access()
     exports_workers: bool = True  # whether /metrics also has the workers' series, in place of the router
+    tls: Tls | None = None
+    keep_alive_s: int = KEEP_ALIVE_S
