@@ -146,6 +146,7 @@ class HttpOptions(ModelOptions):
     api_key: Annotated[list[str] | None, _keys("Clients must send one of these. Repeat it for several.")] = None
     admin_key: Annotated[list[str] | None, _keys("Needed to drain. Default: clients on loopback may.")] = None
     allowed_origins: Annotated[list[str] | None, _ALLOWED_ORIGINS] = None
+    otlp_traces_endpoint: Annotated[str | None, _flag("An OpenTelemetry collector for traces.", "URL")] = None
 
     chat_template: Annotated[str | None, _flag("Replaces the model's own template.", "FILE|TEXT")] = None
     default_chat_template_kwargs: Annotated[JsonObject | None, _object("Variables for the template.")] = None

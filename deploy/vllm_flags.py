@@ -255,7 +255,6 @@ ROWS = [
         "--middleware NAME, --allow-credentials, --allowed-methods JSON, --allowed-headers JSON",
         "Put a reverse proxy in front of the server, and have it do this.",
     ),
-    _refused("--otlp-traces-endpoint URL", "There are no traces. --log-level debug follows each request."),
     _refused("--hf-token TOKEN", "Set HF_TOKEN, or run `hf auth login`."),
 ]
 

@@ -22,7 +22,9 @@ class Collector(Struct, frozen=True):
     def at(cls, url: str) -> Self:
         """Checks `--otlp-traces-endpoint`. The protocol is gRPC, unless the URL has a path or a variable says so."""
         if not any(importlib.metadata.distributions(name="opentelemetry-exporter-otlp")):
-            raise SetupError("--otlp-traces-endpoint needs the `otel` extra: pip install 'tokenyard[otel]'.")
+            raise SetupError(
+                "--otlp-traces-endpoint needs the otel extra. In Tokenyard's folder: pip install '.[otel]'"
+            )
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("grpc", "http", "https") and parts.hostname and parts.port != 0
