@@ -70,6 +70,7 @@ _MODEL = typer.Argument(
 _MORE_MODELS = typer.Argument(metavar="MORE_MODELS", help="Others to serve with it.")
 _CONFIG = _flag("A TOML or YAML file of these flags.", "FILE", parser=str, is_eager=True, callback=use_config)
 _HOST = _flag("The address to listen on.", "ADDRESS")
+_KEEP_ALIVE = _flag("How long an idle connection stays open. Make it outlast the load balancer's.", "SECONDS", min=1)
 _ALLOWED_ORIGINS = _flag("A site whose pages may call it, or *.", "ORIGIN", callback=expand_json_list)
 _GENERATION_CONFIG = _flag("The source of sampling defaults: auto is the model, and vllm is none.", "auto|vllm|FOLDER")
 _MAX_MODEL_LEN = _quantity("Prompt and output tokens. Default: auto, the most that fits.", parse_context)
@@ -147,6 +148,11 @@ class HttpOptions(ModelOptions):
     admin_key: Annotated[list[str] | None, _keys("Needed to drain. Default: clients on loopback may.")] = None
     allowed_origins: Annotated[list[str] | None, _ALLOWED_ORIGINS] = None
     otlp_traces_endpoint: Annotated[str | None, _flag("An OpenTelemetry collector for traces.", "URL")] = None
+
+    ssl_certfile: Annotated[str | None, _flag("Serves HTTPS, with this PEM chain of certificates.", "FILE")] = None
+    ssl_keyfile: Annotated[str | None, _flag("Its private key. Default: in the same file.", "FILE")] = None
+    ssl_ciphers: Annotated[str | None, _flag("The ciphers for TLS 1.2, in OpenSSL's notation.", "LIST")] = None
+    timeout_keep_alive: Annotated[int, _KEEP_ALIVE] = 75
 
     chat_template: Annotated[str | None, _flag("Replaces the model's own template.", "FILE|TEXT")] = None
     default_chat_template_kwargs: Annotated[JsonObject | None, _object("Variables for the template.")] = None

@@ -248,13 +248,15 @@ ROWS = [
     _refused("--enable-sleep-mode", "There is no /sleep. To free the GPUs, stop the server."),
     _refused(
         "--weight-transfer-config JSON, --worker-extension-cls NAME",
-        "A worker's weights never change. Save the new ones, and start a server with them.",
+        "A worker's weights never change. Save the new ones, and run `tokenyard reload`.",
     ),
     _refused(
-        "--ssl-keyfile FILE, --ssl-certfile FILE, --ssl-ca-certs FILE, --root-path PATH, --uds FILE, "
-        "--middleware NAME, --allow-credentials, --allowed-methods JSON, --allowed-headers JSON",
+        "--ssl-ca-certs FILE, --root-path PATH, --uds FILE, --middleware NAME, --allow-credentials, "
+        "--allowed-methods JSON, --allowed-headers JSON",
         "Put a reverse proxy in front of the server, and have it do this.",
     ),
+    _refused("--ssl-cert-reqs N", "Clients show keys. To check their certificates, use a reverse proxy.", unless="0"),
+    _refused("--enable-ssl-refresh", "No file is watched. SIGHUP and `tokenyard reload` reread the certificate."),
     _refused("--hf-token TOKEN", "Set HF_TOKEN, or run `hf auth login`."),
 ]
 
