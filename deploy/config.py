@@ -12,15 +12,18 @@ from typing import Any, NamedTuple
 import typer
 from typer.core import TyperGroup
 
+from ..frontend.keys import NamedKey
 from ..protocol.errors import SetupError
 from .command_line import ServingCommand, flags_given, notices_of
 from .config_files import read_keys
 from .keys import KEY_FLAGS
+from .named_keys import parse_keys
 from .spellings import Flag, Setting, Word, as_text, flag_names, known_flags, translate
 from .values import Value
 
 FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
+    "api_key_file",
     *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ciphers", "timeout_keep_alive"),
     *("input_file", "output_file", "url", "retry_failed", "max_inflight"),
@@ -29,9 +32,10 @@ FLEET_WIDE = (
 
 
 class Config(NamedTuple):
-    """The `[[models]]` tables of a config file. The file's other keys become the command's defaults."""
+    """The `[[models]]` and `[[keys]]` tables of a config file. Its other keys become the command's defaults."""
 
     models: list[dict[str, Any]]  # by the flags' Python names
+    named_keys: tuple[NamedKey, ...] = ()
 
 
 class _Entry(NamedTuple):
@@ -47,7 +51,9 @@ def use_config(context: typer.Context, name: str | None) -> Config | None:
         return None
     path = Path(name)
     keys = read_keys(path)
-    tables = keys.pop("models", [])
+    if keys.get("keys") == []:
+        raise SetupError(f"{path} gives keys an empty list. Add a key, or remove the line.")
+    tables, named_keys = keys.pop("models", []), tuple(parse_keys(keys.pop("keys", []), path))
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise SetupError(f"{path} must give each of its models a table of its own, under the line [[models]].")
     if "--served-model-name" in flags_given(context):  # it replaces the file's whole list, aliases included
@@ -58,7 +64,7 @@ def use_config(context: typer.Context, name: str | None) -> Config | None:
         raise SetupError(f"{path} has both a model at the top and [[models]] tables. Give each model a table.")
     context.default_map = {key: entry.text for key, entry in defaults.items()}
     own = {flag.name for flag in context.command.params}
-    return Config([{key: entry.parsed for key, entry in model.items() if key in own} for model in models])
+    return Config([{key: entry.parsed for key, entry in model.items() if key in own} for model in models], named_keys)
 
 
 def _model(context: typer.Context, place: str, table: dict[str, Any]) -> dict[str, _Entry]:
@@ -141,4 +147,4 @@ def _hint(context: typer.Context, flag: str, known: Iterable[str]) -> str:
     keys = [name.removeprefix("--") for name in known]
     if close := difflib.get_close_matches(flag.removeprefix("--").lower(), keys, n=1, cutoff=0.75):
         return f"Did you mean {close[0]!r}?"
-    return f"The keys are the flags of `{context.command_path}`, outside any [table] but [[models]]."
+    return f"The keys are the flags of `{context.command_path}`, outside any [table] but [[models]] and [[keys]]."

@@ -1,19 +1,24 @@
-"""Refuses ways of giving a key that would leave a server open, or pass the key on as something else.
+"""Gathers a server's keys, and refuses ways of giving one that would leave the server open, or expose the key.
 
 No message here quotes a word that may be a key.
 """
 
+import functools
 import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from typer import TyperException
 from typer.core import TyperGroup, TyperOption
 
+from ..frontend.keys import NamedKey, matches
 from ..protocol.errors import SetupError
+from ..protocol.secret import new_secret
 from .command_line import ServingCommand
+from .named_keys import Keys, check_distinct, read_key_file
 from .spellings import Word, known_flags
 
 log = logging.getLogger(__name__)
@@ -25,6 +30,24 @@ _VARIABLES = "TOKENYARD_API_KEY", "TOKENYARD_ADMIN_KEY", "VLLM_API_KEY"
 
 # The arguments that cannot be mistaken for a key, by command. They may follow one.
 _UNMISTAKABLE = {"bench": re.compile(r"https?://.+"), "drain": re.compile(r"(worker|prefill|decode)-[0-9a-f]{8}")}
+
+_launcher_key = functools.cache(new_secret)
+"""The key with which a launcher asks its own frontends whether they are ready, if it knows no other."""
+
+
+def gather_keys(
+    flagged: Sequence[str], admins: Sequence[str], file: Path | None, in_config: Sequence[NamedKey], models: list[str]
+) -> Keys:
+    """The API keys from every source. If there is any, there is a plain one, which this process can use itself."""
+    check_key_variables()
+    in_file = read_key_file(file) if file else Keys([], [])
+    plain, named = [*api_keys(flagged), *in_file.plain], [*in_config, *in_file.named]
+    check_distinct(named, [*plain, *admins])
+    for each in named:
+        for pattern in each.rights.models or ():
+            if not any(matches(pattern, model) for model in models):
+                log.warning("The key %s may use %r, which is none of: %s.", each.name, pattern, ", ".join(models))
+    return Keys([_launcher_key()] if named and not plain else plain, named)
 
 
 def check_key_variables() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..protocol.errors import SetupError
+from .keys import NamedKey
 
 KEEP_ALIVE_S = 75
 """How long an idle connection stays open by default. Most clients and proxies close theirs sooner."""
@@ -35,6 +36,7 @@ class Access(Struct, frozen=True):
     api_keys: list[str] = []  # if empty, no key is needed
     admin_keys: list[str] = []  # needed to change the fleet; if empty, only clients on loopback may change it
     allowed_origins: list[str] = []  # other sites whose pages may call it, or "*"
+    named_keys: list[NamedKey] = []  # if there is any, a key is needed
 
     def __post_init__(self) -> None:
         for flag, keys in (("--api-key", self.api_keys), ("--admin-key", self.admin_keys)):

@@ -70,6 +70,11 @@ class Service:
         """Whether clients should be sent here: it can serve, or it lacks only workers, as every frontend then does."""
         return self.healthy or (self.client.knows_fleet and not any(map(self.membership.mismatched, self.registry)))
 
+    def models_for(self, http: HttpRequest) -> ModelRegistry:
+        """The models that the request's key may use. To that key, the others do not exist."""
+        rights = RequestContext.of(http).caller.rights
+        return self.registry if rights.models is None else self.registry.only(rights.allows_model)
+
     def card(self, model: AnyModel) -> ModelCard:
         """The card that the model's workers report. Raises if none has loaded it yet, or their tokenizer differs."""
         if self.membership.mismatched(model.name):
@@ -87,7 +92,7 @@ class Service:
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _run(partial(body.request, model), inline=small)
-        request = replace(request, cache_salt=RequestContext.of(http).caller.tenant + request.cache_salt)
+        request = replace(request, cache_salt=RequestContext.of(http).caller.cache_prefix + request.cache_salt)
         if request.constrained:
             planned = await asyncio.get_running_loop().run_in_executor(
                 self._grammar_threads, plan, request, model, card

@@ -2,15 +2,16 @@
 
 import functools
 import hashlib
-import hmac
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from ...protocol.generation import Tenant
 from ..core.errors import Forbidden, Unauthorized
+from ..keys import ANONYMOUS, Rights, digest_of
 from ..settings import Access
 
 Headers: TypeAlias = Mapping[bytes, bytes]
@@ -18,49 +19,56 @@ Headers: TypeAlias = Mapping[bytes, bytes]
 
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
 _RESERVED_DOMAINS = (".localhost", ".internal")  # no site can own a name in these
+_ANY_PRIORITY = Rights(best_priority=-(2**63))
 
 
 class Caller(Struct, frozen=True):
-    """Who sent a request, as its key shows.
+    """Who sent a request, as its key shows."""
 
-    Each key has its own `tenant`, which is prefixed to the caller's cache salts, so that no two keys share KV blocks.
-    """
-
-    # No tenant begins with another, so no `cache_salt` can reach another tenant's blocks.
-    tenant: str = ""
+    name: str = ANONYMOUS  # for the series and the log
+    tenant: Tenant = Tenant()
+    # Goes before the request's own salt. None begins with another, so no `cache_salt` can reach another's blocks.
+    cache_prefix: str = ""
+    rights: Rights = Rights()
     has_key: bool = False
-    is_admin: bool = False
+
+    def priority(self, asked: int) -> int:
+        """The priority of a request that asks for `asked`, where 0 asks for nothing. Refuses one that is too good."""
+        best = self.rights.best_priority
+        if asked and asked < best:
+            message = f"`priority` is {asked}, and the best that this key may ask for is {best}. Lower is sooner."
+            raise Forbidden(message, "priority")
+        return max(asked, best)
 
 
 class AccessPolicy:
     """Applies the `Access` settings to a request's headers. Each `require_` or `check_` method raises to refuse."""
 
     def __init__(self, access: Access) -> None:
-        self._needs_key = bool(access.api_keys)
-        self._has_admins = bool(access.admin_keys)
+        self.update(access)
+
+    def update(self, access: Access) -> None:
+        """Applies new settings to later requests. Usage is counted by name, so a key that stays keeps its counts."""
+        self._needs_key = bool(access.api_keys or access.named_keys)
         self._origins = frozenset(access.allowed_origins)
         self._any_origin = "*" in self._origins
         self._hosts = {urlsplit(origin).hostname for origin in self._origins}
-        self._callers = {
-            _digest(key.encode()): Caller(_tenant(key), has_key=True, is_admin=key in access.admin_keys)
-            for key in (*access.api_keys, *access.admin_keys)
-        }
-        self._anonymous = Caller("anybody/" if self._callers else "")
+        self._callers = dict(_callers(access))
+        self._has_admins = any(caller.rights.admin for caller in self._callers.values())
+        # With no keys there is one tenant, which may order its own requests as it likes.
+        self._anonymous = Caller(cache_prefix="anybody/") if self._callers else Caller(rights=_ANY_PRIORITY)
 
     def identify(self, headers: Headers) -> Caller:
         """Finds the caller whose key is in the headers, or returns the anonymous caller.
 
-        It compares digests, and never stops early, so that the time taken reveals nothing about any key.
+        It looks up digests, so the time taken does not show how much of a key was right.
         """
-        caller = self._anonymous
         if self._callers:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            offered_keys = headers.get(b"x-api-key", b""), token.strip() if scheme.lower() == b"bearer" else b""
-            for offered in map(_digest, offered_keys):
-                for digest, known in self._callers.items():
-                    if hmac.compare_digest(offered, digest):
-                        caller = known
-        return caller
+            for offered in token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key"):
+                if offered and (caller := self._callers.get(digest_of(offered))):
+                    return caller
+        return self._anonymous
 
     def require_key(self, caller: Caller) -> None:
         if self._needs_key and not caller.has_key:
@@ -70,7 +78,7 @@ class AccessPolicy:
 
     def require_operator(self, caller: Caller, headers: Headers, client_address: str) -> None:
         """Refuses a change to the fleet without an admin key or, if none is set, from anywhere but loopback."""
-        if caller.is_admin:
+        if caller.rights.admin:
             return
         if self._has_admins:
             raise (Forbidden if caller.has_key else Unauthorized)("Changing the fleet takes an admin key.")
@@ -146,10 +154,20 @@ def _may_be_a_site(host: str) -> bool:
     return False
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+def _callers(access: Access) -> Iterator[tuple[bytes, Caller]]:
+    """The digest of each key, with its holder. A key with no name is called by its flag and its place there."""
+    for flag, keys in (("api-key", access.api_keys), ("admin-key", access.admin_keys)):
+        rights = Rights(admin=flag == "admin-key")
+        for number, key in enumerate(keys, 1):
+            own = _opaque(key, b"tokenyard tenant")
+            yield digest_of(key.encode()), Caller(f"{flag}-{number}", Tenant(own[:16]), f"{own}/", rights, has_key=True)
+    for named in access.named_keys:
+        own, group = _opaque(named.name, b"tokenyard name"), named.rights.cache_group
+        cache = own if group is None else _opaque(group, b"tokenyard group")
+        caller = Caller(named.name, Tenant(own[:16], named.rights.weight), f"{cache}/", named.rights, has_key=True)
+        yield from ((digest, caller) for digest in named.digests)
 
 
-def _tenant(key: str) -> str:
-    """A key's tenant: a hash that is the same in every frontend. Workers see it, so it must not reveal the key."""
-    return hashlib.blake2b(key.encode(), digest_size=16, person=b"tokenyard tenant").hexdigest() + "/"
+def _opaque(text: str, kind: bytes) -> str:
+    """What workers see in place of a key or a name: a hash that is the same in every frontend."""
+    return hashlib.blake2b(text.encode(), digest_size=16, person=kind).hexdigest()

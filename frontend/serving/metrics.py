@@ -104,7 +104,12 @@ class Metrics:
         self.duration = histogram("request_duration_seconds", "From a request to its end.")
         for status in STATUSES:
             self.refusals.labels(status)
-        self.by_model = {model: ModelMetrics(self, model) for model in models}
+        self.by_model: dict[str, ModelMetrics] = {}
+        self.add_models(models)
+
+    def add_models(self, models: Sequence[str]) -> None:
+        """Starts the series of those that have none. A removed model keeps its own, so that no total falls."""
+        self.by_model |= {model: ModelMetrics(self, model) for model in models if model not in self.by_model}
 
     def refused(self, error: RequestError) -> None:
         self.refusals.labels(int(error.status)).inc()
