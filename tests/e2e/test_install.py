@@ -1,4 +1,4 @@
-"""An installed Tokenyard serves a chat, away from the checkout.
+"""An installed Tokenyard serves a chat, away from the checkout, and on the oldest libraries that it allows.
 
 Each install gets an environment of its own. To save fetching torch again, that borrows the libraries of the one that
 runs the tests, though not its Tokenyard; pip still checks them against the package's requirements.
@@ -7,16 +7,26 @@ runs the tests, though not its Tokenyard; pip still checks them against the pack
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.e2e.fleet import serving
 
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
+CLOSE_TO_LIBRARIES = [
+    "tests/frontend/asgi/test_connections.py",
+    "tests/frontend/api/test_operations.py",
+    "tests/protocol/test_bad_frames.py",
+    "tests/deploy/test_options.py",
+    "tests/bench/test_credentials.py",
+]
+"""The tests that lean most on the details of uvicorn, FastAPI, ZeroMQ, msgspec, Typer and aiohttp."""
 
 
 def run(*command, cwd=None):
@@ -34,7 +44,15 @@ def git_url(_):
     return f"git+{CHECKOUT.as_uri()}"
 
 
-def environment_with(package, folder):
+def lower_bounds():
+    """Each dependency, pinned to the oldest version that pyproject.toml allows."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    for requirement in map(Requirement, project["dependencies"]):
+        [oldest] = [each.version for each in requirement.specifier if each.operator == ">="]
+        yield f"{requirement.name}=={oldest}"
+
+
+def environment_with(package, folder, pins=()):
     venv.create(folder, symlinks=True)
     python = folder / "bin/python"
     install = [sys.executable, "-m", "pip", "--python", python, "install"]
@@ -42,18 +60,20 @@ def environment_with(package, folder):
     # A folder that a .pth file names has its own .pth files left unread, and with them the link to the checkout.
     libraries = run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
     Path(libraries, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(*install, "--no-index", "tokenyard")
+    run(*install, *(["--no-compile", *pins] if pins else ["--no-index"]), "tokenyard")
     return python
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_serves_a_chat(source, smollm2, tmp_path):
-    python = environment_with(source(tmp_path), tmp_path / "environment")
+@pytest.mark.parametrize(("source", "pins"), [(wheel, []), (git_url, list(lower_bounds()))], ids=["wheel", "oldest"])
+def test_an_install_serves_a_chat(source, pins, smollm2, tmp_path):
+    python = environment_with(source(tmp_path), tmp_path / "environment", pins)
     where = run(python, "-c", "import tokenyard.worker as worker; print(worker.__file__)", cwd=tmp_path)
     assert Path(where).is_relative_to(tmp_path / "environment")
     if source is wheel:
         checked = run(python.with_name("tokenyard"), "check", smollm2, "--max-model-len=32", cwd=tmp_path)
         assert checked.endswith("Result      passed")
+    if pins:
+        run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *CLOSE_TO_LIBRARIES, cwd=CHECKOUT)
 
     with serving(smollm2, program=[python.with_name("tokenyard")], cwd=tmp_path) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
