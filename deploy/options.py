@@ -145,6 +145,7 @@ class HttpOptions(ModelOptions):
     port: Annotated[int, _port("0 takes any free port.")] = 8000
     frontends: Annotated[int, _count("HTTP processes, which share the port.")] = 1
     api_key: Annotated[list[str] | None, _keys("Clients must send one of these. Repeat it for several.")] = None
+    api_key_file: Annotated[Path | None, _flag("More keys: one a line, or named in .toml or .yaml.", "FILE")] = None
     admin_key: Annotated[list[str] | None, _keys("Needed to drain. Default: clients on loopback may.")] = None
     allowed_origins: Annotated[list[str] | None, _ALLOWED_ORIGINS] = None
     otlp_traces_endpoint: Annotated[str | None, _flag("An OpenTelemetry collector for traces.", "URL")] = None
@@ -177,6 +178,10 @@ class EngineOptions(ModelOptions):
     speculate: Annotated[int | None, _count("The most draft tokens for a sequence in a step. 0 is none.", least=0)] = (
         None
     )
+    draft_model: Annotated[str | None, _flag("A small model with the same tokenizer, to draft with.", "MODEL")] = None
+    draft_revision: Annotated[str | None, _flag("The draft model's branch, tag or commit on the Hub.", "REV")] = None
+    draft_quantize: Annotated[Quantize, _flag("Rounds the draft model's weights as they load.")] = "none"
+    draft_ngrams: Annotated[bool, _flag("Drafts from n-grams on any device, as a CPU does by default.")] = False
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
     simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..protocol.errors import SetupError
+from . import speculative_config
 from .values import Value, json_object
 
 Translate = Callable[[Any], dict[str, Value]]
@@ -23,6 +24,7 @@ class Row(NamedTuple):
     text: str  # how things are here, and what to do instead
     accepted: tuple[str, ...] | None = None  # any other value is refused; None accepts all
     translate: Translate | None = None  # gives our own flags for a value, or none if that value is ignored
+    notices: Callable[[Any], list[str]] | None = None  # gives a line for each part of a value that is ignored
 
     @property
     def metavars(self) -> dict[str, str]:
@@ -37,6 +39,7 @@ class Row(NamedTuple):
             raise SetupError(f"vLLM's {flag}{shown} is not supported. {self.text}")
         if not (own := self.translate(value) if self.translate else {}):
             notices.append(f"Ignoring vLLM's {flag.replace('--', '--no-', 1) if switched_off else flag}. {self.text}")
+        notices += self.notices(value) if self.notices else []
         return own
 
 
@@ -72,15 +75,6 @@ def _rope_theta(value: str) -> dict[str, Value]:
         raise SetupError(f"--rope-theta is {value!r}. Give a number, such as 1000000.") from error
 
 
-def _speculation(value: Value) -> dict[str, Value]:
-    config = json_object("--speculative-config", value)
-    if config.get("method", config.get("model")) not in ("ngram", "ngram_gpu", "[ngram]"):
-        return {}
-    if not (drafts := str(config.get("num_speculative_tokens"))).isdecimal():
-        raise SetupError("--speculative-config needs a whole number as its num_speculative_tokens.")
-    return {"--speculate": drafts}
-
-
 def _structured_outputs(value: Value) -> dict[str, Value]:
     config = json_object("--structured-outputs-config", value)
     if others := [key for key in config if config[key] and key not in ("backend", "reasoning_parser")]:
@@ -96,10 +90,12 @@ ROWS = [
     _translated("--served-model-name NAME...", "Each name after the first is a --model-alias.", _names),
     _translated("--rope-scaling JSON", "Goes into --hf-overrides.", _rope_scaling),
     _translated("--rope-theta N", "Goes into --hf-overrides.", _rope_theta),
-    _translated(
+    Row(
         "--speculative-config JSON, -sc JSON",
-        "Only the ngram method has an effect: its num_speculative_tokens is --speculate.",
-        _speculation,
+        "Its model, revision, quantization and num_speculative_tokens are --draft-model, --draft-revision, "
+        "--draft-quantize and --speculate. A method other than draft_model and ngram gets a notice and --draft-ngrams.",
+        translate=speculative_config.own_flags,
+        notices=speculative_config.notices,
     ),
     _translated(
         "--structured-outputs-config JSON",
@@ -148,7 +144,7 @@ ROWS = [
     ),
     _ignored(
         "--spec-method NAME, --spec-model NAME, --spec-tokens N, --speculative-model NAME, --num-speculative-tokens N",
-        "Drafts come from n-grams, and --speculate says how many.",
+        "Give the method, the model and the count in --speculative-config.",
     ),
     _ignored(
         "--safetensors-load-strategy NAME, --model-loader-extra-config JSON, --max-parallel-loading-workers N, "

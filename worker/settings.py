@@ -42,6 +42,9 @@ class EngineSettings(Struct, frozen=True):
     kv_cache_dtype: KVCacheDtype = "auto"  # "auto" is the activations' type
     reproducible: bool = False  # on a GPU, a row's bits do not depend on its batch; on a CPU they never do
     speculate: int | None = None  # the most tokens drafted for a sequence in one step
+    draft_folder: str | None = None  # of a small model that proposes draft tokens
+    draft_quantize: Quantize = "none"
+    draft_ngrams: bool = False  # n-grams are drafted even on a device whose default is no drafts
     simulated_step_s: float | None = None  # every step of a simulated engine takes this long, whatever it holds
 
 

@@ -59,7 +59,7 @@ CARDS = {
     "zai-org/GLM-4.7-FP8": (
         """--tensor-parallel-size 4 --speculative-config.method mtp --speculative-config.num_speculative_tokens 1
         --tool-call-parser glm47 --reasoning-parser glm45 --enable-auto-tool-choice""",
-        {"tensor_parallel": 4, "tool_parser": "glm47", "reasoning_parser": "glm45"},
+        {"tensor_parallel": 4, "tool_parser": "glm47", "reasoning_parser": "glm45", "draft_ngrams": True},
         "--speculative-config --enable-auto-tool-choice",
     ),
     "zai-org/GLM-4.5-Air": (
