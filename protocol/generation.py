@@ -1,9 +1,10 @@
 """The messages between a frontend and a worker. They carry token ids, never text."""
 
+from collections.abc import Iterator
 from enum import Enum
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from .prompt import Prompt
 
@@ -77,8 +78,16 @@ class Tenant(Struct, frozen=True, array_like=True):
     weight: float = 1.0  # busy tenants are served tokens in proportion to their weights
 
 
+class Sibling(Struct, frozen=True, array_like=True):
+    """What sets a further choice of a prompt apart from the `Generate` that carries it."""
+
+    attempt: AttemptId
+    choice: int
+    generated: list[int]
+
+
 class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Asks a worker to generate one choice.
+    """Asks a worker to generate one choice, and perhaps its `siblings`, which `sharing.Unpacker` makes requests of.
 
     The sequence's whole state follows from this message, so any worker can resume it at any point.
     """
@@ -104,6 +113,9 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     request_id: str = ""  # for logs
     tenant: Tenant = Tenant()
     priority: int = 0  # lower is served sooner
+    siblings: list[Sibling] = []  # they are accepted or refused with this one, and report no prompt logprobs
+    rules_id: int | None = None  # names the grammars, biases and token lists, if the request's other prompts share them
+    omits_rules: bool = False  # those are left out, since an earlier `Generate` with this `rules_id` had them
 
     @property
     def masked(self) -> bool:
@@ -189,11 +201,30 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
     rank: int | None = None  # for a prompt's token: how many tokens are at least as likely, itself included
 
 
+class PackedLogprobs(Struct, frozen=True):
+    """A prompt's logprobs as they travel, with each position still encoded.
+
+    Decoded, those of a long prompt are millions of objects, which would stall a frontend and fill its memory.
+    """
+
+    positions: list[bytes]
+
+    @classmethod
+    def of(cls, logprobs: "list[TokenLogprobs] | PackedLogprobs") -> Self:
+        return cls(list(map(msgpack.encode, logprobs)))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __iter__(self) -> Iterator[TokenLogprobs]:
+        return map(msgpack.Decoder(TokenLogprobs).decode, self.positions)
+
+
 class PromptReport(Struct, frozen=True):
     """What a worker reports about an attempt's prompt, in the attempt's first `Delta`."""
 
     cached_tokens: int
-    logprobs: list[TokenLogprobs] | None = None  # for each prompt token but the first
+    logprobs: list[TokenLogprobs] | PackedLogprobs | None = None  # for each prompt token but the first
     queued_s: float = 0.0  # from its arrival at the worker to the first step that it was in
 
 

@@ -11,7 +11,7 @@ from .blocks import HASH_BYTES, BlockHash
 from .model import ModelCard
 
 
-class Prompt(Struct, frozen=True, array_like=True):
+class Prompt(Struct, frozen=True, array_like=True, dict=True):
     """Everything from the client that decides which cached KV a request may use. Its choices share one."""
 
     tokens: list[int]
@@ -24,7 +24,19 @@ def block_hashes(
     """The hashes of the full blocks of a prompt and the tokens `generated` after it, on the model of this `card`.
 
     Each hash covers every token up to the end of its block. Given the first few as `known`, it returns only the rest.
+    The prompt keeps those of its own blocks, so that they are computed once for all its choices and attempts.
     """
+    if known:
+        return _hashes_after(known, prompt, card, generated)
+    by_kv_key: dict[str, list[BlockHash]] = prompt.__dict__
+    if (own := by_kv_key.get(kv_key := card.kv_key)) is None:
+        own = by_kv_key[kv_key] = _hashes_after((), prompt, card, ())
+    return own + _hashes_after(own, prompt, card, generated) if generated else own.copy()
+
+
+def _hashes_after(
+    known: Sequence[BlockHash], prompt: Prompt, card: ModelCard, generated: Sequence[int]
+) -> list[BlockHash]:
     start = len(known) * card.block_size
     tokens = [*prompt.tokens[start:], *generated[max(start - len(prompt.tokens), 0) :]]
     packed, width = struct.pack(f"<{len(tokens)}I", *tokens), 4 * card.block_size
