@@ -143,6 +143,8 @@ class Dispatcher:
             attempt = Attempt(first_id if choice is choices[0] else self._new_id(), choice, assignment)
             choice.attempt = assignment.handle.attempts[attempt.id] = attempt
             self._network.to_worker(assignment.handle.id, choice.resume(attempt.id, assignment))
+            if choice.job.observer:
+                choice.job.observer.launched(attempt)
 
     def _admit(self, attempt: Attempt) -> None:
         """Notes that a worker holds the attempt. The first time for a job, starts the job's other choices.
@@ -172,6 +174,8 @@ class Dispatcher:
             return self._resume([choice], "lost_message", handle)
         if choice.job.identity is None:
             self._bind(choice.job, handle)
+        if choice.job.observer:
+            choice.job.observer.advanced(attempt, delta)
         choice.generated += delta.tokens
         choice.crashes = NO_CRASHES
         if choice.superseded:
@@ -290,6 +294,8 @@ def _current(handle: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
 def _report_move(choice: Choice, cause: Cause, left: WorkerHandle) -> None:
     """Tells the job and the log that a choice is leaving a worker."""
     choice.job.post(Resumed(cause))
+    if choice.job.observer:
+        choice.job.observer.left(choice, cause)
     line, extra = "Choice %d leaves worker %s after %d tokens: %s", {"request_id": choice.job.request_id}
     log.log(_LEVELS[cause], line, choice.index, left.id, len(choice.generated), cause, extra=extra)
 

@@ -16,6 +16,7 @@ from ...protocol.model import ModelCard
 from ...protocol.prompt import block_hashes
 from ...protocol.routing import WorkerId, WorkerInfo
 from ..core.errors import RequestError
+from .observer import current_observer
 
 Cause: TypeAlias = Literal["crash", "lost_message", "drain", "prefill", "context"]
 """Why a choice gets a new attempt."""
@@ -72,6 +73,7 @@ class Job:
         self.simulated = False  # the output comes from a simulated worker
         self.post = post
         self.request_id = request_id
+        self.observer = current_observer.get()
         self.admitted = False  # until then, only the first choice has an attempt
         self.prompts = [
             [Choice(self, next(indices), prompt, request) for request in siblings]

@@ -64,6 +64,8 @@ class Placer:
             search = _Search(self._new_id(), group[0].job, group, source, began_s=now_s)
             self._searches[search.attempt] = search
             self._search_of |= dict.fromkeys(group, search)
+            if search.job.observer:
+                search.job.observer.searching(group)
             self._seek_worker(search, now_s)
 
     def withdraw(self, choice: Choice) -> None:
@@ -83,7 +85,7 @@ class Placer:
         elif handle is not None and handle.ready and search.choices[0].fits(handle.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
             offer_to = self._membership.blocks_address(placement.likely_decoder)
-            self._assign(search, Assignment(handle, fetch_from, placement.prefill_only, offer_to))
+            self._assign(search, Assignment(handle, fetch_from, placement.prefill_only, offer_to), by_router=True)
         else:
             self._place_locally(search)
 
@@ -138,7 +140,9 @@ class Placer:
         alive = self._membership.alive(choice.job.model)
         return [handle for handle in alive if handle.card.identity == choice.job.identity and choice.fits(handle.card)]
 
-    def _assign(self, search: _Search, assignment: Assignment) -> None:
+    def _assign(self, search: _Search, assignment: Assignment, by_router: bool = False) -> None:
+        if search.job.observer:
+            search.job.observer.assigned(search.choices, assignment, by_router)
         del self._searches[search.attempt]
         for choice in search.choices:
             del self._search_of[choice]
