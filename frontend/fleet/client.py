@@ -5,10 +5,11 @@ import contextlib
 import functools
 import logging
 import random
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
+from ...protocol.reloading import Version
 from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
 from ...protocol.sockets.dialer import Dialer
 from .dispatcher import Dispatcher
@@ -51,6 +52,12 @@ class FleetClient:
             async with asyncio.timeout(ROUTER_TIMEOUT_S):
                 await self._fleet_arrived.wait()
         return self._fleet
+
+    def use(self, tokenizers: Mapping[str, str], others: Container[Version], withheld: Container[WorkerId]) -> None:
+        """Does `Membership.use`, with effect at once."""
+        self.dispatcher.membership.use(tokenizers, others, withheld)
+        if self._fleet is not None:
+            self.dispatcher.on_router_message(self._fleet)
 
     def close(self) -> None:
         self._timer.cancel()

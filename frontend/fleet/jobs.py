@@ -91,6 +91,7 @@ class Job:
         return card.identity == self.card.identity or (
             (card.vocab_size, card.dimensions) == (self.card.vocab_size, self.card.dimensions)
             and card.max_model_len >= self._context_tokens
+            and (card.tokenizer == self.card.tokenizer or None in (card.tokenizer, self.card.tokenizer))
         )
 
     @cached_property

@@ -1,9 +1,10 @@
 """Tracks the workers that this frontend can reach."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ...protocol.model import ModelCard
+from ...protocol.reloading import Version
 from ...protocol.routing import Fleet, WorkerId, WorkerInfo
 from ..core.errors import TokenizerMismatch
 from .jobs import Choice, WorkerHandle
@@ -24,16 +25,26 @@ class Membership:
         self.handles: dict[WorkerId, WorkerHandle] = {}
         self.cards: dict[str, ModelCard] = {}  # by model; a card outlasts the workers that brought it
         self._network = network
-        self._tokenizers = tokenizers
+        self.use(tokenizers)
+
+    def use(
+        self, tokenizers: Mapping[str, str], others: Container[Version] = (), withheld: Container[WorkerId] = ()
+    ) -> None:
+        """Says which workers may be used, from the next `update` on.
+
+        New requests are tokenized with `tokenizers`. During a reload, `others` are loaded too, and serve the requests
+        that were tokenized with them. The `withheld` workers are passed over.
+        """
+        self._tokenizers, self._others, self._withheld = tokenizers, others, withheld
 
     def update(self, fleet: Fleet, now_s: float) -> list[WorkerHandle]:
         """Applies the router's list of workers. Returns those that must be dead, because another has their address."""
         for handle in self.handles.values():
             handle.listed = False
         for info in (member.worker for member in fleet.members):
-            if info.card is not None and info.state != "starting":
+            if info.card is not None and info.state != "starting" and info.id not in self._withheld:
                 self._list(info, info.card, now_s)
-        usable = [handle for handle in self.handles.values() if handle.same_tokenizer]
+        usable = [handle for handle in self.handles.values() if self._is_current(handle.info.model, handle.card)]
         # The last wins, so new requests are planned for the longest context of any worker that is ready.
         for handle in sorted(usable, key=lambda handle: (handle.ready, handle.card.max_model_len)):
             self.cards[handle.info.model] = handle.card
@@ -79,13 +90,17 @@ class Membership:
         handle = None if worker is None else self.handles.get(worker)
         return handle.info.blocks_address if handle is not None and handle.alive else None
 
+    def _is_current(self, model: str, card: ModelCard) -> bool:
+        """Whether a worker with this card suits the tokenizer that the model's new requests get."""
+        return card.tokenizer in (None, self._tokenizers.get(model, card.tokenizer))
+
     def _list(self, info: WorkerInfo, card: ModelCard, now_s: float) -> None:
         """Records a worker that the router lists, and connects to it if it is new."""
         if info.id not in self.handles:
             self.handles[info.id] = WorkerHandle(info, card, heard_s=now_s)
             self._network.connect(info)
         handle = self.handles[info.id]
-        same_tokenizer = card.tokenizer in (None, self._tokenizers.get(info.model, card.tokenizer))
+        same_tokenizer = self._is_current(info.model, card) or (info.model, card.tokenizer) in self._others
         if handle.same_tokenizer and not same_tokenizer:
             log.warning("Worker %s cannot be used. %s", info.id, TokenizerMismatch(info.model))
         handle.info, handle.card, handle.same_tokenizer, handle.listed = info, card, same_tokenizer, True
