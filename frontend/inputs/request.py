@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.generation import Generate, Restrictions, Sampling, Stopping
+from ...protocol.generation import Generate, Restrictions, Sampling, Stopping, Tenant
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
@@ -77,6 +77,8 @@ class Request(Struct, frozen=True, kw_only=True):
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
+    tenant: Tenant = Tenant()
+    priority: int = 0
     constraint: Constraint | None = None
 
     @property
@@ -147,6 +149,8 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             logprob_tokens=request.logprob_tokens,
             after_sampling=request.after_sampling,
             prompt_logprobs=_prompt_alternatives(request),
+            tenant=request.tenant,
+            priority=request.priority,
         )
         others = [replace(first, sampling=replace(sampling, choice=choice)) for choice in range(1, request.n)]
         planned.append([first, *others])

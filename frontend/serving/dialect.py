@@ -48,6 +48,9 @@ class ApiRequest(Protocol):
     def model(self) -> str | None: ...
 
     @property
+    def priority(self) -> int: ...
+
+    @property
     def skill(self) -> Skill:
         """What the model must be able to do to serve this request."""
 

@@ -21,6 +21,9 @@ class PoolingApiRequest(Protocol):
     def model(self) -> str | None: ...
 
     @property
+    def priority(self) -> int: ...
+
+    @property
     def skills(self) -> Sequence[Skill]:
         """The kinds of model that can serve the request, the preferred one first."""
 

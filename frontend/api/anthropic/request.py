@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...asgi.bodies import convert, decode_body
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.ranges import CacheSalt, Count, ParseSpecial, StopStrings, Temperature, TopK
+from ...core.ranges import CacheSalt, Count, ParseSpecial, Priority, StopStrings, Temperature, TopK
 from ...core.tools import Schema, Tool, Toolset, offer, refuse_built_in
 from ...inputs.conversation import Conversation, cap_if_off, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
@@ -117,6 +117,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     parse_special: ParseSpecial = False
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:

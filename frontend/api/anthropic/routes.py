@@ -32,7 +32,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def count_tokens(http: HttpRequest) -> Response:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
         body = MessagesRequest.decode(await read_body(http))
-        model = service.registry.generator(body.model, body.skill)
+        model = service.models_for(http).generator(body.model, body.skill)
 
         def count() -> int:
             prompt = chat_prompt(body.conversation(), model, "messages", body.parse_special)

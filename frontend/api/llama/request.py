@@ -10,7 +10,7 @@ from msgspec import Meta, field
 from ...asgi.bodies import decode_body
 from ...core.errors import InvalidRequest, NotImplementedByModel
 from ...core.prompts import MAX_CHOICES, check_chars, check_choices
-from ...core.ranges import MAX_N, CacheSalt, Count
+from ...core.ranges import MAX_N, CacheSalt, Count, Priority
 from ...core.tools import Schema
 from ...inputs.model import Model, Skill
 from ...inputs.request import PromptInput, Request
@@ -51,6 +51,7 @@ class NativeRequest(Settings, frozen=True, kw_only=True):
     n: _Choices = 1
     cache_prompt: bool = True
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
     add_special_tokens: bool = True
     return_tokens: bool = False
     json_schema: Schema | None = None

@@ -53,10 +53,10 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         body = TokenizeRequest.decode(raw := await read_body(http))
         model: AnyModel
         if body.messages is None:
-            model = service.registry.any(body.model)
+            model = service.models_for(http).any(body.model)
             tokens = await asyncio.to_thread(body.text_tokens, model.tokenizer)
         else:
-            model = service.registry.generator(body.model, "chat")
+            model = service.models_for(http).generator(body.model, "chat")
             tokens = await asyncio.to_thread(body.chat_tokens, ChatRequest.decode(raw), model)
         card = service.membership.cards.get(model.name)
         context = card.max_model_len if card else None
@@ -66,19 +66,19 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def detokenize(http: HttpRequest) -> Response:
         """The text of some token ids, special ones included."""
         body = decode_body(await read_body(http), DetokenizeRequest, {})
-        return JsonResponse(await asyncio.to_thread(body.answer, service.registry.any(body.model)))
+        return JsonResponse(await asyncio.to_thread(body.answer, service.models_for(http).any(body.model)))
 
     @app.post("/apply-template", openapi_extra=operation(Templated, ChatRequest))
     async def template(http: HttpRequest) -> Response:
         """The prompt that the same body would give in a chat completion."""
         body = ChatRequest.decode(await read_body(http))
-        model = service.registry.generator(body.model, body.skill)
+        model = service.models_for(http).generator(body.model, body.skill)
         return JsonResponse(await asyncio.to_thread(apply_template, body, model))
 
     @app.get("/props", openapi_extra=operation(Props))
     @app.get("/v1/props", include_in_schema=False)
-    async def props(model: str | None = None) -> Response:
+    async def props(http: HttpRequest, model: str | None = None) -> Response:
         """A model's context, template and default settings."""
-        chosen, membership = service.registry.any(model), service.membership
+        chosen, membership = service.models_for(http).any(model), service.membership
         workers, server = len(membership.ready(chosen.name)), server_name(membership.simulated(chosen.name))
         return JsonResponse(describe(chosen, service.card(chosen), workers, server))

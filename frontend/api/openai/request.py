@@ -16,6 +16,7 @@ from ...core.ranges import (
     CacheSalt,
     Count,
     Penalty,
+    Priority,
     RepetitionPenalty,
     Seed,
     Share,
@@ -68,7 +69,6 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
         "guided_whitespace_pattern": [],
         "use_beam_search": [False],
         "typical_p": [1],
-        "priority": [0],
         "logits_processors": [[]],
         "vllm_xargs": [{}],
         "kv_transfer_params": [{}],
@@ -108,6 +108,7 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:

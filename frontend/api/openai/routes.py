@@ -10,6 +10,7 @@ from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
 from ...core.errors import UpgradeRequired
 from ...inputs.model import Skill
+from ...inputs.registry import ModelRegistry
 from ...serving.generation import server_name
 from ..service import Service
 from .chat import ChatChunk, ChatCompletion, ChatRequest
@@ -35,8 +36,8 @@ class ModelList(Struct, tag_field="object", tag="list"):
 def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     started = int(time.time())
 
-    def describe(name: str) -> ModelEntry:
-        model = service.registry.any(name)
+    def describe(models: ModelRegistry, name: str) -> ModelEntry:
+        model = models.any(name)
         card = service.membership.cards.get(model.name)
         owner = server_name(service.membership.simulated(model.name))
         alias_of = None if name == model.name else model.name
@@ -67,11 +68,13 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         raise UpgradeRequired("This server has no WebSocket for /v1/responses. Send the request with POST.")
 
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
-    async def list_models() -> Response:
-        """The models that are served here."""
-        return JsonResponse(ModelList([describe(name) for name in (*service.registry, *service.registry.aliases)]))
+    async def list_models(http: HttpRequest) -> Response:
+        """The models that are served here, and that the key may use."""
+        models = service.models_for(http)
+        return JsonResponse(ModelList([describe(models, name) for name in (*models, *models.aliases)]))
 
     @app.get("/v1/models/{name:path}", openapi_extra=schemas.operation(ModelEntry))
-    async def retrieve_model(name: str) -> Response:
+    async def retrieve_model(name: str, http: HttpRequest) -> Response:
         """One of the models."""
-        return JsonResponse(describe(service.registry.any(name).name))
+        models = service.models_for(http)
+        return JsonResponse(describe(models, models.any(name).name))

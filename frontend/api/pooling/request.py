@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
+from ...core.ranges import Priority
 from ...inputs.pooling import TextOptions
 
 
@@ -22,13 +23,13 @@ class PoolingBody(TextOptions, frozen=True, kw_only=True):
         "activation": [],
         "chat_template": [],
         "padding": ["do_not_pad"],
-        "priority": [0],
         "mm_processor_kwargs": [{}],
         "media_io_kwargs": [{}],
     }
     """Known fields that cannot be honoured, each with the harmless values that are still accepted."""
 
     model: str | None = None
+    priority: Priority = 0
     request_id: Annotated[str, Meta(max_length=128, description="Ends the answer's `id`.")] | None = None
 
     def _answer_id(self, prefix: str) -> str:

@@ -71,6 +71,7 @@ HONOURED = {
     "n": {"n": 2},
     "parallel_tool_calls": {"parallel_tool_calls": False, "tools": [tool()], "tool_choice": "required"},
     "presence_penalty": {"presence_penalty": 1},
+    "priority": {"priority": 1},
     "prompt": {"prompt": "Wind"},
     "prompt_logprobs": {"prompt_logprobs": 0},
     "reasoning_effort": {"reasoning_effort": "none"},

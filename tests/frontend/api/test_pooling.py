@@ -292,7 +292,7 @@ def test_bad_requests_are_refused_by_field(site):
         ("/v1/embeddings", {"input": "a", "padding": "max_length"}, 400, "padding", "do_not_pad"),
         ("/v1/embeddings", {"messages": CHAT}, 400, "messages", "no chat template"),
         ("/v1/embeddings", {"input": "a", "add_generation_prompt": True}, 400, "add_generation_prompt", "`messages`"),
-        ("/v1/embeddings", {"input": "a", "priority": 1}, 400, "priority", "send 0"),
+        ("/v1/embeddings", {"input": "a", "priority": "high"}, 400, "priority", "int"),
         ("/v1/score", {"text_1": "a"}, 400, "documents", "`text_2`"),
         ("/v1/score", {"text_1": "a", "queries": "a", "text_2": "a"}, 400, "queries", "exactly one"),
         ("/v1/score", {"text_1": ["a", "a"], "text_2": DOCUMENTS}, 400, "text_1", "one for each"),

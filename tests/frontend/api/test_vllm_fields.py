@@ -373,8 +373,8 @@ def test_the_fields_that_vllm_adds_to_anthropics_messages_are_honoured_or_refuse
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/embeddings"])
-def test_a_priority_in_a_header_is_refused_by_name(said, path):
-    reply = said.post(path, {"messages": [ASK]}, {"X-Vllm-Priority": "-5"})
+def test_a_malformed_priority_in_a_header_is_refused_by_name(said, path):
+    reply = said.post(path, {"messages": [ASK]}, {"X-Vllm-Priority": "high"})
     assert reply.status == 400 and "X-Vllm-Priority" in reply.json["error"]["message"]
 
 
