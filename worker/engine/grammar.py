@@ -1,5 +1,6 @@
 """Holds a sequence's output to its grammar, with llguidance, and to its other restrictions."""
 
+import copy
 import functools
 import logging
 from collections import deque
@@ -111,6 +112,29 @@ class _Parser:
         self._generated.append(token)
         return self.matcher.consume_token(token) or bool(self._looser)  # if it failed, `allowed` moves on
 
+    def pass_mask(self) -> None:
+        """Stands for the mask between two tokens that one step has sampled. `_resume` says why it may be needed."""
+        if self._looser:
+            self._compute_mask()
+            self.allowed()
+
+    def fork(self) -> "_Parser":
+        """A copy to try draft tokens on, which never gives way to a looser grammar.
+
+        llguidance can roll tokens back, but not an error, and not what their masks have left in its caches. Either
+        would let a rejected draft change the answer.
+        """
+        fork = copy.copy(self)
+        fork.matcher, fork._looser, fork._generated = self.matcher and self.matcher.deep_copy(), deque(), []
+        return fork
+
+    def try_token(self, token: int) -> bool:
+        """Advances a fork over a token, and computes the next mask. Returns False if the grammar ends or fails."""
+        if token in self._eos_tokens or not self.accept_token(token):
+            return False
+        self._compute_mask()
+        return not (self.matcher and self.matcher.is_error())
+
     def _resume(self, generated: list[int]) -> None:
         """Advances over the tokens of earlier attempts, and computes the next mask, which builds much of the lexer.
 
@@ -176,6 +200,34 @@ class GrammarMatcher:
         if self._restrictor:
             self._restrictor.generated.append(token)
         return not self._all_banned and (self.parser is None or self.parser.accept_token(token))
+
+    def accept_tokens(self, tokens: list[int]) -> bool:
+        """`accept_token` for each of the tokens that one step has sampled."""
+        for token in tokens[:-1]:
+            if not self.accept_token(token):
+                return False
+            if self.parser:
+                self.parser.pass_mask()
+        return self.accept_token(tokens[-1])
+
+    def bitmasks_after(self, bitmask: bytes | None, drafts: list[int]) -> list[bytes | None]:
+        """The mask after each draft token, up to one that is not allowed or leads nowhere. Nothing here changes.
+
+        `bitmask` is the present mask.
+        """
+        ahead = GrammarMatcher(self.parser and self.parser.fork(), self._restrictor and self._restrictor.fork())
+        bitmasks = []
+        for token in drafts:
+            if bitmask is not None and not bitmask[token // 8] >> token % 8 & 1:
+                break
+            if ahead._restrictor:
+                ahead._restrictor.generated.append(token)
+            if ahead.parser and not ahead.parser.try_token(token):
+                break
+            if (bitmask := ahead.bitmask()) is not None and not bitmask.strip(b"\0"):
+                break
+            bitmasks.append(bitmask)
+        return bitmasks
 
 
 def fill_bitmasks(grammars: list[GrammarMatcher]) -> None:

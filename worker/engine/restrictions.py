@@ -1,5 +1,6 @@
 """Applies a request's `Restrictions`: its allowed tokens, its bad words and its budget for reasoning."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeAlias
@@ -41,6 +42,12 @@ class Restrictor:
         budget = self._budget
         near_end = budget is not None and len(self.generated) + BUDGET_MARGIN_TOKENS >= budget.max_tokens
         return self._allowed is None and not near_end
+
+    def fork(self) -> "Restrictor":
+        """A copy to try draft tokens on."""
+        fork = copy.copy(self)
+        fork.generated = self.generated.copy()
+        return fork
 
     def narrow(self, grammatical: Allowed | None) -> Allowed | None:
         """Of the tokens that a grammar allows next, those that are allowed here too. None stands for every token.
