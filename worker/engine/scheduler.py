@@ -14,11 +14,11 @@ from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
 from ..kv_cache.manager import KVCacheManager
 from .admission import SHORT_QUEUE, Admission
-from .drafting import select_drafts
+from .drafting import DraftPlanner
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
 from .sequence import Sequence
-from .step import Bitmasks, Chunk, DraftToken, Limits, ModelRunnerOutput, SchedulerOutput
+from .step import Bitmasks, Chunk, Limits, ModelRunnerOutput, SchedulerOutput
 
 
 class Scheduler:
@@ -32,15 +32,13 @@ class Scheduler:
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
         self._card = card
         self._max_step_tokens = limits.step_tokens
-        self._max_draft_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._constrained: set[Sequence] = set()  # those that have a grammar
         self._admission = Admission(self.kv_cache, card.block_size, limits, self._sequences)
         self._waiting, self._running = self._admission.waiting, self._admission.running  # only it changes them
         self.transfers = self._admission.transfers
+        self._drafts = DraftPlanner(self.kv_cache, self._running, limits, card.vocab_size)
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
-        self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
-        self._proposals: dict[Sequence, list[DraftToken]] = {}  # from the runner's latest output
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
 
     @property
@@ -68,7 +66,7 @@ class Scheduler:
         self.begun = []
         if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
-        held_back = self._held_back() if self._in_flight else ()
+        held_back = self._drafts.held_back() if self._in_flight else ()
         if self._has_windows:
             self._admission.release_passed_blocks()
         self._admission.make_room_for_decodes()
@@ -86,8 +84,7 @@ class Scheduler:
                     break
         if not chunks:
             return None
-        if self._proposals and all(chunk.num_samples and chunk.is_decode for chunk in chunks.values()):
-            self._add_drafts(chunks)
+        self._drafts.add_drafts(chunks)
         self._in_flight.append(chunks)
         new_blocks = self.kv_cache.begin_step(scheduled := list(chunks.values()))
         new_requests, freed = self._admission.take_changes()
@@ -100,17 +97,15 @@ class Scheduler:
             if sequence.grammar and (chunk := newest.get(sequence)) and chunk.num_samples:
                 if sequence.num_output_placeholders > 1:
                     return None
-                if sequence.grammar_bitmask is not None:
-                    bitmasks[chunk.req_index] = sequence.grammar_bitmask
+                if (bitmask := self._drafts.bitmasks.get(sequence, sequence.grammar_bitmask)) is not None:
+                    bitmasks[chunk.req_index] = bitmask
         return bitmasks
 
     def update_from_output(self, output: ModelRunnerOutput) -> list[Delta]:
         """Applies the output of the oldest step in flight, and returns what it added to each attempt."""
         self.kv_cache.end_step()
-        deltas, constrained, self._proposals = [], [], {}
+        deltas, constrained = [], []
         chunks = self._in_flight.popleft()
-        if self._verifying:
-            self._verifying -= {sequence for sequence, chunk in chunks.items() if chunk.num_samples > 1}
         tokens, logprobs = output.tokens, output.logprobs
         for sequence, chunk in chunks.items():
             if sequence.has_ended:  # while the step ran
@@ -132,8 +127,7 @@ class Scheduler:
                 self.cancel(delta.attempt)
             elif self._constrained and sequence.grammar:
                 constrained.append(sequence)
-            elif output.drafts and (drafts := output.drafts.get(req_index)):
-                self._proposals[sequence] = drafts[: sequence.max_length - len(sequence.tokens) - 1]
+        self._drafts.end_step(chunks, output)
         return deltas + self._update_bitmasks(constrained) if constrained else deltas
 
     def rollback(self) -> Sequence | None:
@@ -151,7 +145,7 @@ class Scheduler:
         for chunks in lost:
             for sequence in chunks:
                 sequence.num_output_placeholders = 0
-        self._verifying.clear()
+        self._drafts.discard_steps()
         self.kv_cache.discard_steps()
         return culprit
 
@@ -185,25 +179,6 @@ class Scheduler:
             if not chunk.is_decode:
                 queued[sequence.request.attempt] += chunk.end - chunk.start
         return list(queued), structs.replace(self.occupancy(), queued_tokens=queued.total())
-
-    def _held_back(self) -> Collection[Sequence]:
-        """The sequences that sit out a step planned while another is in flight, so that the rest can go on.
-
-        One with draft tokens in flight has to. One that is to draft does too, since drafts follow a token that the
-        host has seen. If that leaves nobody, the wait costs no step. Otherwise the drafts have to make up for one.
-        """
-        if not self._proposals or any(each.num_new_tokens > 1 for each in self._running):
-            return self._verifying
-        drafting = {
-            sequence: drafts
-            for sequence, drafts in self._select_drafts(self._running).items()
-            if sequence.num_output_placeholders
-        }
-        if len(everyone := self._verifying.union(drafting)) >= len(self._running):
-            return everyone
-        return self._verifying.union(
-            sequence for sequence, drafts in drafting.items() if sum(each.accept_prob for each in drafts) > 1
-        )
 
     def _schedule_decodes(self, held_back: Collection[Sequence]) -> tuple[dict[Sequence, Chunk], list[Sequence]]:
         """Plans a row for each running sequence whose last token is in flight. Returns those, and the other sequences.
@@ -256,22 +231,6 @@ class Scheduler:
                 self.transfers.queue_save(sequence, self.kv_cache.steps_launched + 1, offer_to)
         scored = None if sequence.prompt_logprobs is None else sequence.request.prompt.tokens[start + 1 : end + 1]
         return Chunk(req_index, start, end, tokens[start:end] or None, num_samples, scored or None)
-
-    def _select_drafts(self, decoding: Collection[Sequence]) -> dict[Sequence, list[DraftToken]]:
-        return select_drafts({each: self._proposals.get(each, []) for each in decoding}, self._max_draft_rows)
-
-    def _add_drafts(self, chunks: dict[Sequence, Chunk]) -> None:
-        """Reserves rows for draft tokens in a step that only decodes, where the blocks for them can be spared.
-
-        A draft token does not count as computed until it is accepted.
-        """
-        for sequence, drafts in self._select_drafts(chunks).items():
-            chunk = chunks[sequence]
-            end = chunk.end + len(drafts)
-            if chunk.tokens and self.kv_cache.extend(chunk.req_index, end, spare=len(self._running) - 1):
-                tokens = chunk.tokens + [draft.token for draft in drafts]
-                chunks[sequence] = Chunk(chunk.req_index, chunk.start, end, tokens, num_samples=len(tokens))
-                self._verifying.add(sequence)
 
     def _update_bitmasks(self, sequences: list[Sequence]) -> list[Delta]:
         """Computes each sequence's next grammar mask, and returns the last deltas of any for which that raised."""

@@ -89,7 +89,7 @@ class Sequence:
             report, self.prompt_logprobs = PromptReport(self.num_cached_tokens or 0, self.prompt_logprobs), None
             if not self.request.stopping.max_tokens:  # the request was for its prompt alone
                 return Delta(attempt, position, [], None, FinishReason.LENGTH, report)
-        if self._grammar and not all(map(self._grammar.accept_token, accepted)):
+        if self._grammar and not self._grammar.accept_tokens(accepted):
             return Delta(attempt, position, [], None, FinishReason.ERROR, report, fault=self._grammar.error)
         if len(accepted) > 1:
             count = next((place for place, token in enumerate(accepted, 1) if token in self._endings), len(accepted))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ...protocol.blocks import ONE_FULL_GROUP, Windows
 from ...protocol.generation import Generate, TokenLogprobs
 from ..kv_cache.manager import BlockIds, NewBlocks, ReqIndex
+from ..kv_cache.states import StateSlots
 
 
 class Limits(Struct, frozen=True):
@@ -21,6 +22,7 @@ class Limits(Struct, frozen=True):
     windows: Windows = ONE_FULL_GROUP
     window_blocks: int | None = None  # in each group that has a window; by default as many as `blocks`
     wire_bytes: tuple[int, ...] = ()  # of a block of each group, as it travels; needed only if there are several
+    state_slots: int = 0  # if the model has recurrent layers, whose group then comes last in `wire_bytes` and in copies
 
     @property
     def group_blocks(self) -> list[int]:
@@ -49,6 +51,11 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
         """Whether it is one token, followed by nothing but draft tokens."""
         return self.end - self.start <= (self.num_samples or 1)
 
+    def split_bitmasks(self, joined: bytes | None) -> list[bytes | None]:
+        """The mask of each of its samples, from its entry in `Bitmasks`."""
+        size = len(joined or b"") // max(self.num_samples, 1)
+        return [joined and joined[place * size : (place + 1) * size] for place in range(self.num_samples)]
+
     def accepted(self, sampled: list[int]) -> list[int]:
         """Of the chunk's samples, those that count: up to and including the first that differs from its draft token."""
         count = 1
@@ -64,10 +71,17 @@ class SchedulerOutput(Struct, frozen=True, tag=True):
     chunks: list[Chunk]
     new_blocks: list[NewBlocks] = []  # what the block tables have gained since the last step
     freed: list[ReqIndex] = []  # since the last step; a new request may already have taken one of them
+    states: StateSlots | None = None  # if the model has recurrent layers
 
 
 Bitmasks: TypeAlias = dict[ReqIndex, bytes]
-"""For each request whose next token is restricted, a bit for each token that may be sampled, lowest first."""
+"""For each request whose next token is restricted, a bit for each token that may be sampled, lowest first.
+
+A chunk with draft tokens has a mask for each of its samples, end to end.
+"""
+
+FIXED_ROWS = 4.0
+"""Where it is not measured, reading the weights is taken to cost a step as much as computing this many rows."""
 
 
 class DraftToken(NamedTuple):
@@ -82,6 +96,8 @@ class ModelRunnerOutput(Struct, frozen=True):
     logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of those tokens, where the request asks for them
     prompt_logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of the chunks' `prompt_logprob_ids`
     drafts: dict[ReqIndex, list[DraftToken]] = {}  # proposed to follow the accepted tokens
+    fixed_rows: float = FIXED_ROWS  # a step's fixed cost, over that of one more row
+    runs_drafter_next: bool = False  # a draft model is to run after the next step, if no later one is launched by then
 
 
 class RunnerLost(Exception):

@@ -103,8 +103,8 @@ class Sampler:
             if (req_index := chunk.req_index) in bitmasks or req_index in self._needing_host:
                 request, tokens = self.requests[req_index], chunk.tokens or []
                 position = chunk.end + 1 - chunk.num_samples - len(request.prompt.tokens)
-                for ahead in range(chunk.num_samples):
-                    drafts, bitmask = tokens[1 : 1 + ahead], bitmasks.get(req_index)
+                for ahead, bitmask in enumerate(chunk.split_bitmasks(bitmasks.get(req_index))):
+                    drafts = tokens[1 : 1 + ahead]
                     samples[first_row + ahead] = SampleRow(req_index, request, position + ahead, drafts, bitmask)
             first_row += chunk.num_samples
         return samples

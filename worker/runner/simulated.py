@@ -93,8 +93,9 @@ class SimulatedRunner:
                 ]
             if chunk.num_samples:
                 ends = range(chunk.end + 1 - chunk.num_samples, chunk.end + 1)
+                masks = chunk.split_bitmasks(bitmasks[chunk.req_index]) if chunk.req_index in bitmasks else None
                 output.tokens[chunk.req_index] = tokens = [
-                    self._sample(request, key, end, bitmasks.get(chunk.req_index)) for end in ends
+                    self._sample(request, key, end, masks[end - ends.start] if masks else None) for end in ends
                 ]
                 if request.logprobs is not None:
                     output.logprobs[chunk.req_index] = [self._sample_logprobs(token, request) for token in tokens]

@@ -87,12 +87,18 @@ def test_blocks_cached_amid_rejected_drafts_hold_the_kv_of_plain_decoding(make_e
     assert contents[0] == contents[1] and len(stored) == 6
 
 
-def test_a_sequence_with_a_grammar_goes_a_token_at_a_time_beside_one_that_drafts(tiny, make_engine):
-    engine, stopping = make_engine(), Stopping(30, eos_tokens=frozenset([2]))
-    held = request(PROMPT, stopping=stopping, grammar=LLMatcher.grammar_from_regex("a{40}"))
-    engine.add(held, GrammarCompiler(tiny, VOCAB_SIZE).compile(held))
-    streams = engine.run([free := request(PROMPT, 30, Sampling(logit_bias={4: 100}))])
-    assert len(streams[free.attempt]) < len(streams[held.attempt]) == 30
+def test_under_a_grammar_the_tokens_and_logprobs_are_those_of_plain_decoding(tiny, make_engine):
+    """The text repeats, but the grammar rules some drafts out, and the samples reject others."""
+    grammar, stopping = LLMatcher.grammar_from_regex("(a{9}[bc]x{5}){5}"), Stopping(99, eos_tokens=frozenset([2]))
+    held = request(PROMPT, 0, Sampling(seed=1), stopping, grammar=grammar, logprobs=2, after_sampling=True)
+    streams = []
+    for count in 0, 7:
+        engine = make_engine(speculate=count)
+        engine.add(held, GrammarCompiler(tiny, VOCAB_SIZE).compile(held))
+        streams.append(engine.run([])[held.attempt])
+    plain, fast = streams
+    assert answer(fast) == answer(plain) and plain[-1].finish == FinishReason.END_OF_SEQUENCE
+    assert len(fast) < len(plain) * 0.7
 
 
 @pytest.mark.parametrize("lookahead", [0, 1])
