@@ -7,6 +7,7 @@ import os
 import socket
 from functools import partial
 
+from ..protocol.reloading import Directive, FrontendStatus, Relayed, ReloadRequest
 from ..protocol.routing import (
     SILENCE_S,
     CacheEvents,
@@ -23,6 +24,7 @@ from ..protocol.sockets.listener import Listener, Peer
 from .core import Router
 from .exporter import exporting
 from .policy import least_delay
+from .relay import Relay
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,8 @@ class RouterServer:
         self._now_s = 0.0
         self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
         self._published_version = self._router.fleet_version
-        self._listener: Listener[ToRouter] = Listener(listening, ToRouter, self._receive)
+        self._relay = Relay()
+        self._listener: Listener[ToRouter | Relayed] = Listener(listening, ToRouter | Relayed, self._receive)
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self.address = self._listener.address
 
@@ -52,7 +55,7 @@ class RouterServer:
         self._timer.cancel()
         self._listener.close()
 
-    def _receive(self, peer: Peer, message: ToRouter) -> None:
+    def _receive(self, peer: Peer, message: ToRouter | Relayed) -> None:
         match message:
             case Route():
                 placement = self._router.place(message, self._now_s)
@@ -67,6 +70,9 @@ class RouterServer:
             case Subscribe():
                 self._subscribers[peer] = self._now_s + SILENCE_S
                 self._listener.send(peer, self._fleet())
+            case Directive() | FrontendStatus() | ReloadRequest():
+                for recipient in self._relay.recipients(peer, message, self._now_s):
+                    self._listener.send(recipient, message)
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
