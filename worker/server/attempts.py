@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ...protocol.generation import AttemptId, Delta, Generate, WorkerRequest
+from ...protocol.generation import AttemptId, Delta, Generate, PackedLogprobs, WorkerRequest
 from ...protocol.routing import SILENCE_S
 from ...protocol.sockets.listener import Peer
 
@@ -60,7 +60,8 @@ class Attempts:
             if held := self._held.get(delta.attempt):
                 held.position = delta.position + len(delta.tokens)
                 if delta.prompt is not None:
-                    delta = replace(delta, prompt=replace(delta.prompt, queued_s=held.queued_s))
+                    logprobs = delta.prompt.logprobs and PackedLogprobs.of(delta.prompt.logprobs)
+                    delta = replace(delta, prompt=replace(delta.prompt, logprobs=logprobs, queued_s=held.queued_s))
                 by_owner[held.owner].append(delta)
         return by_owner
 

@@ -24,6 +24,7 @@ from ...protocol.generation import (
     WrongModel,
 )
 from ...protocol.routing import Occupancy
+from ...protocol.sharing import Unpacker
 from ...protocol.sockets.listener import Peer
 from ..engine.failure import fail
 from ..engine.grammar import GrammarCompiler, GrammarError, GrammarMatcher
@@ -61,6 +62,7 @@ class Service:
         self._send = send
         self._max_waiting = max_waiting
         self._attempts = Attempts()
+        self._unpacker = Unpacker()
         self._occupancy = Occupancy()
         self._last_end_s = 0.0
 
@@ -77,7 +79,8 @@ class Service:
             case Generate() | PoolingRequest() if refusal := self._refusal(message):
                 self._refuse(peer, message, refusal)
             case Generate() | PoolingRequest():
-                self._admit(peer, message)
+                for request in self._unpacker.requests(message):
+                    self._admit(peer, request)
             case Cancel(attempt):
                 self._drop([attempt], "cancelled")
             case Ping(wanted):
