@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 from msgspec import Struct
 
 from .blocks import BlockHash
-from .generation import AttemptId
+from .generation import AttemptId, Tenant
 from .model import ModelCard
 
 WorkerId: TypeAlias = str
@@ -55,6 +55,15 @@ class Occupancy(Struct, frozen=True):
     blocks_cached: int = 0  # hold KV that can be reused, and are not in use
     blocks_pinned: int = 0  # are being copied to or from a peer or a tier
     loading_tokens: int = 0  # the `queued_tokens` of the sequences that wait for a tier or a peer
+    preemptions: int = 0  # since it started
+
+
+class TenantLoad(Struct, frozen=True, array_like=True):
+    """One tenant's part of a worker's `Occupancy`."""
+
+    tenant: Tenant
+    requests: int  # running or waiting
+    queued_tokens: int
 
 
 class Rates(Struct, frozen=True):
@@ -101,6 +110,7 @@ class Load(Struct, frozen=True, tag=True):
     arrived: list[AttemptId]  # received since the last `Load`, so `occupancy` accounts for them from now on
     prefilling: list[AttemptId]  # held, with prompt blocks that no `CacheEvents` has announced yet
     rates: Rates = Rates()
+    tenants: list[TenantLoad] = []  # those that have requests here; empty in a fleet with no keys
 
 
 # To workers.
@@ -131,6 +141,7 @@ class Route(Struct, frozen=True, tag=True):
     may_stay: bool = False  # it is still streaming from `source`, which is the answer if no other can run it at once
     request_id: str = ""  # for logs
     context_tokens: int = 0  # the least `max_model_len` of a worker that may take it
+    tenant: Tenant = Tenant()
 
 
 # To frontends.

@@ -170,6 +170,7 @@ class Scheduler:
             blocks_cached=self.kv_cache.num_cached_blocks,
             blocks_pinned=self.kv_cache.num_pinned_blocks,
             loading_tokens=sum([each.num_new_tokens for each in self._running if each.is_loading]) if prefilling else 0,
+            preemptions=self._admission.preemptions,
         )
 
     def load_at_step_start(self) -> tuple[list[AttemptId], Occupancy]:
