@@ -113,6 +113,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     request_id: str = ""  # for logs
     tenant: Tenant = Tenant()
     priority: int = 0  # lower is served sooner
+    sheddable: bool = False  # its client has been sent nothing, so it may still be `Refused` until its first `Delta`
     siblings: list[Sibling] = []  # they are accepted or refused with this one, and report no prompt logprobs
     rules_id: int | None = None  # names the grammars, biases and token lists, if the request's other prompts share them
     omits_rules: bool = False  # those are left out, since an earlier `Generate` with this `rules_id` had them
@@ -141,6 +142,7 @@ class PoolingRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     request_id: str = ""
     tenant: Tenant = Tenant()
     priority: int = 0
+    sheddable: bool = False
 
 
 WorkerRequest: TypeAlias = Generate | PoolingRequest
@@ -180,7 +182,7 @@ class Accepted(Struct, frozen=True, tag=True):
 
 
 class Refused(Struct, frozen=True, tag=True):
-    """The worker cannot run this `WorkerRequest`, and has not begun to."""
+    """The worker cannot run this `WorkerRequest`, and has sent no `Delta` of it. It may follow `Accepted`."""
 
     attempt: AttemptId
     reason: str
