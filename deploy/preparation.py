@@ -9,16 +9,22 @@ from ..worker.machine import available_bytes
 from .checks import check_configs, check_memory
 from .download import find_model
 from .gpus import check_device
-from .keys import api_keys, check_key_variables
+from .keys import gather_keys
 from .layout import lay_out
 from .options import FleetOptions, HttpOptions
 from .plan import Plan, Served, make_plan, model_settings
 
 
 def prepare_access(options: HttpOptions) -> Access:
-    """Who may call the frontends. Raises `SetupError` for a key that is empty or malformed."""
-    check_key_variables()
-    return Access(api_keys(options.api_key or []), list(options.admin_key or ()), list(options.allowed_origins or ()))
+    """Who may call the frontends. It reads the file of keys. Raises `SetupError` for a key that is malformed."""
+    plain, named = gather_keys(
+        options.api_key or [],
+        options.admin_key or [],
+        options.api_key_file,
+        options.config.named_keys if options.config else (),
+        [each.name for each in options.each_model()],
+    )
+    return Access(plain, list(options.admin_key or ()), list(options.allowed_origins or ()), named)
 
 
 def prepare_frontend(

@@ -1,6 +1,7 @@
 """The state that all routes share, and the steps from a request's body to its response."""
 
 import asyncio
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +15,7 @@ from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
 from ..asgi.context import RequestContext
 from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
-from ..core.errors import TokenizerMismatch, Unavailable, Unsupported
+from ..core.errors import InvalidRequest, TokenizerMismatch, Unavailable
 from ..fleet.client import FleetClient
 from ..inputs.model import AnyModel
 from ..inputs.registry import ModelRegistry
@@ -86,13 +87,15 @@ class Service:
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         """Serves a generation request, whose body `decode` reads in the route's dialect."""
         raw = await read_body(http)
-        _refuse_priority(http)
         body = decode(raw)
-        model = self.registry.generator(body.model, body.skill)
+        caller = RequestContext.of(http).caller
+        priority = caller.priority(_asked_priority(http, body.priority))
+        model = self.models_for(http).generator(body.model, body.skill)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _run(partial(body.request, model), inline=small)
-        request = replace(request, cache_salt=RequestContext.of(http).caller.cache_prefix + request.cache_salt)
+        cache_salt = caller.cache_prefix + request.cache_salt
+        request = replace(request, cache_salt=cache_salt, tenant=caller.tenant, priority=priority)
         if request.constrained:
             planned = await asyncio.get_running_loop().run_in_executor(
                 self._grammar_threads, plan, request, model, card
@@ -106,13 +109,15 @@ class Service:
     async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
         """Serves a request for embeddings or reranking, whose body `decode` reads."""
         raw = await read_body(http)
-        _refuse_priority(http)
         body = decode(raw)
-        model = self.registry.pooler(body.model, *body.skills)
+        caller = RequestContext.of(http).caller
+        priority = caller.priority(_asked_priority(http, body.priority))
+        model = self.models_for(http).pooler(body.model, *body.skills)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
+        dispatcher, disconnect = self.client.dispatcher, wait_for_disconnect(http.receive)
         outputs = await pool(
-            pooling_inputs, model.name, card, self.client.dispatcher, request_metrics, wait_for_disconnect(http.receive)
+            pooling_inputs, model.name, card, caller.tenant, priority, dispatcher, request_metrics, disconnect
         )
         tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         return await _run(lambda: JsonResponse(body.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
@@ -123,11 +128,13 @@ class Service:
         return context.request_metrics
 
 
-def _refuse_priority(http: HttpRequest) -> None:
-    """Refuses vLLM's header for a priority, as the field `priority` is refused, unless it asks for nothing."""
-    if RequestContext.of(http).headers.get(b"x-vllm-priority", b"").strip() not in (b"", b"0"):
-        message = "This server does not support the header `X-Vllm-Priority`. Leave it out, or send 0."
-        raise Unsupported(message, "priority")
+def _asked_priority(http: HttpRequest, in_body: int) -> int:
+    """The priority in vLLM's header, which a gateway may set over its client's head, or else the body's."""
+    if not (header := RequestContext.of(http).headers.get(b"x-vllm-priority", b"").strip()):
+        return in_body
+    if not re.fullmatch(rb"[-+]?\d{1,18}", header):
+        raise InvalidRequest("The header `X-Vllm-Priority` must be a whole number of at most 18 digits.", "priority")
+    return int(header)
 
 
 async def _run(work: Callable[[], Result], inline: bool) -> Result:

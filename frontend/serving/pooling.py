@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Awaitable
 
 import numpy as np
+from msgspec.structs import replace
 
-from ...protocol.generation import FinishReason, PoolingInput
+from ...protocol.generation import FinishReason, PoolingInput, Tenant
 from ...protocol.model import ModelCard
 from ..core.errors import ClientLeft, RequestError
 from ..core.events import Usage
@@ -20,6 +21,8 @@ async def pool(
     pooling_inputs: list[PoolingInput],
     model: str,
     card: ModelCard,
+    tenant: Tenant,
+    priority: int,
     dispatcher: Dispatcher,
     request_metrics: RequestMetrics,
     disconnect: Awaitable[None],
@@ -33,7 +36,7 @@ async def pool(
     job = Job(
         model,
         card,
-        [[worker_request] for worker_request in worker_requests],
+        [[replace(worker_request, tenant=tenant, priority=priority)] for worker_request in worker_requests],
         updates.put_nowait,
         request_metrics.request_id,
     )
