@@ -19,6 +19,7 @@ from .batch.options import BatchOptions
 from .command_line import ServingCommand
 from .console.commands import chat, connect, drain, status
 from .keys import KeyCheckingGroup
+from .named_keys import key
 from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
 
 app = typer.Typer(
@@ -61,7 +62,7 @@ def _add_server(name: str, options_type: type[ProcessOptions], function: str) ->
 
 _add_server("serve", ServeOptions, "serve:serve")
 app.command(context_settings={"auto_envvar_prefix": "TOKENYARD"})(check)
-for command in (status, chat, connect, drain, bench, replay):
+for command in (status, chat, connect, drain, key, bench, replay):
     app.command()(command)
 _add_server("run-batch", BatchOptions, "batch.command:run_batch")
 _add_server("frontend", FrontendOptions, "serve:serve_http")

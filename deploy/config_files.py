@@ -33,7 +33,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         root = yaml.compose(read_text(path), _Loader)
-        return {} if root is None else _table(path, root)
+        return {} if root is None else _table(path, root, ("models", "keys"))
     except (yaml.YAMLError, RecursionError) as error:  # its message quotes the line, which may hold a key
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -42,16 +42,16 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _table(path: Path, node: yaml.Node) -> dict[str, Any]:
-    """The flags at the top of the file, or those of one of its `models`."""
+def _table(path: Path, node: yaml.Node, lists: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The fields at the top of the file, or those of a table in one of its `lists`."""
     if not isinstance(node, yaml.MappingNode):
         raise SetupError(f"{path} needs keys with values at line {node.start_mark.line + 1}, as in `port: 8000`.")
     table: dict[str, Any] = {}
     for key_node, value in node.value:
         if (key := str(_value(key_node))) in table:
             raise SetupError(f"{path} sets {key} twice, the second time at line {key_node.start_mark.line + 1}.")
-        lists_models = key == "models" and isinstance(value, yaml.SequenceNode)
-        table[key] = [_table(path, each) for each in value.value] if lists_models else _value(value)
+        lists_tables = key in lists and isinstance(value, yaml.SequenceNode)
+        table[key] = [_table(path, each) for each in value.value] if lists_tables else _value(value)
     return table
 
 

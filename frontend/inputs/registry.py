@@ -1,7 +1,7 @@
 """Picks the model for a request: the one that it names, or else the only one that can do the job."""
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from ..core.errors import InvalidRequest, UnknownModel
@@ -28,6 +28,10 @@ class ModelRegistry:
     def __iter__(self) -> Iterator[str]:
         return iter(self._models)
 
+    def only(self, allows: Callable[[str], bool]) -> "ModelRegistry":
+        """A registry of the models whose names `allows` accepts, which may be none."""
+        return ModelRegistry(model for name, model in self._models.items() if allows(name))
+
     @property
     def aliases(self) -> list[str]:
         """The aliases that are whole names, and not patterns."""
@@ -38,7 +42,7 @@ class ModelRegistry:
         """The named model, of any kind. With no name, the only generating model, or else the only model."""
         if name:
             return self._named(name, "generate")
-        return _only(self._capable("generate") or list(self._models.values()))
+        return self._default("generate", self._capable("generate") or list(self._models.values()))
 
     def generator(self, name: str | None, skill: Skill) -> Model:
         """The generating model for a request.
