@@ -34,6 +34,17 @@ def check_engine(options: EngineOptions, disaggregated: bool) -> None:
     if (fraction := options.gpu_memory_fraction) is not None and not 0 < fraction <= 1:
         raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
     _check_tiers(options)
+    _check_drafts(options)
+
+
+def _check_drafts(options: EngineOptions) -> None:
+    if options.speculate == 0 and (options.draft_model is not None or options.draft_ngrams):
+        raise SetupError("--speculate 0 turns drafts off. Leave out --draft-model and --draft-ngrams, or it.")
+    if options.draft_model is None:
+        if options.draft_revision is not None or options.draft_quantize != "none":
+            raise SetupError("--draft-revision and --draft-quantize are for a draft model. Add --draft-model.")
+    elif options.engine == "simulated":
+        raise SetupError("--engine simulated runs no model. Leave out --draft-model.")
 
 
 def _check_tiers(options: EngineOptions) -> None:

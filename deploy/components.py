@@ -11,7 +11,7 @@ from .layout import device_for, may_use_gpus
 from .listening import listen, own_address, router_address, secure_for_router
 from .logs import log_as
 from .options import RouterOptions, SupervisorOptions, WorkerOptions
-from .plan import engine_settings, new_worker_id, snapshot_of
+from .plan import draft_snapshot_of, engine_settings, new_worker_id, snapshot_of
 from .signals import run_until_signalled
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def run_supervisor(options: SupervisorOptions) -> None:
 
 def run_worker(options: WorkerOptions) -> None:
     from ..worker.worker import Worker
-    from .download import find_model
+    from .download import find_draft_model, find_model
 
     address, (options, *others) = router_address(options.router), options.each_model()
     if others:
@@ -54,13 +54,15 @@ def run_worker(options: WorkerOptions) -> None:
     host = own_address(options.host, address)
     device = device_for(options, count_gpus() if may_use_gpus(options) else 0)
     folder = find_model(options.source, options.revision, options.download_dir, weights=False)
-    engine = engine_settings(options, folder, device)
+    draft_folder = find_draft_model(options.draft_model, options.draft_revision, options.download_dir)
+    engine = engine_settings(options, folder, device, draft_folder)
 
     def check() -> None:
         check_device(device, options.kernels)
         check_configs([engine])
 
-    if (snapshot := snapshot_of(options, folder)) and options.engine != "simulated":
+    snapshots = [snapshot_of(options, folder), draft_snapshot_of(options, draft_folder)]
+    for snapshot in filter(None, snapshots if options.engine != "simulated" else []):
         find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=check)
     settings = WorkerSettings(
         new_worker_id(options.role),

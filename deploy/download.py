@@ -70,6 +70,15 @@ def find_model(
         raise SetupError(f"Cannot download {model}: {cause}. Check its name and the network.") from error
 
 
+def find_draft_model(model: str | None, revision: str | None, cache: str | None) -> Path | None:
+    """The folder of `--draft-model`, if that is given, with its config and tokenizer. Its weights may come later."""
+    try:
+        return None if model is None else find_model(model, revision, cache, weights=False)
+    except SetupError as error:
+        cause = str(error).replace("--revision", "--draft-revision")
+        raise SetupError(f"The draft model cannot be used. {cause}") from error
+
+
 def find_local_model(model: str, revision: str | None, cache: str | None = None) -> Path:
     """The folder of a model whose weights are on this machine. The Hub is not asked anything."""
     if not model or Path(model).expanduser().exists():

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -30,6 +31,7 @@ class Served(Struct, frozen=True):
     folder: Path
     task: Task
     layout: Layout
+    draft_folder: Path | None = None
 
     @property
     def ranks(self) -> int:
@@ -39,6 +41,10 @@ class Served(Struct, frozen=True):
     @property
     def snapshot(self) -> Snapshot | None:
         return snapshot_of(self.options, self.folder)
+
+    @property
+    def draft_snapshot(self) -> Snapshot | None:
+        return draft_snapshot_of(self.options, self.draft_folder)
 
 
 class Pool(Struct, frozen=True):
@@ -55,6 +61,7 @@ class Pool(Struct, frozen=True):
     headroom: int = 0  # how many more it may have under load
     encrypt_blocks: bool = True
     snapshot: Snapshot | None = None  # on a cluster, each node downloads this in place of the engine's folder
+    draft_snapshot: Snapshot | None = None  # and this in place of its `draft_folder`
 
     @property
     def max_size(self) -> int:
@@ -104,6 +111,11 @@ def snapshot_of(options: EngineOptions, folder: Path) -> Snapshot | None:
     return Snapshot(options.source, folder.name, options.download_dir)
 
 
+def draft_snapshot_of(options: EngineOptions, folder: Path | None) -> Snapshot | None:
+    """`snapshot_of` for the draft model, if there is one."""
+    return snapshot_of(replace(options, model=options.draft_model), folder) if folder else None
+
+
 def new_worker_id(role: Role) -> WorkerId:
     """A random id, so that it is new even to frontends that have outlived a supervisor."""
     return f"{'worker' if role == 'both' else role}-{secrets.token_hex(4)}"
@@ -125,7 +137,9 @@ def model_settings(options: HttpOptions, folder: Path) -> ModelSettings:
     )
 
 
-def engine_settings(options: EngineOptions, folder: Path, device: Device) -> EngineSettings:
+def engine_settings(
+    options: EngineOptions, folder: Path, device: Device, draft_folder: Path | None = None
+) -> EngineSettings:
     """The engine's settings for a worker of one rank that has its machine to itself."""
     return EngineSettings(
         folder=str(folder),
@@ -147,6 +161,9 @@ def engine_settings(options: EngineOptions, folder: Path, device: Device) -> Eng
         kv_cache_dtype=options.kv_cache_dtype,
         reproducible=options.reproducible,
         speculate=options.speculate,
+        draft_folder=str(draft_folder) if draft_folder else None,
+        draft_quantize=options.draft_quantize,
+        draft_ngrams=options.draft_ngrams,
         simulated_step_s=None if options.simulated_step_ms is None else options.simulated_step_ms / 1000,
     )
 
@@ -159,7 +176,7 @@ def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
     options, layout = served.options, served.layout
     sharing_cores = [each for each in everything if each is served or each.task == served.task == "generate"]
     engine = structs.replace(
-        engine_settings(options, served.folder, layout.device),
+        engine_settings(options, served.folder, layout.device, served.draft_folder),
         tensor_parallel=options.tensor_parallel,
         gpu_memory_fraction=layout.gpu_memory_fraction,
         colocated_workers=sum(each.ranks for each in sharing_cores),
@@ -182,4 +199,6 @@ def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
     )
     if options.ray_address is None:
         return pool
-    return structs.replace(pool, cpu_claim=options.worker_cpus, snapshot=served.snapshot)
+    return structs.replace(
+        pool, cpu_claim=options.worker_cpus, snapshot=served.snapshot, draft_snapshot=served.draft_snapshot
+    )

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import cache, partial
 
+from ..frontend.collector import Collector
 from ..frontend.settings import Access, FrontendSettings, ModelSettings
 from ..protocol.tasks import read_task
 from ..worker.machine import available_bytes
 from .checks import check_configs, check_memory
-from .download import find_model
+from .download import find_draft_model, find_model
 from .gpus import check_device
 from .keys import gather_keys
 from .layout import lay_out
@@ -30,7 +31,9 @@ def prepare_access(options: HttpOptions) -> Access:
 def prepare_frontend(
     options: HttpOptions, access: Access, router_address: str, exports_workers: bool
 ) -> FrontendSettings:
-    return FrontendSettings(list(map(_for_frontend, options.each_model())), router_address, access, exports_workers)
+    collector = None if options.otlp_traces_endpoint is None else Collector.at(options.otlp_traces_endpoint)
+    models = list(map(_for_frontend, options.each_model()))
+    return FrontendSettings(models, router_address, access, exports_workers, collector)
 
 
 def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
@@ -41,10 +44,11 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
     folders = [find_model(each.source, each.revision, each.download_dir, weights=False) for each in models]
     tasks = list(map(read_task, folders))
     layouts = lay_out(list(zip(models, tasks, strict=True)), gpus)
-    served = list(map(Served, models, folders, tasks, layouts))
+    drafts = [find_draft_model(each.draft_model, each.draft_revision, each.download_dir) for each in models]
+    served = list(map(Served, models, folders, tasks, layouts, drafts))
     plan = make_plan(served, gpus)
     if plan.ray_address is not None:
-        check_configs([pool.engine for pool in plan.pools if pool.snapshot])
+        check_configs([pool.engine for pool in plan.pools if pool.snapshot or pool.draft_snapshot])
         return plan
     check_memory(plan, available_bytes())
     check_all_configs = cache(partial(check_configs, [pool.engine for pool in plan.pools]))
@@ -54,7 +58,9 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
         check_all_configs()  # so that no model is downloaded only for the next to be refused
 
     for each in sorted(served, key=lambda each: each.layout.device != "cuda"):  # so that the GPUs are checked first
-        if (snapshot := each.snapshot) and each.options.engine != "simulated":
+        for snapshot in filter(
+            None, [each.snapshot, each.draft_snapshot] if each.options.engine != "simulated" else []
+        ):
             find_model(
                 snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=partial(check, each)
             )

@@ -8,12 +8,14 @@ from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ..protocol.descriptors import allow_all_descriptors
 from ..protocol.identity import changed_while_loading, tokenizer_digest
 from .api.service import Service
 from .app import create_app
 from .asgi.connections import KEEP_ALIVE_S, Connection, sweep
+from .collector import Collector
 from .fleet.client import FleetClient
 from .inputs.model import AnyModel, Model, load_any_model
 from .serving.metrics import use_metrics_folder
@@ -32,9 +34,15 @@ YOUNG_OBJECTS = 20_000
 class HttpServer(uvicorn.Server):
     """Uvicorn's server, running the application over `Connection`, with its limits and timeouts."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, collector: Collector | None = None) -> None:
+        self._on_exit = contextlib.ExitStack()
+        app: ASGIApp = create_app(service)
+        if collector:
+            from .tracing.middleware import traced  # needs the `otel` extra
+
+            app = self._on_exit.enter_context(traced(app, collector))
         config = uvicorn.Config(
-            create_app(service),
+            app,
             http=Connection,
             ws="none",
             lifespan="off",
@@ -53,6 +61,7 @@ class HttpServer(uvicorn.Server):
             await super().serve(sockets)
         finally:
             sweeper.cancel()
+            self._on_exit.close()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Starts a graceful shutdown.
@@ -78,7 +87,7 @@ async def serve(settings: FrontendSettings, listening: socket.socket, metrics_fo
     with contextlib.closing(FleetClient(settings.router_address, tokenizers)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
         service = Service(models, client, settings.access, settings.exports_workers)
-        server = HttpServer(service)
+        server = HttpServer(service, settings.collector)
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)
         await server.serve(descriptors_of(listening))

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..protocol.errors import SetupError
+from .collector import Collector
 from .keys import NamedKey
 
 KEEP_ALIVE_S = 75
@@ -66,5 +67,6 @@ class FrontendSettings(Struct, frozen=True):
     router_address: str
     access: Access = Access()
     exports_workers: bool = True  # whether /metrics also has the workers' series, in place of the router
+    collector: Collector | None = None  # of traces
     tls: Tls | None = None
     keep_alive_s: int = KEEP_ALIVE_S

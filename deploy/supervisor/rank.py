@@ -111,10 +111,11 @@ class Rank:
             colocated_workers=self._colocated_workers,
             memory_share_bytes=self._memory.total_bytes if self._memory else None,
         )
-        if snapshot := self._pool.snapshot:
-            from ..download import find_model
+        weights, check = engine.kind != "simulated", partial(check_device, engine.device, engine.kernels)
+        for field, hub in ("folder", self._pool.snapshot), ("draft_folder", self._pool.draft_snapshot):
+            if hub:
+                from ..download import find_model
 
-            weights, check = engine.kind != "simulated", partial(check_device, engine.device, engine.kernels)
-            folder = find_model(snapshot.name, snapshot.commit, snapshot.cache, weights=weights, before_download=check)
-            return structs.replace(engine, folder=str(folder))
+                folder = find_model(hub.name, hub.commit, hub.cache, weights=weights, before_download=check)
+                engine = structs.replace(engine, **{field: str(folder)})
         return engine

@@ -124,7 +124,7 @@ def read(connection):
 class Site(Client):
     """A running frontend and router, a client of that frontend, and the scripted workers that a test adds."""
 
-    def __init__(self, models, portal, **options):
+    def __init__(self, models, portal, collector=None, **options):
         listening = listen()
         super().__init__(listening.getsockname()[1])
         self.tokenizer = models[0].tokenizer
@@ -132,7 +132,7 @@ class Site(Client):
         self._call = portal.call
         self.router = self._call(RouterServer, listen(), "always")
         self._fleet = self._call(FleetClient, self.router.address)
-        self._server = HttpServer(Service(models, self._fleet, **options))
+        self._server = HttpServer(Service(models, self._fleet, **options), collector)
         self._serving = portal.start_task_soon(self._server.serve, [listening])
 
     def add_worker(self, card=CARD, script=None, pause_at=None, **info):
