@@ -5,6 +5,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ops import AttentionMetadata, LayerKV
+from ..ops.state import StateMetadata
+
+
+class BatchStates(NamedTuple):
+    """What the recurrent layers read."""
+
+    tensors: dict[int, tuple[Tensor, ...]]  # by layer: one for each `StateTensor` of its spec, [slots, rows, columns]
+    metadata: StateMetadata
+    plan: Tensor  # begins with what `StatePlanner.plan` gave for these rows
 
 
 class ForwardBatch(NamedTuple):
@@ -17,4 +26,5 @@ class ForwardBatch(NamedTuple):
     cos_sin_caches: dict[int, Tensor]  # of the layers that have a rotary embedding: [positions, 2, rotary_size / 2]
     attention: list[AttentionMetadata]  # by layer; the layers of a cache group share theirs
     kv: list[LayerKV]  # by layer
+    states: BatchStates | None = None  # if the model has recurrent layers
     per_layer_inputs: Tensor | None = None  # [rows, layers, width], which the decoder adds if its family has them

@@ -16,6 +16,8 @@ MATRIX_ENDINGS = (
     *("_proj.weight", "embed_tokens.weight", "lm_head.weight"),
     *("_proj", "_linear.weight", ".w1.weight", ".w2.weight", ".w3.weight"),  # experts
     *("_per_layer.weight", "_projection.weight", "_input_gate.weight"),  # per-layer inputs
+    *(f".in_proj_{name}.weight" for name in ("qkv", "z", "b", "a", "qkvz", "ba")),  # gated delta layers
+    "shared_expert_gate.weight",
 )
 """The names of all the matrices that a native model reads, but for its routers, end in one of these."""
 

@@ -6,6 +6,8 @@ from ....protocol.blocks import BLOCK_SIZE
 from ...kv_cache.spec import KVCacheSpec
 from ..batch import ForwardBatch
 from ..loader import Loader
+from ..partition import Projection
+from ..tensor_parallel import Split
 from .linear import ColumnParallelLinear, RowParallelLinear, projections
 from .norm import QKNorm
 
@@ -28,12 +30,17 @@ class Attention:
         window: int | None = None,  # a token attends to only this many positions, its own included
         scale: float | None = None,  # of the scores, in place of 1 / sqrt(head_size)
         sinks: bool = False,  # each head has a learned logit, which takes a share of the softmax and has no value
+        output_gate: bool = False,  # each head's query is followed by gates, whose sigmoids multiply its result
         kv_layer: int | None = None,  # an earlier layer whose KV this one reads, having only queries of its own
     ) -> None:
         config, ops, tp = loader.config.of_layer(layer), loader.ops, loader.tp
         shape = tp.attention_shape(config.heads, config.kv_heads, config.head_size)
         queries, keys = tp.split(config.heads, config.head_size), tp.split(config.kv_heads, config.head_size)
         qkv, has_kv = projections(names, [queries, keys, keys]), kv_layer is None
+        self._ops, self._gates = ops, None
+        if output_gate:
+            own_queries, gates = _queries_and_gates(qkv[0], config.head_size)
+            qkv, self._gates = own_queries + qkv[1:], ColumnParallelLinear(loader, prefix, gates, qkv_bias)
         self._qkv = ColumnParallelLinear(loader, prefix, qkv if has_kv else qkv[:1], qkv_bias)
         self._output = RowParallelLinear(loader, prefix, "o_proj", queries, output_bias)
         projected = shape if has_kv else shape._replace(kv_heads=0)
@@ -56,4 +63,15 @@ class Attention:
         if self._qk_norm:
             self._qk_norm(qkv)
         self.kernels.rotate_and_store(qkv, batch.cos_sin_caches[self._kv_layer], kv, metadata)
-        return self._output(self.kernels.attend(qkv, kv, metadata, self._window, self._scale, self._sinks), batch)
+        mixed = self.kernels.attend(qkv, kv, metadata, self._window, self._scale, self._sinks)
+        if self._gates:
+            self._ops.sigmoid_gate(mixed, self._gates(x, batch))
+        return self._output(mixed, batch)
+
+
+def _queries_and_gates(queries: Projection, head_size: int) -> tuple[list[Projection], list[Projection]]:
+    """This rank's parts of a matrix that is twice as tall as `queries` says, with a head's gates under its query."""
+    name, (size, held) = queries
+    firsts = range(2 * held.start, 2 * held.stop, head_size)
+    parts = [Projection(name, Split(2 * size, slice(first, first + head_size))) for first in firsts]
+    return parts[0::2], parts[1::2]

@@ -1,0 +1,93 @@
+"""Qwen3-Next: gated delta layers, with gated attention in every fourth, and experts beside a gated shared one.
+
+Its norms multiply by 1 + weight.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..ops.experts import Routing
+from ..ops.gated_delta import DeltaShape
+from . import expert_layouts
+from .batch import ForwardBatch
+from .decoder import Decoder
+from .hf_config import HFConfig
+from .layers.attention import Attention
+from .layers.decoder_layer import DecoderLayer
+from .layers.experts import MixtureOfExperts
+from .layers.feed_forward import DenseFeedForward
+from .layers.gated_delta import GatedDeltaNet
+from .layers.norm import RMSNorm
+from .loader import Loader
+from .mixer import Mixer
+
+LAYER_TYPES = ["full_attention", "linear_attention"]
+
+
+def build(hf_config: HFConfig, loader: Loader) -> Decoder:
+    def feed_forward(index: int, prefix: str) -> DenseFeedForward | MixtureOfExperts:
+        is_dense = not hf_config.num_experts or index in hf_config.mlp_only_layers
+        if is_dense or (index + 1) % hf_config.decoder_sparse_step:
+            return DenseFeedForward(loader, prefix)
+        return mixture(hf_config, loader, prefix, hf_config.norm_topk_prob)
+
+    return build_hybrid(hf_config, loader, feed_forward, by_key_head=True)
+
+
+def build_hybrid(
+    hf_config: HFConfig,
+    loader: Loader,
+    feed_forward: Callable[[int, str], DenseFeedForward | MixtureOfExperts],
+    by_key_head: bool,
+) -> Decoder:
+    """The model around the feed-forwards, which Qwen3.5 shares. `by_key_head` is as in `GatedDeltaNet`."""
+    shape = DeltaShape(
+        key_heads=hf_config.linear_num_key_heads,
+        value_heads=hf_config.linear_num_value_heads,
+        key_size=hf_config.linear_key_head_dim,
+        value_size=hf_config.linear_value_head_dim,
+        taps=hf_config.linear_conv_kernel_dim,
+    )
+
+    def mixer(index: int, prefix: str) -> Mixer:
+        if hf_config.layer_types[index] == "linear_attention":
+            return GatedDeltaNet(loader, f"{prefix}linear_attn.", index, shape, by_key_head=by_key_head)
+        bias, prefix = hf_config.attention_bias, f"{prefix}self_attn."
+        return Attention(
+            loader, prefix, index, qkv_bias=bias, output_bias=bias, qk_norm=True, norm_offset=1, output_gate=True
+        )
+
+    def layer(index: int, prefix: str) -> DecoderLayer:
+        return DecoderLayer(
+            RMSNorm(loader, f"{prefix}input_layernorm.", offset=1),
+            mixer(index, prefix),
+            RMSNorm(loader, f"{prefix}post_attention_layernorm.", offset=1),
+            feed_forward(index, f"{prefix}mlp."),
+        )
+
+    return Decoder(loader, layer, norm=RMSNorm(loader, f"{loader.config.prefix}norm.", offset=1))
+
+
+def mixture(hf_config: HFConfig, loader: Loader, prefix: str, renormalize: bool) -> MixtureOfExperts:
+    routing = Routing(hf_config.num_experts_per_tok, renormalize=renormalize)
+    experts, width = hf_config.num_experts, hf_config.moe_intermediate_size
+    shared = _GatedSharedExpert(loader, prefix, hf_config.shared_expert_intermediate_size)
+    return MixtureOfExperts(loader, prefix, expert_layouts.QWEN, routing, experts=experts, width=width, shared=shared)
+
+
+def unused(hf_config: HFConfig) -> list[str]:
+    """The layers that predict further tokens."""
+    return ["mtp."]
+
+
+class _GatedSharedExpert(DenseFeedForward):
+    """An expert that every token passes through, with a weight that is the sigmoid of a projection of the token."""
+
+    def __init__(self, loader: Loader, prefix: str, width: int) -> None:
+        super().__init__(loader, f"{prefix}shared_expert.", width=width)
+        self._gate = loader.ops.linear(loader.matrix(f"{prefix}shared_expert_gate", (1, loader.config.hidden_size)))
+
+    def partial(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        self._ops.sigmoid_gate(term := super().partial(x, batch), self._gate(x))
+        return term
