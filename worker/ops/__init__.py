@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .arrays import Ints
 from .experts import Activation, Experts, ExpertWeights, Router, Routing
+from .gated_delta import DeltaShape, DeltaWeights, GatedDelta
 from .lazy_matrix import LazyMatrix
 from .noise import Noise
 from .quantization import QuantizedWeight
@@ -139,6 +140,12 @@ class Ops(Protocol):
         """Allocates a KV cache for `kv_dtype`, uninitialised. The caller owns it."""
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention: ...
+
+    def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
+        """Puts a gated delta layer's weights on the device. The tensors are the host's, in any floating-point type."""
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
+        """x *= sigmoid(gates), in place. x: [rows, width], contiguous. gates: the same, or [rows, 1]."""
 
     def fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""

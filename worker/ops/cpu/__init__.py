@@ -9,6 +9,7 @@ from torch import Tensor
 from ...machine import usable_cores
 from .. import AttentionShape, KVTensors
 from ..experts import Activation, ExpertWeights, Routing
+from ..gated_delta import DeltaShape, DeltaWeights
 from ..lazy_matrix import LazyMatrix
 from ..plain import pointwise as plain
 from ..quantization import QuantizedWeight
@@ -16,6 +17,7 @@ from . import pointwise
 from .attention import CpuAttention, empty_kv
 from .device import CpuDevice
 from .experts import CpuExperts
+from .gated_delta import CpuGatedDelta, sigmoid_gate
 from .graph import CpuGraph
 from .linear import PackedLinear
 from .router import CpuRouter
@@ -59,6 +61,12 @@ class CpuOps(CpuDevice):
 
     def paged_attention(self, shape: AttentionShape) -> CpuAttention:
         return CpuAttention(self.thread_pool, shape)
+
+    def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> CpuGatedDelta:
+        return CpuGatedDelta(self.thread_pool, shape, weights)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
+        self.thread_pool.run(sigmoid_gate, x.numpy(), gates.numpy())
 
     def fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty(x.shape)

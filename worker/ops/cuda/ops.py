@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import AttentionShape, Linear, PagedAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
+from ..gated_delta import DeltaShape, DeltaWeights, GatedDelta
 from ..lazy_matrix import LazyMatrix
 from ..plain.linear import PlainLinear, QuantizedLinear
 from ..quantization import QuantizedWeight
@@ -18,6 +19,7 @@ from . import pointwise
 from .attention import CudaAttention
 from .device import Device
 from .experts import CudaExperts
+from .gated_delta import CudaGatedDelta, chunked_rule, sigmoid_gate
 from .linear import TiledLinear
 from .matrix_spec import MatrixSpec
 from .plain_ops import PlainCudaOps
@@ -60,17 +62,19 @@ class CudaOps(PlainCudaOps):
     ) -> None:
         """`fallbacks` has names of this class's methods, and perhaps "graphs". Those stay as in plain torch.
 
-        It may also have "scaled_mm" and "grouped_mm", which are torch's. Our own product then does their work.
+        It may also have "scaled_mm" and "grouped_mm", which are torch's, and "chunked_delta", which is fla-core's. Our
+        own kernels then do their work.
         """
         super().__init__(device, dtype, memory_fraction, kv_dtype)
         self.fallbacks, self._reproducible = tuple(sorted(fallbacks)), reproducible
         self._launcher = launcher or Launcher()
-        self.graph_sizes = () if {"graphs", "paged_attention", "experts"} & {*fallbacks} else GRAPH_SIZES
+        self.graph_sizes = () if {"graphs", "paged_attention", "gated_delta", "experts"} & {*fallbacks} else GRAPH_SIZES
         kernels = {
             "fused_add_rms_norm": pointwise.fused_add_rms_norm,
             "rms_norm": pointwise.rms_norm,
             "qk_norm": pointwise.qk_norm,
             "act_and_mul": pointwise.act_and_mul,
+            "sigmoid_gate": sigmoid_gate,
             "soft_cap": pointwise.soft_cap,
             "sample": sample,
         }
@@ -109,6 +113,13 @@ class CudaOps(PlainCudaOps):
         return CudaAttention(
             shape, self.dtype, self.kv_dtype, self._device.properties, self._reproducible, self._launcher
         )
+
+    def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
+        if "gated_delta" in self.fallbacks:
+            return super().gated_delta(shape, weights)
+        may_chunk = not self._reproducible and "chunked_delta" not in self.fallbacks
+        chunked = chunked_rule(shape, self.dtype, self._device.properties) if may_chunk else None
+        return CudaGatedDelta(shape, weights, self.device, self._launcher, chunked)
 
     def _may_use(self, torch_product: str) -> bool:
         return not self._reproducible and torch_product not in self.fallbacks

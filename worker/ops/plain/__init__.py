@@ -7,11 +7,13 @@ from torch import Tensor
 
 from .. import AttentionShape, KVTensors, Linear, PagedAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
+from ..gated_delta import DeltaShape, DeltaWeights, GatedDelta
 from ..lazy_matrix import LazyMatrix
 from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import PlainAttention, empty_kv
 from .experts import PlainExperts, PlainRouter
+from .gated_delta import PlainGatedDelta, sigmoid_gate
 from .linear import PlainLinear, QuantizedLinear
 
 
@@ -28,6 +30,7 @@ class PlainOps:
     rms_norm = staticmethod(pointwise.rms_norm)
     qk_norm = staticmethod(pointwise.qk_norm)
     act_and_mul = staticmethod(pointwise.act_and_mul)
+    sigmoid_gate = staticmethod(sigmoid_gate)
     soft_cap = staticmethod(pointwise.soft_cap)
     log_softmax = staticmethod(pointwise.log_softmax)
 
@@ -48,6 +51,9 @@ class PlainOps:
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention:
         return PlainAttention(shape)
+
+    def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
+        return PlainGatedDelta(shape, weights, self.device)
 
     def _adapted(self, weight: QuantizedWeight) -> QuantizedWeight:
         """The weight, with `fp8_activations` set only if this device does round its inputs."""
