@@ -58,6 +58,7 @@ class Service:
         self.metrics = Metrics(list(self.registry))
         self.exports_workers = exports_workers
         self.access_policy = AccessPolicy(access or Access())
+        self.models_in_use: dict[object, AnyModel] = {}  # by each open request's task, for a reload to wait on
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
@@ -91,6 +92,7 @@ class Service:
         caller = RequestContext.of(http).caller
         priority = caller.priority(_asked_priority(http, body.priority))
         model = self.models_for(http).generator(body.model, body.skill)
+        self._hold(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _run(partial(body.request, model), inline=small)
@@ -113,6 +115,7 @@ class Service:
         caller = RequestContext.of(http).caller
         priority = caller.priority(_asked_priority(http, body.priority))
         model = self.models_for(http).pooler(body.model, *body.skills)
+        self._hold(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
         dispatcher, disconnect = self.client.dispatcher, wait_for_disconnect(http.receive)
@@ -121,6 +124,13 @@ class Service:
         )
         tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         return await _run(lambda: JsonResponse(body.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
+
+    def _hold(self, model: AnyModel) -> None:
+        """Counts a model as in use until the current request ends. The server gives each request a task of its own."""
+        task = asyncio.current_task()
+        assert task is not None
+        self.models_in_use[task] = model
+        task.add_done_callback(self.models_in_use.pop)
 
     def _request_metrics(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
         context = RequestContext.of(http)
