@@ -11,6 +11,7 @@ from torch import Tensor
 from .arrays import Ints
 from .experts import Activation, Experts, ExpertWeights, Router, Routing
 from .gated_delta import DeltaShape, DeltaWeights, GatedDelta
+from .latent import LatentShape
 from .lazy_matrix import LazyMatrix
 from .noise import Noise
 from .quantization import QuantizedWeight
@@ -100,6 +101,35 @@ class PagedAttention(Protocol):
         """
 
 
+class PagedLatentAttention(Protocol):
+    """One layer's latent attention. It holds the matrix that makes keys and values of latents, and no cache.
+
+    queries: [rows, heads * query_size]. cache: [blocks, BLOCK_SIZE, cached_size]. The sizes are a `LatentShape`'s.
+    """
+
+    def plan(self, counts: Ints, positions: Ints) -> Ints:
+        """As in `PagedAttention`. So is the next."""
+
+    def max_plan_size(self, rows: int) -> int: ...
+
+    def rotate_and_store(
+        self,
+        queries: Tensor,
+        compressed: Tensor,
+        norm_weight: Tensor,
+        cos_sin_cache: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+    ) -> None:
+        """Applies the rotary embedding to the queries in place, and writes each row's entry to `cache`.
+
+        compressed: [rows, cached_size]. Its latent gets an RMS norm with `norm_weight`, and its key is rotated.
+        """
+
+    def attend(self, queries: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+        """Each query attends to all positions up to its own. -> [rows, heads * value_size]"""
+
+
 class Ops(Protocol):
     """One device's kernels, memory and defaults."""
 
@@ -140,6 +170,9 @@ class Ops(Protocol):
         """Allocates a KV cache for `kv_dtype`, uninitialised. The caller owns it."""
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention: ...
+
+    def latent_attention(self, shape: LatentShape, expansion: Tensor) -> PagedLatentAttention:
+        """expansion: [heads * (plain_size + value_size), latent_size], on the host, in any floating-point type."""
 
     def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
         """Puts a gated delta layer's weights on the device. The tensors are the host's, in any floating-point type."""

@@ -10,6 +10,7 @@ from ...machine import usable_cores
 from .. import AttentionShape, KVTensors
 from ..experts import Activation, ExpertWeights, Routing
 from ..gated_delta import DeltaShape, DeltaWeights
+from ..latent import LatentShape
 from ..lazy_matrix import LazyMatrix
 from ..plain import pointwise as plain
 from ..quantization import QuantizedWeight
@@ -19,6 +20,7 @@ from .device import CpuDevice
 from .experts import CpuExperts
 from .gated_delta import CpuGatedDelta, sigmoid_gate
 from .graph import CpuGraph
+from .latent import CpuLatentAttention
 from .linear import PackedLinear
 from .router import CpuRouter
 from .sample import sample
@@ -61,6 +63,9 @@ class CpuOps(CpuDevice):
 
     def paged_attention(self, shape: AttentionShape) -> CpuAttention:
         return CpuAttention(self.thread_pool, shape)
+
+    def latent_attention(self, shape: LatentShape, expansion: Tensor) -> CpuLatentAttention:
+        return CpuLatentAttention(self.thread_pool, self._arena, shape, expansion)
 
     def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> CpuGatedDelta:
         return CpuGatedDelta(self.thread_pool, shape, weights)

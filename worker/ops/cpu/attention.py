@@ -43,7 +43,7 @@ class CpuAttention(Unplanned):
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
-        places, cached = _places(metadata), (kv.keys.numpy(), kv.values.numpy())
+        places, cached = row_places(metadata), (kv.keys.numpy(), kv.values.numpy())
         self._thread_pool.run(_rotate_and_store, heads, self._heads, cos_sin_cache.numpy(), *places, *cached)
 
     def attend(
@@ -60,11 +60,11 @@ class CpuAttention(Unplanned):
         out = torch.empty(rows, self._heads * self._head_size)
         results = out.numpy().reshape(rows, self._heads, self._head_size)
         softmax = window, scale or self._head_size**-0.5, _NO_SINKS if sinks is None else sinks.numpy()
-        self._thread_pool.run(_attend, heads, *cached, *_places(metadata), self._tile_tokens, *softmax, results)
+        self._thread_pool.run(_attend, heads, *cached, *row_places(metadata), self._tile_tokens, *softmax, results)
         return out
 
 
-def _places(metadata: AttentionMetadata) -> tuple[Ints, Ints, Ints]:
+def row_places(metadata: AttentionMetadata) -> tuple[Ints, Ints, Ints]:
     return metadata.positions.numpy(), metadata.req_indices.numpy(), metadata.block_tables.numpy()
 
 

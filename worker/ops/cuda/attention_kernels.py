@@ -26,7 +26,7 @@ from .fp8 import widen
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton would compile anew for each alignment of these, which changes with a worker's limits.
-_UNALIGNED = ["positions", "req_indices", "block_tables", "table_width", "window"]
+UNALIGNED = ["positions", "req_indices", "block_tables", "table_width", "window"]
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def read_plan(plan: tl.tensor) -> tl.tuple:
     return tiles, firsts, firsts + tl.load(plan + 2) + 1
 
 
-@triton.jit(do_not_specialize=_UNALIGNED)
+@triton.jit(do_not_specialize=UNALIGNED)
 def prefill(
     out: tl.tensor,
     qkv: tl.tensor,
@@ -80,7 +80,7 @@ def prefill(
         tokens = tl.minimum(tl.load(tiles + 2 * tile + 1) - skipped, TOKENS)
         if tokens > 0:
             first_position = tl.load(positions + first_row)
-            queries = _load_heads(qkv + first_row * WIDTH * SIZE, token * WIDTH + head, token < tokens, SIZE, LANES)
+            queries = load_heads(qkv + first_row * WIDTH * SIZE, token * WIDTH + head, token < tokens, SIZE, LANES)
             table = block_tables + tl.load(req_indices + first_row).to(tl.int64) * table_width
             offset, end = first_head // (HEADS // KV_HEADS) * _BLOCK * SIZE, first_position + tokens
             seen = _oldest_key(first_position, window, 1)
@@ -90,15 +90,15 @@ def prefill(
             if SPAN is None:
                 softmax = _attend_context(context, window, oldest, first_position, KV_HEADS, SIZE, KEYS)
             else:
-                softmax = _empty_softmax(ROWS, LANES)
+                softmax = empty_softmax(ROWS, LANES)
                 for begin in tl.range(oldest // SPAN * SPAN, end, SPAN, disable_licm=True):
                     start, stop = tl.maximum(begin, oldest), tl.minimum(begin + SPAN, end)
-                    softmax = _merge(softmax, _attend_span(context, window, start, stop, KV_HEADS, SIZE, KEYS))
-            attended = _finish(softmax, sinks, head)
-            _store_heads(out + first_row * HEADS * SIZE, token * HEADS + head, token < tokens, attended, SIZE)
+                    softmax = merge_softmax(softmax, _attend_span(context, window, start, stop, KV_HEADS, SIZE, KEYS))
+            attended = finish_softmax(softmax, sinks, head)
+            store_heads(out + first_row * HEADS * SIZE, token * HEADS + head, token < tokens, attended, SIZE)
 
 
-@triton.jit(do_not_specialize=_UNALIGNED)
+@triton.jit(do_not_specialize=UNALIGNED)
 def decode(
     out: tl.tensor,
     parts: tl.tensor,
@@ -136,7 +136,7 @@ def decode(
     for item in range(tl.program_id(1), tl.load(plan + 1), tl.num_programs(1)):
         row, begin = tl.load(items + 2 * item).to(tl.int64), tl.load(items + 2 * item + 1)
         position = tl.load(positions + row)
-        queries = _load_heads(qkv, row * WIDTH + head, inside, SIZE, LANES)
+        queries = load_heads(qkv, row * WIDTH + head, inside, SIZE, LANES)
         table = block_tables + tl.load(req_indices + row).to(tl.int64) * table_width
         offset = first_head // (HEADS // KV_HEADS) * _BLOCK * SIZE
         same, seen = tl.full([ROWS], position, tl.int32), _oldest_key(position, window, 1)
@@ -148,10 +148,10 @@ def decode(
         start, stop = tl.maximum(begin, oldest), tl.minimum(begin + length, position + 1)
         peak, total, mixed = _attend_span(context, window, start, stop, KV_HEADS, SIZE, KEYS)
         if position < span:
-            attended = _finish((peak, total, mixed), sinks, tl.minimum(head, HEADS - 1))
-            _store_heads(out, row * HEADS + head, inside, attended, SIZE)
+            attended = finish_softmax((peak, total, mixed), sinks, tl.minimum(head, HEADS - 1))
+            store_heads(out, row * HEADS + head, inside, attended, SIZE)
         else:
-            _store_heads(parts, item * HEADS + head, inside, mixed, SIZE)
+            store_heads(parts, item * HEADS + head, inside, mixed, SIZE)
             tl.store(peaks + item * HEADS + head, peak, inside)
             tl.store(totals + item * HEADS + head, total, inside)
 
@@ -173,7 +173,7 @@ def merge_spans(
     _, firsts, items = read_plan(plan)
     for split in range(tl.program_id(1), tl.load(plan + 2), tl.num_programs(1)):
         first, end = tl.load(firsts + split), tl.load(firsts + split + 1)
-        softmax = _empty_softmax(1, LANES)
+        softmax = empty_softmax(1, LANES)
         for start in tl.range(first, end, AT_ONCE, num_stages=4):
             item = start + tl.arange(0, AT_ONCE)
             part, inside = item * HEADS + tl.program_id(0), item < end
@@ -181,10 +181,10 @@ def merge_spans(
             peak = tl.max(own_peaks, 0, keep_dims=True)
             weights = tl.exp2(own_peaks - peak)  # exactly 1, for a span that is taken alone
             total = tl.sum(weights * tl.load(totals + part, inside, other=0), 0, keep_dims=True)
-            mixed = tl.sum(weights[:, None] * _load_heads(parts, part, inside, SIZE, LANES), 0, keep_dims=True)
-            softmax = _merge(softmax, (peak, total, mixed))
+            mixed = tl.sum(weights[:, None] * load_heads(parts, part, inside, SIZE, LANES), 0, keep_dims=True)
+            softmax = merge_softmax(softmax, (peak, total, mixed))
         row, head = tl.load(items + 2 * first).to(tl.int64), tl.program_id(0) + tl.arange(0, 1)
-        _store_heads(out, row * HEADS + head, head >= 0, _finish(softmax, sinks, head), SIZE)
+        store_heads(out, row * HEADS + head, head >= 0, finish_softmax(softmax, sinks, head), SIZE)
 
 
 @triton.jit
@@ -198,7 +198,7 @@ def _attend_span(
     KEYS: tl.constexpr,
 ) -> tl.tuple:
     """The softmax over the keys from `start` to `stop`."""
-    softmax = _empty_softmax(context[0].shape[0], context[0].shape[1])
+    softmax = empty_softmax(context[0].shape[0], context[0].shape[1])
     for first in tl.range(start, stop, KEYS, disable_licm=True):
         softmax = _attend_keys(softmax, context, window, first, KV_HEADS, SIZE, KEYS, True)
     return softmax
@@ -215,7 +215,7 @@ def _attend_context(
     KEYS: tl.constexpr,
 ) -> tl.tuple:
     """The softmax over all keys from `oldest`. Only those at a window's edge, and on the diagonal, need a mask."""
-    softmax = _empty_softmax(context[0].shape[0], context[0].shape[1])
+    softmax = empty_softmax(context[0].shape[0], context[0].shape[1])
     diagonal, end = (first_position + 1) // KEYS * KEYS, context[6]
     if window is not None:
         edge_end = tl.minimum(_oldest_key(end - 2 + KEYS, window, KEYS), diagonal)
@@ -249,7 +249,7 @@ def _attend_keys(
     if MASKED and window is not None:
         stored &= key >= oldest
     place = tl.load(table + key // _BLOCK, stored, other=0).to(tl.int64) * (KV_HEADS * _BLOCK) + key % _BLOCK
-    cached_keys = widen(_load_heads(keys, place, stored, SIZE, queries.shape[1]), queries.dtype)
+    cached_keys = widen(load_heads(keys, place, stored, SIZE, queries.shape[1]), queries.dtype)
     scores = tl.dot(queries, tl.trans(cached_keys), input_precision="ieee")
     if MASKED:
         distance = position[:, None] - key[None, :]
@@ -257,13 +257,13 @@ def _attend_keys(
         scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights, decay = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)
-    cached_values = widen(_load_heads(values, place, stored, SIZE, queries.shape[1]), queries.dtype)
+    cached_values = widen(load_heads(values, place, stored, SIZE, queries.shape[1]), queries.dtype)
     mixed = tl.dot(weights.to(queries.dtype), cached_values, mixed * decay[:, None], input_precision="ieee")
     return higher, tl.fma(total, decay, tl.sum(weights, 1)), mixed
 
 
 @triton.jit
-def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+def merge_softmax(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     """The softmax over the keys of both. Merging with an empty one changes no bit."""
     higher = tl.maximum(earlier[0], later[0])
     old, new = tl.exp2(earlier[0] - higher), tl.exp2(later[0] - higher)
@@ -271,7 +271,7 @@ def _merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _finish(softmax: tl.tuple, sinks: tl.tensor | None, head: tl.tensor) -> tl.tensor:
+def finish_softmax(softmax: tl.tuple, sinks: tl.tensor | None, head: tl.tensor) -> tl.tensor:
     """Each row's result, from its softmax over all its keys. The sink of its `head` joins the denominator."""
     peak, total, mixed = softmax
     if sinks is not None:
@@ -280,7 +280,7 @@ def _finish(softmax: tl.tuple, sinks: tl.tensor | None, head: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _empty_softmax(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def empty_softmax(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """The softmax over no keys. Its peak is finite, so that it makes no NaN."""
     return tl.full([ROWS], -1e30, tl.float32), tl.full([ROWS], 0, tl.float32), tl.full([ROWS, LANES], 0, tl.float32)
 
@@ -292,7 +292,7 @@ def _oldest_key(position: tl.tensor, window: tl.tensor | None, KEYS: tl.constexp
 
 
 @triton.jit
-def _load_heads(
+def load_heads(
     source: tl.tensor, heads: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
     """These rows of source: [any, SIZE], padded with zeros. -> [heads, LANES]"""
@@ -302,6 +302,6 @@ def _load_heads(
 
 
 @triton.jit
-def _store_heads(target: tl.tensor, heads: tl.tensor, inside: tl.tensor, x: tl.tensor, SIZE: tl.constexpr) -> None:
+def store_heads(target: tl.tensor, heads: tl.tensor, inside: tl.tensor, x: tl.tensor, SIZE: tl.constexpr) -> None:
     lane = tl.arange(0, x.shape[1])[None, :]
     tl.store(target + heads[:, None] * SIZE + lane, x, inside[:, None] & (lane < SIZE))

@@ -35,9 +35,9 @@ class CudaExperts:
         properties: DeviceProperties,
         reproducible: bool,
         launcher: Launcher,
-        grouped_mm: bool,
+        library: torch_products.TorchProducts,
     ) -> None:
-        """With `grouped_mm`, large steps take torch's product where it serves."""
+        """Large steps take torch's grouped product, if the `library` offers it for these weights."""
         self._held, self._activation, self._launcher = held, activation, launcher
         self._products = _stacked_products(held, read, device, dtype, properties)
         self._tunables = [
@@ -47,9 +47,7 @@ class CudaExperts:
             ]
             for product, name in zip(self._products, [f" with {activation}", ""], strict=True)
         ]
-        self._grouped_mm = grouped_mm and all(
-            torch_products.has_grouped_mm(product.spec, len(held), dtype, properties) for product in self._products
-        )
+        self._grouped_mm = library.grouped_mm((product.spec for product in self._products), len(held))
         self._compiled = False
 
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:

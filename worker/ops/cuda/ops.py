@@ -9,9 +9,10 @@ import torch
 import triton
 from torch import Tensor
 
-from .. import AttentionShape, Linear, PagedAttention
+from .. import AttentionShape, Linear, PagedAttention, PagedLatentAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
 from ..gated_delta import DeltaShape, DeltaWeights, GatedDelta
+from ..latent import LatentShape
 from ..lazy_matrix import LazyMatrix
 from ..plain.linear import PlainLinear, QuantizedLinear
 from ..quantization import QuantizedWeight
@@ -20,6 +21,7 @@ from .attention import CudaAttention
 from .device import Device
 from .experts import CudaExperts
 from .gated_delta import CudaGatedDelta, chunked_rule, sigmoid_gate
+from .latent import CudaLatentAttention
 from .linear import TiledLinear
 from .matrix_spec import MatrixSpec
 from .plain_ops import PlainCudaOps
@@ -27,7 +29,9 @@ from .product import ROW_CLASSES
 from .router import CudaRouter
 from .sample import sample
 from .tiling import Launcher
-from .torch_products import ScaledLinear, has_scaled_mm
+from .torch_products import ScaledLinear, TorchProducts
+
+_NEEDED_BY_GRAPHS = {"graphs", "paged_attention", "latent_attention", "gated_delta", "experts"}
 
 GRAPH_SIZES = (
     *(1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32)),
@@ -62,13 +66,14 @@ class CudaOps(PlainCudaOps):
     ) -> None:
         """`fallbacks` has names of this class's methods, and perhaps "graphs". Those stay as in plain torch.
 
-        It may also have "scaled_mm" and "grouped_mm", which are torch's, and "chunked_delta", which is fla-core's. Our
-        own kernels then do their work.
+        It may also have the names of methods of `TorchProducts`, and "chunked_delta", which is fla-core's. Our own
+        kernels then do their work.
         """
         super().__init__(device, dtype, memory_fraction, kv_dtype)
         self.fallbacks, self._reproducible = tuple(sorted(fallbacks)), reproducible
         self._launcher = launcher or Launcher()
-        self.graph_sizes = () if {"graphs", "paged_attention", "gated_delta", "experts"} & {*fallbacks} else GRAPH_SIZES
+        self._torch_products = TorchProducts(device.properties, dtype, reproducible, self.fallbacks)
+        self.graph_sizes = GRAPH_SIZES if _NEEDED_BY_GRAPHS.isdisjoint(fallbacks) else ()
         kernels = {
             "fused_add_rms_norm": pointwise.fused_add_rms_norm,
             "rms_norm": pointwise.rms_norm,
@@ -92,7 +97,7 @@ class CudaOps(PlainCudaOps):
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         plain = QuantizedLinear(self._adapted(weight), bias, self.device, self.dtype)
         ours = plain if "quantized_linear" in self.fallbacks else self._tiled(plain)
-        if self._may_use("scaled_mm") and has_scaled_mm(MatrixSpec.of(plain.weight, bias), self._device.properties):
+        if self._torch_products.scaled_mm(MatrixSpec.of(plain.weight, bias)):
             return ScaledLinear(plain, ours, least_block_rows=ROW_CLASSES[1] + 1)
         return ours
 
@@ -104,7 +109,7 @@ class CudaOps(PlainCudaOps):
     def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> Experts:
         if "experts" in self.fallbacks:
             return super().experts(held, read, activation)
-        options = self._device.properties, self._reproducible, self._launcher, self._may_use("grouped_mm")
+        options = self._device.properties, self._reproducible, self._launcher, self._torch_products
         return CudaExperts(held, self._adapted_reader(read), activation, self.device, self.dtype, *options)
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention:
@@ -114,15 +119,18 @@ class CudaOps(PlainCudaOps):
             shape, self.dtype, self.kv_dtype, self._device.properties, self._reproducible, self._launcher
         )
 
+    def latent_attention(self, shape: LatentShape, expansion: Tensor) -> PagedLatentAttention:
+        if "latent_attention" in self.fallbacks:
+            return super().latent_attention(shape, expansion)
+        options = self._device.properties, self._reproducible, self._launcher, self._torch_products.varlen_attn(shape)
+        return CudaLatentAttention(shape, expansion.to(self.device, self.dtype, copy=True), self.kv_dtype, *options)
+
     def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
         if "gated_delta" in self.fallbacks:
             return super().gated_delta(shape, weights)
         may_chunk = not self._reproducible and "chunked_delta" not in self.fallbacks
         chunked = chunked_rule(shape, self.dtype, self._device.properties) if may_chunk else None
         return CudaGatedDelta(shape, weights, self.device, self._launcher, chunked)
-
-    def _may_use(self, torch_product: str) -> bool:
-        return not self._reproducible and torch_product not in self.fallbacks
 
     def _tiled(self, plain: PlainLinear | QuantizedLinear) -> TiledLinear:
         return TiledLinear(plain, self.dtype, self._device.properties, self._reproducible, self._launcher)

@@ -1,17 +1,47 @@
-"""torch's scaled and grouped products, and where they serve. Their rounding may depend on the batch."""
+"""torch's products and its attention, and where they serve. Their rounding may depend on the batch."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import Linear
+from ..latent import LatentShape
 from ..plain.linear import QuantizedLinear
 from .device import DeviceProperties
 from .fp8 import round_rows
 from .matrix_spec import MatrixSpec
+from .tiling import uses_tensor_cores
 
 _BLOCK = 128
+_MOST_HEAD_SIZE = 256
 _MOST_GROUPS = 1023
+
+
+class TorchProducts(NamedTuple):
+    """Chooses which of them a worker uses. Its kernels and its self-check both ask this, so that they cannot differ."""
+
+    properties: DeviceProperties
+    dtype: torch.dtype  # of activations
+    reproducible: bool
+    failed: Collection[str] = ()  # in the self-check
+
+    def scaled_mm(self, spec: MatrixSpec) -> bool:
+        return self._allows("scaled_mm") and has_scaled_mm(spec, self.properties)
+
+    def grouped_mm(self, specs: Iterable[MatrixSpec], experts: int) -> bool:
+        fit = all(has_grouped_mm(spec, experts, self.dtype, self.properties) for spec in specs)
+        return self._allows("grouped_mm") and fit
+
+    def varlen_attn(self, shape: LatentShape) -> bool:
+        """It is FlashAttention, which needs tensor cores. Values are padded to the size of a query."""
+        fits = shape.value_size <= shape.query_size <= _MOST_HEAD_SIZE and shape.query_size % 8 == 0
+        return self._allows("varlen_attn") and uses_tensor_cores(self.dtype, self.properties) and fits
+
+    def _allows(self, name: str) -> bool:
+        return not self.reproducible and name not in self.failed
 
 
 def has_grouped_mm(spec: MatrixSpec, experts: int, dtype: torch.dtype, properties: DeviceProperties) -> bool:

@@ -5,15 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import AttentionShape, KVTensors, Linear, PagedAttention
+from .. import AttentionShape, KVTensors, Linear, PagedAttention, PagedLatentAttention
 from ..experts import Activation, Experts, ExpertWeights, Router, Routing
 from ..gated_delta import DeltaShape, DeltaWeights, GatedDelta
+from ..latent import LatentShape
 from ..lazy_matrix import LazyMatrix
 from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import PlainAttention, empty_kv
 from .experts import PlainExperts, PlainRouter
 from .gated_delta import PlainGatedDelta, sigmoid_gate
+from .latent import PlainLatentAttention
 from .linear import PlainLinear, QuantizedLinear
 
 
@@ -51,6 +53,9 @@ class PlainOps:
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention:
         return PlainAttention(shape)
+
+    def latent_attention(self, shape: LatentShape, expansion: Tensor) -> PagedLatentAttention:
+        return PlainLatentAttention(shape, expansion, self.device, self.dtype)
 
     def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
         return PlainGatedDelta(shape, weights, self.device)

@@ -1,12 +1,14 @@
 """Stand-ins for a GPU."""
 
 import contextlib
+import itertools
 import timeit
 import weakref
 
 import numpy as np
 import torch
 import triton.language as tl
+from torch.nn.attention import varlen
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
@@ -47,6 +49,21 @@ for _name in ("cast_impl", "binary_op", "create_fma", "create_dot"):
         _name,
         _computes_bfloat16_in_float32(getattr(interpreter.InterpreterBuilder, _name)),
     )
+
+
+@varlen._varlen_attn.register_kernel("cpu")
+def _varlen_attn(query, key, value, starts, key_starts, max_q, max_k, causal, scale, window, gqa, used_keys, *_):
+    """torch has this only for GPUs. What FlashAttention would not write, and a segment with no keys, are NaN here."""
+    assert causal and query.shape == key.shape == value.shape and starts.dtype == used_keys.dtype == torch.int32
+    assert starts.tolist() == sorted(key_starts.tolist()) and starts.diff().max() <= min(max_q, max_k)
+    out, log_totals = torch.full_like(query, torch.nan), torch.full(query.shape[1::-1], torch.nan)
+    for (first, end), keys in zip(itertools.pairwise(starts.tolist()), used_keys.tolist(), strict=True):
+        if keys:
+            scores = torch.einsum("qhd,khd->hqk", query[first:end].float(), key[first : first + keys].float()) * scale
+            scores.masked_fill_(torch.ones(scores.shape[1:], dtype=torch.bool).triu(1), -torch.inf)
+            out[first:end] = torch.einsum("hqk,khd->qhd", scores.softmax(2), value[first : first + keys].float())
+            log_totals[:, first:end] = scores.logsumexp(2)
+    return out, log_totals, torch.zeros(2, dtype=torch.uint64)
 
 
 class HostDevice:
