@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ...ops import LayerKV, Ops
 from ...ops.cuda.attention import FIXED_SPAN, CudaAttention
+from ...ops.cuda.latent import CudaLatentAttention
 from ...ops.cuda.product import ROW_CLASSES
 from ...ops.plain.attention import from_cached
 from ...ops.plain.sample import perturbed_logits
+from .latent_step import LatentStep, random_latent_attention
 from .subject import TORCH_PRODUCTS, Subject
-from .uses import ActivationUse, AttentionUse, ExpertsUse, LinearUse, NormUse, RouterUse, SoftCapUse
+from .uses import ActivationUse, AttentionUse, ExpertsUse, LatentUse, LinearUse, NormUse, RouterUse, SoftCapUse
 from .workloads import (
     NO_WINDOW,
     AttentionStep,
@@ -27,6 +29,7 @@ from .workloads import (
 
 _ROWS, _EPS = 5, 1e-6
 _EXACT_ROWS = 128  # whose bits are compared between the smallest tiling and the largest
+_LONE_ROWS = 2, 5, 24, 25, 94  # of `_mixed_chunks`, whose bits are compared with those that they have alone
 _FP8_ROW_ERROR = 0.06
 _CUTS = [(0, 0, 1, 0), (1, 0, 1, 0), (4, 7, 1, 0), (3, 0, 0.3, 0), (2, 0, 1, 0.3), (4, 40, 0.5, 0.05)]
 """Temperature, top_k (0 for all), top_p and min_p. At these temperatures, a cut that is missed changes the token."""
@@ -76,6 +79,8 @@ def check_operation(name: str, ops: Ops, plain: Ops, subject: Subject) -> None:
                 compare(x, expected, ops.dtype)
             case AttentionUse():
                 _paged_attention(ops, plain, use, subject.reproducible)
+            case LatentUse():
+                _latent_attention(ops, plain, use, subject.reproducible)
             case LinearUse():
                 _linear(ops, plain, use, subject.reproducible)
             case RouterUse():
@@ -95,13 +100,20 @@ def _norm(ops: Ops, plain: Ops, use: NormUse) -> None:
         compare(result, expected, ops.dtype)
 
 
+def _mixed_chunks() -> list[tuple[int, int]]:
+    """A step of decodes, drafts and prefills, whose contexts end within a block, a tile of keys and a span."""
+    return [(1, 1), (1, 18), (1, 4 * FIXED_SPAN + 70), (3, FIXED_SPAN + 1), (19, 19), (70, FIXED_SPAN + 30)]
+
+
+def _random_cos_sin_cache(ops: Ops, positions: int, rotary_size: int) -> Tensor:
+    angles = torch.randn(positions, rotary_size // 2, device=ops.device)
+    return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+
 def _paged_attention(ops: Ops, plain_ops: Ops, use: AttentionUse, reproducible: bool) -> None:
-    """Tries a step of decodes, drafts and prefills, whose contexts end within a block, a tile of keys and a span."""
-    chunks = [(1, 1), (1, 18), (1, 4 * FIXED_SPAN + 70), (3, FIXED_SPAN + 1), (19, 19), (70, FIXED_SPAN + 30)]
-    step = AttentionStep.of(ops, use, chunks)
+    step = AttentionStep.of(ops, use, _mixed_chunks())
     attention, plain = ops.paged_attention(use.shape), plain_ops.paged_attention(use.shape)
-    angles = torch.randn(int(step.positions.max()) + 1, use.rotary_size // 2, device=ops.device)
-    cos_sin_cache = torch.stack([angles.cos(), angles.sin()], dim=1)
+    cos_sin_cache = _random_cos_sin_cache(ops, int(step.positions.max()) + 1, use.rotary_size)
     plain_qkv, plain_kv = step.qkv.clone(), LayerKV(*(cache.clone() for cache in step.kv))
     plain.rotate_and_store(plain_qkv, cos_sin_cache, plain_kv, step.metadata(ops, plain))
     attention.rotate_and_store(step.qkv, cos_sin_cache, step.kv, step.metadata(ops, attention))
@@ -117,8 +129,38 @@ def _paged_attention(ops: Ops, plain_ops: Ops, use: AttentionUse, reproducible: 
         step.spoil_before(window)
         options = window, use.scale, sinks
         compare(out := step.attend(ops, attention, *options), step.attend(ops, plain, *options), ops.dtype)
-        for row in (2, 5, 24, 25, len(out) - 1) if reproducible else ():
+        for row in _LONE_ROWS if reproducible else ():
             compare_bits(step.one_row(row).attend(ops, attention, *options)[0], out[row])
+
+
+def _latent_attention(ops: Ops, plain_ops: Ops, use: LatentUse, reproducible: bool) -> None:
+    """In the check of `varlen_attn` the step's prompts are expanded, and it is replayed from a graph too."""
+    shape = use.shape
+    attention, plain = (random_latent_attention(each, shape) for each in (ops, plain_ops))
+    step = LatentStep.random(ops, shape, _mixed_chunks())
+    if isinstance(attention, CudaLatentAttention):  # it is not, if its own check has failed
+        attention.least_expanded_rows = len(step.positions)
+    metadata = step.metadata(ops, attention)
+    inputs = randn(ops, len(step.positions), shape.cached_size), 1 + randn(ops, shape.latent_size) / 4
+    cos_sin_cache = _random_cos_sin_cache(ops, int(step.positions.max()) + 1, shape.rotary_size)
+    plain_queries, plain_cache = step.queries.clone(), step.cache.clone()
+    plain.rotate_and_store(plain_queries, *inputs, cos_sin_cache, plain_cache, metadata)
+    attention.rotate_and_store(step.queries, *inputs, cos_sin_cache, step.cache, metadata)
+    compare(step.queries, plain_queries, ops.dtype)
+    compare(from_cached(step.cache).nan_to_num(1), from_cached(plain_cache).nan_to_num(1), ops.kv_dtype)
+
+    attend, expected = (
+        partial(attention.attend, step.queries, step.cache, metadata, step.scale),
+        step.attend(ops, plain),
+    )
+    compare(attend(), expected, ops.dtype, stages=2)
+    if isinstance(attention, CudaLatentAttention):
+        attention.max_grid_height = 2
+    compare(out := attend(), expected, ops.dtype, stages=2)
+    for row in _LONE_ROWS if reproducible else ():
+        compare_bits(step.one_row(row).attend(ops, attention)[0], out[row])
+    if use.operation in TORCH_PRODUCTS and ops.graph_sizes:
+        compare(ops.capture(partial(call, attend))(), expected, ops.dtype, stages=2)
 
 
 def _batch_sizes() -> list[int]:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ....protocol.generation import Generate, Sampling, Stopping
 from ....protocol.prompt import Prompt
-from ...ops import AttentionMetadata, AttentionShape, LayerKV, Linear, PagedAttention
+from ...ops import AttentionMetadata, AttentionShape, LayerKV, Linear, PagedAttention, PagedLatentAttention
 from ...ops.cuda.device import DeviceProperties
 from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.cuda.plain_ops import PlainCudaOps
-from ...ops.cuda.torch_products import has_grouped_mm, has_scaled_mm
+from ...ops.cuda.torch_products import TorchProducts
 from ...ops.dtypes import type_name
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
+from ...ops.latent import LatentShape
 from ...ops.lazy_matrix import LazyMatrix
 from ...ops.plain.attention import Unplanned
 from ...ops.quantization import QuantizedWeight
@@ -26,6 +27,7 @@ from .uses import (
     ActivationUse,
     AttentionUse,
     ExpertsUse,
+    LatentUse,
     LinearUse,
     NormUse,
     RouterUse,
@@ -74,7 +76,7 @@ class _RecordingOps(PlainCudaOps):
         host: Any = _Host(properties)
         super().__init__(host, dtype, 1)
         self.uses: list[Use] = []
-        self._properties, self._reproducible = properties, reproducible
+        self._reproducible, self._torch_products = reproducible, TorchProducts(properties, dtype, reproducible)
         pointwise = self._fused_add_rms_norm, self._rms_norm, self._qk_norm, self._act_and_mul, self._soft_cap
         vars(self).update({method.__name__.removeprefix("_"): method for method in pointwise})
 
@@ -83,7 +85,7 @@ class _RecordingOps(PlainCudaOps):
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         spec = MatrixSpec.of(self._adapted(weight), bias)
-        scaled = has_scaled_mm(spec, self._properties) and not self._reproducible
+        scaled = self._torch_products.scaled_mm(spec)
         return _Linear(self, spec, ["quantized_linear", "scaled_mm"] if scaled else ["quantized_linear"])
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
@@ -99,8 +101,7 @@ class _RecordingOps(PlainCudaOps):
     def experts(self, held: range, read: Callable[[int], ExpertWeights], activation: Activation) -> Experts:
         first = self._adapted_reader(read)(held[0])
         specs = MatrixSpec.of(first.gate_up, first.gate_up_bias), MatrixSpec.of(first.down, first.down_bias)
-        grouped = all(has_grouped_mm(spec, len(held), self.dtype, self._properties) for spec in specs)
-        names = ["experts", "grouped_mm"] if grouped and not self._reproducible else ["experts"]
+        names = ["experts", "grouped_mm"] if self._torch_products.grouped_mm(specs, len(held)) else ["experts"]
 
         def run(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             self.uses += [ExpertsUse(name, *specs, activation, len(held), expert_ids.shape[1]) for name in names]
@@ -110,6 +111,10 @@ class _RecordingOps(PlainCudaOps):
 
     def paged_attention(self, shape: AttentionShape) -> PagedAttention:
         return _Attention(self, shape)
+
+    def latent_attention(self, shape: LatentShape, expansion: Tensor) -> PagedLatentAttention:
+        names = ["latent_attention", "varlen_attn"] if self._torch_products.varlen_attn(shape) else ["latent_attention"]
+        return _LatentAttention(self, shape, names)
 
     def _fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm("fused_add_rms_norm", x, weight)
@@ -164,3 +169,15 @@ class _Attention(Unplanned):
         use = AttentionUse("paged_attention", self._shape, qkv.shape[1], self._rotary_size, scale, sinks is not None)
         self._ops.uses.append(use)
         return qkv.new_zeros(len(qkv), self._shape.heads * self._shape.head_size)
+
+
+class _LatentAttention(Unplanned):
+    def __init__(self, ops: _RecordingOps, shape: LatentShape, operations: list[str]) -> None:
+        self._ops, self._shape, self._operations = ops, shape, operations
+
+    def rotate_and_store(self, *arguments: object, **keywords: object) -> None:
+        """It is checked together with `attend`."""
+
+    def attend(self, queries: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+        self._ops.uses += [LatentUse(operation, self._shape) for operation in self._operations]
+        return queries.new_zeros(len(queries), self._shape.heads * self._shape.value_size)

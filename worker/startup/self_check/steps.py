@@ -19,6 +19,7 @@ from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
 from ...ops.lazy_matrix import LazyMatrix
 from ...ops.quantization import QuantizedWeight
 from ..model_source import ModelSource
+from .latent_step import random_latent_attention
 from .operations import Mismatch
 from .outline import build_outline, small_engine
 from .subject import Subject
@@ -71,6 +72,7 @@ def _random_model(ops: Ops, subject: Subject) -> Decoder:
     assert subject.settings
     linears = functools.cache(functools.partial(random_linear, ops))
     mixtures = functools.cache(functools.partial(random_experts, ops))
+    latents = functools.cache(functools.partial(random_latent_attention, ops))
 
     def linear(weight: Tensor | LazyMatrix | QuantizedWeight, bias: Tensor | None = None) -> Linear:
         return linears(MatrixSpec.of(weight[:] if isinstance(weight, LazyMatrix) else weight, bias))
@@ -84,6 +86,7 @@ def _random_model(ops: Ops, subject: Subject) -> Decoder:
 
     random_ops = copy.copy(ops)
     vars(random_ops).update(linear=linear, quantized_linear=linear, router=router, experts=experts)
+    vars(random_ops)["latent_attention"] = lambda shape, expansion: latents(shape)
     random_ops.graph_sizes = _GRAPH_SIZES if ops.graph_sizes else ()
     source = ModelSource.read(subject.settings, Checkpoint(Path(subject.settings.folder)))
     return build_outline(source, random_ops, subject.tp_size)

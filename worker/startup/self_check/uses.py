@@ -7,6 +7,7 @@ from msgspec import Struct
 from ...ops import AttentionShape
 from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.experts import Activation, Routing
+from ...ops.latent import LatentShape
 
 
 class _Use(Struct, frozen=True, tag=True):
@@ -37,6 +38,10 @@ class AttentionUse(_Use, frozen=True):
     sinks: bool = False
 
 
+class LatentUse(_Use, frozen=True):
+    shape: LatentShape
+
+
 class LinearUse(_Use, frozen=True):
     matrix: MatrixSpec
 
@@ -55,4 +60,4 @@ class ExpertsUse(_Use, frozen=True):
     top_k: int
 
 
-Use: TypeAlias = NormUse | ActivationUse | SoftCapUse | AttentionUse | LinearUse | RouterUse | ExpertsUse
+Use: TypeAlias = NormUse | ActivationUse | SoftCapUse | AttentionUse | LatentUse | LinearUse | RouterUse | ExpertsUse

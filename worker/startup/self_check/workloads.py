@@ -17,8 +17,9 @@ from ...ops.cuda.product import ROW_CLASSES
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
 from ...ops.plain.attention import FP8, to_cached
 from ...ops.quantization import QuantizedWeight
+from .latent_step import LatentStep, random_latent_attention
 from .subject import TORCH_PRODUCTS, Subject
-from .uses import AttentionUse, ExpertsUse, LinearUse, RouterUse
+from .uses import AttentionUse, ExpertsUse, LatentUse, LinearUse, RouterUse
 
 NO_WINDOW = 2**30
 
@@ -164,6 +165,9 @@ def tuning_workloads(
             ops, ops.paged_attention(use.shape), NO_WINDOW, use.scale, sinks
         )
 
+    def attend_latents(use: LatentUse, chunks: list[tuple[int, int]]) -> Tensor:
+        return LatentStep.random(ops, use.shape, chunks).attend(ops, random_latent_attention(ops, use.shape))
+
     def multiply(spec: MatrixSpec, rows: int) -> Tensor:
         return random_linear(ops, spec)(randn(ops, rows, spec.inputs))
 
@@ -177,6 +181,9 @@ def tuning_workloads(
     for attention in {use.shape: use for use in uses if isinstance(use, AttentionUse)}.values():
         yield "decode", partial(attend, attention, [(1, 200 + 1000 * row // sms) for row in range(sms)])
         yield "prefill", partial(attend, attention, [(16 * sms, 32 * sms)])
+    for latent in (use for use in uses if isinstance(use, LatentUse)):
+        yield "decode", partial(attend_latents, latent, [(1, 200 + 4000 * row // sms) for row in range(0, sms, 2)])
+        yield "prefill", partial(attend_latents, latent, [(4 * sms + 8, 32 * sms)])
     matrices = [use.matrix for use in uses if isinstance(use, LinearUse)]
     for rows in ROW_CLASSES:
         yield from (("experts", partial(mix, use, rows)) for use in uses if isinstance(use, ExpertsUse))
