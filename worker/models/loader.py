@@ -39,6 +39,12 @@ class Loader(NamedTuple):
         outputs, inputs = map(Split.whole, shape)
         return self.weights.read_floats(StoredMatrix(self.checkpoint, f"{name}.weight", outputs, inputs))
 
+    def unpacked(self, name: str, outputs: Split, inputs: int) -> Tensor:
+        """Some rows of a weight, on the host: in the weights' type or, if it is stored quantised, in float32."""
+        matrix = StoredMatrix(self.checkpoint, f"{name}.weight", outputs, Split.whole(inputs))
+        weight = self.weights.read_floats(matrix)
+        return weight if self.weights.is_quantized(matrix) else weight.to(self.ops.weight_dtype)
+
     def vector(self, name: str, size: int) -> Tensor:
         """A tensor [size] that every rank holds whole, in the activations' type."""
         return self.checkpoint.read(name, (size,)).to(self.ops.device, self.ops.dtype)

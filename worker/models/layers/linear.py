@@ -17,9 +17,14 @@ from ..tensor_parallel import Split
 class ColumnParallelLinear:
     """One or more projections of the hidden state, fused into one matrix. Each rank computes some of the outputs."""
 
-    def __init__(self, loader: Loader, prefix: str, outputs: list[Projection], bias: bool) -> None:
-        """`outputs` has each projection's name after `prefix`, and the part of its outputs that this rank computes."""
-        self._linear = loader.linear(prefix, Partition(outputs, Split.whole(loader.config.hidden_size), bias))
+    def __init__(
+        self, loader: Loader, prefix: str, outputs: list[Projection], bias: bool, inputs: int | None = None
+    ) -> None:
+        """`outputs` has each projection's name after `prefix`, and the part of its outputs that this rank computes.
+
+        `inputs` is the size of what is projected, if that is not the hidden state.
+        """
+        self._linear = loader.linear(prefix, Partition(outputs, Split.whole(inputs or loader.config.hidden_size), bias))
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, hidden_size] -> [rows, this rank's outputs]"""
@@ -47,8 +52,9 @@ class RowParallelLinear:
 class ReplicatedLinear:
     """A small projection that every rank holds whole."""
 
-    def __init__(self, loader: Loader, prefix: str, name: str, outputs: int, inputs: int) -> None:
-        self._linear = loader.linear(prefix, Partition([Projection(name, Split.whole(outputs))], Split.whole(inputs)))
+    def __init__(self, loader: Loader, prefix: str, name: str, outputs: int, inputs: int, bias: bool = False) -> None:
+        partition = Partition([Projection(name, Split.whole(outputs))], Split.whole(inputs), bias)
+        self._linear = loader.linear(prefix, partition)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, inputs] -> [rows, outputs]"""
