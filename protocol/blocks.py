@@ -9,11 +9,17 @@ HASH_BYTES = 16
 BLOCK_SIZE = 16
 """Tokens in a block of KV."""
 
+SNAPSHOT_BLOCKS = 4
+"""A recurrent state is kept only after a multiple of this many blocks."""
+
 BlockKey: TypeAlias = bytes
-"""Names a block of one cache group: the group's `key_prefix`, and then the hash of the block's tokens."""
+"""Names a block of one cache group: the group's `key_prefix`, and then the hash of the block's tokens.
+
+The snapshots of a recurrent state are the last group. Each has the hash of the last block before it.
+"""
 
 Windows: TypeAlias = tuple[int | None, ...]
-"""For each of a model's cache groups, how many positions a token attends to, or None if it attends to all."""
+"""For each cache group that has block tables, how many positions a token attends to, or None if it attends to all."""
 
 ONE_FULL_GROUP: Windows = (None,)
 

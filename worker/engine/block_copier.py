@@ -11,7 +11,7 @@ import numpy as np
 from ...protocol.blocks import BlockHash, BlockKey
 from ...protocol.generation import AttemptId
 from ..kv_cache.manager import BlockIds
-from ..kv_cache.prefixes import Holds, keys_of
+from ..kv_cache.prefixes import Holds
 from ..kv_cache.wire_sizes import WireSizes, runs
 from .scheduler import Scheduler
 from .step import Runner
@@ -61,7 +61,7 @@ class BlockCopier:
 
     def lacking(self, prefix: list[BlockHash]) -> list[BlockKey]:
         """Every block of a prefix, in any group, that the pool does not have."""
-        keys = [key for group in range(len(self._sizes.by_group)) for key in keys_of(group, prefix)]
+        keys = self._kv_cache.prefixes.all_keys(prefix)
         with self._lock:
             return [key for key in keys if not self._kv_cache.holds(key)]
 

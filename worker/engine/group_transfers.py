@@ -1,4 +1,4 @@
-"""The scheduler's account of KV that moves, for a model with several cache groups or a window.
+"""The scheduler's account of KV that moves, for a model with several cache groups, a window or a state.
 
 With one full group, a sequence advances with each block that it loads. Here it can resume only at a prefix for which
 every group's blocks have come. So it is admitted with tables for that prefix, and waits for those that the pool lacks.
@@ -15,7 +15,7 @@ from .transfers import KVLoadRequest, Transfers, WrittenPrefix
 
 
 class GroupTransfers(Transfers):
-    """Moves every block of the full groups, and of the others only the windows before resume points."""
+    """Moves every block of the full groups, and of the others only the windows and snapshots at resume points."""
 
     def __init__(
         self,
@@ -35,6 +35,9 @@ class GroupTransfers(Transfers):
         length, reusable = sequence.next_load_blocks, sequence.num_reusable_blocks
         if length is None and sequence.fetch_from:
             length = reusable
+            if (prefixes := self._kv_cache.prefixes).has_state:  # the peer has computed all but a generated last token
+                length = prefixes.snapshot_before(len(sequence.tokens) - bool(sequence.num_output_tokens))
+                length = length if length <= reusable else 0
         elif length is None and self.is_in_tier:
             length = self._kv_cache.longest_hit(sequence.block_hashes[:reusable], self.is_in_tier)
         return max(length or 0, sequence.num_computed_blocks)
@@ -43,13 +46,13 @@ class GroupTransfers(Transfers):
         return self.resume_point(sequence) > sequence.num_computed_blocks
 
     def queue_load(self, sequence: Sequence) -> None:
-        req_index, may_shorten = self._running[sequence], sequence.next_load_blocks is None
+        req_index, may_retry = self._running[sequence], sequence.next_load_blocks is None
         sequence.next_load_blocks = None
         if missing := self._kv_cache.missing(req_index):
             sequence.is_loading = True
             length, request = self._kv_cache.num_hashed_blocks(req_index), sequence.request
             gain = (length - sequence.num_computed_blocks) * self._block_size
-            prefix = sequence.block_hashes[:length] if may_shorten else []
+            prefix = sequence.block_hashes[: sequence.num_reusable_blocks] if may_retry else []
             self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, list(missing), gain, prefix)
         else:
             sequence.fetch_from = None
@@ -58,15 +61,10 @@ class GroupTransfers(Transfers):
         if not (self.is_in_tier or offer_to) or sequence.is_loading:
             return
         prefixes, hashes = self._kv_cache.prefixes, sequence.block_hashes[: sequence.num_computed_blocks]
-        # The windows come first, since the pool evicts them sooner. Each is given from its end, so that what is saved
-        # last, and evicted from a tier first, is its slack. No peer is offered one: it would have passed by then.
-        points = self._kv_cache.resume_points(self._running[sequence]) if self.is_in_tier else []
-        saves = [
-            WrittenPrefix(keys_of(group, hashes[prefixes.first_kept(group, point) : point][::-1]))
-            for point in points
-            if point <= len(hashes)
-            for group in prefixes.window_groups
-        ]
+        # Snapshots and windows come first, since the pool evicts them sooner. No peer is offered one: the sequence
+        # would have passed it by then.
+        kept = self._kv_cache.kept_keys(self._running[sequence], hashes) if self.is_in_tier else []
+        saves = list(map(WrittenPrefix, kept))
         saves.append(WrittenPrefix([key for group in prefixes.full_groups for key in keys_of(group, hashes)], offer_to))
         self._saves.extend((after_steps, each) for each in saves if each.hashes)
 

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from ...protocol.blocks import BlockHash, BlockKey, group_of
 from ...protocol.generation import AttemptId
-from ..kv_cache.manager import BlockIds, KVCacheManager, Lease, ReqIndex
+from ..kv_cache.manager import BlockIds, KVCacheManager, ReqIndex
+from ..kv_cache.pools import Lease
 from .sequence import Sequence
 
 
@@ -18,7 +19,7 @@ class KVLoadRequest(Struct, frozen=True):
     address: str | None  # of the peer, if there is one to ask
     hashes: list[BlockKey]
     num_tokens: int  # that the sequence need not compute if it gets them all
-    prefix: list[BlockHash] = []  # that they complete, if they are of use only together and a shorter one may be tried
+    prefix: list[BlockHash] = []  # if they are of use only together: the blocks among which another end may be tried
 
 
 class WrittenPrefix(Struct, frozen=True):

@@ -2,9 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
 
 from ...protocol.blocks import BlockHash, BlockKey
 from .block_pool import BlockId
+from .states import RequestState
+
+ReqIndex: TypeAlias = int
+"""A running request's place in the batch: its row in the block tables and in the runner's other per-request state."""
+
+
+class TokenRange(Protocol):
+    """Consecutive tokens of one request."""
+
+    @property
+    def req_index(self) -> ReqIndex: ...
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
 
 
 @dataclass(slots=True)
@@ -22,3 +40,4 @@ class Allocation:
     steps_before: int  # how many steps had been launched when it was made
     resume_points: set[int] = field(default_factory=set)  # the lengths of its prefixes that are likely to come again
     missing: dict[BlockKey, BlockId] = field(default_factory=dict)  # its empty blocks that a load is to fill
+    state: RequestState | None = None  # if the model has recurrent layers

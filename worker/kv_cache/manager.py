@@ -1,24 +1,18 @@
 """Owns every block id and hash of a worker's KV cache. It deals in hashes and token counts, and knows no sequence."""
 
-import math
-from collections import deque
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from ...protocol.blocks import ONE_FULL_GROUP, BlockHash, BlockKey, Windows, group_of, key_prefix
-from .allocation import Allocation
-from .block_pool import BlockId, BlockPool
-from .prefixes import Holds, Prefixes, keys_of
+from .allocation import Allocation, ReqIndex, TokenRange
+from .block_pool import BlockId
+from .pools import BlockIds, Pools, StepInFlight
+from .prefixes import keys_of
 from .spec import window_span
+from .states import RequestState, States, StateSlots
 from .window_pool import WindowPool
 
-ReqIndex: TypeAlias = int
-"""A running request's place in the batch: its row in the block tables and in the runner's other per-request state."""
-
-BlockIds: TypeAlias = list[list[BlockId]]
-"""Some blocks of each cache group."""
+__all__ = ["BlockIds", "KVCacheManager", "NewBlocks", "ReqIndex"]
 
 
 class NewBlocks(NamedTuple):
@@ -29,43 +23,11 @@ class NewBlocks(NamedTuple):
     block_ids: BlockIds
 
 
-@dataclass(frozen=True, eq=False)
-class Lease:
-    """Pins some blocks while they are copied, so that they are given to no other request."""
-
-    block_ids: BlockIds
-    expires_s: float
-
-
-class TokenRange(Protocol):
-    """Consecutive tokens of one request."""
-
-    @property
-    def req_index(self) -> ReqIndex: ...
-
-    @property
-    def start(self) -> int: ...
-
-    @property
-    def end(self) -> int: ...
-
-
-class _Step(NamedTuple):
-    """A step in flight. Which blocks it writes is worked out only if a transfer or a failure needs to know."""
-
-    writes: Sequence[TokenRange]
-    allocations: dict[ReqIndex, Allocation]  # as at its launch, since a request's index may pass to another
-
-
-class KVCacheManager:
+class KVCacheManager(Pools):
     """Gives each running request a block table in each cache group, and finds the cached blocks of a prefix.
 
-    The scheduler runs ahead of the device, so a block may be *planned* but not yet *written*. Later steps may reuse a
-    planned block, since they run after the one that writes it. A transfer is not ordered with the steps, so it may read
-    only written blocks, and may write only blocks that no step in flight touches.
-
     A request holds all its blocks in a full group. In a window group it holds those that its next steps read or write,
-    and releases the earlier ones to the cache.
+    and releases the earlier ones to the cache. `States` looks after its recurrent state, if it has one.
     """
 
     def __init__(
@@ -75,58 +37,32 @@ class KVCacheManager:
         windows: Windows = ONE_FULL_GROUP,
         step_tokens: int = 1,
         enable_caching: bool = True,
+        state_slots: int = 0,
     ) -> None:
         """`group_blocks` has the size of each group's pool. A step has at most `step_tokens` of one request."""
-        self.prefixes = Prefixes(windows, block_size)
-        self.has_one_full_group = windows == ONE_FULL_GROUP
-        self._block_size = block_size
-        self._pools = [
-            (BlockPool if window is None else WindowPool)(total, enable_caching)
-            for window, total in zip(windows, group_blocks, strict=True)
-        ]
+        super().__init__(group_blocks, block_size, windows, enable_caching, state_slots)
         self._spans = {
             group: min(window_span(window, step_tokens, block_size), group_blocks[group])
             for group, window in enumerate(windows)
             if window is not None
         }
         self._key_prefixes = [key_prefix(group) for group in range(len(windows))]
-        # Counts are given in the blocks of a full group, if there is one, since those limit a context.
-        self.num_blocks = group_blocks[next(iter(self.prefixes.full_groups), 0)]
-        self._allocations: dict[ReqIndex, Allocation] = {}
+        self._states = States(self._pools[-1], self.prefixes, block_size, enable_caching) if state_slots else None
         self._new_blocks: list[NewBlocks] = []  # since the last step
-        self._in_flight: deque[_Step] = deque()  # oldest first
-        self.steps_launched = 0
-        self._leases: set[Lease] = set()
 
     @property
-    def num_used_blocks(self) -> int:
-        """The share of the fullest group that requests hold, out of `num_blocks`."""
-        return max([-(-pool.in_use * self.num_blocks // pool.total) for pool in self._pools])
+    def newest_state_slots(self) -> StateSlots | None:
+        """The slots that the step of the latest `begin_step` reads and writes, if the model has recurrent layers."""
+        return self._in_flight[-1].states
 
-    @property
-    def num_cached_blocks(self) -> int:
-        """The least share of any group that no request holds and whose KV can be reused, out of `num_blocks`."""
-        return min([pool.cached * self.num_blocks // pool.total for pool in self._pools])
+    def expect(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
+        """Notes a request that has come, so that others which share its prefix keep what it needs to resume there."""
+        if self._states:
+            self._states.expect(hashes, num_prompt_tokens, hit)
 
-    @property
-    def num_pinned_blocks(self) -> int:
-        return sum([pool.pinned for pool in self._pools])
-
-    @property
-    def steps_ended(self) -> int:
-        return self.steps_launched - len(self._in_flight)
-
-    def holds(self, key: BlockKey) -> bool:
-        """Whether a block is in the pool, planned or written."""
-        return self._pools[group_of(key)].find(key) is not None
-
-    def longest_hit(self, hashes: Sequence[BlockHash], elsewhere: Holds | None = None) -> int:
-        """How many of the leading blocks a request can resume after, with those in the pool and those `elsewhere`."""
-        if elsewhere:
-            return self.prefixes.longest_hit(hashes, lambda key: self.holds(key) or elsewhere(key))
-        if self.has_one_full_group:
-            return len(self._pools[0].match(hashes))
-        return self.prefixes.longest_hit(hashes, self.holds)
+    def coming_hits(self) -> list[tuple[int, BlockHash]]:
+        """The place and hash of each block after which no request can resume until a running one's steps get there."""
+        return self._states.coming() if self._states else []
 
     def allocate(
         self,
@@ -135,16 +71,20 @@ class KVCacheManager:
         num_tokens: int,
         spare: int = 0,
         resume_points: Collection[int] = (),
+        hashes: Sequence[BlockHash] = (),
+        num_prompt_tokens: int = 0,
     ) -> bool:
         """Makes the block tables of a request that resumes after `prefix`, with empty blocks up to `num_tokens`.
 
         Where the pool lacks a block that the prefix needs, an empty one is `missing`. A window group gets no more than
-        its span. The windows before the `resume_points` are kept in the cache longer than the other blocks.
+        its span. `hashes`, of all its tokens, and `num_prompt_tokens` tell where later requests may part from it.
 
         Returns False, and changes nothing, if that would leave fewer than `spare` blocks available.
         """
+        if self._states and not self._states.can_start(prefix):
+            return False
         length, plans = self._blocks_for(num_tokens), []
-        for group, pool in enumerate(self._pools):
+        for group, pool in enumerate(self._paged):
             first = self.prefixes.first_needed(group, len(prefix))
             keys = keys_of(group, prefix[first:])
             found = list(map(pool.find, keys))
@@ -154,18 +94,22 @@ class KVCacheManager:
                 return False
             plans.append((group, first, keys, found, reused, num_empty))
         allocation = Allocation([], [], 0, prefix, len(prefix), self.steps_launched, set(resume_points))
-        windows_missing: dict[BlockKey, BlockId] = {}
+        if self._spans:
+            allocation.resume_points |= self._likely_resume_points(len(prefix), hashes, num_prompt_tokens)
+        first_missing: dict[BlockKey, BlockId] = {}  # a source evicts these sooner than the blocks of full groups
+        if self._states:
+            allocation.state, first_missing = self._states.start(prefix, hashes, num_prompt_tokens, num_tokens)
         for group, first, keys, found, reused, num_empty in plans:
             blocks = self._pools[group].allocate(num_empty, reused)
             if len(reused) < len(found):
                 empty = iter(blocks[len(reused) :])
                 blocks = [next(empty) if block is None else block for block in found] + list(empty)
                 missing = {key: block for key, block, old in zip(keys, blocks, found, strict=False) if old is None}
-                (windows_missing if group in self._spans else allocation.missing).update(missing)
+                (first_missing if group in self._spans else allocation.missing).update(missing)
             allocation.block_tables.append([0] * first + blocks)
             allocation.first_held.append(first)
-            self._new_blocks.append(NewBlocks(req_index, first, self.in_group(group, blocks)))
-        allocation.missing = windows_missing | allocation.missing  # those first, since their source evicts them sooner
+            self._new_blocks.append(self._table_entries(req_index, group, first, blocks))
+        allocation.missing = first_missing | allocation.missing
         allocation.num_tokens = min(map(len, allocation.block_tables)) * self._block_size
         self._allocations[req_index] = allocation
         return True
@@ -182,18 +126,29 @@ class KVCacheManager:
         for group, table in enumerate(allocation.block_tables):
             if (first := len(table)) < length:
                 table += (blocks := pools[group].allocate(length - first))
-                block_ids = [blocks] if self.has_one_full_group else self.in_group(group, blocks)
-                self._new_blocks.append(NewBlocks(req_index, first, block_ids))
+                self._new_blocks.append(self._table_entries(req_index, group, first, blocks))
         allocation.num_tokens = length * self._block_size
         return True
 
     def extend_towards(self, req_index: ReqIndex, num_tokens: int) -> int:
         """Like `extend`, as far as there are blocks. Returns how many of the tokens there is then room for."""
         if num_tokens > (allocation := self._allocations[req_index]).num_tokens:
-            tables = zip(allocation.block_tables, self._pools, strict=True)
+            tables = zip(allocation.block_tables, self._paged, strict=True)
             num_tokens = min(num_tokens, min(len(table) + pool.available for table, pool in tables) * self._block_size)
             self.extend(req_index, num_tokens)
         return num_tokens
+
+    def reserve_drafts(self, req_index: ReqIndex, start: int, end: int, spare: int) -> bool:
+        """Like `extend`, for the next step's chunk, all of whose tokens after the one at `start` are draft tokens.
+
+        A state is stored after each of them. The start of the request's next chunk tells which were accepted.
+        """
+        if not self._states or not (state := self._allocations[req_index].state):
+            return self.extend(req_index, end, spare)
+        if not self._states.can_reserve(state, start, end - start - 1) or not self.extend(req_index, end, spare):
+            return False
+        self._states.reserve(state, end - start - 1)
+        return True
 
     def release_passed(self, req_index: ReqIndex, hashes: Sequence[BlockHash], num_computed_tokens: int) -> int:
         """Takes back the blocks that a request's windows have passed. Returns the most that any group got back.
@@ -215,16 +170,23 @@ class KVCacheManager:
         """The blocks that hold a request's tokens from `start` to `end`."""
         return [self._part(table, start, end) for table in self._allocations[req_index].block_tables]
 
-    def in_group(self, group: int, blocks: list[BlockId]) -> BlockIds:
-        block_ids: BlockIds = [[] for _ in self._pools]
-        block_ids[group] = blocks
-        return block_ids
-
     def num_hashed_blocks(self, req_index: ReqIndex) -> int:
         return self._allocations[req_index].num_hashed_blocks
 
-    def resume_points(self, req_index: ReqIndex) -> list[int]:
-        return sorted(self._allocations[req_index].resume_points)
+    def kept_keys(self, req_index: ReqIndex, hashes: Sequence[BlockHash]) -> list[list[BlockKey]]:
+        """Each snapshot and each window that is kept within `hashes`, a prefix of the request's.
+
+        A window is given from its end, so that its slack comes last.
+        """
+        allocation, kept = self._allocations[req_index], []
+        if self._states and allocation.state:
+            kept += [[key] for key in self._states.snapshots(allocation.state, len(hashes))]
+        return kept + [
+            keys_of(group, hashes[self.prefixes.first_kept(group, point) : point][::-1])
+            for point in sorted(allocation.resume_points)
+            if point <= len(hashes)
+            for group in self._spans
+        ]
 
     def add_resume_point(self, req_index: ReqIndex, length: int) -> None:
         self._allocations[req_index].resume_points.add(length)
@@ -248,6 +210,8 @@ class KVCacheManager:
             for group, table in enumerate(allocation.block_tables):
                 self._pools[group].cache_block(table[place], self._key_prefixes[group] + hashes[place])
             allocation.hashes, allocation.num_hashed_blocks = hashes, place + 1
+        if allocation.state and self._states:
+            self._states.cache_pending(allocation.state, hashes, allocation.num_hashed_blocks)
         return allocation.num_hashed_blocks
 
     def free(self, req_index: ReqIndex) -> None:
@@ -260,34 +224,19 @@ class KVCacheManager:
             return
         for group, table in enumerate(allocation.block_tables):
             self._give_back(allocation, group, len(table), kept_from=0)
+        if self._states and allocation.state:
+            self._states.free(allocation.state)
 
     def begin_step(self, writes: Sequence[TokenRange]) -> list[NewBlocks]:
         """Records that a step is launched to write these tokens' KV. Returns what its runner's block tables lack."""
-        self._in_flight.append(_Step(writes, self._allocations.copy()))
+        allocations, slots = self._allocations.copy(), None
+        if self._states:
+            states = ((allocations[each.req_index].state, each.start, each.end) for each in writes)
+            slots = self._states.plan(cast(Iterable[tuple[RequestState, int, int]], states))
+        self._in_flight.append(StepInFlight(writes, allocations, slots))
         self.steps_launched += 1
         new_blocks, self._new_blocks = self._new_blocks, []
         return new_blocks
-
-    def end_step(self) -> None:
-        """Records that the oldest step in flight has written its blocks."""
-        self._in_flight.popleft()
-
-    def discard_steps(self) -> None:
-        """Forgets the steps in flight, and evicts the blocks that they were to write. No request may hold those."""
-        for group, pool in enumerate(self._pools):
-            pool.discard(self._unwritten(group))
-        self._in_flight.clear()
-
-    def written_blocks(self, keys: Sequence[BlockKey]) -> BlockIds:
-        """The leading blocks of one group's `keys` that a transfer may read: up to one that is missing or planned."""
-        group = group_of(keys[0]) if keys else 0
-        unwritten = set(self._unwritten(group))
-        return self.in_group(group, list(takewhile(lambda each: each not in unwritten, self._pools[group].match(keys))))
-
-    def are_written(self, keys: Sequence[BlockKey]) -> list[bool]:
-        """For each key, whether a transfer may read its block."""
-        unreadable = [{None, *self._unwritten(group)} for group in range(len(self._pools))]
-        return [self._pools[group_of(key)].find(key) not in unreadable[group_of(key)] for key in keys]
 
     def can_load(self, req_index: ReqIndex) -> bool:
         """Whether a transfer may write to a request's empty blocks.
@@ -296,57 +245,19 @@ class KVCacheManager:
         """
         return self.steps_ended >= self._allocations[req_index].steps_before
 
-    def allocate_unowned(self, group: int, count: int, spare: int) -> BlockIds | None:
-        """Empty blocks of a full group, for KV that no request has asked for yet. None if `spare` would not be left."""
-        pool = self._pools[group]
-        if group in self._spans or not pool.can_allocate(count, spare=spare):
-            return None
-        return self.in_group(group, pool.allocate(count))
+    def _table_entries(self, req_index: ReqIndex, group: int, first_place: int, blocks: list[BlockId]) -> NewBlocks:
+        block_ids = [blocks] if len(self._paged) == 1 else self.in_group(group, blocks)[: len(self._paged)]
+        return NewBlocks(req_index, first_place, block_ids)
 
-    def is_touched(self, block_ids: BlockIds) -> bool:
-        """Whether a step in flight may touch any of these unowned blocks, for a request that has since left."""
-        return any(
-            not set(blocks).isdisjoint(table)
-            for step in self._in_flight
-            for req_index, allocation in step.allocations.items()
-            if self._allocations.get(req_index) is not allocation
-            for blocks, table in zip(block_ids, allocation.block_tables, strict=True)
-        )
+    def _likely_resume_points(self, hit: int, hashes: Sequence[BlockHash], num_prompt_tokens: int) -> set[int]:
+        """Where later requests may part from one: at its hit, at its prompt's end, and where it parts from others.
 
-    def free_unowned(self, block_ids: BlockIds, keys: Sequence[BlockKey]) -> None:
-        """Caches the blocks under `keys`, or with none frees them."""
-        for pool, blocks in zip(self._pools, block_ids, strict=True):
-            for block, key in zip(blocks, keys, strict=False):
-                pool.cache_block(block, key)
-            pool.free(blocks)
-
-    def pin(self, block_ids: BlockIds, expires_s: float = math.inf) -> Lease:
-        """Pins blocks until `unpin`, or until `expires_s`. A write's lease must not expire, since it may yet land."""
-        for pool, blocks in zip(self._pools, block_ids, strict=True):
-            pool.pin(blocks)
-        self._leases.add(lease := Lease(block_ids, expires_s))
-        return lease
-
-    def unpin(self, lease: Lease) -> bool:
-        """Ends a lease. Returns False if it had expired, in which case what was read under it cannot be trusted."""
-        if lease not in self._leases:
-            return False
-        self._leases.remove(lease)
-        for pool, blocks in zip(self._pools, lease.block_ids, strict=True):
-            pool.unpin(blocks)
-        return True
-
-    def expired_leases(self, now_s: float) -> list[Lease]:
-        return [lease for lease in self._leases if lease.expires_s <= now_s]
-
-    def take_changes(self) -> tuple[list[BlockKey], list[BlockKey]]:
-        """The keys that have been stored and removed since the last call, for the router."""
-        stored, removed = self._pools[0].take_changes()
-        for pool in self._pools[1:]:
-            also_stored, also_removed = pool.take_changes()
-            stored += also_stored
-            removed += also_removed
-        return stored, removed
+        The full groups show the last, as after a system prompt, even when the window there has been evicted.
+        """
+        points = {hit, num_prompt_tokens // self._block_size}
+        if self.prefixes.full_groups:
+            points.add(self.prefixes.full_match(hashes, self.holds))
+        return points
 
     def _give_back(self, allocation: Allocation, group: int, end: int, kept_from: int) -> None:
         """Frees a request's blocks before the place `end`. Its resume points' windows are kept, from `kept_from` on."""
@@ -365,17 +276,3 @@ class KVCacheManager:
         pool.free(blocks)
         pool.touch(keys)
         allocation.first_held[group] = end
-
-    def _unwritten(self, group: int) -> list[BlockId]:
-        return [
-            block
-            for writes, allocations in self._in_flight
-            for each in writes
-            for block in self._part(allocations[each.req_index].block_tables[group], each.start, each.end)
-        ]
-
-    def _part(self, table: list[BlockId], start: int, end: int) -> list[BlockId]:
-        return table[start // self._block_size : self._blocks_for(end)]
-
-    def _blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)

@@ -3,22 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ...protocol.blocks import BlockHash, BlockKey, Windows, first_needed, key_prefix
+from ...protocol.blocks import SNAPSHOT_BLOCKS, BlockHash, BlockKey, Windows, first_needed, key_prefix
 
 Holds: TypeAlias = Callable[[BlockKey], bool]
 
 SLACK_BLOCKS = 2
-"""A kept window also serves prefixes this much shorter, since a template may rewrite the last tokens of a turn."""
+"""What is kept also serves prefixes this much shorter, since a template may rewrite the last tokens of a turn."""
 
 
 class Prefixes:
     """The rules of one model's cache groups. A prefix is given as its hashes, and its length is in blocks."""
 
-    def __init__(self, windows: Windows, block_size: int) -> None:
-        self.windows = windows
+    def __init__(self, windows: Windows, block_size: int, has_state: bool = False) -> None:
+        self.windows, self.has_state = windows, has_state
         self.full_groups = [group for group, window in enumerate(windows) if window is None]
         self.window_groups = [group for group, window in enumerate(windows) if window is not None]
         self._block_size = block_size
+        self._state_prefix = key_prefix(len(windows))
 
     def first_needed(self, group: int, length: int) -> int:
         """The place of the first block that a group needs to resume after `length` blocks."""
@@ -27,6 +28,22 @@ class Prefixes:
     def first_kept(self, group: int, length: int) -> int:
         """The place of the first block to keep in a group, if a prefix of about this length is likely to come again."""
         return self.first_needed(group, length - SLACK_BLOCKS)
+
+    def snapshot_before(self, num_tokens: int) -> int:
+        """The length at which the state of a sequence of this many tokens is kept."""
+        length = max(num_tokens // self._block_size - SLACK_BLOCKS, 0)
+        return length - length % SNAPSHOT_BLOCKS
+
+    def snapshot_key(self, hashes: Sequence[BlockHash], length: int | None = None) -> BlockKey:
+        """The key of the state after `length` of these blocks, or after all."""
+        return self._state_prefix + hashes[-1 if length is None else length - 1]
+
+    def all_keys(self, hashes: Sequence[BlockHash]) -> list[BlockKey]:
+        """Every key that this prefix or a shorter one could need."""
+        keys = [key for group in range(len(self.windows)) for key in keys_of(group, hashes)]
+        if self.has_state:
+            keys += keys_of(len(self.windows), hashes[SNAPSHOT_BLOCKS - 1 :: SNAPSHOT_BLOCKS])
+        return keys
 
     def full_match(self, hashes: Sequence[BlockHash], holds: Holds) -> int:
         """How many of the leading blocks are held in every group that has no window."""
@@ -42,6 +59,9 @@ class Prefixes:
             before = length
             for group in self.window_groups:
                 length = self._window_hit(group, hashes, length, holds)
+            if self.has_state:
+                lengths = range(length - length % SNAPSHOT_BLOCKS, 0, -SNAPSHOT_BLOCKS)
+                length = next((each for each in lengths if holds(self.snapshot_key(hashes, each))), 0)
         return length
 
     def _window_hit(self, group: int, hashes: Sequence[BlockHash], length: int, holds: Holds) -> int:

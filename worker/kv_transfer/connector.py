@@ -13,7 +13,7 @@ from functools import partial
 from itertools import compress, islice, takewhile
 from typing import TypeAlias, TypeVar
 
-from ...protocol.blocks import ONE_FULL_GROUP, BlockHash
+from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
 from ...protocol.rate_limited_log import RateLimitedLog
 from ...protocol.transfer import Offer
@@ -132,7 +132,7 @@ class KVConnector:
         """Loads what a sequence lacks. If that is of use only as a whole, it first makes sure that all can be had."""
         copier, retry_blocks = self._engine.copier, 0
         try:
-            if self._engine.card.windows == ONE_FULL_GROUP:
+            if self._engine.scheduler.kv_cache.has_one_full_group:
                 await self._load_runs(load, in_peer=lambda _: True)
             else:
                 in_peer = await self._ask_peer(load)

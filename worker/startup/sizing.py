@@ -120,15 +120,12 @@ def fitted_context(
     """
     nbytes = token_bytes if callable(token_bytes) else token_bytes.__mul__
     if (needed := settings.max_model_len or 2) > kv_tokens:
-        message = (
+        raise too_small(
+            settings,
             f"A context of {needed} tokens needs {format_bytes(nbytes(needed))} of KV cache, and there is room "
-            f"for {kv_tokens} tokens ({format_bytes(nbytes(kv_tokens))}). Lower --max-model-len, or give the "
-            "cache more with --kv-cache-memory-bytes or --gpu-memory-fraction."
+            f"for {kv_tokens} tokens ({format_bytes(nbytes(kv_tokens))}).",
+            nbytes(needed) - nbytes(kv_tokens),
         )
-        if settings.kv_cache_memory_bytes:  # so more memory would not help, and no worker should make way for this one
-            raise SetupError(message)
-        # A CPU's cache gets half of what is free.
-        raise MemoryShortage(message, (nbytes(needed) - nbytes(kv_tokens)) * (2 if settings.device == "cpu" else 1))
     if kv_tokens < wanted:
         log.warning(
             "The context is cut from the model's %d tokens to %d, which is all that the KV cache holds (%s). The whole "
@@ -140,3 +137,14 @@ def fitted_context(
             "--kv-cache-memory-bytes" + (" or --gpu-memory-fraction" if settings.device == "cuda" else ""),
         )
     return min(wanted, kv_tokens)
+
+
+def too_small(settings: EngineSettings, cause: str, lacking_bytes: int) -> SetupError:
+    """The error for a KV cache that lacks this many bytes."""
+    message = (
+        f"{cause} Lower --max-model-len, or give the cache more with --kv-cache-memory-bytes or --gpu-memory-fraction."
+    )
+    if settings.kv_cache_memory_bytes:  # so more memory would not help, and no worker should make way for this one
+        return SetupError(message)
+    # A CPU's cache gets half of what is free.
+    return MemoryShortage(message, lacking_bytes * (2 if settings.device == "cpu" else 1))
