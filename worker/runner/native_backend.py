@@ -1,5 +1,7 @@
 """Runs a step's chunks through a native model as one batch, by replaying the graph for its number of tokens."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,9 +11,11 @@ from ..kv_cache.manager import BlockIds
 from ..models.batch import ForwardBatch
 from ..models.decoder import Decoder
 from ..ops.arrays import Ints
+from ..ops.gated_delta import StatePlanner
 from .graphs import Graphs, sizes_up_to
 from .input_batch import ChunkArrays, InputBatch
 from .kv_cache import KVCache
+from .state_inputs import StateInputs
 
 
 class NativeBackend:
@@ -23,7 +27,7 @@ class NativeBackend:
         self.vocab_size = model.config.vocab_size
         self.lookahead = ops.lookahead
         # Each group has a spare block, for the rows that pad a batch.
-        self._kv_cache = KVCache(model, [blocks + 1 for blocks in limits.group_blocks])
+        self._kv_cache = KVCache(model, [blocks + 1 for blocks in limits.group_blocks], limits.state_slots)
         self.block_bytes = self._kv_cache.block_bytes
         self._cos_sin_caches = model.cos_sin_caches(limits.model_len)
 
@@ -32,6 +36,10 @@ class NativeBackend:
         max_rows = max([most_tokens, *sizes])
         planners = [model.mixers[group.layers[0]].kernels for group in self._kv_cache.groups]
         self._inputs = InputBatch(ops, limits, planners, max_rows)
+        self._state_inputs = None
+        if states := self._kv_cache.states:
+            planner = cast(StatePlanner, model.mixers[min(states)].kernels)
+            self._state_inputs = StateInputs(ops, states, planner, limits.sequences, max_rows)
         self.latest_tokens = self._inputs.latest_tokens
         # One tensor takes every graph's result, so that none keeps its own, and a graph can sample from it.
         self.hidden = torch.zeros(max_rows, model.config.hidden_size, dtype=ops.dtype, device=ops.device)
@@ -43,6 +51,8 @@ class NativeBackend:
         size = self._graphs.padded(int(row_ends[-1]))
         self._inputs.add_blocks(step.new_blocks)
         self._inputs.fill(batch, size)
+        if self._state_inputs:
+            self._state_inputs.fill(step.states, batch.counts, size)
         self._graphs(size)
         return row_ends
 
@@ -59,5 +69,6 @@ class NativeBackend:
         """Runs the model on the first `size` rows of the inputs. This is the function that a graph captures."""
         tokens, by_group = self._inputs.read(size)
         by_layer = [by_group[group] for group in self._kv_cache.layer_groups]
-        batch = ForwardBatch(tokens, self._cos_sin_caches, by_layer, self._kv_cache.layers)
+        states = self._state_inputs.read(size) if self._state_inputs else None
+        batch = ForwardBatch(tokens, self._cos_sin_caches, by_layer, self._kv_cache.layers, states)
         return self.hidden[:size].copy_(self._model(batch))
