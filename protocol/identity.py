@@ -12,6 +12,7 @@ from .errors import SetupError
 _TEXT_FILES = [
     "config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

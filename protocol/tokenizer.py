@@ -13,6 +13,7 @@ import tokenizers
 from msgspec import Struct
 from tokenizers import decoders, normalizers, pre_tokenizers
 
+from . import kimi_tokenizer
 from .checkpoint import read_json, read_text
 from .errors import SetupError
 
@@ -47,6 +48,7 @@ class _Settings(Struct):
     """The fields of `tokenizer_config.json` that can change a tokenizer."""
 
     tokenizer_class: str | None = None
+    auto_map: Any = None  # names code that comes with the model
     added_tokens_decoder: dict[str, _AddedToken] | None = None  # by id
     add_bos_token: bool | None = None
     add_prefix_space: bool | None = None
@@ -75,13 +77,9 @@ class _ModelConfig(Struct):
 
 def read_tokenizer(folder: Path) -> LoadedTokenizer:
     """Loads a folder's tokenizer. Raises `SetupError` for a missing or malformed file, or an unsupported setting."""
-    path, settings_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    text = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"{path} is not a tokenizer: {error}.") from error
+    settings_path = folder / "tokenizer_config.json"
     settings = read_json(settings_path, _Settings, default=_Settings())
+    backend = _read_backend(folder, settings)
     model = read_json(folder / "config.json", _ModelConfig, default=_ModelConfig())
     if settings.split_special_tokens:
         raise SetupError(
@@ -102,6 +100,18 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer:
     # Gemma is useless without a BOS, and the files of Gemma 4 do not ask for one.
     needs_bos = bool(settings.add_bos_token) or "gemma" in (model.model_type or "")
     return LoadedTokenizer(backend, {role: token.content for role, token in roles.items()}, needs_bos)
+
+
+def _read_backend(folder: Path, settings: _Settings) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists() and any(name in str(settings.auto_map) for name in kimi_tokenizer.CLASSES):
+        names = {key: token.content for key, token in (settings.added_tokens_decoder or {}).items()}
+        return kimi_tokenizer.read_kimi_tokenizer(folder, names)
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"{path} is not a tokenizer: {error}.") from error
 
 
 def _special_tokens(fields: dict[str, Any]) -> tuple[dict[str, _AddedToken], list[_AddedToken]]:
