@@ -143,9 +143,18 @@ class CudaLatentAttention(SpanPlanner):
 def _tilings(
     heads: int, dtype: torch.dtype, kv_dtype: torch.dtype, properties: DeviceProperties, reproducible: bool
 ) -> tuple[list[Tiling], list[Tiling]]:
-    """The tilings for decode and for prefill."""
+    """The tilings for decode and for prefill. No default spills a register at a latent of 512.
+
+    Two tiles of 64 latents, which Hopper's wide instruction needs, take 144 KiB of shared memory. Other cards get a
+    default that fits in 99 KiB. So does an FP8 cache, whose tiles are widened in registers.
+    """
     if not uses_tensor_cores(dtype, properties):
         decode = prefill = [(16, 16, 8, 1)]
+    elif properties.capability == 90 and kv_dtype != FP8:
+        prefill = [(32, 64, 8, 3), (64, 64, 8, 3), (16, 64, 4, 3)]
+        decode = prefill if heads > 16 else [(16, 64, 4, 3), (16, 64, 8, 3), (16, 32, 4, 5), (16, 32, 4, 7)]
     else:
-        decode = prefill = [(16, 32, 8, 3)]
+        decode = prefill = [(16, 32, 8, 3), (16, 32, 4, 3), (32, 32, 8, 3), (16, 32, 8, 5)]
+    if reproducible:  # one default for both, and the same tiles of keys, by which the running softmax moves on
+        decode = prefill = [each for each in dict.fromkeys(decode + prefill) if each[1] == decode[0][1]]
     return unspilled(tilings("PAIRS KEYS", *decode)), unspilled(tilings("PAIRS KEYS", *prefill))
