@@ -43,6 +43,15 @@ class WorkerInfo(Struct, frozen=True):
     max_step_tokens: int | None = None  # the most that it computes in a step
 
 
+class TierUse(Struct, frozen=True, array_like=True):
+    """How full one of a worker's tiers is, and how much it has given back."""
+
+    tier: Tier
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    blocks_loaded: int = 0  # into the pool, since the worker started
+
+
 class Occupancy(Struct, frozen=True):
     """A worker's current load: its sequences, its queued prompt tokens and its KV blocks."""
 
@@ -56,6 +65,7 @@ class Occupancy(Struct, frozen=True):
     blocks_pinned: int = 0  # are being copied to or from a peer or a tier
     loading_tokens: int = 0  # the `queued_tokens` of the sequences that wait for a tier or a peer
     preemptions: int = 0  # since it started
+    tiers: tuple[TierUse, ...] = ()  # as of its last heartbeat
 
 
 class TenantLoad(Struct, frozen=True, array_like=True):
@@ -170,6 +180,7 @@ class Fleet(Struct, frozen=True, tag=True):
 
     router_pid: int
     members: list[Member]
+    deaths: dict[str, int] = {}  # by model: the workers that this router has seen fall silent without draining
 
 
 ToRouter: TypeAlias = Hello | CacheEvents | Load | Subscribe | Route
