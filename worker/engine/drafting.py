@@ -86,7 +86,7 @@ class DraftPlanner:
                 bitmasks = [sequence.grammar_bitmask, *grammar.bitmasks_after(sequence.grammar_bitmask, tokens)]
                 del tokens[len(bitmasks) - 1 :]
             end, spare = chunk.end + len(tokens), len(self._running) - 1
-            if tokens and self._kv_cache.extend(chunk.req_index, end, spare):
+            if tokens and self._kv_cache.reserve_drafts(chunk.req_index, chunk.start, end, spare):
                 chunks[sequence] = Chunk(chunk.req_index, chunk.start, end, chunk.tokens + tokens, 1 + len(tokens))
                 self._verifying.add(sequence)
                 if any(bitmasks):
