@@ -234,6 +234,7 @@ class KVConnector:
                             count = await self._pull(transport.read, write, hashes)
                     else:
                         count = await self._pull(partial(self._read_tier, source), write, hashes)
+                        source.blocks_loaded += count
             except TimeoutError:
                 rate.add(tokens, timeout_s)
                 raise

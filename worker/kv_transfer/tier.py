@@ -2,9 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 
-from ...protocol.blocks import BlockHash
+from ...protocol.blocks import BlockHash, group_of
 from ...protocol.routing import Tier
 from ..kv_cache.wire_sizes import WireSizes
 
@@ -20,12 +21,18 @@ class TierStore(ABC):
     def __init__(self, capacity_bytes: int, sizes: WireSizes) -> None:
         self.capacity_bytes = capacity_bytes  # of KV
         self.sizes = sizes
+        self.blocks_loaded = 0  # into the pool; the connector counts them
         self._held: set[BlockHash] = set()
+        self._held_by_group: Counter[int] = Counter()
         self._changes: dict[BlockHash, bool] = {}  # True if held now
         self._changes_lock = threading.Lock()
 
     def __contains__(self, block_hash: BlockHash) -> bool:
         return block_hash in self._held
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(size * self._held_by_group[group] for group, size in enumerate(self.sizes.by_group))
 
     def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The hashes that have been stored and removed, on balance, since the last call."""
@@ -53,5 +60,6 @@ class TierStore(ABC):
             for block_hash in hashes:
                 if (block_hash in self._held) != held:
                     (self._held.add if held else self._held.remove)(block_hash)
+                    self._held_by_group[group_of(block_hash)] += 1 if held else -1
                     if self._changes.pop(block_hash, None) is None:  # otherwise the two changes cancel out
                         self._changes[block_hash] = held
