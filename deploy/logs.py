@@ -1,10 +1,13 @@
 """The format of every process's log lines: text for people, or JSON for collectors."""
 
 import logging
+import sys
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
 import msgspec
+
+from ..protocol.log_stream import never_blocking
 
 LogFormat: TypeAlias = Literal["text", "json"]
 LogLevel: TypeAlias = Literal["debug", "info", "warning"]
@@ -16,7 +19,11 @@ class LogStyle(msgspec.Struct, frozen=True):
 
 
 def log_as(process: str, style: LogStyle) -> None:
-    """Sends Tokenyard's log, and other libraries' warnings, to standard error under the name `process`."""
+    """Sends Tokenyard's log, and other libraries' warnings, to standard error under the name `process`.
+
+    From then on no write to standard error waits for its reader, whoever makes it.
+    """
+    sys.stderr = never_blocking(sys.stderr)
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(process) if style.format == "json" else _Text(process))
     logging.basicConfig(handlers=[handler], force=True)
@@ -60,4 +67,7 @@ class _Json(logging.Formatter):
             getattr(record, "request_id", None) or None,
             self.formatException(record.exc_info) if record.exc_info else None,
         )
-        return msgspec.json.encode(line).decode()
+        encoded = msgspec.json.encode(line)
+        if isinstance(record.msg, msgspec.Struct):  # its fields join the line's own
+            encoded = b"%b,%b" % (encoded[:-1], msgspec.json.encode(record.msg)[1:])
+        return encoded.decode()
