@@ -1,0 +1,1 @@
+"""Images in a conversation: where they come from, their limits, and the tokens that stand for them."""

@@ -1,0 +1,56 @@
+"""Puts images into a rendered prompt: first as text, and then as runs of tokens."""
+
+import re
+from collections.abc import Sequence
+
+from ...protocol.prompt import PromptImage
+from ..core.errors import InvalidRequest
+from ..text.image_marks import MARK
+from ..text.tokenizer import Tokenizer
+from .layouts import ImageLayout
+from .loading import Image
+
+
+class PlacedImages:
+    """The images of one prompt, in the order in which it shows them."""
+
+    def __init__(
+        self, rendered: str, images: Sequence[Image], layout: ImageLayout, tokenizer: Tokenizer, field: str
+    ) -> None:
+        """`rendered` has each image's mark, after the template's own markup for it if the template wrote any."""
+        self._pad = tokenizer.markers[layout.pad]
+        self._layout = layout
+        self._field = field
+        self._images: list[tuple[Image, int, int]] = []  # each with the number of its runs, and their length
+        marked = re.compile(f"(?:{re.escape(layout.markup)})?{MARK.pattern}")
+        self.text = marked.sub(lambda mark: self._place(images[int(mark["number"])]), rendered)
+
+    def widen(self, tokens: list[int]) -> list[int]:
+        """Turns each pad among the tokens of `text` into its whole run."""
+        lengths = [length for _, runs, length in self._images for _ in range(runs)]
+        if tokens.count(self._pad) != len(lengths):
+            raise InvalidRequest(f"The prompt has {self._layout.pad} where there is no image.", self._field)
+        remaining = iter(lengths)
+        return [each for token in tokens for each in [token] * (next(remaining) if token == self._pad else 1)]
+
+    def located_in(self, tokens: list[int]) -> tuple[PromptImage, ...]:
+        """The images with their places in the final prompt."""
+        if tokens.count(self._pad) != sum(runs * length for _, runs, length in self._images):
+            raise InvalidRequest("Truncating the prompt would cut an image. Send fewer images.", self._field)
+        located, end = [], 0
+        for image, runs, length in self._images:
+            places = []
+            for _ in range(runs):
+                start = tokens.index(self._pad, end)
+                places.append((start, end := start + length))
+            located.append(PromptImage(image.digest, image.data, tuple(places)))
+        return tuple(located)
+
+    def _place(self, image: Image) -> str:
+        try:
+            text, length = self._layout.text(*image.size)
+        except ValueError as error:
+            size = "{} by {} pixels".format(*image.size)
+            raise InvalidRequest(f"The image in `{image.field}` is {size}, but {error}.", image.field) from error
+        self._images.append((image, text.count(self._layout.pad), length))
+        return text

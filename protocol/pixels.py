@@ -1,0 +1,29 @@
+"""Turns an image file into the pixels that a model sees. A frontend checks a file with the code that a worker runs."""
+
+import io
+
+from PIL import Image, ImageOps
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Reads the file's header, which gives its size, and decodes nothing."""
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def upright(data: bytes) -> Image.Image:
+    """Decodes an image, or the first frame of an animation, and turns it as its EXIF orientation says."""
+    image = open_image(data)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def rgb_pixels(data: bytes) -> Image.Image:
+    """The image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+    image = upright(data)
+    if image.mode == "I;16":  # `convert` would clip 16-bit grey, and turn nearly all of it white
+        return image.point(lambda level: level / 257).convert("RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
