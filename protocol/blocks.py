@@ -12,6 +12,9 @@ BLOCK_SIZE = 16
 SNAPSHOT_BLOCKS = 4
 """A recurrent state is kept only after a multiple of this many blocks."""
 
+SLACK_BLOCKS = 2
+"""What is kept also serves prefixes this much shorter, since a template may rewrite the last tokens of a turn."""
+
 BlockKey: TypeAlias = bytes
 """Names a block of one cache group: the group's `key_prefix`, and then the hash of the block's tokens.
 
@@ -36,3 +39,9 @@ def group_of(key: BlockKey) -> int:
 def first_needed(window: int | None, num_blocks: int, block_size: int) -> int:
     """Of a prefix of `num_blocks` blocks, the place of the first that any later token attends to."""
     return 0 if window is None else max(num_blocks * block_size + 1 - window, 0) // block_size
+
+
+def last_snapshot(num_blocks: int) -> int:
+    """After how many blocks the recurrent state of a sequence of `num_blocks` is kept."""
+    length = max(num_blocks - SLACK_BLOCKS, 0)
+    return length - length % SNAPSHOT_BLOCKS

@@ -8,7 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..protocol.blocks import ONE_FULL_GROUP, BlockHash, Windows, first_needed, key_prefix
+from ..protocol.blocks import (
+    ONE_FULL_GROUP,
+    SNAPSHOT_BLOCKS,
+    BlockHash,
+    Windows,
+    first_needed,
+    key_prefix,
+    last_snapshot,
+)
+from ..protocol.model import ModelCard
 from ..protocol.routing import TIERS, Tier
 from .table import Column, Row
 
@@ -23,6 +32,20 @@ class CacheGroups(NamedTuple):
 
     windows: Windows = ONE_FULL_GROUP
     block_size: int = 0
+    state_tokens: float = 0  # if it has a recurrent state: how many tokens' KV is as large as a snapshot
+
+    @classmethod
+    def of(cls, card: ModelCard) -> "CacheGroups":
+        if not card.has_state:
+            return cls(card.windows, card.block_size)
+        *paged_bytes, state_bytes = card.wire_bytes
+        return cls(card.windows, card.block_size, state_bytes * card.block_size / sum(paged_bytes))
+
+    def once_computed(self, shared: Column, num_blocks: int) -> Column:
+        """Where a request of `num_blocks` can resume on workers that are computing its first `shared` blocks."""
+        if not self.state_tokens:
+            return shared
+        return np.minimum(shared - shared % SNAPSHOT_BLOCKS, last_snapshot(num_blocks))
 
 
 PLAIN = CacheGroups()
@@ -127,7 +150,7 @@ def _in_group(holders: _Holders, group: int) -> _Holders:
 
 def _match_groups(holders: _Holders, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups) -> Column:
     """For each of the table's `rows`, the length of the longest prefix at which every cache group can resume."""
-    if groups.windows == ONE_FULL_GROUP:
+    if groups.windows == ONE_FULL_GROUP and not groups.state_tokens:
         return _match(holders, blocks, rows)
     lengths, windowed = np.full(rows, float(len(blocks))), []
     for group, window in enumerate(groups.windows):
@@ -135,12 +158,18 @@ def _match_groups(holders: _Holders, blocks: Sequence[BlockHash], rows: int, gro
             lengths = np.minimum(lengths, _match(_in_group(holders, group), blocks, rows))
         else:
             windowed.append((_in_group(holders, group), window))
+    snapshot_holders = _in_group(holders, len(groups.windows))
     candidates: defaultdict[int, int] = defaultdict(int)  # by length, the workers that may resume there and no later
     for row in lengths.nonzero()[0].tolist():
         candidates[int(lengths[row])] |= _bit(row)
     hits = np.zeros(rows)
     while candidates and (length := max(candidates)):
         mask = candidates.pop(length)
+        if groups.state_tokens:
+            held = 0 if length % SNAPSHOT_BLOCKS else snapshot_holders(blocks[length - 1])
+            if lacking := mask & ~held:
+                candidates[(length - 1) // SNAPSHOT_BLOCKS * SNAPSHOT_BLOCKS] |= lacking
+                mask ^= lacking
         for group_holders, window in windowed:
             for place in reversed(range(first_needed(window, length, groups.block_size), length)):
                 if not mask:

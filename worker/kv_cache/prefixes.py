@@ -3,12 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ...protocol.blocks import SNAPSHOT_BLOCKS, BlockHash, BlockKey, Windows, first_needed, key_prefix
+from ...protocol.blocks import (
+    SLACK_BLOCKS,
+    SNAPSHOT_BLOCKS,
+    BlockHash,
+    BlockKey,
+    Windows,
+    first_needed,
+    key_prefix,
+    last_snapshot,
+)
 
 Holds: TypeAlias = Callable[[BlockKey], bool]
-
-SLACK_BLOCKS = 2
-"""What is kept also serves prefixes this much shorter, since a template may rewrite the last tokens of a turn."""
 
 
 class Prefixes:
@@ -31,8 +37,7 @@ class Prefixes:
 
     def snapshot_before(self, num_tokens: int) -> int:
         """The length at which the state of a sequence of this many tokens is kept."""
-        length = max(num_tokens // self._block_size - SLACK_BLOCKS, 0)
-        return length - length % SNAPSHOT_BLOCKS
+        return last_snapshot(num_tokens // self._block_size)
 
     def snapshot_key(self, hashes: Sequence[BlockHash], length: int | None = None) -> BlockKey:
         """The key of the state after `length` of these blocks, or after all."""

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...protocol.blocks import SNAPSHOT_BLOCKS, BlockHash, BlockKey
+from ...protocol.blocks import SLACK_BLOCKS, SNAPSHOT_BLOCKS, BlockHash, BlockKey
 from .block_pool import BlockId, BlockPool
 from .forks import Forks
-from .prefixes import SLACK_BLOCKS, Prefixes
+from .prefixes import Prefixes
 
 SNAPSHOTS_PER_REQUEST = 3
 """Draft tokens leave this many slots for each running request: for its prompt's snapshot, and two of its answer's."""

@@ -33,10 +33,11 @@ def open_tiers(settings: EngineSettings, engine: AnyEngine) -> list[TierStore]:
 
 def _open_host(settings: EngineSettings, engine: Engine) -> HostTier:
     size, block_bytes = settings.kv_offloading_bytes, modelled_block_bytes(engine)
-    _check_size("--kv-offloading-size", size, size // block_bytes, block_bytes)
+    capacity_bytes = size // block_bytes * engine.block_bytes
+    _check_size("--kv-offloading-size", size, capacity_bytes, engine)
     if settings.kind != "simulated" and size > (free := available_bytes()):
         raise SetupError(f"--kv-offloading-size is {format_bytes(size)}, and {format_bytes(free)} of memory is free.")
-    return HostTier(size // block_bytes * engine.block_bytes, engine.wire_sizes)
+    return HostTier(capacity_bytes, engine.wire_sizes)
 
 
 def _open_disk(settings: EngineSettings, engine: Engine, path: Path) -> DiskTier:
@@ -52,10 +53,15 @@ def _open_disk(settings: EngineSettings, engine: Engine, path: Path) -> DiskTier
         tier = DiskTier(folder, key, engine.wire_sizes)
     except OSError as error:
         raise SetupError(f"--kv-disk-path {settings.kv_disk_path} cannot be used: {error}.") from error
-    _check_size("--kv-disk-size", size, tier.capacity_bytes, block_bytes)
+    _check_size("--kv-disk-size", size, tier.capacity_bytes, engine)
     return tier
 
 
-def _check_size(flag: str, size: int, capacity: int, block_bytes: int) -> None:
-    if not capacity:
-        raise SetupError(f"{flag} is {format_bytes(size)}, too little to keep a block of {format_bytes(block_bytes)}.")
+def _check_size(flag: str, size: int, capacity_bytes: int, engine: Engine) -> None:
+    """Refuses a tier that could never give a sequence anything to resume from."""
+    what, least_bytes = "a block", engine.block_bytes
+    if engine.card.has_state:
+        what, least_bytes = "a recurrent state", engine.wire_sizes.by_group[-1]
+    if capacity_bytes < least_bytes:
+        needed = format_bytes(least_bytes * modelled_block_bytes(engine) // engine.block_bytes)
+        raise SetupError(f"{flag} is {format_bytes(size)}, too little to keep {what} of {needed}.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct, structs
 
+from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.generation import Generate, TokenLogprobs
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
@@ -19,7 +20,7 @@ if TYPE_CHECKING:  # every command imports this module, and the engine brings Nu
     from ..engine.engine import Engine
 
 SIMULATED_BLOCK_BYTES = 64
-"""The size of the dummy bytes that are transferred in place of a block's KV."""
+"""The size of the dummy bytes that are transferred in place of a block's KV. A state's are in proportion."""
 
 
 class Timing(Struct, frozen=True):
@@ -32,6 +33,7 @@ class Timing(Struct, frozen=True):
     fetch_bytes_per_s: float = 2.8e9
     kv_bytes_per_token: int = 131_072
     copy_bytes_per_s: float = 25e9  # between the device and the host
+    state_blocks: int = 0  # a hybrid model's recurrent state is as large as this many blocks of KV
 
     @classmethod
     def fixed(cls, step_s: float | None) -> "Timing":
@@ -39,12 +41,14 @@ class Timing(Struct, frozen=True):
         return cls() if step_s is None else cls(prefill_tokens_per_s=math.inf, step_base_s=step_s, context_token_s=0)
 
     def step_s(self, step: SchedulerOutput) -> float:
-        """The time to read the weights and each sequence's KV, plus the prefill's arithmetic.
+        """The time to read the weights and each sequence's KV, and to read and write its state, plus prefill.
 
         A decode's arithmetic overlaps the reads, so it adds nothing.
         """
         prefill_tokens = sum(tokens for chunk in step.chunks if (tokens := chunk.end - chunk.start) > 1)
         context_tokens = sum(chunk.end for chunk in step.chunks)
+        if step.states:
+            context_tokens += (len(step.chunks) + len(step.states.targets)) * self.state_blocks * BLOCK_SIZE
         return self.step_base_s + context_tokens * self.context_token_s + prefill_tokens / self.prefill_tokens_per_s
 
     def fetch_s(self, tokens: int) -> float:
@@ -114,10 +118,11 @@ class SimulatedRunner:
         self._copy(block_ids, contents)
 
     def _copy(self, block_ids: BlockIds, wire: memoryview) -> None:
-        (blocks,), timing = block_ids, self._timing
-        if wire.nbytes != len(blocks) * SIMULATED_BLOCK_BYTES:
-            raise ValueError(f"{wire.nbytes} bytes are not {len(blocks)} blocks of {SIMULATED_BLOCK_BYTES} bytes.")
-        self._bus.enqueue(len(blocks) * self._block_size * timing.kv_bytes_per_token / timing.copy_bytes_per_s)()
+        (blocks, *slots), timing = block_ids, self._timing
+        count = len(blocks) + sum(map(len, slots)) * timing.state_blocks
+        if wire.nbytes != count * SIMULATED_BLOCK_BYTES:
+            raise ValueError(f"{wire.nbytes} bytes are not {count} blocks of {SIMULATED_BLOCK_BYTES} bytes.")
+        self._bus.enqueue(count * self._block_size * timing.kv_bytes_per_token / timing.copy_bytes_per_s)()
 
     def _sample(self, request: Generate, key: bytes, end: int, mask: bytes | None) -> int:
         """A token picked by hash, or the next after it that may be sampled."""

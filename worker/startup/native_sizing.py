@@ -11,7 +11,6 @@ from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.step import Limits
-from ..machine import format_bytes
 from ..models.decoder import Decoder
 from ..runner.kv_cache import cache_groups, state_group, with_groups
 from ..runner.model_runner import ModelRunner
@@ -23,25 +22,19 @@ from .state_sizing import TYPICAL_SLOTS, StateNeeds, sequences_for
 log = logging.getLogger(__name__)
 
 
-def fitted_limits(settings: EngineSettings, model: Decoder, context: int, reserved_bytes: int = 0) -> Limits:
-    """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds.
-
-    This rank leaves `reserved_bytes` of its cache's memory for a drafting model's KV.
-    """
+def fitted_limits(settings: EngineSettings, model: Decoder, context: int) -> Limits:
+    """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds."""
     ops, is_context_fixed = model.ops, bool(settings.max_model_len)
     sequences = settings.max_num_seqs or ops.default_sequences
     step_tokens = settings.max_num_batched_tokens or ops.default_step_tokens
     drafts = ops.default_drafts if settings.speculate is None else settings.speculate
     limits = with_groups(Limits(0, context, sequences, step_tokens, drafts), model)
     needs, group = KVNeeds.of(cache_groups(model), limits, is_context_fixed), state_group(model)
-    states = group and StateNeeds.of(group, limits, is_context_fixed)
-    own_budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(
-        model, limits, needs, states, reserved_bytes
-    )
-    budget = _least_of_ranks(model, max(own_budget - reserved_bytes, 0))
+    states = group and StateNeeds.of(group.slot_bytes, limits, is_context_fixed)
+    own_budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(model, limits, needs, states)
+    budget = _least_of_ranks(model, max(own_budget, 0))
     if states:
-        limits = _with_slots(settings, limits, states.fit(settings, needs, context, budget), states.slot_bytes)
-        budget -= limits.state_slots * states.slot_bytes
+        limits, budget = states.fit(settings, limits, needs, budget)
     context, blocks, window_blocks = needs.fit(settings, context, budget)
     if not needs.window_bytes:
         return structs.replace(limits, blocks=blocks, model_len=context)
@@ -54,29 +47,13 @@ def fitted_limits(settings: EngineSettings, model: Decoder, context: int, reserv
     return structs.replace(limits, blocks=blocks, window_blocks=window_blocks, model_len=context)
 
 
-def _with_slots(settings: EngineSettings, limits: Limits, slots: int, slot_bytes: int) -> Limits:
-    """The limits with this many state slots, and no more sequences than those serve."""
-    sequences = min(limits.sequences, sequences_for(slots))
-    log.log(
-        logging.WARNING if sequences < (settings.max_num_seqs or 0) else logging.INFO,
-        "The KV cache holds %d recurrent states of %s, so up to %d sequences run at once.%s",
-        slots,
-        format_bytes(slot_bytes),
-        sequences,
-        " A larger cache allows more, and so may a lower --max-model-len." if sequences < limits.sequences else "",
-    )
-    return structs.replace(limits, state_slots=slots, sequences=sequences)
-
-
 def _least_of_ranks(model: Decoder, value: int) -> int:
     return int(model.tp.all_gather(torch.tensor([value], device=model.ops.device), dim=0).min())
 
 
-def _kv_budget_bytes(
-    model: Decoder, limits: Limits, needs: KVNeeds, states: StateNeeds | None, reserved_bytes: int
-) -> int:
+def _kv_budget_bytes(model: Decoder, limits: Limits, needs: KVNeeds, states: StateNeeds | None) -> int:
     """Asks the device how much memory the KV cache may have. A GPU finds that out with a profile run."""
-    context_bytes, state_bytes = needs.context_bytes(limits.model_len) + reserved_bytes, 0
+    context_bytes, state_bytes = needs.context_bytes(limits.model_len), 0
     if states:  # the profile run has as many sequences as could run if all the free memory went to states
         slots = _least_of_ranks(model, model.ops.free_bytes()) // states.slot_bytes
         sequences = min(limits.sequences, sequences_for(slots))

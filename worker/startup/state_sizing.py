@@ -1,12 +1,15 @@
 """Divides the cache of a model with recurrent layers between their states and the other layers' KV."""
 
-from msgspec import Struct
+import logging
+
+from msgspec import Struct, structs
 
 from ..engine.step import Limits
-from ..kv_cache.spec import StateGroup
 from ..machine import format_bytes
 from ..settings import EngineSettings
 from .sizing import KVNeeds, too_small
+
+log = logging.getLogger(__name__)
 
 LEAST_SLOTS = 3
 """One sequence needs a state slot to work in, the snapshot that it resumes from, and one that it takes."""
@@ -32,13 +35,26 @@ class StateNeeds(Struct, frozen=True):
     most_slots: int
 
     @classmethod
-    def of(cls, group: StateGroup, limits: Limits, is_context_fixed: bool) -> "StateNeeds":
+    def of(cls, slot_bytes: int, limits: Limits, is_context_fixed: bool) -> "StateNeeds":
         least = 0 if is_context_fixed else TYPICAL_SLOTS * min(LEAST_SEQUENCES, limits.sequences)
         most = max(MOST_SLOTS_PER_SEQUENCE * limits.sequences + limits.drafts, MOST_SLOTS_FLOOR)
-        return cls(group.slot_bytes, max(least, LEAST_SLOTS), most)
+        return cls(slot_bytes, max(least, LEAST_SLOTS), most)
 
-    def fit(self, settings: EngineSettings, kv: KVNeeds, wanted: int, budget_bytes: int) -> int:
-        """How many slots a cache of this size is to have. The rest of it is for `kv`, and a context of `wanted`."""
+    def fit(self, settings: EngineSettings, limits: Limits, kv: KVNeeds, budget_bytes: int) -> tuple[Limits, int]:
+        """The limits with their state slots and no more sequences than those serve, and the bytes left for `kv`."""
+        slots = self._slots(settings, kv, limits.model_len, budget_bytes)
+        sequences = min(limits.sequences, sequences_for(slots))
+        log.log(
+            logging.WARNING if sequences < (settings.max_num_seqs or 0) else logging.INFO,
+            "The KV cache holds %d recurrent states of %s, so up to %d sequences run at once.%s",
+            slots,
+            format_bytes(self.slot_bytes),
+            sequences,
+            " A larger cache allows more, and so may a lower --max-model-len." if sequences < limits.sequences else "",
+        )
+        return structs.replace(limits, state_slots=slots, sequences=sequences), budget_bytes - slots * self.slot_bytes
+
+    def _slots(self, settings: EngineSettings, kv: KVNeeds, wanted: int, budget_bytes: int) -> int:
         if (needed := LEAST_SLOTS * self.slot_bytes + kv.context_bytes(settings.max_model_len or 2)) > budget_bytes:
             raise too_small(
                 settings,

@@ -13,6 +13,7 @@ from tokenyard.worker.runner.ngram import NgramProposer
 BLOCK_SIZE = 4
 VOCAB_SIZE = 5
 CELL_BYTES = 8
+STATE_BYTES = 20 * CELL_BYTES
 
 
 def fingerprint(tokens):
@@ -47,7 +48,10 @@ class RequestState(msgspec.Struct):
 
 
 class LedgerRunner:
-    """Each cell of a block holds a fingerprint of all the tokens up to it. A step checks every cell that it reads."""
+    """Each cell of a block holds a fingerprint of all the tokens up to it. A step checks every cell that it reads.
+
+    A state slot holds the fingerprint of all the tokens before it, and is checked in the same way.
+    """
 
     def __init__(self, limits, lookahead):
         self.lookahead = lookahead
@@ -56,6 +60,7 @@ class LedgerRunner:
         self.poisoned = set()  # attempts whose chunks make a step fail, with nothing but garbage stored
         self._limits = limits
         self._cells = [{} for _ in limits.windows]  # for each group, by block and place in it
+        self._states = {}  # by slot
         self._requests = {}
         self._proposer = NgramProposer(limits.drafts)
 
@@ -87,9 +92,28 @@ class LedgerRunner:
                 for cells, table in zip(self._cells, self._requests[chunk.req_index].tables, strict=True):
                     for index in range(chunk.start // BLOCK_SIZE, -(-chunk.end // BLOCK_SIZE)):
                         cells.update({(table[index], place): bytes(CELL_BYTES) for place in range(BLOCK_SIZE)})
+            self._states.update(dict.fromkeys(step.states.targets if step.states else (), bytes(CELL_BYTES)))
             raise ValueError(step.chunks[0].tokens)
         for chunk in step.chunks:
             self._store(chunk, self._requests[chunk.req_index])
+        if self._limits.state_slots:
+            self._advance_states(step)
+
+    def _advance_states(self, step):
+        """Holds the step to the rules of `StateMetadata`, on which the kernels rely."""
+        sources, rows, targets = step.states
+        assert rows == sorted(set(rows)) and len(set(targets)) == len(targets)
+        assert all(0 <= slot < self._limits.state_slots for slot in targets)
+        target_of, first = dict(zip(rows, targets, strict=True)), 0
+        for chunk, source in zip(step.chunks, sources, strict=True):
+            tokens, last = self._requests[chunk.req_index].tokens, first + chunk.end - chunk.start - 1
+            assert self._states[source] == fingerprint(tokens[: chunk.start]) if chunk.start else source is None
+            assert source not in targets or (source == target_of[last] and sources.count(source) == 1)
+            assert last in target_of
+            for row, end in enumerate(range(chunk.start + 1, chunk.end + 1), first):
+                if row in target_of:
+                    self._states[target_of[row]] = fingerprint(tokens[:end])
+            first = last + 1
 
     def read_blocks(self, block_ids, out):
         out[:] = b"".join(cells.get(key, bytes(CELL_BYTES)) for cells, key in self._wire_order(block_ids))
@@ -99,8 +123,11 @@ class LedgerRunner:
             cells[key] = bytes(contents[number * CELL_BYTES : (number + 1) * CELL_BYTES])
 
     def _wire_order(self, block_ids):
-        for cells, blocks in zip(self._cells, block_ids, strict=True):
+        assert len(block_ids) == len(self._limits.wire_bytes)
+        for cells, blocks in zip(self._cells, block_ids, strict=False):
             yield from ((cells, (block, place)) for block in blocks for place in range(BLOCK_SIZE))
+        for slot in block_ids[-1] if self._limits.state_slots else ():
+            yield from [(self._states, slot)] * (STATE_BYTES // CELL_BYTES)
 
     def _store(self, chunk, state):
         if chunk.num_samples > 1:
@@ -162,9 +189,11 @@ def ledger_engine(
     windows=(None,),
     window_blocks=None,
     shares_blocks=True,
+    state_slots=0,
 ):
-    wire_bytes = (BLOCK_SIZE * CELL_BYTES,) * len(windows)
-    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, windows, window_blocks, wire_bytes)
+    paged_bytes = (BLOCK_SIZE * CELL_BYTES,) * len(windows)
+    groups = windows, window_blocks, (*paged_bytes, STATE_BYTES) if state_slots else paged_bytes, state_slots
+    limits = Limits(blocks, blocks * BLOCK_SIZE, sequences, step_tokens, drafts, *groups)
     runner = kind(limits, lookahead)
     card = ModelCard(identity, BLOCK_SIZE, VOCAB_SIZE, limits.model_len, shares_blocks)
-    return Engine(card, limits, runner, sum(wire_bytes)), runner
+    return Engine(card, limits, runner, sum(paged_bytes)), runner
