@@ -21,6 +21,7 @@ class ModelCard(Struct, frozen=True):
     tokenizer: str | None = None  # the `tokenizer_digest` of its folder; a simulated engine suits any tokenizer
     fallbacks: tuple[str, ...] = ()  # the operations that failed the self-check, and so run as plain torch
     windows: Windows = ONE_FULL_GROUP  # they decide at which prefixes a worker can resume
+    takes_images: bool = False
     has_state: bool = False  # it has recurrent layers too, so it can resume only at a snapshot of their state
     wire_bytes: tuple[int, ...] = ()  # with several groups: of a block of each as it travels, and last of a state
 
