@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from ..core.aggregator import Answer, aggregate, join, part_of
+from ..core.aggregator import Aggregator, Answer, join, part_of
 from ..core.events import ContentDelta, Event, Finish, Prefilled, PromptDetails, Text, Usage, UsageUpdate
 
 Frame: TypeAlias = tuple[str, dict[str, Any]]
@@ -26,13 +26,13 @@ class PartsWriter(ABC):
     """
 
     def __init__(self) -> None:
-        self._events: list[Event] = []
+        self._aggregator = Aggregator()
         self._part: list[ContentDelta] = []  # the deltas of the open part
         self._index = 0  # the open part's index
 
-    def stream(self, events: Sequence[Event]) -> bytes:
-        self._events += events
-        return b"".join(self._encode(frame) for event in events for frame in self._frames(event))
+    def stream(self, events: Sequence[Event]) -> Iterator[bytes]:
+        self._aggregator.add(events)
+        return (self._encode(frame) for event in events for frame in self._frames(event))
 
     def _encode(self, frame: Frame) -> bytes:
         kind, members = frame
@@ -45,7 +45,8 @@ class PartsWriter(ABC):
             case Finish():
                 yield from self._close_part(event)
             case Usage():
-                yield from self._end(aggregate(self._events))
+                assert self._aggregator.answer is not None
+                yield from self._end(self._aggregator.answer)
             case Text(text="") | UsageUpdate() | PromptDetails():
                 pass
             case _:

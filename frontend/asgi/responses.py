@@ -1,7 +1,8 @@
 """HTTP responses: plain JSON, and the response to a generation request, which is cancelled if its client leaves."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -9,15 +10,23 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..core.aggregator import aggregate
-from ..core.errors import RequestError
+from ..core.aggregator import Aggregator
+from ..core.errors import ClientLeft, RequestError
 from ..serving.dialect import HeartbeatWriter, ResponseWriter
 from ..serving.generation import Generation
+from ..serving.json_pieces import pieces
 
 HEARTBEAT_S = 5.0
 """How often a silent stream gets a heartbeat. Proxies commonly close a connection that is silent for 60 s."""
 
+TURN_S = 0.005
+"""How long a response may keep the event loop while it is encoded, before the other requests get a turn."""
+
+WRITE_BYTES = 2**20
+"""A long body is written this much at a time. A whole answer that is longer has no `Content-Length`."""
+
 _COMMENT = b": keep-alive\n\n"
+_JSON_TYPE = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,13 +62,16 @@ class GenerationResponse(Response):
         self._stream = stream
         self._engine_header = [(b"tokenyard-engine", b"simulated")] if simulated else []
         self._silent = True  # nothing has been sent since the last check for a heartbeat
+        self._heartbeat_due = False
+        self._head_sent = False
+        self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             with self._generation:
                 await self._generation.wait_until_admitted()
-                await (self._send_stream(send) if self._stream else self._send_whole(scope, receive, send))
+                await (self._send_stream(send) if self._stream else self._send_whole(send))
         finally:
             watcher.cancel()
 
@@ -73,39 +85,74 @@ class GenerationResponse(Response):
 
     async def _watch_client(self, receive: Receive) -> None:
         await wait_for_disconnect(receive)
+        self._client_left = True
         self._generation.abandon()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while self._generation.unfinished:
-            await self._generation.next_update()
-        whole = JsonResponse(self._writer.whole(aggregate(self._generation.take())))
-        whole.raw_headers += self._engine_header
-        await whole(scope, receive, send)
+    async def _send_whole(self, send: Send) -> None:
+        generation, aggregator = self._generation, Aggregator()
+        aggregator.add(generation.take())
+        while aggregator.answer is None:
+            generation.check_size()
+            await generation.next_update()
+            aggregator.add(generation.take())
+        rest = await self._send_most(send, pieces(self._writer.whole(aggregator.answer)))
+        if not self._head_sent:
+            await self._send_head(send, [(b"content-length", b"%d" % len(rest)), _JSON_TYPE])
+        await send({"type": "http.response.body", "body": rest})
 
     async def _send_stream(self, send: Send) -> None:
         """Streams the events, with one write for all that are waiting. The last write also ends the response."""
         generation = self._generation
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self._engine_header})
-        heartbeats = asyncio.create_task(self._send_heartbeats(send))
+        await self._send_head(send, _STREAM_HEADERS)
+        self._silence_check = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._check_silence)
         try:
             while generation.events or generation.unfinished:
-                if not generation.events:
+                if generation.events:
+                    more = generation.unfinished > 0  # as of these events
+                    if (rest := await self._send_most(send, self._writer.stream(generation.take()))) or not more:
+                        self._silent = self._heartbeat_due = False
+                        await send({"type": "http.response.body", "body": rest, "more_body": more})
+                elif self._heartbeat_due:
+                    self._heartbeat_due = False
+                    await send({"type": "http.response.body", "body": self._heartbeat(), "more_body": True})
+                else:
                     await generation.next_update()
-                elif (body := self._writer.stream(generation.take())) or not generation.unfinished:
-                    self._silent = False
-                    await send({"type": "http.response.body", "body": body, "more_body": generation.unfinished > 0})
         except RequestError as error:
             await send({"type": "http.response.body", "body": self._writer.stream_failure(error)})
         finally:
-            heartbeats.cancel()
+            self._silence_check.cancel()
 
-    async def _send_heartbeats(self, send: Send) -> None:
-        """Fills a stream's silences: in the queue, in prefill, in a failover, and while output is held back."""
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            if self._silent:
-                await send({"type": "http.response.body", "body": self._heartbeat(), "more_body": True})
-            self._silent = True
+    async def _send_head(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        self._head_sent = True
+        await send({"type": "http.response.start", "status": 200, "headers": headers + self._engine_header})
+
+    async def _send_most(self, send: Send, body: Iterable[bytes]) -> bytes:
+        """Encodes a part of the body, sends each `WRITE_BYTES` of it, and returns the rest.
+
+        A send waits while the client is behind, so nothing is encoded much before the client can take it.
+        """
+        unsent, unsent_bytes, turn_ends_s = [], 0, time.monotonic() + TURN_S
+        for piece in body:
+            unsent.append(piece)
+            if (unsent_bytes := unsent_bytes + len(piece)) >= WRITE_BYTES:
+                if not self._head_sent:
+                    await self._send_head(send, [_JSON_TYPE])
+                await send({"type": "http.response.body", "body": b"".join(unsent), "more_body": True})
+                unsent, unsent_bytes = [], 0
+            if time.monotonic() > turn_ends_s:
+                await asyncio.sleep(0)
+                if self._client_left:
+                    raise ClientLeft("The client closed the connection.")
+                turn_ends_s = time.monotonic() + TURN_S
+        return b"".join(unsent)
+
+    def _check_silence(self) -> None:
+        """Has a heartbeat fill each silence: in the queue, in prefill, in a failover, and while output is held back."""
+        self._silence_check = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._check_silence)
+        if self._silent:
+            self._heartbeat_due = True
+            self._generation.wake()
+        self._silent = True
 
     def _heartbeat(self) -> bytes:
         """The dialect's own event if it has one, and otherwise a comment."""

@@ -2,21 +2,36 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from .events import Arguments, ContentDelta, Event, Finish, PromptDetails, Reasoning, ScoredToken, Text, ToolCall, Usage
+from .events import (
+    Arguments,
+    ContentDelta,
+    Event,
+    Finish,
+    PromptDetails,
+    PromptFacts,
+    Reasoning,
+    ScoredToken,
+    Text,
+    ToolCall,
+    Usage,
+)
+
+RUN_LENGTH = 64
+"""A choice's pieces of text are joined, and its tokens are packed, whenever this many have gathered."""
 
 
 class Completed(Struct, frozen=True):
     """One finished choice, with all its content."""
 
     parts: list[ContentDelta]  # in the order generated; each call has all its arguments
-    tokens: list[ScoredToken]
+    tokens: Collection[ScoredToken]
     finish: Finish
-    prompt: PromptDetails | None = None
+    prompt: PromptFacts | None = None
 
     @property
     def text(self) -> Text:
@@ -39,31 +54,79 @@ class Answer(Struct, frozen=True):
     usage: Usage
 
 
-def aggregate(events: Iterable[Event]) -> Answer:
-    """Builds the answer from all of a request's events, the last of which must be its `Usage`."""
-    pieces: dict[int, list[ContentDelta]] = defaultdict(list)
-    tokens: dict[int, list[ScoredToken]] = defaultdict(list)
-    finishes: dict[int, Finish] = {}
-    prompts: dict[int, PromptDetails] = {}
-    for event in events:
-        match event:
-            case Text():
-                tokens[event.choice] += event.tokens or ()
-                if event.text:
-                    pieces[event.choice].append(Text(event.choice, event.text))
-            case Reasoning() | ToolCall() | Arguments():
-                pieces[event.choice].append(event)
-            case PromptDetails():
-                prompts[event.choice] = event
-            case Finish():
-                finishes[event.choice] = event
-            case Usage():
-                choices = [
-                    Completed(join(pieces[each]), tokens[each], finishes[each], prompts.get(each))
-                    for each in sorted(finishes)
-                ]
-                return Answer(choices, event)
-    raise ValueError("The stream ended before its usage.")
+class Aggregator:
+    """Folds a request's events as they come, and keeps them in less memory than their JSON will take."""
+
+    def __init__(self) -> None:
+        self.answer: Answer | None = None  # set by the request's last event
+        self._open: dict[int, _Gathered] = defaultdict(_Gathered)
+        self._completed: dict[int, Completed] = {}
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            match event:
+                case Text():
+                    if event.tokens:
+                        self._open[event.choice].tokens.extend(event.tokens)
+                    if event.text:
+                        self._open[event.choice].add(Text(event.choice, event.text))
+                case Reasoning() | ToolCall() | Arguments():
+                    self._open[event.choice].add(event)
+                case PromptDetails():
+                    self._open[event.choice].prompt = event.facts
+                case Finish():
+                    self._completed[event.choice] = self._open[event.choice].complete(event)
+                    del self._open[event.choice]
+                case Usage():
+                    self.answer = Answer([self._completed[each] for each in sorted(self._completed)], event)
+
+
+class _Gathered:
+    """What an unfinished choice has so far."""
+
+    def __init__(self) -> None:
+        self.tokens = _PackedTokens()
+        self.prompt: PromptFacts | None = None
+        self._joined: list[ContentDelta] = []
+        self._recent: list[ContentDelta] = []
+
+    def add(self, piece: ContentDelta) -> None:
+        self._recent.append(piece)
+        if len(self._recent) >= RUN_LENGTH:
+            self._joined += join(self._recent)
+            self._recent = []
+
+    def complete(self, finish: Finish) -> Completed:
+        return Completed(join(self._joined + self._recent), self.tokens, finish, self.prompt)
+
+
+class _PackedTokens(Collection[ScoredToken]):
+    """A choice's tokens. All but the latest few are kept as msgpack, and become objects only while they are read."""
+
+    def __init__(self) -> None:
+        self._runs: list[bytes] = []
+        self._recent: list[ScoredToken] = []  # never empty while there are runs
+
+    def extend(self, tokens: Iterable[ScoredToken]) -> None:
+        for token in tokens:
+            if len(self._recent) == RUN_LENGTH:
+                rows = [(each.decoded.token, each.offset, each.logprob, each.packed_top) for each in self._recent]
+                self._runs.append(msgpack.encode(rows))
+                self._recent = []
+            self._recent.append(token)
+
+    def __len__(self) -> int:
+        return RUN_LENGTH * len(self._runs) + len(self._recent)
+
+    def __iter__(self) -> Iterator[ScoredToken]:
+        for run in self._runs:
+            decode = self._recent[0].decode
+            for token, offset, logprob, packed_top in msgpack.decode(run):
+                yield ScoredToken(decode(token), offset, logprob, packed_top, decode)
+        yield from self._recent
+
+    def __contains__(self, token: object) -> bool:
+        return token in iter(self)
 
 
 def part_of(piece: ContentDelta) -> object:

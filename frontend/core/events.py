@@ -4,11 +4,14 @@ The stream has each choice's content deltas and then its `Finish`, and ends with
 an event: it is raised, so it can never be mistaken for a finish.
 """
 
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable
+from typing import Self, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
-from ...protocol.generation import FinishReason
+from ...protocol.generation import FinishReason, TokenLogprobs
+
+_NO_ALTERNATIVES = msgpack.encode([])
 
 
 class DecodedToken(Struct, frozen=True):
@@ -19,14 +22,25 @@ class DecodedToken(Struct, frozen=True):
     utf8: bytes
 
 
-class ScoredToken(Struct, frozen=True):
+class ScoredToken(Struct, frozen=True, gc=False):
     """A token with its logprob and its likeliest alternatives."""
 
     decoded: DecodedToken
     offset: int  # where it starts in the choice's text, in characters
     logprob: float | None  # None if not asked for, and for the first token of a prompt
-    top: list[tuple[DecodedToken, float]]  # likeliest first
-    echoed: bool = False  # it belongs to the prompt
+    packed_top: bytes  # as objects, the alternatives would take seven times the memory
+    decode: Callable[[int], DecodedToken]
+
+    @classmethod
+    def of(cls, token: int, offset: int, logprobs: TokenLogprobs | None, decode: Callable[[int], DecodedToken]) -> Self:
+        if logprobs is None:
+            return cls(decode(token), offset, None, _NO_ALTERNATIVES, decode)
+        return cls(decode(token), offset, logprobs.logprob, msgpack.encode(logprobs.top), decode)
+
+    @property
+    def top(self) -> list[tuple[DecodedToken, float]]:
+        """The alternatives with their logprobs, likeliest first."""
+        return [(self.decode(token), logprob) for token, logprob in msgpack.decode(self.packed_top)]
 
 
 class RankedToken(Struct, frozen=True):
@@ -56,7 +70,7 @@ class Text(Struct, frozen=True):
 
     choice: int
     text: str
-    tokens: list[ScoredToken] | None = None  # if logprobs were asked for, or the request has `report_tokens`
+    tokens: Collection[ScoredToken] | None = None  # if logprobs were asked for, or the request has `report_tokens`
     usage: Usage | None = None  # the choice's usage so far, if the request has `report_tokens`
 
 
@@ -92,13 +106,22 @@ class Prefilled(Struct, frozen=True):
     cached_tokens: int
 
 
+class PromptFacts(Struct, frozen=True, eq=False):
+    """What a request asked to be told of one prompt. All its choices have the same object."""
+
+    tokens: list[int] | None
+    text: str | None
+    logprobs: Iterable[list[RankedToken]] | None  # for each token but the first: itself, then its alternatives
+    echo: str | None  # goes before each choice's text
+    echoed_tokens: Iterable[ScoredToken] | None  # go before each choice's tokens, if it has logprobs
+    choices: int
+
+
 class PromptDetails(Struct, frozen=True):
-    """What the request asked to be told of a choice's prompt, if anything. It precedes the choice's content."""
+    """The facts of a choice's prompt, if the request asked for any. It precedes the choice's content."""
 
     choice: int
-    tokens: list[int] | None = None
-    text: str | None = None
-    logprobs: list[list[RankedToken]] | None = None  # for each token but the first: itself, then its alternatives
+    facts: PromptFacts
 
 
 class UsageUpdate(Struct, frozen=True):

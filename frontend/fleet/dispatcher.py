@@ -1,13 +1,15 @@
 """Runs each choice to its end, on however many workers that takes.
 
-A crash, a lost message, a drain, the end of a remote prefill and the end of a worker's context are all handled in one
-way: the choice is placed again, with the tokens that it has so far, on a worker with the same model identity.
+A crash, a lost message, a drain, the end of a remote prefill, the end of a worker's context and a client that reads
+too slowly are all handled in one way: the choice is placed again, with the tokens that it has so far, on a worker with
+the same model identity.
 """
 
 import logging
 import random
 from collections.abc import Mapping
 from fractions import Fraction
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -54,6 +56,7 @@ _LEVELS: dict[Cause, int] = {
     "drain": logging.INFO,
     "prefill": logging.DEBUG,
     "context": logging.DEBUG,
+    "slow_reader": logging.DEBUG,
 }
 
 
@@ -72,8 +75,20 @@ class Dispatcher:
         self._next_heartbeat_s = 0.0
 
     def submit(self, job: Job) -> None:
-        """Starts a job. Only its first choice is sent at first, so that a request is refused whole or not at all."""
-        self._placer.place(job.choices[:1], self._now_s)
+        """Starts a job. Only its first prompt is sent at first, so that a request is refused whole or not at all."""
+        self._placer.place(_first_to_start(job.prompts[0]), self._now_s)
+
+    def pause(self, job: Job) -> list[Choice]:
+        """Takes an admitted job's unfinished choices off the fleet, and returns them for `proceed`."""
+        paused = [choice for choice in job.choices if choice.attempt or choice in self._placer]
+        for choice in paused:
+            if choice.attempt:
+                _report_move(choice, "slow_reader", choice.attempt.assignment.handle)
+        self.cancel(*paused)
+        return paused
+
+    def proceed(self, paused: list[Choice]) -> None:
+        self._placer.place(paused, self._now_s)
 
     def cancel(self, *choices: Choice) -> None:
         """Cancels the choices' attempts and their searches for a worker. Harmless if they have ended."""
@@ -128,26 +143,31 @@ class Dispatcher:
             case Pong():
                 handle.alive = True
                 self._reconcile(handle, message)
+        if self._placer.gathering:
+            self._placer.begin_gathered(self._now_s)
 
     def on_worker_closed(self, worker: WorkerId) -> None:
         if handle := self.membership.handles.get(worker):
             self._mark_dead([handle], "has closed its connection")
 
     def _launch(self, choices: list[Choice], first_id: AttemptId, assignment: Assignment) -> None:
-        """Starts a new attempt for each of the choices on the assigned worker."""
+        """Starts a new attempt for each of some siblings on the assigned worker, with one message."""
+        first, siblings = choices[0], []
         for choice in choices:
             if choice.attempt is not None:
                 # The old attempt runs on until the new one has a token, so that its worker stays to serve its KV.
                 choice.superseded.append(choice.attempt)
                 _report_move(choice, "drain", choice.attempt.assignment.handle)
-            attempt = Attempt(first_id if choice is choices[0] else self._new_id(), choice, assignment)
+            attempt = Attempt(first_id if choice is first else self._new_id(), choice, assignment)
             choice.attempt = assignment.handle.attempts[attempt.id] = attempt
-            self._network.to_worker(assignment.handle.id, choice.resume(attempt.id, assignment))
+            if choice is not first:
+                siblings.append(choice.as_sibling(attempt.id))
             if choice.job.observer:
                 choice.job.observer.launched(attempt)
+        self._network.to_worker(assignment.handle.id, first.resume(first_id, assignment, siblings))
 
     def _admit(self, attempt: Attempt) -> None:
-        """Notes that a worker holds the attempt. The first time for a job, starts the job's other choices.
+        """Notes that a worker holds the attempt. The first time for a job, starts the job's other prompts.
 
         Any message that shows the worker holds the attempt leads here, since its `Accepted` may have been lost.
         """
@@ -156,10 +176,8 @@ class Dispatcher:
         if not job.admitted:
             job.admitted = True
             job.post(Admitted())
-            if len(job.choices) > 1:
-                siblings = job.prompts[0]
-                self._launch(siblings[1:], self._new_id(), attempt.assignment)
-                self._placer.place(job.choices[len(siblings) :], self._now_s)
+            if len(job.prompts) > 1:
+                self._placer.place(chain.from_iterable(map(_first_to_start, job.prompts[1:])), self._now_s)
 
     def _advance(self, attempt: Attempt, delta: Delta) -> None:
         """Posts a delta of a choice's current attempt to the job, unless it is an error or out of order."""
@@ -176,7 +194,9 @@ class Dispatcher:
             self._bind(choice.job, handle)
         if choice.job.observer:
             choice.job.observer.advanced(attempt, delta)
-        choice.generated += delta.tokens
+        if delta.prompt is not None and choice.scores_prompt:
+            self._placer.gather(choice.job.prompts[choice.prompt][1:], self._now_s, handle.id)
+        choice.generated.fromlist(delta.tokens)
         choice.crashes = NO_CRASHES
         if choice.superseded:
             self._release_superseded(choice)
@@ -234,6 +254,7 @@ class Dispatcher:
             for attempt in list(handle.attempts.values()):
                 attempt.choice.superseded.remove(attempt)
                 self._drop(attempt)
+        self._placer.begin_gathered(self._now_s)
         self.membership.prune()
 
     def _retry_placements(self) -> None:
@@ -248,11 +269,11 @@ class Dispatcher:
                 self._placer.place(staying, self._now_s, source=handle.id)
 
     def _resume(self, choices: list[Choice], cause: Cause, left: WorkerHandle) -> None:
-        """Cancels the choices' attempts on the worker that they have `left`, and places the choices again."""
+        """Cancels the choices' attempts on the worker that they have `left`, and gathers them to be placed again."""
         for choice in choices:
             self._cancel_attempt(choice)
             _report_move(choice, cause, left)
-        self._placer.place(choices, self._now_s, left.id if cause in ("prefill", "context") else None)
+        self._placer.gather(choices, self._now_s, left.id if cause in ("prefill", "context") else None)
 
     def _why_unplaced(self, choice: Choice) -> RequestError:
         """The error for a choice that has waited too long for a worker."""
@@ -285,6 +306,10 @@ class Dispatcher:
         return self._rng.getrandbits(63)
 
 
+def _first_to_start(siblings: list[Choice]) -> list[Choice]:
+    return siblings[:1] if siblings[0].scores_prompt else siblings
+
+
 def _current(handle: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
     """The worker's attempt with this id, or None if it has been cancelled or superseded."""
     attempt = handle.attempts.get(attempt_id)
@@ -293,6 +318,8 @@ def _current(handle: WorkerHandle, attempt_id: AttemptId) -> Attempt | None:
 
 def _report_move(choice: Choice, cause: Cause, left: WorkerHandle) -> None:
     """Tells the job and the log that a choice is leaving a worker."""
+    if cause != "prefill":  # the worker may have lost the job's rules, or never had them
+        choice.job.rules_ids.pop(left.id, None)
     choice.job.post(Resumed(cause))
     if choice.job.observer:
         choice.job.observer.left(choice, cause)

@@ -1,8 +1,8 @@
 """Finds a worker for each choice. The router decides if it can; otherwise the frontend does, or the choices wait."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from ...protocol.generation import AttemptId
 from ...protocol.model import ModelCard
@@ -14,10 +14,12 @@ from .network import Network
 ROUTER_TIMEOUT_S = 0.5
 WORKER_TIMEOUT_S = 30.0
 
+_INDEX = attrgetter("index")
+
 
 @dataclass(eq=False, slots=True)
 class _Search:
-    """A pending placement: choices that are waiting to be assigned to one worker together."""
+    """A pending placement: siblings that are waiting to be assigned to one worker together."""
 
     attempt: AttemptId  # the id that the first choice's attempt will have
     job: Job
@@ -25,6 +27,11 @@ class _Search:
     source: WorkerId | None  # a live worker that has the choices' KV
     began_s: float
     asked_s: float | None = None  # when the router was asked; None while no worker is ready or has room
+
+    @property
+    def longest(self) -> Choice:
+        """The choice that stands for them all: a worker that has the context for it has that for the others."""
+        return self.choices[0] if len(self.choices) == 1 else max(self.choices, key=attrgetter("tokens"))
 
 
 class Placer:
@@ -47,26 +54,38 @@ class Placer:
         self._on_assigned = on_assigned
         self._searches: dict[AttemptId, _Search] = {}
         self._search_of: dict[Choice, _Search] = {}
+        self.gathering: dict[Hashable, _Search] = {}  # the searches that have not begun, so that siblings can join them
 
     def __contains__(self, choice: Choice) -> bool:
         return choice in self._search_of
 
     def place(self, choices: Iterable[Choice], now_s: float, source: WorkerId | None = None) -> None:
-        """Starts searches for the choices. `source` is a live worker that has their KV.
+        """Starts searches for the choices. `source` is a live worker that has their KV."""
+        self.gather(choices, now_s, source)
+        self.begin_gathered(now_s)
 
-        Siblings that have generated nothing yet have the same tokens, and stay together.
+    def gather(self, choices: Iterable[Choice], now_s: float, source: WorkerId | None = None) -> None:
+        """Puts the choices in searches, which wait for `begin_gathered`.
+
+        Siblings stay together, so that their prompt goes once to the router and once to a worker. Those that have no
+        token yet are a group of their own, since a prefill worker may start them.
         """
-        groups: dict[Hashable, list[Choice]] = defaultdict(list)
         for choice in choices:
             self.withdraw(choice)
-            groups[choice if choice.generated else (choice.job, choice.prompt)].append(choice)
-        for group in groups.values():
-            search = _Search(self._new_id(), group[0].job, group, source, began_s=now_s)
-            self._searches[search.attempt] = search
-            self._search_of |= dict.fromkeys(group, search)
-            if search.job.observer:
-                search.job.observer.searching(group)
-            self._seek_worker(search, now_s)
+            key = choice.job, choice.prompt, not choice.generated, source
+            if (search := self.gathering.get(key)) is None or not search.choices:
+                search = self.gathering[key] = self._new_search(choice.job, source, now_s)
+            search.choices.append(choice)
+            self._search_of[choice] = search
+
+    def begin_gathered(self, now_s: float) -> None:
+        searches, self.gathering = self.gathering, {}
+        for search in searches.values():
+            if search.choices:
+                search.choices.sort(key=_INDEX)  # only a message's first choice can ask for the prompt's logprobs
+                if search.job.observer:
+                    search.job.observer.searching(search.choices)
+                self._seek_worker(search, now_s)
 
     def withdraw(self, choice: Choice) -> None:
         """Takes a choice out of its search, if it is in one."""
@@ -82,7 +101,8 @@ class Placer:
         handle = None if placement.worker is None else self._membership.handles.get(placement.worker)
         if handle is not None and handle.id == search.source and search.choices[0].attempt is not None:
             search.asked_s = None  # the choice stays on its draining worker until the next retry
-        elif handle is not None and handle.ready and search.choices[0].fits(handle.card):
+            self._halve(search)
+        elif handle is not None and handle.ready and search.longest.fits(handle.card):
             fetch_from = self._membership.blocks_address(placement.fetch_from)
             offer_to = self._membership.blocks_address(placement.likely_decoder)
             self._assign(search, Assignment(handle, fetch_from, placement.prefill_only, offer_to), by_router=True)
@@ -107,9 +127,21 @@ class Placer:
             if choice.attempt is None  # a choice that is still on a draining worker can finish there
         ]
 
+    def _new_search(self, job: Job, source: WorkerId | None, began_s: float) -> _Search:
+        search = _Search(self._new_id(), job, [], source, began_s)
+        self._searches[search.attempt] = search
+        return search
+
+    def _halve(self, search: _Search) -> None:
+        """Splits siblings for which no worker has room, since one may have room for fewer."""
+        if half := len(search.choices) // 2:
+            other = self._new_search(search.job, search.source, search.began_s)
+            search.choices, other.choices = search.choices[:-half], search.choices[-half:]
+            self._search_of |= dict.fromkeys(other.choices, other)
+
     def _seek_worker(self, search: _Search, now_s: float) -> None:
         """Asks the router for a worker or, if the router is down or no worker is ready, chooses locally."""
-        if self.router_answers and (cards := self._membership.cards_for(search.choices[0])):
+        if self.router_answers and (cards := self._membership.cards_for(search.longest)):
             search.asked_s = now_s
             self._network.to_router(self._route(search, cards))
         else:
@@ -121,11 +153,11 @@ class Placer:
         If there is no worker, the search keeps waiting.
         """
         search.asked_s = None
-        first = search.choices[0]
-        handles = self._membership.ready_for(first)
-        if first.generated and first.attempt and first.attempt.assignment.handle.info.role != "prefill":
+        longest = search.longest
+        handles = self._membership.ready_for(longest)
+        if longest.generated and longest.attempt and longest.attempt.assignment.handle.info.role != "prefill":
             handles = [handle for handle in handles if handle.info.role != "prefill"]  # it can finish where it is
-        if handles := handles or self._draining_fallbacks(first):
+        if handles := handles or self._draining_fallbacks(longest):
             handle = min(handles, key=lambda handle: (handle.info.role == "prefill", len(handle.attempts)))
             source = None if search.source == handle.id else search.source
             self._assign(search, Assignment(handle, self._membership.blocks_address(source)))
@@ -150,19 +182,19 @@ class Placer:
 
     def _route(self, search: _Search, cards: list[ModelCard]) -> Route:
         """The question to the router for a search, with the block hashes for each kind of KV among `cards`."""
-        first = search.choices[0]
+        first = search.longest
         by_key = {card.kv_key: card for card in cards}
-        siblings = search.choices if first.job.admitted else first.job.prompts[0]  # they follow once it is admitted
         return Route(
             attempt=search.attempt,
             model=search.job.model,
             tokens=first.tokens,
             blocks={key: first.blocks(card) for key, card in by_key.items()},
-            choices=len(siblings),
+            choices=len(search.choices),
             avoid=self._membership.dead(),
             source=search.source,
             resuming=bool(first.generated),
             may_stay=bool(first.generated) and first.attempt is not None,
             request_id=first.job.request_id,
             context_tokens=first.context_tokens,
+            tenant=first.request.tenant,
         )

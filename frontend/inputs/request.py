@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ...protocol.generation import Generate, Restrictions, Sampling, Stopping, Tenant
 from ...protocol.model import ModelCard
-from ...protocol.prompt import Prompt
+from ...protocol.prompt import Prompt, block_hashes
+from ..core.answer_size import check_answer_size, token_bytes
 from ..core.errors import ContextOverflow, InvalidRequest, Unsupported
 from ..core.prompts import check_chars, check_ids
 from ..structured.grammar.answer import Grammars, build_grammars
@@ -20,6 +21,7 @@ from ..text.repetition import RepetitionLimits
 from .chat_prompt import ChatPrompt, chat_prompt
 from .conversation import Conversation
 from .defaults import Defaults
+from .echo import Echo, echo
 from .model import Model
 from .restrictions import bad_word_tokens, check_size, reasoning_after, thinking_budget
 
@@ -82,6 +84,11 @@ class Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
 
     @property
+    def tells_of_prompts(self) -> bool:
+        """Whether the answer has `PromptDetails`."""
+        return self.echo or self.report_prompt_tokens or self.report_prompt_text or self.prompt_logprobs is not None
+
+    @property
     def constrained(self) -> bool:
         """Whether the answer is held to a grammar, by a constraint or by forced or strict tools."""
         tools = first.tools if isinstance(first := self.prompts[0], Conversation) else None
@@ -95,7 +102,9 @@ class Plan(Struct, frozen=True):
     worker_requests: list[list[Generate]]  # by prompt and then choice; the dispatcher sets the attempt ids
     parser_config: ParserConfig
     max_model_len: int
-    added_bos: list[int]  # for each prompt, how many tokens were put before the client's text
+    echoes: list[Echo]  # by prompt, if the request has `echo`
+    prompt_texts: list[str]  # by prompt, if it has `report_prompt_text`
+    prompt_bytes: int  # the size of what the answer tells of the prompts, by `token_bytes`
 
 
 def plan(request: Request, model: Model, card: ModelCard) -> Plan:
@@ -152,10 +161,35 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
             tenant=request.tenant,
             priority=request.priority,
         )
-        others = [replace(first, sampling=replace(sampling, choice=choice)) for choice in range(1, request.n)]
+        others = [
+            replace(first, sampling=replace(sampling, choice=choice), prompt_logprobs=None)
+            for choice in range(1, request.n)
+        ]
         planned.append([first, *others])
         added_bos.append(len(bos))
-    return Plan(request, planned, parser_config, card.max_model_len, added_bos)
+    prompt_bytes = _checked_prompt_bytes(request, planned)
+    prompts, tokenizer = [siblings[0].prompt for siblings in planned], model.tokenizer
+    for each in prompts:
+        block_hashes(each, card)  # the prompt keeps them, so that the event loop need not compute them
+    echoes = [echo(each.tokens, bos, tokenizer) for each, bos in zip(prompts, added_bos, strict=True) if request.echo]
+    texts = [tokenizer.decode(each.tokens) for each in prompts if request.report_prompt_text]
+    return Plan(request, planned, parser_config, card.max_model_len, echoes, texts, prompt_bytes)
+
+
+def _checked_prompt_bytes(request: Request, planned: list[list[Generate]]) -> int:
+    """The size of what the answer tells of the prompts. Refuses a request that is known by now to be too large."""
+    if request.stream_interval > 1:
+        held = request.n * sum(min(request.stream_interval, each[0].stopping.max_tokens) for each in planned)
+        check_answer_size(held * token_bytes(request.logprobs), "Lower `stream_interval`.", "stream_interval")
+    if not request.tells_of_prompts:
+        return 0
+    copies = 1 if isinstance(request.prompts[0], Conversation) else request.n
+    each_token = token_bytes(request.logprobs) if request.echo else 0
+    each_token += 0 if request.prompt_logprobs is None else token_bytes(request.prompt_logprobs)
+    size_bytes = copies * sum(len(each[0].prompt.tokens) for each in planned) * each_token
+    advice = "Each choice repeats what is told of its prompt, so ask for fewer prompts, choices or alternatives."
+    check_answer_size(size_bytes, advice, request.prompt_field)
+    return size_bytes
 
 
 def _with_defaults(request: Request, defaults: Defaults, vocab_size: int) -> Request:

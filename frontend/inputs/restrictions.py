@@ -7,7 +7,7 @@ from ..text.tokenizer import Tokenizer
 from .model import Model
 
 MAX_RESTRICTED_IDS = 2**22
-"""The most ids in the restrictions of one request, all its choices together: each choice's worker is sent them all."""
+"""The most ids in the restrictions of one request, all its choices together: a worker indexes them for each choice."""
 
 
 def bad_word_tokens(words: list[str], tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:

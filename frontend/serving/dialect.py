@@ -3,31 +3,33 @@
 `ApiRequest` translates a body into the frontend's `Request`, and `ResponseWriter` translates events into a response.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
-
-import msgspec
 
 from ..core.aggregator import Answer
 from ..core.errors import RequestError
 from ..core.events import Event
 from ..inputs.model import Model, Skill
 from ..inputs.request import Request
+from .json_pieces import pieces
 
 
-def data_frame(data: object) -> bytes:
-    """Encodes `data` as JSON, in a server-sent event with no name."""
-    return b"data: %b\n\n" % msgspec.json.encode(data)
+def data_frame(data: object) -> Iterable[bytes]:
+    """The pieces of a server-sent event with no name, which has `data` as JSON."""
+    return pieces(data, b"data: ", b"\n\n")
 
 
 class ResponseWriter(Protocol):
     """Writes the response to one request in its dialect's format, either whole or as a stream."""
 
     def whole(self, answer: Answer) -> object:
-        """The JSON body of a response that is not streamed."""
+        """The JSON body of a response that is not streamed. It may hold the lazy lists of `json_pieces`."""
 
-    def stream(self, events: Sequence[Event]) -> bytes:
-        """Encodes the next events as server-sent events. A `Usage` event ends the stream."""
+    def stream(self, events: Sequence[Event]) -> Iterable[bytes]:
+        """Encodes the next events as server-sent events, in pieces that each take a short time to make.
+
+        All the pieces must be read before the writer is used again. A `Usage` event ends the stream.
+        """
 
     def stream_failure(self, error: RequestError) -> bytes:
         """The server-sent events that end a stream which has failed after its headers were sent."""

@@ -5,18 +5,24 @@ write. The same work takes longer between writes, when the CPU's caches are cold
 """
 
 import asyncio
-import itertools
 
 from ...protocol.generation import Delta, FinishReason
 from ...protocol.model import ModelCard
+from ..core.answer_size import check_answer_size, token_bytes
 from ..core.errors import ClientLeft, RequestError
 from ..core.events import Event, Usage
 from ..fleet.dispatcher import Dispatcher
-from ..fleet.jobs import Job, Progress, Resumed, Update
+from ..fleet.jobs import Choice, Job, Progress, Resumed, Update
 from ..inputs.model import Model
 from ..inputs.request import Plan
 from .metrics import RequestMetrics
 from .output_processor import OutputProcessor
+from .prompt_details import SharedPrompt
+
+MAX_BACKLOG_BYTES = 16 * 2**20
+"""Once its events that are not yet taken fill about this much memory, a request leaves the fleet until they are."""
+
+_EVENT_BYTES = 200  # the objects that carry one token, beside its text and its logprobs
 
 
 class Generation:
@@ -28,15 +34,22 @@ class Generation:
         self._dispatcher = dispatcher
         self._request_metrics = request_metrics
         self._job = Job(model.name, card, plan.worker_requests, self._post, request_metrics.request_id)
-        worker_requests = itertools.chain.from_iterable(plan.worker_requests)
-        self._processors = [
-            OutputProcessor(index, worker_request, plan, model) for index, worker_request in enumerate(worker_requests)
-        ]
+        self._processors: list[OutputProcessor] = []
+        for index, siblings in enumerate(plan.worker_requests):
+            prompt = SharedPrompt(plan, index, model.tokenizer) if plan.request.tells_of_prompts else None
+            for each in siblings:
+                self._processors.append(OutputProcessor(len(self._processors), each, plan, model, prompt))
         self.unfinished = len(self._processors)  # the number of choices that have not finished
         self.events: list[Event] = []  # produced, and not yet taken
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
+        self._token_bytes = token_bytes(plan.request.logprobs)
+        self._prompt_bytes = plan.prompt_bytes
+        self._tokens = 0  # that workers have sent, for all choices
+        self._backlog_tokens = MAX_BACKLOG_BYTES // (_EVENT_BYTES + self._token_bytes)
+        self._pause_at = self._backlog_tokens  # a value of `_tokens`
+        self._paused: list[Choice] = []
 
     def __enter__(self) -> "Generation":
         self._dispatcher.submit(self._job)
@@ -76,7 +89,21 @@ class Generation:
     def take(self) -> list[Event]:
         """Removes and returns the waiting events. Once every choice has finished, the last event is the `Usage`."""
         events, self.events = self.events, []
+        self._pause_at = self._tokens + self._backlog_tokens
+        if self._paused and self._failure is None:
+            paused, self._paused = self._paused, []
+            self._dispatcher.proceed(paused)
         return events
+
+    def check_size(self) -> None:
+        """Raises if the answer so far is too large to be held until its end."""
+        advice = "Set `stream` to true, or ask for fewer choices, tokens or alternatives."
+        check_answer_size(self._prompt_bytes + self._tokens * self._token_bytes, advice, "stream")
+
+    def wake(self) -> None:
+        """Completes the future of `next_update`."""
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _post(self, update: Update) -> None:
         """Receives an update from the dispatcher, and wakes the task that writes the response."""
@@ -91,8 +118,7 @@ class Generation:
             self._request_metrics.resumed(update.cause)
         elif isinstance(update, RequestError):
             self._failure = update
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        self.wake()
 
     def _process(self, choice: int, delta: Delta) -> None:
         processor = self._processors[choice]
@@ -105,6 +131,11 @@ class Generation:
             self._request_metrics.set_open(self.unfinished)
             if not self.unfinished:
                 self.events.append(self._usage())
+        self._tokens += len(delta.tokens)
+        if delta.prompt is not None and delta.prompt.logprobs:
+            self._pause_at -= len(delta.prompt.logprobs)
+        if self._tokens > self._pause_at and self.events and not self._paused:
+            self._paused = self._dispatcher.pause(self._job)
 
     def _usage(self) -> Usage:
         """The whole request's usage. A prompt counts once, however many choices share it."""

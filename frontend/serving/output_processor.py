@@ -7,11 +7,9 @@ parser, where the request has them. Tokens that the worker generated past a stop
 from collections import deque
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from ..core.aggregator import join
-from ..core.events import Event, Finish, Prefilled, Reasoning, ScoredToken, Text, Usage, UsageUpdate
+from ..core.events import Event, Finish, Prefilled, PromptDetails, Reasoning, ScoredToken, Text, Usage, UsageUpdate
 from ..inputs.model import Model
 from ..inputs.request import Plan
 from ..structured.parsing.parser import Parser, ReasoningSplitter
@@ -20,7 +18,7 @@ from ..text.detokenizer import Detokenizer
 from ..text.lines import LineWatcher
 from ..text.repetition import RepetitionDetector
 from ..text.stops import StopMatcher
-from .prompt_details import prompt_details
+from .prompt_details import SharedPrompt
 
 _NATURAL_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 
@@ -28,7 +26,10 @@ _NATURAL_ENDS = (FinishReason.END_OF_SEQUENCE, FinishReason.STOP)
 class OutputProcessor:
     """The state of one choice's output: text that is held back, counts of tokens, and the reason it finished."""
 
-    def __init__(self, choice: int, worker_request: Generate, plan: Plan, model: Model) -> None:
+    def __init__(
+        self, choice: int, worker_request: Generate, plan: Plan, model: Model, prompt: SharedPrompt | None
+    ) -> None:
+        """`prompt` is given if the request asks to be told of it."""
         request, parser_config = plan.request, plan.parser_config
         self.cached_tokens = 0
         self.completion_tokens = 0
@@ -36,7 +37,7 @@ class OutputProcessor:
         self._choice = choice
         self._worker_request = worker_request
         self._request = request
-        self._added_bos = plan.added_bos[choice // request.n]
+        self._prompt = prompt
         self._report_tokens = request.report_tokens
         self._running_usage = request.running_usage
         self._max_model_len = plan.max_model_len
@@ -102,12 +103,11 @@ class OutputProcessor:
         return [UsageUpdate(self._choice, self.usage), *events] if self._running_usage else events
 
     def _prompt_events(self, report: PromptReport) -> Iterator[Event]:
-        tokens = self._worker_request.prompt.tokens
-        yield Prefilled(len(tokens), report.cached_tokens)
-        if details := prompt_details(self._choice, tokens, report, self._request, self._tokenizer):
-            yield details
-        if self._request.echo:
-            yield self._echo_prompt(report)
+        yield Prefilled(len(self._worker_request.prompt.tokens), report.cached_tokens)
+        if self._prompt is not None:
+            facts, self._prompt = self._prompt.facts(report), None  # so that they are freed once they are written
+            self._decoded_chars = self._cleared_chars = len(facts.echo or "")
+            yield PromptDetails(self._choice, facts)
 
     def _take_token(self, token: int) -> str:
         """Passes one token through every stage, and returns the text that they release. It may set `finish`."""
@@ -185,23 +185,5 @@ class OutputProcessor:
             cleared.append(waiting.popleft())
         return cleared
 
-    def _echo_prompt(self, report: PromptReport) -> Text:
-        """The prompt as an event, for `echo`. A BOS that the server added is among its tokens, but not in its text."""
-        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        pieces, scored, alternatives = [], [], self._request.logprobs
-        for index, token in enumerate(self._worker_request.prompt.tokens):
-            if report.logprobs is not None and alternatives is not None:
-                own = self._score(token, report.logprobs[index - 1] if index else None)
-                scored.append(replace(own, top=own.top[:alternatives], echoed=True))
-            pieces.append(detokenizer.push(token) if index >= self._added_bos else "")
-            self._decoded_chars += len(pieces[-1])
-        text = "".join(pieces) + detokenizer.flush()
-        self._decoded_chars = self._cleared_chars = len(text)
-        return Text(self._choice, text, scored or None)
-
     def _score(self, token: int, logprobs: TokenLogprobs | None) -> ScoredToken:
-        decode_token = self._tokenizer.decode_token
-        if logprobs is None:
-            return ScoredToken(decode_token(token), self._decoded_chars, None, [])
-        top = [(decode_token(alternative), logprob) for alternative, logprob in logprobs.top]
-        return ScoredToken(decode_token(token), self._decoded_chars, logprobs.logprob, top)
+        return ScoredToken.of(token, self._decoded_chars, logprobs, self._tokenizer.decode_token)

@@ -1,28 +1,75 @@
-"""Builds what a request asks to be told of its prompt: its tokens, its text and its tokens' logprobs."""
+"""Builds what a request asks to be told of a prompt: its tokens, its text, its tokens' logprobs and its echo.
+
+It is built once for all the prompt's choices. The logprobs stay packed, as they came, until a writer reads them.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
 
 from ...protocol.generation import PromptReport, TokenLogprobs
-from ..core.events import PromptDetails, RankedToken
-from ..inputs.request import Request
+from ..core.events import PromptFacts, RankedToken, ScoredToken
+from ..inputs.echo import Echo
+from ..inputs.request import Plan
 from ..text.tokenizer import Tokenizer
 
-
-def prompt_details(
-    choice: int, tokens: list[int], report: PromptReport, request: Request, tokenizer: Tokenizer
-) -> PromptDetails | None:
-    """The details of a choice's prompt, or None if the request asks for none."""
-    alternatives, ranked = request.prompt_logprobs, None
-    if alternatives is not None:
-        scored = zip(tokens[1:], report.logprobs or (), strict=True)
-        ranked = [_ranked(token, logprobs, alternatives, tokenizer) for token, logprobs in scored]
-    elif not (request.report_prompt_tokens or request.report_prompt_text):
-        return None
-    text = tokenizer.decode(tokens) if request.report_prompt_text else None
-    return PromptDetails(choice, tokens if request.report_prompt_tokens else None, text, ranked)
+Item = TypeVar("Item")
 
 
-def _ranked(token: int, logprobs: TokenLogprobs, alternatives: int, tokenizer: Tokenizer) -> list[RankedToken]:
-    """A token and then its alternatives. If it is one of them, it takes its rank from there, so that no two tie."""
-    assert logprobs.rank is not None
-    top = {other: (logprob, rank) for rank, (other, logprob) in enumerate(logprobs.top[:alternatives], 1)}
-    candidates = {token: (logprobs.logprob, logprobs.rank)} | top
-    return [RankedToken(tokenizer.decode_token(each), *score) for each, score in candidates.items()]
+class SharedPrompt:
+    """One prompt of a request, as its choices share it."""
+
+    def __init__(self, plan: Plan, index: int, tokenizer: Tokenizer) -> None:
+        self._request = plan.request
+        self._tokens = plan.worker_requests[index][0].prompt.tokens
+        self._text = plan.prompt_texts[index] if plan.prompt_texts else None
+        self._echo = plan.echoes[index] if plan.echoes else None
+        self._tokenizer = tokenizer
+        self._facts: PromptFacts | None = None
+
+    def facts(self, report: PromptReport) -> PromptFacts:
+        """The first report to come is that of the choice which scores the prompt, if one does. The rest add nothing."""
+        if self._facts is None:
+            request, echo, scores = self._request, self._echo, report.logprobs or ()
+            tokens, tokenizer, ranked, echoed = self._tokens, self._tokenizer, request.prompt_logprobs, request.logprobs
+            self._facts = PromptFacts(
+                tokens=tokens if request.report_prompt_tokens else None,
+                text=self._text,
+                logprobs=None if ranked is None else _Repeatable(lambda: _ranked(tokens, scores, ranked, tokenizer)),
+                echo=echo.text if echo else None,
+                echoed_tokens=None
+                if echo is None or echoed is None
+                else _Repeatable(lambda: _scored(tokens, scores, echo, echoed, tokenizer)),
+                choices=request.n,
+            )
+        return self._facts
+
+
+class _Repeatable(Generic[Item]):
+    """Items that are made afresh each time that they are read."""
+
+    def __init__(self, generate: Callable[[], Iterator[Item]]) -> None:
+        self._generate = generate
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._generate()
+
+
+def _scored(
+    tokens: list[int], scores: Iterable[TokenLogprobs], echo: Echo, alternatives: int, tokenizer: Tokenizer
+) -> Iterator[ScoredToken]:
+    for token, offset, own in zip(tokens, echo.offsets, itertools.chain([None], scores), strict=True):
+        yield ScoredToken.of(
+            token, offset, own and TokenLogprobs(own.logprob, own.top[:alternatives]), tokenizer.decode_token
+        )
+
+
+def _ranked(
+    tokens: list[int], scores: Iterable[TokenLogprobs], alternatives: int, tokenizer: Tokenizer
+) -> Iterator[list[RankedToken]]:
+    """Yields each token and then its alternatives. If it is one of them, it has its rank from there, so no two tie."""
+    for token, own in zip(tokens[1:], scores, strict=True):
+        assert own.rank is not None
+        top = {other: (logprob, rank) for rank, (other, logprob) in enumerate(own.top[:alternatives], 1)}
+        candidates = {token: (own.logprob, own.rank)} | top
+        yield [RankedToken(tokenizer.decode_token(each), *score) for each, score in candidates.items()]

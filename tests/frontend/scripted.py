@@ -12,6 +12,7 @@ from tokenyard.protocol.generation import (
     Drain,
     FinishReason,
     Generate,
+    PackedLogprobs,
     Ping,
     Pong,
     PoolingRequest,
@@ -20,6 +21,7 @@ from tokenyard.protocol.generation import (
     TokenLogprobs,
     WrongModel,
 )
+from tokenyard.protocol.sharing import Unpacker
 
 EOS = 2  # SmolLM2's <|im_end|>
 WORDS = range(1000, 40_000)  # none of them is special
@@ -60,7 +62,9 @@ class ScriptedWorker:
         self.refusal = None  # (reason, retry_after_s) for each request that is not yet admitted
         self.step_s = 0.0
         self.draining = False
-        self.requests = []  # every `WorkerRequest` received
+        self.messages = []  # every `WorkerRequest` received
+        self.requests = []  # the same, unpacked
+        self.unpacker = Unpacker()
         self.runs = {}
         self._send = send
 
@@ -69,12 +73,14 @@ class ScriptedWorker:
             case Generate() | PoolingRequest() if message.identity != self.identity:
                 self._send(WrongModel(message.attempt))
             case Generate() | PoolingRequest():
-                self.requests.append(message)
+                self.messages.append(message)
+                self.requests += (requests := self.unpacker.requests(message))
                 if self.refusal and not message.admitted:
                     self._send(Refused(message.attempt, *self.refusal))
                 else:
-                    self.runs[message.attempt] = Run(message, len(getattr(message, "generated", ())))
-                    self._send(Accepted(message.attempt))
+                    for request in requests:
+                        self.runs[request.attempt] = Run(request, len(getattr(request, "generated", ())))
+                        self._send(Accepted(request.attempt))
             case Cancel(attempt):
                 self.runs.pop(attempt, None)
             case Ping(attempts):
@@ -134,7 +140,8 @@ class ScriptedWorker:
     def _report(self, request):
         if request.prompt_logprobs is None:
             return PromptReport(self.cached_tokens, queued_s=self.queued_s)
-        return PromptReport(0, [scores(token, request.prompt_logprobs) for token in request.prompt.tokens[1:]])
+        logprobs = [scores(token, request.prompt_logprobs) for token in request.prompt.tokens[1:]]
+        return PromptReport(0, PackedLogprobs.of(logprobs))
 
 
 def _finish(stopping, token, generated):

@@ -3,12 +3,13 @@
 import codecs
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ....protocol.generation import FinishReason
 from ...core.aggregator import Answer
@@ -16,6 +17,7 @@ from ...core.errors import ContextOverflow, NotImplementedByModel, RequestError
 from ...core.events import DecodedToken, Event, Finish, ScoredToken, Text
 from ...inputs.model import Model
 from ...serving.dialect import data_frame
+from ...serving.json_pieces import lazy_list
 from ..timings import Timings
 from .settings import Settings
 
@@ -105,23 +107,22 @@ class NativeWriter:
         self._return_tokens = return_tokens
         self._fields = fields
         self._multiline: set[int] = set()  # the choices that have had a new line
+        self._prompt: tuple[list[int], str] = [], ""  # the latest to be decoded, which the next choice may share
 
     def whole(self, answer: Answer) -> object:
-        results = [self._result(each.text, each.finish) for each in answer.choices]
-        return results if len(results) > 1 else results[0]
+        results = lazy_list(answer.choices, lambda each: self._result(each.text, each.finish), piece_items=1)
+        return results if len(answer.choices) > 1 else results[0]
 
-    def stream(self, events: Sequence[Event]) -> bytes:
-        frames: list[bytes] = []
+    def stream(self, events: Sequence[Event]) -> Iterator[bytes]:
         for event in events:
             match event:
                 case Text() if event.text or event.tokens:
-                    frames.append(data_frame(self._chunk(event)))
+                    yield from data_frame(self._chunk(event))
                 case Finish():
-                    frames.append(data_frame(self._result(Text(event.choice, ""), event)))
-        return b"".join(frames)
+                    yield from data_frame(self._result(Text(event.choice, ""), event))
 
     def stream_failure(self, error: RequestError) -> bytes:
-        return data_frame(NativeErrorBody.of(error))
+        return b"".join(data_frame(NativeErrorBody.of(error)))
 
     @functools.cached_property
     def _described_settings(self) -> dict[str, Any]:
@@ -147,10 +148,12 @@ class NativeWriter:
     def _result(self, text: Text, finish: Finish) -> object:
         usage = finish.usage
         length = usage.prompt_tokens + usage.completion_tokens
+        if finish.prompt is not self._prompt[0]:
+            self._prompt = finish.prompt, self._model.tokenizer.decode(finish.prompt)
         result = NativeCompletion(
             index=text.choice,
             content=text.text,
-            tokens=[token.decoded.token for token in text.tokens or () if self._return_tokens],
+            tokens=[token.decoded.token for token in text.tokens or ()] if self._return_tokens else [],
             stop=True,
             id_slot=-1,
             tokens_predicted=usage.completion_tokens,
@@ -159,17 +162,20 @@ class NativeWriter:
             completion_probabilities=self._probabilities(text),
             model=self._model.name,
             generation_settings=self._described_settings | {"n_ctx": finish.max_model_len},
-            prompt=self._model.tokenizer.decode(finish.prompt),
+            prompt=self._prompt[1],
             has_new_line="\n" in text.text or text.choice in self._multiline,
             truncated=finish.filled_context,
             stop_type=STOP_TYPES[finish.reason],
             stopping_word=finish.stop_string or "",
             tokens_cached=max(length - 1, usage.prompt_tokens),
         )
-        return _select_fields(msgspec.to_builtins(result), self._fields) if self._fields else result
+        if not self._fields:
+            return result
+        fields = msgspec.to_builtins(replace(result, completion_probabilities=None))  # which may be a lazy list
+        return _select_fields(fields | {"completion_probabilities": result.completion_probabilities}, self._fields)
 
     def _probabilities(self, text: Text) -> list[Candidate] | None:
-        return [self._entry(token) for token in text.tokens] if self._settings.n_probs and text.tokens else None
+        return lazy_list(text.tokens, self._entry) if self._settings.n_probs and text.tokens else None
 
     def _entry(self, token: ScoredToken) -> Candidate:
         assert token.logprob is not None  # no prompt is echoed

@@ -12,6 +12,7 @@ from ...core.ranges import ParseSpecial
 from ...inputs.conversation import Conversation, cap_if_off, template_variables, thinking_switches
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
+from ...serving.json_pieces import lazy_list
 from ..timings import Timings
 from .messages import Message, chat_messages
 from .reasoning import ReasoningOptions, ThinkingOptions, thinking_switch
@@ -179,7 +180,7 @@ class ChatWriter(OpenAIWriter):
         self._opened = 0  # how many choices have been sent their role
 
     def whole(self, answer: Answer) -> ChatCompletion:
-        choices, usage = list(map(self._choice, answer.choices)), answer.usage
+        choices, usage = lazy_list(answer.choices, self._choice, piece_items=1), answer.usage
         completion = ChatCompletion(*self._envelope, choices, CompletionUsage.of(usage), timings=Timings.of(usage))
         return with_prompt(completion, answer.choices[0].prompt)
 
@@ -221,7 +222,7 @@ class ChatWriter(OpenAIWriter):
 
     def _logprobs(self, content: ContentDelta) -> ChatLogprobs | None:
         tokens = self._options.scored(content)
-        return ChatLogprobs(list(map(self._token_logprob, tokens))) if tokens else None
+        return ChatLogprobs(lazy_list(tokens, self._token_logprob)) if tokens else None
 
     def _token_logprob(self, token: ScoredToken) -> TokenLogprob:
         assert token.logprob is not None  # a chat echoes no prompt

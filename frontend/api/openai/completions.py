@@ -1,17 +1,19 @@
 """The request and the response of `/v1/completions`."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from ...core.aggregator import Answer
+from ...core.aggregator import Answer, Completed
 from ...core.errors import InvalidRequest, Unsupported
-from ...core.events import ContentDelta, Finish, PromptDetails, ScoredToken, Text
+from ...core.events import ContentDelta, Finish, PromptFacts, ScoredToken, Text
 from ...core.prompts import OneOrMore, check_choices, listed
 from ...core.ranges import Count
 from ...inputs.model import Model, Skill
 from ...inputs.request import PromptInput, Request
+from ...serving.json_pieces import Run, concatenated, lazy_list
 from ...text.infill import FimPrompt
 from ..timings import Timings
 from .request import Alternatives, MaxTokens, OpenAIRequest
@@ -24,6 +26,7 @@ from .writer import (
     Reason,
     StopReason,
     WriterOptions,
+    ranked_run,
     reasons,
     with_prompt,
 )
@@ -99,12 +102,25 @@ class Completion(Envelope, tag="text_completion"):
     usage: CompletionUsage | None = None
 
 
+class _PromptRuns:
+    """The long arrays that tell of one prompt. If it has several choices, each array is encoded once for them all."""
+
+    def __init__(self, facts: PromptFacts, options: WriterOptions) -> None:
+        self.facts, shared = facts, facts.choices > 1
+        self.ranked = ranked_run(facts, shared)
+        self.echoed = [Run(facts.echoed_tokens or (), column, shared) for column in _columns(options)]
+
+
 class CompletionWriter(OpenAIWriter):
     id_prefix = "cmpl"
+    _runs: _PromptRuns | None = None  # only the latest prompt's are kept, since a prompt's choices come together
 
     def whole(self, answer: Answer) -> Completion:
-        choices = [self._choice(each.text, each.finish, each.prompt) for each in answer.choices]
+        choices = lazy_list(answer.choices, self._whole_choice, piece_items=1)
         return Completion(*self._envelope, choices, CompletionUsage.of(answer.usage), timings=Timings.of(answer.usage))
+
+    def _whole_choice(self, choice: Completed) -> CompletionChoice:
+        return self._choice(choice.text, choice.finish, choice.prompt)
 
     def _chunks(self, content: ContentDelta, finish: Finish | None) -> Iterator[Completion]:
         assert isinstance(content, Text)  # only the answer to a conversation is parsed
@@ -113,20 +129,30 @@ class CompletionWriter(OpenAIWriter):
     def _usage_chunk(self, usage: CompletionUsage) -> Completion:
         return Completion(*self._envelope, [], usage)
 
-    def _choice(self, text: Text, finish: Finish | None, prompt: PromptDetails | None) -> CompletionChoice:
-        options = self._options
-        logprobs = _logprobs(scored, options) if (scored := options.scored(text)) else None
-        choice = CompletionChoice(text.choice, text.text, logprobs, *reasons(finish), options.generated_ids(text))
-        return with_prompt(choice, prompt)
+    def _choice(self, text: Text, finish: Finish | None, prompt: PromptFacts | None) -> CompletionChoice:
+        options, scored = self._options, self._options.scored(text)
+        choice = CompletionChoice(text.choice, text.text, None, *reasons(finish), options.generated_ids(text))
+        if prompt is not None:
+            if self._runs is None or self._runs.facts is not prompt:
+                self._runs = _PromptRuns(prompt, options)
+            with_prompt(choice, prompt, self._runs.ranked).text = (prompt.echo or "") + text.text
+            if prompt.echoed_tokens is not None:
+                generated = [Run(scored or (), column) for column in _columns(options)]
+                choice.logprobs = CompletionLogprobs(*map(concatenated, self._runs.echoed, generated))
+                return choice
+        if scored:
+            choice.logprobs = CompletionLogprobs(*[lazy_list(scored, column) for column in _columns(options)])
+        return choice
 
 
-def _logprobs(tokens: list[ScoredToken], options: WriterOptions) -> CompletionLogprobs:
-    return CompletionLogprobs(
-        tokens=[options.name(token.decoded) for token in tokens],
-        token_logprobs=[None if token.logprob is None else max(LOWEST_LOGPROB, token.logprob) for token in tokens],
-        top_logprobs=[_alternatives(token, options) for token in tokens],
-        text_offset=[token.offset for token in tokens],
-    )
+def _columns(options: WriterOptions) -> list[Callable[[ScoredToken], Any]]:
+    """For each field of `CompletionLogprobs`, the function that gives a token's item in it."""
+    return [
+        lambda token: options.name(token.decoded),
+        lambda token: None if token.logprob is None else max(LOWEST_LOGPROB, token.logprob),
+        partial(_alternatives, options=options),
+        lambda token: token.offset,
+    ]
 
 
 def _alternatives(token: ScoredToken, options: WriterOptions) -> dict[str, float] | None:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from http import HTTPStatus
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
@@ -21,6 +21,7 @@ from ...core.events import (
     Event,
     Finish,
     PromptDetails,
+    PromptFacts,
     RankedToken,
     Reasoning,
     ScoredToken,
@@ -30,6 +31,7 @@ from ...core.events import (
     UsageUpdate,
 )
 from ...serving.dialect import data_frame
+from ...serving.json_pieces import Run, concatenated, lazy_list
 from ..timings import Timings
 
 Prompted = TypeVar("Prompted", bound="PromptFields")
@@ -70,7 +72,10 @@ class PromptLogprob(Struct):
     decoded_token: str
 
 
-PromptLogprobs: TypeAlias = list[dict[int, PromptLogprob] | None]
+_ById: TypeAlias = dict[int, PromptLogprob] | None
+_FIRST_TOKEN: Run[_ById] = Run([None], lambda none: none)
+
+PromptLogprobs: TypeAlias = list[_ById]
 """For each token of the prompt, itself and its alternatives by id. The first token has None."""
 
 
@@ -82,13 +87,17 @@ class PromptFields(Struct, kw_only=True, omit_defaults=True):
     prompt_logprobs: PromptLogprobs | None = None
 
 
-def with_prompt(fields: Prompted, details: PromptDetails | None) -> Prompted:
-    """Fills in the `PromptFields` of a response or a choice."""
-    if details is not None:
-        fields.prompt_token_ids, fields.prompt_text = details.tokens, details.text
-        if details.logprobs is not None:
-            fields.prompt_logprobs = [None, *map(_by_id, details.logprobs)]
+def with_prompt(fields: Prompted, facts: PromptFacts | None, logprobs: Run[_ById] | None = None) -> Prompted:
+    """Fills in the `PromptFields` of a response or a choice. `logprobs` is the prompt's `ranked_run`, if it is kept."""
+    if facts is not None:
+        fields.prompt_token_ids, fields.prompt_text = facts.tokens, facts.text
+        if facts.logprobs is not None:
+            fields.prompt_logprobs = concatenated(_FIRST_TOKEN, logprobs or ranked_run(facts, shared=False))
     return fields
+
+
+def ranked_run(facts: PromptFacts, shared: bool) -> Run[_ById]:
+    return Run(facts.logprobs or (), _by_id, shared)
 
 
 def _by_id(candidates: list[RankedToken]) -> dict[int, PromptLogprob]:
@@ -96,6 +105,10 @@ def _by_id(candidates: list[RankedToken]) -> dict[int, PromptLogprob]:
         each.decoded.token: PromptLogprob(max(LOWEST_LOGPROB, each.logprob), each.rank, each.decoded.text)
         for each in candidates
     }
+
+
+def token_id(token: ScoredToken) -> int:
+    return token.decoded.token
 
 
 class WriterOptions(Struct, frozen=True):
@@ -111,14 +124,14 @@ class WriterOptions(Struct, frozen=True):
         """How logprobs name a token."""
         return f"token_id:{decoded.token}" if self.tokens_as_ids else decoded.text
 
-    def scored(self, content: ContentDelta) -> list[ScoredToken] | None:
+    def scored(self, content: ContentDelta) -> Collection[ScoredToken] | None:
         """The tokens whose logprobs go with `content`, if any do."""
         return content.tokens if self.logprobs and isinstance(content, Text) else None
 
     def generated_ids(self, content: ContentDelta) -> list[int] | None:
         """The `token_ids` that go with `content`, or None if they are not asked for."""
         tokens = content.tokens if isinstance(content, Text) else None
-        return [token.decoded.token for token in tokens or () if not token.echoed] if self.token_ids else None
+        return lazy_list(tokens or (), token_id) if self.token_ids else None
 
 
 class ErrorDetail(Struct):
@@ -183,48 +196,48 @@ class OpenAIWriter(ABC):
         response_id = f"{self.id_prefix}-{options.request_id or secrets.token_hex(12)}"
         self._envelope = (response_id, int(time.time()), model, fingerprint)
         self._options = options
-        self._prompts: dict[int, PromptDetails] = {}  # by choice, until a chunk has carried them
+        self._prompts: dict[int, PromptFacts] = {}  # by choice, until a chunk has carried them
         self._chunk_templates: dict[int, tuple[bytes, bytes]] = {}  # by choice
         self._running_usage: dict[int, CompletionUsage] = {}  # by choice; only under `continuous_usage_stats`
 
     @abstractmethod
     def whole(self, answer: Answer) -> Envelope: ...
 
-    def stream(self, events: Sequence[Event]) -> bytes:
-        frames: list[bytes] = []
+    def stream(self, events: Sequence[Event]) -> Iterator[bytes]:
         for event in events:
             match event:
                 case Text() if event.tokens is None and event.choice in self._chunk_templates:
                     before, after = self._chunk_templates[event.choice]
-                    frames += before, _encode(event.text), after
+                    yield before + _encode(event.text) + after
                 case Text() | Reasoning() | ToolCall() | Arguments():
-                    frames += self._frames(self._chunks(event, None), event.choice)
+                    yield from self._frames(self._chunks(event, None), event.choice)
                     if not (
                         event.choice in self._chunk_templates or self._running_usage or isinstance(events[-1], Usage)
                     ):
                         self._chunk_templates[event.choice] = self._chunk_template(event.choice)
                 case Finish():
                     *openings, last = self._chunks(Text(event.choice, ""), event)
-                    frames += self._frames([*openings, replace(last, timings=Timings.of(event.usage))], event.choice)
+                    yield from self._frames([*openings, replace(last, timings=Timings.of(event.usage))], event.choice)
                 case PromptDetails():
-                    self._prompts[event.choice] = event
+                    self._prompts[event.choice] = event.facts
+                    if event.facts.echo is not None:  # it has a chunk to itself
+                        yield from self._frames(self._chunks(Text(event.choice, ""), None), event.choice)
                 case UsageUpdate():
                     self._running_usage[event.choice] = CompletionUsage.of(event.usage)
                 case Usage():
                     if self._options.include_usage:
                         chunk = self._usage_chunk(CompletionUsage.of(event))
-                        frames.append(data_frame(replace(chunk, timings=Timings.of(event))))
-                    frames.append(b"data: [DONE]\n\n")
-        return b"".join(frames)
+                        yield from data_frame(replace(chunk, timings=Timings.of(event)))
+                    yield b"data: [DONE]\n\n"
 
     def stream_failure(self, error: RequestError) -> bytes:
-        return data_frame(ErrorBody.of(error))
+        return b"".join(data_frame(ErrorBody.of(error)))
 
     def _frames(self, chunks: Iterable[Envelope], choice: int) -> Iterator[bytes]:
         """Encodes a choice's chunks, each with the running usage if the request asked for that."""
-        if usage := self._running_usage.get(choice):
-            chunks = [replace(chunk, usage=usage) for chunk in chunks]
-        return map(data_frame, chunks)
+        usage = self._running_usage.get(choice)
+        for chunk in chunks:
+            yield from data_frame(replace(chunk, usage=usage) if usage else chunk)
 
     def _chunk_template(self, choice: int) -> tuple[bytes, bytes]:
         """The bytes before and after the text in a choice's chunk of plain text.
@@ -232,7 +245,7 @@ class OpenAIWriter(ABC):
         After a choice's first chunk, such chunks differ only in their text, so the rest is encoded once.
         """
         (chunk,) = self._chunks(Text(choice, _PLACEHOLDER), None)
-        before, _, after = data_frame(chunk).rpartition(_encode(_PLACEHOLDER))
+        before, _, after = b"".join(data_frame(chunk)).rpartition(_encode(_PLACEHOLDER))
         return before, after
 
     @abstractmethod

@@ -178,7 +178,7 @@ def test_a_prefill_worker_makes_one_token_and_a_decode_worker_fetches_and_makes_
     submission = world.submit(n=2, min_tokens=5)
     world.run_until(lambda: submission.whole)
     assert [(request.stopping.max_tokens, request.stopping.min_tokens) for request in prefill.requests] == [(1, 1)] * 2
-    assert [(route.source, route.resuming, route.tokens) for route in world.routes[1:]] == [("p", True, 7)] * 2
+    assert [(each.source, each.resuming, each.tokens, each.choices) for each in world.routes[1:]] == [("p", True, 7, 2)]
     assert [(len(request.generated), request.fetch_from) for request in decode.requests] == [(1, "blocks-of-p")] * 2
     assert [request.stopping for request in decode.requests] == [
         choice.request.stopping for choice in submission.job.choices

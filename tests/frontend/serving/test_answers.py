@@ -62,7 +62,8 @@ def test_the_role_comes_with_the_first_token_and_not_before(site, worker):
 
 
 def test_choices_open_in_order_even_if_a_later_one_has_the_first_token():
-    frames = ChatWriter(MODEL, "fingerprint", WriterOptions()).stream([Text(2, "c"), Text(0, "a")]).split(b"\n\n")
+    stream = ChatWriter(MODEL, "fingerprint", WriterOptions()).stream([Text(2, "c"), Text(0, "a")])
+    frames = b"".join(stream).split(b"\n\n")
     choices = [json.loads(frame.removeprefix(b"data: "))["choices"][0] for frame in frames[:-1]]
     assert [(choice["index"], *choice["delta"].values()) for choice in choices] == [
         (0, "assistant", ""),

@@ -61,7 +61,7 @@ def test_a_full_queue_is_a_429_that_says_when_to_come_back(site, worker, stream)
     with pytest.raises(openai.RateLimitError, match="The queue is full") as refusal:
         site.complete(["a", "b"], n=2, stream=stream)
     assert refusal.value.response.headers["retry-after"] == "3"
-    assert len(worker.requests) == 1
+    assert len(worker.messages) == 1
 
 
 def test_a_refusal_that_no_retry_would_help_is_a_400(site, worker):
