@@ -190,15 +190,16 @@ def _developer_as_system(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
 
     Many templates allow just one system message, so a developer message that follows one is merged into it.
     """
-    result: list[ChatMessage] = []
+    runs: list[list[ChatMessage]] = []
     for message in messages:
-        if message.role != "developer":
-            result.append(message)
-        elif result and result[-1].role == "system":
-            result[-1] = ChatMessage("system", f"{result[-1].content}\n\n{message.content}")
+        if message.role == "developer" and runs and runs[-1][0].role in INSTRUCTION_ROLES:
+            runs[-1].append(message)
         else:
-            result.append(ChatMessage("system", message.content))
-    return result
+            runs.append([message])
+    return [
+        ChatMessage("system", "\n\n".join(each.content for each in run)) if run[-1].role == "developer" else run[0]
+        for run in runs
+    ]
 
 
 class _GenerationTag(jinja2.ext.Extension):
