@@ -3,8 +3,10 @@
 import copy
 import functools
 import logging
+import threading
 from collections import deque
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -20,9 +22,35 @@ log = logging.getLogger(__name__)
 _LIMITS = LLParserLimits(verbose_errors=False)  # or a message has the parser's state and the whole grammar
 _executor = functools.cache(LLExecutor)  # its threads start with the first grammar
 
+SHARED_CHARS = 4096
+"""The choices of a request share the compiled form of a grammar of this size or more.
+
+They then share its lexer, so they take turns at their masks and reach its limits together. A smaller grammar costs
+little to compile for each choice.
+"""
+
 
 class GrammarError(Exception):
     """A request's grammar cannot be used. The message is for the client."""
+
+
+class _Compiled:
+    """A request's grammar and its looser ones, compiled when a choice first needs them. Any thread may use it."""
+
+    def __init__(self, grammars: list[str | None], tokenizer: LLTokenizer) -> None:
+        self._grammars = grammars
+        self._tokenizer = tokenizer
+        self._matchers: list[LLMatcher | None] = []
+        self._lock = threading.Lock()
+
+    def matchers(self) -> list[LLMatcher | None]:
+        """A matcher at the start of each grammar. These copies take next to no time or memory."""
+        with self._lock:
+            self._matchers = self._matchers or [
+                None if each is None else LLMatcher(self._tokenizer, each, log_level=0, limits=_LIMITS)
+                for each in self._grammars
+            ]
+            return [each and each.deep_copy() for each in self._matchers]
 
 
 class GrammarCompiler:
@@ -32,6 +60,9 @@ class GrammarCompiler:
         """Holds the GIL for up to a second, so call it before the worker is ready."""
         self._tokenizer: LLTokenizer | None = None
         self._vocab_size = vocab_size
+        # By the `id` of the grammar's text. One request's choices have the same object, and no other request has it.
+        self._in_use: WeakValueDictionary[int, _Compiled] = WeakValueDictionary()
+        self._lock = threading.Lock()
         backend = read_tokenizer(folder).backend
         if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows it only as Llama's files write it
             space = decoders.Replace(backend.decoder.replacement, " ")
@@ -55,11 +86,11 @@ class GrammarCompiler:
     def _parser(self, grammar: str, request: Generate) -> "_Parser":
         if self._tokenizer is None:
             raise GrammarError(self._refusal)
-        matchers = [
-            None if each is None else LLMatcher(self._tokenizer, each, log_level=0, limits=_LIMITS)
-            for each in (grammar, *request.looser_grammars)
-        ]
-        parser = _Parser(matchers, request, self._tokenizer, self._vocab_size)
+        compiled = _Compiled([grammar, *request.looser_grammars], self._tokenizer)
+        if len(grammar) >= SHARED_CHARS:
+            with self._lock:
+                compiled = self._in_use.setdefault(id(grammar), compiled)
+        parser = _Parser(compiled, request, self._tokenizer, self._vocab_size)
         if parser.matcher and parser.matcher.is_error():
             raise GrammarError(_describe_error(parser.matcher))
         return parser
@@ -75,10 +106,9 @@ class _Parser:
     The request says which tokens end the output. They overrule those that llguidance infers from the tokenizer.
     """
 
-    def __init__(
-        self, matchers: list[LLMatcher | None], request: Generate, tokenizer: LLTokenizer, vocab_size: int
-    ) -> None:
-        self._looser = deque(matchers)
+    def __init__(self, compiled: _Compiled, request: Generate, tokenizer: LLTokenizer, vocab_size: int) -> None:
+        self._compiled = compiled  # kept, so that the request's later choices find it
+        self._looser = deque(compiled.matchers())
         self.matcher = self._looser.popleft()  # None once any token is allowed
         self.mask = b""  # llguidance's own; `fill_bitmasks` renews it after each token
         self.mask_bits = tokenizer.vocab_size

@@ -144,8 +144,8 @@ def _content(lark: Lark, constraint: Constraint) -> str:
             return lark.json(constraint.schema, constraint.strict)
         case Regex():
             return lark.nested(lark_grammar=f"start: /{llguidance.regex_to_lark(constraint.pattern, '')}/")
-        case OneOf():
-            return lark.nested(lark_grammar=f"start: {either(map(quote, constraint.texts))}")
+        case OneOf():  # as one lexeme, since the parser takes only 2,000 alternatives at a time
+            return lark.nested(lark_grammar=f"start: TEXT\nTEXT: {'|'.join(map(quote, constraint.texts))}")
         case Grammar():
             return lark.nested(lark_grammar=constraint.source)
 
