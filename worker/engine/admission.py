@@ -30,7 +30,6 @@ class Admission:
         self.running: dict[Sequence, ReqIndex] = {}  # oldest first
         self.preemptions = 0
         self._kv_cache, self._block_size = kv_cache, block_size
-        self._has_windows = any(limits.windows)
         self._free_indices = list(reversed(range(limits.sequences)))
         self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
         self._freed: set[ReqIndex] = set()  # since the last step
@@ -41,6 +40,7 @@ class Admission:
 
     def add(self, sequence: Sequence) -> None:
         self._find_cached(sequence)
+        self._kv_cache.expect(sequence.block_hashes, len(sequence.request.prompt.tokens), sequence.num_computed_blocks)
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -73,9 +73,15 @@ class Admission:
             return False
         self._find_cached(sequence)
         req_index, prefix = self._free_indices[-1], sequence.block_hashes[: self.transfers.resume_point(sequence)]
-        points = {len(prefix), *self._likely_resume_points(sequence)} if self._has_windows else ()
         # With no block to spare for each of the others, the newcomer would be preempted within a few steps.
-        if not self._kv_cache.allocate(req_index, prefix, len(sequence.tokens), len(self.running) + spare, points):
+        if not self._kv_cache.allocate(
+            req_index,
+            prefix,
+            len(sequence.tokens),
+            len(self.running) + spare,
+            hashes=sequence.block_hashes,
+            num_prompt_tokens=len(sequence.request.prompt.tokens),
+        ):
             self._did_not_fit = None if spare else sequence
             return False
         self.waiting.remove(sequence)
@@ -128,11 +134,12 @@ class Admission:
         self.waiting.requeue(sequence)
 
     def _admissible(self) -> Iterator[Sequence]:
-        """The queue in order, passing over any sequence that needs a block which a running one is fetching."""
+        """The queue in order, passing over any sequence that needs what a running one is about to bring."""
         if not self.waiting or not self._free_indices:
             return
         fetching = [each for each in self.running if each.is_loading]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
+        arriving += self._kv_cache.coming_hits()
         for each in self.waiting:
             if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
                 yield each
@@ -145,16 +152,6 @@ class Admission:
     def _find_cached(self, sequence: Sequence) -> None:
         """Counts a waiting sequence's cached prefix as computed."""
         sequence.skip_to_block(self._kv_cache.longest_hit(sequence.block_hashes[: sequence.num_reusable_blocks]))
-
-    def _likely_resume_points(self, sequence: Sequence) -> list[int]:
-        """Where later requests may part from this one, in blocks: at its prompt's end, and where it parts from others.
-
-        The full groups show the latter, as after a system prompt, even when the window there has been evicted.
-        """
-        prefixes, points = self._kv_cache.prefixes, [len(sequence.request.prompt.tokens) // self._block_size]
-        if prefixes.full_groups:
-            points.append(prefixes.full_match(sequence.block_hashes, self._kv_cache.holds))
-        return points
 
     def _free(self, sequence: Sequence) -> None:
         """Takes a sequence out of the batch, and frees its blocks. The full ones stay cached."""

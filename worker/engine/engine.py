@@ -31,8 +31,10 @@ class Engine:
     """
 
     def __init__(self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int) -> None:
-        """`block_bytes` is the size on the wire of one block of every cache group together."""
-        self.card = card = structs.replace(card, windows=limits.windows)
+        """`block_bytes` is the size on the wire of one block of every cache group together, not counting a state."""
+        sizes = limits.wire_bytes if len(limits.wire_bytes) > 1 else ()
+        card = structs.replace(card, windows=limits.windows, has_state=limits.state_slots > 0, wire_bytes=sizes)
+        self.card = card
         self.limits = limits
         self.block_bytes = block_bytes
         self.wire_sizes = WireSizes(*limits.wire_bytes or [block_bytes])
@@ -144,7 +146,8 @@ class Engine:
         if not kv_cache.allocate(0, [], num_tokens=1):  # no sequence is running, so copies have pinned every block
             return
         new, chunks = NewRequestData(0, Generate(0, Prompt([0]), Sampling(), Stopping(1))), [Chunk(0, 0, 1, [0], 1)]
-        self._runner.forward(SchedulerOutput([new], chunks, kv_cache.begin_step(chunks)))
+        new_blocks = kv_cache.begin_step(chunks)
+        self._runner.forward(SchedulerOutput([new], chunks, new_blocks, states=kv_cache.newest_state_slots))
         self._runner.sample({})()
         kv_cache.end_step()
         kv_cache.free(0)

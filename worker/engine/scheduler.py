@@ -26,7 +26,12 @@ class Scheduler:
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
         self.kv_cache = KVCacheManager(
-            limits.group_blocks, card.block_size, limits.windows, limits.step_tokens, card.shares_blocks
+            limits.group_blocks,
+            card.block_size,
+            limits.windows,
+            limits.step_tokens,
+            card.shares_blocks,
+            limits.state_slots,
         )
         self._has_windows = any(limits.windows)
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
@@ -88,7 +93,7 @@ class Scheduler:
         self._in_flight.append(chunks)
         new_blocks = self.kv_cache.begin_step(scheduled := list(chunks.values()))
         new_requests, freed = self._admission.take_changes()
-        return SchedulerOutput(new_requests, scheduled, new_blocks, freed)
+        return SchedulerOutput(new_requests, scheduled, new_blocks, freed, self.kv_cache.newest_state_slots)
 
     def grammar_bitmasks(self) -> Bitmasks | None:
         """The masks for the newest step's samples, or None while one of them depends on an earlier step's output."""
