@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 HUB_TIMEOUT_S = 15.0
 """How long to wait for the Hub's first answer. `snapshot_download` has no timeout for its own first request."""
 
-_TEXT_FILES = ["*.json", "*.jinja", "*.txt"]
+_TEXT_FILES = ["*.json", "*.jinja", "*.txt", "tiktoken.model"]
 _WEIGHTS = "*.safetensors"
 # Many repositories hold the model again, for other runtimes. Only sentence-transformers' folders start with a digit.
 # Templates are taken from any folder, since transformers keeps all but the default in additional_chat_templates.
