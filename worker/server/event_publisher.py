@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
-from ...protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, Tier, WorkerInfo
+from ...protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, Tier, TierUse, WorkerInfo
 from ...protocol.sockets.dialer import Dialer
 from ..engine.report import Report
 
@@ -20,6 +20,7 @@ class EventPublisher:
         self._occupancy = Occupancy()
         self._prefilling: list[AttemptId] = []
         self._rates = Rates()
+        self.tier_use: tuple[TierUse, ...] = ()  # for the next update or heartbeat
         self._blocks: defaultdict[Tier | None, set[BlockHash]] = defaultdict(set)  # None stands for the pool
         self._unpublished: defaultdict[Tier | None, dict[BlockHash, bool]] = defaultdict(dict)  # True if held now
         self._event_number = 0
@@ -30,7 +31,7 @@ class EventPublisher:
         """Sends a snapshot, after any changes to the worker's `WorkerInfo`."""
         self._info = structs.replace(self._info, **changes)
         tiers = {tier: list(blocks) for tier, blocks in self._blocks.items() if tier}
-        self._router.send(Hello(self._info, self._occupancy, list(self._blocks[None]), self._event_number, tiers))
+        self._router.send(Hello(self._info, self._with_tiers(), list(self._blocks[None]), self._event_number, tiers))
 
     def record_blocks(self, tier: Tier | None, stored: Collection[BlockHash], removed: Collection[BlockHash]) -> None:
         """Notes a change to a tier, or with None to the pool. It goes out with the next update or heartbeat."""
@@ -53,13 +54,16 @@ class EventPublisher:
     def close(self) -> None:
         self._router.close()
 
+    def _with_tiers(self) -> Occupancy:
+        return structs.replace(self._occupancy, tiers=self.tier_use) if self.tier_use else self._occupancy
+
     def _send_load(self, arrived: list[AttemptId]) -> None:
         for tier, changes in self._unpublished.items():
             self._event_number += 1
             stored, removed = ([block for block in changes if changes[block] is cached] for cached in (True, False))
             self._router.post(CacheEvents(self._info.id, self._event_number, stored, removed, tier))
         self._unpublished.clear()
-        load = Load(self._info.id, self._occupancy, self._event_number, arrived, self._prefilling, self._rates)
+        load = Load(self._info.id, self._with_tiers(), self._event_number, arrived, self._prefilling, self._rates)
         self._router.send(load)
 
 

@@ -12,7 +12,7 @@ from msgspec import structs
 from ...protocol.addresses import listen_on
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import Drain, DrainAsked, Generate, Hold, Ping, Pong, PoolingRequest, Refused, ToWorker
-from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Rates, WorkerInfo
+from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Rates, TierUse, WorkerInfo
 from ...protocol.sockets.listener import Listener, Peer
 from ..engine.engine import Engine
 from ..engine.grammar import GrammarCompiler
@@ -124,6 +124,9 @@ class WorkerServer:
     def _send_heartbeat(self) -> None:
         for tier in self._tiers:
             self._publisher.record_blocks(tier.name, *tier.take_changes())
+        self._publisher.tier_use = tuple(
+            TierUse(tier.name, tier.capacity_bytes, tier.used_bytes, tier.blocks_loaded) for tier in self._tiers
+        )
         self._publisher.send_heartbeat()
 
     async def _drained(self, service: Service) -> None:
