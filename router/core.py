@@ -6,7 +6,7 @@ from itertools import starmap
 
 import numpy as np
 
-from ..protocol.blocks import BlockHash
+from ..protocol.blocks import BlockHash, last_snapshot
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, Tier, WorkerId, WorkerInfo
 from .demand import Demand
 from .index import PLAIN, CacheGroups, TieredIndex
@@ -49,7 +49,7 @@ class Router:
         self._registry.register(hello, now_s)
         row = self._table.upsert(info)
         if card := info.card:
-            self._groups[card.kv_key] = CacheGroups(card.windows, card.block_size)
+            self._groups[card.kv_key] = CacheGroups.of(card)
         self._cache.forget(row)
         self._cache.update(row, None, hello.blocks, removed=[])
         for tier, blocks in hello.tier_blocks.items():
@@ -110,17 +110,22 @@ class Router:
         # A worker holds blocks of its own key only, so at most one of the chains matches it.
         chains = [(chain, len(table), self._groups.get(key, PLAIN)) for key, chain in route.blocks.items()]
         cached = reduce(np.maximum, starmap(self._cache.match, chains))
-        reserved = reduce(np.maximum, map(self._tracker.match, route.blocks.values()))
+        coming = (groups.once_computed(self._tracker.match(chain), len(chain)) for chain, _, groups in chains)
+        reserved = reduce(np.maximum, coming)
         source = None if route.source is None else table.rows.get(route.source)
         if source is not None and not (usable[source] and table.serves_kv[source]):
             source = None
         if source is not None and route.resuming:
-            cached[source] = len(route.blocks[table.kv_key[source]])  # its latest events may not be here yet
+            key = table.kv_key[source]  # its latest events may not be here yet, but it has computed the whole request
+            length = len(route.blocks[key])
+            cached[source] = last_snapshot(length) if self._groups[key].state_tokens else length
         expected = np.maximum(cached, reserved * table.reuses_prefixes)
         hot = self._hot_blocks(route, candidates, cached, expected)
         size = table.block_size
         tiers = {tier: blocks * size for tier, blocks in self._tier_blocks(chains).items()}
-        return RoutingContext(route, table, candidates, source, cached * size, expected * size, hot * size, tiers)
+        lengths = cached * size, expected * size, hot * size
+        state_tokens = max([groups.state_tokens for _, _, groups in chains])
+        return RoutingContext(route, table, candidates, source, *lengths, tiers, state_tokens)
 
     def _tier_blocks(self, chains: list[tuple[list[BlockHash], int, CacheGroups]]) -> dict[Tier, Column]:
         """For each tier, how many of the request's blocks each worker has in it, a quicker tier or its pool."""

@@ -34,6 +34,7 @@ class RoutingContext(Struct, frozen=True):
     expected_tokens: Column  # the same, once each has computed the prompts in its queue
     hot_tokens: Column  # the length of its prefix, if that is so much in demand that more workers should have it
     tier_tokens: dict[Tier, Column]  # like `cached_tokens`, counting this tier and the quicker ones too
+    state_tokens: float = 0  # every load and fetch also moves a recurrent state as large as this many tokens' KV
 
 
 class Decision(Struct, frozen=True):
@@ -70,7 +71,8 @@ def least_delay(context: RoutingContext, disaggregate: Disaggregate = "auto") ->
     remote = structs.replace(costs.best(prefillers), prefill_only=True, likely_decoder=local.worker)
     if disaggregate == "always":
         return remote
-    handover_s = _fetch_s(workers, context.route.tokens - context.expected_tokens, remote.worker)[local.worker]
+    moved = context.route.tokens - context.expected_tokens + context.state_tokens
+    handover_s = _fetch_s(workers, moved, remote.worker)[local.worker]
     return remote if costs.delay_s(remote.worker) + handover_s < costs.delay_s(local.worker) else local
 
 
@@ -90,6 +92,7 @@ class _Costs:
 
     def __init__(self, context: RoutingContext) -> None:
         self._workers = workers = context.workers
+        self._state_tokens = context.state_tokens
         self._uncached = context.route.tokens - context.expected_tokens
         self._has_room = workers.queued_tokens + self._uncached <= workers.free_tokens
         held, loading = _plan_loads(context)
@@ -121,7 +124,8 @@ class _Costs:
         cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
-        fetch = KVFetch(self._peer, int(self._fetched[row])) if self._peer is not None and self._fetches[row] else None
+        moved = int(self._fetched[row] and self._fetched[row] + self._state_tokens)
+        fetch = KVFetch(self._peer, moved) if self._peer is not None and self._fetches[row] else None
         uncached = int(self._uncached[row])
         return Decision(row, uncached, fetch, moving_tokens=uncached - int(self._computed[row]))
 
@@ -139,7 +143,8 @@ def _plan_loads(context: RoutingContext) -> tuple[Column, Column]:
     in the time that the loads take.
     """
     workers, held = context.workers, context.expected_tokens
-    loading, pays = np.zeros(len(workers)), context.candidates
+    loading = state_loading = np.zeros(len(workers))
+    pays = context.candidates
     for tier, tokens in context.tier_tokens.items():
         speedup = workers.tier_tokens_per_s[tier] / workers.prefill_tokens_per_s
         speedup[np.isnan(speedup)] = UNTRIED_LINK_SPEEDUP
@@ -147,7 +152,12 @@ def _plan_loads(context: RoutingContext) -> tuple[Column, Column]:
         pays = pays & ((speedup > 1) | (further == 0))
         loaded = further * pays
         held, loading = held + loaded, loading + loaded / speedup
-    return held, loading
+        if context.state_tokens:  # only the last snapshot is loaded
+            state_loading = np.where(loaded > 0, context.state_tokens / speedup, state_loading)
+    if not context.state_tokens:
+        return held, loading
+    pays = loading + state_loading < held - context.expected_tokens
+    return np.where(pays, held, context.expected_tokens), (loading + state_loading) * pays
 
 
 def _plan_fetches(context: RoutingContext, held: Column) -> tuple[Row | None, Mask, Column, Column]:
@@ -164,7 +174,7 @@ def _plan_fetches(context: RoutingContext, held: Column) -> tuple[Row | None, Ma
             return None, nothing.astype(bool), nothing, nothing
         peer = lowest(holders, -lendable, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
     lacking = np.maximum(lendable[peer] - held, 0)
-    fetching = _fetch_s(workers, lacking, peer) * workers.prefill_tokens_per_s
+    fetching = _fetch_s(workers, lacking + context.state_tokens, peer) * workers.prefill_tokens_per_s
     pays = fetching < lacking * np.where(workers.requests, STALL_FACTOR, 1)
     # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
     fetches = workers.can_fetch_from(peer) & (pays | (peer == context.source))
