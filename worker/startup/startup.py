@@ -2,35 +2,16 @@
 
 import socket
 from pathlib import Path
-from typing import Any
 
-from msgspec import Struct
-
-from ...protocol.blocks import BLOCK_SIZE
-from ...protocol.checkpoint import convert_json
 from ...protocol.generation import Generate, Sampling, Stopping
-from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ...protocol.tasks import Task, read_task
 from ..engine.engine import Engine
 from ..engine.loop import AnyEngine
 from ..engine.perf_stats import PerfStats
-from ..engine.step import Limits
-from ..hf_overrides import config_origin, read_fields, warn_of_new_keys
-from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
+from ..hf_overrides import warn_of_new_keys
 from ..settings import EngineSettings
-from .sizing import fitted_context, wanted_context
-
-
-class _Dimensions(Struct):
-    """All that a simulated engine reads of `config.json`."""
-
-    vocab_size: int
-    max_position_embeddings: int
-
-
-# Gemma 3's published configs leave these to transformers' defaults, and importing that would import torch.
-_TEXT_DEFAULTS = {"gemma3": {"vocab_size": 262_208, "max_position_embeddings": 131_072}}
+from .simulation import simulated_engine
 
 
 def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngine:
@@ -38,7 +19,7 @@ def start_engine(settings: EngineSettings, rendezvous: socket.socket) -> AnyEngi
     task = read_task(Path(settings.folder))
     warn_of_new_keys(Path(settings.folder), settings.hf_overrides)
     if task == "generate" and settings.kind == "simulated":
-        warm_up(simulated := _simulate(settings))
+        warm_up(simulated := simulated_engine(settings))
         return simulated
     from ..memory import freeze_gc
 
@@ -62,31 +43,6 @@ def _start_pooling(settings: EngineSettings, task: Task) -> AnyEngine:
 
     check_pooler(settings, task)
     return load_pooling_engine(settings, task)
-
-
-def _simulate(settings: EngineSettings) -> Engine:
-    timing = Timing.fixed(settings.simulated_step_s)
-    model = _read_dimensions(Path(settings.folder), settings.hf_overrides)
-    token_bytes = timing.kv_bytes_per_token
-    blocks = (settings.kv_cache_memory_bytes or timing.kv_tokens * token_bytes) // (token_bytes * BLOCK_SIZE)
-    wanted = wanted_context(settings, model.max_position_embeddings)
-    context = fitted_context(settings, wanted, blocks * BLOCK_SIZE, token_bytes)
-    sequences, step_tokens = settings.max_num_seqs or 256, settings.max_num_batched_tokens or 8192
-    limits = Limits(blocks, context, sequences, step_tokens, settings.speculate or 0)
-    card = ModelCard(
-        "simulated", BLOCK_SIZE, model.vocab_size, context, settings.prefix_caching, max_num_seqs=limits.sequences
-    )
-    return Engine(
-        card, limits, SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE, limits.drafts), SIMULATED_BLOCK_BYTES
-    )
-
-
-def _read_dimensions(folder: Path, overrides: dict[str, Any]) -> _Dimensions:
-    """Those of the text model, which a multimodal config has in its `text_config`."""
-    fields = read_fields(folder, overrides)
-    if isinstance(text := fields.get("text_config"), dict):
-        fields = fields | _TEXT_DEFAULTS.get(str(fields.get("model_type")), {}) | text
-    return convert_json(fields, _Dimensions, config_origin(folder, overrides))
 
 
 def warm_up(engine: Engine) -> None:
