@@ -1,5 +1,6 @@
 """Runs steps on a torch model. Nothing here waits for the device, except copies and the functions that it returns."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,7 @@ from .backend import ModelBackend
 from .input_batch import ChunkArrays
 from .logprobs import prompt_logprobs
 from .ngram import NgramProposer
+from .proposer import Launch, Proposer
 from .sampler import Sampler
 
 PROMPT_LOGPROB_ROWS = 128
@@ -21,19 +23,22 @@ PROMPT_LOGPROB_ROWS = 128
 class ModelRunner:
     """A `Runner` for a real model: the backend's forward pass, then sampling, logprobs and draft tokens."""
 
-    def __init__(self, backend: ModelBackend, limits: Limits) -> None:
+    def __init__(self, backend: ModelBackend, limits: Limits, proposer: Proposer | None = None) -> None:
+        """Without a `proposer`, drafts come from n-grams."""
         self._backend = backend
         self._ops = backend.ops
         self._sampler = Sampler(backend, limits)
-        self._proposer = NgramProposer(limits.drafts)
+        self._proposer: Proposer = proposer or NgramProposer(limits.drafts)
         self.vocab_size = backend.vocab_size
         self.lookahead = backend.lookahead
         self.block_bytes = backend.block_bytes
 
     @torch.inference_mode()
     def forward(self, step: SchedulerOutput) -> None:
-        batch = ChunkArrays.of(step.chunks)
-        self._launched = step, batch, self._backend.forward(step, batch)
+        started_s, batch = time.perf_counter(), ChunkArrays.of(step.chunks)
+        row_ends = self._backend.forward(step, batch)
+        self._launched = step, batch, row_ends
+        self._proposer.on_launch(Launch(step, self._backend.hidden, row_ends, started_s))
 
     @torch.inference_mode()
     def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
@@ -49,7 +54,9 @@ class ModelRunner:
         def output() -> ModelRunnerOutput:
             tokens, logprobs = sampled()
             of_prompts = {req_index: wait() for req_index, wait in scoring.items()}
-            return ModelRunnerOutput(tokens, logprobs, of_prompts, self._proposer.propose(step, tokens))
+            drafts = self._proposer.propose(step, tokens)
+            costs = self._proposer.fixed_rows, self._proposer.runs_drafter_next
+            return ModelRunnerOutput(tokens, logprobs, of_prompts, drafts, *costs)
 
         return output
 

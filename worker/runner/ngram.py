@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count, islice, pairwise
 
-from ..engine.step import DraftToken, SchedulerOutput
+from ..engine.step import FIXED_ROWS, DraftToken, SchedulerOutput
 from ..kv_cache.manager import ReqIndex
 
 _LONG_MATCH = 8  # longer matches count as this long
@@ -13,10 +13,19 @@ _LEARNING_RATE = 1 / 8
 class NgramProposer:
     """Follows the tokens of every request in a runner's batch, and proposes drafts while the batch is small."""
 
+    fixed_rows, runs_drafter_next = FIXED_ROWS, False  # see `Proposer`
+
     def __init__(self, max_drafts: int) -> None:
         self._max_drafts = max_drafts
         self._tokens: dict[ReqIndex, list[int]] = {}
         self._indexes: dict[ReqIndex, NgramIndex] = {}  # made on first use, since a busy worker never drafts
+
+    def on_launch(self, launch: object) -> None:
+        """N-grams need nothing of a step but its samples."""
+
+    def tokens_of(self, req_index: ReqIndex) -> list[int]:
+        """A request's tokens so far. `propose` appends to this very list."""
+        return self._tokens[req_index]
 
     def propose(self, step: SchedulerOutput, sampled: dict[ReqIndex, list[int]]) -> dict[ReqIndex, list[DraftToken]]:
         """The drafts for the step after this one. It must be given every step's samples, in order."""

@@ -18,6 +18,7 @@ from ..models.hf_config import HFConfig, read_hf_config
 from ..models.registry import unsupported_reason
 from ..models.tensor_parallel import TPGroup
 from ..settings import EngineSettings
+from .draft_source import check_pair, draft_settings, naming_the_draft_model
 from .transformers_loading import check_generates
 
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -53,6 +54,10 @@ def check_generator(settings: EngineSettings, ranks: int) -> None:
         TPGroup(tp_size=ranks).attention_shape(layer.heads, layer.kv_heads, layer.head_size)
     if checkpoint_format:
         _check_format(settings, hf_config, checkpoint_format)
+    if settings.draft_folder:
+        with naming_the_draft_model():
+            check_pair(folder, Path(settings.draft_folder))
+            check_generator(draft_settings(settings), ranks=1)
 
 
 def check_pooler(settings: EngineSettings, task: Task) -> None:
@@ -84,6 +89,7 @@ def _native_flags(settings: EngineSettings) -> dict[str, bool]:
         "--quantize": settings.quantize != "none",
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--reproducible": settings.reproducible,
+        "--draft-model": settings.draft_folder is not None,
     }
 
 

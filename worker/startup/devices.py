@@ -17,6 +17,7 @@ from ..ops.cuda.requirements import check_requirements
 from ..ops.dtypes import type_name
 from ..ops.plain.attention import FP8
 from ..settings import EngineSettings
+from .draft_source import read_draft_source
 from .model_source import ModelSource
 from .self_check.subject import TORCH_PRODUCTS, Subject
 
@@ -60,6 +61,8 @@ def subject_of(
     from .self_check.recording import record_uses  # it imports Triton
 
     uses = record_uses(source, dtype, properties, tp_size) if source else ()
+    if settings.draft_folder:
+        uses = tuple(dict.fromkeys(uses + record_uses(read_draft_source(settings), dtype, properties, tp_size=1)))
     fp8_kv = settings.kv_cache_dtype == "fp8"
     return Subject(vocab_size, uses, type_name(dtype), fp8_kv, settings.reproducible, tp_size, settings)
 

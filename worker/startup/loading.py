@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.model import ModelCard
@@ -21,6 +21,7 @@ from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
 from .config_check import check_generator
 from .devices import choose_ops
+from .draft_loading import load_draft_proposer, most_drafts
 from .identity import ModelFiles, numerics_key
 from .model_source import ModelSource
 from .native_sizing import fitted_limits
@@ -55,6 +56,8 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         vocab_size = getattr(hf_config.get_text_config(decoder=True), "vocab_size", None)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, vocab_size)
         log.info("Taking the transformers path, for %s. It is slower, and reuses no prefixes.", reason)
+        if settings.draft_ngrams:
+            log.warning("Nothing is drafted, since the transformers path cannot take a rejected draft back.")
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
         runner, held_types = ModelRunner(backend, limits), [weight_dtype]
     else:
@@ -86,6 +89,9 @@ def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunne
         model = source.build(ops, tp)
         if tp.rank == 0:  # the other ranks do not read the row-parallel layers' biases
             checkpoint.report_unread()
+        proposer = None
+        if settings.draft_folder and tp.rank == 0:  # no other rank's drafts are read
+            proposer = load_draft_proposer(settings, ops, context, model.config.vocab_size)
         release_freed_memory()  # so that the warm-up does not come on top of it
-        limits = fitted_limits(settings, model, context)
-        return ModelRunner(NativeBackend(model, limits), limits), limits
+        limits = fitted_limits(structs.replace(settings, speculate=most_drafts(settings, ops)), model, context)
+        return ModelRunner(NativeBackend(model, limits), limits, proposer), limits

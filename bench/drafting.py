@@ -1,0 +1,136 @@
+"""What a draft model gains on chat at one client, and what it costs where its drafts are useless.
+
+python -m tokenyard.bench.drafting [MODEL] [DRAFT_MODEL]
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec import structs
+from transformers import AutoTokenizer
+
+from ..deploy.download import find_model
+from ..protocol.errors import SetupError
+from ..protocol.generation import Generate, Sampling, Stopping
+from ..protocol.prompt import Prompt
+from ..worker.engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
+from ..worker.kv_cache.manager import BlockIds
+from ..worker.settings import EngineSettings
+from ..worker.startup.loading import load
+from ..worker.startup.startup import warm_up
+from .script import run_script
+
+QUESTIONS = (
+    "Why is the sky blue?",
+    "I have a job interview tomorrow and I'm nervous. How should I prepare?",
+    "Write a short story about a lighthouse keeper.",
+    "What is the difference between a list and a tuple in Python?",
+    "What can I cook tonight with rice, eggs and spinach?",
+    "What caused the fall of the Roman Empire?",
+    "Write an email to my landlord about a broken heater.",
+    "How does compound interest work?",
+)
+
+GREEDY = Sampling(temperature=0)
+USELESS = Sampling(temperature=100)
+"""All tokens are about equally likely, so on a CPU no two models draw the same one."""
+
+
+@dataclass
+class Tally:
+    """What one engine has done on some requests."""
+
+    total_s: float = 0
+    drafting_s: float = 0
+    tokens: int = 0
+    steps: int = 0
+    drafts: int = 0  # that were given a row
+
+
+class _TalliedEngine:
+    """An engine on the CPU, and the `Runner` that it steps, which passes each call on and counts."""
+
+    lookahead = 0
+
+    def __init__(self, settings: EngineSettings) -> None:
+        loaded = load(settings)
+        self._runner, self._engine, self._tally = loaded.runner, loaded.engine(self), Tally()
+        warm_up(self._engine)
+
+    def answer(self, request: Generate, tally: Tally) -> list[int]:
+        self._tally, started_s = tally, time.perf_counter()
+        tokens = [token for delta in self._engine.run([request])[request.attempt] for token in delta.tokens]
+        tally.total_s += time.perf_counter() - started_s
+        tally.tokens += len(tokens)
+        return tokens
+
+    def forward(self, step: SchedulerOutput) -> None:
+        self._tally.steps += 1
+        self._tally.drafts += sum(max(chunk.num_samples - 1, 0) for chunk in step.chunks)
+        self._runner.forward(step)
+
+    def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
+        wait = self._runner.sample(bitmasks)
+        started_s = time.perf_counter()
+        output = wait()  # on a CPU the step has ended, so all that is left is to draft
+        self._tally.drafting_s += time.perf_counter() - started_s
+        return lambda: output
+
+    def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
+        self._runner.read_blocks(block_ids, out)
+
+    def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
+        self._runner.write_blocks(block_ids, contents)
+
+
+def compare(plain: _TalliedEngine, drafting: _TalliedEngine, requests: list[Generate]) -> str:
+    """Has the engines take turns at the requests, and describes the outcome. Their tokens have to be equal."""
+    slow, fast = Tally(), Tally()
+    for request in requests:
+        if plain.answer(request, slow) != drafting.answer(request, fast):
+            raise SetupError("The two engines gave different tokens, so their times mean nothing.")
+    return (
+        f"{fast.tokens} tokens: {slow.tokens / slow.total_s:.1f} a second plainly and {fast.tokens / fast.total_s:.1f} "
+        f"with drafts, {slow.total_s / fast.total_s:.2f}x. {fast.tokens - fast.steps} of {fast.drafts} drafts were "
+        f"accepted. Proposing took {fast.drafting_s / fast.total_s:.1%} of the time."
+    )
+
+
+def _requests(folder: Path, sampling: Sampling, max_tokens: int, attempts: Iterator[int]) -> list[Generate]:
+    """One for each question. Each has a salt of its own, so that neither model finds a prefix in its cache."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    stopping = Stopping(max_tokens, eos_tokens=frozenset([tokenizer.eos_token_id]))
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    return [
+        Generate(attempt, Prompt(prompt, str(attempt)), structs.replace(sampling, seed=attempt), stopping)
+        for prompt, attempt in zip(prompts, attempts, strict=False)
+    ]
+
+
+def main(
+    model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    draft_model: Annotated[str, typer.Argument(help="It is rounded to int8.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    questions: Annotated[int, typer.Option(min=1, max=len(QUESTIONS), help="Of chat, at first.")] = len(QUESTIONS),
+    later_questions: Annotated[int, typer.Option(min=0, max=len(QUESTIONS), help="In each later part.")] = 3,
+    max_tokens: Annotated[int, typer.Option(min=1)] = 128,
+) -> None:
+    """Runs greedy chat, then requests whose drafts are useless, and then chat again, all on the same two engines."""
+    folder, draft_folder = (find_model(each, None, weights=True) for each in (model, draft_model))
+    settings = EngineSettings(str(folder), max_model_len=1024 + max_tokens, kv_cache_memory_bytes=1 << 30)
+    plain = _TalliedEngine(structs.replace(settings, speculate=0))
+    drafting = _TalliedEngine(structs.replace(settings, draft_folder=str(draft_folder), draft_quantize="int8"))
+    parts = ("Chat", GREEDY, questions), ("Useless", USELESS, later_questions), ("Chat again", GREEDY, later_questions)
+    attempts = count(100)
+    for name, sampling, number in parts:
+        if number:
+            print(f"{name}, {compare(plain, drafting, _requests(folder, sampling, max_tokens, attempts)[:number])}")
+
+
+if __name__ == "__main__":
+    run_script(main)
