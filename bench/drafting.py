@@ -129,7 +129,8 @@ def main(
     attempts = count(100)
     for name, sampling, number in parts:
         if number:
-            print(f"{name}, {compare(plain, drafting, _requests(folder, sampling, max_tokens, attempts)[:number])}")
+            requests = _requests(folder, sampling, max_tokens, attempts)[:number]
+            print(f"{name}, {compare(plain, drafting, requests)}", flush=True)
 
 
 if __name__ == "__main__":

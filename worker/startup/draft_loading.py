@@ -11,7 +11,7 @@ from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
 from ..runner.draft_model import SCORED_TOKENS, DraftModel
 from ..runner.draft_proposer import DraftModelProposer
-from ..runner.kv_cache import cache_groups, with_groups
+from ..runner.kv_cache import cache_groups, state_group, with_groups
 from ..settings import EngineSettings
 from .draft_source import naming_the_draft_model, read_draft_source
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 ASKED_DRAFTS = 7
 """The most drafts in a step, where a proposer is asked for on a device whose default is none."""
 
-_FREE_SHARE = 1 / 16  # of the free memory, the most that the draft model's KV cache takes
+_FREE_PARTS = 16  # the draft model's KV takes at most one of this many parts of the free memory
 _STEP_TOKENS = 512  # so that reading a long prompt never holds a step up for long
 
 
@@ -49,17 +49,23 @@ def load_draft_proposer(settings: EngineSettings, ops: Ops, context: int, vocab_
 def _fitted_limits(settings: EngineSettings, model: Decoder, context: int, drafts: int) -> Limits:
     """There is room for a context for each sequence that could have a draft in one step, if memory allows."""
     sequences = min((drafts + 1) // 2, settings.max_num_seqs or model.ops.default_sequences)
-    block_bytes = sum(group.block_bytes for group in cache_groups(model))
-    budget_bytes = int(model.ops.free_bytes() * _FREE_SHARE)
-    if budget_bytes < block_bytes:
-        message = f"Only {format_bytes(model.ops.free_bytes())} is free beside the weights, too little for its KV."
-        raise MemoryShortage(message, int((block_bytes - budget_bytes) / _FREE_SHARE))
-    blocks = min(budget_bytes // block_bytes, sequences * -(-context // BLOCK_SIZE))
+    slots, states = sequences + drafts, state_group(model)  # a recurrent state for each sequence, and for each guess
+    state_bytes = slots * states.slot_bytes if states else 0
+    block_bytes, free_bytes = sum(group.block_bytes for group in cache_groups(model)), model.ops.free_bytes()
+    if (least_bytes := state_bytes + _FREE_PARTS * block_bytes) > free_bytes:
+        raise MemoryShortage(
+            f"Its cache needs {format_bytes(least_bytes)} to be free beside the weights, and "
+            f"{format_bytes(free_bytes)} is. Use a smaller one, or a lower --speculate.",
+            least_bytes - free_bytes,
+        )
+    budget_bytes = min((free_bytes - state_bytes) // _FREE_PARTS, settings.kv_cache_memory_bytes or free_bytes)
+    blocks = min(max(budget_bytes // block_bytes, 1), sequences * -(-context // BLOCK_SIZE))
     context = min(context, blocks * BLOCK_SIZE)
     log.info(
-        "The draft model's KV cache holds %d tokens (%s). It drafts for sequences of up to %d.",
-        *(blocks * BLOCK_SIZE, format_bytes(blocks * block_bytes), context),
+        "The draft model's cache holds %d tokens in %s, and it drafts for sequences of up to %d.",
+        blocks * BLOCK_SIZE,
+        format_bytes(blocks * block_bytes + state_bytes),
+        context,
     )
     step_tokens = max(_STEP_TOKENS, sequences * SCORED_TOKENS)
-    # A recurrent state is kept for each sequence, and for each guess.
-    return with_groups(Limits(blocks, context, sequences, step_tokens, state_slots=sequences + drafts), model)
+    return with_groups(Limits(blocks, context, sequences, step_tokens, state_slots=slots), model)
