@@ -11,11 +11,28 @@ from .blocks import HASH_BYTES, BlockHash
 from .model import ModelCard
 
 
+class PromptImage(Struct, frozen=True, array_like=True):
+    """An image, and the prompt's tokens whose embeddings come from it."""
+
+    digest: bytes  # of `data`
+    data: bytes  # the file, which `pixels.rgb_pixels` decodes
+    runs: tuple[tuple[int, int], ...]  # (start, stop) of each run of its tokens, in order; tiles have text between them
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def stop(self) -> int:
+        return self.runs[-1][1]
+
+
 class Prompt(Struct, frozen=True, array_like=True, dict=True):
     """Everything from the client that decides which cached KV a request may use. Its choices share one."""
 
     tokens: list[int]
     salt: str = ""  # prompts with different salts share no block
+    images: tuple[PromptImage, ...] = ()  # in the order of their places
 
 
 def block_hashes(
@@ -23,7 +40,9 @@ def block_hashes(
 ) -> list[BlockHash]:
     """The hashes of the full blocks of a prompt and the tokens `generated` after it, on the model of this `card`.
 
-    Each hash covers every token up to the end of its block. Given the first few as `known`, it returns only the rest.
+    Each hash covers every token up to the end of its block, and every image that begins before that. Given the first
+    few as `known`, it returns only the rest.
+
     The prompt keeps those of its own blocks, so that they are computed once for all its choices and attempts.
     """
     if known:
@@ -41,8 +60,12 @@ def _hashes_after(
     tokens = [*prompt.tokens[start:], *generated[max(start - len(prompt.tokens), 0) :]]
     packed, width = struct.pack(f"<{len(tokens)}I", *tokens), 4 * card.block_size
     hashes, parent = [], known[-1] if known else _root_hash(card.kv_key, prompt.salt)
-    for end in range(width, len(packed) + 1, width):
-        parent = _digest(parent + packed[end - width : end])
+    images: dict[int, bytes] = {}  # by the block in which they begin
+    for image in prompt.images:
+        block, offset = divmod(image.start, card.block_size)
+        images[block] = images.get(block, b"") + bytes([offset]) + image.digest
+    for block, end in enumerate(range(width, len(packed) + 1, width), len(known)):
+        parent = _digest(parent + packed[end - width : end] + images.get(block, b""))
         hashes.append(parent)
     return hashes
 

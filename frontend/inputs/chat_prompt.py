@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..core.tools import Tool
+from ..images.placing import PlacedImages
 from ..structured.parsing.formats import END_THINK, THINK, ReasoningFormat
 from ..structured.parsing.parser import ParserConfig
 from ..text.chat_template import ChatMessage
@@ -23,13 +24,15 @@ class ChatPrompt(NamedTuple):
     escaped: str  # the template's output, with the flags of `ControlTokens.escape` in the client's text
     parser_config: ParserConfig
     control: ControlTokens
+    images: PlacedImages | None = None
 
     @property
     def text(self) -> str:
         return unescape(self.escaped)
 
     def tokens(self) -> list[int]:
-        return self.control.encode(self.escaped)
+        tokens = self.control.encode(self.escaped)
+        return self.images.widen(tokens) if self.images else tokens
 
 
 def chat_prompt(conversation: Conversation, model: Model, field: str, parse_special: bool = False) -> ChatPrompt:
@@ -50,7 +53,11 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
         variables = control.escape(conversation.variables)
         conversation = replace(conversation, messages=messages, variables=variables, tools=shown)
     escaped, parser_config = render(conversation, model, field)
-    return ChatPrompt(escaped, replace(parser_config, tools=parser_config.tools and tools), control)
+    parser_config = replace(parser_config, tools=parser_config.tools and tools)
+    if not (conversation.image_urls and model.image_layout):
+        return ChatPrompt(escaped, parser_config, control)
+    images = PlacedImages(escaped, conversation.images, model.image_layout, model.tokenizer, field)
+    return ChatPrompt(images.text, parser_config, control, images)
 
 
 def _with_open_reasoning(

@@ -1,5 +1,6 @@
 """Renders a conversation with a model's chat template, after reshaping whatever the template would drop or refuse."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from ..core.errors import InvalidRequest
 from ..core.tools import Toolset
+from ..images.loading import Image, ImageUrl
 from ..structured.parsing.formats import HERMES
 from ..structured.parsing.parser import ParserConfig, ReasoningState
 from ..text.chat_template import ChatMessage, ChatTemplate, sentinel
@@ -26,6 +28,8 @@ class Conversation(Struct, frozen=True):
     variables: dict[str, Any]  # for the template
     tools: Toolset | None = None
     continues: bool = False  # the prompt ends inside the last message, for the answer to carry it on
+    image_urls: Sequence[ImageUrl] = ()  # by the numbers of their marks in the messages
+    images: Sequence[Image] = ()  # the same, once they are loaded
 
 
 def thinking_switches(on: bool) -> dict[str, Any]:

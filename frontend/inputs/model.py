@@ -11,6 +11,7 @@ from ...protocol.checkpoint import read_json
 from ...protocol.generation import Sampling
 from ...protocol.tasks import Task, read_task
 from ...protocol.tokenizer import read_tokenizer
+from ..images.layouts import ImageLayout, read_layout
 from ..settings import ModelSettings
 from ..structured.parsing.formats import ReasoningFormat, ToolCallFormats
 from ..structured.parsing.selection import ModelHints, choose_call_formats, choose_reasoning_format
@@ -25,7 +26,7 @@ from .pipeline import Pipeline, read_pipeline
 
 log = logging.getLogger(__name__)
 
-Skill: TypeAlias = Task | Literal["chat", "infill"]
+Skill: TypeAlias = Task | Literal["chat", "infill", "vision"]
 """A kind of request that a model can serve. `/v1/models` lists them as `skills`."""
 
 
@@ -47,6 +48,7 @@ class Model:
     turn_ends: frozenset[int] = frozenset()  # tokens that end a chat's answer, besides the `eos_tokens`
     template_variables: dict[str, Any] = field(default_factory=dict)  # for those that a request leaves unset
     aliases: tuple[str, ...] = ()
+    image_layout: ImageLayout | None = None  # None if it takes no images
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
         return (has_tools and self.tool_template) or self.chat_template
@@ -54,6 +56,7 @@ class Model:
     @property
     def skills(self) -> set[Skill]:
         means: dict[Skill, object] = {"generate": True, "chat": self.template_for(True), "infill": self.infiller}
+        means["vision"] = self.image_layout
         return {skill for skill in means if means[skill]}
 
     @property
@@ -148,6 +151,7 @@ def load_model(
         infiller=Infiller.find(tokenizer),
         tool_template=tool_template,
         turn_ends=_turn_ends(name, templates, tokenizer, eos_tokens),
+        image_layout=read_layout(folder, config.model_type, tokenizer.markers),
     )
 
 

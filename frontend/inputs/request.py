@@ -146,9 +146,10 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         if (budget := request.thinking_budget) is not None and budget < stopping.max_tokens:
             config = parser_config if isinstance(prompt, ChatPrompt) else ParserConfig(reasoning_after(tokens, model))
             own_restrictions = replace(restrictions, thinking=thinking_budget(budget, config, model.tokenizer))
+        images = prompt.images.located_in(tokens) if isinstance(prompt, ChatPrompt) and prompt.images else ()
         first = Generate(
             attempt=0,
-            prompt=Prompt(tokens, request.cache_salt),
+            prompt=Prompt(tokens, request.cache_salt, images),
             sampling=sampling,
             stopping=stopping,
             grammar=grammars.first if grammars else None,

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from ...protocol.errors import SetupError
 from ..core.errors import InvalidRequest
 from .control import unescape
+from .image_marks import MARK, content_parts, has_mark, image_mark
 
 INSTRUCTION_ROLES = ("system", "developer")
 
@@ -101,11 +102,14 @@ class ChatTemplate:
         self._defaults = {"tools": None, "documents": None, **special_tokens}
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._outcomes: dict[bytes, ProbeOutcome] = {}
-        self._takes_parts = False
+        self._takes_parts, self._takes_images = False, True
         # Some templates of models that see images show content only if it is a list of parts.
         if _WORD not in self._try_render([ChatMessage("user", _WORD)]):
             self._takes_parts = True
             self._takes_parts = _WORD in self._try_render([ChatMessage("user", _WORD)])
+        # Others print a list as Python would, or refuse it.
+        with_image = self._try_render([ChatMessage("user", _WORD + image_mark(0))])
+        self._takes_images = has_mark(with_image) and "'type'" not in with_image
         self.source = source
         self.caps = self._detect_caps()
 
@@ -115,12 +119,14 @@ class ChatTemplate:
         for message in dicts:
             if "reasoning_content" in message:  # some templates read it by this name
                 message["thinking"] = message["reasoning_content"]
-            if self._takes_parts:
+            if self._takes_images and message["role"] == "user" and has_mark(message["content"]):
+                message["content"] = list(content_parts(message["content"]))
+            elif self._takes_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             return self._template.render({**self._defaults, **variables, "messages": dicts})
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
-            cause = unescape(str(error))
+            cause = MARK.sub("", unescape(str(error)))
             raise InvalidRequest(f"The model's chat template rejects the `{field}`: {cause}", field) from error
 
     def probe(self, messages: list[ChatMessage], tools: list[dict[str, Any]] | None) -> ProbeOutcome:
