@@ -95,23 +95,35 @@ def check_configs(engines: Sequence[EngineSettings]) -> None:
         check_in_child("tokenyard.worker.startup.config_check", "check_encoded", msgspec.json.encode(loading).decode())
 
 
+def least_bytes(plan: Plan) -> int:
+    """The memory that a plan's workers take at their most, besides their weights and their KV on the device."""
+    return _library_bytes(plan) + _offloaded_bytes(plan)
+
+
 def check_memory(plan: Plan, free_bytes: int) -> None:
     """Refuses more worker processes than the machine's memory holds.
 
     A worker checks that its own weights fit, but too many would exhaust the machine before any got that far.
     """
     ranks = sum(pool.max_ranks for pool in plan.pools)
-    needed = sum(pool.max_ranks * _LIBRARY_BYTES[pool.engine.kind] for pool in plan.pools)
+    needed, offloaded = _library_bytes(plan), _offloaded_bytes(plan)
     if needed > free_bytes:
         raise SetupError(
             f"{ranks} worker processes need {format_bytes(needed)} of memory besides their weights, and "
             f"{format_bytes(free_bytes)} is free. Ask for fewer workers."
         )
-    offloaded = sum(
-        pool.max_size * pool.engine.kv_offloading_bytes for pool in plan.pools if pool.engine.kind != "simulated"
-    )
     if needed + offloaded > free_bytes:
         raise SetupError(
             f"--kv-offloading-size comes to {format_bytes(offloaded)} over all the workers, and "
             f"{format_bytes(free_bytes - needed)} of memory is free for it."
         )
+
+
+def _library_bytes(plan: Plan) -> int:
+    return sum(pool.max_ranks * _LIBRARY_BYTES[pool.engine.kind] for pool in plan.pools)
+
+
+def _offloaded_bytes(plan: Plan) -> int:
+    return sum(
+        pool.max_size * pool.engine.kv_offloading_bytes for pool in plan.pools if pool.engine.kind != "simulated"
+    )

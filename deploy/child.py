@@ -3,7 +3,7 @@
 The child reads its job from standard input, a socket that then stays open. A watcher process, forked from the child,
 waits on it. When the launcher writes to it or dies, the watcher kills the child's session and removes its files.
 So the launcher may be killed at any moment, even halfway through a stop. The child's standard output carries reports of
-failure, and closes when the child exits.
+failure and the job as each reload leaves it, and closes when the child exits.
 """
 
 import asyncio
@@ -49,7 +49,7 @@ class ChildSpec(msgspec.Struct, frozen=True):
         return f"ChildSpec({name_of(self.job)})"
 
 
-async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down: asyncio.Event) -> int:
+async def run_child(spec: ChildSpec, on_report: Callable[[str | Job], None], wind_down: asyncio.Event) -> int:
     """Runs a child process to its end, and returns its exit status.
 
     Setting `wind_down` sends the child SIGTERM, and cancelling this coroutine kills it. Neither leaves a process or a
@@ -64,6 +64,7 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down
                 *(sys.executable, "-P", "-m", __name__, kind_of(spec.job)),  # the last is only for `ps`
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
+                limit=sys.maxsize // 2,  # of a line, which may hold every key
                 pass_fds=spec.descriptors,
                 start_new_session=True,  # which also keeps the terminal's Ctrl-C to the launcher
             )
@@ -73,7 +74,8 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str], None], wind_down
         try:
             to_watcher.write(msgspec.json.encode(spec) + b"\n")
             async for line in process.stdout:
-                on_report(msgspec.json.decode(line, type=str))
+                if line.endswith(b"\n"):  # or the child died as it wrote
+                    on_report(msgspec.json.decode(line, type=str | Job))
             reason = _ENDED
         finally:
             terminator.cancel()
@@ -103,21 +105,23 @@ def _main() -> None:
     if not (line := sys.stdin.buffer.readline()):
         return
     spec = msgspec.json.decode(line, type=ChildSpec)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it is for the launcher, but may be sent to every process
     if os.fork() == 0:
         _watch_launcher(spec)
-    reports = os.dup(1)
+    reports = os.fdopen(os.dup(1), "wb", closefd=False)
     # No library or grandchild may use the launcher's socket or pipe.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     log_as(name_of(spec.job), spec.logs)
     use_secret(spec.secret)
 
-    def report(failure: str) -> None:
-        os.write(reports, msgspec.json.encode(failure) + b"\n")
+    def report(news: str | Job) -> None:
+        reports.write(msgspec.json.encode(news) + b"\n")
+        reports.flush()
 
     sockets = [socket.socket(fileno=descriptor) for descriptor in spec.descriptors]
     try:
-        spec.job.run(JobContext(sockets, Path(spec.scratch), Path(spec.common), spec.logs, report))
+        spec.job.run(JobContext(sockets, Path(spec.scratch), Path(spec.common), spec.logs, report, report))
     except SetupError as error:
         report(str(error))
         os._exit(1)  # the launcher may answer with a signal, which Ray's exit handlers would print as a crash

@@ -17,7 +17,7 @@ from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret, use_secret_from_environment
 from .batch.options import BatchOptions
 from .command_line import ServingCommand
-from .console.commands import chat, connect, drain, status
+from .console.commands import chat, connect, drain, reload, status
 from .keys import KeyCheckingGroup
 from .named_keys import key
 from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
@@ -31,6 +31,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+
+_parser = typer.Typer(add_completion=False)
+"""The serving commands again. Here each returns its options, and runs nothing."""
 
 
 def _print_version(asked: bool) -> None:
@@ -51,18 +54,24 @@ def _own_flags(
 def _add_server(name: str, options_type: type[ProcessOptions], function: str) -> None:
     """Adds a command that runs a server. `function` is "module:name", imported only when the command runs."""
 
-    @app.command(name, cls=ServingCommand, context_settings={"auto_envvar_prefix": "TOKENYARD"})
     @functools.wraps(options_type, updated=())  # Typer takes the fields for the command's parameters
+    def parse(**flags: Any) -> ProcessOptions:
+        return options_type(**flags)
+
+    @functools.wraps(options_type, updated=())
     def run(**flags: Any) -> None:
-        options = options_type(**flags)
+        options = parse(**flags)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for the downloads under way
         use_secret_from_environment()
         pkgutil.resolve_name(f"{__package__}.{function}")(options)
 
+    for group, command in (app, run), (_parser, parse):
+        group.command(name, cls=ServingCommand, context_settings={"auto_envvar_prefix": "TOKENYARD"})(command)
+
 
 _add_server("serve", ServeOptions, "serve:serve")
 app.command(context_settings={"auto_envvar_prefix": "TOKENYARD"})(check)
-for command in (status, chat, connect, drain, key, bench, replay):
+for command in (status, chat, connect, drain, reload, key, bench, replay):
     app.command()(command)
 _add_server("run-batch", BatchOptions, "batch.command:run_batch")
 _add_server("frontend", FrontendOptions, "serve:serve_http")
@@ -96,6 +105,15 @@ def node(
 def secret() -> None:
     """Print a new secret, for TOKENYARD_SECRET or as a key."""
     print(new_secret())
+
+
+def parse_server_line(words: list[str]) -> ProcessOptions:
+    """The options that a serving command's words come to now, with its variables and its config file."""
+    try:
+        options: ProcessOptions = typer.main.get_command(_parser).main(words, "tokenyard", standalone_mode=False)
+    except typer.TyperException as error:
+        raise SetupError(error.format_message()) from error
+    return options
 
 
 def main() -> None:

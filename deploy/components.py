@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from functools import partial
 
 from ..protocol.errors import SetupError
 from ..worker.settings import WorkerSettings
@@ -12,6 +13,7 @@ from .listening import listen, own_address, router_address, secure_for_router
 from .logs import log_as
 from .options import RouterOptions, SupervisorOptions, WorkerOptions
 from .plan import draft_snapshot_of, engine_settings, new_worker_id, snapshot_of
+from .reloading.invocation import Invocation
 from .signals import run_until_signalled
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 def run_router(options: RouterOptions) -> None:
     from ..router.server import serve
 
+    _survive_hang_up("A router")
     listening = listen(options.host, options.port)
     secure_for_router(listening.getsockname()[0])
     log.info("Starting on port %d", listening.getsockname()[1])
@@ -40,7 +43,7 @@ def run_supervisor(options: SupervisorOptions) -> None:
     plan = prepare_workers(models, cluster_gpus())
     for name in plan.model_names:
         log.info("Supervising %s (%s)", name, describe_workers(plan, name))
-    supervise(plan, address, options.logs, report=lambda failure: log.warning("%s Starting another.", failure))
+    supervise(plan, address, options.logs, Invocation.of(options), partial(log.warning, "%s Starting another."))
 
 
 def run_worker(options: WorkerOptions) -> None:
@@ -77,5 +80,10 @@ def run_worker(options: WorkerOptions) -> None:
     log_as(settings.id, options.logs)
     worker = Worker(settings)
     signal.signal(signal.SIGTERM, lambda *_: worker.drain())
+    _survive_hang_up("A worker")
     log.info("Loading %s on %s, to serve at %s", options.name, device, worker.address)
     worker.run()
+
+
+def _survive_hang_up(subject: str) -> None:
+    signal.signal(signal.SIGHUP, lambda *_: log.warning("%s takes no reload. To change it, replace it.", subject))

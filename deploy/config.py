@@ -25,7 +25,7 @@ FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
     "api_key_file",
     *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
-    *("ssl_certfile", "ssl_keyfile", "ssl_ciphers", "timeout_keep_alive"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ciphers", "timeout_keep_alive", "otlp_traces_endpoint"),
     *("input_file", "output_file", "url", "retry_failed", "max_inflight"),
 )
 """The flags that apply to all the models, and so may not be set in a `[[models]]` table."""

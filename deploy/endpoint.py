@@ -3,7 +3,7 @@
 import socket
 from typing import NamedTuple, Self
 
-from ..frontend.settings import Access
+from ..frontend.settings import Access, Tls
 from ..protocol.addresses import Address, address_of
 
 
@@ -13,19 +13,22 @@ class Endpoint(NamedTuple):
     bound: Address  # its host may stand for all of the machine's addresses
     local: Address  # where a client on this machine reaches it
     needs_key: bool
+    scheme: str
 
     @classmethod
-    def of(cls, listening: socket.socket, access: Access) -> Self:
+    def of(cls, listening: socket.socket, access: Access, tls: Tls | None = None) -> Self:
         host, port, *_ = listening.getsockname()
-        return cls(Address(host, port), Address.parse(address_of(listening)), bool(access.api_keys))
+        return cls(
+            Address(host, port), Address.parse(address_of(listening)), bool(access.api_keys), "https" if tls else "http"
+        )
 
     @property
     def url(self) -> str:
-        return _url(self.bound)
+        return self._url(self.bound)
 
     @property
     def local_url(self) -> str:
-        return _url(self.local)
+        return self._url(self.local)
 
     @property
     def is_loopback(self) -> bool:
@@ -38,6 +41,5 @@ class Endpoint(NamedTuple):
         who = "anyone on this machine" if self.is_loopback else "anyone who can reach it over the network"
         return f"This server has no API key, so {who} may use it. To require one, set TOKENYARD_API_KEY."
 
-
-def _url(address: Address) -> str:
-    return address.endpoint.replace("tcp://", "http://")
+    def _url(self, address: Address) -> str:
+        return address.endpoint.replace("tcp://", f"{self.scheme}://")

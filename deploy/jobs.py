@@ -5,16 +5,19 @@ Each job imports its libraries only when it runs, so that a router restarts in a
 
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import uvloop
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..frontend.settings import FrontendSettings
+from ..protocol.reloading import RevisionId
 from ..protocol.routing import Disaggregate
 from .logs import LogStyle
 from .plan import Plan
+from .reloading.invocation import Invocation
 
 
 class JobContext(NamedTuple):
@@ -25,6 +28,7 @@ class JobContext(NamedTuple):
     common: Path  # a folder that all children share, and that is kept when one is replaced
     logs: LogStyle
     report: Callable[[str], None]  # tells the launcher of a failure
+    remember: Callable[["Job"], None]  # tells it the job that a reload has made of this one, for a replacement to run
 
 
 class RouterJob(Struct, frozen=True, tag="router"):
@@ -39,28 +43,48 @@ class RouterJob(Struct, frozen=True, tag="router"):
 class FrontendJob(Struct, frozen=True, tag="frontend"):
     settings: FrontendSettings
     number: int | None  # from 1, among the frontends that share a port; None if there is only one
+    invocation: Invocation | None = None  # None if it takes no reloads
+    revision: RevisionId | None = None  # the reload that gave it these settings
 
     def run(self, context: JobContext) -> None:
+        from ..frontend.api.reloading import Frontend
         from ..frontend.server import serve
+        from .reloading.follower import Follower
+        from .reloading.reading import read_frontend_settings
+        from .reloading.requesting import request_reload
 
         # A scrape reaches any one of the frontends on a port, which must report the sum of them all.
         metrics_folder = context.common if self.number else None
-        uvloop.run(serve(self.settings, context.sockets[0], metrics_folder))
+        if (invocation := self.invocation) is None:
+            return uvloop.run(serve(self.settings, context.sockets[0], metrics_folder))
+
+        def remember(settings: FrontendSettings, revision: RevisionId) -> None:
+            context.remember(structs.replace(self, settings=settings, revision=revision))
+
+        async def follow(frontend: Frontend) -> None:
+            await Follower(frontend, self.revision, partial(read_frontend_settings, invocation), remember).run()
+
+        reload = partial(request_reload, self.settings.router_address, may_coordinate=not invocation.has_supervisor)
+        return uvloop.run(serve(self.settings, context.sockets[0], metrics_folder, reload, follow))
 
 
 class SupervisorJob(Struct, frozen=True, tag="supervisor"):
     plan: Plan
     router_address: str
+    invocation: Invocation | None = None  # None if it takes no reloads
 
     def run(self, context: JobContext) -> None:
         from .cluster.joining import join
         from .supervisor.process import start_own_ray, supervise
 
+        def remember(plan: Plan) -> None:
+            context.remember(structs.replace(self, plan=plan))
+
         if self.plan.ray_address is None:
             start_own_ray(self.plan, context.scratch)
         else:
             join(self.plan.ray_address)
-        supervise(self.plan, self.router_address, context.logs, context.report)
+        supervise(self.plan, self.router_address, context.logs, self.invocation, context.report, remember)
 
 
 Job: TypeAlias = RouterJob | FrontendJob | SupervisorJob

@@ -7,7 +7,9 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
 
 from ..protocol.errors import SetupError
 from ..protocol.secret import current_secret
@@ -27,10 +29,11 @@ GRACE_S = 300.0
 """How long streams may go on after SIGTERM."""
 
 
-class Child(NamedTuple):
+@dataclass
+class Child:
     """A job to keep running, and the listening socket that each of its processes inherits."""
 
-    job: Job
+    job: Job  # as the latest reload has left it
     listening: socket.socket | None = None
 
 
@@ -45,24 +48,31 @@ class Launcher:
         self._failure: str | None = None
         self._winding_down = asyncio.Event()
         self._stopping = asyncio.Event()
+        self._reload_asked = asyncio.Event()
 
     async def run(
-        self, become_ready: AsyncFunction, *background: AsyncFunction, work: AsyncFunction | None = None
+        self,
+        become_ready: AsyncFunction,
+        *background: AsyncFunction,
+        work: AsyncFunction | None = None,
+        reload: AsyncFunction | None = None,
     ) -> None:
         """Runs the children, `become_ready` and the `background` functions, until a signal stops the launcher.
 
         Any `work` runs after `become_ready`, and its end stops the launcher too. Raises `SetupError` if that does, or
-        if a child fails before `become_ready` returns.
+        if a child fails before `become_ready` returns. Each SIGHUP runs `reload`, but not before then.
         """
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stopping.set)
         loop.add_signal_handler(signal.SIGTERM, self._wind_down)
+        if reload:
+            loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
         never = asyncio.Event()
         with scratch_folder() as self._common:
             async with asyncio.TaskGroup() as group:
                 others = [group.create_task(self._keep_running(child, until=never)) for child in self._others]
                 frontends = group.create_task(self._keep_frontends_running())
-                starting = self._start(become_ready, work)
+                starting = self._start(become_ready, work, reload)
                 tasks = [group.create_task(each) for each in (starting, *(run() for run in background))]
                 await self._stopping.wait()
                 for task in (*tasks, frontends):
@@ -73,8 +83,12 @@ class Launcher:
         if self._failure is not None:
             raise SetupError(self._failure)
 
-    async def _start(self, become_ready: AsyncFunction, work: AsyncFunction | None) -> None:
-        await become_ready()
+    async def _start(
+        self, become_ready: AsyncFunction, work: AsyncFunction | None, reload: AsyncFunction | None
+    ) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._start_up:
+                await become_ready()
         self._ready = True
         if work is not None:
             try:
@@ -82,6 +96,10 @@ class Launcher:
             except SetupError as error:
                 self._failure = str(error)
             self._stopping.set()
+        async with asyncio.TaskGroup() as reloads:
+            while reload and await self._reload_asked.wait():
+                self._reload_asked.clear()
+                reloads.create_task(reload())
 
     async def _keep_frontends_running(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -106,10 +124,21 @@ class Launcher:
         try:
             with scratch_folder() as scratch:
                 spec = ChildSpec(child.job, self._logs, scratch, self._common, descriptors, current_secret())
-                status = await run_child(spec, self._fail, until)
+                status = await run_child(spec, partial(self._hear, child), until)
         except (OSError, SetupError) as error:
             return f"could not start: {error}".rstrip(".")
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def _hear(self, child: Child, news: str | Job) -> None:
+        """Takes a child's report of a failure, or its job after a reload."""
+        if isinstance(news, str):
+            return self._fail(news)
+        child.job = news
+        if not (self._ready or self._stopping.is_set()):
+            # The start-up may be waiting for a model that is gone, with a key that is gone.
+            self._ready = True
+            self._start_up.reschedule(0)
+        return None
 
     def _fail(self, failure: str) -> None:
         """Logs a child's failure or, if the server was never ready, stops it, since a restart would only fail again."""

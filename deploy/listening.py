@@ -21,7 +21,9 @@ def listen(host: str, port: int) -> socket.socket:
     except (socket.gaierror, UnicodeError) as error:
         raise SetupError(f"--host {host!r} is not an address or a known name. Try 127.0.0.1 or 0.0.0.0.") from error
     try:
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        # `::` stands for all the machine's addresses, and Python would leave out those of IPv4.
+        both_families = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both_families)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(f"Port {port} on {host} is in use. Stop what holds it, or pass another --port.") from error

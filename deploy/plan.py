@@ -9,6 +9,8 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from ..frontend.settings import ModelSettings
+from ..protocol.file_stamps import weights_stamp
+from ..protocol.identity import tokenizer_digest
 from ..protocol.routing import Role, WorkerId
 from ..protocol.tasks import Task
 from ..worker.settings import Device, EngineSettings
@@ -46,6 +48,12 @@ class Served(Struct, frozen=True):
     def draft_snapshot(self) -> Snapshot | None:
         return draft_snapshot_of(self.options, self.draft_folder)
 
+    @property
+    def own_folders(self) -> list[Path]:
+        """Those of its folders that are the user's, and so can be overwritten."""
+        folders = (self.folder, self.snapshot), (self.draft_folder, self.draft_snapshot)
+        return [folder for folder, snapshot in folders if folder and not snapshot]
+
 
 class Pool(Struct, frozen=True):
     """A set of workers with the same model, role and settings."""
@@ -57,11 +65,26 @@ class Pool(Struct, frozen=True):
     max_waiting: int
     task: Task = "generate"
     gpu_claim: float = 0  # of each rank
-    cpu_claim: float = 0.5  # a private Ray has one for each rank, so a replacement can start beside one that drains
+    cpu_claim: float = 0.01  # next to none on a private Ray, which cannot grow for the workers that a reload adds
     headroom: int = 0  # how many more it may have under load
     encrypt_blocks: bool = True
     snapshot: Snapshot | None = None  # on a cluster, each node downloads this in place of the engine's folder
     draft_snapshot: Snapshot | None = None  # and this in place of its `draft_folder`
+    tokenizer: str = ""  # the `tokenizer_digest` of the engine's folder, when the plan was made
+    stamps: tuple[str, ...] = ()  # the `weights_stamp` of each of its folders that is not from the Hub
+
+    @property
+    def key(self) -> tuple[str, bool]:
+        """Equal for a pool and its successor in a later plan. Mixed and decode workers stand in for each other."""
+        return self.model_name, self.role == "prefill"
+
+    @property
+    def one_worker(self) -> "Pool":
+        """The pool without what depends on the number of workers, which is no reason to replace one."""
+        return structs.replace(self, size=1, headroom=0, engine=structs.replace(self.engine, colocated_workers=1))
+
+    def same_workers(self, other: "Pool | None") -> bool:
+        return other is not None and self.one_worker == other.one_worker
 
     @property
     def max_size(self) -> int:
@@ -196,6 +219,8 @@ def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
         gpu_claim=layout.gpu_claim if layout.device == "cuda" else 0,
         headroom=most - least,
         encrypt_blocks=options.kv_transfer == "encrypted",
+        tokenizer=tokenizer_digest(served.folder),
+        stamps=tuple(map(weights_stamp, served.own_folders)),
     )
     if options.ray_address is None:
         return pool

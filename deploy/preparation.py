@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 
+from ..frontend.asgi.tls import load_context
 from ..frontend.collector import Collector
-from ..frontend.settings import Access, FrontendSettings, ModelSettings
+from ..frontend.settings import Access, FrontendSettings, ModelSettings, Tls
+from ..protocol.errors import SetupError
 from ..protocol.tasks import read_task
 from ..worker.machine import available_bytes
-from .checks import check_configs, check_memory
+from .checks import check_configs, check_memory, least_bytes
 from .download import find_draft_model, find_model
 from .gpus import check_device
 from .keys import gather_keys
@@ -32,14 +35,27 @@ def prepare_frontend(
     options: HttpOptions, access: Access, router_address: str, exports_workers: bool
 ) -> FrontendSettings:
     collector = None if options.otlp_traces_endpoint is None else Collector.at(options.otlp_traces_endpoint)
-    models = list(map(_for_frontend, options.each_model()))
-    return FrontendSettings(models, router_address, access, exports_workers, collector)
+    tls, models = prepare_tls(options), list(map(_for_frontend, options.each_model()))
+    return FrontendSettings(models, router_address, access, exports_workers, collector, tls, options.timeout_keep_alive)
 
 
-def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
+def prepare_tls(options: HttpOptions) -> Tls | None:
+    """The files of the certificate, if there is one. Raises `SetupError` if they cannot be served with."""
+    if options.ssl_certfile is None:
+        for flag, value in ("--ssl-keyfile", options.ssl_keyfile), ("--ssl-ciphers", options.ssl_ciphers):
+            if value is not None:
+                raise SetupError(f"{flag} is for HTTPS, which needs a certificate. Add --ssl-certfile.")
+        return None
+    keyfile = str(Path(options.ssl_keyfile).expanduser()) if options.ssl_keyfile else None
+    load_context(tls := Tls(str(Path(options.ssl_certfile).expanduser()), keyfile, options.ssl_ciphers))
+    return tls
+
+
+def prepare_workers(models: Sequence[FleetOptions], gpus: int, running: Plan | None = None) -> Plan:
     """Plans the workers, and downloads their weights last, once every other check has passed.
 
     On a cluster nothing is downloaded here but configs and tokenizers: each node fetches its own weights.
+    At a reload, the memory that the `running` plan's workers hold counts as free.
     """
     folders = [find_model(each.source, each.revision, each.download_dir, weights=False) for each in models]
     tasks = list(map(read_task, folders))
@@ -50,7 +66,7 @@ def prepare_workers(models: Sequence[FleetOptions], gpus: int) -> Plan:
     if plan.ray_address is not None:
         check_configs([pool.engine for pool in plan.pools if pool.snapshot or pool.draft_snapshot])
         return plan
-    check_memory(plan, available_bytes())
+    check_memory(plan, available_bytes() + (least_bytes(running) if running else 0))
     check_all_configs = cache(partial(check_configs, [pool.engine for pool in plan.pools]))
 
     def check(model: Served) -> None:

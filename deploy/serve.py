@@ -23,6 +23,8 @@ from .listening import address_towards, listen, router_address
 from .options import FrontendOptions, ServeOptions
 from .preparation import prepare_access, prepare_frontend, prepare_workers
 from .progress import read_contexts, ready_message, wait_until_live, wait_until_ready
+from .reloading.invocation import Invocation
+from .reloading.requesting import reload_for_signal
 from .watchdog import watch_router
 
 log = logging.getLogger(__name__)
@@ -31,8 +33,10 @@ log = logging.getLogger(__name__)
 def serve(options: ServeOptions, client: Callable[[str, str | None], Coroutine[Any, Any, None]] | None = None) -> None:
     """Runs frontends, a router and a supervisor until a signal. Raises `SetupError` if the start-up fails.
 
-    A `client` is called with the URL and a key once the server is ready, and the server stops when it returns.
+    A `client` is called with the URL and a key once the server is ready, and the server stops when it returns. Such a
+    server takes no reloads.
     """
+    invocation = None if client else Invocation.of(options)
     models, access = options.each_model(), prepare_access(options)
     check_disaggregation(models)
     with listen(options.host, options.port) as http:
@@ -40,22 +44,23 @@ def serve(options: ServeOptions, client: Callable[[str, str | None], Coroutine[A
         check_fleet(models, gpus)
         use_secret(current_secret() or new_secret())  # or any process here could join as a worker, and get prompts
         with listen(router_host, 0) as router:
-            address, endpoint = address_of(router), Endpoint.of(http, access)
+            address = address_of(router)
             address_towards(address)  # a socket binds even on an interface that is down
             settings = prepare_frontend(options, access, address, exports_workers=True)
-            plan = prepare_workers(models, gpus)
+            plan, endpoint = prepare_workers(models, gpus), Endpoint.of(http, access, settings.tls)
             url, key = endpoint.local_url, next(iter(access.api_keys), None)
 
             async def become_ready() -> None:
-                await wait_until_ready(plan, server := Server(url, key))
+                await wait_until_ready(plan, server := Server(url, key, is_own=True))
                 contexts = await read_contexts(server)
                 if client is None:
                     print(ready_message(plan, endpoint, contexts), flush=True)
 
-            others = [Child(SupervisorJob(plan, address)), Child(RouterJob(options.disaggregate), router)]
-            launcher = Launcher(_frontends(settings, options.frontends, http), others, options.logs)
+            others = [Child(SupervisorJob(plan, address, invocation)), Child(RouterJob(options.disaggregate), router)]
+            launcher = Launcher(_frontends(settings, invocation, options.frontends, http), others, options.logs)
             work = partial(client, url, key) if client else None
-            asyncio.run(launcher.run(become_ready, partial(watch_router, address), work=work))
+            reload = None if client else partial(reload_for_signal, address, may_coordinate=False)
+            asyncio.run(launcher.run(become_ready, partial(watch_router, address), work=work, reload=reload))
 
 
 def serve_http(options: FrontendOptions) -> None:
@@ -64,19 +69,23 @@ def serve_http(options: FrontendOptions) -> None:
     access, address = prepare_access(options), router_address(options.router)
     with listen(options.host, options.port) as http:
         settings = prepare_frontend(options, access, address, exports_workers=False)
-        endpoint = Endpoint.of(http, access)
+        endpoint = Endpoint.of(http, access, settings.tls)
 
         async def become_ready() -> None:
-            await wait_until_live(Server(endpoint.local_url))
+            await wait_until_live(Server(endpoint.local_url, is_own=True))
             log.info("Listening at %s", endpoint.url)
             if notice := endpoint.open_notice():
                 log.log(logging.INFO if endpoint.is_loopback else logging.WARNING, "%s", notice)
 
-        asyncio.run(Launcher(_frontends(settings, options.frontends, http), [], options.logs).run(become_ready))
+        launcher = Launcher(_frontends(settings, Invocation.of(options), options.frontends, http), [], options.logs)
+        asyncio.run(launcher.run(become_ready, reload=partial(reload_for_signal, address, may_coordinate=True)))
 
 
-def _frontends(settings: FrontendSettings, count: int, http: socket.socket) -> list[Child]:
-    return [Child(FrontendJob(settings, number if count > 1 else None), http) for number in range(1, count + 1)]
+def _frontends(
+    settings: FrontendSettings, invocation: Invocation | None, count: int, http: socket.socket
+) -> list[Child]:
+    numbers = range(1, count + 1) if count > 1 else [None]
+    return [Child(FrontendJob(settings, number, invocation), http) for number in numbers]
 
 
 def _host_and_gpus(models: list[ServeOptions]) -> tuple[str, int]:

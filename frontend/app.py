@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI
 
-from .api import operations, page, reference
+from .api import operations, page, reference, reloading
 from .api.anthropic import routes as anthropic
 from .api.anthropic.writer import FaultBody
 from .api.llama import routes as llama
@@ -16,12 +16,13 @@ from .asgi.schemas import Schemas
 from .core.errors import RequestError
 
 
-def create_app(service: Service) -> RequestMiddleware:
+def create_app(service: Service, reload: reloading.Reload | None = None) -> RequestMiddleware:
     # FastAPI's own pages for the schemas would load their scripts from other sites.
     api = FastAPI(title="Tokenyard", summary="Language models behind the OpenAI API", docs_url=None, redoc_url=None)
     schemas = Schemas(error=ErrorBody)
     for routes in (openai, pooling, anthropic, llama, operations):
         routes.add_routes(api, service, schemas)
+    reloading.add_routes(api, service, schemas, reload)
     schemas.publish(api)
     public = page.add_routes(api) | reference.add_routes(api)
     return RequestMiddleware(api, service.access_policy, public, service.metrics, _error_body)

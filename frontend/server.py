@@ -4,22 +4,24 @@ import asyncio
 import contextlib
 import gc
 import socket
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from ..protocol.descriptors import allow_all_descriptors
-from ..protocol.identity import changed_while_loading, tokenizer_digest
+from .api.reloading import Frontend, Reload, Revision
 from .api.service import Service
 from .app import create_app
-from .asgi.connections import KEEP_ALIVE_S, Connection, sweep
+from .asgi.connections import Connection, sweep
+from .asgi.tls import Certificates
 from .collector import Collector
 from .fleet.client import FleetClient
-from .inputs.model import AnyModel, Model, load_any_model
 from .serving.metrics import use_metrics_folder
-from .settings import FrontendSettings, ModelSettings
+from .settings import KEEP_ALIVE_S, FrontendSettings
 
 ACCEPTS_PER_TURN = 8
 """How many connections the event loop can accept in one iteration.
@@ -34,9 +36,16 @@ YOUNG_OBJECTS = 20_000
 class HttpServer(uvicorn.Server):
     """Uvicorn's server, running the application over `Connection`, with its limits and timeouts."""
 
-    def __init__(self, service: Service, collector: Collector | None = None) -> None:
+    def __init__(
+        self,
+        service: Service,
+        collector: Collector | None = None,
+        reload: Reload | None = None,
+        certificates: Certificates | None = None,
+        keep_alive_s: int = KEEP_ALIVE_S,
+    ) -> None:
         self._on_exit = contextlib.ExitStack()
-        app: ASGIApp = create_app(service)
+        app: ASGIApp = create_app(service, reload)
         if collector:
             from .tracing.middleware import traced  # needs the `otel` extra
 
@@ -50,8 +59,10 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_keep_alive=keep_alive_s,
         )
+        config.load()
+        config.ssl = certificates.listening if certificates else None
         super().__init__(config)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -71,37 +82,34 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
 
-async def serve(settings: FrontendSettings, listening: socket.socket, metrics_folder: Path | None = None) -> None:
+async def serve(
+    settings: FrontendSettings,
+    listening: socket.socket,
+    metrics_folder: Path | None = None,
+    reload: Reload | None = None,
+    follow: Callable[[Frontend], Coroutine[Any, Any, None]] | None = None,
+) -> None:
     """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns.
 
     Frontends that share a socket are given the same `metrics_folder`, empty at first, so that each can report the sum
-    of their metrics.
+    of their metrics. `reload` has the fleet reload, and `follow` runs beside the server to apply the fleet's reloads.
     """
     allow_all_descriptors()
     use_metrics_folder(metrics_folder)
-    tokenizers = {model.name: tokenizer_digest(Path(model.folder)) for model in settings.models}
-    models = [_load(model, tokenizers[model.name]) for model in settings.models]
-    for model in models:
-        if isinstance(model, Model):
-            _ = model.tokenizer.utf8  # made now, or the first request would stall the loop
-    with contextlib.closing(FleetClient(settings.router_address, tokenizers)) as client:
+    revision = Revision.load(settings, [])
+    with contextlib.closing(FleetClient(settings.router_address, revision.tokenizers)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
-        service = Service(models, client, settings.access, settings.exports_workers)
-        server = HttpServer(service, settings.collector)
+        service = Service([each.model for each in revision.models], client, settings.access, settings.exports_workers)
+        frontend = Frontend(revision, service)
+        del revision  # or its tokenizers would outlast a reload
+        server = HttpServer(service, settings.collector, reload, frontend.certificates, settings.keep_alive_s)
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)
-        await server.serve(descriptors_of(listening))
-
-
-def _load(settings: ModelSettings, tokenizer: str) -> AnyModel:
-    """Loads a model's tokenizer and configs, and fails if their files changed meanwhile.
-
-    `tokenizer` is the folder's digest from before. If it is the same afterwards, it describes what was read.
-    """
-    model, folder = load_any_model(settings), Path(settings.folder)
-    if tokenizer_digest(folder) != tokenizer:
-        raise changed_while_loading(folder)
-    return model
+        async with asyncio.TaskGroup() as tasks:
+            following = tasks.create_task(follow(frontend)) if follow else None
+            await server.serve(descriptors_of(listening))
+            if following:
+                following.cancel()
 
 
 def descriptors_of(listening: socket.socket) -> list[socket.socket]:

@@ -53,7 +53,8 @@ class FrontendStatus(Struct, frozen=True, tag=True):
     checked: RevisionId | None = None  # the latest proposal that it has finished checking
     objection: str | None = None  # why it cannot follow that one
     applied: RevisionId | None = None
-    switching: bool = False  # some of that revision's models take no requests yet, for lack of workers
+    models: list[str] = []  # of that revision
+    switching: list[str] = []  # those that take no requests yet, for lack of workers
     needed: list[Version] = []  # versions that the revision lacks, and that its requests may still need workers for
 
 

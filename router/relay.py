@@ -6,7 +6,7 @@ from ..protocol.sockets.listener import Peer
 
 
 class Relay:
-    """Passes one coordinator's directives to everyone else, and their messages to that coordinator.
+    """Passes one coordinator's directives to everyone, itself included, and the others' messages to it.
 
     Frontends never dial the supervisor, which can move between machines. Once a supervisor has spoken, nobody else
     may coordinate: a reload without it would leave the workers behind.
@@ -30,4 +30,4 @@ class Relay:
         elif self._supervised or self._coordinator not in (None, sender):
             return []
         self._coordinator, self._coordinator_heard_s = sender, now_s
-        return list(self._followers)
+        return [sender, *self._followers]

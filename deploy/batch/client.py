@@ -53,12 +53,12 @@ class _Props(Struct):
 class BatchClient:
     """A pool of connections to one server, until `aclose`. What would fail every request raises `SetupError`."""
 
-    def __init__(self, url: str, key: str | None) -> None:
-        self._server = Server(url, key)
+    def __init__(self, url: str, key: str | None, is_own: bool = False) -> None:
+        self._server = Server(url, key, is_own=is_own)
         self._endpoint = ApiEndpoint.parse(url, key)
         self.url = self._endpoint.url
         headers = {"Content-Type": "application/json", **self._endpoint.headers}
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers)
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=not is_own), headers=headers)
 
     async def aclose(self) -> None:
         await self._session.close()

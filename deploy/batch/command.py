@@ -48,8 +48,8 @@ def run_batch(options: BatchOptions) -> None:
 def _answer(options: BatchOptions, url: str | None, source: InputFile, output: OutputFile) -> None:
     """Gets the missing results, from the server at `url` or else from one that lasts only as long as that takes."""
 
-    async def run(url: str, key: str | None) -> None:
-        async with contextlib.aclosing(BatchClient(url, key)) as client:
+    async def run(address: str, key: str | None) -> None:
+        async with contextlib.aclosing(BatchClient(address, key, is_own=url is None)) as client:
             with showing_progress(output, len(source.entries)) as progress:
                 await Runner(source, output, client, options.max_inflight).run(progress)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -32,6 +33,7 @@ def start_node(arguments: list[str], state_dir: Path | None) -> NoReturn:
     if not environment.launched_by_ray_up():  # which keeps its keys and credentials in the real home
         variables |= environment.private_home(Path(tempfile.mkdtemp(prefix="tokenyard-")))
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *defaults, *arguments]
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # or a closed terminal would end a node that blocks, with its workers
     os.execve(sys.executable, command, variables)
 
 

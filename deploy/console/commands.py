@@ -1,10 +1,13 @@
 """The flags of the commands that call a server. Each imports its code when it runs, so that `--help` is instant."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .clients import CLIENTS
+
+if TYPE_CHECKING:
+    from .remote import Server
 
 _LOCAL_URL = "http://127.0.0.1:8000"
 
@@ -32,6 +35,7 @@ def _key(url: str, given: str | None, name: str = "api-key") -> str | None:
 
 Url = Annotated[str, _flag("url", "URL", "The server's address.")]
 ApiKey = Annotated[str | None, _key_flag("api-key", "A key that the server takes, if it asks for one.")]
+AdminKey = Annotated[str | None, _key_flag("admin-key", "Needed if the server has any.")]
 ChatModel = Annotated[str | None, _flag("model", "NAME", "By default, the first that can chat.")]
 
 
@@ -95,13 +99,27 @@ def drain(
     worker: Annotated[str, typer.Argument(help="An id from `tokenyard status`.")],
     url: Url = _LOCAL_URL,
     api_key: ApiKey = None,
-    admin_key: Annotated[str | None, _key_flag("admin-key", "Needed if the server has any.")] = None,
+    admin_key: AdminKey = None,
 ) -> None:
     """Move a worker's streams elsewhere, then replace it."""
     import asyncio
 
+    asyncio.run(_as_operator(url, api_key, admin_key).drain(worker))
+    print(f"Draining {worker}. It will be replaced once its streams have moved or finished.")
+
+
+def reload(url: Url = _LOCAL_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
+    """Have a fleet reread its config, keys and certificate.
+
+    It waits until the models have followed, and says what has changed. A bad config changes nothing, and the exit
+    status is then 1. Ctrl-C stops the wait, and not the reload.
+    """
+    import asyncio
+
+    print(asyncio.run(_as_operator(url, api_key, admin_key).reload()))
+
+
+def _as_operator(url: str, api_key: str | None, admin_key: str | None) -> "Server":
     from .remote import Server
 
-    key = _key(url, admin_key, "admin-key") or _key(url, api_key)
-    asyncio.run(Server(url, key, "--admin-key").drain(worker))
-    print(f"Draining {worker}. It will be replaced once its streams have moved or finished.")
+    return Server(url, _key(url, admin_key, "admin-key") or _key(url, api_key), "--admin-key")

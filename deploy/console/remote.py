@@ -101,6 +101,10 @@ class _Refusal(Struct):
     error: _Error
 
 
+class _Reloaded(Struct):
+    message: str
+
+
 class _Models(Struct):
     data: list[Model]
 
@@ -108,7 +112,9 @@ class _Models(Struct):
 class Server:
     """A client for one running server."""
 
-    def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
+    def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key", is_own: bool = False) -> None:
+        """With `is_own`, this process holds the server's listening socket, so no certificate has to vouch for it."""
+        self._verifies = not is_own
         self._endpoint = ApiEndpoint.parse(url, key)
         self.url = self._endpoint.url
         self._key_flag = key_flag
@@ -144,6 +150,11 @@ class Server:
         async with self._open("POST", f"/fleet/{quote(worker, safe='')}/drain", expect=HTTPStatus.ACCEPTED):
             pass
 
+    async def reload(self) -> str:
+        """Has the fleet reload, and returns its account of what has changed."""
+        async with self._open("POST", "/fleet/reload", timeout=_STREAM_TIMEOUT) as response:
+            return one_line(self._decode(await response.read(), _Reloaded).message)
+
     async def chat(self, request: ChatRequest) -> AsyncGenerator[Chunk, None]:
         body = msgspec.to_builtins(msgspec.structs.replace(request, stream=True))
         async with self._open("POST", "/v1/chat/completions", body, timeout=_STREAM_TIMEOUT) as response:
@@ -169,17 +180,25 @@ class Server:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with aiohttp.request(
-                method, self.url + path, json=body, headers=self._endpoint.headers, timeout=timeout
+                method, self.url + path, json=body, headers=self._endpoint.headers, timeout=timeout, ssl=self._verifies
             ) as response:
                 if expect not in (None, response.status):
                     raise self._refusal(response.status, await response.read())
                 yield response
         except aiohttp.ClientSSLError as error:
-            raise SetupError(f"No secure connection to {self.url} could be made: {error.os_error}") from error
+            untrusted = isinstance(error, aiohttp.ClientConnectorCertificateError)
+            advice = (
+                "For a certificate of your own, set SSL_CERT_FILE to its issuer's." if untrusted else "Is it http://?"
+            )
+            raise SetupError(
+                f"No secure connection to {self.url} could be made: {error.__cause__}. {advice}"
+            ) from error
         except (ValueError, aiohttp.NonHttpUrlClientError) as error:
             raise SetupError(f"{self.url!r} is not a URL like http://127.0.0.1:8000.") from error
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise NoAnswer(f"No server answers at {self.url}. Is it running, and is --url right?") from error
+            may_have_tls = self.url.startswith("http:") and not isinstance(error, aiohttp.ClientConnectorError)
+            advice = " If it has a certificate, use https://." if may_have_tls else ""
+            raise NoAnswer(f"No server answers at {self.url}. Is it running, and is --url right?{advice}") from error
 
     def _refusal(self, status: int, body: bytes) -> SetupError:
         """The error to show the user for a response with an unexpected status."""

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 import ray
-from msgspec import structs
 from ray.exceptions import RayError, RayTaskError
 from ray.util import get_placement_group, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -50,9 +49,8 @@ class Label(NamedTuple):
 
 def fingerprint(pool: Pool, fleet_config: FleetConfig) -> str:
     """A hash of a worker's settings, by which a later supervisor finds it outdated. Its pool's size is left out."""
-    one_worker = structs.replace(pool, size=1, headroom=0, engine=structs.replace(pool.engine, colocated_workers=1))
     settings = msgspec.msgpack.encode(
-        [version("tokenyard"), one_worker, fleet_config.router_address, fleet_config.logs]
+        [version("tokenyard"), pool.one_worker, fleet_config.router_address, fleet_config.logs]
     )
     return hashlib.blake2b(settings, digest_size=6).hexdigest()
 

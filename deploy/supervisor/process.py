@@ -3,6 +3,7 @@
 Ray reads its settings as it is imported, so modules that import Ray are imported only after this process has joined.
 """
 
+import asyncio
 import contextlib
 import io
 import logging
@@ -20,9 +21,11 @@ import psutil
 from ...protocol.errors import SetupError
 from ...protocol.secret import current_secret
 from ..cluster.joining import start_private
-from ..cluster.nodes import own_node
+from ..cluster.nodes import cluster_gpus, own_node
 from ..logs import LogStyle
 from ..plan import Plan
+from ..reloading.invocation import Invocation
+from ..reloading.reading import read_plan
 from ..signals import run_until_signalled
 from .rank import FleetConfig
 
@@ -43,14 +46,28 @@ def start_own_ray(plan: Plan, scratch: Path) -> None:
             threading.Thread(target=_end_with, args=(child,), daemon=True).start()
 
 
-def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[[str], None]) -> None:
+def supervise(
+    plan: Plan,
+    router_address: str,
+    logs: LogStyle,
+    invocation: Invocation | None,
+    report: Callable[[str], None],
+    remember: Callable[[Plan], None] = lambda _: None,
+) -> None:
     """Runs the supervisor, in a process that has joined Ray.
 
-    SIGTERM leaves the workers serving, for the next supervisor to adopt. SIGINT removes them.
+    SIGTERM leaves the workers serving, for the next supervisor to adopt. SIGINT removes them, and SIGHUP reloads.
+    `remember` is told each plan that a reload puts in force.
     """
     import ray
 
     from .server import Supervisor
+
+    async def reread(running: Plan) -> Plan:
+        if invocation is None:
+            raise SetupError("This server was started for one job.")
+        gpus = running.gpus if running.ray_address is None else await asyncio.to_thread(cluster_gpus)
+        return await read_plan(invocation, running, gpus)
 
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an orderly exit would wait on Ray
     ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
@@ -58,7 +75,8 @@ def supervise(plan: Plan, router_address: str, logs: LogStyle, report: Callable[
         if plan.ray_address is not None:
             _end_with_own_node()
         _lock_fleet_name(plan.fleet_name)
-        supervisor = Supervisor(plan, FleetConfig(plan.fleet_name, router_address, logs, current_secret()), report)
+        fleet_config = FleetConfig(plan.fleet_name, router_address, logs, current_secret())
+        supervisor = Supervisor(plan, fleet_config, report, reread, remember)
         run_until_signalled(supervisor.run(), signal.SIGINT)
         supervisor.remove_workers()
 
@@ -106,7 +124,8 @@ class _WorkerLines(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if line := self._FROM_WORKER.match(text):
-            print(line[1], file=sys.__stderr__, flush=True)
+            with contextlib.suppress(OSError):  # the terminal has been closed
+                print(line[1], file=sys.__stderr__, flush=True)
         return len(text)
 
     def fileno(self) -> int:

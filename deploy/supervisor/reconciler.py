@@ -1,12 +1,13 @@
 """Decides which workers to start, to drain and to kill. It has no I/O, and the time is passed in."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from ...protocol.generation import Pong
+from ...protocol.reloading import Version
 from ...protocol.routing import SILENCE_S, WorkerId
 from ..cluster.nodes import NodeId
 from ..plan import Pool
@@ -77,12 +78,13 @@ class _Worker:
     healthy_s: float | None = None  # when it was last known to be healthy; None until it listens
     stuck: bool = False
     identity: str | None = None  # of the model that it has loaded
+    tokenizer: str | None = None  # its digest; None for a simulated worker, which suits any
     max_model_len: int = 0
     busy: bool = False  # it has streams
     in_the_way: bool = False  # it holds memory that its replacement needs
     on_stopping_node: bool = False
     drain_by_s: float = math.inf  # on such a node, when it stops waiting for its replacement
-    outdated: bool = False  # it was adopted, and has other settings than its pool
+    outdated: bool = False  # it is from an earlier plan, and has other settings or files than its pool
     leaving: str | None = None  # why it has given up its place
     draining_since_s: float | None = None
 
@@ -100,8 +102,9 @@ class Reconciler:
         fits_without: Callable[[Pool, Container[WorkerId]], bool],
     ) -> None:
         """`fits_without` says whether a node would have room for a pool's new worker, if some workers were gone."""
-        self._fits_without = fits_without
-        self._pools = pools
+        self.fits_without = fits_without
+        self.needed: Collection[Version] = ()  # superseded, but frontends may still have requests for them
+        self._pools = list(pools)
         self._new_id = new_id
         self._pending = [_PendingStart(pool) for pool in pools for _ in range(pool.size)]
         self._workers: dict[WorkerId, _Worker] = {}
@@ -112,6 +115,49 @@ class Reconciler:
     def members(self, pool: Pool) -> list[WorkerId]:
         """The workers of a pool that are not leaving, oldest first."""
         return [name for name, worker in self._workers.items() if worker.pool is pool and not worker.leaving]
+
+    def ready_count(self, pool: Pool) -> int:
+        return sum(self._workers[name].ready for name in self.members(pool))
+
+    def tokenizers(self, pool: Pool) -> set[str | None]:
+        """The tokenizer digests of a pool's ready members."""
+        return {self._workers[name].tokenizer for name in self.members(pool) if self._workers[name].ready}
+
+    def without_room(self, pool: Pool, now_s: float) -> bool:
+        """Whether Ray has long been unable to place one of a pool's members."""
+        return any(_has_no_room(self._workers[name], now_s) for name in self.members(pool))
+
+    @property
+    def is_any_leaving(self) -> bool:
+        return any(worker.leaving for worker in self._workers.values())
+
+    def is_settled(self, pool: Pool, now_s: float) -> bool:
+        """Whether all that is left to change in a pool waits for room, or for open requests to end."""
+        return not self._pending_in(pool) and all(
+            (worker.draining_since_s is not None or self._is_needed(worker))
+            if worker.leaving
+            else not worker.outdated and (worker.ready or _has_no_room(worker, now_s))
+            for worker in self._workers.values()
+            if worker.pool is pool
+        )
+
+    def add_pool(self, pool: Pool) -> None:
+        """Takes on a pool, which is empty until it is resized. Harmless if it has been added."""
+        self._pools = [*self._pools_but(pool), pool]
+
+    def remove_pool(self, pool: Pool, reason: str) -> None:
+        """Has all of a pool's workers leave, with no replacement."""
+        self.resize(pool, 0, reason)
+        self._pools = self._pools_but(pool)
+
+    def hand_over(self, old: Pool, new: Pool) -> None:
+        """Moves a pool's places to its successor. Workers whose settings differ are then replaced, one at a time."""
+        self._pools = self._pools_but(old)
+        for pending in self._pending_in(old):
+            pending.pool = new
+        for worker in self._workers.values():
+            if worker.pool is old:
+                worker.pool, worker.outdated = new, worker.outdated or not new.same_workers(old)
 
     def adopt(
         self, worker_id: WorkerId, pool: Pool, node: NodeId, outdated: bool, now_s: float, draining: bool = False
@@ -125,14 +171,14 @@ class Reconciler:
         self._workers[worker_id] = worker
         self.resize(pool, min(self.size(pool), pool.max_size))
 
-    def resize(self, pool: Pool, size: int) -> None:
+    def resize(self, pool: Pool, size: int, reason: str = "is no longer needed") -> None:
         """Sets a pool's size. It sheds pending starts first, then loading workers, outdated ones and the newest."""
         self._pending += [_PendingStart(pool) for _ in range(size - self.size(pool))]
         for pending in self._pending_in(pool)[: self.size(pool) - size]:
             self._pending.remove(pending)
         workers = [self._workers[name] for name in self.members(pool)]
         for worker in sorted(workers, key=lambda worker: (not worker.ready, worker.outdated))[size:]:
-            worker.leaving = "is no longer needed"
+            worker.leaving = reason
 
     def placed(self, worker_id: WorkerId, node: NodeId) -> None:
         """Records the node on which Ray has placed a worker."""
@@ -179,10 +225,13 @@ class Reconciler:
         if (worker := self._workers.get(worker_id)) and not worker.ready:
             worker.ready, worker.healthy_s = True, now_s
 
-    def reported(self, worker_id: WorkerId, identity: str, max_model_len: int, busy: bool) -> None:
-        """Records what the router says of a worker: its model's identity and context, and whether it has streams."""
+    def reported(
+        self, worker_id: WorkerId, identity: str, max_model_len: int, busy: bool, tokenizer: str | None = None
+    ) -> None:
+        """Records what the router says of a worker: what it has loaded, and whether it has streams."""
         if worker := self._workers.get(worker_id):
             worker.identity, worker.max_model_len, worker.busy = identity, max_model_len, busy
+            worker.tokenizer = tokenizer
 
     def draining(self, worker_id: WorkerId, now_s: float) -> None:
         """Records that a worker is draining. Its replacement starts as soon as Ray has a device for it."""
@@ -225,6 +274,9 @@ class Reconciler:
         self._pending = [pending for pending in self._pending if pending.due_s > now_s]
         return [*kills, *retirements, *(self._start(pending, now_s) for pending in due)]
 
+    def _pools_but(self, pool: Pool) -> list[Pool]:
+        return [each for each in self._pools if each is not pool]
+
     def _pending_in(self, pool: Pool) -> list[_PendingStart]:
         return [pending for pending in self._pending if pending.pool is pool]
 
@@ -258,7 +310,20 @@ class Reconciler:
             for name, worker in self._workers.items()
             if worker.pool is pool and (worker.leaving or worker.outdated or worker.node is None)
         }
-        return self._fits_without(pool, dispensable)
+        return self.fits_without(pool, dispensable)
+
+    def _is_needed(self, worker: _Worker) -> bool:
+        """Whether a worker is the last of its pool that takes requests of a `needed` version."""
+        peers = [
+            each
+            for each in self._workers.values()
+            if each.pool is worker.pool and each.ready and each.draining_since_s is None
+        ]
+        return any(
+            [each is worker for each in peers if each.tokenizer in (None, digest)] == [True]
+            for model, digest in self.needed
+            if model == worker.pool.model_name
+        )
 
     def _can_retire(self, worker: _Worker, now_s: float) -> bool:
         """Whether a leaving worker may go now. A pool's last one waits for its replacement, unless it is in the way.
@@ -266,7 +331,12 @@ class Reconciler:
         A stopping node counts as in the way, since its successor may be waiting for its GPUs.
         """
         others = [self._workers[name] for name in self.members(worker.pool)]
-        if not worker.ready or worker.in_the_way or now_s >= worker.drain_by_s or any(each.ready for each in others):
+        if not worker.ready or now_s >= worker.drain_by_s:
+            return True
+        if self._is_needed(worker):
+            return False
+        is_removed = not any(pool is worker.pool for pool in self._pools)
+        if is_removed or worker.in_the_way or any(each.ready for each in others):
             return True
         if any(each.pool is worker.pool and each.draining_since_s is not None for each in self._workers.values()):
             return False  # that one's end may make the room

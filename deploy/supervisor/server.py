@@ -1,21 +1,25 @@
-"""The supervisor's sockets and clock. It carries out what the `Reconciler` and the `Scaler`s decide."""
+"""The supervisor's sockets and clock. It carries out what the `Reconciler`, the `Scaler`s and a `Rollout` decide."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Container, Coroutine
+import signal
+from collections.abc import Awaitable, Callable, Container, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ...protocol.generation import Drain, DrainAsked, Hold, Ping, Pong
+from ...protocol.reloading import Version
 from ...protocol.routing import HEARTBEAT_S, Fleet, Member, Subscribe, WorkerId
 from ...protocol.sockets.dialer import Dialer
 from ..cluster.nodes import NodeId, live_nodes
 from ..plan import Plan, Pool, new_worker_id
+from ..reloading.coordinator import Coordinator
 from .group import Group, WorkerFailed, fingerprint
 from .rank import FleetConfig
 from .reconciler import PLACEMENT_TIMEOUT_S, SILENCE_TIMEOUT_S, Kill, Reconciler, Retire, Start
+from .rollout import Rollout
 from .scaling import Scaler
 from .spread import pick_node
 
@@ -44,13 +48,28 @@ class Supervisor:
     Its clock counts ticks, so time in which the supervisor was paused or starved is not held against any worker.
     """
 
-    def __init__(self, plan: Plan, fleet_config: FleetConfig, report: Callable[[str], None]) -> None:
-        """`report` is called with one sentence for each worker that fails."""
+    def __init__(
+        self,
+        plan: Plan,
+        fleet_config: FleetConfig,
+        report: Callable[[str], None],
+        reread: Callable[[Plan], Awaitable[Plan]],
+        remember: Callable[[Plan], None],
+    ) -> None:
+        """`report` is called with one sentence for each worker that fails.
+
+        On a reload, `reread` gives the plan that is to follow the running one, and `remember` is told if it does.
+        """
+        self._reread = reread
+        self._remember = remember
+        self._rollout: Rollout | None = None  # of the latest reload
+        self._withheld: set[WorkerId] = set()
+        self._has_adopted = asyncio.Event()
         self._plan = plan
         self._fleet_config = fleet_config
         self._report = report
         self._reconciler = Reconciler(plan.pools, lambda pool: new_worker_id(pool.role), self._fits_without)
-        self._scalers = [(pool, Scaler(pool, plan.delays)) for pool in plan.pools if pool.headroom]
+        self._scalers = _scalers_for(plan)
         self._now_s = 0.0
         self._nodes = live_nodes()
         self._avoided_until_s: dict[NodeId, float] = {}
@@ -63,7 +82,11 @@ class Supervisor:
         """Runs until cancelled, and then leaves the workers serving."""
         with contextlib.closing(Dialer(self._fleet_config.router_address, Fleet, self._on_fleet)) as router:
             async with self._tasks:
+                coordinator = Coordinator(self._fleet_config.router_address, self)
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, coordinator.ask)
+                self._tasks.create_task(coordinator.run())
                 await self._adopt_existing(router)
+                self._has_adopted.set()
                 self._tasks.create_task(self._watch_nodes())
                 self._tasks.create_task(self._decide())
                 while True:
@@ -74,9 +97,31 @@ class Supervisor:
         for group in Group.find_existing(self._plan.fleet_name):
             group.close()
 
+    async def propose(self) -> Rollout:
+        await self._has_adopted.wait()
+        self._rollout = Rollout(self._reconciler, self._plan, await self._reread(self._plan))
+        return self._rollout
+
+    def commit(self, rollout: Rollout) -> None:
+        self._plan, self._scalers = rollout.proposed, _scalers_for(rollout.proposed)
+        self._remember(self._plan)
+        for worker, managed in self._workers.items():
+            if rollout.is_trying(managed.pool):
+                self._withheld.discard(worker)
+            managed.pool = next(filter(managed.pool.same_workers, self._plan.pools), managed.pool)
+
+    def withheld(self) -> list[WorkerId]:
+        self._withheld &= {*self._workers, *(self._members or ())}  # the router lists one for a while after its end
+        return sorted(self._withheld)
+
+    def keep(self, versions: set[Version]) -> None:
+        self._reconciler.needed = versions
+
     async def _decide(self) -> None:
         while await self._decisions_due.wait():
             self._decisions_due.clear()
+            if self._rollout:
+                self._rollout.tick(self._now_s)
             for decision in self._reconciler.decide(self._now_s):
                 self._carry_out(decision)
 
@@ -101,8 +146,7 @@ class Supervisor:
         while expected - (self._members or {}).keys() and self._now_s < deadline_s:
             await self._tick(router)
 
-        # Mixed and decode workers can stand in for each other, when prefill workers come or go.
-        pools = {(pool.model_name, pool.role == "prefill"): pool for pool in self._plan.pools}
+        pools = {pool.key: pool for pool in self._plan.pools}
         for worker, group in groups.items():
             info = member.worker if (member := (self._members or {}).get(worker)) else None
             pool = pools.get((info.model, info.role == "prefill")) if info else None
@@ -123,8 +167,10 @@ class Supervisor:
                 avoided = {node for node, until_s in self._avoided_until_s.items() if self._now_s < until_s}
                 group = Group.start(worker, pool, self._fleet_config, pick_node(pool, self._nodes, placed, avoided))
                 self._manage(worker, pool, group, partial(self._start, worker, pool, group))
+                if self._rollout and self._rollout.is_trying(pool) and pool not in self._plan.pools:
+                    self._withheld.add(worker)
             case Kill(worker, reason):
-                self._report(f"Worker {worker} {reason}.")
+                self._fail(self._workers[worker].pool, WorkerFailed(f"Worker {worker} {reason}."))
                 if node := self._workers[worker].group.node:
                     self._avoided_until_s[node] = self._now_s + AVOID_NODE_S
                 self._end(worker)
@@ -150,13 +196,20 @@ class Supervisor:
                 await run()
                 log.info("Worker %s has drained.", worker)
             except WorkerFailed as failure:
-                self._report(f"{pool.model_name}: {failure}" if len(self._plan.model_names) > 1 else str(failure))
+                self._fail(pool, failure)
                 if failure.no_room:
                     self._reconciler.crowded_out(worker)
             self._end(worker)
 
         self._workers[worker] = managed = _ManagedWorker(pool, group)
         managed.task = self._tasks.create_task(run_to_end())
+
+    def _fail(self, pool: Pool, failure: WorkerFailed) -> None:
+        """Tells a reload of a worker's failure, and reports it unless the worker was on trial and has no successor."""
+        if self._rollout:
+            self._rollout.worker_failed(pool, str(failure), failure.no_room)
+        if not (self._rollout and self._rollout.is_trying(pool)):
+            self._report(f"{pool.model_name}: {failure}" if len(self._plan.model_names) > 1 else str(failure))
 
     async def _start(self, worker: WorkerId, pool: Pool, group: Group) -> None:
         need = (each * pool.engine.tensor_parallel for each in (pool.cpu_claim, pool.gpu_claim))
@@ -202,9 +255,11 @@ class Supervisor:
             if card := member.worker.card:
                 self._reconciler.loaded(worker, self._now_s)
                 busy = member.occupancy.running + member.occupancy.waiting > 0
-                self._reconciler.reported(worker, card.identity, card.max_model_len, busy)
+                self._reconciler.reported(worker, card.identity, card.max_model_len, busy, card.tokenizer)
             if member.worker.state == "draining":
                 self._reconciler.draining(worker, self._now_s)
+        if self._rollout and self._rollout.stage == "trial":
+            return  # it may have taken a worker's room, and will give the pools their sizes
         for pool, scaler in self._scalers:
             size = self._reconciler.size(pool)
             ready = [
@@ -215,3 +270,7 @@ class Supervisor:
             if (advice := scaler.advise(size, ready, self._now_s)) != size:
                 log.info("Scaling %s (%s) from %d to %d workers.", pool.model_name, pool.role, size, advice)
                 self._reconciler.resize(pool, advice)
+
+
+def _scalers_for(plan: Plan) -> list[tuple[Pool, Scaler]]:
+    return [(pool, Scaler(pool, plan.delays)) for pool in plan.pools if pool.headroom]

@@ -27,9 +27,6 @@ log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 * 2**10
 
-KEEP_ALIVE_S = 75
-"""How long an idle connection stays open. Clients and proxies close theirs sooner, so never reuse a closing one."""
-
 HEAD_S = 60  # for a request's headers to arrive
 BODY_S = 300  # for its body to arrive
 UNREAD_S = 60  # for a client to read any of a response that is waiting
@@ -149,12 +146,13 @@ class Connection(HttpToolsProtocol):
     def _current_wait(self) -> ClientWait | None:
         """What the client has yet to do, or None if the client is waiting for the server."""
         if unread_bytes := self.transport.get_write_buffer_size():
-            unread_bytes += queued_in_kernel(self.transport.get_extra_info("socket").fileno())
+            if connection := self.transport.get_extra_info("socket"):  # a TLS transport loses it as it closes
+                unread_bytes += queued_in_kernel(connection.fileno())
             return ClientWait(UNREAD_S, unread_bytes=unread_bytes)
         if self._spare:
             return ClientWait(SPARE_S) if self.cycle is None or self.cycle.more_body else None
         if self.cycle is None or self.cycle.response_complete:
-            return ClientWait(HEAD_S, "headers") if self._in_head() else ClientWait(KEEP_ALIVE_S)
+            return ClientWait(HEAD_S, "headers") if self._in_head() else ClientWait(self.config.timeout_keep_alive)
         return ClientWait(BODY_S, "body") if self.cycle.more_body and not self.pipeline else None
 
     def _in_head(self) -> bool:

@@ -60,6 +60,11 @@ class Membership:
     def ready(self, model: str) -> list[WorkerHandle]:
         return [handle for handle in self.handles.values() if handle.ready and handle.info.model == model]
 
+    def ready_count(self, version: Version) -> int:
+        """How many ready workers could serve the requests of a version. A simulated one suits any."""
+        model, tokenizer = version
+        return sum(handle.card.tokenizer in (None, tokenizer) for handle in self.ready(model))
+
     def ready_for(self, choice: Choice) -> list[WorkerHandle]:
         """The ready workers that may take the choice."""
         return [handle for handle in self.ready(choice.job.model) if choice.fits(handle.card)]

@@ -22,7 +22,7 @@ TOKENYARD = Path(sys.executable).with_name("tokenyard")
 START_TIMEOUT_S = 600  # the first start compiles the kernels
 
 _MARK = "TOKENYARD_TEST_RUN"
-_READY = re.compile(r"^Serving (.+) at (http://\S+) ", re.MULTILINE)
+_READY = re.compile(r"^Serving (.+) at (https?://\S+) ", re.MULTILINE)
 
 
 class Server:

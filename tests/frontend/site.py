@@ -133,6 +133,7 @@ class Site(Client):
         self.router = self._call(RouterServer, listen(), "always")
         self._fleet = self._call(FleetClient, self.router.address)
         self._server = HttpServer(Service(models, self._fleet, **options), collector)
+        self.config = self._server.config
         self._serving = portal.start_task_soon(self._server.serve, [listening])
 
     def add_worker(self, card=CARD, script=None, pause_at=None, **info):

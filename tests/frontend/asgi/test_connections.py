@@ -69,19 +69,19 @@ def test_a_request_that_never_finishes_is_told_so_and_closed(client, monkeypatch
     [
         ("HEAD_S", POST + b"x-long: "),
         ("BODY_S", POST + b"content-length: 1000000\r\n\r\n"),
-        ("KEEP_ALIVE_S", POST.replace(b"completions", b"nothing") + b"content-length: 1000000\r\n\r\n"),
+        ("timeout_keep_alive", POST.replace(b"completions", b"nothing") + b"content-length: 1000000\r\n\r\n"),
     ],
     ids=["headers", "body", "refused body"],
 )
-def test_a_trickle_of_bytes_buys_no_time(client, monkeypatch, limit, start):
-    monkeypatch.setattr(connections, limit, SHORT_S)
+def test_a_trickle_of_bytes_buys_no_time(empty_site, client, monkeypatch, limit, start):
+    monkeypatch.setattr(connections if limit.isupper() else empty_site.config, limit, SHORT_S)
     client.sendall(start)
     with pytest.raises(ConnectionError):
         wait_until(lambda: client.sendall(b"a"))
 
 
-def test_a_connection_that_says_nothing_is_closed(client, monkeypatch):
-    monkeypatch.setattr(connections, "KEEP_ALIVE_S", SHORT_S)
+def test_a_connection_that_says_nothing_is_closed(empty_site, client, monkeypatch):
+    monkeypatch.setattr(empty_site.config, "timeout_keep_alive", SHORT_S)
     assert client.recv(1) == b""
 
 
@@ -233,7 +233,7 @@ def test_the_time_that_the_server_takes_is_not_held_against_a_client(site, worke
     wait_until(lambda: worker.runs)
     for limit in ("HEAD_S", "BODY_S", "UNREAD_S"):
         monkeypatch.setattr(connections, limit, SHORT_S / 4)
-    monkeypatch.setattr(connections, "KEEP_ALIVE_S", SHORT_S)
+    monkeypatch.setattr(site.config, "timeout_keep_alive", SHORT_S)
     assert client.recv(1) == b""  # the idle connection has been closed, so every time limit has passed
     worker.pause_at = None
     assert '"finish_reason":"length"' in read(connection).text
