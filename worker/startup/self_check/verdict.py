@@ -8,7 +8,6 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from multiprocessing import Pipe
@@ -101,7 +100,7 @@ class _Receive(Protocol):
 def _child(task: Task, device: str) -> Iterator[_Receive]:
     """Starts a child on a task, and waits until it has opened the card."""
     reports, sender = Pipe(duplex=False)
-    with reports, tempfile.TemporaryFile("w+", errors="replace") as output:
+    with reports, os.fdopen(os.memfd_create("self-check"), "w+", errors="replace") as output:
         with sender:
             arguments = [device, str(sender.fileno()), msgspec.json.encode(task).decode()]
             process = subprocess.Popen(
