@@ -20,6 +20,8 @@ _TEXT_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",
 ]
