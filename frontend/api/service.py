@@ -1,6 +1,7 @@
 """The state that all routes share, and the steps from a request's body to its response."""
 
 import asyncio
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,10 @@ from ..asgi.context import RequestContext
 from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
 from ..core.errors import InvalidRequest, TokenizerMismatch, Unavailable
 from ..fleet.client import FleetClient
-from ..inputs.model import AnyModel
+from ..image_settings import ImageSettings
+from ..images.loading import ImageLoader
+from ..inputs.conversation import Conversation
+from ..inputs.model import AnyModel, Model
 from ..inputs.registry import ModelRegistry
 from ..inputs.request import plan
 from ..serving.dialect import ApiRequest
@@ -51,6 +55,7 @@ class Service:
         client: FleetClient,
         access: Access | None = None,
         exports_workers: bool = True,
+        images: ImageSettings | None = None,
     ) -> None:
         self.registry = ModelRegistry(models)
         self.client = client
@@ -59,6 +64,7 @@ class Service:
         self.exports_workers = exports_workers
         self.access_policy = AccessPolicy(access or Access())
         self.models_in_use: dict[object, AnyModel] = {}  # by each open request's task, for a reload to wait on
+        self.image_loader = ImageLoader(images or ImageSettings())
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING)
 
     @property
@@ -85,6 +91,21 @@ class Service:
             raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
         return card
 
+    def as_served(self, model: Model) -> Model:
+        """The model, less its images if its workers have no vision tower or no request may have any."""
+        card = self.membership.cards.get(model.name)
+        takes_images = self.image_loader.settings.max_count and (card is None or card.takes_images)
+        return model if takes_images or not model.image_layout else dataclasses.replace(model, image_layout=None)
+
+    async def with_images(self, conversation: Conversation) -> Conversation:
+        """The conversation with its images loaded."""
+        urls = conversation.image_urls
+        return replace(conversation, images=await self.image_loader.load(urls)) if urls else conversation
+
+    async def conversation(self, read: Callable[[Model], Conversation], model: Model) -> Conversation:
+        """The conversation that `read` finds in a body, for the routes that only render or count its prompt."""
+        return await self.with_images(await asyncio.to_thread(read, self.as_served(model)))
+
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         """Serves a generation request, whose body `decode` reads in the route's dialect."""
         raw = await read_body(http)
@@ -95,7 +116,9 @@ class Service:
         self._hold(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
-        request = await _run(partial(body.request, model), inline=small)
+        request = await _run(partial(body.request, self.as_served(model)), inline=small)
+        if isinstance(first := request.prompts[0], Conversation) and first.image_urls:
+            request, small = replace(request, prompts=[await self.with_images(first)]), False
         cache_salt = caller.cache_prefix + request.cache_salt
         request = replace(request, cache_salt=cache_salt, tenant=caller.tenant, priority=priority)
         if request.constrained:
