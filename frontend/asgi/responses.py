@@ -67,6 +67,8 @@ class GenerationResponse(Response):
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._stream:
+            self._generation.answer_whole()
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             with self._generation:

@@ -77,6 +77,7 @@ class Job:
         self.request_id = request_id
         self.observer = current_observer.get()
         self.admitted = False  # until then, only the first prompt's choices have attempts
+        self.answers_whole = False  # its client is sent nothing until the end
         self.rules_ids: dict[WorkerId, int] = {}  # for the workers that have been sent the rules that its prompts share
         self.prompts = [
             [Choice(self, next(indices), prompt, request) for request in siblings]
@@ -182,9 +183,16 @@ class Choice:
         It carries the `siblings` that go to that worker too.
         """
         job, identity = self.job, assignment.handle.card.identity
+        # A job may be shed only where that loses no work, and its client can still be given a 429.
+        sheddable = job.answers_whole and not job.admitted and len(job.choices) == 1
         if isinstance(self.request, PoolingRequest):
             return replace(
-                self.request, attempt=attempt, admitted=job.admitted, identity=identity, request_id=job.request_id
+                self.request,
+                attempt=attempt,
+                admitted=job.admitted,
+                identity=identity,
+                request_id=job.request_id,
+                sheddable=sheddable,
             )
         stopping = self.request.stopping
         limit = assignment.handle.card.max_model_len - len(self.request.prompt.tokens)
@@ -203,6 +211,7 @@ class Choice:
             admitted=job.admitted,
             identity=identity,
             request_id=job.request_id,
+            sheddable=sheddable,
         )
         if len(job.prompts) == 1 or not has_rules(request):
             return request

@@ -70,6 +70,10 @@ class Generation:
         name = server_name(self._job.simulated)
         return name if self._job.simulated else f"{name}-{self._job.identity}"
 
+    def answer_whole(self) -> None:
+        """Notes, before the request starts, that it is not streamed. A full queue may then shed it with a 429."""
+        self._job.answers_whole = True
+
     def abandon(self) -> None:
         """Fails the request because its client has disconnected."""
         self._post(ClientLeft("The client closed the connection."))

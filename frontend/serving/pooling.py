@@ -40,6 +40,7 @@ async def pool(
         updates.put_nowait,
         request_metrics.request_id,
     )
+    job.answers_whole = True
     outputs, unfinished = np.empty((len(pooling_inputs), card.dimensions or 0), "<f4"), len(worker_requests)
     watcher = asyncio.ensure_future(disconnect)
     watcher.add_done_callback(lambda _: updates.put_nowait(ClientLeft("The client closed the connection.")))
