@@ -59,6 +59,7 @@ class ModelConfig(Struct, frozen=True):
     rotary: Rotary
     prefix: str = "model."  # of the names of all the tensors but the output layer
     head_name: str = "lm_head"
+    layers_name: str = "layers"
     by_layer: tuple["ModelConfig", ...] = ()  # only where the layer types differ; the fields above are the first's
 
     def of_layer(self, layer: int) -> "ModelConfig":

@@ -14,7 +14,7 @@ from .layers.latent_attention import LatentAttention
 from .layers.norm import RMSNorm
 from .loader import Loader
 
-LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 EXPERT_COUNTS = ("n_shared_experts", "n_group", "topk_group", "num_experts_per_tok")
 
 # Only the code that comes with a checkpoint reads these. transformers computes as if they had these values.
@@ -49,7 +49,7 @@ def _decoder(hf_config: HFConfig, loader: Loader, has_experts: Callable[[int], b
                 f"config.json has the {key} {value!r}, and only {assumed!r} is implemented. Code that comes with a "
                 "model is never run."
             )
-    sizes = (getattr(hf_config, key) for key in LATENT_SIZES)
+    sizes = (getattr(hf_config, key) for key in SIZES)
     shape = LatentShape(loader.config.heads, *sizes, interleaved=bool(hf_config.rope_interleave))
     options = {"query_rank": hf_config.q_lora_rank, "bias": hf_config.attention_bias}
     scale = _yarn_multiplier(hf_config) ** 2 / math.sqrt(shape.query_size)
