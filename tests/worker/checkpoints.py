@@ -38,9 +38,11 @@ _EXPERTS = {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts_p
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 _DELTA_NET = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
 _DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
-_DEEPSEEK = _EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-_DEEPSEEK |= {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 32, "v_head_dim": 16}
-_DEEPSEEK |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16}
+_LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+_DEEPSEEK = _EXPERTS | _LATENT | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_GROUPS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+_DEEPSEEK_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 1.2, "mscale_all_dim": 0.7, **_YARN_ROPE}
 _MAMBA2 = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 _KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -92,6 +94,10 @@ VARIANTS = {
     "qwen3_moe-some-dense": ("qwen3_moe", _QWEN3_MOE | _SOME_DENSE | _WINDOW | {"attention_bias": True}),
     "glm4_moe": ("glm4_moe", _GLM | _GLM_GROUPS),
     "glm4_moe-one-group": ("glm4_moe", _GLM | {"norm_topk_prob": False}),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK | _GROUPS | {"rope_parameters": _DEEPSEEK_ROPE, "rms_norm_eps": 1e-2}),
+    "deepseek_v3-direct-queries": ("deepseek_v3", _DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}),
+    "glm4_moe_lite": ("glm4_moe_lite", _EXPERTS | _LATENT | {"n_routed_experts": 4, "v_head_dim": 24}),
+    "youtu": ("youtu", _LATENT | {"attention_bias": True}),
     "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 20, "partial_rotary_factor": 0.75}),
     "gpt_oss": ("gpt_oss", _GPT_OSS),
     "gemma3_text": ("gemma3_text", _GEMMA3),
@@ -119,6 +125,10 @@ MULTIMODAL_VARIANTS = {
     "llava": ("llava", _nested("llama")),
     "llava-mistral": ("llava", _nested("mistral")),
     "llava-qwen2": ("llava", _nested("qwen2")),
+    "kimi_k25": (
+        "kimi_k25",
+        _nested("deepseek_v3", _KIMI_VISION, projection_hidden_size=16, tie_word_embeddings=False),
+    ),
     "mistral3": ("mistral3", _nested("mistral", tie_word_embeddings=False)),
 }
 """The variants that run natively for text, and have other parts too."""
@@ -127,9 +137,7 @@ TRANSFORMERS_VARIANTS = {
     "qwen3_next": ("qwen3_next", _QWEN_EXPERTS | _DELTA_NET),
     "qwen3_5": ("qwen3_5", _with_vision(_DELTA_NET, _QWEN_VISION)),
     "qwen3_5_moe": ("qwen3_5_moe", _with_vision(_QWEN_EXPERTS | _DELTA_NET, _QWEN_VISION)),
-    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
     "deepseek_v32": ("deepseek_v32", _DEEPSEEK | {"index_topk": 40, "index_head_dim": 16, "index_n_heads": 16}),
-    "kimi_k25": ("kimi_k25", _with_vision(_DEEPSEEK, _KIMI_VISION, projection_hidden_size=16)),
     "glm4": ("glm4", {"head_dim": 16, "pad_token_id": 0}),
     "nemotron_h": ("nemotron_h", _MAMBA2 | {"head_dim": 16, "layers_block_type": ["mamba", "attention", "mlp"]}),
     "gemma": ("gemma", {"head_dim": 16}),

@@ -13,7 +13,7 @@ from .loader import Loader
 from .mixer import Mixer
 
 MATRIX_ENDINGS = (
-    *("_proj.weight", "embed_tokens.weight", "lm_head.weight"),
+    *("_proj.weight", "_proj_with_mqa.weight", "embed_tokens.weight", "lm_head.weight"),
     *("_proj", "_linear.weight", ".w1.weight", ".w2.weight", ".w3.weight"),  # experts
     *("_per_layer.weight", "_projection.weight", "_input_gate.weight"),  # per-layer inputs
     *(f".in_proj_{name}.weight" for name in ("qkv", "z", "b", "a", "qkvz", "ba")),  # gated delta layers
@@ -62,7 +62,8 @@ class Decoder:
         )
         if not config.tied:
             self._head = VocabParallelEmbedding(loader, config.head_name, config.hidden_size)
-        self._layers = [build_layer(index, f"{config.prefix}layers.{index}.") for index in range(config.layers)]
+        prefix = config.prefix + config.layers_name
+        self._layers = [build_layer(index, f"{prefix}.{index}.") for index in range(config.layers)]
         self._norm = norm or RMSNorm(loader, f"{config.prefix}norm.")
         self._embedding_scale, self._logit_cap, self._per_layer_inputs = embedding_scale, logit_cap, per_layer_inputs
         self.mixers = [layer.mixer for layer in self._layers]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..ops.experts import OAI_ALPHA, OAI_LIMIT
 from . import (
+    deepseek_v3,
     gemma3,
     gemma4,
     glm4_moe,
@@ -48,12 +49,15 @@ _GEMMA3: dict[str, Sequence[object]] = {
     "use_bidirectional_attention": [False, None],
 }
 _GEMMA4 = Family(gemma4.build, _GELU, by_layer_type=("head_dim", "num_key_value_heads"), unused=gemma4.unused)
+_DEEPSEEK = Family(deepseek_v3.build, positive=deepseek_v3.SIZES + deepseek_v3.EXPERT_COUNTS, unused=deepseek_v3.unused)
 
 FAMILIES = {
+    "deepseek_v3": _DEEPSEEK,
     "gemma3_text": Family(gemma3.build, _GEMMA3, positive=("query_pre_attn_scalar",)),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "glm4_moe": Family(glm4_moe.build, positive=("n_shared_experts",), partial_rotary=True, unused=glm4_moe.unused),
+    "glm4_moe_lite": _DEEPSEEK._replace(build=deepseek_v3.build_glm),
     "gpt_oss": Family(gpt_oss.build, {"swiglu_alpha": [OAI_ALPHA], "swiglu_limit": [OAI_LIMIT]}),
     "granite": Family(granite.build, positive=_GRANITE),
     "granitemoe": Family(granitemoe.build, positive=(*_GRANITE, "num_local_experts", "num_experts_per_tok")),
@@ -66,6 +70,7 @@ FAMILIES = {
     "qwen3": Family(qwen3.build),
     "qwen3_moe": Family(qwen3_moe.build, positive=("decoder_sparse_step",)),
     "seed_oss": Family(seed_oss.build),
+    "youtu": Family(deepseek_v3.build_dense, positive=deepseek_v3.SIZES),
 }
 """By the `model_type` of the text model."""
 
@@ -73,6 +78,7 @@ MULTIMODAL = {
     "gemma3": ["gemma3_text"],
     "gemma4": ["gemma4_text"],
     "gemma4_unified": ["gemma4_unified_text"],
+    "kimi_k25": ["deepseek_v3"],
     "llava": ["llama", "mistral", "qwen2"],
     "mistral3": ["mistral"],
 }

@@ -12,7 +12,7 @@ from .tying import resolve_tying
 _PREFIXES = ("language_model.model.", "model.language_model.", "model.language_model.model.")
 _NESTED_HEAD = "language_model.lm_head"
 _TOWERS = (
-    *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector."),
+    *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector.", "mm_projector."),
     *("audio_tower.", "embed_audio."),
 )
 
@@ -36,4 +36,6 @@ def _nested(hf_config: HFConfig, config: ModelConfig, checkpoint: Checkpoint) ->
     # The outer config decides, and by default it ties. Where the inner one says no and both are stored, it is right.
     has_both = f"{head}.weight" in checkpoint and f"{prefix}embed_tokens.weight" in checkpoint
     tied = bool(hf_config.tie_word_embeddings) and (config.tied or not has_both)
-    return structs.replace(config, prefix=prefix, head_name=head, tied=tied)
+    # transformers saves a kimi_k25's layers under the name of its vision tower's.
+    layers_name = "blocks" if f"{prefix}blocks.0.input_layernorm.weight" in checkpoint else config.layers_name
+    return structs.replace(config, prefix=prefix, head_name=head, layers_name=layers_name, tied=tied)

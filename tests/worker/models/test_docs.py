@@ -20,6 +20,10 @@ def test_the_native_families():
     assert documented("Family", "Native") == FAMILIES.keys() == {family for family, _ in VARIANTS.values()}
 
 
+def test_the_aliases():
+    assert documented("Alias", "Native") == ALIASES.keys() and set(ALIASES.values()) <= FAMILIES.keys()
+
+
 def test_the_formats():
     assert documented("Format", "Native") == FORMATS.keys()
 
@@ -32,4 +36,4 @@ def test_the_multimodal_types_that_run_natively():
 
 def test_the_types_on_the_transformers_path():
     tested = {family for family, _ in TRANSFORMERS_VARIANTS.values()} - FAMILIES.keys()
-    assert documented("Family|Multimodal", "transformers") == {*tested, *ALIASES, "gpt2"}
+    assert documented("Family|Multimodal", "transformers") == {*tested, "gpt2"}

@@ -29,7 +29,11 @@ def seeded(**fields):
     return request(PROMPT, 24, SAMPLING, logprobs=3, **fields)
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, "gemma4_text-experts", "gemma3", "gptq act-order"])
+SLOW = ["glm4_moe_lite", "youtu"]  # each has the layers of a family in the quick suite
+QUICK = [*(family for family in FAMILIES if family not in SLOW), "gemma4_text-experts", "gemma3", "gptq act-order"]
+
+
+@pytest.fixture(scope="module", params=[*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
 def settings(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if writer := ACT_ORDER_WRITERS.get(request.param):  # the format that asks most of the code around the kernels

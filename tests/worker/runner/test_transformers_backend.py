@@ -83,12 +83,6 @@ def test_a_module_that_masks_its_sliding_window_is_served_past_it(tmp_path, make
     assert tokens_of(run_one(engine, request(PROMPT, 12))) == reference_greedy(reference_model(tmp_path), PROMPT, 12)
 
 
-def test_kimi_k2_runs_as_the_deepseek_that_it_is(tmp_path, make_engine):
-    expected = reference_greedy(reference_model(make_checkpoint(tmp_path, "deepseek_v3")), PROMPT, 8)
-    edit_config(tmp_path, model_type="kimi_k2", auto_map={"AutoConfig": "configuration_deepseek.DeepseekV3Config"})
-    assert tokens_of(run_one(make_engine(tmp_path), request(PROMPT, 8))) == expected
-
-
 def test_gpt2_gives_the_greedy_tokens_of_transformers(make_engine):
     folder = snapshot_download("openai-community/gpt2", allow_patterns=["config.json", "model.safetensors"])
     prompt = [464, 16100, 2058, 287, 5403, 257, 1110, 11, 780]

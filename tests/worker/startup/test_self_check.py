@@ -109,7 +109,8 @@ def test_what_a_model_uses_is_learnt_from_a_step_of_each_ranks_share(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_can_be_recorded_without_its_matrices(tmp_path, family):
-    assert {"paged_attention", "linear"} < set(subject_for(make_checkpoint(tmp_path, family), reproducible=True).checks)
+    checks = set(subject_for(make_checkpoint(tmp_path, family), reproducible=True).checks)
+    assert "linear" in checks and len(checks & {"paged_attention", "latent_attention"}) == 1
 
 
 def test_layers_that_differ_are_each_checked(tmp_path):
