@@ -7,7 +7,10 @@ longest stretch between two targets. Our kernel does the rows before that, the *
 A grid depends only on the number of rows, so one graph serves any mix of prefill and decode.
 """
 
+import functools
 import importlib.metadata
+import logging
+import pkgutil
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -20,8 +23,9 @@ from ..arrays import Ints
 from ..gated_delta import DeltaShape, DeltaState, DeltaWeights
 from ..state import StateMetadata
 from . import gated_delta_kernels as kernels
-from .device import DeviceProperties
-from .tiling import Launcher, Tunable, padded, tilings, unspilled, uses_tensor_cores, warps_for
+from .tiling import Launcher, Tunable, padded, tilings, unspilled, warps_for
+
+log = logging.getLogger(__name__)
 
 ChunkedRule: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 """fla-core's `chunk_gated_delta_rule`."""
@@ -31,25 +35,21 @@ ROWS_PER_CHUNKED_RUN = 256
 
 _MAX_CHUNKED_RUNS = 16  # each costs two copies of a state, used or not
 _LEAST_CHUNKED_ROWS = 64
-_MAX_CHUNKED_KEY_SIZE = 256  # fla-core's limit
 _HEADS_PER_PROGRAM, _NUMBERS_PER_PROGRAM = 8, 1024
 
 
-def chunked_rule_version(shape: DeltaShape, dtype: torch.dtype, properties: DeviceProperties) -> str | None:
-    """The version of fla-core, if it is installed and serves this layer."""
-    if not uses_tensor_cores(dtype, properties) or shape.key_size > _MAX_CHUNKED_KEY_SIZE:
-        return None
+@functools.cache
+def fla_version() -> str | None:
+    """The version of fla-core, which is optional, or None if it is not installed."""
     try:
         return importlib.metadata.version("fla-core")
     except importlib.metadata.PackageNotFoundError:
+        log.info("Gated delta layers will take prompts a token at a time. Install tokenyard[fla] for the chunked form.")
         return None
 
 
-def chunked_rule(shape: DeltaShape, dtype: torch.dtype, properties: DeviceProperties) -> ChunkedRule | None:
-    """fla-core's function, if that is installed and serves this layer."""
-    if chunked_rule_version(shape, dtype, properties) is None:
-        return None
-    rule: ChunkedRule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+def chunked_rule() -> ChunkedRule:
+    rule: ChunkedRule = pkgutil.resolve_name("fla.ops.gated_delta_rule:chunk_gated_delta_rule")
     return rule
 
 
@@ -88,10 +88,8 @@ class CudaGatedDelta:
     ) -> None:
         self._shape, self._weights, self._launcher, self._chunked = shape, weights.on(device), launcher, chunked
         self._scale = shape.key_size**-0.5
-        key, name = (
-            ["KEY_HEADS", "VALUE_HEADS", "KEY_SIZE", "VALUE_SIZE"],
-            "{} and {} heads of {} and {}".format(*shape),
-        )
+        key = ["KEY_HEADS", "VALUE_HEADS", "KEY_SIZE", "VALUE_SIZE"]
+        name = f"{shape.key_heads} heads of {shape.key_size} and {shape.value_heads} of {shape.value_size}"
         rows = unspilled(tilings("ROWS", (8, 4, 1), (16, 4, 1), (4, 2, 1), (32, 8, 1)))
         self._convolve = Tunable(f"delta convolution of {name}", kernels.convolve, rows, key)
         lines = min(max(4096 // padded(shape.key_size), 8), padded(shape.value_size))  # 32 numbers for each thread
@@ -104,7 +102,7 @@ class CudaGatedDelta:
         bounds, chunked, tails, row_chunks, places, heads = np.split(plan, np.cumsum(sizes[:-1]))
         ends, chunks, heads = counts.cumsum(), np.arange(len(counts)), heads.reshape(-1, 3)[: len(counts)]
         heads[:, 0], heads[:, 1], heads[:, 2] = chunks, ends - counts, ends
-        row_chunks[: ends[-1]], places[:rows] = chunks.repeat(counts), np.arange(rows)
+        row_chunks[: counts.sum()], places[:rows] = chunks.repeat(counts), np.arange(rows)
         if runs := self._chunked_runs(row_chunks, target_rows, rows):
             is_chunked = np.zeros(rows, np.bool_)
             for at, (chunk, first, end) in enumerate(runs):

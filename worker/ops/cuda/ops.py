@@ -66,8 +66,7 @@ class CudaOps(PlainCudaOps):
     ) -> None:
         """`fallbacks` has names of this class's methods, and perhaps "graphs". Those stay as in plain torch.
 
-        It may also have the names of methods of `TorchProducts`, and "chunked_delta", which is fla-core's. Our own
-        kernels then do their work.
+        It may also have the names of methods of `TorchProducts`. Our own kernels then do their work.
         """
         super().__init__(device, dtype, memory_fraction, kv_dtype)
         self.fallbacks, self._reproducible = tuple(sorted(fallbacks)), reproducible
@@ -128,8 +127,7 @@ class CudaOps(PlainCudaOps):
     def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
         if "gated_delta" in self.fallbacks:
             return super().gated_delta(shape, weights)
-        may_chunk = not self._reproducible and "chunked_delta" not in self.fallbacks
-        chunked = chunked_rule(shape, self.dtype, self._device.properties) if may_chunk else None
+        chunked = chunked_rule() if self._torch_products.chunked_delta(shape) else None
         return CudaGatedDelta(shape, weights, self.device, self._launcher, chunked)
 
     def _tiled(self, plain: PlainLinear | QuantizedLinear) -> TiledLinear:

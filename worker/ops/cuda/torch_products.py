@@ -1,4 +1,4 @@
-"""torch's products and its attention, and where they serve. Their rounding may depend on the batch."""
+"""The kernels of torch and of fla-core, and where they serve. Their rounding may depend on the batch."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import Linear
+from ..gated_delta import DeltaShape
 from ..latent import LatentShape
 from ..plain.linear import QuantizedLinear
 from .device import DeviceProperties
 from .fp8 import round_rows
+from .gated_delta import fla_version
 from .matrix_spec import MatrixSpec
 from .tiling import uses_tensor_cores
 
@@ -39,6 +41,11 @@ class TorchProducts(NamedTuple):
         """It is FlashAttention, which needs tensor cores. Values are padded to the size of a query."""
         fits = shape.value_size <= shape.query_size <= _MOST_HEAD_SIZE and shape.query_size % 8 == 0
         return self._allows("varlen_attn") and uses_tensor_cores(self.dtype, self.properties) and fits
+
+    def chunked_delta(self, shape: DeltaShape) -> bool:
+        """It is fla-core's chunked form of the gated delta rule."""
+        fits = uses_tensor_cores(self.dtype, self.properties) and shape.key_size <= _MOST_HEAD_SIZE
+        return self._allows("chunked_delta") and fits and fla_version() is not None
 
     def _allows(self, name: str) -> bool:
         return not self.reproducible and name not in self.failed

@@ -32,6 +32,17 @@ class DeltaChunk(NamedTuple):
     inner_targets: Sequence[int] = ()  # states are also stored after so many of its rows
 
 
+EVERY_KIND = [
+    DeltaChunk(1, "in place"),
+    DeltaChunk(1, "zeros"),
+    DeltaChunk(1),
+    DeltaChunk(2, "in place"),  # its window keeps an input from before the step
+    DeltaChunk(4, "in place", (1, 2, 3)),  # drafts
+    DeltaChunk(2, "zeros", (1,)),
+    DeltaChunk(11, "snapshot", (6,)),
+]
+
+
 class DeltaStep(NamedTuple):
     """One layer's inputs in a step. The slots that no chunk starts from hold NaN."""
 

@@ -10,13 +10,26 @@ from torch import Tensor
 
 from ...ops import LayerKV, Ops
 from ...ops.cuda.attention import FIXED_SPAN, CudaAttention
+from ...ops.cuda.gated_delta import ROWS_PER_CHUNKED_RUN
 from ...ops.cuda.latent import CudaLatentAttention
 from ...ops.cuda.product import ROW_CLASSES
 from ...ops.plain.attention import from_cached
 from ...ops.plain.sample import perturbed_logits
+from .delta_steps import EVERY_KIND, DeltaChunk, DeltaStep, random_delta
 from .latent_step import LatentStep, random_latent_attention
 from .subject import TORCH_PRODUCTS, Subject
-from .uses import ActivationUse, AttentionUse, ExpertsUse, LatentUse, LinearUse, NormUse, RouterUse, SoftCapUse
+from .uses import (
+    ActivationUse,
+    AttentionUse,
+    DeltaUse,
+    ExpertsUse,
+    GateUse,
+    LatentUse,
+    LinearUse,
+    NormUse,
+    RouterUse,
+    SoftCapUse,
+)
 from .workloads import (
     NO_WINDOW,
     AttentionStep,
@@ -72,6 +85,11 @@ def check_operation(name: str, ops: Ops, plain: Ops, subject: Subject) -> None:
             case ActivationUse():
                 x = 4 * randn(ops, _ROWS, use.width)
                 compare(ops.act_and_mul(x, use.activation), plain.act_and_mul(x, use.activation), ops.dtype)
+            case GateUse():
+                x, gates = randn(ops, _ROWS, use.width), 4 * randn(ops, _ROWS, use.gates)
+                plain.sigmoid_gate(expected := x.clone(), gates)
+                ops.sigmoid_gate(x, gates)
+                compare(x, expected, ops.dtype)
             case SoftCapUse():
                 x = use.cap * randn(ops, _ROWS, use.width)
                 plain.soft_cap(expected := x.clone(), use.cap)
@@ -81,6 +99,8 @@ def check_operation(name: str, ops: Ops, plain: Ops, subject: Subject) -> None:
                 _paged_attention(ops, plain, use, subject.reproducible)
             case LatentUse():
                 _latent_attention(ops, plain, use, subject.reproducible)
+            case DeltaUse():
+                _gated_delta(ops, plain, use, subject.reproducible)
             case LinearUse():
                 _linear(ops, plain, use, subject.reproducible)
             case RouterUse():
@@ -161,6 +181,27 @@ def _latent_attention(ops: Ops, plain_ops: Ops, use: LatentUse, reproducible: bo
         compare_bits(step.one_row(row).attend(ops, attention)[0], out[row])
     if use.operation in TORCH_PRODUCTS and ops.graph_sizes:
         compare(ops.capture(partial(call, attend))(), expected, ops.dtype, stages=2)
+
+
+def _gated_delta(ops: Ops, plain_ops: Ops, use: DeltaUse, reproducible: bool) -> None:
+    """Compares the results and every slot. The chunked form gets two prompts, and room for a third, in a graph."""
+    delta, plain = (random_delta(each, use.shape) for each in (ops, plain_ops))
+    is_chunked, rows = use.operation in TORCH_PRODUCTS, ROWS_PER_CHUNKED_RUN
+    prompts = [DeltaChunk(rows + 9, "snapshot", (3, rows)), DeltaChunk(rows // 2 + 1, "zeros")] if is_chunked else []
+    step = DeltaStep.random(ops, use.shape, [*EVERY_KIND, *prompts], padding=2 * rows if is_chunked else 3)
+    before, plain_step = step.with_own_state(), step.with_own_state()
+    run: Callable[[], Tensor] = partial(delta, *step.arguments(ops, delta))
+    if is_chunked and ops.graph_sizes:
+        run = ops.capture(partial(call, run))
+        for tensor, first in zip(step.state, before.state, strict=True):  # capturing has run the step
+            tensor.copy_(first)
+    out, stages = run()[: step.counts.sum()], 4 if is_chunked else 2
+    compare(out, plain_step.run(plain_ops, plain), ops.dtype, stages)
+    for ours, expected in zip(step.state, plain_step.state, strict=True):
+        compare(ours.flatten(1).nan_to_num(1), expected.flatten(1).nan_to_num(1), ops.dtype, stages)
+    if reproducible:
+        last = len(step.counts) - 1
+        compare_bits(before.run_alone(ops, delta, last), out[-step.counts[last] :])
 
 
 def _batch_sizes() -> list[int]:

@@ -12,21 +12,26 @@ from ....protocol.generation import Generate, Sampling, Stopping
 from ....protocol.prompt import Prompt
 from ...ops import AttentionMetadata, AttentionShape, LayerKV, Linear, PagedAttention, PagedLatentAttention
 from ...ops.cuda.device import DeviceProperties
+from ...ops.cuda.gated_delta import fla_version
 from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.cuda.plain_ops import PlainCudaOps
 from ...ops.cuda.torch_products import TorchProducts
 from ...ops.dtypes import type_name
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
+from ...ops.gated_delta import DeltaShape, DeltaState, DeltaWeights, GatedDelta, UnplannedDelta
 from ...ops.latent import LatentShape
 from ...ops.lazy_matrix import LazyMatrix
 from ...ops.plain.attention import Unplanned
 from ...ops.quantization import QuantizedWeight
+from ...ops.state import StateMetadata
 from ..model_source import ModelSource
 from .outline import build_outline, small_engine
 from .uses import (
     ActivationUse,
     AttentionUse,
+    DeltaUse,
     ExpertsUse,
+    GateUse,
     LatentUse,
     LinearUse,
     NormUse,
@@ -77,7 +82,8 @@ class _RecordingOps(PlainCudaOps):
         super().__init__(host, dtype, 1)
         self.uses: list[Use] = []
         self._reproducible, self._torch_products = reproducible, TorchProducts(properties, dtype, reproducible)
-        pointwise = self._fused_add_rms_norm, self._rms_norm, self._qk_norm, self._act_and_mul, self._soft_cap
+        norms = self._fused_add_rms_norm, self._rms_norm, self._qk_norm
+        pointwise = *norms, self._act_and_mul, self._sigmoid_gate, self._soft_cap
         vars(self).update({method.__name__.removeprefix("_"): method for method in pointwise})
 
     def linear(self, weight: Tensor | LazyMatrix, bias: Tensor | None = None) -> Linear:
@@ -116,6 +122,10 @@ class _RecordingOps(PlainCudaOps):
         names = ["latent_attention", "varlen_attn"] if self._torch_products.varlen_attn(shape) else ["latent_attention"]
         return _LatentAttention(self, shape, names)
 
+    def gated_delta(self, shape: DeltaShape, weights: DeltaWeights) -> GatedDelta:
+        chunked = [DeltaUse("chunked_delta", shape, fla_version())] if self._torch_products.chunked_delta(shape) else []
+        return _GatedDelta(self, [DeltaUse("gated_delta", shape), *chunked])
+
     def _fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm("fused_add_rms_norm", x, weight)
 
@@ -132,6 +142,9 @@ class _RecordingOps(PlainCudaOps):
     def _act_and_mul(self, x: Tensor, activation: Activation) -> Tensor:
         self.uses.append(ActivationUse("act_and_mul", x.shape[1], activation))
         return x.new_zeros(len(x), x.shape[1] // 2)
+
+    def _sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
+        self.uses.append(GateUse("sigmoid_gate", x.shape[1], gates.shape[1]))
 
     def _soft_cap(self, x: Tensor, cap: float) -> None:
         self.uses.append(SoftCapUse("soft_cap", x.shape[1], cap))
@@ -181,3 +194,12 @@ class _LatentAttention(Unplanned):
     def attend(self, queries: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
         self._ops.uses += [LatentUse(operation, self._shape) for operation in self._operations]
         return queries.new_zeros(len(queries), self._shape.heads * self._shape.value_size)
+
+
+class _GatedDelta(UnplannedDelta):
+    def __init__(self, ops: _RecordingOps, uses: list[DeltaUse]) -> None:
+        self._ops, self._uses = ops, uses
+
+    def __call__(self, qkvz: Tensor, ba: Tensor, state: DeltaState, metadata: StateMetadata, plan: Tensor) -> Tensor:
+        self._ops.uses += self._uses
+        return qkvz.new_zeros(len(qkvz), self._uses[0].shape.value_width)

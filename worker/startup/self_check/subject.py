@@ -10,8 +10,8 @@ from ...ops.plain.attention import FP8
 from ...settings import EngineSettings
 from .uses import Use
 
-TORCH_PRODUCTS = "scaled_mm", "grouped_mm", "varlen_attn"
-"""The checks of torch's own products and attention. If one fails, our kernel does its work."""
+TORCH_PRODUCTS = "scaled_mm", "grouped_mm", "varlen_attn", "chunked_delta"
+"""The checks of the kernels of torch and of fla-core. If one fails, our kernel does its work."""
 
 
 class Subject(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ...ops import AttentionShape
 from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.experts import Activation, Routing
+from ...ops.gated_delta import DeltaShape
 from ...ops.latent import LatentShape
 
 
@@ -25,6 +26,11 @@ class ActivationUse(_Use, frozen=True):
     activation: Activation
 
 
+class GateUse(_Use, frozen=True):
+    width: int
+    gates: int  # in a row: `width`, or 1
+
+
 class SoftCapUse(_Use, frozen=True):
     width: int
     cap: float
@@ -40,6 +46,11 @@ class AttentionUse(_Use, frozen=True):
 
 class LatentUse(_Use, frozen=True):
     shape: LatentShape
+
+
+class DeltaUse(_Use, frozen=True):
+    shape: DeltaShape
+    fla_version: str | None = None  # in the check of its chunked form, so that another version is checked again
 
 
 class LinearUse(_Use, frozen=True):
@@ -60,4 +71,15 @@ class ExpertsUse(_Use, frozen=True):
     top_k: int
 
 
-Use: TypeAlias = NormUse | ActivationUse | SoftCapUse | AttentionUse | LatentUse | LinearUse | RouterUse | ExpertsUse
+Use: TypeAlias = (
+    NormUse
+    | ActivationUse
+    | GateUse
+    | SoftCapUse
+    | AttentionUse
+    | LatentUse
+    | DeltaUse
+    | LinearUse
+    | RouterUse
+    | ExpertsUse
+)

@@ -17,9 +17,10 @@ from ...ops.cuda.product import ROW_CLASSES
 from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
 from ...ops.plain.attention import FP8, to_cached
 from ...ops.quantization import QuantizedWeight
+from .delta_steps import DeltaChunk, DeltaStep, random_delta
 from .latent_step import LatentStep, random_latent_attention
 from .subject import TORCH_PRODUCTS, Subject
-from .uses import AttentionUse, ExpertsUse, LatentUse, LinearUse, RouterUse
+from .uses import AttentionUse, DeltaUse, ExpertsUse, LatentUse, LinearUse, RouterUse
 
 NO_WINDOW = 2**30
 
@@ -168,6 +169,10 @@ def tuning_workloads(
     def attend_latents(use: LatentUse, chunks: list[tuple[int, int]]) -> Tensor:
         return LatentStep.random(ops, use.shape, chunks).attend(ops, random_latent_attention(ops, use.shape))
 
+    def recur(use: DeltaUse) -> Tensor:
+        """No state is overwritten, so every candidate starts from the same."""
+        return DeltaStep.random(ops, use.shape, [DeltaChunk(1)] * sms).run(ops, random_delta(ops, use.shape))
+
     def multiply(spec: MatrixSpec, rows: int) -> Tensor:
         return random_linear(ops, spec)(randn(ops, rows, spec.inputs))
 
@@ -184,6 +189,7 @@ def tuning_workloads(
     for latent in (use for use in uses if isinstance(use, LatentUse)):
         yield "decode", partial(attend_latents, latent, [(1, 200 + 4000 * row // sms) for row in range(0, sms, 2)])
         yield "prefill", partial(attend_latents, latent, [(4 * sms + 8, 32 * sms)])
+    yield from (("delta", partial(recur, use)) for use in uses if isinstance(use, DeltaUse))
     matrices = [use.matrix for use in uses if isinstance(use, LinearUse)]
     for rows in ROW_CLASSES:
         yield from (("experts", partial(mix, use, rows)) for use in uses if isinstance(use, ExpertsUse))
