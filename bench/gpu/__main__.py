@@ -1,7 +1,7 @@
 """python -m tokenyard.bench.gpu [PART ...]
 
-A part is a name in `PARTS`, or `all`. The default is `throughput`. It takes no flags, so that it needs no package that
-the engine does not.
+A part is a name in `PARTS` or `KERNEL_PARTS`, or `all`. The default is `throughput`. It takes no flags, so that it
+needs no package that the engine does not.
 """
 
 import sys
@@ -10,15 +10,18 @@ import torch
 
 from ...protocol.errors import SetupError
 from ...worker.driver import find_driver
+from ...worker.ops.cuda.device import Gpu
 from ...worker.ops.cuda.requirements import check_requirements
-from .parts import PARTS
+from .kernels import KERNEL_PARTS, KernelPart, run_kernel_part
+from .parts import PARTS, Part
 from .runs import run_part
 
 
 def run_parts(names: list[str]) -> bool:
     """Returns whether every engine ran and, on an H100, whether the bars were met."""
-    if unknown := [name for name in names if name not in ("all", *PARTS)]:
-        raise SetupError(f"There is no part {unknown[0]!r}. The parts that measure speed are {', '.join(PARTS)}.")
+    parts: dict[str, Part | KernelPart] = {**PARTS, **KERNEL_PARTS}
+    if unknown := [name for name in names if name not in ("all", *parts)]:
+        raise SetupError(f"There is no part {unknown[0]!r}. The parts that measure speed are {', '.join(parts)}.")
     check_requirements()
     driver = find_driver()
     assert driver is not None
@@ -26,9 +29,9 @@ def run_parts(names: list[str]) -> bool:
     has_bars = "H100" in card
     print(f"{card}, torch {torch.__version__}.", *([] if has_bars else ["The bars are an H100's, and do not bind it."]))
     passed = True
-    for name in PARTS if "all" in names else names:
-        print(f"{name}: {PARTS[name].title}", flush=True)
-        outcome = run_part(PARTS[name], "cuda")
+    for name in parts if "all" in names else names:
+        print(f"{name}: {(part := parts[name]).title}", flush=True)
+        outcome = run_part(part, "cuda") if isinstance(part, Part) else run_kernel_part(part, Gpu)
         passed &= outcome.ran and (outcome.met or not has_bars)
     return passed
 

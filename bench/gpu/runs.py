@@ -45,9 +45,9 @@ def run_part(part: Part, device: Device) -> Outcome:
         try:
             facts = call_isolated(partial(_prepare, part, Path(folder), device), deadline_s)
         except SetupError as error:
-            _print_line("Random weights", f"failed: {error}")
+            print_line("Random weights", f"failed: {error}")
             return Outcome(False, False)
-        _print_line("Memory", f"{facts.bytes_per_s / 1e9:,.0f} GB/s, measured")
+        print_line("Memory", f"{facts.bytes_per_s / 1e9:,.0f} GB/s, measured")
         settings = EngineSettings(
             folder,
             device=device,
@@ -62,10 +62,10 @@ def run_part(part: Part, device: Device) -> Outcome:
             try:
                 figure = call_isolated(partial(function, part, structs.replace(settings, **changes), facts), deadline_s)
             except SetupError as error:
-                _print_line(name, f"failed: {error}")
+                print_line(name, f"failed: {error}")
                 return None
             fallbacks = f", with plain torch for {', '.join(figure.fallbacks)}" if figure.fallbacks else ""
-            _print_line(name, part.bar.form.format(figure.value) + _verdict(bar, figure.value) + fallbacks)
+            print_line(name, part.bar.form.format(figure.value) + verdict(bar, figure.value) + fallbacks)
             return figure.value
 
         ours = attempt("Tokenyard", _measure_tokenyard, part.bar)
@@ -75,7 +75,7 @@ def run_part(part: Part, device: Device) -> Outcome:
             ran, met = ran and unquantized is not None, _compare(ours, unquantized, part.speedup_bar) and met
         ran &= attempt("--reproducible", _measure_tokenyard, None, reproducible=True) is not None
         if importlib.util.find_spec("vllm") is None:
-            _print_line("vLLM", "not installed")
+            print_line("vLLM", "not installed")
             return Outcome(ran, met)
         theirs = attempt("vLLM", _measure_vllm, None)
     return Outcome(ran and theirs is not None, _compare(ours, theirs, part.vllm_bar) and met)
@@ -85,21 +85,21 @@ def _compare(ours: float | None, other: float | None, bar: Bar | None) -> bool:
     """Prints the ratio of two figures, if there are both and it has a bar. Returns False only if it misses that."""
     if not (ours and other and bar):
         return True
-    _print_line("Ratio", bar.form.format(ours / other) + _verdict(bar, ours / other))
+    print_line("Ratio", bar.form.format(ours / other) + verdict(bar, ours / other))
     return bar.is_met_by(ours / other)
 
 
-def _verdict(bar: Bar | None, figure: float) -> str:
+def verdict(bar: Bar | None, figure: float) -> str:
     return f" ({'meets' if bar.is_met_by(figure) else 'MISSES'} the bar: {bar})" if bar and bar.value else ""
 
 
-def _print_line(name: str, text: str) -> None:
+def print_line(name: str, text: str) -> None:
     print(f"  {name:<16}{text}", flush=True)
 
 
 def _prepare(part: Part, folder: Path, device: Device) -> Facts:
     """Saves the part's model, and measures the device."""
-    bytes_per_s, model = _bandwidth(torch.device(device)), part.model
+    bytes_per_s, model = measure_bandwidth(torch.device(device)), part.model
     sizes = save_checkpoint(folder, model, torch.device(device))
     if not model["tie_word_embeddings"]:  # then a step reads only one row of the embedding
         del sizes["model.embed_tokens.weight"]
@@ -109,7 +109,7 @@ def _prepare(part: Part, folder: Path, device: Device) -> Facts:
     return Facts(model["vocab_size"], weight_bytes, token_kv_bytes, bytes_per_s)
 
 
-def _bandwidth(device: torch.device) -> float:
+def measure_bandwidth(device: torch.device) -> float:
     """The most bytes a second that the device's memory moves, in a sum or in a copy."""
     source = torch.ones(_BANDWIDTH_BYTES[device.type] // 4, device=device)
     target, synchronize, rates = torch.empty_like(source), torch.get_device_module(device).synchronize, []

@@ -1,0 +1,91 @@
+"""The parts that time one layer's kernels by themselves, tuned and in a graph, so that no model has to fit the card."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from operator import call
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...protocol.errors import SetupError
+from ...worker.ops import Ops
+from ...worker.ops.cuda.device import Device
+from ...worker.ops.gated_delta import DeltaShape
+from ...worker.startup.self_check.delta_steps import DeltaChunk, DeltaStep, random_delta
+from .isolation import call_isolated
+from .parts import Bar
+from .runs import PART_S, Outcome, measure_bandwidth, print_line, verdict
+
+_TUNING_S = 60.0
+
+
+class Work(NamedTuple):
+    """One step of a layer. It gives the same results each time, since the tuner compares them."""
+
+    run: Callable[[], Tensor]
+    tokens: int
+    moved_bytes: int = 0  # of the cache. If it has any, its figure is a share of the bandwidth, and otherwise tokens/s
+
+
+class KernelPart(NamedTuple):
+    title: str
+    make_work: Callable[[Ops], Work]
+    bar: Bar
+
+
+def delta_decode(ops: Ops, shape: DeltaShape, sequences: int) -> Work:
+    """Each sequence's state is read once and written once."""
+    step, delta = DeltaStep.random(ops, shape, [DeltaChunk(1)] * sequences), random_delta(ops, shape)
+    state_bytes = sum(tensor[0].nbytes for tensor in step.state)
+    return Work(partial(delta, *step.arguments(ops, delta)), sequences, 2 * sequences * state_bytes)
+
+
+def delta_prefill(ops: Ops, shape: DeltaShape, tokens: int) -> Work:
+    step, delta = DeltaStep.random(ops, shape, [DeltaChunk(tokens)]), random_delta(ops, shape)
+    return Work(partial(delta, *step.arguments(ops, delta)), tokens)
+
+
+_HALF_THE_BANDWIDTH, _ANY_RATE = Bar(0.5, "{:.1%} of the measured bandwidth"), Bar(0, "{:,.0f} tokens/s")
+_QWEN3_5_27B = DeltaShape(key_heads=16, value_heads=48, key_size=128, value_size=128, taps=4)
+
+KERNEL_PARTS = {
+    "delta-decode": KernelPart(
+        "a gated delta layer of Qwen3.5-27B, 64 sequences",
+        partial(delta_decode, shape=_QWEN3_5_27B, sequences=64),
+        _HALF_THE_BANDWIDTH,
+    ),
+    "delta-prefill": KernelPart(
+        "a gated delta layer of Qwen3.5-27B, an 8,192-token prompt",
+        partial(delta_prefill, shape=_QWEN3_5_27B, tokens=8192),
+        _ANY_RATE,
+    ),
+}
+
+
+def run_kernel_part(part: KernelPart, open_device: Callable[[], Device]) -> Outcome:
+    """Prints the figure without and then with --reproducible. The bar applies to the first."""
+    deadline_s, figures = time.monotonic() + PART_S, {}
+    for name, bar in ("Tokenyard", part.bar), ("--reproducible", None):
+        try:
+            figures[name] = call_isolated(partial(_measure, part, open_device, reproducible=bar is None), deadline_s)
+        except SetupError as error:
+            print_line(name, f"failed: {error}")
+        else:
+            print_line(name, part.bar.form.format(figures[name]) + verdict(bar, figures[name]))
+    return Outcome(len(figures) == 2, "Tokenyard" in figures and part.bar.is_met_by(figures["Tokenyard"]))
+
+
+@torch.inference_mode()
+def _measure(part: KernelPart, open_device: Callable[[], Device], reproducible: bool) -> float:
+    from ...worker.ops.cuda.ops import CudaOps  # here, so that the command can say that Triton is missing
+    from ...worker.ops.cuda.tuner import Tuner
+
+    device = open_device()
+    dtype = torch.bfloat16 if device.properties.is_modern else torch.float16
+    tuner = Tuner(device, reproducible, time.monotonic() + _TUNING_S)
+    work = part.make_work(CudaOps(device, dtype, 1, reproducible=reproducible, launcher=tuner))
+    work.run()  # which tunes
+    time_s = device.time_s(device.capture(partial(call, work.run)))
+    return work.moved_bytes / time_s / measure_bandwidth(device.place) if work.moved_bytes else work.tokens / time_s
