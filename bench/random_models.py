@@ -40,6 +40,33 @@ QWEN3_30B_A3B = QWEN3_8B | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+QWEN3_5_0_8B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262_144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "tie_word_embeddings": True,
+}
+QWEN3_5_27B = QWEN3_5_0_8B | {
+    "hidden_size": 5120,
+    "intermediate_size": 17_408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+    "tie_word_embeddings": False,
+}
 GPT_OSS_20B: dict[str, Any] = {
     "model_type": "gpt_oss",
     "vocab_size": 201_088,
