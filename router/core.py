@@ -125,7 +125,8 @@ class Router:
         tiers = {tier: blocks * size for tier, blocks in self._tier_blocks(chains).items()}
         lengths = cached * size, expected * size, hot * size
         state_tokens = max([groups.state_tokens for _, _, groups in chains])
-        return RoutingContext(route, table, candidates, source, *lengths, tiers, state_tokens)
+        queues = self._tracker.tenants.queues_for(route)
+        return RoutingContext(route, table, queues, candidates, source, *lengths, tiers, state_tokens)
 
     def _tier_blocks(self, chains: list[tuple[list[BlockHash], int, CacheGroups]]) -> dict[Tier, Column]:
         """For each tier, how many of the request's blocks each worker has in it, a quicker tier or its pool."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from ..protocol.blocks import BlockHash
-from ..protocol.generation import AttemptId
-from ..protocol.routing import SILENCE_S, Load, Occupancy, Rates, Route
+from ..protocol.generation import AttemptId, Tenant
+from ..protocol.routing import SILENCE_S, Load, Occupancy, Rates, Route, TenantLoad
 from .index import BlockIndex
 from .table import Column, Row, WorkerTable
+from .tenants import TenantCounts
 
 RESERVATION_TIMEOUT_S = SILENCE_S
 """A reservation ends if its request has not reached the worker by then: the frontend has died or gone elsewhere."""
@@ -25,6 +26,7 @@ class KVFetch(Struct, frozen=True):
 class _Reservation(Struct, frozen=True):
     """The load that a placed request adds to its worker, until the worker's own reports include it."""
 
+    tenant: Tenant
     requests: int
     tokens: int
     expires_s: float
@@ -36,6 +38,7 @@ class _WorkerLoad:
 
     reported: Occupancy
     rates: Rates = field(default_factory=Rates)
+    tenants: list[TenantLoad] = field(default_factory=list)
     in_transit: dict[AttemptId, _Reservation] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
     fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # by some of the unannounced attempts
@@ -50,6 +53,7 @@ class LoadTracker:
     """
 
     def __init__(self, table: WorkerTable) -> None:
+        self.tenants = TenantCounts(table)
         self._table = table
         self._loads: dict[Row, _WorkerLoad] = {}
         self._blocks = BlockIndex()
@@ -75,7 +79,7 @@ class LoadTracker:
         """Counts a request that has just been placed: its load, its prompt's blocks and its fetch."""
         worker_load = self._loads[row]
         worker_load.in_transit[route.attempt] = _Reservation(
-            route.choices, uncached_tokens, now_s + RESERVATION_TIMEOUT_S
+            route.tenant, route.choices, uncached_tokens, now_s + RESERVATION_TIMEOUT_S
         )
         blocks = route.blocks[self._table.kv_key[row]]
         self._blocks.add(row, worker_load.unannounced.setdefault(route.attempt, blocks))
@@ -99,13 +103,14 @@ class LoadTracker:
         }
         for attempt in set(worker_load.unannounced).difference(worker_load.in_transit, load.prefilling):
             self._release(row, attempt)
-        worker_load.rates = load.rates
+        worker_load.rates, worker_load.tenants = load.rates, load.tenants
         self.report(row, load.occupancy)
 
     def forget(self, row: Row) -> None:
         for attempt in list(self._loads[row].unannounced):
             self._release(row, attempt)
         del self._loads[row]
+        self.tenants.set_loads(row, [])
         for worker_load in self._loads.values():
             worker_load.fetches = {
                 attempt: fetch for attempt, fetch in worker_load.fetches.items() if fetch.peer != row
@@ -131,6 +136,9 @@ class LoadTracker:
             requests += reservation.requests
             tokens += reservation.tokens
         self._table.set_load(row, worker_load.reported, requests, tokens)
+        keyed = [each for each in worker_load.in_transit.values() if each.tenant.id]
+        reserved = [TenantLoad(each.tenant, each.requests, each.tokens) for each in keyed]
+        self.tenants.set_loads(row, worker_load.tenants + reserved)
         # A worker knows which loads are still under way, but not how much they will find.
         unsent = sum(moving for attempt, moving in worker_load.moving.items() if attempt in worker_load.in_transit)
         under_way = min(sum(worker_load.moving.values()) - unsent, worker_load.reported.loading_tokens)

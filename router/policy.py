@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from ..protocol.routing import Disaggregate, Route, Tier
 from .load_tracker import KVFetch
 from .table import Column, Mask, Row, WorkerTable, count_true, greatest, least
+from .tenants import Queues
 
 FLOOR_TOKENS = 256
 """The fewest tokens that a prompt counts for.
@@ -28,6 +29,7 @@ class RoutingContext(Struct, frozen=True):
 
     route: Route
     workers: WorkerTable
+    queues: Queues  # as the request's tenant would meet them
     candidates: Mask  # ready, of its model and keys, and not to be avoided; there is at least one
     source: Row | None  # the worker that is handing the request on, if it serves KV
     cached_tokens: Column  # how many of the request's tokens each worker has cached
@@ -65,8 +67,8 @@ def least_delay(context: RoutingContext, disaggregate: Disaggregate = "auto") ->
     if disaggregate == "never" or context.route.resuming or not count_true(prefillers):
         return local
     # A handover is never refused. So if the decode worker is full, the request goes there now, to be refused.
-    prefillers &= workers.lenders_to(local.worker) & ~workers.full
-    if workers.full[local.worker] or not count_true(prefillers):
+    prefillers &= workers.lenders_to(local.worker) & ~context.queues.full
+    if context.queues.full[local.worker] or not count_true(prefillers):
         return local
     remote = structs.replace(costs.best(prefillers), prefill_only=True, likely_decoder=local.worker)
     if disaggregate == "always":
@@ -93,6 +95,7 @@ class _Costs:
     def __init__(self, context: RoutingContext) -> None:
         self._workers = workers = context.workers
         self._state_tokens = context.state_tokens
+        self._queues = queues = context.queues
         self._uncached = context.route.tokens - context.expected_tokens
         self._has_room = workers.queued_tokens + self._uncached <= workers.free_tokens
         held, loading = _plan_loads(context)
@@ -101,8 +104,8 @@ class _Costs:
         self._computed = context.route.tokens - held - self._fetched
         # Queued tokens that are the request's own prefix do not count as others' work. Waiting for them is a cost
         # only where another worker has them cached already.
-        coming = np.minimum(context.expected_tokens - context.cached_tokens, workers.queued_tokens)
-        ahead = np.maximum(workers.queued_tokens - workers.moving_tokens - coming, 0)
+        coming = np.minimum(context.expected_tokens - context.cached_tokens, queues.tokens)
+        ahead = np.maximum(queues.tokens - workers.moving_tokens - coming, 0)
         if context.tier_tokens:
             # Given room, a request that loads from a tier joins the batch out of turn, where short prompts go first.
             passes = (loading > 0) & self._has_room
@@ -117,11 +120,11 @@ class _Costs:
     def best(self, among: Mask) -> Decision:
         """Picks the worker with the lowest (tokens until first token) x (requests + 1), preferring those with room."""
         workers = self._workers
-        for preferred in (~workers.full, self._has_room):
+        for preferred in (~self._queues.full, self._has_room):
             if count_true(narrowed := among & preferred):
                 among = narrowed
         tokens = self._to_first_token
-        cost = np.maximum(tokens, FLOOR_TOKENS) * (workers.requests + 1) + self._needless_wait
+        cost = np.maximum(tokens, FLOOR_TOKENS) * (self._queues.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
         moved = int(self._fetched[row] and self._fetched[row] + self._state_tokens)
@@ -132,7 +135,7 @@ class _Costs:
     def delay_s(self, row: Row) -> float:
         """The request's wait for its first token on a worker, plus the delay that its prefill causes others there."""
         workers = self._workers
-        tokens = self._wait[row] + self._computed[row] * (workers.requests[row] + 1)
+        tokens = self._wait[row] + self._computed[row] * (self._queues.requests[row] + 1)
         return float(workers.prefill_fixed_s[row] + tokens / workers.prefill_tokens_per_s[row])
 
 

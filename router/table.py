@@ -50,7 +50,9 @@ class WorkerTable:
         self.max_step_tokens = np.empty(0)
         self.requests = np.empty(0)  # running, waiting and in transit
         self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
-        self.full = np.empty(0, bool)  # it would refuse a new request
+        self.full = np.empty(0, bool)  # it would refuse a new request, of a tenant that has its share there
+        self.room = np.empty(0)  # how many requests it holds when its queue is just full
+        self.tenants_weight = np.empty(0)  # the sum over the tenants that have requests there
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for its requests
         self.moving_tokens = np.empty(0)  # of those, how many should come from a tier or a peer instead
         self.free_tokens = np.empty(0)  # the KV that no sequence holds; infinite if any length would fit
@@ -129,7 +131,8 @@ class WorkerTable:
         # A queue beside free slots means that blocks are short, or that the queue is about to start.
         slots = reported.running if reported.waiting else self._slots.item(row)
         self.free_slots[row] = slots - requests
-        self.full[row] = requests - slots >= self._max_waiting.item(row)
+        self.room[row] = room = slots + self._max_waiting.item(row)
+        self.full[row] = requests >= room
         self.queued_tokens[row] = reported.queued_tokens + reserved_tokens
         free_tokens = (reported.blocks_total - reported.blocks_in_use) * self.block_size.item(row)
         self.free_tokens[row] = math.inf if free_tokens > self._max_held_tokens.item(row) else free_tokens

@@ -1,14 +1,14 @@
 """Moves sequences between the queue and the batch, where each has a slot and KV blocks."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice, takewhile
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import chain, islice, takewhile
 
 from msgspec import structs
 
 from ...protocol.generation import AttemptId
 from ..kv_cache.manager import KVCacheManager, ReqIndex
 from .group_transfers import GroupTransfers
-from .policy import FcfsPolicy
+from .policy import FairPolicy, Lane
 from .sequence import Sequence
 from .step import Limits, NewRequestData
 from .transfers import Transfers
@@ -19,6 +19,10 @@ LOADS_AHEAD = 8
 SHORT_QUEUE = 8
 """A longer queue means overload. Throughput then counts for more, so no load gets an early start or a short step."""
 
+TURN_TOKENS = 128
+"""Where tenants take turns with a slot, a sequence keeps it for this many new tokens, or an eighth of its length if
+that is more. So it makes progress even if each preemption costs it all its KV."""
+
 
 class Admission:
     """Admits waiting sequences as far as there is room, and preempts running ones when there is too little."""
@@ -26,14 +30,14 @@ class Admission:
     def __init__(
         self, kv_cache: KVCacheManager, block_size: int, limits: Limits, sequences: Mapping[AttemptId, Sequence]
     ) -> None:
-        self.waiting = FcfsPolicy()
+        self.policy: FairPolicy[Sequence] = FairPolicy()
         self.running: dict[Sequence, ReqIndex] = {}  # oldest first
         self.preemptions = 0
         self._kv_cache, self._block_size = kv_cache, block_size
         self._free_indices = list(reversed(range(limits.sequences)))
         self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
         self._freed: set[ReqIndex] = set()  # since the last step
-        self._did_not_fit: Sequence | None = None  # cleared when any block is freed
+        self._did_not_fit: set[Sequence] = set()  # cleared when any block is freed
         self._num_loads_ahead = 0  # since the queue last moved in turn, or was empty
         shared = kv_cache, block_size, sequences, self.running, self._on_freed
         self.transfers = Transfers(*shared) if kv_cache.has_one_full_group else GroupTransfers(*shared, self._requeue)
@@ -41,13 +45,14 @@ class Admission:
     def add(self, sequence: Sequence) -> None:
         self._find_cached(sequence)
         self._kv_cache.expect(sequence.block_hashes, len(sequence.request.prompt.tokens), sequence.num_computed_blocks)
-        self.waiting.add(sequence)
+        # One that resumes a stream goes before any that has not begun, since its client is reading.
+        self.policy.add(sequence, passes=_has_no_output if sequence.num_output_tokens else None)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._free(sequence)
-        else:
-            self.waiting.remove(sequence)
+        self._did_not_fit.discard(sequence)
+        self.policy.remove(sequence)
 
     def take_changes(self) -> tuple[list[NewRequestData], list[ReqIndex]]:
         """The requests that have joined the batch since the last call, and the slots that have been freed."""
@@ -55,19 +60,37 @@ class Admission:
         freed, self._freed = self._freed, set()
         return list(new_requests.values()), list(freed)
 
-    def admit_in_turn(self) -> Iterator[Sequence]:
-        """Admits sequences from the head of the queue, each as it is asked for, until one does not fit."""
-        while (sequence := next(self._admissible(), None)) and self.admit(sequence):
-            self._num_loads_ahead = 0
-            yield sequence
-        if not self.waiting:
-            self._num_loads_ahead = 0
+    def next_in(self, lane: Lane[Sequence]) -> Sequence | None:
+        """The waiting sequence whose turn it is in a lane. None if there is none, or it could get no slot."""
+        if not lane.waiting or (not self._free_indices and len(lane.running) == len(self.running)):
+            return None
+        return next(self._admissible(lane.waiting), None)
+
+    def admit_in_turn(self, sequence: Sequence, spared: Container[Sequence], only_if_owed: bool) -> bool:
+        """Admits the head of a lane, and preempts for it any that owe it their room, other than the `spared`.
+
+        With `only_if_owed`, it stays out unless one does: the free room is being kept for a sequence ahead of it.
+        """
+        if sequence.num_output_placeholders or (only_if_owed and not self._displaceable(sequence, spared)):
+            return False
+        while not self.admit(sequence):
+            if not (displaced := self._displaceable(sequence, spared)):
+                return False
+            self._requeue(displaced)
+            self.preemptions += 1
+        self._num_loads_ahead = 0
+        return True
+
+    def admit_short(self, lane: Lane[Sequence], max_tokens: int) -> Sequence | None:
+        """Admits a sequence near the front of a lane that has at most `max_tokens` to compute, ahead of its turn."""
+        front = list(islice(self._admissible(lane.waiting), min(len(self._free_indices), SHORT_QUEUE)))
+        return self._admit_past(front, list(takewhile(lambda each: each.num_new_tokens > max_tokens, front)))
 
     def admit(self, sequence: Sequence, spare: int = 0) -> bool:
         """Moves a waiting sequence into the batch, with blocks for all its tokens, if there is room."""
         if not self._free_indices or sequence.num_output_placeholders:
             return False
-        if sequence is self._did_not_fit and not self._kv_cache.longest_hit(sequence.missing_hashes(1)):
+        if sequence in self._did_not_fit and not self._kv_cache.longest_hit(sequence.missing_hashes(1)):
             # It did not fit last time, no block has been freed since, and no more of it is cached. Skip the lookup,
             # which is linear in its length.
             return False
@@ -82,27 +105,28 @@ class Admission:
             hashes=sequence.block_hashes,
             num_prompt_tokens=len(sequence.request.prompt.tokens),
         ):
-            self._did_not_fit = None if spare else sequence
+            if not spare:
+                self._did_not_fit.add(sequence)
             return False
-        self.waiting.remove(sequence)
+        self._did_not_fit.discard(sequence)
+        self.policy.start(sequence)
         self.running[sequence] = self._free_indices.pop()
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
         self._new_requests[req_index] = NewRequestData(req_index, request)
         sequence.num_offered_blocks = len(prefix)
         sequence.next_release_tokens = (len(prefix) + 1) * self._block_size
+        sequence.turn_end_tokens = len(sequence.tokens) + max(TURN_TOKENS, len(sequence.tokens) // 8)
         self.transfers.queue_load(sequence)
         return True
 
     def admit_loads(self) -> None:
-        """Admits sequences that begin with a load ahead of their turn, so that their KV moves while others compute.
-
-        One passes others only if that leaves slots and blocks for them.
-        """
-        while self._num_loads_ahead < LOADS_AHEAD and not self._did_not_fit:
-            front = list(islice(self._admissible(), len(self._free_indices)))
-            passed = list(takewhile(lambda each: not self._would_load(each), front))
-            spare = sum(len(each.block_hashes) + 2 for each in passed)
-            if len(passed) == len(front) or not self.admit(front[len(passed)], spare):
+        """Admits sequences that begin with a load ahead of their turn, so that their KV moves while others compute."""
+        if not self.policy:
+            self._num_loads_ahead = 0
+        while 0 < len(self.policy) <= SHORT_QUEUE and self._num_loads_ahead < LOADS_AHEAD and not self._did_not_fit:
+            waiting = chain.from_iterable(lane.waiting for lane in self.policy.lanes())
+            front = list(islice(self._admissible(waiting), len(self._free_indices)))
+            if not self._admit_past(front, list(takewhile(lambda each: not self._would_load(each), front))):
                 return
             self._num_loads_ahead += 1
 
@@ -127,20 +151,26 @@ class Admission:
                 self.preemptions += 1
 
     def preempt(self) -> None:
-        self._requeue(self.waiting.choose_preempted(self.running))
+        self._requeue(self.policy.choose_preempted(self.running))
 
     def _requeue(self, sequence: Sequence) -> None:
         self._free(sequence)
-        self.waiting.requeue(sequence)
+        self.policy.requeue(sequence)
 
-    def _admissible(self) -> Iterator[Sequence]:
+    def _displaceable(self, sequence: Sequence, spared: Container[Sequence]) -> Sequence | None:
+        return next(self.policy.displaceable(sequence, spared, _has_had_turn), None)
+
+    def _admit_past(self, front: list[Sequence], passed: list[Sequence]) -> Sequence | None:
+        """Admits the sequence that follows the `passed` ones in `front`, if that leaves blocks for those too."""
+        spare = sum(len(each.block_hashes) + 2 for each in passed)
+        return next((each for each in front[len(passed) :][:1] if self.admit(each, spare)), None)
+
+    def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
         """The queue in order, passing over any sequence that needs what a running one is about to bring."""
-        if not self.waiting or not self._free_indices:
-            return
         fetching = [each for each in self.running if each.is_loading]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
         arriving += self._kv_cache.coming_hits()
-        for each in self.waiting:
+        for each in waiting:
             if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
                 yield each
 
@@ -167,4 +197,12 @@ class Admission:
         self._on_freed()
 
     def _on_freed(self) -> None:
-        self._did_not_fit = None
+        self._did_not_fit.clear()
+
+
+def _has_no_output(sequence: Sequence) -> bool:
+    return not sequence.num_output_tokens
+
+
+def _has_had_turn(sequence: Sequence) -> bool:
+    return len(sequence.tokens) >= sequence.turn_end_tokens

@@ -85,7 +85,7 @@ class Engine:
             return None
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
             with self.lock:
-                report = Report([], [], *self.scheduler.load_at_step_start(), self.scheduler.transfers.take_loads())
+                report = self._load_report(self.scheduler.prefilling_at_step_start())
             on_start(report)
         deltas: list[Delta] = []
         try:
@@ -114,11 +114,17 @@ class Engine:
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
         with self.lock:
-            prefilling = self.scheduler.prefilling()
-            occupancy, changes = self.scheduler.occupancy(prefilling), self.scheduler.kv_cache.take_changes()
-            loads, saves = self.scheduler.transfers.take_loads(), self.scheduler.transfers.take_saves()
+            report = self._load_report(self.scheduler.prefilling())
+            (stored, removed), saves = self.scheduler.kv_cache.take_changes(), self.scheduler.transfers.take_saves()
         begun_s = dict.fromkeys(self.scheduler.begun, self._scheduled_s)
-        return Report(deltas, arrived, list(prefilling), occupancy, loads, *changes, begun_s, saves)
+        return structs.replace(
+            report, deltas=deltas, arrived=arrived, stored=stored, removed=removed, begun_s=begun_s, saves=saves
+        )
+
+    def _load_report(self, prefilling: dict[AttemptId, int]) -> Report:
+        """A report of the worker's load alone, and of the loads of KV that can start. The caller holds the lock."""
+        occupancy, tenants = self.scheduler.occupancy(prefilling), self.scheduler.tenant_loads(prefilling)
+        return Report([], [], list(prefilling), occupancy, self.scheduler.transfers.take_loads(), tenants=tenants)
 
     def _finish_oldest(self) -> list[Delta]:
         """Waits for the oldest step in flight, and returns its deltas."""

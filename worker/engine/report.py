@@ -1,13 +1,15 @@
 """What the engine's thread tells the server's thread after each step."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from msgspec import Struct
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta
-from ...protocol.routing import Occupancy
+from ...protocol.routing import Occupancy, TenantLoad
+from .policy import FairPolicy, T
 from .transfers import KVLoadRequest, WrittenPrefix
 
 OnStart: TypeAlias = Callable[["Report"], object]
@@ -26,3 +28,19 @@ class Report(Struct, frozen=True):
     removed: list[BlockHash] = []
     begun_s: dict[AttemptId, float] = {}  # when the first step of each was launched, by `time.monotonic`
     saves: list[WrittenPrefix] = []
+    tenants: list[TenantLoad] = []
+
+
+def tenant_loads(
+    policy: FairPolicy[T], items: Mapping[AttemptId, T], queued_tokens: Mapping[AttemptId, int]
+) -> list[TenantLoad]:
+    """Each tenant's part of an engine's load. A fleet with no keys has nothing to tell apart, so it reports none."""
+    if not (lanes := [lane for lane in policy.lanes() if lane.tenant.id]):
+        return []
+    requests, tokens = Counter[str](), Counter[str]()
+    for lane in lanes:
+        requests[lane.tenant.id] += len(lane.waiting) + len(lane.running)
+    for attempt, count in queued_tokens.items():
+        tokens[items[attempt].request.tenant.id] += count
+    tenants = {lane.tenant.id: lane.tenant for lane in lanes}
+    return [TenantLoad(tenants[each], requests[each], tokens[each]) for each in sorted(tenants)]

@@ -4,19 +4,18 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 """
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
-from operator import attrgetter
-
-from msgspec import structs
+from collections.abc import Collection
 
 from ...protocol.generation import AttemptId, Delta, Generate
 from ...protocol.model import ModelCard
-from ...protocol.routing import Occupancy
+from ...protocol.routing import Occupancy, TenantLoad
 from ..kv_cache.manager import KVCacheManager
 from .admission import SHORT_QUEUE, Admission
 from .drafting import DraftPlanner
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
+from .prefill import PrefillPlanner
+from .report import tenant_loads
 from .sequence import Sequence
 from .step import Bitmasks, Chunk, Limits, ModelRunnerOutput, SchedulerOutput
 
@@ -40,9 +39,10 @@ class Scheduler:
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._constrained: set[Sequence] = set()  # those that have a grammar
         self._admission = Admission(self.kv_cache, card.block_size, limits, self._sequences)
-        self._waiting, self._running = self._admission.waiting, self._admission.running  # only it changes them
+        self._policy, self._running = self._admission.policy, self._admission.running
         self.transfers = self._admission.transfers
         self._drafts = DraftPlanner(self.kv_cache, self._running, limits, card.vocab_size)
+        self._prefills = PrefillPlanner(self._admission, self._schedule_chunk)
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
 
@@ -75,19 +75,7 @@ class Scheduler:
         if self._has_windows:
             self._admission.release_passed_blocks()
         self._admission.make_room_for_decodes()
-        if 0 < len(self._waiting) <= SHORT_QUEUE and not self._isolated:
-            self._admission.admit_loads()
-        chunks, others = ({}, list(self._running)) if self._isolated else self._schedule_decodes(held_back)
-        budget = self._token_budget(others) - len(chunks)
-        for sequence in self._candidates(others) if budget else ():
-            if (count := sequence.num_new_tokens) and not sequence.is_loading and sequence not in held_back:
-                if self._has_windows and count > 1:  # a prompt gets its window blocks a step at a time
-                    start = sequence.num_computed_tokens
-                    count = self.kv_cache.extend_towards(self._running[sequence], start + min(count, budget)) - start
-                chunks[sequence] = self._schedule_chunk(sequence, count if count < budget else budget)
-                if (budget := budget - count) <= 0:
-                    break
-        if not chunks:
+        if not (chunks := self._schedule_isolated() if self._isolated else self._schedule_all(held_back)):
             return None
         self._drafts.add_drafts(chunks)
         self._in_flight.append(chunks)
@@ -167,7 +155,7 @@ class Scheduler:
         prefilling = self.prefilling() if prefilling is None else prefilling
         return Occupancy(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=len(self._policy),
             queued_tokens=sum(prefilling.values()),
             blocks_total=self.kv_cache.num_blocks,
             blocks_in_use=self.kv_cache.num_used_blocks,
@@ -178,50 +166,74 @@ class Scheduler:
             preemptions=self._admission.preemptions,
         )
 
-    def load_at_step_start(self) -> tuple[list[AttemptId], Occupancy]:
-        """The prefilling attempts and the occupancy, with the newest step's prompt tokens counted as still queued."""
+    def tenant_loads(self, prefilling: dict[AttemptId, int]) -> list[TenantLoad]:
+        return tenant_loads(self._policy, self._sequences, prefilling)
+
+    def prefilling_at_step_start(self) -> dict[AttemptId, int]:
+        """Like `prefilling`, with the newest step's prompt tokens counted as still queued."""
         queued = Counter(self.prefilling())
         for sequence, chunk in self._in_flight[-1].items():
             if not chunk.is_decode:
                 queued[sequence.request.attempt] += chunk.end - chunk.start
-        return list(queued), structs.replace(self.occupancy(), queued_tokens=queued.total())
+        return queued
 
-    def _schedule_decodes(self, held_back: Collection[Sequence]) -> tuple[dict[Sequence, Chunk], list[Sequence]]:
-        """Plans a row for each running sequence whose last token is in flight. Returns those, and the other sequences.
+    def _schedule_all(self, held_back: Collection[Sequence]) -> dict[Sequence, Chunk]:
+        """Keeps a token of the budget for each sequence that decodes, and spends the rest on prompts.
+
+        Prompts are planned first, since one may take the slot of a sequence that would have decoded.
+        """
+        self._admission.admit_loads()
+        in_flight = [each for each in self._running if each.num_output_placeholders]
+        others = [each for each in self._running if not each.num_output_placeholders]
+        budget = max(self._token_budget(others) - len(in_flight), 0)
+        ready = [each for each in others if not each.is_loading and each not in held_back]
+        decoding = [each for each in ready if each.num_new_tokens == 1][:budget]
+        prefilling = [each for each in ready if each.num_new_tokens > 1]
+        prompts = self._prefills.plan(prefilling, budget - len(decoding)) if prefilling or self._policy else {}
+        chunks = self._schedule_decodes(in_flight, held_back)
+        for each in decoding:  # any of them may have been preempted meanwhile, and even admitted again
+            if each in self._running and each not in prompts and not each.is_loading:
+                chunks[each] = self._schedule_chunk(each, 1)
+        if chunks := chunks | prompts:
+            self._policy.end_step(unfinished=[each for each in (*prefilling, *prompts) if each.num_new_tokens > 1])
+        return chunks
+
+    def _schedule_isolated(self) -> dict[Sequence, Chunk]:
+        """Plans the first isolated sequence alone or, until there is room for it, those that are running."""
+        first = self._isolated[0]
+        if first in self._running or self._admission.admit(first):
+            return {} if first.is_loading else {first: self._schedule_chunk(first, self._max_step_tokens)}
+        ready = [each for each in self._running if not each.is_loading][: self._max_step_tokens]
+        return {each: self._schedule_chunk(each, self._max_step_tokens // len(ready)) for each in ready}
+
+    def _schedule_decodes(self, in_flight: list[Sequence], held_back: Collection[Sequence]) -> dict[Sequence, Chunk]:
+        """Plans a row for each of these sequences, whose last tokens are in flight, if it is still running.
 
         This is `_schedule_chunk` for the rows that make up most of a GPU's steps, with less to look up.
         """
-        chunks, others = {}, []
-        for sequence, req_index in self._running.items():
-            if not sequence.num_output_placeholders:
-                others.append(sequence)
-            elif (end := sequence.num_computed_tokens + 1) < sequence.max_length and sequence not in held_back:
+        chunks, running = {}, self._running
+        for sequence in in_flight:
+            req_index, end = running.get(sequence), sequence.num_computed_tokens + 1
+            if req_index is not None and end < sequence.max_length and sequence not in held_back:
                 sequence.num_computed_tokens = end
                 sequence.num_output_placeholders += 1
                 if len(sequence.block_hashes) > sequence.num_offered_blocks:
                     sequence.num_offered_blocks = self.kv_cache.cache_blocks(req_index, sequence.block_hashes, end)
                 chunks[sequence] = Chunk(req_index, end - 1, end, None, 1)
-        return chunks, others
-
-    def _candidates(self, running: list[Sequence]) -> Iterator[Sequence]:
-        """The sequences that may spend the budget, in order. Waiting ones are admitted as their turn comes."""
-        for isolated in self._isolated[:1]:
-            if isolated in self._running or self._admission.admit(isolated):
-                yield isolated
-                return
-        yield from sorted(running, key=attrgetter("num_new_tokens"))  # so a prefill never starves a decode
-        if not self._isolated:
-            yield from self._admission.admit_in_turn()
+        return chunks
 
     def _token_budget(self, running: list[Sequence]) -> int:
         """A step is short during a load from a tier, which would otherwise end early in it and wait for the rest."""
-        if len(self._waiting) <= SHORT_QUEUE and any(each.is_loading and not each.fetch_from for each in running):
+        if len(self._policy) <= SHORT_QUEUE and any(each.is_loading and not each.fetch_from for each in running):
             return min(len(self._running) + self._max_step_tokens // 4, self._max_step_tokens)
         return self._max_step_tokens
 
-    def _schedule_chunk(self, sequence: Sequence, count: int) -> Chunk:
-        """Plans the sequence's next `count` tokens, and a sample if they are its last."""
+    def _schedule_chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
+        """Plans up to `max_tokens` of the sequence's next tokens, and a sample if they are its last."""
         req_index, start, tokens = self._running[sequence], sequence.num_computed_tokens, sequence.tokens
+        count = min(sequence.num_new_tokens, max_tokens)
+        if self._has_windows and count > 1:  # a prompt gets its window blocks a step at a time
+            count = self.kv_cache.extend_towards(req_index, start + count) - start
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = start
             self.begun.append(sequence.request.attempt)

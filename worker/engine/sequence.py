@@ -23,6 +23,7 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # what it did not have to compute; set at its first step
         self.num_offered_blocks = 0  # that the cache is known to have been offered since it was last admitted
         self.next_release_tokens = 0  # once it has computed this many, its windows have moved on by a block
+        self.turn_end_tokens = 0  # at this length it has had its turn, if another tenant is waiting for its slot
         self.fetch_from = request.fetch_from  # the peer to ask, at its first admission only
         self.is_loading = False  # it waits for blocks from a tier or a peer, and computes nothing meanwhile
         self.next_load_blocks: int | None = None  # after a load that fell short, how long a prefix to load instead

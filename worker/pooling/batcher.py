@@ -5,9 +5,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...protocol.generation import AttemptId, Delta, FinishReason, PoolingInput, PoolingRequest
+from ...protocol.routing import TenantLoad
+from ..engine.policy import FairPolicy
+from ..engine.report import tenant_loads
 
 PADDING_SHARE = 1 / 16
 """The most padding in a batch, as a share of a full step's tokens: about what starting one more step would cost."""
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    """The unbatched inputs of one tenant at one priority."""
+
+    by_length: dict[int, dict[tuple[AttemptId, int], PoolingInput]] = field(default_factory=dict)  # oldest first
+    num_requests: int = 0
+    oldest_is_next: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -15,6 +27,7 @@ class _Pending:
     """A request that has not been answered yet."""
 
     request: PoolingRequest
+    group: _Group
     unbatched: dict[int, PoolingInput] = field(init=False)  # by index
     tokens: int = field(init=False)  # in the unbatched inputs
     outputs: dict[int, bytes] = field(default_factory=dict)
@@ -33,9 +46,10 @@ class BatchEntry(NamedTuple):
 
 
 class Batcher:
-    """Builds each batch around an input of the oldest request or, every other time, of the one with fewest tokens left.
+    """Builds each batch around an input of the tenant whose turn it is, and fills it from the tenants in their order.
 
-    So no request starves, and a lone query does not wait for a whole corpus.
+    That input is of the tenant's oldest request or, every other time, of its request with the fewest tokens left. So no
+    request starves, and a lone query does not wait for a whole corpus.
     """
 
     def __init__(self, max_inputs: int, max_step_tokens: int, skips_padding: bool = False) -> None:
@@ -44,13 +58,16 @@ class Batcher:
         self._max_step_tokens = max_step_tokens
         self._max_padding = max_step_tokens * (1 if skips_padding else PADDING_SHARE)
         self._pending: dict[AttemptId, _Pending] = {}  # oldest first
-        self._by_length: defaultdict[int, dict[tuple[AttemptId, int], PoolingInput]] = defaultdict(dict)  # oldest first
-        self._oldest_is_next = False
+        self._policy: FairPolicy[_Pending] = FairPolicy()  # a request waits there until it is answered
+        self._groups: defaultdict[tuple[int, str], _Group] = defaultdict(_Group)
 
     def add(self, request: PoolingRequest) -> None:
-        self._pending[request.attempt] = _Pending(request)
+        group = self._groups[request.priority, request.tenant.id]
+        group.num_requests += 1
+        self._pending[request.attempt] = pending = _Pending(request, group)
+        self._policy.add(pending)
         for index, each in enumerate(request.pooling_inputs):
-            self._by_length[len(each.tokens)][request.attempt, index] = each
+            group.by_length.setdefault(len(each.tokens), {})[request.attempt, index] = each
 
     def request(self, attempt: AttemptId) -> PoolingRequest:
         return self._pending[attempt].request
@@ -59,21 +76,27 @@ class Batcher:
         if pending := self._pending.get(attempt):
             for index in list(pending.unbatched):
                 self._take(attempt, index)
-            del self._pending[attempt]
+            self._remove(pending)
 
     def plan(self) -> list[BatchEntry]:
         """Takes the next batch, which has to be committed before any other call. It is empty if there is no work."""
         if not self._pending:
             return []
-        self._oldest_is_next = not self._oldest_is_next
-        requests = self._pending.values()
-        first = next(iter(requests)) if self._oldest_is_next else min(requests, key=lambda pending: pending.tokens)
+        lanes = self._policy.lanes()
+        requests, group = lanes[0].waiting, lanes[0].waiting[0].group
+        group.oldest_is_next = not group.oldest_is_next
+        first = requests[0] if group.oldest_is_next else min(requests, key=lambda pending: pending.tokens)
         batch = [self._take(first.request.attempt, next(iter(first.unbatched)))]
         own = longest = tokens = len(batch[0].pooling_input.tokens)
-        for length in sorted(self._by_length, key=lambda length: abs(length - own)):
-            while length in self._by_length and self._fits(len(batch) + 1, max(longest, length), tokens + length):
-                batch.append(self._take(*next(iter(self._by_length[length]))))
-                longest, tokens = max(longest, length), tokens + length
+        for each in (first, *(lane.waiting[0] for lane in lanes[1:])):
+            by_length = each.group.by_length
+            for length in sorted(by_length, key=lambda length: abs(length - own)):
+                while length in by_length and self._fits(len(batch) + 1, max(longest, length), tokens + length):
+                    batch.append(self._take(*next(iter(by_length[length]))))
+                    longest, tokens = max(longest, length), tokens + length
+        for entry in batch:
+            self._policy.charge(self._pending[entry.attempt], len(entry.pooling_input.tokens))
+        self._policy.end_step()
         return batch
 
     def commit(self, batch: list[BatchEntry], outputs: list[bytes]) -> list[Delta]:
@@ -85,11 +108,14 @@ class Batcher:
             if len(pending.outputs) == len(pending.request.pooling_inputs):
                 whole = b"".join(output for _, output in sorted(pending.outputs.items()))
                 deltas.append(Delta(attempt, 0, [], finish=FinishReason.STOP, outputs=whole))
-                del self._pending[attempt]
+                self._remove(pending)
         return deltas
 
     def queued_tokens(self) -> dict[AttemptId, int]:
         return {attempt: pending.tokens for attempt, pending in self._pending.items()}
+
+    def tenant_loads(self, queued_tokens: dict[AttemptId, int]) -> list[TenantLoad]:
+        return tenant_loads(self._policy, self._pending, queued_tokens)
 
     def _fits(self, count: int, longest: int, tokens: int) -> bool:
         """Whether a batch of `count` inputs, with `tokens` in all, is within the limits once it is padded."""
@@ -100,7 +126,16 @@ class Batcher:
         pending = self._pending[attempt]
         length = len((each := pending.unbatched.pop(index)).tokens)
         pending.tokens -= length
-        del self._by_length[length][attempt, index]
-        if not self._by_length[length]:
-            del self._by_length[length]
+        by_length = pending.group.by_length
+        del by_length[length][attempt, index]
+        if not by_length[length]:
+            del by_length[length]
         return BatchEntry(attempt, index, each)
+
+    def _remove(self, pending: _Pending) -> None:
+        request = pending.request
+        del self._pending[request.attempt]
+        self._policy.remove(pending)
+        pending.group.num_requests -= 1
+        if not pending.group.num_requests:
+            del self._groups[request.priority, request.tenant.id]

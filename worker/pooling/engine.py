@@ -53,11 +53,13 @@ class PoolingEngine:
 
     def step(self, on_start: OnStart | None = None) -> list[Delta] | None:
         queued = self._batcher.queued_tokens()
+        tenants = self._batcher.tenant_loads(queued)
         if not (batch := self._batcher.plan()):
             return None
         if on_start:
             running = len({entry.attempt for entry in batch})
-            on_start(Report([], [], list(queued), Occupancy(running, len(queued) - running, sum(queued.values()))))
+            occupancy = Occupancy(running, len(queued) - running, sum(queued.values()))
+            on_start(Report([], [], list(queued), occupancy, tenants=tenants))
         return self._run(batch)
 
     def _run(self, batch: list[BatchEntry]) -> list[Delta]:
@@ -84,4 +86,5 @@ class PoolingEngine:
 
     def report(self, deltas: list[Delta], arrived: list[AttemptId]) -> Report:
         queued = self._batcher.queued_tokens()
-        return Report(deltas, arrived, list(queued), Occupancy(waiting=len(queued), queued_tokens=sum(queued.values())))
+        occupancy = Occupancy(waiting=len(queued), queued_tokens=sum(queued.values()))
+        return Report(deltas, arrived, list(queued), occupancy, tenants=self._batcher.tenant_loads(queued))

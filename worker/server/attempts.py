@@ -1,19 +1,35 @@
-"""Records which frontend owns each attempt, and how many tokens it has been sent. The time is passed in."""
+"""Records each attempt's frontend and tenant, and how many tokens it has been sent. The time is passed in."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from ...protocol.generation import AttemptId, Delta, Generate, PackedLogprobs, WorkerRequest
 from ...protocol.routing import SILENCE_S
+from ...protocol.shares import queue_share
 from ...protocol.sockets.listener import Peer
+
+
+@dataclass(slots=True)
+class TenantState:
+    """What one tenant has on this worker."""
+
+    id: str
+    weight: float = 1.0
+    num_attempts: int = 0
+    sheddable: dict[AttemptId, int] = field(default_factory=dict)  # with their priorities, oldest first
+
+    def first_to_shed(self) -> AttemptId | None:
+        """The newest of the worst priority."""
+        return max(reversed(self.sheddable), key=self.sheddable.__getitem__, default=None)
 
 
 @dataclass(slots=True)
 class AttemptState:
     owner: Peer
+    tenant: TenantState
     request_id: str
     position: int  # the number of tokens generated so far
     arrived_s: float
@@ -25,6 +41,7 @@ class Attempts:
 
     def __init__(self) -> None:
         self._held: dict[AttemptId, AttemptState] = {}
+        self._tenants: dict[str, TenantState] = {}
         self._heard_s: dict[Peer, float] = {}
 
     def __len__(self) -> int:
@@ -33,21 +50,48 @@ class Attempts:
     def __contains__(self, attempt: AttemptId) -> bool:
         return attempt in self._held
 
+    def __getitem__(self, attempt: AttemptId) -> AttemptState:
+        return self._held[attempt]
+
     def hear(self, peer: Peer, now_s: float) -> None:
         self._heard_s[peer] = now_s
 
     def add(self, owner: Peer, request: WorkerRequest, now_s: float) -> None:
         position = len(request.generated) if isinstance(request, Generate) else 0
-        self._held[request.attempt] = AttemptState(owner, request.request_id, position, now_s)
+        tenant = self._tenants.setdefault(request.tenant.id, TenantState(request.tenant.id))
+        tenant.weight, tenant.num_attempts = request.tenant.weight, tenant.num_attempts + 1
+        if request.sheddable:
+            tenant.sheddable[request.attempt] = request.priority
+        self._held[request.attempt] = AttemptState(owner, tenant, request.request_id, position, now_s)
 
     def remove(self, attempt: AttemptId) -> AttemptState:
-        return self._held.pop(attempt)
+        held = self._held.pop(attempt)
+        held.tenant.sheddable.pop(attempt, None)
+        held.tenant.num_attempts -= 1
+        if not held.tenant.num_attempts:
+            del self._tenants[held.tenant.id]
+        return held
+
+    def choose_shed(self, newcomer: WorkerRequest, room: int) -> AttemptId | None:
+        """Which attempt a full queue turns away when another comes, on a worker with `room` for so many.
+
+        A tenant that has its share of the room loses one of its own. Otherwise the heaviest tenant does. If none of
+        that one's can be taken back, the result is None, and the queue is longer than its limit for a while.
+        """
+        tenant = newcomer.tenant
+        others = [each for each in self._tenants.values() if each.id != tenant.id]
+        own = self._tenants.get(tenant.id)
+        if own and own.num_attempts >= queue_share(room, tenant.weight, sum(each.weight for each in others)):
+            worst = own.first_to_shed()
+            return worst if worst is not None and own.sheddable[worst] > newcomer.priority else newcomer.attempt
+        return max(others, key=lambda each: each.num_attempts / each.weight).first_to_shed() if others else None
 
     def begin(self, begun_s: Mapping[AttemptId, float]) -> None:
-        """Records how long each of these attempts queued, from the time of its first step."""
+        """Records how long each of these attempts queued, from the time of its first step. They are no longer shed."""
         for attempt, at_s in begun_s.items():
             if held := self._held.get(attempt):
                 held.queued_s = at_s - held.arrived_s
+                held.tenant.sheddable.pop(attempt, None)
 
     def owned_by(self, peer: Peer) -> dict[AttemptId, int]:
         """A frontend's attempts, with their positions."""

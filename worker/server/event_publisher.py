@@ -7,7 +7,18 @@ from msgspec import structs
 
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId
-from ...protocol.routing import CacheEvents, Hello, Load, Occupancy, Rates, Resync, Tier, TierUse, WorkerInfo
+from ...protocol.routing import (
+    CacheEvents,
+    Hello,
+    Load,
+    Occupancy,
+    Rates,
+    Resync,
+    TenantLoad,
+    Tier,
+    TierUse,
+    WorkerInfo,
+)
 from ...protocol.sockets.dialer import Dialer
 from ..engine.report import Report
 
@@ -20,6 +31,7 @@ class EventPublisher:
         self._occupancy = Occupancy()
         self._prefilling: list[AttemptId] = []
         self._rates = Rates()
+        self._tenants: list[TenantLoad] = []
         self.tier_use: tuple[TierUse, ...] = ()  # for the next update or heartbeat
         self._blocks: defaultdict[Tier | None, set[BlockHash]] = defaultdict(set)  # None stands for the pool
         self._unpublished: defaultdict[Tier | None, dict[BlockHash, bool]] = defaultdict(dict)  # True if held now
@@ -45,6 +57,7 @@ class EventPublisher:
         self.record_blocks(None, report.stored, report.removed)
         changed = _queues(report.occupancy) != _queues(self._occupancy) or report.prefilling != self._prefilling
         self._occupancy, self._prefilling, self._rates = report.occupancy, report.prefilling, rates
+        self._tenants = report.tenants
         if changed or report.arrived:
             self._send_load(report.arrived)
 
@@ -64,7 +77,7 @@ class EventPublisher:
             self._router.post(CacheEvents(self._info.id, self._event_number, stored, removed, tier))
         self._unpublished.clear()
         load = Load(self._info.id, self._with_tiers(), self._event_number, arrived, self._prefilling, self._rates)
-        self._router.send(load)
+        self._router.send(structs.replace(load, tenants=self._tenants))
 
 
 def _queues(occupancy: Occupancy) -> tuple[int, ...]:

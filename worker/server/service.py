@@ -79,7 +79,7 @@ class Service:
             case Generate() | PoolingRequest() if refusal := self._refusal(message):
                 self._refuse(peer, message, refusal)
             case Generate() | PoolingRequest():
-                for request in self._unpacker.requests(message):
+                for request in self._unpacker.requests(message) if self._make_room(peer, message) else ():
                     self._admit(peer, request)
             case Cancel(attempt):
                 self._drop([attempt], "cancelled")
@@ -113,12 +113,24 @@ class Service:
             return Refused(request.attempt, problem)
         if request.attempt in self._attempts:
             return Refused(request.attempt, "This attempt is running already.")
-        # The engine's own count lags behind a burst.
-        waiting = max(self._occupancy.waiting, len(self._attempts) - self._engine.limits.sequences)
-        if waiting >= self._max_waiting and not request.admitted:
-            backlog_s = self._engine.stats.backlog_s(structs.replace(self._occupancy, waiting=waiting))
-            return Refused(request.attempt, f"The queue is full, with {waiting} waiting.", backlog_s)
         return None
+
+    def _make_room(self, peer: Peer, request: WorkerRequest) -> bool:
+        """If the queue is full, sheds the heaviest tenant. Returns False if that has refused this request itself."""
+        held = len(self._attempts)
+        waiting = max(self._occupancy.waiting, held - self._engine.limits.sequences)  # the engine lags behind a burst
+        if waiting < self._max_waiting or request.admitted:
+            return True
+        if (shed := self._attempts.choose_shed(request, room=max(held - waiting, 0) + self._max_waiting)) is None:
+            return True
+        backlog_s = self._engine.stats.backlog_s(structs.replace(self._occupancy, waiting=waiting))
+        refusal = Refused(shed, f"The queue is full, with {waiting} waiting.", backlog_s)
+        if shed == request.attempt:
+            self._refuse(peer, request, refusal)
+            return False
+        self._send(self._attempts[shed].owner, refusal)
+        self._drop([shed], "shed from a full queue")
+        return True
 
     def _refuse(self, peer: Peer, request: WorkerRequest, refusal: Refused) -> None:
         why = "it cannot be run" if refusal.retry_after_s is None else "the queue is full"  # a reason may quote it

@@ -1,0 +1,70 @@
+"""Shares out the part of a step's budget that decoding leaves, among the prompts that are running or waiting."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+from .admission import Admission
+from .policy import Lane
+from .sequence import Sequence
+from .step import Chunk
+
+
+class PrefillPlanner:
+    """Takes prompts in the policy's order, and admits waiting ones as their turn comes.
+
+    A prompt that would take all the rest of a step first leaves up to half of that to the prompts of its own lane that
+    are at most half as long. So a short prompt does not wait for the whole of a long one, and cannot starve it.
+    """
+
+    def __init__(self, admission: Admission, schedule_chunk: Callable[[Sequence, int], Chunk]) -> None:
+        """`schedule_chunk` plans up to so many tokens of a running sequence."""
+        self._admission, self._policy = admission, admission.policy
+        self._schedule_chunk = schedule_chunk
+        # These are about the step that is being planned.
+        self._chunks: dict[Sequence, Chunk] = {}
+        self._unplanned: set[Sequence] = set()  # running prompts that have no chunk yet
+        self._blocked: set[Lane[Sequence]] = set()  # lanes whose next sequence does not fit
+
+    def plan(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, Chunk]:
+        """The prompts' chunks for one step. `prefilling` has the running sequences that could compute one."""
+        self._chunks, self._unplanned, self._blocked = {}, set(prefilling), set()
+        while budget > 0 and (sequence := self._next()):
+            if sequence.is_loading:
+                continue
+            if sequence.num_new_tokens > budget:
+                budget -= self._plan_shorter(sequence, budget // 2)
+            budget -= self._plan(sequence, budget)
+        return self._chunks
+
+    def _next(self) -> Sequence | None:
+        """The prompt whose turn it is, which by then is running."""
+        for lane in self._policy.lanes():
+            if running := self._unplanned_in(lane):
+                self._unplanned.remove(running[0])
+                return running[0]
+            if lane not in self._blocked and (waiting := self._admission.next_in(lane)):
+                if self._admission.admit_in_turn(waiting, spared=self._chunks, only_if_owed=bool(self._blocked)):
+                    self._unplanned.discard(waiting)  # it may have been preempted since the step began
+                    return waiting
+                self._blocked.add(lane)
+        return None
+
+    def _plan_shorter(self, long: Sequence, budget: int) -> int:
+        """Plans the prompts that may pass a long one, those that are running first. Returns the tokens spent."""
+        lane, max_tokens, left = self._policy.lane_of(long), long.num_new_tokens // 2, budget
+        for sequence in sorted(self._unplanned_in(lane), key=attrgetter("num_new_tokens")):
+            if left and sequence.num_new_tokens <= max_tokens:
+                left -= self._plan(sequence, left)
+        while left and not self._blocked and (admitted := self._admission.admit_short(lane, max_tokens)):
+            if not admitted.is_loading:
+                left -= self._plan(admitted, left)
+        return budget - left
+
+    def _plan(self, sequence: Sequence, budget: int) -> int:
+        self._unplanned.discard(sequence)
+        self._chunks[sequence] = chunk = self._schedule_chunk(sequence, budget)
+        self._policy.charge(sequence, chunk.end - chunk.start)
+        return chunk.end - chunk.start
+
+    def _unplanned_in(self, lane: Lane[Sequence]) -> list[Sequence]:
+        return [each for each in lane.running if each in self._unplanned] if self._unplanned else []
