@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from tests.worker.requests import answer, random_prompt, request, run_one
-from tokenyard.protocol.generation import Sampling
+from tokenyard.protocol.generation import Sampling, Tenant
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
@@ -51,6 +51,18 @@ def test_after_preemption(fresh, alone):
     engine = fresh(blocks=7)
     assert answer(run_one(engine, seeded(), [request(random_prompt(30), 70)])) == alone
     assert engine.scheduler.preemptions > 0
+
+
+def test_after_losing_its_slot_to_another_tenant(fresh, alone):
+    engine = fresh(sequences=2)
+    for each in (request(random_prompt(5), 24), stream := seeded()):
+        engine.add(each)
+    begun = [delta for _ in range(7) for delta in engine.step() if delta.attempt == stream.attempt]
+    streams = engine.run([other := request(random_prompt(9), 3, tenant=Tenant("other"))])
+    assert engine.scheduler.preemptions == 1 and list(streams).index(other.attempt) < list(streams).index(
+        stream.attempt
+    )
+    assert answer(begun + streams[stream.attempt]) == alone
 
 
 def test_resumed_on_another_engine(fresh, alone):

@@ -1,7 +1,12 @@
+from collections import Counter
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tests.worker.requests import pooling_request
+from tokenyard.protocol.generation import Tenant
 from tokenyard.worker.pooling.batcher import PADDING_SHARE, Batcher
 
 STEP_TOKENS = 128
@@ -67,3 +72,18 @@ def test_a_query_does_not_wait_for_a_corpus_and_queries_do_not_starve_one():
         answered += [delta.attempt for _ in range(2) for delta in step(batcher)[1]]
         assert query.attempt in answered
     assert corpus.attempt in answered
+
+
+def test_tenants_share_the_batches_by_weight_and_a_better_priority_goes_first():
+    batcher, served = Batcher(64, STEP_TOKENS), Counter()
+    corpora = [replace(pooling_request(*[[1] * 32] * 1000), tenant=Tenant(str(weight), weight)) for weight in (1, 3)]
+    for each in corpora:
+        batcher.add(each)
+    for _ in range(30):  # in which they use up their head starts
+        step(batcher)
+    for _ in range(100):
+        served.update(entry.attempt for entry in step(batcher)[0])
+    assert [served[each.attempt] for each in corpora] == pytest.approx([100, 300], abs=4)
+    batcher.add(urgent := replace(pooling_request([1] * 100), priority=-1))
+    batcher.add(query := replace(pooling_request([1] * 100), tenant=Tenant("new", 1)))
+    assert [[delta.attempt for delta in step(batcher)[1]] for _ in range(2)] == [[urgent.attempt], [query.attempt]]
