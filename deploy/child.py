@@ -20,7 +20,9 @@ from typing import NoReturn
 import msgspec
 
 from ..protocol.errors import SetupError
+from ..protocol.log_stream import lost_lines
 from ..protocol.secret import use_secret
+from ..protocol.shared_counters import SharedCounters
 from .jobs import Job, JobContext, has_remote_processes, kind_of, name_of
 from .logs import LogStyle, log_as
 from .sessions import end_session
@@ -31,17 +33,14 @@ REMOTE_STOP_S = 10.0
 CLEANUP_S = 10.0
 """How long a child's watcher gets to clean up, before the launcher does that itself."""
 
-# What the launcher writes to the watcher: that this child has ended, or that all of them are stopping.
-_ENDED, _STOPPING = b"e", b"s"
-
 
 class ChildSpec(msgspec.Struct, frozen=True):
-    """Everything that the launcher sends to a new child: its job, its folders, its sockets and the secret."""
+    """Everything that the launcher sends to a new child: its job, its folder, its descriptors and the secret."""
 
     job: Job
     logs: LogStyle
-    scratch: str  # a folder that is removed with this child
-    common: str  # a folder that is removed when all the children stop
+    scratch: str | None  # a folder that is removed with this child
+    counters: int  # the descriptor of the `SharedCounters`, which it inherits
     descriptors: list[int]  # of the listening sockets that it inherits
     secret: str | None
 
@@ -55,7 +54,7 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str | Job], None], win
     Setting `wind_down` sends the child SIGTERM, and cancelling this coroutine kills it. Neither leaves a process or a
     file behind.
     """
-    # Not a pipe of asyncio's, which it closes when the child exits. The watcher would take that for our death.
+    # Not a pipe of asyncio's, which it closes when the child exits. This one must also show when the watcher does.
     ours, theirs = socket.socketpair()
     from_watcher, to_watcher = await asyncio.open_connection(sock=ours)
     with contextlib.closing(to_watcher):
@@ -65,18 +64,16 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str | Job], None], win
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 limit=sys.maxsize // 2,  # of a line, which may hold every key
-                pass_fds=spec.descriptors,
+                pass_fds=[spec.counters, *spec.descriptors],
                 start_new_session=True,  # which also keeps the terminal's Ctrl-C to the launcher
             )
         assert process.stdout is not None
         terminator = asyncio.create_task(_terminate_on(wind_down, process))
-        reason = _STOPPING
         try:
             to_watcher.write(msgspec.json.encode(spec) + b"\n")
             async for line in process.stdout:
                 if line.endswith(b"\n"):  # or the child died as it wrote
                     on_report(msgspec.json.decode(line, type=str | Job))
-            reason = _ENDED
         finally:
             terminator.cancel()
             try:
@@ -86,7 +83,7 @@ async def run_child(spec: ChildSpec, on_report: Callable[[str | Job], None], win
                         async with asyncio.timeout(REMOTE_STOP_S):
                             await process.stdout.read()
                 with contextlib.suppress(ConnectionError, TimeoutError):
-                    to_watcher.write(reason)
+                    to_watcher.write(b"\n")
                     async with asyncio.timeout(CLEANUP_S):
                         await from_watcher.read()  # which ends when the watcher exits
             finally:
@@ -113,6 +110,7 @@ def _main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     log_as(name_of(spec.job), spec.logs)
+    lost_lines.keep_in(counters := SharedCounters(spec.counters), kind_of(spec.job))
     use_secret(spec.secret)
 
     def report(news: str | Job) -> None:
@@ -120,8 +118,9 @@ def _main() -> None:
         reports.flush()
 
     sockets = [socket.socket(fileno=descriptor) for descriptor in spec.descriptors]
+    scratch = Path(spec.scratch) if spec.scratch else None
     try:
-        spec.job.run(JobContext(sockets, Path(spec.scratch), Path(spec.common), spec.logs, report, report))
+        spec.job.run(JobContext(sockets, scratch, counters, spec.logs, report, report))
     except SetupError as error:
         report(str(error))
         os._exit(1)  # the launcher may answer with a signal, which Ray's exit handlers would print as a crash
@@ -134,11 +133,10 @@ def _watch_launcher(spec: ChildSpec) -> NoReturn:
     """
     for descriptor in (1, *spec.descriptors):
         os.close(descriptor)
-    reason = sys.stdin.buffer.read(1)  # empty if the launcher has died
+    sys.stdin.buffer.read(1)
     end_session(os.getsid(0))
-    shutil.rmtree(spec.scratch, ignore_errors=True)
-    if reason != _ENDED:
-        shutil.rmtree(spec.common, ignore_errors=True)
+    if spec.scratch:
+        shutil.rmtree(spec.scratch, ignore_errors=True)
     os._exit(0)
 
 

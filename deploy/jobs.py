@@ -15,17 +15,18 @@ from msgspec import Struct, structs
 from ..frontend.settings import FrontendSettings
 from ..protocol.reloading import RevisionId
 from ..protocol.routing import Disaggregate
+from ..protocol.shared_counters import SharedCounters
 from .logs import LogStyle
 from .plan import Plan
 from .reloading.invocation import Invocation
 
 
 class JobContext(NamedTuple):
-    """What the launcher gives a child's job to run with: its sockets, its folders and its ways to log and report."""
+    """What the launcher gives a child's job to run with: its sockets, its counters and its ways to log and report."""
 
     sockets: list[socket.socket]
-    scratch: Path  # a folder for this child alone
-    common: Path  # a folder that all children share, and that is kept when one is replaced
+    scratch: Path | None  # a folder for this child alone, if it `needs_scratch`
+    counters: SharedCounters  # which all children share, and which outlast each
     logs: LogStyle
     report: Callable[[str], None]  # tells the launcher of a failure
     remember: Callable[["Job"], None]  # tells it the job that a reload has made of this one, for a replacement to run
@@ -53,10 +54,8 @@ class FrontendJob(Struct, frozen=True, tag="frontend"):
         from .reloading.reading import read_frontend_settings
         from .reloading.requesting import request_reload
 
-        # A scrape reaches any one of the frontends on a port, which must report the sum of them all.
-        metrics_folder = context.common if self.number else None
         if (invocation := self.invocation) is None:
-            return uvloop.run(serve(self.settings, context.sockets[0], metrics_folder))
+            return uvloop.run(serve(self.settings, context.sockets[0], context.counters))
 
         def remember(settings: FrontendSettings, revision: RevisionId) -> None:
             context.remember(structs.replace(self, settings=settings, revision=revision))
@@ -65,7 +64,7 @@ class FrontendJob(Struct, frozen=True, tag="frontend"):
             await Follower(frontend, self.revision, partial(read_frontend_settings, invocation), remember).run()
 
         reload = partial(request_reload, self.settings.router_address, may_coordinate=not invocation.has_supervisor)
-        return uvloop.run(serve(self.settings, context.sockets[0], metrics_folder, reload, follow))
+        return uvloop.run(serve(self.settings, context.sockets[0], context.counters, reload, follow))
 
 
 class SupervisorJob(Struct, frozen=True, tag="supervisor"):
@@ -76,15 +75,19 @@ class SupervisorJob(Struct, frozen=True, tag="supervisor"):
     def run(self, context: JobContext) -> None:
         from .cluster.joining import join
         from .supervisor.process import start_own_ray, supervise
+        from .supervisor.scratch_watch import ScratchWatch
 
         def remember(plan: Plan) -> None:
             context.remember(structs.replace(self, plan=plan))
 
+        report = context.report
         if self.plan.ray_address is None:
+            assert context.scratch is not None
             start_own_ray(self.plan, context.scratch)
+            report = ScratchWatch(context.scratch, report).report
         else:
             join(self.plan.ray_address)
-        supervise(self.plan, self.router_address, context.logs, self.invocation, context.report, remember)
+        supervise(self.plan, self.router_address, context.logs, self.invocation, report, remember)
 
 
 Job: TypeAlias = RouterJob | FrontendJob | SupervisorJob
@@ -98,6 +101,11 @@ def kind_of(job: Job) -> str:
 def name_of(job: Job) -> str:
     """The job's name in the logs: its kind, followed by its number for one of several frontends."""
     return f"{kind_of(job)}-{job.number}" if isinstance(job, FrontendJob) and job.number else kind_of(job)
+
+
+def needs_scratch(job: Job) -> bool:
+    """Whether the job starts a private Ray. No other needs a temporary folder, so a full one cannot keep it down."""
+    return isinstance(job, SupervisorJob) and job.plan.ray_address is None
 
 
 def has_remote_processes(job: Job) -> bool:

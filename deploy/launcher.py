@@ -12,10 +12,12 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ..protocol.errors import SetupError
+from ..protocol.log_stream import lost_lines
 from ..protocol.secret import current_secret
+from ..protocol.shared_counters import RESTARTS, SeriesId, SharedCounters, make_shared_memory
 from .child import ChildSpec, run_child
-from .cluster.joining import scratch_folder
-from .jobs import Job, name_of
+from .cluster.scratch import scratch_folder
+from .jobs import Job, kind_of, name_of, needs_scratch
 from .logs import LogStyle
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,9 @@ class Launcher:
         self._frontends = frontends
         self._others = others
         self._logs = logs
+        self._memory = make_shared_memory(processes=1 + len(frontends) + len(others))
+        self._counters = SharedCounters(self._memory)
+        lost_lines.keep_in(self._counters, "launcher")
         self._ready = False
         self._failure: str | None = None
         self._winding_down = asyncio.Event()
@@ -68,18 +73,17 @@ class Launcher:
         if reload:
             loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
         never = asyncio.Event()
-        with scratch_folder() as self._common:
-            async with asyncio.TaskGroup() as group:
-                others = [group.create_task(self._keep_running(child, until=never)) for child in self._others]
-                frontends = group.create_task(self._keep_frontends_running())
-                starting = self._start(become_ready, work, reload)
-                tasks = [group.create_task(each) for each in (starting, *(run() for run in background))]
-                await self._stopping.wait()
-                for task in (*tasks, frontends):
-                    task.cancel()
-                await asyncio.wait([frontends])  # or they would see their workers go, and log that as a crash
-                for task in others:
-                    task.cancel()
+        async with asyncio.TaskGroup() as group:
+            others = [group.create_task(self._keep_running(child, until=never)) for child in self._others]
+            frontends = group.create_task(self._keep_frontends_running())
+            starting = self._start(become_ready, work, reload)
+            tasks = [group.create_task(each) for each in (starting, *(run() for run in background))]
+            await self._stopping.wait()
+            for task in (*tasks, frontends):
+                task.cancel()
+            await asyncio.wait([frontends])  # or they would see their workers go, and log that as a crash
+            for task in others:
+                task.cancel()
         if self._failure is not None:
             raise SetupError(self._failure)
 
@@ -109,10 +113,12 @@ class Launcher:
 
     async def _keep_running(self, child: Child, until: asyncio.Event) -> None:
         """Runs a child, and restarts it whenever it exits, until `until` is set or the launcher stops."""
+        restarts = self._counters.values(SeriesId(RESTARTS, (kind_of(child.job),)))
         while not (until.is_set() or self._stopping.is_set()):
             next_start_s = time.monotonic() + RESTART_INTERVAL_S
             ending = await self._run_once(child, until)
             if not until.is_set():
+                restarts[0] += 1
                 self._fail(f"The {name_of(child.job)} process {ending}.")
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(next_start_s - time.monotonic()):
@@ -122,8 +128,9 @@ class Launcher:
         """Runs a child until it exits, and returns how it ended, as words for a message."""
         descriptors = [child.listening.fileno()] if child.listening else []
         try:
-            with scratch_folder() as scratch:
-                spec = ChildSpec(child.job, self._logs, scratch, self._common, descriptors, current_secret())
+            with scratch_folder() if needs_scratch(child.job) else contextlib.nullcontext() as folder:
+                scratch = str(folder) if folder else None
+                spec = ChildSpec(child.job, self._logs, scratch, self._memory, descriptors, current_secret())
                 status = await run_child(spec, partial(self._hear, child), until)
         except (OSError, SetupError) as error:
             return f"could not start: {error}".rstrip(".")

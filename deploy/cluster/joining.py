@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from ...protocol.errors import SetupError
 from . import environment
+from .scratch import lack_of_room, scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +23,12 @@ HEAD_TIMEOUT_S = 60.0
 _NAMESPACE = "tokenyard"
 
 
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """A temporary folder under RAY_TMPDIR or /tmp. TMPDIR is often too long a path for Ray's Unix sockets."""
-    parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    try:
-        return tempfile.TemporaryDirectory(prefix="tokenyard-", dir=parent, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise SetupError(f"Cannot make a folder in {parent}: {error.strerror}. Set RAY_TMPDIR to another.") from error
-
-
 @contextlib.contextmanager
 def using_ray(address: str | None, cpus: int = 1, gpus: int = 0) -> Iterator[None]:
     """Joins the cluster at `address`, of which this machine must be a node. With None, starts one of this size."""
     with contextlib.ExitStack() as stack:
         if address is None:
-            start_private(Path(stack.enter_context(scratch_folder())), cpus, gpus)
+            start_private(stack.enter_context(scratch_folder()), cpus, gpus)
         else:
             join(address)
         stack.callback(sys.modules["ray"].shutdown)
@@ -61,7 +52,7 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
             _temp_dir=str(scratch / "ray"),  # Ray makes this folder writable by all, so it sits in a private one
         )
     except Exception as error:  # Ray raises many kinds, the plain one among them
-        raise SetupError(f"Ray did not start: {error}") from error
+        raise SetupError(f"Ray did not start: {lack_of_room(scratch) or error}") from error
     finally:
         environment.set_variables({"HOME": users_home})
 

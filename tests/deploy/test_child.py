@@ -9,12 +9,11 @@ from tests.waiting import until, wait_until
 from tokenyard.deploy.child import ChildSpec, run_child
 from tokenyard.deploy.jobs import RouterJob
 from tokenyard.deploy.logs import LogStyle
+from tokenyard.protocol.shared_counters import make_shared_memory
 
 
-def test_the_common_folder_outlives_a_child_that_dies_while_the_launcher_is_busy(tmp_path):
-    scratch, common = tmp_path / "scratch", tmp_path / "common"
-    scratch.mkdir()
-    common.mkdir()
+def test_a_child_that_dies_while_the_launcher_is_busy_leaves_no_folder(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
     before = set(psutil.Process().children())
 
     def serving():
@@ -30,6 +29,6 @@ def test_the_common_folder_outlives_a_child_that_dies_while_the_launcher_is_busy
         return await running
 
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        spec = ChildSpec(RouterJob("auto"), LogStyle(), str(scratch), str(common), [listening.fileno()], None)
+        spec = ChildSpec(RouterJob("auto"), LogStyle(), str(scratch), make_shared_memory(1), [listening.fileno()], None)
         assert asyncio.run(kill_while_busy(spec)) == -9
-    assert common.exists() and not scratch.exists()
+    assert not scratch.exists()
