@@ -22,6 +22,10 @@ class Rights(Struct, frozen=True, kw_only=True):
     max_concurrent_requests: int | None = None
     tokens_per_minute: int | None = None
 
+    @property
+    def sees_everything(self) -> bool:
+        return self.monitor or self.admin
+
     def allows_model(self, name: str) -> bool:
         return self.models is None or any(matches(pattern, name) for pattern in self.models)
 

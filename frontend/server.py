@@ -5,7 +5,6 @@ import contextlib
 import gc
 import socket
 from collections.abc import Callable, Coroutine
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ..protocol.descriptors import allow_all_descriptors
+from ..protocol.shared_counters import SharedCounters
 from .api.reloading import Frontend, Reload, Revision
 from .api.service import Service
 from .app import create_app
@@ -20,7 +20,6 @@ from .asgi.connections import Connection, sweep
 from .asgi.tls import Certificates
 from .collector import Collector
 from .fleet.client import FleetClient
-from .serving.metrics import use_metrics_folder
 from .settings import KEEP_ALIVE_S, FrontendSettings
 
 ACCEPTS_PER_TURN = 8
@@ -85,21 +84,21 @@ class HttpServer(uvicorn.Server):
 async def serve(
     settings: FrontendSettings,
     listening: socket.socket,
-    metrics_folder: Path | None = None,
+    counters: SharedCounters | None = None,
     reload: Reload | None = None,
     follow: Callable[[Frontend], Coroutine[Any, Any, None]] | None = None,
 ) -> None:
     """Serves on a bound socket, which other frontends may share. On SIGTERM, finishes its streams and returns.
 
-    Frontends that share a socket are given the same `metrics_folder`, empty at first, so that each can report the sum
-    of their metrics. `reload` has the fleet reload, and `follow` runs beside the server to apply the fleet's reloads.
+    Frontends that share a socket share their `counters` too, so that each can report the sum of their metrics.
+    `reload` has the fleet reload, and `follow` runs beside the server to apply the fleet's reloads.
     """
     allow_all_descriptors()
-    use_metrics_folder(metrics_folder)
     revision = Revision.load(settings, [])
     with contextlib.closing(FleetClient(settings.router_address, revision.tokenizers)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
-        service = Service([each.model for each in revision.models], client, settings.access, settings.exports_workers)
+        models = (each.model for each in revision.models)
+        service = Service(models, client, settings.access, settings.exports_workers, counters=counters)
         frontend = Frontend(revision, service)
         del revision  # or its tokenizers would outlast a reload
         server = HttpServer(service, settings.collector, reload, frontend.certificates, settings.keep_alive_s)

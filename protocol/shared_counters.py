@@ -48,7 +48,7 @@ _decode_id = msgspec.json.Decoder(SeriesId).decode
 
 
 def make_shared_memory(processes: int) -> int:
-    """A descriptor of empty memory for so many processes at a time, for the caller to pass on and to close."""
+    """A descriptor of empty memory for so many processes at a time, to pass on to them. It must stay open."""
     descriptor = os.memfd_create("tokenyard-counters")
     os.ftruncate(descriptor, processes * REGION_BYTES)
     return descriptor
@@ -104,7 +104,7 @@ class SharedCounters:
 
 
 def _lock_region(descriptor: int, regions: int) -> int:
-    """Locks the first free region for as long as this process lives, and returns its index."""
+    """Locks the first free region for as long as this process keeps the memory open, and returns its index."""
     for index in range(regions):
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)

@@ -5,8 +5,12 @@ import contextlib
 import logging
 import os
 import socket
+import time
+from collections import Counter
 from functools import partial
+from typing import TypeAlias
 
+from ..protocol.quotas import Claim, Ledger, QuotaUse
 from ..protocol.reloading import Directive, FrontendStatus, Relayed, ReloadRequest
 from ..protocol.routing import (
     SILENCE_S,
@@ -15,7 +19,6 @@ from ..protocol.routing import (
     Fleet,
     Hello,
     Load,
-    Member,
     Route,
     Subscribe,
     ToRouter,
@@ -29,6 +32,8 @@ from .relay import Relay
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
+
+_Incoming: TypeAlias = ToRouter | Relayed | Claim | QuotaUse
 
 
 class RouterServer:
@@ -44,18 +49,20 @@ class RouterServer:
         self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
         self._published_version = self._router.fleet_version
         self._relay = Relay()
-        self._listener: Listener[ToRouter | Relayed] = Listener(listening, ToRouter | Relayed, self._receive)
+        self._ledger = Ledger()  # on the real clock, since its limits are by the minute
+        self._deaths: Counter[str] = Counter()  # by model
+        self._listener: Listener[_Incoming] = Listener(listening, _Incoming, self._receive)
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self.address = self._listener.address
 
-    async def members(self) -> list[Member]:
-        return self._router.members()
+    async def fleet(self) -> Fleet:
+        return self._fleet()
 
     def close(self) -> None:
         self._timer.cancel()
         self._listener.close()
 
-    def _receive(self, peer: Peer, message: ToRouter | Relayed) -> None:
+    def _receive(self, peer: Peer, message: _Incoming) -> None:
         match message:
             case Route():
                 placement = self._router.place(message, self._now_s)
@@ -64,6 +71,10 @@ class RouterServer:
             case CacheEvents() | Load():
                 if (resync := self._router.update(message, self._now_s)) is not None:
                     self._listener.send(peer, resync)
+            case Claim():
+                self._listener.send(peer, self._ledger.decide(peer, message, time.monotonic()))
+            case QuotaUse():
+                self._ledger.record(peer, message, time.monotonic())
             case Hello():
                 self._router.register(message, self._now_s)
                 self._publish_changes()
@@ -78,8 +89,10 @@ class RouterServer:
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick)
         self._now_s += TICK_S
         self._subscribers = {peer: ends_s for peer, ends_s in self._subscribers.items() if self._now_s < ends_s}
+        self._ledger.expire(time.monotonic())
         for worker in self._router.expire(self._now_s):
             if worker.state != "draining":  # a drained worker exits without a last message
+                self._deaths[worker.model] += 1
                 log.warning("Worker %s has been silent for %g s, and gets no more requests", worker.id, SILENCE_S)
         self._publish_changes()
 
@@ -91,7 +104,7 @@ class RouterServer:
                 self._listener.send(peer, fleet)
 
     def _fleet(self) -> Fleet:
-        return Fleet(os.getpid(), self._router.members())
+        return Fleet(os.getpid(), self._router.members(), dict(self._deaths))
 
 
 async def serve(
@@ -100,6 +113,6 @@ async def serve(
     """Runs a router until cancelled. Raises `SetupError` if it cannot serve the workers' series at that address."""
     with (
         contextlib.closing(RouterServer(listening, disaggregate)) as server,
-        exporting(metrics_address, server.members) if metrics_address else contextlib.nullcontext(),
+        exporting(metrics_address, server.fleet) if metrics_address else contextlib.nullcontext(),
     ):
         await asyncio.Event().wait()

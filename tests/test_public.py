@@ -22,7 +22,7 @@ from tokenyard.frontend.api.pooling.embeddings import NativeEmbedding, NativeEmb
 from tokenyard.frontend.api.pooling.rerank import RankedText
 from tokenyard.frontend.inputs.model import load_model
 from tokenyard.protocol.errors import SetupError
-from tokenyard.protocol.routing import Member, Occupancy, WorkerInfo
+from tokenyard.protocol.routing import Fleet, Member, Occupancy, WorkerInfo
 from tokenyard.router.exporter import exporting
 
 ROOT = Path(__file__).parent.parent
@@ -116,12 +116,12 @@ def frontend_names(model):
 
 
 async def router_names():
-    async def members():
-        return [Member(WorkerInfo("w0", MODEL, "address", "host", 1), Occupancy())]
+    async def fleet():
+        return Fleet(1, [Member(WorkerInfo("w0", MODEL, "address", "host", 1), Occupancy())])
 
     with listen() as unused:
         port = unused.getsockname()[1]
-    with exporting(("127.0.0.1", port), members):
+    with exporting(("127.0.0.1", port), fleet):
         return await asyncio.to_thread(list, series_names("router", Client(port)))
 
 

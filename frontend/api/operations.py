@@ -1,6 +1,8 @@
 """The routes for those who run the server: probes, its version, metrics, the state of the fleet, and draining."""
 
+import asyncio
 import logging
+from collections.abc import Mapping
 from http import HTTPStatus
 from importlib.metadata import version
 
@@ -12,6 +14,7 @@ from msgspec.structs import asdict
 from ...protocol.generation import Drain
 from ...protocol.metrics import CONTENT_TYPE, exposition, worker_series
 from ...protocol.routing import Fleet, Member, Role, State, Transport, WorkerId
+from ..asgi.access import Caller
 from ..asgi.context import RequestContext
 from ..asgi.responses import JsonResponse
 from ..asgi.schemas import Schemas
@@ -75,6 +78,14 @@ def _probe_answer(passes: bool) -> Response:
     return JsonResponse(Status("ok")) if passes else JsonResponse(Status("unavailable"), HTTPStatus.SERVICE_UNAVAILABLE)
 
 
+def _may_see(caller: Caller, labels: Mapping[str, str]) -> bool:
+    """Whether a caller may see what has these labels. Most keys see only their own usage, and their own models."""
+    if caller.rights.sees_everything:
+        return True
+    model = labels.get("model", labels.get("model_name"))
+    return labels.get("key", caller.name) == caller.name and (model is None or caller.rights.allows_model(model))
+
+
 def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     release = Version(version("tokenyard"))
 
@@ -103,20 +114,28 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         return JsonResponse(release)
 
     @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
+    async def metrics(http: HttpRequest) -> Response:
         """The series of the frontends on this port and, under `tokenyard serve`, of the workers, for Prometheus."""
-        report = await service.client.fleet()
-        own = service.metrics.series()
-        series = [*own, *vllm_series(own, live_members(report))]
-        if service.exports_workers:
-            series += worker_series(report.members if report else [])
-        return Response(exposition(series), media_type=CONTENT_TYPE)
+        report, caller = await service.client.fleet(), RequestContext.of(http).caller
+        members = live_members(report)
+
+        def scrape() -> bytes:
+            own = service.metrics.series()
+            series = [*own, *vllm_series(own, members)]
+            if service.exports_workers:
+                series += worker_series(report or Fleet(0, []))
+            for family in series:
+                family.samples = [each for each in family.samples if _may_see(caller, each.labels)]
+            return exposition(series)
+
+        return Response(await asyncio.to_thread(scrape), media_type=CONTENT_TYPE)  # many keys make it long
 
     @app.get("/fleet", openapi_extra=schemas.operation(FleetStatus))
-    async def fleet() -> Response:
+    async def fleet(http: HttpRequest) -> Response:
         """The router and its workers."""
-        report = await service.client.fleet()
-        workers = [WorkerStatus.of(each) for each in live_members(report)]
+        report, caller = await service.client.fleet(), RequestContext.of(http).caller
+        shown = [each for each in live_members(report) if _may_see(caller, {"model": each.worker.model})]
+        workers = list(map(WorkerStatus.of, shown))
         return JsonResponse(FleetStatus(RouterStatus(report.router_pid if report else None), workers))
 
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))

@@ -74,7 +74,7 @@ class Frontend:
         """Puts the keys and the certificate in force. The models follow in `follow_workers`, as they get workers."""
         self.settings, self._versions.wanted = revision.settings, revision.models
         self._service.access_policy.update(revision.settings.access)
-        self._service.metrics.add_models(self.models)
+        self._service.start_series(self.models)
         if self.certificates and revision.tls:
             self.certificates.current = revision.tls
 

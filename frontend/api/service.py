@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from ...protocol.model import ModelCard
+from ...protocol.quotas import Quota
+from ...protocol.shared_counters import SharedCounters
 from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
 from ..asgi.context import RequestContext
@@ -56,16 +58,25 @@ class Service:
         access: Access | None = None,
         exports_workers: bool = True,
         images: ImageSettings | None = None,
+        counters: SharedCounters | None = None,
     ) -> None:
         self.registry = ModelRegistry(models)
         self.client = client
         self.membership = client.dispatcher.membership
-        self.metrics = Metrics(list(self.registry))
+        self.metrics = Metrics(counters or SharedCounters())
         self.exports_workers = exports_workers
         self.access_policy = AccessPolicy(access or Access())
         self.models_in_use: dict[object, AnyModel] = {}  # by each open request's task, for a reload to wait on
         self.image_loader = ImageLoader(images or ImageSettings())
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING)
+        self.start_series(list(self.registry))
+
+    def start_series(self, models: list[str]) -> None:
+        """Starts the series of those models, and of the keys, that have none yet."""
+        for model in models:
+            self.metrics.of_model(model)
+        for caller in self.access_policy.callers():
+            self.metrics.add_key(caller.name, filter(caller.rights.allows_model, models))
 
     @property
     def healthy(self) -> bool:
@@ -127,6 +138,9 @@ class Service:
             )
         else:
             planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
+        if caller.quota is not None:
+            tokens = sum(len(choices[0].prompt.tokens) for choices in planned.worker_requests)
+            await self._count(http, caller.quota, request_metrics, tokens)
         generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
         simulated = self.membership.simulated(model.name)
         return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated)
@@ -141,11 +155,13 @@ class Service:
         self._hold(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
+        tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
+        if caller.quota is not None:
+            await self._count(http, caller.quota, request_metrics, tokens)
         dispatcher, disconnect = self.client.dispatcher, wait_for_disconnect(http.receive)
         outputs = await pool(
             pooling_inputs, model.name, card, caller.tenant, priority, dispatcher, request_metrics, disconnect
         )
-        tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         return await _run(lambda: JsonResponse(body.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
 
     def _hold(self, model: AnyModel) -> None:
@@ -157,8 +173,14 @@ class Service:
 
     def _request_metrics(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
         context = RequestContext.of(http)
-        context.request_metrics = RequestMetrics(self.metrics, model.name, context.id, context.arrived_s)
+        key = context.caller.name
+        context.request_metrics = RequestMetrics(self.metrics, key, model.name, context.id, context.arrived_s)
         return context.request_metrics
+
+    async def _count(self, http: HttpRequest, quota: Quota, metrics: RequestMetrics, prompt_tokens: int) -> None:
+        """Counts a request against its key's limits until it ends, or raises `OverLimit`."""
+        lease = await self.client.quotas.acquire(quota, prompt_tokens, lambda: metrics.completion_tokens)
+        RequestContext.of(http).lease = lease
 
 
 def _asked_priority(http: HttpRequest, in_body: int) -> int:

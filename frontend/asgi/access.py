@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from ...protocol.generation import Tenant
+from ...protocol.quotas import Quota
 from ..core.errors import Forbidden, Unauthorized
 from ..keys import ANONYMOUS, Rights, digest_of
 from ..settings import Access
@@ -31,6 +32,7 @@ class Caller(Struct, frozen=True):
     cache_prefix: str = ""
     rights: Rights = Rights()
     has_key: bool = False
+    quota: Quota | None = None  # None if it has no limits
 
     def priority(self, asked: int) -> int:
         """The priority of a request that asks for `asked`, where 0 asks for nothing. Refuses one that is too good."""
@@ -57,6 +59,12 @@ class AccessPolicy:
         self._has_admins = any(caller.rights.admin for caller in self._callers.values())
         # With no keys there is one tenant, which may order its own requests as it likes.
         self._anonymous = Caller(cache_prefix="anybody/") if self._callers else Caller(rights=_ANY_PRIORITY)
+
+    def callers(self) -> Iterator[Caller]:
+        """Everyone whose requests may be served."""
+        yield from self._callers.values()
+        if not self._needs_key:
+            yield self._anonymous
 
     def identify(self, headers: Headers) -> Caller:
         """Finds the caller whose key is in the headers, or returns the anonymous caller.
@@ -164,7 +172,10 @@ def _callers(access: Access) -> Iterator[tuple[bytes, Caller]]:
     for named in access.named_keys:
         own, group = _opaque(named.name, b"tokenyard name"), named.rights.cache_group
         cache = own if group is None else _opaque(group, b"tokenyard group")
-        caller = Caller(named.name, Tenant(own[:16], named.rights.weight), f"{cache}/", named.rights, has_key=True)
+        tenant = Tenant(own[:16], named.rights.weight)
+        limits = named.rights.max_concurrent_requests, named.rights.tokens_per_minute
+        quota = Quota(tenant.id, *limits) if any(limits) else None
+        caller = Caller(named.name, tenant, f"{cache}/", named.rights, has_key=True, quota=quota)
         yield from ((digest, caller) for digest in named.digests)
 
 

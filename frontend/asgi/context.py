@@ -10,8 +10,10 @@ from starlette.requests import Request as HttpRequest
 from starlette.types import Message, Scope, Send
 
 from ..core.errors import RequestError
+from ..fleet.quotas import Lease
 from ..serving.metrics import RequestMetrics
 from .access import Caller
+from .request_line import RequestLine, milliseconds
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class RequestContext:
         self.id = given.decode() if _SANE_ID.fullmatch(given) else random.randbytes(12).hex()
         self.caller = Caller()
         self.request_metrics: RequestMetrics | None = None  # set once the request's model is known
+        self.lease: Lease | None = None  # set once it counts against its key's limits
         self.refusal: RequestError | None = None
         self.status: int | None = None  # set once the response has begun
         self._send = send
@@ -47,17 +50,20 @@ class RequestContext:
         return self._send(message)
 
     def end(self, scope: Scope, route: str) -> None:
-        """Logs the request's line, which has none of the client's text but the request id.
+        """Releases the request's lease, and logs its line.
 
         Probes, scrapes and other reads that succeed are logged only at the debug level.
         """
+        if self.lease is not None:
+            self.lease.release(served=self.request_metrics is not None and self.request_metrics.usage is not None)
         del scope[_IN_SCOPE]  # breaks a reference cycle through the server's own record of the request
         method = scope["method"]
         routine = method != "POST" and self.refusal is None
         if log.isEnabledFor(level := logging.DEBUG if routine else logging.INFO):
-            facts = f" {self.request_metrics.summary()}" if self.request_metrics else ""
+            total_ms = milliseconds(time.monotonic() - self.arrived_s)
+            line = RequestLine(method, route, int(self.status or 0), self.caller.name, total_ms)
+            if self.request_metrics is not None:
+                line.add(self.request_metrics)
             if self.refusal is not None:
-                facts += f" error={type(self.refusal).__name__}"
-            total_ms = 1000 * (time.monotonic() - self.arrived_s)
-            line = "%s %s status=%d%s total_ms=%.1f"
-            log.log(level, line, method, route, self.status or 0, facts, total_ms, extra={"request_id": self.id})
+                line.error = type(self.refusal).__name__
+            log.log(level, line, extra={"request_id": self.id})

@@ -116,6 +116,7 @@ class RequestMiddleware:
             headers["Retry-After"] = str(max(1, math.ceil(error.retry_after_s)))
         if error.status == HTTPStatus.UNAUTHORIZED:
             headers["WWW-Authenticate"] = "Bearer"
-        RequestContext.of(http).refusal = error
-        self._metrics.refused(error)
+        context = RequestContext.of(http)
+        context.refusal = error
+        self._metrics.refused(error, context.caller.name)
         return JsonResponse(self._error_body(path, error), error.status, headers)

@@ -9,11 +9,13 @@ from collections.abc import Container, Mapping
 
 from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
+from ...protocol.quotas import Claim, QuotaUse, Verdict
 from ...protocol.reloading import Version
 from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
 from ...protocol.sockets.dialer import Dialer
 from .dispatcher import Dispatcher
 from .placer import ROUTER_TIMEOUT_S
+from .quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,13 @@ class FleetClient:
     def __init__(self, router_address: str, tokenizers: Mapping[str, str] | None = None) -> None:
         """`tokenizers` has each model's tokenizer digest. A worker with another digest is not used."""
         self.dispatcher = Dispatcher(self, random.Random(), tokenizers)
+        self.quotas = Quotas(self.to_router)
         self._loop = asyncio.get_running_loop()
         self._fleet: Fleet | None = None
         self._fleet_arrived = asyncio.Event()
         self._workers: dict[WorkerId, Dialer[FromWorker]] = {}
-        self._router: Dialer[RouterToFrontend] = Dialer(
-            router_address, RouterToFrontend, self._on_router_message, self.dispatcher.on_router_closed
+        self._router: Dialer[RouterToFrontend | Verdict] = Dialer(
+            router_address, RouterToFrontend | Verdict, self._on_router_message, self._on_router_closed
         )
         self._timer: asyncio.Handle = self._loop.call_soon(self._tick, 0.0)
 
@@ -85,14 +88,22 @@ class FleetClient:
         if dialer := self._workers.get(worker):
             dialer.post(message)
 
-    def to_router(self, message: Route | Subscribe) -> None:
+    def to_router(self, message: Route | Subscribe | Claim | QuotaUse) -> None:
         self._router.post(message)
 
-    def _on_router_message(self, message: RouterToFrontend) -> None:
+    def _on_router_message(self, message: RouterToFrontend | Verdict) -> None:
+        self.quotas.on_router_heard()
+        if isinstance(message, Verdict):
+            self.quotas.on_verdict(message)
+            return
         if isinstance(message, Fleet):
             self._fleet = message
             self._fleet_arrived.set()
         self.dispatcher.on_router_message(message)
+
+    def _on_router_closed(self) -> None:
+        self.quotas.on_router_lost()
+        self.dispatcher.on_router_closed()
 
     def _on_worker_closed(self, worker: WorkerInfo) -> None:
         # Each failed redial comes here too. Acting on those would redial with no pause.
@@ -105,3 +116,4 @@ class FleetClient:
     def _tick(self, now_s: float) -> None:
         self._timer = self._loop.call_later(TICK_S, self._tick, now_s + TICK_S)
         self.dispatcher.tick(now_s)
+        self.quotas.tick()

@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from tests.frontend.families import serving, with_markers, with_template
 from tests.frontend.site import MODEL, running_site
 from tokenyard.frontend.inputs.model import load_model
+from tokenyard.protocol.shared_counters import make_shared_memory
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +60,10 @@ def folder(smollm2, tmp_path):
     return shutil.copytree(
         smollm2, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile
     )
+
+
+@pytest.fixture
+def counters():
+    """The descriptor of counters for two frontends at a time to share."""
+    yield (descriptor := make_shared_memory(2))
+    os.close(descriptor)

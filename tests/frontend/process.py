@@ -7,24 +7,26 @@ import sys
 from tests.frontend.site import MODEL, Client, listen
 
 _PROGRAM = """
-import pathlib, socket, sys, uvloop
+import socket, sys, uvloop
 from tokenyard.frontend.server import serve
 from tokenyard.frontend.settings import FrontendSettings, ModelSettings
+from tokenyard.protocol.shared_counters import SharedCounters
 
 settings = FrontendSettings([ModelSettings(*sys.argv[2:4])], sys.argv[4])
-uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1])), *map(pathlib.Path, sys.argv[5:])))
+uvloop.run(serve(settings, socket.socket(fileno=int(sys.argv[1])), *map(SharedCounters, map(int, sys.argv[5:]))))
 assert not {"torch", "transformers", "ray"} & sys.modules.keys()
 """
 
 
 @contextlib.contextmanager
-def frontend_in_a_process(folder, router_address, metrics_folder=None, ulimit=""):
+def frontend_in_a_process(folder, router_address, counters=None, ulimit=""):
     """Yields the frontend's process and a client. `ulimit` has arguments for the shell's command of that name."""
     with listen() as listening:
         command = [sys.executable, "-c", _PROGRAM, str(listening.fileno()), MODEL, folder, router_address]
-        command += [metrics_folder] if metrics_folder else []
+        shared = [] if counters is None else [counters]
+        command += map(str, shared)
         shell = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh"] if ulimit else []
-        process = subprocess.Popen([*shell, *command], pass_fds=[listening.fileno()])
+        process = subprocess.Popen([*shell, *command], pass_fds=[listening.fileno(), *shared])
         client = Client(listening.getsockname()[1])
     with process, client.openai:
         try:

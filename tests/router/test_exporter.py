@@ -10,7 +10,7 @@ from tests.router.messages import hello
 from tests.router.test_server import Peer
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.errors import SetupError
-from tokenyard.protocol.routing import Subscribe
+from tokenyard.protocol.routing import Subscribe, TierUse
 from tokenyard.router.server import serve
 
 
@@ -32,7 +32,11 @@ def test_the_router_exports_what_its_workers_report_until_it_is_cancelled():
         worker = Peer(address_of(listening))
         serving = asyncio.create_task(serve(listening, metrics_address=address))
         with contextlib.closing(worker.dialer):
-            await worker.ask(hello("a", running=3, blocks_fetched=7), hello("b", state="starting"), Subscribe())
+            await worker.ask(
+                hello("a", running=3, blocks_fetched=7, preemptions=2, tiers=(TierUse("disk", 900, 300, 5),)),
+                hello("b", state="starting"),
+                Subscribe(),
+            )
         series = await asyncio.to_thread(scrape, address)
         serving.cancel()
         await asyncio.wait([serving])
@@ -46,6 +50,12 @@ def test_the_router_exports_what_its_workers_report_until_it_is_cancelled():
         ("tokenyard_worker_running", "smol", "both", "a"): 3,
         ("tokenyard_worker_blocks", "smol", "both", "a"): 10_000,
         ("tokenyard_worker_blocks_fetched_total", "smol", "both", "a"): 7,
+        ("tokenyard_worker_preemptions_total", "smol", "both", "a"): 2,
+        ("tokenyard_worker_deaths_total", "smol"): 0,
+        ("tokenyard_worker_tier_capacity_bytes", "smol", "both", "disk", "a"): 900,
+        ("tokenyard_worker_tier_used_bytes", "smol", "both", "disk", "a"): 300,
+        ("tokenyard_worker_tier_blocks_loaded_total", "smol", "both", "disk", "a"): 5,
+        ("tokenyard_worker_tier_capacity_bytes", "smol", "both", "host", "a"): 0,
     }
     assert expected.items() <= asyncio.run(run()).items()
 

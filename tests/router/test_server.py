@@ -109,7 +109,8 @@ def test_silence_is_a_warning_unless_the_worker_was_draining(caplog):
         with router_and_peers() as (worker, frontend):
             await worker.ask(hello("lost"), hello("retired", state="draining"), Subscribe())
             await live_through(SILENCE_S + TICK_S)
-            assert states(await frontend.ask(Subscribe())) == {}
+            fleet = await frontend.ask(Subscribe())
+            assert (states(fleet), fleet.deaths) == ({}, {"smol": 1})
 
     asyncio.run(run())
     assert "lost" in caplog.text and "retired" not in caplog.text

@@ -3,7 +3,6 @@
 import functools
 
 import prometheus_client
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,7 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.frontend.process import frontend_in_a_process
 from tests.frontend.site import running_site
 from tests.waiting import wait_until
-from tokenyard.frontend.serving.metrics import BOUNDS_S, DurationHistogram
+from tokenyard.frontend.serving.metrics import Metrics, observe
+from tokenyard.frontend.serving.series import BOUNDS_S
+from tokenyard.protocol.shared_counters import SharedCounters
 
 
 def test_metrics_count_what_was_served_and_what_was_refused(site, worker):
@@ -67,8 +68,8 @@ def series_of(client):
     return sorted((each.name, *each.labels.items(), family.type) for family in families for each in family.samples)
 
 
-def test_frontends_that_share_a_folder_report_their_sum_even_after_one_has_died(site, worker, smollm2, tmp_path):
-    frontend = functools.partial(frontend_in_a_process, smollm2, site.router.address, metrics_folder=tmp_path)
+def test_frontends_that_share_counters_report_their_sum_even_after_one_has_died(site, worker, smollm2, counters):
+    frontend = functools.partial(frontend_in_a_process, smollm2, site.router.address, counters=counters)
     with frontend() as (_, survivor):
         with frontend() as (_, other):
             other.complete(max_tokens=3)
@@ -95,18 +96,16 @@ def test_a_folder_that_the_user_set_for_another_program_is_left_alone(site, smol
 
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(BOUNDS_S) | st.floats(0, 1000)))
-def test_durations_observed_in_bulk_read_as_if_observed_one_by_one(durations_s):
-    ours, theirs = (
-        kind("wait_seconds", "", ["model"], buckets=BOUNDS_S, registry=None)
-        for kind in (DurationHistogram, prometheus_client.Histogram)
-    )
-    ours.labels("m").observe_all(durations_s)
-    series = theirs.labels("m")
+def test_a_histogram_reads_as_the_librarys_own_does(durations_s):
+    metrics = Metrics(SharedCounters())
+    theirs = prometheus_client.Histogram("tokenyard_token_gap_seconds", "", ["model"], buckets=BOUNDS_S, registry=None)
+    our_series, their_series = metrics.of_model("m").token_gap, theirs.labels("m")
     for duration_s in durations_s:
-        series.observe(duration_s)
+        observe(our_series, duration_s)
+        their_series.observe(duration_s)
 
-    def values(histogram):
-        (family,) = histogram.collect()
+    def values(families):
+        (family,) = (each for each in families if each.name == "tokenyard_token_gap_seconds")
         return {(each.name, *each.labels.items()): each.value for each in family.samples if "_created" not in each.name}
 
-    assert values(ours) == pytest.approx(values(theirs), rel=1e-12)  # from Python 3.12, `sum` rounds less
+    assert values(metrics.series()) == values(theirs.collect())

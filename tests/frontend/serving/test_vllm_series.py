@@ -10,6 +10,7 @@ from tests.waiting import wait_until
 from tokenyard.frontend.serving.metrics import Metrics, RequestMetrics
 from tokenyard.frontend.serving.vllm_series import vllm_series
 from tokenyard.protocol.routing import Member, Occupancy, WorkerInfo
+from tokenyard.protocol.shared_counters import SharedCounters
 
 
 def samples(families):
@@ -35,8 +36,9 @@ def member(role="both", state="ready", model=MODEL, **occupancy):
 
 
 def frontend_with(open_choices, *members):
-    metrics = Metrics([MODEL, "other"])
-    RequestMetrics(metrics, MODEL, "id", 0).set_open(open_choices)
+    metrics = Metrics(SharedCounters())
+    metrics.of_model("other")
+    RequestMetrics(metrics, "key", MODEL, "id", 0).set_open(open_choices)
     return samples(vllm_series(metrics.series(), members))
 
 
@@ -100,9 +102,9 @@ def test_a_choice_is_open_until_it_ends_or_is_refused_or_its_client_leaves(site,
     assert site.metric("open_choices") == 0
 
 
-def test_frontends_on_one_port_report_together_and_a_dead_ones_requests_are_dropped(site, worker, smollm2, tmp_path):
+def test_frontends_on_one_port_report_together_and_a_dead_ones_requests_are_dropped(site, worker, smollm2, counters):
     worker.pause_at = 0
-    frontend = functools.partial(frontend_in_a_process, smollm2, site.router.address, metrics_folder=tmp_path)
+    frontend = functools.partial(frontend_in_a_process, smollm2, site.router.address, counters=counters)
     with frontend() as (_, survivor), frontend() as (process, other), other.complete(stream=True, n=3):
         wait_until(lambda: load(scrape(survivor)) == (3, 0))
         assert load(scrape(site)) == (0, 0)  # a frontend of the same fleet, at another address

@@ -60,6 +60,9 @@ async def test_an_evicted_prefix_comes_back_from_a_tier_with_the_same_bits(start
     await until(lambda: probe.all(Load)[-1].rates.tier_tokens_per_s.get(tier))
     await probe.emptied()
     assert probe.occupancy.blocks_fetched == 0
+    [use] = await until(lambda: [each for each in probe.all(Load)[-1].occupancy.tiers if each.blocks_loaded])
+    assert (use.tier, use.blocks_loaded, use.used_bytes % BLOCK_BYTES[kind]) == (tier, 18, 0)
+    assert 18 * BLOCK_BYTES[kind] <= use.used_bytes <= use.capacity_bytes
 
 
 async def test_a_sibling_and_a_successor_load_what_a_worker_saved_and_compute_what_is_damaged(start, tmp_path):

@@ -61,6 +61,27 @@ groups:
           summary: "Streams of {{ $labels.model }} keep losing their workers."
           description: Clients see pauses. The supervisor's log says how the workers ended.
 
+      - alert: TokenyardWorkersRestarting
+        expr: sum by (job, model) (increase(tokenyard_worker_deaths_total{job="tokenyard"}[15m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers of {{ $labels.model }} have died three times or more in 15 minutes."
+          description: Each loses its cache. The supervisor's log says how they ended.
+
+      - alert: TokenyardProcessRestarting
+        expr: sum by (job, process) (increase(tokenyard_restarts_total{job="tokenyard"}[15m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.process }} process has been restarted three times or more in 15 minutes."
+          description: The log of its command says how it ended.
+
+      - alert: TokenyardLogLinesLost
+        expr: sum by (job) (rate(tokenyard_log_lines_lost_total{job="tokenyard"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Log lines are being dropped, and with them the record of requests.
+          description: Whatever reads standard error has stopped, or is too slow.
+
       - alert: TokenyardKernelFallback
         expr: max by (job, model) (tokenyard_worker_fallbacks{job="tokenyard"}) > 0
         for: 5m
@@ -69,8 +90,9 @@ groups:
           summary: "A worker of {{ $labels.model }} runs plain torch in place of a kernel that failed its self-check."
           description: It is slower. `tokenyard status` names the worker, and its log or `tokenyard check MODEL` says why.
 
+      # A key that meets its own limits is no sign of overload.
       - alert: TokenyardOverloaded
-        expr: sum by (job) (rate(tokenyard_refusals_total{job="tokenyard", status="429"}[2m])) > 0
+        expr: sum by (job) (rate(tokenyard_key_throttled_total{job="tokenyard", cause="queue_full"}[2m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -86,6 +108,27 @@ groups:
         annotations:
           summary: "Sequences of {{ $labels.model }} hold over 95% of a pool's KV cache."
           description: Some are preempted, and few prefixes stay cached. Add workers.
+
+      - alert: TokenyardPreempting
+        expr: |
+          sum by (job, model) (rate(tokenyard_worker_preemptions_total{job="tokenyard"}[5m]))
+          > 0.2 * sum by (job, model) (rate(tokenyard_finishes_total{job="tokenyard"}[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "There is over one preemption for every five answers of {{ $labels.model }}."
+          description: Streams pause, and some work is done twice. Add workers, or limit the heaviest keys.
+
+      - alert: TokenyardTierEmpty
+        expr: |
+          tokenyard_worker_tier_used_bytes{job="tokenyard"} == 0
+          and tokenyard_worker_tier_capacity_bytes{job="tokenyard"} > 0
+          and on (job, worker) tokenyard_worker_blocks_cached{job="tokenyard"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.tier }} tier of {{ $labels.worker }} holds nothing, though its pool has cached blocks."
+          description: Its disk may be full or read-only. The worker's log says why its saves fail.
 
       - alert: TokenyardSlowFirstToken
         expr: |
