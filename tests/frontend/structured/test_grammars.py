@@ -336,3 +336,15 @@ def test_other_requests_go_on_while_a_grammar_compiles(site, worker, monkeypatch
         released.set()
         constrained.result()
     assert [request.grammar is not None for request in worker.requests] == [False, True, True]
+
+
+def test_a_choice_among_thousands_of_labels_allows_each_and_no_other(model):
+    labels = [f"topic {number}" for number in range(2500)]
+    grammar = RequestGrammar(model, guided_choice=[*labels, 'a "b" | c'])
+    assert all(map(grammar.accepts, [*labels[::100], "topic 1", "topic 10", "topic 2499", 'a "b" | c']))
+    assert not any(map(grammar.accepts, ["topic 2500", "topic ", "topic 1topic 2", ""]))
+
+
+def test_an_empty_label_may_be_chosen(model):
+    grammar = RequestGrammar(model, guided_choice=["", "yes"])
+    assert [grammar.accepts(text) for text in ("", "yes", "no")] == [True, True, False]

@@ -119,3 +119,18 @@ def test_a_tokenizer_that_llguidance_cannot_read_costs_only_the_requests_with_a_
     grammar_compiler = GrammarCompiler(tmp_path, VOCAB_SIZE)
     with pytest.raises(GrammarError, match="tokenizer cannot be used with grammars"):
         grammar_compiler.compile(constrained())
+
+
+def test_the_choices_of_a_request_compile_a_large_grammar_once_and_follow_it_apart(tmp_path, monkeypatch):
+    compiled, tokenizer = [], ascii_tokenizer()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    compiler = GrammarCompiler(tmp_path, VOCAB_SIZE)
+    first = constrained(pattern="|".join(f"n{number}" for number in range(2000)))
+    monkeypatch.setattr(
+        "tokenyard.worker.engine.grammar.LLMatcher",
+        lambda *args, **options: compiled.append(1) or LLMatcher(*args, **options),
+    )
+    choices = [compiler.compile(replace(first, attempt=attempt)) for attempt in range(3)]
+    assert len(compiled) == 1
+    for choice, text in zip(choices, ["n7", "n1999", "n2000"], strict=True):
+        assert all(map(choice.accept_token, [*tokenizer.encode(text).ids, END])) == (text != "n2000")
