@@ -7,9 +7,9 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ...protocol.errors import SetupError
 from ..stream import quote
@@ -28,14 +28,20 @@ class Started(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def serving(arguments: Sequence[str]) -> AsyncIterator[Started]:
-    """Runs `tokenyard serve` with `arguments` within the block. The user's TOKENYARD_ variables are not passed on."""
+async def serving(
+    arguments: Sequence[str], variables: Mapping[str, str] | None = None, log_to_pipe: bool = False
+) -> AsyncIterator[Started]:
+    """Runs `tokenyard serve` with `arguments` within the block. The user's TOKENYARD_ variables are not passed on.
+
+    Nothing reads its log once it is ready. That log is a file, unless it is to be a pipe, which then fills up.
+    """
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TOKENYARD_", "VLLM_"))}
-    with tempfile.NamedTemporaryFile() as log:
-        began_s = time.perf_counter()
+    environment |= variables or {}
+    with _pipe() if log_to_pipe else _file() as (reader, log):
+        began_s, output = time.perf_counter(), b""
         process = await asyncio.create_subprocess_exec(*_COMMAND, *arguments, stdout=log, stderr=log, env=environment)
         try:
-            while not (ready := _READY.search(output := Path(log.name).read_bytes())):
+            while not (ready := _READY.search(output := output + (reader.read() or b""))):
                 if process.returncode is not None or time.perf_counter() - began_s > START_TIMEOUT_S:
                     last_line = quote(output.strip().rpartition(b"\n")[2])
                     raise SetupError(f"`tokenyard serve {' '.join(arguments)}` did not start: {last_line}")
@@ -43,6 +49,20 @@ async def serving(arguments: Sequence[str]) -> AsyncIterator[Started]:
             yield Started(ready[1].decode(), time.perf_counter() - began_s)
         finally:
             await _stop(process)
+
+
+@contextlib.contextmanager
+def _file() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    with tempfile.NamedTemporaryFile() as writer, Path(writer.name).open("rb", buffering=0) as reader:
+        yield reader, writer
+
+
+@contextlib.contextmanager
+def _pipe() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    read_end, write_end = os.pipe()
+    os.set_blocking(read_end, False)
+    with os.fdopen(read_end, "rb", buffering=0) as reader, os.fdopen(write_end, "wb") as writer:
+        yield reader, writer
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

@@ -1,0 +1,1 @@
+"""Measures what one large request, or a fault of the machine, does to another client's stream."""

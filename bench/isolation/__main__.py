@@ -1,0 +1,112 @@
+"""Shows that no request hurts the others: `python -m tokenyard.bench.isolation [CASE]...`.
+
+It starts its own servers on loopback, and exits with 1 if any case misses the targets.
+"""
+
+import asyncio
+import contextlib
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from http import HTTPStatus
+from pathlib import Path
+from typing import Annotated
+
+import aiohttp
+import msgspec
+import typer
+
+from ...protocol.errors import SetupError
+from ..processes import listeners
+from ..scorecard.serving import START_TIMEOUT_S, serving
+from ..script import run_script
+from .cases import GENERATOR, Case, large_fields, worst_cases
+from .trial import MAX_GAP_S, MAX_GROWTH_BYTES, PATIENCE_S, Outcome, Trials
+
+MAX_FILLED_BYTES = 256 * 2**20
+"""A folder is filled only if it has less room than this, so that no real disk is."""
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", help="By default, all.")] = None,
+    real: Annotated[bool, typer.Option(help="Run the model, and not the simulated engine.")] = False,
+    long_prompt: Annotated[int, typer.Option(min=1, help="In tokens.")] = 8000,
+    long_answer: Annotated[int, typer.Option(min=1, help="In tokens.")] = 2000,
+    flags: Annotated[str, typer.Option(help="More flags for `tokenyard serve`.")] = "",
+    small_folder: Annotated[Path | None, typer.Option(help="A small file system, to be filled.")] = None,
+) -> None:
+    """Prints another stream's longest gap and the frontend's growth, for each large request and each fault."""
+    cases = worst_cases(long_prompt, long_answer) | large_fields()
+    if unknown := sorted(set(names or ()) - cases.keys()):
+        raise SetupError(f"There is no case {unknown[0]!r}. The cases are: {', '.join(cases)}.")
+    if small_folder and not (small_folder.is_dir() and shutil.disk_usage(small_folder).free <= MAX_FILLED_BYTES):
+        raise SetupError(f"--small-folder must be a folder with at most {MAX_FILLED_BYTES} bytes free.")
+    cases = {name: case for name, case in cases.items() if name in (names or cases)}
+    if small_folder is None and cases.pop("full-folder", None):
+        print("full-folder is left out, since it needs --small-folder.")
+    engine = "torch" if real else "simulated"
+    print(f"{GENERATOR} on the {engine} engine. Targets: {1000 * MAX_GAP_S:.0f} ms, {MAX_GROWTH_BYTES / 1e6:.0f} MB.")
+    print(f"{'Case':<18}{'Gap, ms':>9}{'Growth, MB':>12}{'CPU, s':>8}{'Answer, MB':>12}")
+    if not asyncio.run(_run(cases, engine, shlex.split(flags), small_folder)):
+        sys.exit(1)
+
+
+async def _run(cases: dict[str, Case], engine: str, flags: Sequence[str], small_folder: Path | None) -> bool:
+    """Faults have a server of their own, with two frontends, since only those share their metrics."""
+    passed = True
+    for faulty in (False, True):
+        if chosen := {name: case for name, case in cases.items() if bool(case.fault) == faulty}:
+            with tempfile.TemporaryDirectory(dir=small_folder if faulty else None) as folder:
+                async with _server(list(chosen.values()), engine, flags, Path(folder), faulty) as trials:
+                    for name, case in chosen.items():
+                        _cause_fault(case, Path(folder))
+                        passed &= _report(name, await trials.run(case))
+    return passed
+
+
+@contextlib.asynccontextmanager
+async def _server(
+    cases: Sequence[Case], engine: str, flags: Sequence[str], folder: Path, faulty: bool
+) -> AsyncIterator[Trials]:
+    """Serves the models that the cases need, with its temporary files in `folder`."""
+    poolers = sorted({case.body.get("model", GENERATOR) for case in cases} - {GENERATOR})
+    models = [{"model": GENERATOR, "engine": engine}, *({"model": each} for each in poolers)]
+    (config := folder / "models.yaml").write_bytes(msgspec.json.encode({"models": models}))
+    arguments = ["--config", str(config), "--frontends", "2" if faulty else "1", *flags]
+    timeout = aiohttp.ClientTimeout(sock_read=PATIENCE_S)
+    async with (
+        serving(arguments, {"RAY_TMPDIR": str(folder)}, log_to_pipe=faulty) as started,
+        aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(force_close=True)) as http,
+    ):
+        async with asyncio.timeout(START_TIMEOUT_S):
+            while not await _is_healthy(http, started.url):
+                await asyncio.sleep(0.1)
+        yield Trials(http, started.url, listeners(started.url))
+
+
+async def _is_healthy(http: aiohttp.ClientSession, url: str) -> bool:
+    async with http.get(f"{url}/health") as response:
+        return response.status == HTTPStatus.OK
+
+
+def _cause_fault(case: Case, folder: Path) -> None:
+    """An unread log needs nothing done, since the case's own requests fill the pipe."""
+    if case.fault == "full folder":
+        with contextlib.suppress(OSError):
+            (folder / "filler").write_bytes(bytes(MAX_FILLED_BYTES))
+    elif case.fault == "cleaned folder":
+        for path in folder.iterdir():
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+
+
+def _report(name: str, outcome: Outcome) -> bool:
+    figures = f"{1000 * outcome.longest_gap_s:9.0f}{outcome.growth_bytes / 1e6:12.0f}{outcome.cpu_s:8.1f}"
+    verdict = "" if outcome.passed else f"  FAILED {outcome.flaw or ''}"
+    print(f"{name:<18}{figures}{outcome.answer_bytes / 1e6:12.1f}{verdict}", flush=True)
+    return outcome.passed
+
+
+if __name__ == "__main__":
+    run_script(main)
