@@ -24,6 +24,18 @@ class ProbeResult(NamedTuple):
     sequence_bytes: int  # the part of a sequence's cache that does not grow
     token_bytes: int
     max_context: int | None  # the context past which its cache would change its logits
+    window: int = 0  # the sliding window of some layers, in tokens
+    window_token_bytes: int = 0  # those layers' part of `token_bytes`
+
+    def with_full_windows(self, step_tokens: int) -> "ProbeResult":
+        """Another bound on a sequence's cache, which is lower for a long one: sliding layers at their largest.
+
+        Such a layer holds its window and the latest step's tokens.
+        """
+        return self._replace(
+            sequence_bytes=self.sequence_bytes + (self.window + step_tokens) * self.window_token_bytes,
+            token_bytes=max(self.token_bytes - self.window_token_bytes, 1),
+        )
 
 
 @torch.inference_mode()
@@ -37,7 +49,7 @@ def probe(module: Module, vocab_size: int) -> ProbeResult:
             raise SetupError(f"transformers' {name} keeps no cache between tokens, so it cannot be served.")
         in_a_chunk, singly = (_deviation(module, tokens, expected, takes_chunks) for takes_chunks in (True, False))
         shorter, longer = _cache_bytes(advance(module, {}, tokens[:_CHUNK_TOKENS], 1)[1]), _cache_bytes(cache)
-        max_context = _unmasked_window(module, tokens, expected, longer)
+        window, window_token_bytes, is_masked = _probe_window(module, tokens, expected, longer - shorter)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise SetupError(f"transformers' {name} cannot be run on text alone, in steps: {one_line(error)}") from error
     if not min(in_a_chunk, singly) < _MAX_DEVIATION:
@@ -45,21 +57,24 @@ def probe(module: Module, vocab_size: int) -> ProbeResult:
             f"transformers' {name} gives other logits with its cache than without, so it cannot be served."
         )
     sequence_bytes, token_bytes = max(2 * shorter - longer, 0), max((longer - shorter) // _CHUNK_TOKENS, 1)
-    return ProbeResult(in_a_chunk < 4 * singly + 1e-3, sequence_bytes, token_bytes, max_context)
+    takes_chunks, max_context = in_a_chunk < 4 * singly + 1e-3, window if window_token_bytes and not is_masked else None
+    return ProbeResult(takes_chunks, sequence_bytes, token_bytes, max_context, window, window_token_bytes)
 
 
-def _unmasked_window(module: Module, tokens: Tensor, expected: Tensor, cache_bytes: int) -> int | None:
-    """The sliding window, if the cache forgets what is outside it but the mask does not hide that.
+def _probe_window(module: Module, tokens: Tensor, expected: Tensor, growth_bytes: int) -> tuple[int, int, bool]:
+    """The sliding window, the bytes that the cache forgets of a token outside it, and whether the mask hides it.
 
-    A real window is too long to try, so it is narrowed for one call.
+    `growth_bytes` is what the second half of `tokens` adds to the cache. A real window is too long to try, so it is
+    narrowed for a moment.
     """
     config = module.config.get_text_config(decoder=True)
     if not (window := getattr(config, "sliding_window", None)):
-        return None
+        return 0, 0, True
     config.sliding_window = _NARROW_WINDOW
     logits, cache = advance(module, {}, tokens, _CHUNK_TOKENS)
+    narrow_growth_bytes = _cache_bytes(cache) - _cache_bytes(advance(module, {}, tokens[:_CHUNK_TOKENS], 1)[1])
     config.sliding_window = window
-    return window if _cache_bytes(cache) < cache_bytes and torch.equal(logits, expected) else None
+    return window, max(growth_bytes - narrow_growth_bytes, 0) // _CHUNK_TOKENS, not torch.equal(logits, expected)
 
 
 def _deviation(module: Module, tokens: Tensor, expected: Tensor, takes_chunks: bool) -> float:

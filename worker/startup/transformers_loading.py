@@ -90,12 +90,26 @@ def _fit(settings: EngineSettings, probed: ProbeResult, free_bytes: int, context
     The other half is left over because transformers' caches grow by copying, and a step's needs vary with the model.
     """
     budget = asked_kv_bytes(settings, free_bytes) or free_bytes // 2
-    sequences = min(settings.max_num_seqs or DEFAULT_SEQUENCES, max(budget // 2 // max(probed.sequence_bytes, 1), 1))
-    if sequences < (asked := settings.max_num_seqs or DEFAULT_SEQUENCES):
+    asked, step_tokens = (
+        settings.max_num_seqs or DEFAULT_SEQUENCES,
+        settings.max_num_batched_tokens or DEFAULT_STEP_TOKENS,
+    )
+    # Both are bounds on the cache. Setting windows aside in full allows fewer sequences, so it has to add context.
+    probed = max(
+        (probed, probed.with_full_windows(step_tokens)),
+        key=lambda each: min(_room(each, budget, asked)[1] * BLOCK_SIZE, context),
+    )
+    sequences, room = _room(probed, budget, asked)
+    if sequences < asked:
         log.warning(
             "There is memory for %d sequences at once, not %d. Raise --kv-cache-memory-bytes.", sequences, asked
         )
-    room = max(budget - sequences * probed.sequence_bytes, 0) // (probed.token_bytes * BLOCK_SIZE)
     blocks = min(room, sequences * (context // BLOCK_SIZE + 2))
     context = fitted_context(settings, context, blocks * BLOCK_SIZE, probed.token_bytes)
-    return Limits(blocks, context, sequences, settings.max_num_batched_tokens or DEFAULT_STEP_TOKENS)
+    return Limits(blocks, context, sequences, step_tokens)
+
+
+def _room(probed: ProbeResult, budget_bytes: int, most_sequences: int) -> tuple[int, int]:
+    """How many sequences a budget holds, and how many blocks beside them."""
+    sequences = min(most_sequences, max(budget_bytes // 2 // max(probed.sequence_bytes, 1), 1))
+    return sequences, max(budget_bytes - sequences * probed.sequence_bytes, 0) // (probed.token_bytes * BLOCK_SIZE)

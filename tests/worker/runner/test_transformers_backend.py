@@ -125,6 +125,15 @@ def test_preemption_changes_no_token(tmp_path, make_engine):
     assert streams == expected
 
 
+def test_a_sliding_layer_is_charged_for_its_window_and_not_for_the_context(tmp_path, make_engine):
+    folder, layer_bytes = make_checkpoint(tmp_path, "gemma2"), 2 * 2 * 16 * 4  # of two layers, one slides
+    budget = 300 * layer_bytes  # which would hold 150 tokens of both
+    flags = {"max_model_len": 200, "max_num_seqs": 1, "max_num_batched_tokens": 32}
+    engine = make_engine(folder, kv_cache_memory_bytes=budget, **flags)
+    assert len(tokens_of(run_one(engine, request(random_prompt(190), 10)))) == 10
+    assert (engine.limits.blocks * 16 + 20 + 32) * layer_bytes <= budget
+
+
 def test_the_caches_of_ended_sequences_are_freed(hybrid, make_engine):
     def live_caches():
         gc.collect()
