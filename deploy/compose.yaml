@@ -42,7 +42,15 @@ services:
       TOKENYARD_API_KEY: ${TOKENYARD_API_KEY:?put one in deploy/.env} ${MORE_API_KEYS:-}
     ports: ["${PUBLISH_API_ON:-127.0.0.1:8000}:8000"]
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+      test:
+        - CMD
+        - python
+        - -c
+        # A certificate is for the server's public name, and not for this address.
+        - >-
+          import ssl, urllib.request;
+          urllib.request.urlopen('http${TOKENYARD_SSL_CERTFILE:+s}://127.0.0.1:8000/health',
+          context=ssl._create_unverified_context())
       start_period: 30m
     # It finishes its open streams, for up to 300 s, before the workers are stopped.
     stop_grace_period: 315s

@@ -65,10 +65,14 @@ async def read_plan(invocation: Invocation, running: Plan, gpus: int) -> Plan:
 
 def check_still_secure(running: FrontendSettings, new: FrontendSettings) -> None:
     """Refuses to drop the last API key, as a file that is half written would, and to turn TLS on or off."""
-    if running.access.api_keys and not new.access.api_keys:
+    if _has_keys(running) and not _has_keys(new):
         raise SetupError("No API key is left, so anyone could use the server. Give it a key, or restart it with none.")
     if (running.tls is None) != (new.tls is None):
         raise SetupError("--ssl-certfile cannot be added or removed while it runs. Undo that, or restart it.")
+
+
+def _has_keys(settings: FrontendSettings) -> bool:
+    return bool(settings.access.api_keys or settings.access.named_keys)
 
 
 async def _in_child(task: _ReadFrontend | _ReadPlan, result_type: type[Settings]) -> Settings:

@@ -29,11 +29,13 @@ EXAMPLES = {
             {"model": "Qwen/Qwen3-32B", "tensor-parallel": 2, "min-workers": 1, "max-workers": 4},
             {"model": "/models/embedder", "name": "embedder", "workers": 1},
         ],
+        "applyChanges": "reload",
         "secrets": {"apiKeys": ["first", "second"], "adminKeys": ["admin"], "hfToken": "token"},
         "frontend": {
             "flags": {"allowed-origins": ["https://app.example"], "chat-template": "/etc/tokenyard/chat.jinja"},
             "files": {"chat.jinja": "{{ messages[0].content }}\n"},
             "service": {"type": "LoadBalancer", "port": 80, "annotations": {"internal": "true"}},
+            "tlsSecret": "certificate",
             "podAnnotations": {"team": "serving"},
         },
         "router": {"extraArgs": ["--disaggregate", "always"]},
@@ -57,7 +59,13 @@ EXAMPLES = {
             "scrapers": [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}],
         },
         "disruptionBudgets": {"head": 0, "frontend": "25%"},
-        "monitoring": {"serviceMonitor": True, "prometheusRule": True, "dashboard": True, "labels": {"release": "p"}},
+        "monitoring": {
+            "serviceMonitor": True,
+            "prometheusRule": True,
+            "dashboard": True,
+            "labels": {"release": "p"},
+            "tlsConfig": {"serverName": "llm.example"},
+        },
     },
 }
 

@@ -12,11 +12,11 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 SETTINGS = {"TOKENYARD_SECRET": "s" * 32, "TOKENYARD_API_KEY": "first-key"}
 
 
-def compose_config(profile, settings, folder):
+def compose_config(profile, settings, folder, files=("compose.yaml",)):
     """The resolved compose file. It uses a copy in `folder` with `settings` as its .env, never the checkout's."""
-    shutil.copy(DEPLOY / "compose.yaml", folder)
+    copies = [f"--file={shutil.copy(DEPLOY / name, folder)}" for name in files]
     (folder / ".env").write_text("".join(f"{name}='{value}'\n" for name, value in settings.items()))
-    command = [require("docker-compose"), "--profile", profile, "config", "--format", "json"]
+    command = [require("docker-compose"), *copies, "--profile", profile, "config", "--format", "json"]
     return subprocess.run(command, cwd=folder, env={"HOME": str(folder)}, capture_output=True, text=True)
 
 

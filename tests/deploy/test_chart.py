@@ -39,6 +39,8 @@ def test_every_object_fits_the_schemas_of_kubernetes(name, version):
     ("values", "named"),
     [
         ({"device": "gpu"}, "device"),
+        ({"applyChanges": "live"}, "applyChanges"),
+        ({"frontend": {"tlsSecret": "tls"}, "monitoring": {"serviceMonitor": True}}, "tlsConfig.serverName"),
         ({"modle": "a/b"}, "modle"),
         ({"models": [{"workers": 2}]}, "model"),
         ({"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
@@ -217,3 +219,30 @@ def test_a_releases_alerts_are_about_that_release_alone():
     (group,) = example("full").all("PrometheusRule")["alerts"]["spec"]["groups"]
     for rule in group["rules"]:
         assert rule["expr"].count("{") == rule["expr"].count('{job="serving/tokenyard"') > 0
+
+
+@pytest.mark.parametrize(("name", "scheme"), [("default", "HTTP"), ("full", "HTTPS")])
+def test_the_probes_speak_tls_where_the_frontends_do(name, scheme):
+    frontend = example(name).containers["frontend"]
+    assert [probe["httpGet"]["scheme"] for key, probe in frontend.items() if key.endswith("Probe")] == [scheme] * 3
+    assert any(word.startswith("--ssl-certfile") for word in frontend["args"]) == (scheme == "HTTPS")
+
+
+def test_prometheus_scrapes_the_frontends_alone_over_tls():
+    endpoints = example("full").all("ServiceMonitor")["metrics"]["spec"]["endpoints"]
+    assert {each["port"]: each.get("scheme") for each in endpoints} == {"http": "https", "metrics": None}
+
+
+def test_a_release_that_reloads_gets_new_models_in_its_files_and_restarts_nothing():
+    before, after = example("full"), Release(EXAMPLES["full"] | {"models": [{"model": "other/model"}]})
+    assert after.pods == before.pods
+    checksums = [each.all("ConfigMap")["supervisor"]["data"]["checksum"] for each in (before, after)]
+    assert checksums[0] == checksums[1]
+    for name in ("frontend", "supervisor"):
+        assert "other/model" in after.all("ConfigMap")[name]["data"]["config.toml"]
+
+
+def test_pods_with_ipv6_addresses_listen_on_them():
+    containers = Release({"ipv6": True}).containers
+    assert all("--host=::" in containers[name]["args"] for name in ("frontend", "router"))
+    assert "--ray-address=[$(POD_IP)]:6379" in containers["supervisor"]["args"]

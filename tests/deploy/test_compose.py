@@ -1,5 +1,6 @@
 """The compose file and the Dockerfile, as far as they can be checked with no container engine."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -88,3 +89,19 @@ def test_the_image_is_built_from_the_whole_package_and_no_settings():
     patterns = (DEPLOY.parent / ".dockerignore").read_text().splitlines()
     assert {pattern[1:] for pattern in patterns if pattern.startswith("!")} == needed
     assert patterns.index("**/.env") > patterns.index("!deploy") > patterns.index("*")
+
+
+@pytest.mark.parametrize("settings", [{}, {"TOKENYARD_SSL_CERTFILE": "/etc/tokenyard/cert.pem"}], ids=["http", "https"])
+def test_the_health_check_speaks_tls_where_the_frontend_does(settings, tmp_path):
+    program = services("cpu", tmp_path, **settings)["frontend"]["healthcheck"]["test"][-1]
+    compile(program, "healthcheck", "exec")
+    assert ("'https://" in program) == bool(settings)
+
+
+def test_a_config_folder_reaches_the_frontend_and_the_supervisor_in_place_of_the_model(tmp_path):
+    config = compose_config("cpu", SETTINGS, tmp_path, ("compose.yaml", "compose.config.yaml"))
+    for name in ("frontend", "cpu-workers"):
+        service = json.loads(config.stdout)["services"][name]
+        file = Path(service["environment"]["TOKENYARD_CONFIG"])
+        assert {each["target"] for each in service["volumes"]} == {"/home/tokenyard", str(file.parent)}
+        assert (service["environment"]["TOKENYARD_MODEL"], service["environment"]["TOKENYARD_SECRET"]) == ("", "s" * 32)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import socket
 import subprocess
 import urllib.request
@@ -52,6 +53,14 @@ def test_components_find_each_other_in_any_order_and_end_cleanly(smollm2, tmp_pa
         exported = [get(f"{each}/metrics") for each in (url, f"http://127.0.0.1:{metrics_port}")]
         assert ["tokenyard_requests_total{" in text for text in exported] == [True, False]
         assert ["tokenyard_workers{" in text for text in exported] == [False, True]
+
+        with (tmp_path / "fleet.toml").open("a") as config:
+            config.write("\napi-key = 'new-key'")
+        for process in (worker, router, frontend):
+            process.send_signal(signal.SIGHUP)
+        outcome = wait_until(lambda: re.search("SIGHUP: (.*)", (tmp_path / "frontend").read_text()), 120)[1]
+        assert outcome == "Reloaded 1 frontend. No supervisor answers, so the workers are as they were."
+        assert client.with_options(api_key="new-key").models.list().data and not get(f"{url}/v1/models")
 
         for process in (worker, frontend, router):
             process.terminate()

@@ -13,6 +13,12 @@ models: []
 # Flags for both the frontends and the supervisor, such as served-model-name and revision.
 flags: {}
 
+# How a change to the models, the flags or frontend.files takes effect. With restart, `helm upgrade` restarts what uses
+# them. With reload it only changes their files, and `tokenyard reload` then applies those with no failed stream.
+applyChanges: restart
+# true if pods have only IPv6 addresses.
+ipv6: false
+
 device: cuda  # or cpu
 logFormat: json
 logLevel: info
@@ -34,6 +40,7 @@ secrets:
 frontend:
   flags: {}  # Of `tokenyard frontend`, such as allowed-origins and chat-template.
   files: {}  # Names and contents, which appear in /etc/tokenyard.
+  tlsSecret: ""  # A Secret of the type kubernetes.io/tls, with which to serve HTTPS. A reload takes a renewed one.
   replicas: 2  # With autoscaling, the least.
   autoscaling:
     enabled: true
@@ -114,6 +121,7 @@ monitoring:
   dashboard: false  # A ConfigMap with the label that Grafana's sidecar looks for.
   labels: {}  # For all three.
   interval: 15s
+  tlsConfig: {}  # The ServiceMonitor's, with frontend.tlsSecret: a serverName, and a ca if it is your own.
 
 podSecurityContext:
   runAsNonRoot: true

@@ -98,6 +98,16 @@ env:
 {{- end }}
 {{- end }}
 
+{{- define "tokenyard.allAddresses" -}}
+{{ .Values.ipv6 | ternary "::" "0.0.0.0" }}
+{{- end }}
+
+{{/* Of a component's files, which are the second item, the part whose change restarts it. No reload changes the log. */}}
+{{- define "tokenyard.restartsFor" -}}
+{{- $values := (first .).Values -}}
+{{ eq $values.applyChanges "reload" | ternary (list $values.logFormat $values.logLevel) (last .) | toJson }}
+{{- end }}
+
 {{/* What every Ray node is started with. */}}
 {{- define "tokenyard.nodeArgs" -}}
 - --node-ip-address=$(POD_IP)

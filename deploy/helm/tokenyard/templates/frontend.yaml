@@ -2,6 +2,8 @@
 {{- $this := list . "frontend" }}
 {{- $frontend := .Values.frontend }}
 {{- $files := merge (dict "config.toml" (include "tokenyard.frontendConfig" .)) $frontend.files }}
+{{- $restartsFor := include "tokenyard.restartsFor" (list . $files) }}
+{{- $scheme := empty $frontend.tlsSecret | ternary "HTTP" "HTTPS" }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,7 +26,7 @@ spec:
       {{- include "tokenyard.selector" $this | nindent 6 }}
   template:
     metadata:
-      {{- include "tokenyard.podMetadata" (append $this (list $files .Values.secrets)) | nindent 6 }}
+      {{- include "tokenyard.podMetadata" (append $this (list $restartsFor .Values.secrets)) | nindent 6 }}
     spec:
       {{- include "tokenyard.pod" $this | nindent 6 }}
       # A frontend gives its open streams 300 s.
@@ -45,21 +47,25 @@ spec:
             - frontend
             - --config=/etc/tokenyard/config.toml
             - --router={{ $name }}-router:7000
-            - --host=0.0.0.0
+            - "--host={{ include "tokenyard.allAddresses" . }}"
             - --port=8000
+            {{- if $frontend.tlsSecret }}
+            - --ssl-certfile=/etc/tls/tls.crt
+            - --ssl-keyfile=/etc/tls/tls.key
+            {{- end }}
             {{- include "tokenyard.items" $frontend.extraArgs | indent 12 }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
-            httpGet: {path: /live, port: http}
+            httpGet: {path: /live, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /live, port: http}
+            httpGet: {path: /live, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
@@ -71,11 +77,17 @@ spec:
             - {name: config, mountPath: /etc/tokenyard, readOnly: true}
             - {name: home, mountPath: /home/tokenyard}
             - {name: tmp, mountPath: /tmp}
+            {{- if $frontend.tlsSecret }}
+            - {name: tls, mountPath: /etc/tls, readOnly: true}
+            {{- end }}
             {{- include "tokenyard.items" .Values.extraVolumeMounts | indent 12 }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}-frontend}}
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        {{- with $frontend.tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- include "tokenyard.items" .Values.extraVolumes | indent 8 }}
 ---
 apiVersion: v1

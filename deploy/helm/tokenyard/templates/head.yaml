@@ -8,7 +8,7 @@ metadata:
 data:
   config.toml: |
     {{- $config | nindent 4 }}
-  checksum: {{ list $config .Values.secrets.hfToken | toJson | sha256sum | quote }}
+  checksum: {{ list (include "tokenyard.restartsFor" (list . $config)) .Values.secrets.hfToken | toJson | sha256sum | quote }}
 {{- if not .Values.head.stateVolume }}
 ---
 apiVersion: v1
@@ -76,7 +76,7 @@ spec:
             - supervisor
             - --config=/etc/tokenyard/config.toml
             - --router={{ $name }}-router:7000
-            - --ray-address=$(POD_IP):6379
+            - --ray-address={{ .Values.ipv6 | ternary "[$(POD_IP)]" "$(POD_IP)" }}:6379
             {{- include "tokenyard.items" .Values.supervisor.extraArgs | indent 12 }}
           # New settings need no new head. The mounted file follows the ConfigMap and the variable does not, so this
           # restarts the supervisor alone, which adopts the workers.

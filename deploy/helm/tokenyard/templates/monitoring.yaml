@@ -21,6 +21,13 @@ spec:
       {{- if eq $component "frontend" }}
       authorization:
         credentials: {name: {{ include "tokenyard.secretName" $ }}, key: metrics-key}
+      {{- if $.Values.frontend.tlsSecret }}
+      {{- if not $monitoring.tlsConfig }}
+      {{- fail "Prometheus scrapes pods by address. Set monitoring.tlsConfig.serverName to a name in frontend.tlsSecret's certificate." }}
+      {{- end }}
+      scheme: https
+      tlsConfig: {{ toJson $monitoring.tlsConfig }}
+      {{- end }}
       {{- end }}
     {{- end }}
 {{- end }}

@@ -20,7 +20,7 @@ spec:
         - {{ include "tokenyard.container" $this | indent 10 | trim }}
           args:
             - router
-            - --host=0.0.0.0
+            - "--host={{ include "tokenyard.allAddresses" . }}"
             - --port=7000
             - --metrics-port=7001
             - --log-format={{ .Values.logFormat }}
