@@ -1,6 +1,6 @@
 """Owns every block id and hash of a worker's KV cache. It deals in hashes and token counts, and knows no sequence."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from ...protocol.blocks import ONE_FULL_GROUP, BlockHash, BlockKey, Windows, group_of, key_prefix
@@ -70,7 +70,6 @@ class KVCacheManager(Pools):
         prefix: Sequence[BlockHash],
         num_tokens: int,
         spare: int = 0,
-        resume_points: Collection[int] = (),
         hashes: Sequence[BlockHash] = (),
         num_prompt_tokens: int = 0,
     ) -> bool:
@@ -93,9 +92,9 @@ class KVCacheManager(Pools):
             if not pool.can_allocate(num_empty, reused, spare):
                 return False
             plans.append((group, first, keys, found, reused, num_empty))
-        allocation = Allocation([], [], 0, prefix, len(prefix), self.steps_launched, set(resume_points))
+        allocation = Allocation([], [], 0, prefix, len(prefix), self.steps_launched)
         if self._spans:
-            allocation.resume_points |= self._likely_resume_points(len(prefix), hashes, num_prompt_tokens)
+            allocation.resume_points = self._likely_resume_points(len(prefix), hashes, num_prompt_tokens)
         first_missing: dict[BlockKey, BlockId] = {}  # a source evicts these sooner than the blocks of full groups
         if self._states:
             allocation.state, first_missing = self._states.start(prefix, hashes, num_prompt_tokens, num_tokens)

@@ -10,7 +10,7 @@ from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
 from tokenyard.protocol.prompt import block_hashes
 from tokenyard.worker.engine.step import ModelRunnerOutput
-from tokenyard.worker.kv_cache.spec import window_span
+from tokenyard.worker.kv_cache.spec import KVCacheSpec, LatentSpec, StateSpec, group_layers, window_span
 
 
 def prompt_of(length, seed=0):
@@ -20,12 +20,13 @@ def prompt_of(length, seed=0):
 class Trial:
     """Throws events at an engine in a random order, with a peer that answers fetches late, in part or never."""
 
-    def __init__(self, rng, windows):
+    def __init__(self, rng, windows, has_state=False):
         self.rng = rng
-        self.scale = 2 if any(windows) else 1  # so that sequences are several windows long
+        self.scale = 3 if has_state else 2 if any(windows) else 1  # so that sequences pass several windows or snapshots
         sizes = self.scale * rng.randint(8, 20), rng.randint(1, 5), rng.choice([1, 3, 8, 50]), rng.randint(0, 2)
         least = window_span(max(each or 0 for each in windows), 1, BLOCK_SIZE)
         groups = {"windows": windows, "window_blocks": least + rng.choice([0, 1, 4, 12, 40])}
+        groups["state_slots"] = rng.choice([3, 4, 7, 12, 40]) if has_state else 0
         options = {"kind": rng.choice([LedgerRunner, LateRunner]), "shares_blocks": rng.random() < 0.85}
         self.engine, self.runner = ledger_engine(*sizes, drafts=rng.choice([0, 2, 7]), **groups, **options)
         self.peer, _ = ledger_engine(blocks=self.scale * 12, **groups)
@@ -78,13 +79,22 @@ class Trial:
             self.engine.copier.end_fetch(load.attempt, retry_blocks=self.rng.randint(0, len(load.prefix)))
 
 
+def slots_of(state):
+    snapshot = [] if state.current in (None, state.working) else [state.current]
+    return [*{state.working, *state.reserved, *state.verified.values()}, *snapshot, *(state.pending or ())[1:]]
+
+
 def assert_blocks_are_accounted_for(engine):
     """Each block is held, cached or free, and no sequence holds more of a window group than its span."""
     kv_cache, limits = engine.scheduler.kv_cache, engine.limits
-    for group, (pool, window) in enumerate(zip(kv_cache._pools, limits.windows, strict=True)):
+    for pool in kv_cache._pools:
+        assert sorted([*pool._ref_counts, *pool._cached, *pool._free]) == list(range(pool.total))
+    if limits.state_slots:
+        held = [slots_of(each.state) for each in kv_cache._allocations.values()]
+        assert Counter(chain(*held)) == kv_cache._pools[-1]._ref_counts
+    for group, (pool, window) in enumerate(zip(kv_cache._paged, limits.windows, strict=True)):
         held = [each.block_tables[group][each.first_held[group] :] for each in kv_cache._allocations.values()]
         assert Counter(chain(*held)) == pool._ref_counts
-        assert sorted([*pool._ref_counts, *pool._cached, *pool._free]) == list(range(pool.total))
         if window:
             assert max(map(len, held), default=0) <= window_span(window, limits.step_tokens, BLOCK_SIZE)
             assert set(pool._passed) == set(pool._cached) - pool._kept
@@ -98,7 +108,20 @@ def assert_blocks_are_accounted_for(engine):
     ids=["one full group", "other groups"],
 )
 def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(choices, rng):
-    trial = Trial(rng, rng.choice(choices))
+    run_trial(Trial(rng, rng.choice(choices)))
+
+
+@settings(max_examples=50)
+@given(rng=st.randoms(use_true_random=True))
+def test_no_block_or_state_slot_leaks_from_a_pool_with_all_four_kinds_of_group(rng):
+    full, latent, state = KVCacheSpec(BLOCK_SIZE, 1, 8, 4), LatentSpec(BLOCK_SIZE, 8, 4), StateSpec(())
+    window = KVCacheSpec(BLOCK_SIZE, 1, 8, 4, window=rng.choice([2, 9, 30]))
+    specs = rng.sample([full, window, latent, state], 4) if rng.random() < 0.5 else [state, full]
+    run_trial(Trial(rng, tuple(group.spec.window for group in group_layers(specs)), has_state=True))
+
+
+def run_trial(trial):
+    rng = trial.rng
     events = [trial.add, trial.cancel, trial.step, trial.transfer, trial.end_fetch]
     for event in rng.choices(events, weights=[4, 1, 10 * trial.scale, 4 * trial.scale**2, 1], k=80 * trial.scale):
         event()
@@ -123,7 +146,8 @@ def test_every_request_ends_once_with_its_own_tokens_and_frees_its_blocks(choice
     assert trial.announced == {key for pool in kv_cache._pools for key in pool._block_of}
     assert sum(pool.cached for pool in kv_cache._pools) == len(trial.announced)
     assert not kv_cache.has_one_full_group or occupancy.blocks_cached == len(trial.announced)
-    assert [pool.available for pool in kv_cache._pools] == trial.engine.limits.group_blocks
+    assert [pool.available for pool in kv_cache._paged] == trial.engine.limits.group_blocks
+    assert kv_cache._pools[-1].available == kv_cache._pools[-1].total
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
