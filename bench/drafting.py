@@ -118,7 +118,7 @@ def main(
     draft_model: Annotated[str, typer.Argument(help="It is rounded to int8.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     questions: Annotated[int, typer.Option(min=1, max=len(QUESTIONS), help="Of chat, at first.")] = len(QUESTIONS),
     later_questions: Annotated[int, typer.Option(min=0, max=len(QUESTIONS), help="In each later part.")] = 3,
-    max_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    max_tokens: Annotated[int, typer.Option(min=1)] = 80,
 ) -> None:
     """Runs greedy chat, then requests whose drafts are useless, and then chat again, all on the same two engines."""
     folder, draft_folder = (find_model(each, None, weights=True) for each in (model, draft_model))

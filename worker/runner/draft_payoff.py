@@ -36,7 +36,7 @@ class Acceptance:
     """Learns how often the draft model's guesses are right: in all, and by its confidence in them."""
 
     def __init__(self) -> None:
-        self._overall = _Rate(_PRIOR_ACCEPTANCE, memory=24)
+        self._overall = _Rate(_PRIOR_ACCEPTANCE, memory=12)
         self._by_confidence = [_Rate(edge, memory=48) for edge in (*_CONFIDENCE_EDGES, 0.99)]
 
     @property
@@ -85,7 +85,7 @@ class Payoff:
         self._step = StepCost()
         self._passes_s: deque[float] = deque(maxlen=5)
         self._reading_s = MovingRatio()  # for each token, in catching up
-        self._allowance_s = 0.0  # what probes have been granted, less what they have taken
+        self._allowance_s = 0.0  # what has been granted, less what the draft model has taken since a draft last paid
 
     @property
     def fixed_rows(self) -> float:
@@ -126,15 +126,21 @@ class Payoff:
         return self._time_to_read_s(unread) < saving_s * min(left, max(generated, _LEAST_EXPECTED_TOKENS))
 
     def grant(self, duration_s: float) -> None:
-        """Takes time that the served model has spent while drafts did not pay."""
+        """Takes time that the served model has spent on a step after which the draft model does not draft."""
         self._allowance_s += PROBE_SHARE * duration_s
 
     def can_probe(self, unread: int) -> bool:
         return self._time_to_read_s(unread) + self._pass_s <= self._allowance_s
 
     def charge(self, duration_s: float) -> None:
-        """Takes the time of a probe."""
+        """Takes time that the draft model has spent. No probe runs until grants have made up for it."""
         self._allowance_s -= duration_s
+
+    def record_drafts(self, outcomes: list[Outcome]) -> None:
+        """Takes the outcomes of a sequence's guesses. A right one cancels what has been charged, if drafts pay."""
+        self.acceptance.add(outcomes)
+        if outcomes and outcomes[0].was_right and self.pays(1):
+            self._allowance_s = max(self._allowance_s, 0)
 
     def _time_to_read_s(self, tokens: int) -> float:
         return tokens * (self._reading_s.value or 0)

@@ -52,7 +52,8 @@ class DraftModelProposer:
     def propose(self, step: SchedulerOutput, sampled: dict[ReqIndex, list[int]]) -> dict[ReqIndex, list[DraftToken]]:
         while (launch := self._launches.popleft()).step is not step:
             pass
-        duration_s = time.perf_counter() - max(launch.started_s, self._idle_from_s)
+        ended_s = time.perf_counter()
+        duration_s = ended_s - max(launch.started_s, self._idle_from_s)
         drafts = self._ngrams.propose(step, sampled)
         self._update_sequences(step)
         self.runs_drafter_next = False
@@ -66,6 +67,7 @@ class DraftModelProposer:
             else:
                 self._payoff.grant(duration_s)
                 self._probe(list(decoding))
+            self._payoff.charge(time.perf_counter() - ended_s)
         self._idle_from_s = time.perf_counter()
         return drafts
 
@@ -75,7 +77,7 @@ class DraftModelProposer:
         for new in step.new_requests:
             self._sequences[new.req_index] = DraftSequence(new.request, self._ngrams.tokens_of(new.req_index))
         for sequence in self._cache.req_indices:
-            self._payoff.acceptance.add(self._cache.settle(sequence))
+            self._payoff.record_drafts(self._cache.settle(sequence))
 
     def _choose(
         self, decoding: dict[DraftSequence, ReqIndex], ngram_drafts: dict[ReqIndex, list[DraftToken]]
@@ -126,11 +128,9 @@ class DraftModelProposer:
         if not (sequence and self._payoff.can_probe(sequence.num_unread_tokens) and self._reserve(sequence)):
             return
         if self._claim_device():
-            started_s = time.perf_counter()
             self._catch_up(sequence)
             if sequence.num_unread_tokens <= SCORED_TOKENS:
                 self._run_pass([sequence])
-            self._payoff.charge(time.perf_counter() - started_s)
 
     def _claim_device(self) -> bool:
         """Whether the draft model can run now. With a later step in flight it cannot, and asks for the next turn."""

@@ -40,6 +40,8 @@ def prompt_logprobs(ops: Ops, logits: Tensor, tokens: Tensor, request: Generate)
 
 def _likeliest(ops: Ops, logprobs: Tensor, counts: list[int]) -> Callable[[], list[_Alternatives]]:
     """For each row, as many of its likeliest tokens as `counts` says."""
+    if not any(counts):
+        return lambda: [[] for _ in counts]
     # Always as many, or the order of tied tokens could depend on what the rest of the batch asks for.
     values, indices = map(ops.download, logprobs.topk(min(MAX_TOP_LOGPROBS, logprobs.shape[1])))
     return lambda: [
