@@ -37,7 +37,11 @@ _ALTERNATING = ["full_attention", "sliding_attention"]
 _EXPERTS = {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 _DELTA_NET = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 4}
-_DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
+_THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_QWEN3_5 = _DELTA_NET | {"rope_parameters": _THREE_AXES}
+_QWEN3_NEXT = _QWEN_EXPERTS | _DELTA_NET | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}
+_QWEN3_NEXT |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "attention_bias": True}
 _LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16}
 _LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
 _DEEPSEEK = _EXPERTS | _LATENT | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -92,6 +96,9 @@ VARIANTS = {
     "mixtral": ("mixtral", _MIXTURE | {"sliding_window": 20}),
     "qwen3_moe": ("qwen3_moe", _QWEN3_MOE),
     "qwen3_moe-some-dense": ("qwen3_moe", _QWEN3_MOE | _SOME_DENSE | _WINDOW | {"attention_bias": True}),
+    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN_EXPERTS),
+    "qwen3_next": ("qwen3_next", _QWEN3_NEXT),
     "glm4_moe": ("glm4_moe", _GLM | _GLM_GROUPS),
     "glm4_moe-one-group": ("glm4_moe", _GLM | {"norm_topk_prob": False}),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK | _GROUPS | {"rope_parameters": _DEEPSEEK_ROPE, "rms_norm_eps": 1e-2}),
@@ -130,13 +137,13 @@ MULTIMODAL_VARIANTS = {
         _nested("deepseek_v3", _KIMI_VISION, projection_hidden_size=16, tie_word_embeddings=False),
     ),
     "mistral3": ("mistral3", _nested("mistral", tie_word_embeddings=False)),
+    "qwen3_5": ("qwen3_5", _nested("qwen3_5_text", _QWEN_VISION)),
+    "qwen3_5_moe": ("qwen3_5_moe", _nested("qwen3_5_moe_text", _QWEN_VISION)),
 }
 """The variants that run natively for text, and have other parts too."""
 
 TRANSFORMERS_VARIANTS = {
-    "qwen3_next": ("qwen3_next", _QWEN_EXPERTS | _DELTA_NET),
-    "qwen3_5": ("qwen3_5", _with_vision(_DELTA_NET, _QWEN_VISION)),
-    "qwen3_5_moe": ("qwen3_5_moe", _with_vision(_QWEN_EXPERTS | _DELTA_NET, _QWEN_VISION)),
+    "qwen3_next-gelu": ("qwen3_next", _QWEN_EXPERTS | _DELTA_NET | {"hidden_act": "gelu"}),
     "deepseek_v32": ("deepseek_v32", _DEEPSEEK | {"index_topk": 40, "index_head_dim": 16, "index_n_heads": 16}),
     "glm4": ("glm4", {"head_dim": 16, "pad_token_id": 0}),
     "nemotron_h": ("nemotron_h", _MAMBA2 | {"head_dim": 16, "layers_block_type": ["mamba", "attention", "mlp"]}),
@@ -157,6 +164,8 @@ def make_checkpoint(folder, variant="llama", dtype=torch.float32, max_shard_size
     model = _auto_class(config).from_config(config)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean="norm" in name or name.endswith("scale"), std=0.2)
+        if name.endswith("A_log"):  # so that some heads of a recurrent layer remember for a thousand tokens
+            parameter.data += torch.linspace(-7, 0, parameter.numel()).view_as(parameter)
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "e_score_correction_bias")):
             torch.nn.init.normal_(buffer, mean=0.8, std=0.2)

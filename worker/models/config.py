@@ -48,7 +48,7 @@ class ModelConfig(Struct, frozen=True):
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # 0 in a family that has only experts
     layers: int
     heads: int
     kv_heads: int
@@ -107,7 +107,7 @@ def _of_layer_type(text: HFConfig, kind: str | None) -> ModelConfig:
     return ModelConfig(
         vocab_size=hf_config.vocab_size,
         hidden_size=hf_config.hidden_size,
-        intermediate_size=hf_config.intermediate_size,
+        intermediate_size=getattr(hf_config, "intermediate_size", 0),
         layers=hf_config.num_hidden_layers,
         heads=hf_config.num_attention_heads,
         kv_heads=hf_config.num_key_value_heads,

@@ -17,10 +17,11 @@ from .layers.attention import Attention
 from .layers.decoder_layer import DecoderLayer
 from .layers.experts import MixtureOfExperts
 from .layers.feed_forward import DenseFeedForward
-from .layers.gated_delta import GatedDeltaNet
+from .layers.gated_delta import GatedDeltaNet, share_of
 from .layers.norm import RMSNorm
 from .loader import Loader
 from .mixer import Mixer
+from .tensor_parallel import TPGroup
 
 LAYER_TYPES = ["full_attention", "linear_attention"]
 
@@ -42,13 +43,7 @@ def build_hybrid(
     by_key_head: bool,
 ) -> Decoder:
     """The model around the feed-forwards, which Qwen3.5 shares. `by_key_head` is as in `GatedDeltaNet`."""
-    shape = DeltaShape(
-        key_heads=hf_config.linear_num_key_heads,
-        value_heads=hf_config.linear_num_value_heads,
-        key_size=hf_config.linear_key_head_dim,
-        value_size=hf_config.linear_value_head_dim,
-        taps=hf_config.linear_conv_kernel_dim,
-    )
+    shape = _delta_shape(hf_config)
 
     def mixer(index: int, prefix: str) -> Mixer:
         if hf_config.layer_types[index] == "linear_attention":
@@ -76,9 +71,23 @@ def mixture(hf_config: HFConfig, loader: Loader, prefix: str, renormalize: bool)
     return MixtureOfExperts(loader, prefix, expert_layouts.QWEN, routing, experts=experts, width=width, shared=shared)
 
 
+def check(hf_config: HFConfig, tp: TPGroup) -> None:
+    share_of(_delta_shape(hf_config), tp)
+
+
 def unused(hf_config: HFConfig) -> list[str]:
     """The layers that predict further tokens."""
     return ["mtp."]
+
+
+def _delta_shape(hf_config: HFConfig) -> DeltaShape:
+    return DeltaShape(
+        key_heads=hf_config.linear_num_key_heads,
+        value_heads=hf_config.linear_num_value_heads,
+        key_size=hf_config.linear_key_head_dim,
+        value_size=hf_config.linear_value_head_dim,
+        taps=hf_config.linear_conv_kernel_dim,
+    )
 
 
 class _GatedSharedExpert(DenseFeedForward):

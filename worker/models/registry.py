@@ -19,13 +19,16 @@ from . import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    qwen3_next,
     seed_oss,
 )
 from .config import LAYER_TYPES, ROPE_TYPES, rope_tables
 from .decoder import Decoder
 from .hf_config import HFConfig
 from .loader import Loader
+from .tensor_parallel import TPGroup
 
 
 class Family(NamedTuple):
@@ -36,8 +39,10 @@ class Family(NamedTuple):
     positive: tuple[str, ...] = ()  # the keys for which that is any number above zero
     rope_types: Sequence[str] = ROPE_TYPES
     partial_rotary: bool = False  # transformers' module heeds `partial_rotary_factor`
+    layer_types: Sequence[str] = LAYER_TYPES
     by_layer_type: tuple[str, ...] = ()  # the keys that a `per_layer_config` may set
     unused: Callable[[HFConfig], list[str]] = lambda hf_config: []  # the starts of names, after `ModelConfig.prefix`
+    check: Callable[[HFConfig, TPGroup], None] = lambda hf_config, tp: None  # refuses sizes that only this family has
 
 
 _GRANITE = ("attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier")
@@ -50,6 +55,13 @@ _GEMMA3: dict[str, Sequence[object]] = {
 }
 _GEMMA4 = Family(gemma4.build, _GELU, by_layer_type=("head_dim", "num_key_value_heads"), unused=gemma4.unused)
 _DEEPSEEK = Family(deepseek_v3.build, positive=deepseek_v3.SIZES + deepseek_v3.EXPERT_COUNTS, unused=deepseek_v3.unused)
+_HYBRID = Family(
+    qwen3_next.build,
+    partial_rotary=True,
+    layer_types=qwen3_next.LAYER_TYPES,
+    unused=qwen3_next.unused,
+    check=qwen3_next.check,
+)
 
 FAMILIES = {
     "deepseek_v3": _DEEPSEEK,
@@ -68,7 +80,10 @@ FAMILIES = {
     "phi3": Family(phi3.build, rope_types=["default", "longrope"], partial_rotary=True),
     "qwen2": Family(qwen2.build),
     "qwen3": Family(qwen3.build),
+    "qwen3_5_moe_text": _HYBRID._replace(build=qwen3_5.build_moe, positive=("shared_expert_intermediate_size",)),
+    "qwen3_5_text": _HYBRID._replace(build=qwen3_5.build),
     "qwen3_moe": Family(qwen3_moe.build, positive=("decoder_sparse_step",)),
+    "qwen3_next": _HYBRID._replace(positive=("decoder_sparse_step", "shared_expert_intermediate_size")),
     "seed_oss": Family(seed_oss.build),
     "youtu": Family(deepseek_v3.build_dense, positive=deepseek_v3.SIZES),
 }
@@ -81,6 +96,8 @@ MULTIMODAL = {
     "kimi_k25": ["deepseek_v3"],
     "llava": ["llama", "mistral", "qwen2"],
     "mistral3": ["mistral"],
+    "qwen3_5": ["qwen3_5_text"],
+    "qwen3_5_moe": ["qwen3_5_moe_text"],
 }
 """The model types that, given only text, are just the model in their `text_config`, if it has one of these types."""
 
@@ -88,6 +105,12 @@ MULTIMODAL = {
 def build_model(hf_config: HFConfig, loader: Loader) -> Decoder:
     text = hf_config.get_text_config(decoder=True)
     return FAMILIES[text.model_type].build(text, loader)
+
+
+def check_sizes(hf_config: HFConfig, tp: TPGroup) -> None:
+    """Raises `SetupError` if a family's own sizes are malformed, or cannot be divided among these ranks."""
+    text = hf_config.get_text_config(decoder=True)
+    FAMILIES[text.model_type].check(text, tp)
 
 
 def unsupported_reason(hf_config: HFConfig) -> str | None:
@@ -113,8 +136,10 @@ def _demands(text: HFConfig, family: Family) -> Iterator[tuple[str, object, bool
         factor = rope.get("partial_rotary_factor", 1)
         yield "partial_rotary_factor", factor, factor == 1 or family.partial_rotary or kind == "proportional"
     yield "is_causal", (is_causal := getattr(text, "is_causal", True)), bool(is_causal)
-    for kind in getattr(text, "layer_types", None) or []:
-        yield "layer type", kind, kind in LAYER_TYPES
+    for kind in (kinds := getattr(text, "layer_types", None) or []):
+        yield "layer type", kind, kind in family.layer_types
+    if "linear_attention" in kinds:  # a sequence needs one block table
+        yield "layer_types", kinds, "full_attention" in kinds
     if getattr(text, "hidden_size_per_layer_input", 0):
         yield "vocab_size_per_layer_input", (size := text.vocab_size_per_layer_input), size == text.vocab_size
 

@@ -14,7 +14,10 @@ _NESTED_HEAD = "language_model.lm_head"
 _TOWERS = (
     *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector.", "mm_projector."),
     *("audio_tower.", "embed_audio."),
+    *("visual.", "mtp."),  # the second predicts further tokens
 )
+# The text models that transformers also loads from the tensors of their multimodal type.
+_NESTED_OR_NOT = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
 def locate_text_model(hf_config: HFConfig, config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
@@ -22,7 +25,8 @@ def locate_text_model(hf_config: HFConfig, config: ModelConfig, checkpoint: Chec
 
     The checkpoint forgets the tensors that text has no use for, so they are neither reported nor counted as memory.
     """
-    if hf_config.model_type in MULTIMODAL:
+    is_nested = hf_config.model_type in _NESTED_OR_NOT and f"{config.prefix}norm.weight" not in checkpoint
+    if is_nested or hf_config.model_type in MULTIMODAL:
         checkpoint.skip(_TOWERS)
         config = _nested(hf_config, config, checkpoint)
     text = hf_config.get_text_config(decoder=True)

@@ -15,7 +15,7 @@ from ..models.float16 import overflows_float16
 from ..models.formats.base import CheckpointFormat
 from ..models.formats.registry import read_format
 from ..models.hf_config import HFConfig, read_hf_config
-from ..models.registry import unsupported_reason
+from ..models.registry import check_sizes, unsupported_reason
 from ..models.tensor_parallel import TPGroup
 from ..settings import EngineSettings
 from .draft_source import check_pair, draft_settings, naming_the_draft_model
@@ -52,6 +52,7 @@ def check_generator(settings: EngineSettings, ranks: int) -> None:
     config = read_config(folder, overrides)
     for layer in config.by_layer or [config]:
         TPGroup(tp_size=ranks).attention_shape(layer.heads, layer.kv_heads, layer.head_size)
+    check_sizes(hf_config, TPGroup(tp_size=ranks))
     if checkpoint_format:
         _check_format(settings, hf_config, checkpoint_format)
     if settings.draft_folder:

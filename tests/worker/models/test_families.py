@@ -44,6 +44,9 @@ PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0
         ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "a per_layer_config"),
         ("gemma4_text", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "a per_layer_config"),
         ("llava", {"text_config": {"model_type": "granite"}}, "the model_type 'granite' inside 'llava'"),
+        ("qwen3_5", {"text_config": {"hidden_act": "gelu"}}, "the hidden_act 'gelu'"),
+        ("qwen3_5_text", {"num_hidden_layers": 1}, "the layer_types ['linear_attention']"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 0}, "the shared_expert_intermediate_size 0"),
         ("qwen3_vl", {}, "the model_type 'qwen3_vl'"),
     ],
 )
@@ -57,7 +60,9 @@ def test_each_familys_default_config_runs_natively(model_type):
     assert unsupported_reason(AutoConfig.for_model(model_type)) is None
 
 
-@pytest.mark.parametrize("variant", ["granitemoe", "mixtral", "qwen3_moe", "glm4_moe", "gemma3", "mistral3"])
+@pytest.mark.parametrize(
+    "variant", ["granitemoe", "mixtral", "qwen3_moe", "glm4_moe", "gemma3", "mistral3", "qwen3_5_moe"]
+)
 def test_tensors_may_have_the_names_that_transformers_uses_in_memory(tmp_path, caplog, variant):
     published = make_checkpoint(tmp_path / "published", variant)
     reference_model(published).save_pretrained(tmp_path / "as in memory", save_original_format=False)
@@ -80,6 +85,8 @@ def test_gemma3s_older_spelling_of_its_layer_types_and_rotary_embeddings(tmp_pat
         ("gemma4_text", "model.layers.3.self_attn.k_proj.weight", "model.layers.3.self_attn.q_proj.bias"),
         ("gemma3", "vision_tower.extra.weight", "language_model.model.extra.weight"),
         ("gemma4", "model.audio_tower.extra.weight", "model.smell_tower.weight"),
+        ("qwen3_5", "mtp.layers.0.mlp.up_proj.weight", "model.language_model.extra.weight"),
+        ("qwen3_next", "mtp.fc.weight", "model.layers.0.linear_attn.conv1d.bias"),
     ],
 )
 def test_tensors_that_text_does_not_need_take_no_memory_and_get_no_warning(tmp_path, caplog, variant, known, unknown):
@@ -104,6 +111,8 @@ def test_tensors_that_text_does_not_need_take_no_memory_and_get_no_warning(tmp_p
         ("glm4_moe", {"n_group": 5}, "chooses 2 of 5 equal groups of its 12 experts"),
         ("glm4_moe", {"topk_group": 5}, "chooses 5 of 4 equal groups"),
         ("qwen3_moe", {"moe_intermediate_size": 64}, r"experts.0.gate_proj.weight .* implies \(64, 64\)"),
+        ("qwen3_next", {"linear_num_value_heads": 5}, "2 key heads of 16, 5 value heads of 24"),
+        ("qwen3_5_text", {"linear_conv_kernel_dim": 0}, "a convolution of 0"),
         ("gemma4_text", {"num_kv_shared_layers": 4}, "leaves no full_attention layer with KV"),
         ("gemma4_text-experts", {"top_k_experts": None}, "enable_moe_block, but no top_k_experts"),
         ("gemma3", {"text_config": {"num_hidden_layers": 0}}, "num_hidden_layers is 0"),

@@ -20,16 +20,22 @@ from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 from tokenyard.worker.startup.ranks import follow, lead
 
-PROMPT = random_prompt(70)  # several windows long
+PROMPT = random_prompt(102)  # several windows long, and long enough for a snapshot of a recurrent state
 SAMPLING = Sampling(seed=5, temperature=0.9, top_p=0.95, repetition_penalty=1.1)
-MOVED_AFTER = 13  # tokens, which with the prompt fill five blocks
+MOVED_AFTER = 13  # tokens, which with the prompt fill seven blocks
+SNAPSHOT_TOKENS = 64
 
 
 def seeded(**fields):
     return request(PROMPT, 24, SAMPLING, logprobs=3, **fields)
 
 
-SLOW = ["glm4_moe_lite", "youtu"]  # each has the layers of a family in the quick suite
+SLOW = [
+    "glm4_moe_lite",
+    "youtu",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+]  # each has the layers of a family in the quick suite
 QUICK = [*(family for family in FAMILIES if family not in SLOW), "gemma4_text-experts", "gemma3", "gptq act-order"]
 
 
@@ -55,6 +61,10 @@ def alone(fresh):
     return answer(run_one(fresh(drafts=0), seeded()))
 
 
+def resumed_at(engine, tokens_in_blocks):
+    return SNAPSHOT_TOKENS if engine.limits.state_slots else tokens_in_blocks
+
+
 def test_the_same_bits_in_any_batch(fresh, alone):
     crowd = [request(random_prompt(3 + 11 * each, each), 6 + 5 * each, Sampling(seed=each)) for each in range(6)]
     assert answer(run_one(fresh(step_tokens=29), seeded(), crowd)) == alone
@@ -64,7 +74,7 @@ def test_the_same_bits_from_the_cache(fresh, alone):
     engine = fresh()
     run_one(engine, request(PROMPT, 1))
     deltas = run_one(engine, seeded())
-    assert deltas[0].prompt.cached_tokens == 64
+    assert deltas[0].prompt.cached_tokens == resumed_at(engine, 96)
     assert answer(deltas) == alone
 
 
@@ -102,7 +112,9 @@ def finish_with_kv(engine, generate, hashes, contents):
     engine.copier.end_fetch(generate.attempt)
     with mock.patch.object(engine._runner, "forward", wraps=engine._runner.forward) as forward:
         deltas = engine.run([])[generate.attempt]
-    assert min(chunk.start for call in forward.call_args_list for chunk in call.args[0].chunks) == 80
+    assert min(chunk.start for call in forward.call_args_list for chunk in call.args[0].chunks) == resumed_at(
+        engine, 112
+    )
     return answer(deltas)
 
 

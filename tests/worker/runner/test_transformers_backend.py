@@ -44,7 +44,7 @@ def make_engine(make_engine):
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     """A checkpoint with one recurrent layer and one of attention."""
-    return make_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_next")
+    return make_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_next-gelu")
 
 
 @pytest.mark.parametrize("variant", TRANSFORMERS_VARIANTS)
@@ -150,11 +150,11 @@ def test_start_up_says_which_path_is_taken(tiny, hybrid, make_engine, caplog):
         make_engine(tiny)
         make_engine(hybrid)
     assert "the native path, for the model_type 'llama'" in caplog.text
-    assert "the transformers path, for the model_type 'qwen3_next'" in caplog.text
+    assert "the transformers path, for the hidden_act 'gelu'" in caplog.text
 
 
 def test_tensor_parallelism_is_refused(hybrid):
-    with pytest.raises(SetupError, match=r"'qwen3_next' .* no --tensor-parallel"):
+    with pytest.raises(SetupError, match=r"'gelu' .* no --tensor-parallel"):
         load(EngineSettings(str(hybrid)), TPGroup(0, 2))
 
 

@@ -37,6 +37,15 @@ def is_matrix_or_router(name):
     return is_matrix(name) or name.endswith("mlp.gate.weight")
 
 
+def is_wide(name):
+    """As Qwen quantises its hybrid models: the projections with one output for a head stay as they are."""
+    return "visual" not in name and (is_matrix(name) or name.endswith(("qkv.weight", "_z.weight", "qkvz.weight")))
+
+
+def is_any_linear(name):
+    return is_wide(name) or name.endswith(("_ba.weight", "_b.weight", "_a.weight", "shared_expert_gate.weight"))
+
+
 def fp8_for_each_half(matrices):
     """Stacked experts as transformers holds them with no block size: the gate and the up each have a scale."""
     stored, meant = {}, {}
@@ -68,6 +77,11 @@ CASES = {
     "granitemoe in stacked fp8 blocks": ("granitemoe", FP8_BLOCKS),
     "gemma4 in stacked fp8": ("gemma4_text-experts", fp8_for_each_half, is_stack),
     "gpt_oss in mxfp4": ("gpt_oss", writers.mxfp4, is_stack),
+    "qwen3_5_moe, nested, in fp8 blocks": ("qwen3_5_moe", FP8_BLOCKS, is_wide),
+    "qwen3_5, nested, in gptq": ("qwen3_5", GPTQ, is_wide),
+    "qwen3_next in fp8 blocks that straddle heads": ("qwen3_next", FP8_BLOCKS, is_wide),
+    "qwen3_next in awq": ("qwen3_next", AWQ, is_wide),
+    "qwen3_next in W4A16, with its gates": ("qwen3_next", W4A16, is_any_linear),
     "phi3 in FP8": ("phi3", WRITERS["compressed-tensors FP8"]),
     "gemma3, nested, in W8A8": ("gemma3", WRITERS["compressed-tensors W8A8"]),
 }

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
@@ -13,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from tests.worker.ops.cuda.devices import MetaDevice
 from tests.worker.requests import random_prompt, request
 from tokenyard.bench.gpu.checkpoints import FP8_BLOCKS, INT4, MXFP4, save_checkpoint
-from tokenyard.bench.random_models import GPT_OSS_20B, QWEN3_0_6B, QWEN3_8B, QWEN3_30B_A3B
+from tokenyard.bench.random_models import GPT_OSS_20B, QWEN3_0_6B, QWEN3_5_27B, QWEN3_8B, QWEN3_30B_A3B
 from tokenyard.protocol.blocks import BLOCK_SIZE
 from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.protocol.model import ModelCard
@@ -32,6 +33,7 @@ from tokenyard.worker.startup.startup import warm_up
 
 MODELS = {
     "qwen3-0.6b": QWEN3_0_6B,
+    "qwen3.5-27b": QWEN3_5_27B | {"full_attention_interval": 2},
     "qwen3-8b": QWEN3_8B,
     "qwen3-8b-fp8": QWEN3_8B | {"quantization_config": FP8_BLOCKS},
     "qwen3-8b-int4": QWEN3_8B | {"quantization_config": INT4},
@@ -149,3 +151,16 @@ def compile_and_serve(model, capability, **options):
     for count in (0, 1, 2, 16, 140):
         engine.run([*(request(random_prompt(2 + each % 3), 3) for each in range(count)), *every_kind_of_request()])
     return at_start, _driver.launched
+
+
+def compile_and_serve_hybrid(model, capability, **options):
+    """The same, with our kernels around fla-core's. Those tune themselves on a card, so they are left out."""
+
+    def chunked_rule(q, k, v, g, beta, initial_state, **_):
+        return torch.empty_like(v), torch.empty_like(initial_state)
+
+    with (
+        mock.patch("tokenyard.worker.ops.cuda.torch_products.fla_version", lambda: "1.0"),
+        mock.patch("tokenyard.worker.ops.cuda.ops.chunked_rule", lambda: chunked_rule),
+    ):
+        return compile_and_serve(model, capability, **options)

@@ -12,7 +12,14 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
 from tests.worker.ops.cuda.devices import MetaDevice
-from tests.worker.ops.cuda.dry_run import CARDS, SHARED_BYTES, compile_and_serve, every_kind_of_request, meta_engine
+from tests.worker.ops.cuda.dry_run import (
+    CARDS,
+    SHARED_BYTES,
+    compile_and_serve,
+    compile_and_serve_hybrid,
+    every_kind_of_request,
+    meta_engine,
+)
 from tests.worker.requests import random_prompt, request
 from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.blocks import BLOCK_SIZE
@@ -182,3 +189,13 @@ def test_other_heads_types_and_cards_compile_before_serving_too(compiler, model,
     assert max(cubin.shared_bytes for cubin in at_start) <= SHARED_BYTES[capability]
     if model not in ("head-256", "head-512") and capability != 120:
         assert not any(cubin.stack_bytes for cubin in at_start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reproducible", [False, True] if os.environ.get("COMPILE_ALL") else [False])
+def test_so_do_those_of_a_hybrid_model(compiler, reproducible):
+    work = compiler.submit(compile_and_serve_hybrid, "qwen3.5-27b", 90, reproducible=reproducible)
+    at_start, serving = work.result()
+    kernels = {"convolve", "store_windows", "recur", "gated_norm", "gate_rows"}
+    assert {cubin.kernel for cubin in at_start} >= kernels | (set() if reproducible else {"copy_states"})
+    assert_all_are_ready_and_quick(at_start, serving, 90)
