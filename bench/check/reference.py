@@ -20,7 +20,8 @@ from ...worker.models.hf_config import HFConfig, one_line
 from ...worker.ops.dtypes import type_name
 from ...worker.ops.plain.linear import round_to_fp8
 
-_KV_MODULES = ("k_proj", "v_proj")  # in every family of the native path, which alone has a KV type of its own
+# These make what is cached in every family of the native path, which alone has a KV type of its own.
+_KV_MODULES = ("k_proj", "v_proj", "kv_a_proj_with_mqa")
 _QUANTIZERS = {each.dtype: each for each in ROUNDINGS.values()}
 
 

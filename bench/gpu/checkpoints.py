@@ -79,9 +79,10 @@ def save_checkpoint(folder: Path, fields: dict[str, Any], device: torch.device) 
 
 
 def _published_shapes(model: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Each weight's name and shape. transformers stacks Qwen's experts in memory, but they are published one by one."""
-    for name, weight in model.named_parameters():
-        if weight.dim() == 3 and model.config.model_type == "qwen3_moe":
+    """Each weight's name and shape. transformers stacks these experts in memory, but they are published one by one."""
+    biases = ((name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias"))  # of routers
+    for name, weight in (*model.named_parameters(), *biases):
+        if weight.dim() == 3 and model.config.model_type in ("qwen3_moe", "deepseek_v3"):
             (block, stack), (experts, outputs, inputs) = name.rsplit(".", 1), weight.shape
             parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
             shape = outputs // len(parts), inputs
@@ -97,7 +98,7 @@ def _random_tensors(name: str, shape: tuple[int, ...], quantization: dict[str, A
     if quantization == MXFP4 and len(shape) == 3:
         blocks = shape[0], shape[2], shape[1] // 32
         return {f"{name}_blocks": _octets(*blocks, 16), f"{name}_scales": torch.full(blocks, 120, dtype=torch.uint8)}
-    if quantization == FP8_BLOCKS and name.endswith("_proj.weight"):
+    if quantization == FP8_BLOCKS and name.endswith(("_proj.weight", "_proj_with_mqa.weight")):
         scales = torch.full([-(-size // 128) for size in shape], _WEIGHT_SIZE / 50)
         return {name: (50 * torch.randn(shape)).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
     if quantization == INT4 and name.endswith("_proj.weight"):

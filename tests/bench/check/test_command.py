@@ -81,6 +81,11 @@ def test_rounded_experts_are_not_taken_for_a_fault(tmp_path):
     assert result.exit_code == 0 and "decode: off by" in result.output, result.output
 
 
+def test_rounded_latents_are_not_taken_for_a_fault(tmp_path):
+    result = check(make_checkpoint(tmp_path, "youtu"), *PLAIN, "--kv-cache-dtype", "fp8", "--max-model-len", "40")
+    assert result.exit_code == 0 and "decode: off by" in result.output, result.output
+
+
 def test_activations_that_a_card_rounds_to_fp8_are_not_taken_for_a_fault(tmp_path, monkeypatch):
     host_device = pytest.importorskip("tests.worker.ops.cuda.devices").HostDevice
     monkeypatch.setattr(devices, "Gpu", host_device)

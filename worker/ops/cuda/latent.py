@@ -157,4 +157,6 @@ def _tilings(
         decode = prefill = [(16, 32, 8, 3), (16, 32, 4, 3), (32, 32, 8, 3), (16, 32, 8, 5)]
     if reproducible:  # one default for both, and the same tiles of keys, by which the running softmax moves on
         decode = prefill = [each for each in dict.fromkeys(decode + prefill) if each[1] == decode[0][1]]
-    return unspilled(tilings("PAIRS KEYS", *decode)), unspilled(tilings("PAIRS KEYS", *prefill))
+    default, *others = tilings("PAIRS KEYS", *prefill)
+    limit = {} if kv_dtype == FP8 else {"maxnreg": 255}  # as in `unspilled`. With FP8, the limit itself makes a spill
+    return unspilled(tilings("PAIRS KEYS", *decode)), [default | limit, *others]

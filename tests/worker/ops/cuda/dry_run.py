@@ -21,6 +21,7 @@ from tokenyard.protocol.model import ModelCard
 from tokenyard.worker.engine.step import Limits
 from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.ops.cuda.device import DeviceProperties
+from tokenyard.worker.ops.cuda.latent import CudaLatentAttention
 from tokenyard.worker.ops.cuda.ops import CudaOps
 from tokenyard.worker.runner.kv_cache import with_groups
 from tokenyard.worker.runner.model_runner import ModelRunner
@@ -40,6 +41,7 @@ MODELS = {
     "qwen3-30b-a3b": QWEN3_30B_A3B,
     "qwen3-30b-a3b-fp8": QWEN3_30B_A3B | {"quantization_config": FP8_BLOCKS},
     "gpt-oss-20b": GPT_OSS_20B | {"quantization_config": MXFP4},
+    "deepseek-v3": {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "quantization_config": FP8_BLOCKS},
     "head-512": QWEN3_0_6B | {"head_dim": 512, "num_key_value_heads": 2},
     "head-256": QWEN3_0_6B | {"head_dim": 256},
     "head-80": QWEN3_0_6B | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4},
@@ -56,15 +58,18 @@ CARDS = {
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
-def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", **options):
-    """`options` are those of `CudaOps`."""
+def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", tp_size=1, **options):
+    """The first rank's. `options` are those of `CudaOps`."""
     ops = CudaOps(device, dtype, 1, **options)
     ops.graph_sizes = (1, 2, 16, 256)
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder), MODELS[model] | {"num_hidden_layers": 2}, device.place)
         source = ModelSource.read(EngineSettings(folder, quantize=quantize), Checkpoint(Path(folder)))
-        decoder = build_outline(source, ops, 1)
+        decoder = build_outline(source, ops, tp_size)
     limits = with_groups(Limits(blocks=2000, model_len=1000, sequences=256, step_tokens=512), decoder)
+    for mixer in decoder.mixers:
+        if isinstance(mixer.kernels, CudaLatentAttention):
+            mixer.kernels.least_expanded_rows = 256
     runner = ModelRunner(NativeBackend(decoder, limits), limits)
     return LoadedModel(ModelCard(model, BLOCK_SIZE, runner.vocab_size, limits.model_len), limits, runner).engine()
 

@@ -160,12 +160,29 @@ def test_so_do_those_of_experts_and_of_packed_weights(compiler, model, capabilit
     assert_all_are_ready_and_quick(at_start, serving, capability)
 
 
+LATENT_CASES = [(90, 8, {})]
+if os.environ.get("COMPILE_ALL"):
+    LATENT_CASES += [(90, 8, {"kv_dtype": FP8}), (90, 8, {"reproducible": True}), (90, 4, {})]
+    LATENT_CASES += [(capability, 8, {}) for capability in (80, 89, 100)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "tp_size", "options"), LATENT_CASES, ids=str)
+def test_so_do_those_of_a_rank_of_deepseek_v3(compiler, capability, tp_size, options):
+    work = compiler.submit(compile_and_serve, "deepseek-v3", capability, tp_size=tp_size, **options)
+    at_start, serving = work.result()
+    kernels = {"store_latents", "prefill_latents", "decode_latents", "merge_spans"} | EXPERT_KERNELS
+    kernels.add("multiply_heads" if options.get("reproducible") else "merge_expanded")
+    assert {cubin.kernel for cubin in at_start} >= kernels
+    assert_all_are_ready_and_quick(at_start, serving, capability)
+
+
 def assert_all_are_ready_and_quick(at_start, serving, capability):
     assert serving <= at_start
     for cubin in at_start:
         assert cubin.shared_bytes <= SHARED_BYTES[capability], cubin
         assert not cubin.stack_bytes, cubin
-        if cubin.kernel in ("prefill", "decode", "multiply", "multiply_picks"):
+        if cubin.kernel in ("prefill", "decode", "multiply", "multiply_picks", "prefill_latents", "decode_latents"):
             assert any(re.match(r"mma|wgmma\.mma|tcgen05\.mma", name) for name in cubin.loop_instructions), cubin
             assert cubin.loop_instructions & {"cp.async.16B", "ld.global.v4.b32"}, cubin
 

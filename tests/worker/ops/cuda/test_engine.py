@@ -21,7 +21,9 @@ from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 20}
-OTHER_VARIANTS = ["llama-biases", "mistral", "qwen2", "gpt_oss", "gemma4_text-experts", "qwen3_5_moe_text"]
+OTHER_VARIANTS = [
+    "llama-biases", "mistral", "qwen2", "gpt_oss", "gemma4_text-experts", "qwen3_5_moe_text", "deepseek_v3"
+]  # fmt: skip
 
 
 @pytest.fixture

@@ -1,17 +1,23 @@
 """The kernels of latent attention, against its expanded form in float64."""
 
+import math
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 
 from tests.worker.ops.latent_reference import assert_rotates_and_stores, layer_and_step
 from tokenyard.worker.ops.cuda import attention as cuda_attention
 from tokenyard.worker.ops.cuda import latent, latent_expansion
 from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.ops.cuda.tuner import Tuner
 from tokenyard.worker.ops.latent import LatentShape
 from tokenyard.worker.ops.plain.attention import FP8
+from tokenyard.worker.startup.self_check import child, operations, workloads
+from tokenyard.worker.startup.self_check.subject import Check, Subject
+from tokenyard.worker.startup.self_check.uses import LatentUse
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow|divide by zero) encountered")  # in unused lanes
 
@@ -79,3 +85,48 @@ def test_under_reproducible_a_row_of_a_prompt_has_the_bits_that_it_has_when_it_d
     assert_close(together := step.attend(ops, attention), expected, half)
     for row in (0, 1, 6, 7, 12):
         assert torch.equal(step.one_row(row).attend(ops, attention)[0], together[row])
+
+
+SUBJECT = Subject(300, tuple(LatentUse(name, SMALL) for name in ("latent_attention", "varlen_attn")), "float16")
+
+
+@pytest.fixture
+def failures_of(device, monkeypatch):
+    """Runs one check, on contexts that are short enough for the interpreter."""
+    monkeypatch.setattr(cuda_attention, "FIXED_SPAN", 64)
+    monkeypatch.setattr(operations, "FIXED_SPAN", 64)
+    return lambda name, subject=SUBJECT: [
+        report.failure for report in child._check(device, Check(subject, {}, [name], [])) if report.failure
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "owner", "part"),
+    [("latent_attention", latent.CudaLatentAttention, "attend_absorbed"), ("varlen_attn", latent, "attend_expanded")],
+)
+def test_each_form_passes_its_check_until_a_fault_is_planted_in_it(failures_of, monkeypatch, name, owner, part):
+    sound = getattr(owner, part)
+
+    def wrong(*arguments):
+        results, log_totals = sound(*arguments)
+        return 1.1 * results, log_totals
+
+    assert failures_of(name) == []
+    monkeypatch.setattr(owner, part, wrong)
+    assert "differs from plain torch" in failures_of(name)[0]
+
+
+@pytest.mark.slow
+def test_the_kernels_pass_their_check_of_bits(failures_of):
+    assert failures_of("latent_attention", structs.replace(SUBJECT, reproducible=True)) == []
+
+
+@pytest.mark.slow
+def test_decode_prefill_and_the_products_of_heads_are_tuned(device, half):
+    tuner = Tuner(device, reproducible=True, deadline_s=math.inf)
+    ops = CudaOps(device, half, 1, reproducible=True, launcher=tuner)
+    for tuner.prefix, work in workloads.tuning_workloads(ops, SUBJECT, device.properties):
+        work()
+    kinds = [" ".join(name.split()[:2]) for name in tuner.chosen]
+    assert kinds == ["decode product", "decode latent", "decode product", "prefill latent"]
