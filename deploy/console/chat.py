@@ -5,12 +5,14 @@ import contextlib
 import re
 import select
 import sys
+from pathlib import Path
 
 from msgspec.structs import replace
 from rich.console import Console
 from rich.text import Text
 
 from ...protocol.errors import SetupError
+from .images import Part, image_part, typed_path
 from .remote import ChatRequest, Message, Server, Timings
 from .terminal import lines, one_line
 
@@ -18,34 +20,69 @@ _PASTE_GAP_S = 0.05  # a line that follows another this soon was not typed
 _ENDINGS = {"length": "cut off at the length limit", "content_filter": "cut off by the content filter"}
 
 
-def talk(server: Server, opening: ChatRequest) -> None:
+def talk(server: Server, opening: ChatRequest, image_paths: list[Path]) -> None:
     """Chats in a terminal, or answers one piped message. `opening` has the settings and any system message."""
+    images = list(map(image_part, image_paths))
     opening = replace(opening, model=opening.model or asyncio.run(server.chat_model()).id)
     if sys.stdin.isatty():
-        return _converse(server, opening)
-    if not (message := _trim(sys.stdin.buffer.read().decode("utf-8-sig", errors="replace"))):
+        return _Conversation(server, opening, images).run()
+    if not ((text := _trim(sys.stdin.buffer.read().decode("utf-8-sig", errors="replace"))) or images):
         raise SetupError("The input is empty. Pipe in a message, or run this in a terminal.")
     answer = _Answer()
-    answer.receive(server, _with(opening, Message("user", message)))
+    answer.receive(server, _with(opening, _question(text, images)))
     if answer.ending:
         _print_aside(f"The answer was {answer.ending}.")
     return None
 
 
-def _converse(server: Server, opening: ChatRequest) -> None:
-    import readline  # with which `input` has editing and history
+class _Conversation:
+    """A chat in a terminal."""
 
-    readline.parse_and_bind("set enable-bracketed-paste on")
-    _print_aside(
-        f"Talking to {one_line(str(opening.model))}. Ctrl-C stops an answer, /new starts again, Ctrl-D leaves."
-    )
-    history = opening
-    while (message := _read_message()) is not None:
-        if message.strip() == "/new":
-            history = opening
-            _print_aside("This is a new conversation.")
-        elif message:
-            history = _take_turn(server, history, message)
+    def __init__(self, server: Server, opening: ChatRequest, images: list[Part]) -> None:
+        self._server = server
+        self._opening = opening.messages
+        self._history = opening
+        self._images = images  # for the next message
+
+    def run(self) -> None:
+        import readline  # with which `input` has editing and history
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
+        _print_aside(
+            f"Talking to {one_line(str(self._history.model))}. Ctrl-C stops an answer, and Ctrl-D leaves. "
+            "Commands: /new, /image FILE, /model NAME."
+        )
+        while (message := _read_message()) is not None:
+            try:
+                self._obey(message)
+            except SetupError as error:
+                _print_aside(f"Error: {error}", "red")
+
+    def _obey(self, message: str) -> None:
+        match message.strip().split(maxsplit=1) if "\n" not in message else [message]:
+            case []:
+                pass
+            case ["/new"]:
+                self._history, self._images = replace(self._history, messages=self._opening), []
+                _print_aside("This is a new conversation.")
+            case ["/image"]:
+                raise SetupError("Give the image's file, as in: /image photo.jpg")
+            case ["/image", path]:
+                self._images.append(image_part(typed_path(path)))
+                _print_aside("It will go with your next message.")
+            case ["/model"]:
+                models = asyncio.run(self._server.models_and_adapters())
+                _print_aside(one_line(", ".join(model.id for model in models if model.can_chat)))
+            case ["/model", name]:
+                self._history = replace(self._history, model=asyncio.run(self._server.chat_model(name)).id)
+                _print_aside(f"Talking to {one_line(str(self._history.model))}.")
+            case _:
+                question, self._images = _question(message, self._images), []
+                self._history = _take_turn(self._server, self._history, question)
+
+
+def _question(text: str, images: list[Part]) -> Message:
+    return Message("user", [*images, {"type": "text", "text": text}] if images else text)
 
 
 def _read_message() -> str | None:
@@ -69,9 +106,9 @@ def _trim(message: str) -> str:
     return re.sub(r"\A\s*\n", "", message.rstrip())
 
 
-def _take_turn(server: Server, history: ChatRequest, message: str) -> ChatRequest:
+def _take_turn(server: Server, history: ChatRequest, message: Message) -> ChatRequest:
     """Sends one message, prints the answer, and returns the new history. An unanswered message is left out of it."""
-    asked, answer = _with(history, Message("user", message)), _Answer()
+    asked, answer = _with(history, message), _Answer()
     try:
         answer.receive(server, asked)
         figures = _figures(answer.timings) if answer.timings else None

@@ -1,5 +1,6 @@
 """The flags of the commands that call a server. Each imports its code when it runs, so that `--help` is instant."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -36,7 +37,8 @@ def _key(url: str, given: str | None, name: str = "api-key") -> str | None:
 Url = Annotated[str, _flag("url", "URL", "The server's address.")]
 ApiKey = Annotated[str | None, _key_flag("api-key", "A key that the server takes, if it asks for one.")]
 AdminKey = Annotated[str | None, _key_flag("admin-key", "Needed if the server has any.")]
-ChatModel = Annotated[str | None, _flag("model", "NAME", "By default, the first that can chat.")]
+_IMAGE = typer.Option("--image", metavar="FILE", help="Goes with the first message. Repeat it for several.")
+ChatModel = Annotated[str | None, _flag("model", "NAME", "A model or an adapter. By default, the first that can chat.")]
 
 
 def status(
@@ -63,19 +65,21 @@ def chat(
     url: Url = _LOCAL_URL,
     api_key: ApiKey = None,
     model: ChatModel = None,
+    image: Annotated[list[Path] | None, _IMAGE] = None,
     system: Annotated[str | None, _flag("system", "TEXT", "The system message.")] = None,
     max_tokens: Annotated[int | None, _flag("max-tokens", "N", "The longest answer.", min=1)] = None,
     temperature: Annotated[float | None, _flag("temperature", "T", "0 takes the likeliest token.", min=0)] = None,
 ) -> None:
     """Talk to a model.
 
-    Ctrl-C stops an answer, /new starts again, and Ctrl-D leaves. A paste, or piped input, is sent as one message.
+    Ctrl-C stops an answer, and Ctrl-D leaves. /new starts again, /image FILE attaches an image, and /model NAME changes
+    the model or adapter. A paste, or piped input, is sent as one message.
     """
     from .chat import talk
     from .remote import ChatRequest, Message, Server
 
     opening = [Message("system", system)] if system else []
-    talk(Server(url, _key(url, api_key)), ChatRequest(model, opening, max_tokens, temperature))
+    talk(Server(url, _key(url, api_key)), ChatRequest(model, opening, max_tokens, temperature), image or [])
 
 
 def connect(

@@ -50,6 +50,7 @@ class Model(Struct):
     skills: list[str] | None = None
     max_model_len: int | None = None
     alias_of: str | None = None
+    parent: str | None = None  # an adapter's base model
 
     @property
     def can_chat(self) -> bool:
@@ -58,7 +59,7 @@ class Model(Struct):
 
 class Message(Struct):
     role: str
-    content: str
+    content: str | list[dict[str, object]]
 
 
 class ChatRequest(Struct, omit_defaults=True):
@@ -130,6 +131,10 @@ class Server:
         return self._decode(body, Fleet), self._decode(body, object)
 
     async def models(self) -> list[Model]:
+        """The served models, without their adapters."""
+        return [model for model in await self.models_and_adapters() if model.parent is None]
+
+    async def models_and_adapters(self) -> list[Model]:
         async with self._open("GET", "/v1/models") as response:
             return [model for model in self._decode(await response.read(), _Models).data if model.alias_of is None]
 

@@ -3,11 +3,11 @@ import signal
 import pytest
 from typer.testing import CliRunner
 
-from tests.frontend.conftest import empty_site, model, site, worker
+from tests.frontend.conftest import empty_site, model, site, vision_model, worker
 from tokenyard.deploy import command_line, components, serve
 from tokenyard.deploy.cli import app
 
-__all__ = ["empty_site", "model", "site", "worker"]
+__all__ = ["empty_site", "model", "site", "vision_model", "worker"]
 
 
 @pytest.fixture

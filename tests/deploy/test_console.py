@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tests.e2e.fleet import TOKENYARD
 from tests.frontend import site as site_module
 from tests.frontend.families import serving, with_markers, with_template
+from tests.frontend.images.pictures import SEEING, noise, saved
 from tests.frontend.site import CARD, MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.settings import Access
@@ -198,3 +199,21 @@ def test_each_command_sends_its_key_and_names_the_flag_when_that_will_not_do(mod
         assert not worker.draining
         assert run(site, "drain", "w0", "--admin-key", "root", TOKENYARD_API_KEY="user").returncode == 0
         wait_until(lambda: worker.draining)
+
+
+def test_chat_attaches_images_by_flag_and_by_command(vision_model, tmp_path):
+    files = {tmp_path / "first.png": saved(noise(80, 10, 1)), tmp_path / "Screen Shot.png": saved(noise(80, 10, 2))}
+    for path, data in files.items():
+        path.write_bytes(data)
+    first, second = files
+    with running_site(vision_model) as site:
+        worker = site.add_worker(SEEING)
+        site.say("Noise.")
+        with Terminal(site, "chat", "--image", str(first)) as terminal:
+            terminal.answer_prompt("/image missing.png\n")
+            terminal.shows("Cannot read missing.png: No such file")
+            terminal.answer_prompt(f"/image '{second}' \n")
+            terminal.shows("next message")
+            terminal.answer_prompt("What?\n")
+            terminal.shows("Noise.")
+        assert [image.data for image in worker.requests[-1].prompt.images] == list(files.values())

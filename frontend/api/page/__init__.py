@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from ...asgi.files import add_files, is_servable
 
 _POLICY = (
-    "img-src 'self'",
+    "img-src 'self' data:",
     "require-trusted-types-for 'script'",  # with the next line, the browser refuses to parse any string as HTML
     "trusted-types 'none'",
 )

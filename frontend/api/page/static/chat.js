@@ -2,28 +2,40 @@
 
 import { Answer } from "./answer.js";
 import { streamChat } from "./api.js";
+import { allowImages, hasImages, returnImages, takeImages, thumbnail } from "./attachments.js";
 import { byId, element, hasSelection, write } from "./dom.js";
 
 const NEAR_THE_END_PX = 48;
 const [picker, transcript, message, send, stop] = ["model", "transcript", "message", "send", "stop"].map(byId);
 
+let offered = []; // the models and adapters that can chat
 let history = [];
 let underWay = null; // the AbortController of the answer that is streaming
 
 export function offerModels(models) {
-  const names = models.filter(({ skills }) => skills.includes("chat")).map(({ id }) => id);
+  offered = models.filter(({ skills }) => skills.includes("chat"));
+  const names = offered.map(({ id }) => id);
   const chosen = picker.value;
   if (JSON.stringify(names) !== JSON.stringify([...picker.options].map(({ value }) => value))) {
-    picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+    const label = ({ id, parent }) => (parent ? `${id} (adapter)` : id);
+    picker.replaceChildren(...offered.map((model) => new Option(label(model), model.id, false, model.id === chosen)));
   }
   picker.disabled = message.disabled = send.disabled = !names.length;
   if (!names.length) write(byId("invitation"), "No model here can chat.");
+  followPicker();
 }
 
-async function takeTurn(content) {
+function followPicker() {
+  allowImages(offered[picker.selectedIndex]?.skills.includes("vision"));
+}
+
+async function takeTurn(text, images) {
   const conversation = history; // "New chat" replaces it, and so forgets this turn too
-  const question = { role: "user", content };
-  transcript.append(Object.assign(element("p", content, "question"), { dir: "auto" }));
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  const question = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+  const shown = Object.assign(element("p", text, "question"), { dir: "auto" });
+  shown.prepend(...images.map(thumbnail));
+  transcript.append(shown);
   const answer = new Answer(transcript, keepingPlace);
   transcript.scrollTop = transcript.scrollHeight;
   const { signal } = setUnderWay(new AbortController());
@@ -38,8 +50,13 @@ async function takeTurn(content) {
   setUnderWay(null);
   // A message that got no answer stays out of the history, and is handed back to be sent again.
   if (answer.text) conversation.push(question, { role: "assistant", content: answer.text });
-  else if (conversation === history) keepingPlace(() => (message.value ||= content));
+  else if (conversation === history) keepingPlace(() => handBack(text, images));
   answer.end(); // last, since a long message makes the box grow over the end of the transcript
+}
+
+function handBack(text, images) {
+  message.value ||= text;
+  returnImages(images);
 }
 
 function setUnderWay(controller) {
@@ -59,11 +76,13 @@ function keepingPlace(change) {
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = message.value.trim();
-  if (!content || underWay) return;
+  const text = message.value.trim();
+  if (!(text || hasImages()) || underWay) return;
   message.value = "";
-  takeTurn(content);
+  takeTurn(text, takeImages());
 });
+
+picker.addEventListener("change", followPicker);
 
 message.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {

@@ -10,7 +10,8 @@ async function poll() {
   try {
     const models = (await get("v1/models")).data.filter((model) => !model.alias_of);
     offerModels(models);
-    showFleet(await get("fleet"), models);
+    const bases = models.filter((model) => !model.parent);
+    showFleet(await get("fleet"), bases);
   } catch (error) {
     showOutage(error);
   }

@@ -7,6 +7,7 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
+from tests.frontend.images.pictures import SEEING, noise, saved
 from tests.frontend.site import MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.inputs.model import Model
@@ -174,3 +175,25 @@ def test_the_picker_offers_the_models_that_chat_and_chooses_among_them(model, br
         picker.select_by_index(1)
         browser.send("Hi")
         browser.sees(".answer .text", "Second.")
+
+
+def test_an_image_is_attached_removed_and_remembered(vision_model, browser, tmp_path):
+    files = {name: saved(noise(80, 10, seed)) for seed, name in enumerate(["<i>kept.png", "removed.png"])}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    (tmp_path / "notes.txt").write_text("Not an image")
+    with running_site(vision_model) as site:
+        worker = site.add_worker(SEEING)
+        site.say("Noise.")
+        browser.open(f"http://127.0.0.1:{site.port}/")
+        browser.sees("#attach", "Image")
+        browser.find("#files").send_keys(str(tmp_path / "notes.txt"))
+        browser.sees("#attach-problem", "notes.txt is not a PNG, JPEG, WebP or GIF image.")
+        browser.find("#files").send_keys("\n".join(str(tmp_path / name) for name in files))
+        browser.sees("#tray button", "", "")
+        browser.find("#tray button:last-child").click()
+        browser.send("What?")
+        browser.send("Sure?")
+        browser.sees(".question, .answer .text, #tray button", "What?", "Noise.", "Sure?", "Noise.")
+        assert [image.data for image in worker.requests[-1].prompt.images] == [files["<i>kept.png"]]
+        assert browser.run("return document.querySelector('.question img').naturalWidth") == 80
