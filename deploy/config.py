@@ -23,7 +23,7 @@ from .values import Value
 
 FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
-    "api_key_file",
+    *("api_key_file", "max_images", "allowed_media_domains"),
     *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ciphers", "timeout_keep_alive", "otlp_traces_endpoint"),
     *("input_file", "output_file", "url", "retry_failed", "max_inflight"),

@@ -72,6 +72,7 @@ _CONFIG = _flag("A TOML or YAML file of these flags.", "FILE", parser=str, is_ea
 _HOST = _flag("The address to listen on.", "ADDRESS")
 _KEEP_ALIVE = _flag("How long an idle connection stays open. Make it outlast the load balancer's.", "SECONDS", min=1)
 _ALLOWED_ORIGINS = _flag("A site whose pages may call it, or *.", "ORIGIN", callback=expand_json_list)
+_MEDIA_DOMAINS = _flag("The hosts from which images may be fetched. Default: none.", "HOST...")
 _GENERATION_CONFIG = _flag("The source of sampling defaults: auto is the model, and vllm is none.", "auto|vllm|FOLDER")
 _MAX_MODEL_LEN = _quantity("Prompt and output tokens. Default: auto, the most that fits.", parse_context)
 _ROUTER = _flag("Where the router listens.", "HOST:PORT")
@@ -150,6 +151,9 @@ class HttpOptions(ModelOptions):
     allowed_origins: Annotated[list[str] | None, _ALLOWED_ORIGINS] = None
     otlp_traces_endpoint: Annotated[str | None, _flag("An OpenTelemetry collector for traces.", "URL")] = None
 
+    max_images: Annotated[int, _count("The most images in one request. 0 serves text alone.", least=0)] = 100
+    allowed_media_domains: Annotated[list[str] | None, _MEDIA_DOMAINS] = None
+
     ssl_certfile: Annotated[str | None, _flag("Serves HTTPS, with this PEM chain of certificates.", "FILE")] = None
     ssl_keyfile: Annotated[str | None, _flag("Its private key. Default: in the same file.", "FILE")] = None
     ssl_ciphers: Annotated[str | None, _flag("The ciphers for TLS 1.2, in OpenSSL's notation.", "LIST")] = None
@@ -172,6 +176,7 @@ class EngineOptions(ModelOptions):
     dtype: Annotated[Dtype, _DTYPE] = "auto"
     quantize: Annotated[Quantize, _flag("Rounds the weights as they load, for speed and memory.")] = "none"
     hf_overrides: Annotated[JsonObject | None, _object("Fields that replace those of config.json.")] = None
+    language_model_only: Annotated[bool, _flag("Loads no vision tower, and so takes no images.")] = False
     kv_cache_dtype: Annotated[KVCacheDtype, _KV_CACHE_DTYPE] = "auto"
     kernels: Annotated[Kernels, _flag("torch runs every operation on a GPU as plain torch, which is slower.")] = "auto"
     reproducible: Annotated[bool, _flag("On a GPU, makes a request's tokens independent of its batch.")] = False

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..frontend.asgi.tls import load_context
 from ..frontend.collector import Collector
+from ..frontend.image_settings import ImageSettings
 from ..frontend.settings import Access, FrontendSettings, ModelSettings, Tls
 from ..protocol.errors import SetupError
 from ..protocol.tasks import read_task
@@ -36,7 +37,10 @@ def prepare_frontend(
 ) -> FrontendSettings:
     collector = None if options.otlp_traces_endpoint is None else Collector.at(options.otlp_traces_endpoint)
     tls, models = prepare_tls(options), list(map(_for_frontend, options.each_model()))
-    return FrontendSettings(models, router_address, access, exports_workers, collector, tls, options.timeout_keep_alive)
+    images = ImageSettings(options.max_images, tuple(map(str.lower, options.allowed_media_domains or ())))
+    return FrontendSettings(
+        models, router_address, access, exports_workers, collector, images, tls, options.timeout_keep_alive
+    )
 
 
 def prepare_tls(options: HttpOptions) -> Tls | None:

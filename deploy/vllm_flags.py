@@ -82,6 +82,12 @@ def _structured_outputs(value: Value) -> dict[str, Value]:
     return {"--reasoning-parser": str(parser)} if (parser := config.get("reasoning_parser")) else {}
 
 
+def _media_limits(value: Value) -> dict[str, Value]:
+    images = json_object("--limit-mm-per-prompt", value).get("image")
+    count = images.get("count") if isinstance(images, dict) else images
+    return {} if count is None else {"--max-images": str(count)}
+
+
 ROWS = [
     _renamed("-tp N", "--tensor-parallel"),
     _renamed("--device-memory-utilization SHARE", "--gpu-memory-utilization"),
@@ -90,6 +96,7 @@ ROWS = [
     _translated("--served-model-name NAME...", "Each name after the first is a --model-alias.", _names),
     _translated("--rope-scaling JSON", "Goes into --hf-overrides.", _rope_scaling),
     _translated("--rope-theta N", "Goes into --hf-overrides.", _rope_theta),
+    _translated("--limit-mm-per-prompt JSON", "Its image is --max-images. No other media is taken.", _media_limits),
     Row(
         "--speculative-config JSON, -sc JSON",
         "Its model, revision, quantization and num_speculative_tokens are --draft-model, --draft-revision, "
@@ -180,12 +187,13 @@ ROWS = [
         "--log-level says what is logged. No level logs prompts.",
     ),
     _ignored(
-        "--limit-mm-per-prompt JSON, --language-model-only, --mm-processor-kwargs JSON, --media-io-kwargs JSON, "
-        "--mm-encoder-tp-mode NAME, --mm-processor-cache-gb GIB, --mm-processor-cache-type NAME, "
-        "--skip-mm-profiling, --allowed-local-media-path FOLDER, --allowed-media-domains HOST..., "
-        "--mm-encoder-attn-backend NAME, --video-pruning-rate SHARE, --disable-mm-preprocessor-cache",
-        "Only text is served, and a request with other media is refused.",
+        "--mm-encoder-tp-mode NAME, --mm-processor-cache-gb GIB, --mm-processor-cache-type NAME, --skip-mm-profiling, "
+        "--mm-encoder-attn-backend NAME, --disable-mm-preprocessor-cache",
+        "A worker runs its vision tower in one way, and the KV cache spares it the images that it has seen.",
     ),
+    _ignored("--media-io-kwargs JSON, --video-pruning-rate SHARE", "A request with video or audio is refused."),
+    _ignored("--allowed-local-media-path FOLDER", "No request can name a local file. Send it as a data URL."),
+    _refused("--mm-processor-kwargs JSON", "Set them in preprocessor_config.json, in a copy of the model's folder."),
     _ignored("--enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N", "No adapter can be loaded."),
     _refused("--lora-modules NAME=PATH...", "Merge the adapter into its base model, and serve the result."),
     _refused(

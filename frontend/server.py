@@ -98,7 +98,7 @@ async def serve(
     with contextlib.closing(FleetClient(settings.router_address, revision.tokenizers)) as client:
         await client.fleet()  # requests may be waiting on the socket already, and need to find the workers
         models = (each.model for each in revision.models)
-        service = Service(models, client, settings.access, settings.exports_workers, counters=counters)
+        service = Service(models, client, settings.access, settings.exports_workers, settings.images, counters)
         frontend = Frontend(revision, service)
         del revision  # or its tokenizers would outlast a reload
         server = HttpServer(service, settings.collector, reload, frontend.certificates, settings.keep_alive_s)

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ..protocol.errors import SetupError
 from .collector import Collector
+from .image_settings import ImageSettings
 from .keys import NamedKey
 
 KEEP_ALIVE_S = 75
@@ -68,5 +69,6 @@ class FrontendSettings(Struct, frozen=True):
     access: Access = Access()
     exports_workers: bool = True  # whether /metrics also has the workers' series, in place of the router
     collector: Collector | None = None  # of traces
+    images: ImageSettings = ImageSettings()
     tls: Tls | None = None
     keep_alive_s: int = KEEP_ALIVE_S

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import settings
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Triton reads this as it is imported, and transformers may import it before any test of a kernel does.
@@ -29,6 +30,12 @@ def anyio_backend():
 def smollm2():
     """The folder of the real model."""
     return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.jinja", "*.safetensors", "*.txt"]))
+
+
+@pytest.fixture(scope="session")
+def smolvlm_texts():
+    """The folder of the real model that takes images, which may lack its weights."""
+    return Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.jinja", "*.txt"]))
 
 
 @pytest.fixture(scope="session")

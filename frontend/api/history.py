@@ -12,8 +12,10 @@ from msgspec import UNSET
 
 from ..asgi.bodies import MAX_DEPTH, is_deeper
 from ..core.errors import Unsupported
+from ..images.loading import ImageUrl
 from ..structured.parsing.values import decode
 from ..text.chat_template import INSTRUCTION_ROLES, ChatMessage, PastCall, PastFunction
+from ..text.image_marks import image_mark
 
 _SUMMARY_HEADING = "The conversation so far has been replaced by this summary of it:"
 
@@ -30,10 +32,33 @@ def newest_index(roles: Sequence[str | None]) -> int | None:
 
 
 def unreadable(kind: str, field: str, newest: bool) -> str:
-    """The note that takes the place of an image or the like. In the `newest` message, such a part is refused."""
+    """The note that takes the place of a part that the model cannot read. In the `newest` message, it is refused."""
     if newest:
-        raise Unsupported(f"`{field}` is of type {kind!r}, but this model takes only text.", field)
-    return f"[Content of type {kind} is left out here, since you can read only text.]"
+        raise Unsupported(f"`{field}` is of type {kind!r}, which this model cannot read.", field)
+    return f"[Content of type {kind} is left out here, since you cannot read it.]"
+
+
+class Attachments:
+    """Collects a conversation's images while its messages are converted."""
+
+    def __init__(self, takes_images: bool) -> None:
+        self.takes_images = takes_images
+        self.image_urls: list[ImageUrl] = []
+
+    def image(self, url: object, kind: str, field: str, newest: bool) -> str:
+        """The text that stands for an image: its mark, or a note if the model takes none or the part has no URL."""
+        if not self.takes_images:
+            return unreadable(kind, field, newest)
+        if not isinstance(url, str):
+            if newest:
+                raise Unsupported(f"`{field}` has no image's data or URL. This server stores no files.", field)
+            return unreadable(kind, field, newest)
+        self.image_urls.append(ImageUrl(url, field))
+        return image_mark(len(self.image_urls) - 1)
+
+
+TEXT_ONLY = Attachments(takes_images=False)
+"""For places where no model is shown an image, such as reasoning."""
 
 
 def summary_message(summary: str) -> ChatMessage:

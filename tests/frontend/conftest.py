@@ -22,6 +22,11 @@ def model(smollm2):
     return load_model(MODEL, smollm2)
 
 
+@pytest.fixture(scope="session")
+def vision_model(smolvlm_texts):
+    return load_model(MODEL, smolvlm_texts)
+
+
 @pytest.fixture
 def empty_site(model):
     """A frontend and a router, with no worker yet."""

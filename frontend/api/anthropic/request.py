@@ -18,6 +18,7 @@ from ...inputs.request import Request
 from ...inputs.reshaping.messages import inline_late_instructions
 from ...structured.grammar.constraint import JsonSchema
 from ...text.chat_template import ChatMessage
+from ..history import TEXT_ONLY, Attachments
 from ..openai.reasoning import Budget, least_budget
 from .blocks import InputBlock, InputMessage, blocks_of, input_messages, joined_text
 from .writer import MessagesWriter
@@ -130,24 +131,27 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
                 raise Unsupported(message, "context_management")
         return body
 
-    def conversation(self) -> Conversation:
+    def conversation(self, model: Model) -> Conversation:
         blocks = [replace(block, text=_BILLING.sub("", block.text)) for block in blocks_of(self.system)]
-        system = joined_text([block for block in blocks if block.text or block.type != "text"], "system", newest=True)
+        system = joined_text(
+            [block for block in blocks if block.text or block.type != "text"], "system", True, TEXT_ONLY
+        )
+        attachments = Attachments(model.image_layout is not None)
         history = [ChatMessage("system", system)] if system else []
-        if not (history := history + input_messages(self.messages)):
+        if not (history := history + input_messages(self.messages, attachments)):
             raise InvalidRequest("`messages` has nothing for the model to read.", "messages")
         switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
         variables = template_variables(self._effort(), switches | self.chat_template_kwargs)
         history = inline_late_instructions(history)
         continues = history[-1].role == "assistant" and not history[-1].tool_calls
-        return Conversation(history, variables, self._toolset(), continues=continues)
+        return Conversation(history, variables, self._toolset(), continues, attachments.image_urls)
 
     @property
     def skill(self) -> Skill:
         return "chat"
 
     def request(self, model: Model) -> Request:
-        conversation = self.conversation()
+        conversation = self.conversation(model)
         if conversation.messages[-1].tool_calls:  # its tokens can be counted, but it cannot be answered
             raise InvalidRequest("`messages` ends with a `tool_use`. Add a message with its `tool_result`.", "messages")
         budget = self.thinking.budget_tokens if self.thinking else None

@@ -33,9 +33,10 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
         body = MessagesRequest.decode(await read_body(http))
         model = service.models_for(http).generator(body.model, body.skill)
+        conversation = await service.conversation(body.conversation, model)
 
         def count() -> int:
-            prompt = chat_prompt(body.conversation(), model, "messages", body.parse_special)
+            prompt = chat_prompt(conversation, model, "messages", body.parse_special)
             check_chars(len(prompt.text), "messages")
             return len(prompt.tokens())
 

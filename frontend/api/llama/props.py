@@ -65,5 +65,5 @@ def describe(model: AnyModel, card: ModelCard, workers: int, server: str) -> Pro
         bos_token=model.special_tokens.get("bos_token", ""),
         eos_token=model.special_tokens.get("eos_token", ""),
         build_info=f"{server}-{version('tokenyard')}",
-        modalities=dict.fromkeys(["vision", "video", "audio"], False),
+        modalities={"vision": "vision" in model.skills, "video": False, "audio": False},
     )

@@ -9,7 +9,7 @@ from fastapi import Request as HttpRequest
 from ...asgi.bodies import decode_body, read_body
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
-from ...inputs.model import AnyModel
+from ...inputs.model import AnyModel, Model
 from ...serving.generation import server_name
 from ..openai.chat import ChatRequest
 from ..service import Service
@@ -57,7 +57,9 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
             tokens = await asyncio.to_thread(body.text_tokens, model.tokenizer)
         else:
             model = service.models_for(http).generator(body.model, "chat")
-            tokens = await asyncio.to_thread(body.chat_tokens, ChatRequest.decode(raw), model)
+            chat = ChatRequest.decode(raw)
+            conversation = await service.conversation(chat.conversation, model)
+            tokens = await asyncio.to_thread(body.chat_tokens, conversation, chat.parse_special, model)
         card = service.membership.cards.get(model.name)
         context = card.max_model_len if card else None
         return JsonResponse(await asyncio.to_thread(body.answer, tokens, model.tokenizer, context))
@@ -73,7 +75,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         """The prompt that the same body would give in a chat completion."""
         body = ChatRequest.decode(await read_body(http))
         model = service.models_for(http).generator(body.model, body.skill)
-        return JsonResponse(await asyncio.to_thread(apply_template, body, model))
+        conversation = await service.conversation(body.conversation, model)
+        return JsonResponse(await asyncio.to_thread(apply_template, conversation, body.parse_special, model))
 
     @app.get("/props", openapi_extra=operation(Props))
     @app.get("/v1/props", include_in_schema=False)
@@ -81,4 +84,5 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         """A model's context, template and default settings."""
         chosen, membership = service.models_for(http).any(model), service.membership
         workers, server = len(membership.ready(chosen.name)), server_name(membership.simulated(chosen.name))
+        chosen = service.as_served(chosen) if isinstance(chosen, Model) else chosen
         return JsonResponse(describe(chosen, service.card(chosen), workers, server))

@@ -9,9 +9,9 @@ from ...core.errors import InvalidRequest
 from ...core.events import DecodedToken
 from ...core.prompts import check_chars, check_ids
 from ...inputs.chat_prompt import chat_prompt
+from ...inputs.conversation import Conversation
 from ...inputs.model import AnyModel, Model
 from ...text.tokenizer import Tokenizer
-from ..openai.chat import ChatRequest
 from .request import Mixed, check_texts, tokenize
 
 
@@ -64,9 +64,9 @@ class TokenizeRequest(Struct, frozen=True):
         check_ids(tokens, tokenizer.size, field)
         return tokens
 
-    def chat_tokens(self, chat: ChatRequest, model: Model) -> list[int]:
-        """The prompt's tokens for `chat`, which is this body read as a chat completion's."""
-        prompt, tokenizer = chat_prompt(chat.conversation(), model, "messages", chat.parse_special), model.tokenizer
+    def chat_tokens(self, conversation: Conversation, parse_special: bool, model: Model) -> list[int]:
+        """The prompt's tokens for the conversation that this body has when it is read as a chat completion's."""
+        prompt, tokenizer = chat_prompt(conversation, model, "messages", parse_special), model.tokenizer
         check_chars(len(prompt.text), "messages")
         tokens = prompt.tokens()
         return tokenizer.missing_bos(tokens) + tokens + tokenizer.closing if self._adds_special(False) else tokens
@@ -102,5 +102,5 @@ class Templated(Struct):
     prompt: str
 
 
-def apply_template(body: ChatRequest, model: Model) -> Templated:
-    return Templated(chat_prompt(body.conversation(), model, "messages", body.parse_special).text)
+def apply_template(conversation: Conversation, parse_special: bool, model: Model) -> Templated:
+    return Templated(chat_prompt(conversation, model, "messages", parse_special).text)

@@ -13,6 +13,7 @@ from ...inputs.conversation import Conversation, cap_if_off, template_variables,
 from ...inputs.model import Model, Skill
 from ...inputs.request import Request
 from ...serving.json_pieces import lazy_list
+from ..history import Attachments
 from ..timings import Timings
 from .messages import Message, chat_messages
 from .reasoning import ReasoningOptions, ThinkingOptions, thinking_switch
@@ -71,11 +72,11 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def conversation(self) -> Conversation:
+    def conversation(self, model: Model) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` leaves the last message open, so `add_generation_prompt` must be false."
             raise InvalidRequest(message, "continue_final_message")
-        history = chat_messages(self.messages)
+        history = chat_messages(self.messages, attachments := Attachments(model.image_layout is not None))
         given = {"add_generation_prompt": self.add_generation_prompt is not False}
         if (switch := thinking_switch(self.enable_thinking, self.thinking, self.reasoning)) is not None:
             given |= thinking_switches(switch)
@@ -83,12 +84,12 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
             self.reasoning_effort or self.reasoning.effort, given | self.chat_template_kwargs
         )
         tools = toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
-        return Conversation(history, variables, tools, continues=self.continue_final_message)
+        return Conversation(history, variables, tools, self.continue_final_message, attachments.image_urls)
 
     def request(self, model: Model) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        conversation = self.conversation()
+        conversation = self.conversation(model)
         return self._request(
             model,
             budgets=self._budgets(conversation),

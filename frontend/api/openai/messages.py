@@ -6,10 +6,12 @@ from msgspec import Struct
 
 from ...core.errors import InvalidRequest
 from ...text.chat_template import ChatMessage, PastCall
-from ..history import newest_index, past_call, unreadable
+from ...text.image_marks import join_parts
+from ..history import TEXT_ONLY, Attachments, newest_index, past_call, unreadable
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _REASONING_PARTS = ("thinking", "reasoning")
+_IMAGE_PARTS = ("image_url", "input_image")
 
 
 class ContentPart(Struct, frozen=True):
@@ -17,6 +19,7 @@ class ContentPart(Struct, frozen=True):
     text: str | None = None
     refusal: str | None = None
     thinking: "str | list[ContentPart] | None" = None  # vLLM's clients send a string, and Mistral's a list
+    image_url: str | dict[str, Any] | None = None  # the URL, or in a chat completion an object that has the `url`
 
 
 class ReasoningDetail(Struct, frozen=True):
@@ -64,7 +67,7 @@ class Message(Struct, frozen=True):
     refusal: str | None = None
     audio: Any = None
 
-    def chat_message(self, field: str, newest: bool) -> ChatMessage:
+    def chat_message(self, field: str, newest: bool, attachments: Attachments = TEXT_ONLY) -> ChatMessage:
         """Converts the message. `field` is its path in the body, for errors."""
         sent = self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
         calls = [call.past_call(f"{field}.tool_calls[{index}]") for index, call in enumerate(sent)]
@@ -73,7 +76,7 @@ class Message(Struct, frozen=True):
         role = "tool" if self.role == "function" else self.role
         if self.content is None and role not in ("assistant", "tool"):
             raise InvalidRequest(f"`{field}.content` is missing.", f"{field}.content")
-        text = joined_text(self.content or "", f"{field}.content", newest and role != "tool")
+        text = joined_text(self.content or "", f"{field}.content", newest and role != "tool", attachments)
         audio = None if self.audio is None else unreadable("audio", f"{field}.audio", newest)
         return ChatMessage(
             role=role,
@@ -97,21 +100,29 @@ class Message(Struct, frozen=True):
         )
 
 
-def chat_messages(messages: list[Message]) -> list[ChatMessage]:
+def chat_messages(messages: list[Message], attachments: Attachments) -> list[ChatMessage]:
     """Converts a request's `messages`."""
     newest = newest_index([message.role for message in messages])
-    return [message.chat_message(f"messages[{index}]", index == newest) for index, message in enumerate(messages)]
+    return [
+        message.chat_message(f"messages[{index}]", index == newest, attachments)
+        for index, message in enumerate(messages)
+    ]
 
 
-def joined_text(content: str | list[ContentPart], field: str, newest: bool = False) -> str:
-    """The text of a message's content, with its parts joined by newlines, and without its reasoning."""
+def joined_text(
+    content: str | list[ContentPart], field: str, newest: bool = False, attachments: Attachments = TEXT_ONLY
+) -> str:
+    """The text of a message's content, with a mark for each image, and without its reasoning."""
     if isinstance(content, str):
         return content
     said = [(index, part) for index, part in enumerate(content) if part.type not in _REASONING_PARTS]
-    return "\n".join(_part_text(part, f"{field}[{index}]", newest) for index, part in said)
+    return join_parts(_part_text(part, f"{field}[{index}]", newest, attachments) for index, part in said)
 
 
-def _part_text(part: ContentPart, field: str, newest: bool) -> str:
+def _part_text(part: ContentPart, field: str, newest: bool, attachments: Attachments) -> str:
+    if part.type in _IMAGE_PARTS:
+        url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
+        return attachments.image(url, part.type, field, newest)
     if part.type == "refusal" and part.refusal is not None:
         return part.refusal
     if part.type not in _TEXT_PARTS:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ...asgi.bodies import convert
 from ...core.errors import InvalidRequest, Unsupported
 from ...text.chat_template import ChatMessage
-from ..history import as_text, newest_index, past_call, summary_message, unreadable
+from ..history import TEXT_ONLY, Attachments, as_text, newest_index, past_call, summary_message, unreadable
 from ..opaque import unpack
 from .messages import ContentPart, joined_text
 from .response_tools import qualified
@@ -75,12 +75,12 @@ class InputItem(Struct, frozen=True):
         """The item's type, which a message and a reference may leave out."""
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
-    def chat_messages(self, place: str, newest: bool) -> list[ChatMessage]:
+    def chat_messages(self, place: str, newest: bool, attachments: Attachments = TEXT_ONLY) -> list[ChatMessage]:
         """Converts the item. `place` is its path in the body, for errors."""
         name = qualified(self.namespace, self.name or "")
         match kind := self.kind:
             case "message" if self.role and self.content is not None:
-                return [ChatMessage(self.role, joined_text(self.content, f"{place}.content", newest))]
+                return [ChatMessage(self.role, joined_text(self.content, f"{place}.content", newest, attachments))]
             case "message":
                 raise InvalidRequest(f"`{place}` is a message, and needs a `role` and `content`.", place)
             case "item_reference":
@@ -97,14 +97,18 @@ class InputItem(Struct, frozen=True):
             case "current_time_reminder":
                 return [ChatMessage("system", f"The time is now {self.current_time}.")]
             case "agent_message":
-                return [ChatMessage("user", joined_text(self.content or "", f"{place}.content"))]
+                return [ChatMessage("user", joined_text(self.content or "", f"{place}.content", False, attachments))]
             case "function_call":
                 return [self._call(name, self.arguments)]
             case "custom_tool_call":
                 return [self._call(name, {"input": self.input or ""})]
             case "function_call_output" | "custom_tool_call_output":
                 output = convert({"output": self.output or ""}, _Output, place).output
-                return [self._result(joined_text(output, f"{place}.output"))]
+                return [self._result(joined_text(output, f"{place}.output", False, attachments))]
+            case "computer_call_output" if isinstance(self.output, dict) and attachments.takes_images:
+                return [
+                    self._result(attachments.image(self.output.get("image_url"), "image", f"{place}.output", False))
+                ]
             case _ if kind in _CLIENT_CALLS:
                 return [self._built_in_call()]
             case _ if kind in _CLIENT_OUTPUTS:
@@ -135,8 +139,10 @@ class InputItem(Struct, frozen=True):
         return ChatMessage("tool", text, tool_call_id=self.call_id or self.id)
 
 
-def input_messages(items: list[InputItem]) -> list[ChatMessage]:
+def input_messages(items: list[InputItem], attachments: Attachments) -> list[ChatMessage]:
     """Converts a request's `input`."""
     newest = newest_index(["tool" if item.kind.endswith("_output") else item.role for item in items])
-    converted = (item.chat_messages(f"input[{index}]", index == newest) for index, item in enumerate(items))
+    converted = (
+        item.chat_messages(f"input[{index}]", index == newest, attachments) for index, item in enumerate(items)
+    )
     return [message for messages in converted for message in messages]

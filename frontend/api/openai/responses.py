@@ -16,6 +16,7 @@ from ...inputs.reshaping.messages import inline_late_instructions
 from ...serving.dialect import ResponseWriter
 from ...structured.grammar.constraint import Constraint
 from ...text.chat_template import ChatMessage
+from ..history import Attachments
 from ..parts import new_id
 from .compaction import MAX_SUMMARY_TOKENS, CompactedWriter, CompactionWriter, summarising
 from .formats import ResponseFormat
@@ -98,19 +99,21 @@ class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
     def skill(self) -> Skill:
         return "chat"
 
-    def conversation(self) -> Conversation:
+    def conversation(self, model: Model) -> Conversation:
+        attachments = Attachments(model.image_layout is not None)
         system = [ChatMessage("system", self.instructions)] if self.instructions else []
-        if not (history := inline_late_instructions(system + input_messages(self._items))):
+        if not (history := inline_late_instructions(system + input_messages(self._items, attachments))):
             raise InvalidRequest("`input` has no item for the model to read.", "input")
         if self._compacts:
-            return summarising(history, self.chat_template_kwargs)
+            return replace(summarising(history, self.chat_template_kwargs), image_urls=attachments.image_urls)
         efforts = [convert(value, ReasoningConfig, place).effort for value, place in self._updates("reasoning")]
         effort = next(filter(None, reversed(efforts)), self.reasoning.effort)
         toolset = self._catalog().toolset(self.tool_choice, self.parallel_tool_calls)
-        return Conversation(history, template_variables(effort, self.chat_template_kwargs), toolset)
+        variables = template_variables(effort, self.chat_template_kwargs)
+        return Conversation(history, variables, toolset, image_urls=attachments.image_urls)
 
     def request(self, model: Model) -> Request:
-        conversation = self.conversation()
+        conversation = self.conversation(model)
         max_tokens = self._max_tokens or (MAX_SUMMARY_TOKENS if self._compacts else None)
         return self._request(
             model,

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
 from ...core.errors import UpgradeRequired
-from ...inputs.model import Skill
+from ...inputs.model import Model, Skill
 from ...inputs.registry import ModelRegistry
 from ...serving.generation import server_name
 from ..service import Service
@@ -41,7 +41,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         card = service.membership.cards.get(model.name)
         owner = server_name(service.membership.simulated(model.name))
         alias_of = None if name == model.name else model.name
-        return ModelEntry(name, started, owner, card.max_model_len if card else None, sorted(model.skills), alias_of)
+        skills = sorted((service.as_served(model) if isinstance(model, Model) else model).skills)
+        return ModelEntry(name, started, owner, card.max_model_len if card else None, skills, alias_of)
 
     @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
     async def chat_completions(http: HttpRequest) -> Response:

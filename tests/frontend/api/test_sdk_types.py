@@ -234,7 +234,7 @@ def decoded(dialect, fields):
 
 
 def prompt_of(model, dialect, **fields):
-    return chat_prompt(decoded(dialect, fields).conversation(), model, "messages").text
+    return chat_prompt(decoded(dialect, fields).conversation(model), model, "messages").text
 
 
 def fate(shapes, prompt_with):

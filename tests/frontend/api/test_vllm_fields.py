@@ -318,7 +318,7 @@ def test_a_continued_message_renders_as_in_transformers(model, name, begun):
         [messages], chat_template=TEMPLATES[name], continue_final_message=True, **SPECIAL_TOKENS
     )
     body = ChatRequest.decode(json.dumps({"messages": messages, "continue_final_message": True}).encode())
-    assert chat_prompt(body.conversation(), with_template(model, name), "messages").text == expected
+    assert chat_prompt(body.conversation(model), with_template(model, name), "messages").text == expected
 
 
 @pytest.mark.parametrize(

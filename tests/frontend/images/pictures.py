@@ -4,7 +4,12 @@ import base64
 import io
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
+
+from tests.frontend.families import ROOMY
+
+SEEING = replace(ROOMY, takes_images=True)
 
 
 def noise(width, height, seed=0):

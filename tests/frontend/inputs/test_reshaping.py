@@ -59,7 +59,7 @@ def as_anthropic(messages):
 def in_every_dialect(model, messages):
     yield rendered(model, messages, tools=TOOLS)[0]
     yield render(as_responses(messages).request(model).prompts[0], model, "input")[0]
-    yield render(as_anthropic(messages).conversation(), model, "messages")[0]
+    yield render(as_anthropic(messages).conversation(model), model, "messages")[0]
 
 
 def assert_whole(prompt, words):

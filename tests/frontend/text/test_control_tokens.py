@@ -154,7 +154,7 @@ def test_a_key_that_is_the_name_of_a_tag_is_sorted_as_any_other(model):
 def test_the_parser_is_given_the_tools_as_the_client_named_them(model):
     qwen = with_template(model, "qwen3", tokenizer=with_markers(model.tokenizer, False))
     call = ChatRequest.decode(json.dumps({"messages": [ASK], "tools": [tool("think")]}).encode())
-    prompt = chat_prompt(call.conversation(), qwen, "messages")
+    prompt = chat_prompt(call.conversation(qwen), qwen, "messages")
     assert [each.name for each in prompt.parser_config.tools.offered] == ["think"]
     assert prompt.tokens() == qwen.tokenizer.encode(prompt.text)
 
