@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from .adapter import LoraSupport
 from .blocks import ONE_FULL_GROUP, Windows
 
 
@@ -24,6 +25,7 @@ class ModelCard(Struct, frozen=True):
     takes_images: bool = False
     has_state: bool = False  # it has recurrent layers too, so it can resume only at a snapshot of their state
     wire_bytes: tuple[int, ...] = ()  # with several groups: of a block of each as it travels, and last of a state
+    lora: LoraSupport | None = None  # None if it runs no adapters
 
     @property
     def kv_key(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from .adapter import AdapterId
 from .blocks import HASH_BYTES, BlockHash
 from .model import ModelCard
 
@@ -33,6 +34,7 @@ class Prompt(Struct, frozen=True, array_like=True, dict=True):
     tokens: list[int]
     salt: str = ""  # prompts with different salts share no block
     images: tuple[PromptImage, ...] = ()  # in the order of their places
+    adapter: AdapterId | None = None
 
 
 def block_hashes(
@@ -59,7 +61,7 @@ def _hashes_after(
     start = len(known) * card.block_size
     tokens = [*prompt.tokens[start:], *generated[max(start - len(prompt.tokens), 0) :]]
     packed, width = struct.pack(f"<{len(tokens)}I", *tokens), 4 * card.block_size
-    hashes, parent = [], known[-1] if known else _root_hash(card.kv_key, prompt.salt)
+    hashes, parent = [], known[-1] if known else _root_hash(card.kv_key, prompt.salt, prompt.adapter)
     images: dict[int, bytes] = {}  # by the block in which they begin
     for image in prompt.images:
         block, offset = divmod(image.start, card.block_size)
@@ -71,9 +73,9 @@ def _hashes_after(
 
 
 @functools.lru_cache(maxsize=1024)
-def _root_hash(kv_key: str, salt: str) -> BlockHash:
+def _root_hash(kv_key: str, salt: str, adapter: AdapterId | None) -> BlockHash:
     """The parent of a prompt's first block."""
-    return _digest(_digest(kv_key.encode()) + _digest(salt.encode()))
+    return _digest(_digest(kv_key.encode()) + _digest(salt.encode()) + (adapter or "").encode())
 
 
 def _digest(data: bytes) -> BlockHash:

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
+from .adapter import AdapterId
 from .blocks import BlockHash
 from .generation import AttemptId, Tenant
 from .model import ModelCard
@@ -66,6 +67,8 @@ class Occupancy(Struct, frozen=True):
     loading_tokens: int = 0  # the `queued_tokens` of the sequences that wait for a tier or a peer
     preemptions: int = 0  # since it started
     tiers: tuple[TierUse, ...] = ()  # as of its last heartbeat
+    adapters: tuple[AdapterId, ...] = ()  # those in its slots, which includes any that are still being loaded
+    adapter_slots_in_use: int = 0  # by its sequences; another adapter can start at once only if this leaves a slot
 
 
 class TenantLoad(Struct, frozen=True, array_like=True):

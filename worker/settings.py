@@ -45,6 +45,10 @@ class EngineSettings(Struct, frozen=True):
     draft_folder: str | None = None  # of a small model that proposes draft tokens
     draft_quantize: Quantize = "none"
     draft_ngrams: bool = False  # n-grams are drafted even on a device whose default is no drafts
+    adapter_store: str | None = None  # the folder of packed adapters on this node; with None, no adapter is run
+    max_loras: int | None = None  # the adapters on the device, and so in one batch
+    max_lora_rank: int | None = None
+    max_cpu_loras: int | None = None  # the adapters in host memory, from which one is quickly copied to the device
     simulated_step_s: float | None = None  # every step of a simulated engine takes this long, whatever it holds
 
 
