@@ -5,6 +5,7 @@ It starts its own servers on loopback, and exits with 1 if any case misses the t
 
 import asyncio
 import contextlib
+import fnmatch
 import shlex
 import shutil
 import sys
@@ -22,15 +23,19 @@ from ...protocol.errors import SetupError
 from ..processes import listeners
 from ..scorecard.serving import START_TIMEOUT_S, serving
 from ..script import run_script
-from .cases import GENERATOR, Case, large_fields, worst_cases
+from .cases import CODER, GENERATOR, VIEWER, Case
+from .fields import large_fields
 from .trial import MAX_GAP_S, MAX_GROWTH_BYTES, PATIENCE_S, Outcome, Trials
+from .worst import worst_cases
 
 MAX_FILLED_BYTES = 256 * 2**20
 """A folder is filled only if it has less room than this, so that no real disk is."""
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", help="By default, all.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[CASE]...", help="Names, or patterns such as chat.*")
+    ] = None,
     real: Annotated[bool, typer.Option(help="Run the model, and not the simulated engine.")] = False,
     long_prompt: Annotated[int, typer.Option(min=1, help="In tokens.")] = 8000,
     long_answer: Annotated[int, typer.Option(min=1, help="In tokens.")] = 2000,
@@ -39,16 +44,17 @@ def main(
 ) -> None:
     """Prints another stream's longest gap and the frontend's growth, for each large request and each fault."""
     cases = worst_cases(long_prompt, long_answer) | large_fields()
-    if unknown := sorted(set(names or ()) - cases.keys()):
-        raise SetupError(f"There is no case {unknown[0]!r}. The cases are: {', '.join(cases)}.")
+    matches = {pattern: fnmatch.filter(cases, pattern) for pattern in names or ["*"]}
+    if unknown := [pattern for pattern, found in matches.items() if not found]:
+        raise SetupError(f"No case matches {unknown[0]!r}. The cases are: {', '.join(cases)}.")
     if small_folder and not (small_folder.is_dir() and shutil.disk_usage(small_folder).free <= MAX_FILLED_BYTES):
         raise SetupError(f"--small-folder must be a folder with at most {MAX_FILLED_BYTES} bytes free.")
-    cases = {name: case for name, case in cases.items() if name in (names or cases)}
-    if small_folder is None and cases.pop("full-folder", None):
-        print("full-folder is left out, since it needs --small-folder.")
+    cases = {name: cases[name] for found in matches.values() for name in found}
+    if small_folder is None and cases.pop("fault.full-folder", None):
+        print("fault.full-folder is left out, since it needs --small-folder.")
     engine = "torch" if real else "simulated"
     print(f"{GENERATOR} on the {engine} engine. Targets: {1000 * MAX_GAP_S:.0f} ms, {MAX_GROWTH_BYTES / 1e6:.0f} MB.")
-    print(f"{'Case':<18}{'Gap, ms':>9}{'Growth, MB':>12}{'CPU, s':>8}{'Answer, MB':>12}")
+    print(f"{'Case':<36}{'Gap, ms':>9}{'Growth, MB':>12}{'CPU, s':>8}{'Answer, MB':>12}")
     if not asyncio.run(_run(cases, engine, shlex.split(flags), small_folder)):
         sys.exit(1)
 
@@ -71,8 +77,9 @@ async def _server(
     cases: Sequence[Case], engine: str, flags: Sequence[str], folder: Path, faulty: bool
 ) -> AsyncIterator[Trials]:
     """Serves the models that the cases need, with its temporary files in `folder`."""
-    poolers = sorted({case.body.get("model", GENERATOR) for case in cases} - {GENERATOR})
-    models = [{"model": GENERATOR, "engine": engine}, *({"model": each} for each in poolers)]
+    engines = {GENERATOR: engine, CODER: "simulated", VIEWER: "simulated"}
+    names = dict.fromkeys([GENERATOR, *(case.model for case in cases)])
+    models = [{"model": name, "engine": engines.get(name, "torch")} for name in names]
     (config := folder / "models.yaml").write_bytes(msgspec.json.encode({"models": models}))
     arguments = ["--config", str(config), "--frontends", "2" if faulty else "1", *flags]
     timeout = aiohttp.ClientTimeout(sock_read=PATIENCE_S)
@@ -104,7 +111,7 @@ def _cause_fault(case: Case, folder: Path) -> None:
 def _report(name: str, outcome: Outcome) -> bool:
     figures = f"{1000 * outcome.longest_gap_s:9.0f}{outcome.growth_bytes / 1e6:12.0f}{outcome.cpu_s:8.1f}"
     verdict = "" if outcome.passed else f"  FAILED {outcome.flaw or ''}"
-    print(f"{name:<18}{figures}{outcome.answer_bytes / 1e6:12.1f}{verdict}", flush=True)
+    print(f"{name:<36}{figures}{outcome.answer_bytes / 1e6:12.1f}{verdict}", flush=True)
     return outcome.passed
 
 

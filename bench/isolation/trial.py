@@ -22,7 +22,7 @@ PATIENCE_S = 60
 
 _SAMPLE_S = 0.02
 _TAIL_BYTES = 2048
-_COMPLETION_TOKENS = re.compile(rb'"completion_tokens":(\d+)')
+_USAGE = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
 _BYSTANDER = {"model": GENERATOR, "prompt": "x", "max_tokens": -1, "ignore_eos": True, "stream": True}
 
 
@@ -49,7 +49,7 @@ class Trials:
         self._idle_bytes = self._resident_bytes()
 
     async def run(self, case: Case) -> Outcome:
-        outcome, body, token_came = Outcome(), msgspec.json.encode(case.body), asyncio.Event()
+        outcome, body, token_came = Outcome(), msgspec.json.encode({"model": case.model} | case.body), asyncio.Event()
         try:
             async with asyncio.TaskGroup() as group:
                 watchers = [self._watch_stream(outcome, token_came), self._watch_memory(outcome)]
@@ -79,7 +79,7 @@ class Trials:
         if response.status != HTTPStatus.OK:
             overflows = case.may_overflow and b"context_length_exceeded" in tail
             return None if overflows else f"HTTP {response.status}: {error_message(tail)}"
-        tokens = int(found[1]) if (found := _COMPLETION_TOKENS.search(tail)) else 0
+        tokens = int(found[1]) if (found := _USAGE.search(tail)) else 0
         return None if case.tokens in (None, tokens) else f"{tokens} tokens of {case.tokens}"
 
     async def _watch_stream(self, outcome: Outcome, token_came: asyncio.Event) -> NoReturn:

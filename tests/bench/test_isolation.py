@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.frontend.site import CARD, running_site
-from tokenyard.bench.isolation.cases import GENERATOR, Case, large_fields
+from tokenyard.bench.isolation.cases import GENERATOR, Case
+from tokenyard.bench.isolation.fields import large_fields
 from tokenyard.bench.isolation.trial import MAX_GAP_S, Trials
 from tokenyard.frontend.api.openai.chat import ChatRequest
 from tokenyard.frontend.inputs.model import load_model
@@ -31,7 +32,7 @@ def outcome_of(site, case):
 def test_a_request_that_stalls_the_frontend_fails_its_case(site, monkeypatch):
     decode = ChatRequest.decode
     monkeypatch.setattr(ChatRequest, "decode", lambda raw: time.sleep(MAX_GAP_S + 0.1) or decode(raw))
-    outcome = outcome_of(site, large_fields()["messages"])
+    outcome = outcome_of(site, large_fields()["chat.messages"])
     assert (outcome.flaw, outcome.passed) == (None, False)
     assert outcome.longest_gap_s > MAX_GAP_S
 
