@@ -96,7 +96,7 @@ VARIANTS = {
     "mixtral": ("mixtral", _MIXTURE | {"sliding_window": 20}),
     "qwen3_moe": ("qwen3_moe", _QWEN3_MOE),
     "qwen3_moe-some-dense": ("qwen3_moe", _QWEN3_MOE | _SOME_DENSE | _WINDOW | {"attention_bias": True}),
-    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True, "intermediate_size": 96}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN_EXPERTS),
     "qwen3_next": ("qwen3_next", _QWEN3_NEXT),
     "glm4_moe": ("glm4_moe", _GLM | _GLM_GROUPS),

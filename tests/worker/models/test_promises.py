@@ -30,12 +30,8 @@ def seeded(**fields):
     return request(PROMPT, 24, SAMPLING, logprobs=3, **fields)
 
 
-SLOW = [
-    "glm4_moe_lite",
-    "youtu",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-]  # each has the layers of a family in the quick suite
+# Each of these has the layers of a family in the quick suite.
+SLOW = ["glm4_moe_lite", "youtu", "qwen3_5_text", "qwen3_5_moe_text"]
 QUICK = [*(family for family in FAMILIES if family not in SLOW), "gemma4_text-experts", "gemma3", "gptq act-order"]
 
 
@@ -88,8 +84,8 @@ def test_the_same_bits_with_speculation(fresh):
 
 def test_the_same_bits_after_preemption(fresh, alone):
     """The crowd alone just fits, so a preemption is that of the request which came last."""
-    engine = fresh(blocks=18, window_blocks=18, drafts=0)
-    crowd = [request(random_prompt(15, each), 30) for each in range(1, 7)]
+    engine = fresh(blocks=21, window_blocks=21, drafts=0)
+    crowd = [request(random_prompt(15, each), 30) for each in range(1, 8)]
     assert answer(run_one(engine, seeded(), crowd)) == alone
     assert engine.scheduler.preemptions > 0
 
@@ -112,9 +108,8 @@ def finish_with_kv(engine, generate, hashes, contents):
     engine.copier.end_fetch(generate.attempt)
     with mock.patch.object(engine._runner, "forward", wraps=engine._runner.forward) as forward:
         deltas = engine.run([])[generate.attempt]
-    assert min(chunk.start for call in forward.call_args_list for chunk in call.args[0].chunks) == resumed_at(
-        engine, 112
-    )
+    starts = [chunk.start for call in forward.call_args_list for chunk in call.args[0].chunks]
+    assert min(starts) == resumed_at(engine, 112)
     return answer(deltas)
 
 
