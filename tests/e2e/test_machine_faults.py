@@ -71,7 +71,8 @@ def test_a_log_that_is_not_read_stops_no_request_restart_or_exit(simulated):
         server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True))
         for cleanup in server.kill, lambda: os.close(unread), lambda: os.close(log):
             stack.callback(cleanup)
-        client = Client(int(re.search(r"http://\S+:(\d+)", server.stdout.readline())[1]))
+        announced = next(filter(None, map(re.compile(r"Serving .* at http://\S+:(\d+)").match, server.stdout)))
+        client = Client(int(announced[1]))
         body = {"prompt": "x", "max_tokens": 1}
         assert {client.post("/v1/completions", body).status for _ in range(100)} == {200}
         router = client.get("/fleet").json["router"]["pid"]
