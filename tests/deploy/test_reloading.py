@@ -12,6 +12,7 @@ from tokenyard.deploy.preparation import prepare_tls
 from tokenyard.deploy.reloading.follower import check_agreement
 from tokenyard.deploy.reloading.invocation import Invocation
 from tokenyard.deploy.reloading.reading import check_still_secure
+from tokenyard.frontend.keys import NamedKey, digest_of
 from tokenyard.frontend.settings import Access, FrontendSettings, Tls
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.reloading import Proposal
@@ -31,6 +32,13 @@ def test_a_reload_does_not_open_a_server(lost, named):
     less = {name: value for name, value in secure.items() if name != lost}
     with pytest.raises(SetupError, match=named):
         check_still_secure(FrontendSettings([], "router", **secure), FrontendSettings([], "router", **less))
+
+
+def test_named_keys_count_as_keys():
+    plain, named = Access(["key"]), Access(named_keys=[NamedKey("team", (digest_of(b"key"),))])
+    check_still_secure(FrontendSettings([], "router", plain), FrontendSettings([], "router", named))
+    with pytest.raises(SetupError, match="No API key is left"):
+        check_still_secure(FrontendSettings([], "router", named), FrontendSettings([], "router"))
 
 
 def test_a_frontend_objects_to_a_model_that_would_have_no_workers():

@@ -78,12 +78,15 @@ class Machine:
         return sum(worker not in gone for worker in self.serving) < self.gpus
 
 
-@pytest.mark.parametrize(("gpus", "fewest"), [(4, 3), (3, 2)], ids=["a spare GPU", "none"])
-def test_new_weights_replace_the_workers_one_at_a_time(gpus, fewest):
+@pytest.mark.parametrize(("gpus", "kept"), [(4, 3), (3, 2)], ids=["a spare GPU", "none"])
+def test_new_weights_replace_the_workers_one_at_a_time(gpus, kept):
     machine = Machine(plan(pool("old", 3)), gpus)
-    assert machine.reload(plan(pool("new", 3))) == "Replaced the workers of: model."
-    assert machine.folders == ["new"] * 3
-    assert machine.fewest == fewest
+    machine.try_out(plan(pool("new", 3)))
+    assert machine.folders == ["new"] + ["old"] * kept
+    machine.rollout.roll()
+    machine.run_until(machine.rollout.finished)
+    assert machine.rollout.summary == "Replaced the workers of: model."
+    assert (machine.folders, machine.fewest) == (["new"] * 3, 2)
 
 
 def test_a_models_only_worker_is_not_stopped_to_make_room():
