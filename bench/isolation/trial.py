@@ -21,7 +21,7 @@ PATIENCE_S = 60
 """A server that sends nothing for this long is taken to be frozen."""
 
 _SAMPLE_S = 0.02
-_TAIL_BYTES = 2048
+_END_BYTES = 2048
 _USAGE = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
 _BYSTANDER = {"model": GENERATOR, "prompt": "x", "max_tokens": -1, "ignore_eos": True, "stream": True}
 
@@ -68,18 +68,18 @@ class Trials:
         return outcome
 
     async def _send(self, case: Case, body: bytes, outcome: Outcome) -> str | None:
-        """Sends the request, and returns what is wrong with its answer. Only the answer's end is kept."""
+        """Sends the request, and returns what is wrong with its answer. Only the answer's ends are kept."""
         payload = aiohttp.BytesPayload(body, content_type="application/json")
         async with self._http.post(self._url + case.path, data=payload) as response:
             await asyncio.sleep(case.unread_s)
-            tail = b""
+            head = tail = b""
             async for chunk in response.content.iter_any():
                 outcome.answer_bytes += len(chunk)
-                tail = (tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+                head, tail = head + chunk[: _END_BYTES - len(head)], (tail + chunk[-_END_BYTES:])[-_END_BYTES:]
         if response.status != HTTPStatus.OK:
             overflows = case.may_overflow and b"context_length_exceeded" in tail
             return None if overflows else f"HTTP {response.status}: {error_message(tail)}"
-        tokens = int(found[1]) if (found := _USAGE.search(tail)) else 0
+        tokens = int(found[1]) if (found := _USAGE.search(tail) or _USAGE.search(head)) else 0
         return None if case.tokens in (None, tokens) else f"{tokens} tokens of {case.tokens}"
 
     async def _watch_stream(self, outcome: Outcome, token_came: asyncio.Event) -> NoReturn:

@@ -76,6 +76,9 @@ class PerfStats:
         rate = self.prefill_tokens_per_s.value
         return tokens / rate if rate else 0.0
 
+    def prefill_tokens(self, duration_s: float) -> int:
+        return round((self.prefill_tokens_per_s.value or 0) * duration_s)
+
     def backlog_s(self, occupancy: Occupancy) -> float:
         """How long until all the sequences that are waiting now have started."""
         turns = occupancy.waiting / max(occupancy.running, 1)
