@@ -84,6 +84,11 @@ class Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
 
     @property
+    def token_bytes(self) -> int:
+        """About the least that each generated token adds to the answer."""
+        return token_bytes(len(self.logprob_tokens) or self.logprobs)
+
+    @property
     def tells_of_prompts(self) -> bool:
         """Whether the answer has `PromptDetails`."""
         return self.echo or self.report_prompt_tokens or self.report_prompt_text or self.prompt_logprobs is not None
@@ -181,7 +186,7 @@ def _checked_prompt_bytes(request: Request, planned: list[list[Generate]]) -> in
     """The size of what the answer tells of the prompts. Refuses a request that is known by now to be too large."""
     if request.stream_interval > 1:
         held = request.n * sum(min(request.stream_interval, each[0].stopping.max_tokens) for each in planned)
-        check_answer_size(held * token_bytes(request.logprobs), "Lower `stream_interval`.", "stream_interval")
+        check_answer_size(held * request.token_bytes, "Lower `stream_interval`.", "stream_interval")
     if not request.tells_of_prompts:
         return 0
     copies = 1 if isinstance(request.prompts[0], Conversation) else request.n

@@ -8,7 +8,7 @@ import asyncio
 
 from ...protocol.generation import Delta, FinishReason
 from ...protocol.model import ModelCard
-from ..core.answer_size import check_answer_size, token_bytes
+from ..core.answer_size import check_answer_size
 from ..core.errors import ClientLeft, RequestError
 from ..core.events import Event, Usage
 from ..fleet.dispatcher import Dispatcher
@@ -44,7 +44,7 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
-        self._token_bytes = token_bytes(plan.request.logprobs)
+        self._token_bytes = plan.request.token_bytes
         self._prompt_bytes = plan.prompt_bytes
         self._tokens = 0  # that workers have sent, for all choices
         self._backlog_tokens = MAX_BACKLOG_BYTES // (_EVENT_BYTES + self._token_bytes)
