@@ -15,7 +15,7 @@ MARGIN_TOKENS = 256
 """How far a tenant that has a slot must fall behind before it takes another's. Smaller gaps close as requests end."""
 
 PATIENCE_STEPS = 256
-"""After waiting for this many steps, a request may be raised to the best priority that the worker is serving."""
+"""This many steps after its arrival, a waiting request may be raised to the best priority that the worker is serving."""
 
 
 class Item(Protocol):
@@ -47,7 +47,7 @@ class Lane(Generic[T]):
 class _Place(Generic[T]):
     lane: Lane[T]
     arrival: int
-    waits_since_step: int
+    arrival_step: int
 
 
 class FairPolicy(Generic[T]):
@@ -89,10 +89,9 @@ class FairPolicy(Generic[T]):
         self._num_waiting -= 1
 
     def requeue(self, preempted: T) -> None:
-        place = self._places[preempted]
-        del place.lane.running[preempted]
-        place.lane.waiting.appendleft(preempted)
-        place.waits_since_step = self._steps
+        lane = self.lane_of(preempted)
+        del lane.running[preempted]
+        lane.waiting.appendleft(preempted)
         self._num_waiting += 1
 
     def remove(self, item: T) -> None:
@@ -130,13 +129,18 @@ class FairPolicy(Generic[T]):
         return max(reversed(running), key=lambda item: _excess(self.lane_of(item)))
 
     def displaceable(self, item: T, spared: Container[T], has_had_turn: Callable[[T], bool]) -> Iterator[T]:
-        """The running requests that owe their room to a waiting one, those that should go first coming first."""
+        """The running requests that owe their room to a waiting one, in the order in which they should give it up.
+
+        They have a worse priority, or a tenant that has both more slots and more tokens for its weight.
+        """
         own = self.lane_of(item)
-        for lane in sorted(self._lanes.values(), key=_excess, reverse=True):
+        for lane in sorted([lane for lane in self._lanes.values() if lane.running], key=_excess, reverse=True):
+            if _excess(lane) <= _excess(own):
+                return
             newest_first = (each for each in reversed(lane.running) if each not in spared)
             if lane.priority > own.priority:
                 yield from newest_first
-            elif lane.priority == own.priority and _is_behind(own, lane):
+            elif _is_behind(own, lane):
                 # If the other tenant would then have the same claim, the two take turns with the slot.
                 is_settled = own.slots(1) <= lane.slots(-1) or (not own.running and len(lane.running) > 1)
                 yield from newest_first if is_settled else filter(has_had_turn, newest_first)
@@ -171,7 +175,7 @@ class FairPolicy(Generic[T]):
         best = min((place.lane.priority for place in self._places.values()), default=0)
         for item in self._places if self._raised is None else [self._raised]:
             place = self._places[item]
-            is_overdue = item not in place.lane.running and self._steps - place.waits_since_step >= PATIENCE_STEPS
+            is_overdue = item not in place.lane.running and self._steps - place.arrival_step >= PATIENCE_STEPS
             if is_overdue and place.lane.priority > best:
                 place.lane.waiting.remove(item)
                 place.lane, self._raised = self._lane(best, place.lane.tenant), item
@@ -184,10 +188,11 @@ def _least_lead(tenant: Tenant) -> float:
 
 
 def _excess(lane: Lane[T]) -> tuple[int, float]:
+    """The greater this is, the sooner a lane gives up a slot."""
     return lane.priority, lane.slots()
 
 
 def _is_behind(lane: Lane[T], other: Lane[T]) -> bool:
-    """Whether a lane has had fewer tokens than another and has fewer slots, both for its weight."""
+    """Whether a lane has been served fewer tokens for its weight than another, by enough to take a slot from it."""
     margin = MARGIN_TOKENS / lane.tenant.weight if lane.running else 0
-    return lane.lead + margin <= other.lead and lane.slots() < other.slots()
+    return lane.lead + margin <= other.lead

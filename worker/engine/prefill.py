@@ -8,6 +8,9 @@ from .policy import Lane
 from .sequence import Sequence
 from .step import Chunk
 
+MAX_BLOCKED_LANES = 4
+"""A step admits nothing more once the heads of this many lanes have not fitted. Each try searches the whole batch."""
+
 
 class PrefillPlanner:
     """Takes prompts in the policy's order, and admits waiting ones as their turn comes.
@@ -42,7 +45,10 @@ class PrefillPlanner:
             if running := self._unplanned_in(lane):
                 self._unplanned.remove(running[0])
                 return running[0]
-            if lane not in self._blocked and (waiting := self._admission.next_in(lane)):
+            if len(self._blocked) >= MAX_BLOCKED_LANES:
+                if not self._unplanned:
+                    break
+            elif lane not in self._blocked and (waiting := self._admission.next_in(lane)):
                 if self._admission.admit_in_turn(waiting, spared=self._chunks, only_if_owed=bool(self._blocked)):
                     self._unplanned.discard(waiting)  # it may have been preempted since the step began
                     return waiting

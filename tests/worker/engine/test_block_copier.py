@@ -132,7 +132,8 @@ def test_a_read_leaves_the_order_of_eviction_alone():
 
 def test_every_step_of_a_prompt_but_its_last_is_offered():
     engine, _ = ledger_engine(step_tokens=2 * BLOCK_SIZE + 1, lookahead=1, kind=LateRunner)
-    engine.run([request(PROMPT, 1, offer_to="peer"), request(OTHER[:5], 1, offer_to="peer")])
+    for prompt in PROMPT, OTHER[:5]:  # one at a time, since a short prompt would take part of a long one's steps
+        engine.run([request(prompt, 1, offer_to="peer")])
     assert [(len(each.hashes), each.offer_to) for each in engine.report([], []).saves] == [(2, "peer"), (4, "peer")]
 
 

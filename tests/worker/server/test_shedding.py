@@ -1,5 +1,6 @@
 """Whom a real worker turns away when its queue is full."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ from tests.worker.server.probe import ENDLESS, PROMPT
 from tokenyard.protocol.generation import Accepted, Deltas, Ping, Refused, Sibling, Tenant
 from tokenyard.protocol.routing import Load
 from tokenyard.worker.server.attempts import Attempts
+
+pytestmark = pytest.mark.anyio
 
 GREEDY, LIGHT = Tenant("greedy"), Tenant("light")
 
