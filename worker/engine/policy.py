@@ -15,7 +15,7 @@ MARGIN_TOKENS = 256
 """How far a tenant that has a slot must fall behind before it takes another's. Smaller gaps close as requests end."""
 
 PATIENCE_STEPS = 256
-"""This many steps after its arrival, a waiting request may be raised to the best priority that the worker is serving."""
+"""This many steps after its arrival, a waiting request may be raised to the best priority on the worker."""
 
 
 class Item(Protocol):

@@ -66,8 +66,11 @@ class Scheduler:
             self._isolated.remove(sequence)
         self._admission.remove(sequence)
 
-    def schedule(self) -> SchedulerOutput | None:
-        """The next step, if there is anything to compute. The outputs of earlier steps need not have come."""
+    def schedule(self, paced_tokens: int | None = None) -> SchedulerOutput | None:
+        """The next step, if there is anything to compute. The outputs of earlier steps need not have come.
+
+        `paced_tokens` is how many tokens can be computed in the time that a decoding sequence should have to wait.
+        """
         self.begun = []
         if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
@@ -75,7 +78,8 @@ class Scheduler:
         if self._has_windows:
             self._admission.release_passed_blocks()
         self._admission.make_room_for_decodes()
-        if not (chunks := self._schedule_isolated() if self._isolated else self._schedule_all(held_back)):
+        chunks = self._schedule_isolated() if self._isolated else self._schedule_all(held_back, paced_tokens)
+        if not chunks:
             return None
         self._drafts.add_drafts(chunks)
         self._in_flight.append(chunks)
@@ -177,7 +181,7 @@ class Scheduler:
                 queued[sequence.request.attempt] += chunk.end - chunk.start
         return queued
 
-    def _schedule_all(self, held_back: Collection[Sequence]) -> dict[Sequence, Chunk]:
+    def _schedule_all(self, held_back: Collection[Sequence], paced_tokens: int | None) -> dict[Sequence, Chunk]:
         """Keeps a token of the budget for each sequence that decodes, and spends the rest on prompts.
 
         Prompts are planned first, since one may take the slot of a sequence that would have decoded.
@@ -185,7 +189,7 @@ class Scheduler:
         self._admission.admit_loads()
         in_flight = [each for each in self._running if each.num_output_placeholders]
         others = [each for each in self._running if not each.num_output_placeholders]
-        budget = max(self._token_budget(others) - len(in_flight), 0)
+        budget = max(self._token_budget(others, paced_tokens) - len(in_flight), 0)
         ready = [each for each in others if not each.is_loading and each not in held_back]
         decoding = [each for each in ready if each.num_new_tokens == 1][:budget]
         prefilling = [each for each in ready if each.num_new_tokens > 1]
@@ -222,11 +226,18 @@ class Scheduler:
                 chunks[sequence] = Chunk(req_index, end - 1, end, None, 1)
         return chunks
 
-    def _token_budget(self, running: list[Sequence]) -> int:
-        """A step is short during a load from a tier, which would otherwise end early in it and wait for the rest."""
+    def _token_budget(self, running: list[Sequence], paced_tokens: int | None) -> int:
+        """The most tokens in the next step. Prompts keep a quarter of a full one, since less would waste the device.
+
+        A step is short during a load from a tier, which would otherwise end early in it and wait for the rest. It is
+        cut to `paced_tokens` while any sequence decodes.
+        """
+        wanted = full = self._max_step_tokens
         if len(self._policy) <= SHORT_QUEUE and any(each.is_loading and not each.fetch_from for each in running):
-            return min(len(self._running) + self._max_step_tokens // 4, self._max_step_tokens)
-        return self._max_step_tokens
+            wanted = 0
+        elif paced_tokens is not None and any(e.num_output_tokens and e.num_new_tokens == 1 for e in self._running):
+            wanted = paced_tokens
+        return min(max(wanted, len(self._running) + full // 4), full)
 
     def _schedule_chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
         """Plans up to `max_tokens` of the sequence's next tokens, and a sample if they are its last."""
