@@ -20,8 +20,9 @@ from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.prompt import Prompt
 from ..worker.engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..worker.kv_cache.manager import BlockIds
+from ..worker.runner.model_runner import ModelRunner
 from ..worker.settings import EngineSettings
-from ..worker.startup.loading import load
+from ..worker.startup.loading import LoadedModel, load
 from ..worker.startup.startup import warm_up
 from .script import run_script
 
@@ -57,8 +58,7 @@ class _TalliedEngine:
 
     lookahead = 0
 
-    def __init__(self, settings: EngineSettings) -> None:
-        loaded = load(settings)
+    def __init__(self, loaded: LoadedModel) -> None:
         self._runner, self._engine, self._tally = loaded.runner, loaded.engine(self), Tally()
         warm_up(self._engine)
 
@@ -101,6 +101,12 @@ def compare(plain: _TalliedEngine, drafting: _TalliedEngine, requests: list[Gene
     )
 
 
+def _without_drafts(loaded: LoadedModel) -> LoadedModel:
+    """Plain decoding on the same weights and the same cache, so the two may only take turns at whole requests."""
+    limits = structs.replace(loaded.limits, drafts=0)
+    return structs.replace(loaded, limits=limits, runner=ModelRunner(loaded.runner.backend, limits))
+
+
 def _requests(folder: Path, sampling: Sampling, max_tokens: int, attempts: Iterator[int]) -> list[Generate]:
     """One for each question. Each has a salt of its own, so that neither model finds a prefix in its cache."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -123,8 +129,8 @@ def main(
     """Runs greedy chat, then requests whose drafts are useless, and then chat again, all on the same two engines."""
     folder, draft_folder = (find_model(each, None, weights=True) for each in (model, draft_model))
     settings = EngineSettings(str(folder), max_model_len=1024 + max_tokens, kv_cache_memory_bytes=1 << 30)
-    plain = _TalliedEngine(structs.replace(settings, speculate=0))
-    drafting = _TalliedEngine(structs.replace(settings, draft_folder=str(draft_folder), draft_quantize="int8"))
+    loaded = load(structs.replace(settings, draft_folder=str(draft_folder), draft_quantize="int8"))
+    plain, drafting = _TalliedEngine(_without_drafts(loaded)), _TalliedEngine(loaded)
     parts = ("Chat", GREEDY, questions), ("Useless", USELESS, later_questions), ("Chat again", GREEDY, later_questions)
     attempts = count(100)
     for name, sampling, number in parts:

@@ -3,6 +3,8 @@
 import time
 from collections import deque
 
+from msgspec import structs
+
 from ...protocol.generation import Generate, Sampling, Stopping
 from ...protocol.prompt import Prompt
 from ..engine.step import Chunk, DraftToken, SchedulerOutput
@@ -75,7 +77,8 @@ class DraftModelProposer:
         for req_index in step.freed:
             self._sequences.pop(req_index, None)
         for new in step.new_requests:
-            self._sequences[new.req_index] = DraftSequence(new.request, self._ngrams.tokens_of(new.req_index))
+            tokens = self._ngrams.tokens_of(new.req_index)
+            self._sequences[new.req_index] = DraftSequence(_text_only(new.request), tokens)
         for sequence in self._cache.req_indices:
             self._payoff.record_drafts(self._cache.settle(sequence))
 
@@ -159,6 +162,11 @@ class DraftModelProposer:
         started_s = time.perf_counter()
         self._model.guess(sequences)
         self._payoff.record_pass(time.perf_counter() - started_s)
+
+
+def _text_only(request: Generate) -> Generate:
+    """The request without its images and its adapter, which only the served model can use."""
+    return structs.replace(request, prompt=Prompt(request.prompt.tokens, request.prompt.salt))
 
 
 def _decodes(chunk: Chunk) -> bool:

@@ -25,7 +25,7 @@ class ModelRunner:
 
     def __init__(self, backend: ModelBackend, limits: Limits, proposer: Proposer | None = None) -> None:
         """Without a `proposer`, drafts come from n-grams."""
-        self._backend = backend
+        self.backend = backend
         self._ops = backend.ops
         self._sampler = Sampler(backend, limits)
         self._proposer: Proposer = proposer or NgramProposer(limits.drafts)
@@ -36,9 +36,9 @@ class ModelRunner:
     @torch.inference_mode()
     def forward(self, step: SchedulerOutput) -> None:
         started_s, batch = time.perf_counter(), ChunkArrays.of(step.chunks)
-        row_ends = self._backend.forward(step, batch)
+        row_ends = self.backend.forward(step, batch)
         self._launched = step, batch, row_ends
-        self._proposer.on_launch(Launch(step, self._backend.hidden, row_ends, started_s))
+        self._proposer.on_launch(Launch(step, self.backend.hidden, row_ends, started_s))
 
     @torch.inference_mode()
     def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
@@ -62,19 +62,19 @@ class ModelRunner:
 
     @torch.inference_mode()
     def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
-        self._backend.read_blocks(block_ids, out)
+        self.backend.read_blocks(block_ids, out)
 
     @torch.inference_mode()
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
-        self._backend.write_blocks(block_ids, contents)
+        self.backend.write_blocks(block_ids, contents)
 
     def _prompt_logprobs(self, chunk: Chunk, row_end: int) -> Callable[[], list[TokenLogprobs]]:
         """The logprobs of a chunk's `prompt_logprob_ids`. Its hidden states end before the row `row_end`."""
         request = self._sampler.requests[chunk.req_index]
         prompt_logprob_ids = self._ops.upload(np.array(chunk.prompt_logprob_ids))
-        rows = self._backend.hidden[row_end - (chunk.end - chunk.start) :][: len(prompt_logprob_ids)]
+        rows = self.backend.hidden[row_end - (chunk.end - chunk.start) :][: len(prompt_logprob_ids)]
         parts = [
-            prompt_logprobs(self._ops, self._backend.logits(part).float(), tokens, request)
+            prompt_logprobs(self._ops, self.backend.logits(part).float(), tokens, request)
             for part, tokens in zip(
                 torch.split(rows, PROMPT_LOGPROB_ROWS),
                 torch.split(prompt_logprob_ids, PROMPT_LOGPROB_ROWS),

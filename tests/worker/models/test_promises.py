@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import socket
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from msgspec import structs
 from tests.worker.checkpoints import make_checkpoint
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, quantize_checkpoint
 from tests.worker.requests import answer, random_prompt, request, run_one
+from tests.worker.runner.modelled_time import modelled_time
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.models.registry import FAMILIES
@@ -128,15 +130,10 @@ def rank_processes():
         yield first, second
 
 
-def as_leader(settings, rendezvous, own_hashes, moved):
-    """Returns the two ranks' own answer, their KV of it, and the rest of a stream that has moved to them."""
+def as_leader(settings, rendezvous, work):
     engine = lead(settings, rendezvous)
     try:
-        own = answer(run_one(engine, seeded(cache_salt="from two ranks")))
-        contents = bytes(engine.copier.read(own_hashes))
-        generate, hashes, _ = moved
-        assert ask_for_kv(engine, generate) == hashes
-        return own, contents, finish_with_kv(engine, *moved)
+        return work(engine)
     finally:
         for follower in engine._runner._followers:
             follower.close()
@@ -149,6 +146,25 @@ def as_follower(settings, address):
     finally:
         dist.destroy_process_group()
         gc.unfreeze()
+
+
+def on_two_ranks(rank_processes, settings, work):
+    """Returns `work(engine)`, which the first rank's process calls."""
+    (first, second), both = rank_processes, structs.replace(settings, tensor_parallel=2, colocated_workers=2)
+    with socket.create_server(("127.0.0.1", 0)) as rendezvous:
+        following = second.submit(as_follower, both, address_of(rendezvous))
+        result = first.submit(as_leader, both, rendezvous, work).result()
+    following.result()
+    return result
+
+
+def exchange_streams(own_hashes, moved, engine):
+    """Returns the engine's own answer, its KV of that, and the rest of a stream that has moved to it."""
+    own = answer(run_one(engine, seeded(cache_salt="from two ranks")))
+    contents = bytes(engine.copier.read(own_hashes))
+    generate, hashes, _ = moved
+    assert ask_for_kv(engine, generate) == hashes
+    return own, contents, finish_with_kv(engine, *moved)
 
 
 def assert_close(ours, theirs):
@@ -164,12 +180,19 @@ def test_two_ranks_match_one_and_streams_move_between_them(settings, fresh, alon
     moved = outgoing, outgoing_hashes, bytes(one_rank.copier.read(outgoing_hashes))
     incoming_hashes = ask_for_kv(one_rank, incoming)
 
-    (first, second), both = rank_processes, structs.replace(settings, tensor_parallel=2, colocated_workers=2)
-    with socket.create_server(("127.0.0.1", 0)) as rendezvous:
-        following = second.submit(as_follower, both, address_of(rendezvous))
-        own, contents, rest = first.submit(as_leader, both, rendezvous, incoming_hashes, moved).result()
-    following.result()
-
+    own, contents, rest = on_two_ranks(rank_processes, settings, partial(exchange_streams, incoming_hashes, moved))
     assert_close(own, alone)
     assert_close(rest, alone[MOVED_AFTER:])
     assert_close(finish_with_kv(one_rank, incoming, incoming_hashes, contents), alone[MOVED_AFTER:])
+
+
+def run_in_modelled_time(engine):
+    with modelled_time():
+        return run_one(engine, seeded())
+
+
+def test_the_first_of_two_ranks_runs_a_draft_model_for_both(tiny, make_engine, rank_processes):
+    settings = EngineSettings(str(tiny), kv_cache_memory_bytes=4 << 20, draft_folder=str(tiny))
+    deltas = on_two_ranks(rank_processes, settings, run_in_modelled_time)
+    assert_close(answer(deltas), answer(run_one(make_engine(speculate=0), seeded())))
+    assert len(deltas) < 12

@@ -25,7 +25,7 @@ def poison_blocks_that_nobody_holds(engine):
     runner, forward, poisoned = engine._runner, engine._runner.forward, []
 
     def poison_and_forward(step):
-        for pool, group in zip(engine.scheduler.kv_cache._pools, runner._backend._kv_cache._groups, strict=True):
+        for pool, group in zip(engine.scheduler.kv_cache._pools, runner.backend._kv_cache._groups, strict=True):
             poisoned.append(unheld := [block for block in range(pool.total) if block not in pool._ref_counts])
             group.tensors.keys[:, unheld] = group.tensors.values[:, unheld] = math.nan
         forward(step)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.worker.runner.modelled_time import modelled_time
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import Sampling, Stopping
 from tokenyard.worker.engine.grammar import GrammarCompiler
+from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.runner.draft_payoff import StepCost
 
 PROMPT = random_prompt(40)
@@ -43,6 +45,11 @@ def similar(tiny, tmp_path_factory):
     return blurred(tiny, tmp_path_factory.mktemp("similar"))
 
 
+def without_ngrams(engine):
+    engine._runner._proposer._ngrams._index = lambda req_index: SimpleNamespace(drafts=tuple)
+    return engine
+
+
 def rejections(clock, deltas):
     """How many drafts had a row and were not accepted."""
     return sum(chunk.num_samples for chunks in clock.served for chunk in chunks) - len(tokens_of(deltas))
@@ -62,23 +69,22 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(make_engine, similar, c
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_a_model_that_drafts_for_itself_is_never_wrong(make_engine, tiny, clock, sampling):
-    """So it has the right KV, random numbers and penalties at each guess. The unique prompt gives no n-grams."""
-    engine = make_engine(draft_folder=str(tiny))
-    engine._runner._proposer._ngrams._index = lambda req_index: type("NoNgrams", (), {"drafts": tuple})
+    """So it has the right KV, random numbers and penalties at each guess."""
+    engine = without_ngrams(make_engine(draft_folder=str(tiny)))
     deltas = run_one(engine, request(PROMPT, 100, sampling))
     assert len(deltas) < 40 and rejections(clock, deltas) == 0
 
 
-@pytest.mark.parametrize("variant", ["llama", "gemma3_text", "qwen3_moe"])
-def test_a_wrong_guess_leaves_no_trace_in_the_draft_model(make_engine, tmp_path, clock, variant):
-    """Each step's first draft is the token that the draft model would choose if it were served."""
+@pytest.mark.parametrize("variant", ["llama", "gemma3_text", "qwen3_next", "deepseek_v3"])
+def test_a_wrong_guess_leaves_no_trace_in_either_model(make_engine, tmp_path, clock, variant):
+    """Each kind of cache takes a draft back. The drafts are what the draft model would choose if it were served."""
     folder = make_checkpoint(tmp_path / "served", variant)
     draft_folder = blurred(folder, tmp_path / "draft")
-    engine, sampling = make_engine(folder, draft_folder=draft_folder), SAMPLINGS[3]
-    engine._runner._proposer._ngrams._index = lambda req_index: type("NoNgrams", (), {"drafts": tuple})
-    deltas = run_one(engine, request(PROMPT, 60, sampling))
+    engine, sampling = without_ngrams(make_engine(folder, draft_folder=draft_folder)), SAMPLINGS[3]
+    deltas = run_one(engine, generate := request(PROMPT, 60, sampling, logprobs=1))
     drafting = [chunk for [chunk] in clock.served if chunk.num_samples > 1]
     assert len(drafting) > 5 and rejections(clock, deltas) > 0
+    assert answer(deltas) == answer(run_one(make_engine(folder, speculate=0), generate))
     alone, generated = make_engine(draft_folder, speculate=0), tokens_of(deltas)
     for chunk in drafting:
         so_far = generated[: chunk.start + 1 - len(PROMPT)]
@@ -108,6 +114,17 @@ def test_a_crowd_gets_the_same_answers(make_engine, similar, clock, settings):
     assert bool(engine.scheduler.preemptions) == ("kv_cache_memory_bytes" in settings)
     (cache := engine._runner._proposer._cache).hold_only([])
     assert cache._pool.in_use == 0
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_next"])
+def test_it_drafts_between_steps_that_overlap_as_on_a_gpu(make_engine, tmp_path, clock, monkeypatch, variant):
+    folder = make_checkpoint(tmp_path / "served", variant)
+    crowd = [request(random_prompt(9, seed), 30 + 20 * seed, each, logprobs=1) for seed, each in enumerate(SAMPLINGS)]
+    plain = make_engine(folder, speculate=0).run(crowd)
+    monkeypatch.setattr(CpuOps, "lookahead", 1)
+    fast = without_ngrams(make_engine(folder, draft_folder=blurred(folder, tmp_path / "draft"))).run(crowd)
+    assert [answer(fast[attempt]) for attempt in plain] == list(map(answer, plain.values()))
+    assert sum(map(len, plain.values())) - sum(map(len, fast.values())) > 15
 
 
 def test_a_resumed_stream_is_drafted_for(make_engine, similar, clock):

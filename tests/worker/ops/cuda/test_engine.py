@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint, reference_greedy, reference_model
 from tests.worker.ops.cuda.devices import HostDevice
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
+from tests.worker.runner.modelled_time import modelled_time
 from tokenyard.bench.engine_timing import random_requests, timed
 from tokenyard.bench.gpu.checkpoints import save_checkpoint
 from tokenyard.bench.random_models import QWEN3_0_6B
@@ -92,6 +93,18 @@ def test_seeded_samples_are_those_of_plain_torch_even_after_preemption(tiny, dev
     assert engine.scheduler.preemptions
     for each in requests:
         assert tokens_of(streams[each.attempt]) == tokens_of(expected[each.attempt])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+def test_a_draft_model_shares_the_noise_of_the_sampler(tiny, cuda_engine):
+    """So a model that drafts for itself is right at any temperature. Its graphs share their memory with the others."""
+    generate = request(random_prompt(3), 8, Sampling(seed=7, temperature=2))
+    with modelled_time() as clock:
+        deltas = run_one(cuda_engine(tiny, draft_folder=str(tiny), speculate=3, max_model_len=16), generate)
+    assert tokens_of(deltas) == tokens_of(run_one(cuda_engine(tiny), generate))
+    drafts = sum(chunk.num_samples - 1 for [chunk] in clock.served)
+    assert drafts == 8 - len(deltas) > 1
 
 
 @pytest.mark.slow
