@@ -151,11 +151,13 @@ class States:
             self._pool.cache_block(slot, key)
             self._pool.free([slot])
             state.latest, state.outdated = key, state.latest
+            # Or a long answer would outlive its prompt's snapshot, without which the next turn may start from nothing.
+            self._pool.touch(self._kept_keys(state, len(state.hashes)))
 
     def snapshots(self, state: RequestState, length: int) -> list[BlockKey]:
         """The keys of the snapshots worth keeping within a request's first `length` blocks, the longest first."""
-        kept = [self._prefixes.snapshot_key(state.hashes, each) for each in sorted(state.kept) if each <= length]
-        return [state.latest, *kept[::-1]] if state.latest else kept[::-1]
+        kept = self._kept_keys(state, length)
+        return [state.latest, *kept] if state.latest else kept
 
     def free(self, state: RequestState) -> None:
         """Takes back a request's slots. Its `snapshots` stay cached, and count as just used."""
@@ -170,6 +172,10 @@ class States:
         self._pool.touch(self.snapshots(state, len(state.hashes)))
         self._running.remove(state)
         self._prefilling.pop(state, None)
+
+    def _kept_keys(self, state: RequestState, length: int) -> list[BlockKey]:
+        lengths = sorted([each for each in state.kept if each <= length], reverse=True)
+        return [self._prefixes.snapshot_key(state.hashes, each) for each in lengths]
 
     def _take_snapshots(self, state: RequestState, end: int, released: list[BlockId]) -> dict[int, BlockId]:
         """The slots for the snapshots up to the position `end`, by position."""

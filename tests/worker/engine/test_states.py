@@ -54,6 +54,28 @@ def test_only_the_prompts_last_snapshot_and_the_answers_latest_are_kept(lookahea
     assert engine.scheduler.kv_cache._pools[-1].cached == 2
 
 
+@in_every_mode
+@pytest.mark.parametrize("kept", [100, 92, 250, 242], ids="{} tokens are kept".format)
+def test_the_next_turn_starts_close_to_where_it_parts_from_the_last(lookahead, drafts, kept):
+    engine, _ = start(lookahead=lookahead, drafts=drafts)
+    cached_tokens(engine, PROMPT, 150)
+    last_turn = PROMPT + continuation(PROMPT, 150)
+    next_turn = [*last_turn[:kept], (last_turn[kept % 250] + 1) % VOCAB_SIZE, *prompt_of(30, 1)]
+    assert kept - 6 * BLOCK_SIZE < cached_tokens(engine, next_turn) <= kept
+
+
+def test_the_prompts_snapshot_outlasts_a_long_answer_while_other_requests_come_and_go():
+    """A template that drops old reasoning resumes there, and nowhere in the answer."""
+    engine, _ = start(state_slots=12)
+    engine.add(request(PROMPT, 300))
+    for seed in range(1, 31):
+        engine.add(request(prompt_of(30, seed), 1))
+        for _ in range(10):
+            engine.step()
+    engine.run([])
+    assert cached_tokens(engine, PROMPT + prompt_of(30, 0)) == 80
+
+
 def test_a_snapshot_is_kept_where_a_second_prompt_parts_from_the_first():
     engine, _ = start()
     prompts = [[*PROMPT[:70], first, *prompt_of(60, first)] for first in range(4)]
@@ -110,11 +132,14 @@ def test_a_step_that_is_taken_back_leaves_no_snapshot_and_spoils_no_other_state(
     deltas = [delta for _ in range(60) for delta in engine.step()]
     runner.poisoned.add((culprit := request(prompt_of(100, 1))).attempt)
     engine.add(culprit)
+    before = len(runner.steps)
     deltas += [delta for step in iter(engine.step, None) for delta in step]
     assert [delta.finish for delta in deltas if delta.attempt == culprit.attempt] == [FinishReason.ERROR]
     assert tokens_of(delta for delta in deltas if delta.attempt == bystander.attempt) == continuation(PROMPT, 120)
     assert snapshots(engine, culprit.prompt.tokens) == []
-    assert runner.computed_tokens < 220 + 2 * 100 + 32  # so the bystander went back only to a snapshot
+    starts = {chunk.start for step in runner.steps[before:] for chunk in step.chunks}
+    assert min(starts - {0}) == 144  # the bystander's latest snapshot
+    assert runner.computed_tokens <= 220 + 2 * (100 + 17)  # each of two failures costs a prompt, and the way from there
 
 
 def test_a_snapshot_is_not_lent_before_its_step_has_written_it():
