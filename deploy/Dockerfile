@@ -26,8 +26,11 @@ FROM ${DEVICE}
 ARG TORCH_INDEX_URL=""
 COPY constraints.txt /opt/
 RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url="$TORCH_INDEX_URL"} "$(grep ^torch== /opt/constraints.txt)"
+# On a GPU, fla-core takes a hybrid model's prompts in the quicker chunked form.
+ARG DEVICE
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir --constraint /opt/constraints.txt /wheel/*.whl
+    if [ "$DEVICE" = cuda ]; then extras="[fla]"; fi \
+    && pip install --no-cache-dir --constraint /opt/constraints.txt "$(echo /wheel/*.whl)$extras"
 
 # Models and compiled kernels are cached in the home. A new volume that is mounted there takes its owner.
 RUN groupadd --gid 10001 tokenyard && useradd --uid 10001 --gid 10001 --create-home tokenyard

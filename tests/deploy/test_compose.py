@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -89,6 +90,15 @@ def test_the_image_is_built_from_the_whole_package_and_no_settings():
     patterns = (DEPLOY.parent / ".dockerignore").read_text().splitlines()
     assert {pattern[1:] for pattern in patterns if pattern.startswith("!")} == needed
     assert patterns.index("**/.env") > patterns.index("!deploy") > patterns.index("*")
+
+
+@pytest.mark.parametrize(("device", "extras"), [("cpu", ""), ("cuda", "[fla]")])
+def test_only_the_cuda_image_installs_fla_core(device, extras):
+    last_stage = DOCKERFILE.rpartition("\nFROM ")[2].replace("\\\n", "")
+    [command] = re.findall(r"^ARG DEVICE\nRUN --mount=\S+ (.*)$", last_stage, re.MULTILINE)
+    arguments = subprocess.check_output(["sh", "-c", f'DEVICE={device}; pip() {{ echo "$@"; }}; {command}'], text=True)
+    assert arguments.split()[-1] == f"/wheel/*.whl{extras}"
+    assert "fla" in tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
 
 @pytest.mark.parametrize("settings", [{}, {"TOKENYARD_SSL_CERTFILE": "/etc/tokenyard/cert.pem"}], ids=["http", "https"])
