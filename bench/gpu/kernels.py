@@ -13,7 +13,9 @@ from ...protocol.errors import SetupError
 from ...worker.ops import Ops
 from ...worker.ops.cuda.device import Device
 from ...worker.ops.gated_delta import DeltaShape
+from ...worker.ops.latent import LatentShape
 from ...worker.startup.self_check.delta_steps import DeltaChunk, DeltaStep, random_delta
+from ...worker.startup.self_check.latent_step import LatentStep, random_latent_attention
 from .isolation import call_isolated
 from .parts import Bar
 from .runs import PART_S, Outcome, measure_bandwidth, print_line, verdict
@@ -47,8 +49,26 @@ def delta_prefill(ops: Ops, shape: DeltaShape, tokens: int) -> Work:
     return Work(partial(delta, *step.arguments(ops, delta)), tokens)
 
 
+def latent_decode(ops: Ops, shape: LatentShape, sequences: int, context: int) -> Work:
+    """Each cached latent is read once."""
+    step = LatentStep.random(ops, shape, [(1, context)] * sequences)
+    return Work(_attending(ops, shape, step), sequences, sequences * context * step.cache[0, 0].nbytes)
+
+
+def latent_prefill(ops: Ops, shape: LatentShape, tokens: int, cached: int) -> Work:
+    return Work(_attending(ops, shape, LatentStep.random(ops, shape, [(tokens, cached + tokens)])), tokens)
+
+
+def _attending(ops: Ops, shape: LatentShape, step: LatentStep) -> Callable[[], Tensor]:
+    attention = random_latent_attention(ops, shape)
+    return partial(attention.attend, step.queries, step.cache, step.metadata(ops, attention), step.scale)
+
+
 _HALF_THE_BANDWIDTH, _ANY_RATE = Bar(0.5, "{:.1%} of the measured bandwidth"), Bar(0, "{:,.0f} tokens/s")
 _QWEN3_5_27B = DeltaShape(key_heads=16, value_heads=48, key_size=128, value_size=128, taps=4)
+_DEEPSEEK_V3_RANK = LatentShape(  # one of eight
+    heads=16, latent_size=512, plain_size=128, rotary_size=64, value_size=128, interleaved=True
+)
 
 KERNEL_PARTS = {
     "delta-decode": KernelPart(
@@ -59,6 +79,16 @@ KERNEL_PARTS = {
     "delta-prefill": KernelPart(
         "a gated delta layer of Qwen3.5-27B, an 8,192-token prompt",
         partial(delta_prefill, shape=_QWEN3_5_27B, tokens=8192),
+        _ANY_RATE,
+    ),
+    "latent-decode": KernelPart(
+        "a layer's latent attention on one of DeepSeek-V3's eight ranks, 64 sequences of 4,096 tokens",
+        partial(latent_decode, shape=_DEEPSEEK_V3_RANK, sequences=64, context=4096),
+        _HALF_THE_BANDWIDTH,
+    ),
+    "latent-prefill": KernelPart(
+        "a layer's latent attention on one of DeepSeek-V3's eight ranks, 4,096 tokens after as many that are cached",
+        partial(latent_prefill, shape=_DEEPSEEK_V3_RANK, tokens=4096, cached=4096),
         _ANY_RATE,
     ),
 }

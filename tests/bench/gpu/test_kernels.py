@@ -12,11 +12,13 @@ from tokenyard.bench.gpu import kernels
 from tokenyard.bench.gpu.kernels import KERNEL_PARTS, run_kernel_part
 from tokenyard.bench.gpu.runs import Outcome
 from tokenyard.worker.ops.gated_delta import DeltaShape
+from tokenyard.worker.ops.latent import LatentShape
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
 SHAPE = DeltaShape(1, 1, 16, 16, 4)
 STATE_BYTES = 16 * 16 * 4 + 3 * 48 * 2
+LATENT = LatentShape(2, 32, 16, 16, 16, interleaved=True)
 
 
 class TakesTwoSeconds(HostDevice):
@@ -43,6 +45,16 @@ def test_decode_is_charged_for_reading_and_writing_each_state(capsys):
     assert second == "  --reproducible  25.0% of the measured bandwidth"
 
 
-def test_prefill_has_a_rate_and_no_bar(capsys):
-    assert run_kernel_part(toy("delta-prefill", shape=SHAPE, tokens=6), TakesTwoSeconds) == Outcome(True, True)
+def test_decode_is_charged_for_reading_each_latent(monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "measure_bandwidth", lambda _: 2 * 20 * (32 + 16) * 2)
+    part = toy("latent-decode", shape=LATENT, sequences=2, context=20)
+    assert run_kernel_part(part, TakesTwoSeconds) == Outcome(True, True)
+    assert "50.0% of the measured bandwidth" in capsys.readouterr().out.splitlines()[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("delta-prefill", {"shape": SHAPE}), ("latent-prefill", {"shape": LATENT, "cached": 20})]
+)
+def test_prefill_has_a_rate_and_no_bar(capsys, name, sizes):
+    assert run_kernel_part(toy(name, tokens=6, **sizes), TakesTwoSeconds) == Outcome(True, True)
     assert capsys.readouterr().out.splitlines()[0] == "  Tokenyard       3 tokens/s"

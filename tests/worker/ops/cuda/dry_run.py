@@ -167,5 +167,6 @@ def compile_and_serve_hybrid(model, capability, **options):
     with (
         mock.patch("tokenyard.worker.ops.cuda.torch_products.fla_version", lambda: "1.0"),
         mock.patch("tokenyard.worker.ops.cuda.ops.chunked_rule", lambda: chunked_rule),
+        mock.patch("tokenyard.worker.ops.cuda.gated_delta.ROWS_PER_CHUNKED_RUN", 128),  # the graphs here end at 256
     ):
         return compile_and_serve(model, capability, **options)
