@@ -95,6 +95,16 @@ class Adapter(Struct, frozen=True):
         return found
 
 
+def stored_modules(path: Path) -> list[LoraModule]:
+    """The modules of the packed adapter in a file, of which it reads only the header. Raises `SetupError`."""
+    try:
+        with path.open("rb") as file:
+            length = min(int.from_bytes(file.read(_LENGTH_BYTES), "little"), path.stat().st_size)
+            return msgpack.decode(file.read(length), type=_Header).modules
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read the copy of an adapter in {path}: {error}.") from error
+
+
 def adapter_id(packed: bytes) -> AdapterId:
     return hashlib.sha256(packed).hexdigest()[:32]
 
