@@ -5,6 +5,7 @@ Each scenario runs a second time with all its traffic under one key, which shows
 
 import asyncio
 import contextlib
+import math
 import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
@@ -57,12 +58,13 @@ async def _run(arguments: list[str], scenarios: Scenarios, duration_s: float) ->
 async def _check_shares(scenarios: Scenarios, greedy: Client, favoured: Client, duration_s: float) -> bool:
     fair = await scenarios.shares([greedy, favoured], duration_s)
     one_key = await scenarios.shares([greedy, greedy], duration_s)
-    wanted, ratio, throughput = WEIGHTS["favoured"] / WEIGHTS["greedy"], fair[1] / fair[0], sum(fair) / sum(one_key)
+    wanted = WEIGHTS["favoured"] / WEIGHTS["greedy"]
+    ratio, throughput = _ratio(fair[1], fair[0]), _ratio(sum(fair), sum(one_key))
     is_shared, is_fast = abs(ratio / wanted - 1) <= MAX_SHARE_ERROR, throughput >= MIN_THROUGHPUT
     print(f"Two greedy keys, whose weights are 1:{wanted:g}")
     print(f"  own keys: tokens 1:{ratio:.2f} {_verdict(is_shared)}")
     print(f"            {sum(fair):.0f} tokens/s, {throughput:.1%} of one key's {_verdict(is_fast)}")
-    print(f"  one key:  tokens 1:{one_key[1] / one_key[0]:.2f}, {sum(one_key):.0f} tokens/s")
+    print(f"  one key:  tokens 1:{_ratio(one_key[1], one_key[0]):.2f}, {sum(one_key):.0f} tokens/s")
     return is_shared and is_fast
 
 
@@ -83,6 +85,11 @@ async def _check_waits(scenarios: Scenarios, light: Client, greedy: Client, dura
         print(f"  own keys: {_describe(waits)} {_verdict(verdicts[-1])}")
         print(f"  one key:  {_describe(await scenario(greedy, greedy, duration_s / 4))}")
     return all(verdicts)
+
+
+def _ratio(rate: float, other_rate: float) -> float:
+    """Not a number, which meets no target, if the other sender got no tokens."""
+    return rate / other_rate if other_rate else math.nan
 
 
 def _describe(waits: Waits) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable
 from statistics import median
 from typing import NamedTuple
 
+from ...protocol.errors import SetupError
 from ..client import Client
 from ..figures import percentile
 from .traffic import LIGHT_OUTPUT_TOKENS, LIGHT_PAUSE_S, Sender
@@ -44,6 +45,8 @@ class Scenarios:
         sender, (from_s, until_s) = self._greedy(client), _window(duration_s)
         await asyncio.gather(*(sender.one_at_a_time(until_s) for _ in range(self._slots * 3 // 2)))
         self.requests_per_s = sender.tokens_per_s(from_s, until_s) / self._output_tokens
+        if not self.requests_per_s:
+            raise SetupError(f"The fleet made no token in {duration_s:.1f} s. Raise --seconds.")
         self.step_s = median(gap_s for each in sender.answered for gap_s in each.gaps_s)
 
     async def idle(self, light: Client, duration_s: float) -> Waits:
