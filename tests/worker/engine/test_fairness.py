@@ -7,6 +7,8 @@ from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import Tenant
 from tokenyard.protocol.routing import TenantLoad
 from tokenyard.worker.engine.admission import TURN_TOKENS
+from tokenyard.worker.engine.policy import FairPolicy
+from tokenyard.worker.engine.prefill import MAX_BLOCKED_LANES
 
 GREEDY, LIGHT = Tenant("greedy"), Tenant("light")
 
@@ -41,6 +43,20 @@ def test_a_newcomer_preempts_a_flood_whose_streams_keep_their_tokens(lookahead, 
     seen += [delta for deltas in iter(engine.step, None) for delta in deltas]
     for each in flood:
         assert tokens_of(d for d in seen if d.attempt == each.attempt) == continuation(each.prompt.tokens, 12)
+
+
+@pytest.mark.parametrize("field", ["tenant", "priority"])
+def test_a_step_tries_few_of_many_waiting_lanes_and_a_newcomer_still_starts(field, monkeypatch):
+    engine, _ = ledger_engine(blocks=400, sequences=2, step_tokens=200)
+    for number in range(100):
+        claim = {"tenant": Tenant(str(number))} if field == "tenant" else {"priority": number}
+        engine.add(asking(8, 50, number, **claim))
+    engine.step()
+    tries, displaceable = [], FairPolicy.displaceable
+    monkeypatch.setattr(FairPolicy, "displaceable", lambda *arguments: tries.append(1) or displaceable(*arguments))
+    engine.step()
+    assert 0 < len(tries) <= MAX_BLOCKED_LANES
+    assert steps_until_answered(engine, asking(8, 1, seed=100, priority=-1)) == 1
 
 
 def test_tenants_whose_sequences_do_not_fit_together_take_turns_and_finish():
