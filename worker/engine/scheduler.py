@@ -227,17 +227,17 @@ class Scheduler:
         return chunks
 
     def _token_budget(self, running: list[Sequence], paced_tokens: int | None) -> int:
-        """The most tokens in the next step. Prompts keep a quarter of a full one, since less would waste the device.
+        """The most tokens in the next step. Whatever decodes in it, prompts keep at least an eighth of a full one.
 
         A step is short during a load from a tier, which would otherwise end early in it and wait for the rest. It is
         cut to `paced_tokens` while any sequence decodes.
         """
         wanted = full = self._max_step_tokens
         if len(self._policy) <= SHORT_QUEUE and any(each.is_loading and not each.fetch_from for each in running):
-            wanted = 0
+            wanted = len(self._running) + full // 4
         elif paced_tokens is not None and any(e.num_output_tokens and e.num_new_tokens == 1 for e in self._running):
             wanted = paced_tokens
-        return min(max(wanted, len(self._running) + full // 4), full)
+        return min(max(wanted, len(self._running) + full // 8), full)
 
     def _schedule_chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
         """Plans up to `max_tokens` of the sequence's next tokens, and a sample if they are its last."""
