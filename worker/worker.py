@@ -50,6 +50,8 @@ class Worker:
         try:
             with self._rendezvous:
                 loop = EngineLoop(start(settings, self._rendezvous))
+            if isinstance(loop.engine, Engine) and loop.engine.adapter_loader:
+                loop.engine.adapter_loader.on_end = loop.wake
             samples = settings.kind == "torch" and isinstance(loop.engine, Engine)
             grammar_compiler = _load_grammar_compiler(Path(settings.folder), loop.engine.card) if samples else None
             tiers = open_tiers(settings, loop.engine)

@@ -15,8 +15,9 @@ def random_prompt(length, seed=0, vocab_size=200):
     return random.Random(seed).choices(range(vocab_size), k=length)
 
 
-def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, cache_salt="", **fields):
-    return Generate(next(_attempts), Prompt(prompt, cache_salt), sampling, stopping or Stopping(max_tokens), **fields)
+def request(prompt, max_tokens=8, sampling=GREEDY, stopping=None, cache_salt="", adapter=None, **fields):
+    prompt = Prompt(prompt, cache_salt, adapter=adapter)
+    return Generate(next(_attempts), prompt, sampling, stopping or Stopping(max_tokens), **fields)
 
 
 def pooling_request(*inputs):

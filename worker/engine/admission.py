@@ -6,7 +6,9 @@ from itertools import chain, islice, takewhile
 from msgspec import structs
 
 from ...protocol.generation import AttemptId
+from ...protocol.model import ModelCard
 from ..kv_cache.manager import KVCacheManager, ReqIndex
+from .adapter_slots import AdapterSlots
 from .group_transfers import GroupTransfers
 from .policy import FairPolicy, Lane
 from .sequence import Sequence
@@ -28,18 +30,19 @@ class Admission:
     """Admits waiting sequences as far as there is room, and preempts running ones when there is too little."""
 
     def __init__(
-        self, kv_cache: KVCacheManager, block_size: int, limits: Limits, sequences: Mapping[AttemptId, Sequence]
+        self, kv_cache: KVCacheManager, card: ModelCard, limits: Limits, sequences: Mapping[AttemptId, Sequence]
     ) -> None:
         self.policy: FairPolicy[Sequence] = FairPolicy()
         self.running: dict[Sequence, ReqIndex] = {}  # oldest first
         self.preemptions = 0
-        self._kv_cache, self._block_size = kv_cache, block_size
+        self.adapters = AdapterSlots(card.lora.slots if card.lora else 0, kv_cache)
+        self._kv_cache, self._block_size = kv_cache, card.block_size
         self._free_indices = list(reversed(range(limits.sequences)))
         self._new_requests: dict[ReqIndex, NewRequestData] = {}  # since the last step
         self._freed: set[ReqIndex] = set()  # since the last step
         self._did_not_fit: set[Sequence] = set()  # cleared when any block is freed
         self._num_loads_ahead = 0  # since the queue last moved in turn, or was empty
-        shared = kv_cache, block_size, sequences, self.running, self._on_freed
+        shared = kv_cache, card.block_size, sequences, self.running, self._on_freed
         self.transfers = Transfers(*shared) if kv_cache.has_one_full_group else GroupTransfers(*shared, self._requeue)
 
     def add(self, sequence: Sequence) -> None:
@@ -112,7 +115,7 @@ class Admission:
         self.policy.start(sequence)
         self.running[sequence] = self._free_indices.pop()
         request = structs.replace(sequence.request, generated=sequence.output_tokens)
-        self._new_requests[req_index] = NewRequestData(req_index, request)
+        self._new_requests[req_index] = NewRequestData(req_index, request, self.adapters.acquire(sequence))
         sequence.num_offered_blocks = len(prefix)
         sequence.next_release_tokens = (len(prefix) + 1) * self._block_size
         sequence.turn_end_tokens = len(sequence.tokens) + max(TURN_TOKENS, len(sequence.tokens) // 8)
@@ -129,6 +132,16 @@ class Admission:
             if not self._admit_past(front, list(takewhile(lambda each: not self._would_load(each), front))):
                 return
             self._num_loads_ahead += 1
+
+    def plan_adapters(self) -> None:
+        """Starts to load the adapters that waiting sequences need, as far as there are slots for them."""
+
+        def displace(sequence: Sequence) -> None:
+            self._requeue(sequence)
+            self.preemptions += 1
+
+        waiting = chain.from_iterable(lane.waiting for lane in self.policy.lanes())
+        self.adapters.plan(waiting, lambda each: self.policy.displaceable(each, (), _has_had_turn), displace)
 
     def release_passed_blocks(self) -> None:
         for sequence in [each for each in self.running if each.num_computed_tokens >= each.next_release_tokens]:
@@ -166,11 +179,11 @@ class Admission:
         return next((each for each in front[len(passed) :][:1] if self.admit(each, spare)), None)
 
     def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
-        """The queue in order, passing over any sequence that needs what a running one is about to bring."""
+        """The queue in order, passing over any that lacks its adapter or needs what a running one will bring."""
         fetching = [each for each in self.running if each.is_loading]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
         arriving += self._kv_cache.coming_hits()
-        for each in waiting:
+        for each in filter(self.adapters.lets_in, waiting):
             if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
                 yield each
 
@@ -190,6 +203,7 @@ class Admission:
         self._kv_cache.add_resume_point(req_index, num_hashed)
         self.transfers.queue_save(sequence, after_steps=self._kv_cache.steps_launched)
         self._kv_cache.free(req_index)
+        self.adapters.release(sequence)
         self._free_indices.append(self.running.pop(sequence))
         self._new_requests.pop(req_index, None)
         self._freed.add(req_index)

@@ -12,6 +12,7 @@ from ...protocol.generation import AttemptId, Delta, Generate, Sampling, Stoppin
 from ...protocol.model import ModelCard
 from ...protocol.prompt import Prompt
 from ..kv_cache.wire_sizes import WireSizes
+from .adapter_loader import AdapterLoader, LoadAdapter
 from .block_copier import BlockCopier
 from .failure import describe, fail
 from .grammar import GrammarMatcher
@@ -30,8 +31,13 @@ class Engine:
     while a step runs.
     """
 
-    def __init__(self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int) -> None:
-        """`block_bytes` is the size on the wire of one block of every cache group together, not counting a state."""
+    def __init__(
+        self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int, load_adapter: LoadAdapter | None = None
+    ) -> None:
+        """`block_bytes` is the size on the wire of one block of every cache group together, not counting a state.
+
+        `load_adapter` is needed if the card has `lora`.
+        """
         sizes = limits.wire_bytes if len(limits.wire_bytes) > 1 else ()
         card = structs.replace(card, windows=limits.windows, has_state=limits.state_slots > 0, wire_bytes=sizes)
         self.card = card
@@ -42,6 +48,7 @@ class Engine:
         self.scheduler = Scheduler(card, limits)
         self.lock = threading.Lock()
         self.copier = BlockCopier(self.scheduler, self.lock, runner, self.wire_sizes)
+        self.adapter_loader = AdapterLoader(load_adapter) if load_adapter else None
         self._runner = runner
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest step in flight
@@ -54,6 +61,8 @@ class Engine:
         tokens, stopping, card = request.prompt.tokens + request.generated, request.stopping, self.card
         if not request.prompt.tokens:
             return "The prompt is empty."
+        if request.prompt.adapter is not None and not card.lora:
+            return "This worker runs no adapters. Start it with --enable-lora."
         if (length := len(request.prompt.tokens) + stopping.max_tokens) > card.max_model_len:
             return f"The prompt and max_tokens come to {length} tokens, and the context holds {card.max_model_len}."
         if len(request.generated) >= max(stopping.max_tokens, 1):
@@ -80,14 +89,16 @@ class Engine:
         with self.lock:
             for lease in self.scheduler.kv_cache.expired_leases(self._scheduled_s):
                 self.scheduler.transfers.unpin(lease)
+            deltas = self._end_adapter_loads()
             step = self.scheduler.schedule()
+            if self.adapter_loader:
+                self.adapter_loader.start(self.scheduler.adapters.take_loads())
         if not step and not self._in_flight:
-            return None
+            return deltas or None
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
             with self.lock:
                 report = self._load_report(self.scheduler.prefilling_at_step_start())
             on_start(report)
-        deltas: list[Delta] = []
         try:
             if step:
                 self._runner.forward(step)
@@ -107,8 +118,9 @@ class Engine:
         for request in requests:
             self.add(request)
         streams: dict[AttemptId, list[Delta]] = {}
-        while (deltas := self.step(recovers=False)) is not None:
-            for delta in deltas:
+        loader = self.adapter_loader
+        while (deltas := self.step(recovers=False)) is not None or (loader and loader.wait()):
+            for delta in deltas or ():
                 streams.setdefault(delta.attempt, []).append(delta)
         return streams
 
@@ -125,6 +137,11 @@ class Engine:
         """A report of the worker's load alone, and of the loads of KV that can start. The caller holds the lock."""
         occupancy, tenants = self.scheduler.occupancy(prefilling), self.scheduler.tenant_loads(prefilling)
         return Report([], [], list(prefilling), occupancy, self.scheduler.transfers.take_loads(), tenants=tenants)
+
+    def _end_adapter_loads(self) -> list[Delta]:
+        """Returns the last deltas of the sequences whose adapter has failed to load. The caller holds the lock."""
+        ended = self.adapter_loader.take_ended() if self.adapter_loader else ()
+        return [delta for each in ended for delta in self.scheduler.end_adapter_load(*each)]
 
     def _finish_oldest(self) -> list[Delta]:
         """Waits for the oldest step in flight, and returns its deltas."""

@@ -6,10 +6,11 @@ That one rule gives continuous batching, chunked prefill, prefix reuse and resum
 from collections import Counter, deque
 from collections.abc import Collection
 
-from ...protocol.generation import AttemptId, Delta, Generate
+from ...protocol.generation import AttemptId, Delta, FinishReason, Generate
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy, TenantLoad
 from ..kv_cache.manager import KVCacheManager
+from .adapter_slots import AdapterLoad
 from .admission import SHORT_QUEUE, Admission
 from .drafting import DraftPlanner
 from .failure import fail
@@ -38,9 +39,9 @@ class Scheduler:
         self._max_step_tokens = limits.step_tokens
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._constrained: set[Sequence] = set()  # those that have a grammar
-        self._admission = Admission(self.kv_cache, card.block_size, limits, self._sequences)
+        self._admission = Admission(self.kv_cache, card, limits, self._sequences)
         self._policy, self._running = self._admission.policy, self._admission.running
-        self.transfers = self._admission.transfers
+        self.transfers, self.adapters = self._admission.transfers, self._admission.adapters
         self._drafts = DraftPlanner(self.kv_cache, self._running, limits, card.vocab_size)
         self._prefills = PrefillPlanner(self._admission, self._schedule_chunk)
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
@@ -74,6 +75,8 @@ class Scheduler:
         self.begun = []
         if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
+        if self.adapters and not self._isolated:  # so an isolated sequence's adapter stays in its slot
+            self._admission.plan_adapters()
         held_back = self._drafts.held_back() if self._in_flight else ()
         if self._has_windows:
             self._admission.release_passed_blocks()
@@ -127,6 +130,20 @@ class Scheduler:
         self._drafts.end_step(chunks, output)
         return deltas + self._update_bitmasks(constrained) if constrained else deltas
 
+    def end_adapter_load(self, load: AdapterLoad, fault: str | None) -> list[Delta]:
+        """Lets an adapter's sequences run or, if there is a `fault`, returns their last deltas."""
+        self.adapters.end_load(load, succeeded=fault is None)
+        if fault is None:
+            return []
+        deltas = [
+            Delta(attempt, sequence.num_output_tokens, [], finish=FinishReason.ERROR, fault=fault)
+            for attempt, sequence in self._sequences.items()
+            if sequence.request.prompt.adapter == load.adapter
+        ]
+        for delta in deltas:
+            self.cancel(delta.attempt)
+        return deltas
+
     def rollback(self) -> Sequence | None:
         """Takes back the steps in flight, one of which has failed, and preempts every running sequence.
 
@@ -168,6 +185,8 @@ class Scheduler:
             blocks_pinned=self.kv_cache.num_pinned_blocks,
             loading_tokens=sum([each.num_new_tokens for each in self._running if each.is_loading]) if prefilling else 0,
             preemptions=self._admission.preemptions,
+            adapters=self.adapters.adapters,
+            adapter_slots_in_use=self.adapters.num_in_use,
         )
 
     def tenant_loads(self, prefilling: dict[AttemptId, int]) -> list[TenantLoad]:

@@ -34,6 +34,7 @@ class NewRequestData(Struct, frozen=True):
 
     req_index: ReqIndex
     request: Generate  # `generated` is up to date
+    adapter_slot: int | None = None
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):

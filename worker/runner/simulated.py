@@ -6,11 +6,14 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct, structs
 
+from ...protocol.adapter import Adapter, AdapterId, LoraSupport
 from ...protocol.blocks import BLOCK_SIZE
+from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, TokenLogprobs
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
@@ -117,6 +120,13 @@ class SimulatedRunner:
     def write_blocks(self, block_ids: BlockIds, contents: memoryview) -> None:
         self._copy(block_ids, contents)
 
+    def load_adapter(self, store: Path, support: LoraSupport, slot: int, adapter_id: AdapterId) -> None:
+        """Given its first two arguments, this is a `LoadAdapter`."""
+        adapter = Adapter.from_store(store, adapter_id)
+        if problem := support.problem_with(adapter.modules):
+            raise SetupError(problem)
+        self._bus.enqueue(len(adapter.packed) / self._timing.copy_bytes_per_s)()
+
     def _copy(self, block_ids: BlockIds, wire: memoryview) -> None:
         (blocks, *slots), timing = block_ids, self._timing
         count = len(blocks) + sum(map(len, slots)) * timing.state_blocks
@@ -184,6 +194,7 @@ class _Queue:
 def _key(request: Generate) -> bytes:
     sampling = request.sampling
     stream = f"{sampling.seed}/{sampling.choice}/" if sampling.temperature else "greedy/"
+    stream += request.prompt.adapter or ""
     return hashlib.blake2b(
         stream.encode() + struct.pack(f"<{len(request.prompt.tokens)}I", *request.prompt.tokens)
     ).digest()

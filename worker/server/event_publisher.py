@@ -80,6 +80,6 @@ class EventPublisher:
         self._router.send(structs.replace(load, tenants=self._tenants))
 
 
-def _queues(occupancy: Occupancy) -> tuple[int, ...]:
+def _queues(occupancy: Occupancy) -> tuple[object, ...]:
     """Fetched blocks count too, so that the router knows of those fetched early when it places their handover."""
-    return occupancy.running, occupancy.waiting, occupancy.queued_tokens, occupancy.blocks_fetched
+    return occupancy.running, occupancy.waiting, occupancy.queued_tokens, occupancy.blocks_fetched, occupancy.adapters

@@ -1,10 +1,12 @@
 """Makes a simulated engine from a model's `config.json` alone, without torch."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
+from ...protocol.adapter import LoraSupport
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.checkpoint import convert_json
 from ...protocol.model import ModelCard
@@ -13,6 +15,7 @@ from ..engine.step import Limits
 from ..hf_overrides import config_origin, read_fields
 from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
 from ..settings import EngineSettings
+from .adapter_sizing import DEFAULT_SLOTS, max_lora_rank
 from .sizing import KVNeeds, wanted_context
 from .state_sizing import StateNeeds
 
@@ -73,7 +76,11 @@ def simulated_engine(settings: EngineSettings) -> Engine:
         "simulated", BLOCK_SIZE, model.vocab_size, context, settings.prefix_caching, max_num_seqs=limits.sequences
     )
     runner = SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE, limits.drafts)
-    return Engine(card, limits, runner, SIMULATED_BLOCK_BYTES)
+    if settings.adapter_store is None:
+        return Engine(card, limits, runner, SIMULATED_BLOCK_BYTES)
+    lora = LoraSupport(settings.max_loras or DEFAULT_SLOTS, max_lora_rank(settings))
+    load_adapter = partial(runner.load_adapter, Path(settings.adapter_store), lora)
+    return Engine(structs.replace(card, lora=lora), limits, runner, SIMULATED_BLOCK_BYTES, load_adapter)
 
 
 def _text_fields(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
