@@ -18,6 +18,9 @@ from .step import Limits
 
 _PINNED_POLL_S = 1.0  # how often an idle loop looks for leases that have expired
 
+COMMANDS_S = 0.02
+"""How long a turn may spend on commands. The rest wait for a step, so that a burst of long prompts stops no stream."""
+
 
 class AnyEngine(Protocol):
     """What a worker serves: an `Engine` or a `PoolingEngine`."""
@@ -79,7 +82,7 @@ class EngineLoop:
         self._wake.set()
 
     def run(self, publish: Callable[[Report], object]) -> None:
-        """Runs until `stop`. Each turn runs the queued commands and one step, and publishes a report."""
+        """Runs until `stop`. Each turn runs queued commands and one step, and publishes a report."""
 
         def publish_start(report: Report) -> None:
             publish(structs.replace(report, arrived=self._arrived))
@@ -88,14 +91,19 @@ class EngineLoop:
         while not self._stopped:
             self._wake.clear()
             self._turn_started_s = time.monotonic()
-            while self._commands:
-                self._commands.popleft()()
+            self._run_commands(self._turn_started_s + COMMANDS_S)
             deltas = self.engine.step(on_start=publish_start)
             publish(report := self.engine.report(self._failed + (deltas or []), self._arrived))
             self._arrived, self._failed = [], []
             self._turn_started_s = None
-            if deltas is None and not self._stopped:
+            if deltas is None and not self._commands and not self._stopped:
                 self._wake.wait(_PINNED_POLL_S if report.occupancy.blocks_pinned else None)
+
+    def _run_commands(self, until_s: float) -> None:
+        while self._commands:
+            self._commands.popleft()()
+            if time.monotonic() >= until_s:
+                return
 
     def _enqueue(self, command: Callable[[], object]) -> None:
         self._commands.append(command)

@@ -23,6 +23,7 @@ class Limits(Struct, frozen=True):
     window_blocks: int | None = None  # in each group that has a window; by default as many as `blocks`
     wire_bytes: tuple[int, ...] = ()  # of a block of each group, as it travels; needed only if there are several
     state_slots: int = 0  # if the model has recurrent layers, whose group then comes last in `wire_bytes` and in copies
+    paced: bool = False  # a step that streams wait for is kept short, by the worker's measured speed
 
     @property
     def group_blocks(self) -> list[int]:

@@ -71,7 +71,8 @@ def simulated_engine(settings: EngineSettings) -> Engine:
         wire_bytes = SIMULATED_BLOCK_BYTES, timing.state_blocks * SIMULATED_BLOCK_BYTES
         limits, budget = states.fit(settings, structs.replace(limits, wire_bytes=wire_bytes), needs, budget)
     context, blocks, _ = needs.fit(settings, wanted, budget)
-    limits = structs.replace(limits, blocks=blocks, model_len=context)
+    paced = settings.max_num_batched_tokens is None and settings.simulated_step_s is None
+    limits = structs.replace(limits, blocks=blocks, model_len=context, paced=paced)
     card = ModelCard(
         "simulated", BLOCK_SIZE, model.vocab_size, context, settings.prefix_caching, max_num_seqs=limits.sequences
     )
