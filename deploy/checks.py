@@ -1,5 +1,6 @@
 """Refuses flags that cannot work together or on this machine, before anything is downloaded or started for them."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from .child_check import check_in_child
 from .layout import most_prefill_workers, on_gpus
 from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
 from .plan import Plan
+
+log = logging.getLogger(__name__)
 
 _LIBRARY_BYTES = {"torch": 400 * 2**20, "simulated": 80 * 2**20}  # the least that one rank's process takes
 
@@ -35,6 +38,15 @@ def check_engine(options: EngineOptions, disaggregated: bool) -> None:
         raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
     _check_tiers(options)
     _check_drafts(options)
+    _check_adapters(options)
+
+
+def _check_adapters(options: EngineOptions) -> None:
+    slots, on_host = options.max_loras, options.max_cpu_loras
+    if not options.enable_lora and (slots or on_host or options.max_lora_rank):
+        log.info("%s has no --enable-lora, so the limits on adapters do not apply to it.", options.name)
+    elif slots and on_host and on_host < slots:
+        raise SetupError(f"--max-cpu-loras is {on_host}, which is below --max-loras, {slots}.")
 
 
 def _check_drafts(options: EngineOptions) -> None:

@@ -1,6 +1,7 @@
 """Reads a serving command's line as `vllm serve` would, and hands Typer the same line in Tokenyard's own flags."""
 
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from .spellings import Flag, Setting, Word, as_text, known_flags, translate
 
 log = logging.getLogger(__name__)
 
+_BARE, _ADAPTER = re.compile(r"(?!-)"), re.compile(r"\{|(?![-/.~])[^=]+=")
 _ADVICE_ON_UNKNOWN = (
     "If it is one of vLLM's, it has no counterpart here, so leave it out. docs/vllm.md lists those that carry over, "
     "and says what to use for the features that are missing."
@@ -58,7 +60,7 @@ def _read(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[Setting], l
     """Parts a line into its settings and its other words: the models, and unknown flags for Typer to refuse.
 
     A flag takes several values only once a model is named, which in vLLM comes first. Before that, a word that follows
-    the flag's value is the model.
+    the flag's value is the model, unless it has the form of an adapter.
     """
     settings: list[Setting] = []
     others: list[str] = []
@@ -72,7 +74,9 @@ def _read(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[Setting], l
         if flag.name == "--model":
             others.append(value)
         elif flag.takes == "values" and word.value is None and (others or has_model_flag):
-            settings.append(flag.setting([value, *_take_bare_words(queue)], word.path))
+            settings.append(flag.setting([value, *_take_words(queue, _BARE)], word.path))
+        elif flag.name == "--lora-modules":
+            settings.append(flag.setting([value, *_take_words(queue, _ADAPTER)], word.path))
         else:
             settings.append(flag.setting(value, word.path))
     return settings, [*others, *queue]
@@ -88,8 +92,8 @@ def _take_value(word: Word, queue: deque[str], flags: Mapping[str, Flag]) -> str
     return queue.popleft()
 
 
-def _take_bare_words(queue: deque[str]) -> Iterator[str]:
-    while queue and not queue[0].startswith("-"):
+def _take_words(queue: deque[str], start: re.Pattern[str]) -> Iterator[str]:
+    while queue and start.match(queue[0]):
         yield queue.popleft()
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from ..protocol.errors import SetupError
 from ..worker.settings import WorkerSettings
+from .adapters.store import cluster_store_name
 from .checks import check_configs, check_engine, check_fleet
 from .gpus import check_device, count_gpus
 from .layout import device_for, may_use_gpus
@@ -35,15 +36,16 @@ def run_supervisor(options: SupervisorOptions) -> None:
     from .cluster.nodes import cluster_gpus
     from .preparation import prepare_workers
     from .progress import describe_workers
-    from .supervisor.process import supervise
+    from .supervisor.process import Reports, supervise
 
     address, models = router_address(options.router), options.each_model()
     check_fleet(models, gpus=0)
     join(options.ray_address)
-    plan = prepare_workers(models, cluster_gpus())
+    plan = prepare_workers(models, cluster_gpus(), adapter_store=cluster_store_name(options.fleet_name))
     for name in plan.model_names:
         log.info("Supervising %s (%s)", name, describe_workers(plan, name))
-    supervise(plan, address, options.logs, Invocation.of(options), partial(log.warning, "%s Starting another."))
+    reports = Reports(partial(log.warning, "%s Starting another."), partial(log.error, "%s It is not served."))
+    supervise(plan, address, options.logs, Invocation.of(options), reports)
 
 
 def run_worker(options: WorkerOptions) -> None:
@@ -53,6 +55,10 @@ def run_worker(options: WorkerOptions) -> None:
     address, (options, *others) = router_address(options.router), options.each_model()
     if others:
         raise SetupError(f"A worker runs one model, and was given {len(others) + 1}. Name one of them as MODEL.")
+    if options.lora_modules:
+        raise SetupError("--lora-modules needs a supervisor, which owns the list of adapters. Use `tokenyard serve`.")
+    if options.enable_lora:
+        log.warning("Ignoring --enable-lora. Only a supervisor's workers run adapters.")
     check_engine(options, disaggregated=options.role != "both")
     host = own_address(options.host, address)
     device = device_for(options, count_gpus() if may_use_gpus(options) else 0)

@@ -23,7 +23,7 @@ from .values import Value
 
 FLEET_WIDE = (
     *("host", "port", "frontends", "api_key", "admin_key", "allowed_origins", "log_format", "log_level"),
-    *("api_key_file", "max_images", "allowed_media_domains"),
+    *("api_key_file", "max_images", "allowed_media_domains", "allow_runtime_lora_updating"),
     *("router", "metrics_port", "disaggregate", "ray_address", "fleet_name", "scale_up_delay", "scale_down_delay"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ciphers", "timeout_keep_alive", "otlp_traces_endpoint"),
     *("input_file", "output_file", "url", "retry_failed", "max_inflight"),
@@ -118,6 +118,8 @@ def _value(subject: str, flag: Flag, value: Any, repeats: bool) -> Value:
     """Checks that a value has a shape that its flag can take. `subject` begins an error's sentence."""
     if repeats or flag.takes == "values":
         items = value if isinstance(value, list) else [value]
+        if flag.name == "--lora-modules":  # a table stands for vLLM's JSON
+            items = [as_text(each) if isinstance(each, dict) else each for each in items]
         if not (items or repeats) or not all(map(_is_scalar, items)):  # these may be keys, which stay out of logs
             raise SetupError(f"{subject} something other than a string or a list of strings.")
         return list(map(str, items))

@@ -34,11 +34,12 @@ def find_model(
     *,
     weights: bool,
     before_download: Callable[[], None] | None = None,
+    only: list[str] | None = None,
 ) -> Path:
     """The folder of a model, downloaded if need be. For a model on the Hub, the folder's name is the commit.
 
     `cache` is a folder to use in place of the Hub's own cache. `before_download` may raise `SetupError`, to spare a
-    download that would be in vain.
+    download that would be in vain. `only` names the files to download, in place of those that a model has.
     """
     if not model:
         raise SetupError("The name of the model is empty. Give a name on the Hub, or a folder.")
@@ -50,9 +51,9 @@ def find_model(
     if path.exists():
         raise SetupError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     try:
-        return _snapshot(
-            model, revision, Path(cache).expanduser().resolve() if cache else None, weights, before_download
-        )
+        folder = Path(cache).expanduser().resolve() if cache else None
+        wanted = only or ([*_TEXT_FILES, _WEIGHTS] if weights else _TEXT_FILES)
+        return _snapshot(model, revision, folder, wanted, weights, before_download)
     except SetupError:
         raise
     except errors.HFValidationError as error:
@@ -98,7 +99,12 @@ def find_local_model(model: str, revision: str | None, cache: str | None = None)
 
 
 def _snapshot(
-    model: str, revision: str | None, cache: Path | None, weights: bool, before_download: Callable[[], None] | None
+    model: str,
+    revision: str | None,
+    cache: Path | None,
+    wanted: list[str],
+    weights: bool,
+    before_download: Callable[[], None] | None,
 ) -> Path:
     """A Hub model's folder: from the cache if that is complete, else downloaded, else from what the cache has.
 
@@ -106,7 +112,6 @@ def _snapshot(
     it looks in the cache, has no timeout for that question, and on a failure returns a cached folder that may have no
     weights, without the cause.
     """
-    wanted = [*_TEXT_FILES, _WEIGHTS] if weights else _TEXT_FILES
     fetch = functools.partial(
         snapshot_download,
         model,

@@ -63,7 +63,7 @@ class FrontendJob(Struct, frozen=True, tag="frontend"):
         async def follow(frontend: Frontend) -> None:
             await Follower(frontend, self.revision, partial(read_frontend_settings, invocation), remember).run()
 
-        reload = partial(request_reload, self.settings.router_address, may_coordinate=not invocation.has_supervisor)
+        reload = partial(request_reload, self.settings.router_address, not invocation.has_supervisor)
         return uvloop.run(serve(self.settings, context.sockets[0], context.counters, reload, follow))
 
 
@@ -74,7 +74,7 @@ class SupervisorJob(Struct, frozen=True, tag="supervisor"):
 
     def run(self, context: JobContext) -> None:
         from .cluster.joining import join
-        from .supervisor.process import start_own_ray, supervise
+        from .supervisor.process import Reports, start_own_ray, supervise
         from .supervisor.scratch_watch import ScratchWatch
 
         def remember(plan: Plan) -> None:
@@ -87,7 +87,9 @@ class SupervisorJob(Struct, frozen=True, tag="supervisor"):
             report = ScratchWatch(context.scratch, report).report
         else:
             join(self.plan.ray_address)
-        supervise(self.plan, self.router_address, context.logs, self.invocation, report, remember)
+        supervise(
+            self.plan, self.router_address, context.logs, self.invocation, Reports(report, context.report), remember
+        )
 
 
 Job: TypeAlias = RouterJob | FrontendJob | SupervisorJob

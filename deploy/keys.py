@@ -36,16 +36,23 @@ _launcher_key = functools.cache(new_secret)
 
 
 def gather_keys(
-    flagged: Sequence[str], admins: Sequence[str], file: Path | None, in_config: Sequence[NamedKey], models: list[str]
+    flagged: Sequence[str],
+    admins: Sequence[str],
+    file: Path | None,
+    in_config: Sequence[NamedKey],
+    models: list[str] | None,
 ) -> Keys:
-    """The API keys from every source. If there is any, there is a plain one, which this process can use itself."""
+    """The API keys from every source. If there is any, there is a plain one, which this process can use itself.
+
+    It warns of a key's pattern that matches none of the `models`, if those are known.
+    """
     check_key_variables()
     in_file = read_key_file(file) if file else Keys([], [])
     plain, named = [*api_keys(flagged), *in_file.plain], [*in_config, *in_file.named]
     check_distinct(named, [*plain, *admins])
     for each in named:
         for pattern in each.rights.models or ():
-            if not any(matches(pattern, model) for model in models):
+            if models is not None and not any(matches(pattern, model) for model in models):
                 log.warning("The key %s may use %r, which is none of: %s.", each.name, pattern, ", ".join(models))
     return Keys([_launcher_key()] if named and not plain else plain, named)
 

@@ -58,6 +58,11 @@ def lay_out(models: Sequence[tuple[FleetOptions, Task]], gpus: int) -> list[Layo
                 f"{options.name} does not generate, so it takes none of --engine simulated, --tensor-parallel and "
                 "--prefill-workers. Set those for the other models alone, in their [[models]] tables of --config."
             )
+        if task != "generate" and options.enable_lora:
+            raise SetupError(
+                f"{options.name} does not generate, so it runs no adapters. Merge one into the model, and set "
+                "enable-lora for the other models alone, in their [[models]] tables of --config."
+            )
     gpu_models = [(options, task) for options, task in models if on_gpus(options, gpus)]
     fillers = [options for options, task in gpu_models if task == "generate"] or [options for options, _ in gpu_models]
     counts = {

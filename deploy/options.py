@@ -73,6 +73,11 @@ _HOST = _flag("The address to listen on.", "ADDRESS")
 _KEEP_ALIVE = _flag("How long an idle connection stays open. Make it outlast the load balancer's.", "SECONDS", min=1)
 _ALLOWED_ORIGINS = _flag("A site whose pages may call it, or *.", "ORIGIN", callback=expand_json_list)
 _MEDIA_DOMAINS = _flag("The hosts from which images may be fetched. Default: none.", "HOST...")
+_LORA_MODULES = _flag("Adapters to serve: each a name, and a folder from peft or a Hub name.", "NAME=PATH...")
+_LORA_UPDATING = typer.Option(
+    help="Lets an admin key load and unload adapters.",
+    envvar=["TOKENYARD_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"],
+)
 _GENERATION_CONFIG = _flag("The source of sampling defaults: auto is the model, and vllm is none.", "auto|vllm|FOLDER")
 _MAX_MODEL_LEN = _quantity("Prompt and output tokens. Default: auto, the most that fits.", parse_context)
 _ROUTER = _flag("Where the router listens.", "HOST:PORT")
@@ -115,6 +120,8 @@ class ModelOptions(ProcessOptions):
     model_alias: Annotated[list[str] | None, _MODEL_ALIAS] = None
     revision: Annotated[str | None, _flag("A branch, tag or commit on the Hub.", "REV")] = None
     download_dir: Annotated[str | None, _flag("Replaces the Hub's cache folder.", "FOLDER")] = None
+    enable_lora: Annotated[bool, _flag("Lets the model run LoRA adapters.")] = False
+    lora_modules: Annotated[list[str] | None, _LORA_MODULES] = None
 
     @property
     def source(self) -> str:
@@ -149,6 +156,7 @@ class HttpOptions(ModelOptions):
     api_key_file: Annotated[Path | None, _flag("More keys: one a line, or named in .toml or .yaml.", "FILE")] = None
     admin_key: Annotated[list[str] | None, _keys("Needed to drain. Default: clients on loopback may.")] = None
     allowed_origins: Annotated[list[str] | None, _ALLOWED_ORIGINS] = None
+    allow_runtime_lora_updating: Annotated[bool, _LORA_UPDATING] = False
     otlp_traces_endpoint: Annotated[str | None, _flag("An OpenTelemetry collector for traces.", "URL")] = None
 
     max_images: Annotated[int, _count("The most images in one request. 0 serves text alone.", least=0)] = 100
@@ -187,6 +195,9 @@ class EngineOptions(ModelOptions):
     draft_revision: Annotated[str | None, _flag("The draft model's branch, tag or commit on the Hub.", "REV")] = None
     draft_quantize: Annotated[Quantize, _flag("Rounds the draft model's weights as they load.")] = "none"
     draft_ngrams: Annotated[bool, _flag("Drafts from n-grams on any device, as a CPU does by default.")] = False
+    max_loras: Annotated[int | None, _count("Adapters on a worker's device, and in a batch. Default: up to 16.")] = None
+    max_lora_rank: Annotated[int | None, _count("The largest rank of an adapter. Default: 64.")] = None
+    max_cpu_loras: Annotated[int | None, _count("Adapters in a worker's host memory. Default: twice as many.")] = None
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
     simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
 

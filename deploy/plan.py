@@ -14,8 +14,11 @@ from ..protocol.identity import tokenizer_digest
 from ..protocol.routing import Role, WorkerId
 from ..protocol.tasks import Task
 from ..worker.settings import Device, EngineSettings
+from .adapters.catalog import AdapterPlan
 from .layout import USABLE_MEMORY, Layout
 from .options import EngineOptions, FleetOptions, HttpOptions
+
+NO_ADAPTERS = AdapterPlan()
 
 
 class Snapshot(Struct, frozen=True):
@@ -110,6 +113,7 @@ class Plan(Struct, frozen=True):
     delays: Delays
     ray_address: str | None  # None for a private Ray
     fleet_name: str
+    adapters: AdapterPlan = NO_ADAPTERS
 
     @property
     def workers(self) -> int:
@@ -120,11 +124,11 @@ class Plan(Struct, frozen=True):
         return list(dict.fromkeys(pool.model_name for pool in self.pools))
 
 
-def make_plan(served: Sequence[Served], gpus: int) -> Plan:
-    pools = [_pool(each, role, served) for each in served for role in each.layout.workers]
+def make_plan(served: Sequence[Served], gpus: int, adapters: AdapterPlan = NO_ADAPTERS) -> Plan:
+    pools = [_pool(each, role, served, adapters.store) for each in served for role in each.layout.workers]
     shared = served[0].options
     delays = Delays(shared.scale_up_delay, shared.scale_down_delay)
-    return Plan(pools, gpus, delays, shared.ray_address, shared.fleet_name)
+    return Plan(pools, gpus, delays, shared.ray_address, shared.fleet_name, adapters)
 
 
 def snapshot_of(options: EngineOptions, folder: Path) -> Snapshot | None:
@@ -191,7 +195,7 @@ def engine_settings(
     )
 
 
-def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
+def _pool(served: Served, role: Role, everything: Sequence[Served], adapter_store: str) -> Pool:
     """The pool of one role of a model.
 
     Generating models divide the cores. Embedders and rerankers work in bursts, so each of them may use all the cores.
@@ -204,6 +208,14 @@ def _pool(served: Served, role: Role, everything: Sequence[Served]) -> Pool:
         gpu_memory_fraction=layout.gpu_memory_fraction,
         colocated_workers=sum(each.ranks for each in sharing_cores),
     )
+    if options.enable_lora:
+        engine = structs.replace(
+            engine,
+            adapter_store=adapter_store,  # only its name, which each rank turns into the folder on its own node
+            max_loras=options.max_loras,
+            max_lora_rank=options.max_lora_rank,
+            max_cpu_loras=options.max_cpu_loras,
+        )
     most = layout.workers[role]
     if role == "prefill":
         least = options.prefill_workers or 1

@@ -11,25 +11,30 @@ from ..frontend.settings import Access, FrontendSettings, ModelSettings, Tls
 from ..protocol.errors import SetupError
 from ..protocol.tasks import read_task
 from ..worker.machine import available_bytes
+from .adapters.catalog import AdapterPlan
+from .adapters.modules_flag import adapters_by_model
+from .adapters.reading import plan_adapters
 from .checks import check_configs, check_memory, least_bytes
 from .download import find_draft_model, find_model
 from .gpus import check_device
 from .keys import gather_keys
 from .layout import lay_out
 from .options import FleetOptions, HttpOptions
-from .plan import Plan, Served, make_plan, model_settings
+from .plan import NO_ADAPTERS, Plan, Served, make_plan, model_settings
 
 
 def prepare_access(options: HttpOptions) -> Access:
     """Who may call the frontends. It reads the file of keys. Raises `SetupError` for a key that is malformed."""
+    models, routes = options.each_model(), options.allow_runtime_lora_updating
+    names = [each.name for each in models] + [adapter.name for adapter, _ in adapters_by_model(models)]
     plain, named = gather_keys(
         options.api_key or [],
         options.admin_key or [],
         options.api_key_file,
         options.config.named_keys if options.config else (),
-        [each.name for each in options.each_model()],
+        None if routes else names,  # or an adapter of any name may yet be loaded
     )
-    return Access(plain, list(options.admin_key or ()), list(options.allowed_origins or ()), named)
+    return Access(plain, list(options.admin_key or ()), list(options.allowed_origins or ()), named, routes)
 
 
 def prepare_frontend(
@@ -55,18 +60,20 @@ def prepare_tls(options: HttpOptions) -> Tls | None:
     return tls
 
 
-def prepare_workers(models: Sequence[FleetOptions], gpus: int, running: Plan | None = None) -> Plan:
+def prepare_workers(
+    models: Sequence[FleetOptions], gpus: int, running: Plan | None = None, adapter_store: str = NO_ADAPTERS.store
+) -> Plan:
     """Plans the workers, and downloads their weights last, once every other check has passed.
 
-    On a cluster nothing is downloaded here but configs and tokenizers: each node fetches its own weights.
-    At a reload, the memory that the `running` plan's workers hold counts as free.
+    On a cluster nothing is downloaded here but configs, tokenizers and adapters: each node fetches its own weights.
+    At a reload, the memory that the `running` plan's workers hold counts as free, and its `adapter_store` is kept.
     """
     folders = [find_model(each.source, each.revision, each.download_dir, weights=False) for each in models]
     tasks = list(map(read_task, folders))
     layouts = lay_out(list(zip(models, tasks, strict=True)), gpus)
     drafts = [find_draft_model(each.draft_model, each.draft_revision, each.download_dir) for each in models]
     served = list(map(Served, models, folders, tasks, layouts, drafts))
-    plan = make_plan(served, gpus)
+    plan = make_plan(served, gpus, plan_adapters(models, running.adapters if running else AdapterPlan(adapter_store)))
     if plan.ray_address is not None:
         check_configs([pool.engine for pool in plan.pools if pool.snapshot or pool.draft_snapshot])
         return plan

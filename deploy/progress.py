@@ -45,12 +45,17 @@ async def wait_until_ready(plan: Plan, server: Server) -> None:
                 return
 
 
-async def read_contexts(server: Server) -> dict[str, int]:
-    """Each model's context in tokens. It retries, since one of several frontends may not know them all yet."""
+async def read_contexts(plan: Plan, server: Server) -> dict[str, int]:
+    """Each model's context in tokens.
+
+    It retries, since one of several frontends may not know them all yet, and until the plan's adapters are listed,
+    which they are once they have been checked against a worker.
+    """
+    adapters = {each.name for each in plan.adapters.configured}
     while True:
         with contextlib.suppress(NoAnswer):
-            contexts = {model.id: model.max_model_len or 0 for model in await server.models()}
-            if all(contexts.values()):
+            contexts = {model.id: model.max_model_len or 0 for model in await server.models_and_adapters()}
+            if all(contexts.values()) and adapters <= contexts.keys():
                 return contexts
         await asyncio.sleep(_POLL_S)
 
@@ -84,6 +89,8 @@ def _introduce(plan: Plan, name: str, endpoint: Endpoint, context_tokens: int) -
     body = json.dumps({"model": name, **fields})
     key = ' -H "Authorization: Bearer $KEY"' if endpoint.needs_key else ""
     details = f"{describe_workers(plan, name)}; context of {context_tokens:,} tokens"
+    if adapters := sum(each.model == name for each in plan.adapters.configured):
+        details += f"; {adapters} adapter{'s' * (adapters > 1)}"
     return (
         f"\nServing {name} at {endpoint.url} ({details}). Try:\n\n"
         f"  curl {endpoint.local_url}{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n"

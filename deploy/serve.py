@@ -1,6 +1,7 @@
 """`tokenyard serve`, which runs every component, and `tokenyard frontend`, which runs only its HTTP side."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 from collections.abc import Callable, Coroutine
@@ -10,6 +11,7 @@ from typing import Any
 from ..frontend.settings import FrontendSettings
 from ..protocol.addresses import Address, address_of
 from ..protocol.secret import current_secret, new_secret, require_secret, use_secret
+from .adapters.store import cluster_store_name, local_store_name
 from .checks import check_disaggregation, check_fleet, check_names
 from .cluster.joining import using_ray
 from .cluster.nodes import cluster_gpus, own_node
@@ -43,16 +45,17 @@ def serve(options: ServeOptions, client: Callable[[str, str | None], Coroutine[A
         router_host, gpus = _host_and_gpus(models)
         check_fleet(models, gpus)
         use_secret(current_secret() or new_secret())  # or any process here could join as a worker, and get prompts
-        with listen(router_host, 0) as router:
+        with listen(router_host, 0) as router, _adapter_store(options) as store:
             address = address_of(router)
             address_towards(address)  # a socket binds even on an interface that is down
             settings = prepare_frontend(options, access, address, exports_workers=True)
-            plan, endpoint = prepare_workers(models, gpus), Endpoint.of(http, access, settings.tls)
+            plan = prepare_workers(models, gpus, adapter_store=store)
+            endpoint = Endpoint.of(http, access, settings.tls)
             url, key = endpoint.local_url, next(iter(access.api_keys), None)
 
             async def become_ready() -> None:
                 await wait_until_ready(plan, server := Server(url, key, is_own=True))
-                contexts = await read_contexts(server)
+                contexts = await read_contexts(plan, server)
                 if client is None:
                     print(ready_message(plan, endpoint, contexts), flush=True)
 
@@ -86,6 +89,13 @@ def _frontends(
 ) -> list[Child]:
     numbers = range(1, count + 1) if count > 1 else [None]
     return [Child(FrontendJob(settings, number, invocation), http) for number in numbers]
+
+
+def _adapter_store(options: ServeOptions) -> contextlib.AbstractContextManager[str]:
+    """The name of the fleet's store of adapters. On one machine it is this process's, to outlast any supervisor."""
+    if options.ray_address is None:
+        return local_store_name()
+    return contextlib.nullcontext(cluster_store_name(options.fleet_name))
 
 
 def _host_and_gpus(models: list[ServeOptions]) -> tuple[str, int]:

@@ -4,6 +4,7 @@ A flag is translated if one of ours does the same, ignored with a notice if it c
 refused. docs/vllm.md shows this table. To implement a flag, add it to options.py and remove it here.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,6 +84,8 @@ def _structured_outputs(value: Value) -> dict[str, Value]:
 
 
 def _media_limits(value: Value) -> dict[str, Value]:
+    if isinstance(value, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):  # as older model cards write it
+        value = dict(pair.split("=") for pair in value.split(","))
     images = json_object("--limit-mm-per-prompt", value).get("image")
     count = images.get("count") if isinstance(images, dict) else images
     return {} if count is None else {"--max-images": str(count)}
@@ -194,8 +197,12 @@ ROWS = [
     _ignored("--media-io-kwargs JSON, --video-pruning-rate SHARE", "A request with video or audio is refused."),
     _ignored("--allowed-local-media-path FOLDER", "No request can name a local file. Send it as a data URL."),
     _refused("--mm-processor-kwargs JSON", "Set them in preprocessor_config.json, in a copy of the model's folder."),
-    _ignored("--enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N", "No adapter can be loaded."),
-    _refused("--lora-modules NAME=PATH...", "Merge the adapter into its base model, and serve the result."),
+    _ignored(
+        "--lora-dtype TYPE, --fully-sharded-loras, --lora-extra-vocab-size N, --specialize-active-lora",
+        "A worker holds and divides its adapters in one way. None can add tokens to the vocabulary.",
+    ),
+    _refused("--default-mm-loras JSON", "Have each request name its adapter as its model."),
+    _refused("--enable-tower-connector-lora", "Only the language model can be adapted."),
     _refused(
         "--load-format NAME",
         "Weights are read from transformers' safetensors files. --engine simulated needs none.",

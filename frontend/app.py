@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI
 
-from .api import operations, page, reference, reloading
+from .api import adapters, operations, page, reference, reloading
 from .api.anthropic import routes as anthropic
 from .api.anthropic.writer import FaultBody
 from .api.llama import routes as llama
@@ -23,6 +23,7 @@ def create_app(service: Service, reload: reloading.Reload | None = None) -> Requ
     for routes in (openai, pooling, anthropic, llama, operations):
         routes.add_routes(api, service, schemas)
     reloading.add_routes(api, service, schemas, reload)
+    adapters.add_routes(api, service, schemas, reload)
     schemas.publish(api)
     public = page.add_routes(api) | reference.add_routes(api)
     return RequestMiddleware(api, service.access_policy, public, service.metrics, _error_body)

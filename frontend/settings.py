@@ -39,6 +39,7 @@ class Access(Struct, frozen=True):
     admin_keys: list[str] = []  # needed to change the fleet; if empty, only clients on loopback may change it
     allowed_origins: list[str] = []  # other sites whose pages may call it, or "*"
     named_keys: list[NamedKey] = []  # if there is any, a key is needed
+    adapter_routes: bool = False  # whether an admin key may load and unload adapters
 
     def __post_init__(self) -> None:
         for flag, keys in (("--api-key", self.api_keys), ("--admin-key", self.admin_keys)):

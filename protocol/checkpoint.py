@@ -50,7 +50,7 @@ def config_path(folder: Path) -> Path:
     """The path of a model's `config.json`. Raises `SetupError` for a folder with an adapter or with no config."""
     path = folder / "config.json"
     if (folder / "adapter_config.json").exists():
-        raise SetupError(f"{folder} holds an adapter. Merge it into its base model, and serve the result.")
+        raise SetupError(f"{folder} holds an adapter. Serve its base model, with --enable-lora --lora-modules.")
     if not path.exists():
         raise SetupError(f"{folder} has no config.json. A model is that and safetensors weights; GGUF is not read.")
     return path

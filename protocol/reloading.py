@@ -3,9 +3,11 @@
 The coordinator is the supervisor or, in a fleet that has none, whichever process asked for the reload.
 """
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
+
+from .adapter import AdapterId
 
 RequestId: TypeAlias = str
 RevisionId: TypeAlias = str
@@ -15,10 +17,27 @@ Version: TypeAlias = tuple[str, str]
 """A model's name and a tokenizer digest. A request is tokenized for one version, and only its workers can serve it."""
 
 
+class LoadAdapter(Struct, frozen=True, tag=True):
+    """Has the supervisor read an adapter, and the whole fleet serve it."""
+
+    name: str
+    root: str  # a folder on the supervisor's machine, or a name on the Hub
+    model: str | None = None  # its base; None is the only model that takes adapters
+    may_replace: bool = False
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    name: str
+
+
+AdapterChange: TypeAlias = LoadAdapter | UnloadAdapter
+
+
 class ReloadRequest(Struct, frozen=True, tag=True):
     """Asks the coordinator for a reload. It names no file and no setting: each process rereads its own."""
 
     id: RequestId
+    adapter: AdapterChange | None = None  # asks for this change alone, and no config is read
 
 
 class Outcome(Struct, frozen=True):
@@ -26,6 +45,7 @@ class Outcome(Struct, frozen=True):
 
     succeeded: bool
     message: str
+    cause: Literal["unknown_adapter", "no_answer"] | None = None  # of a failure, where that changes the HTTP status
 
 
 class Proposal(Struct, frozen=True):
@@ -56,6 +76,8 @@ class FrontendStatus(Struct, frozen=True, tag=True):
     models: list[str] = []  # of that revision
     switching: list[str] = []  # those that take no requests yet, for lack of workers
     needed: list[Version] = []  # versions that the revision lacks, and that its requests may still need workers for
+    adapter_revision: str = ""  # of the `AdapterList` that it serves
+    adapters_in_use: list[AdapterId] = []  # by its open requests
 
 
 Relayed: TypeAlias = ReloadRequest | Directive | FrontendStatus

@@ -155,6 +155,8 @@ class Route(Struct, frozen=True, tag=True):
     request_id: str = ""  # for logs
     context_tokens: int = 0  # the least `max_model_len` of a worker that may take it
     tenant: Tenant = Tenant()
+    adapter: AdapterId | None = None
+    adapter_rank: int = 0  # the least `max_rank` of a worker that may take it
 
 
 # To frontends.

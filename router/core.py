@@ -101,6 +101,12 @@ class Router:
             if worker in table.rows:
                 usable[table.rows[worker]] = False
         candidates = usable & table.ready & (table.max_model_len >= route.context_tokens)
+        has_adapter = None
+        if route.adapter is not None:
+            candidates &= table.max_lora_rank >= route.adapter_rank
+            has_adapter = table.with_adapter(route.adapter)
+            if route.may_stay:
+                candidates &= has_adapter | (table.free_adapter_slots > 0)
         if route.may_stay:  # a live stream moves only where it can run at once, since a queue would pause it
             candidates &= (table.free_slots >= route.choices) & (table.free_tokens >= route.tokens)
             if route.source in table.rows and not table.is_prefill[table.rows[route.source]]:
@@ -126,7 +132,7 @@ class Router:
         lengths = cached * size, expected * size, hot * size
         state_tokens = max([groups.state_tokens for _, _, groups in chains])
         queues = self._tracker.tenants.queues_for(route)
-        return RoutingContext(route, table, queues, candidates, source, *lengths, tiers, state_tokens)
+        return RoutingContext(route, table, queues, candidates, source, *lengths, tiers, state_tokens, has_adapter)
 
     def _tier_blocks(self, chains: list[tuple[list[BlockHash], int, CacheGroups]]) -> dict[Tier, Column]:
         """For each tier, how many of the request's blocks each worker has in it, a quicker tier or its pool."""

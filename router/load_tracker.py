@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from ..protocol.adapter import AdapterId
 from ..protocol.blocks import BlockHash
 from ..protocol.generation import AttemptId, Tenant
 from ..protocol.routing import SILENCE_S, Load, Occupancy, Rates, Route, TenantLoad
@@ -30,6 +31,7 @@ class _Reservation(Struct, frozen=True):
     requests: int
     tokens: int
     expires_s: float
+    adapter: AdapterId | None
 
 
 @dataclass(slots=True)
@@ -79,7 +81,7 @@ class LoadTracker:
         """Counts a request that has just been placed: its load, its prompt's blocks and its fetch."""
         worker_load = self._loads[row]
         worker_load.in_transit[route.attempt] = _Reservation(
-            route.tenant, route.choices, uncached_tokens, now_s + RESERVATION_TIMEOUT_S
+            route.tenant, route.choices, uncached_tokens, now_s + RESERVATION_TIMEOUT_S, route.adapter
         )
         blocks = route.blocks[self._table.kv_key[row]]
         self._blocks.add(row, worker_load.unannounced.setdefault(route.attempt, blocks))
@@ -136,6 +138,9 @@ class LoadTracker:
             requests += reservation.requests
             tokens += reservation.tokens
         self._table.set_load(row, worker_load.reported, requests, tokens)
+        if self._table.max_lora_rank.item(row):
+            adapters = {each.adapter for each in worker_load.in_transit.values() if each.adapter}
+            self._table.set_adapters(row, worker_load.reported, adapters)
         keyed = [each for each in worker_load.in_transit.values() if each.tenant.id]
         reserved = [TenantLoad(each.tenant, each.requests, each.tokens) for each in keyed]
         self.tenants.set_loads(row, worker_load.tenants + reserved)

@@ -17,6 +17,12 @@ FLOOR_TOKENS = 256
 Without a floor, a cached prefix would attract any number of requests, though decoding costs time too.
 """
 
+ADAPTER_TOKENS = FLOOR_TOKENS
+"""What it counts for to load an adapter, and perhaps to evict another.
+
+So a short request stays with a worker that has its adapter until that one is twice as busy as another.
+"""
+
 STALL_FACTOR = 2
 """On a worker with other requests, a fetch may take this many times as long as the prefill, which would stall them."""
 
@@ -37,6 +43,7 @@ class RoutingContext(Struct, frozen=True):
     hot_tokens: Column  # the length of its prefix, if that is so much in demand that more workers should have it
     tier_tokens: dict[Tier, Column]  # like `cached_tokens`, counting this tier and the quicker ones too
     state_tokens: float = 0  # every load and fetch also moves a recurrent state as large as this many tokens' KV
+    has_adapter: Mask | None = None  # the workers that have the request's adapter, if it names one
 
 
 class Decision(Struct, frozen=True):
@@ -96,6 +103,7 @@ class _Costs:
         self._workers = workers = context.workers
         self._state_tokens = context.state_tokens
         self._queues = queues = context.queues
+        self._has_adapter = context.has_adapter
         self._uncached = context.route.tokens - context.expected_tokens
         self._has_room = workers.queued_tokens + self._uncached <= workers.free_tokens
         held, loading = _plan_loads(context)
@@ -119,12 +127,16 @@ class _Costs:
 
     def best(self, among: Mask) -> Decision:
         """Picks the worker with the lowest (tokens until first token) x (requests + 1), preferring those with room."""
-        workers = self._workers
-        for preferred in (~self._queues.full, self._has_room):
+        workers, tokens = self._workers, self._to_first_token
+        preferences, counted = [~self._queues.full, self._has_room], np.maximum(tokens, FLOOR_TOKENS)
+        if self._has_adapter is not None:
+            preferences.append(self._has_adapter | (workers.free_adapter_slots > 0))
+            load = ADAPTER_TOKENS * ~self._has_adapter
+            counted, tokens = counted + load, tokens + load
+        for preferred in preferences:
             if count_true(narrowed := among & preferred):
                 among = narrowed
-        tokens = self._to_first_token
-        cost = np.maximum(tokens, FLOOR_TOKENS) * (self._queues.requests + 1) + self._needless_wait
+        cost = counted * (self._queues.requests + 1) + self._needless_wait
         # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
         moved = int(self._fetched[row] and self._fetched[row] + self._state_tokens)

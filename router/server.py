@@ -10,6 +10,7 @@ from collections import Counter
 from functools import partial
 from typing import TypeAlias
 
+from ..protocol.adapter_list import AdapterList, AskAdapters
 from ..protocol.quotas import Claim, Ledger, QuotaUse
 from ..protocol.reloading import Directive, FrontendStatus, Relayed, ReloadRequest
 from ..protocol.routing import (
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 
-_Incoming: TypeAlias = ToRouter | Relayed | Claim | QuotaUse
+_Incoming: TypeAlias = ToRouter | Relayed | Claim | QuotaUse | AdapterList | AskAdapters
 
 
 class RouterServer:
@@ -49,6 +50,7 @@ class RouterServer:
         self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
         self._published_version = self._router.fleet_version
         self._relay = Relay()
+        self._adapters: AdapterList | None = None  # kept, so that a frontend can start while the supervisor is down
         self._ledger = Ledger()  # on the real clock, since its limits are by the minute
         self._deaths: Counter[str] = Counter()  # by model
         self._listener: Listener[_Incoming] = Listener(listening, _Incoming, self._receive)
@@ -81,6 +83,11 @@ class RouterServer:
             case Subscribe():
                 self._subscribers[peer] = self._now_s + SILENCE_S
                 self._listener.send(peer, self._fleet())
+            case AdapterList():
+                self._adapters = message
+            case AskAdapters(known):
+                if self._adapters is not None and self._adapters.revision != known:
+                    self._listener.send(peer, self._adapters)
             case Directive() | FrontendStatus() | ReloadRequest():
                 for recipient in self._relay.recipients(peer, message, self._now_s):
                     self._listener.send(recipient, message)

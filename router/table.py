@@ -1,13 +1,14 @@
 """The fleet as columns with a row for each worker, so that a placement does not loop over workers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..protocol.adapter import AdapterId
 from ..protocol.routing import TIERS, Occupancy, Rates, WorkerId, WorkerInfo
 
 Row: TypeAlias = int
@@ -48,6 +49,8 @@ class WorkerTable:
         self.block_size = np.empty(0)
         self.max_model_len = np.empty(0)
         self.max_step_tokens = np.empty(0)
+        self.max_lora_rank = np.empty(0)  # 0 if it runs no adapters
+        self.free_adapter_slots = np.empty(0)  # those that no request holds
         self.requests = np.empty(0)  # running, waiting and in transit
         self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
         self.full = np.empty(0, bool)  # it would refuse a new request, of a tenant that has its share there
@@ -66,6 +69,9 @@ class WorkerTable:
         self._blocks_address = np.empty(0, object)
         self._unreachable: dict[Row, list[str]] = {}  # only of the workers that report such peers
         self._slots = np.empty(0)
+        self._adapter_slots = np.empty(0)
+        self._adapters: dict[Row, Set[AdapterId]] = {}
+        self._rows_with: dict[AdapterId, set[Row]] = {}  # the inverse of the last
         self._max_waiting = np.empty(0)
         self._max_held_tokens = np.empty(0)  # by one sequence; finite if every cache group has a window
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
@@ -100,6 +106,12 @@ class WorkerTable:
             lenders &= self._blocks_address != address
         return lenders
 
+    def with_adapter(self, adapter: AdapterId) -> Mask:
+        """A mask of the workers that have this adapter on their devices, or have been sent a request for it."""
+        mask = np.zeros(len(self), bool)
+        mask[list(self._rows_with.get(adapter, ()))] = True
+        return mask
+
     def upsert(self, info: WorkerInfo) -> Row:
         """Writes a worker's description into its row, taking a free row if the worker is new. Returns the row."""
         if info.id not in self.rows:
@@ -117,6 +129,8 @@ class WorkerTable:
         self.max_model_len[row] = card.max_model_len if card else 0
         self.max_step_tokens[row] = info.max_step_tokens or math.inf
         self._slots[row] = card.max_num_seqs if card else 0
+        lora = card.lora if card else None
+        self._adapter_slots[row], self.max_lora_rank[row] = (lora.slots, lora.max_rank) if lora else (0, 0)
         self._max_waiting[row] = info.max_waiting or math.inf
         self._max_held_tokens[row] = max(each or math.inf for each in card.windows) if card else math.inf
         return row
@@ -124,6 +138,7 @@ class WorkerTable:
     def remove(self, worker: WorkerId) -> None:
         row = self.rows.pop(worker)
         self.worker[row], self.ready[row] = None, False
+        self.set_adapters(row, Occupancy(), set())
         self._unreachable.pop(row, None)
 
     def set_load(self, row: Row, reported: Occupancy, reserved_requests: int, reserved_tokens: int) -> None:
@@ -136,6 +151,18 @@ class WorkerTable:
         self.queued_tokens[row] = reported.queued_tokens + reserved_tokens
         free_tokens = (reported.blocks_total - reported.blocks_in_use) * self.block_size.item(row)
         self.free_tokens[row] = math.inf if free_tokens > self._max_held_tokens.item(row) else free_tokens
+
+    def set_adapters(self, row: Row, reported: Occupancy, reserved: Set[AdapterId]) -> None:
+        """`reserved` are the adapters of the requests that are on their way to the worker."""
+        before, now = self._adapters.get(row, frozenset()), {*reported.adapters, *reserved}
+        taken = reported.adapter_slots_in_use + len(now) - len(reported.adapters)
+        self._adapters[row], self.free_adapter_slots[row] = now, self._adapter_slots.item(row) - taken
+        for adapter in now - before:
+            self._rows_with.setdefault(adapter, set()).add(row)
+        for adapter in before - now:
+            self._rows_with[adapter].remove(row)
+            if not self._rows_with[adapter]:
+                del self._rows_with[adapter]
 
     def set_rates(self, row: Row, rates: Rates) -> None:
         self.prefill_tokens_per_s[row] = rates.prefill_tokens_per_s or math.nan

@@ -2,19 +2,24 @@
 
 1. The supervisor rereads its config, and then each frontend rereads its own and loads what it would need.
 2. One worker of each new kind loads its model, and gets no request. A failure up to here leaves everything as it was.
-3. The revision is committed, and the frontends apply it.
+3. The adapters and the revision are committed, and the frontends apply them.
 4. The other workers are replaced, started and drained.
+
+A request to load or unload one adapter waits for any reload to reach step 4.
 """
 
 import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NoReturn, Protocol
 
+from ...protocol.adapter import AdapterId
+from ...protocol.adapter_list import AdapterList
 from ...protocol.errors import SetupError
 from ...protocol.reloading import (
+    AdapterChange,
     Directive,
     FrontendStatus,
     Outcome,
@@ -27,6 +32,8 @@ from ...protocol.reloading import (
 )
 from ...protocol.routing import HEARTBEAT_S
 from ...protocol.sockets.dialer import Dialer
+from ..adapters.catalog import UnknownAdapter
+from ..plan import Plan
 from ..supervisor.rollout import Rollout
 from .roster import Roster
 
@@ -57,15 +64,32 @@ class Workers(Protocol):
         """Keeps a worker for each of these superseded versions."""
 
 
+class Adapters(Protocol):
+    """The supervisor's list of adapters. `AdapterKeeper` describes its methods."""
+
+    list: AdapterList
+
+    def changing(self) -> contextlib.AbstractAsyncContextManager[None]: ...
+
+    async def change(self, request: AdapterChange) -> str: ...
+
+    async def follow(self, plan: Plan) -> str: ...
+
+    def note_use(self, in_use: Collection[AdapterId] | None, now_s: float) -> None: ...
+
+
 class Coordinator:
     """Answers the requests for a reload that the router relays. With no `workers`, it reloads the frontends alone.
 
     Its clock runs only while the router relays its directives, so no frontend is given up for the router's absence.
     """
 
-    def __init__(self, router_address: str, workers: Workers | None = None) -> None:
+    def __init__(self, router_address: str, workers: Workers | None = None, adapters: Adapters | None = None) -> None:
         self._router_address = router_address
         self._workers = workers
+        self._adapters = adapters
+        self._adapter_requests: set[RequestId] = set()  # without an outcome
+        self._tasks = asyncio.TaskGroup()
         self._roster = Roster()
         self._now_s = 0.0
         self._echoed = False
@@ -85,8 +109,8 @@ class Coordinator:
         """Runs until cancelled."""
         self._router: Dialer[Relayed] = Dialer(self._router_address, Relayed, self._on_message)
         with contextlib.closing(self._router):
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._answer_requests())
+            async with self._tasks:
+                self._tasks.create_task(self._answer_requests())
                 while True:
                     self._publish()
                     await asyncio.sleep(TICK_S)
@@ -94,6 +118,7 @@ class Coordinator:
                         self._now_s, self._echoed = self._now_s + TICK_S, False
                         self._roster.expire(self._now_s)
                         self._keep_needed_workers()
+                        self._note_adapters_in_use()
 
     async def _answer_requests(self) -> NoReturn:
         while True:
@@ -106,40 +131,74 @@ class Coordinator:
                 outcome = Outcome(True, await self._reload())
             except SetupError as error:
                 outcome = Outcome(False, " ".join(str(error).splitlines()))
-            log.log(logging.INFO if outcome.succeeded else logging.ERROR, "%s", outcome.message)
-            earlier = list(self._outcomes.items())[-_KEPT_OUTCOMES:]
-            self._outcomes = dict(earlier) | dict.fromkeys(requests, outcome)
             self._requests.difference_update(requests)
+            self._conclude(requests, outcome)
+
+    async def _answer_adapter_request(self, request: RequestId, change: AdapterChange) -> None:
+        try:
+            if self._adapters is None:
+                raise SetupError("Adapters need a supervisor, and none answers.")
+            await _until(lambda: self._now_s >= MEETING_S)
+            async with self._adapters.changing():
+                outcome = Outcome(True, await self._adapters.change(change))
+            await self._spread_adapters()
+        except SetupError as error:
+            message = " ".join(str(error).splitlines())
+            outcome = Outcome(False, message, "unknown_adapter" if isinstance(error, UnknownAdapter) else None)
+        self._adapter_requests.remove(request)
+        self._conclude([request], outcome)
+
+    async def _spread_adapters(self) -> None:
+        """Returns once every frontend has the list of adapters as it is now, or a later one."""
+        if adapters := self._adapters:
             self._publish()
+            fresh = {adapters.list.revision}
+
+            def has_spread() -> bool:
+                fresh.add(adapters.list.revision)
+                return self._roster.all_serve(fresh)
+
+            await _until(has_spread)
+
+    def _conclude(self, requests: list[RequestId], outcome: Outcome) -> None:
+        log.log(logging.INFO if outcome.succeeded else logging.ERROR, "%s", outcome.message)
+        earlier = list(self._outcomes.items())[-_KEPT_OUTCOMES:]
+        self._outcomes = dict(earlier) | dict.fromkeys(requests, outcome)
+        self._publish()
 
     async def _reload(self) -> str:
         """Reloads the fleet, and says what has changed. Raises `SetupError`."""
         revision = secrets.token_hex(8)
-        try:
-            rollout = await self._prepare(revision)
-        except SetupError as error:
-            raise SetupError(f"The reload failed, and nothing was changed. {error}") from error
-        finally:
-            self._proposal = None
-        if self._workers and rollout:
-            self._workers.commit(rollout)
+        async with self._adapters.changing() if self._adapters else contextlib.nullcontext():
+            try:
+                rollout, adapter_changes = await self._prepare(revision)
+            except SetupError as error:
+                raise SetupError(f"The reload failed, and nothing was changed. {error}") from error
+            finally:
+                self._proposal = None
+            if self._workers and rollout:
+                self._workers.commit(rollout)
         self._committed = revision
         self._publish()
+        await self._spread_adapters()
         await _until(lambda: self._roster.all_applied(revision))
         reloaded = f"Reloaded {len(self._roster)} frontend{'' if len(self._roster) == 1 else 's'}."
         if rollout is None:
             return f"{reloaded} No supervisor answers, so the workers are as they were."
-        sentences = [reloaded, await self._roll(rollout)]
+        sentences = [reloaded, adapter_changes, await self._roll(rollout)]
         for model in rollout.tokenizers:
             if lacking := self._roster.lacking(model):
                 sentences.append(f"{model} is missing from the config of {lacking} of the frontends.")
-        return " ".join(sentences)
+        return " ".join(filter(None, sentences))
 
-    async def _prepare(self, revision: RevisionId) -> Rollout | None:
-        """Returns once nothing stands in the revision's way, with its new workers loaded. Raises `SetupError`."""
+    async def _prepare(self, revision: RevisionId) -> tuple[Rollout | None, str]:
+        """Returns once nothing stands in the revision's way, with its new workers loaded. Raises `SetupError`.
+
+        Its last step puts the revision's adapters in force, and it also returns what has become of those.
+        """
         if self._workers is None:
             await self._consult_frontends(Proposal(revision))
-            return None
+            return None, ""
         rollout = await self._workers.propose()
         proposal = Proposal(revision, rollout.tokenizers, rollout.removed)
         await self._consult_frontends(proposal)
@@ -147,10 +206,10 @@ class Coordinator:
         try:
             await _until(rollout.trial_passed)
             await self._consult_frontends(proposal)  # some may have started meanwhile
+            return rollout, await self._adapters.follow(rollout.proposed) if self._adapters else ""
         except SetupError:
             rollout.abandon()
             raise
-        return rollout
 
     async def _consult_frontends(self, proposal: Proposal) -> None:
         self._proposal, had_frontends = proposal, bool(self._roster)
@@ -179,7 +238,14 @@ class Coordinator:
         if self._workers:
             self._workers.keep(self._roster.needed)
 
+    def _note_adapters_in_use(self) -> None:
+        if self._adapters:
+            is_known = self._roster.all_serve({self._adapters.list.revision})
+            self._adapters.note_use(self._roster.adapters_in_use() if is_known else None, self._now_s)
+
     def _publish(self) -> None:
+        if self._adapters:
+            self._router.send(self._adapters.list)
         withheld = self._workers.withheld() if self._workers else []
         directive = Directive(self._workers is not None, self._proposal, self._committed, withheld, self._outcomes)
         self._router.send(directive)
@@ -190,8 +256,11 @@ class Coordinator:
                 self._echoed = True
             case FrontendStatus():
                 self._roster.hear(message, self._now_s)
-            case ReloadRequest():
-                self.ask(message.id)
+            case ReloadRequest(request, None):
+                self.ask(request)
+            case ReloadRequest(request, change) if change and request not in (*self._adapter_requests, *self._outcomes):
+                self._adapter_requests.add(request)
+                self._tasks.create_task(self._answer_adapter_request(request, change))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

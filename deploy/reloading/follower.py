@@ -104,7 +104,7 @@ class Follower:
     def _report(self) -> None:
         frontend, objection = self._frontend, self._result if isinstance(self._result, str) else None
         frontend.follow_workers(self._directive.withheld)
-        models = frontend.models, frontend.switching, frontend.needed
+        models = frontend.models, frontend.switching, frontend.needed, *frontend.adapters
         self._router.send(FrontendStatus(self._name, self._checked, objection, self._applied, *models))
 
 

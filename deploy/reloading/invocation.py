@@ -12,7 +12,7 @@ from ..options import FleetOptions, ProcessOptions
 
 _RELOADABLE = {
     *("api_key", "api_key_file", "keys", "admin_key", "allowed_origins", "ssl_certfile", "ssl_keyfile"),
-    *("scale_up_delay", "scale_down_delay"),
+    *("scale_up_delay", "scale_down_delay", "allow_runtime_lora_updating"),
 }
 """The fleet-wide flags that a reload can change. It can change every flag of a model."""
 

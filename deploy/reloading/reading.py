@@ -1,4 +1,4 @@
-"""Reads a running server's settings again, by the very steps of its start.
+"""Reads a running server's settings again, by the very steps of its start, and the adapters that requests name.
 
 That happens in a child process, which starts in the server's first folder, holds up no stream, and can be killed
 halfway through a download.
@@ -8,13 +8,15 @@ import asyncio
 import contextlib
 import os
 import sys
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from ...frontend.settings import FrontendSettings
+from ...protocol.adapter_list import ServedAdapter
 from ...protocol.errors import SetupError
+from ..adapters.catalog import AdapterPlan
 from ..checks import check_disaggregation, check_fleet, check_names
 from ..options import FleetOptions, HttpOptions, ProcessOptions, ServeOptions
 from ..plan import Plan
@@ -27,9 +29,10 @@ class _ReadFrontend(Struct, frozen=True, tag=True):
     invocation: Invocation
     running: FrontendSettings
 
-    def run(self, options: ProcessOptions) -> FrontendSettings:
+    def run(self) -> FrontendSettings:
         from ..preparation import prepare_access, prepare_frontend
 
+        options = _options_now(self.invocation)
         assert isinstance(options, HttpOptions)
         check_names(options.each_model())
         running = self.running
@@ -43,9 +46,10 @@ class _ReadPlan(Struct, frozen=True, tag=True):
     running: Plan
     gpus: int
 
-    def run(self, options: ProcessOptions) -> Plan:
+    def run(self) -> Plan:
         from ..preparation import prepare_workers
 
+        options = _options_now(self.invocation)
         assert isinstance(options, FleetOptions)
         if isinstance(options, ServeOptions):
             check_disaggregation(options.each_model())
@@ -53,14 +57,34 @@ class _ReadPlan(Struct, frozen=True, tag=True):
         return prepare_workers(options.each_model(), self.gpus, self.running)
 
 
+class _ReadAdapter(Struct, frozen=True, tag=True):
+    name: str
+    root: str
+    base: str
+    plan: AdapterPlan
+
+    def run(self) -> ServedAdapter:
+        from ..adapters.reading import store_adapter
+
+        return store_adapter(self.name, self.root, self.base, self.plan)
+
+
+_Task: TypeAlias = _ReadFrontend | _ReadPlan | _ReadAdapter
+
+
 async def read_frontend_settings(invocation: Invocation, running: FrontendSettings) -> FrontendSettings:
     """What a frontend's settings have become. Raises `SetupError` if it cannot change to them."""
-    return await _in_child(_ReadFrontend(invocation, running), FrontendSettings)
+    return await _in_child(_ReadFrontend(invocation, running), invocation.folder, FrontendSettings)
 
 
 async def read_plan(invocation: Invocation, running: Plan, gpus: int) -> Plan:
     """What the supervisor's plan has become. On one machine this downloads new weights. Raises `SetupError`."""
-    return await _in_child(_ReadPlan(invocation, running, gpus), Plan)
+    return await _in_child(_ReadPlan(invocation, running, gpus), invocation.folder, Plan)
+
+
+async def read_adapter(folder: str, name: str, root: str, base: str, plan: AdapterPlan) -> ServedAdapter:
+    """Does `store_adapter`, with `folder` as the current one. Raises `SetupError`."""
+    return await _in_child(_ReadAdapter(name, root, base, plan), folder, ServedAdapter)
 
 
 def check_still_secure(running: FrontendSettings, new: FrontendSettings) -> None:
@@ -75,14 +99,14 @@ def _has_keys(settings: FrontendSettings) -> bool:
     return bool(settings.access.api_keys or settings.access.named_keys)
 
 
-async def _in_child(task: _ReadFrontend | _ReadPlan, result_type: type[Settings]) -> Settings:
+async def _in_child(task: _Task, folder: str, result_type: type[Settings]) -> Settings:
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, cwd=task.invocation.folder
+            sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, cwd=folder
         )
     except OSError as error:
-        raise SetupError(f"Cannot read the config from {task.invocation.folder}: {error.strerror}.") from error
+        raise SetupError(f"Cannot read from the server's folder, {folder}: {error.strerror}.") from error
     try:
         output, _ = await process.communicate(msgspec.json.encode(task))
     finally:
@@ -91,24 +115,27 @@ async def _in_child(task: _ReadFrontend | _ReadPlan, result_type: type[Settings]
     try:
         result: Settings | str = msgspec.json.decode(output, type=result_type | str)
     except msgspec.DecodeError:
-        raise SetupError(f"Reading the config ended with status {process.returncode}. The log says why.") from None
+        raise SetupError(f"Reading the files ended with status {process.returncode}. The log says why.") from None
     if isinstance(result, str):
         raise SetupError(result)
     return result
 
 
-def _main() -> None:
-    """Reads a task from standard input, and writes its result or the message of its `SetupError`."""
+def _options_now(invocation: Invocation) -> ProcessOptions:
     from ..cli import parse_server_line
 
-    task: _ReadFrontend | _ReadPlan = msgspec.json.decode(sys.stdin.buffer.read(), type=_ReadFrontend | _ReadPlan)
-    result: FrontendSettings | Plan | str
+    invocation.check_fixed(options := parse_server_line(invocation.words))
+    return options
+
+
+def _main() -> None:
+    """Reads a task from standard input, and writes its result or the message of its `SetupError`."""
+    task: _Task = msgspec.json.decode(sys.stdin.buffer.read(), type=_Task)
+    result: FrontendSettings | Plan | ServedAdapter | str
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # so that no library prints into the result
         try:
-            options = parse_server_line(task.invocation.words)
-            task.invocation.check_fixed(options)
-            result = task.run(options)
+            result = task.run()
         except SetupError as error:
             result = str(error).encode(errors="backslashreplace").decode()
         output.write(msgspec.json.encode(result))

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 
-from ...protocol.reloading import Directive, Outcome, ReloadRequest
+from ...protocol.reloading import AdapterChange, Directive, Outcome, ReloadRequest
 from ...protocol.routing import SILENCE_S
 from ...protocol.sockets.dialer import Dialer
 from .coordinator import MEETING_S, TICK_S, Coordinator
@@ -22,9 +22,12 @@ async def reload_for_signal(router_address: str, may_coordinate: bool) -> None:
     log.log(logging.INFO if outcome.succeeded else logging.ERROR, "SIGHUP: %s", outcome.message)
 
 
-async def request_reload(router_address: str, may_coordinate: bool) -> Outcome:
-    """Has the fleet reload. If it has no supervisor and `may_coordinate` is set, this process stands in for one."""
-    request, silent_s = ReloadRequest(secrets.token_hex(8)), 0.0
+async def request_reload(router_address: str, may_coordinate: bool, adapter: AdapterChange | None = None) -> Outcome:
+    """Has the fleet reload, or only change an `adapter`.
+
+    If it has no supervisor and `may_coordinate` is set, this process stands in for one.
+    """
+    request, silent_s = ReloadRequest(secrets.token_hex(8), adapter), 0.0
     outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
     stand_in: asyncio.Task[None] | None = None
 
@@ -45,6 +48,5 @@ async def request_reload(router_address: str, may_coordinate: bool) -> Outcome:
                 stack.callback(stand_in.cancel)
     if outcome.done():
         return outcome.result()
-    return Outcome(
-        False, f"The router or the supervisor has not answered for {PATIENCE_S:g} s. Reload once it is back."
-    )
+    message = f"The router or the supervisor has not answered for {PATIENCE_S:g} s. Try again once it is back."
+    return Outcome(False, message, "no_answer")

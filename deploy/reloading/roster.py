@@ -1,7 +1,9 @@
 """What the frontends have said of a reload. It has no I/O, and the time is passed in."""
 
 from collections import defaultdict
+from collections.abc import Container
 
+from ...protocol.adapter import AdapterId
 from ...protocol.reloading import FrontendStatus, RevisionId, Version
 from ...protocol.routing import SILENCE_S
 
@@ -28,6 +30,12 @@ class Roster:
 
     def all_applied(self, revision: RevisionId) -> bool:
         return all(status.applied == revision for status in self._statuses.values())
+
+    def all_serve(self, adapter_revisions: Container[str]) -> bool:
+        return all(status.adapter_revision in adapter_revisions for status in self._statuses.values())
+
+    def adapters_in_use(self) -> set[AdapterId]:
+        return {adapter for status in self._statuses.values() for adapter in status.adapters_in_use}
 
     def objection(self, revision: RevisionId) -> str | None:
         """Why some frontends cannot follow a revision. They are named, unless all say the same."""

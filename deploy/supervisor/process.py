@@ -14,18 +14,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from ...protocol.adapter_list import ServedAdapter
 from ...protocol.errors import SetupError
 from ...protocol.secret import current_secret
+from ..adapters.catalog import AdapterPlan
 from ..cluster.joining import start_private
 from ..cluster.nodes import cluster_gpus, own_node
 from ..logs import LogStyle
 from ..plan import Plan
 from ..reloading.invocation import Invocation
-from ..reloading.reading import read_plan
+from ..reloading.reading import read_adapter, read_plan
 from ..signals import run_until_signalled
 from .rank import FleetConfig
 
@@ -35,6 +39,13 @@ HANDOVER_S = 30.0
 """How long to wait for Ray to notice that the previous supervisor has gone."""
 
 _VITAL_PROCESSES = ("gcs_server", "raylet")
+
+
+class Reports(NamedTuple):
+    """Who is told of each failure, in a sentence or two."""
+
+    worker: Callable[[str], None]  # it is replaced
+    adapter: Callable[[str], None]  # it was in the config at the start, and does not suit its model
 
 
 def start_own_ray(plan: Plan, scratch: Path) -> None:
@@ -51,7 +62,7 @@ def supervise(
     router_address: str,
     logs: LogStyle,
     invocation: Invocation | None,
-    report: Callable[[str], None],
+    reports: Reports,
     remember: Callable[[Plan], None] = lambda _: None,
 ) -> None:
     """Runs the supervisor, in a process that has joined Ray.
@@ -61,6 +72,7 @@ def supervise(
     """
     import ray
 
+    from .adapter_keeper import AdapterKeeper
     from .server import Supervisor
 
     async def reread(running: Plan) -> Plan:
@@ -69,6 +81,9 @@ def supervise(
         gpus = running.gpus if running.ray_address is None else await asyncio.to_thread(cluster_gpus)
         return await read_plan(invocation, running, gpus)
 
+    async def read(name: str, root: str, base: str, adapters: AdapterPlan) -> ServedAdapter:
+        return await read_adapter(invocation.folder if invocation else "/", name, root, base, adapters)
+
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an orderly exit would wait on Ray
     ray._private.worker.global_worker._filter_logs_by_job = False  # or adopted workers' lines would be dropped
     with contextlib.redirect_stdout(_WorkerLines()), contextlib.redirect_stderr(_WorkerLines()):
@@ -76,9 +91,11 @@ def supervise(
             _end_with_own_node()
         _lock_fleet_name(plan.fleet_name)
         fleet_config = FleetConfig(plan.fleet_name, router_address, logs, current_secret())
-        supervisor = Supervisor(plan, fleet_config, report, reread, remember)
+        keeper_for = partial(AdapterKeeper, read=read, report=reports.adapter)
+        supervisor = Supervisor(plan, fleet_config, reports.worker, reread, remember, keeper_for)
         run_until_signalled(supervisor.run(), signal.SIGINT)
         supervisor.remove_workers()
+        supervisor.adapters.forget()
 
 
 def _lock_fleet_name(fleet_name: str) -> None:

@@ -13,6 +13,7 @@ from ...protocol.routing import WorkerId
 from ...protocol.secret import use_secret
 from ...worker.machine import MemoryShortage, usable_cores
 from ...worker.settings import EngineSettings, WorkerSettings
+from ..adapters.store import Store
 from ..cluster.environment import restore_user_variables
 from ..cluster.nodes import NodeId, own_node
 from ..gpus import check_device
@@ -111,6 +112,8 @@ class Rank:
             colocated_workers=self._colocated_workers,
             memory_share_bytes=self._memory.total_bytes if self._memory else None,
         )
+        if engine.adapter_store is not None:
+            engine = structs.replace(engine, adapter_store=str(Store(engine.adapter_store).folder))
         weights, check = engine.kind != "simulated", partial(check_device, engine.device, engine.kernels)
         for field, hub in ("folder", self._pool.snapshot), ("draft_folder", self._pool.draft_snapshot):
             if hub:

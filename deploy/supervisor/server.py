@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ...protocol.adapter import LoraSupport
+from ...protocol.errors import SetupError
 from ...protocol.generation import Drain, DrainAsked, Hold, Ping, Pong
 from ...protocol.reloading import Version
 from ...protocol.routing import HEARTBEAT_S, Fleet, Member, Subscribe, WorkerId
 from ...protocol.sockets.dialer import Dialer
-from ..cluster.nodes import NodeId, live_nodes
+from ..cluster.nodes import Node, NodeId, live_nodes
 from ..plan import Plan, Pool, new_worker_id
 from ..reloading.coordinator import Coordinator
+from .adapter_keeper import AdapterKeeper
 from .group import Group, WorkerFailed, fingerprint
 from .rank import FleetConfig
 from .reconciler import PLACEMENT_TIMEOUT_S, SILENCE_TIMEOUT_S, Kill, Reconciler, Retire, Start
@@ -55,6 +58,7 @@ class Supervisor:
         report: Callable[[str], None],
         reread: Callable[[Plan], Awaitable[Plan]],
         remember: Callable[[Plan], None],
+        keeper_for: Callable[[Plan, "Supervisor"], AdapterKeeper],
     ) -> None:
         """`report` is called with one sentence for each worker that fails.
 
@@ -77,18 +81,20 @@ class Supervisor:
         self._workers: dict[WorkerId, _ManagedWorker] = {}
         self._tasks = asyncio.TaskGroup()
         self._decisions_due = asyncio.Event()  # at each tick, and at once for a drain
+        self.adapters = keeper_for(plan, self)
 
     async def run(self) -> None:
         """Runs until cancelled, and then leaves the workers serving."""
         with contextlib.closing(Dialer(self._fleet_config.router_address, Fleet, self._on_fleet)) as router:
             async with self._tasks:
-                coordinator = Coordinator(self._fleet_config.router_address, self)
+                coordinator = Coordinator(self._fleet_config.router_address, self, self.adapters)
                 asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, coordinator.ask)
                 self._tasks.create_task(coordinator.run())
                 await self._adopt_existing(router)
                 self._has_adopted.set()
                 self._tasks.create_task(self._watch_nodes())
                 self._tasks.create_task(self._decide())
+                self._tasks.create_task(self.adapters.run())
                 while True:
                     self._decisions_due.set()
                     await self._tick(router)
@@ -116,6 +122,21 @@ class Supervisor:
 
     def keep(self, versions: set[Version]) -> None:
         self._reconciler.needed = versions
+
+    def nodes(self, only_with_adapters: bool) -> list[Node]:
+        if self._plan.ray_address is None:
+            return []
+        wanted = {each.group.node for each in self._workers.values() if each.pool.engine.adapter_store is not None}
+        return [node for node in self._nodes if node.id in wanted or not only_with_adapters]
+
+    def lora_supports(self, plan: Plan) -> dict[str, set[LoraSupport]]:
+        current = {fingerprint(pool, self._fleet_config) for pool in plan.pools}
+        supports: dict[str, set[LoraSupport]] = {}
+        for worker, member in (self._members or {}).items():
+            card, managed = member.worker.card, self._workers.get(worker)
+            if card and card.lora and managed and managed.group.label.fingerprint in current:
+                supports.setdefault(member.worker.model, set()).add(card.lora)
+        return supports
 
     async def _decide(self) -> None:
         while await self._decisions_due.wait():
@@ -216,12 +237,24 @@ class Supervisor:
         message = "Worker %s waits for Ray to find it a node with %g CPU and %g GPU free."
         reminder = asyncio.get_running_loop().call_later(2 * PLACEMENT_TIMEOUT_S, log.info, message, worker, *need)
         try:
-            self._reconciler.placed(worker, await group.placed())
+            self._reconciler.placed(worker, node := await group.placed())
         finally:
             reminder.cancel()
+        if pool.engine.adapter_store is not None and self._plan.ray_address is not None:
+            await self._stock(worker, node)
         self._connect(worker, await group.bind())
         self._reconciler.listening(worker, self._now_s)
         await group.run()
+
+    async def _stock(self, worker: WorkerId, node_id: NodeId) -> None:
+        """Copies the adapters to a new worker's node, which may itself be too new to have been seen."""
+        self._nodes = await asyncio.to_thread(live_nodes)
+        try:
+            for node in self._nodes:
+                if node.id == node_id:
+                    await self.adapters.stock(node)
+        except SetupError as error:
+            raise WorkerFailed(f"Worker {worker} has not got the adapters. {error}") from error
 
     def _connect(self, worker: WorkerId, address: str) -> None:
         def on_message(message: Pong | DrainAsked) -> None:

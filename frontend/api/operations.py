@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from importlib.metadata import version
 
@@ -11,6 +11,7 @@ from fastapi import Request as HttpRequest
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from ...protocol.adapter_list import ServedAdapter
 from ...protocol.generation import Drain
 from ...protocol.metrics import CONTENT_TYPE, exposition, worker_series
 from ...protocol.routing import Fleet, Member, Role, State, Transport, WorkerId
@@ -56,9 +57,10 @@ class WorkerStatus(Struct):
     blocks_pinned: int
     kv_transport: Transport | None  # None if it has no KV for peers to fetch
     kv_fetch_bytes_per_s: float | None  # None if it has fetched nothing in the last minute
+    adapters: list[str]  # the names of those on its device
 
     @classmethod
-    def of(cls, member: Member) -> "WorkerStatus":
+    def of(cls, member: Member, adapters: Iterable[ServedAdapter] = ()) -> "WorkerStatus":
         card = member.worker.card
         known = asdict(member.worker) | asdict(member.occupancy)
         known["identity"] = card.identity if card else None
@@ -66,6 +68,8 @@ class WorkerStatus(Struct):
         known["kv_transport"] = member.rates.fetch_transport or member.worker.kv_transport
         rate = member.rates.fetch_tokens_per_s
         known["kv_fetch_bytes_per_s"] = rate and rate * member.worker.kv_token_bytes
+        held = set(member.occupancy.adapters)
+        known["adapters"] = [each.name for each in adapters if each.id in held and each.model == member.worker.model]
         return cls(*(known[field] for field in cls.__struct_fields__))
 
 
@@ -135,7 +139,8 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         """The router and its workers."""
         report, caller = await service.client.fleet(), RequestContext.of(http).caller
         shown = [each for each in live_members(report) if _may_see(caller, {"model": each.worker.model})]
-        workers = list(map(WorkerStatus.of, shown))
+        adapters = [each for each in service.client.adapters.adapters if _may_see(caller, {"model": each.name})]
+        workers = [WorkerStatus.of(each, adapters) for each in shown]
         return JsonResponse(FleetStatus(RouterStatus(report.router_pid if report else None), workers))
 
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))

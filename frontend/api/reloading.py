@@ -9,7 +9,8 @@ from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from msgspec import Struct
 
-from ...protocol.reloading import Outcome, Version
+from ...protocol.adapter import AdapterId
+from ...protocol.reloading import AdapterChange, Outcome, Version
 from ...protocol.routing import WorkerId
 from ..asgi.bodies import read_body
 from ..asgi.context import RequestContext
@@ -17,12 +18,14 @@ from ..asgi.responses import JsonResponse
 from ..asgi.schemas import Schemas
 from ..asgi.tls import Certificates, load_context
 from ..core.errors import InvalidRequest
+from ..inputs.model import Model
 from ..inputs.registry import ModelRegistry
 from ..inputs.versions import LoadedModel, ModelVersions, load_models
 from ..settings import FrontendSettings
 from .service import Service
 
-Reload: TypeAlias = Callable[[], Awaitable[Outcome]]
+Reload: TypeAlias = Callable[[AdapterChange | None], Awaitable[Outcome]]
+"""Has the fleet reload or, given a change to its adapters, make only that."""
 
 
 class Revision(NamedTuple):
@@ -66,6 +69,13 @@ class Frontend:
         """The versions that its config lacks, and that still take requests or have open ones."""
         return sorted(self._versions.superseded)
 
+    @property
+    def adapters(self) -> tuple[str, list[AdapterId]]:
+        """The revision of the list of adapters that it serves, and the adapters that its open requests have."""
+        models = self._service.models_in_use.values()
+        in_use = {each.adapter.id for each in models if isinstance(each, Model) and each.adapter}
+        return self._service.client.adapters.revision, sorted(in_use)
+
     async def load(self, settings: FrontendSettings) -> Revision:
         """Loads a revision on a thread, and changes nothing. Raises `SetupError`."""
         return await asyncio.to_thread(Revision.load, settings, self._versions.wanted)
@@ -83,7 +93,7 @@ class Frontend:
         versions, service = self._versions, self._service
         self._choose_workers(withheld)
         if versions.advance(service.membership.ready_count):
-            service.registry = ModelRegistry(each.model for each in versions.serving)
+            service.use_models(ModelRegistry(each.model for each in versions.serving))
             self._choose_workers(withheld)
         versions.release(service.models_in_use.values())
 
@@ -117,6 +127,6 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas, reload: Reload 
             raise InvalidRequest("A reload takes no body and no query. The server rereads its own files.")
         if reload is None:
             raise ReloadFailed("This server cannot reload, since it was started for one job.")
-        if not (outcome := await reload()).succeeded:
+        if not (outcome := await reload(None)).succeeded:
             raise ReloadFailed(outcome.message)
         return JsonResponse(Reloaded(outcome.message))

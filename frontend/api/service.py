@@ -60,8 +60,9 @@ class Service:
         images: ImageSettings | None = None,
         counters: SharedCounters | None = None,
     ) -> None:
-        self.registry = ModelRegistry(models)
         self.client = client
+        self.use_models(ModelRegistry(models))
+        client.on_adapters = lambda: self.use_models(self.registry)
         self.membership = client.dispatcher.membership
         self.metrics = Metrics(counters or SharedCounters())
         self.exports_workers = exports_workers
@@ -70,6 +71,10 @@ class Service:
         self.image_loader = ImageLoader(images or ImageSettings())
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING)
         self.start_series(list(self.registry))
+
+    def use_models(self, models: ModelRegistry) -> None:
+        """Serves these models from the next request on, with the fleet's latest adapters."""
+        self.registry: ModelRegistry = models.with_adapters(self.client.adapters.adapters)
 
     def start_series(self, models: list[str]) -> None:
         """Starts the series of those models, and of the keys, that have none yet."""
@@ -96,15 +101,15 @@ class Service:
 
     def card(self, model: AnyModel) -> ModelCard:
         """The card that the model's workers report. Raises if none has loaded it yet, or their tokenizer differs."""
-        if self.membership.mismatched(model.name):
+        if self.membership.mismatched(model.base_name):
             raise TokenizerMismatch(model.name)
-        if (card := self.membership.cards.get(model.name)) is None:
+        if (card := self.membership.cards.get(model.base_name)) is None:
             raise Unavailable(f"{model.name} is still loading. Try again when /health answers 200.")
         return card
 
     def as_served(self, model: Model) -> Model:
         """The model, less its images if its workers have no vision tower or no request may have any."""
-        card = self.membership.cards.get(model.name)
+        card = self.membership.cards.get(model.base_name)
         takes_images = self.image_loader.settings.max_count and (card is None or card.takes_images)
         return model if takes_images or not model.image_layout else dataclasses.replace(model, image_layout=None)
 
@@ -142,7 +147,7 @@ class Service:
             tokens = sum(len(choices[0].prompt.tokens) for choices in planned.worker_requests)
             await self._count(http, caller.quota, request_metrics, tokens)
         generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
-        simulated = self.membership.simulated(model.name)
+        simulated = self.membership.simulated(model.base_name)
         return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated)
 
     async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
@@ -173,8 +178,8 @@ class Service:
 
     def _request_metrics(self, http: HttpRequest, model: AnyModel) -> RequestMetrics:
         context = RequestContext.of(http)
-        key = context.caller.name
-        context.request_metrics = RequestMetrics(self.metrics, key, model.name, context.id, context.arrived_s)
+        key, base = context.caller.name, model.base_name
+        context.request_metrics = RequestMetrics(self.metrics, key, model.name, context.id, context.arrived_s, base)
         return context.request_metrics
 
     async def _count(self, http: HttpRequest, quota: Quota, metrics: RequestMetrics, prompt_tokens: int) -> None:

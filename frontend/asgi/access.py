@@ -52,6 +52,7 @@ class AccessPolicy:
     def update(self, access: Access) -> None:
         """Applies new settings to later requests. Usage is counted by name, so a key that stays keeps its counts."""
         self._needs_key = bool(access.api_keys or access.named_keys)
+        self._adapter_routes = access.adapter_routes
         self._origins = frozenset(access.allowed_origins)
         self._any_origin = "*" in self._origins
         self._hosts = {urlsplit(origin).hostname for origin in self._origins}
@@ -96,6 +97,15 @@ class AccessPolicy:
                 "With no --admin-key set, the fleet can be changed only from the server's own machine, over "
                 "loopback, and not through a proxy or from another site's page."
             )
+
+    def require_adapter_admin(self, caller: Caller) -> None:
+        """Refuses a change to the adapters. Loopback is not enough for that, since it names files and downloads."""
+        if not self._adapter_routes:
+            raise Forbidden("Adapters cannot be changed by request here. That takes --allow-runtime-lora-updating.")
+        if not self._has_admins:
+            raise Forbidden("Changing the adapters takes an admin key, and this server has none. Set --admin-key.")
+        if not caller.rights.admin:
+            raise (Forbidden if caller.has_key else Unauthorized)("Changing the adapters takes an admin key.")
 
     def allows_origin(self, headers: Headers) -> bool:
         """Whether the request has an `Origin` that `--allowed-origins` covers."""

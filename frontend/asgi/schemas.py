@@ -17,14 +17,18 @@ class Schemas:
 
     def operation(
         self,
-        answer: type,
+        answer: type | None,
         body: type | None = None,
         chunk: type | None = None,
         status: int = 200,
         error: type | None = None,
     ) -> dict[str, Any]:
-        """The `openapi_extra` of a route. `chunk` is the shape of its server-sent events, if it can stream."""
-        content = self._content(answer) | (self._content(chunk, "text/event-stream") if chunk else {})
+        """The `openapi_extra` of a route. `chunk` is the shape of its server-sent events, if it can stream.
+
+        An `answer` of None is not JSON, and is left to the route's `response_class`.
+        """
+        content = self._content(answer) if answer else {}
+        content |= self._content(chunk, "text/event-stream") if chunk else {}
         failure = {"description": "An error", "content": self._content(error or self._error)}
         operation: dict[str, Any] = {"responses": {str(status): {"content": content}, "default": failure}}
         if body:

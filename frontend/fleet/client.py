@@ -5,8 +5,10 @@ import contextlib
 import functools
 import logging
 import random
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from typing import TypeAlias
 
+from ...protocol.adapter_list import AdapterList, AskAdapters
 from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
 from ...protocol.quotas import Claim, QuotaUse, Verdict
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 
+_FromRouter: TypeAlias = RouterToFrontend | Verdict | AdapterList
+
 
 class FleetClient:
     """Runs a `Dispatcher` on the running loop, and is its `Network`.
@@ -33,12 +37,14 @@ class FleetClient:
         """`tokenizers` has each model's tokenizer digest. A worker with another digest is not used."""
         self.dispatcher = Dispatcher(self, random.Random(), tokenizers)
         self.quotas = Quotas(self.to_router)
+        self.adapters = AdapterList()
+        self.on_adapters: Callable[[], None] = lambda: None  # called when they have changed
         self._loop = asyncio.get_running_loop()
         self._fleet: Fleet | None = None
         self._fleet_arrived = asyncio.Event()
         self._workers: dict[WorkerId, Dialer[FromWorker]] = {}
-        self._router: Dialer[RouterToFrontend | Verdict] = Dialer(
-            router_address, RouterToFrontend | Verdict, self._on_router_message, self._on_router_closed
+        self._router: Dialer[_FromRouter] = Dialer(
+            router_address, _FromRouter, self._on_router_message, self._on_router_closed
         )
         self._timer: asyncio.Handle = self._loop.call_soon(self._tick, 0.0)
 
@@ -50,6 +56,7 @@ class FleetClient:
     async def fleet(self) -> Fleet | None:
         """Asks the router for the fleet. If the router does not answer in time, returns its last answer."""
         self._fleet_arrived.clear()
+        self.to_router(AskAdapters(self.adapters.revision))  # first, so that any answer to it has come by the end
         self.to_router(Subscribe())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ROUTER_TIMEOUT_S):
@@ -88,13 +95,17 @@ class FleetClient:
         if dialer := self._workers.get(worker):
             dialer.post(message)
 
-    def to_router(self, message: Route | Subscribe | Claim | QuotaUse) -> None:
+    def to_router(self, message: Route | Subscribe | Claim | QuotaUse | AskAdapters) -> None:
         self._router.post(message)
 
-    def _on_router_message(self, message: RouterToFrontend | Verdict) -> None:
+    def _on_router_message(self, message: _FromRouter) -> None:
         self.quotas.on_router_heard()
         if isinstance(message, Verdict):
             self.quotas.on_verdict(message)
+            return
+        if isinstance(message, AdapterList):
+            self.adapters = message
+            self.on_adapters()
             return
         if isinstance(message, Fleet):
             self._fleet = message
@@ -117,3 +128,5 @@ class FleetClient:
         self._timer = self._loop.call_later(TICK_S, self._tick, now_s + TICK_S)
         self.dispatcher.tick(now_s)
         self.quotas.tick()
+        if self.dispatcher.router_answers:  # or the questions would pile up, and each be answered
+            self.to_router(AskAdapters(self.adapters.revision))

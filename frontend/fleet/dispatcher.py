@@ -74,6 +74,10 @@ class Dispatcher:
         self._now_s = 0.0
         self._next_heartbeat_s = 0.0
 
+    @property
+    def router_answers(self) -> bool:
+        return self._placer.router_answers
+
     def submit(self, job: Job) -> None:
         """Starts a job. Only its first prompt is sent at first, so that a request is refused whole or not at all."""
         self._placer.place(_first_to_start(job.prompts[0]), self._now_s)
@@ -280,6 +284,8 @@ class Dispatcher:
         job = choice.job
         if job.identity is None and self.membership.mismatched(job.model):
             return TokenizerMismatch(job.model)
+        if job.adapter and not all(job.runs_adapter(handle.card) for handle in self.membership.alive(job.model)):
+            return Unavailable(f"No worker that can run {job.adapter.name} became ready within {WORKER_TIMEOUT_S:g} s.")
         if not all(job.fits(handle.card) for handle in self.membership.alive(job.model)):
             return ModelReplaced(job.model, job.identity or job.card.identity, WORKER_TIMEOUT_S)
         context = f" with a context of {choice.context_tokens} tokens" if self.membership.can_serve(job.model) else ""

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...protocol.adapter_list import ServedAdapter
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import AttemptId, Delta, PoolingRequest, Sibling, WorkerRequest
 from ...protocol.model import ModelCard
@@ -67,9 +68,11 @@ class Job:
         requests: Sequence[Sequence[WorkerRequest]],
         post: Callable[[Update], None],
         request_id: str = "",
+        adapter: ServedAdapter | None = None,
     ) -> None:
         indices = itertools.count()
         self.model = model
+        self.adapter = adapter  # the one in all its prompts
         self.card = card
         self.identity: str | None = None  # None until the job has output
         self.simulated = False  # the output comes from a simulated worker
@@ -90,13 +93,17 @@ class Job:
 
         A model other than the planned one must hold every choice to its end, as it may have no longer context.
         """
-        if self.identity not in (None, card.identity):
+        if self.identity not in (None, card.identity) or not self.runs_adapter(card):
             return False
         return card.identity == self.card.identity or (
             (card.vocab_size, card.dimensions) == (self.card.vocab_size, self.card.dimensions)
             and card.max_model_len >= self._context_tokens
             and (card.tokenizer == self.card.tokenizer or None in (card.tokenizer, self.card.tokenizer))
         )
+
+    def runs_adapter(self, card: ModelCard) -> bool:
+        """Whether a worker with this card can run the job's adapter. Workers differ in that during a reload."""
+        return self.adapter is None or (card.lora is not None and card.lora.max_rank >= self.adapter.rank)
 
     @cached_property
     def _context_tokens(self) -> int:

@@ -182,7 +182,7 @@ class Placer:
 
     def _route(self, search: _Search, cards: list[ModelCard]) -> Route:
         """The question to the router for a search, with the block hashes for each kind of KV among `cards`."""
-        first = search.longest
+        first, adapter = search.longest, search.job.adapter
         by_key = {card.kv_key: card for card in cards}
         return Route(
             attempt=search.attempt,
@@ -197,4 +197,6 @@ class Placer:
             request_id=first.job.request_id,
             context_tokens=first.context_tokens,
             tenant=first.request.tenant,
+            adapter=adapter.id if adapter else None,
+            adapter_rank=adapter.rank if adapter else 0,
         )

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from ...protocol.adapter_list import ServedAdapter
 from ...protocol.checkpoint import read_json
 from ...protocol.generation import Sampling
 from ...protocol.tasks import Task, read_task
@@ -49,6 +50,16 @@ class Model:
     template_variables: dict[str, Any] = field(default_factory=dict)  # for those that a request leaves unset
     aliases: tuple[str, ...] = ()
     image_layout: ImageLayout | None = None  # None if it takes no images
+    adapter: ServedAdapter | None = None  # if it is `base` with an adapter, under that one's name
+    base: "Model | None" = None
+
+    def with_adapter(self, adapter: ServedAdapter) -> "Model":
+        return replace(self, name=adapter.name, aliases=(), adapter=adapter, base=self)
+
+    @property
+    def base_name(self) -> str:
+        """The name by which its workers know it."""
+        return self.adapter.model if self.adapter else self.name
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
         return (has_tools and self.tool_template) or self.chat_template
@@ -83,6 +94,10 @@ class PoolingModel:
     chat_template: ChatTemplate | None = None  # for an embedder's `messages`
     template_variables: dict[str, Any] = field(default_factory=dict)  # for those that a request leaves unset
     aliases: tuple[str, ...] = ()
+
+    @property
+    def base_name(self) -> str:
+        return self.name
 
 
 AnyModel: TypeAlias = Model | PoolingModel

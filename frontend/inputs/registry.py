@@ -1,9 +1,11 @@
 """Picks the model for a request: the one that it names, or else the only one that can do the job."""
 
+import copy
 import glob
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
+from ...protocol.adapter_list import ServedAdapter
 from ..core.errors import InvalidRequest, UnknownModel
 from .model import AnyModel, Model, PoolingModel, Skill
 
@@ -15,12 +17,16 @@ _SKILL_VERBS: dict[Skill, str] = {
     "rerank": "rerank",
 }
 
+_SUGGESTED_ADAPTERS = 20
+
 
 class ModelRegistry:
-    """The models that this frontend serves. Iterating over it gives their names."""
+    """The models that this frontend serves, and their adapters. Iterating over it gives the models' names."""
 
     def __init__(self, models: Iterable[AnyModel]) -> None:
         self._models = {model.name: model for model in models}
+        self._adapted: dict[str, Model] = {}
+        self._allows: Callable[[str], bool] = lambda _: True  # for adapters, which are too many to filter beforehand
         aliases = [(alias, model) for model in self._models.values() for alias in model.aliases]
         aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0])))  # the most specific first
         self._patterns = [("*".join(map(glob.escape, alias.split("*"))), model) for alias, model in aliases]
@@ -29,8 +35,25 @@ class ModelRegistry:
         return iter(self._models)
 
     def only(self, allows: Callable[[str], bool]) -> "ModelRegistry":
-        """A registry of the models whose names `allows` accepts, which may be none."""
-        return ModelRegistry(model for name, model in self._models.items() if allows(name))
+        """A registry of the models and adapters whose own names `allows` accepts, which may be none."""
+        allowed = ModelRegistry(model for name, model in self._models.items() if allows(name))
+        allowed._adapted, allowed._allows = self._adapted, allows
+        return allowed
+
+    def with_adapters(self, adapters: Iterable[ServedAdapter]) -> "ModelRegistry":
+        """The same models, with these adapters in place of any others. One whose base is not here is left out."""
+        registry = copy.copy(self)
+        registry._adapted = {
+            each.name: base.with_adapter(each)
+            for each in adapters
+            if isinstance(base := self._models.get(each.model), Model) and each.name not in self._models
+        }
+        return registry
+
+    @property
+    def adapted(self) -> list[Model]:
+        """A model for each adapter."""
+        return [model for name, model in self._adapted.items() if self._allows(name)]
 
     @property
     def aliases(self) -> list[str]:
@@ -42,7 +65,7 @@ class ModelRegistry:
         """The named model, of any kind. With no name, the only generating model, or else the only model."""
         if name:
             return self._named(name, "generate")
-        return self._default("generate", self._capable("generate") or list(self._models.values()))
+        return self._default("generate", self._capable("generate") or self._defaults())
 
     def generator(self, name: str | None, skill: Skill) -> Model:
         """The generating model for a request.
@@ -68,21 +91,30 @@ class ModelRegistry:
         return model
 
     def _named(self, name: str, skill: Skill) -> AnyModel:
-        """The model with this name, or else one with a matching alias: one that has the skill, if there is any."""
+        """The model or adapter with this name, or else a model with a matching alias: if any, one with the skill."""
         if name in self._models:
             return self._models[name]
+        if name in self._adapted and self._allows(name):
+            return self._adapted[name]
         if not (matching := [model for pattern, model in self._patterns if fnmatchcase(name, pattern)]):
-            raise UnknownModel(f"The `model` {name!r} is not served here. Ask for: {', '.join(self)}.", "model")
+            raise UnknownModel(f"The `model` {name!r} is not served here. Ask for: {self._names()}.", "model")
         return next((model for model in matching if skill in model.skills), matching[0])
 
+    def _names(self) -> str:
+        adapters = [model.name for model in self.adapted]
+        more = [f"and {len(adapters) - _SUGGESTED_ADAPTERS} more adapters"] * (len(adapters) > _SUGGESTED_ADAPTERS)
+        return ", ".join([*self, *adapters[:_SUGGESTED_ADAPTERS], *more])
+
+    def _defaults(self) -> list[AnyModel]:
+        """What a request that names no model may get. That is an adapter only for a key that has nothing else."""
+        return list(self._models.values() or self.adapted)
+
     def _capable(self, skill: Skill) -> list[AnyModel]:
-        return [model for model in self._models.values() if skill in model.skills]
+        return [model for model in self._defaults() if skill in model.skills]
 
     def _default(self, skill: Skill, capable: list[AnyModel]) -> AnyModel:
         if not capable:
-            raise InvalidRequest(
-                f"No model here can {_SKILL_VERBS[skill]}. The models are: {', '.join(self)}.", "model"
-            )
+            raise InvalidRequest(f"No model here can {_SKILL_VERBS[skill]}. The models are: {self._names()}.", "model")
         return _only(capable)
 
     def _incapable(self, model: AnyModel, skill: Skill) -> InvalidRequest:

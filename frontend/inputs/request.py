@@ -154,7 +154,7 @@ def plan(request: Request, model: Model, card: ModelCard) -> Plan:
         images = prompt.images.located_in(tokens) if isinstance(prompt, ChatPrompt) and prompt.images else ()
         first = Generate(
             attempt=0,
-            prompt=Prompt(tokens, request.cache_salt, images),
+            prompt=Prompt(tokens, request.cache_salt, images, model.adapter.id if model.adapter else None),
             sampling=sampling,
             stopping=stopping,
             grammar=grammars.first if grammars else None,

@@ -108,5 +108,6 @@ class ModelVersions:
     def release(self, in_use: Iterable[AnyModel]) -> None:
         """Forgets the models that take no more requests, once no open request has them `in_use`."""
         if self._retired:
-            used = set(map(id, in_use)) - {id(each.model) for each in self.serving}
+            bases = (each.base if isinstance(each, Model) and each.base else each for each in in_use)
+            used = set(map(id, bases)) - {id(each.model) for each in self.serving}
             self._retired = [each for each in self._retired if id(each.model) in used]

@@ -33,7 +33,8 @@ class Generation:
     ) -> None:
         self._dispatcher = dispatcher
         self._request_metrics = request_metrics
-        self._job = Job(model.name, card, plan.worker_requests, self._post, request_metrics.request_id)
+        request_id = request_metrics.request_id
+        self._job = Job(model.base_name, card, plan.worker_requests, self._post, request_id, model.adapter)
         self._processors: list[OutputProcessor] = []
         for index, siblings in enumerate(plan.worker_requests):
             prompt = SharedPrompt(plan, index, model.tokenizer) if plan.request.tells_of_prompts else None
@@ -67,8 +68,9 @@ class Generation:
     @property
     def fingerprint(self) -> str:
         """The `system_fingerprint` of the model that answers. It is known from the first event, and never changes."""
-        name = server_name(self._job.simulated)
-        return name if self._job.simulated else f"{name}-{self._job.identity}"
+        job, name = self._job, server_name(self._job.simulated)
+        name = name if job.simulated else f"{name}-{job.identity}"
+        return f"{name}-{job.adapter.id}" if job.adapter else name
 
     def answer_whole(self) -> None:
         """Notes, before the request starts, that it is not streamed. A full queue may then shed it with a 429."""

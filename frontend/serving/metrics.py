@@ -94,14 +94,17 @@ def observe(histogram: Values, duration_s: float) -> None:
 class RequestMetrics:
     """Records one request's tokens and latencies in the series, and keeps the figures for its log line."""
 
-    def __init__(self, metrics: Metrics, key: str, model: str, request_id: str, arrived_s: float) -> None:
+    def __init__(
+        self, metrics: Metrics, key: str, model: str, request_id: str, arrived_s: float, base: str | None = None
+    ) -> None:
+        """If `model` is an adapter, only its key's usage goes by that name. The other series are its `base`'s."""
         self.request_id = request_id
         self.model = model
         self.completion_tokens = 0  # so far
         self.queued_s = 0.0
         self.usage: Usage | None = None  # set at the end, if a worker had accepted the request
         self.reasons: Sequence[FinishReason] = ()
-        self._series = metrics.of_model(model)
+        self._series = metrics.of_model(base or model)
         self._key_series = metrics.of_key(key, model)
         self._arrived_s = arrived_s
         self._last_token_s: dict[int, float] = {}  # by choice

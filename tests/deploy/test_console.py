@@ -16,7 +16,7 @@ from tests.e2e.fleet import TOKENYARD
 from tests.frontend import site as site_module
 from tests.frontend.families import serving, with_markers, with_template
 from tests.frontend.images.pictures import SEEING, noise, saved
-from tests.frontend.site import CARD, MODEL, running_site
+from tests.frontend.site import ADAPTING, CARD, MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.routing import Occupancy
@@ -217,3 +217,18 @@ def test_chat_attaches_images_by_flag_and_by_command(vision_model, tmp_path):
             terminal.answer_prompt("What?\n")
             terminal.shows("Noise.")
         assert [image.data for image in worker.requests[-1].prompt.images] == list(files.values())
+
+
+def test_chat_picks_an_adapter_by_flag_and_by_command(empty_site):
+    worker = empty_site.add_worker(ADAPTING)
+    empty_site.serve_adapters(sql="a1", poet="b2")
+    empty_site.say("Done.")
+    with Terminal(empty_site, "chat", "--model", "sql") as terminal:
+        terminal.answer_prompt("First\n")
+        terminal.shows("Done.")
+        terminal.answer_prompt("/model\n")
+        terminal.shows(f"{MODEL}, sql, poet")
+        terminal.answer_prompt("/model poet\n")
+        terminal.answer_prompt("Second\n")
+        terminal.shows("Done.")
+    assert [request.prompt.adapter for request in worker.requests] == ["a1", "b2"]

@@ -28,8 +28,8 @@ CARDS = {
     "mistralai/Mistral-Small-3.2-24B-Instruct-2506": (
         """--tokenizer_mode mistral --config_format mistral --load_format mistral --tool-call-parser mistral
         --enable-auto-tool-choice --limit_mm_per_prompt 'image=10' --tensor-parallel-size 2""",
-        {"tool_parser": "mistral", "tensor_parallel": 2},
-        "--tokenizer-mode --config-format --load-format --enable-auto-tool-choice --limit-mm-per-prompt",
+        {"tool_parser": "mistral", "tensor_parallel": 2, "max_images": 10},
+        "--tokenizer-mode --config-format --load-format --enable-auto-tool-choice",
     ),
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": (
         """--served-model-name model --max-num-seqs 8 --tensor-parallel-size 1 --max-model-len 262144 --port 8000
@@ -136,7 +136,7 @@ def test_components_can_be_given_the_same_names(parse, command):
         ("--nnodes 2 --node-rank 0", "--nnodes 2 is not supported.*tokenyard node"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
         ("--load-format dummy", "--load-format dummy is not supported.*--engine simulated"),
-        ("--enable-lora --lora-modules a=b c=d", "--lora-modules is not supported. Merge"),
+        ("--enable-lora --enable-tower-connector-lora", "--enable-tower-connector-lora is not supported"),
         ("--ssl-ca-certs ca.pem", "--ssl-ca-certs is not supported.*reverse proxy"),
         ("--ssl-cert-reqs 2", "--ssl-cert-reqs 2 is not supported.*reverse proxy"),
         ("--enable-ssl-refresh", "--enable-ssl-refresh is not supported.*tokenyard reload"),

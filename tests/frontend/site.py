@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+import uuid
 from http.client import HTTPConnection
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from tests.waiting import wait_until
 from tokenyard.frontend.api.service import Service
 from tokenyard.frontend.fleet.client import FleetClient
 from tokenyard.frontend.server import HttpServer
+from tokenyard.protocol.adapter import LoraSupport
+from tokenyard.protocol.adapter_list import AdapterList, ServedAdapter
 from tokenyard.protocol.generation import ToWorker
 from tokenyard.protocol.model import ModelCard
 from tokenyard.protocol.routing import Hello, Occupancy, Resync, WorkerInfo
@@ -25,6 +28,7 @@ from tokenyard.router.server import RouterServer
 
 MODEL = "smol"
 CARD = ModelCard("weights", block_size=16, vocab_size=49_152, max_model_len=512, max_num_seqs=64)
+ADAPTING = replace(CARD, lora=LoraSupport(slots=2, max_rank=16))
 STEP_S = 0.001
 
 
@@ -145,6 +149,15 @@ class Site(Client):
         self.workers.append(worker := self._call(start))
         wait_until(lambda: worker.info.id in self._fleet.dispatcher.membership.handles)
         return worker
+
+    def serve_adapters(self, unchecked=(), **ids):
+        """Sends the router a list of the first model's adapters, as a supervisor does. `ids` are by name."""
+        adapters = [ServedAdapter(name, MODEL, f"/adapters/{name}", each, rank=8) for name, each in ids.items()]
+        listed = AdapterList(uuid.uuid4().hex, adapters, frozenset(unchecked))
+        supervisor = self._call(Dialer, self.router.address, Resync, lambda _: None)
+        self._call(supervisor.send, listed)
+        wait_until(lambda: self._fleet.adapters == listed)
+        self.kill(supervisor)
 
     def say(self, text, tokens_per_step=1):
         """Makes the first worker answer every request with `text`."""

@@ -60,7 +60,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
             chat = ChatRequest.decode(raw)
             conversation = await service.conversation(chat.conversation, model)
             tokens = await asyncio.to_thread(body.chat_tokens, conversation, chat.parse_special, model)
-        card = service.membership.cards.get(model.name)
+        card = service.membership.cards.get(model.base_name)
         context = card.max_model_len if card else None
         return JsonResponse(await asyncio.to_thread(body.answer, tokens, model.tokenizer, context))
 
@@ -83,6 +83,6 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     async def props(http: HttpRequest, model: str | None = None) -> Response:
         """A model's context, template and default settings."""
         chosen, membership = service.models_for(http).any(model), service.membership
-        workers, server = len(membership.ready(chosen.name)), server_name(membership.simulated(chosen.name))
+        workers, server = len(membership.ready(chosen.base_name)), server_name(membership.simulated(chosen.base_name))
         chosen = service.as_served(chosen) if isinstance(chosen, Model) else chosen
         return JsonResponse(describe(chosen, service.card(chosen), workers, server))

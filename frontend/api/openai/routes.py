@@ -27,6 +27,8 @@ class ModelEntry(Struct, tag_field="object", tag="model"):
     max_model_len: int | None  # None until a worker has loaded the model
     skills: list[Skill]
     alias_of: str | None  # the served name, if `id` is another name for that model
+    root: str  # an adapter's folder or Hub name; a model's served name
+    parent: str | None  # an adapter's base model
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -38,11 +40,13 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
     def describe(models: ModelRegistry, name: str) -> ModelEntry:
         model = models.any(name)
-        card = service.membership.cards.get(model.name)
-        owner = server_name(service.membership.simulated(model.name))
+        card = service.membership.cards.get(model.base_name)
+        owner = server_name(service.membership.simulated(model.base_name))
         alias_of = None if name == model.name else model.name
         skills = sorted((service.as_served(model) if isinstance(model, Model) else model).skills)
-        return ModelEntry(name, started, owner, card.max_model_len if card else None, skills, alias_of)
+        adapter = model.adapter if isinstance(model, Model) else None
+        root, parent = (adapter.root, adapter.model) if adapter else (model.name, None)
+        return ModelEntry(name, started, owner, card.max_model_len if card else None, skills, alias_of, root, parent)
 
     @app.post("/v1/chat/completions", openapi_extra=schemas.operation(ChatCompletion, ChatRequest, ChatChunk))
     async def chat_completions(http: HttpRequest) -> Response:
@@ -70,9 +74,11 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
 
     @app.get("/v1/models", openapi_extra=schemas.operation(ModelList))
     async def list_models(http: HttpRequest) -> Response:
-        """The models that are served here, and that the key may use."""
-        models = service.models_for(http)
-        return JsonResponse(ModelList([describe(models, name) for name in (*models, *models.aliases)]))
+        """The models and adapters that are served here, and that the key may use."""
+        models, unchecked = service.models_for(http), service.client.adapters.unchecked
+        adapters = [each.name for each in models.adapted if each.name not in unchecked]
+        names = dict.fromkeys([*models, *models.aliases, *adapters])
+        return JsonResponse(ModelList([describe(models, name) for name in names]))
 
     @app.get("/v1/models/{name:path}", openapi_extra=schemas.operation(ModelEntry))
     async def retrieve_model(name: str, http: HttpRequest) -> Response:

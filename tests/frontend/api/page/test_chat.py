@@ -8,7 +8,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 from tests.frontend.images.pictures import SEEING, noise, saved
-from tests.frontend.site import MODEL, running_site
+from tests.frontend.site import ADAPTING, MODEL, running_site
 from tests.waiting import wait_until
 from tokenyard.frontend.inputs.model import Model
 from tokenyard.frontend.text.chat_template import ChatTemplate
@@ -175,6 +175,19 @@ def test_the_picker_offers_the_models_that_chat_and_chooses_among_them(model, br
         picker.select_by_index(1)
         browser.send("Hi")
         browser.sees(".answer .text", "Second.")
+
+
+def test_the_picker_offers_adapters(empty_site, browser):
+    worker = empty_site.add_worker(ADAPTING)
+    empty_site.serve_adapters(sql="a1")
+    empty_site.say("SELECT 1")
+    browser.open(f"http://127.0.0.1:{empty_site.port}/")
+    picker = Select(browser.find("#model"))
+    wait_until(lambda: [option.text for option in picker.options] == [MODEL, "sql (adapter)"])
+    picker.select_by_index(1)
+    browser.send("Hi")
+    browser.sees(".answer .text", "SELECT 1")
+    assert worker.requests[-1].prompt.adapter == "a1"
 
 
 def test_an_image_is_attached_removed_and_remembered(vision_model, browser, tmp_path):

@@ -1,0 +1,230 @@
+"""The supervisor's part in adapters: it owns the list, and keeps the bytes on the nodes for as long as they are needed.
+
+A change is checked against the workers' cards, copied to their nodes and recorded, in that order, before any frontend
+hears of it. So a request never names an adapter that its worker's node lacks.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from typing import NoReturn, Protocol
+
+from ...protocol.adapter import AdapterId, LoraSupport, stored_modules
+from ...protocol.adapter_list import AdapterList, ServedAdapter
+from ...protocol.errors import SetupError
+from ...protocol.reloading import AdapterChange, UnloadAdapter
+from ..adapters.catalog import AdapterPlan, Catalog
+from ..adapters.modules_flag import check_name
+from ..cluster.nodes import Node
+from ..plan import Plan
+from .adapter_copies import AdapterCopies
+from .adapter_record import AdapterRecord
+
+log = logging.getLogger(__name__)
+
+UNUSED_S = 60.0
+"""How long an adapter's bytes outlast its name and its last request, for a frontend that may be cut off meanwhile."""
+
+_UPKEEP_S = 0.25
+_RETRY_S = 30.0
+
+
+class Fleet(Protocol):
+    """What the keeper asks of the supervisor."""
+
+    def nodes(self, only_with_adapters: bool) -> list[Node]:
+        """The cluster's live nodes, or only those with a worker that takes adapters. One machine has none."""
+
+    def lora_supports(self, plan: Plan) -> dict[str, set[LoraSupport]]:
+        """By model: which adapters its loaded workers can run, of the workers that are as this plan has them."""
+
+
+class AdapterKeeper:
+    """The list of adapters and their copies. Call `change` and `follow`, and write to the store, within `changing`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        fleet: Fleet,
+        read: Callable[[str, str, str, AdapterPlan], Awaitable[ServedAdapter]],
+        report: Callable[[str], None],
+    ) -> None:
+        """`read` does `store_adapter`. `report` is told of each adapter that turns out not to suit its model."""
+        self._lock = asyncio.Lock()
+        self._plan = plan
+        self._fleet = fleet
+        self._read = read
+        self._report = report
+        self._copies = AdapterCopies(plan.adapters.store)
+        self._record = AdapterRecord(plan)
+        self._recorded = self._record.load()
+        self._catalog = self._recorded.resumed(plan.adapters)
+        new = (name for name, each in self._catalog.adapters.items() if each != self._recorded.adapters.get(name))
+        self._publish(frozenset(new))
+        self._suiting: set[tuple[AdapterId, LoraSupport]] = set()  # of the listed adapters
+        self._last_used_s: dict[AdapterId, float] = {}  # of the stored adapters that are not listed
+        self._in_use: Collection[AdapterId] | None = None
+        self._now_s = 0.0
+        self._recovered = asyncio.Event()
+
+    async def run(self) -> NoReturn:
+        """Looks after the list and the copies, until cancelled."""
+        while True:
+            pause_s = _UPKEEP_S
+            try:
+                await self.keep_up()
+            except SetupError as error:
+                log.warning("The upkeep of the adapters is put off for %g s. %s", _RETRY_S, error)
+                pause_s = _RETRY_S
+            self._recovered.set()
+            await asyncio.sleep(pause_s)
+
+    async def keep_up(self) -> None:
+        """One round of `run`. Raises `SetupError`."""
+        async with self._lock:
+            await self._recover()
+            await self._drop_unsuited()
+            await self._remove_unused()
+
+    @contextlib.asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        await self._recovered.wait()  # first, since a reload's new workers wait for that too
+        async with self._lock:
+            yield
+
+    def note_use(self, in_use: Collection[AdapterId] | None, now_s: float) -> None:
+        """Takes the adapters of all open requests, or None while some frontend serves an older list."""
+        self._in_use, self._now_s = in_use, now_s
+
+    async def stock(self, node: Node) -> None:
+        """Gives the adapters to the node of a worker that is about to load. Raises `SetupError`."""
+        await self._recovered.wait()
+        await self._copies.push(node)
+
+    async def change(self, request: AdapterChange) -> str:
+        """Loads or unloads one adapter, and says so. Raises `SetupError`, and then the list is as it was."""
+        if isinstance(request, UnloadAdapter):
+            return await self._put_in_force(self._catalog.unloading(request.name), self._plan)
+        check_name(request.name)
+        base = self._catalog.base_for(request, self._plan.adapters)
+        adapter = await self._read(request.name, request.root, base, self._plan.adapters)
+        changes = await self._put_in_force(self._catalog.loading(adapter), self._plan)
+        return changes or f"The adapter {request.name} has these contents already."
+
+    async def follow(self, plan: Plan) -> str:
+        """`change` for a reload, once the plan's new workers have loaded. It says nothing if nothing changes."""
+        return await self._put_in_force(self._catalog.following(plan.adapters), plan)
+
+    def forget(self) -> None:
+        """Removes the list and the copies of a fleet on a cluster, which has ended."""
+        if self._plan.ray_address is None:
+            return
+        if self._recorded != Catalog():
+            self._record.save(Catalog())
+        self._copies.remove(self._fleet.nodes(only_with_adapters=False))
+
+    async def _put_in_force(self, catalog: Catalog, plan: Plan) -> str:
+        supports, before = self._fleet.lora_supports(plan), self._catalog
+        for adapter in catalog.adapters.values():
+            if adapter.model not in supports and adapter != before.adapters.get(adapter.name):
+                raise SetupError(f"{adapter.model} has no worker yet, against which to check {adapter.name!r}.")
+        if problems := await self._problems(catalog.adapters.values(), supports):
+            raise SetupError(next(iter(problems.values())))
+        if _ids(catalog) - _ids(before):
+            await self._push_to_all()
+        elif plan is not self._plan and (failure := await _outcome(self._push_to_all())):  # which mends a lost copy
+            log.warning("%s", failure)
+        await self._save(catalog)
+        self._plan, self._catalog = plan, catalog
+        self._publish(self.list.unchecked)
+        return catalog.changes_from(before)
+
+    async def _problems(
+        self, adapters: Iterable[ServedAdapter], supports: dict[str, set[LoraSupport]]
+    ) -> dict[str, str]:
+        """Why each adapter that does not suit its model's workers does not, by its name."""
+        problems = {}
+        for adapter in adapters:
+            for support in supports.get(adapter.model, ()):
+                if (adapter.id, support) in self._suiting:
+                    continue
+                modules = await asyncio.to_thread(stored_modules, self._copies.own.folder / adapter.id)
+                if problem := support.problem_with(modules):
+                    problems[adapter.name] = f"The adapter {adapter.name!r} does not suit {adapter.model}. {problem}"
+                else:
+                    self._suiting.add((adapter.id, support))
+        return problems
+
+    async def _recover(self) -> None:
+        """Gets back the listed adapters that this machine's store lacks, as a new supervisor's may, or drops them."""
+        if not self._catalog.adapters or _ids(self._catalog) <= self._copies.own.held():
+            return
+        results = [await _outcome(self._copies.pull(node)) for node in self._fleet.nodes(only_with_adapters=False)]
+        held = self._copies.own.held()
+        lost = [name for name, each in self._catalog.adapters.items() if each.id not in held]
+        if lost and (failure := next(filter(None, results), None)):
+            raise failure
+        for name in lost:
+            log.error("No copy of the adapter %s is left, so it is unloaded. Reload, or load it again.", name)
+            self._drop(name)
+        await self._push_to_all()
+
+    async def _drop_unsuited(self) -> None:
+        """Checks the adapters that came before any worker did, and records the list once they all have been."""
+        if self._catalog.adapters:
+            supports = self._fleet.lora_supports(self._plan)
+            for name, problem in (await self._problems(self._catalog.adapters.values(), supports)).items():
+                self._report(problem)
+                self._drop(name)
+            adapters = self._catalog.adapters
+            if checked := {name for name in self.list.unchecked if adapters[name].model in supports}:
+                await self._push_to_all()  # for workers that an earlier supervisor started
+                self._publish(self.list.unchecked - checked)
+        if not self.list.unchecked:
+            await self._save(self._catalog)
+
+    async def _remove_unused(self) -> None:
+        held, listed = self._copies.own.held(), _ids(self._catalog)
+        self._last_used_s = {
+            each: self._now_s
+            if self._in_use is None or each in self._in_use
+            else self._last_used_s.get(each, self._now_s)
+            for each in held - listed
+        }
+        if unused := {each for each, used_s in self._last_used_s.items() if self._now_s - used_s >= UNUSED_S}:
+            kept = held - unused | set(self._in_use or ())
+            await self._copies.keep_only(kept, self._fleet.nodes(only_with_adapters=False))
+            self._suiting = {pair for pair in self._suiting if pair[0] in kept}
+
+    async def _push_to_all(self) -> None:
+        pushes = (_outcome(self._copies.push(node)) for node in self._fleet.nodes(only_with_adapters=True))
+        if failure := next(filter(None, await asyncio.gather(*pushes)), None):
+            raise failure
+
+    async def _save(self, catalog: Catalog) -> None:
+        if catalog != self._recorded:
+            await asyncio.to_thread(self._record.save, catalog)
+            self._recorded = catalog
+
+    def _drop(self, name: str) -> None:
+        self._catalog = self._catalog.unloading(name)
+        self._publish(self.list.unchecked)
+
+    def _publish(self, unchecked: frozenset[str]) -> None:
+        adapters = self._catalog.adapters
+        self.list = AdapterList(secrets.token_hex(8), list(adapters.values()), unchecked.intersection(adapters))
+
+
+def _ids(catalog: Catalog) -> set[AdapterId]:
+    return {each.id for each in catalog.adapters.values()}
+
+
+async def _outcome(work: Awaitable[None]) -> SetupError | None:
+    """The error with which some work ends, so that one node's failure does not keep the others from theirs."""
+    try:
+        await work
+    except SetupError as error:
+        return error
+    return None
