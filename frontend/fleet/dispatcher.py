@@ -139,6 +139,8 @@ class Dispatcher:
             case Accepted() if attempt := _current(handle, message.attempt):
                 self._admit(attempt)
             case Refused() if attempt := _current(handle, message.attempt):
+                if message.retry_after_s is not None:  # if it is shed after it was accepted, it counts as never served
+                    attempt.choice.job.admitted = False
                 self._fail(attempt.choice.job, _refusal(message))
             case WrongModel():
                 self._mark_dead([handle], "has been replaced by one with another model")
