@@ -38,15 +38,8 @@ def check_engine(options: EngineOptions, disaggregated: bool) -> None:
         raise SetupError(f"--gpu-memory-fraction is {fraction:g}. Give a share above 0, up to 1.")
     _check_tiers(options)
     _check_drafts(options)
-    _check_adapters(options)
-
-
-def _check_adapters(options: EngineOptions) -> None:
-    slots, on_host = options.max_loras, options.max_cpu_loras
-    if not options.enable_lora and (slots or on_host or options.max_lora_rank):
+    if not options.enable_lora and (options.max_loras or options.max_cpu_loras or options.max_lora_rank):
         log.info("%s has no --enable-lora, so the limits on adapters do not apply to it.", options.name)
-    elif slots and on_host and on_host < slots:
-        raise SetupError(f"--max-cpu-loras is {on_host}, which is below --max-loras, {slots}.")
 
 
 def _check_drafts(options: EngineOptions) -> None:

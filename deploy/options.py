@@ -197,7 +197,7 @@ class EngineOptions(ModelOptions):
     draft_ngrams: Annotated[bool, _flag("Drafts from n-grams on any device, as a CPU does by default.")] = False
     max_loras: Annotated[int | None, _count("Adapters on a worker's device, and in a batch. Default: up to 16.")] = None
     max_lora_rank: Annotated[int | None, _count("The largest rank of an adapter. Default: 64.")] = None
-    max_cpu_loras: Annotated[int | None, _count("Adapters in a worker's host memory. Default: twice as many.")] = None
+    max_cpu_loras: Annotated[int | None, _count("Adapters that a worker keeps in host memory.", least=0)] = None
     engine: Annotated[EngineKind, _flag("simulated makes up tokens and timings, and needs no weights.")] = "torch"
     simulated_step_ms: Annotated[float | None, _flag("A fixed time for each simulated step.", "MS", min=0)] = None
 

@@ -53,6 +53,7 @@ def test_the_fleet_is_described_with_the_figures_that_the_router_has_now(site, w
         "blocks_pinned": 0,
         "kv_transport": None,
         "kv_fetch_bytes_per_s": None,
+        "adapters": [],
     }
     workers = [identity | figures | {"simulated": False, "identity": CARD.identity, "fallbacks": []}]
     assert site.get("/fleet").json == {"router": {"pid": os.getpid()}, "workers": workers}
