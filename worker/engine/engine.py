@@ -23,9 +23,6 @@ from .step import Chunk, Limits, ModelRunnerOutput, NewRequestData, Runner, Runn
 
 log = logging.getLogger(__name__)
 
-PACED_STEP_S = 0.125
-"""About how long others' prompts may keep a stream from its next token, in an engine that is `Limits.paced`."""
-
 
 class Engine:
     """Generates tokens for a worker. It launches up to `Runner.lookahead` steps before it waits for the oldest.
@@ -93,7 +90,7 @@ class Engine:
             for lease in self.scheduler.kv_cache.expired_leases(self._scheduled_s):
                 self.scheduler.transfers.unpin(lease)
             deltas = self._end_adapter_loads()
-            step = self.scheduler.schedule(self.stats.prefill_tokens(PACED_STEP_S) if self.limits.paced else None)
+            step = self.scheduler.schedule(self.stats.paced_tokens() if self.limits.paced else None)
             if self.adapter_loader:
                 self.adapter_loader.start(self.scheduler.adapters.take_loads())
         if not step and not self._in_flight:

@@ -14,6 +14,12 @@ FETCH_RATE_LIFE_S = 60.0
 MAX_FIXED_SHARE = 0.9
 """The most of a prefill step that counts as its fixed cost. What is left of a very short one is mostly noise."""
 
+PACED_STEP_S = 0.125
+"""About how long others' prompts may keep a stream from its next token."""
+
+PACED_DECODE_STEPS = 3
+"""A paced step may last this many decode steps, or a slow model would spend most of it reading its weights."""
+
 
 class MovingRatio:
     """A moving sum of amounts over a moving sum of costs, so that large measurements weigh more than small ones."""
@@ -76,8 +82,10 @@ class PerfStats:
         rate = self.prefill_tokens_per_s.value
         return tokens / rate if rate else 0.0
 
-    def prefill_tokens(self, duration_s: float) -> int:
-        return round((self.prefill_tokens_per_s.value or 0) * duration_s)
+    def paced_tokens(self) -> int:
+        """How many tokens fit in a step that streams are waiting for."""
+        step_s = max(PACED_STEP_S, PACED_DECODE_STEPS * (self.decode_step_s.value or 0))
+        return round(step_s * (self.prefill_tokens_per_s.value or 0))
 
     def backlog_s(self, occupancy: Occupancy) -> float:
         """How long until all the sequences that are waiting now have started."""

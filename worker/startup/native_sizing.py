@@ -28,7 +28,8 @@ def fitted_limits(settings: EngineSettings, model: Decoder, context: int) -> Lim
     sequences = settings.max_num_seqs or ops.default_sequences
     step_tokens = settings.max_num_batched_tokens or ops.default_step_tokens
     drafts = ops.default_drafts if settings.speculate is None else settings.speculate
-    limits = with_groups(Limits(0, context, sequences, step_tokens, drafts), model)
+    paced = settings.max_num_batched_tokens is None
+    limits = with_groups(Limits(0, context, sequences, step_tokens, drafts, paced=paced), model)
     needs, group = KVNeeds.of(cache_groups(model), limits, is_context_fixed), state_group(model)
     states = group and StateNeeds.of(group.slot_bytes, limits, is_context_fixed)
     own_budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(model, limits, needs, states)
