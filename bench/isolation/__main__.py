@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 from pathlib import Path
@@ -60,15 +61,19 @@ def main(
 
 
 async def _run(cases: dict[str, Case], engine: str, flags: Sequence[str], small_folder: Path | None) -> bool:
-    """Faults have a server of their own, with two frontends, since only those share their metrics."""
+    """The worst cases, the faults and the large fields each have a server, whose memory the others have not grown."""
+    by_server: dict[str, dict[str, Case]] = defaultdict(dict)
+    for name, case in cases.items():
+        kind = name.partition(".")[0]
+        by_server[kind if kind in ("worst", "fault") else "fields"][name] = case
     passed = True
-    for faulty in (False, True):
-        if chosen := {name: case for name, case in cases.items() if bool(case.fault) == faulty}:
-            with tempfile.TemporaryDirectory(dir=small_folder if faulty else None) as folder:
-                async with _server(list(chosen.values()), engine, flags, Path(folder), faulty) as trials:
-                    for name, case in chosen.items():
-                        _cause_fault(case, Path(folder))
-                        passed &= _report(name, await trials.run(case))
+    for kind, chosen in by_server.items():
+        parent = small_folder if small_folder and kind == "fault" else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="", dir=parent) as folder:  # Ray's sockets need a short path
+            async with _server(list(chosen.values()), engine, flags, Path(folder), kind == "fault") as trials:
+                for name, case in chosen.items():
+                    _cause_fault(case, Path(folder))
+                    passed &= _report(name, await trials.run(case))
     return passed
 
 
@@ -76,7 +81,10 @@ async def _run(cases: dict[str, Case], engine: str, flags: Sequence[str], small_
 async def _server(
     cases: Sequence[Case], engine: str, flags: Sequence[str], folder: Path, faulty: bool
 ) -> AsyncIterator[Trials]:
-    """Serves the models that the cases need, with its temporary files in `folder`."""
+    """Serves the models that the cases need, with its temporary files in `folder`.
+
+    A server that is to meet faults has two frontends, which share their metrics, and logs to a pipe.
+    """
     engines = {GENERATOR: engine, CODER: "simulated", VIEWER: "simulated"}
     names = dict.fromkeys([GENERATOR, *(case.model for case in cases)])
     models = [{"model": name, "engine": engines.get(name, "torch")} for name in names]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .cases import HELLO, Case, ids, labels, schema, words
+from .cases import HELLO, Case, ids, labels, schema
 
 
 def worst_cases(long_prompt: int, long_answer: int) -> dict[str, Case]:
@@ -10,15 +10,16 @@ def worst_cases(long_prompt: int, long_answer: int) -> dict[str, Case]:
     echo = {"echo": True, "logprobs": 20, "n": 128}
     scored = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}
     short = _exact(1, 1, prompt="x")
-    flood = [{"role": "developer", "content": words(4)} for _ in range(110_000)]
+    flood = [{"role": "developer", "content": "Hi"}] * 110_000
     return {
         "worst.echo": _exact(128, 1, prompt=ids(long_prompt), **echo),
         "worst.echo-streamed": _exact(128, 1, prompt=ids(long_prompt), stream=True, **echo),
         "worst.unread": _exact(128, long_answer, stream=True, **scored)._replace(unread_s=10),
-        "worst.developer": _asking(messages=[*flood, *HELLO])._replace(may_overflow=True),
         "worst.schema": _asking(guided_json=schema(2000), n=128, max_tokens=4),
         "worst.choices": _exact(4 * 128, 1, prompt=[ids(long_prompt) for _ in range(4)], n=128),
         "worst.labels": _asking(guided_choice=labels(2500)),
+        # The flood comes last, since a frontend keeps the memory that it took. It is short enough to be tokenized.
+        "worst.developer": _asking(messages=[*flood, *HELLO])._replace(may_overflow=True),
         "fault.unread-log": short._replace(repeats=500, fault="unread log"),
         "fault.full-folder": short._replace(repeats=50, fault="full folder"),
         "fault.cleaned-folder": short._replace(repeats=50, fault="cleaned folder"),

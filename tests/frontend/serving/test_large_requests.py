@@ -114,3 +114,5 @@ def test_an_answer_that_outgrows_the_limit_must_be_streamed(site, worker, monkey
     assert site.post("/v1/completions", body | {"stream": True}).text.endswith("[DONE]\n\n")
     held = site.post("/v1/completions", body | {"stream": True, "stream_interval": 51})
     assert held.json["error"]["param"] == "stream_interval"
+    named = site.post("/v1/completions", body | {"max_tokens": 50, "logprob_token_ids": list(WORDS[:100])})
+    assert named.json["error"]["param"] == "stream"
