@@ -60,6 +60,7 @@ class ScriptedWorker:
         self.cached_tokens = 0
         self.queued_s = 0.0
         self.refusal = None  # (reason, retry_after_s) for each request that is not yet admitted
+        self.sheds = None  # (reason, retry_after_s) for each accepted request that may be shed
         self.step_s = 0.0
         self.draining = False
         self.messages = []  # every `WorkerRequest` received
@@ -91,6 +92,9 @@ class ScriptedWorker:
                 self.draining = True
 
     def step(self):
+        for attempt in [attempt for attempt, run in self.runs.items() if self.sheds and run.request.sheddable]:
+            del self.runs[attempt]
+            self._send(Refused(attempt, *self.sheds))
         running = [run for run in self.runs.values() if self.pause_at is None or run.position < self.pause_at]
         if running:
             self._send(Deltas([self._advance(run) for run in running]))

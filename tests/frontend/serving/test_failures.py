@@ -64,6 +64,26 @@ def test_a_full_queue_is_a_429_that_says_when_to_come_back(site, worker, stream)
     assert len(worker.messages) == 1
 
 
+@pytest.mark.parametrize("fields", [{"stream": True}, {"n": 2}, {"prompt": ["a", "b"]}])
+def test_a_stream_or_a_request_with_several_choices_may_not_be_shed(site, worker, fields):
+    read(site.send("POST", "/v1/completions", {"prompt": "x", **fields}))
+    assert worker.requests and not any(each.sheddable for each in worker.requests)
+
+
+def test_a_request_that_is_shed_from_the_queue_gets_a_429_and_counts_for_no_tokens(site, worker):
+    worker.pause_at = 0
+    connection = site.send("POST", "/v1/completions", {"prompt": "x"})
+    wait_until(lambda: worker.runs)
+    assert worker.requests[0].sheddable
+    worker.sheds = ("The queue is full.", 2.5)
+    response = read(connection)
+    assert (response.status, response.headers["retry-after"]) == (429, "3")
+    assert site.metric('prompt_tokens_total{model="smol"}') == 0
+    worker.pause_at = worker.sheds = None
+    tokens = site.complete("x").usage.prompt_tokens
+    assert site.metric('prompt_tokens_total{model="smol"}') == tokens
+
+
 def test_a_refusal_that_no_retry_would_help_is_a_400(site, worker):
     worker.refusal = ("It can never fit.", None)
     with pytest.raises(openai.BadRequestError, match="It can never fit"):
