@@ -184,6 +184,7 @@ def engine_settings(
         quantize=options.quantize,
         hf_overrides=options.hf_overrides or {},
         prefix_caching=options.enable_prefix_caching,
+        language_model_only=options.language_model_only,
         kernels=options.kernels,
         kv_cache_dtype=options.kv_cache_dtype,
         reproducible=options.reproducible,

@@ -1,10 +1,20 @@
 """Turns an image file into the pixels that a model sees. A frontend checks a file with the code that a worker runs."""
 
 import io
+from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageOps
 
+from .checkpoint import read_json
+
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+def read_image_processor(folder: Path) -> dict[str, Any]:
+    """The settings of a model's image processor, from either file that may have them. Empty if it has none."""
+    nested = read_json(folder / "processor_config.json", dict[str, Any], default={}).get("image_processor")
+    return nested or read_json(folder / "preprocessor_config.json", dict[str, Any], default={})
 
 
 def open_image(data: bytes) -> Image.Image:

@@ -18,6 +18,7 @@ class PromptImage(Struct, frozen=True, array_like=True):
     digest: bytes  # of `data`
     data: bytes  # the file, which `pixels.rgb_pixels` decodes
     runs: tuple[tuple[int, int], ...]  # (start, stop) of each run of its tokens, in order; tiles have text between them
+    columns: int | None = None  # of its tokens, if they are one grid in the image's own shape
 
     @property
     def start(self) -> int:

@@ -37,6 +37,7 @@ class EngineSettings(Struct, frozen=True):
     colocated_workers: int = 1  # the processes that divide this machine's cores and memory, this one included
     memory_share_bytes: int | None = None  # all that a CPU rank may hold; by default what is free is divided
     prefix_caching: bool = True
+    language_model_only: bool = False  # no vision tower is loaded
     quantize: Quantize = "none"
     kernels: Kernels = "auto"  # "torch" takes the plain version of every operation
     kv_cache_dtype: KVCacheDtype = "auto"  # "auto" is the activations' type

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Struct
 
 from ...protocol.checkpoint import convert_json, read_json
+from ...protocol.pixels import read_image_processor
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ class ImageText(NamedTuple):
 
     text: str  # has the layout's `pad` once for each run of image tokens
     run_tokens: int  # the length of each run
+    columns: int | None = None  # see `PromptImage`
 
 
 class ImageLayout(ABC):
@@ -115,14 +117,14 @@ class GridLayout(ImageLayout):
         if max(width, height) > self._MAX_ASPECT * min(width, height):
             raise ValueError(f"one side may be at most {self._MAX_ASPECT} times the other")
         square, sides = self._square, (width, height)
-        tokens = math.prod(round(side / square) for side in sides)
-        if tokens * square**2 > self._most_pixels:
+        columns, rows = (round(side / square) for side in sides)
+        if columns * rows * square**2 > self._most_pixels:
             shrink = math.sqrt(width * height / self._most_pixels)
-            tokens = math.prod(max(math.floor(side / shrink / square), 1) for side in sides)
-        elif tokens * square**2 < self._least_pixels:
+            columns, rows = (max(math.floor(side / shrink / square), 1) for side in sides)
+        elif columns * rows * square**2 < self._least_pixels:
             grow = math.sqrt(self._least_pixels / (width * height))
-            tokens = math.prod(math.ceil(side * grow / square) for side in sides)
-        return ImageText(self.markup, tokens)
+            columns, rows = (math.ceil(side * grow / square) for side in sides)
+        return ImageText(self.markup, columns * rows, columns)
 
 
 class FixedLayout(ImageLayout):
@@ -157,8 +159,7 @@ def read_layout(folder: Path, model_type: str | None, markers: Container[str]) -
     if model_type not in LAYOUTS or LAYOUTS[model_type].pad not in markers:
         return None
     processor = read_json(folder / "processor_config.json", dict[str, Any], default={})
-    of_images = processor.get("image_processor") or read_json(folder / "preprocessor_config.json", dict[str, Any], {})
-    if not of_images:
+    if not (of_images := read_image_processor(folder)):
         log.warning("%s has no preprocessor_config.json, so the model takes no images.", folder)
         return None
     settings = convert_json(of_images | processor, _Processor, f"The image processor's config in {folder}")

@@ -7,7 +7,7 @@ from ...protocol.prompt import PromptImage
 from ..core.errors import InvalidRequest
 from ..text.image_marks import MARK
 from ..text.tokenizer import Tokenizer
-from .layouts import ImageLayout
+from .layouts import ImageLayout, ImageText
 from .loading import Image
 
 
@@ -21,13 +21,13 @@ class PlacedImages:
         self._pad = tokenizer.markers[layout.pad]
         self._layout = layout
         self._field = field
-        self._images: list[tuple[Image, int, int]] = []  # each with the number of its runs, and their length
+        self._images: list[tuple[Image, int, ImageText]] = []  # each with the number of its runs
         marked = re.compile(f"(?:{re.escape(layout.markup)})?{MARK.pattern}")
         self.text = marked.sub(lambda mark: self._place(images[int(mark["number"])]), rendered)
 
     def widen(self, tokens: list[int]) -> list[int]:
         """Turns each pad among the tokens of `text` into its whole run."""
-        lengths = [length for _, runs, length in self._images for _ in range(runs)]
+        lengths = [text.run_tokens for _, runs, text in self._images for _ in range(runs)]
         if tokens.count(self._pad) != len(lengths):
             raise InvalidRequest(f"The prompt has {self._layout.pad} where there is no image.", self._field)
         remaining = iter(lengths)
@@ -35,22 +35,22 @@ class PlacedImages:
 
     def located_in(self, tokens: list[int]) -> tuple[PromptImage, ...]:
         """The images with their places in the final prompt."""
-        if tokens.count(self._pad) != sum(runs * length for _, runs, length in self._images):
+        if tokens.count(self._pad) != sum(runs * text.run_tokens for _, runs, text in self._images):
             raise InvalidRequest("Truncating the prompt would cut an image. Send fewer images.", self._field)
         located, end = [], 0
-        for image, runs, length in self._images:
+        for image, runs, text in self._images:
             places = []
             for _ in range(runs):
                 start = tokens.index(self._pad, end)
-                places.append((start, end := start + length))
-            located.append(PromptImage(image.digest, image.data, tuple(places)))
+                places.append((start, end := start + text.run_tokens))
+            located.append(PromptImage(image.digest, image.data, tuple(places), text.columns))
         return tuple(located)
 
     def _place(self, image: Image) -> str:
         try:
-            text, length = self._layout.text(*image.size)
+            text = self._layout.text(*image.size)
         except ValueError as error:
             size = "{} by {} pixels".format(*image.size)
             raise InvalidRequest(f"The image in `{image.field}` is {size}, but {error}.", image.field) from error
-        self._images.append((image, text.count(self._layout.pad), length))
-        return text
+        self._images.append((image, text.text.count(self._layout.pad), text))
+        return text.text

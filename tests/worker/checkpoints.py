@@ -16,6 +16,7 @@ from transformers import (
 )
 
 VOCAB_SIZE = 211
+IMAGE_TOKEN = 205
 SPECIAL = ["<|endoftext|>", "<|start|>", "<|end|>"]
 
 _SMALL = {
@@ -48,7 +49,8 @@ _DEEPSEEK = _EXPERTS | _LATENT | {"n_routed_experts": 4, "n_group": 1, "topk_gro
 _GROUPS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
 _DEEPSEEK_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 1.2, "mscale_all_dim": 0.7, **_YARN_ROPE}
 _MAMBA2 = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
-_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_VISION = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_VISION |= {"patch_size": 4, "num_position_embeddings": 25}
 _KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _GRANITE = {
     "embedding_multiplier": 3.0,
@@ -115,6 +117,10 @@ VARIANTS = {
 """The variants that run natively. Each family has one under its own name."""
 
 _VISION = _KIMI_VISION | {"image_size": 32, "patch_size": 16}
+_SIGLIP = _KIMI_VISION | {"num_hidden_layers": 2, "intermediate_size": 24, "image_size": 48, "patch_size": 4}
+_IDEFICS3 = _SIGLIP | {"image_size": 106}  # 26 patches and some spare pixels to a side
+_QWEN3_VL = {"head_dim": 32, "rope_parameters": _THREE_AXES | {"mrope_section": [8, 5, 3]}}
+_DEEPSTACK = _QWEN_VISION | {"deepstack_visual_indexes": [0, 1]}
 _AUDIO = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "output_proj_dims": 16}
 _GEMMA4_VISION = _KIMI_VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
 _PATCHES = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 16, "output_proj_dims": 16}
@@ -126,9 +132,11 @@ def _nested(variant, vision=_VISION, **fields):
 
 
 MULTIMODAL_VARIANTS = {
-    "gemma3": ("gemma3", _nested("gemma3_text", mm_tokens_per_image=4)),
+    "gemma3": ("gemma3", _nested("gemma3_text", _SIGLIP, mm_tokens_per_image=36, image_token_id=IMAGE_TOKEN)),
     "gemma4": ("gemma4", _nested("gemma4_text", _GEMMA4_VISION, audio_config=_AUDIO)),
     "gemma4_unified": ("gemma4_unified", _nested("gemma4_unified_text", _PATCHES, audio_config={})),
+    "idefics3": ("idefics3", _nested("llama", _IDEFICS3, scale_factor=13, image_token_id=IMAGE_TOKEN)),
+    "smolvlm": ("smolvlm", _nested("llama", _SIGLIP, scale_factor=4, image_token_id=IMAGE_TOKEN)),
     "llava": ("llava", _nested("llama")),
     "llava-mistral": ("llava", _nested("mistral")),
     "llava-qwen2": ("llava", _nested("qwen2")),
@@ -137,8 +145,20 @@ MULTIMODAL_VARIANTS = {
         _nested("deepseek_v3", _KIMI_VISION, projection_hidden_size=16, tie_word_embeddings=False),
     ),
     "mistral3": ("mistral3", _nested("mistral", tie_word_embeddings=False)),
-    "qwen3_5": ("qwen3_5", _nested("qwen3_5_text", _QWEN_VISION)),
-    "qwen3_5_moe": ("qwen3_5_moe", _nested("qwen3_5_moe_text", _QWEN_VISION)),
+    "qwen3_5": ("qwen3_5", _nested("qwen3_5_text", _QWEN_VISION, image_token_id=IMAGE_TOKEN)),
+    "qwen3_5_moe": ("qwen3_5_moe", _nested("qwen3_5_moe_text", _QWEN_VISION, image_token_id=IMAGE_TOKEN)),
+    "qwen3_vl": (
+        "qwen3_vl",
+        _with_vision(_QWEN3_VL | {"model_type": "qwen3_vl_text"}, _DEEPSTACK, image_token_id=IMAGE_TOKEN),
+    ),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        _with_vision(
+            _QWEN3_VL | _EXPERTS | {"model_type": "qwen3_vl_moe_text", "num_experts": 4},
+            _DEEPSTACK,
+            image_token_id=IMAGE_TOKEN,
+        ),
+    ),
 }
 """The variants that run natively for text, and have other parts too."""
 

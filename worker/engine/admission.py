@@ -1,6 +1,6 @@
 """Moves sequences between the queue and the batch, where each has a slot and KV blocks."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import chain, islice, takewhile
 
 from msgspec import structs
@@ -84,10 +84,10 @@ class Admission:
         self._num_loads_ahead = 0
         return True
 
-    def admit_short(self, lane: Lane[Sequence], max_tokens: int) -> Sequence | None:
-        """Admits a sequence near the front of a lane that has at most `max_tokens` to compute, ahead of its turn."""
+    def admit_short(self, lane: Lane[Sequence], is_short: Callable[[Sequence], bool]) -> Sequence | None:
+        """Admits a short sequence near the front of a lane, ahead of its turn."""
         front = list(islice(self._admissible(lane.waiting), min(len(self._free_indices), SHORT_QUEUE)))
-        return self._admit_past(front, list(takewhile(lambda each: each.num_new_tokens > max_tokens, front)))
+        return self._admit_past(front, list(takewhile(lambda each: not is_short(each), front)))
 
     def admit(self, sequence: Sequence, spare: int = 0) -> bool:
         """Moves a waiting sequence into the batch, with blocks for all its tokens, if there is room."""
@@ -155,13 +155,14 @@ class Admission:
         """Gives a block to each running sequence whose next token begins one, preempting others if need be."""
         block_size = self._block_size
         for sequence in [each for each in self.running if each.num_computed_tokens % block_size == 0]:
-            while (
-                sequence in self.running
-                and sequence.num_new_tokens
-                and not self._kv_cache.extend(self.running[sequence], sequence.num_computed_tokens + 1)
-            ):
-                self.preempt()
-                self.preemptions += 1
+            if sequence.num_new_tokens:
+                self.make_room(sequence, sequence.num_computed_tokens + 1)
+
+    def make_room(self, sequence: Sequence, num_tokens: int) -> None:
+        """Gives a running sequence blocks for so many tokens, preempting others or itself if need be."""
+        while sequence in self.running and not self._kv_cache.extend(self.running[sequence], num_tokens):
+            self.preempt()
+            self.preemptions += 1
 
     def preempt(self) -> None:
         self._requeue(self.policy.choose_preempted(self.running))
@@ -180,7 +181,7 @@ class Admission:
 
     def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
         """The queue in order, passing over any that lacks its adapter or needs what a running one will bring."""
-        fetching = [each for each in self.running if each.is_loading]
+        fetching = [each for each in self.running if each.is_loading or each.awaits_image]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
         arriving += self._kv_cache.coming_hits()
         for each in filter(self.adapters.lets_in, waiting):
@@ -207,6 +208,7 @@ class Admission:
         self._free_indices.append(self.running.pop(sequence))
         self._new_requests.pop(req_index, None)
         self._freed.add(req_index)
+        sequence.awaits_image = False
         self.transfers.end_load(sequence)
         self._on_freed()
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent import futures
 
 from msgspec import structs
 
@@ -16,12 +17,15 @@ from .adapter_loader import AdapterLoader, LoadAdapter
 from .block_copier import BlockCopier
 from .failure import describe, fail
 from .grammar import GrammarMatcher
+from .images import BadImage, ImageEncoder, ImagePlanner, misplaced_images
 from .perf_stats import PerfStats
 from .report import OnStart, Report
 from .scheduler import Scheduler
 from .step import Chunk, Limits, ModelRunnerOutput, NewRequestData, Runner, RunnerLost, SchedulerOutput
 
 log = logging.getLogger(__name__)
+
+_PIXELS_POLL_S = 0.01  # with nothing else to do, a step waits this long for an image, and then lets requests in
 
 
 class Engine:
@@ -32,7 +36,13 @@ class Engine:
     """
 
     def __init__(
-        self, card: ModelCard, limits: Limits, runner: Runner, block_bytes: int, load_adapter: LoadAdapter | None = None
+        self,
+        card: ModelCard,
+        limits: Limits,
+        runner: Runner,
+        block_bytes: int,
+        load_adapter: LoadAdapter | None = None,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         """`block_bytes` is the size on the wire of one block of every cache group together, not counting a state.
 
@@ -40,17 +50,18 @@ class Engine:
         """
         sizes = limits.wire_bytes if len(limits.wire_bytes) > 1 else ()
         card = structs.replace(card, windows=limits.windows, has_state=limits.state_slots > 0, wire_bytes=sizes)
-        self.card = card
+        self.card = card = structs.replace(card, takes_images=image_encoder is not None)
         self.limits = limits
         self.block_bytes = block_bytes
         self.wire_sizes = WireSizes(*limits.wire_bytes or [block_bytes])
         self.stats = PerfStats()
-        self.scheduler = Scheduler(card, limits)
+        self.scheduler = Scheduler(card, limits, image_encoder)
         self.lock = threading.Lock()
         self.copier = BlockCopier(self.scheduler, self.lock, runner, self.wire_sizes)
         self.adapter_loader = AdapterLoader(load_adapter) if load_adapter else None
-        self._runner = runner
-        self._in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
+        self._runner, self._image_encoder = runner, image_encoder
+        # Each step has what it was charged for images, and the function that waits for it.
+        self._in_flight: deque[tuple[SchedulerOutput, int, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest step in flight
         self._scheduled_s = 0.0  # when the newest was scheduled
 
@@ -67,7 +78,8 @@ class Engine:
             return f"The prompt and max_tokens come to {length} tokens, and the context holds {card.max_model_len}."
         if len(request.generated) >= max(stopping.max_tokens, 1):
             return f"{len(request.generated)} tokens are generated already, and max_tokens is {stopping.max_tokens}."
-        return card.unknown_token([min(tokens), max(tokens), *request.sampling.logit_bias])
+        unknown = card.unknown_token([min(tokens), max(tokens), *request.sampling.logit_bias])
+        return unknown or misplaced_images(request.prompt, self._image_encoder)
 
     def add(self, request: WorkerRequest, grammar: GrammarMatcher | None = None) -> None:
         assert isinstance(request, Generate)
@@ -93,18 +105,25 @@ class Engine:
             step = self.scheduler.schedule(self.stats.paced_tokens() if self.limits.paced else None)
             if self.adapter_loader:
                 self.adapter_loader.start(self.scheduler.adapters.take_loads())
+        images = self.scheduler.images
         if not step and not self._in_flight:
-            return deltas or None
+            if not images or not (images.work or images.awaited):
+                return deltas or None
+            if not images.work:
+                futures.wait(images.awaited, _PIXELS_POLL_S, futures.FIRST_COMPLETED)
+            return deltas + self._encode(images)
         if on_start and step and step.new_requests and not self._runner.lookahead:  # a lookahead returns at once
             with self.lock:
                 report = self._load_report(self.scheduler.prefilling_at_step_start())
             on_start(report)
+        if images:
+            deltas += self._encode(images)
         try:
             if step:
                 self._runner.forward(step)
                 while (bitmasks := self.scheduler.grammar_bitmasks()) is None:  # the device is busy meanwhile
                     deltas += self._finish_oldest()
-                self._in_flight.append((step, self._runner.sample(bitmasks)))
+                self._in_flight.append((step, images.work_tokens if images else 0, self._runner.sample(bitmasks)))
             if not step or len(self._in_flight) > self._runner.lookahead:
                 deltas += self._finish_oldest()
         except Exception as error:
@@ -143,12 +162,31 @@ class Engine:
         ended = self.adapter_loader.take_ended() if self.adapter_loader else ()
         return [delta for each in ended for delta in self.scheduler.end_adapter_load(*each)]
 
+    def _encode(self, images: ImagePlanner) -> list[Delta]:
+        """Does a step's work on images, and returns the last deltas of the requests whose images have failed.
+
+        The step's own chunks need none of that work, so they run whatever becomes of it.
+        """
+        failures = []
+        for work in images.work:
+            try:
+                images.encoder.encode(work)
+            except Exception as error:
+                with self.lock:
+                    images.forget(work.key)
+                    for sequence, image in images.needing(work.key):
+                        request, number = sequence.request, sequence.request.prompt.images.index(image) + 1
+                        fault = f"Image {number} of the prompt {error}." if isinstance(error, BadImage) else None
+                        failures.append(structs.replace(fail(request, error, sequence.num_output_tokens), fault=fault))
+                        self.scheduler.cancel(request.attempt)
+        return failures
+
     def _finish_oldest(self) -> list[Delta]:
         """Waits for the oldest step in flight, and returns its deltas."""
-        step, wait = self._in_flight.popleft()
+        step, encoding_tokens, wait = self._in_flight.popleft()
         output = wait()
         started_s, self._started_s = self._started_s, time.monotonic()
-        self.stats.record(step, self._started_s - started_s)
+        self.stats.record(step, self._started_s - started_s, encoding_tokens)
         with self.lock:
             return self.scheduler.update_from_output(output)
 

@@ -52,9 +52,10 @@ class PerfStats:
         self._prefill_step_tokens, self._decode_step_tokens = MovingRatio(), MovingRatio()
         self._unreachable_until_s: dict[str, float] = {}  # by the peer's `blocks_address`
 
-    def record(self, step: SchedulerOutput, duration_s: float) -> None:
-        tokens = sum([chunk.end - chunk.start for chunk in step.chunks])
-        if tokens == len(step.chunks) or all(chunk.is_decode for chunk in step.chunks):
+    def record(self, step: SchedulerOutput, duration_s: float, encoding_tokens: int = 0) -> None:
+        """`encoding_tokens` is what the step was charged for images."""
+        tokens = sum([chunk.end - chunk.start for chunk in step.chunks]) + encoding_tokens
+        if tokens == len(step.chunks) or (not encoding_tokens and all(chunk.is_decode for chunk in step.chunks)):
             self.decode_step_s.add(duration_s)
             self._decode_step_tokens.add(tokens)
         else:

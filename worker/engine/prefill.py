@@ -1,7 +1,6 @@
 """Shares out the part of a step's budget that decoding leaves, among the prompts that are running or waiting."""
 
 from collections.abc import Callable
-from operator import attrgetter
 
 from .admission import Admission
 from .policy import Lane
@@ -19,10 +18,18 @@ class PrefillPlanner:
     are at most half as long. So a short prompt does not wait for the whole of a long one, and cannot starve it.
     """
 
-    def __init__(self, admission: Admission, schedule_chunk: Callable[[Sequence, int], Chunk]) -> None:
-        """`schedule_chunk` plans up to so many tokens of a running sequence."""
+    def __init__(
+        self,
+        admission: Admission,
+        schedule_prompt: Callable[[Sequence, int], tuple[Chunk | None, int]],
+        cost: Callable[[Sequence], int],
+    ) -> None:
+        """`schedule_prompt` spends a budget on a running sequence, and returns its chunk and what it has spent.
+
+        `cost` is the budget that the rest of a prompt takes, with the encoding of its images.
+        """
         self._admission, self._policy = admission, admission.policy
-        self._schedule_chunk = schedule_chunk
+        self._schedule_prompt, self._cost = schedule_prompt, cost
         # These are about the step that is being planned.
         self._chunks: dict[Sequence, Chunk] = {}
         self._unplanned: set[Sequence] = set()  # running prompts that have no chunk yet
@@ -34,9 +41,10 @@ class PrefillPlanner:
         while budget > 0 and (sequence := self._next()):
             if sequence.is_loading:
                 continue
-            if sequence.num_new_tokens > budget:
+            if self._cost(sequence) > budget:
                 budget -= self._plan_shorter(sequence, budget // 2)
-            budget -= self._plan(sequence, budget)
+            if budget > 0:
+                budget -= self._plan(sequence, budget)
         return self._chunks
 
     def _next(self) -> Sequence | None:
@@ -57,20 +65,26 @@ class PrefillPlanner:
 
     def _plan_shorter(self, long: Sequence, budget: int) -> int:
         """Plans the prompts that may pass a long one, those that are running first. Returns the tokens spent."""
-        lane, max_tokens, left = self._policy.lane_of(long), long.num_new_tokens // 2, budget
-        for sequence in sorted(self._unplanned_in(lane), key=attrgetter("num_new_tokens")):
-            if left and sequence.num_new_tokens <= max_tokens:
+        lane, max_tokens, left = self._policy.lane_of(long), self._cost(long) // 2, budget
+
+        def is_short(sequence: Sequence) -> bool:
+            return self._cost(sequence) <= max_tokens
+
+        for sequence in sorted(self._unplanned_in(lane), key=self._cost):
+            if left > 0 and is_short(sequence):
                 left -= self._plan(sequence, left)
-        while left and not self._blocked and (admitted := self._admission.admit_short(lane, max_tokens)):
+        while left > 0 and not self._blocked and (admitted := self._admission.admit_short(lane, is_short)):
             if not admitted.is_loading:
                 left -= self._plan(admitted, left)
         return budget - left
 
     def _plan(self, sequence: Sequence, budget: int) -> int:
         self._unplanned.discard(sequence)
-        self._chunks[sequence] = chunk = self._schedule_chunk(sequence, budget)
-        self._policy.charge(sequence, chunk.end - chunk.start)
-        return chunk.end - chunk.start
+        chunk, spent = self._schedule_prompt(sequence, budget)
+        if chunk:
+            self._chunks[sequence] = chunk
+        self._policy.charge(sequence, spent)
+        return spent
 
     def _unplanned_in(self, lane: Lane[Sequence]) -> list[Sequence]:
         return [each for each in lane.running if each in self._unplanned] if self._unplanned else []

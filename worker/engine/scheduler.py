@@ -15,6 +15,7 @@ from .admission import SHORT_QUEUE, Admission
 from .drafting import DraftPlanner
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
+from .images import ImageEncoder, ImagePlanner
 from .prefill import PrefillPlanner
 from .report import tenant_loads
 from .sequence import Sequence
@@ -24,7 +25,7 @@ from .step import Bitmasks, Chunk, Limits, ModelRunnerOutput, SchedulerOutput
 class Scheduler:
     """Plans steps, and applies their outputs. Each request must fit in the KV cache by itself."""
 
-    def __init__(self, card: ModelCard, limits: Limits) -> None:
+    def __init__(self, card: ModelCard, limits: Limits, image_encoder: ImageEncoder | None = None) -> None:
         self.kv_cache = KVCacheManager(
             limits.group_blocks,
             card.block_size,
@@ -37,13 +38,16 @@ class Scheduler:
         self.begun: list[AttemptId] = []  # the attempts whose first step is the one just scheduled
         self._card = card
         self._max_step_tokens = limits.step_tokens
+        if image_encoder and image_encoder.is_bidirectional:  # a chunk may go past the budget to finish an image
+            self._max_step_tokens -= image_encoder.max_run_tokens - 1
         self._sequences: dict[AttemptId, Sequence] = {}  # each is waiting or running
         self._constrained: set[Sequence] = set()  # those that have a grammar
         self._admission = Admission(self.kv_cache, card, limits, self._sequences)
         self._policy, self._running = self._admission.policy, self._admission.running
         self.transfers, self.adapters = self._admission.transfers, self._admission.adapters
         self._drafts = DraftPlanner(self.kv_cache, self._running, limits, card.vocab_size)
-        self._prefills = PrefillPlanner(self._admission, self._schedule_chunk)
+        self.images = ImagePlanner(image_encoder, self._running) if image_encoder else None
+        self._prefills = PrefillPlanner(self._admission, self._schedule_prompt, self._prompt_cost)
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
 
@@ -71,8 +75,11 @@ class Scheduler:
         """The next step, if there is anything to compute. The outputs of earlier steps need not have come.
 
         `paced_tokens` is how many tokens can be computed in the time that a decoding sequence should have to wait.
+        With a step or without, `images` may then have work, which must be done before the next call.
         """
         self.begun = []
+        if self.images:
+            self.images.begin_step()
         if self._in_flight and self._isolated:  # one step at a time, so that a failure points at one sequence
             return None
         if self.adapters and not self._isolated:  # so an isolated sequence's adapter stays in its slot
@@ -80,6 +87,7 @@ class Scheduler:
         held_back = self._drafts.held_back() if self._in_flight else ()
         if self._has_windows:
             self._admission.release_passed_blocks()
+            self._make_room_for_images()
         self._admission.make_room_for_decodes()
         chunks = self._schedule_isolated() if self._isolated else self._schedule_all(held_back, paced_tokens)
         if not chunks:
@@ -225,9 +233,16 @@ class Scheduler:
         """Plans the first isolated sequence alone or, until there is room for it, those that are running."""
         first = self._isolated[0]
         if first in self._running or self._admission.admit(first):
-            return {} if first.is_loading else {first: self._schedule_chunk(first, self._max_step_tokens)}
-        ready = [each for each in self._running if not each.is_loading][: self._max_step_tokens]
-        return {each: self._schedule_chunk(each, self._max_step_tokens // len(ready)) for each in ready}
+            ready = [] if first.is_loading else [first]
+        else:
+            ready = [each for each in self._running if not each.is_loading]
+        chunks, budget = {}, self._max_step_tokens
+        for each in ready:
+            if budget > 0:
+                chunk, spent = self._schedule_prompt(each, min(max(self._max_step_tokens // len(ready), 1), budget))
+                chunks |= {each: chunk} if chunk else {}
+                budget -= spent
+        return chunks
 
     def _schedule_decodes(self, in_flight: list[Sequence], held_back: Collection[Sequence]) -> dict[Sequence, Chunk]:
         """Plans a row for each of these sequences, whose last tokens are in flight, if it is still running.
@@ -257,6 +272,30 @@ class Scheduler:
         elif paced_tokens is not None and any(e.num_output_tokens and e.num_new_tokens == 1 for e in self._running):
             wanted = paced_tokens
         return min(max(wanted, len(self._running) + full // 8), full)
+
+    def _make_room_for_images(self) -> None:
+        """Gives window blocks for a whole bidirectional image to each sequence that has come to one."""
+        if self.images and self.images.encoder.is_bidirectional:
+            for sequence in [each for each in self._running if each.num_computed_tokens < each.images_end]:
+                if not sequence.is_loading and (run := self.images.cut_run(sequence, sequence.num_computed_tokens + 1)):
+                    self._admission.make_room(sequence, run.stop)
+
+    def _prompt_cost(self, sequence: Sequence) -> int:
+        return sequence.num_new_tokens + (self.images.encoding_cost(sequence) if self.images else 0)
+
+    def _schedule_prompt(self, sequence: Sequence, budget: int) -> tuple[Chunk | None, int]:
+        """Plans a sequence's next tokens and then the encoding of its next images. Returns the chunk, and the cost."""
+        images, start = self.images, sequence.num_computed_tokens
+        if not images or start >= sequence.images_end:
+            chunk = self._schedule_chunk(sequence, budget)
+            return chunk, chunk.end - chunk.start
+        end = images.chunk_end(sequence, start + min(sequence.num_new_tokens, budget))
+        if self._has_windows:
+            end = self.kv_cache.extend_towards(self._running[sequence], end)
+            if run := images.cut_run(sequence, end):
+                end = max(run.start, start)
+        planned = self._schedule_chunk(sequence, end - start) if end > start else None
+        return planned, end - start + images.plan_encoding(sequence, max(budget - (end - start), 0))
 
     def _schedule_chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
         """Plans up to `max_tokens` of the sequence's next tokens, and a sample if they are its last."""

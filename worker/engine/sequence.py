@@ -26,6 +26,8 @@ class Sequence:
         self.turn_end_tokens = 0  # at this length it has had its turn, if another tenant is waiting for its slot
         self.fetch_from = request.fetch_from  # the peer to ask, at its first admission only
         self.is_loading = False  # it waits for blocks from a tier or a peer, and computes nothing meanwhile
+        self.images_end = images[-1].stop if (images := request.prompt.images) else 0
+        self.awaits_image = False  # its last chunk stopped short, at an image that is not encoded yet
         self.next_load_blocks: int | None = None  # after a load that fell short, how long a prefix to load instead
         wants_logprobs = request.prompt_logprobs is not None and not request.generated
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if wants_logprobs else None  # so far, until reported

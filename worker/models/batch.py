@@ -16,6 +16,13 @@ class BatchStates(NamedTuple):
     plan: Tensor  # begins with what `StatePlanner.plan` gave for these rows
 
 
+class BatchImages(NamedTuple):
+    """The rows whose embeddings come from a vision tower."""
+
+    is_image: Tensor  # [rows, 1], bool
+    embeddings: tuple[Tensor, ...]  # for the input, then each deepstack layer: [rows, hidden_size], zero in text rows
+
+
 class ForwardBatch(NamedTuple):
     """All that a forward pass reads besides the weights, with one row for each token.
 
@@ -28,3 +35,4 @@ class ForwardBatch(NamedTuple):
     kv: list[LayerKV]  # by layer
     states: BatchStates | None = None  # if the model has recurrent layers
     per_layer_inputs: Tensor | None = None  # [rows, layers, width], which the decoder adds if its family has them
+    images: BatchImages | None = None  # if the model takes images

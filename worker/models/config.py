@@ -43,6 +43,14 @@ class Rotary(Struct, frozen=True):
         return cache
 
 
+class ImageSpec(Struct, frozen=True):
+    """What images ask of a language model, beyond their tokens' embeddings."""
+
+    deepstack_layers: int = 0  # after each of this many first layers, the tower adds to the image rows again
+    bidirectional_tokens: int = 0  # if an image's tokens attend to each other both ways, how many it has
+    rotary_axes: tuple[int, ...] = ()  # if a token has three rotary positions, the one that each frequency takes
+
+
 class ModelConfig(Struct, frozen=True):
     """The sizes of a whole text model, before any division among ranks."""
 
@@ -60,6 +68,7 @@ class ModelConfig(Struct, frozen=True):
     prefix: str = "model."  # of the names of all the tensors but the output layer
     head_name: str = "lm_head"
     layers_name: str = "layers"
+    images: ImageSpec | None = None  # None if the model is served without a vision tower
     by_layer: tuple["ModelConfig", ...] = ()  # only where the layer types differ; the fields above are the first's
 
     def of_layer(self, layer: int) -> "ModelConfig":
@@ -114,6 +123,6 @@ def _of_layer_type(text: HFConfig, kind: str | None) -> ModelConfig:
         head_size=head_size,
         norm_eps=hf_config.rms_norm_eps,
         max_positions=int(max(hf_config.max_position_embeddings, stretched)),
-        tied=hf_config.tie_word_embeddings,
+        tied=getattr(hf_config, "tie_word_embeddings", False),  # Qwen3-VL has it only in the outer config
         rotary=Rotary(tuple(inv_freq.tolist()), scale),
     )

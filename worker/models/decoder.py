@@ -79,11 +79,16 @@ class Decoder:
         x = self._embedding(batch)
         if self._embedding_scale != 1:
             x.mul_(self._embedding_scale)
+        from_tower = iter(batch.images.embeddings if batch.images else ())
+        if batch.images:
+            x.masked_fill_(batch.images.is_image, 0).add_(next(from_tower))
         if self._per_layer_inputs:
             batch = batch._replace(per_layer_inputs=self._per_layer_inputs(x, batch))
         residual = torch.zeros_like(x)
         for layer in self._layers:
             x = layer(x, residual, batch)
+            if (deepstack := next(from_tower, None)) is not None:
+                x.add_(deepstack)
         return self._norm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -90,6 +90,31 @@ class Stacked(NamedTuple):
         )
 
 
+class StackedTransposed:
+    """Qwen3-VL's: as `Stacked`, with each expert's inputs first. Only their shapes tell the two apart."""
+
+    def is_in(self, stored: StoredExperts) -> bool:
+        width, hidden = stored.width, stored.hidden_size
+        name, shape = (_STACKED.down, (width, hidden)) if width != hidden else (_STACKED.gate_up, (hidden, 2 * width))
+        checkpoint, name = stored.weights.checkpoint, stored.prefix + name
+        return name in checkpoint and checkpoint.stored(name).shape[1:] == shape
+
+    def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
+        width, hidden = stored.width, stored.hidden_size
+        gate_up = stored.matrix(_STACKED.gate_up, 2 * width, hidden, expert)
+        if not stored.weights.checkpoint.stored(gate_up.name).is_float:
+            raise SetupError(
+                f"{gate_up.name} is quantised with its inputs first, which is not supported. Use a checkpoint that "
+                "stores each expert apart, or the unquantised one with --quantize."
+            )
+        down = stored.matrix(_STACKED.down, hidden, width, expert)
+        return ExpertWeights(_read_transposed(stored, gate_up), _read_transposed(stored, down))
+
+
+def _read_transposed(stored: StoredExperts, matrix: StoredMatrix) -> Tensor | QuantizedWeight:
+    return stored.weights.rounded(matrix.name, matrix.read(matrix.name, matrix.shape[::-1]).T.contiguous())
+
+
 class Interleaved:
     """gpt-oss's: stacked, with biases, and with the gate in the even outputs. Floats are stored transposed."""
 
@@ -110,7 +135,7 @@ class Interleaved:
         bias = matrix.read(f"{matrix.name}_bias", (matrix.outputs.size,))
         if stored.weights.is_quantized(matrix):
             return stored.read(matrix), bias
-        return stored.weights.rounded(matrix.name, matrix.read(matrix.name, matrix.shape[::-1]).T.contiguous()), bias
+        return _read_transposed(stored, matrix), bias
 
 
 def _even_rows_first(interleaved: Tensor) -> Tensor:
@@ -124,6 +149,7 @@ _SEPARATE = Separate("gate_proj", "up_proj", "down_proj")  # as quantisers save 
 _STACKED = Stacked("experts.gate_up_proj", "experts.down_proj")  # as transformers holds any family
 
 QWEN: Layouts = (_SEPARATE, _STACKED)  # and GLM
+QWEN_VL: Layouts = (StackedTransposed(), *QWEN)
 MIXTRAL: Layouts = (Separate("w1", "w3", "w2"), _SEPARATE, _STACKED)
 GRANITE: Layouts = (Stacked("input_linear.weight", "output_linear.weight"), _SEPARATE, _STACKED)
 GEMMA: Layouts = (_STACKED, _SEPARATE)

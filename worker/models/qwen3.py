@@ -12,7 +12,8 @@ from .loader import Loader
 
 def build(hf_config: HFConfig, loader: Loader) -> Decoder:
     def layer(index: int, prefix: str) -> DecoderLayer:
-        bias, window = hf_config.attention_bias, layer_window(hf_config, index)
+        bias = hf_config.attention_bias
+        window = layer_window(hf_config, index) if hf_config.model_type == "qwen3" else None  # Qwen3-VL has none
         return DecoderLayer(
             RMSNorm(loader, f"{prefix}input_layernorm."),
             Attention(

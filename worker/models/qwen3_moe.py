@@ -13,12 +13,21 @@ from .loader import Loader
 
 
 def build(hf_config: HFConfig, loader: Loader) -> Decoder:
+    return _build(hf_config, loader, expert_layouts.QWEN, hf_config.norm_topk_prob)
+
+
+def build_vl(hf_config: HFConfig, loader: Loader) -> Decoder:
+    """Qwen3-VL's language model, which always renormalises its experts' weights."""
+    return _build(hf_config, loader, expert_layouts.QWEN_VL, renormalize=True)
+
+
+def _build(hf_config: HFConfig, loader: Loader, layouts: expert_layouts.Layouts, renormalize: bool) -> Decoder:
     def feed_forward(index: int, prefix: str) -> DenseFeedForward | MixtureOfExperts:
         experts, width = hf_config.num_experts, hf_config.moe_intermediate_size
         if not experts or index in hf_config.mlp_only_layers or (index + 1) % hf_config.decoder_sparse_step:
             return DenseFeedForward(loader, prefix)
-        routing = Routing(hf_config.num_experts_per_tok, renormalize=hf_config.norm_topk_prob)
-        return MixtureOfExperts(loader, prefix, expert_layouts.QWEN, routing, experts=experts, width=width)
+        routing = Routing(hf_config.num_experts_per_tok, renormalize=renormalize)
+        return MixtureOfExperts(loader, prefix, layouts, routing, experts=experts, width=width)
 
     def layer(index: int, prefix: str) -> DecoderLayer:
         bias, window = hf_config.attention_bias, hf_config.sliding_window

@@ -89,28 +89,38 @@ FAMILIES = {
 }
 """By the `model_type` of the text model."""
 
+TEXT_MODELS = FAMILIES | {
+    "qwen3_vl_moe_text": Family(qwen3_moe.build_vl, positive=("decoder_sparse_step",)),
+    "qwen3_vl_text": Family(qwen3.build),
+}
+"""The same, with the types that come only inside a multimodal one."""
+
 MULTIMODAL = {
     "gemma3": ["gemma3_text"],
     "gemma4": ["gemma4_text"],
     "gemma4_unified": ["gemma4_unified_text"],
+    "idefics3": ["llama"],
     "kimi_k25": ["deepseek_v3"],
     "llava": ["llama", "mistral", "qwen2"],
     "mistral3": ["mistral"],
     "qwen3_5": ["qwen3_5_text"],
     "qwen3_5_moe": ["qwen3_5_moe_text"],
+    "qwen3_vl": ["qwen3_vl_text"],
+    "qwen3_vl_moe": ["qwen3_vl_moe_text"],
+    "smolvlm": ["llama"],
 }
 """The model types that, given only text, are just the model in their `text_config`, if it has one of these types."""
 
 
 def build_model(hf_config: HFConfig, loader: Loader) -> Decoder:
     text = hf_config.get_text_config(decoder=True)
-    return FAMILIES[text.model_type].build(text, loader)
+    return TEXT_MODELS[text.model_type].build(text, loader)
 
 
 def check_sizes(hf_config: HFConfig, tp: TPGroup) -> None:
     """Raises `SetupError` if a family's own sizes are malformed, or cannot be divided among these ranks."""
     text = hf_config.get_text_config(decoder=True)
-    FAMILIES[text.model_type].check(text, tp)
+    TEXT_MODELS[text.model_type].check(text, tp)
 
 
 def unsupported_reason(hf_config: HFConfig) -> str | None:
@@ -118,7 +128,7 @@ def unsupported_reason(hf_config: HFConfig) -> str | None:
     text = hf_config.text_config if (nested_types := MULTIMODAL.get(hf_config.model_type)) else hf_config
     if nested_types and text.model_type not in nested_types:
         return f"the model_type {text.model_type!r} inside {hf_config.model_type!r}"
-    if (family := FAMILIES.get(text.model_type)) is None:
+    if (family := (TEXT_MODELS if nested_types else FAMILIES).get(text.model_type)) is None:
         return f"the model_type {text.model_type!r}"
     if text.is_heterogeneous and not _differs_only_by_layer_type(text, family.by_layer_type):
         return "a per_layer_config"

@@ -5,14 +5,15 @@ from msgspec import structs
 from .checkpoint import Checkpoint
 from .config import ModelConfig
 from .hf_config import HFConfig
-from .registry import FAMILIES, MULTIMODAL
+from .registry import MULTIMODAL, TEXT_MODELS
 from .tying import resolve_tying
 
 # Where a multimodal checkpoint may keep its text model. The first is the older layout, and the more common.
-_PREFIXES = ("language_model.model.", "model.language_model.", "model.language_model.model.")
+_PREFIXES = ("language_model.model.", "model.language_model.", "model.language_model.model.", "model.text_model.")
 _NESTED_HEAD = "language_model.lm_head"
 _TOWERS = (
     *("vision_tower.", "vision_embedder.", "embed_vision.", "multi_modal_projector.", "mm_projector."),
+    *("vision_model.", "connector."),
     *("audio_tower.", "embed_audio."),
     *("visual.", "mtp."),  # the second predicts further tokens
 )
@@ -30,7 +31,7 @@ def locate_text_model(hf_config: HFConfig, config: ModelConfig, checkpoint: Chec
         checkpoint.skip(_TOWERS)
         config = _nested(hf_config, config, checkpoint)
     text = hf_config.get_text_config(decoder=True)
-    checkpoint.skip(tuple(config.prefix + name for name in FAMILIES[text.model_type].unused(text)))
+    checkpoint.skip(tuple(config.prefix + name for name in TEXT_MODELS[text.model_type].unused(text)))
     return resolve_tying(config, checkpoint)
 
 

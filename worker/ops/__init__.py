@@ -27,6 +27,17 @@ class AttentionMetadata(NamedTuple):
     req_indices: Tensor  # [rows]: which of `block_tables` is that of each token's sequence
     block_tables: Tensor  # [sequences, blocks]: each sequence's blocks, in order
     plan: Tensor  # begins with what `PagedAttention.plan` gave for these rows
+    # [rows]: the last position that each row attends to, if some see past their own. It is stored by this step or an
+    # earlier one, and it never falls within a sequence. The plan is made from these in place of the positions.
+    last_keys: Tensor | None = None
+    rotary_rows: Tensor | None = None  # [rows]: each row's entry in the rotary table, if that is not its position
+
+    def rotary_entries(self) -> Tensor:
+        return self.positions if self.rotary_rows is None else self.rotary_rows
+
+    def attended_ends(self) -> Tensor:
+        """The last position that each row attends to."""
+        return self.positions if self.last_keys is None else self.last_keys
 
 
 class AttentionShape(NamedTuple):
@@ -94,7 +105,9 @@ class PagedAttention(Protocol):
         scale: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each query attends to the last `window` positions, its own included. -> [rows, heads * head_size]
+        """Each query attends to the last `window` positions, its own included, and on to its `last_keys`.
+
+        -> [rows, heads * head_size]
 
         `scale` multiplies the scores, and is 1 / sqrt(head_size) if None. sinks: [heads], in float32, gives each head
         one more logit, which is not scaled and enters only the softmax's denominator.

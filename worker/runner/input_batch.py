@@ -67,8 +67,8 @@ class InputBatch:
                 ids += blocks
         self._tables.put_(self._ops.upload(np.array(places, np.int64)), self._ops.upload(ints(ids)))
 
-    def fill(self, batch: ChunkArrays, size: int) -> None:
-        """Lays the chunks' tokens out as rows, padded to `size`.
+    def fill(self, batch: ChunkArrays, size: int, keys_ahead: Ints | None = None) -> None:
+        """Lays the chunks' tokens out as rows, padded to `size`. `keys_ahead` is as `ImageInputs.fill` gives it.
 
         Each step makes new arrays on the host, since a GPU may have yet to copy those of the step before.
         """
@@ -84,7 +84,7 @@ class InputBatch:
         self._rows[:, :size].copy_(self._ops.upload(rows))
         for planner, target in zip(self._planners, self._plans, strict=True):
             if len(target):
-                plan = planner.plan(batch.counts, positions)
+                plan = planner.plan(batch.counts, positions if keys_ahead is None else positions + keys_ahead)
                 target[: len(plan)].copy_(self._ops.upload(plan))
 
     def read(self, size: int) -> tuple[Tensor, list[AttentionMetadata]]:

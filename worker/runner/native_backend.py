@@ -1,11 +1,13 @@
 """Runs a step's chunks through a native model as one batch, by replaying the graph for its number of tokens."""
 
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..engine.images import RunKey
 from ..engine.step import Limits, SchedulerOutput
 from ..kv_cache.manager import BlockIds
 from ..models.batch import ForwardBatch
@@ -13,6 +15,7 @@ from ..models.decoder import Decoder
 from ..ops.arrays import Ints
 from ..ops.gated_delta import StatePlanner
 from .graphs import Graphs, sizes_up_to
+from .image_inputs import ImageInputs
 from .input_batch import ChunkArrays, InputBatch
 from .kv_cache import KVCache
 from .state_inputs import StateInputs
@@ -21,7 +24,8 @@ from .state_inputs import StateInputs
 class NativeBackend:
     """The `ModelBackend` of a native model: one rank's weights, KV cache, input arrays and graphs."""
 
-    def __init__(self, model: Decoder, limits: Limits) -> None:
+    def __init__(self, model: Decoder, limits: Limits, encodings: Mapping[RunKey, Tensor] = {}) -> None:
+        """`encodings` are the image encoder's, on the rank that has it."""
         self._model = model
         self.ops = ops = model.ops
         self.vocab_size = model.config.vocab_size
@@ -40,6 +44,7 @@ class NativeBackend:
         if states := self._kv_cache.states:
             planner = cast(StatePlanner, model.mixers[min(states)].kernels)
             self._state_inputs = StateInputs(ops, states, planner, limits.sequences, max_rows)
+        self._images = ImageInputs(model, encodings, limits.sequences, max_rows) if model.config.images else None
         self.latest_tokens = self._inputs.latest_tokens
         # One tensor takes every graph's result, so that none keeps its own, and a graph can sample from it.
         self.hidden = torch.zeros(max_rows, model.config.hidden_size, dtype=ops.dtype, device=ops.device)
@@ -50,7 +55,7 @@ class NativeBackend:
         row_ends: Ints = batch.counts.cumsum(dtype=np.int32)
         size = self._graphs.padded(int(row_ends[-1]))
         self._inputs.add_blocks(step.new_blocks)
-        self._inputs.fill(batch, size)
+        self._inputs.fill(batch, size, self._images.fill(step, batch) if self._images else None)
         if self._state_inputs:
             self._state_inputs.fill(step.states, batch.counts, size)
         self._graphs(size)
@@ -71,4 +76,4 @@ class NativeBackend:
         by_layer = [by_group[group] for group in self._kv_cache.layer_groups]
         states = self._state_inputs.read(size) if self._state_inputs else None
         batch = ForwardBatch(tokens, self._cos_sin_caches, by_layer, self._kv_cache.layers, states)
-        return self.hidden[:size].copy_(self._model(batch))
+        return self.hidden[:size].copy_(self._model(self._images.add_to(batch) if self._images else batch))

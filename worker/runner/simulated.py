@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +16,8 @@ from ...protocol.adapter import Adapter, AdapterId, LoraSupport
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, TokenLogprobs
+from ...protocol.prompt import PromptImage
+from ..engine.images import EncodeWork, Pixels, RunKey
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from .ngram import NgramProposer
@@ -127,6 +130,10 @@ class SimulatedRunner:
             raise SetupError(problem)
         self._bus.enqueue(len(adapter.packed) / self._timing.copy_bytes_per_s)()
 
+    def occupy(self, prefill_tokens: float) -> None:
+        """Delays the next step by as long as so many prompt tokens take."""
+        self._device.enqueue(prefill_tokens / self._timing.prefill_tokens_per_s)
+
     def _copy(self, block_ids: BlockIds, wire: memoryview) -> None:
         (blocks, *slots), timing = block_ids, self._timing
         count = len(blocks) + sum(map(len, slots)) * timing.state_blocks
@@ -162,6 +169,31 @@ class SimulatedRunner:
         return TokenLogprobs(logprobs.logprob, named or logprobs.top)
 
 
+class SimulatedEncoder:
+    """An `ImageEncoder` that reads no pixels. To encode a token takes half as long as to compute it."""
+
+    max_run_tokens, capacity_tokens, is_bidirectional = 1 << 15, 1 << 16, False
+
+    def __init__(self, runner: SimulatedRunner) -> None:
+        self._runner = runner
+        self._progress: dict[RunKey, float] = {}
+
+    def cost(self, run_tokens: int) -> int:
+        return -(-run_tokens // 2)
+
+    def preprocess(self, image: PromptImage) -> Pixels:
+        pixels: Pixels = Future()
+        pixels.set_result(None)
+        return pixels
+
+    def encode(self, work: EncodeWork) -> None:
+        self._runner.occupy((work.progress - self._progress.get(work.key, 0)) * self.cost(work.key.tokens))
+        self._progress[work.key] = work.progress
+
+    def drop(self, key: RunKey) -> None:
+        self._progress.pop(key, None)
+
+
 class SimulatedLink:
     """The network that a simulated worker lends over. Peers that fetch together share it."""
 
@@ -195,6 +227,7 @@ def _key(request: Generate) -> bytes:
     sampling = request.sampling
     stream = f"{sampling.seed}/{sampling.choice}/" if sampling.temperature else "greedy/"
     stream += request.prompt.adapter or ""
+    tokens = struct.pack(f"<{len(request.prompt.tokens)}I", *request.prompt.tokens)
     return hashlib.blake2b(
-        stream.encode() + struct.pack(f"<{len(request.prompt.tokens)}I", *request.prompt.tokens)
+        b"".join([stream.encode(), tokens, *(each.digest for each in request.prompt.images)])
     ).digest()

@@ -19,7 +19,7 @@ from .model_source import ModelSource
 def draft_settings(settings: EngineSettings) -> EngineSettings:
     """The settings under which the draft model would be served by itself, on one rank."""
     assert settings.draft_folder
-    own = {"folder": settings.draft_folder, "quantize": settings.draft_quantize}
+    own = {"folder": settings.draft_folder, "quantize": settings.draft_quantize, "language_model_only": True}
     return structs.replace(settings, **own, hf_overrides={}, tensor_parallel=1, draft_folder=None)
 
 

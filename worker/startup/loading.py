@@ -16,6 +16,7 @@ from ..models.hf_config import read_hf_config
 from ..models.registry import unsupported_reason
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
+from ..runner.image_encoder import TowerEncoder
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
@@ -27,6 +28,7 @@ from .model_source import ModelSource
 from .native_sizing import fitted_limits
 from .sizing import rotary_context
 from .transformers_loading import load_transformers_backend
+from .vision_loading import load_image_encoder, tower_weights
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +41,13 @@ class LoadedModel(Struct, frozen=True):
     card: ModelCard
     limits: Limits
     runner: ModelRunner
+    image_encoder: TowerEncoder | None = None  # only the first rank has one
 
     def engine(self, runner: Runner | None = None) -> Engine:
         """Makes the engine. A `runner`, if given, is a wrapper to use in place of the loaded one."""
-        return Engine(self.card, self.limits, runner or self.runner, self.runner.block_bytes)
+        return Engine(
+            self.card, self.limits, runner or self.runner, self.runner.block_bytes, image_encoder=self.image_encoder
+        )
 
 
 def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = None) -> LoadedModel:
@@ -59,12 +64,12 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         if settings.draft_ngrams:
             log.warning("Nothing is drafted, since the transformers path cannot take a rejected draft back.")
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
-        runner, held_types = ModelRunner(backend, limits), [weight_dtype]
+        runner, held_types, encoder = ModelRunner(backend, limits), [weight_dtype], None
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
         source = ModelSource.read(settings, checkpoint)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, source.config.vocab_size, source, tp)
-        runner, limits = _load_native(source, ops, tp)
+        runner, limits, encoder = _load_native(source, ops, tp)
         held_types = source.weights(ops).held_types
     card = ModelCard(
         files.identity(*held_types),
@@ -77,21 +82,25 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         tokenizer=files.tokenizer,
         fallbacks=ops.fallbacks,
     )
-    return LoadedModel(card, limits, runner)
+    return LoadedModel(card, limits, runner, encoder)
 
 
-def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunner, Limits]:
+def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunner, Limits, TowerEncoder | None]:
     settings, checkpoint = source.settings, source.checkpoint
     rope = source.hf_config.get_text_config(decoder=True).rope_parameters
     context = rotary_context(settings, source.config.max_positions, rope)
-    weight_bytes = source.weights(ops).nbytes // tp.tp_size
+    tower = tower_weights(source, ops) if source.config.images and tp.rank == 0 else None
+    weight_bytes = source.weights(ops).nbytes // tp.tp_size + (tower.nbytes if tower else 0)
     with fitting_in_memory(weight_bytes, ops.free_bytes(), ops.device):
         model = source.build(ops, tp)
         if tp.rank == 0:  # the other ranks do not read the row-parallel layers' biases
             checkpoint.report_unread()
+        encoder = load_image_encoder(source, tower, model, context) if tower else None
         proposer = None
         if settings.draft_folder and tp.rank == 0:  # no other rank's drafts are read
             proposer = load_draft_proposer(settings, ops, context, model.config.vocab_size)
         release_freed_memory()  # so that the warm-up does not come on top of it
-        limits = fitted_limits(structs.replace(settings, speculate=most_drafts(settings, ops)), model, context)
-        return ModelRunner(NativeBackend(model, limits), limits, proposer), limits
+        drafting = structs.replace(settings, speculate=most_drafts(settings, ops))
+        limits = fitted_limits(drafting, model, context, encoder.most_bytes if encoder else 0)
+        backend = NativeBackend(model, limits, encoder.encodings if encoder else {})
+        return ModelRunner(backend, limits, proposer), limits, encoder

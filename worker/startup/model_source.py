@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ..models.checkpoint import Checkpoint
 from ..models.config import ModelConfig, read_config
 from ..models.decoder import Decoder
@@ -14,6 +16,7 @@ from ..models.loader import Loader
 from ..models.registry import build_model
 from ..models.tensor_parallel import TPGroup
 from ..models.text_model import locate_text_model
+from ..models.vision.registry import image_spec
 from ..models.weight_reader import WeightReader
 from ..ops import Ops
 from ..settings import EngineSettings
@@ -34,6 +37,8 @@ class ModelSource(NamedTuple):
         hf_config, checkpoint_format = read_hf_config(folder, overrides), read_format(folder, overrides)
         checkpoint.check_quantization(checkpoint_format.quant_method if checkpoint_format else None)
         config = locate_text_model(hf_config, read_config(folder, overrides), checkpoint)
+        if not settings.language_model_only:
+            config = structs.replace(config, images=image_spec(folder, hf_config, config))
         if checkpoint_format:
             skip_unused_tensors(checkpoint)
         return cls(settings, hf_config, config, checkpoint, checkpoint_format)

@@ -22,17 +22,24 @@ from .state_sizing import TYPICAL_SLOTS, StateNeeds, sequences_for
 log = logging.getLogger(__name__)
 
 
-def fitted_limits(settings: EngineSettings, model: Decoder, context: int) -> Limits:
-    """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds."""
+def fitted_limits(settings: EngineSettings, model: Decoder, context: int, image_bytes: int = 0) -> Limits:
+    """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds.
+
+    `image_bytes` is the most that this rank's image encoder may come to take.
+    """
     ops, is_context_fixed = model.ops, bool(settings.max_model_len)
     sequences = settings.max_num_seqs or ops.default_sequences
     step_tokens = settings.max_num_batched_tokens or ops.default_step_tokens
+    if (images := model.config.images) and images.bidirectional_tokens:  # room to finish an image past the budget
+        step_tokens += min(images.bidirectional_tokens, context) - 1
     drafts = ops.default_drafts if settings.speculate is None else settings.speculate
     paced = settings.max_num_batched_tokens is None
     limits = with_groups(Limits(0, context, sequences, step_tokens, drafts, paced=paced), model)
     needs, group = KVNeeds.of(cache_groups(model), limits, is_context_fixed), state_group(model)
     states = group and StateNeeds.of(group.slot_bytes, limits, is_context_fixed)
-    own_budget = asked_kv_bytes(settings, ops.free_bytes()) or _kv_budget_bytes(model, limits, needs, states)
+    kept_bytes = 0 if ops.device.type == "cpu" else image_bytes  # a CPU's cache leaves half of the memory free anyway
+    asked_bytes = asked_kv_bytes(settings, ops.free_bytes() - kept_bytes)
+    own_budget = asked_bytes or _kv_budget_bytes(model, limits, needs, states) - kept_bytes
     budget = _least_of_ranks(model, max(own_budget, 0))
     if states:
         limits, budget = states.fit(settings, limits, needs, budget)

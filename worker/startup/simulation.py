@@ -13,7 +13,7 @@ from ...protocol.model import ModelCard
 from ..engine.engine import Engine
 from ..engine.step import Limits
 from ..hf_overrides import config_origin, read_fields
-from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedRunner, Timing
+from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedEncoder, SimulatedRunner, Timing
 from ..settings import EngineSettings
 from .adapter_sizing import DEFAULT_SLOTS, max_lora_rank
 from .sizing import KVNeeds, wanted_context
@@ -77,11 +77,13 @@ def simulated_engine(settings: EngineSettings) -> Engine:
         "simulated", BLOCK_SIZE, model.vocab_size, context, settings.prefix_caching, max_num_seqs=limits.sequences
     )
     runner = SimulatedRunner(timing, model.vocab_size, BLOCK_SIZE, limits.drafts)
+    # A frontend sends images only to the families whose layout it knows.
+    encoder = SimulatedEncoder(runner) if "vision_config" in fields and not settings.language_model_only else None
     if settings.adapter_store is None:
-        return Engine(card, limits, runner, SIMULATED_BLOCK_BYTES)
+        return Engine(card, limits, runner, SIMULATED_BLOCK_BYTES, image_encoder=encoder)
     lora = LoraSupport(settings.max_loras or DEFAULT_SLOTS, max_lora_rank(settings))
     load_adapter = partial(runner.load_adapter, Path(settings.adapter_store), lora)
-    return Engine(structs.replace(card, lora=lora), limits, runner, SIMULATED_BLOCK_BYTES, load_adapter)
+    return Engine(structs.replace(card, lora=lora), limits, runner, SIMULATED_BLOCK_BYTES, load_adapter, encoder)
 
 
 def _text_fields(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:

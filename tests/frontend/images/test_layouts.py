@@ -37,7 +37,7 @@ def test_smolvlms_tiles_are_the_processors(tmp_path, side, tile, splits):
     layout = layout_of(tmp_path, "idefics3", processor, image_seq_len=4)
     for size in SIZES:
         made = processor(Image.new("RGB", size), return_row_col_info=True)
-        (rows,), (columns,), (text, run_tokens) = made["rows"][0], made["cols"][0], layout.text(*size)
+        (rows,), (columns,), (text, run_tokens, _) = made["rows"][0], made["cols"][0], layout.text(*size)
         assert (text.count("<image>"), run_tokens) == (len(made["pixel_values"][0]), 4), size
         assert (f"<row_{rows}_col_{columns}>" in text) == bool(rows), size
 
@@ -49,7 +49,8 @@ def test_qwens_count_is_the_processors(tmp_path, bounds):
     processor = transformers.Qwen2VLImageProcessorPil(patch_size=16, **bounds)
     layout = layout_of(tmp_path, "qwen3_vl", processor)
     for size in SIZES:
-        assert layout.text(*size).run_tokens == processor(Image.new("RGB", size))["image_grid_thw"].prod() // 4, size
+        [(_, rows, columns)] = processor(Image.new("RGB", size))["image_grid_thw"] // 2
+        assert layout.text(*size)[1:] == (rows * columns, columns), size
     with pytest.raises(ValueError, match="200 times"):
         layout.text(201, 1)
 

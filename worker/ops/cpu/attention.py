@@ -44,7 +44,8 @@ class CpuAttention(Unplanned):
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         heads = qkv.numpy().reshape(qkv.shape[0], -1, self._head_size)
         places, cached = row_places(metadata), (kv.keys.numpy(), kv.values.numpy())
-        self._thread_pool.run(_rotate_and_store, heads, self._heads, cos_sin_cache.numpy(), *places, *cached)
+        rotary = cos_sin_cache.numpy(), metadata.rotary_entries().numpy()
+        self._thread_pool.run(_rotate_and_store, heads, self._heads, *rotary, *places, *cached)
 
     def attend(
         self,
@@ -60,7 +61,8 @@ class CpuAttention(Unplanned):
         out = torch.empty(rows, self._heads * self._head_size)
         results = out.numpy().reshape(rows, self._heads, self._head_size)
         softmax = window, scale or self._head_size**-0.5, _NO_SINKS if sinks is None else sinks.numpy()
-        self._thread_pool.run(_attend, heads, *cached, *row_places(metadata), self._tile_tokens, *softmax, results)
+        places = *row_places(metadata), metadata.attended_ends().numpy()
+        self._thread_pool.run(_attend, heads, *cached, *places, self._tile_tokens, *softmax, results)
         return out
 
 
@@ -74,6 +76,7 @@ def _rotate_and_store(
     heads: Floats,
     query_heads: int,
     cos_sin_cache: Floats,
+    rotary_rows: Ints,
     positions: Ints,
     req_indices: Ints,
     block_tables: Ints,
@@ -85,7 +88,7 @@ def _rotate_and_store(
     heads: [rows, query_heads + 2 * kv_heads, head_size], or only the queries. keys, values: see `empty_kv`.
     The rest: see `AttentionMetadata`.
     """
-    arguments = heads, query_heads, cos_sin_cache, positions, req_indices, block_tables, keys, values
+    arguments = heads, query_heads, cos_sin_cache, rotary_rows, positions, req_indices, block_tables, keys, values
     parallel_for(queue, _rotate_and_store_row, len(heads), arguments)
 
 
@@ -95,6 +98,7 @@ def _rotate_and_store_row(
     heads: Floats,
     query_heads: int,
     cos_sin_cache: Floats,
+    rotary_rows: Ints,
     positions: Ints,
     req_indices: Ints,
     block_tables: Ints,
@@ -106,7 +110,7 @@ def _rotate_and_store_row(
     position = positions[row]
     block = block_tables[req_indices[row], position // BLOCK_SIZE]
     for head in range(first_value):
-        _rotate(heads[row, head], cos_sin_cache[position, 0], cos_sin_cache[position, 1])
+        _rotate(heads[row, head], cos_sin_cache[rotary_rows[row], 0], cos_sin_cache[rotary_rows[row], 1])
     for head in range(kv_heads):
         for i in range(size):
             keys[head, block, i, position % BLOCK_SIZE] = heads[row, query_heads + head, i]
@@ -136,6 +140,7 @@ def _attend(
     positions: Ints,
     req_indices: Ints,
     block_tables: Ints,
+    last_keys: Ints,
     tile_tokens: int,
     window: int,
     scale: float,
@@ -144,10 +149,11 @@ def _attend(
 ) -> None:
     """One task computes attention for one tile of rows, and the query heads that share one KV head.
 
-    heads: [rows, heads or more, head_size]. keys, values: see `empty_kv`. positions, req_indices: [rows].
+    heads: [rows, heads or more, head_size]. keys, values: see `empty_kv`. positions, req_indices, last_keys: [rows].
     block_tables: [sequences, blocks]. sinks: [heads], or empty. out: [rows, heads, head_size].
     """
-    arguments = heads, keys, values, positions, req_indices, block_tables, tile_tokens, window, scale, sinks, out
+    places = positions, req_indices, block_tables, last_keys
+    arguments = (heads, keys, values, *places, tile_tokens, window, scale, sinks, out)
     parallel_for(queue, _attend_head, len(heads) * len(keys), arguments)
 
 
@@ -160,6 +166,7 @@ def _attend_head(
     positions: Ints,
     req_indices: Ints,
     block_tables: Ints,
+    last_keys: Ints,
     tile_tokens: int,
     window: int,
     scale: float,
@@ -178,9 +185,9 @@ def _attend_head(
         end += 1
     group = out.shape[1] // len(keys)
     rows, queries = slice(first, end), slice(head * group, (head + 1) * group)
-    table, start = block_tables[req_indices[first]], positions[first]
+    places = block_tables[req_indices[first]], positions[first], last_keys[rows]
     softmax = window, np.float32(scale), sinks[queries]
-    _attend_tile(heads[rows, queries], keys[head], values[head], table, start, *softmax, out[rows, queries])
+    _attend_tile(heads[rows, queries], keys[head], values[head], *places, *softmax, out[rows, queries])
 
 
 @routine
@@ -198,6 +205,7 @@ def _attend_tile(
     values: Floats,
     table: Ints,
     start: int,
+    last_keys: Ints,
     window: int,
     scale: np.float32,
     sinks: Floats,
@@ -209,7 +217,7 @@ def _attend_tile(
     Blocks that lie wholly before the first token's window are not read, so they may have been released.
     """
     tokens, group, size = queries.shape
-    rows, end = tokens * group, start + tokens
+    rows, end = tokens * group, last_keys[tokens - 1] + 1
     first_block = max(start + 1 - window, 0) // BLOCK_SIZE
     blocks = table[first_block : -(-end // BLOCK_SIZE)]
     start, end = start - first_block * BLOCK_SIZE, end - first_block * BLOCK_SIZE
@@ -222,8 +230,8 @@ def _attend_tile(
 
     norms = np.empty(rows, np.float32)
     for row in range(rows):
-        high = start + row // group + 1
-        low = max(high - window, 0)
+        high = last_keys[row // group] + 1 - first_block * BLOCK_SIZE
+        low = max(start + row // group + 1 - window, 0)
         peak = exponentiate(scores[row, low:high], scale)
         sink = np.exp(sinks[row % group] - peak * scale) if len(sinks) else ZERO  # if infinite, the result is rightly 0
         norms[row] = ONE / (total(scores[row, low:high]) + sink)

@@ -173,7 +173,8 @@ class CudaAttention(SpanPlanner):
         binding_window = window if window < width * kv.keys.shape[2] else None
         size = self._shape.head_size
         constants = scale * math.log2(math.e), qkv.shape[1] // size, *self._shape, max(padded(size), LEAST_DOT)
-        return qkv, *kv, *metadata, width, binding_window, sinks, *constants, self._together, self._fixed_span
+        places = metadata.positions, metadata.req_indices, metadata.block_tables, metadata.plan, metadata.last_keys
+        return qkv, *kv, *places, width, binding_window, sinks, *constants, self._together, self._fixed_span
 
 
 def _tilings(

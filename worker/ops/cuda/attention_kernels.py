@@ -5,11 +5,12 @@ spans at fixed positions, a row has the same bits from either.
 
 A softmax in progress is a tuple: each row's highest scaled score, the sum of its weights below that peak, and its sum
 of weighted values. So is a context: the queries, their positions, one head's keys and values, a block table, the first
-key that any of the queries sees, the number of keys stored, and SCALE. The kernels share these arguments:
+key that any of the queries sees, the number of keys stored, SCALE, and the last key that each query sees. The kernels
+share these arguments:
 
     out: [rows, HEADS, SIZE]                    qkv: [rows, WIDTH, SIZE], with the queries first
     parts: [items, HEADS, SIZE]                 keys, values: [blocks, KV_HEADS, BLOCK_SIZE, SIZE]
-    peaks, totals: [items, HEADS]               positions, req_indices, block_tables, plan: see `AttentionMetadata`
+    peaks, totals: [items, HEADS]               positions to last_keys: see `AttentionMetadata`
 
 `window` is None if no context can outgrow it. sinks: [HEADS], or None. SCALE multiplies the scores, and includes
 log2(e), so that the softmax can use exp2. LANES is SIZE, padded. A program takes TOGETHER heads of one KV head.
@@ -26,7 +27,7 @@ from .fp8 import widen
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton would compile anew for each alignment of these, which changes with a worker's limits.
-UNALIGNED = ["positions", "req_indices", "block_tables", "table_width", "window"]
+UNALIGNED = ["positions", "req_indices", "block_tables", "last_keys", "table_width", "window"]
 
 
 @triton.jit
@@ -51,6 +52,7 @@ def prefill(
     req_indices: tl.tensor,
     block_tables: tl.tensor,
     plan: tl.tensor,
+    last_keys: tl.tensor | None,
     table_width: tl.tensor,
     window: tl.tensor | None,
     sinks: tl.tensor | None,
@@ -84,7 +86,12 @@ def prefill(
             table = block_tables + tl.load(req_indices + first_row).to(tl.int64) * table_width
             offset, end = first_head // (HEADS // KV_HEADS) * _BLOCK * SIZE, first_position + tokens
             seen = _oldest_key(first_position, window, 1)
-            context = queries, first_position + token, keys + offset, values + offset, table, seen, end, SCALE
+            position = first_position + token
+            last = position
+            if last_keys is not None:
+                last = tl.load(last_keys + first_row + tl.minimum(token, tokens - 1))
+                end = tl.load(last_keys + first_row + tokens - 1) + 1
+            context = queries, position, keys + offset, values + offset, table, seen, end, SCALE, last
 
             oldest = _oldest_key(first_position, window, KEYS)
             if SPAN is None:
@@ -111,6 +118,7 @@ def decode(
     req_indices: tl.tensor,
     block_tables: tl.tensor,
     plan: tl.tensor,
+    last_keys: tl.tensor | None,
     table_width: tl.tensor,
     window: tl.tensor | None,
     sinks: tl.tensor | None,
@@ -136,18 +144,29 @@ def decode(
     for item in range(tl.program_id(1), tl.load(plan + 1), tl.num_programs(1)):
         row, begin = tl.load(items + 2 * item).to(tl.int64), tl.load(items + 2 * item + 1)
         position = tl.load(positions + row)
+        last = position if last_keys is None else tl.load(last_keys + row)
         queries = load_heads(qkv, row * WIDTH + head, inside, SIZE, LANES)
         table = block_tables + tl.load(req_indices + row).to(tl.int64) * table_width
         offset = first_head // (HEADS // KV_HEADS) * _BLOCK * SIZE
         same, seen = tl.full([ROWS], position, tl.int32), _oldest_key(position, window, 1)
-        context = queries, same, keys + offset, values + offset, table, seen, position + 1, SCALE
+        context = (
+            queries,
+            same,
+            keys + offset,
+            values + offset,
+            table,
+            seen,
+            last + 1,
+            SCALE,
+            tl.full([ROWS], last, tl.int32),
+        )
         oldest, length = _oldest_key(position, window, KEYS), span
         if SPAN is None and window is not None:  # the plan knows of no window, so the row's items share out its keys
-            length = tl.cdiv(position + 1 - oldest, (position // span + 1) * KEYS) * KEYS
+            length = tl.cdiv(last + 1 - oldest, (last // span + 1) * KEYS) * KEYS
             begin = oldest + begin // span * length
-        start, stop = tl.maximum(begin, oldest), tl.minimum(begin + length, position + 1)
+        start, stop = tl.maximum(begin, oldest), tl.minimum(begin + length, last + 1)
         peak, total, mixed = _attend_span(context, window, start, stop, KV_HEADS, SIZE, KEYS)
-        if position < span:
+        if last < span:
             attended = finish_softmax((peak, total, mixed), sinks, tl.minimum(head, HEADS - 1))
             store_heads(out, row * HEADS + head, inside, attended, SIZE)
         else:
@@ -242,7 +261,7 @@ def _attend_keys(
 ) -> tl.tuple:
     """Takes the softmax on over the KEYS keys from `first`. A row that sees none of them keeps its bits."""
     peak, total, mixed = softmax
-    queries, position, keys, values, table, oldest, end, scale = context
+    queries, position, keys, values, table, oldest, end, scale, last = context
     key = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
     # What is not stored yet, or has left the window, may be NaN, which even a weight of 0 would spread.
     stored = key < end if MASKED else tl.full([KEYS], True, tl.int1)
@@ -252,8 +271,9 @@ def _attend_keys(
     cached_keys = widen(load_heads(keys, place, stored, SIZE, queries.shape[1]), queries.dtype)
     scores = tl.dot(queries, tl.trans(cached_keys), input_precision="ieee")
     if MASKED:
-        distance = position[:, None] - key[None, :]
-        seen = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+        seen = key[None, :] <= last[:, None]
+        if window is not None:
+            seen &= position[:, None] - key[None, :] < window
         scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights, decay = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)

@@ -100,7 +100,7 @@ class CudaLatentAttention(SpanPlanner):
         mixed, log_totals = torch.empty_like(absorbed), absorbed.new_empty(rows, heads, dtype=torch.float32)
         if cache.dtype == torch.uint8 and self._properties.converts_fp8:
             cache = cache.view(FP8)
-        places = *metadata._replace(plan=plan), metadata.block_tables.stride(0)
+        places = metadata.positions, metadata.req_indices, metadata.block_tables, plan, metadata.block_tables.stride(0)
         inputs = absorbed, queries, cache, *places, scale * math.log2(math.e), *self._sizes(), self._fixed_span
 
         def prefill_grid(tiling: Tiling) -> tuple[int, int]:

@@ -21,16 +21,17 @@ def rotate_and_store(
     constants = width, shape.heads, shape.kv_heads, half, pairs, BLOCK_SIZE, _HEADS_PER_PROGRAM, padded(half)
     warps = warps_for(_HEADS_PER_PROGRAM * padded(half))
     places = metadata.positions, metadata.req_indices, metadata.block_tables, metadata.block_tables.stride(0)
-    _rotate_and_store[grid](qkv, *kv, cos_sin_cache, *places, *constants, num_warps=warps)
+    _rotate_and_store[grid](qkv, *kv, cos_sin_cache, metadata.rotary_rows, *places, *constants, num_warps=warps)
 
 
 # Triton would compile anew for each alignment of these, which changes with a worker's limits.
-@triton.jit(do_not_specialize=["positions", "req_indices", "block_tables", "table_width"])
+@triton.jit(do_not_specialize=["rotary_rows", "positions", "req_indices", "block_tables", "table_width"])
 def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     cos_sin_cache: tl.tensor,
+    rotary_rows: tl.tensor | None,
     positions: tl.tensor,
     req_indices: tl.tensor,
     block_tables: tl.tensor,
@@ -47,7 +48,7 @@ def _rotate_and_store(
     """One program takes TOGETHER heads of a row: it rotates queries in place, and stores rotated keys and values.
 
     qkv: [rows, WIDTH, 2 * HALF], perhaps of queries alone. keys, values: [blocks, KV_HEADS, BLOCK, 2 * HALF].
-    cos_sin_cache: [positions, 2, PAIRS]. positions, req_indices, block_tables: see `AttentionMetadata`.
+    cos_sin_cache: [positions, 2, PAIRS]. rotary_rows, positions, req_indices, block_tables: see `AttentionMetadata`.
     """
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]  # queries, then keys, then values
@@ -62,7 +63,8 @@ def _rotate_and_store(
     source = qkv + (row * WIDTH + head) * 2 * HALF
     xs, ys = tl.load(source + first, inside).to(tl.float32), tl.load(source + second, inside).to(tl.float32)
     position, table = tl.load(positions + row), block_tables + tl.load(req_indices + row).to(tl.int64) * table_width
-    rotation = cos_sin_cache + position * 2 * PAIRS + lane + 0 * head  # as wide as the rest, to share their layout
+    entry = position if rotary_rows is None else tl.load(rotary_rows + row)
+    rotation = cos_sin_cache + entry * 2 * PAIRS + lane + 0 * head  # as wide as the rest, to share their layout
     turns = ~is_value & (lane < PAIRS)
     cosines, sines = tl.load(rotation, turns, other=1), tl.load(rotation + PAIRS, turns, other=0)
     pairs = first, xs * cosines - ys * sines, second, ys * cosines + xs * sines

@@ -64,11 +64,11 @@ class PlainAttention(Unplanned):
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         (queries, keys, values), positions = self._split(qkv), metadata.positions
-        queries.copy_(rotate(queries, cos_sin_cache[positions]))
+        queries.copy_(rotate(queries, cos_sin := cos_sin_cache[metadata.rotary_entries()]))
         if not keys.shape[1]:
             return
         blocks, places = metadata.block_tables[metadata.req_indices, positions // BLOCK_SIZE], positions % BLOCK_SIZE
-        kv.keys[blocks, :, places] = to_cached(rotate(keys, cos_sin_cache[positions]), kv.keys)
+        kv.keys[blocks, :, places] = to_cached(rotate(keys, cos_sin), kv.keys)
         kv.values[blocks, :, places] = to_cached(values, kv.values)
 
     def attend(
@@ -81,12 +81,13 @@ class PlainAttention(Unplanned):
         sinks: Tensor | None = None,
     ) -> Tensor:
         queries = widened(self._split(qkv)[0]) * (scale or self._shape.head_size**-0.5)
-        positions = metadata.positions.tolist()
+        places = torch.stack([metadata.positions, metadata.attended_ends()])
+        positions, last_keys = places.tolist()
         out = qkv.new_empty(queries.shape)
         for rows, sequences in _batches(metadata.req_indices.tolist()):
             tables = metadata.block_tables[metadata.req_indices[rows].view(sequences, -1)[:, 0]]
-            keys = range(max(min(positions[rows]) + 1 - window, 0), max(positions[rows]) + 1)
-            batch = torch.unflatten(queries[rows], 0, (sequences, -1)), metadata.positions[rows].view(sequences, -1)
+            keys = range(max(min(positions[rows]) + 1 - window, 0), max(last_keys[rows]) + 1)
+            batch = torch.unflatten(queries[rows], 0, (sequences, -1)), places[:, rows].view(2, sequences, -1, 1)
             out[rows] = self._attend(*batch, kv, tables, keys, window, sinks).flatten(0, 1)
         return out.flatten(1)
 
@@ -98,22 +99,24 @@ class PlainAttention(Unplanned):
     def _attend(
         self,
         queries: Tensor,
-        positions: Tensor,
+        places: Tensor,
         kv: LayerKV,
         tables: Tensor,
         keys: range,
         window: int,
         sinks: Tensor | None,
     ) -> Tensor:
-        """queries: [sequences, rows, heads, head_size]. positions: [sequences, rows]. tables: [sequences, blocks]."""
+        """queries: [sequences, rows, heads, head_size]. tables: [sequences, blocks].
+
+        places: [2, sequences, rows, 1], of each row's position and then its last key.
+        """
         queries = torch.unflatten(queries, 2, (self._shape.kv_heads, -1))
         mixed = torch.zeros_like(queries)
         log_total = torch.full_like(queries[..., :1], -1e30)  # of the softmax so far; finite, so that it makes no NaN
         if sinks is not None:
             log_total.copy_(sinks.view(self._shape.kv_heads, -1, 1))
         for span in torch.arange(keys.start, keys.stop, device=queries.device).split(_MAX_KEYS):  # type: ignore[no-untyped-call]
-            distance = positions[:, :, None] - span
-            seen = (distance >= 0) & (distance < window)
+            seen = (span > places[0] - window) & (span <= places[1])
             blocks, unused = tables[:, span // BLOCK_SIZE], ~seen.any(1)[:, :, None, None]  # which may hold NaN
             span_keys, span_values = (
                 from_cached(each[blocks, :, span % BLOCK_SIZE]).masked_fill(unused, 0).to(queries.dtype) for each in kv

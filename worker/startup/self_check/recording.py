@@ -179,7 +179,8 @@ class _Attention(Unplanned):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """The window is left out, since every use is checked with one and without."""
-        use = AttentionUse("paged_attention", self._shape, qkv.shape[1], self._rotary_size, scale, sinks is not None)
+        optional = (each is not None for each in (sinks, metadata.last_keys, metadata.rotary_rows))
+        use = AttentionUse("paged_attention", self._shape, qkv.shape[1], self._rotary_size, scale, *optional)
         self._ops.uses.append(use)
         return qkv.new_zeros(len(qkv), self._shape.heads * self._shape.head_size)
 

@@ -42,6 +42,8 @@ class AttentionUse(_Use, frozen=True):
     rotary_size: int
     scale: float | None = None
     sinks: bool = False
+    last_keys: bool = False  # whether its `AttentionMetadata` has these
+    rotary_rows: bool = False  # likewise
 
 
 class LatentUse(_Use, frozen=True):

@@ -98,6 +98,8 @@ class AttentionStep(NamedTuple):
     positions: Ints
     req_indices: Ints
     block_tables: Tensor
+    last_keys: Ints | None = None
+    rotary_rows: Ints | None = None
 
     @classmethod
     def random(cls, ops: Ops, shape: AttentionShape, chunks: list[tuple[int, int]]) -> "AttentionStep":
@@ -119,6 +121,11 @@ class AttentionStep(NamedTuple):
         """Like `random`, with only queries if the use has no more. Scores have the same size whatever its scale."""
         step, (heads, _, size) = cls.random(ops, use.shape, chunks), use.shape
         step.qkv[:, : heads * size] *= size**-0.5 / (use.scale or size**-0.5)
+        if use.last_keys:  # in runs of 32, which straddle the kernels' tiles
+            ends = np.array([end for _, end in chunks], np.int32).repeat(step.counts)
+            step = step._replace(last_keys=np.minimum(((step.positions + 8) | 31) - 8, ends - 1))
+        if use.rotary_rows:
+            step = step._replace(rotary_rows=step.positions[::-1].copy())
         return step._replace(qkv=step.qkv[:, : use.width].contiguous())
 
     def spoil_before(self, window: int) -> None:
@@ -131,14 +138,15 @@ class AttentionStep(NamedTuple):
     def one_row(self, row: int) -> "AttentionStep":
         """The step in which only that row decodes."""
         rows = slice(row, row + 1)
-        places = {"positions": self.positions[rows], "req_indices": self.req_indices[rows]}
-        return AttentionStep(
-            self.qkv[rows].clone(), self.kv, np.ones(1, np.int32), block_tables=self.block_tables, **places
-        )
+        places = self.positions[rows], self.req_indices[rows], self.block_tables
+        optional = (None if each is None else each[rows] for each in (self.last_keys, self.rotary_rows))
+        return AttentionStep(self.qkv[rows].clone(), self.kv, np.ones(1, np.int32), *places, *optional)
 
     def metadata(self, ops: Ops, attention: PagedAttention) -> AttentionMetadata:
-        plan = ops.upload(attention.plan(self.counts, self.positions))
-        return AttentionMetadata(ops.upload(self.positions), ops.upload(self.req_indices), self.block_tables, plan)
+        plan = ops.upload(attention.plan(self.counts, self.positions if self.last_keys is None else self.last_keys))
+        places = ops.upload(self.positions), ops.upload(self.req_indices), self.block_tables
+        optional = (None if each is None else ops.upload(each) for each in (self.last_keys, self.rotary_rows))
+        return AttentionMetadata(*places, plan, *optional)
 
     def attend(
         self,
