@@ -1,7 +1,9 @@
 """The format of every process's log lines: text for people, or JSON for collectors."""
 
+import functools
 import logging
 import sys
+import time
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
@@ -34,6 +36,11 @@ def log_as(process: str, style: LogStyle) -> None:
     logging.getLogger("tokenyard").setLevel(style.level.upper())
 
 
+@functools.lru_cache(maxsize=1)
+def _clock_time(epoch_s: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(epoch_s))
+
+
 class _Text(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
@@ -41,7 +48,7 @@ class _Text(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         request = f" [{request_id}]" if (request_id := getattr(record, "request_id", None)) else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {self._process}{request}: {record.message}"
+        return f"{_clock_time(int(record.created))} {record.levelname} {self._process}{request}: {record.message}"
 
 
 class _Line(msgspec.Struct, omit_defaults=True):

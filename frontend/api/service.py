@@ -17,6 +17,7 @@ from ...protocol.shared_counters import SharedCounters
 from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
 from ..asgi.context import RequestContext
+from ..asgi.direct_writes import DirectWrites
 from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
 from ..core.errors import InvalidRequest, TokenizerMismatch, Unavailable
 from ..fleet.client import FleetClient
@@ -69,6 +70,7 @@ class Service:
         self.access_policy = AccessPolicy(access or Access())
         self.models_in_use: dict[object, AnyModel] = {}  # by each open request's task, for a reload to wait on
         self.image_loader = ImageLoader(images or ImageSettings())
+        self._direct_writes = DirectWrites()
         self._grammar_threads = ThreadPoolExecutor(MAX_COMPILING)
         self.start_series(list(self.registry))
 
@@ -148,7 +150,7 @@ class Service:
             await self._count(http, caller.quota, request_metrics, tokens)
         generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
         simulated = self.membership.simulated(model.base_name)
-        return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated)
+        return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated, self._direct_writes)
 
     async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
         """Serves a request for embeddings or reranking, whose body `decode` reads."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from ..core.errors import ClientLeft, RequestError
 from ..serving.dialect import HeartbeatWriter, ResponseWriter
 from ..serving.generation import Generation
 from ..serving.json_pieces import pieces
+from .direct_writes import ClientSocket, DirectWrites
 
 HEARTBEAT_S = 5.0
 """How often a silent stream gets a heartbeat. Proxies commonly close a connection that is silent for 60 s."""
@@ -24,6 +25,9 @@ TURN_S = 0.005
 
 WRITE_BYTES = 2**20
 """A long body is written this much at a time. A whole answer that is longer has no `Content-Length`."""
+
+MAX_DIRECT_EVENTS = 16
+"""More of a stream's events than this are left to its task, which gives other requests a turn while it encodes them."""
 
 _COMMENT = b": keep-alive\n\n"
 _JSON_TYPE = (b"content-type", b"application/json")
@@ -54,12 +58,18 @@ class GenerationResponse(Response):
     """
 
     def __init__(
-        self, generation: Generation, make_writer: Callable[[str], ResponseWriter], stream: bool, simulated: bool
+        self,
+        generation: Generation,
+        make_writer: Callable[[str], ResponseWriter],
+        stream: bool,
+        simulated: bool,
+        direct_writes: DirectWrites,
     ) -> None:
         super().__init__()
         self._generation = generation
         self._make_writer = make_writer
         self._stream = stream
+        self._direct_writes = direct_writes
         self._engine_header = [(b"tokenyard-engine", b"simulated")] if simulated else []
         self._silent = True  # nothing has been sent since the last check for a heartbeat
         self._heartbeat_due = False
@@ -69,13 +79,31 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._stream:
             self._generation.answer_whole()
-        watcher = asyncio.create_task(self._watch_client(receive))
+        self.client = ClientSocket.of(scope)
+        self.client.watch(self._on_client_left)
         try:
             with self._generation:
                 await self._generation.wait_until_admitted()
                 await (self._send_stream(send) if self._stream else self._send_whole(send))
         finally:
-            watcher.cancel()
+            self.client.unwatch()
+
+    def encode_waiting(self) -> bytes:
+        """Takes the waiting events for `DirectWrites`, and encodes them, unless the task has to write them."""
+        generation = self._generation
+        if generation.on_progress is None or not generation.events:  # the task has woken, or they have been written
+            return b""
+        if not (generation.unfinished and len(generation.events) <= MAX_DIRECT_EVENTS and self.client.has_room()):
+            generation.wake()
+            return b""
+        try:
+            body = b"".join(self._writer.stream(generation.take()))
+        except Exception as bug:  # fail only this request, and not the others that are written with it
+            generation.fail(bug)
+            return b""
+        if body:
+            self._silent = self._heartbeat_due = False
+        return body
 
     @cached_property
     def _writer(self) -> ResponseWriter:
@@ -85,8 +113,7 @@ class GenerationResponse(Response):
         """
         return self._make_writer(self._generation.fingerprint)
 
-    async def _watch_client(self, receive: Receive) -> None:
-        await wait_for_disconnect(receive)
+    def _on_client_left(self) -> None:
         self._client_left = True
         self._generation.abandon()
 
@@ -118,7 +145,12 @@ class GenerationResponse(Response):
                     self._heartbeat_due = False
                     await send({"type": "http.response.body", "body": self._heartbeat(), "more_body": True})
                 else:
-                    await generation.next_update()
+                    if generation.has_small_events:
+                        generation.on_progress = partial(self._direct_writes.add, self)
+                    try:
+                        await generation.next_update()
+                    finally:
+                        generation.on_progress = None
         except RequestError as error:
             await send({"type": "http.response.body", "body": self._writer.stream_failure(error)})
         finally:

@@ -62,7 +62,7 @@ class Usage(Struct, frozen=True):
     completion_s: float = 0.0  # from its first token to its last
 
 
-class Text(Struct, frozen=True):
+class Text(Struct, frozen=True, gc=False):
     """A delta of a choice's content.
 
     The text may lag behind its tokens, because it is held back while it could be part of a character or a stop string.

@@ -31,7 +31,7 @@ class Admitted(Struct, frozen=True):
     """A worker has accepted the job. No `Progress` comes before this."""
 
 
-class Progress(Struct, frozen=True):
+class Progress(Struct, frozen=True, gc=False):
     """The next delta of a choice.
 
     Whichever attempts they come from, a choice's deltas have no gap and no overlap, and only the last has a finish

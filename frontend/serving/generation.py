@@ -1,10 +1,11 @@
 """Runs one generation request on the fleet, and turns the fleet's updates into events.
 
-Each delta is processed as it is posted, so all the deltas of a step are processed together, before any task is woken to
-write. The same work takes longer between writes, when the CPU's caches are cold.
+Each delta is processed as it is posted, so all the deltas of a step are processed together, before any stream is
+written. The same work takes longer between writes, when the CPU's caches are cold.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from ...protocol.generation import Delta, FinishReason
 from ...protocol.model import ModelCard
@@ -42,6 +43,8 @@ class Generation:
                 self._processors.append(OutputProcessor(len(self._processors), each, plan, model, prompt))
         self.unfinished = len(self._processors)  # the number of choices that have not finished
         self.events: list[Event] = []  # produced, and not yet taken
+        self.has_small_events = plan.request.logprobs is None and not plan.request.tells_of_prompts
+        self.on_progress: Callable[[], None] | None = None  # if set, it hears of new events in place of `next_update`
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
@@ -79,6 +82,11 @@ class Generation:
     def abandon(self) -> None:
         """Fails the request because its client has disconnected."""
         self._post(ClientLeft("The client closed the connection."))
+
+    def fail(self, failure: Exception) -> None:
+        """Has `next_update` raise this, unless the request has failed already."""
+        self._failure = self._failure or failure
+        self.wake()
 
     async def wait_until_admitted(self) -> None:
         """Waits until a worker has accepted the request, or raises the reason why no worker will."""
@@ -120,6 +128,10 @@ class Generation:
                 self._process(update.choice, update.delta)
             except Exception as bug:  # fail only this request, and not the others whose deltas are in the same step
                 self._failure = bug
+            else:
+                if self.on_progress is not None and self.unfinished and self.events:
+                    self.on_progress()
+                    return
         elif isinstance(update, Resumed):
             self._request_metrics.resumed(update.cause)
         elif isinstance(update, RequestError):
