@@ -5,6 +5,7 @@ python -m tokenyard.bench.hybrid
 
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,18 +28,15 @@ _NOT_NATIVE = {"hidden_act": "swish"}  # transformers' other name for SiLU, whic
 _LIMIT_S = 4 * 3600
 
 
-def compare(model: dict[str, Any], work: Group, transformers_requests: int) -> tuple[float, float]:
-    """The output tokens a second of the native path and of the other, each in a process of its own."""
+def compare(model: dict[str, Any], work: Group, transformers_requests: int) -> Iterator[float]:
+    """Yields the output tokens a second of the native path, and then of the other. Each has a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder), model, torch.device("cpu"))
         context = work.prompt_tokens + work.output_tokens
         native = EngineSettings(folder, device="cpu", max_model_len=context, max_num_seqs=work.clients, speculate=0)
         other = structs.replace(native, hf_overrides=_NOT_NATIVE)
-        ours, theirs = (
-            call_isolated(partial(_output_tokens_per_s, settings, work, requests), time.monotonic() + _LIMIT_S)
-            for settings, requests in [(native, work.requests or work.clients), (other, transformers_requests)]
-        )
-    return ours, theirs
+        for settings, requests in (native, work.requests or work.clients), (other, transformers_requests):
+            yield call_isolated(partial(_output_tokens_per_s, settings, work, requests), time.monotonic() + _LIMIT_S)
 
 
 def _output_tokens_per_s(settings: EngineSettings, work: Group, count: int) -> float:
@@ -60,10 +58,11 @@ def main(
 ) -> None:
     [batch] = WORKLOADS["batch"]
     assert isinstance(batch, Group)
-    native, other = compare(QWEN3_5_0_8B, batch, transformers_requests)
-    print(
-        f"native: {native:.1f} output tokens/s\ntransformers: {other:.1f} output tokens/s\nratio: {native / other:.2f}"
-    )
+    rates = []
+    for path, rate in zip(["native", "transformers"], compare(QWEN3_5_0_8B, batch, transformers_requests), strict=True):
+        print(f"{path}: {rate:.1f} output tokens/s", flush=True)
+        rates.append(rate)
+    print(f"ratio: {rates[0] / rates[1]:.2f}")
 
 
 if __name__ == "__main__":
