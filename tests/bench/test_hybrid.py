@@ -14,6 +14,6 @@ TOY |= {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 def test_one_checkpoint_is_timed_on_each_path(monkeypatch, caplog):
     monkeypatch.setattr(hybrid, "call_isolated", lambda function, _: function())
     with caplog.at_level(logging.INFO, "tokenyard"):
-        rates = hybrid.compare(TOY, Group(clients=2, requests=3, prompt_tokens=9, output_tokens=3), 1)
+        rates = list(hybrid.compare(TOY, Group(clients=2, requests=3, prompt_tokens=9, output_tokens=3), 1))
     assert min(rates) > 0
     assert [each.split()[2] for each in caplog.messages if each.startswith("Taking")] == ["native", "transformers"]
