@@ -40,7 +40,7 @@ class RequestState:
     current: BlockId | None  # has its state now, or None for zeros; if it is a snapshot, that is held too
     position: int  # of that state
     to_take: list[int]  # the lengths at which it has yet to take a snapshot of tokens that were known, rising
-    kept: list[int]  # the lengths of all such snapshots, and of the one that it resumed from
+    kept: list[int]  # the lengths of all such snapshots, of the one that it resumed from, and of its prompt's last
     next_pending: float  # the position of the next snapshot in its answer
     pending: tuple[int, BlockId] | None = None  # with its length
     latest: BlockKey | None = None
@@ -94,13 +94,14 @@ class States:
             source = pool.find(key)
             [source] = pool.allocate(1) if source is None else pool.allocate(0, [source])
             missing = {key: source} if pool.find(key) is None else {}
-        to_take, next_pending = [], math.inf
+        kept, to_take, next_pending = [], [], math.inf
         if self._enable_caching:
             ends = [self._prefixes.snapshot_before(each) for each in (num_prompt_tokens, num_tokens)]
             wanted = {*ends, *self._forks.wanted(hashes[: ends[0]])}
             to_take = sorted(each for each in wanted if len(prefix) < each <= len(hashes))
+            kept = list({min(ends[0], len(prefix)), len(prefix), *to_take} - {0})
             next_pending = max(len(prefix), *ends) * self._block_size + self._interval
-        [working], kept = pool.allocate(1), [len(prefix), *to_take] if prefix else [*to_take]
+        [working] = pool.allocate(1)
         state = RequestState(hashes, working, source, len(prefix) * self._block_size, to_take, kept, next_pending)
         self._running.add(state)
         if to_take:

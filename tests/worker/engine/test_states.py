@@ -64,11 +64,14 @@ def test_the_next_turn_starts_close_to_where_it_parts_from_the_last(lookahead, d
     assert kept - 6 * BLOCK_SIZE < cached_tokens(engine, next_turn) <= kept
 
 
-def test_the_prompts_snapshot_outlasts_a_long_answer_while_other_requests_come_and_go():
+@pytest.mark.parametrize("preempted_at", [None, 5])
+def test_the_prompts_snapshot_outlasts_a_long_answer_while_other_requests_come_and_go(preempted_at):
     """A template that drops old reasoning resumes there, and nowhere in the answer."""
     engine, _ = start(state_slots=12)
     engine.add(request(PROMPT, 300))
     for seed in range(1, 31):
+        if seed == preempted_at:
+            engine.scheduler._admission.preempt()
         engine.add(request(prompt_of(30, seed), 1))
         for _ in range(10):
             engine.step()
