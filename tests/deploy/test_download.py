@@ -10,7 +10,7 @@ import huggingface_hub
 import psutil
 import pytest
 
-from tests.deploy.hub_double import MODEL, WEIGHTS_ETAG, running_hub
+from tests.deploy.hub_double import COMMIT, MODEL, WEIGHTS_ETAG, running_hub
 from tests.waiting import wait_until
 from tokenyard.deploy import checks, download, partial_files
 from tokenyard.deploy.download import find_model
@@ -75,6 +75,16 @@ def test_download_dir_replaces_the_hubs_cache(hub, tmp_path):
     hub.requests.clear()
     assert find_model(MODEL, None, str(tmp_path / "own"), weights=True) == folder
     assert hub.requests == [] and not (tmp_path / "cache").exists()
+
+
+def test_a_draft_model_is_downloaded_at_its_own_revision(hub):
+    hub.main = "d" * 40
+    options = ServeOptions(model=MODEL, draft_model=MODEL, draft_revision=COMMIT, draft_quantize="int8")
+    [pool] = prepare_workers([options], gpus=0).pools
+    assert (pool.snapshot.commit, pool.draft_snapshot.commit, pool.engine.draft_quantize) == (hub.main, COMMIT, "int8")
+    assert (folder := Path(pool.engine.draft_folder)).name == COMMIT and "model.safetensors" in files_in(folder)
+    with pytest.raises(SetupError, match=r"The draft model cannot be used\. .*missing"):
+        prepare_workers([ServeOptions(model=MODEL, draft_model="owner/missing")], gpus=0)
 
 
 def test_an_interrupted_download_is_finished():

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from tokenyard.deploy.checks import check_engine
 from tokenyard.deploy.options import ServeOptions
 from tokenyard.deploy.speculative_config import notices
 from tokenyard.protocol.errors import SetupError
@@ -51,3 +52,16 @@ def test_what_has_no_effect_gets_a_notice(parse, config, options, notice):
 def test_what_cannot_be_honoured_is_refused_by_name(parse, config, message):
     with pytest.raises(SetupError, match=message):
         parse("m", "-sc", json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"draft_model": "a/b", "speculate": 0}, "--speculate 0 turns drafts off"),
+        ({"draft_quantize": "int8"}, "Add --draft-model"),
+        ({"draft_model": "a/b", "engine": "simulated"}, "Leave out --draft-model"),
+    ],
+)
+def test_draft_flags_that_would_do_nothing_are_refused(options, message):
+    with pytest.raises(SetupError, match=message):
+        check_engine(ServeOptions(model="m", **options), disaggregated=False)
