@@ -81,7 +81,7 @@ def test_a_draft_model_is_downloaded_at_its_own_revision(hub):
     hub.main = "d" * 40
     options = ServeOptions(model=MODEL, draft_model=MODEL, draft_revision=COMMIT, draft_quantize="int8")
     [pool] = prepare_workers([options], gpus=0).pools
-    assert (pool.snapshot.commit, pool.draft_snapshot.commit, pool.engine.draft_quantize) == (hub.main, COMMIT, "int8")
+    assert (Path(pool.engine.folder).name, pool.engine.draft_quantize) == (hub.main, "int8")
     assert (folder := Path(pool.engine.draft_folder)).name == COMMIT and "model.safetensors" in files_in(folder)
     with pytest.raises(SetupError, match=r"The draft model cannot be used\. .*missing"):
         prepare_workers([ServeOptions(model=MODEL, draft_model="owner/missing")], gpus=0)
