@@ -67,7 +67,7 @@ class Workers(Protocol):
 class Adapters(Protocol):
     """The supervisor's list of adapters. `AdapterKeeper` describes its methods."""
 
-    list: AdapterList
+    listing: AdapterList
 
     def changing(self) -> contextlib.AbstractAsyncContextManager[None]: ...
 
@@ -152,10 +152,10 @@ class Coordinator:
         """Returns once every frontend has the list of adapters as it is now, or a later one."""
         if adapters := self._adapters:
             self._publish()
-            fresh = {adapters.list.revision}
+            fresh = {adapters.listing.revision}
 
             def has_spread() -> bool:
-                fresh.add(adapters.list.revision)
+                fresh.add(adapters.listing.revision)
                 return self._roster.all_serve(fresh)
 
             await _until(has_spread)
@@ -240,12 +240,12 @@ class Coordinator:
 
     def _note_adapters_in_use(self) -> None:
         if self._adapters:
-            is_known = self._roster.all_serve({self._adapters.list.revision})
+            is_known = self._roster.all_serve({self._adapters.listing.revision})
             self._adapters.note_use(self._roster.adapters_in_use() if is_known else None, self._now_s)
 
     def _publish(self) -> None:
         if self._adapters:
-            self._router.send(self._adapters.list)
+            self._router.send(self._adapters.listing)
         withheld = self._workers.withheld() if self._workers else []
         directive = Directive(self._workers is not None, self._proposal, self._committed, withheld, self._outcomes)
         self._router.send(directive)

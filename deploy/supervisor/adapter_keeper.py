@@ -59,15 +59,14 @@ class AdapterKeeper:
         self._report = report
         self._copies = AdapterCopies(plan.adapters.store)
         self._record = AdapterRecord(plan)
-        self._recorded = self._record.load()
-        self._catalog = self._recorded.resumed(plan.adapters)
-        new = (name for name, each in self._catalog.adapters.items() if each != self._recorded.adapters.get(name))
-        self._publish(frozenset(new))
+        self._catalog = self._recorded = self._record.load()
+        self._publish(frozenset())
+        self._has_resumed = False
         self._suiting: set[tuple[AdapterId, LoraSupport]] = set()  # of the listed adapters
         self._last_used_s: dict[AdapterId, float] = {}  # of the stored adapters that are not listed
         self._in_use: Collection[AdapterId] | None = None
         self._now_s = 0.0
-        self._recovered = asyncio.Event()
+        self._recovered = asyncio.Event()  # after the first round of upkeep
 
     async def run(self) -> NoReturn:
         """Looks after the list and the copies, until cancelled."""
@@ -84,6 +83,8 @@ class AdapterKeeper:
     async def keep_up(self) -> None:
         """One round of `run`. Raises `SetupError`."""
         async with self._lock:
+            if not self._has_resumed:
+                await self._resume()
             await self._recover()
             await self._drop_unsuited()
             await self._remove_unused()
@@ -134,11 +135,11 @@ class AdapterKeeper:
             raise SetupError(next(iter(problems.values())))
         if _ids(catalog) - _ids(before):
             await self._push_to_all()
-        elif plan is not self._plan and (failure := await _outcome(self._push_to_all())):  # which mends a lost copy
-            log.warning("%s", failure)
+        elif plan is not self._plan:
+            await self._try_to_push()  # so that a reload mends a node that has lost its copies
         await self._save(catalog)
         self._plan, self._catalog = plan, catalog
-        self._publish(self.list.unchecked)
+        self._publish(self.listing.unchecked)
         return catalog.changes_from(before)
 
     async def _problems(
@@ -156,6 +157,15 @@ class AdapterKeeper:
                 else:
                     self._suiting.add((adapter.id, support))
         return problems
+
+    async def _resume(self) -> None:
+        """Adds this supervisor's config to its predecessor's list. There may be no worker yet to check it against."""
+        before, catalog = self._catalog.adapters, self._catalog.resumed(self._plan.adapters)
+        new = frozenset(name for name, each in catalog.adapters.items() if each != before.get(name))
+        if new:
+            await self._try_to_push()
+        self._catalog, self._has_resumed = catalog, True
+        self._publish(new)
 
     async def _recover(self) -> None:
         """Gets back the listed adapters that this machine's store lacks, as a new supervisor's may, or drops them."""
@@ -179,22 +189,19 @@ class AdapterKeeper:
                 self._report(problem)
                 self._drop(name)
             adapters = self._catalog.adapters
-            if checked := {name for name in self.list.unchecked if adapters[name].model in supports}:
-                await self._push_to_all()  # for workers that an earlier supervisor started
-                self._publish(self.list.unchecked - checked)
-        if not self.list.unchecked:
+            if checked := {name for name in self.listing.unchecked if adapters[name].model in supports}:
+                self._publish(self.listing.unchecked - checked)
+        if not self.listing.unchecked:
             await self._save(self._catalog)
 
     async def _remove_unused(self) -> None:
         held, listed = self._copies.own.held(), _ids(self._catalog)
+        in_use = held if self._in_use is None else set(self._in_use)
         self._last_used_s = {
-            each: self._now_s
-            if self._in_use is None or each in self._in_use
-            else self._last_used_s.get(each, self._now_s)
-            for each in held - listed
+            each: self._now_s if each in in_use else self._last_used_s.get(each, self._now_s) for each in held - listed
         }
         if unused := {each for each, used_s in self._last_used_s.items() if self._now_s - used_s >= UNUSED_S}:
-            kept = held - unused | set(self._in_use or ())
+            kept = (held - unused) | in_use
             await self._copies.keep_only(kept, self._fleet.nodes(only_with_adapters=False))
             self._suiting = {pair for pair in self._suiting if pair[0] in kept}
 
@@ -203,6 +210,10 @@ class AdapterKeeper:
         if failure := next(filter(None, await asyncio.gather(*pushes)), None):
             raise failure
 
+    async def _try_to_push(self) -> None:
+        if failure := await _outcome(self._push_to_all()):
+            log.warning("A node may lack some adapters until the next reload. %s", failure)
+
     async def _save(self, catalog: Catalog) -> None:
         if catalog != self._recorded:
             await asyncio.to_thread(self._record.save, catalog)
@@ -210,11 +221,12 @@ class AdapterKeeper:
 
     def _drop(self, name: str) -> None:
         self._catalog = self._catalog.unloading(name)
-        self._publish(self.list.unchecked)
+        self._publish(self.listing.unchecked)
 
     def _publish(self, unchecked: frozenset[str]) -> None:
         adapters = self._catalog.adapters
-        self.list = AdapterList(secrets.token_hex(8), list(adapters.values()), unchecked.intersection(adapters))
+        names = unchecked.intersection(adapters)
+        self.listing: AdapterList = AdapterList(secrets.token_hex(8), list(adapters.values()), names)
 
 
 def _ids(catalog: Catalog) -> set[AdapterId]:

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.slow
 
 PROMPT, TOKENS = random_prompt(70, vocab_size=9000), 1500
 SHAPES = {"model.layers.0.mlp.up_proj": (128, 64), "model.layers.1.mlp.down_proj": (64, 128)}
-CONFIG = """
+MANY = [f"many-{number}" for number in range(200)]
+CONFIG = f"""
 frontends = 2
 admin-key = "admin"
 allow-runtime-lora-updating = true
@@ -35,7 +36,8 @@ model = "real"
 workers = 2
 prefill-workers = 1
 kv-cache-memory-bytes = "16M"
-lora-modules = ["tuned=tuned"]
+max-loras = 16
+lora-modules = {[f"{name}={name}" for name in ("tuned", *MANY)]}
 
 [[models]]
 model = "real"
@@ -53,7 +55,8 @@ def folder(tmp_path_factory, smollm2):
     make_checkpoint(folder / "real", "llama", **sizes)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(smollm2 / name, folder / "real" / name)
-    write_adapter(folder / "tuned", 1, SHAPES, lora_alpha=64)
+    for seed, name in enumerate(["tuned", *MANY]):
+        write_adapter(folder / name, seed, SHAPES, lora_alpha=64)
     write_adapter(folder / "configured", 2)
     (folder / "fleet.toml").write_text(CONFIG)
     return folder
@@ -135,8 +138,7 @@ def test_an_adapter_that_one_frontend_loads_or_unloads_is_so_at_both(server, fol
     loaded = post(server, "/v1/load_lora_adapter", lora_name="new", lora_path="new", base_model_name="slow")
     assert (loaded.status_code, loaded.text) == (200, "Success: Loaded the adapter new.")
     assert statuses_at_each_frontend(server, "new") == [200, 200]
-    assert [(each.id, each.parent) for each in server.client.models.list()][2:] == [
-        ("tuned", "real"),
+    assert [(each.id, each.parent) for each in server.client.models.list()][-2:] == [
         ("configured", "slow"),
         ("new", "slow"),
     ]
@@ -170,6 +172,17 @@ def test_a_reloaded_name_shares_no_kv_and_an_open_stream_fails_over_to_the_old_b
 
     post(server, "/v1/load_lora_adapter", lora_name="old", lora_path="as-it-was", base_model_name="slow")
     assert stream.tokens == Stream(server, "old", len(stream.tokens)).result()
+
+
+def test_two_hundred_adapters_take_turns_in_sixteen_slots_and_each_keeps_its_own_answer(server):
+    def answer(name):
+        fields = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "logprobs": 0}
+        return tuple(server.client.completions.create(model=name, **fields).choices[0].logprobs.token_logprobs)
+
+    with ThreadPoolExecutor(64) as threads:
+        answers = list(threads.map(answer, MANY + MANY[::-1]))
+    assert answers == answers[::-1] and len(set(answers)) == len(MANY)
+    assert max(len(each["adapters"]) for each in workers(server, "real")) == 16
 
 
 def test_a_stream_with_an_adapter_survives_a_prefill_handover_a_kill_and_a_drain(server, folder):

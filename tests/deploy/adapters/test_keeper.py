@@ -40,7 +40,7 @@ class Supervisor:
 
     @property
     def ids(self):
-        return {each.name: each.id for each in self.keeper.list.adapters}
+        return {each.name: each.id for each in self.keeper.listing.adapters}
 
     def keep_up(self, in_use=(), now_s=0):
         self.keeper.note_use(in_use, now_s)
@@ -86,8 +86,18 @@ def test_a_successor_has_the_list_as_requests_left_it_unless_the_config_has_chan
     first.load("c", "three")
     first.unload("b")
     successor = start(plan("a=one", "b=two"), supports={})
-    assert (successor.ids, successor.keeper.list.unchecked) == (first.ids, set())
+    assert (successor.ids, successor.keeper.listing.unchecked) == (first.ids, set())
     assert start(plan("b=two")).ids.keys() == {"b", "c"}
+
+
+def test_a_successor_names_new_contents_only_once_it_has_tried_to_give_them_to_the_nodes(start, monkeypatch):
+    old, listed_at_push = start(plan("a=one")).ids, []
+
+    async def push(keeper):
+        listed_at_push.append({each.name: each.id for each in keeper.listing.adapters})
+
+    monkeypatch.setattr(AdapterKeeper, "_push_to_all", push)
+    assert start(plan("a=two")).ids != old and listed_at_push == [old]
 
 
 @pytest.mark.parametrize(
@@ -105,12 +115,12 @@ def test_a_successor_has_the_list_as_requests_left_it_unless_the_config_has_chan
 )
 def test_a_refused_request_changes_nothing(start, name, root, options, cause):
     supervisor = start(plan("a=one", others=[ServeOptions(model="other")]))
-    before = supervisor.keeper.list
+    before = supervisor.keeper.listing
     with pytest.raises(SetupError, match=cause):
         supervisor.load(name, root, **options)
     with pytest.raises(UnknownAdapter):
         supervisor.unload("b")
-    assert supervisor.keeper.list == before
+    assert supervisor.keeper.listing == before
 
 
 def test_a_reload_fails_if_its_workers_could_not_run_an_adapter_that_a_request_loaded(start):
@@ -124,12 +134,12 @@ def test_a_reload_fails_if_its_workers_could_not_run_an_adapter_that_a_request_l
 
 def test_the_configs_adapters_are_checked_against_the_first_worker(start):
     supervisor = start(plan("a=one", "b=foreign"), supports={})
-    assert supervisor.keeper.list.unchecked == {"a", "b"}
+    assert supervisor.keeper.listing.unchecked == {"a", "b"}
     with pytest.raises(SetupError, match="base has no worker yet"):
         supervisor.load("c", "two")
     supervisor.supports = {"base": {SUPPORT}}
     supervisor.keep_up()
-    assert (list(supervisor.ids), supervisor.keeper.list.unchecked) == (["a"], set())
+    assert (list(supervisor.ids), supervisor.keeper.listing.unchecked) == (["a"], set())
     [report] = supervisor.reports
     assert "'b' does not suit base" in report
 
