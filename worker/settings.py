@@ -49,7 +49,7 @@ class EngineSettings(Struct, frozen=True):
     adapter_store: str | None = None  # the folder of packed adapters on this node; with None, no adapter is run
     max_loras: int | None = None  # the adapters on the device, and so in one batch
     max_lora_rank: int | None = None
-    max_cpu_loras: int | None = None  # the adapters in host memory, from which one is quickly copied to the device
+    max_cpu_loras: int | None = None  # the adapters in host memory, which on a CPU includes those in the slots
     simulated_step_s: float | None = None  # every step of a simulated engine takes this long, whatever it holds
 
 

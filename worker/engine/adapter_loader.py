@@ -35,7 +35,7 @@ class AdapterLoader:
 
     def start(self, loads: Iterable[AdapterLoad]) -> None:
         for load in loads:
-            self._pending.append(self._thread.submit(self._run, load))
+            self._pending.append(self._thread.submit(try_load, self._load_adapter, load))
             self._pending[-1].add_done_callback(lambda _: self.on_end())
 
     def take_ended(self) -> list[EndedLoad]:
@@ -49,13 +49,14 @@ class AdapterLoader:
         futures.wait(self._pending[:1])
         return bool(self._pending)
 
-    def _run(self, load: AdapterLoad) -> EndedLoad:
-        try:
-            self._load_adapter(*load)
-        except SetupError as error:
-            log.warning("The adapter %s cannot be loaded. %s", load.adapter, error)
-            return EndedLoad(load, str(error))
-        except Exception as error:
-            log.error("Loading the adapter %s has failed: %s", load.adapter, describe(error))
-            return EndedLoad(load, "The worker has failed to load the adapter. Its log has the cause.")
-        return EndedLoad(load, None)
+
+def try_load(load_adapter: LoadAdapter, load: AdapterLoad) -> EndedLoad:
+    try:
+        load_adapter(*load)
+    except SetupError as error:
+        log.warning("The adapter %s cannot be loaded. %s", load.adapter, error)
+        return EndedLoad(load, str(error))
+    except Exception as error:
+        log.error("Loading the adapter %s has failed: %s", load.adapter, describe(error))
+        return EndedLoad(load, "The worker has failed to load the adapter. Its log has the cause.")
+    return EndedLoad(load, None)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ops import AttentionMetadata, LayerKV
+from ..ops.lora import LoraBatch
 from ..ops.state import StateMetadata
 
 
@@ -34,5 +35,6 @@ class ForwardBatch(NamedTuple):
     attention: list[AttentionMetadata]  # by layer; the layers of a cache group share theirs
     kv: list[LayerKV]  # by layer
     states: BatchStates | None = None  # if the model has recurrent layers
+    lora: LoraBatch | None = None  # if any row has an adapter
     per_layer_inputs: Tensor | None = None  # [rows, layers, width], which the decoder adds if its family has them
     images: BatchImages | None = None  # if the model takes images

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..ops.lora import LoraBatch
 from .batch import ForwardBatch
 from .layers.embedding import VocabParallelEmbedding
 from .layers.norm import RMSNorm
@@ -55,13 +56,15 @@ class Decoder:
         batch's field of that name.
         """
         config = loader.config
-        self.config, self.ops, self.tp = config, loader.ops, loader.tp
+        self.config, self.ops, self.tp, self.lora_sites = config, loader.ops, loader.tp, loader.lora_sites
         # The largest come first, so that their temporary copies do not come on top of the whole model.
         self._embedding = self._head = VocabParallelEmbedding(
-            loader, f"{config.prefix}embed_tokens", config.hidden_size
+            loader, f"{config.prefix}embed_tokens", config.hidden_size, is_head=config.tied
         )
         if not config.tied:
-            self._head = VocabParallelEmbedding(loader, config.head_name, config.hidden_size)
+            self._head = VocabParallelEmbedding(
+                loader, config.head_name, config.hidden_size, is_lookup=False, is_head=True
+            )
         prefix = config.prefix + config.layers_name
         self._layers = [build_layer(index, f"{prefix}.{index}.") for index in range(config.layers)]
         self._norm = norm or RMSNorm(loader, f"{config.prefix}norm.")
@@ -91,9 +94,9 @@ class Decoder:
                 x.add_(deepstack)
         return self._norm(x, residual)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, lora: LoraBatch | None = None) -> Tensor:
         """[rows, hidden_size] -> [rows, vocab_size], in the activations' type"""
-        logits = self._head.logits(hidden)
+        logits = self._head.logits(hidden, lora)
         if self._logit_cap:
             self.ops.soft_cap(logits, self._logit_cap)
         return logits

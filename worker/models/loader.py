@@ -10,6 +10,7 @@ from .checkpoint import Checkpoint
 from .config import ModelConfig
 from .expert_layouts import Layouts, StoredExperts, expert_reader
 from .formats.base import StoredMatrix
+from .lora_sites import LoraSites
 from .partition import Partition
 from .tensor_parallel import Split, TPGroup
 from .weight_reader import WeightReader
@@ -23,6 +24,7 @@ class Loader(NamedTuple):
     weights: WeightReader
     ops: Ops
     tp: TPGroup
+    lora_sites: LoraSites
 
     def linear(self, prefix: str, partition: Partition) -> Linear:
         return self.weights.linear(prefix, partition, self.tp)

@@ -18,10 +18,12 @@ from .layers.decoder_layer import DecoderLayer
 from .layers.experts import MixtureOfExperts
 from .layers.feed_forward import DenseFeedForward
 from .layers.gated_delta import GatedDeltaNet, share_of
+from .layers.linear import UnroundedLinear
 from .layers.norm import RMSNorm
 from .loader import Loader
 from .mixer import Mixer
-from .tensor_parallel import TPGroup
+from .partition import Partition, Projection
+from .tensor_parallel import Split, TPGroup
 
 LAYER_TYPES = ["full_attention", "linear_attention"]
 
@@ -95,8 +97,9 @@ class _GatedSharedExpert(DenseFeedForward):
 
     def __init__(self, loader: Loader, prefix: str, width: int) -> None:
         super().__init__(loader, f"{prefix}shared_expert.", width=width)
-        self._gate = loader.ops.linear(loader.matrix(f"{prefix}shared_expert_gate", (1, loader.config.hidden_size)))
+        gate = Partition([Projection("shared_expert_gate", Split.whole(1))], Split.whole(loader.config.hidden_size))
+        self._gate = UnroundedLinear(loader, prefix, gate)
 
     def partial(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        self._ops.sigmoid_gate(term := super().partial(x, batch), self._gate(x))
+        self._ops.sigmoid_gate(term := super().partial(x, batch), self._gate(x, batch))
         return term

@@ -13,6 +13,7 @@ from .experts import Activation, Experts, ExpertWeights, Router, Routing
 from .gated_delta import DeltaShape, DeltaWeights, GatedDelta
 from .latent import LatentShape
 from .lazy_matrix import LazyMatrix
+from .lora import Lora, LoraShape
 from .noise import Noise
 from .quantization import QuantizedWeight
 
@@ -172,6 +173,11 @@ class Ops(Protocol):
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         """Puts a weight on the device, still packed. The tensors are the host's."""
+
+    def lora(self, shape: LoraShape) -> Lora: ...
+
+    def empty_lora_factors(self, slots: int, numbers: int) -> Tensor:
+        """Allocates `LoraBatch.factors`, uninitialised."""
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         """Puts a router on the device. The tensors are the host's, in any floating-point type."""

@@ -28,6 +28,12 @@ class ModelBackend(Protocol):
     def forward(self, step: SchedulerOutput, batch: ChunkArrays) -> Ints:
         """Runs the model on the step's chunks, and returns where the rows of each end in `hidden`."""
 
+    def plan_logits(self, req_indices: Ints, size: int) -> None:
+        """Says whose the rows of the next `logits` are, since an adapter may change the output layer.
+
+        Padding follows them, up to `size`.
+        """
+
     def logits(self, rows: Tensor) -> Tensor:
         """Rows of `hidden` -> [rows, vocab_size], contiguous"""
 

@@ -73,12 +73,10 @@ class ModelRunner:
         request = self._sampler.requests[chunk.req_index]
         prompt_logprob_ids = self._ops.upload(np.array(chunk.prompt_logprob_ids))
         rows = self.backend.hidden[row_end - (chunk.end - chunk.start) :][: len(prompt_logprob_ids)]
-        parts = [
-            prompt_logprobs(self._ops, self.backend.logits(part).float(), tokens, request)
-            for part, tokens in zip(
-                torch.split(rows, PROMPT_LOGPROB_ROWS),
-                torch.split(prompt_logprob_ids, PROMPT_LOGPROB_ROWS),
-                strict=True,
-            )
-        ]
+        parts = []
+        for part, tokens in zip(
+            *(torch.split(each, PROMPT_LOGPROB_ROWS) for each in (rows, prompt_logprob_ids)), strict=True
+        ):
+            self.backend.plan_logits(np.full(len(part), chunk.req_index, np.int32), len(part))
+            parts.append(prompt_logprobs(self._ops, self.backend.logits(part).float(), tokens, request))
         return lambda: [each for wait in parts for each in wait()]

@@ -74,6 +74,7 @@ class Sampler:
         )
         samples = self._rows_needing_host(batch, bitmasks) if bitmasks or self._needing_host else {}
         size = len(rows) if samples else self._graphs.padded(len(rows))
+        self._backend.plan_logits(req_indices, size)
         indices, settings = self._inputs(rows, req_indices, positions, size)
         self._indices[:size].copy_(self._ops.upload(indices))
         self._settings[:size].copy_(self._ops.upload(settings))

@@ -46,6 +46,9 @@ class TransformersBackend:
         self.hidden = torch.cat(parts)
         return np.cumsum([len(part) for part in parts], dtype=np.int32)
 
+    def plan_logits(self, req_indices: Ints, size: int) -> None:
+        """It runs no adapters."""
+
     def logits(self, rows: Tensor) -> Tensor:
         return rows[:, : self.vocab_size].contiguous()
 

@@ -90,6 +90,7 @@ def _native_flags(settings: EngineSettings) -> dict[str, bool]:
         "--quantize": settings.quantize != "none",
         "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--reproducible": settings.reproducible,
+        "--enable-lora": settings.adapter_store is not None,
         "--draft-model": settings.draft_folder is not None,
     }
 

@@ -20,7 +20,7 @@ def draft_settings(settings: EngineSettings) -> EngineSettings:
     """The settings under which the draft model would be served by itself, on one rank."""
     assert settings.draft_folder
     own = {"folder": settings.draft_folder, "quantize": settings.draft_quantize, "language_model_only": True}
-    return structs.replace(settings, **own, hf_overrides={}, tensor_parallel=1, draft_folder=None)
+    return structs.replace(settings, **own, hf_overrides={}, tensor_parallel=1, draft_folder=None, adapter_store=None)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.model import ModelCard
+from ..engine.adapter_loader import LoadAdapter
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
 from ..memory import fitting_in_memory, release_freed_memory
@@ -16,10 +17,12 @@ from ..models.hf_config import read_hf_config
 from ..models.registry import unsupported_reason
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
+from ..runner.adapter_pool import AdapterPool
 from ..runner.image_encoder import TowerEncoder
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
+from .adapter_loading import make_adapter_pool
 from .config_check import check_generator
 from .devices import choose_ops
 from .draft_loading import load_draft_proposer, most_drafts
@@ -42,11 +45,17 @@ class LoadedModel(Struct, frozen=True):
     limits: Limits
     runner: ModelRunner
     image_encoder: TowerEncoder | None = None  # only the first rank has one
+    load_adapter: LoadAdapter | None = None
 
     def engine(self, runner: Runner | None = None) -> Engine:
         """Makes the engine. A `runner`, if given, is a wrapper to use in place of the loaded one."""
         return Engine(
-            self.card, self.limits, runner or self.runner, self.runner.block_bytes, image_encoder=self.image_encoder
+            self.card,
+            self.limits,
+            runner or self.runner,
+            self.runner.block_bytes,
+            self.load_adapter,
+            image_encoder=self.image_encoder,
         )
 
 
@@ -64,12 +73,12 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         if settings.draft_ngrams:
             log.warning("Nothing is drafted, since the transformers path cannot take a rejected draft back.")
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
-        runner, held_types, encoder = ModelRunner(backend, limits), [weight_dtype], None
+        runner, held_types, encoder, adapters = ModelRunner(backend, limits), [weight_dtype], None, None
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
         source = ModelSource.read(settings, checkpoint)
         ops = ops or choose_ops(settings, checkpoint, MATRIX_ENDINGS, source.config.vocab_size, source, tp)
-        runner, limits, encoder = _load_native(source, ops, tp)
+        runner, limits, encoder, adapters = _load_native(source, ops, tp)
         held_types = source.weights(ops).held_types
     card = ModelCard(
         files.identity(*held_types),
@@ -81,11 +90,14 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         numerics=numerics_key(ops, tp),
         tokenizer=files.tokenizer,
         fallbacks=ops.fallbacks,
+        lora=adapters.support if adapters else None,
     )
-    return LoadedModel(card, limits, runner, encoder)
+    return LoadedModel(card, limits, runner, encoder, adapters.load if adapters else None)
 
 
-def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunner, Limits, TowerEncoder | None]:
+def _load_native(
+    source: ModelSource, ops: Ops, tp: TPGroup
+) -> tuple[ModelRunner, Limits, TowerEncoder | None, AdapterPool | None]:
     settings, checkpoint = source.settings, source.checkpoint
     rope = source.hf_config.get_text_config(decoder=True).rope_parameters
     context = rotary_context(settings, source.config.max_positions, rope)
@@ -100,7 +112,8 @@ def _load_native(source: ModelSource, ops: Ops, tp: TPGroup) -> tuple[ModelRunne
         if settings.draft_folder and tp.rank == 0:  # no other rank's drafts are read
             proposer = load_draft_proposer(settings, ops, context, model.config.vocab_size)
         release_freed_memory()  # so that the warm-up does not come on top of it
+        adapters = make_adapter_pool(settings, model)
         drafting = structs.replace(settings, speculate=most_drafts(settings, ops))
-        limits = fitted_limits(drafting, model, context, encoder.most_bytes if encoder else 0)
-        backend = NativeBackend(model, limits, encoder.encodings if encoder else {})
-        return ModelRunner(backend, limits, proposer), limits, encoder
+        limits = fitted_limits(drafting, model, context, encoder.most_bytes if encoder else 0, adapters)
+        backend = NativeBackend(model, limits, encoder.encodings if encoder else {}, adapters)
+        return ModelRunner(backend, limits, proposer), limits, encoder, adapters

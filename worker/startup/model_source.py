@@ -13,6 +13,7 @@ from ..models.formats.registry import read_format, skip_unused_tensors
 from ..models.formats.rounding import ROUNDINGS
 from ..models.hf_config import HFConfig, read_hf_config
 from ..models.loader import Loader
+from ..models.lora_sites import LoraSites
 from ..models.registry import build_model
 from ..models.tensor_parallel import TPGroup
 from ..models.text_model import locate_text_model
@@ -50,5 +51,5 @@ class ModelSource(NamedTuple):
 
     def build(self, ops: Ops, tp: TPGroup) -> Decoder:
         """Reads one rank's share of the model onto its device."""
-        loader = Loader(self.config, self.checkpoint, self.weights(ops), ops, tp)
+        loader = Loader(self.config, self.checkpoint, self.weights(ops), ops, tp, LoraSites(self.config, ops))
         return build_model(self.hf_config, loader)

@@ -12,6 +12,7 @@ from ...protocol.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.step import Limits
 from ..models.decoder import Decoder
+from ..runner.adapter_pool import AdapterPool
 from ..runner.kv_cache import cache_groups, state_group, with_groups
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
@@ -22,7 +23,9 @@ from .state_sizing import TYPICAL_SLOTS, StateNeeds, sequences_for
 log = logging.getLogger(__name__)
 
 
-def fitted_limits(settings: EngineSettings, model: Decoder, context: int, image_bytes: int = 0) -> Limits:
+def fitted_limits(
+    settings: EngineSettings, model: Decoder, context: int, image_bytes: int = 0, adapters: AdapterPool | None = None
+) -> Limits:
     """Sizes the KV cache to the rank with the least room, and cuts the context to what that cache holds.
 
     `image_bytes` is the most that this rank's image encoder may come to take.
@@ -39,7 +42,7 @@ def fitted_limits(settings: EngineSettings, model: Decoder, context: int, image_
     states = group and StateNeeds.of(group.slot_bytes, limits, is_context_fixed)
     kept_bytes = 0 if ops.device.type == "cpu" else image_bytes  # a CPU's cache leaves half of the memory free anyway
     asked_bytes = asked_kv_bytes(settings, ops.free_bytes() - kept_bytes)
-    own_budget = asked_bytes or _kv_budget_bytes(model, limits, needs, states) - kept_bytes
+    own_budget = asked_bytes or _kv_budget_bytes(model, limits, needs, states, adapters) - kept_bytes
     budget = _least_of_ranks(model, max(own_budget, 0))
     if states:
         limits, budget = states.fit(settings, limits, needs, budget)
@@ -59,7 +62,9 @@ def _least_of_ranks(model: Decoder, value: int) -> int:
     return int(model.tp.all_gather(torch.tensor([value], device=model.ops.device), dim=0).min())
 
 
-def _kv_budget_bytes(model: Decoder, limits: Limits, needs: KVNeeds, states: StateNeeds | None) -> int:
+def _kv_budget_bytes(
+    model: Decoder, limits: Limits, needs: KVNeeds, states: StateNeeds | None, adapters: AdapterPool | None
+) -> int:
     """Asks the device how much memory the KV cache may have. A GPU finds that out with a profile run."""
     context_bytes, state_bytes = needs.context_bytes(limits.model_len), 0
     if states:  # the profile run has as many sequences as could run if all the free memory went to states
@@ -73,16 +78,16 @@ def _kv_budget_bytes(model: Decoder, limits: Limits, needs: KVNeeds, states: Sta
     paged_bytes = (profiled.blocks + 1) * (needs.full_bytes + needs.window_bytes)  # with the spare block
     return model.ops.kv_budget_bytes(
         context_bytes=context_bytes,
-        profile_run=lambda: _profile_run(model, profiled, length),
+        profile_run=lambda: _profile_run(model, profiled, length, adapters),
         profile_kv_bytes=paged_bytes + state_bytes,
     )
 
 
-def _profile_run(model: Decoder, limits: Limits, prompt_length: int) -> None:
+def _profile_run(model: Decoder, limits: Limits, prompt_length: int, adapters: AdapterPool | None) -> None:
     """Runs the step that takes the most memory: a full one, in which every sequence asks for penalties and logprobs."""
     card = ModelCard("profile run", BLOCK_SIZE, model.config.vocab_size, limits.model_len)
     sampling, top = Sampling(top_p=0.5, repetition_penalty=2), MAX_TOP_LOGPROBS
-    runner = ModelRunner(NativeBackend(model, limits), limits)
+    runner = ModelRunner(NativeBackend(model, limits, adapters=adapters), limits)
     Engine(card, limits, runner, runner.block_bytes).run(
         Generate(attempt, Prompt([0] * prompt_length), sampling, Stopping(1), logprobs=top, prompt_logprobs=top)
         for attempt in range(limits.sequences)

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import TypeAlias
@@ -23,6 +24,7 @@ from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
 from ..settings import EngineSettings
 from .loading import load
+from .rank_adapters import load_on_every_rank, serve_adapter_loads
 from .rank_copies import RankCopies, serve_copies
 
 _START_TIMEOUT = timedelta(hours=1)
@@ -90,7 +92,12 @@ def lead(settings: EngineSettings, rendezvous: socket.socket) -> Engine:
     for follower in followers:
         follower.send_bytes(path.encode())
     copiers = [_accept_follower(rendezvous) for _ in followers]  # each connects again once it has the path
+    for follower in followers:
+        follower.send_bytes(b"")  # only now may it make its third connection, so that the kinds are not mixed up
+    loaders = [_accept_follower(rendezvous) for _ in followers]
     loaded = load(settings, _enter_group(settings, 0, host, store))
+    if own := loaded.load_adapter:
+        loaded = msgspec.structs.replace(loaded, load_adapter=partial(load_on_every_rank, own, loaders))
     return loaded.engine(_LeaderRunner(loaded.runner, followers, RankCopies(loaded.runner, copiers)))
 
 
@@ -99,8 +106,13 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     leader = _connect(rendezvous)
     store = dist.FileStore(leader.recv_bytes().decode(), settings.tensor_parallel)
     copies = _connect(rendezvous)
+    leader.recv_bytes()
+    loads = _connect(rendezvous)
     host = rendezvous.removeprefix("tcp://").split(":")[0]
-    runner = load(settings, _enter_group(settings, rank, host, store)).runner
+    loaded = load(settings, _enter_group(settings, rank, host, store))
+    runner = loaded.runner
+    if own := loaded.load_adapter:
+        threading.Thread(target=serve_adapter_loads, args=(own, loads), name="adapters", daemon=True).start()
     threading.Thread(target=serve_copies, args=(runner, copies), name="kv copies", daemon=True).start()
     freeze_gc()
     decoder = msgspec.msgpack.Decoder(_Call)

@@ -28,7 +28,7 @@ from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup import devices
 from tokenyard.worker.startup.model_source import ModelSource
 from tokenyard.worker.startup.self_check import child, operations, verdict, workloads
-from tokenyard.worker.startup.self_check.subject import Check, Subject
+from tokenyard.worker.startup.self_check.subject import Check, Subject, Tune
 from tokenyard.worker.startup.self_check.uses import AttentionUse, ExpertsUse, LinearUse, RouterUse
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -262,3 +262,19 @@ def test_the_child_tunes_each_kernel_of_a_model(monkeypatch, caplog):
         "prefill",
     }
     assert "Tuning ended early" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+def test_the_kernels_of_adapters_are_tuned_and_checked_only_where_adapters_run(tmp_path, monkeypatch):
+    folder = make_checkpoint(tmp_path, "llama", num_hidden_layers=1)
+    assert "lora" not in subject_for(folder).checks
+    subject = subject_for(folder, adapter_store="unread", reproducible=True)
+    uses = tuple(use for use in subject.uses if use.operation == "lora")
+    assert len(uses) == 6  # a layer's four matrices, the embedding and the output layer
+    assert failures_of(subject, ["lora", "batch_invariance"]) == {}
+    one = structs.replace(subject, uses=uses[1:2])
+    *_, last, _ = child._tune(HostDevice(), Tune(one, budget_s=60))
+    assert set(last.tilings) == {"lora shrink 64 to 64+32+32", "lora expand 64 to 64+32+32"}
+    monkeypatch.setattr(cuda_ops.CudaLora, "__call__", lambda *_: None)
+    assert "differs from plain torch" in failures_of(one, ["lora"])["lora"]

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ...ops.lora import LoraBatch
 from ..batch import ForwardBatch
 from ..loader import Loader
 from ..partition import Partition, Projection
@@ -11,17 +12,28 @@ from ..tensor_parallel import Split
 class VocabParallelEmbedding:
     """A matrix [vocab_size, width], of which each rank holds an equal run of rows, padded with zeros."""
 
-    def __init__(self, loader: Loader, name: str, width: int) -> None:
+    def __init__(self, loader: Loader, name: str, width: int, *, is_lookup: bool = True, is_head: bool = False) -> None:
         self._tp, self._vocab_size = loader.tp, loader.config.vocab_size
         share = -(-self._vocab_size // self._tp.tp_size)
         self._first_token = self._tp.rank * share
         tokens = Split(self._vocab_size, slice(self._first_token, self._first_token + share))
         self._linear = loader.linear("", Partition([Projection(name, tokens)], Split.whole(width)))
+        self._lookup_lora = self._head_lora = None
+        if is_lookup:
+            transposed = Partition([Projection(name, Split.whole(width))], tokens)
+            self._lookup_lora = loader.lora_sites.add("", transposed, is_lookup=True)
+        if is_head:  # an adapter changes the two uses of a tied matrix separately
+            head = Partition([Projection(loader.config.head_name, tokens)], Split.whole(width))
+            self._head_lora = loader.lora_sites.add("", head)
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """The batch's tokens as [rows, width]. A rank adds zeros for the tokens that it does not hold."""
-        return self._tp.all_reduce(self._linear.embedding(batch.tokens - self._first_token))
+        assert self._lookup_lora
+        indices = batch.tokens - self._first_token
+        return self._tp.all_reduce(self._lookup_lora(self._linear.embedding(indices), indices, batch.lora))
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, lora: LoraBatch | None) -> Tensor:
         """Uses the matrix as the output layer: [rows, hidden_size] -> [rows, vocab_size], in the activations' type."""
-        return self._tp.all_gather(self._linear(hidden), dim=1)[:, : self._vocab_size].contiguous()
+        assert self._head_lora
+        own = self._head_lora(self._linear(hidden), hidden, lora)
+        return self._tp.all_gather(own, dim=1)[:, : self._vocab_size].contiguous()

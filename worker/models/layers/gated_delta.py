@@ -11,9 +11,9 @@ from ...ops.dtypes import type_name
 from ...ops.gated_delta import DeltaShape, DeltaState, DeltaWeights
 from ..batch import ForwardBatch
 from ..loader import Loader
-from ..partition import Projection
+from ..partition import Partition, Projection
 from ..tensor_parallel import Split, TPGroup
-from .linear import ColumnParallelLinear, RowParallelLinear, projections
+from .linear import ColumnParallelLinear, RowParallelLinear, UnroundedLinear, projections
 
 
 class GatedDeltaNet:
@@ -28,11 +28,13 @@ class GatedDeltaNet:
         self._layer = layer
         keys, values = tp.split(whole.key_heads, whole.key_size), tp.split(whole.value_heads, whole.value_size)
         if by_key_head:
-            outputs = _ungrouped_qkvz(whole, tp)
+            sizes = [whole.key_size] * 2 + [whole.value_width // whole.key_heads] * 2
+            outputs = _ungrouped("in_proj_qkvz", sizes, whole, tp)
         else:
             outputs = [*projections("in_proj_qkv", [keys, keys, values]), Projection("in_proj_z", values)]
         self._qkvz = ColumnParallelLinear(loader, prefix, outputs, bias=False)
-        self._ba = ops.linear(_read_ba(loader, prefix, whole, by_key_head))
+        ba = Partition(_ba_outputs(whole, tp, by_key_head), Split.whole(loader.config.hidden_size))
+        self._ba = UnroundedLinear(loader, prefix, ba)  # errors in these would build up in the state
         self._output = RowParallelLinear(loader, prefix, "out_proj", values, bias=False)
         self.kernels = ops.gated_delta(shape, _read_weights(loader, prefix, whole, [keys, keys, values]))
 
@@ -48,7 +50,7 @@ class GatedDeltaNet:
         assert batch.states
         (recurrent, window), shape = batch.states.tensors[self._layer], self._shape
         state = DeltaState(recurrent.view(-1, shape.value_heads, shape.value_size, shape.key_size), window)
-        mixed = self.kernels(self._qkvz(x, batch), self._ba(x), state, batch.states.metadata, batch.states.plan)
+        mixed = self.kernels(self._qkvz(x, batch), self._ba(x, batch), state, batch.states.metadata, batch.states.plan)
         return self._output(mixed, batch)
 
 
@@ -68,27 +70,22 @@ def share_of(whole: DeltaShape, tp: TPGroup) -> DeltaShape:
     return whole._replace(key_heads=whole.key_heads // tp.tp_size, value_heads=whole.value_heads // tp.tp_size)
 
 
-def _ungrouped_qkvz(whole: DeltaShape, tp: TPGroup) -> list[Projection]:
-    """Every q, then every k, v and z, out of a matrix that has the four together for each key head."""
-    sizes = [whole.key_size] * 2 + [whole.value_width // whole.key_heads] * 2
+def _ungrouped(name: str, sizes: list[int], whole: DeltaShape, tp: TPGroup) -> list[Projection]:
+    """Takes apart a matrix that has, for each key head, rows of several kinds in runs of these `sizes`."""
     *offsets, group = accumulate(sizes, initial=0)
     firsts = range(0, whole.key_heads * group, group)[tp.split(whole.key_heads).held]
     return [
-        Projection("in_proj_qkvz", Split(whole.key_heads * group, slice(first + offset, first + offset + size)))
+        Projection(name, Split(whole.key_heads * group, slice(first + offset, first + offset + size)))
         for offset, size in zip(offsets, sizes, strict=True)
         for first in firsts
     ]
 
 
-def _read_ba(loader: Loader, prefix: str, whole: DeltaShape, by_key_head: bool) -> Tensor:
-    """Every b and then every a of this rank. Their errors would build up in the state, so they stay in floats."""
-    heads, hidden_size = whole.value_heads, loader.config.hidden_size
-    if by_key_head:
-        grouped = loader.matrix(f"{prefix}in_proj_ba", (2 * heads, hidden_size))
-        halves = [half.flatten(0, 1) for half in grouped.reshape(whole.key_heads, 2, -1, hidden_size).unbind(1)]
-    else:
-        halves = [loader.matrix(f"{prefix}in_proj_{name}", (heads, hidden_size)) for name in "ba"]
-    return torch.cat([half[loader.tp.split(heads).held] for half in halves])
+def _ba_outputs(whole: DeltaShape, tp: TPGroup, by_key_head: bool) -> list[Projection]:
+    """Every b and then every a of this rank."""
+    if not by_key_head:
+        return [Projection(f"in_proj_{name}", tp.split(whole.value_heads)) for name in "ba"]
+    return _ungrouped("in_proj_ba", [whole.value_heads // whole.key_heads] * 2, whole, tp)
 
 
 def _read_weights(loader: Loader, prefix: str, whole: DeltaShape, channels: list[Split]) -> DeltaWeights:

@@ -1,4 +1,4 @@
-"""Linear layers that are split among tensor-parallel ranks, in any weight format.
+"""Linear layers that are split among tensor-parallel ranks, in any weight format, with the rows' adapters.
 
 A column-parallel layer followed by a row-parallel one needs a single all-reduce.
 """
@@ -6,6 +6,7 @@ A column-parallel layer followed by a row-parallel one needs a single all-reduce
 from collections.abc import Sequence
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from ..batch import ForwardBatch
@@ -24,11 +25,12 @@ class ColumnParallelLinear:
 
         `inputs` is the size of what is projected, if that is not the hidden state.
         """
-        self._linear = loader.linear(prefix, Partition(outputs, Split.whole(inputs or loader.config.hidden_size), bias))
+        partition = Partition(outputs, Split.whole(inputs or loader.config.hidden_size), bias)
+        self._linear, self._lora = loader.linear(prefix, partition), loader.lora_sites.add(prefix, partition)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, hidden_size] -> [rows, this rank's outputs]"""
-        return self._linear(x)
+        return self._lora(self._linear(x), x, batch.lora)
 
 
 class RowParallelLinear:
@@ -37,8 +39,8 @@ class RowParallelLinear:
     def __init__(self, loader: Loader, prefix: str, name: str, inputs: Split, bias: bool) -> None:
         self._tp = loader.tp
         holds_bias = bias and loader.tp.rank == 0  # so that the sum has it once
-        outputs = [Projection(name, Split.whole(loader.config.hidden_size))]
-        self._linear = loader.linear(prefix, Partition(outputs, inputs, holds_bias))
+        partition = Partition([Projection(name, Split.whole(loader.config.hidden_size))], inputs, holds_bias)
+        self._linear, self._lora = loader.linear(prefix, partition), loader.lora_sites.add(prefix, partition)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, this rank's inputs] -> [rows, hidden_size]"""
@@ -46,7 +48,7 @@ class RowParallelLinear:
 
     def partial(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """This rank's term of the sum, for a caller that adds more to it before the all-reduce."""
-        return self._linear(x)
+        return self._lora(self._linear(x), x, batch.lora)
 
 
 class ReplicatedLinear:
@@ -54,11 +56,26 @@ class ReplicatedLinear:
 
     def __init__(self, loader: Loader, prefix: str, name: str, outputs: int, inputs: int, bias: bool = False) -> None:
         partition = Partition([Projection(name, Split.whole(outputs))], Split.whole(inputs), bias)
-        self._linear = loader.linear(prefix, partition)
+        self._linear, self._lora = loader.linear(prefix, partition), loader.lora_sites.add(prefix, partition)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, inputs] -> [rows, outputs]"""
-        return self._linear(x)
+        return self._lora(self._linear(x), x, batch.lora)
+
+
+class UnroundedLinear:
+    """A few outputs that stay in floating point, however they are stored and whatever `--quantize` says."""
+
+    def __init__(self, loader: Loader, prefix: str, partition: Partition) -> None:
+        """The `partition` has all the inputs, and no bias."""
+        shapes = {name: (rows.size, partition.inputs.size) for name, rows in partition.outputs}
+        whole = {name: loader.matrix(prefix + name, shape) for name, shape in shapes.items()}
+        self._linear = loader.ops.linear(torch.cat([whole[name][rows.held] for name, rows in partition.outputs]))
+        self._lora = loader.lora_sites.add(prefix, partition)
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """[rows, inputs] -> [rows, this rank's outputs]"""
+        return self._lora(self._linear(x), x, batch.lora)
 
 
 def projections(names: Sequence[str] | str, splits: list[Split]) -> list[Projection]:

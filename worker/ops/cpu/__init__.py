@@ -12,6 +12,7 @@ from ..experts import Activation, ExpertWeights, Routing
 from ..gated_delta import DeltaShape, DeltaWeights
 from ..latent import LatentShape
 from ..lazy_matrix import LazyMatrix
+from ..lora import LoraShape
 from ..plain import pointwise as plain
 from ..quantization import QuantizedWeight
 from . import pointwise
@@ -22,6 +23,7 @@ from .gated_delta import CpuGatedDelta, sigmoid_gate
 from .graph import CpuGraph
 from .latent import CpuLatentAttention
 from .linear import PackedLinear
+from .lora import CpuLora
 from .router import CpuRouter
 from .sample import sample
 from .simd import TILE_ROWS
@@ -51,6 +53,12 @@ class CpuOps(CpuDevice):
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> PackedLinear:
         return PackedLinear(self.thread_pool, self._arena, weight, bias, self.weight_dtype)
+
+    def lora(self, shape: LoraShape) -> CpuLora:
+        return CpuLora(self.thread_pool, shape)
+
+    def empty_lora_factors(self, slots: int, numbers: int) -> Tensor:
+        return self._arena.take((slots, numbers), self.dtype)
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> CpuRouter:
         return CpuRouter(self.thread_pool, self._arena, weight, bias, routing)

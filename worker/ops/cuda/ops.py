@@ -14,6 +14,7 @@ from ..experts import Activation, Experts, ExpertWeights, Router, Routing
 from ..gated_delta import DeltaShape, DeltaWeights, GatedDelta
 from ..latent import LatentShape
 from ..lazy_matrix import LazyMatrix
+from ..lora import Lora, LoraShape
 from ..plain.linear import PlainLinear, QuantizedLinear
 from ..quantization import QuantizedWeight
 from . import pointwise
@@ -23,6 +24,7 @@ from .experts import CudaExperts
 from .gated_delta import CudaGatedDelta, chunked_rule, sigmoid_gate
 from .latent import CudaLatentAttention
 from .linear import TiledLinear
+from .lora import CudaLora
 from .matrix_spec import MatrixSpec
 from .plain_ops import PlainCudaOps
 from .product import ROW_CLASSES
@@ -31,7 +33,7 @@ from .sample import sample
 from .tiling import Launcher
 from .torch_products import ScaledLinear, TorchProducts
 
-_NEEDED_BY_GRAPHS = {"graphs", "paged_attention", "latent_attention", "gated_delta", "experts"}
+_NEEDED_BY_GRAPHS = {"graphs", "paged_attention", "latent_attention", "gated_delta", "experts", "lora"}
 
 GRAPH_SIZES = (
     *(1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32)),
@@ -99,6 +101,11 @@ class CudaOps(PlainCudaOps):
         if self._torch_products.scaled_mm(MatrixSpec.of(plain.weight, bias)):
             return ScaledLinear(plain, ours, least_block_rows=ROW_CLASSES[1] + 1)
         return ours
+
+    def lora(self, shape: LoraShape) -> Lora:
+        if "lora" in self.fallbacks:
+            return super().lora(shape)
+        return CudaLora(shape, self.device, self.dtype, self._device.properties, self._launcher)
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         if "router" in self.fallbacks:

@@ -10,6 +10,7 @@ from ..experts import Activation, Experts, ExpertWeights, Router, Routing
 from ..gated_delta import DeltaShape, DeltaWeights, GatedDelta
 from ..latent import LatentShape
 from ..lazy_matrix import LazyMatrix
+from ..lora import Lora, LoraShape
 from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import PlainAttention, empty_kv
@@ -17,6 +18,7 @@ from .experts import PlainExperts, PlainRouter
 from .gated_delta import PlainGatedDelta, sigmoid_gate
 from .latent import PlainLatentAttention
 from .linear import PlainLinear, QuantizedLinear
+from .lora import PlainLora
 
 
 class PlainOps:
@@ -41,6 +43,12 @@ class PlainOps:
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None = None) -> Linear:
         return QuantizedLinear(self._adapted(weight), bias, self.device, self.dtype)
+
+    def lora(self, shape: LoraShape) -> Lora:
+        return PlainLora(shape)
+
+    def empty_lora_factors(self, slots: int, numbers: int) -> Tensor:
+        return torch.empty(slots, numbers, dtype=self.dtype, device=self.device)
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         return PlainRouter(weight, bias, routing, self.device)

@@ -13,10 +13,12 @@ from ...ops.cuda.attention import FIXED_SPAN, CudaAttention
 from ...ops.cuda.gated_delta import ROWS_PER_CHUNKED_RUN
 from ...ops.cuda.latent import CudaLatentAttention
 from ...ops.cuda.product import ROW_CLASSES
+from ...ops.lora import NO_ADAPTER, TILE_ROWS
 from ...ops.plain.attention import from_cached
 from ...ops.plain.sample import perturbed_logits
 from .delta_steps import EVERY_KIND, DeltaChunk, DeltaStep, random_delta
 from .latent_step import LatentStep, random_latent_attention
+from .lora_step import LoraStep
 from .subject import TORCH_PRODUCTS, Subject
 from .uses import (
     ActivationUse,
@@ -26,6 +28,7 @@ from .uses import (
     GateUse,
     LatentUse,
     LinearUse,
+    LoraUse,
     NormUse,
     RouterUse,
     SoftCapUse,
@@ -103,6 +106,8 @@ def check_operation(name: str, ops: Ops, plain: Ops, subject: Subject) -> None:
                 _gated_delta(ops, plain, use, subject.reproducible)
             case LinearUse():
                 _linear(ops, plain, use, subject.reproducible)
+            case LoraUse():
+                _lora(ops, plain, use, subject.reproducible)
             case RouterUse():
                 _router(ops, plain, use, subject.reproducible)
             case ExpertsUse():
@@ -237,6 +242,14 @@ def _linear(ops: Ops, plain_ops: Ops, use: LinearUse, reproducible: bool) -> Non
     x = randn(ops, _batch_sizes()[-1], use.matrix.inputs)
     dtype = torch.bfloat16 if use.matrix.fp8_activations else ops.dtype  # FP8 products are added with few bits
     _compare_batches(ops, use.operation, linear, plain, (x,), partial(compare, dtype=dtype), reproducible)
+
+
+def _lora(ops: Ops, plain: Ops, use: LoraUse, reproducible: bool) -> None:
+    """The ranks are none, part of a block and several blocks. One adapter's rows fill more than a tile."""
+    step = LoraStep.random(ops, use.shape, [5, 40, 0], [1, 0, NO_ADAPTER, 2, *[1] * TILE_ROWS, 0])
+    compare(y := step.run(ops), step.run(plain), ops.dtype, stages=2)
+    for row in (0, 1, TILE_ROWS + 3) if reproducible else ():
+        compare_bits(step.one_row(ops, row).run(ops)[0], y[row])
 
 
 def _router(ops: Ops, plain_ops: Ops, use: RouterUse, reproducible: bool) -> None:

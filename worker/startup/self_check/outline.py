@@ -1,6 +1,7 @@
 """Builds a model without reading its matrices, and a small engine over it, on `Ops` that supply the numbers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, cat
@@ -14,10 +15,12 @@ from ...engine.step import Limits
 from ...models.decoder import Decoder
 from ...models.tensor_parallel import TPGroup
 from ...ops import Ops
+from ...runner.adapter_pool import AdapterPool
 from ...runner.kv_cache import with_groups
 from ...runner.model_runner import ModelRunner
 from ...runner.native_backend import NativeBackend
 from ..model_source import ModelSource
+from .lora_step import random_adapter
 
 _LIMITS = Limits(blocks=16, model_len=64, sequences=4, step_tokens=16)
 
@@ -28,12 +31,15 @@ def build_outline(source: ModelSource, ops: Ops, tp_size: int, rank: int = 0) ->
         return source._replace(checkpoint=source.checkpoint.outline()).build(ops, _LoneRank(rank, tp_size))
 
 
-def small_engine(model: Decoder) -> Engine:
-    """An engine with room for a few short requests."""
+def small_engine(model: Decoder, has_adapters: bool = False) -> Engine:
+    """An engine with room for a few short requests. If it `has_adapters`, any name stands for a random one."""
     limits = with_groups(_LIMITS, model)
-    runner = ModelRunner(NativeBackend(model, limits), limits)
-    card = ModelCard("self-check", BLOCK_SIZE, model.config.vocab_size, limits.model_len)
-    return Engine(card, limits, runner, runner.block_bytes)
+    pool = AdapterPool(model, 2, 2, partial(random_adapter, model.lora_sites.shapes)) if has_adapters else None
+    runner = ModelRunner(NativeBackend(model, limits, adapters=pool), limits)
+    card = ModelCard(
+        "self-check", BLOCK_SIZE, model.config.vocab_size, limits.model_len, lora=pool.support if pool else None
+    )
+    return Engine(card, limits, runner, runner.block_bytes, pool.load if pool else None)
 
 
 class _LoneRank(TPGroup, frozen=True):

@@ -21,6 +21,7 @@ from ...ops.experts import Activation, Experts, ExpertWeights, Router, Routing
 from ...ops.gated_delta import DeltaShape, DeltaState, DeltaWeights, GatedDelta, UnplannedDelta
 from ...ops.latent import LatentShape
 from ...ops.lazy_matrix import LazyMatrix
+from ...ops.lora import Lora, LoraBatch, LoraShape
 from ...ops.plain.attention import Unplanned
 from ...ops.quantization import QuantizedWeight
 from ...ops.state import StateMetadata
@@ -34,6 +35,7 @@ from .uses import (
     GateUse,
     LatentUse,
     LinearUse,
+    LoraUse,
     NormUse,
     RouterUse,
     SoftCapUse,
@@ -46,7 +48,8 @@ def record_uses(source: ModelSource, dtype: torch.dtype, properties: DevicePrope
     """The uses of all the ranks, whose shapes and blocks may differ. Each records all, so they share a verdict."""
     ops = _RecordingOps(properties, dtype, source.settings.reproducible)
     for rank in range(tp_size):
-        small_engine(build_outline(source, ops, tp_size, rank)).run([Generate(0, Prompt([0]), Sampling(), Stopping(1))])
+        engine = small_engine(build_outline(source, ops, tp_size, rank), source.settings.adapter_store is not None)
+        engine.run([Generate(0, Prompt([0]), Sampling(), Stopping(1))])
     return tuple(dict.fromkeys(ops.uses))
 
 
@@ -93,6 +96,12 @@ class _RecordingOps(PlainCudaOps):
         spec = MatrixSpec.of(self._adapted(weight), bias)
         scaled = self._torch_products.scaled_mm(spec)
         return _Linear(self, spec, ["quantized_linear", "scaled_mm"] if scaled else ["quantized_linear"])
+
+    def lora(self, shape: LoraShape) -> Lora:
+        def add(y: Tensor, x: Tensor, batch: LoraBatch, first_part: int) -> None:
+            self.uses.append(LoraUse("lora", shape))
+
+        return add
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         bare = routing._replace(score_bias=None, expert_scales=None)

@@ -33,11 +33,11 @@ def _graphs(ops: Ops, subject: Subject) -> None:
     if not ops.graph_sizes:  # the fallbacks of attention and of experts have none
         return
     model, requests = _random_model(ops, subject), _requests(subject)
-    replayed = small_engine(model).run(requests)
+    replayed = _run(model, requests)
     eager = copy.copy(model)
     eager.ops = copy.copy(model.ops)
     vars(eager.ops)["capture"] = lambda function: function
-    if _outputs(small_engine(eager).run(requests)) != _outputs(replayed):
+    if _run(eager, requests) != replayed:
         raise Mismatch("a replayed step samples other tokens than one that is launched kernel by kernel")
 
 
@@ -45,26 +45,35 @@ def _batch_invariance(ops: Ops, subject: Subject) -> None:
     """Compares a request's tokens and logprobs alone with those in a crowd, which also cuts its prompt elsewhere."""
     model, crowd = _random_model(ops, subject), _requests(subject, logprobs=5)
     last = crowd[-1]
-    alone, together = (_outputs(small_engine(model).run(requests))[last.attempt] for requests in ([last], crowd))
+    alone, together = (_run(model, requests)[last.attempt] for requests in ([last], crowd))
     if alone != together:
         raise Mismatch("a request has other logprobs alone than in a crowd")
 
 
 def _requests(subject: Subject, logprobs: int | None = None) -> list[Generate]:
     """They end at different steps. At so low a temperature, their tokens depend on the model more than on the noise."""
+    adapters = ("a", None, "b") if "lora" in subject.checks else (None, None, None)
     return [
         Generate(
             length,
-            Prompt([(length + place**2) % subject.vocab_size for place in range(length)]),
+            Prompt([(length + place**2) % subject.vocab_size for place in range(length)], adapter=adapter),
             Sampling(seed=length, temperature=0.1, top_p=0.9),
             Stopping(outputs),
             logprobs=logprobs,
         )
-        for length, outputs in [(3, 4), (7, 3), (15, 5)]
+        for length, outputs, adapter in zip((3, 7, 15), (4, 3, 5), adapters, strict=True)
     ]
 
 
-def _outputs(streams: dict[int, list[Any]]) -> dict[int, list[Any]]:
+def _run(model: Decoder, requests: list[Generate]) -> dict[int, list[Any]]:
+    """Each request's tokens and logprobs. Its adapter is loaded first, so that every run has the same steps."""
+    adapted = [each for each in requests if each.prompt.adapter]
+    engine = small_engine(model, has_adapters=bool(adapted))
+    for each in adapted:
+        engine.run([Generate(0, Prompt([0], adapter=each.prompt.adapter), Sampling(), Stopping(1))])
+    streams = engine.run(requests)
+    if any(deltas[-1].fault for deltas in streams.values()):
+        raise Mismatch("an adapter cannot be loaded")
     return {attempt: [(delta.tokens, delta.logprobs) for delta in deltas] for attempt, deltas in streams.items()}
 
 

@@ -9,6 +9,7 @@ from ...ops.cuda.matrix_spec import MatrixSpec
 from ...ops.experts import Activation, Routing
 from ...ops.gated_delta import DeltaShape
 from ...ops.latent import LatentShape
+from ...ops.lora import LoraShape
 
 
 class _Use(Struct, frozen=True, tag=True):
@@ -59,6 +60,10 @@ class LinearUse(_Use, frozen=True):
     matrix: MatrixSpec
 
 
+class LoraUse(_Use, frozen=True):
+    shape: LoraShape
+
+
 class RouterUse(_Use, frozen=True):
     matrix: MatrixSpec
     weight_type: str
@@ -82,6 +87,7 @@ Use: TypeAlias = (
     | LatentUse
     | DeltaUse
     | LinearUse
+    | LoraUse
     | RouterUse
     | ExpertsUse
 )

@@ -19,8 +19,9 @@ from ...ops.plain.attention import FP8, to_cached
 from ...ops.quantization import QuantizedWeight
 from .delta_steps import DeltaChunk, DeltaStep, random_delta
 from .latent_step import LatentStep, random_latent_attention
+from .lora_step import LoraStep
 from .subject import TORCH_PRODUCTS, Subject
-from .uses import AttentionUse, DeltaUse, ExpertsUse, LatentUse, LinearUse, RouterUse
+from .uses import AttentionUse, DeltaUse, ExpertsUse, LatentUse, LinearUse, LoraUse, RouterUse
 
 NO_WINDOW = 2**30
 
@@ -184,6 +185,9 @@ def tuning_workloads(
     def multiply(spec: MatrixSpec, rows: int) -> Tensor:
         return random_linear(ops, spec)(randn(ops, rows, spec.inputs))
 
+    def adapt(use: LoraUse) -> Tensor:
+        return LoraStep.random(ops, use.shape, [16] * 8, [row % 8 for row in range(32)]).run(ops)
+
     def route(use: RouterUse) -> object:
         return random_router(ops, use.matrix, use.weight_type, use.routing)(randn(ops, 1, use.matrix.inputs))
 
@@ -205,4 +209,5 @@ def tuning_workloads(
             is_head = spec.outputs == -(-subject.vocab_size // subject.tp_size)
             if not is_head or rows < ROW_CLASSES[-1]:  # no step has so many rows of logits
                 yield "product", partial(multiply, spec, rows)
+    yield from (("lora", partial(adapt, use)) for use in uses if isinstance(use, LoraUse))
     yield from (("router", partial(route, use)) for use in uses if isinstance(use, RouterUse))

@@ -1,0 +1,36 @@
+"""Adapters in plain torch. It reads the tiles on the host, and multiplies one adapter at a time."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..lora import RANK_BLOCK, LoraBatch, LoraShape, unpack_part
+
+
+class PlainLora(NamedTuple):
+    """A `Lora` for any device."""
+
+    shape: LoraShape
+
+    def __call__(self, y: Tensor, x: Tensor, batch: LoraBatch, first_part: int) -> None:
+        inputs, outputs, is_lookup = self.shape
+        by_slot = defaultdict(list)
+        for slot, count, *tile_rows in batch.tiles.tolist():
+            by_slot[slot] += tile_rows[:count]
+        places = batch.places[first_part : first_part + len(outputs)].tolist()
+        for slot in filter(by_slot.get, by_slot):
+            rows = torch.tensor(by_slot[slot], device=x.device)
+            own = x[rows]
+            for target, part in zip(torch.split(y, list(outputs), dim=1), places, strict=True):
+                start, rank = (RANK_BLOCK * each for each in part[slot])
+                if rank:
+                    a, b = unpack_part(batch.factors[slot, start:], inputs, target.shape[1], rank)
+                    target[rows] += F.linear(_look_up(own, a) if is_lookup else F.linear(own, a), b)
+
+
+def _look_up(indices: Tensor, a: Tensor) -> Tensor:
+    held = indices.clamp(0, a.shape[1] - 1)
+    return a.T[held] * (held == indices)[:, None]

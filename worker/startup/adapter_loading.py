@@ -1,0 +1,65 @@
+"""Makes one rank's slots for adapters."""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from ...protocol.adapter import Adapter, AdapterId
+from ...protocol.errors import SetupError
+from ...protocol.peft import values_digest
+from ..machine import format_bytes
+from ..models.checkpoint import Checkpoint
+from ..models.decoder import Decoder
+from ..models.formats.base import StoredMatrix
+from ..models.tensor_parallel import Split
+from ..ops import Ops
+from ..runner.adapter_pool import AdapterPool, slot_numbers
+from ..settings import EngineSettings
+from .adapter_sizing import fitted_slots, host_adapters, max_lora_rank
+from .model_source import ModelSource
+
+log = logging.getLogger(__name__)
+
+_DIGESTED_ROWS = 4096  # of a table at a time
+
+
+def make_adapter_pool(settings: EngineSettings, model: Decoder) -> AdapterPool | None:
+    """Call it before the KV cache is sized, which then has what is left."""
+    if settings.adapter_store is None:
+        return None
+    max_rank = max_lora_rank(settings)
+    slot_bytes = slot_numbers(model, max_rank) * model.ops.dtype.itemsize
+    own_slots = torch.tensor([fitted_slots(settings, slot_bytes, model.ops.free_bytes())], device=model.ops.device)
+    slots = int(model.tp.all_gather(own_slots, dim=0).min())
+    log.info(
+        "There are slots for %d adapters of rank up to %d, in %s.", slots, max_rank, format_bytes(slots * slot_bytes)
+    )
+    read = partial(_read_checked, Path(settings.adapter_store), cache(partial(_table_digest, settings, model.ops)))
+    return AdapterPool(model, slots, max_rank, read, host_adapters(settings, slots))
+
+
+def _read_checked(store: Path, table_digest: Callable[[str], str], wanted: AdapterId) -> Adapter:
+    """peft would put its saved copy of a table in the model's place, which is harmless only if the two are equal."""
+    adapter = Adapter.from_store(store, wanted)
+    for module in adapter.modules:
+        if module.base_digest and module.base_digest != table_digest(module.name):
+            raise SetupError(
+                f"The adapter comes with a whole {module.name} that differs from the model's. If that was not trained, "
+                "save the adapter with save_embedding_layers=False. Otherwise merge it, and serve the result."
+            )
+    return adapter
+
+
+def _table_digest(settings: EngineSettings, ops: Ops, module: str) -> str:
+    """The `values_digest` of `embed_tokens` or `lm_head`, which it reads from the checkpoint again."""
+    source = ModelSource.read(settings, Checkpoint(Path(settings.folder)))
+    config, size = source.config, source.config.vocab_size
+    name = config.head_name if module == "lm_head" and not config.tied else f"{config.prefix}embed_tokens"
+    slabs = (Split(size, slice(first, min(first + _DIGESTED_ROWS, size))) for first in range(0, size, _DIGESTED_ROWS))
+    matrices = (
+        StoredMatrix(source.checkpoint, f"{name}.weight", rows, Split.whole(config.hidden_size)) for rows in slabs
+    )
+    return values_digest(source.weights(ops).read_floats(each).float().numpy() for each in matrices)
