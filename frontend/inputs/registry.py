@@ -97,13 +97,15 @@ class ModelRegistry:
         if name in self._adapted and self._allows(name):
             return self._adapted[name]
         if not (matching := [model for pattern, model in self._patterns if fnmatchcase(name, pattern)]):
-            raise UnknownModel(f"The `model` {name!r} is not served here. Ask for: {self._names()}.", "model")
+            raise UnknownModel(f"The `model` {name!r} is not served here. {self._offer('Ask for')}", "model")
         return next((model for model in matching if skill in model.skills), matching[0])
 
-    def _names(self) -> str:
+    def _offer(self, opening: str) -> str:
+        """A sentence that lists what a client may ask for."""
         adapters = [model.name for model in self.adapted]
         more = [f"and {len(adapters) - _SUGGESTED_ADAPTERS} more adapters"] * (len(adapters) > _SUGGESTED_ADAPTERS)
-        return ", ".join([*self, *adapters[:_SUGGESTED_ADAPTERS], *more])
+        names = ", ".join([*self, *adapters[:_SUGGESTED_ADAPTERS], *more])
+        return f"{opening}: {names}." if names else "This key may use no model."
 
     def _defaults(self) -> list[AnyModel]:
         """What a request that names no model may get. That is an adapter only for a key that has nothing else."""
@@ -114,7 +116,7 @@ class ModelRegistry:
 
     def _default(self, skill: Skill, capable: list[AnyModel]) -> AnyModel:
         if not capable:
-            raise InvalidRequest(f"No model here can {_SKILL_VERBS[skill]}. The models are: {self._names()}.", "model")
+            raise InvalidRequest(f"No model here can {_SKILL_VERBS[skill]}. {self._offer('The models are')}", "model")
         return _only(capable)
 
     def _incapable(self, model: AnyModel, skill: Skill) -> InvalidRequest:

@@ -90,6 +90,7 @@ def test_a_key_lists_and_defaults_to_its_own_models(fleet):
     assert fleet.post("/v1/completions", GENERATING["/v1/completions"], bearing("narrow")).json["model"] == MODEL
     assert fleet.post("/v1/embeddings", {"input": "a"}, bearing("narrow")).status == 400
     assert fleet.post("/tokenize", {"content": "a"}, bearing("nothing")).status == 400
+    assert "may use no model" in fleet.post("/tokenize", {"content": "a", "model": MODEL}, bearing("nothing")).text
 
 
 @pytest.mark.parametrize("name", ["hidden", "veiled"])
