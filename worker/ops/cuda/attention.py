@@ -195,10 +195,12 @@ def _tilings(
     elif reproducible:
         # One default for both, so that their instructions are the same. The running softmax moves on a tile of keys at
         # a time, so no candidate may change that size.
-        if keys == 32 and properties.capability != 80 and kv_dtype != FP8 and head_size > 64:
-            keys = 16  # or prefill's two softmaxes would spill
-        rows, keys, warps = (128, keys, 8) if head_size <= 128 else (64, 32, 4)
-        prefill = [(rows, keys, warps, 3), (rows, keys, warps, 5), (rows // 2, keys, 4, 5)]
+        rows = 128  # with wide heads, fewer rows or keys keep prefill's two softmaxes from spilling
+        if head_size > 128:
+            rows, keys = 64 if keys == 64 else 32, 32
+        elif keys == 32 and properties.capability != 80 and kv_dtype != FP8 and head_size > 64:
+            keys = 16
+        prefill = [(rows, keys, 8, 3), (rows, keys, 8, 5), (rows // 2, keys, 4, 5)]
         decode = [*prefill, (16, keys, 4, 5)]
     elif head_size > 128:
         decode = [(16, 32, 4, 3), (16, 64, 4, 3), (16, 32, 4, 5)]

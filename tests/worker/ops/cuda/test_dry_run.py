@@ -209,7 +209,7 @@ def test_other_heads_types_and_cards_compile_before_serving_too(compiler, model,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reproducible", [False, True] if os.environ.get("COMPILE_ALL") else [False])
+@pytest.mark.parametrize("reproducible", [False, True])
 def test_so_do_those_of_a_hybrid_model(compiler, reproducible):
     work = compiler.submit(compile_and_serve_hybrid, "qwen3.5-27b", 90, reproducible=reproducible)
     at_start, serving = work.result()
