@@ -14,8 +14,10 @@ from ...worker.ops import Ops
 from ...worker.ops.cuda.device import Device
 from ...worker.ops.gated_delta import DeltaShape
 from ...worker.ops.latent import LatentShape
+from ...worker.ops.lora import LoraShape
 from ...worker.startup.self_check.delta_steps import DeltaChunk, DeltaStep, random_delta
 from ...worker.startup.self_check.latent_step import LatentStep, random_latent_attention
+from ...worker.startup.self_check.lora_step import LoraStep
 from .isolation import call_isolated
 from .parts import Bar
 from .runs import PART_S, Outcome, measure_bandwidth, print_line, verdict
@@ -64,11 +66,24 @@ def _attending(ops: Ops, shape: LatentShape, step: LatentStep) -> Callable[[], T
     return partial(attention.attend, step.queries, step.cache, step.metadata(ops, attention), step.scale)
 
 
+def lora_step(ops: Ops, shape: LoraShape, adapters: int, rows: int) -> Work:
+    """The adapters have rank 16, and equal runs of the rows."""
+    step = LoraStep.random(ops, shape, [16] * adapters, [row * adapters // rows for row in range(rows)])
+    lora = ops.lora(shape)
+
+    def run() -> Tensor:
+        lora(step.y, step.x, step.batch, 0)
+        return step.y
+
+    return Work(run, rows)
+
+
 _HALF_THE_BANDWIDTH, _ANY_RATE = Bar(0.5, "{:.1%} of the measured bandwidth"), Bar(0, "{:,.0f} tokens/s")
 _QWEN3_5_27B = DeltaShape(key_heads=16, value_heads=48, key_size=128, value_size=128, taps=4)
 _DEEPSEEK_V3_RANK = LatentShape(  # one of eight
     heads=16, latent_size=512, plain_size=128, rotary_size=64, value_size=128, interleaved=True
 )
+_QWEN3_8B_GATE_AND_UP = LoraShape(4096, (12288, 12288))
 
 KERNEL_PARTS = {
     "delta-decode": KernelPart(
@@ -89,6 +104,16 @@ KERNEL_PARTS = {
     "latent-prefill": KernelPart(
         "a layer's latent attention on one of DeepSeek-V3's eight ranks, 4,096 tokens after as many that are cached",
         partial(latent_prefill, shape=_DEEPSEEK_V3_RANK, tokens=4096, cached=4096),
+        _ANY_RATE,
+    ),
+    "lora-decode": KernelPart(
+        "16 adapters of Qwen3-8B's gate and up projections, 64 sequences",
+        partial(lora_step, shape=_QWEN3_8B_GATE_AND_UP, adapters=16, rows=64),
+        _ANY_RATE,
+    ),
+    "lora-prefill": KernelPart(
+        "an adapter of Qwen3-8B's gate and up projections, an 8,192-token prompt",
+        partial(lora_step, shape=_QWEN3_8B_GATE_AND_UP, adapters=1, rows=8192),
         _ANY_RATE,
     ),
 }

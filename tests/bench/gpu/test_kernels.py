@@ -13,6 +13,7 @@ from tokenyard.bench.gpu.kernels import KERNEL_PARTS, run_kernel_part
 from tokenyard.bench.gpu.runs import Outcome
 from tokenyard.worker.ops.gated_delta import DeltaShape
 from tokenyard.worker.ops.latent import LatentShape
+from tokenyard.worker.ops.lora import LoraShape
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
@@ -58,3 +59,8 @@ def test_decode_is_charged_for_reading_each_latent(monkeypatch, capsys):
 def test_prefill_has_a_rate_and_no_bar(capsys, name, sizes):
     assert run_kernel_part(toy(name, tokens=6, **sizes), TakesTwoSeconds) == Outcome(True, True)
     assert capsys.readouterr().out.splitlines()[0] == "  Tokenyard       3 tokens/s"
+
+
+def test_adapters_are_timed_by_their_rows(capsys):
+    assert run_kernel_part(toy("lora-decode", shape=LoraShape(32, (32,)), adapters=2, rows=6), TakesTwoSeconds).ran
+    assert "3 tokens/s" in capsys.readouterr().out

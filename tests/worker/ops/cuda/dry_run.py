@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -23,12 +24,14 @@ from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.ops.cuda.device import DeviceProperties
 from tokenyard.worker.ops.cuda.latent import CudaLatentAttention
 from tokenyard.worker.ops.cuda.ops import CudaOps
+from tokenyard.worker.runner.adapter_pool import AdapterPool
 from tokenyard.worker.runner.kv_cache import with_groups
 from tokenyard.worker.runner.model_runner import ModelRunner
 from tokenyard.worker.runner.native_backend import NativeBackend
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import LoadedModel
 from tokenyard.worker.startup.model_source import ModelSource
+from tokenyard.worker.startup.self_check.lora_step import random_adapter
 from tokenyard.worker.startup.self_check.outline import build_outline
 from tokenyard.worker.startup.startup import warm_up
 
@@ -58,7 +61,7 @@ CARDS = {
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
-def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", tp_size=1, **options):
+def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", tp_size=1, lora=False, **options):
     """The first rank's. `options` are those of `CudaOps`."""
     ops = CudaOps(device, dtype, 1, **options)
     ops.graph_sizes = (1, 2, 16, 256)
@@ -70,16 +73,18 @@ def meta_engine(model, device, dtype=torch.bfloat16, quantize="none", tp_size=1,
     for mixer in decoder.mixers:
         if isinstance(mixer.kernels, CudaLatentAttention):
             mixer.kernels.least_expanded_rows = 256
-    runner = ModelRunner(NativeBackend(decoder, limits), limits)
-    return LoadedModel(ModelCard(model, BLOCK_SIZE, runner.vocab_size, limits.model_len), limits, runner).engine()
+    pool = AdapterPool(decoder, 16, 64, partial(random_adapter, decoder.lora_sites.shapes)) if lora else None
+    runner = ModelRunner(NativeBackend(decoder, limits, adapters=pool), limits)
+    card = ModelCard(model, BLOCK_SIZE, runner.vocab_size, limits.model_len, lora=pool and pool.support)
+    return LoadedModel(card, limits, runner, load_adapter=pool and pool.load).engine()
 
 
-def every_kind_of_request():
+def every_kind_of_request(adapter=None):
     sampling = Sampling(top_k=5, top_p=0.5, min_p=0.1, repetition_penalty=2, logit_bias={3: 1})
     return [
         request(random_prompt(1), 5),
-        request(random_prompt(35, 1), 4, sampling, logprobs=2, prompt_logprobs=2),
-        request(random_prompt(600, 2), stopping=Stopping(2, min_tokens=1, eos_tokens=frozenset([9]))),
+        request(random_prompt(35, 1), 4, sampling, logprobs=2, prompt_logprobs=2, adapter=adapter),
+        request(random_prompt(600, 2), stopping=Stopping(2, min_tokens=1, eos_tokens=frozenset([9])), adapter=adapter),
     ]
 
 
@@ -154,7 +159,8 @@ def compile_and_serve(model, capability, **options):
     warm_up(engine := meta_engine(model, MetaDevice(CARDS[capability]), **options))
     at_start, _driver.launched = _driver.launched, set()
     for count in (0, 1, 2, 16, 140):
-        engine.run([*(request(random_prompt(2 + each % 3), 3) for each in range(count)), *every_kind_of_request()])
+        crowd = [request(random_prompt(2 + each % 3), 3) for each in range(count)]
+        engine.run(crowd + every_kind_of_request("a" if engine.card.lora else None))
     return at_start, _driver.launched
 
 

@@ -32,6 +32,8 @@ KERNELS = {
     *("_survey", "_shortlist", "_cut", "_perturb", "_pick"),
 }
 EXPERT_KERNELS = {"multiply", "_choose_experts", "sort_picks", "multiply_picks", "add_picks"}
+LORA_KERNELS = {"shrink", "look_up", "expand"}
+MATRIX_KERNELS = {"prefill", "decode", "multiply", "multiply_picks", "prefill_latents", "decode_latents", "shrink"}
 MODES = {"int8": {"quantize": "int8"}, "reproducible with fp8 KV": {"reproducible": True, "kv_dtype": FP8}}
 """They have every kernel of a dense model. With no flags, a worker has those of the first, less the product."""
 
@@ -57,8 +59,8 @@ class Watch(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("model", ["qwen3-0.6b", "qwen3-30b-a3b"])
-def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch, model):
+@pytest.mark.parametrize(("model", "adapter"), [("qwen3-0.6b", None), ("qwen3-30b-a3b", None), ("qwen3-0.6b", "a")])
+def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch, model, adapter):
     watch, device = Watch(monkeypatch), MetaDevice(CARDS[90])
     bitmask = b"\xff" * (QWEN3_0_6B["vocab_size"] // 8)  # as from a grammar
 
@@ -72,10 +74,11 @@ def test_a_step_uses_no_tensor_of_the_host_and_reads_nothing_back(monkeypatch, m
 
     monkeypatch.setattr(ModelRunner, "forward", forward)
     monkeypatch.setattr(ModelRunner, "sample", sample)
-    meta_engine(model, device).run(every_kind_of_request())
+    meta_engine(model, device, lora=bool(adapter)).run(every_kind_of_request(adapter))
     kernels = KERNELS if model == "qwen3-0.6b" else KERNELS - {"_act_and_mul"} | EXPERT_KERNELS
     assert device.replayed_rows() and set(watch.seen) > kernels | {"aten.masked_fill_.Scalar"}
     assert watch.on_host == set()
+    assert LORA_KERNELS & set(watch.seen) == (LORA_KERNELS if adapter else set())
 
 
 def test_a_decoding_step_is_launched_before_the_one_wait_for_the_last(monkeypatch):
@@ -182,7 +185,7 @@ def assert_all_are_ready_and_quick(at_start, serving, capability):
     for cubin in at_start:
         assert cubin.shared_bytes <= SHARED_BYTES[capability], cubin
         assert not cubin.stack_bytes, cubin
-        if cubin.kernel in ("prefill", "decode", "multiply", "multiply_picks", "prefill_latents", "decode_latents"):
+        if cubin.kernel in MATRIX_KERNELS:
             assert any(re.match(r"mma|wgmma\.mma|tcgen05\.mma", name) for name in cubin.loop_instructions), cubin
             assert cubin.loop_instructions & {"cp.async.16B", "ld.global.v4.b32"}, cubin
 
@@ -216,3 +219,11 @@ def test_so_do_those_of_a_hybrid_model(compiler, reproducible):
     kernels = {"convolve", "store_windows", "recur", "gated_norm", "gate_rows"}
     assert {cubin.kernel for cubin in at_start} >= kernels | (set() if reproducible else {"copy_states"})
     assert_all_are_ready_and_quick(at_start, serving, 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90, 100] if os.environ.get("COMPILE_ALL") else [90])
+def test_so_do_those_of_adapters(compiler, capability):
+    at_start, serving = compiler.submit(compile_and_serve, "qwen3-8b", capability, lora=True).result()
+    assert {cubin.kernel for cubin in at_start} >= LORA_KERNELS
+    assert_all_are_ready_and_quick(at_start, serving, capability)
