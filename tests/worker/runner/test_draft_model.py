@@ -9,6 +9,7 @@ import torch
 from llguidance import LLMatcher
 
 from tests.worker.checkpoints import VOCAB_SIZE, edit_tensors, make_checkpoint, make_encoder
+from tests.worker.images import WIDE, asking, image_prompt, make_vision_checkpoint
 from tests.worker.requests import GREEDY, answer, random_prompt, request, run_one, tokens_of
 from tests.worker.runner.modelled_time import modelled_time
 from tokenyard.protocol.errors import SetupError
@@ -141,6 +142,14 @@ def test_the_draft_model_reuses_prefixes_under_the_same_salt_only(make_engine, s
         run_one(engine, request(PROMPT, 30, SAMPLINGS[3], cache_salt=salt))
         first_read.append(clock.drafted[0][0].start)
     assert first_read == [0, 32, 0]
+
+
+def test_it_drafts_after_an_image_that_it_cannot_see(make_engine, tmp_path, clock):
+    folder = make_vision_checkpoint(tmp_path, "qwen3_vl")
+    few_tokens = Sampling(seed=1, temperature=4, logit_bias={5: 100, 6: 94})
+    generate = asking(image_prompt("qwen3_vl", 9, WIDE, 5), 40, few_tokens, logprobs=1)
+    deltas = run_one(without_ngrams(make_engine(folder, draft_folder=str(folder))), generate)
+    assert len(deltas) < 30 and answer(deltas) == answer(run_one(make_engine(folder, speculate=0), generate))
 
 
 def test_it_drafts_under_a_grammar(make_engine, tiny, similar, clock):
