@@ -8,8 +8,10 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from tests.worker.checkpoints import VOCAB_SIZE, edit_tensors, make_checkpoint, make_encoder
+from tests.adapters import store_adapter
+from tests.worker.checkpoints import VOCAB_SIZE, edit_tensors, make_checkpoint, make_encoder, reference_model
 from tests.worker.images import WIDE, asking, image_prompt, make_vision_checkpoint
+from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import GREEDY, answer, random_prompt, request, run_one, tokens_of
 from tests.worker.runner.modelled_time import modelled_time
 from tokenyard.protocol.errors import SetupError
@@ -25,6 +27,7 @@ SAMPLINGS = [
     Sampling(seed=2, temperature=2, top_k=3, logit_bias={5: 3}),
     Sampling(temperature=0, presence_penalty=2, frequency_penalty=1, repetition_penalty=1.5),
 ]
+TWO_TOKENS = Sampling(seed=1, temperature=4, logit_bias={5: 100, 6: 94})  # so that even another model guesses well
 
 
 @pytest.fixture
@@ -144,10 +147,18 @@ def test_the_draft_model_reuses_prefixes_under_the_same_salt_only(make_engine, s
     assert first_read == [0, 32, 0]
 
 
+def test_it_drafts_for_an_adapter_that_it_does_not_have(make_engine, tiny, tmp_path, clock):
+    save_with_peft(tmp_path / "adapter", reference_model(tiny))
+    adapter = store_adapter(store := tmp_path / "store", tmp_path / "adapter")
+    generate = request(PROMPT, 40, TWO_TOKENS, logprobs=1, adapter=adapter)
+    deltas = run_one(without_ngrams(make_engine(draft_folder=str(tiny), adapter_store=str(store))), generate)
+    plain = run_one(make_engine(speculate=0, adapter_store=str(store)), generate)
+    assert len(deltas) < 30 and answer(deltas) == answer(plain)
+
+
 def test_it_drafts_after_an_image_that_it_cannot_see(make_engine, tmp_path, clock):
     folder = make_vision_checkpoint(tmp_path, "qwen3_vl")
-    few_tokens = Sampling(seed=1, temperature=4, logit_bias={5: 100, 6: 94})
-    generate = asking(image_prompt("qwen3_vl", 9, WIDE, 5), 40, few_tokens, logprobs=1)
+    generate = asking(image_prompt("qwen3_vl", 9, WIDE, 5), 40, TWO_TOKENS, logprobs=1)
     deltas = run_one(without_ngrams(make_engine(folder, draft_folder=str(folder))), generate)
     assert len(deltas) < 30 and answer(deltas) == answer(run_one(make_engine(folder, speculate=0), generate))
 
