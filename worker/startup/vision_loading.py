@@ -8,6 +8,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.decoder import Decoder
 from ..models.formats.registry import skip_unused_tensors
 from ..models.loader import Loader
+from ..models.lora_sites import LoraSites
 from ..models.tensor_parallel import TPGroup
 from ..models.vision.registry import VISION_FAMILIES, build_tower
 from ..models.weight_reader import WeightReader
@@ -28,8 +29,10 @@ def tower_weights(source: ModelSource, ops: Ops) -> WeightReader:
 
 
 def load_image_encoder(source: ModelSource, weights: WeightReader, model: Decoder, context: int) -> TowerEncoder:
+    unused_sites = LoraSites(source.config, model.ops)  # no adapter changes a tower
+    loader = Loader(source.config, weights.checkpoint, weights, model.ops, TPGroup(), unused_sites)
     try:
-        tower = build_tower(source.hf_config, Loader(source.config, weights.checkpoint, weights, model.ops, TPGroup()))
+        tower = build_tower(source.hf_config, loader)
     except SetupError as error:
         raise SetupError(f"{error} To serve text alone, pass --language-model-only.") from error
     weights.checkpoint.report_unread()
