@@ -236,7 +236,8 @@ class Scheduler:
             ready = [] if first.is_loading else [first]
         else:
             ready = [each for each in self._running if not each.is_loading]
-        chunks, budget = {}, self._max_step_tokens
+        chunks: dict[Sequence, Chunk] = {}
+        budget = self._max_step_tokens
         for each in ready:
             if budget > 0:
                 chunk, spent = self._schedule_prompt(each, min(max(self._max_step_tokens // len(ready), 1), budget))

@@ -1,5 +1,6 @@
 """Runs a vision tower for the engine, a share of a run at a time, and keeps the encodings on the device."""
 
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -45,10 +46,11 @@ class TowerEncoder:
         self._tower, self._jobs = tower, dict[RunKey, _Job]()
         # A layer multiplies a token by about 12 * hidden_size ** 2 weights, with experts or without.
         self._token_flops = 24 * config.layers * config.hidden_size**2 / model.tp.tp_size
+        self._flops = functools.cache(tower.flops)  # the scheduler asks for each run of a prompt, in every step
         self._threads = ThreadPoolExecutor(_PREPROCESSING_THREADS, "images")
 
     def cost(self, run_tokens: int) -> int:
-        return math.ceil(self._tower.flops(run_tokens) / self._token_flops)
+        return math.ceil(self._flops(run_tokens) / self._token_flops)
 
     def preprocess(self, image: PromptImage) -> Pixels:
         return self._threads.submit(self._patches, image)
@@ -59,7 +61,7 @@ class TowerEncoder:
             return
         if (job := self._jobs.get(key)) is None:
             job = self._jobs[key] = _Job(self._tower.encode(work.pixels.result()[key.place]))
-        wanted_flops = work.progress * self._tower.flops(key.tokens) if work.progress < 1 else math.inf
+        wanted_flops = work.progress * self._flops(key.tokens) if work.progress < 1 else math.inf
         try:
             while job.flops < wanted_flops:
                 job.flops += next(job.pieces)

@@ -60,7 +60,8 @@ class ImageInputs:
     def add_to(self, batch: ForwardBatch) -> ForwardBatch:
         """The batch with its images. A graph captures this."""
         size, positions = len(batch.tokens), batch.attention[0].positions
-        changes, caches = {}, batch.cos_sin_caches
+        changes: dict[str, Tensor] = {}
+        caches = batch.cos_sin_caches
         if self._spec.bidirectional_tokens:
             changes["last_keys"] = positions + self._keys_ahead[:size]
         if self._spec.rotary_axes:  # each row gets a table entry of its own, with each frequency from its axis

@@ -24,6 +24,8 @@ from ..ops.dtypes import type_name
 from ..settings import EngineSettings
 from .digests import Stamp, file_digest
 
+_LIBRARIES = "torch", "numba", "pillow"  # torch's version decides Triton's, and Pillow resizes images
+
 
 class _Module(Struct):
     """An entry of sentence-transformers' `modules.json`."""
@@ -92,7 +94,7 @@ def tier_key(card: ModelCard, settings: EngineSettings) -> str:
             "ranks": settings.tensor_parallel,
             "arithmetic": [settings.dtype, settings.kernels, *card.fallbacks],
             "code": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
-            "libraries": [version("torch"), version("numba")],  # torch's version decides Triton's
+            "libraries": list(map(version, _LIBRARIES)),
         }
     )
 

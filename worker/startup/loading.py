@@ -65,6 +65,7 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
     files = ModelFiles(folder, settings.hf_overrides)
     check_generator(settings, tp.tp_size)
     hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
+    encoder: TowerEncoder | None = None
     if reason := unsupported_reason(hf_config):
         checkpoint.check_quantization(None)
         vocab_size = getattr(hf_config.get_text_config(decoder=True), "vocab_size", None)
@@ -73,7 +74,7 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
         if settings.draft_ngrams:
             log.warning("Nothing is drafted, since the transformers path cannot take a rejected draft back.")
         backend, limits, weight_dtype = load_transformers_backend(settings, hf_config, checkpoint, ops)
-        runner, held_types, encoder, adapters = ModelRunner(backend, limits), [weight_dtype], None, None
+        runner, held_types, adapters = ModelRunner(backend, limits), [weight_dtype], None
     else:
         log.info("Taking the native path, for the model_type %r.", hf_config.model_type)
         source = ModelSource.read(settings, checkpoint)

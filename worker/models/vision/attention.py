@@ -12,10 +12,10 @@ from ...ops.plain.attention import rotate
 
 
 class PatchAttention(Protocol):
-    """Holds one layer's keys and values at a time. Every row is stored before any attends."""
+    """Holds one layer's keys and values at a time. Every row is stored before any attends.
 
-    def __init__(self, ops: Ops, shape: AttentionShape, cos_sin: Tensor) -> None:
-        """cos_sin: [patches, 2, pairs], the rotary embedding of each patch. There may be no pairs."""
+    It is made with `cos_sin`: [patches, 2, pairs], the rotary embedding of each patch. There may be no pairs.
+    """
 
     def store(self, qkv: Tensor, rows: slice) -> Tensor:
         """Keeps these rows' keys and values, and returns their queries. qkv: [rows, 3 * heads * head_size]"""

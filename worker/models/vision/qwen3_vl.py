@@ -18,9 +18,14 @@ _EPS = 1e-6
 _MAX_ASPECT = 200  # the image processor refuses any more
 
 
+def is_qwen3_vl(hf_config: HFConfig) -> bool:
+    """Whether the model is a Qwen3-VL, and not a Qwen3.5."""
+    return hf_config.model_type in ("qwen3_vl", "qwen3_vl_moe")
+
+
 def deepstack_blocks(hf_config: HFConfig) -> list[int]:
     """The blocks whose outputs are also added to the language model's first layers. Qwen3.5 has none."""
-    return list(hf_config.vision_config.deepstack_visual_indexes) if "_vl" in hf_config.model_type else []
+    return list(hf_config.vision_config.deepstack_visual_indexes) if is_qwen3_vl(hf_config) else []
 
 
 class QwenTower(Tower):

@@ -13,7 +13,7 @@ from ..config import ImageSpec, ModelConfig
 from ..hf_config import HFConfig, one_line
 from ..loader import Loader
 from .layers import GELUS
-from .qwen3_vl import QwenTower, deepstack_blocks
+from .qwen3_vl import QwenTower, deepstack_blocks, is_qwen3_vl
 from .siglip import Gemma3Tower, Idefics3Tower
 from .tower import ImageProcessor, Tower
 
@@ -29,7 +29,7 @@ class VisionFamily(NamedTuple):
 
 def _qwen_spec(hf_config: HFConfig, config: ModelConfig) -> ImageSpec:
     """The frequencies go to the three axes in turn, until the second and the third have had their sections."""
-    default = [24, 20, 20] if "_vl" in hf_config.model_type else [11, 11, 10]
+    default = [24, 20, 20] if is_qwen3_vl(hf_config) else [11, 11, 10]
     sections = hf_config.text_config.rope_parameters.get("mrope_section", default)
     axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(len(config.rotary.inv_freq)))
     return ImageSpec(deepstack_layers=len(deepstack_blocks(hf_config)), rotary_axes=axes)

@@ -96,7 +96,7 @@ def test_the_kernels_pass_that_check(device, half, reproducible):
 def compile_and_serve(folder):
     """The kernels that an image launches, and that start-up has not compiled."""
     triton.runtime.driver.set_active(driver := dry_run._driver)
-    driver.capability = 90
+    driver.capability, driver.launched = 90, set()
     warm_up(engine := meta_engine(folder).engine())
     at_start, driver.launched = driver.launched, set()
     engine.run([asking(image_prompt(folder.name, 3, TALL, 2), 3)])
@@ -104,8 +104,9 @@ def compile_and_serve(folder):
 
 
 @pytest.mark.slow
-def test_an_image_compiles_nothing_that_start_up_has_not(folder, monkeypatch):
+def test_an_image_compiles_nothing_that_start_up_has_not(tmp_path, monkeypatch):
+    folders = [make_vision_checkpoint(tmp_path / variant, variant) for variant in VARIANTS]
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        launched, late = process.submit(compile_and_serve, folder).result()
-    assert launched > {"prefill", "decode", "_rotate_and_store"} and not late
+        for launched, late in process.map(compile_and_serve, folders):
+            assert launched > {"prefill", "decode", "_rotate_and_store"} and not late
