@@ -7,12 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from msgspec import structs
 
+from tests.adapters import store_adapter
 from tests.frontend.images.pictures import noise, saved
 from tests.worker.checkpoints import IMAGE_TOKEN, VOCAB_SIZE, edit_tensors, reference_model
 from tests.worker.images import PROCESSORS, TALL, WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
 from tests.worker.models.formats.writers import WRITERS, quantize_checkpoint
 from tests.worker.models.test_layouts import warnings, without
 from tests.worker.models.test_promises import assert_close
+from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one, tokens_of
 from tokenyard.frontend.images.layouts import LAYOUTS
 from tokenyard.protocol.addresses import address_of
@@ -36,13 +38,13 @@ def two_images(variant, question=7):
     return image_prompt(variant, 21, WIDE, 5, TALL, question)
 
 
-def assert_like_transformers(engine, folder, prompt, tolerance=1e-3):
+def assert_like_transformers(engine, folder, prompt, model=None):
     """Compares the likeliest tokens' logprobs at every position, of the prompt and of the answer."""
     deltas = run_one(engine, asking(prompt, 5, SAMPLING, logprobs=20, prompt_logprobs=20))
     ours = [*deltas[0].prompt.logprobs, *(logprobs for _, logprobs in answer(deltas))]
-    expected = reference_logprobs(reference_model(folder), prompt, tokens_of(deltas)[:-1])
+    expected = reference_logprobs(model or reference_model(folder), prompt, tokens_of(deltas)[:-1])
     tokens, found = expected.new_tensor([each.top for each in ours]).unbind(2)
-    assert len(found) == len(expected) and (found - expected.gather(1, tokens.long())).abs().max() < tolerance
+    assert len(found) == len(expected) and (found - expected.gather(1, tokens.long())).abs().max() < 1e-3
 
 
 def test_the_worker_and_the_frontend_know_the_same_families():
@@ -193,6 +195,13 @@ def test_drafts_change_no_bit(qwen, drafter):
     asked = asking(two_images("qwen3_vl"), 40, cycle, logprobs=2)
     deltas = run_one(engine, asked)
     assert answer(deltas) == answer(run_one(plain, asked)) and len(deltas) < 40
+
+
+def test_an_adapter_and_images_give_pefts_logits(qwen, tmp_path):
+    model = save_with_peft(tmp_path / "adapter", reference_model(qwen))
+    engine = load(settings_for(qwen, adapter_store=str(tmp_path / "store"))).engine()
+    prompt = structs.replace(two_images("qwen3_vl"), adapter=store_adapter(tmp_path / "store", tmp_path / "adapter"))
+    assert_like_transformers(engine, qwen, prompt, model)
 
 
 def test_a_checkpoint_whose_tower_is_quantised_too(tmp_path):
