@@ -203,11 +203,9 @@ def test_a_stream_with_an_adapter_survives_a_prefill_handover_a_kill_and_a_drain
     def drain(worker):
         post(server, f"/fleet/{worker['id']}/drain")
 
-    for cause, end in ("crash", kill), ("drain", drain):
-        wait_until(lambda: len(workers(server, "real")) == 3, START_TIMEOUT_S)
+    for cause, end in ("drain", drain), ("crash", kill):  # with no decode worker left, the prefill worker steps in
         server.wait_until_idle()
         stream, before = Stream(server, "tuned"), server.resumptions(cause)
         end(decoding(server, stream, "real"))
         assert stream.result() == expected
         assert server.resumptions(cause) == before + 1
-        wait_until(lambda: len(workers(server, "real")) == 2)
