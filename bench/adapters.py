@@ -27,13 +27,13 @@ from .script import run_script
 from .workloads import WORKLOADS, Group
 
 
-def store_random_adapter(store: Path, support: LoraSupport, rank: int, dtype: torch.dtype = torch.float32) -> AdapterId:
+def store_random_adapter(store: Path, support: LoraSupport, rank: int) -> AdapterId:
     """Stores an adapter of every matrix in the model's layers, which is what peft's "all-linear" trains."""
     tensors = {}
     for name, (outputs, inputs), layers in map(structs.astuple, support.targets or ()):
         for key in (f"base_model.model.model.layers.{layer}.{name}" for layer in layers):
-            tensors[f"{key}.lora_A.weight"] = torch.randn(rank, inputs).mul_(inputs**-0.5).to(dtype)
-            tensors[f"{key}.lora_B.weight"] = torch.randn(outputs, rank).mul_(0.01).to(dtype)
+            tensors[f"{key}.lora_A.weight"] = torch.randn(rank, inputs).mul_(inputs**-0.5)
+            tensors[f"{key}.lora_B.weight"] = torch.randn(outputs, rank).mul_(0.01)
     with tempfile.TemporaryDirectory() as folder:
         save_file(tensors, Path(folder, WEIGHTS_FILE))
         Path(folder, CONFIG_FILE).write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
@@ -56,7 +56,7 @@ def compare(
     """For each round, the output tokens a second of the base and of `count` adapters. The two engines take turns.
 
     All of a round's requests are submitted at once, and an engine runs as many together as the workload has clients.
-    The first round starts with empty slots.
+    The slots are filled beforehand, so adapters are loaded during a round only if there are more than fit.
     """
     base = structs.replace(base, max_model_len=work.prompt_tokens + work.output_tokens, max_num_seqs=work.clients)
     with tempfile.TemporaryDirectory() as store:
@@ -66,6 +66,7 @@ def compare(
         adapters = [store_random_adapter(Path(store), adapted.card.lora, rank) for _ in range(count)]
         for engine in plain, adapted:
             warm_up(engine)
+        adapted.run(with_adapters(random_requests([1] * slots, 1, plain.card.vocab_size), adapters))
         lengths, rates = [work.prompt_tokens] * max(work.requests or work.clients, count), []
         for seed in range(rounds):
             requests = random_requests(lengths, work.output_tokens, plain.card.vocab_size, seed)

@@ -179,6 +179,9 @@ class Ops(Protocol):
     def empty_lora_factors(self, slots: int, numbers: int) -> Tensor:
         """Allocates `LoraBatch.factors`, uninitialised."""
 
+    def encode_lora_factors(self, numbers: Tensor) -> Tensor:
+        """Turns a multiple of 16 numbers in the activations' type into what a slot holds. Any thread may call this."""
+
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         """Puts a router on the device. The tensors are the host's, in any floating-point type."""
 

@@ -38,7 +38,7 @@ class LoraShape(NamedTuple):
 class LoraBatch(NamedTuple):
     """The slots, and which of a step's rows use them."""
 
-    factors: Tensor  # [slots, numbers], in the activations' type
+    factors: Tensor  # a row for each slot, with its numbers as `Ops.encode_lora_factors` gives them
     places: Tensor  # [parts, slots, 2], int32: where a part starts in its slot, and its rank, both over RANK_BLOCK
     tiles: Tensor  # [tiles, TILE_WIDTH], int32: a slot, a number of rows which may be 0, and those rows
     max_rank: int  # a multiple of RANK_BLOCK

@@ -24,7 +24,12 @@ class _HostAdapter(NamedTuple):
     places: Tensor  # [parts, 2]
 
 
-def slot_numbers(model: Decoder, max_rank: int) -> int:
+def slot_bytes(model: Decoder, max_rank: int) -> int:
+    block = model.ops.encode_lora_factors(torch.zeros(RANK_BLOCK, dtype=model.ops.dtype))
+    return _slot_numbers(model, max_rank) // RANK_BLOCK * block.nbytes
+
+
+def _slot_numbers(model: Decoder, max_rank: int) -> int:
     """The size of a slot: that of an adapter which has this rank at every module."""
     return sum(part_numbers(part.num_inputs, part.num_outputs, max_rank) for part in model.lora_sites.parts)
 
@@ -38,7 +43,7 @@ class AdapterPool:
         self._ops, self._sites, self._read = model.ops, model.lora_sites, read
         self.support = LoraSupport.of(slots, max_rank, self._sites.shapes)
         self.max_rank = padded_rank(max_rank)
-        self.factors = model.ops.empty_lora_factors(slots, slot_numbers(model, max_rank))
+        self.factors = model.ops.empty_lora_factors(slots, _slot_numbers(model, max_rank))
         self.places = torch.zeros(len(self._sites.parts), slots, 2, dtype=torch.int32, device=model.ops.device)
         self._on_host = functools.lru_cache(host_adapters)(self._prepare)
 
@@ -68,7 +73,7 @@ class AdapterPool:
                 pack_part(target, *_share(own, part))
         if numbers.dtype == torch.float16 and not numbers.isfinite().all():
             raise SetupError("The adapter's weights overflow float16. Serve the model with another --dtype.")
-        return _HostAdapter(numbers, torch.tensor(places, dtype=torch.int32))
+        return _HostAdapter(self._ops.encode_lora_factors(numbers), torch.tensor(places, dtype=torch.int32))
 
 
 def _share(factors: Factors, part: LoraPart) -> tuple[Tensor, Tensor]:

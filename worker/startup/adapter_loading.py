@@ -16,7 +16,7 @@ from ..models.decoder import Decoder
 from ..models.formats.base import StoredMatrix
 from ..models.tensor_parallel import Split
 from ..ops import Ops
-from ..runner.adapter_pool import AdapterPool, slot_numbers
+from ..runner.adapter_pool import AdapterPool, slot_bytes
 from ..settings import EngineSettings
 from .adapter_sizing import fitted_slots, host_adapters, max_lora_rank
 from .model_source import ModelSource
@@ -31,12 +31,10 @@ def make_adapter_pool(settings: EngineSettings, model: Decoder) -> AdapterPool |
     if settings.adapter_store is None:
         return None
     max_rank = max_lora_rank(settings)
-    slot_bytes = slot_numbers(model, max_rank) * model.ops.dtype.itemsize
-    own_slots = torch.tensor([fitted_slots(settings, slot_bytes, model.ops.free_bytes())], device=model.ops.device)
+    size = slot_bytes(model, max_rank)
+    own_slots = torch.tensor([fitted_slots(settings, size, model.ops.free_bytes())], device=model.ops.device)
     slots = int(model.tp.all_gather(own_slots, dim=0).min())
-    log.info(
-        "There are slots for %d adapters of rank up to %d, in %s.", slots, max_rank, format_bytes(slots * slot_bytes)
-    )
+    log.info("There are slots for %d adapters of rank up to %d, in %s.", slots, max_rank, format_bytes(slots * size))
     read = partial(_read_checked, Path(settings.adapter_store), cache(partial(_table_digest, settings, model.ops)))
     return AdapterPool(model, slots, max_rank, read, host_adapters(settings, slots))
 

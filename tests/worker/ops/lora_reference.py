@@ -17,7 +17,7 @@ def expected(step):
         for part, target in enumerate(y[row].split(outputs)):
             start, rank = (RANK_BLOCK * step.batch.places[part, slot]).tolist()
             if rank and slot != NO_ADAPTER:
-                a, b = unpack_part(step.batch.factors[slot, start:].double(), inputs, len(target), rank)
+                a, b = unpack_part(step.factors[slot, start:].double(), inputs, len(target), rank)
                 target += b @ (a @ x)
     return y
 

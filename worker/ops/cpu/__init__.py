@@ -23,7 +23,7 @@ from .gated_delta import CpuGatedDelta, sigmoid_gate
 from .graph import CpuGraph
 from .latent import CpuLatentAttention
 from .linear import PackedLinear
-from .lora import CpuLora
+from .lora import NUMBER_BYTES, CpuLora, encode_factors
 from .router import CpuRouter
 from .sample import sample
 from .simd import TILE_ROWS
@@ -40,6 +40,7 @@ class CpuOps(CpuDevice):
     numerics = "cpu float32"
 
     log_softmax = staticmethod(plain.log_softmax)
+    encode_lora_factors = staticmethod(encode_factors)
 
     def __init__(self, weight_dtype: torch.dtype, colocated_workers: int = 1, share_bytes: int | None = None) -> None:
         super().__init__(colocated_workers, share_bytes)
@@ -58,7 +59,7 @@ class CpuOps(CpuDevice):
         return CpuLora(self.thread_pool, shape)
 
     def empty_lora_factors(self, slots: int, numbers: int) -> Tensor:
-        return self._arena.take((slots, numbers), self.dtype)
+        return self._arena.take((slots, NUMBER_BYTES * numbers), torch.uint8)
 
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> CpuRouter:
         return CpuRouter(self.thread_pool, self._arena, weight, bias, routing)

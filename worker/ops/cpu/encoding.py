@@ -5,6 +5,8 @@ are quantised, a header follows for each group of inputs: a row of scales, and p
 
 A row of bfloat16 or of 4-bit numbers is in pairs: numbers j and j + width / 2 are the low and the high half of the j-th
 word or byte. One mask or shift then takes a whole register of them apart.
+
+A float24 is the top of a float32. A run of FLOAT24_RUN of them is their top 16 bits, and then their other 8.
 """
 
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from .jit import AVX512
 
 _BITS = {
     "float32": 32,
+    "float24": 24,
     "float16": 16,
     "bfloat16": 16,
     "int8": 8,
@@ -30,6 +33,8 @@ _BITS = {
     "int4": 4,
     "mxfp4": 4,
 }
+
+FLOAT24_RUN = 16
 
 _F32, _I8, _I16, _I32, _I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
 
@@ -124,6 +129,11 @@ class PanelReader:
         match kind:
             case "float32":
                 return load(_F32, width)
+            case "float24":
+                runs = [
+                    self._float24_run(self._advanced(address, _I64(first), 3)) for first in range(0, width, FLOAT24_RUN)
+                ]
+                return self._joined(*runs) if len(runs) == 2 else runs[0]
             case "float16":
                 return builder.fpext(load(ir.HalfType(), width), floats)
             case "bfloat16":  # the top half of a float32
@@ -155,6 +165,16 @@ class PanelReader:
                 codes = self._joined(builder.shl(words, words.type(12)), builder.shl(words, words.type(8)))
                 return self._from_float16(builder.ashr(codes, codes.type(3)), 0x8E00)
         raise ValueError(f"A panel cannot hold {kind}.")
+
+    def _float24_run(self, address: Any) -> Any:
+        builder, words = self._builder, ir.VectorType(_I32, FLOAT24_RUN)
+
+        def shifted(start: Any, number: Any, bits: int) -> Any:
+            parts = builder.load(builder.bitcast(start, ir.VectorType(number, FLOAT24_RUN).as_pointer()), align=1)
+            return builder.shl(builder.zext(parts, words), words(bits))
+
+        high, low = shifted(address, _I16, 16), shifted(self._advanced(address, _I64(FLOAT24_RUN), 2), _I8, 8)
+        return builder.bitcast(builder.or_(high, low), ir.VectorType(_F32, FLOAT24_RUN))
 
     def _from_float16(self, words: Any, mask: int) -> Any:
         halves = self._builder.and_(words, words.type(mask))

@@ -50,6 +50,9 @@ class PlainOps:
     def empty_lora_factors(self, slots: int, numbers: int) -> Tensor:
         return torch.empty(slots, numbers, dtype=self.dtype, device=self.device)
 
+    def encode_lora_factors(self, numbers: Tensor) -> Tensor:
+        return numbers
+
     def router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
         return PlainRouter(weight, bias, routing, self.device)
 

@@ -21,6 +21,7 @@ class LoraStep(NamedTuple):
     x: Tensor
     row_slots: Ints
     batch: LoraBatch
+    factors: Tensor  # those of the batch, before they were encoded
 
     @classmethod
     def random(cls, ops: Ops, shape: LoraShape, ranks: Sequence[int], row_slots: Sequence[int]) -> "LoraStep":
@@ -44,12 +45,15 @@ class LoraStep(NamedTuple):
             x = torch.randn(rows, inputs, dtype=ops.dtype, device=device)
         y, own_slots = torch.randn(rows, sum(outputs), dtype=ops.dtype, device=device), np.array(row_slots, np.int32)
         tiles = ops.upload(plan_tiles(own_slots, most_tiles(rows, slots)))
-        return cls(shape, y, x, own_slots, LoraBatch(factors, ops.upload(places), tiles, padded_rank(max(ranks))))
+        encoded = ops.encode_lora_factors(factors.flatten()).view(slots, -1)
+        return cls(
+            shape, y, x, own_slots, LoraBatch(encoded, ops.upload(places), tiles, padded_rank(max(ranks))), factors
+        )
 
     def one_row(self, ops: Ops, row: int) -> "LoraStep":
         rows = slice(row, row + 1)
         batch = self.batch._replace(tiles=ops.upload(plan_tiles(self.row_slots[rows], 1)))
-        return LoraStep(self.shape, self.y[rows], self.x[rows].clone(), self.row_slots[rows], batch)
+        return LoraStep(self.shape, self.y[rows], self.x[rows].clone(), self.row_slots[rows], batch, self.factors)
 
     def run(self, ops: Ops) -> Tensor:
         ops.lora(self.shape)(y := self.y.clone(), self.x, self.batch, 0)
