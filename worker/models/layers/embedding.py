@@ -5,6 +5,7 @@ from torch import Tensor
 from ...ops.lora import LoraBatch
 from ..batch import ForwardBatch
 from ..loader import Loader
+from ..lora_sites import LoraSite
 from ..partition import Partition, Projection
 from ..tensor_parallel import Split
 
@@ -13,12 +14,14 @@ class VocabParallelEmbedding:
     """A matrix [vocab_size, width], of which each rank holds an equal run of rows, padded with zeros."""
 
     def __init__(self, loader: Loader, name: str, width: int, *, is_lookup: bool = True, is_head: bool = False) -> None:
+        """The flags say which of its two uses the model makes of it."""
         self._tp, self._vocab_size = loader.tp, loader.config.vocab_size
         share = -(-self._vocab_size // self._tp.tp_size)
         self._first_token = self._tp.rank * share
         tokens = Split(self._vocab_size, slice(self._first_token, self._first_token + share))
         self._linear = loader.linear("", Partition([Projection(name, tokens)], Split.whole(width)))
-        self._lookup_lora = self._head_lora = None
+        self._lookup_lora: LoraSite | None = None
+        self._head_lora: LoraSite | None = None
         if is_lookup:
             transposed = Partition([Projection(name, Split.whole(width))], tokens)
             self._lookup_lora = loader.lora_sites.add("", transposed, is_lookup=True)

@@ -7,6 +7,7 @@ number. Sixteen bits would show in the logits.
 from itertools import accumulate
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ def encode_factors(numbers: Tensor) -> Tensor:
 
 
 @kernel
-def _encode(words: Ints, pairs: Ints, encoded: Panels) -> None:
+def _encode(words: Ints, pairs: npt.NDArray[np.uint16], encoded: Panels) -> None:
     """`pairs` is a view of `encoded` as 16-bit numbers."""
     for first in range(0, len(words), FLOAT24_RUN):
         start = NUMBER_BYTES * first
@@ -52,13 +53,16 @@ class CpuLora:
     """A `Lora` that takes a tile through both products in one task, so a matrix costs a step one `parallel_for`."""
 
     def __init__(self, thread_pool: ThreadPool, shape: LoraShape) -> None:
-        self._thread_pool = thread_pool
-        self._kernel, self._own = (_add_lookups, [shape.inputs]) if shape.is_lookup else (_add_products, [])
+        self._thread_pool, self._shape = thread_pool, shape
         self._bounds = np.array(list(accumulate(shape.outputs, initial=0)), np.int32)
 
     def __call__(self, y: Tensor, x: Tensor, batch: LoraBatch, first_part: int) -> None:
         slots = batch.factors.numpy(), _ENCODING, batch.places.numpy()[first_part:]
-        self._thread_pool.run(self._kernel, y.numpy(), x.numpy(), *slots, batch.tiles.numpy(), self._bounds, *self._own)
+        arguments = y.numpy(), x.numpy(), *slots, batch.tiles.numpy(), self._bounds
+        if self._shape.is_lookup:
+            self._thread_pool.run(_add_lookups, *arguments, self._shape.inputs)
+        else:
+            self._thread_pool.run(_add_products, *arguments)
 
 
 @kernel

@@ -17,7 +17,7 @@ class PlainLora(NamedTuple):
 
     def __call__(self, y: Tensor, x: Tensor, batch: LoraBatch, first_part: int) -> None:
         inputs, outputs, is_lookup = self.shape
-        by_slot = defaultdict(list)
+        by_slot: dict[int, list[int]] = defaultdict(list)
         for slot, count, *tile_rows in batch.tiles.tolist():
             by_slot[slot] += tile_rows[:count]
         places = batch.places[first_part : first_part + len(outputs)].tolist()
