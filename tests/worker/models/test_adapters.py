@@ -8,6 +8,7 @@ from msgspec import structs
 
 from tests.adapters import store_adapter, write_adapter
 from tests.worker.checkpoints import MULTIMODAL_VARIANTS, VARIANTS, make_checkpoint, reference_logits, reference_model
+from tests.worker.images import WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, WRITERS, quantize_checkpoint
 from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one, tokens_of
@@ -87,6 +88,19 @@ def test_so_does_a_hybrid_model_on_plain_torch(tmp_path):
 def test_so_does_an_adapter_over_packed_weights(tmp_path, writer):
     plain = make_checkpoint(tmp_path / "plain", **SIZES)
     check(tmp_path, *quantize_checkpoint(plain, tmp_path, (WRITERS | ACT_ORDER_WRITERS)[writer]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["idefics3", "qwen3_vl"])
+def test_so_does_a_prompt_with_an_image(tmp_path, variant):
+    model = reference_model(folder := make_vision_checkpoint(tmp_path / "model", variant))
+    save_with_peft(tmp_path / "adapter", model)  # which adapts the model in place
+    adapter = store_adapter(tmp_path / "store", tmp_path / "adapter")
+    prompt = structs.replace(image_prompt(variant, 9, WIDE, 7), adapter=adapter)
+    generate = asking(prompt, 1, prompt_logprobs=1)
+    [delta] = run_one(load(settings_for(folder, tmp_path)).engine(), generate)
+    expected = reference_logprobs(model, prompt, [])[:-1].amax(1).tolist()
+    assert [each.top[0][1] for each in delta.prompt.logprobs] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.slow
