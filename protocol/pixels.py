@@ -4,11 +4,21 @@ import io
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from .checkpoint import read_json
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+_UPRIGHTING = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_image_processor(folder: Path) -> dict[str, Any]:
@@ -23,10 +33,17 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def upright(data: bytes) -> Image.Image:
-    """Decodes an image, or the first frame of an animation, and turns it as its EXIF orientation says."""
+    """Decodes an image, or the first frame of an animation, and turns it as its EXIF orientation says.
+
+    Pillow's `exif_transpose` also writes the other tags anew, and so fails on a photo in which any has a wrong type.
+    """
     image = open_image(data)
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
+    image.load()
+    try:
+        turn = _UPRIGHTING.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows the pixels as they are if it cannot read the EXIF
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def rgb_pixels(data: bytes) -> Image.Image:

@@ -1,11 +1,13 @@
 """A file gives the pixels that a viewer shows, however a camera or a screenshot tool wrote it."""
 
+import struct
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
-from tests.frontend.images.pictures import saved
-from tokenyard.protocol.pixels import rgb_pixels
+from tests.frontend.images.pictures import noise, saved
+from tokenyard.protocol.pixels import open_image, rgb_pixels
 
 RED, GREY, WHITE = (255, 0, 0), (100, 100, 100), (255, 255, 255)
 
@@ -22,6 +24,14 @@ def held_sideways(format):
     return saved(flag().transpose(Image.Transpose.ROTATE_90), format, exif=exif)
 
 
+def with_mistyped_tag():
+    """Its EXIF gives a resolution as text, so Pillow can read it and cannot write it again."""
+    tags = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    tags += struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    return saved(flag().transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif)
+
+
 def with_clear_colour(format):
     image = flag(0, 1, "P")
     image.putpalette([*RED, 0, 0, 0])
@@ -33,6 +43,8 @@ FILES = {
     **{f"rotated {format}": (held_sideways(format), RED) for format in ("PNG", "JPEG", "WEBP")},
     **{f"alpha {format}": (saved(flag((*RED, 255), (0, 0, 0, 0), "RGBA"), format), RED) for format in ("PNG", "WEBP")},
     **{f"clear colour {format}": (with_clear_colour(format), RED) for format in ("PNG", "GIF")},
+    "rotated, with a mistyped tag": (with_mistyped_tag(), RED),
+    **{f"garbled EXIF {format}": (saved(flag(), format, exif=b"not EXIF at all"), RED) for format in ("PNG", "WEBP")},
     "progressive": (saved(flag(), "JPEG", progressive=True), RED),
     "with a depth map": (saved(flag(), "MPO", save_all=True, append_images=[flag(GREY)]), RED),
     "animated": (saved(flag(), "GIF", save_all=True, append_images=[flag(GREY)]), RED),
@@ -49,3 +61,10 @@ def test_a_file_is_upright_rgb_on_white(data, left):
     image = rgb_pixels(data)
     assert (image.mode, image.size) == ("RGB", (64, 32))
     np.testing.assert_allclose([image.getpixel((8, 16)), image.getpixel((56, 16))], [left, WHITE], atol=4)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    data = saved(noise(3, 2), exif=exif)
+    np.testing.assert_array_equal(rgb_pixels(data), ImageOps.exif_transpose(open_image(data)))
