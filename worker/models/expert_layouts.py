@@ -91,7 +91,7 @@ class Stacked(NamedTuple):
 
 
 class StackedTransposed:
-    """Qwen3-VL's: as `Stacked`, with each expert's inputs first. Only their shapes tell the two apart."""
+    """Qwen3-VL's: as `Stacked`, with the inputs first in weights and scales. Only their shapes tell the two apart."""
 
     def is_in(self, stored: StoredExperts) -> bool:
         width, hidden = stored.width, stored.hidden_size
@@ -101,18 +101,14 @@ class StackedTransposed:
 
     def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
         width, hidden = stored.width, stored.hidden_size
-        gate_up = stored.matrix(_STACKED.gate_up, 2 * width, hidden, expert)
-        if not stored.weights.checkpoint.stored(gate_up.name).is_float:
-            raise SetupError(
-                f"{gate_up.name} is quantised with its inputs first, which is not supported. Use a checkpoint that "
-                "stores each expert apart, or the unquantised one with --quantize."
-            )
-        down = stored.matrix(_STACKED.down, hidden, width, expert)
-        return ExpertWeights(_read_transposed(stored, gate_up), _read_transposed(stored, down))
+        return ExpertWeights(
+            _read_transposed(stored, stored.matrix(_STACKED.gate_up, 2 * width, hidden, expert)),
+            _read_transposed(stored, stored.matrix(_STACKED.down, hidden, width, expert)),
+        )
 
 
 def _read_transposed(stored: StoredExperts, matrix: StoredMatrix) -> Tensor | QuantizedWeight:
-    return stored.weights.rounded(matrix.name, matrix.read(matrix.name, matrix.shape[::-1]).T.contiguous())
+    return stored.read(matrix._replace(is_transposed=True))
 
 
 class Interleaved:

@@ -3,15 +3,16 @@
 import multiprocessing
 import socket
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import pytest
 from msgspec import structs
 
 from tests.adapters import store_adapter
 from tests.frontend.images.pictures import noise, saved
-from tests.worker.checkpoints import IMAGE_TOKEN, VOCAB_SIZE, edit_tensors, reference_model
+from tests.worker.checkpoints import IMAGE_TOKEN, VOCAB_SIZE, edit_tensors, make_checkpoint, reference_model
 from tests.worker.images import PROCESSORS, TALL, WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
-from tests.worker.models.formats.writers import WRITERS, quantize_checkpoint
+from tests.worker.models.formats.writers import WRITERS, quantize_checkpoint, transformers_fp8
 from tests.worker.models.test_layouts import warnings, without
 from tests.worker.models.test_promises import assert_close
 from tests.worker.peft_adapters import save_with_peft
@@ -130,10 +131,23 @@ def test_an_image_of_several_pieces(qwen):
 def test_the_published_layout_of_qwens_experts(tmp_path):
     folder = make_vision_checkpoint(tmp_path, "qwen3_vl_moe")
     expected = answer(run_one(load(settings_for(folder)).engine(), asked := asking(two_images("qwen3_vl"), logprobs=1)))
-    edit_tensors(
-        folder, lambda tensors: {n: each.mT.contiguous() if ".experts." in n else each for n, each in tensors.items()}
-    )
+    edit_tensors(folder, with_experts_transposed)
     assert answer(run_one(load(settings_for(folder)).engine(), asked)) == expected
+
+
+def test_the_published_layout_of_qwens_experts_in_fp8(tmp_path):
+    """Its scales have their inputs first too. The same numbers with their outputs first give the expected bits."""
+    plain = make_checkpoint(tmp_path / "plain", "qwen3_vl_moe")
+    writer = partial(transformers_fp8, block=(32, 32))
+    folder, twin = quantize_checkpoint(plain, tmp_path, writer, lambda name: ".experts." in name)
+    expected = answer(run_one(load(settings_for(folder)).engine(), asked := request(random_prompt(9), logprobs=1)))
+    assert_close(expected, answer(run_one(load(settings_for(twin)).engine(), asked)))
+    edit_tensors(folder, with_experts_transposed)
+    assert answer(run_one(load(settings_for(folder)).engine(), asked)) == expected
+
+
+def with_experts_transposed(tensors):
+    return {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
 
 
 def test_the_published_names_of_gemmas_tower(tmp_path):

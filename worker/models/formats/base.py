@@ -24,6 +24,7 @@ class StoredMatrix(NamedTuple):
     outputs: Split
     inputs: Split
     expert: Split | None = None  # if its tensors have a first axis of experts: that axis, and this expert in it
+    is_transposed: bool = False  # an expert's tensors have their inputs first, and are read as if they had not
 
     @property
     def module(self) -> str:
@@ -48,7 +49,8 @@ class StoredMatrix(NamedTuple):
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
         """The shape of one of its tensors, without the axis of experts."""
-        return self.checkpoint.stored(name).shape[self.expert is not None :]
+        shape = self.checkpoint.stored(name).shape[self.expert is not None :]
+        return shape[::-1] if self.is_transposed else shape
 
     def read(
         self,
@@ -61,7 +63,10 @@ class StoredMatrix(NamedTuple):
         """Copies part of one of its tensors. Raises `SetupError` unless that has this shape and one of these types."""
         if self.expert is None:
             return self.checkpoint.read(name, shape, rows, columns, dtypes)
-        whole = self.checkpoint.read(name, (self.expert.size, *shape), self.expert.held, dtypes=dtypes)[0]
+        stored_shape = shape[::-1] if self.is_transposed else shape
+        whole = self.checkpoint.read(name, (self.expert.size, *stored_shape), self.expert.held, dtypes=dtypes)[0]
+        if self.is_transposed:
+            whole = whole.t().contiguous()
         return whole[(rows, columns)[: len(shape)]]
 
     def read_weight(self, dtypes: Collection[torch.dtype] = FLOATS) -> Tensor:
