@@ -39,6 +39,7 @@ _WITHOUT_EFFECT = {
     *("eva_config", "lora_dropout"),  # only training reads these
     *("exclude_modules", "layers_pattern", "layers_to_transform", "target_modules"),  # the tensors show the outcome
     *("megatron_core", "qalora_group_size"),  # these belong to options that are refused
+    *("unsloth_fixed", "unsloth_load_in_4bit", "unsloth_training_method"),  # Unsloth's notes, which peft ignores
 }
 _ALLOWED = {
     "peft_type": ["LORA"],
@@ -51,6 +52,7 @@ _KEY = re.compile(
     r"|base_model\.model\.((?:.+\.)?(?:embed_tokens|lm_head))\.weight"
 )
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model)\.)*")  # what a model's class puts around the layers
+_TABLES = ("embed_tokens", "lm_head")
 _MERGE = "Merge the adapter into its base model, and serve the result."
 
 
@@ -76,7 +78,13 @@ def read_adapter(folder: Path) -> Adapter:
     parts = _read_parts(weights_path)
     if stamp_of(paths) != stamp:
         raise SetupError(f"{folder} changed while it was read. Load it again once all its files are written.")
-    factors = [_factors(weights_path, config, name, tensors) for name, tensors in parts.items()]
+    factors = [
+        _factors(weights_path, config, name, tensors)
+        for name, tensors in parts.items()
+        if not _is_untrained_tower(name, tensors)
+    ]
+    if not any(each.module.rank for each in factors):
+        raise SetupError(f"{weights_path} holds no LoRA weights for a language model.")
     if len({each.module.name for each in factors}) < len(factors):
         raise SetupError(f"{weights_path} has one module under two names.")
     return Adapter.pack(factors)
@@ -123,16 +131,23 @@ def _read_parts(path: Path) -> dict[str, dict[str, _Tensor]]:
         if not np.isfinite(tensor.values()).all():
             raise SetupError(f"{path} has values that are not finite in {key}. Its training may have diverged.")
         parts[found[1] or found[5]][found[2] or found[3] or "base_layer"] = tensor
-    if not any("A" in each for each in parts.values()):
-        raise SetupError(f"{path} holds no LoRA weights.")
     return parts
+
+
+def _is_untrained_tower(name: str, tensors: Mapping[str, _Tensor]) -> bool:
+    """Whether a module lies outside the language model, and changes nothing.
+
+    `all-linear`, or a bare `q_proj`, also gives a vision tower factors. Training on text leaves their B at zero.
+    """
+    in_language_model = _WRAPPERS.sub("", name).startswith(("layers.", *_TABLES))
+    return not in_language_model and tensors.keys() == {"A", "B"} and not tensors["B"].values().any()
 
 
 def _factors(path: Path, config: _Config, name: str, tensors: Mapping[str, _Tensor]) -> Factors:
     """One module's factors. peft saves both embedding tables if either is adapted, so a module may have rank 0."""
     short_name, base = _WRAPPERS.sub("", name), tensors.get("base_layer")
     base_digest = values_digest([base.values()]) if base else None
-    if base and short_name not in ("embed_tokens", "lm_head"):
+    if base and short_name not in _TABLES:
         raise SetupError(f"{path} replaces the whole weight of {name}. {_MERGE}")
     if base and len(tensors) == 1:
         rows, columns = base.shape

@@ -17,6 +17,7 @@ def test_an_adapter_is_named_by_what_decides_its_arithmetic(tmp_path):
         return read_adapter(write_adapter(tmp_path, **options)).id
 
     assert identity() == identity(base_model_name_or_path="/elsewhere", lora_dropout=0.1, a_newer_option=None)
+    assert identity() == identity(auto_mapping={"unsloth_fixed": True}, unsloth_training_method="qlora")
     assert identity() == identity(shapes={"model.language_model.layers.0.self_attn.q_proj": (8, 8)})
     assert len({identity(), identity(seed=1), identity(lora_alpha=9), identity(use_rslora=True)}) == 4
 

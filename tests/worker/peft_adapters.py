@@ -9,7 +9,7 @@ import torch
 NOT_ADAPTED = re.compile(r"kv_b_proj|router|vision|visual|audio|projector|connector")
 
 
-def save_with_peft(folder, model, seed=0, dtype=torch.float32, **options):
+def save_with_peft(folder, model, seed=0, dtype=torch.float32, trains_towers=True, **options):
     """Returns peft's model. By default it adapts every linear layer and table of the language model that we can."""
     kinds = torch.nn.Linear, torch.nn.Embedding
     names = [name for name, each in model.named_modules() if isinstance(each, kinds) and not NOT_ADAPTED.search(name)]
@@ -18,7 +18,7 @@ def save_with_peft(folder, model, seed=0, dtype=torch.float32, **options):
         adapted = peft.get_peft_model(model, peft.LoraConfig(**options)).eval().requires_grad_(False)
     torch.manual_seed(seed)
     for name, parameter in adapted.named_parameters():
-        if "lora_" in name:
+        if "lora_" in name and (trains_towers or not NOT_ADAPTED.search(name)):
             parameter.data = (0.1 * torch.randn_like(parameter)).to(dtype)
     with warnings.catch_warnings(action="ignore"):  # that it saves the tables too
         adapted.save_pretrained(folder)

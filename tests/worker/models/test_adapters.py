@@ -80,6 +80,11 @@ def test_each_option_gives_pefts_logits(tmp_path, options):
     check(tmp_path, make_checkpoint(tmp_path / "model", "llama-biases", torch.bfloat16), **options)
 
 
+@pytest.mark.parametrize("variant", ["gemma3", "qwen3_5"])
+def test_so_does_all_linear_on_a_multimodal_model_that_was_trained_on_text(tmp_path, variant):
+    check(tmp_path, make_checkpoint(tmp_path / "model", variant), target_modules="all-linear", trains_towers=False)
+
+
 def test_so_does_a_hybrid_model_on_plain_torch(tmp_path):
     check(tmp_path, make_checkpoint(tmp_path / "model", "qwen3_next"), settings={"kernels": "torch"})
 
