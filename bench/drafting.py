@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from msgspec import structs
@@ -112,7 +112,7 @@ def _requests(folder: Path, sampling: Sampling, max_tokens: int, attempts: Itera
     tokenizer = AutoTokenizer.from_pretrained(folder)
     stopping = Stopping(max_tokens, eos_tokens=frozenset([tokenizer.eos_token_id]))
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    prompts: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     return [
         Generate(attempt, Prompt(prompt, str(attempt)), structs.replace(sampling, seed=attempt), stopping)
         for prompt, attempt in zip(prompts, attempts, strict=False)

@@ -14,9 +14,9 @@ from typing import Annotated, NamedTuple
 import typer
 from PIL import Image
 
-from ..frontend.images.layouts import LAYOUTS, ImageLayout, read_layout
 from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
+from ..protocol.image_layouts import LAYOUTS, ImageLayout, read_layout
 from ..protocol.prompt import Prompt, PromptImage
 from ..worker.engine.engine import Engine
 from ..worker.models.hf_config import read_hf_config

@@ -41,7 +41,7 @@ _WITHOUT_EFFECT = {
     *("megatron_core", "qalora_group_size"),  # these belong to options that are refused
     *("unsloth_fixed", "unsloth_load_in_4bit", "unsloth_training_method"),  # Unsloth's notes, which peft ignores
 }
-_ALLOWED = {
+_ALLOWED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "task_type": [None, "CAUSAL_LM"],
     "bias": ["none"],
@@ -116,7 +116,7 @@ def _read_parts(path: Path) -> dict[str, dict[str, _Tensor]]:
     if not path.exists():
         raise SetupError(f"{path.parent} has no {WEIGHTS_FILE}. Save the adapter as safetensors; a .bin is not read.")
     try:
-        tensors = safetensors.deserialize(path.read_bytes())
+        tensors = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
     except safetensors.SafetensorError as error:

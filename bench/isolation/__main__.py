@@ -51,7 +51,8 @@ def main(
     if small_folder and not (small_folder.is_dir() and shutil.disk_usage(small_folder).free <= MAX_FILLED_BYTES):
         raise SetupError(f"--small-folder must be a folder with at most {MAX_FILLED_BYTES} bytes free.")
     cases = {name: cases[name] for found in matches.values() for name in found}
-    if small_folder is None and cases.pop("fault.full-folder", None):
+    if small_folder is None and "fault.full-folder" in cases:
+        del cases["fault.full-folder"]
         print("fault.full-folder is left out, since it needs --small-folder.")
     engine = "torch" if real else "simulated"
     print(f"{GENERATOR} on the {engine} engine. Targets: {1000 * MAX_GAP_S:.0f} ms, {MAX_GROWTH_BYTES / 1e6:.0f} MB.")

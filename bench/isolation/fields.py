@@ -129,13 +129,14 @@ def _chat() -> _Variants:
     results = [{"role": "tool", "tool_call_id": call["id"], "content": words(8)} for call in calls]
     parts = [{"type": "text", "text": words(10)} for _ in range(_MESSAGES)]
     thought = {"role": "assistant", "content": "Hi", "reasoning_content": words(_PROMPT_TOKENS)}
-    return {
+    variants: _Variants = {
         "content": {"messages": [{"role": "user", "content": parts}]},
         "tool_calls": {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]},
         "reasoning_content": {"messages": [*HELLO, thought, *HELLO]},
         "tool_choice": {"tools": tools, "tool_choice": allowed},
         "max_tokens": {"logprobs": True, "top_logprobs": 20} | _exactly(_ANSWER_TOKENS),
-    } | _each(messages=turns(_MESSAGES), tools=tools, chat_template_kwargs=_variables())
+    }
+    return variants | _each(messages=turns(_MESSAGES), tools=tools, chat_template_kwargs=_variables())
 
 
 def _completions() -> _Variants:

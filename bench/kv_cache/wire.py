@@ -19,7 +19,8 @@ from ...worker.engine.step import Limits
 from ...worker.kv_cache.manager import BlockIds
 from ...worker.kv_transfer.connector import CHUNK_BYTES, CHUNKS_IN_FLIGHT
 from ...worker.kv_transfer.transport import ZmqBlockServer, ZmqTransport
-from ...worker.runner.simulated import SimulatedRunner, Timing
+from ...worker.runner.simulated import SimulatedRunner
+from ...worker.runner.simulated_timing import Timing
 from ...worker.settings import EngineSettings
 from .driven_worker import SPAWN, driving, exit_with_parent
 from .handover import PROMPT_TOKENS, hand_over

@@ -10,7 +10,7 @@ import typer
 
 from ...protocol.errors import SetupError
 from ...protocol.routing import Disaggregate
-from ...worker.runner.simulated import Timing
+from ...worker.runner.simulated_timing import Timing
 from .settings import PolicyName, Setup
 
 _SETUP, _TIMING = Setup(), Timing()

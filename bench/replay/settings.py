@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from ...protocol.routing import Disaggregate
-from ...worker.runner.simulated import Timing
+from ...worker.runner.simulated_timing import Timing
 
 
 class PolicyName(StrEnum):

@@ -126,7 +126,7 @@ class _PackedTokens(Collection[ScoredToken]):
         yield from self._recent
 
     def __contains__(self, token: object) -> bool:
-        return token in iter(self)
+        return any(each == token for each in self)
 
 
 def part_of(piece: ContentDelta) -> object:

@@ -204,7 +204,7 @@ class Choice:
         stopping = self.request.stopping
         limit = assignment.handle.card.max_model_len - len(self.request.prompt.tokens)
         if assignment.prefill_only:
-            limit = max(len(each.generated) for each in (self, *siblings)) + 1
+            limit = max(map(len, [self.generated, *(each.generated for each in siblings)])) + 1
         if limit < stopping.max_tokens:
             stopping = replace(stopping, max_tokens=limit, min_tokens=min(stopping.min_tokens, limit))
         request = replace(

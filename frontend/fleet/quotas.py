@@ -120,12 +120,12 @@ class Quotas:
         return verdict
 
     async def _ask_router(self, claim: Claim) -> Verdict | None:
-        waiting = self._verdicts[claim.id] = asyncio.get_running_loop().create_future()
+        self._verdicts[claim.id] = asyncio.get_running_loop().create_future()
         self._send(claim)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(ROUTER_TIMEOUT_S):
-                    return await waiting
+                    return await self._verdicts[claim.id]
         finally:
             del self._verdicts[claim.id]
         self.on_router_lost()

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from ...protocol.image_layouts import ImageLayout, ImageText
 from ...protocol.prompt import PromptImage
 from ..core.errors import InvalidRequest
 from ..text.image_marks import MARK
 from ..text.tokenizer import Tokenizer
-from .layouts import ImageLayout, ImageText
 from .loading import Image
 
 

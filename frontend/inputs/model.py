@@ -10,9 +10,9 @@ from msgspec import Struct
 from ...protocol.adapter_list import ServedAdapter
 from ...protocol.checkpoint import read_json
 from ...protocol.generation import Sampling
+from ...protocol.image_layouts import ImageLayout, read_layout
 from ...protocol.tasks import Task, read_task
 from ...protocol.tokenizer import read_tokenizer
-from ..images.layouts import ImageLayout, read_layout
 from ..settings import ModelSettings
 from ..structured.parsing.formats import ReasoningFormat, ToolCallFormats
 from ..structured.parsing.selection import ModelHints, choose_call_formats, choose_reasoning_format

@@ -1,7 +1,7 @@
 """What each layer of a model keeps in the KV cache, and the groups of layers that keep the same."""
 
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -49,7 +49,7 @@ class StateSection(Struct, frozen=True):
 class StateTensor(Struct, frozen=True):
     """A matrix in a layer's recurrent state. Its sections lie side by side."""
 
-    dtype: Literal["float32", "bfloat16", "float16"]
+    dtype: str  # "float32", "bfloat16" or "float16"
     rows: int
     sections: tuple[StateSection, ...]
 

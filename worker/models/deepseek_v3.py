@@ -49,8 +49,8 @@ def _decoder(hf_config: HFConfig, loader: Loader, has_experts: Callable[[int], b
                 f"config.json has the {key} {value!r}, and only {assumed!r} is implemented. Code that comes with a "
                 "model is never run."
             )
-    sizes = (getattr(hf_config, key) for key in SIZES)
-    shape = LatentShape(loader.config.heads, *sizes, interleaved=bool(hf_config.rope_interleave))
+    latent, plain, rotary, value = (getattr(hf_config, key) for key in SIZES)
+    shape = LatentShape(loader.config.heads, latent, plain, rotary, value, bool(hf_config.rope_interleave))
     options = {"query_rank": hf_config.q_lora_rank, "bias": hf_config.attention_bias}
     scale = _yarn_multiplier(hf_config) ** 2 / math.sqrt(shape.query_size)
 

@@ -27,7 +27,7 @@ class LoraPart(NamedTuple):
 
     @property
     def num_inputs(self) -> int:
-        return self.inputs.stop - self.inputs.start
+        return int(self.inputs.stop - self.inputs.start)
 
 
 class LoraSite(NamedTuple):

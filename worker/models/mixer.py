@@ -4,8 +4,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..kv_cache.spec import KVCacheSpec
+from ..kv_cache.spec import LayerSpec
 from ..ops.arrays import Ints
+from ..ops.gated_delta import StatePlanner
 from .batch import ForwardBatch
 from .config import Rotary
 
@@ -24,7 +25,7 @@ class Mixer(Protocol):
     """Attention, or whatever takes its place. It is the only part of a layer that keeps anything between steps."""
 
     @property
-    def kv_cache_spec(self) -> KVCacheSpec | None:
+    def kv_cache_spec(self) -> LayerSpec | None:
         """What it keeps in this rank's cache, or None if it reads another layer's."""
 
     @property
@@ -36,7 +37,7 @@ class Mixer(Protocol):
         """Its rotary embedding, if it has one. The batch then has that table under its layer's number."""
 
     @property
-    def kernels(self) -> Planner: ...
+    def kernels(self) -> Planner | StatePlanner: ...
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, hidden_size] -> [rows, hidden_size], summed over the ranks"""

@@ -8,60 +8,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ...protocol.adapter import Adapter, AdapterId, LoraSupport
-from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, TokenLogprobs
 from ...protocol.prompt import PromptImage
+from ..engine.engine import Engine
 from ..engine.images import EncodeWork, Pixels, RunKey
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from .ngram import NgramProposer
-
-if TYPE_CHECKING:  # every command imports this module, and the engine brings NumPy
-    from ..engine.engine import Engine
+from .simulated_timing import Timing
 
 SIMULATED_BLOCK_BYTES = 64
 """The size of the dummy bytes that are transferred in place of a block's KV. A state's are in proportion."""
 
 
-class Timing(Struct, frozen=True):
-    """How much a worker holds and how fast it goes. The defaults model an 8B model on an H100."""
-
-    kv_tokens: int = 450_000
-    prefill_tokens_per_s: float = 25_000
-    step_base_s: float = 6e-3  # reading the weights
-    context_token_s: float = 47e-9  # reading one token's KV
-    fetch_bytes_per_s: float = 2.8e9
-    kv_bytes_per_token: int = 131_072
-    copy_bytes_per_s: float = 25e9  # between the device and the host
-    state_blocks: int = 0  # a hybrid model's recurrent state is as large as this many blocks of KV
-
-    @classmethod
-    def fixed(cls, step_s: float | None) -> "Timing":
-        """Every step takes `step_s`, whatever it holds. None gives the defaults."""
-        return cls() if step_s is None else cls(prefill_tokens_per_s=math.inf, step_base_s=step_s, context_token_s=0)
-
-    def step_s(self, step: SchedulerOutput) -> float:
-        """The time to read the weights and each sequence's KV, and to read and write its state, plus prefill.
-
-        A decode's arithmetic overlaps the reads, so it adds nothing.
-        """
-        prefill_tokens = sum(tokens for chunk in step.chunks if (tokens := chunk.end - chunk.start) > 1)
-        context_tokens = sum(chunk.end for chunk in step.chunks)
-        if step.states:
-            context_tokens += (len(step.chunks) + len(step.states.targets)) * self.state_blocks * BLOCK_SIZE
-        return self.step_base_s + context_tokens * self.context_token_s + prefill_tokens / self.prefill_tokens_per_s
-
-    def fetch_s(self, tokens: int) -> float:
-        return tokens * self.kv_bytes_per_token / self.fetch_bytes_per_s
-
-
-def modelled_block_bytes(engine: "Engine") -> int:
+def modelled_block_bytes(engine: Engine) -> int:
     """The size of an engine's block or, if that is dummy bytes, of the block that they stand for."""
     is_dummy = engine.block_bytes == SIMULATED_BLOCK_BYTES
     return Timing().kv_bytes_per_token * engine.card.block_size if is_dummy else engine.block_bytes

@@ -23,7 +23,8 @@ from ..kv_transfer.nixl_agent import NixlAgent
 from ..kv_transfer.nixl_transport import NixlBlockServer, NixlReader
 from ..kv_transfer.tier import TierStore
 from ..kv_transfer.transport import ZmqBlockServer, ZmqTransport
-from ..runner.simulated import SimulatedLink, Timing, modelled_block_bytes
+from ..runner.simulated import SimulatedLink, modelled_block_bytes
+from ..runner.simulated_timing import Timing
 from ..settings import WorkerSettings
 from .event_publisher import EventPublisher
 from .service import Service

@@ -39,7 +39,7 @@ def fitted_limits(
     paced = settings.max_num_batched_tokens is None
     limits = with_groups(Limits(0, context, sequences, step_tokens, drafts, paced=paced), model)
     needs, group = KVNeeds.of(cache_groups(model), limits, is_context_fixed), state_group(model)
-    states = group and StateNeeds.of(group.slot_bytes, limits, is_context_fixed)
+    states = StateNeeds.of(group.slot_bytes, limits, is_context_fixed) if group else None
     kept_bytes = 0 if ops.device.type == "cpu" else image_bytes  # a CPU's cache leaves half of the memory free anyway
     asked_bytes = asked_kv_bytes(settings, ops.free_bytes() - kept_bytes)
     own_budget = asked_bytes or _kv_budget_bytes(model, limits, needs, states, adapters) - kept_bytes

@@ -13,7 +13,8 @@ from ...protocol.model import ModelCard
 from ..engine.engine import Engine
 from ..engine.step import Limits
 from ..hf_overrides import config_origin, read_fields
-from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedEncoder, SimulatedRunner, Timing
+from ..runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedEncoder, SimulatedRunner
+from ..runner.simulated_timing import Timing
 from ..settings import EngineSettings
 from .adapter_sizing import DEFAULT_SLOTS, max_lora_rank
 from .sizing import KVNeeds, wanted_context

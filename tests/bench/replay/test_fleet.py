@@ -8,7 +8,7 @@ from tokenyard.bench.replay.figures import Figures, Served, summarize
 from tokenyard.bench.replay.fleet import run
 from tokenyard.bench.replay.settings import PolicyName, Setup
 from tokenyard.bench.trace import Request, Trace
-from tokenyard.worker.runner.simulated import Timing
+from tokenyard.worker.runner.simulated_timing import Timing
 
 TIMING = Timing(10_000, 1000, step_base_s=0.01, context_token_s=0, fetch_bytes_per_s=10_000, kv_bytes_per_token=1)
 ONE = Setup(workers=1, timing=TIMING)

@@ -6,7 +6,7 @@ from tests.bench.replay.traces import conversations, documents, hot_prefix, no_s
 from tokenyard.bench.replay.figures import summarize
 from tokenyard.bench.replay.fleet import run
 from tokenyard.bench.replay.settings import Setup
-from tokenyard.worker.runner.simulated import Timing
+from tokenyard.worker.runner.simulated_timing import Timing
 
 
 def figures(trace, policy="default", workers=4, **setup):

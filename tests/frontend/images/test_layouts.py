@@ -10,12 +10,12 @@ from PIL import Image
 from tests.frontend.families import TEMPLATES
 from tests.frontend.images.pictures import saved
 from tokenyard.frontend.images import loading
-from tokenyard.frontend.images.layouts import LAYOUTS, read_layout
 from tokenyard.frontend.inputs.chat_prompt import chat_prompt
 from tokenyard.frontend.inputs.conversation import Conversation
 from tokenyard.frontend.inputs.model import load_model
 from tokenyard.frontend.text.chat_template import ChatMessage
 from tokenyard.frontend.text.image_marks import image_mark, join_parts
+from tokenyard.protocol.image_layouts import LAYOUTS, read_layout
 
 PADS = {layout.pad for layout in LAYOUTS.values()}
 _draw = random.Random(0)

@@ -7,7 +7,7 @@ import pytest
 from tests.worker.requests import random_prompt, request
 from tokenyard.worker.engine import loop
 from tokenyard.worker.engine.perf_stats import PACED_STEP_S
-from tokenyard.worker.runner.simulated import Timing
+from tokenyard.worker.runner.simulated_timing import Timing
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.simulation import simulated_engine
 

@@ -17,10 +17,10 @@ from tests.worker.models.test_layouts import warnings, without
 from tests.worker.models.test_promises import assert_close
 from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one, tokens_of
-from tokenyard.frontend.images.layouts import LAYOUTS
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.generation import FinishReason, Sampling
+from tokenyard.protocol.image_layouts import LAYOUTS
 from tokenyard.worker.models.vision.registry import VISION_FAMILIES
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.loading import load

@@ -11,7 +11,8 @@ from tokenyard.protocol.prompt import Prompt
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
 from tokenyard.worker.runner import simulated
-from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedLink, SimulatedRunner, Timing
+from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES, SimulatedLink, SimulatedRunner
+from tokenyard.worker.runner.simulated_timing import Timing
 
 BLOCK_SIZE = 4
 REQUEST = Generate(1, Prompt(list(range(10))), Sampling(seed=7), Stopping(max_tokens=20))

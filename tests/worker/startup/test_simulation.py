@@ -11,7 +11,8 @@ from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.engine.step import Chunk, SchedulerOutput
 from tokenyard.worker.kv_cache.states import StateSlots
 from tokenyard.worker.kv_transfer.opening import open_tiers
-from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES, Timing
+from tokenyard.worker.runner.simulated import SIMULATED_BLOCK_BYTES
+from tokenyard.worker.runner.simulated_timing import Timing
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.simulation import simulated_engine
 

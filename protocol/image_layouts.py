@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from ...protocol.checkpoint import convert_json, read_json
-from ...protocol.pixels import read_image_processor
+from .checkpoint import convert_json, read_json
+from .pixels import read_image_processor
 
 log = logging.getLogger(__name__)
 
