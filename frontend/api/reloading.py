@@ -83,7 +83,7 @@ class Frontend:
     def apply(self, revision: Revision) -> None:
         """Puts the keys and the certificate in force. The models follow in `follow_workers`, as they get workers."""
         self.settings, self._versions.wanted = revision.settings, revision.models
-        self._service.access_policy.update(revision.settings.access)
+        self._service.use_access(revision.settings.access)
         self._service.start_series(self.models)
         if self.certificates and revision.tls:
             self.certificates.current = revision.tls

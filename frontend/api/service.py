@@ -78,6 +78,11 @@ class Service:
         """Serves these models from the next request on, with the fleet's latest adapters."""
         self.registry: ModelRegistry = models.with_adapters(self.client.adapters.adapters)
 
+    def use_access(self, access: Access) -> None:
+        """Applies these keys and origins from the next request on, and their limits to what is counted already."""
+        self.access_policy.update(access)
+        self.client.quotas.update(caller.quota for caller in self.access_policy.callers() if caller.quota)
+
     def start_series(self, models: list[str]) -> None:
         """Starts the series of those models, and of the keys, that have none yet."""
         for model in models:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ...protocol.quotas import Claim, ClaimId, Limit, Quota, QuotaUse, TokenBucket, Verdict, judge
@@ -79,6 +79,12 @@ class Quotas:
         account = self._account(lease.quota)
         account.leases.remove(lease)
         self._report(account, _new_tokens(lease) if served else -lease.prompt_tokens)
+
+    def update(self, quotas: Iterable[Quota]) -> None:
+        """Takes a reload's limits. The router follows each report, so an old limit in one would undo the new."""
+        for quota in quotas:
+            if account := self._accounts.get(quota.tenant):
+                account.quota = quota
 
     def tick(self) -> None:
         """Counts the tokens of open streams, and repeats this frontend's use to the router."""

@@ -136,7 +136,8 @@ class Site(Client):
         self._call = portal.call
         self.router = self._call(RouterServer, listen(), "always")
         self._fleet = self._call(FleetClient, self.router.address)
-        self._server = HttpServer(Service(models, self._fleet, **options), collector)
+        self.service = Service(models, self._fleet, **options)
+        self._server = HttpServer(self.service, collector)
         self.config = self._server.config
         self._serving = portal.start_task_soon(self._server.serve, [listening])
 

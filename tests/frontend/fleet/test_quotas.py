@@ -28,10 +28,10 @@ EMBEDDING = {"model": "embedder", "input": "a b c d e f g h i j k l"}
 
 
 @contextlib.contextmanager
-def second_frontend(site, model):
+def second_frontend(site, model, access=ACCESS):
     """Another frontend of the site's fleet, at another address."""
     listening, fleet = listen(), site._call(FleetClient, site.router.address)
-    server = HttpServer(Service([model], fleet, ACCESS))
+    server = HttpServer(Service([model], fleet, access))
     serving = site._call.__self__.start_task_soon(server.serve, [listening])
     try:
         wait_until(lambda: fleet.dispatcher.membership.can_serve(MODEL))
@@ -130,6 +130,16 @@ def test_usage_is_counted_and_logged_by_name_and_hidden_from_other_keys(fleet, c
         shown = " ".join([*series, fleet.get("/fleet", bearing(name)).text])
         assert ['key="single"' in shown, "embedder" in shown] == 2 * [name == "plain"]
     assert "status=200 key=counted model=smol" in caplog.text and "counted-key" not in caplog.text
+
+
+def test_a_raised_limit_applies_though_another_frontend_has_counted_under_the_old_one(model):
+    raised = Access(named_keys=[named("spent", tokens_per_minute=600)])
+    with running_site(model, access=ACCESS) as site:
+        site.add_worker()
+        assert ask(site, "spent", prompt_tokens=30, max_tokens=10, n=58).status == 200  # an hour's worth, at 10
+        site._call(site.service.use_access, raised)
+        with second_frontend(site, model, raised) as other:
+            wait_until(lambda: ask(other, "spent").status == 200, timeout_s=10)
 
 
 def test_limits_hold_while_the_router_is_down_and_a_new_router_learns_them(model):
