@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ...protocol.errors import SetupError
 from ..config import FLEET_WIDE
-from ..options import FleetOptions, ProcessOptions
+from ..options import DEFAULT_MODEL, FleetOptions, ModelOptions, ProcessOptions
 
 _RELOADABLE = {
     *("api_key", "api_key_file", "keys", "admin_key", "allowed_origins", "ssl_certfile", "ssl_keyfile"),
@@ -24,6 +24,7 @@ class Invocation(Struct, frozen=True):
     folder: str
     fixed: dict[str, str]
     has_supervisor: bool  # among its own processes
+    names_model: bool  # and does not take the default one
 
     @classmethod
     def of(cls, options: ProcessOptions) -> Self:
@@ -32,7 +33,8 @@ class Invocation(Struct, frozen=True):
             folder = str(Path.cwd())
         except FileNotFoundError:  # it has been removed, so no relative path was of any use
             folder = "/"
-        return cls(sys.argv[1:], folder, _fixed_values(options), isinstance(options, FleetOptions))
+        has_supervisor = isinstance(options, FleetOptions)
+        return cls(sys.argv[1:], folder, _fixed_values(options), has_supervisor, _names_model(options))
 
     def check_fixed(self, options: ProcessOptions) -> None:
         """Raises `SetupError` if `options` differ in a flag that cannot change. Values may be secret: none is shown."""
@@ -40,8 +42,17 @@ class Invocation(Struct, frozen=True):
         if changed := [f"--{name.replace('_', '-')}" for name in values if values[name] != self.fixed.get(name)]:
             raise SetupError(f"{', '.join(changed)} cannot change while it runs. Undo that, or restart it.")
 
+    def check_names_model(self, options: ProcessOptions) -> None:
+        """Refuses to put the default model in place of the named ones, as a file that is half written would."""
+        if self.names_model and not _names_model(options):
+            raise SetupError(f"The config names no model any more. Name one, even if you mean {DEFAULT_MODEL}.")
+
     def __repr__(self) -> str:
         return f"Invocation({self.words[:1]})"  # the other words may be keys
+
+
+def _names_model(options: ProcessOptions) -> bool:
+    return isinstance(options, ModelOptions) and any(each.model is not None for each in options.each_model())
 
 
 def _fixed_values(options: ProcessOptions) -> dict[str, str]:

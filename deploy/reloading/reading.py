@@ -88,15 +88,24 @@ async def read_adapter(folder: str, name: str, root: str, base: str, plan: Adapt
 
 
 def check_still_secure(running: FrontendSettings, new: FrontendSettings) -> None:
-    """Refuses to drop the last API key, as a file that is half written would, and to turn TLS on or off."""
+    """Refuses to drop the last API or admin key, as a file that is half written would, and to turn TLS on or off."""
     if _has_keys(running) and not _has_keys(new):
         raise SetupError("No API key is left, so anyone could use the server. Give it a key, or restart it with none.")
+    if _has_admins(running) and not _has_admins(new):
+        raise SetupError(
+            "No admin key is left, so any client on loopback could change the fleet, and no other could. Give it one, "
+            "or restart it with none."
+        )
     if (running.tls is None) != (new.tls is None):
         raise SetupError("--ssl-certfile cannot be added or removed while it runs. Undo that, or restart it.")
 
 
 def _has_keys(settings: FrontendSettings) -> bool:
     return bool(settings.access.api_keys or settings.access.named_keys)
+
+
+def _has_admins(settings: FrontendSettings) -> bool:
+    return bool(settings.access.admin_keys) or any(each.rights.admin for each in settings.access.named_keys)
 
 
 async def _in_child(task: _Task, folder: str, result_type: type[Settings]) -> Settings:
@@ -125,6 +134,7 @@ def _options_now(invocation: Invocation) -> ProcessOptions:
     from ..cli import parse_server_line
 
     invocation.check_fixed(options := parse_server_line(invocation.words))
+    invocation.check_names_model(options)
     return options
 
 

@@ -4,15 +4,17 @@ import re
 import socket
 
 import pytest
+from msgspec import structs
 
 from tests.certificates import make_certificate
+from tokenyard.deploy.cli import parse_server_line
 from tokenyard.deploy.listening import listen
 from tokenyard.deploy.options import ServeOptions
 from tokenyard.deploy.preparation import prepare_tls
 from tokenyard.deploy.reloading.follower import check_agreement
 from tokenyard.deploy.reloading.invocation import Invocation
-from tokenyard.deploy.reloading.reading import check_still_secure
-from tokenyard.frontend.keys import NamedKey, digest_of
+from tokenyard.deploy.reloading.reading import _options_now, check_still_secure
+from tokenyard.frontend.keys import NamedKey, Rights, digest_of
 from tokenyard.frontend.settings import Access, FrontendSettings, Tls
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.reloading import Proposal
@@ -39,6 +41,29 @@ def test_named_keys_count_as_keys():
     check_still_secure(FrontendSettings([], "router", plain), FrontendSettings([], "router", named))
     with pytest.raises(SetupError, match="No API key is left"):
         check_still_secure(FrontendSettings([], "router", named), FrontendSettings([], "router"))
+
+
+def test_the_last_admin_key_may_be_replaced_but_not_dropped():
+    def settings(**admins):
+        return FrontendSettings([], "router", Access(["key"], **admins))
+
+    plain = settings(admin_keys=["admin"])
+    named = settings(named_keys=[NamedKey("ops", (digest_of(b"admin"),), Rights(admin=True))])
+    check_still_secure(plain, named)
+    for running in plain, named:
+        with pytest.raises(SetupError, match="No admin key is left"):
+            check_still_secure(running, settings())
+
+
+def test_a_config_that_has_lost_its_models_does_not_bring_the_default_one(tmp_path):
+    (config := tmp_path / "fleet.toml").write_text('[[models]]\nmodel = "owner/model"\n')
+    words = ["serve", "--config", str(config)]
+    invocation = structs.replace(Invocation.of(parse_server_line(words)), words=words)
+    assert _options_now(invocation).each_model()[0].model == "owner/model"
+    config.write_text("")
+    with pytest.raises(SetupError, match="names no model"):
+        _options_now(invocation)
+    Invocation.of(ServeOptions()).check_names_model(ServeOptions())
 
 
 def test_a_frontend_objects_to_a_model_that_would_have_no_workers():
