@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ...protocol.errors import SetupError
 from ..ops.experts import Routing
 from ..ops.gated_delta import DeltaShape
 from . import expert_layouts
@@ -26,6 +27,9 @@ from .partition import Partition, Projection
 from .tensor_parallel import Split, TPGroup
 
 LAYER_TYPES = ["full_attention", "linear_attention"]
+
+# Some configs have these, and vLLM heeds them. transformers computes as if each had one of these values.
+_ASSUMED: dict[str, list[object]] = {"output_gate_type": ["silu", "swish"], "attn_output_gate": [True]}
 
 
 def build(hf_config: HFConfig, loader: Loader) -> Decoder:
@@ -74,6 +78,9 @@ def mixture(hf_config: HFConfig, loader: Loader, prefix: str, renormalize: bool)
 
 
 def check(hf_config: HFConfig, tp: TPGroup) -> None:
+    for key, assumed in _ASSUMED.items():
+        if (value := getattr(hf_config, key, None)) not in [None, *assumed]:
+            raise SetupError(f"config.json has the {key} {value!r}, and only {assumed[0]!r} is implemented.")
     share_of(_delta_shape(hf_config), tp)
 
 

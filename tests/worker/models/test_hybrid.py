@@ -55,6 +55,17 @@ def test_key_heads_that_ranks_cannot_divide_are_refused_from_the_config(tmp_path
         check_generator(EngineSettings(str(tmp_path)), ranks=12)
 
 
+@pytest.mark.parametrize(
+    ("key", "usual", "other"), [("output_gate_type", "swish", "sigmoid"), ("attn_output_gate", True, False)]
+)
+def test_a_gate_that_transformers_would_ignore_is_refused(tmp_path, key, usual, other):
+    edit_config(tmp_path, model_type="qwen3_5", text_config={key: usual})
+    check_generator(EngineSettings(str(tmp_path)), ranks=1)
+    edit_config(tmp_path, text_config={key: other})
+    with pytest.raises(SetupError, match=f"has the {key} {other!r}"):
+        check_generator(EngineSettings(str(tmp_path)), ranks=1)
+
+
 @pytest.mark.parametrize("drafts", [0, 5])
 def test_the_next_turn_resumes_within_the_last_answer_with_the_same_bits(tmp_path, make_engine, drafts):
     """The biases make the answer repeat itself, so that some drafts are accepted and some are rolled back."""
