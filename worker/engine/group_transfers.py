@@ -53,7 +53,9 @@ class GroupTransfers(Transfers):
             length, request = self._kv_cache.num_hashed_blocks(req_index), sequence.request
             gain = (length - sequence.num_computed_blocks) * self._block_size
             prefix = sequence.block_hashes[: sequence.num_reusable_blocks] if may_retry else []
-            self._loads[sequence] = KVLoadRequest(request.attempt, sequence.fetch_from, list(missing), gain, prefix)
+            passed = self._passed_snapshot(sequence, length)
+            load = KVLoadRequest(request.attempt, sequence.fetch_from, list(missing), gain, prefix, passed)
+            self._loads[sequence] = load
         else:
             sequence.fetch_from = None
 
@@ -89,6 +91,13 @@ class GroupTransfers(Transfers):
         else:
             sequence.skip_to_block(self._kv_cache.num_hashed_blocks(req_index))
             self.end_load(sequence)
+
+    def _passed_snapshot(self, sequence: Sequence, length: int) -> BlockKey | None:
+        """The key of its prompt's last snapshot, if a sequence that resumes after `length` blocks is beyond that."""
+        prefixes = self._kv_cache.prefixes
+        if prefixes.has_state and 0 < (end := prefixes.snapshot_before(len(sequence.request.prompt.tokens))) < length:
+            return prefixes.snapshot_key(sequence.block_hashes, end)
+        return None
 
     def _count_loaded(self, sequence: Sequence, hashes: list[BlockKey]) -> None:
         self._kv_cache.fill(self._running[sequence], hashes)

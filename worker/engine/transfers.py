@@ -20,6 +20,7 @@ class KVLoadRequest(Struct, frozen=True):
     hashes: list[BlockKey]
     num_tokens: int  # that the sequence need not compute if it gets them all
     prefix: list[BlockHash] = []  # if they are of use only together: the blocks among which another end may be tried
+    afterwards: BlockKey | None = None  # a snapshot that only the next turn needs, to fetch once the sequence runs
 
 
 class WrittenPrefix(Struct, frozen=True):

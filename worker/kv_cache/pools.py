@@ -117,14 +117,17 @@ class Pools:
         return [self._pools[group_of(key)].find(key) not in unreadable[group_of(key)] for key in keys]
 
     def allocate_unowned(self, group: int, count: int, spare: int) -> BlockIds | None:
-        """Empty blocks of a full group, for KV that no request has asked for yet. None if `spare` would not be left."""
+        """Empty blocks or state slots, for KV that no request has asked for yet. None if `spare` would not be left."""
         pool = self._pools[group]
-        if group not in self.prefixes.full_groups or not pool.can_allocate(count, spare=spare):
+        if group in self.prefixes.window_groups or not pool.can_allocate(count, spare=spare):
             return None
         return self.in_group(group, pool.allocate(count))
 
     def is_touched(self, block_ids: BlockIds) -> bool:
-        """Whether a step in flight may touch any of these unowned blocks, for a request that has since left."""
+        """Whether a step in flight may touch any of these unowned blocks, for a request that has since let them go."""
+        for step in self._in_flight:
+            if step.states and not set(block_ids[-1]).isdisjoint([*step.states.sources, *step.states.targets]):
+                return True
         return any(
             not set(blocks).isdisjoint(table)
             for step in self._in_flight

@@ -61,6 +61,7 @@ class KVConnector:
         self._sizes = engine.wire_sizes
         self._loads: dict[AttemptId, asyncio.Task[None]] = {}
         self._offers: dict[str, list[BlockHash]] = {}  # each peer's latest, until it is taken up
+        self._snapshots: dict[str, list[BlockHash]] = {}  # by peer, the `afterwards` of its loads, yet to be fetched
         self._early_fetches: dict[str, asyncio.Task[None]] = {}  # at most one from each peer
         self._clocks: dict[MovingRatio, SharedClock] = defaultdict(SharedClock)  # one for each rate
         self._warnings = RateLimitedLog()
@@ -101,8 +102,7 @@ class KVConnector:
     def take_offer(self, offer: Offer) -> None:
         """Fetches the start of a prompt into the pool's cache, while the peer computes the rest."""
         self._offers[offer.address] = offer.hashes
-        if offer.address not in self._early_fetches:
-            self._early_fetches[offer.address] = asyncio.create_task(self._fetch_early(offer.address))
+        self._start_early_fetch(offer.address)
 
     def close(self) -> None:
         for task in self._early_fetches.values():
@@ -138,6 +138,9 @@ class KVConnector:
                 in_peer = await self._ask_peer(load)
                 if all(in_peer(key) or self._is_in_tier(key) for key in load.hashes):
                     await self._load_runs(load, in_peer)
+                    if load.address and load.afterwards and not self._is_in_tier(load.afterwards):
+                        self._snapshots.setdefault(load.address, []).append(load.afterwards)
+                        self._start_early_fetch(load.address)
                 else:
                     look = partial(copier.longest_hit, load.prefix, lambda key: in_peer(key) or self._is_in_tier(key))
                     retry_blocks = await self._copy(self._pool_reads, look, 0)
@@ -186,18 +189,29 @@ class KVConnector:
         """The size of these blocks, in the unit of the rates: one token's KV in every cache group."""
         return self._sizes.total(keys) * self._engine.card.block_size / self._engine.block_bytes
 
+    def _start_early_fetch(self, address: str) -> None:
+        if address not in self._early_fetches:
+            self._early_fetches[address] = asyncio.create_task(self._fetch_early(address))
+
+    def _next_early(self, address: str) -> list[BlockHash]:
+        """A peer's offer or else one of its snapshots, which come singly so as not to crowd out a drain's loads."""
+        if offered := self._offers.pop(address, None):
+            return offered
+        return [snapshots.pop()] if (snapshots := self._snapshots.get(address)) else []
+
     async def _fetch_early(self, address: str) -> None:
         copier = self._engine.copier
         write = partial(self._write, self._early_writes, copier.write_early)
         try:
             with contextlib.closing(self._connect(address)) as transport:
-                while prefix := self._offers.pop(address, None):
+                while prefix := self._next_early(address):
                     hashes = await self._copy(self._early_writes, partial(copier.missing, prefix), list[BlockHash]())
                     await self._pull(transport.read, write, hashes)
         except ConnectionError:
             self._engine.stats.record_unreachable(address)
         finally:
             self._offers.pop(address, None)
+            self._snapshots.pop(address, None)
             del self._early_fetches[address]
 
     def _choose(self, sources: list[TierStore | str], gain: float) -> TierStore | str | None:

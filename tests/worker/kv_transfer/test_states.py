@@ -44,6 +44,18 @@ async def test_a_handover_and_a_fetch_of_a_shorter_prefix(start, folders, model,
     await asyncio.gather(source.emptied(), target.emptied())
 
 
+async def test_the_prompts_snapshot_follows_a_stream_that_moves_late_in_its_answer(start, folders):
+    source, target = await asyncio.gather(*(start(folders[HYBRID], **SIZES) for _ in range(2)))
+    prompt = PROMPT[:100]
+    first = tokens_of(await source.generate(request(prompt, 70)))
+    await target.generate(request(prompt, 71, generated=first, fetch_from=source.info.blocks_address))
+    await until(lambda: target.occupancy.blocks_fetched == 8 + 2)
+    next_turn = prompt + random_prompt(30, seed=1)
+    _, *computed = await answer(source, next_turn, cache_salt="fresh")
+    assert await answer(target, next_turn) == (64, *computed)
+    await asyncio.gather(source.emptied(), target.emptied())
+
+
 @pytest.mark.parametrize(
     ("model", "tier", "hit"),
     [(HYBRID, "host", 256), (HYBRID, "disk", 256), pytest.param(LATENT, "disk", 272, marks=pytest.mark.slow)],
