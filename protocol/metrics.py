@@ -22,6 +22,8 @@ _OCCUPANCY = {  # by the field of `Occupancy`
     "blocks_cached": (GaugeMetricFamily, "blocks_cached", "KV blocks that a worker keeps for reuse."),
     "blocks_fetched": (CounterMetricFamily, "blocks_fetched", "KV blocks that a worker has received from its peers."),
     "preemptions": (CounterMetricFamily, "preemptions", "Sequences that a worker has put back in its queue."),
+    "draft_tokens": (CounterMetricFamily, "draft_tokens", "Draft tokens that a worker has verified."),
+    "accepted_draft_tokens": (CounterMetricFamily, "accepted_draft_tokens", "Draft tokens that a worker has accepted."),
 }
 
 _TIER_USE = {  # by the field of `TierUse`

@@ -69,6 +69,8 @@ class Occupancy(Struct, frozen=True):
     tiers: tuple[TierUse, ...] = ()  # as of its last heartbeat
     adapters: tuple[AdapterId, ...] = ()  # those in its slots, which includes any that are still being loaded
     adapter_slots_in_use: int = 0  # by its sequences; another adapter can start at once only if this leaves a slot
+    draft_tokens: int = 0  # that have had a row in a step, since it started
+    accepted_draft_tokens: int = 0
 
 
 class TenantLoad(Struct, frozen=True, array_like=True):

@@ -34,7 +34,7 @@ def test_the_router_exports_what_its_workers_report_until_it_is_cancelled():
         with contextlib.closing(worker.dialer):
             await worker.ask(
                 hello("a", running=3, blocks_fetched=7, preemptions=2, tiers=(TierUse("disk", 900, 300, 5),)),
-                hello("b", state="starting"),
+                hello("b", state="starting", draft_tokens=9, accepted_draft_tokens=4),
                 Subscribe(),
             )
         series = await asyncio.to_thread(scrape, address)
@@ -51,6 +51,8 @@ def test_the_router_exports_what_its_workers_report_until_it_is_cancelled():
         ("tokenyard_worker_blocks", "smol", "both", "a"): 10_000,
         ("tokenyard_worker_blocks_fetched_total", "smol", "both", "a"): 7,
         ("tokenyard_worker_preemptions_total", "smol", "both", "a"): 2,
+        ("tokenyard_worker_draft_tokens_total", "smol", "both", "b"): 9,
+        ("tokenyard_worker_accepted_draft_tokens_total", "smol", "both", "b"): 4,
         ("tokenyard_worker_deaths_total", "smol"): 0,
         ("tokenyard_worker_tier_capacity_bytes", "smol", "both", "disk", "a"): 900,
         ("tokenyard_worker_tier_used_bytes", "smol", "both", "disk", "a"): 300,

@@ -108,7 +108,7 @@ class Admission:
             hashes=sequence.block_hashes,
             num_prompt_tokens=len(sequence.request.prompt.tokens),
         ):
-            if not spare:
+            if not spare and not self._kv_cache.drafts_hold_slots:
                 self._did_not_fit.add(sequence)
             return False
         self._did_not_fit.discard(sequence)

@@ -50,6 +50,7 @@ class DraftPlanner:
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from that output
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
         self.bitmasks: dict[Sequence, bytes] = {}  # see `Bitmasks`; for those of them that have a grammar
+        self.num_draft_tokens = self.num_accepted_tokens = 0  # of all the steps that have ended
 
     def held_back(self) -> Collection[Sequence]:
         """The sequences that sit out a step planned while another is in flight, so that the rest can go on.
@@ -96,9 +97,12 @@ class DraftPlanner:
         """Takes the proposals in a step's output, whose tokens the sequences have been given by now."""
         self._output, self._proposals = output, {}
         if self._verifying:
-            for sequence in [each for each, chunk in chunks.items() if chunk.num_samples > 1]:
-                self._verifying.discard(sequence)
-                self.bitmasks.pop(sequence, None)
+            for sequence, chunk in chunks.items():
+                if chunk.num_samples > 1:
+                    self._verifying.discard(sequence)
+                    self.bitmasks.pop(sequence, None)
+                    self.num_draft_tokens += chunk.num_samples - 1
+                    self.num_accepted_tokens += len(chunk.accepted(output.tokens[chunk.req_index])) - 1
         for sequence, chunk in chunks.items() if output.drafts else ():
             if (drafts := output.drafts.get(chunk.req_index)) and not sequence.has_ended:
                 self._proposals[sequence] = drafts[: sequence.max_length - len(sequence.tokens) - 1]

@@ -195,6 +195,8 @@ class Scheduler:
             preemptions=self._admission.preemptions,
             adapters=self.adapters.adapters,
             adapter_slots_in_use=self.adapters.num_in_use,
+            draft_tokens=self._drafts.num_draft_tokens,
+            accepted_draft_tokens=self._drafts.num_accepted_tokens,
         )
 
     def tenant_loads(self, prefilling: dict[AttemptId, int]) -> list[TenantLoad]:

@@ -55,6 +55,11 @@ class KVCacheManager(Pools):
         """The slots that the step of the latest `begin_step` reads and writes, if the model has recurrent layers."""
         return self._in_flight[-1].states
 
+    @property
+    def drafts_hold_slots(self) -> bool:
+        """Whether some state slots are taken only until the next step, so that room may come with nothing freed."""
+        return self._states is not None and self._states.has_drafts
+
     def expect(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
         """Notes a request that has come, so that others which share its prefix keep what it needs to resume there."""
         if self._states:

@@ -111,8 +111,13 @@ class States:
     def can_reserve(self, state: RequestState, start: int, count: int) -> bool:
         """Whether `count` draft tokens after the token at `start` can each have a slot."""
         self._settle(state, start)
-        spare = SNAPSHOTS_PER_REQUEST * len(self._running) if self._enable_caching else 0
+        spare = SNAPSHOTS_PER_REQUEST * len(self._running) if self._enable_caching else 1  # for a newcomer
         return self._pool.can_allocate(count, spare=spare)
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether draft tokens hold slots, which their request's next step gives back."""
+        return any(state.verified for state in self._running)
 
     def reserve(self, state: RequestState, count: int) -> None:
         state.reserved = self._pool.allocate(count)

@@ -177,6 +177,18 @@ def test_a_draining_worker_still_has_the_chosen_snapshot_after_it_has_gone_on_fo
     assert first + tokens_of(target.run([])[resumed.attempt]) == continuation(PROMPT, 90)
 
 
+def test_a_slot_that_a_step_in_flight_uses_is_not_written_early():
+    engine, _ = start(lookahead=1, kind=LateRunner, step_tokens=128)
+    engine.add(leaving := request(PROMPT, 5))
+    engine.step()
+    engine.cancel(leaving.attempt)
+    kv_cache = engine.scheduler.kv_cache
+    slots = kv_cache.allocate_unowned(1, 1, spare=0)
+    assert kv_cache.is_touched(slots)
+    engine.step()
+    assert not kv_cache.is_touched(slots)
+
+
 def test_tiers_get_the_two_snapshots_and_a_peer_is_offered_none():
     engine, _ = start(step_tokens=24)
     engine.scheduler.transfers.is_in_tier = lambda _: False
@@ -192,3 +204,32 @@ def test_sequences_wait_their_turn_when_slots_are_short():
     streams = engine.run(requests)
     assert all(tokens_of(streams[each.attempt]) == continuation(each.prompt.tokens, 40) for each in requests)
     assert max(len(step.chunks) for step in runner.steps) <= 3
+
+
+def test_a_sequence_that_finds_draft_tokens_in_its_slot_starts_a_step_later():
+    engine, _ = start(state_slots=11, drafts=7)
+    engine.add(request(prompt_of(4, 0), 300))
+    while engine.scheduler.kv_cache._pools[-1].available > 3:
+        assert engine.step() is not None
+    for seed in range(4):
+        engine.add(request(prompt_of(4, seed), 50))
+    engine.step()
+    engine.step()
+    assert engine.scheduler.occupancy().running == 5
+
+
+def test_with_prefix_caching_off_draft_tokens_still_leave_a_slot_for_a_newcomer():
+    engine, runner = start(state_slots=4, drafts=7, shares_blocks=False)
+    cached_tokens(engine, PROMPT, 200)
+    assert max(len(step.states.targets) for step in runner.steps) == 3
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_draft_tokens_are_counted_with_those_that_are_accepted(lookahead):
+    engine, runner = start(lookahead=lookahead, drafts=7)
+    deltas = run_one(engine, request(PROMPT, 200))
+    occupancy = engine.scheduler.occupancy()
+    assert occupancy.draft_tokens == sum(
+        max(chunk.num_samples - 1, 0) for step in runner.steps for chunk in step.chunks
+    )
+    assert 0 < occupancy.accepted_draft_tokens == 200 - len(deltas) < occupancy.draft_tokens
