@@ -193,6 +193,12 @@ def _excess(lane: Lane[T]) -> tuple[int, float]:
 
 
 def _is_behind(lane: Lane[T], other: Lane[T]) -> bool:
-    """Whether a lane has been served fewer tokens for its weight than another, by enough to take a slot from it."""
-    margin = MARGIN_TOKENS / lane.tenant.weight if lane.running else 0
-    return lane.lead + margin <= other.lead
+    """Whether a lane has been served fewer tokens for its weight than another, by enough to take a slot from it.
+
+    The other's credit does not shut out a lane that has no slot and little debt. Or a flood would begin by making a
+    light tenant wait for its whole head start.
+    """
+    margin = MARGIN_TOKENS / lane.tenant.weight
+    if lane.running:
+        return lane.lead + margin <= other.lead
+    return lane.lead <= other.lead or (other.lead < 0 and lane.lead <= margin)

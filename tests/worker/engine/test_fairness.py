@@ -7,7 +7,7 @@ from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import Tenant
 from tokenyard.protocol.routing import TenantLoad
 from tokenyard.worker.engine.admission import TURN_TOKENS
-from tokenyard.worker.engine.policy import FairPolicy
+from tokenyard.worker.engine.policy import HEAD_START_TOKENS, FairPolicy
 from tokenyard.worker.engine.prefill import MAX_BLOCKED_LANES
 
 GREEDY, LIGHT = Tenant("greedy"), Tenant("light")
@@ -43,6 +43,21 @@ def test_a_newcomer_preempts_a_flood_whose_streams_keep_their_tokens(lookahead, 
     seen += [delta for deltas in iter(engine.step, None) for delta in deltas]
     for each in flood:
         assert tokens_of(d for d in seen if d.attempt == each.attempt) == continuation(each.prompt.tokens, 12)
+
+
+@pytest.mark.parametrize(("before", "weight"), [("absent", 3), ("served alone", 1), ("running", 1)])
+def test_a_flood_that_has_just_begun_does_not_spend_its_head_start_on_a_light_tenant(before, weight):
+    engine, light = ledger_engine(sequences=3)[0], Tenant("light", weight)
+    if before != "absent":
+        for seed in range(HEAD_START_TOKENS // 32):
+            steps_until_answered(engine, asking(32, 1, 100 + seed, tenant=light))
+    if before == "running":
+        steps_until_answered(engine, asking(8, 3, seed=10, tenant=light))
+    for seed in range(8):
+        engine.add(asking(8, 40, seed, tenant=GREEDY))
+    for _ in range(5):
+        engine.step()
+    assert steps_until_answered(engine, asking(8, 2, seed=9, tenant=light)) == 1
 
 
 @pytest.mark.parametrize("field", ["tenant", "priority"])
