@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.worker.engine.ledger import BLOCK_SIZE, VOCAB_SIZE, LateRunner, LedgerRunner, continuation, ledger_engine
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
-from tokenyard.protocol.generation import FinishReason, Sampling, Stopping
+from tokenyard.protocol.generation import FinishReason, Sampling, Stopping, Tenant
 from tokenyard.protocol.prompt import block_hashes
 from tokenyard.worker.engine.step import ModelRunnerOutput
 from tokenyard.worker.kv_cache.spec import KVCacheSpec, LatentSpec, StateSpec, group_layers, window_span
@@ -42,6 +42,8 @@ class Trial:
             generated=continuation(prompt, rng.choice([0, rng.randrange(max_tokens or 1)])),
             prompt_logprobs=rng.choice([None, None, 0]),
             fetch_from=rng.choice([None, "peer"]),
+            tenant=rng.choice([Tenant(), Tenant(), Tenant("other", 3)]),
+            priority=rng.choice([0, 0, 0, -1, 1]),
         )
         if rng.random() < 0.7:
             run_one(self.peer, request(prompt, 12))
