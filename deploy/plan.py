@@ -161,6 +161,7 @@ def model_settings(options: HttpOptions, folder: Path) -> ModelSettings:
         tool_parser=options.tool_parser,
         reasoning_parser=options.reasoning_parser,
         blocked_phrases=str(options.blocked_phrases) if options.blocked_phrases else None,
+        takes_adapters=options.enable_lora,
     )
 
 

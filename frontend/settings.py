@@ -30,6 +30,7 @@ class ModelSettings(Struct, frozen=True):
     tool_parser: str | None = None  # a name, "none" or "auto"; None is like "auto", but may find no format
     reasoning_parser: str | None = None
     blocked_phrases: str | None = None  # the path of a file of phrases for the content filter
+    takes_adapters: bool = False
 
 
 class Access(Struct, frozen=True):

@@ -76,7 +76,7 @@ class Service:
 
     def use_models(self, models: ModelRegistry) -> None:
         """Serves these models from the next request on, with the fleet's latest adapters."""
-        self.registry: ModelRegistry = models.with_adapters(self.client.adapters.adapters)
+        self.registry: ModelRegistry = models.with_adapters(self.client.adapters)
 
     def use_access(self, access: Access) -> None:
         """Applies these keys and origins from the next request on, and their limits to what is counted already."""

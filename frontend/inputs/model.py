@@ -50,6 +50,7 @@ class Model:
     template_variables: dict[str, Any] = field(default_factory=dict)  # for those that a request leaves unset
     aliases: tuple[str, ...] = ()
     image_layout: ImageLayout | None = None  # None if it takes no images
+    takes_adapters: bool = False
     adapter: ServedAdapter | None = None  # if it is `base` with an adapter, under that one's name
     base: "Model | None" = None
 
@@ -127,7 +128,8 @@ def load_any_model(settings: ModelSettings) -> AnyModel:
         Path(settings.blocked_phrases).expanduser() if settings.blocked_phrases else None,
         read_generation_config(folder, settings.generation_config, settings.generation_overrides),
     )
-    return replace(model, template_variables=settings.template_variables, aliases=settings.aliases)
+    model = replace(model, template_variables=settings.template_variables, aliases=settings.aliases)
+    return replace(model, takes_adapters=settings.takes_adapters)
 
 
 def load_model(

@@ -5,8 +5,8 @@ import glob
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
-from ...protocol.adapter_list import ServedAdapter
-from ..core.errors import InvalidRequest, UnknownModel
+from ...protocol.adapter_list import AdapterList
+from ..core.errors import InvalidRequest, Unavailable, UnknownModel
 from .model import AnyModel, Model, PoolingModel, Skill
 
 _SKILL_VERBS: dict[Skill, str] = {
@@ -26,6 +26,7 @@ class ModelRegistry:
     def __init__(self, models: Iterable[AnyModel]) -> None:
         self._models = {model.name: model for model in models}
         self._adapted: dict[str, Model] = {}
+        self._awaits_adapters = False  # no supervisor has listed them yet, so any name may be one's
         self._allows: Callable[[str], bool] = lambda _: True  # for adapters, which are too many to filter beforehand
         aliases = [(alias, model) for model in self._models.values() for alias in model.aliases]
         aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0])))  # the most specific first
@@ -37,17 +38,19 @@ class ModelRegistry:
     def only(self, allows: Callable[[str], bool]) -> "ModelRegistry":
         """A registry of the models and adapters whose own names `allows` accepts, which may be none."""
         allowed = ModelRegistry(model for name, model in self._models.items() if allows(name))
-        allowed._adapted, allowed._allows = self._adapted, allows
+        allowed._adapted, allowed._awaits_adapters, allowed._allows = self._adapted, self._awaits_adapters, allows
         return allowed
 
-    def with_adapters(self, adapters: Iterable[ServedAdapter]) -> "ModelRegistry":
+    def with_adapters(self, listing: AdapterList) -> "ModelRegistry":
         """The same models, with these adapters in place of any others. One whose base is not here is left out."""
         registry = copy.copy(self)
         registry._adapted = {
             each.name: base.with_adapter(each)
-            for each in adapters
+            for each in listing.adapters
             if isinstance(base := self._models.get(each.model), Model) and each.name not in self._models
         }
+        generators = (each for each in self._models.values() if isinstance(each, Model))
+        registry._awaits_adapters = not listing.revision and any(each.takes_adapters for each in generators)
         return registry
 
     @property
@@ -97,6 +100,8 @@ class ModelRegistry:
         if name in self._adapted and self._allows(name):
             return self._adapted[name]
         if not (matching := [model for pattern, model in self._patterns if fnmatchcase(name, pattern)]):
+            if self._awaits_adapters and self._allows(name):
+                raise Unavailable(f"The `model` {name!r} may be an adapter, but no supervisor has listed those yet.")
             raise UnknownModel(f"The `model` {name!r} is not served here. {self._offer('Ask for')}", "model")
         return next((model for model in matching if skill in model.skills), matching[0])
 

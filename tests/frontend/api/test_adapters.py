@@ -1,5 +1,7 @@
 """Adapters as a client meets them: chosen by `model`, listed, and kept from the keys that may not use them."""
 
+import dataclasses
+
 import pytest
 
 from tests.frontend.site import ADAPTING, MODEL, running_site
@@ -75,6 +77,13 @@ def test_a_keys_usage_goes_by_the_adapter_and_the_fleets_by_its_base(fleet):
         'tokenyard_key_requests_total{key="sql",model="sql"}',
     }
     assert 'model="sql"' not in fleet.get("/metrics", bearing("base")).text
+
+
+def test_a_client_is_told_to_retry_until_the_adapters_have_been_listed(model):
+    with running_site(dataclasses.replace(model, takes_adapters=True)) as site:
+        assert ask(site, "sql").status == 503
+        site.serve_adapters()
+        assert ask(site, "sql").status == 404
 
 
 def test_an_open_stream_keeps_its_adapter_when_the_name_moves_on_and_its_worker_dies(empty_site):
