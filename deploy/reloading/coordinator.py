@@ -130,7 +130,7 @@ class Coordinator:
             try:
                 outcome = Outcome(True, await self._reload())
             except SetupError as error:
-                outcome = Outcome(False, " ".join(str(error).splitlines()))
+                outcome = Outcome(False, _one_line(error))
             self._requests.difference_update(requests)
             self._conclude(requests, outcome)
 
@@ -143,7 +143,7 @@ class Coordinator:
                 outcome = Outcome(True, await self._adapters.change(change))
             await self._spread_adapters()
         except SetupError as error:
-            message = " ".join(str(error).splitlines())
+            message = _one_line(error)
             outcome = Outcome(False, message, "unknown_adapter" if isinstance(error, UnknownAdapter) else None)
         self._adapter_requests.remove(request)
         self._conclude([request], outcome)
@@ -261,6 +261,11 @@ class Coordinator:
             case ReloadRequest(request, change) if change and request not in (*self._adapter_requests, *self._outcomes):
                 self._adapter_requests.add(request)
                 self._tasks.create_task(self._answer_adapter_request(request, change))
+
+
+def _one_line(error: SetupError) -> str:
+    """A message for the log and a terminal. It may quote a request's path, or a name in a stranger's file."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in " ".join(str(error).splitlines()))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -146,6 +146,9 @@ def test_an_adapter_that_one_frontend_loads_or_unloads_is_so_at_both(server, fol
 
     foreign = post(server, "/v1/load_lora_adapter", lora_name="x", lora_path="new", base_model_name="real")
     assert foreign.status_code == 400 and "trained for another model" in foreign.text
+    (folder / "\x1b[2J").mkdir()
+    empty = post(server, "/v1/load_lora_adapter", lora_name="x", lora_path="\x1b[2J", base_model_name="slow")
+    assert r"\x1b[2J has no adapter_config.json" in empty.json()["error"]["message"]  # the log has the same line
     assert [post(server, "/v1/unload_lora_adapter", lora_name="new").status_code for _ in range(2)] == [200, 404]
     assert statuses_at_each_frontend(server, "new") == [404, 404]
 
