@@ -48,7 +48,7 @@ class FrontendJob(Struct, frozen=True, tag="frontend"):
     revision: RevisionId | None = None  # the reload that gave it these settings
 
     def run(self, context: JobContext) -> None:
-        from ..frontend.api.reloading import Frontend
+        from ..frontend.revisions import Frontend
         from ..frontend.server import serve
         from .reloading.follower import Follower
         from .reloading.reading import read_frontend_settings

@@ -14,7 +14,7 @@ import msgspec
 import typer
 from msgspec import Meta
 
-from ..frontend.keys import ANONYMOUS, NamedKey, Rights, digest_of
+from ..frontend.keys import ANONYMOUS, NamedKey, Rights, key_digest
 from ..protocol.checkpoint import read_text
 from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret
@@ -74,11 +74,11 @@ def parse_keys(tables: object, path: Path) -> list[NamedKey]:
 
 def check_distinct(named: Sequence[NamedKey], plain: Sequence[str]) -> None:
     """Refuses two tenants with one name or one key, and a name that is a key, since names are logged."""
-    owners = dict.fromkeys((digest_of(key.encode()) for key in plain), "a key with no name")
+    owners = dict.fromkeys((key_digest(key.encode()) for key in plain), "a key with no name")
     for each in named:
         for digest in each.digests:
             owners.setdefault(digest, repr(each.name))
-    if any(digest_of(each.name.encode()) in owners for each in named):
+    if any(key_digest(each.name.encode()) in owners for each in named):
         raise SetupError("A key's name is itself a key. Change one of them, since names are shown in logs and metrics.")
     names = set()
     for each in named:
@@ -102,7 +102,7 @@ def key(
     secret = sys.stdin.buffer.read().strip().decode("latin-1") if stdin else new_secret()
     if not _KEY.fullmatch(secret):
         raise SetupError("Standard input must have one key, of printable ASCII characters with no space.")
-    print(f'\n[[keys]]\nname = "{name}"\nkey = "{_HASH_PREFIX}{digest_of(secret.encode()).hex()}"')
+    print(f'\n[[keys]]\nname = "{name}"\nkey = "{_HASH_PREFIX}{key_digest(secret.encode()).hex()}"')
     if not stdin:
         print(f"The key of {name}, which is stored nowhere: {secret}", file=sys.stderr)
 
@@ -159,9 +159,9 @@ def _digest(text: str, place: str) -> bytes:
     if not _LOOKS_HASHED.match(text):
         if not _KEY.fullmatch(text):
             raise SetupError(f"{place} needs a key of one or more printable ASCII characters, with no space.")
-        return digest_of(text.encode())
+        return key_digest(text.encode())
     if not re.fullmatch(f"{_HASH_PREFIX}[0-9a-f]{{64}}", text.lower()):
         raise SetupError(f"{place} has a malformed hash. Write {_HASH_PREFIX} and 64 hexadecimal digits.")
-    if (digest := bytes.fromhex(text[len(_HASH_PREFIX) :])) == digest_of(b""):
+    if (digest := bytes.fromhex(text[len(_HASH_PREFIX) :])) == key_digest(b""):
         raise SetupError(f"{place} has the hash of an empty key, as an unset variable gives. Hash the key again.")
     return digest

@@ -38,7 +38,7 @@ class NamedKey(Struct, frozen=True):
     rights: Rights = Rights(monitor=False)
 
 
-def digest_of(key: bytes) -> bytes:
+def key_digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 

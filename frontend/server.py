@@ -13,13 +13,14 @@ from starlette.types import ASGIApp
 
 from ..protocol.descriptors import allow_all_descriptors
 from ..protocol.shared_counters import SharedCounters
-from .api.reloading import Frontend, Reload, Revision
+from .api.reloading import Reload
 from .api.service import Service
 from .app import create_app
 from .asgi.connections import Connection, sweep
 from .asgi.tls import Certificates
 from .collector import Collector
 from .fleet.client import FleetClient
+from .revisions import Frontend, Revision
 from .settings import KEEP_ALIVE_S, FrontendSettings
 
 ACCEPTS_PER_TURN = 8

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ..protocol.adapter_list import AdapterList, AskAdapters
-from ..protocol.quotas import Claim, Ledger, QuotaUse
+from ..protocol.quotas import Claim, QuotaUse
 from ..protocol.reloading import Directive, FrontendStatus, Relayed, ReloadRequest
 from ..protocol.routing import (
     SILENCE_S,
@@ -27,6 +27,7 @@ from ..protocol.routing import (
 from ..protocol.sockets.listener import Listener, Peer
 from .core import Router
 from .exporter import exporting
+from .ledger import Ledger
 from .policy import least_delay
 from .relay import Relay
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..protocol.queue_share import queue_share
 from ..protocol.routing import Route, TenantLoad
-from ..protocol.shares import queue_share
 from .table import Column, Mask, Row, WorkerTable
 
 

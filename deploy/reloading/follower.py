@@ -8,7 +8,7 @@ import socket
 from collections.abc import Awaitable, Callable, Container, Mapping
 from typing import TypeAlias
 
-from ...frontend.api.reloading import Frontend, Revision
+from ...frontend.revisions import Frontend, Revision
 from ...frontend.settings import FrontendSettings
 from ...protocol.errors import SetupError
 from ...protocol.faults import trace

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ...protocol.generation import Tenant
 from ...protocol.quotas import Quota
 from ..core.errors import Forbidden, Unauthorized
-from ..keys import ANONYMOUS, Rights, digest_of
+from ..keys import ANONYMOUS, Rights, key_digest
 from ..settings import Access
 
 Headers: TypeAlias = Mapping[bytes, bytes]
@@ -75,7 +75,7 @@ class AccessPolicy:
         if self._callers:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             for offered in token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key"):
-                if offered and (caller := self._callers.get(digest_of(offered))):
+                if offered and (caller := self._callers.get(key_digest(offered))):
                     return caller
         return self._anonymous
 
@@ -178,7 +178,10 @@ def _callers(access: Access) -> Iterator[tuple[bytes, Caller]]:
         rights = Rights(admin=flag == "admin-key")
         for number, key in enumerate(keys, 1):
             own = _opaque(key, b"tokenyard tenant")
-            yield digest_of(key.encode()), Caller(f"{flag}-{number}", Tenant(own[:16]), f"{own}/", rights, has_key=True)
+            yield (
+                key_digest(key.encode()),
+                Caller(f"{flag}-{number}", Tenant(own[:16]), f"{own}/", rights, has_key=True),
+            )
     for named in access.named_keys:
         own, group = _opaque(named.name, b"tokenyard name"), named.rights.cache_group
         cache = own if group is None else _opaque(group, b"tokenyard group")

@@ -14,7 +14,7 @@ from tokenyard.deploy.preparation import prepare_tls
 from tokenyard.deploy.reloading.follower import check_agreement
 from tokenyard.deploy.reloading.invocation import Invocation
 from tokenyard.deploy.reloading.reading import _options_now, check_still_secure
-from tokenyard.frontend.keys import NamedKey, Rights, digest_of
+from tokenyard.frontend.keys import NamedKey, Rights, key_digest
 from tokenyard.frontend.settings import Access, FrontendSettings, Tls
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.reloading import Proposal
@@ -37,7 +37,7 @@ def test_a_reload_does_not_open_a_server(lost, named):
 
 
 def test_named_keys_count_as_keys():
-    plain, named = Access(["key"]), Access(named_keys=[NamedKey("team", (digest_of(b"key"),))])
+    plain, named = Access(["key"]), Access(named_keys=[NamedKey("team", (key_digest(b"key"),))])
     check_still_secure(FrontendSettings([], "router", plain), FrontendSettings([], "router", named))
     with pytest.raises(SetupError, match="No API key is left"):
         check_still_secure(FrontendSettings([], "router", named), FrontendSettings([], "router"))
@@ -48,7 +48,7 @@ def test_the_last_admin_key_may_be_replaced_but_not_dropped():
         return FrontendSettings([], "router", Access(["key"], **admins))
 
     plain = settings(admin_keys=["admin"])
-    named = settings(named_keys=[NamedKey("ops", (digest_of(b"admin"),), Rights(admin=True))])
+    named = settings(named_keys=[NamedKey("ops", (key_digest(b"admin"),), Rights(admin=True))])
     check_still_secure(plain, named)
     for running in plain, named:
         with pytest.raises(SetupError, match="No admin key is left"):

@@ -1,6 +1,6 @@
 """Named keys for tests, and a small request in each dialect."""
 
-from tokenyard.frontend.keys import NamedKey, Rights, digest_of
+from tokenyard.frontend.keys import NamedKey, Rights, key_digest
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 GENERATING = {
@@ -14,7 +14,7 @@ GENERATING = {
 
 def named(name, **rights):
     """A tenant whose key is its name followed by `-key`."""
-    return NamedKey(name, (digest_of(f"{name}-key".encode()),), Rights(**{"monitor": False} | rights))
+    return NamedKey(name, (key_digest(f"{name}-key".encode()),), Rights(**{"monitor": False} | rights))
 
 
 def bearing(name):

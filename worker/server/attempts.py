@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...protocol.generation import AttemptId, Delta, Generate, PackedLogprobs, WorkerRequest
+from ...protocol.queue_share import queue_share
 from ...protocol.routing import SILENCE_S
-from ...protocol.shares import queue_share
 from ...protocol.sockets.listener import Peer
 
 

@@ -1,4 +1,4 @@
-"""The rule for whom a full queue turns away. A worker applies it, and the router predicts it."""
+"""Each tenant's share of a full queue. A worker refuses requests by this rule, and the router predicts that with it."""
 
 from typing import Any, TypeVar
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tokenyard.protocol.quotas import FORGET_S, Claim, Ledger, Quota, QuotaUse
+from tokenyard.protocol.quotas import Claim, Quota, QuotaUse
+from tokenyard.router.ledger import FORGET_S, Ledger
 
 TWO_AT_ONCE, TEN_A_SECOND = Quota("t", concurrent_requests=2), Quota("t", tokens_per_minute=600)
 
