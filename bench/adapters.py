@@ -24,7 +24,7 @@ from ..worker.startup.loading import load
 from ..worker.startup.startup import warm_up
 from .engine_timing import random_requests, timed
 from .script import run_script
-from .workloads import WORKLOADS, Group
+from .workloads import BATCH, Group
 
 
 def store_random_adapter(store: Path, support: LoraSupport, rank: int) -> AdapterId:
@@ -43,7 +43,7 @@ def store_random_adapter(store: Path, support: LoraSupport, rank: int) -> Adapte
 
 
 def with_adapters(requests: list[Generate], adapters: Sequence[AdapterId]) -> list[Generate]:
-    """The requests take the adapters in turn."""
+    """The same requests, with the adapters assigned to them in turn."""
     return [
         structs.replace(each, prompt=structs.replace(each.prompt, adapter=adapters[place % len(adapters)]))
         for place, each in enumerate(requests)
@@ -82,11 +82,9 @@ def main(
     rank: Annotated[int, typer.Option(min=1)] = 16,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
-    [batch] = WORKLOADS["batch"]
-    assert isinstance(batch, Group)
     device: Device = "cuda" if torch.cuda.is_available() else "cpu"
     base = EngineSettings(str(find_model(model, None, weights=True)), device=device, speculate=0)
-    rates = compare(base, batch, adapters, max_loras, rank, rounds)
+    rates = compare(base, BATCH, adapters, max_loras, rank, rounds)
     for plain, adapted in rates:
         print(f"base: {plain:.1f} output tokens/s, adapters: {adapted:.1f}, ratio: {adapted / plain:.3f}")
     print(f"median ratio: {statistics.median(adapted / plain for plain, adapted in rates):.3f}")

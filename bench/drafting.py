@@ -1,4 +1,4 @@
-"""What a draft model gains on chat at one client, and what it costs where its drafts are useless.
+"""Measures what a draft model gains on chat with one client, and what it costs when its drafts are useless.
 
 python -m tokenyard.bench.drafting [MODEL] [DRAFT_MODEL]
 """
@@ -39,12 +39,12 @@ QUESTIONS = (
 
 GREEDY = Sampling(temperature=0)
 USELESS = Sampling(temperature=100)
-"""All tokens are about equally likely, so on a CPU no two models draw the same one."""
+"""Sampling under which drafts are useless: all tokens are about equally likely, so two models seldom agree."""
 
 
 @dataclass
-class Tally:
-    """What one engine has done on some requests."""
+class RunStats:
+    """The time that one engine took on some requests, and the tokens, steps and drafts that it made."""
 
     total_s: float = 0
     drafting_s: float = 0
@@ -53,32 +53,32 @@ class Tally:
     drafts: int = 0  # that were given a row
 
 
-class _TalliedEngine:
-    """An engine on the CPU, and the `Runner` that it steps, which passes each call on and counts."""
+class _InstrumentedEngine:
+    """An engine on the CPU. This object is also that engine's `Runner`: it counts each call, and passes it on."""
 
     lookahead = 0
 
     def __init__(self, loaded: LoadedModel) -> None:
-        self._runner, self._engine, self._tally = loaded.runner, loaded.engine(self), Tally()
+        self._runner, self._engine, self._stats = loaded.runner, loaded.engine(self), RunStats()
         warm_up(self._engine)
 
-    def answer(self, request: Generate, tally: Tally) -> list[int]:
-        self._tally, started_s = tally, time.perf_counter()
+    def answer(self, request: Generate, stats: RunStats) -> list[int]:
+        self._stats, started_s = stats, time.perf_counter()
         tokens = [token for delta in self._engine.run([request])[request.attempt] for token in delta.tokens]
-        tally.total_s += time.perf_counter() - started_s
-        tally.tokens += len(tokens)
+        stats.total_s += time.perf_counter() - started_s
+        stats.tokens += len(tokens)
         return tokens
 
     def forward(self, step: SchedulerOutput) -> None:
-        self._tally.steps += 1
-        self._tally.drafts += sum(max(chunk.num_samples - 1, 0) for chunk in step.chunks)
+        self._stats.steps += 1
+        self._stats.drafts += sum(max(chunk.num_samples - 1, 0) for chunk in step.chunks)
         self._runner.forward(step)
 
     def sample(self, bitmasks: Bitmasks) -> Callable[[], ModelRunnerOutput]:
         wait = self._runner.sample(bitmasks)
         started_s = time.perf_counter()
         output = wait()  # on a CPU the step has ended, so all that is left is to draft
-        self._tally.drafting_s += time.perf_counter() - started_s
+        self._stats.drafting_s += time.perf_counter() - started_s
         return lambda: output
 
     def read_blocks(self, block_ids: BlockIds, out: memoryview) -> None:
@@ -88,9 +88,9 @@ class _TalliedEngine:
         self._runner.write_blocks(block_ids, contents)
 
 
-def compare(plain: _TalliedEngine, drafting: _TalliedEngine, requests: list[Generate]) -> str:
+def compare(plain: _InstrumentedEngine, drafting: _InstrumentedEngine, requests: list[Generate]) -> str:
     """Has the engines take turns at the requests, and describes the outcome. Their tokens have to be equal."""
-    slow, fast = Tally(), Tally()
+    slow, fast = RunStats(), RunStats()
     for request in requests:
         if plain.answer(request, slow) != drafting.answer(request, fast):
             raise SetupError("The two engines gave different tokens, so their times mean nothing.")
@@ -102,13 +102,13 @@ def compare(plain: _TalliedEngine, drafting: _TalliedEngine, requests: list[Gene
 
 
 def _without_drafts(loaded: LoadedModel) -> LoadedModel:
-    """Plain decoding on the same weights and the same cache, so the two may only take turns at whole requests."""
+    """The model with drafts off. It shares the weights and the cache, so only one engine may run at a time."""
     limits = structs.replace(loaded.limits, drafts=0)
     return structs.replace(loaded, limits=limits, runner=ModelRunner(loaded.runner.backend, limits))
 
 
 def _requests(folder: Path, sampling: Sampling, max_tokens: int, attempts: Iterator[int]) -> list[Generate]:
-    """One for each question. Each has a salt of its own, so that neither model finds a prefix in its cache."""
+    """A request for each question. Each has its own salt, so that neither engine finds a prefix in its cache."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     stopping = Stopping(max_tokens, eos_tokens=frozenset([tokenizer.eos_token_id]))
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -130,7 +130,7 @@ def main(
     folder, draft_folder = (find_model(each, None, weights=True) for each in (model, draft_model))
     settings = EngineSettings(str(folder), max_model_len=1024 + max_tokens, kv_cache_memory_bytes=1 << 30)
     loaded = load(structs.replace(settings, draft_folder=str(draft_folder), draft_quantize="int8"))
-    plain, drafting = _TalliedEngine(_without_drafts(loaded)), _TalliedEngine(loaded)
+    plain, drafting = _InstrumentedEngine(_without_drafts(loaded)), _InstrumentedEngine(loaded)
     parts = ("Chat", GREEDY, questions), ("Useless", USELESS, later_questions), ("Chat again", GREEDY, later_questions)
     attempts = count(100)
     for name, sampling, number in parts:

@@ -17,12 +17,12 @@ from msgspec import structs
 from ..worker.settings import EngineSettings
 from ..worker.startup.loading import load
 from ..worker.startup.startup import warm_up
+from .child_process import call_isolated
 from .engine_timing import random_requests, timed
 from .gpu.checkpoints import save_checkpoint
-from .gpu.isolation import call_isolated
 from .random_models import QWEN3_5_0_8B
 from .script import run_script
-from .workloads import WORKLOADS, Group
+from .workloads import BATCH, Group
 
 _NOT_NATIVE = {"hidden_act": "swish"}  # transformers' other name for SiLU, which the native path does not take
 _LIMIT_S = 4 * 3600
@@ -56,10 +56,8 @@ def main(
         ),
     ] = 2,
 ) -> None:
-    [batch] = WORKLOADS["batch"]
-    assert isinstance(batch, Group)
     rates = []
-    for path, rate in zip(["native", "transformers"], compare(QWEN3_5_0_8B, batch, transformers_requests), strict=True):
+    for path, rate in zip(["native", "transformers"], compare(QWEN3_5_0_8B, BATCH, transformers_requests), strict=True):
         print(f"{path}: {rate:.1f} output tokens/s", flush=True)
         rates.append(rate)
     print(f"ratio: {rates[0] / rates[1]:.2f}")

@@ -18,11 +18,12 @@ from ..protocol.errors import SetupError
 from ..worker.hf_overrides import read_fields
 from ..worker.models.checkpoint import Checkpoint, weight_files
 from ..worker.ops.quantization import GROUP
+from .random_models import int4_config
 from .script import run_script
 
 
 def save_int4_model(source: Path, target: Path, group_size: int) -> None:
-    """As in published checkpoints, the embedding and the output layer stay as they are."""
+    """Writes the copy in `target`. As in published checkpoints, the embedding and the output layer keep their type."""
     Checkpoint(source).check_quantization(None)
     if target.exists():
         raise SetupError(f"{target} exists. Name a new folder.")
@@ -32,15 +33,8 @@ def save_int4_model(source: Path, target: Path, group_size: int) -> None:
             tensors |= _packed(name, tensor, group_size) if name.endswith("_proj.weight") else {name: tensor}
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors*"))
     save_file(tensors, target / "model.safetensors", {"format": "pt"})
-    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": group_size}
-    table = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": ["lm_head"],
-    }
-    (target / "config.json").write_text(json.dumps(read_fields(source) | {"quantization_config": table}, indent=2))
+    fields = read_fields(source) | {"quantization_config": int4_config(group_size)}
+    (target / "config.json").write_text(json.dumps(fields, indent=2))
 
 
 def _packed(name: str, weight: Tensor, group_size: int) -> dict[str, Tensor]:

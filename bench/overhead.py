@@ -20,8 +20,8 @@ from ..deploy.console.api_endpoint import ApiEndpoint
 from ..protocol.errors import SetupError
 from .client import Client, ClientSettings, connect
 from .endpoints import parse_url
-from .paragraphs import PARAGRAPHS
-from .processes import listeners, read_fleet
+from .paragraphs import SHORT_WORDS
+from .processes import cpu_time_s, listeners, read_fleet
 from .script import run_script
 from .workloads import TOKEN_IDS, Message, Request
 
@@ -30,8 +30,6 @@ PROMPT_TOKENS = 128
 STREAM_TOKENS = 256
 STREAMS = 2 * CLIENTS
 SHORT_REQUESTS = 24 * CLIENTS
-
-_WORDS = sorted({word for paragraph in PARAGRAPHS for word in paragraph.split() if word.isalpha() and len(word) <= 4})
 
 
 @dataclass
@@ -73,7 +71,7 @@ async def measure_overhead(servers: Mapping[str, Sequence[int]], rounds: int = 3
 def _requests(rng: random.Random, count: int, output_tokens: int, chat: bool) -> Iterator[Request]:
     for _ in range(count):
         if chat:
-            yield Request([Message("user", " ".join(rng.choices(_WORDS, k=PROMPT_TOKENS)))], output_tokens)
+            yield Request([Message("user", " ".join(rng.choices(SHORT_WORDS, k=PROMPT_TOKENS)))], output_tokens)
         else:
             yield Request(rng.choices(TOKEN_IDS, k=PROMPT_TOKENS), output_tokens)
 
@@ -87,12 +85,9 @@ async def _run(client: Client, requests: Iterator[Request]) -> None:
 
 
 async def _cost_s(client: Client, processes: Sequence[psutil.Process], requests: Iterator[Request]) -> float:
-    def used_s() -> float:
-        return sum(times.user + times.system for times in (process.cpu_times() for process in processes))
-
-    before_s = used_s()
+    before_s = cpu_time_s(processes)
     await _run(client, requests)
-    return used_s() - before_s
+    return cpu_time_s(processes) - before_s
 
 
 def _processes(pids: Sequence[int]) -> list[psutil.Process]:

@@ -44,3 +44,6 @@ PARAGRAPHS = (
         "for lunch."
     ),
 )
+
+SHORT_WORDS = sorted({word for text in PARAGRAPHS for word in text.split() if word.isalpha() and len(word) <= 4})
+"""Words of about one token each, from which to make up a text of a given length."""

@@ -56,6 +56,11 @@ def is_connected(pid: int, others: Iterable[int]) -> bool:
     return any((each.laddr, each.raddr) in far_ends for each in _connections(pid))
 
 
+def cpu_time_s(processes: Iterable[psutil.Process]) -> float:
+    """The CPU time that some processes have used so far, together."""
+    return sum(times.user + times.system for times in (process.cpu_times() for process in processes))
+
+
 def _connections(pid: int) -> list[Any]:
     try:
         return psutil.Process(pid).net_connections("tcp")

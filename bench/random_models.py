@@ -96,6 +96,18 @@ SMOLLM2_135M: dict[str, Any] = {
 }
 
 
+def int4_config(group_size: int) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint in compressed-tensors' W4A16 format."""
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": group_size}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+
+
 def save_random_model(folder: Path, fields: dict[str, Any], device: torch.device) -> int:
     """Saves a checkpoint with these config fields and random weights, and returns the weights' size in bytes."""
     config = AutoConfig.for_model(**fields)

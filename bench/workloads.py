@@ -75,9 +75,11 @@ class Proofreading:
         return f"1 client, {len(PARAGRAPHS)} chat requests, each to correct a paragraph, up to 128 out"
 
 
+BATCH = Group(clients=32, requests=64, prompt_tokens=128, output_tokens=128)
+
 WORKLOADS: dict[str, Sequence[Group | Proofreading]] = {
     "single": [Group(clients=1, requests=8, prompt_tokens=128, output_tokens=128)],
-    "batch": [Group(clients=32, requests=64, prompt_tokens=128, output_tokens=128)],
+    "batch": [BATCH],
     "prefix": [Group(clients=8, requests=48, prefixes=4, prefix_tokens=1024, prompt_tokens=64, output_tokens=32)],
     "mixed": [
         Group(clients=4, requests=8, prompt_tokens=64, output_tokens=256),

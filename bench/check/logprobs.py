@@ -99,7 +99,7 @@ def score(engine: Engine, prompts: Sequence[list[int]]) -> list[Scored]:
 def compare(reference: Reference, rounding: Rounding, scored: Sequence[Scored]) -> dict[str, Gap]:
     """The gaps of prefill and of decode. What `rounding` explains is measured, since models differ widely in that."""
     ours, rounded = torch.cat([_gaps(reference, rounding, each) for each in scored], dim=1)
-    # The first new token comes of the prefill.
+    # The prefill also produces the first new token.
     in_prefill = torch.cat([torch.arange(len(each.logprobs)) < each.prompt_length for each in scored])
     return {
         phase: Gap(

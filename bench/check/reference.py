@@ -20,7 +20,7 @@ from ...worker.models.hf_config import HFConfig, one_line
 from ...worker.ops.dtypes import type_name
 from ...worker.ops.plain.linear import round_to_fp8
 
-# These make what is cached in every family of the native path, which alone has a KV type of its own.
+# The modules whose outputs are cached, in every native family. Only the native path can have a separate KV type.
 _KV_MODULES = ("k_proj", "v_proj", "kv_a_proj_with_mqa")
 _QUANTIZERS = {each.dtype: each for each in ROUNDINGS.values()}
 
@@ -90,7 +90,7 @@ class Reference:
 
 
 class _Weights(torch.nn.Module):
-    """Stands between each stored weight and its use."""
+    """A parametrization that rounds each stored weight, as `rounding` says, whenever it is used."""
 
     rounding = Rounding()
 

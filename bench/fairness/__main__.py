@@ -15,8 +15,8 @@ import typer
 from ...deploy.console.api_endpoint import ApiEndpoint
 from ...protocol.secret import new_secret
 from ..client import Client, connect
-from ..scorecard.serving import serving
 from ..script import run_script
+from ..serving import serving
 from .scenarios import FLOOD, Scenarios, Waits
 from .traffic import BULK_CHOICES, BULK_PROMPTS
 
@@ -88,7 +88,7 @@ async def _check_waits(scenarios: Scenarios, light: Client, greedy: Client, dura
 
 
 def _ratio(rate: float, other_rate: float) -> float:
-    """Not a number, which meets no target, if the other sender got no tokens."""
+    """The ratio of two rates. If the second is zero it is NaN, which meets no target."""
     return rate / other_rate if other_rate else math.nan
 
 

@@ -22,11 +22,11 @@ GREED = 2
 """How many times the fleet's capacity each of two greedy keys offers."""
 
 WARM_UP_SHARE = 0.25
-"""A load runs for this share of a measurement's time before that starts, so that the queues have filled."""
+"""Each load starts this share of a measurement's duration early, so that the queues are full when that begins."""
 
 
 class Waits(NamedTuple):
-    """What a light key met."""
+    """How many of a light key's requests were sent and refused, and how long the others waited."""
 
     sent: int
     refused: int

@@ -1,4 +1,4 @@
-"""The senders of the fairness benchmark. Each sends with one key until a deadline, and keeps what came of it."""
+"""The senders of the fairness benchmark. Each sends with one key until a deadline, and records the results."""
 
 import asyncio
 import random

@@ -15,22 +15,12 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ...protocol.errors import SetupError
+from ..random_models import int4_config
 
 FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-INT4 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "quantization_status": "compressed",
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128},
-        }
-    },
-    "ignore": ["lm_head"],
-}
+INT4 = int4_config(group_size=128)
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-"""These three are the values of `quantization_config` that can be written."""
+"""FP8_BLOCKS, INT4 and MXFP4 are the values of `quantization_config` that `save_checkpoint` can write."""
 
 _TYPE_NAMES = {
     torch.bfloat16: "BF16",
@@ -97,20 +87,23 @@ def _random_tensors(name: str, shape: tuple[int, ...], quantization: dict[str, A
         return {name: torch.ones(shape, dtype=torch.bfloat16)}
     if quantization == MXFP4 and len(shape) == 3:
         blocks = shape[0], shape[2], shape[1] // 32
-        return {f"{name}_blocks": _octets(*blocks, 16), f"{name}_scales": torch.full(blocks, 120, dtype=torch.uint8)}
+        return {
+            f"{name}_blocks": _random_bytes(*blocks, 16),
+            f"{name}_scales": torch.full(blocks, 120, dtype=torch.uint8),
+        }
     if quantization == FP8_BLOCKS and name.endswith(("_proj.weight", "_proj_with_mqa.weight")):
         scales = torch.full([-(-size // 128) for size in shape], _WEIGHT_SIZE / 50)
         return {name: (50 * torch.randn(shape)).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
     if quantization == INT4 and name.endswith("_proj.weight"):
         return {
-            f"{name}_packed": _octets(shape[0], shape[1] // 2).view(torch.int32),
+            f"{name}_packed": _random_bytes(shape[0], shape[1] // 2).view(torch.int32),
             f"{name}_scale": torch.full([shape[0], shape[1] // 128], _WEIGHT_SIZE / 5, dtype=torch.bfloat16),
             f"{name}_shape": torch.tensor(shape, device="cpu"),
         }
     return {name: torch.empty(shape, dtype=torch.bfloat16).normal_(std=_WEIGHT_SIZE)}
 
 
-def _octets(*shape: int) -> Tensor:
+def _random_bytes(*shape: int) -> Tensor:
     return torch.randint(256, shape, dtype=torch.uint8)
 
 

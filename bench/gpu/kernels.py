@@ -18,7 +18,7 @@ from ...worker.ops.lora import LoraShape
 from ...worker.startup.self_check.delta_steps import DeltaChunk, DeltaStep, random_delta
 from ...worker.startup.self_check.latent_step import LatentStep, random_latent_attention
 from ...worker.startup.self_check.lora_step import LoraStep
-from .isolation import call_isolated
+from ..child_process import call_isolated
 from .parts import Bar
 from .runs import PART_S, Outcome, measure_bandwidth, print_line, verdict
 
@@ -26,11 +26,11 @@ _TUNING_S = 60.0
 
 
 class Work(NamedTuple):
-    """One step of a layer. It gives the same results each time, since the tuner compares them."""
+    """One step of a layer, to be timed. It must give the same result each time, since the tuner compares results."""
 
     run: Callable[[], Tensor]
     tokens: int
-    moved_bytes: int = 0  # of the cache. If it has any, its figure is a share of the bandwidth, and otherwise tokens/s
+    moved_bytes: int = 0  # of the cache. If set, the figure is a share of the bandwidth, and otherwise tokens/s
 
 
 class KernelPart(NamedTuple):
@@ -40,7 +40,7 @@ class KernelPart(NamedTuple):
 
 
 def delta_decode(ops: Ops, shape: DeltaShape, sequences: int) -> Work:
-    """Each sequence's state is read once and written once."""
+    """A decode step of a gated delta layer. It reads each sequence's state once, and writes it once."""
     step, delta = DeltaStep.random(ops, shape, [DeltaChunk(1)] * sequences), random_delta(ops, shape)
     state_bytes = sum(tensor[0].nbytes for tensor in step.state)
     return Work(partial(delta, *step.arguments(ops, delta)), sequences, 2 * sequences * state_bytes)
@@ -52,7 +52,7 @@ def delta_prefill(ops: Ops, shape: DeltaShape, tokens: int) -> Work:
 
 
 def latent_decode(ops: Ops, shape: LatentShape, sequences: int, context: int) -> Work:
-    """Each cached latent is read once."""
+    """A decode step of latent attention. It reads each cached latent once."""
     step = LatentStep.random(ops, shape, [(1, context)] * sequences)
     return Work(_attending(ops, shape, step), sequences, sequences * context * step.cache[0, 0].nbytes)
 
@@ -67,7 +67,7 @@ def _attending(ops: Ops, shape: LatentShape, step: LatentStep) -> Callable[[], T
 
 
 def lora_step(ops: Ops, shape: LoraShape, adapters: int, rows: int) -> Work:
-    """The adapters have rank 16, and equal runs of the rows."""
+    """A step of LoRA products. Every adapter has rank 16, and an equal run of the rows."""
     step = LoraStep.random(ops, shape, [16] * adapters, [row * adapters // rows for row in range(rows)])
     lora = ops.lora(shape)
 

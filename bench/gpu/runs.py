@@ -15,9 +15,9 @@ from ...protocol.errors import SetupError
 from ...worker.settings import Device, EngineSettings
 from ...worker.startup.loading import load
 from ...worker.startup.startup import warm_up
+from ..child_process import call_isolated
 from ..engine_timing import random_requests, timed
 from .checkpoints import save_checkpoint
-from .isolation import call_isolated
 from .parts import Bar, Part
 from .vllm_engine import start_vllm
 from .work import Facts
@@ -39,7 +39,10 @@ class Outcome(NamedTuple):
 
 
 def run_part(part: Part, device: Device) -> Outcome:
-    """Tokenyard comes first, without and then with --reproducible, so that a slow vLLM costs only its own figure."""
+    """Measures a part on each engine, and prints the figures.
+
+    Tokenyard runs first, without and then with --reproducible. If vLLM then runs out of time, only its figure is lost.
+    """
     deadline_s = time.monotonic() + PART_S
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -1,4 +1,4 @@
-"""What is timed. It needs of an engine only a `Run`, so that every engine is given the same work."""
+"""The measurements. Each needs only a `Run` from an engine, so every engine is given the same work."""
 
 import random
 import statistics
@@ -48,9 +48,10 @@ def uneven_step_ratio(run: Run, facts: Facts, lengths: Sequence[int], steps: int
 
 
 def decode_step_s(run: Run, facts: Facts, lengths: Sequence[int], steps: int, seed: int = 0) -> float:
-    """The time of a decode step with these contexts: what more tokens add to a run that ends at the first.
+    """The time of a decode step with contexts of these lengths.
 
-    An untimed run caches the prompts, so that in the timed ones all the sequences start to decode together.
+    It is the difference between a run of one output token and a run of `steps` more, divided by `steps`. An untimed run
+    first caches the prompts, so that in the timed ones all the sequences start to decode together.
     """
     first, more = (random_requests(lengths, outputs, facts.vocab_size, seed) for outputs in (1, 1 + steps))
     run(first)

@@ -22,11 +22,11 @@ import typer
 
 from ...protocol.errors import SetupError
 from ..processes import listeners
-from ..scorecard.serving import START_TIMEOUT_S, serving
 from ..script import run_script
-from .cases import CODER, GENERATOR, VIEWER, Case
+from ..serving import START_TIMEOUT_S, serving
+from .cases import CODER, GENERATOR, VISION_MODEL, Case
 from .fields import large_fields
-from .trial import MAX_GAP_S, MAX_GROWTH_BYTES, PATIENCE_S, Outcome, Trials
+from .trial import MAX_GAP_S, MAX_GROWTH_BYTES, READ_TIMEOUT_S, Outcome, Trials
 from .worst import worst_cases
 
 MAX_FILLED_BYTES = 256 * 2**20
@@ -62,7 +62,11 @@ def main(
 
 
 async def _run(cases: dict[str, Case], engine: str, flags: Sequence[str], small_folder: Path | None) -> bool:
-    """The worst cases, the faults and the large fields each have a server, whose memory the others have not grown."""
+    """Runs the cases, and returns whether all passed.
+
+    The worst cases, the faults and the large fields each get a new server, so that one kind's memory does not count
+    against another.
+    """
     by_server: dict[str, dict[str, Case]] = defaultdict(dict)
     for name, case in cases.items():
         kind = name.partition(".")[0]
@@ -86,12 +90,12 @@ async def _server(
 
     A server that is to meet faults has two frontends, which share their metrics, and logs to a pipe.
     """
-    engines = {GENERATOR: engine, CODER: "simulated", VIEWER: "simulated"}
+    engines = {GENERATOR: engine, CODER: "simulated", VISION_MODEL: "simulated"}
     names = dict.fromkeys([GENERATOR, *(case.model for case in cases)])
     models = [{"model": name, "engine": engines.get(name, "torch")} for name in names]
     (config := folder / "models.yaml").write_bytes(msgspec.json.encode({"models": models}))
     arguments = ["--config", str(config), "--frontends", "2" if faulty else "1", *flags]
-    timeout = aiohttp.ClientTimeout(sock_read=PATIENCE_S)
+    timeout = aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_S)
     async with (
         serving(arguments, {"RAY_TMPDIR": str(folder)}, log_to_pipe=faulty) as started,
         aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(force_close=True)) as http,
@@ -108,7 +112,7 @@ async def _is_healthy(http: aiohttp.ClientSession, url: str) -> bool:
 
 
 def _cause_fault(case: Case, folder: Path) -> None:
-    """An unread log needs nothing done, since the case's own requests fill the pipe."""
+    """Causes the case's fault, if it has one. An unread log needs no action: the case's requests fill the pipe."""
     if case.fault == "full folder":
         with contextlib.suppress(OSError):
             (folder / "filler").write_bytes(bytes(MAX_FILLED_BYTES))

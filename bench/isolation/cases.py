@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from PIL import Image
 
-from ..paragraphs import PARAGRAPHS
+from ..paragraphs import SHORT_WORDS
 from ..workloads import TOKEN_IDS
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CODER = "ibm-granite/granite-3.1-1b-a400m-instruct"  # it fills in the middle
-VIEWER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
@@ -20,8 +20,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 Fault: TypeAlias = Literal["unread log", "full folder", "cleaned folder"]
 Fields: TypeAlias = dict[str, Any]
-
-_WORDS = sorted({word for paragraph in PARAGRAPHS for word in paragraph.split() if word.isalpha() and len(word) <= 4})
 
 
 class Case(NamedTuple):
@@ -42,7 +40,7 @@ class Case(NamedTuple):
 
 def words(count: int) -> str:
     """A text of about `count` tokens."""
-    return " ".join(random.choices(_WORDS, k=count))
+    return " ".join(random.choices(SHORT_WORDS, k=count))
 
 
 def ids(count: int) -> list[int]:

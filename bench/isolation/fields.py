@@ -11,7 +11,7 @@ from .cases import (
     EMBEDDER,
     HELLO,
     RERANKER,
-    VIEWER,
+    VISION_MODEL,
     Case,
     Fields,
     distinct_ids,
@@ -40,7 +40,7 @@ def large_fields() -> dict[str, Case]:
         ("messages", "/v1/messages", {"messages": HELLO, "max_tokens": 16}, _messages()),
         ("llama", "/completion", {"prompt": "x", "n_predict": 16}, _llama()),
         ("infill", "/infill", {"model": CODER, "n_predict": 16}, _infill()),
-        ("images", "/v1/chat/completions", {"model": VIEWER, "max_tokens": 16}, _images()),
+        ("images", "/v1/chat/completions", {"model": VISION_MODEL, "max_tokens": 16}, _images()),
         ("tokenize", "/tokenize", {}, _tokenize()),
         ("detokenize", "/detokenize", {}, _each(tokens=ids(10 * _PROMPT_TOKENS))),
         ("count_tokens", "/v1/messages/count_tokens", {}, _each(messages=turns(10 * _MESSAGES))),
@@ -57,7 +57,7 @@ def large_fields() -> dict[str, Case]:
 
 
 def _case(path: str, body: Fields) -> Case:
-    """A request with `min_tokens` has exactly that many for each choice, so its answer can be checked."""
+    """A case for a request. One with `min_tokens` gets exactly that many for each choice, so its length is checked."""
     if "min_tokens" not in body:
         return Case(path, body)
     prompts = len(prompt) if isinstance(prompt := body.get("prompt"), list) else 1
@@ -212,7 +212,7 @@ def _images() -> _Variants:
 
 
 def _tokenize() -> _Variants:
-    """These texts are ten times as long as a prompt, since they need not fit the context."""
+    """The cases of /tokenize. Their texts are ten times as long as a prompt, since they need not fit the context."""
     text = words(10 * _PROMPT_TOKENS)
     return {
         "content": {"content": text, "with_pieces": True},

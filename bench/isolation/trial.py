@@ -12,24 +12,27 @@ import aiohttp
 import msgspec
 import psutil
 
+from ..processes import cpu_time_s
 from ..stream import error_message
 from .cases import GENERATOR, Case
 
 MAX_GAP_S = 0.25
 MAX_GROWTH_BYTES = 300 * 10**6
-PATIENCE_S = 60
+READ_TIMEOUT_S = 60
 """A server that sends nothing for this long is taken to be frozen."""
 
 _SAMPLE_S = 0.02
 _END_BYTES = 2048
 _USAGE = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
-_BYSTANDER = {"model": GENERATOR, "prompt": "x", "max_tokens": -1, "ignore_eos": True, "stream": True}
+_OTHER_STREAM = {"model": GENERATOR, "prompt": "x", "max_tokens": -1, "ignore_eos": True, "stream": True}
 
 
 @dataclass
 class Outcome:
+    """What one case did to the server and to the other stream."""
+
     longest_gap_s: float = 0.0  # in the other stream
-    growth_bytes: int = 0  # of the frontends' resident memory, at its peak, since before the server's first case
+    growth_bytes: int = 0  # the peak of the frontends' resident memory, less what they held before the first case
     cpu_s: float = 0.0  # of the frontends, with their work for the other stream
     answer_bytes: int = 0
     flaw: str | None = None  # why the answer is not the full one
@@ -55,10 +58,10 @@ class Trials:
                 watchers = [self._watch_stream(outcome, token_came), self._watch_memory(outcome)]
                 tasks = list(map(group.create_task, watchers))
                 await token_came.wait()
-                before_s = self._cpu_s()
+                before_s = cpu_time_s(self._frontends)
                 for _ in range(case.repeats):
                     outcome.flaw = outcome.flaw or await self._send(case, body, outcome)
-                outcome.cpu_s = self._cpu_s() - before_s
+                outcome.cpu_s = cpu_time_s(self._frontends) - before_s
                 token_came.clear()
                 await token_came.wait()  # a gap counts only once it has ended
                 for task in tasks:
@@ -85,7 +88,7 @@ class Trials:
     async def _watch_stream(self, outcome: Outcome, token_came: asyncio.Event) -> NoReturn:
         """Reads an ordinary stream, and another whenever that fills the context."""
         while True:
-            async with self._http.post(f"{self._url}/v1/completions", json=_BYSTANDER) as response:
+            async with self._http.post(f"{self._url}/v1/completions", json=_OTHER_STREAM) as response:
                 response.raise_for_status()
                 last_s = None
                 async for line in response.content:
@@ -103,6 +106,3 @@ class Trials:
 
     def _resident_bytes(self) -> int:
         return sum(frontend.memory_info().rss for frontend in self._frontends)
-
-    def _cpu_s(self) -> float:
-        return sum(times.user + times.system for times in (frontend.cpu_times() for frontend in self._frontends))

@@ -1,4 +1,4 @@
-"""The dearest requests that are within the limits, in which fields multiply, and faults of the machine."""
+"""The worst cases: the costliest requests that the limits allow, and faults of the machine."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from .cases import HELLO, Case, ids, labels, schema
 
 
 def worst_cases(long_prompt: int, long_answer: int) -> dict[str, Case]:
-    """The two lengths are in tokens."""
+    """The cases, by name. `long_prompt` and `long_answer` are lengths in tokens."""
     echo = {"echo": True, "logprobs": 20, "n": 128}
     scored = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}
     short = _exact(1, 1, prompt="x")

@@ -61,7 +61,7 @@ def random_tokens(count: int) -> list[int]:
 
 
 class DrivenWorker:
-    """Starts the worker's process. `driving` also waits until it is ready, and ends it afterwards."""
+    """A worker's process, and the sockets that drive it. Use `driving`, which waits until it is ready and ends it."""
 
     def __init__(self, engine: EngineSettings, start: Start, encrypted: bool) -> None:
         self.info: WorkerInfo | None = None

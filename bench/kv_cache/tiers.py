@@ -59,7 +59,7 @@ async def measure_tiers(model: Path, disk_path: Path | None) -> str:
 
 
 class _TimedLock:
-    """Stands in for a lock, and takes it through `acquire`."""
+    """A lock that is taken by calling `acquire`, so that the wait for it can be timed."""
 
     def __init__(self, acquire: Callable[[], object], release: Callable[[], None]) -> None:
         self._acquire, self._release = acquire, release

@@ -33,7 +33,7 @@ _LIMITS = Limits(blocks=PROMPT_TOKENS // BLOCK_SIZE + 16, model_len=2048, sequen
 
 
 class _RealBytesRunner(SimulatedRunner):
-    """Its steps leave the cores free, as a GPU's do, and its blocks take their real size in memory."""
+    """A simulated runner whose blocks take their real size in memory. Its steps leave the cores free, as a GPU's do."""
 
     def __init__(self) -> None:
         super().__init__(Timing.fixed(STEP_S), _VOCAB_SIZE, BLOCK_SIZE)

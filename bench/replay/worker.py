@@ -38,7 +38,7 @@ class ReplayContext(Struct, frozen=True):
 
 
 class VirtualWorker:
-    """Like a real worker, it takes in requests and reports to the router only between steps."""
+    """A simulated worker. Like a real one, it takes in requests and reports to the router only between steps."""
 
     def __init__(self, worker: WorkerId, role: Role, replay: ReplayContext) -> None:
         self._id = worker
@@ -93,7 +93,7 @@ class VirtualWorker:
         self._stats.record(step, step_s)
         self._token_of |= {new.req_index: [new.request.sampling.seed] for new in step.new_requests}
         deltas = self._scheduler.update_from_output(ModelRunnerOutput(self._token_of))
-        # A real worker reports when its queues change, and at each heartbeat, for which a new block stands in here.
+        # A real worker reports when its queues change, and at each heartbeat. Here a new block counts as a heartbeat.
         has_news = self._arrived or self._prefilling or self._kv_cache.num_used_blocks != self._reported_in_use
         if has_news or any(delta.finish for delta in deltas):
             self._report()

@@ -14,10 +14,10 @@ from ..client import GREEDY, ClientSettings, connect
 from ..closed_loop import measure
 from ..endpoints import parse_url
 from ..overhead import measure_overhead
+from ..serving import Started, serving
 from ..stream import RequestError
 from .rows import SERVERS, Probe
 from .samples import Sample
-from .serving import Started, serving
 from .shares import ModelShape, bytes_per_token, flops_per_token, is_bound_by_memory
 
 _SAMPLED = ClientSettings(temperature=0.7, top_p=0.9)

@@ -19,7 +19,7 @@ class ModelShape(Struct, frozen=True):
 
     @property
     def layer_weights(self) -> int:
-        """Those that one token is multiplied by: of the experts, only its own, and their router."""
+        """The layers' weights that one token is multiplied by. Of the experts, only its own and their router count."""
         kv_size = self.hidden_size // self.num_attention_heads * self.num_key_value_heads
         feed_forward = 3 * self.intermediate_size * self.num_experts_per_tok + self.num_local_experts
         widths = 2 * self.hidden_size + 2 * kv_size + feed_forward

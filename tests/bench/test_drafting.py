@@ -12,10 +12,10 @@ def test_both_engines_answer_alike_and_only_one_drafts(tmp_path, capsys, monkeyp
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=ascii_tokenizer(), eos_token=SPECIAL[2])
     tokenizer.chat_template = "{{ messages[0].content }}"
     tokenizer.save_pretrained(folder)
-    tallies, tally = [], drafting.Tally
-    monkeypatch.setattr(drafting, "Tally", lambda: tallies.append(tally()) or tallies[-1])
+    runs, run_stats = [], drafting.RunStats
+    monkeypatch.setattr(drafting, "RunStats", lambda: runs.append(run_stats()) or runs[-1])
     with modelled_time():
         drafting.main(str(folder), str(folder), questions=2, later_questions=0, max_tokens=20)
-    plain, fast = tallies[-2:]
+    plain, fast = runs[-2:]
     assert (plain.steps, plain.drafts) == (plain.tokens, 0) and fast.steps < fast.tokens / 2
     assert re.match(rf"Chat, {plain.tokens} tokens: .* of {fast.drafts} drafts were accepted", capsys.readouterr().out)

@@ -15,10 +15,10 @@ import torch
 
 from tests.worker.driver_double import build_driver
 from tests.worker.requests import logprobs_of, request, run_one
+from tokenyard.bench.child_process import call_isolated
 from tokenyard.bench.gpu import __main__ as command
 from tokenyard.bench.gpu import runs, work
 from tokenyard.bench.gpu.checkpoints import save_checkpoint
-from tokenyard.bench.gpu.isolation import call_isolated
 from tokenyard.bench.gpu.parts import PARTS, Bar
 from tokenyard.bench.random_models import QWEN3_0_6B
 from tokenyard.protocol.errors import SetupError

@@ -1,4 +1,4 @@
-"""Starts and stops `tokenyard serve`."""
+"""Starts and stops `tokenyard serve`, for the benchmarks that bring their own server."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ...protocol.errors import SetupError
-from ..stream import quote
+from ..protocol.errors import SetupError
+from .stream import quote
 
 START_TIMEOUT_S = 900  # a first start downloads and compiles
 _STOP_TIMEOUT_S = 30
@@ -33,7 +33,8 @@ async def serving(
 ) -> AsyncIterator[Started]:
     """Runs `tokenyard serve` with `arguments` within the block. The user's TOKENYARD_ variables are not passed on.
 
-    Nothing reads its log once it is ready. That log is a file, unless it is to be a pipe, which then fills up.
+    The server logs to a file or, with `log_to_pipe`, to a pipe. Nothing reads the log once the server is ready, so that
+    pipe fills up.
     """
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TOKENYARD_", "VLLM_"))}
     environment |= variables or {}

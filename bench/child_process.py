@@ -1,4 +1,4 @@
-"""Calls a function in a process of its own, so that it finds the card empty and leaves it so."""
+"""Calls a function in a process of its own, so that it starts with the device's memory free and leaves it free."""
 
 import contextlib
 import multiprocessing
@@ -9,13 +9,16 @@ from typing import TypeVar
 
 import psutil
 
-from ...protocol.errors import SetupError
+from ..protocol.errors import SetupError
 
 Result = TypeVar("Result")
 
 
 def call_isolated(function: Callable[[], Result], deadline_s: float) -> Result:
-    """Raises `SetupError` if the function does, if its process dies, or if `time.monotonic` reaches the deadline."""
+    """Calls `function` in a new process, and returns its result.
+
+    Raises `SetupError` if the function does, if the process dies, or if `time.monotonic` reaches the deadline.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     child = context.Process(target=_answer, args=(function, theirs))
@@ -41,7 +44,7 @@ def _answer(function: Callable[[], object], parent: Connection) -> None:
     except SetupError as error:
         parent.send(error)
     with contextlib.suppress(EOFError):
-        parent.recv()  # stays until it is ended, so that its own children can still be found
+        parent.recv()  # the process waits to be killed, so that the parent can still find its children
 
 
 def _end(child: psutil.Process) -> None:
