@@ -9,7 +9,7 @@ import numpy as np
 from ..protocol.blocks import BlockHash, last_snapshot
 from ..protocol.routing import CacheEvents, Hello, Load, Member, Placement, Resync, Route, Tier, WorkerId, WorkerInfo
 from .demand import Demand
-from .index import PLAIN, CacheGroups, TieredIndex
+from .index import FULL_ATTENTION, CacheGroups, TieredIndex
 from .load_tracker import LoadTracker
 from .policy import Policy, RoutingContext, least_delay
 from .registry import WorkerRegistry
@@ -114,15 +114,16 @@ class Router:
         if not count_true(candidates):
             return None
         # A worker holds blocks of its own key only, so at most one of the chains matches it.
-        chains = [(chain, len(table), self._groups.get(key, PLAIN)) for key, chain in route.blocks.items()]
+        chains = [(chain, len(table), self._groups.get(key, FULL_ATTENTION)) for key, chain in route.blocks.items()]
         cached = reduce(np.maximum, starmap(self._cache.match, chains))
-        coming = (groups.once_computed(self._tracker.match(chain), len(chain)) for chain, _, groups in chains)
-        reserved = reduce(np.maximum, coming)
+        being_computed = (groups.once_computed(self._tracker.match(chain), len(chain)) for chain, _, groups in chains)
+        reserved = reduce(np.maximum, being_computed)
         source = None if route.source is None else table.rows.get(route.source)
         if source is not None and not (usable[source] and table.serves_kv[source]):
             source = None
         if source is not None and route.resuming:
-            key = table.kv_key[source]  # its latest events may not be here yet, but it has computed the whole request
+            # The source has computed the whole request, though its latest cache events may not have arrived.
+            key = table.kv_key[source]
             length = len(route.blocks[key])
             cached[source] = last_snapshot(length) if self._groups[key].state_tokens else length
         expected = np.maximum(cached, reserved * table.reuses_prefixes)

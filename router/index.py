@@ -48,7 +48,7 @@ class CacheGroups(NamedTuple):
         return np.minimum(shared - shared % SNAPSHOT_BLOCKS, last_snapshot(num_blocks))
 
 
-PLAIN = CacheGroups()
+FULL_ATTENTION = CacheGroups()
 
 
 class BlockIndex:
@@ -121,11 +121,13 @@ class TieredIndex:
         for index in self._indexes.values():
             index.forget(row)
 
-    def match(self, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups = PLAIN) -> Column:
+    def match(self, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups = FULL_ATTENTION) -> Column:
         """For each of the table's `rows`, after how many of the leading `blocks` its worker's pool can resume."""
         return _match_groups(self._indexes[None].holders, blocks, rows, groups)
 
-    def match_tiers(self, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups = PLAIN) -> dict[Tier, Column]:
+    def match_tiers(
+        self, blocks: Sequence[BlockHash], rows: int, groups: CacheGroups = FULL_ATTENTION
+    ) -> dict[Tier, Column]:
         """For each tier, quickest first, how many leading `blocks` a worker has in it, a quicker tier or its pool.
 
         A prefix may begin in the pool and go on in a tier, since each evicts by itself.
@@ -159,7 +161,7 @@ def _match_groups(holders: _Holders, blocks: Sequence[BlockHash], rows: int, gro
         else:
             windowed.append((_in_group(holders, group), window))
     snapshot_holders = _in_group(holders, len(groups.windows))
-    candidates: defaultdict[int, int] = defaultdict(int)  # by length, the workers that may resume there and no later
+    candidates: defaultdict[int, int] = defaultdict(int)  # by length: workers whose hit is at most that long
     for row in lengths.nonzero()[0].tolist():
         candidates[int(lengths[row])] |= _bit(row)
     hits = np.zeros(rows)
@@ -174,7 +176,7 @@ def _match_groups(holders: _Holders, blocks: Sequence[BlockHash], rows: int, gro
             for place in reversed(range(first_needed(window, length, groups.block_size), length)):
                 if not mask:
                     break
-                if lacking := mask & ~group_holders(blocks[place]):  # and every longer prefix needs that block
+                if lacking := mask & ~group_holders(blocks[place]):  # no prefix that includes it can resume
                     candidates[place] |= lacking
                     mask ^= lacking
         if mask:
@@ -190,21 +192,21 @@ def _match(holders: _Holders, blocks: Sequence[BlockHash], rows: int) -> Column:
     """
     if not blocks or not holders(blocks[0]):
         return np.zeros(rows)
-    unbroken = (1 << rows) - 1  # the workers that have every block so far
-    leaps: list[int] = []  # that mask, for each stride that none of them drops out in
-    steps: list[int] = []  # and for each block of the other strides
+    matching = (1 << rows) - 1  # the workers that have every block so far
+    stride_masks: list[int] = []  # `matching` after each stride in which no worker drops out
+    block_masks: list[int] = []  # `matching` after each block of the other strides
     for start in range(0, len(blocks), STRIDE):
         stride = blocks[start : start + STRIDE]
-        if len(stride) == STRIDE and unbroken & holders(stride[-1]) == unbroken:
-            leaps.append(unbroken)
+        if len(stride) == STRIDE and matching & holders(stride[-1]) == matching:
+            stride_masks.append(matching)
             continue
         for block in stride:
-            steps.append(unbroken := unbroken & holders(block))
-            if not unbroken:
+            block_masks.append(matching := matching & holders(block))
+            if not matching:
                 break
-        if not unbroken:
+        if not matching:
             break
-    return STRIDE * _count_bits(leaps, rows) + _count_bits(steps, rows)
+    return STRIDE * _count_bits(stride_masks, rows) + _count_bits(block_masks, rows)
 
 
 @cache  # so that all the blocks held by this worker alone share one int object

@@ -43,8 +43,8 @@ class _WorkerLoad:
     tenants: list[TenantLoad] = field(default_factory=list)
     in_transit: dict[AttemptId, _Reservation] = field(default_factory=dict)
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
-    fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # by some of the unannounced attempts
-    moving: dict[AttemptId, int] = field(default_factory=dict)  # tokens that some are to load or fetch
+    fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # planned for unannounced attempts
+    moving: dict[AttemptId, int] = field(default_factory=dict)  # the tokens that those are to load or fetch
 
 
 class LoadTracker:
@@ -144,7 +144,7 @@ class LoadTracker:
         keyed = [each for each in worker_load.in_transit.values() if each.tenant.id]
         reserved = [TenantLoad(each.tenant, each.requests, each.tokens) for each in keyed]
         self.tenants.set_loads(row, worker_load.tenants + reserved)
-        # A worker knows which loads are still under way, but not how much they will find.
+        # A worker reports the tokens that it is trying to load, and the router knows how many it expects to be found.
         unsent = sum(moving for attempt, moving in worker_load.moving.items() if attempt in worker_load.in_transit)
         under_way = min(sum(worker_load.moving.values()) - unsent, worker_load.reported.loading_tokens)
         self._table.moving_tokens[row] = unsent + under_way

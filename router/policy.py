@@ -18,13 +18,16 @@ Without a floor, a cached prefix would attract any number of requests, though de
 """
 
 ADAPTER_TOKENS = FLOOR_TOKENS
-"""What it counts for to load an adapter, and perhaps to evict another.
+"""The cost, in tokens, of loading an adapter and perhaps evicting another.
 
-So a short request stays with a worker that has its adapter until that one is twice as busy as another.
+At this value, a short request stays with a worker that has its adapter until that one is twice as busy as another.
 """
 
 STALL_FACTOR = 2
-"""On a worker with other requests, a fetch may take this many times as long as the prefill, which would stall them."""
+"""On a busy worker, a fetch is chosen even if it takes up to this many times as long as the prefill.
+
+A prefill would stall the worker's other requests, and a fetch does not.
+"""
 
 UNTRIED_LINK_SPEEDUP = 2
 """A link or a tier with no measured rate is assumed to be this many times as fast as prefill, so that it is tried."""
@@ -35,12 +38,12 @@ class RoutingContext(Struct, frozen=True):
 
     route: Route
     workers: WorkerTable
-    queues: Queues  # as the request's tenant would meet them
+    queues: Queues  # each worker's load, as it affects this request's tenant
     candidates: Mask  # ready, of its model and keys, and not to be avoided; there is at least one
     source: Row | None  # the worker that is handing the request on, if it serves KV
     cached_tokens: Column  # how many of the request's tokens each worker has cached
     expected_tokens: Column  # the same, once each has computed the prompts in its queue
-    hot_tokens: Column  # the length of its prefix, if that is so much in demand that more workers should have it
+    hot_tokens: Column  # the length of the request's prefix if that is hot (see demand.py), and otherwise 0
     tier_tokens: dict[Tier, Column]  # like `cached_tokens`, counting this tier and the quicker ones too
     state_tokens: float = 0  # every load and fetch also moves a recurrent state as large as this many tokens' KV
     has_adapter: Mask | None = None  # the workers that have the request's adapter, if it names one
@@ -50,7 +53,7 @@ class Decision(Struct, frozen=True):
     """A policy's output: the worker for a request, the KV that it should fetch, and whether it only prefills."""
 
     worker: Row
-    uncached_tokens: int  # what the request adds to that worker's queue, be it computed, loaded or fetched
+    uncached_tokens: int  # what the request adds to that worker's queue, whether computed, loaded or fetched
     fetch: KVFetch | None = None
     prefill_only: bool = False
     likely_decoder: Row | None = None
@@ -73,8 +76,8 @@ def least_delay(context: RoutingContext, disaggregate: Disaggregate = "auto") ->
     local = costs.best(decoders)
     if disaggregate == "never" or context.route.resuming or not count_true(prefillers):
         return local
-    # A handover is never refused. So if the decode worker is full, the request goes there now, to be refused.
-    prefillers &= workers.lenders_to(local.worker) & ~context.queues.full
+    # A worker never refuses a handover. So if the decode worker is full, the request goes straight to it, for a 429.
+    prefillers &= workers.sources_for(local.worker) & ~context.queues.full
     if context.queues.full[local.worker] or not count_true(prefillers):
         return local
     remote = structs.replace(costs.best(prefillers), prefill_only=True, likely_decoder=local.worker)
@@ -110,16 +113,16 @@ class _Costs:
         self._peer, self._fetches, self._fetched, fetching = _plan_fetches(context, held)
         longest = greatest(context.cached_tokens[context.candidates])
         self._computed = context.route.tokens - held - self._fetched
-        # Queued tokens that are the request's own prefix do not count as others' work. Waiting for them is a cost
-        # only where another worker has them cached already.
-        coming = np.minimum(context.expected_tokens - context.cached_tokens, queues.tokens)
-        ahead = np.maximum(queues.tokens - workers.moving_tokens - coming, 0)
+        # A worker's queue may include part of this request's own prefix. Those tokens are not work ahead of it.
+        # Waiting for them is a cost only if another worker has them cached already.
+        queued_prefix = np.minimum(context.expected_tokens - context.cached_tokens, queues.tokens)
+        ahead = np.maximum(queues.tokens - workers.moving_tokens - queued_prefix, 0)
         if context.tier_tokens:
-            # Given room, a request that loads from a tier joins the batch out of turn, where short prompts go first.
-            passes = (loading > 0) & self._has_room
-            ahead = np.where(passes, np.minimum(ahead, workers.max_step_tokens + self._computed), ahead)
+            # If its KV fits, a request that loads from a tier skips the queue, and waits about one step.
+            skips_queue = (loading > 0) & self._has_room
+            ahead = np.where(skips_queue, np.minimum(ahead, workers.max_step_tokens + self._computed), ahead)
         self._wait = np.maximum(ahead, loading + fetching)  # KV moves while the worker computes its queue
-        self._needless_wait = np.minimum(longest - context.cached_tokens, coming)
+        self._needless_wait = np.minimum(longest - context.cached_tokens, queued_prefix)
         # Copying a hot prefix benefits later requests, so its cost does not count against this request.
         self._to_first_token = np.minimum(
             self._wait + self._computed, ahead + context.route.tokens - context.hot_tokens
@@ -137,7 +140,7 @@ class _Costs:
             if count_true(narrowed := among & preferred):
                 among = narrowed
         cost = counted * (self._queues.requests + 1) + self._needless_wait
-        # Under the floor, even one cached block breaks a tie. Workers that are still level take turns.
+        # Ties go to fewer tokens (which FLOOR_TOKENS hides), then to more cached, then to the least recently used.
         row = lowest(among, cost, tokens, self._uncached, workers.last_placement)
         moved = int(self._fetched[row] and self._fetched[row] + self._state_tokens)
         fetch = KVFetch(self._peer, moved) if self._peer is not None and self._fetches[row] else None
@@ -182,13 +185,14 @@ def _plan_fetches(context: RoutingContext, held: Column) -> tuple[Row | None, Ma
     it could prefill in the same time.
     """
     workers, peer = context.workers, context.source
-    lendable = np.where(held > context.expected_tokens, held, context.cached_tokens)  # tiers lend, and queues do not
+    # A peer can send what is in its pool or its tiers, but not what it has yet to compute.
+    fetchable = np.where(held > context.expected_tokens, held, context.cached_tokens)
     if peer is None:
-        if not count_true(holders := context.candidates & workers.serves_kv & (lendable > 0)):
+        if not count_true(holders := context.candidates & workers.serves_kv & (fetchable > 0)):
             nothing = np.zeros(len(workers))
             return None, nothing.astype(bool), nothing, nothing
-        peer = lowest(holders, -lendable, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
-    lacking = np.maximum(lendable[peer] - held, 0)
+        peer = lowest(holders, -fetchable, workers.outgoing_tokens, workers.queued_tokens, workers.requests)
+    lacking = np.maximum(fetchable[peer] - held, 0)
     fetching = _fetch_s(workers, lacking + context.state_tokens, peer) * workers.prefill_tokens_per_s
     pays = fetching < lacking * np.where(workers.requests, STALL_FACTOR, 1)
     # KV that is handed on is always taken: a long recompute would stall every stream on the worker that receives it.
@@ -203,7 +207,7 @@ def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
     A fetch shares the peer's link with the fetches under way, and waits for a step of the reader's before and after.
     """
     rates, under_way = workers.fetch_tokens_per_s, workers.outgoing_tokens[peer]
-    if not under_way:  # a peer gets one trial at a time, as its link may prove to be very slow
+    if not under_way:  # only one fetch at a time tries an unmeasured link, which may prove to be very slow
         rates = np.where(np.isnan(rates), UNTRIED_LINK_SPEEDUP * workers.prefill_tokens_per_s, rates)
     moving_s: Column = (tokens + under_way) / rates
     return moving_s + 2 * workers.decode_step_s

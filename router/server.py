@@ -51,7 +51,7 @@ class RouterServer:
         self._subscribers: dict[Peer, float] = {}  # and when each subscription ends
         self._published_version = self._router.fleet_version
         self._relay = Relay()
-        self._adapters: AdapterList | None = None  # kept, so that a frontend can start while the supervisor is down
+        self._adapters: AdapterList | None = None  # a copy, for frontends that start while the supervisor is down
         self._ledger = Ledger()  # on the real clock, since its limits are by the minute
         self._deaths: Counter[str] = Counter()  # by model
         self._listener: Listener[_Incoming] = Listener(listening, _Incoming, self._receive)

@@ -52,8 +52,8 @@ class WorkerTable:
         self.max_lora_rank = np.empty(0)  # 0 if it runs no adapters
         self.free_adapter_slots = np.empty(0)  # those that no request holds
         self.requests = np.empty(0)  # running, waiting and in transit
-        self.free_slots = np.empty(0)  # how many more it could start at once; below 0, how many wait
-        self.full = np.empty(0, bool)  # it would refuse a new request, of a tenant that has its share there
+        self.free_slots = np.empty(0)  # requests that it could start at once; if negative, how many wait
+        self.full = np.empty(0, bool)  # it would refuse a new request from a tenant that has its share there
         self.room = np.empty(0)  # how many requests it holds when its queue is just full
         self.tenants_weight = np.empty(0)  # the sum over the tenants that have requests there
         self.queued_tokens = np.empty(0)  # prompt tokens that it has yet to compute for its requests
@@ -71,7 +71,7 @@ class WorkerTable:
         self._slots = np.empty(0)
         self._adapter_slots = np.empty(0)
         self._adapters: dict[Row, Set[AdapterId]] = {}
-        self._rows_with: dict[AdapterId, set[Row]] = {}  # the inverse of the last
+        self._rows_with: dict[AdapterId, set[Row]] = {}  # the inverse of `_adapters`
         self._max_waiting = np.empty(0)
         self._max_held_tokens = np.empty(0)  # by one sequence; finite if every cache group has a window
         self._model = np.empty(0, np.int64)  # this and the next are hashes, which compare faster than strings
@@ -99,12 +99,12 @@ class WorkerTable:
                 able[row] = False
         return able
 
-    def lenders_to(self, row: Row) -> Mask:
+    def sources_for(self, row: Row) -> Mask:
         """A mask of the workers from which the worker in `row` can fetch."""
-        lenders = self.serves_kv & self.kv_compatible(row)
+        sources = self.serves_kv & self.kv_compatible(row)
         for address in self._unreachable.get(row, ()):
-            lenders &= self._blocks_address != address
-        return lenders
+            sources &= self._blocks_address != address
+        return sources
 
     def with_adapter(self, adapter: AdapterId) -> Mask:
         """A mask of the workers that have this adapter on their devices, or have been sent a request for it."""
@@ -143,7 +143,7 @@ class WorkerTable:
 
     def set_load(self, row: Row, reported: Occupancy, reserved_requests: int, reserved_tokens: int) -> None:
         self.requests[row] = requests = reported.running + reported.waiting + reserved_requests
-        # A queue beside free slots means that blocks are short, or that the queue is about to start.
+        # If requests are waiting, no slot counts as free: either blocks are short, or those requests will take it.
         slots = reported.running if reported.waiting else self._slots.item(row)
         self.free_slots[row] = slots - requests
         self.room[row] = room = slots + self._max_waiting.item(row)
@@ -153,7 +153,7 @@ class WorkerTable:
         self.free_tokens[row] = math.inf if free_tokens > self._max_held_tokens.item(row) else free_tokens
 
     def set_adapters(self, row: Row, reported: Occupancy, reserved: Set[AdapterId]) -> None:
-        """`reserved` are the adapters of the requests that are on their way to the worker."""
+        """Records a worker's adapters. `reserved` are those of the requests that are on their way to it."""
         before, now = self._adapters.get(row, frozenset()), {*reported.adapters, *reserved}
         taken = reported.adapter_slots_in_use + len(now) - len(reported.adapters)
         self._adapters[row], self.free_adapter_slots[row] = now, self._adapter_slots.item(row) - taken

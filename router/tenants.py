@@ -14,9 +14,9 @@ from .table import Column, Mask, Row, WorkerTable
 class Queues(NamedTuple):
     """What each worker's load means to one request, given that workers serve tenants by fair share."""
 
-    requests: Column  # that it would run beside or wait behind
-    tokens: Column  # of prompts, that would be computed before its own is done
-    full: Mask  # it would be refused
+    requests: Column  # the requests that it would run beside or wait behind
+    tokens: Column  # the prompt tokens that would be computed before its own prompt is done
+    full: Mask  # the workers that would refuse it
 
 
 class _Part(NamedTuple):
@@ -28,7 +28,11 @@ class _Part(NamedTuple):
 
 
 class TenantCounts:
-    """Soft state: a worker's counts are replaced at each of its reports, and a tenant with no requests is forgotten."""
+    """Each tenant's requests and queued tokens on each worker.
+
+    This is soft state: a worker's counts are replaced at each of its reports, and a tenant with no requests is
+    forgotten.
+    """
 
     def __init__(self, table: WorkerTable) -> None:
         self._table = table
@@ -51,7 +55,11 @@ class TenantCounts:
         self._table.tenants_weight[row] = sum(part.weight for part in parts.values())
 
     def queues_for(self, route: Route) -> Queues:
-        """A request waits behind all of its own tenant's work, and behind only a weighted match of the others'."""
+        """Each worker's load, as it would affect this request.
+
+        A request waits behind all of its own tenant's work. Under fair sharing, it waits behind the other tenants' work
+        only up to that amount, scaled by their weight over its own.
+        """
         table, tenant = self._table, route.tenant
         if not tenant.id:
             return Queues(table.requests, table.queued_tokens, table.full)
