@@ -52,6 +52,20 @@ class Returned(Struct, frozen=True, tag=True):
     in_time: bool  # if not, the lender may have reused the memory while it was read
 
 
+class Lookup(Struct, frozen=True, tag=True):
+    """Asks a peer which of some blocks it has, in its pool or its tiers."""
+
+    number: int  # repeated in the reply
+    hashes: list[BlockHash]
+
+
+class Held(Struct, frozen=True, tag=True):
+    """The reply to a `Lookup`: those of its blocks that the peer has."""
+
+    number: int
+    hashes: list[BlockHash]
+
+
 class Offer(Struct, frozen=True, tag=True):
     """Tells a decode worker that the start of a prompt is written, while the rest is computed. There is no reply."""
 

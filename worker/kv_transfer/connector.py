@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import compress, islice, takewhile
+from itertools import islice, takewhile
 from typing import TypeAlias, TypeVar
 
 from ...protocol.blocks import BlockHash
@@ -25,10 +25,9 @@ from ..kv_cache.prefixes import Holds
 from .saver import Saver
 from .shared_clock import SharedClock
 from .tier import TierStore
-from .transport import NOTHING, KVTransport
+from .transport import NOTHING, KVTransport, Read
 
 Result = TypeVar("Result")
-_Read: TypeAlias = Callable[[list[BlockHash]], Awaitable[memoryview]]
 _Write: TypeAlias = Callable[[list[BlockHash], memoryview], Awaitable[int]]
 
 CHUNK_BYTES = 4 << 20
@@ -37,9 +36,6 @@ MIN_TIMEOUT_S = 10.0
 
 MIN_MEASURED_BLOCKS = 16
 """A shorter load from a tier says little of its rate, and could have the tier skipped as slow."""
-
-WHICH_HELD = b""
-"""A read of this key and others is answered with a byte for each of the others: 1 if it has that block, or else 0."""
 
 
 class KVConnector:
@@ -79,13 +75,16 @@ class KVConnector:
     async def read(self, hashes: list[BlockHash]) -> memoryview:
         """The leading blocks of `hashes`, for a peer. Each run comes from the pool, or else from the quickest tier."""
         self.last_read_s = time.monotonic()
-        if hashes[:1] == [WHICH_HELD]:
-            return await self._copy(self._pool_reads, partial(self._which_held, hashes[1:]), NOTHING)
         parts = []
         while hashes and (contents := await self._read_run(hashes)):
             parts.append(contents)
             hashes = hashes[len(self._sizes.leading(hashes, len(contents))) :]
         return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    async def look_up(self, hashes: list[BlockHash]) -> list[BlockHash]:
+        """Those of `hashes` that a peer could `read` from the pool or a tier."""
+        self.last_read_s = time.monotonic()
+        return await self._copy(self._pool_reads, partial(self._held, hashes), list[BlockHash]())
 
     def start(self, load: KVLoadRequest) -> None:
         self.cancel(load.attempt)  # a sequence that was preempted as it loaded starts again
@@ -124,9 +123,9 @@ class KVConnector:
     def _is_in_tier(self, key: BlockHash) -> bool:
         return any(key in tier for tier in self.tiers)
 
-    def _which_held(self, keys: list[BlockHash]) -> memoryview:
+    def _held(self, keys: list[BlockHash]) -> list[BlockHash]:
         in_pool = self._engine.copier.are_written(keys)
-        return memoryview(bytes(held or self._is_in_tier(key) for key, held in zip(keys, in_pool, strict=True)))
+        return [key for key, is_written in zip(keys, in_pool, strict=True) if is_written or self._is_in_tier(key)]
 
     async def _load(self, load: KVLoadRequest) -> None:
         """Loads what a sequence lacks. If that is of use only as a whole, it first makes sure that all can be had."""
@@ -161,7 +160,7 @@ class KVConnector:
             keys = list({*load.hashes, *lacking})
             try:
                 with contextlib.closing(self._connect(load.address)) as transport:
-                    held.update(compress(keys, await transport.read([WHICH_HELD, *keys])))
+                    held.update(await transport.look_up(keys))
             except ConnectionError as error:
                 self._on_unreachable(load, error)
         return held.__contains__
@@ -256,7 +255,7 @@ class KVConnector:
                 rate.add(self._tokens_in(hashes[:count]), own_time_s())
         return count
 
-    async def _pull(self, read: _Read, write: _Write, hashes: list[BlockHash]) -> int:
+    async def _pull(self, read: Read, write: _Write, hashes: list[BlockHash]) -> int:
         """Reads chunks a few at a time, and writes them in order, until one falls short."""
         chunks, total = self._sizes.chunks(hashes, CHUNK_BYTES), 0
         unstarted = ((chunk, asyncio.ensure_future(read(chunk))) for chunk in chunks)

@@ -16,7 +16,7 @@ from ...protocol.routing import SILENCE_S, Transport
 from ...protocol.sockets.listener import Peer
 from ...protocol.transfer import Blocks, Fetch, Loan, Offer, Reach, Return, Returned
 from .nixl_agent import Buffer, NixlAgent, NixlError, poll_interval_s
-from .transport import Read, ZmqBlockServer, ZmqTransport, zeromq_to
+from .transport import LookUp, Read, ZmqBlockServer, ZmqTransport, zeromq_to
 
 LEASE_S = 2 * SILENCE_S
 """A lender takes back a buffer after this long, so a reader that vanishes leaks nothing."""
@@ -94,8 +94,9 @@ class NixlBlockServer(ZmqBlockServer):
         read: Read,
         plain: bool = False,
         on_offer: Callable[[Offer], None] = lambda _: None,
+        look_up: LookUp | None = None,
     ) -> None:
-        super().__init__(listening, read, plain, on_offer)
+        super().__init__(listening, read, plain, on_offer, look_up)
         self.transport = "nixl-rdma" if agent.reach.rdma else "nixl-shared-memory"
         self._agent = agent
         self._loans: dict[tuple[Peer, int], tuple[Buffer, float]] = {}  # each with its start, the oldest first

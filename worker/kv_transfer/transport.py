@@ -14,13 +14,14 @@ from ...protocol.routing import SILENCE_S, Transport
 from ...protocol.secret import current_secret
 from ...protocol.sockets.dialer import Dialer
 from ...protocol.sockets.listener import Listener, Peer
-from ...protocol.transfer import Blocks, Fetch, Loan, Offer, Return, Returned
+from ...protocol.transfer import Blocks, Fetch, Held, Loan, Lookup, Offer, Return, Returned
 
 log = logging.getLogger(__name__)
 
 Read: TypeAlias = Callable[[list[BlockHash]], Awaitable[memoryview]]
-_Request: TypeAlias = Fetch | Return | Offer
-_Reply: TypeAlias = Blocks | Loan | Returned
+LookUp: TypeAlias = Callable[[list[BlockHash]], Awaitable[list[BlockHash]]]
+_Request: TypeAlias = Fetch | Lookup | Return | Offer
+_Reply: TypeAlias = Blocks | Held | Loan | Returned
 
 NOTHING = memoryview(b"")
 
@@ -32,6 +33,9 @@ class KVTransport(Protocol):
 
     async def read(self, hashes: list[BlockHash]) -> memoryview:
         """The leading blocks of `hashes` that the peer has. Raises `ConnectionError` if it does not answer."""
+
+    async def look_up(self, hashes: list[BlockHash]) -> list[BlockHash]:
+        """Those of `hashes` that the peer has. Raises `ConnectionError` if it does not answer."""
 
     def close(self) -> None: ...
 
@@ -58,13 +62,17 @@ class ZmqTransport:
         reply = await self._ask(Fetch(next(self._numbers), hashes))
         return reply.contents if isinstance(reply, Blocks) else NOTHING
 
+    async def look_up(self, hashes: list[BlockHash]) -> list[BlockHash]:
+        reply = await self._ask(Lookup(next(self._numbers), hashes))
+        return reply.hashes if isinstance(reply, Held) else []
+
     def close(self) -> None:
         if self._peer is not None:
             self._peer.close()
         while self._replies:
             self._replies.popitem()[1].cancel()
 
-    async def _ask(self, message: Fetch | Return) -> _Reply:
+    async def _ask(self, message: Fetch | Lookup | Return) -> _Reply:
         if self._peer is None or not self._peer.send(message):
             raise ConnectionError("The fetch could not be sent.")
         reply: asyncio.Future[_Reply] = asyncio.get_running_loop().create_future()
@@ -84,7 +92,10 @@ class ZmqTransport:
 
 
 class ZmqBlockServer:
-    """Answers fetches with `read`, each as soon as its blocks are read. It also carries offers, both ways."""
+    """Answers fetches with `read` and lookups with `look_up`, each as soon as it can. It also carries offers both ways.
+
+    Without `look_up`, a lookup finds nothing.
+    """
 
     def __init__(
         self,
@@ -92,8 +103,9 @@ class ZmqBlockServer:
         read: Read,
         plain: bool = False,
         on_offer: Callable[[Offer], None] = lambda _: None,
+        look_up: LookUp | None = None,
     ) -> None:
-        self._on_offer = on_offer
+        self._on_offer, self._look_up = on_offer, look_up
         self._offering: set[Dialer[Blocks]] = set()
         self._read = read
         self._answers: set[asyncio.Task[None]] = set()
@@ -131,8 +143,12 @@ class ZmqBlockServer:
         self._answers.add(task := asyncio.create_task(self._answer(peer, message)))
         task.add_done_callback(self._answers.discard)
 
-    async def _answer(self, peer: Peer, message: Fetch | Return) -> None:
-        self._listener.send(peer, await self._reply_to(peer, message))
+    async def _answer(self, peer: Peer, message: Fetch | Lookup | Return) -> None:
+        if isinstance(message, Lookup):
+            held = await self._look_up(message.hashes) if self._look_up else []
+            self._listener.send(peer, Held(message.number, held))
+        else:
+            self._listener.send(peer, await self._reply_to(peer, message))
 
     async def _reply_to(self, peer: Peer, message: Fetch | Return) -> _Reply:
         if isinstance(message, Return):  # this server makes no loans

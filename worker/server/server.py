@@ -116,7 +116,8 @@ class WorkerServer:
 
         read = connector.read if modelled_block_bytes(engine) == engine.block_bytes else read_over_link
         server = partial(NixlBlockServer, nixl) if nixl else ZmqBlockServer
-        return server(listen_on(self._settings.host), read, not self._settings.encrypt_blocks, connector.take_offer)
+        plain = not self._settings.encrypt_blocks
+        return server(listen_on(self._settings.host), read, plain, connector.take_offer, connector.look_up)
 
     def _rates(self, engine: AnyEngine) -> Rates:
         rates, reader = engine.stats.rates(), self._nixl_reader
