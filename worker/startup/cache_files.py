@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import logging
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -14,6 +15,9 @@ import msgspec
 log = logging.getLogger(__name__)
 
 Entry = TypeVar("Entry")
+
+UNUSED_LIFE_S = 90 * 24 * 3600
+"""An entry that no start has used for this long is removed, when the next entry is added to its cache."""
 
 
 class CacheFile:
@@ -55,10 +59,20 @@ def locked_cache_file(cache: str, key: bytes, subject: str) -> Iterator[CacheFil
             )
             file = stack.enter_context(os.fdopen(descriptor, "r+b", buffering=0))
             fcntl.flock(file, fcntl.LOCK_EX)
+            os.utime(descriptor)  # the modification time is that of the last use
+            if not os.fstat(descriptor).st_size:
+                _remove_unused(folder)
         except (OSError, RuntimeError) as error:  # the latter from a user with no home
             _warn(subject, error)
             file = None
         yield CacheFile(file, subject)
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # another worker may be removing it too
+            if time.time() - path.lstat().st_mtime > UNUSED_LIFE_S:
+                path.unlink()
 
 
 def _warn(subject: str, error: Exception) -> None:

@@ -152,6 +152,18 @@ def test_an_entry_that_is_damaged_or_of_another_version_is_made_anew(folder, has
     assert (file_digest(path), file_digest(path), len(hashed)) == (digest, digest, 2)
 
 
+def test_a_new_entry_removes_those_that_have_long_been_unused(folder, hashed, cache):
+    used, unused, new = (folder / name for name in ("config.json", "model.safetensors", "tokenizer.json"))
+    for path in (used, unused):
+        file_digest(path)
+    for entry in cache.iterdir():
+        os.utime(entry, (0, 0))
+    hashed.clear()
+    for path in (used, new, used, unused):
+        file_digest(path)
+    assert hashed == [str(new), str(unused)]
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(folder, monkeypatch, caplog):
     expected = identity(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "config.json"))
