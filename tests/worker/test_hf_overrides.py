@@ -10,9 +10,9 @@ from tests.worker.models.test_models import assert_like_transformers
 from tests.worker.requests import random_prompt
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.hf_overrides import read_fields, warn_of_new_keys
-from tokenyard.worker.models.config import read_config
 from tokenyard.worker.models.hf_config import read_hf_config
 from tokenyard.worker.settings import EngineSettings
+from tokenyard.worker.startup.config_check import check_generator
 from tokenyard.worker.startup.startup import start_engine
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -92,4 +92,4 @@ def test_a_nested_config_is_updated_and_keys_that_are_new_are_named(tmp_path, ca
 
 def test_a_bad_rotary_override_is_not_blamed_on_the_config_alone(tiny):
     with pytest.raises(SetupError, match=r"config\.json, with --hf-overrides, has malformed rope_parameters"):
-        read_config(tiny, {"rope_theta": "1e6"})
+        check_generator(EngineSettings(str(tiny), hf_overrides={"rope_theta": "1e6"}), ranks=1)

@@ -1,7 +1,6 @@
 """The sizes and the rotary embedding that every native family has, read from `config.json`."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import copy
 from typing import Annotated, Any
 
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...protocol.errors import SetupError
-from ..hf_overrides import config_origin
-from .hf_config import HFConfig, read_hf_config
+from .hf_config import HFConfig
 
 # `dynamic` scaling begins only past the trained context, which is never exceeded here.
 ROPE_TYPES = ["default", "dynamic", "linear", "llama3", "proportional", "yarn"]
@@ -89,13 +87,13 @@ def rope_tables(hf_config: HFConfig) -> dict[str | None, dict[str, Any]]:
     return {kind: rope.get(kind) or {} for kind in getattr(hf_config, "layer_types", None) or [None]}
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    """Reads the config of a model for which `registry.unsupported_reason` gives None."""
-    text = read_hf_config(folder, overrides).get_text_config(decoder=True)
+def model_config(hf_config: HFConfig, origin: str) -> ModelConfig:
+    """The sizes of a model for which `registry.unsupported_reason` gives None. `origin` names the config in errors."""
+    text = copy.deepcopy(hf_config.get_text_config(decoder=True))  # transformers' rotary functions write to it
     try:
         by_type = {kind: _of_layer_type(text, kind) for kind in rope_tables(text)}
     except (ArithmeticError, TypeError, ValidationError) as error:
-        raise SetupError(f"{config_origin(folder, overrides)} has malformed rope_parameters: {error}.") from error
+        raise SetupError(f"{origin} has malformed rope_parameters: {error}.") from error
     if None in by_type:
         return by_type[None]
     by_layer = tuple(by_type[kind] for kind in text.layer_types)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-import torch
-
 from ...protocol.adapter import Adapter, AdapterId
 from ...protocol.errors import SetupError
 from ...protocol.peft import values_digest
@@ -20,6 +18,7 @@ from ..runner.adapter_pool import AdapterPool, slot_bytes
 from ..settings import EngineSettings
 from .adapter_sizing import fitted_slots, host_adapters, max_lora_rank
 from .model_source import ModelSource
+from .native_sizing import least_of_ranks
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +26,22 @@ _DIGESTED_ROWS = 4096  # of a table at a time
 
 
 def make_adapter_pool(settings: EngineSettings, model: Decoder) -> AdapterPool | None:
-    """Call it before the KV cache is sized, which then has what is left."""
+    """This rank's adapter slots, or None if adapters are off. Call it before the KV cache takes the rest of memory."""
     if settings.adapter_store is None:
         return None
     max_rank = max_lora_rank(settings)
     size = slot_bytes(model, max_rank)
-    own_slots = torch.tensor([fitted_slots(settings, size, model.ops.free_bytes())], device=model.ops.device)
-    slots = int(model.tp.all_gather(own_slots, dim=0).min())
+    slots = least_of_ranks(model, fitted_slots(settings, size, model.ops.free_bytes()))
     log.info("There are slots for %d adapters of rank up to %d, in %s.", slots, max_rank, format_bytes(slots * size))
     read = partial(_read_checked, Path(settings.adapter_store), cache(partial(_table_digest, settings, model.ops)))
     return AdapterPool(model, slots, max_rank, read, host_adapters(settings, slots))
 
 
 def _read_checked(store: Path, table_digest: Callable[[str], str], wanted: AdapterId) -> Adapter:
-    """peft would put its saved copy of a table in the model's place, which is harmless only if the two are equal."""
+    """Reads an adapter, and refuses one that comes with an embedding or output layer other than the model's.
+
+    peft would use such a copy in place of the model's own. Here it is left out, which is right only if they are equal.
+    """
     adapter = Adapter.from_store(store, wanted)
     for module in adapter.modules:
         if module.base_digest and module.base_digest != table_digest(module.name):

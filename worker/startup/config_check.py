@@ -10,7 +10,7 @@ import msgspec
 from ...protocol.errors import SetupError
 from ...protocol.tasks import Task, read_task
 from ..hf_overrides import config_origin
-from ..models.config import read_config
+from ..models.config import model_config
 from ..models.float16 import overflows_float16
 from ..models.formats.base import CheckpointFormat
 from ..models.formats.registry import read_format
@@ -33,7 +33,8 @@ def check_encoded(engines_json: str) -> None:
             check_pooler(settings, task)
 
 
-def check_generator(settings: EngineSettings, ranks: int) -> None:
+def check_generator(settings: EngineSettings, ranks: int) -> HFConfig:
+    """Checks a model that generates, and its draft model if it has one. Returns the config that it has read."""
     folder, overrides = Path(settings.folder), settings.hf_overrides
     checkpoint_format, hf_config = read_format(folder, overrides), read_hf_config(folder, overrides)
     reason = unsupported_reason(hf_config)
@@ -48,8 +49,8 @@ def check_generator(settings: EngineSettings, ranks: int) -> None:
         if flag := next(filter(flags.get, flags), None):
             raise SetupError(f"{path}, which has no {flag}.")
         check_generates(folder, hf_config)
-        return
-    config = read_config(folder, overrides)
+        return hf_config
+    config = model_config(hf_config, config_origin(folder, overrides))
     for layer in config.by_layer or [config]:
         TPGroup(tp_size=ranks).attention_shape(layer.heads, layer.kv_heads, layer.head_size)
     check_sizes(hf_config, TPGroup(tp_size=ranks))
@@ -59,10 +60,11 @@ def check_generator(settings: EngineSettings, ranks: int) -> None:
         with naming_the_draft_model():
             check_pair(folder, Path(settings.draft_folder))
             check_generator(draft_settings(settings), ranks=1)
+    return hf_config
 
 
 def check_pooler(settings: EngineSettings, task: Task) -> None:
-    """For an embedder or a reranker."""
+    """Checks an embedder or a reranker."""
     folder, flags = Path(settings.folder), _native_flags(settings)
     if flag := next(filter(flags.get, flags), None):
         raise SetupError(f"{flag} is for models that generate text, and {folder} is one to {task}.")

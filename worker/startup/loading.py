@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ...protocol.blocks import BLOCK_SIZE
 from ...protocol.model import ModelCard
@@ -13,7 +13,6 @@ from ..engine.step import Limits, Runner
 from ..memory import fitting_in_memory, release_freed_memory
 from ..models.checkpoint import Checkpoint
 from ..models.decoder import MATRIX_ENDINGS
-from ..models.hf_config import read_hf_config
 from ..models.registry import unsupported_reason
 from ..models.tensor_parallel import TPGroup
 from ..ops import Ops
@@ -25,7 +24,7 @@ from ..settings import EngineSettings
 from .adapter_loading import make_adapter_pool
 from .config_check import check_generator
 from .devices import choose_ops
-from .draft_loading import load_draft_proposer, most_drafts
+from .draft_loading import load_draft_proposer
 from .identity import ModelFiles, numerics_key
 from .model_source import ModelSource
 from .native_sizing import fitted_limits
@@ -63,8 +62,7 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
     """Loads a model that generates. Every rank of a worker calls this, on the thread that is to run its steps."""
     folder = Path(settings.folder)
     files = ModelFiles(folder, settings.hf_overrides)
-    check_generator(settings, tp.tp_size)
-    hf_config, checkpoint = read_hf_config(folder, settings.hf_overrides), Checkpoint(folder)
+    hf_config, checkpoint = check_generator(settings, tp.tp_size), Checkpoint(folder)
     encoder: TowerEncoder | None = None
     if reason := unsupported_reason(hf_config):
         checkpoint.check_quantization(None)
@@ -99,6 +97,7 @@ def load(settings: EngineSettings, tp: TPGroup = SINGLE_RANK, ops: Ops | None = 
 def _load_native(
     source: ModelSource, ops: Ops, tp: TPGroup
 ) -> tuple[ModelRunner, Limits, TowerEncoder | None, AdapterPool | None]:
+    """Loads the weights, the vision tower, the draft model and the adapter slots. The KV cache gets what is left."""
     settings, checkpoint = source.settings, source.checkpoint
     rope = source.hf_config.get_text_config(decoder=True).rope_parameters
     context = rotary_context(settings, source.config.max_positions, rope)
@@ -114,7 +113,6 @@ def _load_native(
             proposer = load_draft_proposer(settings, ops, context, model.config.vocab_size)
         release_freed_memory()  # so that the warm-up does not come on top of it
         adapters = make_adapter_pool(settings, model)
-        drafting = structs.replace(settings, speculate=most_drafts(settings, ops))
-        limits = fitted_limits(drafting, model, context, encoder.most_bytes if encoder else 0, adapters)
+        limits = fitted_limits(settings, model, context, encoder.most_bytes if encoder else 0, adapters)
         backend = NativeBackend(model, limits, encoder.encodings if encoder else {}, adapters)
         return ModelRunner(backend, limits, proposer), limits, encoder, adapters

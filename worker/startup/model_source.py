@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ..hf_overrides import config_origin
 from ..models.checkpoint import Checkpoint
-from ..models.config import ModelConfig, read_config
+from ..models.config import ModelConfig, model_config
 from ..models.decoder import Decoder
 from ..models.formats.base import CheckpointFormat
 from ..models.formats.registry import read_format, skip_unused_tensors
@@ -37,7 +38,7 @@ class ModelSource(NamedTuple):
         folder, overrides = Path(settings.folder), settings.hf_overrides
         hf_config, checkpoint_format = read_hf_config(folder, overrides), read_format(folder, overrides)
         checkpoint.check_quantization(checkpoint_format.quant_method if checkpoint_format else None)
-        config = locate_text_model(hf_config, read_config(folder, overrides), checkpoint)
+        config = locate_text_model(hf_config, model_config(hf_config, config_origin(folder, overrides)), checkpoint)
         if not settings.language_model_only:
             config = structs.replace(config, images=image_spec(folder, hf_config, config))
         if checkpoint_format:

@@ -17,6 +17,7 @@ from ..runner.kv_cache import cache_groups, state_group, with_groups
 from ..runner.model_runner import ModelRunner
 from ..runner.native_backend import NativeBackend
 from ..settings import EngineSettings
+from .draft_loading import most_drafts
 from .sizing import KVNeeds, asked_kv_bytes
 from .state_sizing import TYPICAL_SLOTS, StateNeeds, sequences_for
 
@@ -35,15 +36,14 @@ def fitted_limits(
     step_tokens = settings.max_num_batched_tokens or ops.default_step_tokens
     if (images := model.config.images) and images.bidirectional_tokens:  # room to finish an image past the budget
         step_tokens += min(images.bidirectional_tokens, context) - 1
-    drafts = ops.default_drafts if settings.speculate is None else settings.speculate
-    paced = settings.max_num_batched_tokens is None
+    drafts, paced = most_drafts(settings, ops), settings.max_num_batched_tokens is None
     limits = with_groups(Limits(0, context, sequences, step_tokens, drafts, paced=paced), model)
     needs, group = KVNeeds.of(cache_groups(model), limits, is_context_fixed), state_group(model)
     states = StateNeeds.of(group.slot_bytes, limits, is_context_fixed) if group else None
     kept_bytes = 0 if ops.device.type == "cpu" else image_bytes  # a CPU's cache leaves half of the memory free anyway
     asked_bytes = asked_kv_bytes(settings, ops.free_bytes() - kept_bytes)
     own_budget = asked_bytes or _kv_budget_bytes(model, limits, needs, states, adapters) - kept_bytes
-    budget = _least_of_ranks(model, max(own_budget, 0))
+    budget = least_of_ranks(model, max(own_budget, 0))
     if states:
         limits, budget = states.fit(settings, limits, needs, budget)
     context, blocks, window_blocks = needs.fit(settings, context, budget)
@@ -58,7 +58,8 @@ def fitted_limits(
     return structs.replace(limits, blocks=blocks, window_blocks=window_blocks, model_len=context)
 
 
-def _least_of_ranks(model: Decoder, value: int) -> int:
+def least_of_ranks(model: Decoder, value: int) -> int:
+    """The least of the values that the ranks pass. Every rank must call this."""
     return int(model.tp.all_gather(torch.tensor([value], device=model.ops.device), dim=0).min())
 
 
@@ -68,7 +69,7 @@ def _kv_budget_bytes(
     """Asks the device how much memory the KV cache may have. A GPU finds that out with a profile run."""
     context_bytes, state_bytes = needs.context_bytes(limits.model_len), 0
     if states:  # the profile run has as many sequences as could run if all the free memory went to states
-        slots = _least_of_ranks(model, model.ops.free_bytes()) // states.slot_bytes
+        slots = least_of_ranks(model, model.ops.free_bytes()) // states.slot_bytes
         sequences = min(limits.sequences, sequences_for(slots))
         context_bytes += (TYPICAL_SLOTS * limits.sequences + limits.drafts) * states.slot_bytes
         limits = structs.replace(limits, sequences=sequences, state_slots=sequences)

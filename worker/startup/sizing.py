@@ -110,21 +110,18 @@ def warn_of_cut(wanted: int, served: int, reason: str) -> None:
     log.warning("The context is cut from %d tokens to %d, since %s. No flag raises it.", wanted, served, reason)
 
 
-def fitted_context(
-    settings: EngineSettings, wanted: int, kv_tokens: int, token_bytes: int | Callable[[int], int]
-) -> int:
+def fitted_context(settings: EngineSettings, wanted: int, kv_tokens: int, kv_bytes: Callable[[int], int]) -> int:
     """The context to serve. It has to fit in the KV cache, or a sequence that long could never finish.
 
-    A default context is cut to fit, with a warning. One from `--max-model-len` is refused. `token_bytes` is the size of
-    a token's KV or, where tokens differ, a function that gives a context's.
+    A default context is cut to fit, with a warning. One from `--max-model-len` is refused. `kv_bytes` gives the size of
+    the KV of so many tokens, for those messages.
     """
-    nbytes = token_bytes if callable(token_bytes) else token_bytes.__mul__
     if (needed := settings.max_model_len or 2) > kv_tokens:
         raise too_small(
             settings,
-            f"A context of {needed} tokens needs {format_bytes(nbytes(needed))} of KV cache, and there is room "
-            f"for {kv_tokens} tokens ({format_bytes(nbytes(kv_tokens))}).",
-            nbytes(needed) - nbytes(kv_tokens),
+            f"A context of {needed} tokens needs {format_bytes(kv_bytes(needed))} of KV cache, and there is room "
+            f"for {kv_tokens} tokens ({format_bytes(kv_bytes(kv_tokens))}).",
+            kv_bytes(needed) - kv_bytes(kv_tokens),
         )
     if kv_tokens < wanted:
         log.warning(
@@ -132,8 +129,8 @@ def fitted_context(
             "context needs %s: raise %s. --max-model-len fixes the context, whatever memory is free.",
             wanted,
             kv_tokens,
-            format_bytes(nbytes(kv_tokens)),
-            format_bytes(nbytes(wanted)),
+            format_bytes(kv_bytes(kv_tokens)),
+            format_bytes(kv_bytes(wanted)),
             "--kv-cache-memory-bytes" + (" or --gpu-memory-fraction" if settings.device == "cuda" else ""),
         )
     return min(wanted, kv_tokens)

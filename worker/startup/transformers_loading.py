@@ -105,7 +105,7 @@ def _fit(settings: EngineSettings, probed: ProbeResult, free_bytes: int, context
             "There is memory for %d sequences at once, not %d. Raise --kv-cache-memory-bytes.", sequences, asked
         )
     blocks = min(room, sequences * (context // BLOCK_SIZE + 2))
-    context = fitted_context(settings, context, blocks * BLOCK_SIZE, probed.token_bytes)
+    context = fitted_context(settings, context, blocks * BLOCK_SIZE, lambda tokens: tokens * probed.token_bytes)
     return Limits(blocks, context, sequences, step_tokens)
 
 

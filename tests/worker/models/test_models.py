@@ -18,7 +18,8 @@ from tests.worker.checkpoints import (
 )
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.errors import SetupError
-from tokenyard.worker.models.config import read_config
+from tokenyard.worker.models.config import model_config
+from tokenyard.worker.models.hf_config import read_hf_config
 from tokenyard.worker.runner.native_backend import NativeBackend
 
 
@@ -72,12 +73,12 @@ def copied(tiny, tmp_path):
 
 def test_the_older_spelling_of_rope_scaling_means_the_same(tmp_path):
     folder = make_checkpoint(tmp_path, "llama-linear")
-    expected = read_config(folder)
+    expected = model_config(read_hf_config(folder), "config.json")
     config = json.loads((folder / "config.json").read_text())
     del config["rope_parameters"]
     config |= {"rope_theta": 1e4, "rope_scaling": {"type": "linear", "factor": 2.0}}
     (folder / "config.json").write_text(json.dumps(config))
-    assert read_config(folder) == expected
+    assert model_config(read_hf_config(folder), "config.json") == expected
 
 
 @pytest.mark.parametrize(

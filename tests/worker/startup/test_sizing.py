@@ -80,12 +80,12 @@ def test_the_groups_fit_in_the_budget_and_hold_one_whole_context(full, windowed,
 
 def test_a_context_too_long_for_the_memory_says_how_much_more_would_have_to_be_free():
     with pytest.raises(MemoryShortage) as refusal:
-        fitted_context(EngineSettings("model", device="cpu", max_model_len=100), 100, kv_tokens=90, token_bytes=7)
+        fitted_context(EngineSettings("model", device="cpu", max_model_len=100), 100, 90, lambda tokens: 7 * tokens)
     assert refusal.value.missing_bytes == 2 * 10 * 7
 
 
 def test_a_context_too_long_for_the_cache_that_was_asked_for_is_no_shortage_of_memory():
     """A shortage has the supervisor retire an old worker to make room."""
     with pytest.raises(SetupError, match="Lower --max-model-len") as refusal:
-        fitted_context(EngineSettings("model", max_model_len=100, kv_cache_memory_bytes=630), 100, 90, 7)
+        fitted_context(EngineSettings("model", max_model_len=100, kv_cache_memory_bytes=630), 100, 90, lambda n: 7 * n)
     assert not isinstance(refusal.value, MemoryShortage)
