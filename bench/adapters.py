@@ -15,7 +15,7 @@ import typer
 from msgspec import structs
 from safetensors.torch import save_file
 
-from ..deploy.download import find_model
+from ..deploy.planning.download import find_model
 from ..protocol.adapter import AdapterId, LoraSupport
 from ..protocol.generation import Generate
 from ..protocol.peft import CONFIG_FILE, WEIGHTS_FILE, read_adapter

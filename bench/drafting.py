@@ -14,7 +14,7 @@ import typer
 from msgspec import structs
 from transformers import AutoTokenizer
 
-from ..deploy.download import find_model
+from ..deploy.planning.download import find_model
 from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.prompt import Prompt

@@ -13,7 +13,7 @@ import typer
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..deploy.download import find_model
+from ..deploy.planning.download import find_model
 from ..protocol.errors import SetupError
 from ..worker.hf_overrides import read_fields
 from ..worker.models.checkpoint import Checkpoint, weight_files

@@ -16,11 +16,18 @@ from ..bench.replay.cli import replay
 from ..protocol.errors import SetupError
 from ..protocol.secret import new_secret, use_secret_from_environment
 from .batch.options import BatchOptions
-from .command_line import ServingCommand
 from .console.commands import chat, connect, drain, reload, status
-from .keys import KeyCheckingGroup
-from .named_keys import key
-from .options import FrontendOptions, ProcessOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
+from .flags.command_line import ServingCommand
+from .flags.named_keys import key
+from .flags.options import (
+    FrontendOptions,
+    ProcessOptions,
+    RouterOptions,
+    ServeOptions,
+    SupervisorOptions,
+    WorkerOptions,
+)
+from .flags.stray_keys import KeyCheckingGroup
 
 app = typer.Typer(
     cls=KeyCheckingGroup,

@@ -7,13 +7,13 @@ from functools import partial
 from ..protocol.errors import SetupError
 from ..worker.settings import WorkerSettings
 from .adapters.store import cluster_store_name
-from .checks import check_configs, check_engine, check_fleet
-from .gpus import check_device, count_gpus
-from .layout import device_for, may_use_gpus
+from .flags.options import RouterOptions, SupervisorOptions, WorkerOptions
 from .listening import listen, own_address, router_address, secure_for_router
 from .logs import log_as
-from .options import RouterOptions, SupervisorOptions, WorkerOptions
-from .plan import draft_snapshot_of, engine_settings, new_worker_id, snapshot_of
+from .planning.checks import check_configs, check_engine, check_fleet
+from .planning.gpus import check_device, count_gpus
+from .planning.layout import device_for, may_use_gpus
+from .planning.plan import draft_snapshot_of, engine_settings, new_worker_id, snapshot_of
 from .reloading.invocation import Invocation
 from .signals import run_until_signalled
 
@@ -34,8 +34,8 @@ def run_router(options: RouterOptions) -> None:
 def run_supervisor(options: SupervisorOptions) -> None:
     from .cluster.joining import join
     from .cluster.nodes import cluster_gpus
-    from .preparation import prepare_workers
-    from .progress import describe_workers
+    from .launching.progress import describe_workers
+    from .planning.preparation import prepare_workers
     from .supervisor.process import Reports, supervise
 
     address, models = router_address(options.router), options.each_model()
@@ -50,7 +50,7 @@ def run_supervisor(options: SupervisorOptions) -> None:
 
 def run_worker(options: WorkerOptions) -> None:
     from ..worker.worker import Worker
-    from .download import find_draft_model, find_model
+    from .planning.download import find_draft_model, find_model
 
     address, (options, *others) = router_address(options.router), options.each_model()
     if others:

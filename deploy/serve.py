@@ -12,22 +12,22 @@ from ..frontend.settings import FrontendSettings
 from ..protocol.addresses import Address, address_of
 from ..protocol.secret import current_secret, new_secret, require_secret, use_secret
 from .adapters.store import cluster_store_name, local_store_name
-from .checks import check_disaggregation, check_fleet, check_names
 from .cluster.joining import using_ray
 from .cluster.nodes import cluster_gpus, own_node
 from .console.remote import Server
-from .endpoint import Endpoint
-from .gpus import count_gpus
-from .jobs import FrontendJob, RouterJob, SupervisorJob
-from .launcher import Child, Launcher
-from .layout import may_use_gpus
+from .flags.options import FrontendOptions, ServeOptions
+from .launching.endpoint import Endpoint
+from .launching.jobs import FrontendJob, RouterJob, SupervisorJob
+from .launching.launcher import Child, Launcher
+from .launching.progress import read_contexts, ready_message, wait_until_live, wait_until_ready
+from .launching.watchdog import watch_router
 from .listening import address_towards, listen, router_address
-from .options import FrontendOptions, ServeOptions
-from .preparation import prepare_access, prepare_frontend, prepare_workers
-from .progress import read_contexts, ready_message, wait_until_live, wait_until_ready
+from .planning.checks import check_disaggregation, check_fleet, check_names
+from .planning.gpus import count_gpus
+from .planning.layout import may_use_gpus
+from .planning.preparation import prepare_access, prepare_frontend, prepare_workers
 from .reloading.invocation import Invocation
 from .reloading.requesting import reload_for_signal
-from .watchdog import watch_router
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.frontend.site import MODEL, Client, listen, running_site
 from tokenyard.deploy.cli import app
-from tokenyard.deploy.vllm_flags import ROW_OF
+from tokenyard.deploy.flags.vllm_flags import ROW_OF
 from tokenyard.frontend.api.pooling.embeddings import NativeEmbedding, NativeEmbeddingRequest
 from tokenyard.frontend.api.pooling.rerank import RankedText
 from tokenyard.frontend.inputs.model import load_model

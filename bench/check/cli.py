@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ...deploy.options import EngineOptions
+from ...deploy.flags.options import EngineOptions
 
 _FLAGS = (
     *("revision", "download_dir", "hf_overrides", "device", "dtype", "quantize", "kv_cache_dtype", "kernels"),

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
-from ...deploy.checks import check_engine
-from ...deploy.download import find_local_model
-from ...deploy.gpus import count_gpus
-from ...deploy.layout import device_for, may_use_gpus
-from ...deploy.options import EngineOptions
-from ...deploy.plan import engine_settings
+from ...deploy.flags.options import EngineOptions
+from ...deploy.planning.checks import check_engine
+from ...deploy.planning.download import find_local_model
+from ...deploy.planning.gpus import count_gpus
+from ...deploy.planning.layout import device_for, may_use_gpus
+from ...deploy.planning.plan import engine_settings
 from ...protocol.errors import SetupError
 from ...protocol.tasks import read_task
 from ...worker.hf_overrides import warn_of_new_keys

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ...deploy.download import find_model
-from ...deploy.options import DEFAULT_MODEL
+from ...deploy.flags.options import DEFAULT_MODEL
+from ...deploy.planning.download import find_model
 from ...protocol.errors import SetupError
 from ...protocol.secret import new_secret, use_secret
 from ..script import run_script

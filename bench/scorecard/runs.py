@@ -6,7 +6,7 @@ import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...deploy.download import find_model
+from ...deploy.planning.download import find_model
 from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 from .. import perplexity

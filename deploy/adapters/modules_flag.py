@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ...protocol.errors import SetupError
-from ..options import ModelOptions
+from ..flags.options import ModelOptions
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from ...protocol.adapter_list import ServedAdapter
 from ...protocol.errors import SetupError
 from ...protocol.file_stamps import stamp_of
 from ...protocol.peft import CONFIG_FILE, WEIGHTS_FILE, read_adapter
-from ..download import find_model
-from ..options import ModelOptions
+from ..flags.options import ModelOptions
+from ..planning.download import find_model
 from .catalog import AdapterPlan
 from .modules_flag import adapters_by_model, model_names
 from .store import Store

@@ -11,7 +11,7 @@ from ...protocol.descriptors import allow_all_descriptors
 from ...protocol.errors import SetupError
 from ...protocol.secret import new_secret
 from ..console.api_endpoint import ApiEndpoint, key_from_environment
-from ..options import ProcessOptions, ServeOptions
+from ..flags.options import ProcessOptions, ServeOptions
 from ..signals import run_until_signalled
 from .client import BatchClient
 from .input_file import InputFile

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..options import ServeOptions
+from ..flags.options import ServeOptions
 
 _INPUT = typer.Option("--input-file", "-i", metavar="FILE", help="The requests, one JSON object a line.")
 _OUTPUT = typer.Option("--output-file", "-o", metavar="FILE", help="The results. Those that it has already are kept.")

@@ -33,7 +33,7 @@ from ...protocol.reloading import (
 from ...protocol.routing import HEARTBEAT_S
 from ...protocol.sockets.dialer import Dialer
 from ..adapters.catalog import UnknownAdapter
-from ..plan import Plan
+from ..planning.plan import Plan
 from ..supervisor.rollout import Rollout
 from .roster import Roster
 

@@ -7,8 +7,8 @@ from typing import Self
 from msgspec import Struct
 
 from ...protocol.errors import SetupError
-from ..config import FLEET_WIDE
-from ..options import DEFAULT_MODEL, FleetOptions, ModelOptions, ProcessOptions
+from ..flags.config import FLEET_WIDE
+from ..flags.options import DEFAULT_MODEL, FleetOptions, ModelOptions, ProcessOptions
 
 _RELOADABLE = {
     *("api_key", "api_key_file", "keys", "admin_key", "allowed_origins", "ssl_certfile", "ssl_keyfile"),

@@ -17,9 +17,9 @@ from ...frontend.settings import FrontendSettings
 from ...protocol.adapter_list import ServedAdapter
 from ...protocol.errors import SetupError
 from ..adapters.catalog import AdapterPlan
-from ..checks import check_disaggregation, check_fleet, check_names
-from ..options import FleetOptions, HttpOptions, ProcessOptions, ServeOptions
-from ..plan import Plan
+from ..flags.options import FleetOptions, HttpOptions, ProcessOptions, ServeOptions
+from ..planning.checks import check_disaggregation, check_fleet, check_names
+from ..planning.plan import Plan
 from .invocation import Invocation
 
 Settings = TypeVar("Settings")
@@ -30,7 +30,7 @@ class _ReadFrontend(Struct, frozen=True, tag=True):
     running: FrontendSettings
 
     def run(self) -> FrontendSettings:
-        from ..preparation import prepare_access, prepare_frontend
+        from ..planning.preparation import prepare_access, prepare_frontend
 
         options = _options_now(self.invocation)
         assert isinstance(options, HttpOptions)
@@ -47,7 +47,7 @@ class _ReadPlan(Struct, frozen=True, tag=True):
     gpus: int
 
     def run(self) -> Plan:
-        from ..preparation import prepare_workers
+        from ..planning.preparation import prepare_workers
 
         options = _options_now(self.invocation)
         assert isinstance(options, FleetOptions)

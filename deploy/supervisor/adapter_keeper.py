@@ -18,7 +18,7 @@ from ...protocol.reloading import AdapterChange, UnloadAdapter
 from ..adapters.catalog import AdapterPlan, Catalog
 from ..adapters.modules_flag import check_name
 from ..cluster.nodes import Node
-from ..plan import Plan
+from ..planning.plan import Plan
 from .adapter_copies import AdapterCopies
 from .adapter_record import AdapterRecord
 

@@ -9,7 +9,7 @@ from ray.experimental import internal_kv
 from ...protocol.errors import SetupError
 from ..adapters.catalog import Catalog
 from ..adapters.store import Store
-from ..plan import Plan
+from ..planning.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ...protocol.errors import SetupError
 from ...protocol.routing import WorkerId
 from ..cluster.nodes import NodeId
-from ..plan import Pool
+from ..planning.plan import Pool
 from .rank import FleetConfig, NoRoom, Rank
 
 log = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ from ..adapters.catalog import AdapterPlan
 from ..cluster.joining import start_private
 from ..cluster.nodes import cluster_gpus, own_node
 from ..logs import LogStyle
-from ..plan import Plan
+from ..planning.plan import Plan
 from ..reloading.invocation import Invocation
 from ..reloading.reading import read_adapter, read_plan
 from ..signals import run_until_signalled

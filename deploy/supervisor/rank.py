@@ -16,9 +16,9 @@ from ...worker.settings import EngineSettings, WorkerSettings
 from ..adapters.store import Store
 from ..cluster.environment import restore_user_variables
 from ..cluster.nodes import NodeId, own_node
-from ..gpus import check_device
 from ..logs import LogStyle, log_as
-from ..plan import Pool
+from ..planning.gpus import check_device
+from ..planning.plan import Pool
 from .memory_share import memory_share
 
 
@@ -117,7 +117,7 @@ class Rank:
         weights, check = engine.kind != "simulated", partial(check_device, engine.device, engine.kernels)
         for field, hub in ("folder", self._pool.snapshot), ("draft_folder", self._pool.draft_snapshot):
             if hub:
-                from ..download import find_model
+                from ..planning.download import find_model
 
                 folder = find_model(hub.name, hub.commit, hub.cache, weights=weights, before_download=check)
                 engine = structs.replace(engine, **{field: str(folder)})

@@ -10,7 +10,7 @@ from ...protocol.generation import Pong
 from ...protocol.reloading import Version
 from ...protocol.routing import SILENCE_S, WorkerId
 from ..cluster.nodes import NodeId
-from ..plan import Pool
+from ..planning.plan import Pool
 
 SILENCE_TIMEOUT_S = 3 * SILENCE_S
 """A ready worker that is silent or stuck for this long is killed.

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ...protocol.errors import SetupError
-from ..plan import Plan, Pool
+from ..planning.plan import Plan, Pool
 from .reconciler import Reconciler
 
 ROOM_TIMEOUT_S = 300.0

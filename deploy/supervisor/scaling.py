@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ...protocol.routing import SILENCE_S, Member
-from ..plan import Delays, Pool
+from ..planning.plan import Delays, Pool
 
 KV_PRESSURE = 0.9
 """With this share of the blocks in use, sequences are about to be preempted."""

@@ -16,7 +16,7 @@ from ...protocol.reloading import Version
 from ...protocol.routing import HEARTBEAT_S, Fleet, Member, Subscribe, WorkerId
 from ...protocol.sockets.dialer import Dialer
 from ..cluster.nodes import Node, NodeId, live_nodes
-from ..plan import Plan, Pool, new_worker_id
+from ..planning.plan import Plan, Pool, new_worker_id
 from ..reloading.coordinator import Coordinator
 from .adapter_keeper import AdapterKeeper
 from .group import Group, WorkerFailed, fingerprint

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from ..cluster.nodes import Node, NodeId
-from ..plan import Pool
+from ..planning.plan import Pool
 
 
 def pick_node(

@@ -4,8 +4,9 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.frontend.conftest import empty_site, model, site, vision_model, worker
-from tokenyard.deploy import command_line, components, serve
+from tokenyard.deploy import components, serve
 from tokenyard.deploy.cli import app
+from tokenyard.deploy.flags import command_line
 
 __all__ = ["empty_site", "model", "site", "vision_model", "worker"]
 

@@ -6,8 +6,8 @@ import socket
 import psutil
 
 from tests.waiting import until, wait_until
-from tokenyard.deploy.child import ChildSpec, run_child
-from tokenyard.deploy.jobs import RouterJob
+from tokenyard.deploy.launching.child import ChildSpec, run_child
+from tokenyard.deploy.launching.jobs import RouterJob
 from tokenyard.deploy.logs import LogStyle
 from tokenyard.protocol.shared_counters import make_shared_memory
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.deploy.hub_double import MODEL
 from tests.deploy.test_download import environment, hub  # noqa: F401
-from tokenyard.deploy import checks
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.preparation import prepare_workers
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.planning import checks
+from tokenyard.deploy.planning.preparation import prepare_workers
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker.startup.config_check import check_encoded
 

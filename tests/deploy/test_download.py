@@ -12,10 +12,10 @@ import pytest
 
 from tests.deploy.hub_double import COMMIT, MODEL, WEIGHTS_ETAG, running_hub
 from tests.waiting import wait_until
-from tokenyard.deploy import checks, download, partial_files
-from tokenyard.deploy.download import find_model
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.preparation import prepare_workers
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.planning import checks, download, partial_files
+from tokenyard.deploy.planning.download import find_model
+from tokenyard.deploy.planning.preparation import prepare_workers
 from tokenyard.protocol.errors import SetupError
 
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -120,7 +120,10 @@ def environment(hub, cache):
 def stalled_download(hub, cache):
     """Yields `tokenyard worker` in the middle of its weights, and its partial file."""
     hub.stalls = True
-    code = "from tokenyard.deploy import checks, cli; checks.check_in_child = lambda *_: None; cli.main()"
+    code = (
+        "from tokenyard.deploy import cli; from tokenyard.deploy.planning import checks; "
+        "checks.check_in_child = lambda *_: None; cli.main()"
+    )
     command = [sys.executable, "-c", code, "worker", MODEL]
     with subprocess.Popen(command, env=environment(hub, cache), stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -7,10 +7,10 @@ import pytest
 from tests.deploy.hub_double import MODEL
 from tests.deploy.test_download import hub  # noqa: F401
 from tests.worker.driver_double import build_driver
-from tokenyard.deploy.download import find_model
-from tokenyard.deploy.gpus import count_gpus
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.preparation import prepare_workers
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.planning.download import find_model
+from tokenyard.deploy.planning.gpus import count_gpus
+from tokenyard.deploy.planning.preparation import prepare_workers
 from tokenyard.protocol.errors import SetupError
 from tokenyard.worker import driver
 

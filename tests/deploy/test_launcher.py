@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tokenyard.deploy import launcher
-from tokenyard.deploy.jobs import FrontendJob, RouterJob, kind_of
+from tokenyard.deploy.launching import launcher
+from tokenyard.deploy.launching.jobs import FrontendJob, RouterJob, kind_of
 from tokenyard.deploy.logs import LogStyle
 from tokenyard.frontend.settings import FrontendSettings
 from tokenyard.protocol.errors import SetupError

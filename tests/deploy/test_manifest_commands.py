@@ -16,10 +16,10 @@ import yaml
 from tests.deploy.chart import EXAMPLES, Process, Release
 from tests.deploy.compose import DEPLOY, SETTINGS, processes_of, services
 from tests.deploy.ray_machine import FILES, Machine
-from tokenyard.deploy.checks import check_fleet
 from tokenyard.deploy.cli import app
-from tokenyard.deploy.keys import check_key_variables
-from tokenyard.deploy.options import FrontendOptions, SupervisorOptions
+from tokenyard.deploy.flags.keys import check_key_variables
+from tokenyard.deploy.flags.options import FrontendOptions, SupervisorOptions
+from tokenyard.deploy.planning.checks import check_fleet
 
 PAGE = DEPLOY.parent / "docs/deployment.md"
 TOKENYARD = typer.main.get_command(app)

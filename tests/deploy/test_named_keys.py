@@ -6,8 +6,9 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
-from tokenyard.deploy import cli, command_line, serve
-from tokenyard.deploy.preparation import prepare_access
+from tokenyard.deploy import cli, serve
+from tokenyard.deploy.flags import command_line
+from tokenyard.deploy.planning.preparation import prepare_access
 from tokenyard.frontend.asgi.access import AccessPolicy
 from tokenyard.frontend.keys import Rights
 from tokenyard.frontend.settings import Access

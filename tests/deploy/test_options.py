@@ -9,9 +9,15 @@ import pytest
 from typer.testing import CliRunner
 
 from tokenyard.deploy.cli import app
-from tokenyard.deploy.config import FLEET_WIDE
-from tokenyard.deploy.options import FrontendOptions, RouterOptions, ServeOptions, SupervisorOptions, WorkerOptions
-from tokenyard.deploy.preparation import prepare_access
+from tokenyard.deploy.flags.config import FLEET_WIDE
+from tokenyard.deploy.flags.options import (
+    FrontendOptions,
+    RouterOptions,
+    ServeOptions,
+    SupervisorOptions,
+    WorkerOptions,
+)
+from tokenyard.deploy.planning.preparation import prepare_access
 from tokenyard.protocol.errors import SetupError
 
 

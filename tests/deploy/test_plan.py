@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager
 
-from tokenyard.deploy.checks import check_fleet
-from tokenyard.deploy.endpoint import Endpoint
-from tokenyard.deploy.gpus import count_gpus
-from tokenyard.deploy.layout import Layout, lay_out
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.plan import Served, Snapshot, make_plan
-from tokenyard.deploy.progress import ready_message
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.launching.endpoint import Endpoint
+from tokenyard.deploy.launching.progress import ready_message
+from tokenyard.deploy.planning.checks import check_fleet
+from tokenyard.deploy.planning.gpus import count_gpus
+from tokenyard.deploy.planning.layout import Layout, lay_out
+from tokenyard.deploy.planning.plan import Served, Snapshot, make_plan
 from tokenyard.deploy.serve import serve
 from tokenyard.frontend.settings import Access
 from tokenyard.protocol.errors import SetupError

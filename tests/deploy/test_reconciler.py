@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenyard.deploy.plan import Pool
+from tokenyard.deploy.planning.plan import Pool
 from tokenyard.deploy.supervisor.reconciler import (
     DRAIN_S,
     LOADING_SILENCE_TIMEOUT_S,

@@ -8,9 +8,9 @@ from msgspec import structs
 
 from tests.certificates import make_certificate
 from tokenyard.deploy.cli import parse_server_line
+from tokenyard.deploy.flags.options import ServeOptions
 from tokenyard.deploy.listening import listen
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.preparation import prepare_tls
+from tokenyard.deploy.planning.preparation import prepare_tls
 from tokenyard.deploy.reloading.follower import check_agreement
 from tokenyard.deploy.reloading.invocation import Invocation
 from tokenyard.deploy.reloading.reading import _options_now, check_still_secure

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from tokenyard.deploy.plan import Delays, Plan, Pool
+from tokenyard.deploy.planning.plan import Delays, Plan, Pool
 from tokenyard.deploy.supervisor.reconciler import Reconciler, Retire, Start
 from tokenyard.deploy.supervisor.rollout import Rollout
 from tokenyard.protocol.errors import SetupError

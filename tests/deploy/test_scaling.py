@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from tokenyard.deploy.cluster.nodes import Node
-from tokenyard.deploy.plan import Delays, Pool
+from tokenyard.deploy.planning.plan import Delays, Pool
 from tokenyard.deploy.supervisor.scaling import Scaler
 from tokenyard.deploy.supervisor.spread import pick_node
 from tokenyard.protocol.model import ModelCard

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from tokenyard.deploy.checks import check_engine
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.speculative_config import notices
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.flags.speculative_config import notices
+from tokenyard.deploy.planning.checks import check_engine
 from tokenyard.protocol.errors import SetupError
 
 FULL = {"model": "a/b", "num_speculative_tokens": 4, "quantization": "int8", "revision": "v2", "method": "draft_model"}

@@ -10,9 +10,9 @@ import typer
 from typer.testing import CliRunner
 
 from tokenyard.deploy.cli import app
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.spellings import flag_names
-from tokenyard.deploy.vllm_flags import ROW_OF, ROWS
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.flags.spellings import flag_names
+from tokenyard.deploy.flags.vllm_flags import ROW_OF, ROWS
 from tokenyard.protocol.errors import SetupError
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

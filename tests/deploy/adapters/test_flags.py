@@ -14,9 +14,9 @@ from tokenyard.deploy.adapters.modules_flag import adapters_by_model
 from tokenyard.deploy.adapters.reading import plan_adapters
 from tokenyard.deploy.adapters.store import Store
 from tokenyard.deploy.components import run_worker
-from tokenyard.deploy.layout import lay_out
-from tokenyard.deploy.options import ServeOptions, WorkerOptions
-from tokenyard.deploy.preparation import prepare_access, prepare_workers
+from tokenyard.deploy.flags.options import ServeOptions, WorkerOptions
+from tokenyard.deploy.planning.layout import lay_out
+from tokenyard.deploy.planning.preparation import prepare_access, prepare_workers
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.peft import CONFIG_FILE, WEIGHTS_FILE
 

@@ -8,8 +8,8 @@ from tests.adapters import write_adapter
 from tokenyard.deploy.adapters.catalog import AdapterPlan, UnknownAdapter
 from tokenyard.deploy.adapters.reading import plan_adapters, store_adapter
 from tokenyard.deploy.adapters.store import Store
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.plan import Delays, Plan
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.planning.plan import Delays, Plan
 from tokenyard.deploy.supervisor.adapter_keeper import UNUSED_S, AdapterKeeper
 from tokenyard.protocol.adapter import LoraSupport
 from tokenyard.protocol.errors import SetupError

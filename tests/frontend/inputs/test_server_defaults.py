@@ -9,8 +9,8 @@ from tests.frontend.families import planned
 from tests.frontend.inputs.test_prompts import ours
 from tests.frontend.scripted import EOS
 from tests.frontend.site import MODEL
-from tokenyard.deploy.options import ServeOptions
-from tokenyard.deploy.plan import model_settings
+from tokenyard.deploy.flags.options import ServeOptions
+from tokenyard.deploy.planning.plan import model_settings
 from tokenyard.frontend.inputs.model import load_any_model
 from tokenyard.protocol.errors import SetupError
 

@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeAlias
 import uvloop
 from msgspec import Struct, structs
 
-from ..frontend.settings import FrontendSettings
-from ..protocol.reloading import RevisionId
-from ..protocol.routing import Disaggregate
-from ..protocol.shared_counters import SharedCounters
-from .logs import LogStyle
-from .plan import Plan
-from .reloading.invocation import Invocation
+from ...frontend.settings import FrontendSettings
+from ...protocol.reloading import RevisionId
+from ...protocol.routing import Disaggregate
+from ...protocol.shared_counters import SharedCounters
+from ..logs import LogStyle
+from ..planning.plan import Plan
+from ..reloading.invocation import Invocation
 
 
 class JobContext(NamedTuple):
@@ -36,7 +36,7 @@ class RouterJob(Struct, frozen=True, tag="router"):
     disaggregate: Disaggregate
 
     def run(self, context: JobContext) -> None:
-        from ..router.server import serve
+        from ...router.server import serve
 
         uvloop.run(serve(context.sockets[0], self.disaggregate))
 
@@ -48,11 +48,11 @@ class FrontendJob(Struct, frozen=True, tag="frontend"):
     revision: RevisionId | None = None  # the reload that gave it these settings
 
     def run(self, context: JobContext) -> None:
-        from ..frontend.revisions import Frontend
-        from ..frontend.server import serve
-        from .reloading.follower import Follower
-        from .reloading.reading import read_frontend_settings
-        from .reloading.requesting import request_reload
+        from ...frontend.revisions import Frontend
+        from ...frontend.server import serve
+        from ..reloading.follower import Follower
+        from ..reloading.reading import read_frontend_settings
+        from ..reloading.requesting import request_reload
 
         if (invocation := self.invocation) is None:
             return uvloop.run(serve(self.settings, context.sockets[0], context.counters))
@@ -73,9 +73,9 @@ class SupervisorJob(Struct, frozen=True, tag="supervisor"):
     invocation: Invocation | None = None  # None if it takes no reloads
 
     def run(self, context: JobContext) -> None:
-        from .cluster.joining import join
-        from .supervisor.process import Reports, start_own_ray, supervise
-        from .supervisor.scratch_watch import ScratchWatch
+        from ..cluster.joining import join
+        from ..supervisor.process import Reports, start_own_ray, supervise
+        from ..supervisor.scratch_watch import ScratchWatch
 
         def remember(plan: Plan) -> None:
             context.remember(structs.replace(self, plan=plan))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..protocol.errors import SetupError
+from ...protocol.errors import SetupError
 from . import speculative_config
 from .values import Value, json_object
 

@@ -9,8 +9,8 @@ from typing import Any
 from typer import TyperException
 from typer.core import TyperCommand
 
-from ..protocol.errors import SetupError
-from .logs import LogStyle, log_as
+from ...protocol.errors import SetupError
+from ..logs import LogStyle, log_as
 from .spellings import Flag, Setting, Word, as_text, known_flags, translate
 
 log = logging.getLogger(__name__)

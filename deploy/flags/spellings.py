@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..protocol.errors import SetupError
+from ...protocol.errors import SetupError
 from .values import Value, json_object
 from .vllm_flags import ROW_OF
 

@@ -6,8 +6,8 @@ import logging
 
 import psutil
 
-from ..protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Subscribe
-from ..protocol.sockets.dialer import Dialer
+from ...protocol.routing import HEARTBEAT_S, SILENCE_S, Fleet, Subscribe
+from ...protocol.sockets.dialer import Dialer
 
 log = logging.getLogger(__name__)
 

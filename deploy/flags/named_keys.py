@@ -14,10 +14,10 @@ import msgspec
 import typer
 from msgspec import Meta
 
-from ..frontend.keys import ANONYMOUS, NamedKey, Rights, key_digest
-from ..protocol.checkpoint import read_text
-from ..protocol.errors import SetupError
-from ..protocol.secret import new_secret
+from ...frontend.keys import ANONYMOUS, NamedKey, Rights, key_digest
+from ...protocol.checkpoint import read_text
+from ...protocol.errors import SetupError
+from ...protocol.secret import new_secret
 from .config_files import read_keys
 
 _HASH_PREFIX = "sha256:"

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ..protocol.errors import SetupError
-from ..protocol.routing import Role
-from ..protocol.tasks import Task
-from ..worker.settings import Device
-from .options import EngineOptions, FleetOptions
+from ...protocol.errors import SetupError
+from ...protocol.routing import Role
+from ...protocol.tasks import Task
+from ...worker.settings import Device
+from ..flags.options import EngineOptions, FleetOptions
 
 USABLE_MEMORY = 0.9
 """The share of a GPU's memory that its workers use by default."""

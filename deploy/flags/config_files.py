@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from ..protocol.checkpoint import read_text
-from ..protocol.errors import SetupError
+from ...protocol.checkpoint import read_text
+from ...protocol.errors import SetupError
 
 
 class _Loader(yaml.SafeLoader):

@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import errors, get_cached_repo_tree, model_info, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from ..protocol.errors import SetupError
+from ...protocol.errors import SetupError
 from .partial_files import removing_partial_files
 
 log = logging.getLogger(__name__)

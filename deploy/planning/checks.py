@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..protocol.errors import SetupError
-from ..worker.hf_overrides import check_overrides
-from ..worker.machine import format_bytes
-from ..worker.settings import EngineSettings
+from ...protocol.errors import SetupError
+from ...worker.hf_overrides import check_overrides
+from ...worker.machine import format_bytes
+from ...worker.settings import EngineSettings
+from ..flags.options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
 from .child_check import check_in_child
 from .layout import most_prefill_workers, on_gpus
-from .options import EngineOptions, FleetOptions, ModelOptions, ServeOptions
 from .plan import Plan
 
 log = logging.getLogger(__name__)

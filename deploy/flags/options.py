@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 import typer
 
-from ..protocol.routing import Disaggregate, Role
-from ..worker.settings import Dtype, EngineKind, Kernels, KVCacheDtype, Quantize
+from ...protocol.routing import Disaggregate, Role
+from ...worker.settings import Dtype, EngineKind, Kernels, KVCacheDtype, Quantize
+from ..logs import LogFormat, LogLevel, LogStyle
 from .config import Config, use_config
-from .logs import LogFormat, LogLevel, LogStyle
 from .values import (
     DTYPES,
     KV_CACHE_DTYPES,

@@ -4,7 +4,7 @@ import importlib
 import subprocess
 import sys
 
-from ..protocol.errors import SetupError
+from ...protocol.errors import SetupError
 
 _REFUSED = 3
 

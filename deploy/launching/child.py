@@ -19,12 +19,12 @@ from typing import NoReturn
 
 import msgspec
 
-from ..protocol.errors import SetupError
-from ..protocol.log_stream import lost_lines
-from ..protocol.secret import use_secret
-from ..protocol.shared_counters import SharedCounters
+from ...protocol.errors import SetupError
+from ...protocol.log_stream import lost_lines
+from ...protocol.secret import use_secret
+from ...protocol.shared_counters import SharedCounters
+from ..logs import LogStyle, log_as
 from .jobs import Job, JobContext, has_remote_processes, kind_of, name_of
-from .logs import LogStyle, log_as
 from .sessions import end_session
 
 REMOTE_STOP_S = 10.0

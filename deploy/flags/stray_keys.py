@@ -1,79 +1,23 @@
-"""Gathers a server's keys, and refuses ways of giving one that would leave the server open, or expose the key.
+"""Refuses a command line on which a key could be taken for something else, and so be exposed or left out.
 
 No message here quotes a word that may be a key.
 """
 
-import functools
-import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from typer import TyperException
 from typer.core import TyperGroup, TyperOption
 
-from ..frontend.keys import NamedKey, matches
-from ..protocol.errors import SetupError
-from ..protocol.secret import new_secret
+from ...protocol.errors import SetupError
 from .command_line import ServingCommand
-from .named_keys import Keys, check_distinct, read_key_file
 from .spellings import Word, known_flags
 
-log = logging.getLogger(__name__)
-
 KEY_FLAGS = frozenset({"--api-key", "--admin-key"})
-
 _URL_LOGIN = re.compile(r"(?<=://)\S*@")
-_VARIABLES = "TOKENYARD_API_KEY", "TOKENYARD_ADMIN_KEY", "VLLM_API_KEY"
-
 # The arguments that cannot be mistaken for a key, by command. They may follow one.
 _UNMISTAKABLE = {"bench": re.compile(r"https?://.+"), "drain": re.compile(r"(worker|prefill|decode)-[0-9a-f]{8}")}
-
-_launcher_key = functools.cache(new_secret)
-"""The key with which a launcher asks its own frontends whether they are ready, if it knows no other."""
-
-
-def gather_keys(
-    flagged: Sequence[str],
-    admins: Sequence[str],
-    file: Path | None,
-    in_config: Sequence[NamedKey],
-    models: list[str] | None,
-) -> Keys:
-    """The API keys from every source. If there is any, there is a plain one, which this process can use itself.
-
-    It warns of a key's pattern that matches none of the `models`, if those are known.
-    """
-    check_key_variables()
-    in_file = read_key_file(file) if file else Keys([], [])
-    plain, named = [*api_keys(flagged), *in_file.plain], [*in_config, *in_file.named]
-    check_distinct(named, [*plain, *admins])
-    for each in named:
-        for pattern in each.rights.models or ():
-            if models is not None and not any(matches(pattern, model) for model in models):
-                log.warning("The key %s may use %r, which is none of: %s.", each.name, pattern, ", ".join(models))
-    return Keys([_launcher_key()] if named and not plain else plain, named)
-
-
-def check_key_variables() -> None:
-    """Refuses an empty variable, which is what `TOKENYARD_API_KEY="$UNSET"` gives, whatever else sets a key."""
-    for name in _VARIABLES:
-        if name in os.environ and not os.environ[name].strip():
-            raise SetupError(f"{name} is set but empty. Put a key in it, or unset it to have none.")
-
-
-def api_keys(own: Sequence[str]) -> list[str]:
-    """The API keys to accept: Tokenyard's `own` settings or, if there are none, VLLM_API_KEY, as in vLLM."""
-    if (vllm_key := os.environ.get("VLLM_API_KEY", "").strip()) in ("", *own):
-        return list(own)
-    if own:
-        log.warning("The key in VLLM_API_KEY is not accepted, since --api-key, its variable or --config overrides it.")
-        return list(own)
-    if not re.fullmatch("[!-~]+", vllm_key):
-        raise SetupError("VLLM_API_KEY must be one key, of printable ASCII. Put several in TOKENYARD_API_KEY.")
-    return [vllm_key]
 
 
 class KeyCheckingGroup(TyperGroup):

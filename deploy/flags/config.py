@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import typer
 from typer.core import TyperGroup
 
-from ..frontend.keys import NamedKey
-from ..protocol.errors import SetupError
+from ...frontend.keys import NamedKey
+from ...protocol.errors import SetupError
 from .command_line import ServingCommand, flags_given, notices_of
 from .config_files import read_keys
-from .keys import KEY_FLAGS
 from .named_keys import parse_keys
 from .spellings import Flag, Setting, Word, as_text, flag_names, known_flags, translate
+from .stray_keys import KEY_FLAGS
 from .values import Value
 
 FLEET_WIDE = (

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..protocol.errors import SetupError
-from ..protocol.log_stream import lost_lines
-from ..protocol.secret import current_secret
-from ..protocol.shared_counters import RESTARTS, SeriesId, SharedCounters, make_shared_memory
+from ...protocol.errors import SetupError
+from ...protocol.log_stream import lost_lines
+from ...protocol.secret import current_secret
+from ...protocol.shared_counters import RESTARTS, SeriesId, SharedCounters, make_shared_memory
+from ..cluster.scratch import scratch_folder
+from ..logs import LogStyle
 from .child import ChildSpec, run_child
-from .cluster.scratch import scratch_folder
 from .jobs import Job, kind_of, name_of, needs_scratch
-from .logs import LogStyle
 
 log = logging.getLogger(__name__)
 

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from ..frontend.asgi.tls import load_context
-from ..frontend.collector import Collector
-from ..frontend.image_settings import ImageSettings
-from ..frontend.settings import Access, FrontendSettings, ModelSettings, Tls
-from ..protocol.errors import SetupError
-from ..protocol.tasks import read_task
-from ..worker.machine import available_bytes
-from .adapters.catalog import AdapterPlan
-from .adapters.modules_flag import adapters_by_model
-from .adapters.reading import plan_adapters
+from ...frontend.asgi.tls import load_context
+from ...frontend.collector import Collector
+from ...frontend.image_settings import ImageSettings
+from ...frontend.settings import Access, FrontendSettings, ModelSettings, Tls
+from ...protocol.errors import SetupError
+from ...protocol.tasks import read_task
+from ...worker.machine import available_bytes
+from ..adapters.catalog import AdapterPlan
+from ..adapters.modules_flag import adapters_by_model
+from ..adapters.reading import plan_adapters
+from ..flags.keys import gather_keys
+from ..flags.options import FleetOptions, HttpOptions
 from .checks import check_configs, check_memory, least_bytes
 from .download import find_draft_model, find_model
 from .gpus import check_device
-from .keys import gather_keys
 from .layout import lay_out
-from .options import FleetOptions, HttpOptions
 from .plan import NO_ADAPTERS, Plan, Served, make_plan, model_settings
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar, get_args
 import msgspec
 import typer
 
-from ..protocol.errors import SetupError
-from ..worker.settings import Dtype, KVCacheDtype
+from ...protocol.errors import SetupError
+from ...worker.settings import Dtype, KVCacheDtype
 
 Choice = TypeVar("Choice")
 JsonObject: TypeAlias = dict[str, Any]

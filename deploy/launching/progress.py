@@ -8,11 +8,11 @@ import shlex
 import time
 from collections.abc import Mapping
 
-from ..protocol.routing import State
-from ..protocol.tasks import Task
-from .console.remote import NoAnswer, Server
+from ...protocol.routing import State
+from ...protocol.tasks import Task
+from ..console.remote import NoAnswer, Server
+from ..planning.plan import Plan, Pool
 from .endpoint import Endpoint
-from .plan import Plan, Pool
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from ..frontend.settings import ModelSettings
-from ..protocol.file_stamps import weights_stamp
-from ..protocol.identity import tokenizer_digest
-from ..protocol.routing import Role, WorkerId
-from ..protocol.tasks import Task
-from ..worker.settings import Device, EngineSettings
-from .adapters.catalog import AdapterPlan
+from ...frontend.settings import ModelSettings
+from ...protocol.file_stamps import weights_stamp
+from ...protocol.identity import tokenizer_digest
+from ...protocol.routing import Role, WorkerId
+from ...protocol.tasks import Task
+from ...worker.settings import Device, EngineSettings
+from ..adapters.catalog import AdapterPlan
+from ..flags.options import EngineOptions, FleetOptions, HttpOptions
 from .layout import USABLE_MEMORY, Layout
-from .options import EngineOptions, FleetOptions, HttpOptions
 
 NO_ADAPTERS = AdapterPlan()
 

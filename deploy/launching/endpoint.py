@@ -3,8 +3,8 @@
 import socket
 from typing import NamedTuple, Self
 
-from ..frontend.settings import Access, Tls
-from ..protocol.addresses import Address, address_of
+from ...frontend.settings import Access, Tls
+from ...protocol.addresses import Address, address_of
 
 
 class Endpoint(NamedTuple):

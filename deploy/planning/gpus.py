@@ -3,8 +3,8 @@
 import sys
 from itertools import takewhile
 
-from ..worker.driver import find_driver
-from ..worker.settings import Device, Kernels
+from ...worker.driver import find_driver
+from ...worker.settings import Device, Kernels
 from .child_check import check_in_child
 
 

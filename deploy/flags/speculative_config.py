@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..protocol.errors import SetupError
+from ...protocol.errors import SetupError
 from .values import Value, json_object
 
 _FLAG = "--speculative-config"
