@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from ..protocol.errors import SetupError
 from .collector import Collector
-from .image_settings import ImageSettings
 from .keys import NamedKey
 
 KEEP_ALIVE_S = 75
 """How long an idle connection stays open by default. Most clients and proxies close theirs sooner."""
 
+_HOST = re.compile(r"[a-z\d._-]+|[a-f\d]*:[a-f\d]*:[a-f\d:]*")
 _KEY = re.compile("[!-~]+")
 _ORIGIN = re.compile(r"\*|(?!http://.*:80$|https://.*:443$)[a-z][a-z\d+.-]*://([a-z\d._-]+|\[[a-f\d:]+\])(:\d+)?")
 
@@ -55,6 +55,21 @@ class Access(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"Access({len(self.api_keys)} API keys, {len(self.admin_keys)} admin keys, {self.allowed_origins})"
+
+
+class ImageSettings(Struct, frozen=True):
+    """Which images a frontend takes."""
+
+    max_count: int = 100  # in one request
+    allowed_hosts: tuple[str, ...] = ()  # in lower case; images are fetched from these, and from no other
+
+    def __post_init__(self) -> None:
+        for host in self.allowed_hosts:
+            if not _HOST.fullmatch(host):
+                raise SetupError(
+                    f"--allowed-media-domains has {host!r}. Give each host's exact name or address in ASCII, with no "
+                    "scheme, port, path or *: images.example.com."
+                )
 
 
 class Tls(Struct, frozen=True):

@@ -20,7 +20,7 @@ MAY_IMPORT = {
 ORDER = {
     "worker": "settings hf_overrides machine driver memory kv_cache engine ops models runner pooling startup "
     "kv_transfer server worker",
-    "frontend": "collector image_settings keys settings core text images structured inputs fleet serving asgi "
+    "frontend": "collector keys settings core text images structured inputs fleet serving asgi "
     "tracing api revisions app server",
 }
 """Each package or module may import only those before it."""

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ...frontend.asgi.tls import load_context
 from ...frontend.collector import Collector
-from ...frontend.image_settings import ImageSettings
-from ...frontend.settings import Access, FrontendSettings, ModelSettings, Tls
+from ...frontend.settings import Access, FrontendSettings, ImageSettings, ModelSettings, Tls
 from ...protocol.errors import SetupError
 from ...protocol.tasks import read_task
 from ...worker.machine import available_bytes

@@ -21,18 +21,17 @@ from ..asgi.direct_writes import DirectWrites
 from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
 from ..core.errors import InvalidRequest, TokenizerMismatch, Unavailable
 from ..fleet.client import FleetClient
-from ..image_settings import ImageSettings
 from ..images.loading import ImageLoader
 from ..inputs.conversation import Conversation
 from ..inputs.model import AnyModel, Model
+from ..inputs.planning import plan
 from ..inputs.registry import ModelRegistry
-from ..inputs.request import plan
 from ..serving.dialect import ApiRequest
 from ..serving.generation import Generation
 from ..serving.metrics import Metrics, RequestMetrics
 from ..serving.pooling import pool
 from ..serving.pooling_dialect import PoolingApiRequest
-from ..settings import Access
+from ..settings import Access, ImageSettings
 
 Result = TypeVar("Result")
 

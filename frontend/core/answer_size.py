@@ -1,16 +1,16 @@
-"""Bounds an answer by the product of its prompts, choices, tokens and alternatives, where no one field is too large."""
+"""Limits the size of an answer. Each field may be within its own limit while their product is far too large."""
 
 from .errors import InvalidRequest
 
 MAX_ANSWER_BYTES = 2**30
-"""The most of an answer, as `token_bytes` counts it, that a frontend may have to hold before it can send any."""
+"""How much of an answer a frontend will hold before it can send any, as `bytes_per_token` estimates it."""
 
 _LOGPROB_BYTES = 27  # a usual token's text and its logprob, in the tersest dialect's JSON
 _TEXT_BYTES = 4
 
 
-def token_bytes(alternatives: int | None) -> int:
-    """About the least that one token adds to an answer, with that many `alternatives`, or with no logprobs."""
+def bytes_per_token(alternatives: int | None) -> int:
+    """A low estimate of one token's bytes in an answer. `alternatives` is None if there are no logprobs."""
     return _TEXT_BYTES if alternatives is None else (2 + alternatives) * _LOGPROB_BYTES
 
 

@@ -12,7 +12,7 @@ from PIL import Image as Pillow
 
 from ...protocol.pixels import open_image, upright
 from ..core.errors import InvalidRequest, Unsupported
-from ..image_settings import ImageSettings
+from ..settings import ImageSettings
 from .fetching import fetch_images
 
 MAX_PIXELS = 64_000_000

@@ -15,7 +15,7 @@ from ..core.events import Event, Usage
 from ..fleet.dispatcher import Dispatcher
 from ..fleet.jobs import Choice, Job, Progress, Resumed, Update
 from ..inputs.model import Model
-from ..inputs.request import Plan
+from ..inputs.planning import Plan
 from .metrics import RequestMetrics
 from .output_processor import OutputProcessor
 from .prompt_details import SharedPrompt
@@ -38,20 +38,20 @@ class Generation:
         self._job = Job(model.base_name, card, plan.worker_requests, self._post, request_id, model.adapter)
         self._processors: list[OutputProcessor] = []
         for index, siblings in enumerate(plan.worker_requests):
-            prompt = SharedPrompt(plan, index, model.tokenizer) if plan.request.tells_of_prompts else None
+            prompt = SharedPrompt(plan, index, model.tokenizer) if plan.request.has_prompt_details else None
             for each in siblings:
                 self._processors.append(OutputProcessor(len(self._processors), each, plan, model, prompt))
         self.unfinished = len(self._processors)  # the number of choices that have not finished
         self.events: list[Event] = []  # produced, and not yet taken
-        self.has_small_events = plan.request.logprobs is None and not plan.request.tells_of_prompts
+        self.has_small_events = plan.request.logprobs is None and not plan.request.has_prompt_details
         self.on_progress: Callable[[], None] | None = None  # if set, it hears of new events in place of `next_update`
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
-        self._token_bytes = plan.request.token_bytes
+        self._bytes_per_token = plan.request.bytes_per_token
         self._prompt_bytes = plan.prompt_bytes
         self._tokens = 0  # that workers have sent, for all choices
-        self._backlog_tokens = MAX_BACKLOG_BYTES // (_EVENT_BYTES + self._token_bytes)
+        self._backlog_tokens = MAX_BACKLOG_BYTES // (_EVENT_BYTES + self._bytes_per_token)
         self._pause_at = self._backlog_tokens  # a value of `_tokens`
         self._paused: list[Choice] = []
 
@@ -112,7 +112,7 @@ class Generation:
     def check_size(self) -> None:
         """Raises if the answer so far is too large to be held until its end."""
         advice = "Set `stream` to true, or ask for fewer choices, tokens or alternatives."
-        check_answer_size(self._prompt_bytes + self._tokens * self._token_bytes, advice, "stream")
+        check_answer_size(self._prompt_bytes + self._tokens * self._bytes_per_token, advice, "stream")
 
     def wake(self) -> None:
         """Completes the future of `next_update`."""

@@ -11,7 +11,7 @@ from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, 
 from ..core.aggregator import join
 from ..core.events import Event, Finish, Prefilled, PromptDetails, Reasoning, ScoredToken, Text, Usage, UsageUpdate
 from ..inputs.model import Model
-from ..inputs.request import Plan
+from ..inputs.planning import Plan
 from ..structured.parsing.parser import Parser, ReasoningSplitter
 from ..text.blocklist import PhraseFilter
 from ..text.detokenizer import Detokenizer

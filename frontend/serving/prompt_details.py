@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from ...protocol.generation import PromptReport, TokenLogprobs
 from ..core.events import PromptFacts, RankedToken, ScoredToken
 from ..inputs.echo import Echo
-from ..inputs.request import Plan
+from ..inputs.planning import Plan
 from ..text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")

@@ -16,7 +16,7 @@ from tokenyard.frontend.api.openai.chat import ChatRequest
 from tokenyard.frontend.core.aggregator import join
 from tokenyard.frontend.core.events import Reasoning, Text, ToolCall
 from tokenyard.frontend.inputs.model import Model
-from tokenyard.frontend.inputs.request import plan
+from tokenyard.frontend.inputs.planning import plan
 from tokenyard.frontend.structured.parsing.parser import Parser
 from tokenyard.frontend.structured.parsing.selection import ModelHints, choose_call_formats, choose_reasoning_format
 from tokenyard.frontend.text.chat_template import ChatTemplate

@@ -27,7 +27,7 @@ from tokenyard.frontend.api.openai.chat import ChatRequest
 from tokenyard.frontend.api.openai.responses import ResponsesRequest
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.inputs.chat_prompt import chat_prompt
-from tokenyard.frontend.inputs.request import plan
+from tokenyard.frontend.inputs.planning import plan
 
 LEFT_OUT, NOTED, REFUSED = "left out", "a note in its place", "refused"
 

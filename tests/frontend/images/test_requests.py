@@ -12,8 +12,8 @@ import pytest
 from tests.frontend.families import ROOMY
 from tests.frontend.images.pictures import SEEING, anthropic_part, chat_part, data_url, noise, responses_part, saved
 from tests.frontend.site import running_site
-from tokenyard.frontend.image_settings import ImageSettings
 from tokenyard.frontend.images import fetching
+from tokenyard.frontend.settings import ImageSettings
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.prompt import block_hashes
 

@@ -13,7 +13,7 @@ from tests.frontend.site import CARD, MODEL
 from tokenyard.frontend.api.openai.chat import ChatRequest
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.inputs.model import load_model
-from tokenyard.frontend.inputs.request import plan
+from tokenyard.frontend.inputs.planning import plan
 from tokenyard.protocol.errors import SetupError
 
 DEMANDING_TEMPLATE = """\

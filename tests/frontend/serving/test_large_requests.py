@@ -106,7 +106,7 @@ def test_an_answer_that_is_known_to_exceed_a_gigabyte_is_refused_before_any_work
 
 
 def test_an_answer_that_outgrows_the_limit_must_be_streamed(site, worker, monkeypatch):
-    monkeypatch.setattr(answer_size, "MAX_ANSWER_BYTES", 50 * answer_size.token_bytes(5))
+    monkeypatch.setattr(answer_size, "MAX_ANSWER_BYTES", 50 * answer_size.bytes_per_token(5))
     body = {"prompt": "x", "logprobs": 5, "max_tokens": 300}
     assert site.post("/v1/completions", body | {"max_tokens": 50}).status == 200
     assert site.post("/v1/completions", body).json["error"]["param"] == "stream"
