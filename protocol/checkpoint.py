@@ -9,6 +9,7 @@ import msgspec
 from .errors import SetupError
 
 Contents = TypeVar("Contents")
+Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 
 def read_text(path: Path) -> str:
@@ -31,6 +32,11 @@ def read_json(path: Path, contents: type[Contents], default: Contents | None = N
     except (ValueError, TypeError) as error:
         raise SetupError(f"{path} is malformed: {error}.") from error
     return convert_json(fields, contents, path)
+
+
+def read_settings(path: Path, shape: type[Settings]) -> Settings:
+    """Parses a JSON file into the struct `shape`. A missing file leaves every setting at its default."""
+    return read_json(path, shape) if path.exists() else shape()
 
 
 def convert_json(fields: object, contents: type[Contents], origin: Path | str) -> Contents:

@@ -10,6 +10,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from .byte_level import CHAR_OF_BYTE
 from .checkpoint import read_text
 from .errors import SetupError
 
@@ -26,9 +27,6 @@ _PIECES = (
     *(r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*"),
     *(r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
 )
-# A byte-level vocabulary spells each byte that is not a visible character of Latin-1 with a character after those.
-_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_SPELLINGS = {byte: 0x100 + at for at, byte in enumerate(_INVISIBLE_BYTES)}
 
 
 def read_kimi_tokenizer(folder: Path, names: Mapping[str, str]) -> tokenizers.Tokenizer:
@@ -62,7 +60,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
     for number, line in enumerate(read_text(path).rstrip().splitlines()):
         try:
             encoded, rank = line.split()
-            token = base64.b64decode(encoded, validate=True).decode("latin-1").translate(_SPELLINGS)
+            token = base64.b64decode(encoded, validate=True).decode("latin-1").translate(CHAR_OF_BYTE)
         except ValueError as error:
             raise SetupError(f"Line {number + 1} of {path} is not a token in base64 and its rank.") from error
         if rank != str(number) or ranks.setdefault(token, number) != number:

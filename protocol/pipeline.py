@@ -4,14 +4,12 @@ The frontend applies the settings for text, and the worker applies the modules.
 """
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from .checkpoint import read_json
+from .checkpoint import read_json, read_settings
 from .errors import SetupError
-
-Settings = TypeVar("Settings", bound=Struct)
 
 MODULES_FILE, MODEL_FILE = "modules.json", "config_sentence_transformers.json"
 
@@ -90,11 +88,6 @@ class SavedPipeline(Struct, frozen=True):
     lower_case: bool
     max_length: int | None  # in tokens: where the library would cut an input
     truncation_side: Literal["left", "right"] | None
-
-
-def read_settings(path: Path, shape: type[Settings]) -> Settings:
-    """Parses a JSON file into the struct `shape`. A missing file leaves every setting at its default."""
-    return read_json(path, shape) if path.exists() else shape()
 
 
 def read_saved_pipeline(folder: Path, task: str) -> SavedPipeline:

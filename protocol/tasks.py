@@ -5,8 +5,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from .checkpoint import config_path
-from .pipeline import MODEL_FILE, MODULES_FILE, ModelConfig, read_saved_pipeline, read_settings
+from .checkpoint import config_path, read_settings
+from .pipeline import MODEL_FILE, MODULES_FILE, ModelConfig, read_saved_pipeline
 
 Task: TypeAlias = Literal["generate", "embed", "rerank"]
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from . import kimi_tokenizer
-from .checkpoint import read_json, read_text
+from .checkpoint import read_json, read_settings, read_text
 from .errors import SetupError
 
 _GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
@@ -78,9 +78,9 @@ class _ModelConfig(Struct):
 def read_tokenizer(folder: Path) -> LoadedTokenizer:
     """Loads a folder's tokenizer. Raises `SetupError` for a missing or malformed file, or an unsupported setting."""
     settings_path = folder / "tokenizer_config.json"
-    settings = read_json(settings_path, _Settings, default=_Settings())
+    settings = read_settings(settings_path, _Settings)
     backend = _read_backend(folder, settings)
-    model = read_json(folder / "config.json", _ModelConfig, default=_ModelConfig())
+    model = read_settings(folder / "config.json", _ModelConfig)
     if settings.split_special_tokens:
         raise SetupError(
             f"{settings_path} sets split_special_tokens, which would spell out even a chat template's own tokens. "

@@ -146,11 +146,10 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/fleet/{worker_id}/drain", status_code=202, openapi_extra=schemas.operation(Status, status=202))
     async def drain(worker_id: str, http: HttpRequest) -> Response:
         """Moves a worker's streams elsewhere, after which it exits. Takes an admin key, or loopback if none is set."""
-        context = RequestContext.of(http)
-        service.access_policy.require_operator(context.caller, context.headers, http.client.host if http.client else "")
+        service.require_operator(http)
         if worker_id not in service.membership.handles:
             known = ", ".join(service.membership.handles) or "none"
             raise UnknownWorker(f"There is no worker {worker_id!r} to drain. The workers are: {known}.", "worker_id")
-        log.info("Worker %s is to drain.", worker_id, extra={"request_id": context.id})
+        log.info("Worker %s is to drain.", worker_id, extra={"request_id": RequestContext.of(http).id})
         service.client.to_worker(worker_id, Drain())
         return JsonResponse(Status("draining"), HTTPStatus.ACCEPTED)

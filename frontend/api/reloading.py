@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from ...protocol.reloading import AdapterChange, Outcome
 from ..asgi.bodies import read_body
-from ..asgi.context import RequestContext
 from ..asgi.responses import JsonResponse
 from ..asgi.schemas import Schemas
 from ..core.errors import InvalidRequest
@@ -36,8 +35,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas, reload: Reload 
 
         Takes an admin key, or loopback if none is set.
         """
-        context = RequestContext.of(http)
-        service.access_policy.require_operator(context.caller, context.headers, http.client.host if http.client else "")
+        service.require_operator(http)
         if http.url.query or bytes(await read_body(http)).strip() not in (b"", b"{}"):
             raise InvalidRequest("A reload takes no body and no query. The server rereads its own files.")
         if reload is None:

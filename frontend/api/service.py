@@ -78,12 +78,12 @@ class Service:
         self.registry: ModelRegistry = models.with_adapters(self.client.adapters)
 
     def use_access(self, access: Access) -> None:
-        """Applies these keys and origins from the next request on, and their limits to what is counted already."""
+        """Applies these keys and origins from the next request on. New rate limits apply to the usage so far too."""
         self.access_policy.update(access)
         self.client.quotas.update(caller.quota for caller in self.access_policy.callers() if caller.quota)
 
     def start_series(self, models: list[str]) -> None:
-        """Starts the series of those models, and of the keys, that have none yet."""
+        """Creates the Prometheus series of these models and of every key, so that each is exported from 0."""
         for model in models:
             self.metrics.of_model(model)
         for caller in self.access_policy.callers():
@@ -97,13 +97,21 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        """Whether clients should be sent here: it can serve, or it lacks only workers, as every frontend then does."""
+        """Whether a load balancer should send clients to this frontend.
+
+        A lack of workers does not make it unready, since every other frontend lacks them too.
+        """
         return self.healthy or (self.client.knows_fleet and not any(map(self.membership.mismatched, self.registry)))
 
     def models_for(self, http: HttpRequest) -> ModelRegistry:
         """The models that the request's key may use. To that key, the others do not exist."""
         rights = RequestContext.of(http).caller.rights
         return self.registry if rights.models is None else self.registry.only(rights.allows_model)
+
+    def require_operator(self, http: HttpRequest) -> None:
+        """Refuses a request that may not change the fleet."""
+        context = RequestContext.of(http)
+        self.access_policy.require_operator(context.caller, context.headers, http.client.host if http.client else "")
 
     def card(self, model: AnyModel) -> ModelCard:
         """The card that the model's workers report. Raises if none has loaded it yet, or their tokenizer differs."""
@@ -114,19 +122,19 @@ class Service:
         return card
 
     def as_served(self, model: Model) -> Model:
-        """The model, less its images if its workers have no vision tower or no request may have any."""
+        """The model as requests see it: text-only if its workers have no vision tower, or images are turned off."""
         card = self.membership.cards.get(model.base_name)
         takes_images = self.image_loader.settings.max_count and (card is None or card.takes_images)
         return model if takes_images or not model.image_layout else dataclasses.replace(model, image_layout=None)
 
-    async def with_images(self, conversation: Conversation) -> Conversation:
+    async def _load_images(self, conversation: Conversation) -> Conversation:
         """The conversation with its images loaded."""
         urls = conversation.image_urls
         return replace(conversation, images=await self.image_loader.load(urls)) if urls else conversation
 
     async def conversation(self, read: Callable[[Model], Conversation], model: Model) -> Conversation:
         """The conversation that `read` finds in a body, for the routes that only render or count its prompt."""
-        return await self.with_images(await asyncio.to_thread(read, self.as_served(model)))
+        return await self._load_images(await asyncio.to_thread(read, self.as_served(model)))
 
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         """Serves a generation request, whose body `decode` reads in the route's dialect."""
@@ -135,23 +143,22 @@ class Service:
         caller = RequestContext.of(http).caller
         priority = caller.priority(_asked_priority(http, body.priority))
         model = self.models_for(http).generator(body.model, body.skill)
-        self._hold(model)
+        self._mark_in_use(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _run(partial(body.request, self.as_served(model)), inline=small)
         if isinstance(first := request.prompts[0], Conversation) and first.image_urls:
-            request, small = replace(request, prompts=[await self.with_images(first)]), False
+            request, small = replace(request, prompts=[await self._load_images(first)]), False
         cache_salt = caller.cache_prefix + request.cache_salt
         request = replace(request, cache_salt=cache_salt, tenant=caller.tenant, priority=priority)
+        make_plan = partial(plan, request, model, card)
         if request.constrained:
-            planned = await asyncio.get_running_loop().run_in_executor(
-                self._grammar_threads, plan, request, model, card
-            )
+            planned = await asyncio.get_running_loop().run_in_executor(self._grammar_threads, make_plan)
         else:
-            planned = plan(request, model, card) if small else await asyncio.to_thread(plan, request, model, card)
+            planned = await _run(make_plan, inline=small)
         if caller.quota is not None:
             tokens = sum(len(choices[0].prompt.tokens) for choices in planned.worker_requests)
-            await self._count(http, caller.quota, request_metrics, tokens)
+            await self._acquire_quota(http, caller.quota, request_metrics, tokens)
         generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
         simulated = self.membership.simulated(model.base_name)
         return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated, self._direct_writes)
@@ -163,19 +170,19 @@ class Service:
         caller = RequestContext.of(http).caller
         priority = caller.priority(_asked_priority(http, body.priority))
         model = self.models_for(http).pooler(body.model, *body.skills)
-        self._hold(model)
+        self._mark_in_use(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
         tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
         if caller.quota is not None:
-            await self._count(http, caller.quota, request_metrics, tokens)
+            await self._acquire_quota(http, caller.quota, request_metrics, tokens)
         dispatcher, disconnect = self.client.dispatcher, wait_for_disconnect(http.receive)
         outputs = await pool(
             pooling_inputs, model.name, card, caller.tenant, priority, dispatcher, request_metrics, disconnect
         )
         return await _run(lambda: JsonResponse(body.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
 
-    def _hold(self, model: AnyModel) -> None:
+    def _mark_in_use(self, model: AnyModel) -> None:
         """Counts a model as in use until the current request ends. The server gives each request a task of its own."""
         task = asyncio.current_task()
         assert task is not None
@@ -188,14 +195,16 @@ class Service:
         context.request_metrics = RequestMetrics(self.metrics, key, model.name, context.id, context.arrived_s, base)
         return context.request_metrics
 
-    async def _count(self, http: HttpRequest, quota: Quota, metrics: RequestMetrics, prompt_tokens: int) -> None:
+    async def _acquire_quota(
+        self, http: HttpRequest, quota: Quota, metrics: RequestMetrics, prompt_tokens: int
+    ) -> None:
         """Counts a request against its key's limits until it ends, or raises `OverLimit`."""
         lease = await self.client.quotas.acquire(quota, prompt_tokens, lambda: metrics.completion_tokens)
         RequestContext.of(http).lease = lease
 
 
 def _asked_priority(http: HttpRequest, in_body: int) -> int:
-    """The priority in vLLM's header, which a gateway may set over its client's head, or else the body's."""
+    """The priority in vLLM's header, with which a gateway can override its client, or else the body's."""
     if not (header := RequestContext.of(http).headers.get(b"x-vllm-priority", b"").strip()):
         return in_body
     if not re.fullmatch(rb"[-+]?\d{1,18}", header):

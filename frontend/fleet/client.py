@@ -13,7 +13,7 @@ from ...protocol.errors import SetupError
 from ...protocol.generation import FromWorker, ToWorker
 from ...protocol.quotas import Claim, QuotaUse, Verdict
 from ...protocol.reloading import Version
-from ...protocol.routing import Fleet, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
+from ...protocol.routing import Fleet, Placement, Route, RouterToFrontend, Subscribe, WorkerId, WorkerInfo
 from ...protocol.sockets.dialer import Dialer
 from .dispatcher import Dispatcher
 from .placer import ROUTER_TIMEOUT_S
@@ -100,17 +100,18 @@ class FleetClient:
 
     def _on_router_message(self, message: _FromRouter) -> None:
         self.quotas.on_router_heard()
-        if isinstance(message, Verdict):
-            self.quotas.on_verdict(message)
-            return
-        if isinstance(message, AdapterList):
-            self.adapters = message
-            self.on_adapters()
-            return
-        if isinstance(message, Fleet):
-            self._fleet = message
-            self._fleet_arrived.set()
-        self.dispatcher.on_router_message(message)
+        match message:
+            case Placement():
+                self.dispatcher.on_router_message(message)
+            case Fleet():
+                self._fleet = message
+                self._fleet_arrived.set()
+                self.dispatcher.on_router_message(message)
+            case Verdict():
+                self.quotas.on_verdict(message)
+            case AdapterList():
+                self.adapters = message
+                self.on_adapters()
 
     def _on_router_closed(self) -> None:
         self.quotas.on_router_lost()

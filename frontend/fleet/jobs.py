@@ -189,39 +189,36 @@ class Choice:
 
         It carries the `siblings` that go to that worker too.
         """
-        job, identity = self.job, assignment.handle.card.identity
+        job = self.job
         # A job may be shed only where that loses no work, and its client can still be given a 429.
         sheddable = job.answers_whole and not job.admitted and len(job.choices) == 1
-        if isinstance(self.request, PoolingRequest):
-            return replace(
-                self.request,
-                attempt=attempt,
-                admitted=job.admitted,
-                identity=identity,
-                request_id=job.request_id,
-                sheddable=sheddable,
-            )
-        stopping = self.request.stopping
-        limit = assignment.handle.card.max_model_len - len(self.request.prompt.tokens)
+        request = replace(
+            self.request,
+            attempt=attempt,
+            admitted=job.admitted,
+            identity=assignment.handle.card.identity,
+            request_id=job.request_id,
+            sheddable=sheddable,
+        )
+        if isinstance(request, PoolingRequest):
+            return request
+        stopping = request.stopping
+        limit = assignment.handle.card.max_model_len - len(request.prompt.tokens)
         if assignment.prefill_only:
             limit = max(map(len, [self.generated, *(each.generated for each in siblings)])) + 1
         if limit < stopping.max_tokens:
             stopping = replace(stopping, max_tokens=limit, min_tokens=min(stopping.min_tokens, limit))
         request = replace(
-            self.request,
-            attempt=attempt,
+            request,
             siblings=siblings,
             stopping=stopping,
             generated=self.generated.tolist(),
             fetch_from=assignment.fetch_from,
             offer_to=assignment.offer_to,
-            admitted=job.admitted,
-            identity=identity,
-            request_id=job.request_id,
-            sheddable=sheddable,
         )
         if len(job.prompts) == 1 or not has_rules(request):
             return request
+        # The first attempt on each worker carries the rules, and gives them its id. Later ones only name that id.
         request = replace(request, rules_id=job.rules_ids.setdefault(assignment.handle.id, attempt))
         return request if request.rules_id == attempt else without_rules(request)
 

@@ -51,15 +51,16 @@ class Model:
     aliases: tuple[str, ...] = ()
     image_layout: ImageLayout | None = None  # None if it takes no images
     takes_adapters: bool = False
-    adapter: ServedAdapter | None = None  # if it is `base` with an adapter, under that one's name
+    adapter: ServedAdapter | None = None  # if set, this is `base` served under the adapter's name
     base: "Model | None" = None
 
     def with_adapter(self, adapter: ServedAdapter) -> "Model":
+        """The model that a request gets by naming the adapter. It shares this one's tokenizer and templates."""
         return replace(self, name=adapter.name, aliases=(), adapter=adapter, base=self)
 
     @property
     def base_name(self) -> str:
-        """The name by which its workers know it."""
+        """The name by which workers know the model. For an adapter, that is its base model's."""
         return self.adapter.model if self.adapter else self.name
 
     def template_for(self, has_tools: bool) -> ChatTemplate | None:
@@ -67,9 +68,13 @@ class Model:
 
     @property
     def skills(self) -> set[Skill]:
-        means: dict[Skill, object] = {"generate": True, "chat": self.template_for(True), "infill": self.infiller}
-        means["vision"] = self.image_layout
-        return {skill for skill in means if means[skill]}
+        needed: dict[Skill, object] = {
+            "generate": True,
+            "chat": self.template_for(has_tools=True),
+            "infill": self.infiller,
+            "vision": self.image_layout,
+        }
+        return {skill for skill in needed if needed[skill]}
 
     @property
     def lack_of_infill(self) -> str:
@@ -128,8 +133,12 @@ def load_any_model(settings: ModelSettings) -> AnyModel:
         Path(settings.blocked_phrases).expanduser() if settings.blocked_phrases else None,
         read_generation_config(folder, settings.generation_config, settings.generation_overrides),
     )
-    model = replace(model, template_variables=settings.template_variables, aliases=settings.aliases)
-    return replace(model, takes_adapters=settings.takes_adapters)
+    return replace(
+        model,
+        template_variables=settings.template_variables,
+        aliases=settings.aliases,
+        takes_adapters=settings.takes_adapters,
+    )
 
 
 def load_model(

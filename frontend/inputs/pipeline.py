@@ -4,8 +4,9 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
+from ...protocol.checkpoint import read_settings
 from ...protocol.errors import SetupError
-from ...protocol.pipeline import MODEL_FILE, ModelConfig, read_saved_pipeline, read_settings
+from ...protocol.pipeline import MODEL_FILE, ModelConfig, read_saved_pipeline
 from ...protocol.tasks import read_task
 from ..core.errors import InvalidRequest
 

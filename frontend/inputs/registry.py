@@ -1,12 +1,11 @@
 """Picks the model for a request: the one that it names, or else the only one that can do the job."""
 
 import copy
-import glob
 from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from ...protocol.adapter_list import AdapterList
 from ..core.errors import InvalidRequest, Unavailable, UnknownModel
+from ..keys import matches
 from .model import AnyModel, Model, PoolingModel, Skill
 
 _SKILL_VERBS: dict[Skill, str] = {
@@ -26,11 +25,11 @@ class ModelRegistry:
     def __init__(self, models: Iterable[AnyModel]) -> None:
         self._models = {model.name: model for model in models}
         self._adapted: dict[str, Model] = {}
-        self._awaits_adapters = False  # no supervisor has listed them yet, so any name may be one's
-        self._allows: Callable[[str], bool] = lambda _: True  # for adapters, which are too many to filter beforehand
+        self._awaits_adapters = False  # until a supervisor lists the adapters, an unknown name may be one
+        self._allows: Callable[[str], bool] = lambda _: True  # filters adapters at look-up, as there may be thousands
         aliases = [(alias, model) for model in self._models.values() for alias in model.aliases]
         aliases.sort(key=lambda pair: ("*" in pair[0], -len(pair[0])))  # the most specific first
-        self._patterns = [("*".join(map(glob.escape, alias.split("*"))), model) for alias, model in aliases]
+        self._patterns = aliases
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._models)
@@ -68,7 +67,7 @@ class ModelRegistry:
         """The named model, of any kind. With no name, the only generating model, or else the only model."""
         if name:
             return self._named(name, "generate")
-        return self._default("generate", self._capable("generate") or self._defaults())
+        return self._default("generate", self._capable("generate") or self._default_candidates())
 
     def generator(self, name: str | None, skill: Skill) -> Model:
         """The generating model for a request.
@@ -85,7 +84,7 @@ class ModelRegistry:
         return model
 
     def pooler(self, name: str | None, skill: Skill, *others: Skill) -> PoolingModel:
-        """The embedder or reranker for a request. A model with one of the `others` will do too, if it must."""
+        """The embedder or reranker for a request. The `others` are skills to fall back on if no model has `skill`."""
         skills = skill, *others
         skill = next(filter(self._capable, skills), skill)
         model = self._named(name, skill) if name else self._default(skill, self._capable(skill))
@@ -94,34 +93,36 @@ class ModelRegistry:
         return model
 
     def _named(self, name: str, skill: Skill) -> AnyModel:
-        """The model or adapter with this name, or else a model with a matching alias: if any, one with the skill."""
+        """The model or adapter with this name, or else a model with a matching alias, preferably with the skill."""
         if name in self._models:
             return self._models[name]
         if name in self._adapted and self._allows(name):
             return self._adapted[name]
-        if not (matching := [model for pattern, model in self._patterns if fnmatchcase(name, pattern)]):
+        if not (matching := [model for pattern, model in self._patterns if matches(pattern, name)]):
             if self._awaits_adapters and self._allows(name):
                 raise Unavailable(f"The `model` {name!r} may be an adapter, but no supervisor has listed those yet.")
-            raise UnknownModel(f"The `model` {name!r} is not served here. {self._offer('Ask for')}", "model")
+            raise UnknownModel(f"The `model` {name!r} is not served here. {self._served_names('Ask for')}", "model")
         return next((model for model in matching if skill in model.skills), matching[0])
 
-    def _offer(self, opening: str) -> str:
+    def _served_names(self, opening: str) -> str:
         """A sentence that lists what a client may ask for."""
         adapters = [model.name for model in self.adapted]
         more = [f"and {len(adapters) - _SUGGESTED_ADAPTERS} more adapters"] * (len(adapters) > _SUGGESTED_ADAPTERS)
         names = ", ".join([*self, *adapters[:_SUGGESTED_ADAPTERS], *more])
         return f"{opening}: {names}." if names else "This key may use no model."
 
-    def _defaults(self) -> list[AnyModel]:
-        """What a request that names no model may get. That is an adapter only for a key that has nothing else."""
+    def _default_candidates(self) -> list[AnyModel]:
+        """The models for a request that names none. Adapters count only for a key that may use no base model."""
         return list(self._models.values() or self.adapted)
 
     def _capable(self, skill: Skill) -> list[AnyModel]:
-        return [model for model in self._defaults() if skill in model.skills]
+        return [model for model in self._default_candidates() if skill in model.skills]
 
     def _default(self, skill: Skill, capable: list[AnyModel]) -> AnyModel:
         if not capable:
-            raise InvalidRequest(f"No model here can {_SKILL_VERBS[skill]}. {self._offer('The models are')}", "model")
+            raise InvalidRequest(
+                f"No model here can {_SKILL_VERBS[skill]}. {self._served_names('The models are')}", "model"
+            )
         return _only(capable)
 
     def _incapable(self, model: AnyModel, skill: Skill) -> InvalidRequest:

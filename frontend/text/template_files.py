@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ...protocol.checkpoint import read_json, read_text
+from ...protocol.checkpoint import read_settings, read_text
 from .chat_template import ChatTemplate
 
 
@@ -48,7 +48,7 @@ def _sources(folder: Path) -> Mapping[str, tuple[str, Path | str]]:
     if sources := {name: (read_text(path), path) for name, path in paths.items() if path.exists()}:
         return sources
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):  # the second is a processor's
-        named = read_json(path, _Config, default=_Config()).by_name()
+        named = read_settings(path, _Config).by_name()
         if sources := {name: (source, path) for name, source in named.items() if source}:
             return sources
     return {}

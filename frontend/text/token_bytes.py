@@ -6,12 +6,10 @@ the byte 0xFF, and it leaves out the decoder's changes to added tokens.
 
 import re
 
-_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's piece for one byte
+from ...protocol.byte_level import CHAR_OF_BYTE
 
-# A byte-level vocabulary writes each printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's piece for one byte
+_BYTE_OF = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 
 
 def piece_bytes(piece: str) -> bytes | None:

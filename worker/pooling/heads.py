@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from ...protocol.checkpoint import read_json
+from ...protocol.checkpoint import read_json, read_settings
 from ...protocol.errors import SetupError
-from ...protocol.pipeline import SavedPipeline, read_settings
+from ...protocol.pipeline import SavedPipeline
 from ..models.checkpoint import Checkpoint
 
 Head: TypeAlias = Callable[[Any, Tensor, Tensor], Tensor]
