@@ -98,11 +98,15 @@ class ModelRegistry:
             return self._models[name]
         if name in self._adapted and self._allows(name):
             return self._adapted[name]
-        if not (matching := [model for pattern, model in self._patterns if matches(pattern, name)]):
-            if self._awaits_adapters and self._allows(name):
-                raise Unavailable(f"The `model` {name!r} may be an adapter, but no supervisor has listed those yet.")
+        matching = [model for pattern, model in self._patterns if matches(pattern, name)]
+        chosen = next((model for model in matching if skill in model.skills), matching[0] if matching else None)
+        # A pattern would give an adapter's request to a base model, whose answer the client could not tell apart.
+        may_be_adapter = chosen is None or (isinstance(chosen, Model) and name not in chosen.aliases)
+        if self._awaits_adapters and may_be_adapter and self._allows(name):
+            raise Unavailable(f"The `model` {name!r} may be an adapter, but no supervisor has listed those yet.")
+        if chosen is None:
             raise UnknownModel(f"The `model` {name!r} is not served here. {self._served_names('Ask for')}", "model")
-        return next((model for model in matching if skill in model.skills), matching[0])
+        return chosen
 
     def _served_names(self, opening: str) -> str:
         """A sentence that lists what a client may ask for."""

@@ -86,6 +86,14 @@ def test_a_client_is_told_to_retry_until_the_adapters_have_been_listed(model):
         assert ask(site, "sql").status == 404
 
 
+def test_a_pattern_gives_no_name_to_the_base_until_the_adapters_have_been_listed(model):
+    with running_site(dataclasses.replace(model, takes_adapters=True, aliases=("*", "plain"))) as site:
+        site.add_worker(ADAPTING)
+        assert [ask(site, name).status for name in ("sql", "plain")] == [503, 200]
+        site.serve_adapters(sql="a1")
+        assert [ask(site, name).json["model"] for name in ("sql", "other")] == ["sql", MODEL]
+
+
 def test_an_open_stream_keeps_its_adapter_when_the_name_moves_on_and_its_worker_dies(empty_site):
     first = empty_site.add_worker(ADAPTING, pause_at=2)
     empty_site.serve_adapters(sql="old")
