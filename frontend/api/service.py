@@ -26,7 +26,7 @@ from ..inputs.conversation import Conversation
 from ..inputs.model import AnyModel, Model
 from ..inputs.planning import plan
 from ..inputs.registry import ModelRegistry
-from ..serving.dialect import ApiRequest
+from ..serving.dialect import ApiRequest, ChatBody
 from ..serving.generation import Generation
 from ..serving.metrics import Metrics, RequestMetrics
 from ..serving.pooling import pool
@@ -127,14 +127,10 @@ class Service:
         takes_images = self.image_loader.settings.max_count and (card is None or card.takes_images)
         return model if takes_images or not model.image_layout else dataclasses.replace(model, image_layout=None)
 
-    async def _load_images(self, conversation: Conversation) -> Conversation:
-        """The conversation with its images loaded."""
-        urls = conversation.image_urls
-        return replace(conversation, images=await self.image_loader.load(urls)) if urls else conversation
-
-    async def conversation(self, read: Callable[[Model], Conversation], model: Model) -> Conversation:
-        """The conversation that `read` finds in a body, for the routes that only render or count its prompt."""
-        return await self._load_images(await asyncio.to_thread(read, self.as_served(model)))
+    async def conversation(self, http: HttpRequest, body: ChatBody, model: Model) -> Conversation:
+        """A body's conversation with its images loaded, for the routes that only render or count a prompt."""
+        conversation = await asyncio.to_thread(body.conversation, self.as_served(model))
+        return await self._load_images(conversation, RequestContext.of(http).caller.cache_prefix + body.cache_salt)
 
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         """Serves a generation request, whose body `decode` reads in the route's dialect."""
@@ -147,9 +143,9 @@ class Service:
         request_metrics, card = self._request_metrics(http, model), self.card(model)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _run(partial(body.request, self.as_served(model)), inline=small)
-        if isinstance(first := request.prompts[0], Conversation) and first.image_urls:
-            request, small = replace(request, prompts=[await self._load_images(first)]), False
         cache_salt = caller.cache_prefix + request.cache_salt
+        if isinstance(first := request.prompts[0], Conversation) and first.image_urls:
+            request, small = replace(request, prompts=[await self._load_images(first, cache_salt)]), False
         request = replace(request, cache_salt=cache_salt, tenant=caller.tenant, priority=priority)
         make_plan = partial(plan, request, model, card)
         if request.constrained:
@@ -181,6 +177,10 @@ class Service:
             pooling_inputs, model.name, card, caller.tenant, priority, dispatcher, request_metrics, disconnect
         )
         return await _run(lambda: JsonResponse(body.answer(model, outputs, tokens)), outputs.size <= INLINE_OUTPUTS)
+
+    async def _load_images(self, conversation: Conversation, cache_salt: str) -> Conversation:
+        urls = conversation.image_urls
+        return replace(conversation, images=await self.image_loader.load(urls, cache_salt)) if urls else conversation
 
     def _mark_in_use(self, model: AnyModel) -> None:
         """Counts a model as in use until the current request ends. The server gives each request a task of its own."""

@@ -1,11 +1,11 @@
-"""From the URLs in a request to image files that are known to be sound and within the limits."""
+"""Turns the URLs in a request into image files that are known to decode and to be within the limits."""
 
 import asyncio
 import binascii
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 from PIL import Image as Pillow
@@ -16,14 +16,15 @@ from ..settings import ImageSettings
 from .fetching import fetch_images
 
 MAX_PIXELS = 64_000_000
-"""In one image, which takes up to four bytes a pixel while it is decoded."""
+"""The most pixels in one image, which takes up to four bytes a pixel while it is decoded."""
 
 MAX_TOTAL_PIXELS = 256_000_000
-"""In all of a request's images."""
+"""The most pixels in all of a request's images together."""
 
 KNOWN_IMAGES = 4096
-"""How many sound files are remembered. A chat sends all its images again with each turn."""
+"""How many checked files are remembered, since a chat sends all its images again with each turn."""
 
+_SaltedDigest: TypeAlias = tuple[str, bytes]
 _BASE64_FROM_URLSAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -49,10 +50,14 @@ class ImageLoader:
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
         self._decoder = ThreadPoolExecutor(1)
-        self._sizes: dict[bytes, tuple[int, int]] = {}  # by digest, the oldest first; only the decoder writes to it
+        self._sizes: dict[_SaltedDigest, tuple[int, int]] = {}  # the oldest first; only the decoder writes to it
 
-    async def load(self, urls: Sequence[ImageUrl]) -> list[Image]:
-        """Raises `InvalidRequest`, which names the first bad image. Every limit is checked before any is decoded."""
+    async def load(self, urls: Sequence[ImageUrl], cache_salt: str) -> list[Image]:
+        """Fetches and checks a request's images, or raises `InvalidRequest` for the first bad one.
+
+        Every limit is checked before any image is decoded. An image is not decoded again for the same `cache_salt`.
+        For another salt it is, or the time saved would show one tenant what another has sent.
+        """
         if len(urls) > (limit := self.settings.max_count):
             field = urls[limit].field
             raise InvalidRequest(
@@ -64,7 +69,7 @@ class ImageLoader:
         fetched = await fetch_images(remote, self.settings.allowed_hosts) if remote else {}
         files = await asyncio.to_thread(_files, urls, fetched)
         return [
-            Image(data, digest, self._sizes.get(digest) or await self._decode(data, digest, field), field)
+            Image(data, digest, await self._decoded_size(data, (cache_salt, digest), field), field)
             for data, digest, field in files
         ]
 
@@ -77,17 +82,19 @@ class ImageLoader:
                 f"The image in `{field}` is a link, and this server has no --allowed-media-domains. {advice}", field
             )
 
-    async def _decode(self, data: bytes, digest: bytes, field: str) -> tuple[int, int]:
+    async def _decoded_size(self, data: bytes, key: _SaltedDigest, field: str) -> tuple[int, int]:
+        """The image's upright size. Unless that is remembered, the whole file is decoded, to find any damage."""
+
         def decode() -> tuple[int, int]:
             try:
-                size = self._sizes[digest] = upright(data).size
+                size = self._sizes[key] = upright(data).size
             except Exception as error:  # Pillow's decoders raise many kinds
                 raise InvalidRequest(f"The image in `{field}` is damaged: {error}.", field) from error
             if len(self._sizes) > KNOWN_IMAGES:
                 del self._sizes[next(iter(self._sizes))]
             return size
 
-        return await asyncio.get_running_loop().run_in_executor(self._decoder, decode)
+        return self._sizes.get(key) or await asyncio.get_running_loop().run_in_executor(self._decoder, decode)
 
 
 def _is_data_url(url: str) -> bool:

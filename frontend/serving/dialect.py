@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from ..core.aggregator import Answer
 from ..core.errors import RequestError
 from ..core.events import Event
+from ..inputs.conversation import Conversation
 from ..inputs.model import Model, Skill
 from ..inputs.request import Request
 from .json_pieces import pieces
@@ -64,3 +65,12 @@ class ApiRequest(Protocol):
 
     def writer(self, model: Model, fingerprint: str) -> ResponseWriter:
         """Makes the writer of the response. `fingerprint` identifies the model that is answering."""
+
+
+class ChatBody(Protocol):
+    """The decoded body of a chat request, as the routes that only render or count its prompt read it."""
+
+    @property
+    def cache_salt(self) -> str: ...
+
+    def conversation(self, model: Model) -> Conversation: ...

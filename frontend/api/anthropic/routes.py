@@ -33,7 +33,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
         body = MessagesRequest.decode(await read_body(http))
         model = service.models_for(http).generator(body.model, body.skill)
-        conversation = await service.conversation(body.conversation, model)
+        conversation = await service.conversation(http, body, model)
 
         def count() -> int:
             prompt = chat_prompt(conversation, model, "messages", body.parse_special)

@@ -58,7 +58,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         else:
             model = service.models_for(http).generator(body.model, "chat")
             chat = ChatRequest.decode(raw)
-            conversation = await service.conversation(chat.conversation, model)
+            conversation = await service.conversation(http, chat, model)
             tokens = await asyncio.to_thread(body.chat_tokens, conversation, chat.parse_special, model)
         card = service.membership.cards.get(model.base_name)
         context = card.max_model_len if card else None
@@ -75,7 +75,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
         """The prompt that the same body would give in a chat completion."""
         body = ChatRequest.decode(await read_body(http))
         model = service.models_for(http).generator(body.model, body.skill)
-        conversation = await service.conversation(body.conversation, model)
+        conversation = await service.conversation(http, body, model)
         return JsonResponse(await asyncio.to_thread(apply_template, conversation, body.parse_special, model))
 
     @app.get("/props", openapi_extra=operation(Props))

@@ -12,9 +12,11 @@ import pytest
 from tests.frontend.families import ROOMY
 from tests.frontend.images.pictures import SEEING, anthropic_part, chat_part, data_url, noise, responses_part, saved
 from tests.frontend.site import running_site
-from tokenyard.frontend.images import fetching
-from tokenyard.frontend.settings import ImageSettings
+from tests.frontend.tenants import bearing, named
+from tokenyard.frontend.images import fetching, loading
+from tokenyard.frontend.settings import Access, ImageSettings
 from tokenyard.protocol.errors import SetupError
+from tokenyard.protocol.pixels import upright
 from tokenyard.protocol.prompt import block_hashes
 
 FIRST, SECOND = saved(noise(80, 10, 1)), saved(noise(80, 10, 2))  # four tiles and the whole
@@ -60,6 +62,18 @@ def test_every_dialect_gives_the_same_prompt_and_counts_it(site):
     counted = ask(site, anthropic_part(FIRST), text("What?"), path="/v1/messages/count_tokens").json["input_tokens"]
     assert counted == reply.json["usage"]["prompt_tokens"] == len(chat.tokens)
     assert ask(site, chat_part(FIRST), text("What?"), path="/tokenize").json["tokens"] == chat.tokens
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+def test_an_image_is_decoded_once_for_each_key_and_salt(vision_model, monkeypatch, path):
+    decoded = []
+    monkeypatch.setattr(loading, "upright", lambda data: decoded.append(data) or upright(data))
+    body = {"messages": [{"role": "user", "content": [chat_part(FIRST)]}], "max_tokens": 1}
+    with running_site(vision_model, access=Access(named_keys=[named("a"), named("b")])) as site:
+        site.add_worker(SEEING)
+        for key, salt, decodings in ("a", "", 1), ("a", "", 1), ("b", "", 2), ("b", "own", 3):
+            assert site.post(path, body | {"cache_salt": salt}, bearing(key)).status == 200
+            assert len(decoded) == decodings
 
 
 def test_a_tools_result_may_be_an_image_and_keeps_its_place_when_results_are_reordered(site):
