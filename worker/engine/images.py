@@ -20,6 +20,9 @@ MAX_ENCODING = 2
 Pixels: TypeAlias = Future[Any]
 """An image as its encoder has preprocessed it."""
 
+ImageKey: TypeAlias = tuple[str, bytes]
+"""A prompt's salt and an image's digest. Only prompts with the same salt share an image's pixels or its encodings."""
+
 
 class BadImage(Exception):
     """The image itself is at fault. The message is for the client, and goes on from "Image 2 of the prompt"."""
@@ -32,6 +35,10 @@ class RunKey(NamedTuple):
     digest: bytes
     place: int  # among its image's runs
     tokens: int
+
+    @property
+    def image(self) -> ImageKey:
+        return self.salt, self.digest
 
 
 class Run(NamedTuple):
@@ -109,7 +116,7 @@ class ImagePlanner:
         self.encoder, self._running = encoder, running
         self._encoded: dict[RunKey, None] = {}  # the least recently used first
         self._spent: dict[RunKey, int] = {}  # so far, on each run that is being encoded
-        self._pixels: dict[bytes, Pixels] = {}  # by digest
+        self._pixels: dict[ImageKey, Pixels] = {}
         # These are about the step that is being planned.
         self.work: list[EncodeWork] = []
         self.work_tokens = 0  # what that work is charged
@@ -127,11 +134,11 @@ class ImagePlanner:
         for sequence in self._running:
             has_images_left = sequence.num_computed_tokens < sequence.images_end
             if has_images_left and not sequence.is_loading and (run := self._pin(sequence)):
-                needed.add(run.key.digest)
+                needed.add(run.key.image)
         for key in self._spent.keys() - self._pinned:
             self.forget(key)
-        for digest in self._pixels.keys() - needed:
-            self._pixels.pop(digest).cancel()
+        for image in self._pixels.keys() - needed:
+            self._pixels.pop(image).cancel()
 
     def chunk_end(self, sequence: Sequence, wanted: int) -> int:
         """Where a sequence's next chunk ends, if its budget takes it to the position `wanted`.
@@ -159,7 +166,7 @@ class ImagePlanner:
             if (key := run.key) in self._encoded:
                 self._pinned.add(key)
                 continue
-            pixels = self._ready_pixels(run.image)
+            pixels = self._ready_pixels(run)
             if not pixels or left <= 0 or not (key in self._spent or self._begin(key)):
                 break
             if grant := min(self._cost_left(key), left):
@@ -196,11 +203,11 @@ class ImagePlanner:
             self._encoded[run.key] = self._encoded.pop(run.key)
         return None
 
-    def _ready_pixels(self, image: PromptImage) -> Pixels | None:
-        """An image's pixels, or None until they are ready. The first call that finds room starts on them."""
-        if image.digest not in self._pixels and len(self._pixels) < MAX_PREPROCESSED:
-            self._pixels[image.digest] = self.encoder.preprocess(image)
-        if (pixels := self._pixels.get(image.digest)) and not pixels.done():
+    def _ready_pixels(self, run: Run) -> Pixels | None:
+        """The pixels of a run's image, or None until they are ready. The first call that finds room starts on them."""
+        if (image := run.key.image) not in self._pixels and len(self._pixels) < MAX_PREPROCESSED:
+            self._pixels[image] = self.encoder.preprocess(run.image)
+        if (pixels := self._pixels.get(image)) and not pixels.done():
             self.awaited.append(pixels)
             return None
         return pixels

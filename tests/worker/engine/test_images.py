@@ -220,3 +220,15 @@ def test_a_prompt_with_images_outlives_a_step_that_another_request_fails(is_bidi
 def test_misplaced_images_are_refused(runs, cause):
     prompt = structs.replace(showing(20), images=(PromptImage(b"a", b"", runs),))
     assert cause in seeing_engine()[0].validate(asking(prompt))
+
+
+@pytest.mark.parametrize(("salts", "preprocessed"), [("aa", 1), ("ab", 2)])
+def test_only_prompts_with_one_salt_share_an_images_pixels(salts, preprocessed):
+    """Otherwise a quick answer would tell a tenant that another has just sent the same image."""
+    engine, encoder, _ = seeing_engine()
+    encoder.is_slow = True
+    for length, salt in enumerate(salts, 1):
+        engine.add(asking(showing(length, b"a", 2, salt=salt), 1))
+    for _ in range(3):
+        engine.step()
+    assert len(encoder.preprocessed) == preprocessed
