@@ -9,7 +9,7 @@ from tests.router.messages import BLOCK_SIZE, CARD, blocks_of, hello, route
 from tests.router.test_moving_kv import FAST_LINK, PROMPT, SLOW_LINK, busy, decoder, place, prefiller, router_with
 from tokenyard.protocol.routing import Placement
 from tokenyard.router.index import CacheGroups, TieredIndex
-from tokenyard.worker.kv_cache.prefixes import Prefixes, keys_of
+from tokenyard.worker.kv_cache.prefixes import PrefixRules, keys_of
 
 HASHES = blocks_of(PROMPT)
 _places = st.sets(st.integers(0, 39), max_size=6)
@@ -29,7 +29,7 @@ def with_snapshot(message, length):
 )
 def test_the_router_finds_the_snapshot_that_each_worker_would(windows, workers):
     index, hashes, groups = TieredIndex(), HASHES[:40], CacheGroups(windows, BLOCK_SIZE, state_tokens=1)
-    prefixes, in_pools, in_either = Prefixes(windows, BLOCK_SIZE, has_state=True), [], []
+    prefixes, in_pools, in_either = PrefixRules(windows, BLOCK_SIZE, has_state=True), [], []
     for row, (length, gaps, *snapshots) in enumerate(workers):
         pool, host = ({prefixes.snapshot_key(hashes, place // 4 * 4 + 4) for place in each} for each in snapshots)
         for group, window in enumerate(windows):

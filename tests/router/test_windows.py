@@ -9,7 +9,7 @@ from tests.router.messages import BLOCK_SIZE, CARD, blocks_of, hello
 from tests.router.test_moving_kv import PROMPT, SLOW_LINK, place
 from tokenyard.protocol.routing import Occupancy
 from tokenyard.router.index import CacheGroups, TieredIndex
-from tokenyard.worker.kv_cache.prefixes import Prefixes, keys_of
+from tokenyard.worker.kv_cache.prefixes import PrefixRules, keys_of
 
 HASHES = blocks_of(PROMPT)
 _places = st.sets(st.integers(0, 39), max_size=6)
@@ -21,7 +21,7 @@ _places = st.sets(st.integers(0, 39), max_size=6)
 )
 def test_the_router_finds_the_hit_that_each_worker_would(windows, workers):
     index, hashes, groups = TieredIndex(), HASHES[:40], CacheGroups(windows, BLOCK_SIZE)
-    prefixes, in_pools, in_either = Prefixes(windows, BLOCK_SIZE), [], []
+    prefixes, in_pools, in_either = PrefixRules(windows, BLOCK_SIZE), [], []
     for row, (length, gaps, saved) in enumerate(workers):
         pool, host = set(), set()
         for group, window in enumerate(windows):

@@ -55,7 +55,7 @@ class AdapterSlots:
     def num_in_use(self) -> int:
         return sum(bool(slot.users) or slot.is_loading for slot in self._slots)
 
-    def lets_in(self, sequence: Sequence) -> bool:
+    def is_ready_for(self, sequence: Sequence) -> bool:
         """Whether a waiting sequence may be admitted, as far as its adapter goes."""
         if (adapter := sequence.request.prompt.adapter) is None:
             return True

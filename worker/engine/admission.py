@@ -10,7 +10,7 @@ from ...protocol.model import ModelCard
 from ..kv_cache.manager import KVCacheManager, ReqIndex
 from .adapter_slots import AdapterSlots
 from .group_transfers import GroupTransfers
-from .policy import FairPolicy, Lane
+from .policy import FairPolicy, Flow
 from .sequence import Sequence
 from .step import Limits, NewRequestData
 from .transfers import Transfers
@@ -47,7 +47,7 @@ class Admission:
 
     def add(self, sequence: Sequence) -> None:
         self._find_cached(sequence)
-        self._kv_cache.expect(sequence.block_hashes, len(sequence.request.prompt.tokens), sequence.num_computed_blocks)
+        self._kv_cache.note_arrival(sequence.block_hashes, len(sequence.request.prompt.tokens), sequence.num_computed_blocks)
         # One that resumes a stream goes before any that has not begun, since its client is reading.
         self.policy.add(sequence, passes=_has_no_output if sequence.num_output_tokens else None)
 
@@ -63,14 +63,14 @@ class Admission:
         freed, self._freed = self._freed, set()
         return list(new_requests.values()), list(freed)
 
-    def next_in(self, lane: Lane[Sequence]) -> Sequence | None:
-        """The waiting sequence whose turn it is in a lane. None if there is none, or it could get no slot."""
-        if not lane.waiting or (not self._free_indices and len(lane.running) == len(self.running)):
+    def next_in(self, flow: Flow[Sequence]) -> Sequence | None:
+        """The waiting sequence whose turn it is in a flow. None if there is none, or it could get no slot."""
+        if not flow.waiting or (not self._free_indices and len(flow.running) == len(self.running)):
             return None
-        return next(self._admissible(lane.waiting), None)
+        return next(self._admissible(flow.waiting), None)
 
     def admit_in_turn(self, sequence: Sequence, spared: Container[Sequence], only_if_owed: bool) -> bool:
-        """Admits the head of a lane, and preempts for it any that owe it their room, other than the `spared`.
+        """Admits the head of a flow, and preempts for it any that owe it their room, other than the `spared`.
 
         With `only_if_owed`, it stays out unless one does: the free room is being kept for a sequence ahead of it.
         """
@@ -84,9 +84,9 @@ class Admission:
         self._num_loads_ahead = 0
         return True
 
-    def admit_short(self, lane: Lane[Sequence], is_short: Callable[[Sequence], bool]) -> Sequence | None:
-        """Admits a short sequence near the front of a lane, ahead of its turn."""
-        front = list(islice(self._admissible(lane.waiting), min(len(self._free_indices), SHORT_QUEUE)))
+    def admit_short(self, flow: Flow[Sequence], is_short: Callable[[Sequence], bool]) -> Sequence | None:
+        """Admits a short sequence near the front of a flow, ahead of its turn."""
+        front = list(islice(self._admissible(flow.waiting), min(len(self._free_indices), SHORT_QUEUE)))
         return self._admit_past(front, list(takewhile(lambda each: not is_short(each), front)))
 
     def admit(self, sequence: Sequence, spare: int = 0) -> bool:
@@ -127,7 +127,7 @@ class Admission:
         if not self.policy:
             self._num_loads_ahead = 0
         while 0 < len(self.policy) <= SHORT_QUEUE and self._num_loads_ahead < LOADS_AHEAD and not self._did_not_fit:
-            waiting = chain.from_iterable(lane.waiting for lane in self.policy.lanes())
+            waiting = chain.from_iterable(flow.waiting for flow in self.policy.flows())
             front = list(islice(self._admissible(waiting), len(self._free_indices)))
             if not self._admit_past(front, list(takewhile(lambda each: not self._would_load(each), front))):
                 return
@@ -140,7 +140,7 @@ class Admission:
             self._requeue(sequence)
             self.preemptions += 1
 
-        waiting = chain.from_iterable(lane.waiting for lane in self.policy.lanes())
+        waiting = chain.from_iterable(flow.waiting for flow in self.policy.flows())
         self.adapters.plan(waiting, lambda each: self.policy.displaceable(each, (), _has_had_turn), displace)
 
     def release_passed_blocks(self) -> None:
@@ -183,8 +183,8 @@ class Admission:
         """The queue in order, passing over any that lacks its adapter or needs what a running one will bring."""
         fetching = [each for each in self.running if each.is_loading or each.awaits_image]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
-        arriving += self._kv_cache.coming_hits()
-        for each in filter(self.adapters.lets_in, waiting):
+        arriving += self._kv_cache.upcoming_snapshots()
+        for each in filter(self.adapters.is_ready_for, waiting):
             if not any(place < each.num_reusable_blocks and each.block_hashes[place] == h for place, h in arriving):
                 yield each
 

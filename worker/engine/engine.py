@@ -17,7 +17,8 @@ from .adapter_loader import AdapterLoader, LoadAdapter
 from .block_copier import BlockCopier
 from .failure import describe, fail
 from .grammar import GrammarMatcher
-from .images import BadImage, ImageEncoder, ImagePlanner, misplaced_images
+from .image_runs import BadImage, ImageEncoder, misplaced_images
+from .images import ImagePlanner
 from .perf_stats import PerfStats
 from .report import OnStart, Report
 from .scheduler import Scheduler

@@ -8,13 +8,13 @@ from typing import Generic, Protocol, TypeVar
 
 from ...protocol.generation import Tenant, WorkerRequest
 
-HEAD_START_TOKENS = 1024
+MAX_CREDIT_TOKENS = 1024
 """The most credit that a tenant keeps from using less than its share. It lets a few prompts through without a wait."""
 
 MARGIN_TOKENS = 256
 """How far a tenant that has a slot must fall behind before it takes another's. Smaller gaps close as requests end."""
 
-PATIENCE_STEPS = 256
+AGING_STEPS = 256
 """This many steps after its arrival, a waiting request may be raised to the best priority on the worker."""
 
 
@@ -29,7 +29,7 @@ T = TypeVar("T", bound=Item)
 
 
 @dataclass(eq=False, slots=True)
-class Lane(Generic[T]):
+class Flow(Generic[T]):
     """The requests of one tenant at one priority."""
 
     priority: int
@@ -44,8 +44,8 @@ class Lane(Generic[T]):
 
 
 @dataclass(slots=True)
-class _Place(Generic[T]):
-    lane: Lane[T]
+class _Entry(Generic[T]):
+    flow: Flow[T]
     arrival: int
     arrival_step: int
 
@@ -58,147 +58,147 @@ class FairPolicy(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._lanes: dict[tuple[int, str], Lane[T]] = {}  # an empty one stays until it has no lead left
-        self._places: dict[T, _Place[T]] = {}  # in the order of arrival
+        self._flows: dict[tuple[int, str], Flow[T]] = {}  # an empty one stays until it has no lead left
+        self._entries: dict[T, _Entry[T]] = {}  # in the order of arrival
         self._arrivals = count()
         self._num_waiting = self._steps = 0
-        self._raised: T | None = None
+        self._promoted: T | None = None
 
     def __len__(self) -> int:
         return self._num_waiting
 
-    def lanes(self) -> list[Lane[T]]:
-        """The lanes that have requests, in the order of service."""
-        return sorted([lane for lane in self._lanes.values() if lane.waiting or lane.running], key=self._rank)
+    def flows(self) -> list[Flow[T]]:
+        """The flows that have requests, in the order of service."""
+        return sorted([flow for flow in self._flows.values() if flow.waiting or flow.running], key=self._rank)
 
-    def lane_of(self, item: T) -> Lane[T]:
-        return self._places[item].lane
+    def flow_of(self, item: T) -> Flow[T]:
+        return self._entries[item].flow
 
     def add(self, item: T, passes: Callable[[T], bool] | None = None) -> None:
-        """Queues an arrival: last in its lane or, given `passes`, before the first request there that it passes."""
-        lane = self._lane(item.request.priority, item.request.tenant)
-        self._places[item] = _Place(lane, next(self._arrivals), self._steps)
-        ahead = list(takewhile(lambda each: not passes(each), lane.waiting)) if passes else lane.waiting
-        lane.waiting.insert(len(ahead), item)
+        """Queues an arrival: last in its flow or, given `passes`, before the first request there that it passes."""
+        flow = self._flow(item.request.priority, item.request.tenant)
+        self._entries[item] = _Entry(flow, next(self._arrivals), self._steps)
+        ahead = list(takewhile(lambda each: not passes(each), flow.waiting)) if passes else flow.waiting
+        flow.waiting.insert(len(ahead), item)
         self._num_waiting += 1
 
     def start(self, item: T) -> None:
-        lane = self.lane_of(item)
-        lane.waiting.remove(item)
-        lane.running[item] = None
+        flow = self.flow_of(item)
+        flow.waiting.remove(item)
+        flow.running[item] = None
         self._num_waiting -= 1
 
     def requeue(self, preempted: T) -> None:
-        lane = self.lane_of(preempted)
-        del lane.running[preempted]
-        lane.waiting.appendleft(preempted)
+        flow = self.flow_of(preempted)
+        del flow.running[preempted]
+        flow.waiting.appendleft(preempted)
         self._num_waiting += 1
 
     def remove(self, item: T) -> None:
-        lane = self._places.pop(item).lane
-        if item in lane.running:
-            del lane.running[item]
+        flow = self._entries.pop(item).flow
+        if item in flow.running:
+            del flow.running[item]
         else:
-            lane.waiting.remove(item)
+            flow.waiting.remove(item)
             self._num_waiting -= 1
-        if item is self._raised:
-            self._raised = None
+        if item is self._promoted:
+            self._promoted = None
 
     def charge(self, item: T, prompt_tokens: int) -> None:
-        lane = self.lane_of(item)
-        lane.lead += prompt_tokens / lane.tenant.weight
+        flow = self.flow_of(item)
+        flow.lead += prompt_tokens / flow.tenant.weight
 
     def end_step(self, unfinished: Iterable[T] = ()) -> None:
         """Charges a token for each running request. The `unfinished` ones have prompt tokens left to compute."""
-        backlogged = {self.lane_of(item) for item in unfinished}
+        backlogged = {self.flow_of(item) for item in unfinished}
         by_priority = defaultdict(list)
-        for lane in self._lanes.values():
-            lane.lead += lane.slots()
-            by_priority[lane.priority].append(lane)
-        for lanes in by_priority.values():
-            self._level(lanes, [lane for lane in lanes if lane.waiting or lane in backlogged])
+        for flow in self._flows.values():
+            flow.lead += flow.slots()
+            by_priority[flow.priority].append(flow)
+        for flows in by_priority.values():
+            self._level(flows, [flow for flow in flows if flow.waiting or flow in backlogged])
         self._steps += 1
-        if len(by_priority) > 1 and self._steps % PATIENCE_STEPS == 0:
-            self._raise_oldest()
+        if len(by_priority) > 1 and self._steps % AGING_STEPS == 0:
+            self._promote_oldest()
 
     def choose_preempted(self, running: Reversible[T]) -> T:
         """Who gives way when blocks run out: of the worst priority, the newest of the tenant with the most slots.
 
         The `running` come oldest first.
         """
-        return max(reversed(running), key=lambda item: _excess(self.lane_of(item)))
+        return max(reversed(running), key=lambda item: _preemption_rank(self.flow_of(item)))
 
     def displaceable(self, item: T, spared: Container[T], has_had_turn: Callable[[T], bool]) -> Iterator[T]:
         """The running requests that owe their room to a waiting one, in the order in which they should give it up.
 
         They have a worse priority, or a tenant that has both more slots and more tokens for its weight.
         """
-        own = self.lane_of(item)
-        for lane in sorted([lane for lane in self._lanes.values() if lane.running], key=_excess, reverse=True):
-            if _excess(lane) <= _excess(own):
+        own = self.flow_of(item)
+        for flow in sorted([flow for flow in self._flows.values() if flow.running], key=_preemption_rank, reverse=True):
+            if _preemption_rank(flow) <= _preemption_rank(own):
                 return
-            newest_first = (each for each in reversed(lane.running) if each not in spared)
-            if lane.priority > own.priority:
+            newest_first = (each for each in reversed(flow.running) if each not in spared)
+            if flow.priority > own.priority:
                 yield from newest_first
-            elif _is_behind(own, lane):
+            elif _is_behind(own, flow):
                 # If the other tenant would then have the same claim, the two take turns with the slot.
-                is_settled = own.slots(1) <= lane.slots(-1) or (not own.running and len(lane.running) > 1)
+                is_settled = own.slots(1) <= flow.slots(-1) or (not own.running and len(flow.running) > 1)
                 yield from newest_first if is_settled else filter(has_had_turn, newest_first)
 
-    def _lane(self, priority: int, tenant: Tenant) -> Lane[T]:
-        if (lane := self._lanes.get((priority, tenant.id))) is None:
-            lane = self._lanes[priority, tenant.id] = Lane(priority, tenant, _least_lead(tenant))
-        lane.tenant = tenant  # a reload may have changed its weight
-        return lane
+    def _flow(self, priority: int, tenant: Tenant) -> Flow[T]:
+        if (flow := self._flows.get((priority, tenant.id))) is None:
+            flow = self._flows[priority, tenant.id] = Flow(priority, tenant, _least_lead(tenant))
+        flow.tenant = tenant  # a reload may have changed its weight
+        return flow
 
-    def _rank(self, lane: Lane[T]) -> tuple[int, float, int]:
-        return lane.priority, lane.lead, self._places[next(iter(lane.waiting or lane.running))].arrival
+    def _rank(self, flow: Flow[T]) -> tuple[int, float, int]:
+        return flow.priority, flow.lead, self._entries[next(iter(flow.waiting or flow.running))].arrival
 
-    def _level(self, lanes: list[Lane[T]], backlogged: list[Lane[T]]) -> None:
-        """Moves one priority's level up to the least served of the lanes that want more, or else to the most served.
+    def _level(self, flows: list[Flow[T]], backlogged: list[Flow[T]]) -> None:
+        """Moves one priority's level up to the least served of the flows that want more, or else to the most served.
 
         So tokens that nobody else wanted are no debt, and a share that was not used is little credit.
         """
-        level = min(lane.lead for lane in backlogged) if backlogged else max(lane.lead for lane in lanes)
-        for lane in lanes:
-            lane.lead -= max(level, 0)
-            if lane.lead <= (least := _least_lead(lane.tenant)):
-                lane.lead = least
-            if not (lane.waiting or lane.running) and (lane.lead == least or not backlogged):
-                del self._lanes[lane.priority, lane.tenant.id]
+        level = min(flow.lead for flow in backlogged) if backlogged else max(flow.lead for flow in flows)
+        for flow in flows:
+            flow.lead -= max(level, 0)
+            if flow.lead <= (least := _least_lead(flow.tenant)):
+                flow.lead = least
+            if not (flow.waiting or flow.running) and (flow.lead == least or not backlogged):
+                del self._flows[flow.priority, flow.tenant.id]
 
-    def _raise_oldest(self) -> None:
-        """Moves the oldest request that waits behind a better priority to the front of its tenant's lane at the best.
+    def _promote_oldest(self) -> None:
+        """Moves the oldest request that waits behind a better priority to the front of its tenant's flow at the best.
 
         The next is raised only when that one has ended, so a flood at a poor priority takes at most one slot this way.
         """
-        best = min((place.lane.priority for place in self._places.values()), default=0)
-        for item in self._places if self._raised is None else [self._raised]:
-            place = self._places[item]
-            is_overdue = item not in place.lane.running and self._steps - place.arrival_step >= PATIENCE_STEPS
-            if is_overdue and place.lane.priority > best:
-                place.lane.waiting.remove(item)
-                place.lane, self._raised = self._lane(best, place.lane.tenant), item
-                place.lane.waiting.appendleft(item)
+        best = min((entry.flow.priority for entry in self._entries.values()), default=0)
+        for item in self._entries if self._promoted is None else [self._promoted]:
+            entry = self._entries[item]
+            is_overdue = item not in entry.flow.running and self._steps - entry.arrival_step >= AGING_STEPS
+            if is_overdue and entry.flow.priority > best:
+                entry.flow.waiting.remove(item)
+                entry.flow, self._promoted = self._flow(best, entry.flow.tenant), item
+                entry.flow.waiting.appendleft(item)
                 return
 
 
 def _least_lead(tenant: Tenant) -> float:
-    return -HEAD_START_TOKENS / tenant.weight
+    return -MAX_CREDIT_TOKENS / tenant.weight
 
 
-def _excess(lane: Lane[T]) -> tuple[int, float]:
-    """The greater this is, the sooner a lane gives up a slot."""
-    return lane.priority, lane.slots()
+def _preemption_rank(flow: Flow[T]) -> tuple[int, float]:
+    """The greater this is, the sooner a flow gives up a slot."""
+    return flow.priority, flow.slots()
 
 
-def _is_behind(lane: Lane[T], other: Lane[T]) -> bool:
-    """Whether a lane has been served fewer tokens for its weight than another, by enough to take a slot from it.
+def _is_behind(flow: Flow[T], other: Flow[T]) -> bool:
+    """Whether a flow has been served fewer tokens for its weight than another, by enough to take a slot from it.
 
-    The other's credit does not shut out a lane that has no slot and little debt. Or a flood would begin by making a
+    The other's credit does not shut out a flow that has no slot and little debt. Or a flood would begin by making a
     light tenant wait for its whole head start.
     """
-    margin = MARGIN_TOKENS / lane.tenant.weight
-    if lane.running:
-        return lane.lead + margin <= other.lead
-    return lane.lead <= other.lead or (other.lead < 0 and lane.lead <= margin)
+    margin = MARGIN_TOKENS / flow.tenant.weight
+    if flow.running:
+        return flow.lead + margin <= other.lead
+    return flow.lead <= other.lead or (other.lead < 0 and flow.lead <= margin)

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 
 from .admission import Admission
-from .policy import Lane
+from .policy import Flow
 from .sequence import Sequence
 from .step import Chunk
 
-MAX_BLOCKED_LANES = 4
-"""A step admits nothing more once the heads of this many lanes have not fitted. Each try searches the whole batch."""
+MAX_BLOCKED_FLOWS = 4
+"""A step admits nothing more once the heads of this many flows have not fitted. Each try searches the whole batch."""
 
 
 class PrefillPlanner:
     """Takes prompts in the policy's order, and admits waiting ones as their turn comes.
 
-    A prompt that would take all the rest of a step first leaves up to half of that to the prompts of its own lane that
+    A prompt that would take all the rest of a step first leaves up to half of that to the prompts of its own flow that
     are at most half as long. So a short prompt does not wait for the whole of a long one, and cannot starve it.
     """
 
@@ -33,7 +33,7 @@ class PrefillPlanner:
         # These are about the step that is being planned.
         self._chunks: dict[Sequence, Chunk] = {}
         self._unplanned: set[Sequence] = set()  # running prompts that have no chunk yet
-        self._blocked: set[Lane[Sequence]] = set()  # lanes whose next sequence does not fit
+        self._blocked: set[Flow[Sequence]] = set()  # flows whose next sequence does not fit
 
     def plan(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, Chunk]:
         """The prompts' chunks for one step. `prefilling` has the running sequences that could compute one."""
@@ -49,31 +49,31 @@ class PrefillPlanner:
 
     def _next(self) -> Sequence | None:
         """The prompt whose turn it is, which by then is running."""
-        for lane in self._policy.lanes():
-            if running := self._unplanned_in(lane):
+        for flow in self._policy.flows():
+            if running := self._unplanned_in(flow):
                 self._unplanned.remove(running[0])
                 return running[0]
-            if len(self._blocked) >= MAX_BLOCKED_LANES:
+            if len(self._blocked) >= MAX_BLOCKED_FLOWS:
                 if not self._unplanned:
                     break
-            elif lane not in self._blocked and (waiting := self._admission.next_in(lane)):
+            elif flow not in self._blocked and (waiting := self._admission.next_in(flow)):
                 if self._admission.admit_in_turn(waiting, spared=self._chunks, only_if_owed=bool(self._blocked)):
                     self._unplanned.discard(waiting)  # it may have been preempted since the step began
                     return waiting
-                self._blocked.add(lane)
+                self._blocked.add(flow)
         return None
 
     def _plan_shorter(self, long: Sequence, budget: int) -> int:
         """Plans the prompts that may pass a long one, those that are running first. Returns the tokens spent."""
-        lane, max_tokens, left = self._policy.lane_of(long), self._cost(long) // 2, budget
+        flow, max_tokens, left = self._policy.flow_of(long), self._cost(long) // 2, budget
 
         def is_short(sequence: Sequence) -> bool:
             return self._cost(sequence) <= max_tokens
 
-        for sequence in sorted(self._unplanned_in(lane), key=self._cost):
+        for sequence in sorted(self._unplanned_in(flow), key=self._cost):
             if left > 0 and is_short(sequence):
                 left -= self._plan(sequence, left)
-        while left > 0 and not self._blocked and (admitted := self._admission.admit_short(lane, is_short)):
+        while left > 0 and not self._blocked and (admitted := self._admission.admit_short(flow, is_short)):
             if not admitted.is_loading:
                 left -= self._plan(admitted, left)
         return budget - left
@@ -86,5 +86,5 @@ class PrefillPlanner:
         self._policy.charge(sequence, spent)
         return spent
 
-    def _unplanned_in(self, lane: Lane[Sequence]) -> list[Sequence]:
-        return [each for each in lane.running if each in self._unplanned] if self._unplanned else []
+    def _unplanned_in(self, flow: Flow[Sequence]) -> list[Sequence]:
+        return [each for each in flow.running if each in self._unplanned] if self._unplanned else []

@@ -35,12 +35,12 @@ def tenant_loads(
     policy: FairPolicy[T], items: Mapping[AttemptId, T], queued_tokens: Mapping[AttemptId, int]
 ) -> list[TenantLoad]:
     """Each tenant's part of an engine's load. A fleet with no keys has nothing to tell apart, so it reports none."""
-    if not (lanes := [lane for lane in policy.lanes() if lane.tenant.id]):
+    if not (flows := [flow for flow in policy.flows() if flow.tenant.id]):
         return []
     requests, tokens = Counter[str](), Counter[str]()
-    for lane in lanes:
-        requests[lane.tenant.id] += len(lane.waiting) + len(lane.running)
+    for flow in flows:
+        requests[flow.tenant.id] += len(flow.waiting) + len(flow.running)
     for attempt, count in queued_tokens.items():
         tokens[items[attempt].request.tenant.id] += count
-    tenants = {lane.tenant.id: lane.tenant for lane in lanes}
+    tenants = {flow.tenant.id: flow.tenant for flow in flows}
     return [TenantLoad(tenants[each], requests[each], tokens[each]) for each in sorted(tenants)]

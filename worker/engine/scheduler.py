@@ -15,7 +15,8 @@ from .admission import SHORT_QUEUE, Admission
 from .drafting import DraftPlanner
 from .failure import fail
 from .grammar import GrammarMatcher, fill_bitmasks
-from .images import ImageEncoder, ImagePlanner
+from .image_runs import ImageEncoder
+from .images import ImagePlanner
 from .prefill import PrefillPlanner
 from .report import tenant_loads
 from .sequence import Sequence

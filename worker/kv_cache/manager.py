@@ -6,10 +6,10 @@ from typing import NamedTuple, cast
 from ...protocol.blocks import ONE_FULL_GROUP, BlockHash, BlockKey, Windows, group_of, key_prefix
 from .allocation import Allocation, ReqIndex, TokenRange
 from .block_pool import BlockId
-from .pools import BlockIds, Pools, StepInFlight
+from .pools import BlockIds, GroupPools, StepInFlight
 from .prefixes import keys_of
 from .spec import window_span
-from .states import RequestState, States, StateSlots
+from .states import RequestState, StateManager, StateSlots
 from .window_pool import WindowPool
 
 __all__ = ["BlockIds", "KVCacheManager", "NewBlocks", "ReqIndex"]
@@ -23,11 +23,11 @@ class NewBlocks(NamedTuple):
     block_ids: BlockIds
 
 
-class KVCacheManager(Pools):
+class KVCacheManager(GroupPools):
     """Gives each running request a block table in each cache group, and finds the cached blocks of a prefix.
 
     A request holds all its blocks in a full group. In a window group it holds those that its next steps read or write,
-    and releases the earlier ones to the cache. `States` looks after its recurrent state, if it has one.
+    and releases the earlier ones to the cache. `StateManager` looks after its recurrent state, if it has one.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class KVCacheManager(Pools):
             if window is not None
         }
         self._key_prefixes = [key_prefix(group) for group in range(len(windows))]
-        self._states = States(self._pools[-1], self.prefixes, block_size, enable_caching) if state_slots else None
+        self._states = StateManager(self._pools[-1], self.prefixes, block_size, enable_caching) if state_slots else None
         self._new_blocks: list[NewBlocks] = []  # since the last step
 
     @property
@@ -60,12 +60,12 @@ class KVCacheManager(Pools):
         """Whether some state slots are taken only until the next step, so that room may come with nothing freed."""
         return self._states is not None and self._states.has_drafts
 
-    def expect(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
+    def note_arrival(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
         """Notes a request that has come, so that others which share its prefix keep what it needs to resume there."""
         if self._states:
-            self._states.expect(hashes, num_prompt_tokens, hit)
+            self._states.note_arrival(hashes, num_prompt_tokens, hit)
 
-    def coming_hits(self) -> list[tuple[int, BlockHash]]:
+    def upcoming_snapshots(self) -> list[tuple[int, BlockHash]]:
         """The place and hash of each block after which no request can resume until a running one's steps get there."""
         return self._states.coming() if self._states else []
 
@@ -166,7 +166,7 @@ class KVCacheManager(Pools):
         for group in self._spans:
             first, end = allocation.first_held[group], min(self.prefixes.first_needed(group, length), num_hashed)
             if first < end:
-                self._give_back(allocation, group, end, kept_from=first)
+                self._release_blocks(allocation, group, end, kept_from=first)
                 most = max(most, end - first)
         return most
 
@@ -227,7 +227,7 @@ class KVCacheManager(Pools):
             self._pools[0].free(allocation.block_tables[0])
             return
         for group, table in enumerate(allocation.block_tables):
-            self._give_back(allocation, group, len(table), kept_from=0)
+            self._release_blocks(allocation, group, len(table), kept_from=0)
         if self._states and allocation.state:
             self._states.free(allocation.state)
 
@@ -263,7 +263,7 @@ class KVCacheManager(Pools):
             points.add(self.prefixes.full_match(hashes, self.holds))
         return points
 
-    def _give_back(self, allocation: Allocation, group: int, end: int, kept_from: int) -> None:
+    def _release_blocks(self, allocation: Allocation, group: int, end: int, kept_from: int) -> None:
         """Frees a request's blocks before the place `end`. Its resume points' windows are kept, from `kept_from` on."""
         pool, first = self._pools[group], allocation.first_held[group]
         blocks, hashed_end = allocation.block_tables[group][first:end], min(end, allocation.num_hashed_blocks)

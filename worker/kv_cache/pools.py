@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from ...protocol.blocks import ONE_FULL_GROUP, BlockHash, BlockKey, Windows, group_of
 from .allocation import Allocation, ReqIndex, TokenRange
 from .block_pool import BlockId, BlockPool
-from .prefixes import Holds, Prefixes
+from .prefixes import Holds, PrefixRules
 from .states import StateSlots
 from .window_pool import WindowPool
 
@@ -34,7 +34,7 @@ class StepInFlight(NamedTuple):
     states: StateSlots | None
 
 
-class Pools:
+class GroupPools:
     """The pool of each cache group, and last that of the state slots if the model has recurrent layers.
 
     The scheduler runs ahead of the device, so a block may be *planned* but not yet *written*. Later steps may reuse a
@@ -45,7 +45,7 @@ class Pools:
     def __init__(
         self, group_blocks: Sequence[int], block_size: int, windows: Windows, enable_caching: bool, state_slots: int
     ) -> None:
-        self.prefixes = Prefixes(windows, block_size, has_state=state_slots > 0)
+        self.prefixes = PrefixRules(windows, block_size, has_state=state_slots > 0)
         self.has_one_full_group = windows == ONE_FULL_GROUP and not state_slots
         self._block_size = block_size
         self._paged = [  # the pools of the groups that have block tables

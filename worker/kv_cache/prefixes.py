@@ -17,7 +17,7 @@ from ...protocol.blocks import (
 Holds: TypeAlias = Callable[[BlockKey], bool]
 
 
-class Prefixes:
+class PrefixRules:
     """The rules of one model's cache groups. A prefix is given as its hashes, and its length is in blocks."""
 
     def __init__(self, windows: Windows, block_size: int, has_state: bool = False) -> None:

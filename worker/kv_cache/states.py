@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ...protocol.blocks import SLACK_BLOCKS, SNAPSHOT_BLOCKS, BlockHash, BlockKey
 from .block_pool import BlockId, BlockPool
-from .forks import Forks
-from .prefixes import Prefixes
+from .branch_points import BranchPoints
+from .prefixes import PrefixRules
 
 SNAPSHOTS_PER_REQUEST = 3
 """Draft tokens leave this many slots for each running request: for its prompt's snapshot, and two of its answer's."""
@@ -49,29 +49,29 @@ class RequestState:
     verified: dict[int, BlockId] = field(default_factory=dict)  # by position, what its latest step with drafts stored
 
 
-class States:
+class StateManager:
     """Plans which slots each step reads and writes. A snapshot for which no slot is available is not taken."""
 
-    def __init__(self, pool: BlockPool, prefixes: Prefixes, block_size: int, enable_caching: bool) -> None:
+    def __init__(self, pool: BlockPool, prefixes: PrefixRules, block_size: int, enable_caching: bool) -> None:
         self._pool, self._prefixes, self._block_size = pool, prefixes, block_size
         self._enable_caching = enable_caching
         self._interval = SNAPSHOT_BLOCKS * block_size
-        self._forks = Forks()
+        self._branch_points = BranchPoints()
         self._prefilling: dict[RequestState, None] = {}  # the requests that have snapshots `to_take`
         self._running: set[RequestState] = set()
         self._disposable: set[BlockKey] = set()  # the snapshots of running answers that no other request has wanted
 
-    def expect(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
+    def note_arrival(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
         """Notes a new request. If it parts from an earlier prompt beyond its `hit`, a snapshot is wanted there."""
         if not self._enable_caching:
             return
-        if not (fork := self._forks.add(hashes[: self._prefixes.snapshot_before(num_prompt_tokens)], hit)):
+        if not (branch := self._branch_points.add(hashes[: self._prefixes.snapshot_before(num_prompt_tokens)], hit)):
             return
         for state in self._running:
-            is_ahead = state.position < fork * self._block_size and fork <= max(state.kept, default=0)
-            if is_ahead and fork not in state.kept and state.hashes[fork - 1] == hashes[fork - 1]:
-                insort(state.to_take, fork)
-                state.kept.append(fork)
+            is_ahead = state.position < branch * self._block_size and branch <= max(state.kept, default=0)
+            if is_ahead and branch not in state.kept and state.hashes[branch - 1] == hashes[branch - 1]:
+                insort(state.to_take, branch)
+                state.kept.append(branch)
                 self._prefilling[state] = None
 
     def coming(self) -> list[tuple[int, BlockHash]]:
@@ -97,7 +97,7 @@ class States:
         kept, to_take, next_pending = [], [], math.inf
         if self._enable_caching:
             ends = [self._prefixes.snapshot_before(each) for each in (num_prompt_tokens, num_tokens)]
-            wanted = {*ends, *self._forks.wanted(hashes[: ends[0]])}
+            wanted = {*ends, *self._branch_points.wanted(hashes[: ends[0]])}
             to_take = sorted(each for each in wanted if len(prefix) < each <= len(hashes))
             kept = list({min(ends[0], len(prefix)), len(prefix), *to_take} - {0})
             next_pending = max(len(prefix), *ends) * self._block_size + self._interval
@@ -110,7 +110,7 @@ class States:
 
     def can_reserve(self, state: RequestState, start: int, count: int) -> bool:
         """Whether `count` draft tokens after the token at `start` can each have a slot."""
-        self._settle(state, start)
+        self._resolve_drafts(state, start)
         spare = SNAPSHOTS_PER_REQUEST * len(self._running) if self._enable_caching else 1  # for a newcomer
         return self._pool.can_allocate(count, spare=spare)
 
@@ -129,7 +129,7 @@ class States:
         row = 0
         for state, start, end in chunks:
             if state.verified:
-                self._settle(state, start)
+                self._resolve_drafts(state, start)
             sources.append(source := state.current)
             if state.reserved:
                 stored = state.verified = dict(enumerate([*state.reserved, state.working], start + 1))
@@ -194,30 +194,30 @@ class States:
                 pool.cache_block(stored[position], key)
                 released.append(stored[position])
             if pool.find(key) is not None:
-                self._forks.satisfy(state.hashes[length - 1])
+                self._branch_points.note_snapshot(state.hashes[length - 1])
         if not state.to_take:
             self._prefilling.pop(state, None)
         if end >= state.next_pending:
-            position = self._make_way(state, end)
+            position = self._prepare_pending(state, end)
             if pool.available:
                 [stored[position]] = pool.allocate(1)
                 state.pending = position // self._block_size, stored[position]
         return stored
 
-    def _settle(self, state: RequestState, position: int) -> None:
+    def _resolve_drafts(self, state: RequestState, position: int) -> None:
         """Of the states that a step with draft tokens stored, goes on from the one at `position`."""
         if not (stored := state.verified):
             return
         slots, state.verified = set(stored.values()), {}
         if position >= state.next_pending:
-            at = self._make_way(state, position)
+            at = self._prepare_pending(state, position)
             state.pending = at // self._block_size, stored[at]
             slots.remove(stored[at])
         state.working = stored[position] if stored[position] in slots else min(slots)
         self._pool.free(list(slots - {state.working}))
         self._move_to(state, position, stored[position])
 
-    def _make_way(self, state: RequestState, end: int) -> int:
+    def _prepare_pending(self, state: RequestState, end: int) -> int:
         """Prepares for a new `pending` snapshot, and returns its position: the last that is not beyond `end`."""
         self._drop_outdated(state)
         if state.pending:  # draft tokens have carried the request past it in one step

@@ -82,13 +82,13 @@ class Batcher:
         """Takes the next batch, which has to be committed before any other call. It is empty if there is no work."""
         if not self._pending:
             return []
-        lanes = self._policy.lanes()
-        requests, group = lanes[0].waiting, lanes[0].waiting[0].group
+        flows = self._policy.flows()
+        requests, group = flows[0].waiting, flows[0].waiting[0].group
         group.oldest_is_next = not group.oldest_is_next
         first = requests[0] if group.oldest_is_next else min(requests, key=lambda pending: pending.tokens)
         batch = [self._take(first.request.attempt, next(iter(first.unbatched)))]
         own = longest = tokens = len(batch[0].pooling_input.tokens)
-        for each in (first, *(lane.waiting[0] for lane in lanes[1:])):
+        for each in (first, *(flow.waiting[0] for flow in flows[1:])):
             by_length = each.group.by_length
             for length in sorted(by_length, key=lambda length: abs(length - own)):
                 while length in by_length and self._fits(len(batch) + 1, max(longest, length), tokens + length):

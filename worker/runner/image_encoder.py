@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...protocol.pixels import rgb_pixels
 from ...protocol.prompt import PromptImage
-from ..engine.images import MAX_ENCODING, BadImage, EncodeWork, Pixels, RunKey
+from ..engine.image_runs import MAX_ENCODING, BadImage, EncodeWork, Pixels, RunKey
 from ..models.decoder import Decoder
 from ..models.vision.tower import Patches, Pieces, Tower
 

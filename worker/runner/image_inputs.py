@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...protocol.prompt import Prompt
-from ..engine.images import RunKey, runs_from
+from ..engine.image_runs import RunKey, runs_from
 from ..engine.step import SchedulerOutput
 from ..kv_cache.manager import ReqIndex
 from ..models.batch import BatchImages, ForwardBatch

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.images import RunKey
+from ..engine.image_runs import RunKey
 from ..engine.step import Limits, SchedulerOutput
 from ..kv_cache.manager import BlockIds
 from ..models.batch import ForwardBatch

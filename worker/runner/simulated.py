@@ -17,7 +17,7 @@ from ...protocol.errors import SetupError
 from ...protocol.generation import Generate, TokenLogprobs
 from ...protocol.prompt import PromptImage
 from ..engine.engine import Engine
-from ..engine.images import EncodeWork, Pixels, RunKey
+from ..engine.image_runs import EncodeWork, Pixels, RunKey
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
 from ..kv_cache.manager import BlockIds, ReqIndex
 from .ngram import NgramProposer

@@ -7,8 +7,8 @@ from tests.worker.requests import random_prompt, request, tokens_of
 from tokenyard.protocol.generation import Tenant
 from tokenyard.protocol.routing import TenantLoad
 from tokenyard.worker.engine.admission import TURN_TOKENS
-from tokenyard.worker.engine.policy import HEAD_START_TOKENS, FairPolicy
-from tokenyard.worker.engine.prefill import MAX_BLOCKED_LANES
+from tokenyard.worker.engine.policy import MAX_CREDIT_TOKENS, FairPolicy
+from tokenyard.worker.engine.prefill import MAX_BLOCKED_FLOWS
 
 GREEDY, LIGHT = Tenant("greedy"), Tenant("light")
 
@@ -49,7 +49,7 @@ def test_a_newcomer_preempts_a_flood_whose_streams_keep_their_tokens(lookahead, 
 def test_a_flood_that_has_just_begun_does_not_spend_its_head_start_on_a_light_tenant(before, weight):
     engine, light = ledger_engine(sequences=3)[0], Tenant("light", weight)
     if before != "absent":
-        for seed in range(HEAD_START_TOKENS // 32):
+        for seed in range(MAX_CREDIT_TOKENS // 32):
             steps_until_answered(engine, asking(32, 1, 100 + seed, tenant=light))
     if before == "running":
         steps_until_answered(engine, asking(8, 3, seed=10, tenant=light))
@@ -70,7 +70,7 @@ def test_a_step_tries_few_of_many_waiting_lanes_and_a_newcomer_still_starts(fiel
     tries, displaceable = [], FairPolicy.displaceable
     monkeypatch.setattr(FairPolicy, "displaceable", lambda *arguments: tries.append(1) or displaceable(*arguments))
     engine.step()
-    assert 0 < len(tries) <= MAX_BLOCKED_LANES
+    assert 0 < len(tries) <= MAX_BLOCKED_FLOWS
     assert steps_until_answered(engine, asking(8, 1, seed=100, priority=-1)) == 1
 
 

@@ -13,7 +13,8 @@ from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import FinishReason, Tenant
 from tokenyard.protocol.prompt import Prompt, PromptImage
 from tokenyard.worker.engine.engine import Engine
-from tokenyard.worker.engine.images import MAX_ENCODING, MAX_PREPROCESSED, BadImage, runs_from
+from tokenyard.worker.engine.image_runs import MAX_ENCODING, BadImage, runs_from
+from tokenyard.worker.engine.images import MAX_PREPROCESSED
 
 RUN_TOKENS = 10
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.worker.requests import request
 from tokenyard.protocol.generation import Generate, Tenant
-from tokenyard.worker.engine.policy import HEAD_START_TOKENS, PATIENCE_STEPS, FairPolicy
+from tokenyard.worker.engine.policy import MAX_CREDIT_TOKENS, AGING_STEPS, FairPolicy
 
 TURN = 16
 _weights = st.sampled_from([0.5, 1, 2, 3])
@@ -38,7 +38,7 @@ class Slots:
 
     def step(self):
         started = []
-        while any(self._start(lane.waiting[0], started) for lane in self.policy.lanes() if lane.waiting):
+        while any(self._start(flow.waiting[0], started) for flow in self.policy.flows() if flow.waiting):
             pass
         assert len(self.running) == self.size or not self.policy, "a slot was withheld"
         self.policy.end_step()
@@ -80,7 +80,7 @@ def test_every_request_ends_no_slot_is_withheld_and_nothing_is_left_behind(size,
     for _ in range(sum(job.left for job in jobs) + 1):
         slots.step()
     assert Counter(slots.ended) == Counter(jobs)
-    assert (len(slots.policy), slots.policy._lanes, slots.policy._places) == (0, {}, {})
+    assert (len(slots.policy), slots.policy._flows, slots.policy._places) == (0, {}, {})
 
 
 @settings(max_examples=20)
@@ -106,7 +106,7 @@ def test_greedy_tenants_get_tokens_by_their_weights_whatever_their_requests_look
                     slots.add(tenant, rng.randint(1, 2 * length), prompt)
             slots.step()
 
-    run(5 * HEAD_START_TOKENS)
+    run(5 * MAX_CREDIT_TOKENS)
     run(30_000 if size > 2 else 15_000)
     for tenant in tenants:
         share = tenant.weight / sum(each.weight for each in tenants)
@@ -125,11 +125,11 @@ def test_a_share_that_was_not_used_is_not_saved_up(trickle):
     slots.served.clear()
     for _ in range(1000):
         slots.step()
-    assert slots.served[quiet] - slots.served[busy] == pytest.approx(HEAD_START_TOKENS, abs=200)
+    assert slots.served[quiet] - slots.served[busy] == pytest.approx(MAX_CREDIT_TOKENS, abs=200)
 
 
 @settings(max_examples=30)
-@given(st.integers(2, 8), _weights, _weights, st.integers(HEAD_START_TOKENS, 2 * HEAD_START_TOKENS))
+@given(st.integers(2, 8), _weights, _weights, st.integers(MAX_CREDIT_TOKENS, 2 * MAX_CREDIT_TOKENS))
 def test_a_newcomer_starts_in_the_next_step_however_long_the_queue(size, weight, greedy_weight, tokens):
     slots = Slots(size)
     for _ in range(50):
@@ -145,9 +145,9 @@ def test_a_better_priority_takes_every_slot_but_one_which_goes_to_those_that_hav
     slots, tenant = Slots(4), Tenant()
     poor = [slots.add(tenant, 50, priority=2**62) for _ in range(6)]
     slots.step()
-    for step in range(14 * PATIENCE_STEPS):
+    for step in range(14 * AGING_STEPS):
         while slots.held[tenant] < 20:
             slots.add(tenant, 10)
         slots.step()
-        assert sum(job in poor for job in slots.running) <= (step >= PATIENCE_STEPS)
+        assert sum(job in poor for job in slots.running) <= (step >= AGING_STEPS)
     assert [job for job in slots.ended if job in poor] == poor

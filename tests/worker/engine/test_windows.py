@@ -8,7 +8,7 @@ from tests.worker.engine.ledger import BLOCK_SIZE, VOCAB_SIZE, LateRunner, conti
 from tests.worker.requests import random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.blocks import group_of
 from tokenyard.protocol.prompt import Prompt, block_hashes
-from tokenyard.worker.kv_cache.prefixes import Prefixes, keys_of
+from tokenyard.worker.kv_cache.prefixes import PrefixRules, keys_of
 
 WINDOW = 4 * BLOCK_SIZE
 HYBRID, ALL_WINDOWS = (None, WINDOW), (WINDOW,)
@@ -43,7 +43,7 @@ def test_a_hit_is_the_longest_prefix_at_which_every_group_has_what_the_next_toke
             if window is None or end - position < window
         )
 
-    hit = Prefixes(tuple(windows), BLOCK_SIZE).longest_hit(hashes, lambda key: key not in gone)
+    hit = PrefixRules(tuple(windows), BLOCK_SIZE).longest_hit(hashes, lambda key: key not in gone)
     assert hit == max(filter(can_resume, range(13)))
 
 

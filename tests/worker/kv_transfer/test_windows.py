@@ -13,7 +13,7 @@ from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import CacheEvents, Load
 from tokenyard.worker.engine.perf_stats import PerfStats
-from tokenyard.worker.kv_cache.prefixes import Prefixes
+from tokenyard.worker.kv_cache.prefixes import PrefixRules
 
 pytestmark = pytest.mark.anyio
 
@@ -80,7 +80,7 @@ async def test_an_evicted_chat_goes_on_from_a_tier_here_and_on_a_peer(
         start(folders[model], kv_cache_memory_bytes=300_000, **SIZES, **flags), start(folders[model], **SIZES)
     )
     card = probe.info.card
-    hashes, prefixes = block_hashes(Prompt(PROMPT), card), Prefixes(card.windows, card.block_size)
+    hashes, prefixes = block_hashes(Prompt(PROMPT), card), PrefixRules(card.windows, card.block_size)
 
     def hit_in(place):
         held = set()

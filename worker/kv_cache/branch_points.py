@@ -9,10 +9,10 @@ MAX_REMEMBERED = 1 << 16
 """How many places in recent prompts are remembered, which is about four million tokens of them."""
 
 
-class Forks:
+class BranchPoints:
     """Remembers the hashes of recent prompts wherever a snapshot could be taken. Lengths count blocks.
 
-    The pool's own blocks would not do: requests that arrive together must find their fork before any is computed.
+    The pool's own blocks would not do: requests that arrive together must find their branch before any is computed.
     """
 
     def __init__(self) -> None:
@@ -20,22 +20,22 @@ class Forks:
 
     def add(self, hashes: Sequence[BlockHash], hit: int) -> int:
         """Notes a prompt. If an earlier one shares more than `hit` with it, returns that length, now `wanted`."""
-        seen, fork = self._is_wanted, 0
+        seen, branch = self._is_wanted, 0
         for length in reversed(_snapshot_lengths(hashes)):  # so that a prompt is forgotten from its end
             if (block_hash := hashes[length - 1]) not in seen:
                 seen[block_hash] = False
-            elif not fork and length > hit:
-                seen[block_hash], fork = True, length
+            elif not branch and length > hit:
+                seen[block_hash], branch = True, length
             seen.move_to_end(block_hash)
         while len(seen) > MAX_REMEMBERED:
             seen.popitem(last=False)
-        return fork
+        return branch
 
     def wanted(self, hashes: Sequence[BlockHash]) -> list[int]:
         """The lengths in a prompt at which a snapshot is wanted."""
         return [length for length in _snapshot_lengths(hashes) if self._is_wanted.get(hashes[length - 1])]
 
-    def satisfy(self, block_hash: BlockHash) -> None:
+    def note_snapshot(self, block_hash: BlockHash) -> None:
         """Notes that the snapshot after this block has been taken."""
         if block_hash in self._is_wanted:
             self._is_wanted[block_hash] = False
