@@ -25,15 +25,15 @@ class _Slot:
 
     @property
     def tokens_left(self) -> int:
-        """The most steps for which its users may go on."""
+        """The most tokens that any of its sequences may yet generate, which bounds how long it stays in use."""
         return max((each.max_length - len(each.tokens) for each in self.users), default=0)
 
 
 class AdapterSlots:
     """The places for adapters on the device. A sequence can run only while its adapter is in one.
 
-    A sequence whose adapter is missing lets others pass, so no step waits for a load. So that it cannot starve, the
-    first such sequence *closes* a slot: that slot's adapter admits no one until the slot has emptied and changed hands.
+    Other sequences pass one whose adapter is missing, so no step waits for a load. To keep the first such sequence from
+    starving, one slot is *closed* for it: no new sequence starts on that slot, so it empties and can be loaded anew.
     """
 
     def __init__(self, count: int, kv_cache: KVCacheManager) -> None:
@@ -83,8 +83,8 @@ class AdapterSlots:
     ) -> None:
         """Finds slots for the adapters of the `waiting` sequences, which come in the order of service.
 
-        `displaceable` gives the running sequences that owe their room to a waiting one. A slot whose users all do is
-        taken from them at once.
+        `displaceable` gives the running sequences that may be preempted for a waiting one. If that covers all the users
+        of a slot, they are preempted at once.
         """
         self._closed, first_waiting = None, dict[AdapterId, Sequence]()
         for sequence in waiting:
@@ -123,10 +123,14 @@ class AdapterSlots:
 
 
 def _may_change(slot: _Slot, ahead: Collection[AdapterId], wanted: Collection[AdapterId]) -> bool:
-    """A slot is kept for sequences that come earlier. It is used between two loads, so loads cannot loop."""
+    """Whether a slot may be given another adapter.
+
+    It may not if a sequence further ahead in the queue needs its present one. Nor may it if that one is still wanted
+    and has not run since it was loaded, or two adapters could evict each other for ever.
+    """
     return not (slot.is_loading or slot.adapter in ahead or (slot.is_unused and slot.adapter in wanted))
 
 
 def _cost(slot: _Slot, owing: set[Sequence], wanted: Collection[AdapterId]) -> tuple[bool, int, bool, int]:
-    """The slot to take is that which is free soonest, then one that nobody waits for, then the least recently used."""
+    """Ranks slots for eviction: the soonest free, then one that nobody waits for, then the least recently used."""
     return not slot.users.keys() <= owing, slot.tokens_left, slot.adapter in wanted, slot.last_step

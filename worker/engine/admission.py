@@ -16,10 +16,10 @@ from .step import Limits, NewRequestData
 from .transfers import Transfers
 
 LOADS_AHEAD = 8
-"""How many loads may start before their turn, until a sequence is next admitted in turn. So nothing starves."""
+"""At most this many sequences that load KV may jump the queue between two admissions in turn, so nothing starves."""
 
 SHORT_QUEUE = 8
-"""A longer queue means overload. Throughput then counts for more, so no load gets an early start or a short step."""
+"""A longer queue means overload. Loads of KV then get no early start and no short steps, which cost throughput."""
 
 TURN_TOKENS = 128
 """Where tenants take turns with a slot, a sequence keeps it for this many new tokens, or an eighth of its length if
@@ -47,7 +47,9 @@ class Admission:
 
     def add(self, sequence: Sequence) -> None:
         self._find_cached(sequence)
-        self._kv_cache.note_arrival(sequence.block_hashes, len(sequence.request.prompt.tokens), sequence.num_computed_blocks)
+        self._kv_cache.note_arrival(
+            sequence.block_hashes, len(sequence.request.prompt.tokens), sequence.num_computed_blocks
+        )
         # One that resumes a stream goes before any that has not begun, since its client is reading.
         self.policy.add(sequence, passes=_has_no_output if sequence.num_output_tokens else None)
 
@@ -70,17 +72,17 @@ class Admission:
         return next(self._admissible(flow.waiting), None)
 
     def admit_in_turn(self, sequence: Sequence, spared: Container[Sequence], only_if_owed: bool) -> bool:
-        """Admits the head of a flow, and preempts for it any that owe it their room, other than the `spared`.
+        """Admits the head of a flow, preempting for it as the policy allows, though never the `spared`.
 
-        With `only_if_owed`, it stays out unless one does: the free room is being kept for a sequence ahead of it.
+        `only_if_owed` means that the free room is being kept for a sequence ahead of this one. This one is then
+        admitted only if the policy lets it preempt another.
         """
         if sequence.num_output_placeholders or (only_if_owed and not self._displaceable(sequence, spared)):
             return False
         while not self.admit(sequence):
             if not (displaced := self._displaceable(sequence, spared)):
                 return False
-            self._requeue(displaced)
-            self.preemptions += 1
+            self._displace(displaced)
         self._num_loads_ahead = 0
         return True
 
@@ -90,7 +92,7 @@ class Admission:
         return self._admit_past(front, list(takewhile(lambda each: not is_short(each), front)))
 
     def admit(self, sequence: Sequence, spare: int = 0) -> bool:
-        """Moves a waiting sequence into the batch, with blocks for all its tokens, if there is room."""
+        """Moves a waiting sequence into the batch with blocks for all its tokens, if `spare` blocks are left over."""
         if not self._free_indices or sequence.num_output_placeholders:
             return False
         if sequence in self._did_not_fit and not self._kv_cache.longest_hit(sequence.missing_hashes(1)):
@@ -135,15 +137,11 @@ class Admission:
 
     def plan_adapters(self) -> None:
         """Starts to load the adapters that waiting sequences need, as far as there are slots for them."""
-
-        def displace(sequence: Sequence) -> None:
-            self._requeue(sequence)
-            self.preemptions += 1
-
         waiting = chain.from_iterable(flow.waiting for flow in self.policy.flows())
-        self.adapters.plan(waiting, lambda each: self.policy.displaceable(each, (), _has_had_turn), displace)
+        self.adapters.plan(waiting, lambda each: self.policy.displaceable(each, (), _has_had_turn), self._displace)
 
     def release_passed_blocks(self) -> None:
+        """Frees the blocks that have fallen out of the running sequences' sliding windows."""
         for sequence in [each for each in self.running if each.num_computed_tokens >= each.next_release_tokens]:
             req_index, computed = self.running[sequence], sequence.num_computed_tokens
             sequence.next_release_tokens = (sequence.num_computed_blocks + 1) * self._block_size
@@ -165,7 +163,12 @@ class Admission:
             self.preemptions += 1
 
     def preempt(self) -> None:
+        """Sends the running sequence that the policy chooses back to the queue. `preemptions` does not count it."""
         self._requeue(self.policy.choose_preempted(self.running))
+
+    def _displace(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self.preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:
         self._free(sequence)
@@ -180,7 +183,10 @@ class Admission:
         return next((each for each in front[len(passed) :][:1] if self.admit(each, spare)), None)
 
     def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
-        """The queue in order, passing over any that lacks its adapter or needs what a running one will bring."""
+        """The waiting sequences that could start now, in order.
+
+        One is skipped if its adapter is not ready, or if a running sequence is about to cache more of its prefix.
+        """
         fetching = [each for each in self.running if each.is_loading or each.awaits_image]
         arriving = [(each.num_computed_blocks, block) for each in fetching for block in each.missing_hashes(1)]
         arriving += self._kv_cache.upcoming_snapshots()

@@ -54,12 +54,12 @@ class BlockCopier:
         with self._writing, self._lock:
             self._transfers.end_fetch(attempt, retry_blocks)
 
-    def missing(self, keys: list[BlockKey]) -> list[BlockKey]:
+    def missing_ends(self, keys: list[BlockKey]) -> list[BlockKey]:
         """In each group, the keys that follow the leading ones that the pool has."""
         with self._lock:
             return [key for run in runs(keys) for key in dropwhile(self._kv_cache.holds, run)]
 
-    def lacking(self, prefix: list[BlockHash]) -> list[BlockKey]:
+    def missing_keys(self, prefix: list[BlockHash]) -> list[BlockKey]:
         """Every block of a prefix, in any group, that the pool does not have."""
         keys = self._kv_cache.prefixes.all_keys(prefix)
         with self._lock:

@@ -55,8 +55,9 @@ class DraftPlanner:
     def held_back(self) -> Collection[Sequence]:
         """The sequences that sit out a step planned while another is in flight, so that the rest can go on.
 
-        One with draft tokens in flight has to. One that is to draft does too, since drafts follow a token that the
-        host has seen. If that leaves nobody, the wait costs no step. Otherwise the drafts have to make up for one.
+        A sequence with draft tokens in flight must wait, since its length is unknown. So must one that is to have
+        drafts next, since they follow a token that the host has seen. If every sequence waits, no step runs without
+        them and nothing is lost. Otherwise a sequence waits only if its drafts should gain more than the step it loses.
         """
         runs_drafter = self._output.runs_drafter_next
         if not (self._proposals or runs_drafter) or any(each.num_new_tokens > 1 for each in self._running):

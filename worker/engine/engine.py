@@ -49,9 +49,13 @@ class Engine:
 
         `load_adapter` is needed if the card has `lora`.
         """
-        sizes = limits.wire_bytes if len(limits.wire_bytes) > 1 else ()
-        card = structs.replace(card, windows=limits.windows, has_state=limits.state_slots > 0, wire_bytes=sizes)
-        self.card = card = structs.replace(card, takes_images=image_encoder is not None)
+        self.card = card = structs.replace(
+            card,
+            windows=limits.windows,
+            has_state=limits.state_slots > 0,
+            wire_bytes=limits.wire_bytes if len(limits.wire_bytes) > 1 else (),
+            takes_images=image_encoder is not None,
+        )
         self.limits = limits
         self.block_bytes = block_bytes
         self.wire_sizes = WireSizes(*limits.wire_bytes or [block_bytes])
@@ -61,7 +65,7 @@ class Engine:
         self.copier = BlockCopier(self.scheduler, self.lock, runner, self.wire_sizes)
         self.adapter_loader = AdapterLoader(load_adapter) if load_adapter else None
         self._runner, self._image_encoder = runner, image_encoder
-        # Each step has what it was charged for images, and the function that waits for it.
+        # Each step comes with the token budget that it spent on encoding images, and the function that waits for it.
         self._in_flight: deque[tuple[SchedulerOutput, int, Callable[[], ModelRunnerOutput]]] = deque()
         self._started_s = 0.0  # when the runner got to the oldest step in flight
         self._scheduled_s = 0.0  # when the newest was scheduled
@@ -166,7 +170,7 @@ class Engine:
     def _encode(self, images: ImagePlanner) -> list[Delta]:
         """Does a step's work on images, and returns the last deltas of the requests whose images have failed.
 
-        The step's own chunks need none of that work, so they run whatever becomes of it.
+        The step's own chunks use only images that were encoded earlier, so they run even if this work fails.
         """
         failures = []
         for work in images.work:

@@ -31,7 +31,10 @@ class GroupTransfers(Transfers):
         self._requeue = requeue
 
     def resume_point(self, sequence: Sequence) -> int:
-        """A peer is taken to have the whole prefix, as in a handover. If it proves not to, `end_fetch` is told."""
+        """The longest prefix that the pool, the tiers or the sequence's peer can supply, in blocks.
+
+        A peer is assumed to have the whole prefix, as in a handover. If it does not, `end_fetch` arranges a retry.
+        """
         length, reusable = sequence.next_load_blocks, sequence.num_reusable_blocks
         if length is None and sequence.fetch_from:
             length = reusable
@@ -63,15 +66,15 @@ class GroupTransfers(Transfers):
         if not (self.is_in_tier or offer_to) or sequence.is_loading:
             return
         prefixes, hashes = self._kv_cache.prefixes, sequence.block_hashes[: sequence.num_computed_blocks]
-        # Snapshots and windows come first, since the pool evicts them sooner. No peer is offered one: the sequence
-        # would have passed it by then.
+        # Snapshots and windows are saved first, since the pool evicts them sooner. They are not offered to a peer,
+        # because the sequence will have moved past them by the time it is handed over.
         kept = self._kv_cache.kept_keys(self._running[sequence], hashes) if self.is_in_tier else []
         saves = list(map(WrittenPrefix, kept))
         saves.append(WrittenPrefix([key for group in prefixes.full_groups for key in keys_of(group, hashes)], offer_to))
         self._saves.extend((after_steps, each) for each in saves if each.hashes)
 
     def destination(self, attempt: AttemptId, hashes: list[BlockKey]) -> BlockIds | None:
-        """The blocks must be of one group, and may come in any order."""
+        """Where to write loaded blocks, which must be of one group and may come in any order."""
         sequence = self._sequences.get(attempt)
         if sequence is None or not sequence.is_loading or not self._kv_cache.can_load(self._running[sequence]):
             return None

@@ -17,15 +17,16 @@ MAX_PREPROCESSED = 4
 class ImagePlanner:
     """The scheduler's part in images.
 
-    A running sequence *pins* the runs that it has yet to compute, up to the first that is not encoded. So whatever is
-    pinned can be used up, which makes room for the others. The other encodings stay until their room is needed.
+    A running sequence *pins* the runs that it has yet to compute, up to the first that is not encoded. It can therefore
+    always compute its pinned encodings and unpin them, so a full cache cannot deadlock. Encodings that are not pinned
+    stay cached until their room is needed.
     """
 
     def __init__(self, encoder: ImageEncoder, running: Collection[Sequence]) -> None:
         """`running` is the scheduler's own collection."""
         self.encoder, self._running = encoder, running
         self._encoded: dict[RunKey, None] = {}  # the least recently used first
-        self._spent: dict[RunKey, int] = {}  # so far, on each run that is being encoded
+        self._spent: dict[RunKey, int] = {}  # the token budget spent so far on each run that is being encoded
         self._pixels: dict[ImageKey, Pixels] = {}
         # These are about the step that is being planned.
         self.work: list[EncodeWork] = []
@@ -66,11 +67,11 @@ class ImagePlanner:
         return run if run and max(run.start, sequence.num_computed_tokens) < end else None
 
     def encoding_cost(self, sequence: Sequence) -> int:
-        """What is left to spend on a sequence's images."""
+        """The token budget that encoding the rest of a sequence's images will take."""
         return sum(self._cost_left(run.key) for run in self._runs(sequence) if run.key not in self._encoded)
 
     def plan_encoding(self, sequence: Sequence, budget: int) -> int:
-        """Spends up to `budget` on a sequence's next runs, and returns how much."""
+        """Adds to `work` as much encoding of a sequence's next runs as `budget` covers. Returns what that spends."""
         left = budget
         for run in self._runs(sequence):
             if (key := run.key) in self._encoded:

@@ -1,4 +1,9 @@
-"""Decides which request a worker serves next, and which one gives up its slot. It counts steps, and needs no clock."""
+"""Decides which request a worker serves next, and which one gives up its slot. It counts steps, and needs no clock.
+
+This is weighted fair queueing within each priority. A *flow* is the requests of one tenant at one priority. Its *lead*
+is the service that it has had beyond its fair share: tokens over the tenant's weight, and negative if it has credit.
+The flow with the least lead is served first.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Reversible
@@ -9,13 +14,13 @@ from typing import Generic, Protocol, TypeVar
 from ...protocol.generation import Tenant, WorkerRequest
 
 MAX_CREDIT_TOKENS = 1024
-"""The most credit that a tenant keeps from using less than its share. It lets a few prompts through without a wait."""
+"""The most credit that a tenant gains by using less than its share. A new tenant starts with all of it."""
 
 MARGIN_TOKENS = 256
-"""How far a tenant that has a slot must fall behind before it takes another's. Smaller gaps close as requests end."""
+"""A tenant that has a slot must be this far behind another to preempt it. Smaller gaps close as requests end."""
 
 AGING_STEPS = 256
-"""This many steps after its arrival, a waiting request may be raised to the best priority on the worker."""
+"""This many steps after its arrival, a waiting request may be promoted to the best priority on the worker."""
 
 
 class Item(Protocol):
@@ -34,31 +39,32 @@ class Flow(Generic[T]):
 
     priority: int
     tenant: Tenant
-    lead: float  # the tokens that it has been served beyond its priority's level, over its weight
+    lead: float  # see the module's docstring
     waiting: deque[T] = field(default_factory=deque)  # in the order of service
     running: dict[T, None] = field(default_factory=dict)  # oldest first
 
     def slots(self, more: int = 0) -> float:
-        """Its slots over its weight, if it had this many more."""
+        """The flow's running requests, and `more` besides, divided by its tenant's weight."""
         return (len(self.running) + more) / self.tenant.weight
 
 
 @dataclass(slots=True)
 class _Entry(Generic[T]):
+    """Which flow a request is in, and when it came."""
+
     flow: Flow[T]
     arrival: int
     arrival_step: int
 
 
 class FairPolicy(Generic[T]):
-    """Orders requests by priority, then by the tokens that their tenants have been served for their weights, then by
-    arrival. With one tenant and one priority, that is first come, first served.
+    """Orders requests by priority, then by their flows' leads, then by arrival.
 
-    Its length is the number of waiting requests.
+    With one tenant and one priority, that is first come, first served. Its length is the number of waiting requests.
     """
 
     def __init__(self) -> None:
-        self._flows: dict[tuple[int, str], Flow[T]] = {}  # an empty one stays until it has no lead left
+        self._flows: dict[tuple[int, str], Flow[T]] = {}  # an empty flow stays until its lead has been paid off
         self._entries: dict[T, _Entry[T]] = {}  # in the order of arrival
         self._arrivals = count()
         self._num_waiting = self._steps = 0
@@ -75,7 +81,7 @@ class FairPolicy(Generic[T]):
         return self._entries[item].flow
 
     def add(self, item: T, passes: Callable[[T], bool] | None = None) -> None:
-        """Queues an arrival: last in its flow or, given `passes`, before the first request there that it passes."""
+        """Queues a new request last in its flow, or else before the first one there for which `passes` is true."""
         flow = self._flow(item.request.priority, item.request.tenant)
         self._entries[item] = _Entry(flow, next(self._arrivals), self._steps)
         ahead = list(takewhile(lambda each: not passes(each), flow.waiting)) if passes else flow.waiting
@@ -122,16 +128,17 @@ class FairPolicy(Generic[T]):
             self._promote_oldest()
 
     def choose_preempted(self, running: Reversible[T]) -> T:
-        """Who gives way when blocks run out: of the worst priority, the newest of the tenant with the most slots.
+        """The request to preempt when blocks run out. `running` must come oldest first.
 
-        The `running` come oldest first.
+        It has the worst priority, and is the newest request of the tenant with the most slots for its weight.
         """
         return max(reversed(running), key=lambda item: _preemption_rank(self.flow_of(item)))
 
     def displaceable(self, item: T, spared: Container[T], has_had_turn: Callable[[T], bool]) -> Iterator[T]:
-        """The running requests that owe their room to a waiting one, in the order in which they should give it up.
+        """The running requests that may be preempted to admit the waiting `item`, in the order in which to do so.
 
-        They have a worse priority, or a tenant that has both more slots and more tokens for its weight.
+        They have a worse priority, or a tenant that has both more slots and more tokens for its weight. The `spared`
+        are left out.
         """
         own = self.flow_of(item)
         for flow in sorted([flow for flow in self._flows.values() if flow.running], key=_preemption_rank, reverse=True):
@@ -141,7 +148,7 @@ class FairPolicy(Generic[T]):
             if flow.priority > own.priority:
                 yield from newest_first
             elif _is_behind(own, flow):
-                # If the other tenant would then have the same claim, the two take turns with the slot.
+                # If the other tenant could then take the slot straight back, the two take turns with it.
                 is_settled = own.slots(1) <= flow.slots(-1) or (not own.running and len(flow.running) > 1)
                 yield from newest_first if is_settled else filter(has_had_turn, newest_first)
 
@@ -155,9 +162,10 @@ class FairPolicy(Generic[T]):
         return flow.priority, flow.lead, self._entries[next(iter(flow.waiting or flow.running))].arrival
 
     def _level(self, flows: list[Flow[T]], backlogged: list[Flow[T]]) -> None:
-        """Moves one priority's level up to the least served of the flows that want more, or else to the most served.
+        """Advances one priority's virtual time, by taking the same amount off the lead of each of its flows.
 
-        So tokens that nobody else wanted are no debt, and a share that was not used is little credit.
+        The amount is the least lead of the `backlogged` flows, which want more service, or with none the greatest lead.
+        So a tenant owes nothing for tokens that nobody else wanted, and gains only limited credit while it is idle.
         """
         level = min(flow.lead for flow in backlogged) if backlogged else max(flow.lead for flow in flows)
         for flow in flows:
@@ -170,7 +178,7 @@ class FairPolicy(Generic[T]):
     def _promote_oldest(self) -> None:
         """Moves the oldest request that waits behind a better priority to the front of its tenant's flow at the best.
 
-        The next is raised only when that one has ended, so a flood at a poor priority takes at most one slot this way.
+        The next is promoted only when that one has ended, so a flood at a poor priority takes at most one slot.
         """
         best = min((entry.flow.priority for entry in self._entries.values()), default=0)
         for item in self._entries if self._promoted is None else [self._promoted]:
@@ -195,8 +203,8 @@ def _preemption_rank(flow: Flow[T]) -> tuple[int, float]:
 def _is_behind(flow: Flow[T], other: Flow[T]) -> bool:
     """Whether a flow has been served fewer tokens for its weight than another, by enough to take a slot from it.
 
-    The other's credit does not shut out a flow that has no slot and little debt. Or a flood would begin by making a
-    light tenant wait for its whole head start.
+    A flow with no slot and a small lead also counts as behind one that still has credit. Otherwise a new flood would
+    make a light tenant wait until the flood had spent all of its credit.
     """
     margin = MARGIN_TOKENS / flow.tenant.weight
     if flow.running:

@@ -14,8 +14,8 @@ MAX_BLOCKED_FLOWS = 4
 class PrefillPlanner:
     """Takes prompts in the policy's order, and admits waiting ones as their turn comes.
 
-    A prompt that would take all the rest of a step first leaves up to half of that to the prompts of its own flow that
-    are at most half as long. So a short prompt does not wait for the whole of a long one, and cannot starve it.
+    Before a prompt takes all of the remaining budget, up to half of that budget is offered to prompts in the same flow
+    that are at most half as long. So a short prompt does not wait for the whole of a long one, and cannot starve it.
     """
 
     def __init__(

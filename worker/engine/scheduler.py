@@ -288,7 +288,7 @@ class Scheduler:
         return sequence.num_new_tokens + (self.images.encoding_cost(sequence) if self.images else 0)
 
     def _schedule_prompt(self, sequence: Sequence, budget: int) -> tuple[Chunk | None, int]:
-        """Plans a sequence's next tokens and then the encoding of its next images. Returns the chunk, and the cost."""
+        """Plans a sequence's next tokens, then the encoding of its next images. Returns the chunk and budget spent."""
         images, start = self.images, sequence.num_computed_tokens
         if not images or start >= sequence.images_end:
             chunk = self._schedule_chunk(sequence, budget)

@@ -14,7 +14,7 @@ from ..kv_cache.states import StateSlots
 class Limits(Struct, frozen=True):
     """The sizes that a runner was built for, which the scheduler keeps within."""
 
-    blocks: int  # in each cache group that has no window, or if all have one, in each of those
+    blocks: int  # in each cache group that has no window; in a model with only window groups, in each of those
     model_len: int
     sequences: int
     step_tokens: int
@@ -98,8 +98,8 @@ class ModelRunnerOutput(Struct, frozen=True):
     logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of those tokens, where the request asks for them
     prompt_logprobs: dict[ReqIndex, list[TokenLogprobs]] = {}  # of the chunks' `prompt_logprob_ids`
     drafts: dict[ReqIndex, list[DraftToken]] = {}  # proposed to follow the accepted tokens
-    fixed_rows: float = FIXED_ROWS  # a step's fixed cost, over that of one more row
-    runs_drafter_next: bool = False  # a draft model is to run after the next step, if no later one is launched by then
+    fixed_rows: float = FIXED_ROWS  # a step's fixed cost, as a number of rows that cost as much
+    runs_drafter_next: bool = False  # the draft model wants the device after the next step, so none may be queued
 
 
 class RunnerLost(Exception):

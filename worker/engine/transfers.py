@@ -19,8 +19,10 @@ class KVLoadRequest(Struct, frozen=True):
     address: str | None  # of the peer, if there is one to ask
     hashes: list[BlockKey]
     num_tokens: int  # that the sequence need not compute if it gets them all
-    prefix: list[BlockHash] = []  # if they are of use only together: the blocks among which another end may be tried
-    afterwards: BlockKey | None = None  # a snapshot that only the next turn needs, to fetch once the sequence runs
+    # With windows or a state, the blocks are of use only if all of them come. If some cannot be had, a second load may
+    # try a shorter part of this prefix.
+    prefix: list[BlockHash] = []
+    later_snapshot: BlockKey | None = None  # only the chat's next turn needs it, so it is fetched after the rest
 
 
 class WrittenPrefix(Struct, frozen=True):
@@ -53,7 +55,7 @@ class Transfers:
         self._saves: deque[tuple[int, WrittenPrefix]] = deque()  # each is written once so many steps have ended
 
     def resume_point(self, sequence: Sequence) -> int:
-        """After how many blocks the tables of a waiting sequence are to start it, given its hit in the pool."""
+        """The length, in blocks, of the prefix after which a waiting sequence is to resume when it is admitted."""
         return sequence.num_computed_blocks
 
     def can_supply(self, sequence: Sequence) -> bool:
@@ -103,7 +105,7 @@ class Transfers:
         return block_ids
 
     def end_fetch(self, attempt: AttemptId, retry_blocks: int = 0) -> None:
-        """Lets a sequence compute whatever it still lacks, however its load went. Here there is never a retry."""
+        """Ends a load, however it went, so the sequence computes what it lacks. Only `GroupTransfers` retries."""
         if sequence := self._sequences.get(attempt):
             self.end_load(sequence)
 
@@ -112,7 +114,7 @@ class Transfers:
         self._loads.pop(sequence, None)
 
     def allocate_early(self, hashes: list[BlockHash]) -> BlockIds | None:
-        """Blocks for KV that is fetched before its request comes. None if there is no room, or if that has come."""
+        """Blocks for KV that is fetched before its request comes. None if there is no room, or no need any more."""
         if self._is_here_or_coming(hashes[0]):
             return None
         return self._kv_cache.allocate_unowned(group_of(hashes[0]), len(hashes), spare=len(self._running))

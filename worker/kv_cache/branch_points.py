@@ -1,4 +1,7 @@
-"""Finds where a prompt parts from earlier ones, since the next is likely to part there too."""
+"""Finds where a prompt branches off from earlier ones, as after a shared system prompt.
+
+The next prompt is likely to branch there too, so a recurrent model keeps a snapshot of its state at that point.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,14 +15,17 @@ MAX_REMEMBERED = 1 << 16
 class BranchPoints:
     """Remembers the hashes of recent prompts wherever a snapshot could be taken. Lengths count blocks.
 
-    The pool's own blocks would not do: requests that arrive together must find their branch before any is computed.
+    The pool's cached blocks would not do, since requests that arrive together branch before any of them is computed.
     """
 
     def __init__(self) -> None:
         self._is_wanted: OrderedDict[BlockHash, bool] = OrderedDict()  # least recently seen first
 
     def add(self, hashes: Sequence[BlockHash], hit: int) -> int:
-        """Notes a prompt. If an earlier one shares more than `hit` with it, returns that length, now `wanted`."""
+        """Notes a prompt, and returns the longest prefix beyond its cache `hit` that an earlier one shares, or 0.
+
+        A snapshot is from then on `wanted` at the end of that prefix.
+        """
         seen, branch = self._is_wanted, 0
         for length in reversed(_snapshot_lengths(hashes)):  # so that a prompt is forgotten from its end
             if (block_hash := hashes[length - 1]) not in seen:

@@ -61,13 +61,13 @@ class KVCacheManager(GroupPools):
         return self._states is not None and self._states.has_drafts
 
     def note_arrival(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
-        """Notes a request that has come, so that others which share its prefix keep what it needs to resume there."""
+        """Notes a new request, so that running ones with the same prefix take a snapshot where it branches off."""
         if self._states:
             self._states.note_arrival(hashes, num_prompt_tokens, hit)
 
     def upcoming_snapshots(self) -> list[tuple[int, BlockHash]]:
-        """The place and hash of each block after which no request can resume until a running one's steps get there."""
-        return self._states.coming() if self._states else []
+        """The place and hash of the last block before each snapshot that a running request has yet to take."""
+        return self._states.upcoming_snapshots() if self._states else []
 
     def allocate(
         self,
@@ -100,7 +100,7 @@ class KVCacheManager(GroupPools):
         allocation = Allocation([], [], 0, prefix, len(prefix), self.steps_launched)
         if self._spans:
             allocation.resume_points = self._likely_resume_points(len(prefix), hashes, num_prompt_tokens)
-        first_missing: dict[BlockKey, BlockId] = {}  # a source evicts these sooner than the blocks of full groups
+        first_missing: dict[BlockKey, BlockId] = {}  # loaded first, since windows and snapshots are evicted sooner
         if self._states:
             allocation.state, first_missing = self._states.start(prefix, hashes, num_prompt_tokens, num_tokens)
         for group, first, keys, found, reused, num_empty in plans:
@@ -267,8 +267,8 @@ class KVCacheManager(GroupPools):
         """Frees a request's blocks before the place `end`. Its resume points' windows are kept, from `kept_from` on."""
         pool, first = self._pools[group], allocation.first_held[group]
         blocks, hashed_end = allocation.block_tables[group][first:end], min(end, allocation.num_hashed_blocks)
-        # A request that missed for want of one block computes others again, and its copies stay private. So the cached
-        # ones count as used with them, and any that has been evicted since is replaced.
+        # A request whose hit fell short recomputes blocks that are still cached, and its own copies get no hash. So its
+        # copy replaces any cached block that has been evicted since, and the others are marked as just used.
         keys = keys_of(group, allocation.hashes[first:hashed_end])
         for block, key in zip(blocks, keys, strict=False):
             if key not in allocation.missing:

@@ -1,4 +1,4 @@
-"""A worker's block pools, as the steps in flight and the copies of KV see them: block by block."""
+"""The block pools of all cache groups, and which of their blocks the steps in flight and the copies of KV may use."""
 
 import math
 from collections import deque
@@ -35,7 +35,9 @@ class StepInFlight(NamedTuple):
 
 
 class GroupPools:
-    """The pool of each cache group, and last that of the state slots if the model has recurrent layers.
+    """The half of `KVCacheManager` that deals in single blocks: it finds, pins and counts them.
+
+    It has a pool for each cache group, and a last one for the state slots if the model has recurrent layers.
 
     The scheduler runs ahead of the device, so a block may be *planned* but not yet *written*. Later steps may reuse a
     planned block, since they run after the one that writes it. A transfer is not ordered with the steps, so it may read

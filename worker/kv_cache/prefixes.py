@@ -18,7 +18,7 @@ Holds: TypeAlias = Callable[[BlockKey], bool]
 
 
 class PrefixRules:
-    """The rules of one model's cache groups. A prefix is given as its hashes, and its length is in blocks."""
+    """Says what a prefix needs in each of a model's cache groups. A prefix is its hashes, and lengths count blocks."""
 
     def __init__(self, windows: Windows, block_size: int, has_state: bool = False) -> None:
         self.windows, self.has_state = windows, has_state

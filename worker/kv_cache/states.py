@@ -20,7 +20,7 @@ SNAPSHOTS_PER_REQUEST = 3
 
 
 class StateSlots(NamedTuple):
-    """Which slots a step reads and writes. `StateMetadata` has the rules that these keep."""
+    """Which state slots a step reads and writes. They obey the rules in the docstring of `StateMetadata`."""
 
     sources: list[BlockId | None]  # by chunk: the slot with the state before its first token, or None for zeros
     rows: list[int]  # the step's rows, in rising order, after which a state is stored
@@ -31,22 +31,23 @@ class StateSlots(NamedTuple):
 class RequestState:
     """The slots that one running request holds, and its snapshots.
 
-    A snapshot in its answer is first `pending`, and is cached once the answer is `SLACK_BLOCKS` longer. It is then the
+    Snapshots within the tokens known at its admission are planned in `to_take`. Later ones are taken at intervals as it
+    generates. Each of those is first `pending`, and is cached once the answer is `SLACK_BLOCKS` longer. It is then the
     `latest`, and the one before it is `outdated`.
     """
 
     hashes: Sequence[BlockHash]  # of its tokens, as far as they were known at its admission
-    working: BlockId  # which its steps update in place
-    current: BlockId | None  # has its state now, or None for zeros; if it is a snapshot, that is held too
-    position: int  # of that state
-    to_take: list[int]  # the lengths at which it has yet to take a snapshot of tokens that were known, rising
-    kept: list[int]  # the lengths of all such snapshots, of the one that it resumed from, and of its prompt's last
+    working: BlockId  # the slot that its steps update in place
+    current: BlockId | None  # the slot with its state now, or None for zeros; a snapshot there is held, not copied
+    position: int  # the number of tokens in that state
+    to_take: list[int]  # the lengths of the planned snapshots that it has yet to take, in rising order
+    kept: list[int]  # the lengths of all its planned snapshots, of the one it resumed from, and of its prompt's last
     next_pending: float  # the position of the next snapshot in its answer
-    pending: tuple[int, BlockId] | None = None  # with its length
+    pending: tuple[int, BlockId] | None = None  # the snapshot's length and slot
     latest: BlockKey | None = None
-    outdated: BlockKey | None = None  # is dropped with the next `pending`, so a peer that has chosen it finds it
+    outdated: BlockKey | None = None  # stays until the next `pending`, since a peer may be about to fetch it
     reserved: list[BlockId] = field(default_factory=list)  # for the draft tokens of the step being planned
-    verified: dict[int, BlockId] = field(default_factory=dict)  # by position, what its latest step with drafts stored
+    verified: dict[int, BlockId] = field(default_factory=dict)  # the slots that its step with drafts wrote, by position
 
 
 class StateManager:
@@ -62,7 +63,7 @@ class StateManager:
         self._disposable: set[BlockKey] = set()  # the snapshots of running answers that no other request has wanted
 
     def note_arrival(self, hashes: Sequence[BlockHash], num_prompt_tokens: int, hit: int) -> None:
-        """Notes a new request. If it parts from an earlier prompt beyond its `hit`, a snapshot is wanted there."""
+        """Notes a new request. If it branches off an earlier prompt beyond its `hit`, a snapshot is wanted there."""
         if not self._enable_caching:
             return
         if not (branch := self._branch_points.add(hashes[: self._prefixes.snapshot_before(num_prompt_tokens)], hit)):
@@ -74,7 +75,7 @@ class StateManager:
                 state.kept.append(branch)
                 self._prefilling[state] = None
 
-    def coming(self) -> list[tuple[int, BlockHash]]:
+    def upcoming_snapshots(self) -> list[tuple[int, BlockHash]]:
         """The place and hash of the last block before each snapshot that a running request has yet to take."""
         return [(length - 1, state.hashes[length - 1]) for state in self._prefilling for length in state.to_take]
 
@@ -87,7 +88,7 @@ class StateManager:
     def start(
         self, prefix: Sequence[BlockHash], hashes: Sequence[BlockHash], num_prompt_tokens: int, num_tokens: int
     ) -> tuple[RequestState, dict[BlockKey, BlockId]]:
-        """Takes the slots of a request that resumes after `prefix`. Returns also the one that a load must fill."""
+        """Takes slots for a request that resumes after `prefix`. Also returns the slot that a load must fill."""
         pool, source, missing = self._pool, None, {}
         if prefix:
             self._disposable.discard(key := self._prefixes.snapshot_key(prefix))
@@ -157,7 +158,7 @@ class StateManager:
             self._pool.cache_block(slot, key)
             self._pool.free([slot])
             state.latest, state.outdated = key, state.latest
-            # Or a long answer would outlive its prompt's snapshot, without which the next turn may start from nothing.
+            # A long answer must not age its prompt's snapshot out of the cache, since the next turn may need that one.
             self._pool.touch(self._kept_keys(state, len(state.hashes)))
 
     def snapshots(self, state: RequestState, length: int) -> list[BlockKey]:
@@ -205,7 +206,7 @@ class StateManager:
         return stored
 
     def _resolve_drafts(self, state: RequestState, position: int) -> None:
-        """Of the states that a step with draft tokens stored, goes on from the one at `position`."""
+        """After a step with drafts, keeps the state at `position`, where the accepted ones end, and frees the rest."""
         if not (stored := state.verified):
             return
         slots, state.verified = set(stored.values()), {}

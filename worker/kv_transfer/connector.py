@@ -57,7 +57,7 @@ class KVConnector:
         self._sizes = engine.wire_sizes
         self._loads: dict[AttemptId, asyncio.Task[None]] = {}
         self._offers: dict[str, list[BlockHash]] = {}  # each peer's latest, until it is taken up
-        self._snapshots: dict[str, list[BlockHash]] = {}  # by peer, the `afterwards` of its loads, yet to be fetched
+        self._snapshots: dict[str, list[BlockHash]] = {}  # by peer, each `later_snapshot` that is yet to be fetched
         self._early_fetches: dict[str, asyncio.Task[None]] = {}  # at most one from each peer
         self._clocks: dict[MovingRatio, SharedClock] = defaultdict(SharedClock)  # one for each rate
         self._warnings = RateLimitedLog()
@@ -128,7 +128,7 @@ class KVConnector:
         return [key for key, is_written in zip(keys, in_pool, strict=True) if is_written or self._is_in_tier(key)]
 
     async def _load(self, load: KVLoadRequest) -> None:
-        """Loads what a sequence lacks. If that is of use only as a whole, it first makes sure that all can be had."""
+        """Loads what a sequence lacks. With windows or a state a part is useless, so it checks that all can be had."""
         copier, retry_blocks = self._engine.copier, 0
         try:
             if self._engine.scheduler.kv_cache.has_one_full_group:
@@ -137,8 +137,8 @@ class KVConnector:
                 in_peer = await self._ask_peer(load)
                 if all(in_peer(key) or self._is_in_tier(key) for key in load.hashes):
                     await self._load_runs(load, in_peer)
-                    if load.address and load.afterwards and not self._is_in_tier(load.afterwards):
-                        self._snapshots.setdefault(load.address, []).append(load.afterwards)
+                    if load.address and load.later_snapshot and not self._is_in_tier(load.later_snapshot):
+                        self._snapshots.setdefault(load.address, []).append(load.later_snapshot)
                         self._start_early_fetch(load.address)
                 else:
                     look = partial(copier.longest_hit, load.prefix, lambda key: in_peer(key) or self._is_in_tier(key))
@@ -156,8 +156,8 @@ class KVConnector:
         """Which blocks the peer has, of the load's and of those that a shorter prefix would need."""
         held: set[BlockHash] = set()
         if load.address:
-            lacking = await self._copy(self._pool_reads, partial(self._engine.copier.lacking, load.prefix), load.hashes)
-            keys = list({*load.hashes, *lacking})
+            find_missing = partial(self._engine.copier.missing_keys, load.prefix)
+            keys = list({*load.hashes, *await self._copy(self._pool_reads, find_missing, load.hashes)})
             try:
                 with contextlib.closing(self._connect(load.address)) as transport:
                     held.update(await transport.look_up(keys))
@@ -193,7 +193,10 @@ class KVConnector:
             self._early_fetches[address] = asyncio.create_task(self._fetch_early(address))
 
     def _next_early(self, address: str) -> list[BlockHash]:
-        """A peer's offer or else one of its snapshots, which come singly so as not to crowd out a drain's loads."""
+        """The next blocks to fetch early from a peer: its offer, or else one snapshot.
+
+        Snapshots are fetched one at a time, so that they do not crowd out the loads of streams that a drain is moving.
+        """
         if offered := self._offers.pop(address, None):
             return offered
         return [snapshots.pop()] if (snapshots := self._snapshots.get(address)) else []
@@ -204,7 +207,9 @@ class KVConnector:
         try:
             with contextlib.closing(self._connect(address)) as transport:
                 while prefix := self._next_early(address):
-                    hashes = await self._copy(self._early_writes, partial(copier.missing, prefix), list[BlockHash]())
+                    hashes = await self._copy(
+                        self._early_writes, partial(copier.missing_ends, prefix), list[BlockHash]()
+                    )
                     await self._pull(transport.read, write, hashes)
         except ConnectionError:
             self._engine.stats.record_unreachable(address)
@@ -214,7 +219,7 @@ class KVConnector:
             del self._early_fetches[address]
 
     def _choose(self, sources: list[TierStore | str], gain: float) -> TierStore | str | None:
-        """A tier is skipped if a recompute is quicker. The router has made that choice for a peer."""
+        """The quickest source. A tier is skipped if a recompute is quicker; for a peer, the router has judged that."""
         rates = {source: self._rate(source).value for source in sources}
         prefill_rate = self._engine.stats.prefill_tokens_per_s.value or 0
         useful = [

@@ -31,7 +31,7 @@ class LoraPart(NamedTuple):
 
 
 class LoraSite(NamedTuple):
-    """The adapters' share in one matrix."""
+    """One matrix that adapters may change: its kernels, and where its parts begin in `LoraSites.parts`."""
 
     kernels: Lora
     first_part: int
@@ -44,7 +44,7 @@ class LoraSite(NamedTuple):
 
 
 class LoraSites:
-    """Collects the parts as a model is built. That costs nothing unless adapters are run."""
+    """Collects every `LoraPart` of a model as its layers are built. That costs nothing unless adapters are run."""
 
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         self.parts: list[LoraPart] = []
@@ -55,7 +55,7 @@ class LoraSites:
         return {part.module: part.shape for part in self.parts}
 
     def add(self, prefix: str, partition: Partition, is_lookup: bool = False) -> LoraSite:
-        """The site of the matrix that `Loader.linear` gives for the same arguments."""
+        """Registers the matrix that `Loader.linear` reads for the same arguments, and returns its site."""
         parts, inputs = [], partition.inputs
         for (name, outputs), run in groupby(partition.outputs, lambda each: (each.name, each.rows.size)):
             held = [each.rows.held for each in run]

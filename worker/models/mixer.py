@@ -29,10 +29,6 @@ class Mixer(Protocol):
         """What it keeps in this rank's cache, or None if it reads another layer's."""
 
     @property
-    def total_kv_heads(self) -> int:
-        """The heads that the ranks divide its cache by. With one, every rank keeps the same."""
-
-    @property
     def rotary(self) -> Rotary | None:
         """Its rotary embedding, if it has one. The batch then has that table under its layer's number."""
 

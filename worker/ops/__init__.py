@@ -28,8 +28,9 @@ class AttentionMetadata(NamedTuple):
     req_indices: Tensor  # [rows]: which of `block_tables` is that of each token's sequence
     block_tables: Tensor  # [sequences, blocks]: each sequence's blocks, in order
     plan: Tensor  # begins with what `PagedAttention.plan` gave for these rows
-    # [rows]: the last position that each row attends to, if some see past their own. It is stored by this step or an
-    # earlier one, and it never falls within a sequence. The plan is made from these in place of the positions.
+    # [rows]: the last position that each row attends to, if some see past their own, as in a bidirectional image. Its
+    # KV is stored by this step or an earlier one. Along a sequence these never decrease, and the plan is made from them
+    # in place of the positions.
     last_keys: Tensor | None = None
     rotary_rows: Tensor | None = None  # [rows]: each row's entry in the rotary table, if that is not its position
 
@@ -122,7 +123,7 @@ class PagedLatentAttention(Protocol):
     """
 
     def plan(self, counts: Ints, positions: Ints) -> Ints:
-        """As in `PagedAttention`. So is the next."""
+        """This and `max_plan_size` are as in `PagedAttention`."""
 
     def max_plan_size(self, rows: int) -> int: ...
 

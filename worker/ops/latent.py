@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 LATENT_NORM_EPS = 1e-6
-"""Of the norms inside latent attention, whatever the config says of the others."""
+"""The epsilon of the norms inside latent attention, whatever the config says of the other norms."""
 
 
 class LatentShape(NamedTuple):

@@ -9,9 +9,6 @@ from torch import Tensor
 GROUP = 32
 """Weights that share a scale."""
 
-GROUP_BYTES = GROUP + 2
-"""The memory that a group takes, with its scale."""
-
 _LEAST_SCALE = 1e-30  # for a group of zeros
 
 

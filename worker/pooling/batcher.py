@@ -48,8 +48,8 @@ class BatchEntry(NamedTuple):
 class Batcher:
     """Builds each batch around an input of the tenant whose turn it is, and fills it from the tenants in their order.
 
-    That input is of the tenant's oldest request or, every other time, of its request with the fewest tokens left. So no
-    request starves, and a lone query does not wait for a whole corpus.
+    The first input comes by turns from that tenant's oldest request and from its request with the fewest tokens left.
+    So no request starves, and a lone query does not wait for a whole corpus.
     """
 
     def __init__(self, max_inputs: int, max_step_tokens: int, skips_padding: bool = False) -> None:

@@ -18,7 +18,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class _HostAdapter(NamedTuple):
-    """What a slot is to hold, in the layout of `ops.lora`."""
+    """This rank's share of an adapter in host memory, ready to copy into a slot. `ops.lora` describes the layout."""
 
     numbers: Tensor
     places: Tensor  # [parts, 2]
@@ -49,7 +49,7 @@ class AdapterPool:
 
     @torch.inference_mode()
     def load(self, slot: int, adapter: AdapterId) -> None:
-        """This rank's part of a `LoadAdapter`. It runs beside the steps, none of which may be using the slot."""
+        """Copies this rank's share of an adapter into a slot, while steps run. None of them may be using the slot."""
         numbers, places = self._on_host(adapter)
         with self._ops.copy_stream():
             self.factors[slot, : len(numbers)].copy_(numbers)

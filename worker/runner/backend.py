@@ -29,9 +29,9 @@ class ModelBackend(Protocol):
         """Runs the model on the step's chunks, and returns where the rows of each end in `hidden`."""
 
     def plan_logits(self, req_indices: Ints, size: int) -> None:
-        """Says whose the rows of the next `logits` are, since an adapter may change the output layer.
+        """Says which request each row of the next `logits` belongs to, since an adapter may change the output layer.
 
-        Padding follows them, up to `size`.
+        Rows of padding follow those, up to `size`.
         """
 
     def logits(self, rows: Tensor) -> Tensor:

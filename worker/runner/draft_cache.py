@@ -40,9 +40,9 @@ class DraftSequence:
 
     request: Generate
     tokens: list[int]  # by reference: their owner appends each new one
-    guesses: list[Guess] = field(default_factory=list)  # that are yet to be compared with samples
+    guesses: list[Guess] = field(default_factory=list)  # not yet compared with the served model's samples
     guessed_from: int = 0  # the position of the first of those
-    num_computed_tokens: int = 0  # that the draft model has read, guesses included
+    num_computed_tokens: int = 0  # the tokens in the draft model's cache, guesses included
     blocks: list[BlockId] = field(default_factory=list)
     hashes: list[BlockHash] = field(default_factory=list)
     num_offered_blocks: int = 0

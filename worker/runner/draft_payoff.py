@@ -14,8 +14,8 @@ PROBE_SHARE = 0.02
 
 _CONFIDENCE_EDGES = 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 0.97
 _PRIOR_ACCEPTANCE = 0.6
-_PRIOR_OUTCOMES = 2  # what a first estimate of a rate counts for
-_PRIOR_VARIATION = 2.0  # what `FIXED_ROWS` counts for, as a sum of squared differences in rows
+_PRIOR_OUTCOMES = 2  # the first estimate of a rate weighs as much as this many outcomes
+_PRIOR_VARIATION = 2.0  # the weight of `FIXED_ROWS` in the fit, as a sum of squared differences in rows
 _OUTLIER = 3  # a step that takes this many times the median was compiling, or was not given the cores
 _LEAST_ROW_SHARE = 1 / 100  # of a step's time
 _LEAST_EXPECTED_TOKENS = 128  # an answer is expected to go on for this long, or for as long again as it has
@@ -41,10 +41,11 @@ class Acceptance:
 
     @property
     def rate(self) -> float:
-        """For a guess that has yet to be made."""
+        """The probability that a guess will be right, before its confidence is known."""
         return self._overall.value
 
     def of(self, confidence: float) -> float:
+        """The probability that a guess made with this confidence is right."""
         return self._by_confidence[bisect(_CONFIDENCE_EDGES, confidence)].value
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
@@ -85,7 +86,7 @@ class Payoff:
         self._step = StepCost()
         self._passes_s: deque[float] = deque(maxlen=5)
         self._reading_s = MovingRatio()  # for each token, in catching up
-        self._allowance_s = 0.0  # what has been granted, less what the draft model has taken since a draft last paid
+        self._allowance_s = 0.0  # the time that probes may take: `grant` adds to it, and `charge` takes from it
 
     @property
     def fixed_rows(self) -> float:
@@ -97,7 +98,7 @@ class Payoff:
         return median(self._passes_s) if self._passes_s else 0.0
 
     def record_step(self, rows: int, duration_s: float) -> None:
-        """Takes a step of the served model that only decodes, and is small enough to have drafts."""
+        """Records the time of a served model's step that only decodes, and is small enough to have drafts."""
         self._step.add(rows, duration_s)
 
     def record_pass(self, duration_s: float) -> None:
@@ -113,31 +114,31 @@ class Payoff:
     def is_worth_a_pass(self, chances: list[float], expected_tokens: float, rows: int, passes: int) -> bool:
         """Whether one more guess for some sequences should raise the tokens per second of the step to come.
 
-        `chances` has, for each, the probability that its guesses so far are all right. The rest describes that step as
-        it stands.
+        `chances` has, for each sequence, the probability that its guesses so far are all right. Without the new
+        guesses, the step has `rows` rows, should yield `expected_tokens`, and has cost `passes` of the draft model.
         """
         gain, cost_s = self.acceptance.rate * sum(chances), self._pass_s + len(chances) * self._step.row_s
         return gain * (self._step.duration_s(rows) + passes * self._pass_s) > expected_tokens * cost_s
 
     def is_worth_reading(self, unread: int, generated: int, left: int, sequences: int) -> bool:
-        """Whether drafts should make up for the time of reading a sequence's tokens, before it ends."""
+        """Whether drafts should, before a sequence ends, save more time than the draft model takes to prefill it."""
         cost_s = self._pass_s + sequences * self._step.row_s
         saving_s = (self.acceptance.rate * self._step.duration_s(sequences) - cost_s) / sequences
         return self._time_to_read_s(unread) < saving_s * min(left, max(generated, _LEAST_EXPECTED_TOKENS))
 
     def grant(self, duration_s: float) -> None:
-        """Takes time that the served model has spent on a step after which the draft model does not draft."""
+        """Allows probes `PROBE_SHARE` of the time of a served model's step, after which nothing was drafted."""
         self._allowance_s += PROBE_SHARE * duration_s
 
     def can_probe(self, unread: int) -> bool:
         return self._time_to_read_s(unread) + self._pass_s <= self._allowance_s
 
     def charge(self, duration_s: float) -> None:
-        """Takes time that the draft model has spent. No probe runs until grants have made up for it."""
+        """Records time that the draft model has spent. No probe runs until grants have made up for it."""
         self._allowance_s -= duration_s
 
     def record_drafts(self, outcomes: list[Outcome]) -> None:
-        """Takes the outcomes of a sequence's guesses. A right one cancels what has been charged, if drafts pay."""
+        """Records how a sequence's guesses fared. If the first was right and drafts pay, the charges are forgiven."""
         self.acceptance.add(outcomes)
         if outcomes and outcomes[0].was_right and self.pays(1):
             self._allowance_s = max(self._allowance_s, 0)

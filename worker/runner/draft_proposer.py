@@ -136,7 +136,7 @@ class DraftModelProposer:
                 self._run_pass([sequence])
 
     def _claim_device(self) -> bool:
-        """Whether the draft model can run now. With a later step in flight it cannot, and asks for the next turn."""
+        """Whether the draft model can run now, with no later step in flight. Asks for a gap after the next step."""
         self.runs_drafter_next = True
         return not self._launches
 

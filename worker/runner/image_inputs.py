@@ -36,7 +36,7 @@ class ImageInputs:
         self._shifts = zeros(max_rows, 3, dtype=torch.int64)  # its three rotary positions, less its position
         self._rows = torch.arange(max_rows, dtype=torch.int32, device=model.ops.device)
         self._axes = model.ops.upload(np.array(self._spec.rotary_axes, np.int64))
-        self._image_rows = self._shifted_rows = 0  # the tensors have only zeros past these
+        self._image_rows = self._shifted_rows = 0  # how many leading rows the last step set; the rest are zeros
         self._prompts: dict[ReqIndex, Prompt] = {}  # of the requests that have images
         self._prompt_shifts: dict[ReqIndex, Ints] = {}  # see `rotary_shifts`
         self._text_shifts = np.zeros(sequences, np.int64)  # of each request's tokens after its last image
@@ -58,7 +58,7 @@ class ImageInputs:
         return self._fill_runs(batch)
 
     def add_to(self, batch: ForwardBatch) -> ForwardBatch:
-        """The batch with its images. A graph captures this."""
+        """Returns the batch with the images that `fill` has laid out. This runs inside a captured graph."""
         size, positions = len(batch.tokens), batch.attention[0].positions
         changes: dict[str, Tensor] = {}
         caches = batch.cos_sin_caches

@@ -62,7 +62,7 @@ def probe(module: Module, vocab_size: int) -> ProbeResult:
 
 
 def _probe_window(module: Module, tokens: Tensor, expected: Tensor, growth_bytes: int) -> tuple[int, int, bool]:
-    """The sliding window, the bytes that the cache forgets of a token outside it, and whether the mask hides it.
+    """The sliding window, the bytes that the cache drops for a token outside it, and whether masks hide such tokens.
 
     `growth_bytes` is what the second half of `tokens` adds to the cache. A real window is too long to try, so it is
     narrowed for a moment.

@@ -22,7 +22,7 @@ class TenantState:
     sheddable: dict[AttemptId, int] = field(default_factory=dict)  # with their priorities, oldest first
 
     def first_to_shed(self) -> AttemptId | None:
-        """The newest of the worst priority."""
+        """Of the tenant's attempts that can still be turned away, the newest of those with the worst priority."""
         return max(reversed(self.sheddable), key=self.sheddable.__getitem__, default=None)
 
 
@@ -75,8 +75,9 @@ class Attempts:
     def choose_shed(self, newcomer: WorkerRequest, room: int) -> AttemptId | None:
         """Which attempt a full queue turns away when another comes, on a worker with `room` for so many.
 
-        A tenant that has its share of the room loses one of its own. Otherwise the heaviest tenant does. If none of
-        that one's can be taken back, the result is None, and the queue is longer than its limit for a while.
+        If the newcomer's tenant has its share of the room already, that tenant loses an attempt, which may be the
+        newcomer. Otherwise the tenant with the most attempts for its weight does. If that one has none to turn away,
+        the result is None, and the queue is longer than its limit for a while.
         """
         tenant = newcomer.tenant
         others = [each for each in self._tenants.values() if each.id != tenant.id]

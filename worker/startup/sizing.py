@@ -20,7 +20,7 @@ LEAST_WINDOWS = 4
 """A default context is cut before it leaves the window groups room for fewer sequences than this."""
 
 MOST_WINDOWS_PER_SEQUENCE, MOST_WINDOWS_FLOOR = 4, 256
-"""Window groups need no more room than for this many windows, most of them cached: the larger of the two counts."""
+"""Window groups get room for at most this many windows a sequence, or for the floor if that is more."""
 
 
 class KVNeeds(Struct, frozen=True):

@@ -24,14 +24,14 @@ TYPICAL_TOKENS, TYPICAL_SLOTS = 4096, 3
 """States and KV share the cache as they would in sequences of this length, each with a state and two snapshots."""
 
 MOST_SLOTS_PER_SEQUENCE, MOST_SLOTS_FLOOR = 6, 256
-"""There is no use for more state slots than this, most of them snapshots: the larger of the two counts."""
+"""There are at most this many state slots a sequence, or the floor if that is more. Most hold snapshots."""
 
 
 class StateNeeds(Struct, frozen=True):
     """What a model's recurrent states take on one rank, from which their share of the cache follows."""
 
     slot_bytes: int
-    least_slots: int  # that a default context is cut to leave room for, unless they would take over half the cache
+    least_slots: int  # a default context is cut to leave room for these, unless they would take over half the cache
     most_slots: int
 
     @classmethod

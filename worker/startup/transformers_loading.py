@@ -94,7 +94,8 @@ def _fit(settings: EngineSettings, probed: ProbeResult, free_bytes: int, context
         settings.max_num_seqs or DEFAULT_SEQUENCES,
         settings.max_num_batched_tokens or DEFAULT_STEP_TOKENS,
     )
-    # Both are bounds on the cache. Setting windows aside in full allows fewer sequences, so it has to add context.
+    # Either estimate is an upper bound on a sequence's cache. Reserving whole windows allows fewer sequences, so that
+    # one is taken only if it allows a longer context.
     probed = max(
         (probed, probed.with_full_windows(step_tokens)),
         key=lambda each: min(_room(each, budget, asked)[1] * BLOCK_SIZE, context),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.worker.requests import request
 from tokenyard.protocol.generation import Generate, Tenant
-from tokenyard.worker.engine.policy import MAX_CREDIT_TOKENS, AGING_STEPS, FairPolicy
+from tokenyard.worker.engine.policy import AGING_STEPS, MAX_CREDIT_TOKENS, FairPolicy
 
 TURN = 16
 _weights = st.sampled_from([0.5, 1, 2, 3])

@@ -14,7 +14,7 @@ class VocabParallelEmbedding:
     """A matrix [vocab_size, width], of which each rank holds an equal run of rows, padded with zeros."""
 
     def __init__(self, loader: Loader, name: str, width: int, *, is_lookup: bool = True, is_head: bool = False) -> None:
-        """The flags say which of its two uses the model makes of it."""
+        """The matrix is the input embedding if `is_lookup`, and the output layer if `is_head`. A tied one is both."""
         self._tp, self._vocab_size = loader.tp, loader.config.vocab_size
         share = -(-self._vocab_size // self._tp.tp_size)
         self._first_token = self._tp.rank * share

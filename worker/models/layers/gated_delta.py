@@ -22,7 +22,7 @@ class GatedDeltaNet:
     rotary = None
 
     def __init__(self, loader: Loader, prefix: str, layer: int, whole: DeltaShape, *, by_key_head: bool) -> None:
-        """`whole` has the heads of all ranks. `by_key_head` is Qwen3-Next's way of storing the projections."""
+        """`whole` has the heads of all ranks. With `by_key_head`, the checkpoint interleaves its projections."""
         ops, tp = loader.ops, loader.tp
         self._shape = shape = share_of(whole, tp)
         self._layer = layer
@@ -43,7 +43,6 @@ class GatedDeltaNet:
         matrices = StateSection(whole.value_heads, shape.value_heads, shape.value_size * shape.key_size)
         window = StateTensor(type_name(ops.dtype), shape.taps - 1, (key_section, key_section, value_section))
         self.kv_cache_spec = StateSpec((StateTensor("float32", 1, (matrices,)), window))
-        self.total_kv_heads = whole.key_heads
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """[rows, hidden_size] -> [rows, hidden_size]"""

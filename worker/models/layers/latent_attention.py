@@ -16,8 +16,6 @@ from .norm import RMSNorm
 class LatentAttention:
     """The mixer of the layer numbered `layer`. Each rank has some of the heads, and caches the same latents."""
 
-    total_kv_heads = 1
-
     def __init__(
         self,
         loader: Loader,
@@ -49,7 +47,7 @@ class LatentAttention:
             loader, prefix, "kv_a_proj_with_mqa", shape.cached_size, config.hidden_size, bias
         )
         self._norm_weight = loader.vector(f"{prefix}kv_a_layernorm.weight", shape.latent_size)
-        # Queries are multiplied by its transpose, which no packed format allows.
+        # kv_b_proj is held unpacked, since queries are multiplied by its transpose, which no packed format allows.
         held = tp.split(shape.heads, shape.plain_size + shape.value_size)
         self.kernels = ops.latent_attention(own_shape, loader.unpacked(f"{prefix}kv_b_proj", held, shape.latent_size))
         self._output = RowParallelLinear(loader, prefix, "o_proj", tp.split(shape.heads, shape.value_size), bias)

@@ -25,7 +25,7 @@ class PatchAttention(Protocol):
 
 
 class TorchPatchAttention:
-    """On torch's fused kernels. Their bits depend on the shapes, which follow from the image alone."""
+    """`PatchAttention` on torch's fused kernels. Their bits depend on the shapes, which follow from the image alone."""
 
     def __init__(self, ops: Ops, shape: AttentionShape, cos_sin: Tensor) -> None:
         self._shape, self._cos_sin = shape, cos_sin
@@ -44,7 +44,7 @@ class TorchPatchAttention:
 
 
 class PagedPatchAttention:
-    """On the CPU's own paged attention, which uses all the cores and has the same bits with any number of them."""
+    """`PatchAttention` on the CPU's paged attention, which gives the same bits with any number of cores."""
 
     def __init__(self, ops: Ops, shape: AttentionShape, cos_sin: Tensor) -> None:
         self._kernels, self._cos_sin, self._width = ops.paged_attention(shape), cos_sin, shape.heads * shape.head_size

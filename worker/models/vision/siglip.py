@@ -58,7 +58,7 @@ class _Siglip(Tower):
 
 
 class Idefics3Tower(_Siglip):
-    """SmolVLM's and Idefics3's. A token is a projection of a square of patches, laid end to end."""
+    """The tower of SmolVLM and Idefics3. A token is a projection of a square of patches, laid end to end."""
 
     def __init__(self, hf_config: HFConfig, processor: ImageProcessor, loader: Loader) -> None:
         super().__init__(hf_config.vision_config, processor, loader, "model.vision_model.")
@@ -80,7 +80,7 @@ class Idefics3Tower(_Siglip):
 
 
 class Gemma3Tower(_Siglip):
-    """A token is a projection of the normalised mean of a square of patches."""
+    """The tower of Gemma 3. A token is a projection of the normalised mean of a square of patches."""
 
     def __init__(self, hf_config: HFConfig, processor: ImageProcessor, loader: Loader) -> None:
         vision, prefix, projector = hf_config.vision_config, "vision_tower.", "multi_modal_projector."

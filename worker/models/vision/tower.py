@@ -49,7 +49,7 @@ class Tower(ABC):
         """-> [1 + deepstack_layers, tokens, hidden_size]"""
 
     def flops(self, tokens: int) -> int:
-        """What the pieces of a run of so many tokens come to."""
+        """The FLOPs of encoding a run of so many tokens, which is the sum of what its pieces yield."""
         patches = tokens * self.patches_per_token
         blocks = sum(block.qkv.flops + self._mixing_flops(block, patches) for block in self._blocks)
         return patches * (self._embedding.flops + blocks) + tokens * self._projector_flops
@@ -83,7 +83,7 @@ class Tower(ABC):
             yield len(part) * self._mixing_flops(block, len(x))
 
     def _mixing_flops(self, block: Block, patches: int) -> int:
-        """What a block does for one patch after `qkv`."""
+        """A block's FLOPs for one patch after `qkv`: attention, its output layer and the MLP."""
         return 4 * patches * self._width + block.output.flops + block.mlp.flops
 
     def _slices(self, rows: int) -> list[slice]:

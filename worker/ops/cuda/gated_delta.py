@@ -1,8 +1,9 @@
 """The gated delta rule: divides a step's rows into runs on the host, and launches `gated_delta_kernels`.
 
 Our kernel takes a token at a time, so its bits do not depend on how a sequence is cut into steps. fla-core's chunked
-form takes 64 at a time on the tensor cores. It gives only the state at a run's end, so of a long chunk it gets the
-longest stretch between two targets. Our kernel does the rows before that, the *head*, and those after it, the *tail*.
+form takes 64 at a time on the tensor cores, but gives only the state at a run's end. So it is given the longest stretch
+of a long chunk in which no state has to be stored. Our kernel does the rows before that stretch, the *head*, and those
+after it, the *tail*.
 
 A grid depends only on the number of rows, so one graph serves any mix of prefill and decode.
 """

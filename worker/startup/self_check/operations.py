@@ -159,7 +159,7 @@ def _paged_attention(ops: Ops, plain_ops: Ops, use: AttentionUse, reproducible: 
 
 
 def _latent_attention(ops: Ops, plain_ops: Ops, use: LatentUse, reproducible: bool) -> None:
-    """In the check of `varlen_attn` the step's prompts are expanded, and it is replayed from a graph too."""
+    """Checks latent attention. For `varlen_attn`, the prompts take the expanded form and a graph replays the step."""
     shape = use.shape
     attention, plain = (random_latent_attention(each, shape) for each in (ops, plain_ops))
     step = LatentStep.random(ops, shape, _mixed_chunks())
