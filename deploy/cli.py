@@ -115,7 +115,7 @@ def secret() -> None:
 
 
 def parse_server_line(words: list[str]) -> ProcessOptions:
-    """The options that a serving command's words come to now, with its variables and its config file."""
+    """Parses a serving command's arguments, with its variables and its config file as they are now."""
     try:
         options: ProcessOptions = typer.main.get_command(_parser).main(words, "tokenyard", standalone_mode=False)
     except typer.TyperException as error:

@@ -14,7 +14,7 @@ class UnknownAdapter(SetupError):
 
 
 class AdapterPlan(Struct, frozen=True):
-    """What the config says of adapters. Those that it names are in the store of the machine that read it."""
+    """The adapters in the config, which are already in the store of the machine that read it."""
 
     store: str = "default"  # its name, on every node
     bases: dict[str, str | None] = {}  # the models that take adapters, each with its `--download-dir`
@@ -32,19 +32,22 @@ class Catalog(Struct, frozen=True):
     requested: frozenset[str] = frozenset()  # the names of those that a request loaded
 
     def following(self, plan: AdapterPlan) -> Self:
-        """The catalog after a reload. An adapter that a request loaded stays, if its name and its base allow."""
+        """The catalog after a reload.
+
+        An adapter that a request loaded stays, unless the config now uses its name or its base takes no adapters.
+        """
         configured = {each.name: each for each in plan.configured}
         kept = {
             name: each
             for name, each in self.adapters.items()
-            if name in self.requested and name not in configured and _has_place(each, plan)
+            if name in self.requested and name not in configured and _is_allowed(each, plan)
         }
         return structs.replace(self, adapters=configured | kept, configured=plan.configured, requested=frozenset(kept))
 
     def resumed(self, plan: AdapterPlan) -> Self:
-        """The catalog for a new supervisor. Unless the config's adapters have changed, no request is undone."""
+        """The catalog for a new supervisor: this one if the config's adapters are the same, or else `following`."""
         unchanged = plan.configured == self.configured and all(
-            _has_place(each, plan) for each in self.adapters.values()
+            _is_allowed(each, plan) for each in self.adapters.values()
         )
         return self if unchanged else self.following(plan)
 
@@ -75,7 +78,7 @@ class Catalog(Struct, frozen=True):
         return structs.replace(self, adapters=adapters, requested=self.requested - {name})
 
     def changes_from(self, before: "Catalog") -> str:
-        """What has become of the adapters, in sentences. It is empty if nothing has."""
+        """Sentences that list the adapters loaded, replaced and unloaded since `before`. Empty if there are none."""
         old, new = before.adapters, self.adapters
         lists = {
             "Loaded": [name for name in new if name not in old],
@@ -87,7 +90,7 @@ class Catalog(Struct, frozen=True):
         )
 
 
-def _has_place(adapter: ServedAdapter, plan: AdapterPlan) -> bool:
+def _is_allowed(adapter: ServedAdapter, plan: AdapterPlan) -> bool:
     return adapter.model in plan.bases and adapter.name not in plan.model_names
 
 

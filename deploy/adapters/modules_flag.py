@@ -23,7 +23,7 @@ class NamedAdapter(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def adapters_by_model(models: Sequence[ModelOptions]) -> list[tuple[NamedAdapter, ModelOptions]]:
-    """Every adapter of the config, with its base. Raises `SetupError` for one with none, with several, or misnamed."""
+    """Pairs each configured adapter with its base model. Raises `SetupError` for a bad name, or no single base."""
     offered: dict[NamedAdapter, list[ModelOptions]] = {}  # a flag outside the [[models]] tables reaches every model
     for options in models:
         for adapter in dict.fromkeys(parse_modules(options.lora_modules or ())):
@@ -51,7 +51,7 @@ def check_name(name: str) -> None:
 
 
 def parse_modules(values: Sequence[str]) -> Iterator[NamedAdapter]:
-    """Reads values of the form NAME=PATH, or JSON. A variable's JSON comes split at its spaces, and is joined again."""
+    """Parses values that are NAME=PATH or JSON. JSON from a variable arrives split at its spaces, and is rejoined."""
     words = iter(values)
     for text in words:
         if text.lstrip().startswith(("{", "[")):

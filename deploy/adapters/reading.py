@@ -16,7 +16,7 @@ from .store import Store
 
 
 def plan_adapters(models: Sequence[ModelOptions], running: AdapterPlan) -> AdapterPlan:
-    """Stores the config's adapters, but for those that are as the `running` plan found them. Raises `SetupError`."""
+    """Copies the config's adapters into the store, except those unchanged since `running`. Raises `SetupError`."""
     store, configured, stamps = Store(running.store), [], {}
     held = store.held()
     known = {(each.name, each.root, each.model): each for each in running.configured if each.id in held}

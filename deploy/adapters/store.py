@@ -17,14 +17,14 @@ from ...protocol.errors import SetupError
 from ...protocol.secret import current_secret, derived_key
 
 ABANDONED_S = 3600.0
-"""A partial file that has not grown for this long has lost its writer."""
+"""A partial file that has not grown for this long is taken to be abandoned, and is removed."""
 
 _PARTIAL = ".partial-"
 _LOCAL = "local-"
 
 
 class Store:
-    """The store of this name in the user's cache. Its folder is made at the first write, for that user alone."""
+    """A named folder of adapters in the user's cache. The first write creates it, readable only by that user."""
 
     def __init__(self, name: str) -> None:
         self.folder = _all_stores() / name
@@ -47,7 +47,7 @@ class Store:
             return file.read(length)
 
     def write_piece(self, adapter: AdapterId, transfer: str, piece: bytes, is_last: bool) -> None:
-        """Appends to a `transfer`'s partial file. After the last piece that becomes the adapter, if it is whole."""
+        """Appends a piece to a transfer's partial file. After the last, checks the file's hash and renames it."""
         with self._partial(transfer) as path:
             with path.open("ab") as file:
                 file.write(piece)
@@ -94,19 +94,19 @@ class Store:
 
 
 def cluster_store_name(fleet_name: str) -> str:
-    """The name of a cluster's stores, which every supervisor of the fleet comes to."""
+    """The name of a fleet's stores on a cluster. Each of its supervisors derives the same one."""
     return f"cluster-{fleet_name}-{derived_key(current_secret() or '', 'adapter store').hex()[:8]}"
 
 
 @contextlib.contextmanager
 def local_store_name() -> Iterator[str]:
-    """The name of a new store, which lasts as long as the block. Those that killed servers have left are removed.
+    """Creates a store that lasts as long as the block, and yields its name.
 
-    A store is in use for as long as its folder is locked.
+    A store's folder is locked while it is in use. Unlocked ones were left by killed servers, and are removed.
     """
     store = Store(name := _LOCAL + secrets.token_hex(8))
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # that is reported if an adapter is ever written
+        with contextlib.suppress(OSError):  # a later write reports any trouble with the folder
             for folder in _all_stores().glob(f"{_LOCAL}*"):
                 with contextlib.suppress(OSError), _locked(folder):
                     shutil.rmtree(folder)

@@ -27,8 +27,8 @@ _TRY_AGAIN = {
 _NO_ACCESS = {HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN}
 
 
-class TurnedAway(NamedTuple):
-    """A try that came to nothing, through no fault of the request."""
+class RetryLater(NamedTuple):
+    """A try that failed because of the server or the network, so that the request should be sent again."""
 
     reason: str
     retry_after_s: float = RETRY_AFTER_S
@@ -72,7 +72,7 @@ class BatchClient:
         by_model = {}
         for model in models:
             reply = await self._exchange("GET", "/v1/props", params={"model": model}, timeout=_PROPS_TIMEOUT)
-            if isinstance(reply, TurnedAway):
+            if isinstance(reply, RetryLater):
                 return None
             try:
                 props = msgspec.json.decode(reply.body, type=_Props)
@@ -84,9 +84,9 @@ class BatchClient:
             by_model[props.model_alias] = props.total_slots
         return sum(by_model.values())
 
-    async def answer(self, request: Request) -> Result | TurnedAway:
+    async def answer(self, request: Request) -> Result | RetryLater:
         reply = await self._exchange("POST", request.url, data=msgspec.json.encode(request.body), timeout=_TIMEOUT)
-        if isinstance(reply, TurnedAway):
+        if isinstance(reply, RetryLater):
             return reply
         error = None if reply.status == HTTPStatus.OK else self._error(reply)
         try:
@@ -98,19 +98,19 @@ class BatchClient:
         response = Response(reply.status, reply.headers.get("X-Request-Id", ""), msgspec.Raw(body))
         return Result(request.result_id, request.custom_id, response, error)
 
-    async def _exchange(self, method: str, path: str, **options: Any) -> _Reply | TurnedAway:
+    async def _exchange(self, method: str, path: str, **options: Any) -> _Reply | RetryLater:
         try:
             async with self._session.request(method, self.url + path, allow_redirects=False, **options) as response:
                 reply = _Reply(response.status, response.headers, await response.read())
         except (aiohttp.ClientError, TimeoutError):
-            return TurnedAway(f"No server answers at {self.url}.")
+            return RetryLater(f"No server answers at {self.url}.")
         if reply.status in _NO_ACCESS:
             raise SetupError(f"{self.url} refuses the batch. {self._message(reply)}")
         if reply.status not in _TRY_AGAIN:
             return reply
         asked = reply.headers.get("Retry-After", "")
         retry_after_s = min(max(float(asked) if asked.isdecimal() else 0, RETRY_AFTER_S), MAX_RETRY_AFTER_S)
-        return TurnedAway(self._message(reply), retry_after_s, is_busy=reply.status == HTTPStatus.TOO_MANY_REQUESTS)
+        return RetryLater(self._message(reply), retry_after_s, is_busy=reply.status == HTTPStatus.TOO_MANY_REQUESTS)
 
     def _error(self, reply: _Reply) -> dict[str, Any]:
         """The error in a response, or one that gives its status if it has none, as when a proxy wrote it."""

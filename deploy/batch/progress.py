@@ -30,25 +30,25 @@ class Progress:
         self._warn = warn
         self._began_s = time.monotonic()
         self._answered = self._failed = 0
-        self._obstacle = ""  # why the latest try was turned away, unless an answer has come since
+        self._retry_reason = ""  # why the latest try was turned away, unless an answer has come since
 
     def answered(self, result: Result) -> None:
         self._answered += 1
-        self._obstacle = ""
+        self._retry_reason = ""
         if result.error is not None:
             self._failed += 1
             if self._failed <= _MOST_ERRORS:
                 self._warn(one_line(f"{result.custom_id!r} failed: {result.error.get('message')}"))
 
     def turned_away(self, reason: str) -> None:
-        self._obstacle = reason
+        self._retry_reason = reason
 
     def __str__(self) -> str:
         done, rate = len(self._output.done), self._answered / max(time.monotonic() - self._began_s, 1e-3)
         line = f"{done:,} of {self._total:,} done ({100 * done // self._total}%), {len(self._output.failed):,} failed"
         if rate:
             line += f", {rate:,.1f} a second, {timedelta(seconds=round((self._total - done) / rate))} left"
-        return f"{line}. Trying again: {self._obstacle}" if self._obstacle else line
+        return f"{line}. Trying again: {self._retry_reason}" if self._retry_reason else line
 
 
 @contextlib.contextmanager

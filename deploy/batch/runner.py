@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 
 from ...protocol.errors import SetupError
-from .client import BatchClient, TurnedAway
+from .client import BatchClient, RetryLater
 from .input_file import InputFile, Request
 from .output_file import OutputFile, Result
 from .progress import Progress
@@ -16,10 +16,10 @@ from .window import Window
 REQUESTS_PER_SLOT = 2
 """Open requests for each sequence that the workers run at once, so that one is waiting whenever another ends."""
 
-PATIENCE_S = 600.0
+DOWN_TIMEOUT_S = 600.0
 """How long the server may be down, with no answer to any request, before the run stops."""
 
-UPKEEP_S = 2.0
+SYNC_INTERVAL_S = 2.0
 """How often the output is synced, and the fleet's size is asked for."""
 
 _TICK_S = 0.1
@@ -35,8 +35,8 @@ class Runner:
         self._client = client
         self._max_inflight = max_inflight
         self._window = Window(capacity=1)
-        self._open: dict[asyncio.Task[Result | TurnedAway], Request] = {}
-        self._ended: asyncio.Queue[asyncio.Task[Result | TurnedAway]] = asyncio.Queue()
+        self._open: dict[asyncio.Task[Result | RetryLater], Request] = {}
+        self._ended: asyncio.Queue[asyncio.Task[Result | RetryLater]] = asyncio.Queue()
         self._retries = collections.deque[Request]()
         self._down_since_s: float | None = None
 
@@ -47,9 +47,9 @@ class Runner:
         await self._fit_window(models)
         try:
             async with asyncio.TaskGroup() as group:
-                upkeep = group.create_task(self._keep_up(models))
+                syncing = group.create_task(self._sync_periodically(models))
                 await self._send_all(progress)
-                upkeep.cancel()
+                syncing.cancel()
         except* SetupError as errors:
             raise errors.exceptions[0] from None
         finally:
@@ -71,9 +71,9 @@ class Runner:
                     task = await self._ended.get()
             except TimeoutError:
                 continue  # the window may have grown
-            self._settle(self._open.pop(task), task.result(), progress)
+            self._record(self._open.pop(task), task.result(), progress)
 
-    def _settle(self, request: Request, outcome: Result | TurnedAway, progress: Progress) -> None:
+    def _record(self, request: Request, outcome: Result | RetryLater, progress: Progress) -> None:
         now_s = time.monotonic()
         if isinstance(outcome, Result):
             self._output.append(outcome)
@@ -86,13 +86,13 @@ class Runner:
             self._down_since_s = None
         elif self._down_since_s is None:
             self._down_since_s = now_s
-        elif now_s - self._down_since_s >= PATIENCE_S and not self._open:
-            raise SetupError(f"No request has been answered for {PATIENCE_S:g} s. {outcome.reason}")
+        elif now_s - self._down_since_s >= DOWN_TIMEOUT_S and not self._open:
+            raise SetupError(f"No request has been answered for {DOWN_TIMEOUT_S:g} s. {outcome.reason}")
         progress.turned_away(outcome.reason)
 
-    async def _keep_up(self, models: Collection[str]) -> None:
+    async def _sync_periodically(self, models: Collection[str]) -> None:
         while True:
-            await asyncio.sleep(UPKEEP_S)
+            await asyncio.sleep(SYNC_INTERVAL_S)
             await asyncio.to_thread(self._output.sync)
             await self._fit_window(models)
 

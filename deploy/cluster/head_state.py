@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 class _Stamp(msgspec.Struct, frozen=True):
-    """What a stored state belongs to. No node that differs in any of these could go on with it."""
+    """The release and the secret that a stored state belongs to. A head that differs in either cannot use it."""
 
     version: int
     tokenyard: str

@@ -11,7 +11,7 @@ from pathlib import Path
 from ...protocol.errors import SetupError
 
 MIN_FREE_BYTES = 4 << 20
-"""With less room than this, a folder counts as full. Ray would fail in it with words that name no cause."""
+"""With less room than this, a folder counts as full. Ray would fail in it, with an error that names no cause."""
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def lack_of_room(folder: Path) -> str | None:
-    """Says that a scratch folder is full, if it is."""
+    """A message that says that a scratch folder is full, or None if it is not."""
     with contextlib.suppress(FileNotFoundError):
         if shutil.disk_usage(folder).free < MIN_FREE_BYTES:
             return f"The temporary folder {folder.parent} is full. Make room there, or set RAY_TMPDIR to another."

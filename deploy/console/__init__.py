@@ -1,1 +1,1 @@
-"""The commands that talk to a running server from a terminal: `status`, `chat` and `drain`."""
+"""The commands that talk to a running server from a terminal: `status`, `chat`, `connect`, `drain` and `reload`."""

@@ -31,7 +31,7 @@ def talk(server: Server, opening: ChatRequest, image_paths: list[Path]) -> None:
     answer = _Answer()
     answer.receive(server, _with(opening, _question(text, images)))
     if answer.ending:
-        _print_aside(f"The answer was {answer.ending}.")
+        _print_stderr(f"The answer was {answer.ending}.")
     return None
 
 
@@ -48,34 +48,34 @@ class _Conversation:
         import readline  # with which `input` has editing and history
 
         readline.parse_and_bind("set enable-bracketed-paste on")
-        _print_aside(
+        _print_stderr(
             f"Talking to {one_line(str(self._history.model))}. Ctrl-C stops an answer, and Ctrl-D leaves. "
             "Commands: /new, /image FILE, /model NAME."
         )
         while (message := _read_message()) is not None:
             try:
-                self._obey(message)
+                self._handle(message)
             except SetupError as error:
-                _print_aside(f"Error: {error}", "red")
+                _print_stderr(f"Error: {error}", "red")
 
-    def _obey(self, message: str) -> None:
+    def _handle(self, message: str) -> None:
         match message.strip().split(maxsplit=1) if "\n" not in message else [message]:
             case []:
                 pass
             case ["/new"]:
                 self._history, self._images = replace(self._history, messages=self._opening), []
-                _print_aside("This is a new conversation.")
+                _print_stderr("This is a new conversation.")
             case ["/image"]:
                 raise SetupError("Give the image's file, as in: /image photo.jpg")
             case ["/image", path]:
                 self._images.append(image_part(typed_path(path)))
-                _print_aside("It will go with your next message.")
+                _print_stderr("It will go with your next message.")
             case ["/model"]:
                 models = asyncio.run(self._server.models_and_adapters())
-                _print_aside(one_line(", ".join(model.id for model in models if model.can_chat)))
+                _print_stderr(one_line(", ".join(model.id for model in models if model.can_chat)))
             case ["/model", name]:
                 self._history = replace(self._history, model=asyncio.run(self._server.chat_model(name)).id)
-                _print_aside(f"Talking to {one_line(str(self._history.model))}.")
+                _print_stderr(f"Talking to {one_line(str(self._history.model))}.")
             case _:
                 question, self._images = _question(message, self._images), []
                 self._history = _take_turn(self._server, self._history, question)
@@ -112,11 +112,11 @@ def _take_turn(server: Server, history: ChatRequest, message: Message) -> ChatRe
     try:
         answer.receive(server, asked)
         figures = _figures(answer.timings) if answer.timings else None
-        _print_aside(", ".join(filter(None, [figures, answer.ending])))
+        _print_stderr(", ".join(filter(None, [figures, answer.ending])))
     except KeyboardInterrupt:
-        _print_aside("Stopped.")
+        _print_stderr("Stopped.")
     except SetupError as error:
-        _print_aside(f"Error: {error}", "red")
+        _print_stderr(f"Error: {error}", "red")
     return _with(asked, Message("assistant", answer.text)) if answer.text else history
 
 
@@ -145,7 +145,7 @@ class _Answer:
                     self.ending = _ENDINGS.get(choice.finish_reason or "")
                     if reasoning := choice.delta.reasoning_content:
                         self._is_reasoning = True
-                        _print_aside(lines(reasoning), end="")
+                        _print_stderr(lines(reasoning), end="")
                     if content := choice.delta.content:
                         self._end_reasoning()
                         self.text += content
@@ -154,7 +154,7 @@ class _Answer:
     def _end_reasoning(self) -> None:
         if self._is_reasoning:
             self._is_reasoning = False
-            _print_aside("\n")
+            _print_stderr("\n")
 
 
 def _with(request: ChatRequest, message: Message) -> ChatRequest:
@@ -168,5 +168,5 @@ def _figures(timings: Timings) -> str:
     )
 
 
-def _print_aside(text: str, style: str = "dim", end: str = "\n") -> None:
+def _print_stderr(text: str, style: str = "dim", end: str = "\n") -> None:
     Console(stderr=True, soft_wrap=True).print(Text(text, style), end=end)

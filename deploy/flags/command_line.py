@@ -57,7 +57,7 @@ def flags_given(context: Any) -> set[str]:
 
 
 def _read(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[Setting], list[str]]:
-    """Parts a line into its settings and its other words: the models, and unknown flags for Typer to refuse.
+    """Splits a line into its settings and its other words: the models, and unknown flags for Typer to refuse.
 
     A flag takes several values only once a model is named, which in vLLM comes first. Before that, a word that follows
     the flag's value is the model, unless it has the form of an adapter.

@@ -17,9 +17,7 @@ from .named_keys import Keys, check_distinct, read_key_file
 
 log = logging.getLogger(__name__)
 
-
 _VARIABLES = "TOKENYARD_API_KEY", "TOKENYARD_ADMIN_KEY", "VLLM_API_KEY"
-
 
 _launcher_key = functools.cache(new_secret)
 """The key with which a launcher asks its own frontends whether they are ready, if it knows no other."""

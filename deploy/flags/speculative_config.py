@@ -8,11 +8,12 @@ from .values import Value, json_object
 
 _FLAG = "--speculative-config"
 _NGRAM = ("ngram", "ngram_gpu", "[ngram]")
+_IMPLEMENTED = (*_NGRAM, "draft_model")
 _HEAD_NAME = re.compile(r"eagle|medusa|dflash|speculator|\bmtp\b", re.IGNORECASE)
-"""In the name of a model, the mark of a head that reads the target's hidden states, and is no model by itself."""
+"""Matches the name of a draft head, which reads the target's hidden states and cannot run as a model by itself."""
 
 _ROUNDINGS = ("int8", "fp8")
-_STORED_FORMATS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "mxfp4")
+STORED_FORMATS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "mxfp4")
 
 _TRANSLATED = ("method", "model", "num_speculative_tokens", "revision", "quantization")
 _IGNORED = {
@@ -35,7 +36,7 @@ _IGNORED = {
 def own_flags(value: Value) -> dict[str, Value]:
     """Tokenyard's flags for a value of `--speculative-config`."""
     config = _read(value)
-    if (method := _method(config)) not in (*_NGRAM, "draft_model"):
+    if (method := _method(config)) not in _IMPLEMENTED:
         return {"--draft-ngrams": "true"}  # its count of tokens was chosen for the other method
     flags: dict[str, Value] = {}
     if method in _NGRAM or "num_speculative_tokens" in config:
@@ -48,13 +49,13 @@ def own_flags(value: Value) -> dict[str, Value]:
 def notices(value: Value) -> list[str]:
     """A line for each part of the value that has no effect."""
     config = _read(value)
-    if (method := _method(config)) not in (*_NGRAM, "draft_model"):
+    if (method := _method(config)) not in _IMPLEMENTED:
         return [f"Ignoring vLLM's {_FLAG}. The method {method!r} is not implemented, so drafts come from n-grams."]
     texts = dict(_IGNORED)
     if method in _NGRAM:
         unused = ["revision", "quantization"] + ["model"] * (config.get("model") not in _NGRAM)
         texts |= dict.fromkeys(unused, "N-grams need no model.")
-    elif config.get("quantization") in _STORED_FORMATS:
+    elif config.get("quantization") in STORED_FORMATS:
         texts["quantization"] = "A checkpoint's format is read from its config."
     return [f"Ignoring vLLM's {_FLAG}.{key}. {texts[key]}" for key in config if key in texts]
 
@@ -65,7 +66,7 @@ def _read(value: Value) -> dict[str, Any]:
     for key in ("method", "model"):
         if not isinstance(text := config.get(key, key), str) or not text:
             raise SetupError(f"{_FLAG} has {text!r} as its {key}. Give a name.")
-    if _method(config) in (*_NGRAM, "draft_model"):
+    if _method(config) in _IMPLEMENTED:
         for key in config:
             if key not in _TRANSLATED and key not in _IGNORED:
                 raise SetupError(f"vLLM's {_FLAG}.{key} is not supported. The keys are {', '.join(_TRANSLATED)}.")
@@ -92,6 +93,6 @@ def _model_flags(config: dict[str, Any]) -> dict[str, Value]:
         flags["--draft-revision"] = str(config["revision"])
     if (quantization := config.get("quantization")) in _ROUNDINGS:
         flags["--draft-quantize"] = str(quantization)
-    elif quantization not in (None, *_STORED_FORMATS):
+    elif quantization not in (None, *STORED_FORMATS):
         raise SetupError(f"vLLM's {_FLAG}.quantization {quantization} is not supported. Use int8 or fp8.")
     return flags

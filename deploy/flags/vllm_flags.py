@@ -115,7 +115,7 @@ ROWS = [
     Row(
         "--quantization NAME, -q NAME",
         "fp8 is --quantize fp8. The other names change nothing, since a checkpoint's format is read from its config.",
-        accepted=("fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "mxfp4"),
+        accepted=("fp8", *speculative_config.STORED_FORMATS),
         translate=lambda name: {"--quantize": name} if name == "fp8" else {},
     ),
     _ignored(

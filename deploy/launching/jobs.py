@@ -29,7 +29,7 @@ class JobContext(NamedTuple):
     counters: SharedCounters  # which all children share, and which outlast each
     logs: LogStyle
     report: Callable[[str], None]  # tells the launcher of a failure
-    remember: Callable[["Job"], None]  # tells it the job that a reload has made of this one, for a replacement to run
+    remember: Callable[["Job"], None]  # after a reload, gives the launcher the job that a restart is to run
 
 
 class RouterJob(Struct, frozen=True, tag="router"):
@@ -106,7 +106,7 @@ def name_of(job: Job) -> str:
 
 
 def needs_scratch(job: Job) -> bool:
-    """Whether the job starts a private Ray. No other needs a temporary folder, so a full one cannot keep it down."""
+    """Whether the job needs a temporary folder. Only a private Ray does, so a full disk stops no other job."""
     return isinstance(job, SupervisorJob) and job.plan.ray_address is None
 
 

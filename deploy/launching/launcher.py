@@ -64,8 +64,8 @@ class Launcher:
     ) -> None:
         """Runs the children, `become_ready` and the `background` functions, until a signal stops the launcher.
 
-        Any `work` runs after `become_ready`, and its end stops the launcher too. Raises `SetupError` if that does, or
-        if a child fails before `become_ready` returns. Each SIGHUP runs `reload`, but not before then.
+        `work`, if given, runs after `become_ready`, and its end also stops the launcher. Once the server is ready, each
+        SIGHUP runs `reload`. Raises `SetupError` if `work` does, or if a child fails before the server is ready.
         """
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stopping.set)
@@ -131,18 +131,18 @@ class Launcher:
             with scratch_folder() if needs_scratch(child.job) else contextlib.nullcontext() as folder:
                 scratch = str(folder) if folder else None
                 spec = ChildSpec(child.job, self._logs, scratch, self._memory, descriptors, current_secret())
-                status = await run_child(spec, partial(self._hear, child), until)
+                status = await run_child(spec, partial(self._on_report, child), until)
         except (OSError, SetupError) as error:
             return f"could not start: {error}".rstrip(".")
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
-    def _hear(self, child: Child, news: str | Job) -> None:
+    def _on_report(self, child: Child, news: str | Job) -> None:
         """Takes a child's report of a failure, or its job after a reload."""
         if isinstance(news, str):
             return self._fail(news)
         child.job = news
         if not (self._ready or self._stopping.is_set()):
-            # The start-up may be waiting for a model that is gone, with a key that is gone.
+            # A reload came before the start-up ended. Stop that wait, whose models or key it may have removed.
             self._ready = True
             self._start_up.reschedule(0)
         return None

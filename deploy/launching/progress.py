@@ -48,8 +48,8 @@ async def wait_until_ready(plan: Plan, server: Server) -> None:
 async def read_contexts(plan: Plan, server: Server) -> dict[str, int]:
     """Each model's context in tokens.
 
-    It retries, since one of several frontends may not know them all yet, and until the plan's adapters are listed,
-    which they are once they have been checked against a worker.
+    It retries until the answer is complete: one of several frontends may not know every model yet, and an adapter is
+    listed only once it has been checked against a worker.
     """
     adapters = {each.name for each in plan.adapters.configured}
     while True:

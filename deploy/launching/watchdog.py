@@ -20,12 +20,12 @@ async def watch_router(address: str) -> None:
     router: psutil.Process | None = None  # unlike a bare id, it cannot come to mean another process
     silent_beats = 0
 
-    def hear(fleet: Fleet) -> None:
+    def on_fleet(fleet: Fleet) -> None:
         nonlocal router, silent_beats
         with contextlib.suppress(psutil.NoSuchProcess):
             router, silent_beats = psutil.Process(fleet.router_pid), 0
 
-    with contextlib.closing(Dialer(address, Fleet, hear)) as dialer:
+    with contextlib.closing(Dialer(address, Fleet, on_fleet)) as dialer:
         while True:
             dialer.send(Subscribe())
             await asyncio.sleep(HEARTBEAT_S)

@@ -53,7 +53,7 @@ class Served(Struct, frozen=True):
 
     @property
     def own_folders(self) -> list[Path]:
-        """Those of its folders that are the user's, and so can be overwritten."""
+        """The model's folders that are not from the Hub, whose files can change."""
         folders = (self.folder, self.snapshot), (self.draft_folder, self.draft_snapshot)
         return [folder for folder, snapshot in folders if folder and not snapshot]
 
@@ -63,12 +63,12 @@ class Pool(Struct, frozen=True):
 
     model_name: str
     role: Role
-    size: int  # at the start, and at the least
+    size: int  # its first size, which is also its minimum
     engine: EngineSettings
     max_waiting: int
     task: Task = "generate"
     gpu_claim: float = 0  # of each rank
-    cpu_claim: float = 0.01  # next to none on a private Ray, which cannot grow for the workers that a reload adds
+    cpu_claim: float = 0.01  # tiny on a private Ray, which cannot gain CPUs for the workers that a reload adds
     headroom: int = 0  # how many more it may have under load
     encrypt_blocks: bool = True
     snapshot: Snapshot | None = None  # on a cluster, each node downloads this in place of the engine's folder
@@ -83,7 +83,7 @@ class Pool(Struct, frozen=True):
 
     @property
     def one_worker(self) -> "Pool":
-        """The pool without what depends on the number of workers, which is no reason to replace one."""
+        """The pool with its size set to 1, so that comparing two pools ignores their sizes."""
         return structs.replace(self, size=1, headroom=0, engine=structs.replace(self.engine, colocated_workers=1))
 
     def same_workers(self, other: "Pool | None") -> bool:

@@ -24,16 +24,16 @@ from .plan import NO_ADAPTERS, Plan, Served, make_plan, model_settings
 
 def prepare_access(options: HttpOptions) -> Access:
     """Who may call the frontends. It reads the file of keys. Raises `SetupError` for a key that is malformed."""
-    models, routes = options.each_model(), options.allow_runtime_lora_updating
+    models, loads_adapters = options.each_model(), options.allow_runtime_lora_updating
     names = [each.name for each in models] + [adapter.name for adapter, _ in adapters_by_model(models)]
     plain, named = gather_keys(
         options.api_key or [],
         options.admin_key or [],
         options.api_key_file,
         options.config.named_keys if options.config else (),
-        None if routes else names,  # or an adapter of any name may yet be loaded
+        None if loads_adapters else names,  # an adapter of any name may be loaded later
     )
-    return Access(plain, list(options.admin_key or ()), list(options.allowed_origins or ()), named, routes)
+    return Access(plain, list(options.admin_key or ()), list(options.allowed_origins or ()), named, loads_adapters)
 
 
 def prepare_frontend(
@@ -84,12 +84,10 @@ def prepare_workers(
         check_all_configs()  # so that no model is downloaded only for the next to be refused
 
     for each in sorted(served, key=lambda each: each.layout.device != "cuda"):  # so that the GPUs are checked first
-        for snapshot in filter(
-            None, [each.snapshot, each.draft_snapshot] if each.options.engine != "simulated" else []
-        ):
-            find_model(
-                snapshot.name, snapshot.commit, snapshot.cache, weights=True, before_download=partial(check, each)
-            )
+        if each.options.engine == "simulated":
+            continue
+        for hub in filter(None, [each.snapshot, each.draft_snapshot]):
+            find_model(hub.name, hub.commit, hub.cache, weights=True, before_download=partial(check, each))
     return plan
 
 

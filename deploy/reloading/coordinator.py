@@ -35,21 +35,21 @@ from ...protocol.sockets.dialer import Dialer
 from ..adapters.catalog import UnknownAdapter
 from ..planning.plan import Plan
 from ..supervisor.rollout import Rollout
-from .roster import Roster
+from .frontend_registry import FrontendRegistry
 
 log = logging.getLogger(__name__)
 
 TICK_S = HEARTBEAT_S / 2
 
-MEETING_S = 4 * TICK_S
-"""How long a new coordinator listens before it takes itself to know every frontend."""
+DISCOVERY_S = 4 * TICK_S
+"""How long a new coordinator waits for statuses, before it assumes that it has heard from every frontend."""
 
 _POLL_S = 0.05
 _KEPT_OUTCOMES = 64
 
 
 class Workers(Protocol):
-    """The supervisor's side of a reload."""
+    """What a reload needs of the workers. `Supervisor` implements it."""
 
     async def propose(self) -> Rollout:
         """Rereads the config, and returns the change that it asks for, not yet begun. Raises `SetupError`."""
@@ -58,14 +58,14 @@ class Workers(Protocol):
         """Makes the proposed plan the one that should be running."""
 
     def withheld(self) -> list[str]:
-        """The workers that must get no request."""
+        """The workers that must get no request, because they were started for a reload that is not committed."""
 
     def keep(self, versions: set[Version]) -> None:
         """Keeps a worker for each of these superseded versions."""
 
 
 class Adapters(Protocol):
-    """The supervisor's list of adapters. `AdapterKeeper` describes its methods."""
+    """The supervisor's list of adapters. `AdapterManager` describes its methods."""
 
     listing: AdapterList
 
@@ -88,16 +88,16 @@ class Coordinator:
         self._router_address = router_address
         self._workers = workers
         self._adapters = adapters
-        self._adapter_requests: set[RequestId] = set()  # without an outcome
+        self._adapter_requests: set[RequestId] = set()  # those still unanswered
         self._tasks = asyncio.TaskGroup()
-        self._roster = Roster()
+        self._frontends = FrontendRegistry()
         self._now_s = 0.0
-        self._echoed = False
+        self._echoed = False  # the router has relayed a directive back since the last tick
         self._proposal: Proposal | None = None
         self._committed: RevisionId | None = None
-        self._requests: set[RequestId] = set()  # without an outcome
+        self._requests: set[RequestId] = set()  # those for a reload that are still unanswered
         self._outcomes: dict[RequestId, Outcome] = {}
-        self._asked = asyncio.Event()  # by a request that the reload under way is too early for
+        self._asked = asyncio.Event()  # set while a request waits for a reload to begin
 
     def ask(self, request: RequestId | None = None) -> None:
         """Asks for a reload that begins after now. Requests that wait together share one."""
@@ -116,14 +116,14 @@ class Coordinator:
                     await asyncio.sleep(TICK_S)
                     if self._echoed:
                         self._now_s, self._echoed = self._now_s + TICK_S, False
-                        self._roster.expire(self._now_s)
+                        self._frontends.expire(self._now_s)
                         self._keep_needed_workers()
                         self._note_adapters_in_use()
 
     async def _answer_requests(self) -> NoReturn:
         while True:
             await self._asked.wait()
-            await _until(lambda: self._now_s >= MEETING_S)
+            await _until(lambda: self._now_s >= DISCOVERY_S)
             self._asked.clear()
             requests = list(self._requests)
             log.info("Reloading.")
@@ -132,35 +132,35 @@ class Coordinator:
             except SetupError as error:
                 outcome = Outcome(False, _one_line(error))
             self._requests.difference_update(requests)
-            self._conclude(requests, outcome)
+            self._record_outcome(requests, outcome)
 
     async def _answer_adapter_request(self, request: RequestId, change: AdapterChange) -> None:
         try:
             if self._adapters is None:
                 raise SetupError("Adapters need a supervisor, and none answers.")
-            await _until(lambda: self._now_s >= MEETING_S)
+            await _until(lambda: self._now_s >= DISCOVERY_S)
             async with self._adapters.changing():
                 outcome = Outcome(True, await self._adapters.change(change))
-            await self._spread_adapters()
+            await self._wait_for_adapter_list()
         except SetupError as error:
             message = _one_line(error)
             outcome = Outcome(False, message, "unknown_adapter" if isinstance(error, UnknownAdapter) else None)
         self._adapter_requests.remove(request)
-        self._conclude([request], outcome)
+        self._record_outcome([request], outcome)
 
-    async def _spread_adapters(self) -> None:
+    async def _wait_for_adapter_list(self) -> None:
         """Returns once every frontend has the list of adapters as it is now, or a later one."""
         if adapters := self._adapters:
             self._publish()
             fresh = {adapters.listing.revision}
 
-            def has_spread() -> bool:
+            def all_have_it() -> bool:
                 fresh.add(adapters.listing.revision)
-                return self._roster.all_serve(fresh)
+                return self._frontends.all_serve(fresh)
 
-            await _until(has_spread)
+            await _until(all_have_it)
 
-    def _conclude(self, requests: list[RequestId], outcome: Outcome) -> None:
+    def _record_outcome(self, requests: list[RequestId], outcome: Outcome) -> None:
         log.log(logging.INFO if outcome.succeeded else logging.ERROR, "%s", outcome.message)
         earlier = list(self._outcomes.items())[-_KEPT_OUTCOMES:]
         self._outcomes = dict(earlier) | dict.fromkeys(requests, outcome)
@@ -180,53 +180,53 @@ class Coordinator:
                 self._workers.commit(rollout)
         self._committed = revision
         self._publish()
-        await self._spread_adapters()
-        await _until(lambda: self._roster.all_applied(revision))
-        reloaded = f"Reloaded {len(self._roster)} frontend{'' if len(self._roster) == 1 else 's'}."
+        await self._wait_for_adapter_list()
+        await _until(lambda: self._frontends.all_applied(revision))
+        reloaded = f"Reloaded {len(self._frontends)} frontend{'' if len(self._frontends) == 1 else 's'}."
         if rollout is None:
             return f"{reloaded} No supervisor answers, so the workers are as they were."
         sentences = [reloaded, adapter_changes, await self._roll(rollout)]
         for model in rollout.tokenizers:
-            if lacking := self._roster.lacking(model):
+            if lacking := self._frontends.lacking(model):
                 sentences.append(f"{model} is missing from the config of {lacking} of the frontends.")
         return " ".join(filter(None, sentences))
 
     async def _prepare(self, revision: RevisionId) -> tuple[Rollout | None, str]:
-        """Returns once nothing stands in the revision's way, with its new workers loaded. Raises `SetupError`.
+        """Does steps 1 and 2 of a reload, and then commits the adapters. Raises `SetupError`.
 
-        Its last step puts the revision's adapters in force, and it also returns what has become of those.
+        Returns the rollout, if there is a supervisor, and the changes to the adapters in sentences.
         """
         if self._workers is None:
-            await self._consult_frontends(Proposal(revision))
+            await self._have_frontends_check(Proposal(revision))
             return None, ""
         rollout = await self._workers.propose()
         proposal = Proposal(revision, rollout.tokenizers, rollout.removed)
-        await self._consult_frontends(proposal)
+        await self._have_frontends_check(proposal)
         rollout.start_trial()
         try:
             await _until(rollout.trial_passed)
-            await self._consult_frontends(proposal)  # some may have started meanwhile
+            await self._have_frontends_check(proposal)  # some may have started meanwhile
             return rollout, await self._adapters.follow(rollout.proposed) if self._adapters else ""
         except SetupError:
             rollout.abandon()
             raise
 
-    async def _consult_frontends(self, proposal: Proposal) -> None:
-        self._proposal, had_frontends = proposal, bool(self._roster)
+    async def _have_frontends_check(self, proposal: Proposal) -> None:
+        self._proposal, had_frontends = proposal, bool(self._frontends)
         self._publish()
-        await _until(lambda: self._roster.all_checked(proposal.id))
-        if had_frontends and not self._roster:
+        await _until(lambda: self._frontends.all_checked(proposal.id))
+        if had_frontends and not self._frontends:
             raise SetupError("Every frontend fell silent before it had checked its config.")
-        if objection := self._roster.objection(proposal.id):
+        if objection := self._frontends.objection(proposal.id):
             raise SetupError(objection)
 
     async def _roll(self, rollout: Rollout) -> str:
-        """Has the other workers follow, and says how that went. A new request does not wait for them."""
+        """Does step 4 of a reload, and returns its summary. It returns early if another reload is asked for."""
         self._keep_needed_workers()
         rollout.roll()
 
         def finished() -> bool:
-            return rollout.finished() and self._roster.switching.isdisjoint(rollout.tokenizers)
+            return rollout.finished() and self._frontends.switching.isdisjoint(rollout.tokenizers)
 
         try:
             await _until(lambda: self._asked.is_set() or finished())
@@ -236,12 +236,12 @@ class Coordinator:
 
     def _keep_needed_workers(self) -> None:
         if self._workers:
-            self._workers.keep(self._roster.needed)
+            self._workers.keep(self._frontends.needed)
 
     def _note_adapters_in_use(self) -> None:
         if self._adapters:
-            is_known = self._roster.all_serve({self._adapters.listing.revision})
-            self._adapters.note_use(self._roster.adapters_in_use() if is_known else None, self._now_s)
+            is_known = self._frontends.all_serve({self._adapters.listing.revision})
+            self._adapters.note_use(self._frontends.adapters_in_use() if is_known else None, self._now_s)
 
     def _publish(self) -> None:
         if self._adapters:
@@ -255,7 +255,7 @@ class Coordinator:
             case Directive():
                 self._echoed = True
             case FrontendStatus():
-                self._roster.hear(message, self._now_s)
+                self._frontends.record(message, self._now_s)
             case ReloadRequest(request, None):
                 self.ask(request)
             case ReloadRequest(request, change) if change and request not in (*self._adapter_requests, *self._outcomes):

@@ -34,7 +34,7 @@ class Follower:
         reread: Reread,
         remember: Callable[[FrontendSettings, RevisionId], None],
     ) -> None:
-        """`remember` is told each revision's settings, with which a replacement of this process is to start."""
+        """`remember` is called with each applied revision's settings, so that a restart of this process uses them."""
         self._frontend = frontend
         self._reread = reread
         self._remember = remember
@@ -47,7 +47,7 @@ class Follower:
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        self._router = Dialer(self._frontend.settings.router_address, Directive, self._hear)
+        self._router = Dialer(self._frontend.settings.router_address, Directive, self._on_directive)
         with contextlib.closing(self._router):
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._follow())
@@ -55,7 +55,7 @@ class Follower:
                     self._report()
                     await asyncio.sleep(TICK_S)
 
-    def _hear(self, directive: Directive) -> None:
+    def _on_directive(self, directive: Directive) -> None:
         if directive != self._directive:
             self._directive = directive
             self._apply_if_committed()  # before the revision's workers are let in, which may have a new tokenizer
@@ -109,9 +109,10 @@ class Follower:
 
 
 def check_agreement(proposal: Proposal, tokenizers: Mapping[str, str], known: Container[str]) -> None:
-    """Raises `SetupError` if a frontend with these models would be at odds with the supervisor.
+    """Raises `SetupError` if a frontend's models, given as their `tokenizers`, disagree with the supervisor's.
 
-    It may serve only some of the supervisor's models, and also `known` ones, whose workers were started by hand.
+    A frontend may serve only some of the supervisor's models. It may also keep `known` models that the supervisor
+    lacks, since their workers were started by hand.
     """
     for name, digest in tokenizers.items():
         if name in proposal.removed or not (name in proposal.tokenizers or name in known):

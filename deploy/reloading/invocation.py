@@ -23,12 +23,12 @@ class Invocation(Struct, frozen=True):
     words: list[str]  # from the command's name on
     folder: str
     fixed: dict[str, str]
-    has_supervisor: bool  # among its own processes
-    names_model: bool  # and does not take the default one
+    has_supervisor: bool  # it runs one itself
+    names_model: bool  # it does not fall back on the default model
 
     @classmethod
     def of(cls, options: ProcessOptions) -> Self:
-        """This process's own. `options` are what its command line came to."""
+        """The invocation of this process, whose command line was parsed into `options`."""
         try:
             folder = str(Path.cwd())
         except FileNotFoundError:  # it has been removed, so no relative path was of any use
@@ -43,7 +43,7 @@ class Invocation(Struct, frozen=True):
             raise SetupError(f"{', '.join(changed)} cannot change while it runs. Undo that, or restart it.")
 
     def check_names_model(self, options: ProcessOptions) -> None:
-        """Refuses to put the default model in place of the named ones, as a file that is half written would."""
+        """Refuses options that no longer name any model, as a half-written config file would give."""
         if self.names_model and not _names_model(options):
             raise SetupError(f"The config names no model any more. Name one, even if you mean {DEFAULT_MODEL}.")
 

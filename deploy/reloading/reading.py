@@ -1,7 +1,7 @@
-"""Reads a running server's settings again, by the very steps of its start, and the adapters that requests name.
+"""Rereads a running server's settings with the same code as its start, and reads the adapters that requests name.
 
-That happens in a child process, which starts in the server's first folder, holds up no stream, and can be killed
-halfway through a download.
+Each read runs in a child process. That starts in the folder in which the server was started, holds up no stream, and
+can be killed halfway through a download.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from ..flags.options import FleetOptions, HttpOptions, ProcessOptions, ServeOpti
 from ..planning.checks import check_disaggregation, check_fleet, check_names
 from ..planning.plan import Plan
 from .invocation import Invocation
+from .security import check_still_secure
 
 Settings = TypeVar("Settings")
 
@@ -73,39 +74,18 @@ _Task: TypeAlias = _ReadFrontend | _ReadPlan | _ReadAdapter
 
 
 async def read_frontend_settings(invocation: Invocation, running: FrontendSettings) -> FrontendSettings:
-    """What a frontend's settings have become. Raises `SetupError` if it cannot change to them."""
+    """A frontend's settings, as the files have them now. Raises `SetupError` if it cannot change to them."""
     return await _in_child(_ReadFrontend(invocation, running), invocation.folder, FrontendSettings)
 
 
 async def read_plan(invocation: Invocation, running: Plan, gpus: int) -> Plan:
-    """What the supervisor's plan has become. On one machine this downloads new weights. Raises `SetupError`."""
+    """The supervisor's plan, as the files have it now. On one machine it downloads weights. Raises `SetupError`."""
     return await _in_child(_ReadPlan(invocation, running, gpus), invocation.folder, Plan)
 
 
 async def read_adapter(folder: str, name: str, root: str, base: str, plan: AdapterPlan) -> ServedAdapter:
     """Does `store_adapter`, with `folder` as the current one. Raises `SetupError`."""
     return await _in_child(_ReadAdapter(name, root, base, plan), folder, ServedAdapter)
-
-
-def check_still_secure(running: FrontendSettings, new: FrontendSettings) -> None:
-    """Refuses to drop the last API or admin key, as a file that is half written would, and to turn TLS on or off."""
-    if _has_keys(running) and not _has_keys(new):
-        raise SetupError("No API key is left, so anyone could use the server. Give it a key, or restart it with none.")
-    if _has_admins(running) and not _has_admins(new):
-        raise SetupError(
-            "No admin key is left, so any client on loopback could change the fleet, and no other could. Give it one, "
-            "or restart it with none."
-        )
-    if (running.tls is None) != (new.tls is None):
-        raise SetupError("--ssl-certfile cannot be added or removed while it runs. Undo that, or restart it.")
-
-
-def _has_keys(settings: FrontendSettings) -> bool:
-    return bool(settings.access.api_keys or settings.access.named_keys)
-
-
-def _has_admins(settings: FrontendSettings) -> bool:
-    return bool(settings.access.admin_keys) or any(each.rights.admin for each in settings.access.named_keys)
 
 
 async def _in_child(task: _Task, folder: str, result_type: type[Settings]) -> Settings:

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 PIECE_BYTES = 8 << 20
 PIECES_AT_ONCE = 4
-"""Pieces pass through Ray's object store, which is kept small."""
+"""The most pieces in transit. They pass through Ray's object store, which is kept small."""
 
 CALL_TIMEOUT_S = 60.0
 REMOVAL_TIMEOUT_S = 5.0
@@ -41,17 +41,17 @@ _task: Any = ray.remote(num_cpus=0, max_retries=0)(_use_store)  # a piece that i
 
 
 class AdapterCopies:
-    """The stores of one name: `own` on this machine, and one on each node. Its methods raise `SetupError`."""
+    """A fleet's adapter stores: `own` on this machine, and one on each node. Its methods raise `SetupError`."""
 
     def __init__(self, name: str) -> None:
         self.own = Store(name)
         self._name = name
-        self._turns: defaultdict[NodeId, asyncio.Lock] = defaultdict(asyncio.Lock)  # so that nothing is sent twice
+        self._node_locks: defaultdict[NodeId, asyncio.Lock] = defaultdict(asyncio.Lock)  # so that nothing is sent twice
         self._pieces = asyncio.Semaphore(PIECES_AT_ONCE)
 
     async def push(self, node: Node) -> None:
         """Gives a node every adapter that it lacks."""
-        async with self._turns[node.id]:
+        async with self._node_locks[node.id]:
             if own := self.own.held():
                 for adapter in own - await self._on(node, Store.held):
                     await self._copy(adapter, self._here, partial(self._on, node))
@@ -68,14 +68,14 @@ class AdapterCopies:
             with contextlib.suppress(SetupError):
                 await self._on(node, Store.keep_only, adapters)
 
-        async with contextlib.AsyncExitStack() as turns:
-            for turn in list(self._turns.values()):
-                await turns.enter_async_context(turn)
+        async with contextlib.AsyncExitStack() as stack:
+            for lock in list(self._node_locks.values()):
+                await stack.enter_async_context(lock)
             self.own.keep_only(adapters)
         await asyncio.gather(*map(on_node, nodes))
 
     def remove(self, nodes: Iterable[Node]) -> None:
-        """Removes the stores, as far as the nodes do that in a few seconds. It raises nothing."""
+        """Removes the stores. It waits only a few seconds for the nodes, and raises nothing."""
         if self.own.held() and (tasks := [self._start(node, Store.remove) for node in nodes]):
             ray.wait(tasks, num_returns=len(tasks), timeout=REMOVAL_TIMEOUT_S)
         self.own.remove()

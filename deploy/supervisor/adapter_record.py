@@ -18,9 +18,10 @@ _NAMESPACE = "tokenyard"
 
 
 class AdapterRecord:
-    """A `Catalog` in Ray's own store. A private Ray ends with its supervisor, so there it lies beside the adapters.
+    """The stored copy of a `Catalog`.
 
-    Its methods block for as long as Ray's head is away.
+    On a cluster it is in Ray's key-value store, and the methods block while Ray's head is down. A private Ray ends with
+    its supervisor, so on one machine it is a file in the adapter store.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -41,7 +42,7 @@ class AdapterRecord:
             return Catalog()
 
     def save(self, catalog: Catalog) -> None:
-        """Raises `SetupError`."""
+        """Replaces the stored catalog. Raises `SetupError`."""
         if self._local:
             return self._local.write(_FILE, msgspec.json.encode(catalog))
         try:

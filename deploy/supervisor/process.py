@@ -42,10 +42,10 @@ _VITAL_PROCESSES = ("gcs_server", "raylet")
 
 
 class Reports(NamedTuple):
-    """Who is told of each failure, in a sentence or two."""
+    """The callbacks that are told of failures, in a sentence or two."""
 
-    worker: Callable[[str], None]  # it is replaced
-    adapter: Callable[[str], None]  # it was in the config at the start, and does not suit its model
+    worker: Callable[[str], None]  # for a worker, which is then replaced
+    adapter: Callable[[str], None]  # for an adapter in the first config that its model cannot run
 
 
 def start_own_ray(plan: Plan, scratch: Path) -> None:
@@ -72,7 +72,7 @@ def supervise(
     """
     import ray
 
-    from .adapter_keeper import AdapterKeeper
+    from .adapter_manager import AdapterManager
     from .server import Supervisor
 
     async def reread(running: Plan) -> Plan:
@@ -91,8 +91,8 @@ def supervise(
             _end_with_own_node()
         _lock_fleet_name(plan.fleet_name)
         fleet_config = FleetConfig(plan.fleet_name, router_address, logs, current_secret())
-        keeper_for = partial(AdapterKeeper, read=read, report=reports.adapter)
-        supervisor = Supervisor(plan, fleet_config, reports.worker, reread, remember, keeper_for)
+        make_adapter_manager = partial(AdapterManager, read=read, report=reports.adapter)
+        supervisor = Supervisor(plan, fleet_config, reports.worker, reread, remember, make_adapter_manager)
         run_until_signalled(supervisor.run(), signal.SIGINT)
         supervisor.remove_workers()
         supervisor.adapters.forget()

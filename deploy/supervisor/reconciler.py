@@ -28,8 +28,8 @@ The time does not run while it has streams that no other worker of its pool coul
 of its context.
 """
 
-STREAMS_SHARE = 0.2
-"""The last part of a stopping node's time, in which even a pool's last worker drains, so that its streams can end."""
+FINAL_DRAIN_SHARE = 0.2
+"""In this last share of a stopping node's notice, even a pool's last worker drains, so that its streams can end."""
 
 MAX_BACK_OFF_S = 60.0
 
@@ -81,9 +81,9 @@ class _Worker:
     tokenizer: str | None = None  # its digest; None for a simulated worker, which suits any
     max_model_len: int = 0
     busy: bool = False  # it has streams
-    in_the_way: bool = False  # it holds memory that its replacement needs
+    blocks_replacement: bool = False  # it holds memory that its replacement needs
     on_stopping_node: bool = False
-    drain_by_s: float = math.inf  # on such a node, when it stops waiting for its replacement
+    drain_by_s: float = math.inf  # on a stopping node, when it drains even with no replacement
     outdated: bool = False  # it is from an earlier plan, and has other settings or files than its pool
     leaving: str | None = None  # why it has given up its place
     draining_since_s: float | None = None
@@ -103,7 +103,7 @@ class Reconciler:
     ) -> None:
         """`fits_without` says whether a node would have room for a pool's new worker, if some workers were gone."""
         self.fits_without = fits_without
-        self.needed: Collection[Version] = ()  # superseded, but frontends may still have requests for them
+        self.needed: Collection[Version] = ()  # old versions for which frontends may still have requests
         self._pools = list(pools)
         self._new_id = new_id
         self._pending = [_PendingStart(pool) for pool in pools for _ in range(pool.size)]
@@ -132,7 +132,7 @@ class Reconciler:
         return any(worker.leaving for worker in self._workers.values())
 
     def is_settled(self, pool: Pool, now_s: float) -> bool:
-        """Whether all that is left to change in a pool waits for room, or for open requests to end."""
+        """Whether a pool has finished changing, except for workers that wait for room or for requests to end."""
         return not self._pending_in(pool) and all(
             (worker.draining_since_s is not None or self._is_needed(worker))
             if worker.leaving
@@ -142,7 +142,7 @@ class Reconciler:
         )
 
     def add_pool(self, pool: Pool) -> None:
-        """Takes on a pool, which is empty until it is resized. Harmless if it has been added."""
+        """Adds a pool, which is empty until it is resized. Adding it again does nothing."""
         self._pools = [*self._pools_but(pool), pool]
 
     def remove_pool(self, pool: Pool, reason: str) -> None:
@@ -190,7 +190,7 @@ class Reconciler:
         for worker in self._workers.values():
             if worker.node and worker.node in stops_in_s and not worker.on_stopping_node:
                 worker.on_stopping_node = True
-                worker.drain_by_s = now_s + (1 - STREAMS_SHARE) * stops_in_s[worker.node]
+                worker.drain_by_s = now_s + (1 - FINAL_DRAIN_SHARE) * stops_in_s[worker.node]
                 self._replace(worker, "is on a node that is stopping")
 
     def asked_to_drain(self, worker_id: WorkerId) -> None:
@@ -199,10 +199,10 @@ class Reconciler:
             self._replace(worker, "has been asked to leave")
 
     def crowded_out(self, worker_id: WorkerId) -> None:
-        """Records that a worker could not load for the memory that others hold. Those that are leaving make way."""
+        """Records that a worker ran out of memory as it loaded. Leaving workers on its node may then drain at once."""
         if failed := self._workers.get(worker_id):
             for worker in self._workers.values():
-                worker.in_the_way |= bool(worker.leaving) and worker.node == failed.node
+                worker.blocks_replacement |= bool(worker.leaving) and worker.node == failed.node
 
     def listening(self, worker_id: WorkerId, now_s: float) -> None:
         """Records that a worker has opened its socket. Its silence counts against it from now on."""
@@ -256,7 +256,7 @@ class Reconciler:
     def decide(self, now_s: float) -> list[Kill | Retire | Start]:
         """Returns the decisions that are due. The caller must carry them out, since they are recorded as done."""
         for worker in self._workers.values():
-            if worker.draining_since_s is not None and worker.busy and not self._has_heir(worker):
+            if worker.draining_since_s is not None and worker.busy and not self._has_peer_to_resume(worker):
                 worker.draining_since_s = now_s
         kills = [
             Kill(name, reason) for name, worker in self._workers.items() if (reason := _kill_reason(worker, now_s))
@@ -285,15 +285,16 @@ class Reconciler:
             worker.leaving = reason
             self._pending.append(_PendingStart(worker.pool))
 
-    def _has_heir(self, worker: _Worker) -> bool:
-        """Whether a worker that stays in its pool could take any of its streams: one with its model and its context."""
+    def _has_peer_to_resume(self, worker: _Worker) -> bool:
+        """Whether some worker that stays in the pool has the model and the context to resume this one's streams."""
         others = (self._workers[name] for name in self.members(worker.pool))
         return any(each.identity == worker.identity and each.max_model_len >= worker.max_model_len for each in others)
 
     def _replace_outdated(self, pool: Pool, now_s: float) -> None:
-        """Replaces one outdated worker, once the rest of the pool is ready. So settings that cannot load cost one.
+        """Starts to replace one outdated worker, once the rest of the pool is ready.
 
-        Workers that have no room hold that up only if the outdated ones' room would be of no use to them.
+        So if the new settings cannot load, only one worker is lost. A worker that Ray has no room for does not delay
+        this, provided that retiring the outdated ones would make room for it.
         """
         workers = [worker for worker in self._workers.values() if worker.pool is pool]
         outdated = [worker for worker in workers if worker.outdated]
@@ -326,9 +327,10 @@ class Reconciler:
         )
 
     def _can_retire(self, worker: _Worker, now_s: float) -> bool:
-        """Whether a leaving worker may go now. A pool's last one waits for its replacement, unless it is in the way.
+        """Whether a leaving worker may drain now.
 
-        A stopping node counts as in the way, since its successor may be waiting for its GPUs.
+        A pool's last worker waits until its replacement is ready, unless it holds the room that the replacement needs.
+        On a stopping node it is assumed to, since the node's successor may be waiting for its GPUs.
         """
         others = [self._workers[name] for name in self.members(worker.pool)]
         if not worker.ready or now_s >= worker.drain_by_s:
@@ -336,10 +338,10 @@ class Reconciler:
         if self._is_needed(worker):
             return False
         is_removed = not any(pool is worker.pool for pool in self._pools)
-        if is_removed or worker.in_the_way or any(each.ready for each in others):
+        if is_removed or worker.blocks_replacement or any(each.ready for each in others):
             return True
         if any(each.pool is worker.pool and each.draining_since_s is not None for each in self._workers.values()):
-            return False  # that one's end may make the room
+            return False  # another worker is draining, and its end may make the room
         no_room = bool(others) and all(_has_no_room(each, now_s) for each in others)
         return no_room and (worker.on_stopping_node or self._can_make_room(worker.pool))
 

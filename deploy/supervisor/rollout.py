@@ -7,13 +7,15 @@ from ..planning.plan import Plan, Pool
 from .reconciler import Reconciler
 
 ROOM_TIMEOUT_S = 300.0
-"""How long a trial waits for a cluster to gain a node. One machine gains none, so there it does not wait."""
+"""How long a trial with no room waits for a cluster to gain a node. On one machine it fails at once."""
 
 
 class Rollout:
-    """Tries one worker of each new kind beside the running ones, and only then has the pools follow the new plan.
+    """The change of the workers in one reload.
 
-    Where the trial has no room, a pool that is to change or to shrink gives up a worker, but never its last.
+    First comes a trial: one worker of each new or changed pool loads beside the running ones. Only if they all load do
+    the pools roll to the new plan. If a trial worker has no room, a pool that is to change or to shrink gives up a
+    worker, but never its last.
     """
 
     def __init__(self, reconciler: Reconciler, running: Plan, proposed: Plan) -> None:
@@ -127,17 +129,17 @@ class Rollout:
         if self._reconciler.is_any_leaving:
             return True
         limits = {each.key: each.max_size for each in self.proposed.pools}
-        lenders = [
+        shrinkable = [
             old
             for old in self._running.pools
             if old.engine.device == pool.engine.device
             and self._reconciler.ready_count(old) > 1
             and (old.key == pool.key or self._reconciler.size(old) > limits.get(old.key, 0))
         ]
-        spare = [worker for old in lenders for worker in self._reconciler.members(old)[1:]]
-        if not lenders or not self._reconciler.fits_without(pool, {*spare, *self._reconciler.members(pool)}):
+        spare = [worker for old in shrinkable for worker in self._reconciler.members(old)[1:]]
+        if not shrinkable or not self._reconciler.fits_without(pool, {*spare, *self._reconciler.members(pool)}):
             return False
-        self._reconciler.resize(lenders[0], self._reconciler.size(lenders[0]) - 1)
+        self._reconciler.resize(shrinkable[0], self._reconciler.size(shrinkable[0]) - 1)
         return True
 
     def _fail_for_room(self, pool: Pool) -> None:

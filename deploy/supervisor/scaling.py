@@ -26,7 +26,7 @@ class _Sample(NamedTuple):
 
     time_s: float
     overloaded: bool
-    held: float  # the workers that its sequences would fill, in slots or in KV
+    held: float  # how many workers its sequences would fill, by slots or by KV
     prefilling: int  # workers with prompt tokens to compute
 
 
@@ -56,7 +56,7 @@ class Scaler:
             needed = math.ceil(fmean(sample.held for sample in recent))
             return min(max(size + 1, needed), 2 * size, self._pool.max_size)
         if recent := self._window(self._delays.down_s):
-            # Prompts come and go within a sample, so their mean is the measure. Sequences need room at their peak.
+            # Prefills are brief, so their mean counts. Sequences stay, and need room at their peak.
             busy = max(fmean(sample.prefilling for sample in recent), *(sample.held for sample in recent))
             return max(min(size, math.ceil(busy / SLACK)), self._pool.size)
         return size

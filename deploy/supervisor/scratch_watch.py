@@ -15,7 +15,7 @@ INTERVAL_S = 1.0
 
 
 class ScratchWatch:
-    """Warns of trouble with the folder, and names it beside any failure. The running workers do not need the folder."""
+    """Logs trouble with the folder, and adds it to any worker's failure. Running workers do not need the folder."""
 
     def __init__(self, scratch: Path, report: Callable[[str], None]) -> None:
         self._scratch = scratch

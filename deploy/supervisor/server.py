@@ -18,7 +18,7 @@ from ...protocol.sockets.dialer import Dialer
 from ..cluster.nodes import Node, NodeId, live_nodes
 from ..planning.plan import Plan, Pool, new_worker_id
 from ..reloading.coordinator import Coordinator
-from .adapter_keeper import AdapterKeeper
+from .adapter_manager import AdapterManager
 from .group import Group, WorkerFailed, fingerprint
 from .rank import FleetConfig
 from .reconciler import PLACEMENT_TIMEOUT_S, SILENCE_TIMEOUT_S, Kill, Reconciler, Retire, Start
@@ -49,6 +49,8 @@ class Supervisor:
     """Starts, pings, scales and replaces a fleet's workers.
 
     Its clock counts ticks, so time in which the supervisor was paused or starved is not held against any worker.
+
+    It is also the `Workers` of its reload `Coordinator` and of its `AdapterManager`, which document those methods.
     """
 
     def __init__(
@@ -58,7 +60,7 @@ class Supervisor:
         report: Callable[[str], None],
         reread: Callable[[Plan], Awaitable[Plan]],
         remember: Callable[[Plan], None],
-        keeper_for: Callable[[Plan, "Supervisor"], AdapterKeeper],
+        make_adapter_manager: Callable[[Plan, "Supervisor"], AdapterManager],
     ) -> None:
         """`report` is called with one sentence for each worker that fails.
 
@@ -81,7 +83,7 @@ class Supervisor:
         self._workers: dict[WorkerId, _ManagedWorker] = {}
         self._tasks = asyncio.TaskGroup()
         self._decisions_due = asyncio.Event()  # at each tick, and at once for a drain
-        self.adapters = keeper_for(plan, self)
+        self.adapters = make_adapter_manager(plan, self)
 
     async def run(self) -> None:
         """Runs until cancelled, and then leaves the workers serving."""
@@ -226,7 +228,7 @@ class Supervisor:
         managed.task = self._tasks.create_task(run_to_end())
 
     def _fail(self, pool: Pool, failure: WorkerFailed) -> None:
-        """Tells a reload of a worker's failure, and reports it unless the worker was on trial and has no successor."""
+        """Tells any rollout of a worker's failure. It is also reported, unless the worker was on trial."""
         if self._rollout:
             self._rollout.worker_failed(pool, str(failure), failure.no_room)
         if not (self._rollout and self._rollout.is_trying(pool)):
@@ -241,18 +243,18 @@ class Supervisor:
         finally:
             reminder.cancel()
         if pool.engine.adapter_store is not None and self._plan.ray_address is not None:
-            await self._stock(worker, node)
+            await self._copy_adapters(worker, node)
         self._connect(worker, await group.bind())
         self._reconciler.listening(worker, self._now_s)
         await group.run()
 
-    async def _stock(self, worker: WorkerId, node_id: NodeId) -> None:
-        """Copies the adapters to a new worker's node, which may itself be too new to have been seen."""
+    async def _copy_adapters(self, worker: WorkerId, node_id: NodeId) -> None:
+        """Copies the adapters to a new worker's node. The nodes are listed again, since it may have just joined."""
         self._nodes = await asyncio.to_thread(live_nodes)
         try:
             for node in self._nodes:
                 if node.id == node_id:
-                    await self.adapters.stock(node)
+                    await self.adapters.copy_to(node)
         except SetupError as error:
             raise WorkerFailed(f"Worker {worker} has not got the adapters. {error}") from error
 
@@ -292,7 +294,7 @@ class Supervisor:
             if member.worker.state == "draining":
                 self._reconciler.draining(worker, self._now_s)
         if self._rollout and self._rollout.stage == "trial":
-            return  # it may have taken a worker's room, and will give the pools their sizes
+            return  # no scaling: the rollout may have shrunk a pool to make room, and will set the sizes itself
         for pool, scaler in self._scalers:
             size = self._reconciler.size(pool)
             ready = [

@@ -13,7 +13,8 @@ from tokenyard.deploy.listening import listen
 from tokenyard.deploy.planning.preparation import prepare_tls
 from tokenyard.deploy.reloading.follower import check_agreement
 from tokenyard.deploy.reloading.invocation import Invocation
-from tokenyard.deploy.reloading.reading import _options_now, check_still_secure
+from tokenyard.deploy.reloading.reading import _options_now
+from tokenyard.deploy.reloading.security import check_still_secure
 from tokenyard.frontend.keys import NamedKey, Rights, key_digest
 from tokenyard.frontend.settings import Access, FrontendSettings, Tls
 from tokenyard.protocol.errors import SetupError

@@ -157,7 +157,7 @@ def test_a_server_that_is_loading_and_then_full_is_waited_for(batch, empty_site,
 
 
 def test_a_server_that_stays_down_ends_the_run_and_fails_no_line(batch, empty_site, monkeypatch):
-    monkeypatch.setattr(runner, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(runner, "DOWN_TIMEOUT_S", 0.1)
     monkeypatch.setattr(client, "MAX_RETRY_AFTER_S", 0.01)
     with pytest.raises(SetupError, match=r"answered for 0\.1 s\. Service unavailable\. smol is still loading"):
         batch.of([completion(0)]).run(empty_site)

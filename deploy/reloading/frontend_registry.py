@@ -1,4 +1,4 @@
-"""What the frontends have said of a reload. It has no I/O, and the time is passed in."""
+"""Tracks the statuses that frontends report for reloads. It has no I/O, and the time is passed in."""
 
 from collections import defaultdict
 from collections.abc import Container
@@ -8,7 +8,7 @@ from ...protocol.reloading import FrontendStatus, RevisionId, Version
 from ...protocol.routing import SILENCE_S
 
 
-class Roster:
+class FrontendRegistry:
     """The live frontends and their latest statuses. A silent one is dropped, and catches up if it comes back."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Roster:
     def __len__(self) -> int:
         return len(self._statuses)
 
-    def hear(self, status: FrontendStatus, now_s: float) -> None:
+    def record(self, status: FrontendStatus, now_s: float) -> None:
         self._statuses[status.name], self._heard_s[status.name] = status, now_s
 
     def expire(self, now_s: float) -> None:
@@ -38,7 +38,7 @@ class Roster:
         return {adapter for status in self._statuses.values() for adapter in status.adapters_in_use}
 
     def objection(self, revision: RevisionId) -> str | None:
-        """Why some frontends cannot follow a revision. They are named, unless all say the same."""
+        """Why some frontends cannot apply a revision, or None if all can. Unless all agree, each one is named."""
         names = defaultdict(list)
         for status in self._statuses.values():
             names[status.objection if status.checked == revision else None].append(status.name)

@@ -10,7 +10,7 @@ from tokenyard.deploy.adapters.reading import plan_adapters, store_adapter
 from tokenyard.deploy.adapters.store import Store
 from tokenyard.deploy.flags.options import ServeOptions
 from tokenyard.deploy.planning.plan import Delays, Plan
-from tokenyard.deploy.supervisor.adapter_keeper import UNUSED_S, AdapterKeeper
+from tokenyard.deploy.supervisor.adapter_manager import UNUSED_S, AdapterManager
 from tokenyard.protocol.adapter import LoraSupport
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.reloading import LoadAdapter, UnloadAdapter
@@ -24,13 +24,13 @@ def plan(*modules, enable_lora=True, others=()):
 
 
 class Supervisor:
-    """Runs a keeper, for workers that have loaded unless `supports` is empty."""
+    """Runs a manager, for workers that have loaded unless `supports` is empty."""
 
     def __init__(self, running, runner, supports=None):
         self.supports = {"base": {SUPPORT}} if supports is None else supports
         self.reports, self._run = [], runner.run
-        self.keeper = AdapterKeeper(running, self, self._read, self.reports.append)
-        self.keep_up()
+        self.manager = AdapterManager(running, self, self._read, self.reports.append)
+        self.maintain()
 
     def nodes(self, only_with_adapters):
         return []
@@ -40,20 +40,20 @@ class Supervisor:
 
     @property
     def ids(self):
-        return {each.name: each.id for each in self.keeper.listing.adapters}
+        return {each.name: each.id for each in self.manager.listing.adapters}
 
-    def keep_up(self, in_use=(), now_s=0):
-        self.keeper.note_use(in_use, now_s)
-        self._run(self.keeper.keep_up())
+    def maintain(self, in_use=(), now_s=0):
+        self.manager.note_use(in_use, now_s)
+        self._run(self.manager.maintain())
 
     def load(self, name, root, **options):
-        return self._run(self.keeper.change(LoadAdapter(name, root, **options)))
+        return self._run(self.manager.change(LoadAdapter(name, root, **options)))
 
     def unload(self, name):
-        return self._run(self.keeper.change(UnloadAdapter(name)))
+        return self._run(self.manager.change(UnloadAdapter(name)))
 
     def reload(self, proposed):
-        return self._run(self.keeper.follow(proposed))
+        return self._run(self.manager.follow(proposed))
 
     async def _read(self, *arguments):
         return store_adapter(*arguments)
@@ -86,17 +86,17 @@ def test_a_successor_has_the_list_as_requests_left_it_unless_the_config_has_chan
     first.load("c", "three")
     first.unload("b")
     successor = start(plan("a=one", "b=two"), supports={})
-    assert (successor.ids, successor.keeper.listing.unchecked) == (first.ids, set())
+    assert (successor.ids, successor.manager.listing.unchecked) == (first.ids, set())
     assert start(plan("b=two")).ids.keys() == {"b", "c"}
 
 
 def test_a_successor_names_new_contents_only_once_it_has_tried_to_give_them_to_the_nodes(start, monkeypatch):
     old, listed_at_push = start(plan("a=one")).ids, []
 
-    async def push(keeper):
-        listed_at_push.append({each.name: each.id for each in keeper.listing.adapters})
+    async def push(manager):
+        listed_at_push.append({each.name: each.id for each in manager.listing.adapters})
 
-    monkeypatch.setattr(AdapterKeeper, "_push_to_all", push)
+    monkeypatch.setattr(AdapterManager, "_push_to_all", push)
     assert start(plan("a=two")).ids != old and listed_at_push == [old]
 
 
@@ -115,12 +115,12 @@ def test_a_successor_names_new_contents_only_once_it_has_tried_to_give_them_to_t
 )
 def test_a_refused_request_changes_nothing(start, name, root, options, cause):
     supervisor = start(plan("a=one", others=[ServeOptions(model="other")]))
-    before = supervisor.keeper.listing
+    before = supervisor.manager.listing
     with pytest.raises(SetupError, match=cause):
         supervisor.load(name, root, **options)
     with pytest.raises(UnknownAdapter):
         supervisor.unload("b")
-    assert supervisor.keeper.listing == before
+    assert supervisor.manager.listing == before
 
 
 def test_a_reload_fails_if_its_workers_could_not_run_an_adapter_that_a_request_loaded(start):
@@ -134,12 +134,12 @@ def test_a_reload_fails_if_its_workers_could_not_run_an_adapter_that_a_request_l
 
 def test_the_configs_adapters_are_checked_against_the_first_worker(start):
     supervisor = start(plan("a=one", "b=foreign"), supports={})
-    assert supervisor.keeper.listing.unchecked == {"a", "b"}
+    assert supervisor.manager.listing.unchecked == {"a", "b"}
     with pytest.raises(SetupError, match="base has no worker yet"):
         supervisor.load("c", "two")
     supervisor.supports = {"base": {SUPPORT}}
-    supervisor.keep_up()
-    assert (list(supervisor.ids), supervisor.keeper.listing.unchecked) == (["a"], set())
+    supervisor.maintain()
+    assert (list(supervisor.ids), supervisor.manager.listing.unchecked) == (["a"], set())
     [report] = supervisor.reports
     assert "'b' does not suit base" in report
 
@@ -149,16 +149,16 @@ def test_old_bytes_stay_for_as_long_as_a_request_may_have_them(start):
     [old] = store.held()
     supervisor.load("a", "two", may_replace=True)
     for minute, in_use in enumerate([(), None, [old]]):  # None is while a frontend has an older list
-        supervisor.keep_up(in_use, now_s=minute * UNUSED_S)
-    supervisor.keep_up(now_s=3 * UNUSED_S - 1)
+        supervisor.maintain(in_use, now_s=minute * UNUSED_S)
+    supervisor.maintain(now_s=3 * UNUSED_S - 1)
     assert store.held() == {old, supervisor.ids["a"]}
-    supervisor.keep_up(now_s=3 * UNUSED_S)
+    supervisor.maintain(now_s=3 * UNUSED_S)
     assert store.held() == {supervisor.ids["a"]}
 
 
 def test_an_adapter_whose_copy_is_gone_is_unloaded_until_a_reload(start, caplog):
     supervisor = start(plan("a=one"))
     Store("default").remove()
-    supervisor.keep_up()
+    supervisor.maintain()
     assert supervisor.ids == {} and "No copy of the adapter a is left" in caplog.text
     assert supervisor.reload(plan("a=one")) == "Loaded the adapter a."

@@ -25,33 +25,33 @@ from .adapter_record import AdapterRecord
 log = logging.getLogger(__name__)
 
 UNUSED_S = 60.0
-"""How long an adapter's bytes outlast its name and its last request, for a frontend that may be cut off meanwhile."""
+"""How long an unloaded adapter's bytes are kept after its last request, in case a cut-off frontend still uses it."""
 
-_UPKEEP_S = 0.25
+_MAINTENANCE_INTERVAL_S = 0.25
 _RETRY_S = 30.0
 
 
-class Fleet(Protocol):
-    """What the keeper asks of the supervisor."""
+class Workers(Protocol):
+    """What the manager needs to know of the workers. `Supervisor` implements it."""
 
     def nodes(self, only_with_adapters: bool) -> list[Node]:
         """The cluster's live nodes, or only those with a worker that takes adapters. One machine has none."""
 
     def lora_supports(self, plan: Plan) -> dict[str, set[LoraSupport]]:
-        """By model: which adapters its loaded workers can run, of the workers that are as this plan has them."""
+        """For each model, the adapters that its loaded workers can run. Only workers that match `plan` count."""
 
 
-class AdapterKeeper:
+class AdapterManager:
     """The list of adapters and their copies. Call `change` and `follow`, and write to the store, within `changing`."""
 
     def __init__(
         self,
         plan: Plan,
-        fleet: Fleet,
+        fleet: Workers,
         read: Callable[[str, str, str, AdapterPlan], Awaitable[ServedAdapter]],
         report: Callable[[str], None],
     ) -> None:
-        """`read` does `store_adapter`. `report` is told of each adapter that turns out not to suit its model."""
+        """`read` runs `store_adapter` in a child process. `report` gets each adapter that does not suit its model."""
         self._lock = asyncio.Lock()
         self._plan = plan
         self._fleet = fleet
@@ -62,71 +62,73 @@ class AdapterKeeper:
         self._catalog = self._recorded = self._record.load()
         self._publish(frozenset())
         self._has_resumed = False
-        self._suiting: set[tuple[AdapterId, LoraSupport]] = set()  # of the listed adapters
+        self._compatible: set[tuple[AdapterId, LoraSupport]] = set()  # the pairs that have passed the check
         self._last_used_s: dict[AdapterId, float] = {}  # of the stored adapters that are not listed
         self._in_use: Collection[AdapterId] | None = None
         self._now_s = 0.0
-        self._recovered = asyncio.Event()  # after the first round of upkeep
+        self._recovered = asyncio.Event()  # set after the first `maintain`
 
     async def run(self) -> NoReturn:
-        """Looks after the list and the copies, until cancelled."""
+        """Calls `maintain` several times a second, until cancelled."""
         while True:
-            pause_s = _UPKEEP_S
+            pause_s = _MAINTENANCE_INTERVAL_S
             try:
-                await self.keep_up()
+                await self.maintain()
             except SetupError as error:
                 log.warning("The upkeep of the adapters is put off for %g s. %s", _RETRY_S, error)
                 pause_s = _RETRY_S
             self._recovered.set()
             await asyncio.sleep(pause_s)
 
-    async def keep_up(self) -> None:
-        """One round of `run`. Raises `SetupError`."""
+    async def maintain(self) -> None:
+        """Restores lost copies, checks unchecked adapters, and removes unused copies. Raises `SetupError`."""
         async with self._lock:
             if not self._has_resumed:
                 await self._resume()
             await self._recover()
-            await self._drop_unsuited()
+            await self._drop_incompatible()
             await self._remove_unused()
 
     @contextlib.asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
-        await self._recovered.wait()  # first, since a reload's new workers wait for that too
+        """Holds the lock on the list and the store."""
+        await self._recovered.wait()  # before the lock, since a reload holds that while its new workers wait for this
         async with self._lock:
             yield
 
     def note_use(self, in_use: Collection[AdapterId] | None, now_s: float) -> None:
-        """Takes the adapters of all open requests, or None while some frontend serves an older list."""
+        """Records the adapters of all open requests. None means that a frontend has yet to get the latest list."""
         self._in_use, self._now_s = in_use, now_s
 
-    async def stock(self, node: Node) -> None:
-        """Gives the adapters to the node of a worker that is about to load. Raises `SetupError`."""
+    async def copy_to(self, node: Node) -> None:
+        """Copies the adapters to the node of a worker that is about to load. Raises `SetupError`."""
         await self._recovered.wait()
         await self._copies.push(node)
 
     async def change(self, request: AdapterChange) -> str:
-        """Loads or unloads one adapter, and says so. Raises `SetupError`, and then the list is as it was."""
+        """Loads or unloads one adapter, and returns a sentence that says so. A `SetupError` changes nothing."""
         if isinstance(request, UnloadAdapter):
-            return await self._put_in_force(self._catalog.unloading(request.name), self._plan)
+            return await self._commit(self._catalog.unloading(request.name), self._plan)
         check_name(request.name)
         base = self._catalog.base_for(request, self._plan.adapters)
         adapter = await self._read(request.name, request.root, base, self._plan.adapters)
-        changes = await self._put_in_force(self._catalog.loading(adapter), self._plan)
+        changes = await self._commit(self._catalog.loading(adapter), self._plan)
         return changes or f"The adapter {request.name} has these contents already."
 
     async def follow(self, plan: Plan) -> str:
-        """`change` for a reload, once the plan's new workers have loaded. It says nothing if nothing changes."""
-        return await self._put_in_force(self._catalog.following(plan.adapters), plan)
+        """Applies a reload's adapters once its new workers have loaded. Returns what changed, in sentences."""
+        return await self._commit(self._catalog.following(plan.adapters), plan)
 
     def forget(self) -> None:
-        """Removes the list and the copies of a fleet on a cluster, which has ended."""
+        """Removes the list and the copies from a cluster, when the fleet has ended."""
         if self._plan.ray_address is None:
             return
         if self._recorded != Catalog():
             self._record.save(Catalog())
         self._copies.remove(self._fleet.nodes(only_with_adapters=False))
 
-    async def _put_in_force(self, catalog: Catalog, plan: Plan) -> str:
+    async def _commit(self, catalog: Catalog, plan: Plan) -> str:
+        """Checks a catalog, copies its adapters to the nodes, saves it and publishes it. Returns what changed."""
         supports, before = self._fleet.lora_supports(plan), self._catalog
         for adapter in catalog.adapters.values():
             if adapter.model not in supports and adapter != before.adapters.get(adapter.name):
@@ -145,21 +147,21 @@ class AdapterKeeper:
     async def _problems(
         self, adapters: Iterable[ServedAdapter], supports: dict[str, set[LoraSupport]]
     ) -> dict[str, str]:
-        """Why each adapter that does not suit its model's workers does not, by its name."""
+        """For each adapter that its model's workers cannot run, its name and the reason."""
         problems = {}
         for adapter in adapters:
             for support in supports.get(adapter.model, ()):
-                if (adapter.id, support) in self._suiting:
+                if (adapter.id, support) in self._compatible:
                     continue
                 modules = await asyncio.to_thread(stored_modules, self._copies.own.folder / adapter.id)
                 if problem := support.problem_with(modules):
                     problems[adapter.name] = f"The adapter {adapter.name!r} does not suit {adapter.model}. {problem}"
                 else:
-                    self._suiting.add((adapter.id, support))
+                    self._compatible.add((adapter.id, support))
         return problems
 
     async def _resume(self) -> None:
-        """Adds this supervisor's config to its predecessor's list. There may be no worker yet to check it against."""
+        """Merges this supervisor's config into its predecessor's list. New adapters are marked as unchecked."""
         before, catalog = self._catalog.adapters, self._catalog.resumed(self._plan.adapters)
         new = frozenset(name for name, each in catalog.adapters.items() if each != before.get(name))
         if new:
@@ -168,10 +170,10 @@ class AdapterKeeper:
         self._publish(new)
 
     async def _recover(self) -> None:
-        """Gets back the listed adapters that this machine's store lacks, as a new supervisor's may, or drops them."""
+        """Fetches from the nodes any listed adapter that this machine lacks, and unloads those that are lost."""
         if not self._catalog.adapters or _ids(self._catalog) <= self._copies.own.held():
             return
-        results = [await _outcome(self._copies.pull(node)) for node in self._fleet.nodes(only_with_adapters=False)]
+        results = [await _error_of(self._copies.pull(node)) for node in self._fleet.nodes(only_with_adapters=False)]
         held = self._copies.own.held()
         lost = [name for name, each in self._catalog.adapters.items() if each.id not in held]
         if lost and (failure := next(filter(None, results), None)):
@@ -181,8 +183,8 @@ class AdapterKeeper:
             self._drop(name)
         await self._push_to_all()
 
-    async def _drop_unsuited(self) -> None:
-        """Checks the adapters that came before any worker did, and records the list once they all have been."""
+    async def _drop_incompatible(self) -> None:
+        """Checks the adapters that were listed before any worker had loaded. Saves the list once all are checked."""
         if self._catalog.adapters:
             supports = self._fleet.lora_supports(self._plan)
             for name, problem in (await self._problems(self._catalog.adapters.values(), supports)).items():
@@ -203,15 +205,15 @@ class AdapterKeeper:
         if unused := {each for each, used_s in self._last_used_s.items() if self._now_s - used_s >= UNUSED_S}:
             kept = (held - unused) | in_use
             await self._copies.keep_only(kept, self._fleet.nodes(only_with_adapters=False))
-            self._suiting = {pair for pair in self._suiting if pair[0] in kept}
+            self._compatible = {pair for pair in self._compatible if pair[0] in kept}
 
     async def _push_to_all(self) -> None:
-        pushes = (_outcome(self._copies.push(node)) for node in self._fleet.nodes(only_with_adapters=True))
+        pushes = (_error_of(self._copies.push(node)) for node in self._fleet.nodes(only_with_adapters=True))
         if failure := next(filter(None, await asyncio.gather(*pushes)), None):
             raise failure
 
     async def _try_to_push(self) -> None:
-        if failure := await _outcome(self._push_to_all()):
+        if failure := await _error_of(self._push_to_all()):
             log.warning("A node may lack some adapters until the next reload. %s", failure)
 
     async def _save(self, catalog: Catalog) -> None:
@@ -233,8 +235,8 @@ def _ids(catalog: Catalog) -> set[AdapterId]:
     return {each.id for each in catalog.adapters.values()}
 
 
-async def _outcome(work: Awaitable[None]) -> SetupError | None:
-    """The error with which some work ends, so that one node's failure does not keep the others from theirs."""
+async def _error_of(work: Awaitable[None]) -> SetupError | None:
+    """Awaits `work`, and returns its error in place of raising it, so that one node's failure stops no other."""
     try:
         await work
     except SetupError as error:
