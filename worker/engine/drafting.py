@@ -45,7 +45,7 @@ class DraftPlanner:
         """`running` is the scheduler's own collection, which this only reads."""
         self._kv_cache, self._running = kv_cache, running
         self._max_rows = min(1 + limits.drafts, limits.step_tokens)  # drafts fill a step up to this many rows
-        self._all_allowed = b"\xff" * -(-vocab_size // 8)
+        self._bitmask_bytes = -(-vocab_size // 8)
         self._output = ModelRunnerOutput({})  # the runner's latest
         self._proposals: dict[Sequence, list[DraftToken]] = {}  # from that output
         self._verifying: set[Sequence] = set()  # they have draft tokens in flight, so their lengths are unknown
@@ -92,7 +92,7 @@ class DraftPlanner:
                 chunks[sequence] = Chunk(chunk.req_index, chunk.start, end, chunk.tokens + tokens, 1 + len(tokens))
                 self._verifying.add(sequence)
                 if any(bitmasks):
-                    self.bitmasks[sequence] = b"".join(each or self._all_allowed for each in bitmasks)
+                    self.bitmasks[sequence] = b"".join(each or b"\xff" * self._bitmask_bytes for each in bitmasks)
 
     def end_step(self, chunks: dict[Sequence, Chunk], output: ModelRunnerOutput) -> None:
         """Takes the proposals in a step's output, whose tokens the sequences have been given by now."""

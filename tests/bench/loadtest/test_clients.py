@@ -18,6 +18,7 @@ from tokenyard.bench.client import ClientSettings
 from tokenyard.bench.loadtest import coordinator as coordinator_module
 from tokenyard.bench.loadtest.coordinator import Coordinator, read_offset
 from tokenyard.bench.loadtest.records import Host
+from tokenyard.bench.loadtest.schedules import FixedSchedule
 from tokenyard.bench.loadtest.sender import Sender
 from tokenyard.bench.loadtest.traffic import Load, Stage, Synthetic
 from tokenyard.deploy.console.api_endpoint import ApiEndpoint
@@ -54,7 +55,7 @@ def test_clients_start_together_whatever_their_clocks_say(serve):
     stage = Stage(serve().url, Synthetic(4, 2), Load(request_rate=100), seed=1, num_prompts=10)
     early, late = Elsewhere(0, ahead_s=86_400), Elsewhere(1, ahead_s=-3600)
     coordinator = Coordinator([(Host("early", 0), early), (Host("late", 0), late)], on_progress=lambda _: None)
-    asyncio.run(asyncio.wait_for(coordinator.run([ApiEndpoint(stage.url)], [stage]), 30))
+    asyncio.run(asyncio.wait_for(coordinator.run([ApiEndpoint(stage.url)], FixedSchedule([stage])), 30))
     [state] = coordinator.stage_states
     assert 1000 * abs(early.start_s - late.start_s) <= sum(each.clock_error_ms for each in state.reports.values())
     schedule = [(session.number, session.due_s) for session in stage.sessions()]
@@ -70,7 +71,7 @@ def test_a_frozen_client_is_given_up_and_the_other_finishes(serve, monkeypatch):
     stage = Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=4)
     clients = [(Host("well", 0), Sender(0, 2, SETTINGS)), (Host("frozen", 0), Frozen(1, 2, SETTINGS))]
     coordinator = Coordinator(clients, on_progress=lambda _: None)
-    asyncio.run(coordinator.run([ApiEndpoint(stage.url)], [stage, stage]))
+    asyncio.run(coordinator.run([ApiEndpoint(stage.url)], FixedSchedule([stage, stage])))
     [state] = coordinator.stage_states
     assert (len(state.records), state.reports[1].lost) == (2, "it stopped answering")
 
@@ -86,7 +87,7 @@ def test_a_cancellation_that_comes_with_a_clients_answer_is_not_lost(serve):
     async def run():
         sender.running = asyncio.current_task()
         await Coordinator([(Host("here", 0), sender)], on_progress=lambda _: None).run(
-            [ApiEndpoint(stage.url)], [stage]
+            [ApiEndpoint(stage.url)], FixedSchedule([stage])
         )
 
     sender, stage = Cancelling(0, 1, SETTINGS), Stage(serve().url, Synthetic(4, 2), Load(), seed=1, num_prompts=2)
