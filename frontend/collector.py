@@ -1,4 +1,4 @@
-"""Where traces go. This module imports none of OpenTelemetry, so the command line can use it."""
+"""The address of a collector of traces. This module imports none of OpenTelemetry, so the command line can use it."""
 
 import importlib.metadata
 import os

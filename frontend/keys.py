@@ -7,7 +7,7 @@ from glob import escape
 from msgspec import Struct
 
 ANONYMOUS = "anonymous"
-"""What the series and the log call a caller with no key."""
+"""The name, in metrics and in the log, of a caller with no key."""
 
 
 class Rights(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""A LoRA adapter as the fleet passes it on: packed into one string of bytes, whose digest is its identity.
+"""A LoRA adapter in the form that the fleet copies between machines: one string of bytes, whose digest is its id.
 
 The bytes are the length of a header, the header, and each module's A and B. They hold only what decides the adapter's
 arithmetic, so copies of a folder agree, whatever paths and training settings their configs name.
@@ -112,7 +112,7 @@ def adapter_id(packed: bytes) -> AdapterId:
 class LoraTarget(Struct, frozen=True, array_like=True):
     """Modules of one name and shape that an adapter may change."""
 
-    name: str  # less its `layers.N.`
+    name: str  # without the prefix `layers.N.`
     shape: Shape
     layers: tuple[int, ...]  # empty for a module outside the layers
 
@@ -120,7 +120,7 @@ class LoraTarget(Struct, frozen=True, array_like=True):
 class LoraSupport(Struct, frozen=True):
     """Which adapters a worker can run."""
 
-    slots: int  # how many different ones a batch may hold
+    slots: int  # how many different adapters a batch may hold
     max_rank: int
     targets: tuple[LoraTarget, ...] | None = None  # None for a simulated engine, which suits any modules
 

@@ -20,7 +20,7 @@ class AdapterList(Struct, frozen=True, tag=True):
 
     revision: str = ""  # differs after every change
     adapters: list[ServedAdapter] = []
-    unchecked: frozenset[str] = frozenset()  # the names of those that wait for a first worker, to be checked against
+    unchecked: frozenset[str] = frozenset()  # the names of those that no worker's model has been checked against yet
 
 
 class AskAdapters(Struct, frozen=True, tag=True):

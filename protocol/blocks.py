@@ -13,7 +13,7 @@ SNAPSHOT_BLOCKS = 4
 """A recurrent state is kept only after a multiple of this many blocks."""
 
 SLACK_BLOCKS = 2
-"""What is kept also serves prefixes this much shorter, since a template may rewrite the last tokens of a turn."""
+"""A sequence's cached KV can also resume a prefix this many blocks shorter, as templates may rewrite a turn's end."""
 
 BlockKey: TypeAlias = bytes
 """Names a block of one cache group: the group's `key_prefix`, and then the hash of the block's tokens.
@@ -28,7 +28,7 @@ ONE_FULL_GROUP: Windows = (None,)
 
 
 def key_prefix(group: int) -> bytes:
-    """The first group has none, so a model with one group names its blocks by their hashes alone."""
+    """The bytes before the hash in a group's `BlockKey`s. Group 0 has none, so its keys are plain hashes."""
     return bytes([group]) if group else b""
 
 
@@ -37,11 +37,11 @@ def group_of(key: BlockKey) -> int:
 
 
 def first_needed(window: int | None, num_blocks: int, block_size: int) -> int:
-    """Of a prefix of `num_blocks` blocks, the place of the first that any later token attends to."""
+    """The index of the first block that tokens after a prefix of `num_blocks` blocks still attend to."""
     return 0 if window is None else max(num_blocks * block_size + 1 - window, 0) // block_size
 
 
 def last_snapshot(num_blocks: int) -> int:
-    """After how many blocks the recurrent state of a sequence of `num_blocks` is kept."""
+    """The length, in blocks, of the prefix at which a sequence of `num_blocks` keeps a snapshot of its state."""
     length = max(num_blocks - SLACK_BLOCKS, 0)
     return length - length % SNAPSHOT_BLOCKS

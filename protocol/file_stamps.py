@@ -1,4 +1,4 @@
-"""Tells whether files have been overwritten, without reading them."""
+"""Stamps, which show whether files have been overwritten without reading their contents."""
 
 import contextlib
 from collections.abc import Iterable

@@ -79,7 +79,7 @@ class Tenant(Struct, frozen=True, array_like=True):
 
 
 class Sibling(Struct, frozen=True, array_like=True):
-    """What sets a further choice of a prompt apart from the `Generate` that carries it."""
+    """A further choice of the same prompt, as the fields in which it differs from the `Generate` that carries it."""
 
     attempt: AttemptId
     choice: int
@@ -87,7 +87,7 @@ class Sibling(Struct, frozen=True, array_like=True):
 
 
 class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Asks a worker to generate one choice, and perhaps its `siblings`, which `sharing.Unpacker` makes requests of.
+    """Asks a worker to generate one choice, and any `siblings`. `sharing.Unpacker` makes a request for each of those.
 
     The sequence's whole state follows from this message, so any worker can resume it at any point.
     """
@@ -105,9 +105,7 @@ class Generate(Struct, frozen=True, tag=True, omit_defaults=True):
     looser_grammars: list[str | None] = []  # each takes over if the one before it fails; None allows any token
     restrictions: Restrictions | None = None
     fetch_from: str | None = None  # the `blocks_address` of a worker that may have some of the KV
-    offer_to: str | None = (
-        None  # that of the worker that is likely to resume it, which may fetch before the prompt ends
-    )
+    offer_to: str | None = None  # the `blocks_address` of its likely decode worker, which may fetch during prefill
     admitted: bool = False  # the fleet has already taken this request on, so a full queue does not turn it away
     identity: str | None = None  # of the model that the frontend expects on this worker; None accepts any
     request_id: str = ""  # for logs

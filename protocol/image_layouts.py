@@ -19,7 +19,7 @@ class ImageText(NamedTuple):
     """An image's place in a prompt."""
 
     text: str  # has the layout's `pad` once for each run of image tokens
-    run_tokens: int  # the length of each run
+    run_tokens: int  # how many tokens each `pad` stands for
     columns: int | None = None  # see `PromptImage`
 
 

@@ -44,7 +44,7 @@ lost_lines = LostLines()
 
 
 def never_blocking(stream: TextIO) -> TextIO:
-    """A stream to the same place whose writes never wait. A file, which has no reader to wait for, stays as it is."""
+    """Wraps a stream so that its writes never block. A regular file has no reader to wait for, and is not wrapped."""
     try:
         descriptor = stream.fileno()
         mode = os.fstat(descriptor).st_mode

@@ -24,7 +24,9 @@ class ModelCard(Struct, frozen=True):
     windows: Windows = ONE_FULL_GROUP  # they decide at which prefixes a worker can resume
     takes_images: bool = False
     has_state: bool = False  # it has recurrent layers too, so it can resume only at a snapshot of their state
-    wire_bytes: tuple[int, ...] = ()  # with several groups: of a block of each as it travels, and last of a state
+    wire_bytes: tuple[
+        int, ...
+    ] = ()  # with several cache groups: the size in transfer of a block of each, then of a state
     lora: LoraSupport | None = None  # None if it runs no adapters
 
     @property

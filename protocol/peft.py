@@ -47,6 +47,7 @@ _ALLOWED: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "nora"],  # the others change the base's weights
 }
+"""The options of which only some values are supported, each with those values."""
 _KEY = re.compile(
     r"base_model\.model\.(.+)\.(?:lora_([AB])\.weight|lora_embedding_([AB])|(base_layer)\.weight)"
     r"|base_model\.model\.((?:.+\.)?(?:embed_tokens|lm_head))\.weight"

@@ -18,7 +18,7 @@ class PromptImage(Struct, frozen=True, array_like=True):
     digest: bytes  # of `data`
     data: bytes  # the file, which `pixels.rgb_pixels` decodes
     runs: tuple[tuple[int, int], ...]  # (start, stop) of each run of its tokens, in order; tiles have text between them
-    columns: int | None = None  # of its tokens, if they are one grid in the image's own shape
+    columns: int | None = None  # the width of its grid of tokens, for a model that keeps the image's shape
 
     @property
     def start(self) -> int:
@@ -46,7 +46,7 @@ def block_hashes(
     Each hash covers every token up to the end of its block, and every image that begins before that. Given the first
     few as `known`, it returns only the rest.
 
-    The prompt keeps those of its own blocks, so that they are computed once for all its choices and attempts.
+    The hashes of the prompt's own blocks are cached on it, so they are computed once for all its choices and attempts.
     """
     if known:
         return _hashes_after(known, prompt, card, generated)

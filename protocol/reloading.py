@@ -1,4 +1,7 @@
-"""The messages by which a fleet changes what it runs. The router relays them, and each is repeated, as any may be lost.
+"""The messages of a reload. The router relays them, and each is sent repeatedly, since any may be lost.
+
+A `ReloadRequest` reaches the coordinator, which sends a `Directive` with a `Proposal`. Each frontend rereads its config
+and answers in its `FrontendStatus`. If none objects, a later `Directive` commits the revision.
 
 The coordinator is the supervisor or, in a fleet that has none, whichever process asked for the reload.
 """
@@ -11,7 +14,7 @@ from .adapter import AdapterId
 
 RequestId: TypeAlias = str
 RevisionId: TypeAlias = str
-"""Names one reading of the config by the whole fleet."""
+"""Names a revision: the config as the whole fleet read it in one reload."""
 
 Version: TypeAlias = tuple[str, str]
 """A model's name and a tokenizer digest. A request is tokenized for one version, and only its workers can serve it."""
@@ -22,7 +25,7 @@ class LoadAdapter(Struct, frozen=True, tag=True):
 
     name: str
     root: str  # a folder on the supervisor's machine, or a name on the Hub
-    model: str | None = None  # its base; None is the only model that takes adapters
+    model: str | None = None  # its base model; None means the only model that takes adapters
     may_replace: bool = False
 
 
@@ -75,7 +78,7 @@ class FrontendStatus(Struct, frozen=True, tag=True):
     applied: RevisionId | None = None
     models: list[str] = []  # of that revision
     switching: list[str] = []  # those that take no requests yet, for lack of workers
-    needed: list[Version] = []  # versions that the revision lacks, and that its requests may still need workers for
+    needed: list[Version] = []  # versions that the revision drops, but whose workers this frontend still needs
     adapter_revision: str = ""  # of the `AdapterList` that it serves
     adapters_in_use: list[AdapterId] = []  # by its open requests
 

@@ -68,7 +68,7 @@ class Occupancy(Struct, frozen=True):
     preemptions: int = 0  # since it started
     tiers: tuple[TierUse, ...] = ()  # as of its last heartbeat
     adapters: tuple[AdapterId, ...] = ()  # those in its slots, which includes any that are still being loaded
-    adapter_slots_in_use: int = 0  # by its sequences; another adapter can start at once only if this leaves a slot
+    adapter_slots_in_use: int = 0  # held by its sequences; a new adapter must wait if this is all of them
     draft_tokens: int = 0  # that have had a row in a step, since it started
     accepted_draft_tokens: int = 0
 

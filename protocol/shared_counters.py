@@ -31,7 +31,7 @@ REGION_BYTES = 16 << 20
 """Room for about 100,000 series. Only the pages that are written take memory."""
 
 RESTARTS, LOST_LINES = "restarts", "log_lines_lost"
-"""The series that other processes than frontends keep. The label of each is the kind of process."""
+"""The names of the series that processes other than frontends write too. Their label is the kind of process."""
 
 _PID, _USED = 0, 1
 _HEADER_BYTES = 16
@@ -41,26 +41,26 @@ _ENTRY = struct.Struct("II")
 class SeriesId(NamedTuple):
     name: str
     labels: tuple[str, ...]
-    is_gauge: bool = False  # it counts for nothing once its process has died
+    is_gauge: bool = False  # a dead process's gauges are left out of the totals
 
 
 _decode_id = msgspec.json.Decoder(SeriesId).decode
 
 
 def make_shared_memory(processes: int) -> int:
-    """A descriptor of empty memory for so many processes at a time, to pass on to them. It must stay open."""
+    """Makes the memory for this many processes, and returns a descriptor to pass to them. It must stay open."""
     descriptor = os.memfd_create("tokenyard-counters")
     os.ftruncate(descriptor, processes * REGION_BYTES)
     return descriptor
 
 
 def private_values(count: int = 1) -> Values:
-    """Zeros that are in no `SharedCounters`."""
+    """Values that start at 0 and belong to this process alone, so no scrape sees them."""
     return memoryview(bytearray(8 * count)).cast("d")
 
 
 class SharedCounters:
-    """One process's access to the memory of `descriptor` or, given None, to memory that it shares with nobody."""
+    """One process's view of the counters in the memory of `descriptor`. Given None, it has private memory."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         memory = memoryview(mmap.mmap(-1, REGION_BYTES) if descriptor is None else mmap.mmap(descriptor, 0))

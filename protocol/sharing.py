@@ -1,4 +1,4 @@
-"""Sends once what a request's choices share.
+"""Avoids sending a worker several copies of what a request's choices have in common.
 
 The choices of one prompt travel in one `Generate`, as its `siblings`. A request's *rules* are its grammars, biases,
 allowed tokens and bad words. They can be large and are the same for all its prompts, so only the first `Generate` that

@@ -46,7 +46,7 @@ class Attachments:
         self.image_urls: list[ImageUrl] = []
 
     def image(self, url: object, kind: str, field: str, newest: bool) -> str:
-        """The text that stands for an image: its mark, or a note if the model takes none or the part has no URL."""
+        """Records an image and returns its mark. Returns a note instead if the model takes none or there is no URL."""
         if not self.takes_images:
             return unreadable(kind, field, newest)
         if not isinstance(url, str):

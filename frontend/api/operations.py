@@ -83,7 +83,7 @@ def _probe_answer(passes: bool) -> Response:
 
 
 def _may_see(caller: Caller, labels: Mapping[str, str]) -> bool:
-    """Whether a caller may see what has these labels. Most keys see only their own usage, and their own models."""
+    """Whether a caller may see what has these labels: its own usage and models or, for a monitor or admin, all."""
     if caller.rights.sees_everything:
         return True
     model = labels.get("model", labels.get("model_name"))

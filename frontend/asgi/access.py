@@ -28,14 +28,15 @@ class Caller(Struct, frozen=True):
 
     name: str = ANONYMOUS  # for the series and the log
     tenant: Tenant = Tenant()
-    # Goes before the request's own salt. None begins with another, so no `cache_salt` can reach another's blocks.
+    # Goes before the request's own salt. No caller's prefix starts with another's, so whatever `cache_salt` a client
+    # sends, it cannot reach another caller's blocks.
     cache_prefix: str = ""
     rights: Rights = Rights()
     has_key: bool = False
     quota: Quota | None = None  # None if it has no limits
 
     def priority(self, asked: int) -> int:
-        """The priority of a request that asks for `asked`, where 0 asks for nothing. Refuses one that is too good."""
+        """The priority that a request gets. Refuses one that is sooner than the key allows; 0 is never refused."""
         best = self.rights.best_priority
         if asked and asked < best:
             message = f"`priority` is {asked}, and the best that this key may ask for is {best}. Lower is sooner."
@@ -173,7 +174,7 @@ def _may_be_a_site(host: str) -> bool:
 
 
 def _callers(access: Access) -> Iterator[tuple[bytes, Caller]]:
-    """The digest of each key, with its holder. A key with no name is called by its flag and its place there."""
+    """The digest of each key, with its holder. A key with no name is named after its flag, as in `api-key-2`."""
     for flag, keys in (("api-key", access.api_keys), ("admin-key", access.admin_keys)):
         rights = Rights(admin=flag == "admin-key")
         for number, key in enumerate(keys, 1):

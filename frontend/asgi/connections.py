@@ -21,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ...protocol.rate_limited_log import RateLimitedLog
-from .direct_writes import IN_STATE, ClientSocket
+from .direct_writes import STATE_KEY, ClientSocket
 from .middleware import PROBES
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # as in uvicorn
         super().connection_made(transport)
         self._client_socket = ClientSocket(transport, self.flow)
-        self.app_state = {IN_STATE: self._client_socket}
+        self.app_state = {STATE_KEY: self._client_socket}
         if (excess := len(self.connections) - (limit := max_connections())) > 0:
             _rate_limited_log.warn("Refusing connections past the limit of %d. For more, raise `ulimit -Hn`.", limit)
             self._spare, self.app = True, self._answer_spare

@@ -31,7 +31,7 @@ class RequestContext:
         self.id = given.decode() if _SANE_ID.fullmatch(given) else random.randbytes(12).hex()
         self.caller = Caller()
         self.request_metrics: RequestMetrics | None = None  # set once the request's model is known
-        self.lease: Lease | None = None  # set once it counts against its key's limits
+        self.lease: Lease | None = None  # set once the request counts against its key's rate limits
         self.refusal: RequestError | None = None
         self.status: int | None = None  # set once the response has begun
         self._send = send

@@ -11,12 +11,12 @@ from typing import Protocol
 from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import FlowControl
 
-IN_STATE = "tokenyard.client"
+STATE_KEY = "tokenyard.client"
 """Where a `Connection` puts its `ClientSocket`, in each request's ASGI state."""
 
 
 class ClientSocket:
-    """What a response may do with its connection apart from ASGI: add chunks to its body, and hear of its loss."""
+    """A response's direct access to its connection, to write chunks of the body and to learn of a disconnect."""
 
     __slots__ = ("_flow", "_is_lost", "_on_lost", "_transport")
 
@@ -28,7 +28,7 @@ class ClientSocket:
 
     @staticmethod
     def of(scope: Scope) -> "ClientSocket":
-        client: ClientSocket = scope["state"][IN_STATE]
+        client: ClientSocket = scope["state"][STATE_KEY]
         return client
 
     def watch(self, on_lost: Callable[[], None]) -> None:
@@ -37,7 +37,7 @@ class ClientSocket:
         if self._is_lost:
             on_lost()
         else:
-            self._flow.resume_reading()  # which a large body pauses. Only a read shows that the client has left
+            self._flow.resume_reading()  # a large body pauses reading, and only a read detects a disconnect
 
     def unwatch(self) -> None:
         self._on_lost = None
@@ -52,7 +52,7 @@ class ClientSocket:
         return not (self._flow.write_paused or self._is_lost or self._transport.is_closing())
 
     def write_chunk(self, body: bytes) -> None:
-        """Adds to a response that has begun with no `Content-Length`."""
+        """Writes one HTTP chunk. The response must have begun, with no `Content-Length`."""
         if body:  # an empty chunk would end the response
             self._transport.write(b"%x\r\n%b\r\n" % (len(body), body))
 
@@ -79,6 +79,7 @@ class DirectWrites:
 
     def _write_all(self) -> None:
         streams, self._streams = self._streams, []
-        bodies = [stream.encode_waiting() for stream in streams]  # first, since each write cools the CPU's caches
+        # All are encoded before any is written, since each write evicts the encoder from the CPU's caches.
+        bodies = [stream.encode_waiting() for stream in streams]
         for stream, body in zip(streams, bodies, strict=True):
             stream.client.write_chunk(body)

@@ -27,7 +27,7 @@ WRITE_BYTES = 2**20
 """A long body is written this much at a time. A whole answer that is longer has no `Content-Length`."""
 
 MAX_DIRECT_EVENTS = 16
-"""More of a stream's events than this are left to its task, which gives other requests a turn while it encodes them."""
+"""The most events that `DirectWrites` encodes for one stream. More go to its task, which yields while it encodes."""
 
 _COMMENT = b": keep-alive\n\n"
 _JSON_TYPE = (b"content-type", b"application/json")
@@ -124,7 +124,7 @@ class GenerationResponse(Response):
             generation.check_size()
             await generation.next_update()
             aggregator.add(generation.take())
-        rest = await self._send_most(send, pieces(self._writer.whole(aggregator.answer)))
+        rest = await self._send_full_writes(send, pieces(self._writer.whole(aggregator.answer)))
         if not self._head_sent:
             await self._send_head(send, [(b"content-length", b"%d" % len(rest)), _JSON_TYPE])
         await send({"type": "http.response.body", "body": rest})
@@ -138,7 +138,7 @@ class GenerationResponse(Response):
             while generation.events or generation.unfinished:
                 if generation.events:
                     more = generation.unfinished > 0  # as of these events
-                    if (rest := await self._send_most(send, self._writer.stream(generation.take()))) or not more:
+                    if (rest := await self._send_full_writes(send, self._writer.stream(generation.take()))) or not more:
                         self._silent = self._heartbeat_due = False
                         await send({"type": "http.response.body", "body": rest, "more_body": more})
                 elif self._heartbeat_due:
@@ -160,7 +160,7 @@ class GenerationResponse(Response):
         self._head_sent = True
         await send({"type": "http.response.start", "status": 200, "headers": headers + self._engine_header})
 
-    async def _send_most(self, send: Send, body: Iterable[bytes]) -> bytes:
+    async def _send_full_writes(self, send: Send, body: Iterable[bytes]) -> bytes:
         """Encodes a part of the body, sends each `WRITE_BYTES` of it, and returns the rest.
 
         A send waits while the client is behind, so nothing is encoded much before the client can take it.
@@ -181,7 +181,7 @@ class GenerationResponse(Response):
         return b"".join(unsent)
 
     def _check_silence(self) -> None:
-        """Has a heartbeat fill each silence: in the queue, in prefill, in a failover, and while output is held back."""
+        """Asks for a heartbeat if nothing was sent since the last check, as during a queue, prefill or a failover."""
         self._silence_check = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._check_silence)
         if self._silent:
             self._heartbeat_due = True

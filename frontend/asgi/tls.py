@@ -42,11 +42,11 @@ def load_context(tls: Tls) -> ssl.SSLContext:
 
 
 class Certificates:
-    """The context that a server listens with. Each handshake takes its certificate from the `current` one."""
+    """A server's TLS contexts. It listens with the first, and switches each handshake to the `current` one."""
 
     def __init__(self, context: ssl.SSLContext) -> None:
         self.listening = self.current = context
-        context.sni_callback = self._choose  # which is called even if the client names no server
+        context.sni_callback = self._choose  # OpenSSL calls this even if the client names no server
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
         connection.context = self.current

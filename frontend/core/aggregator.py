@@ -21,7 +21,7 @@ from .events import (
     Usage,
 )
 
-RUN_LENGTH = 64
+BATCH_LENGTH = 64
 """A choice's pieces of text are joined, and its tokens are packed, whenever this many have gathered."""
 
 
@@ -59,7 +59,7 @@ class Aggregator:
 
     def __init__(self) -> None:
         self.answer: Answer | None = None  # set by the request's last event
-        self._open: dict[int, _Gathered] = defaultdict(_Gathered)
+        self._open: dict[int, _OpenChoice] = defaultdict(_OpenChoice)
         self._completed: dict[int, Completed] = {}
 
     def add(self, events: Iterable[Event]) -> None:
@@ -81,8 +81,8 @@ class Aggregator:
                     self.answer = Answer([self._completed[each] for each in sorted(self._completed)], event)
 
 
-class _Gathered:
-    """What an unfinished choice has so far."""
+class _OpenChoice:
+    """The content, tokens and prompt details of a choice that has not finished."""
 
     def __init__(self) -> None:
         self.tokens = _PackedTokens()
@@ -92,7 +92,7 @@ class _Gathered:
 
     def add(self, piece: ContentDelta) -> None:
         self._recent.append(piece)
-        if len(self._recent) >= RUN_LENGTH:
+        if len(self._recent) >= BATCH_LENGTH:
             self._joined += join(self._recent)
             self._recent = []
 
@@ -104,24 +104,24 @@ class _PackedTokens(Collection[ScoredToken]):
     """A choice's tokens. All but the latest few are kept as msgpack, and become objects only while they are read."""
 
     def __init__(self) -> None:
-        self._runs: list[bytes] = []
-        self._recent: list[ScoredToken] = []  # never empty while there are runs
+        self._batches: list[bytes] = []
+        self._recent: list[ScoredToken] = []  # never empty while there are batches
 
     def extend(self, tokens: Iterable[ScoredToken]) -> None:
         for token in tokens:
-            if len(self._recent) == RUN_LENGTH:
+            if len(self._recent) == BATCH_LENGTH:
                 rows = [(each.decoded.token, each.offset, each.logprob, each.packed_top) for each in self._recent]
-                self._runs.append(msgpack.encode(rows))
+                self._batches.append(msgpack.encode(rows))
                 self._recent = []
             self._recent.append(token)
 
     def __len__(self) -> int:
-        return RUN_LENGTH * len(self._runs) + len(self._recent)
+        return BATCH_LENGTH * len(self._batches) + len(self._recent)
 
     def __iter__(self) -> Iterator[ScoredToken]:
-        for run in self._runs:
+        for batch in self._batches:
             decode = self._recent[0].decode
-            for token, offset, logprob, packed_top in msgpack.decode(run):
+            for token, offset, logprob, packed_top in msgpack.decode(batch):
                 yield ScoredToken(decode(token), offset, logprob, packed_top, decode)
         yield from self._recent
 

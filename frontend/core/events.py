@@ -28,7 +28,7 @@ class ScoredToken(Struct, frozen=True, gc=False):
     decoded: DecodedToken
     offset: int  # where it starts in the choice's text, in characters
     logprob: float | None  # None if not asked for, and for the first token of a prompt
-    packed_top: bytes  # as objects, the alternatives would take seven times the memory
+    packed_top: bytes  # `top` as msgpack, since objects would take seven times the memory
     decode: Callable[[int], DecodedToken]
 
     @classmethod
@@ -107,14 +107,14 @@ class Prefilled(Struct, frozen=True):
 
 
 class PromptFacts(Struct, frozen=True, eq=False):
-    """What a request asked to be told of one prompt. All its choices have the same object."""
+    """The details of one prompt that its request asked for. All the prompt's choices share this object."""
 
     tokens: list[int] | None
     text: str | None
     logprobs: Iterable[list[RankedToken]] | None  # for each token but the first: itself, then its alternatives
     echo: str | None  # goes before each choice's text
     echoed_tokens: Iterable[ScoredToken] | None  # go before each choice's tokens, if it has logprobs
-    choices: int
+    choices: int  # how many share it
 
 
 class PromptDetails(Struct, frozen=True):

@@ -38,7 +38,7 @@ class FleetClient:
         self.dispatcher = Dispatcher(self, random.Random(), tokenizers)
         self.quotas = Quotas(self.to_router)
         self.adapters = AdapterList()
-        self.on_adapters: Callable[[], None] = lambda: None  # called when they have changed
+        self.on_adapters: Callable[[], None] = lambda: None  # called when `adapters` has changed
         self._loop = asyncio.get_running_loop()
         self._fleet: Fleet | None = None
         self._fleet_arrived = asyncio.Event()
@@ -56,7 +56,7 @@ class FleetClient:
     async def fleet(self) -> Fleet | None:
         """Asks the router for the fleet. If the router does not answer in time, returns its last answer."""
         self._fleet_arrived.clear()
-        self.to_router(AskAdapters(self.adapters.revision))  # first, so that any answer to it has come by the end
+        self.to_router(AskAdapters(self.adapters.revision))  # first, so that its answer comes before the `Fleet`
         self.to_router(Subscribe())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ROUTER_TIMEOUT_S):
@@ -64,7 +64,7 @@ class FleetClient:
         return self._fleet
 
     def use(self, tokenizers: Mapping[str, str], others: Container[Version], withheld: Container[WorkerId]) -> None:
-        """Does `Membership.use`, with effect at once."""
+        """Calls `Membership.use`, and applies it at once to the workers that the router last listed."""
         self.dispatcher.membership.use(tokenizers, others, withheld)
         if self._fleet is not None:
             self.dispatcher.on_router_message(self._fleet)
@@ -129,5 +129,5 @@ class FleetClient:
         self._timer = self._loop.call_later(TICK_S, self._tick, now_s + TICK_S)
         self.dispatcher.tick(now_s)
         self.quotas.tick()
-        if self.dispatcher.router_answers:  # or the questions would pile up, and each be answered
+        if self.dispatcher.router_answers:  # otherwise the questions would queue up until the router is back
             self.to_router(AskAdapters(self.adapters.revision))

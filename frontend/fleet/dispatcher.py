@@ -139,7 +139,7 @@ class Dispatcher:
             case Accepted() if attempt := _current(handle, message.attempt):
                 self._admit(attempt)
             case Refused() if attempt := _current(handle, message.attempt):
-                if message.retry_after_s is not None:  # if it is shed after it was accepted, it counts as never served
+                if message.retry_after_s is not None:  # a full queue has shed the job, which counts as never served
                     attempt.choice.job.admitted = False
                 self._fail(attempt.choice.job, _refusal(message))
             case WrongModel():
@@ -157,7 +157,7 @@ class Dispatcher:
             self._mark_dead([handle], "has closed its connection")
 
     def _launch(self, choices: list[Choice], first_id: AttemptId, assignment: Assignment) -> None:
-        """Starts a new attempt for each of some siblings on the assigned worker, with one message."""
+        """Starts an attempt for each of the choices, which share a prompt, with one message to the assigned worker."""
         first, siblings = choices[0], []
         for choice in choices:
             if choice.attempt is not None:
@@ -315,6 +315,7 @@ class Dispatcher:
 
 
 def _first_to_start(siblings: list[Choice]) -> list[Choice]:
+    """The choices of a prompt that start at once: all of them, unless they must wait for the prompt's logprobs."""
     return siblings[:1] if siblings[0].scores_prompt else siblings
 
 

@@ -72,7 +72,7 @@ class Job:
     ) -> None:
         indices = itertools.count()
         self.model = model
-        self.adapter = adapter  # the one in all its prompts
+        self.adapter = adapter  # the same for all its prompts
         self.card = card
         self.identity: str | None = None  # None until the job has output
         self.simulated = False  # the output comes from a simulated worker
@@ -81,7 +81,7 @@ class Job:
         self.observer = current_observer.get()
         self.admitted = False  # until then, only the first prompt's choices have attempts
         self.answers_whole = False  # its client is sent nothing until the end
-        self.rules_ids: dict[WorkerId, int] = {}  # for the workers that have been sent the rules that its prompts share
+        self.rules_ids: dict[WorkerId, int] = {}  # the `Generate.rules_id` for each worker that has the job's rules
         self.prompts = [
             [Choice(self, next(indices), prompt, request) for request in siblings]
             for prompt, siblings in enumerate(requests)
@@ -91,7 +91,8 @@ class Job:
     def fits(self, card: ModelCard) -> bool:
         """Whether a worker with this card has a model that suits the job. `Choice.fits` also checks its context.
 
-        A model other than the planned one must hold every choice to its end, as it may have no longer context.
+        A model other than the planned one must have room for every choice to its end, since no worker of that model
+        may have a longer context to move to.
         """
         if self.identity not in (None, card.identity) or not self.runs_adapter(card):
             return False
@@ -190,7 +191,7 @@ class Choice:
         It carries the `siblings` that go to that worker too.
         """
         job = self.job
-        # A job may be shed only where that loses no work, and its client can still be given a 429.
+        # A full queue may drop a job only if no work is lost and the client can still be given a 429.
         sheddable = job.answers_whole and not job.admitted and len(job.choices) == 1
         request = replace(
             self.request,

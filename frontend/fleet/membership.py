@@ -32,8 +32,8 @@ class Membership:
     ) -> None:
         """Says which workers may be used, from the next `update` on.
 
-        New requests are tokenized with `tokenizers`. During a reload, `others` are loaded too, and serve the requests
-        that were tokenized with them. The `withheld` workers are passed over.
+        New requests are tokenized with `tokenizers`. During a reload, workers of the `others` versions still serve the
+        requests that were tokenized for those. The `withheld` workers get no requests.
         """
         self._tokenizers, self._others, self._withheld = tokenizers, others, withheld
 
@@ -45,7 +45,7 @@ class Membership:
             if info.card is not None and info.state != "starting" and info.id not in self._withheld:
                 self._list(info, info.card, now_s)
         usable = [handle for handle in self.handles.values() if self._is_current(handle.info.model, handle.card)]
-        # The last wins, so new requests are planned for the longest context of any worker that is ready.
+        # The last card is kept, so new requests are planned for the longest context of any worker that is ready.
         for handle in sorted(usable, key=lambda handle: (handle.ready, handle.card.max_model_len)):
             self.cards[handle.info.model] = handle.card
         taken = {member.worker.address for member in fleet.members}

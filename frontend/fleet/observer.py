@@ -11,17 +11,19 @@ if TYPE_CHECKING:
 
 
 class JobObserver(Protocol):
-    """Is told of each step in the life of one job's choices, as it happens."""
+    """Callbacks that the dispatcher makes as one job's choices are placed, run and moved."""
 
     def searching(self, choices: Sequence["Choice"]) -> None:
-        """A search begins for one worker for these choices."""
+        """The search for a worker for these choices has begun."""
 
     def assigned(self, choices: Sequence["Choice"], assignment: "Assignment", by_router: bool) -> None:
-        """The search has found one."""
+        """A worker has been chosen for them, by the router or else by this frontend."""
 
-    def launched(self, attempt: "Attempt") -> None: ...
+    def launched(self, attempt: "Attempt") -> None:
+        """The attempt is being sent to its worker."""
 
-    def advanced(self, attempt: "Attempt", delta: Delta) -> None: ...
+    def advanced(self, attempt: "Attempt", delta: Delta) -> None:
+        """The attempt's next delta has arrived."""
 
     def left(self, choice: "Choice", cause: "Cause") -> None:
         """The choice's latest attempt is given up, and another will follow."""

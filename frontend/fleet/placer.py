@@ -30,7 +30,7 @@ class _Search:
 
     @property
     def longest(self) -> Choice:
-        """The choice that stands for them all: a worker that has the context for it has that for the others."""
+        """The choice with the most tokens. A worker whose context fits this one fits the others too."""
         return self.choices[0] if len(self.choices) == 1 else max(self.choices, key=attrgetter("tokens"))
 
 
@@ -79,6 +79,7 @@ class Placer:
             self._search_of[choice] = search
 
     def begin_gathered(self, now_s: float) -> None:
+        """Starts the searches that `gather` has built up."""
         searches, self.gathering = self.gathering, {}
         for search in searches.values():
             if search.choices:
@@ -133,7 +134,7 @@ class Placer:
         return search
 
     def _halve(self, search: _Search) -> None:
-        """Splits siblings for which no worker has room, since one may have room for fewer."""
+        """Splits a search in two when no worker has room for all its choices, since one may have room for half."""
         if half := len(search.choices) // 2:
             other = self._new_search(search.job, search.source, search.began_s)
             search.choices, other.choices = search.choices[:-half], search.choices[-half:]

@@ -1,4 +1,4 @@
-"""Holds keys to their limits. The router decides if it can, and otherwise this frontend does, by its own counts."""
+"""Enforces each key's rate limits. The router decides or, while it is down, this frontend does by its own counts."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from ..core.errors import Overloaded
 from .placer import ROUTER_TIMEOUT_S
 
 SECOND_TRY_S = 0.05
-"""The wait before a request that is one too many asks once more.
+"""How long a request that is over its key's concurrency limit waits before it asks the router again.
 
 A client's next request can reach one frontend before the router hears from another that its last has ended.
 """
@@ -47,8 +47,8 @@ class Lease:
     quotas: "Quotas"
     quota: Quota
     prompt_tokens: int
-    generated: Callable[[], int]  # its tokens so far
-    counted: int = 0  # of those
+    generated: Callable[[], int]  # returns how many tokens the request has generated so far
+    counted: int = 0  # how many of those have been taken out of the bucket
 
     def release(self, served: bool) -> None:
         """Stops counting the request as open. If it was not `served` by any worker, its tokens are given back."""
@@ -81,7 +81,10 @@ class Quotas:
         self._report(account, _new_tokens(lease) if served else -lease.prompt_tokens)
 
     def update(self, quotas: Iterable[Quota]) -> None:
-        """Takes a reload's limits. The router follows each report, so an old limit in one would undo the new."""
+        """Applies the limits of a reload.
+
+        The router takes its limits from each report, so a report with an old limit would undo the reload.
+        """
         for quota in quotas:
             if account := self._accounts.get(quota.tenant):
                 account.quota = quota
@@ -98,18 +101,20 @@ class Quotas:
             waiting.set_result(verdict)
 
     def on_router_heard(self) -> None:
-        """Uses the router again, if it was down. It is told of the open requests before any new claim."""
+        """Goes back to asking the router, if it was down. The open requests are reported before any new claim."""
         if not self._router_answers:
             self._router_answers = True
             self.tick()
 
     def on_router_lost(self) -> None:
+        """Has this frontend decide claims itself, including those that are waiting for the router."""
         self._router_answers = False
         for waiting in self._verdicts.values():
             if not waiting.done():
                 waiting.set_result(None)
 
     async def _claim(self, lease: Lease) -> Verdict:
+        """Has the router or else this frontend decide on a request, and counts the request if it is granted."""
         claim, account = Claim(next(self._ids), lease.quota, lease.prompt_tokens), self._account(lease.quota)
         account.quota = lease.quota
         account.undecided.add(claim.id)
@@ -143,6 +148,7 @@ class Quotas:
         return account
 
     def _report(self, account: _Account, tokens: int) -> None:
+        """Takes `tokens` out of this frontend's own bucket, and sends the account's state to the router."""
         account.bucket.update(account.quota, time.monotonic(), tokens)
         if self._router_answers:
             requests, undecided = len(account.leases), list(account.undecided)

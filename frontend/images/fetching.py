@@ -10,10 +10,10 @@ from yarl import URL
 from ..core.errors import InvalidRequest
 
 TIMEOUT_S = 10
-"""For all of a request's images together."""
+"""The time in which all of a request's images must arrive."""
 
 MAX_BYTES = 32 * 2**20
-"""For all of a request's images together."""
+"""The most that one request may download, over all its images."""
 
 MAX_REDIRECTS = 3
 MAX_CONNECTIONS = 8

@@ -1,4 +1,8 @@
-"""Puts images into a rendered prompt: first as text, and then as runs of tokens."""
+"""Puts images into a rendered prompt.
+
+Each image's mark is replaced by the model's text for an image, with one pad token for each run of image tokens. Once
+that text is tokenized, each pad is repeated to the length of its run.
+"""
 
 import re
 from collections.abc import Sequence
@@ -25,8 +29,8 @@ class PlacedImages:
         marked = re.compile(f"(?:{re.escape(layout.markup)})?{MARK.pattern}")
         self.text = marked.sub(lambda mark: self._place(images[int(mark["number"])]), rendered)
 
-    def widen(self, tokens: list[int]) -> list[int]:
-        """Turns each pad among the tokens of `text` into its whole run."""
+    def expand_pads(self, tokens: list[int]) -> list[int]:
+        """Takes the tokens of `text`, and repeats each pad token to the length of its run."""
         lengths = [text.run_tokens for _, runs, text in self._images for _ in range(runs)]
         if tokens.count(self._pad) != len(lengths):
             raise InvalidRequest(f"The prompt has {self._layout.pad} where there is no image.", self._field)
@@ -34,7 +38,7 @@ class PlacedImages:
         return [each for token in tokens for each in [token] * (next(remaining) if token == self._pad else 1)]
 
     def located_in(self, tokens: list[int]) -> tuple[PromptImage, ...]:
-        """The images with their places in the final prompt."""
+        """The images, each with the positions of its runs in the final prompt, which may have been truncated."""
         if tokens.count(self._pad) != sum(runs * text.run_tokens for _, runs, text in self._images):
             raise InvalidRequest("Truncating the prompt would cut an image. Send fewer images.", self._field)
         located, end = [], 0

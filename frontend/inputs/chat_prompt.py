@@ -32,7 +32,7 @@ class ChatPrompt(NamedTuple):
 
     def tokens(self) -> list[int]:
         tokens = self.control.encode(self.escaped)
-        return self.images.widen(tokens) if self.images else tokens
+        return self.images.expand_pads(tokens) if self.images else tokens
 
 
 def chat_prompt(conversation: Conversation, model: Model, field: str, parse_special: bool = False) -> ChatPrompt:

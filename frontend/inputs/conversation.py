@@ -50,7 +50,7 @@ def template_variables(effort: str | None, given: dict[str, Any]) -> dict[str, A
 def cap_if_off(conversation: Conversation, given: dict[str, Any]) -> int | None:
     """A cap of 0 on reasoning if the request turns it off, since some templates have no switch.
 
-    A switch among the variables that the client has `given` is only a message to the template.
+    There is no cap if the client has `given` the switch as a template variable, which is only for the template.
     """
     return 0 if conversation.variables.get("enable_thinking") is False and "enable_thinking" not in given else None
 

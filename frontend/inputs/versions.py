@@ -17,7 +17,7 @@ class LoadedModel(NamedTuple):
 
     settings: ModelSettings
     tokenizer: str  # the digest of the files that were read
-    stamp: str  # of every file that may have been
+    stamp: str  # the `stamp_of` every file that may have been read
     model: AnyModel
 
     @property
@@ -59,17 +59,21 @@ def _sources(settings: ModelSettings) -> list[Path]:
 
 
 class ModelVersions:
-    """The models that the config asks for, those that take requests meanwhile, and those of open requests."""
+    """Tracks a frontend's models through a reload.
+
+    The config asks for the `wanted` models, and the `serving` ones take new requests. The two lists differ until the
+    wanted models have workers. A model that has stopped serving is remembered until its open requests end.
+    """
 
     def __init__(self, models: Iterable[LoadedModel]) -> None:
         self.wanted = list(models)
         self.serving = self.wanted
         self._retired: list[LoadedModel] = []  # they take no more requests, and may have open ones
-        self._past: set[Version] = set()
+        self._past: set[Version] = set()  # every version that has served
 
     @property
     def known(self) -> set[Version]:
-        """The versions that a worker may rightly have: the wanted ones, and all that have taken requests."""
+        """The versions whose workers this frontend accepts: the wanted ones, and all that have taken requests."""
         return self._past | {model.version for model in (*self.wanted, *self.serving)}
 
     @property
@@ -86,8 +90,8 @@ class ModelVersions:
     def advance(self, ready_workers: Callable[[Version], int]) -> bool:
         """Lets each wanted model take requests if it can now, and returns whether `serving` has changed.
 
-        A new model waits for a worker. A new tokenizer waits until it has as many as the old one, so that at least
-        half of them are always in use.
+        A new model waits for its first worker. A new tokenizer waits until it has as many workers as the old one, so
+        that at least half of the model's workers are always in use.
         """
         before = {model.settings.name: model for model in self.serving}
         serving = []

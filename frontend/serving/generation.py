@@ -21,7 +21,7 @@ from .output_processor import OutputProcessor
 from .prompt_details import SharedPrompt
 
 MAX_BACKLOG_BYTES = 16 * 2**20
-"""Once its events that are not yet taken fill about this much memory, a request leaves the fleet until they are."""
+"""When a slow client's unsent events fill about this much memory, its request is paused until they are taken."""
 
 _EVENT_BYTES = 200  # the objects that carry one token, beside its text and its logprobs
 
@@ -44,7 +44,7 @@ class Generation:
         self.unfinished = len(self._processors)  # the number of choices that have not finished
         self.events: list[Event] = []  # produced, and not yet taken
         self.has_small_events = plan.request.logprobs is None and not plan.request.has_prompt_details
-        self.on_progress: Callable[[], None] | None = None  # if set, it hears of new events in place of `next_update`
+        self.on_progress: Callable[[], None] | None = None  # if set, new events call this and wake no task
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._failure: Exception | None = None
@@ -52,7 +52,7 @@ class Generation:
         self._prompt_bytes = plan.prompt_bytes
         self._tokens = 0  # that workers have sent, for all choices
         self._backlog_tokens = MAX_BACKLOG_BYTES // (_EVENT_BYTES + self._bytes_per_token)
-        self._pause_at = self._backlog_tokens  # a value of `_tokens`
+        self._pause_at = self._backlog_tokens  # the request is paused when `_tokens` passes this
         self._paused: list[Choice] = []
 
     def __enter__(self) -> "Generation":
@@ -84,7 +84,7 @@ class Generation:
         self._post(ClientLeft("The client closed the connection."))
 
     def fail(self, failure: Exception) -> None:
-        """Has `next_update` raise this, unless the request has failed already."""
+        """Makes `next_update` raise `failure`, unless the request has failed already."""
         self._failure = self._failure or failure
         self.wake()
 

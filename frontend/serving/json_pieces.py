@@ -13,16 +13,16 @@ Source = TypeVar("Source")
 Item = TypeVar("Item")
 
 PIECE_ITEMS = 64
-"""How many items make one piece. So many tokens, with twenty alternatives each, take about two milliseconds."""
+"""Items in one piece. This many tokens, with twenty alternatives each, take about two milliseconds to encode."""
 
 _GAP = b"\0"  # JSON has this byte only in escaped form
 _RAW_GAP = msgspec.Raw(_GAP)
 
 
-class Run(Generic[Item]):
-    """Consecutive items of an array, each made from one of `sources`.
+class LazyItems(Generic[Item]):
+    """Consecutive items of an array. Each is made from one of `sources` only when it is about to be encoded.
 
-    A run that is `shared` by several arrays keeps its JSON, so that it is made and encoded once.
+    Items that are `shared` by several arrays keep their JSON, so that they are made and encoded once.
     """
 
     def __init__(
@@ -59,22 +59,22 @@ class Run(Generic[Item]):
 
 
 class _LazyList:
-    def __init__(self, runs: Iterable[Run[Any]]) -> None:
-        self._runs = runs
+    def __init__(self, parts: Iterable[LazyItems[Any]]) -> None:
+        self._parts = parts
 
     def pieces(self) -> Iterator[bytes]:
         opening = b"["
-        for run in map(iter, self._runs):
-            if (first := next(run, None)) is not None:
+        for part in map(iter, self._parts):
+            if (first := next(part, None)) is not None:
                 yield opening + first
-                yield from run
+                yield from part
                 opening = b","
         yield b"[]" if opening == b"[" else b"]"
 
 
-def concatenated(*runs: Run[Item]) -> list[Item]:
-    """Stands for the list of the runs' items, in a value that only `pieces` will read."""
-    return cast(list[Item], _LazyList(runs))
+def concatenated(*parts: LazyItems[Item]) -> list[Item]:
+    """Stands for the list of the parts' items, in a value that only `pieces` will read."""
+    return cast(list[Item], _LazyList(parts))
 
 
 def lazy_list(
@@ -83,7 +83,7 @@ def lazy_list(
     """Stands for `list(map(make, sources))`, in a value that only `pieces` will read. A short list is made at once."""
     if len(sources) <= piece_items:
         return list(map(make, sources))
-    return concatenated(Run(sources, make, piece_items=piece_items))
+    return concatenated(LazyItems(sources, make, piece_items=piece_items))
 
 
 def pieces(value: object, before: bytes = b"", after: bytes = b"") -> Iterable[bytes]:
@@ -104,6 +104,7 @@ def _with_gaps(value: object) -> tuple[bytes, list[_LazyList]]:
 
 
 def _filled(encoded: bytes, lazy: list[_LazyList]) -> Iterator[bytes]:
+    """Yields the JSON from `_with_gaps`, with each lazy list's pieces in its gap."""
     *parts, last = encoded.split(_GAP)
     for part, items in zip(parts, lazy, strict=True):
         yield part

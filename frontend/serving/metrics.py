@@ -25,7 +25,7 @@ _QUEUE_FULL = "queue_full"
 
 
 class Metrics:
-    """A frontend's series. Each exists from the start of its model or key, at 0, and outlasts it, so no total falls."""
+    """A frontend's series. Each starts at 0 with its model or key, and is never removed, so no total falls."""
 
     def __init__(self, counters: SharedCounters) -> None:
         self._counters = counters
@@ -87,6 +87,7 @@ class KeyMetrics:
 
 
 def observe(histogram: Values, duration_s: float) -> None:
+    """Adds a duration to its bucket and to the sum, which is a histogram's last value."""
     histogram[bisect_left(BOUNDS_S, duration_s)] += 1
     histogram[-1] += duration_s
 
@@ -97,7 +98,7 @@ class RequestMetrics:
     def __init__(
         self, metrics: Metrics, key: str, model: str, request_id: str, arrived_s: float, base: str | None = None
     ) -> None:
-        """If `model` is an adapter, only its key's usage goes by that name. The other series are its `base`'s."""
+        """If `model` is an adapter, the key's series are labelled with its name, and all others with its `base`."""
         self.request_id = request_id
         self.model = model
         self.completion_tokens = 0  # so far

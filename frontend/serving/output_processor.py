@@ -29,7 +29,7 @@ class OutputProcessor:
     def __init__(
         self, choice: int, worker_request: Generate, plan: Plan, model: Model, prompt: SharedPrompt | None
     ) -> None:
-        """`prompt` is given if the request asks to be told of it."""
+        """`prompt` is None unless the request `has_prompt_details`."""
         request, parser_config = plan.request, plan.parser_config
         self.cached_tokens = 0
         self.completion_tokens = 0

@@ -1,6 +1,6 @@
-"""Builds what a request asks to be told of a prompt: its tokens, its text, its tokens' logprobs and its echo.
+"""Builds the details of a prompt that a request can ask for: its tokens, its text, its tokens' logprobs and its echo.
 
-It is built once for all the prompt's choices. The logprobs stay packed, as they came, until a writer reads them.
+They are built once for all the prompt's choices. The logprobs stay packed, as they came, until a writer reads them.
 """
 
 import itertools
@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 
 class SharedPrompt:
-    """One prompt of a request, as its choices share it."""
+    """Builds one prompt's `PromptFacts` for the first of its choices, and gives the same object to the others."""
 
     def __init__(self, plan: Plan, index: int, tokenizer: Tokenizer) -> None:
         self._request = plan.request
@@ -28,7 +28,7 @@ class SharedPrompt:
         self._facts: PromptFacts | None = None
 
     def facts(self, report: PromptReport) -> PromptFacts:
-        """The first report to come is that of the choice which scores the prompt, if one does. The rest add nothing."""
+        """Only the first `report` is read. If the prompt is scored, the choice that scores it always reports first."""
         if self._facts is None:
             request, echo, scores = self._request, self._echo, report.logprobs or ()
             tokens, tokenizer, ranked, echoed = self._tokens, self._tokenizer, request.prompt_logprobs, request.logprobs

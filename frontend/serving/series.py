@@ -47,7 +47,7 @@ FAMILIES = {
     RESTARTS: Family("counter", "Processes that the launcher has started again.", ("process",)),
     LOST_LINES: Family("counter", "Log lines that were dropped, because nothing read them in time.", ("process",)),
 }
-"""By their names, less the `tokenyard_` before each and the `_total` after a counter's."""
+"""Every series, by its name without the prefix `tokenyard_` and without a counter's suffix `_total`."""
 
 
 def families_of(totals: Mapping[SeriesId, list[float]]) -> list[Metric]:

@@ -1,6 +1,7 @@
 """Marks that hold the places of images in a message's text, so that a conversation can be reshaped as plain text.
 
-A mark is a secret and the image's number. It is all digits, which pass unchanged through a template's filters.
+A mark is a random number, which no client can guess, followed by the image's index. It is all digits, which pass
+unchanged through a template's filters.
 """
 
 import re

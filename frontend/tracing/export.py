@@ -1,4 +1,4 @@
-"""Sends spans to an OTLP collector, in batches, from a thread of the library's."""
+"""Sends spans to an OTLP collector, in batches, on OpenTelemetry's own thread."""
 
 import os
 from typing import NamedTuple

@@ -18,7 +18,7 @@ _LEFT_OUT = ("redacted_thinking", "fallback", "mcp_tool_listing", "compaction", 
 """Blocks that add no text to their message. The last three act on the conversation as a whole."""
 
 _REMINDER = "<system-reminder>"
-"""Opens a text that an agent, and not its user, has put beside a tool's result."""
+"""The tag with which an agent starts a text of its own that it has put beside a tool's result."""
 
 
 class InputBlock(Struct, frozen=True):

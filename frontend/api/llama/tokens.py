@@ -65,7 +65,7 @@ class TokenizeRequest(Struct, frozen=True):
         return tokens
 
     def chat_tokens(self, conversation: Conversation, parse_special: bool, model: Model) -> list[int]:
-        """The prompt's tokens for the conversation that this body has when it is read as a chat completion's."""
+        """The tokens of `messages`. `conversation` comes from reading the same body as a chat completion."""
         prompt, tokenizer = chat_prompt(conversation, model, "messages", parse_special), model.tokenizer
         check_chars(len(prompt.text), "messages")
         tokens = prompt.tokens()

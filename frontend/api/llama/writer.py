@@ -107,7 +107,7 @@ class NativeWriter:
         self._return_tokens = return_tokens
         self._fields = fields
         self._multiline: set[int] = set()  # the choices that have had a new line
-        self._prompt: tuple[list[int], str] = [], ""  # the latest to be decoded, which the next choice may share
+        self._prompt: tuple[list[int], str] = [], ""  # the last prompt decoded; the next choice may share it
 
     def whole(self, answer: Answer) -> object:
         results = lazy_list(answer.choices, lambda each: self._result(each.text, each.finish), piece_items=1)

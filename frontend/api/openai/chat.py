@@ -104,7 +104,7 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
         return ChatWriter(model.name, fingerprint, self._writer_options())
 
     def _budgets(self, conversation: Conversation) -> list[int | None]:
-        """The caps on reasoning."""
+        """Each limit on reasoning tokens that the body sets, in any provider's spelling. The least one applies."""
         of_thinking = None if isinstance(self.thinking, bool) else self.thinking.budget_tokens
         return [cap_if_off(conversation, self.chat_template_kwargs), of_thinking, self.reasoning.max_tokens]
 
@@ -211,7 +211,7 @@ class ChatWriter(OpenAIWriter):
         yield self._chunk(ChunkChoice(content.choice, delta, logprobs, *reasons(finish), token_ids))
 
     def _chunk(self, choice: ChunkChoice) -> ChatChunk:
-        """The stream's first chunk has the prompt's details, which are the same for every choice."""
+        """Wraps a choice in a chunk. A choice's first chunk gets the role, and the stream's the prompt's details."""
         prompt = None if self._opened else next(iter(self._prompts.values()), None)
         if choice.index == self._opened:
             self._opened += 1

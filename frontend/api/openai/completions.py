@@ -13,7 +13,7 @@ from ...core.prompts import OneOrMore, check_choices, listed
 from ...core.ranges import Count
 from ...inputs.model import Model, Skill
 from ...inputs.request import PromptInput, Request
-from ...serving.json_pieces import Run, concatenated, lazy_list
+from ...serving.json_pieces import LazyItems, concatenated, lazy_list
 from ...text.infill import FimPrompt
 from ..timings import Timings
 from .request import Alternatives, MaxTokens, OpenAIRequest
@@ -26,7 +26,7 @@ from .writer import (
     Reason,
     StopReason,
     WriterOptions,
-    ranked_run,
+    prompt_logprob_items,
     reasons,
     with_prompt,
 )
@@ -102,18 +102,18 @@ class Completion(Envelope, tag="text_completion"):
     usage: CompletionUsage | None = None
 
 
-class _PromptRuns:
-    """The long arrays that tell of one prompt. If it has several choices, each array is encoded once for them all."""
+class _PromptArrays:
+    """One prompt's logprobs and echoed tokens. If it has several choices, each array is encoded once for them all."""
 
     def __init__(self, facts: PromptFacts, options: WriterOptions) -> None:
         self.facts, shared = facts, facts.choices > 1
-        self.ranked = ranked_run(facts, shared)
-        self.echoed = [Run(facts.echoed_tokens or (), column, shared) for column in _columns(options)]
+        self.ranked = prompt_logprob_items(facts, shared)
+        self.echoed = [LazyItems(facts.echoed_tokens or (), column, shared) for column in _columns(options)]
 
 
 class CompletionWriter(OpenAIWriter):
     id_prefix = "cmpl"
-    _runs: _PromptRuns | None = None  # only the latest prompt's are kept, since a prompt's choices come together
+    _arrays: _PromptArrays | None = None  # of the latest prompt only, since a prompt's choices come together
 
     def whole(self, answer: Answer) -> Completion:
         choices = lazy_list(answer.choices, self._whole_choice, piece_items=1)
@@ -133,12 +133,12 @@ class CompletionWriter(OpenAIWriter):
         options, scored = self._options, self._options.scored(text)
         choice = CompletionChoice(text.choice, text.text, None, *reasons(finish), options.generated_ids(text))
         if prompt is not None:
-            if self._runs is None or self._runs.facts is not prompt:
-                self._runs = _PromptRuns(prompt, options)
-            with_prompt(choice, prompt, self._runs.ranked).text = (prompt.echo or "") + text.text
+            if self._arrays is None or self._arrays.facts is not prompt:
+                self._arrays = _PromptArrays(prompt, options)
+            with_prompt(choice, prompt, self._arrays.ranked).text = (prompt.echo or "") + text.text
             if prompt.echoed_tokens is not None:
-                generated = [Run(scored or (), column) for column in _columns(options)]
-                choice.logprobs = CompletionLogprobs(*map(concatenated, self._runs.echoed, generated))
+                generated = [LazyItems(scored or (), column) for column in _columns(options)]
+                choice.logprobs = CompletionLogprobs(*map(concatenated, self._arrays.echoed, generated))
                 return choice
         if scored:
             choice.logprobs = CompletionLogprobs(*[lazy_list(scored, column) for column in _columns(options)])

@@ -31,7 +31,7 @@ from ...core.events import (
     UsageUpdate,
 )
 from ...serving.dialect import data_frame
-from ...serving.json_pieces import Run, concatenated, lazy_list
+from ...serving.json_pieces import LazyItems, concatenated, lazy_list
 from ..timings import Timings
 
 Prompted = TypeVar("Prompted", bound="PromptFields")
@@ -73,7 +73,7 @@ class PromptLogprob(Struct):
 
 
 _ById: TypeAlias = dict[int, PromptLogprob] | None
-_FIRST_TOKEN: Run[_ById] = Run([None], lambda none: none)
+_FIRST_TOKEN: LazyItems[_ById] = LazyItems([None], lambda none: none)
 
 PromptLogprobs: TypeAlias = list[_ById]
 """For each token of the prompt, itself and its alternatives by id. The first token has None."""
@@ -87,17 +87,21 @@ class PromptFields(Struct, kw_only=True, omit_defaults=True):
     prompt_logprobs: PromptLogprobs | None = None
 
 
-def with_prompt(fields: Prompted, facts: PromptFacts | None, logprobs: Run[_ById] | None = None) -> Prompted:
-    """Fills in the `PromptFields` of a response or a choice. `logprobs` is the prompt's `ranked_run`, if it is kept."""
+def with_prompt(fields: Prompted, facts: PromptFacts | None, logprobs: LazyItems[_ById] | None = None) -> Prompted:
+    """Fills in the `PromptFields` of a response or a choice.
+
+    `logprobs` is the result of `prompt_logprob_items`, if the caller shares one among the prompt's choices.
+    """
     if facts is not None:
         fields.prompt_token_ids, fields.prompt_text = facts.tokens, facts.text
         if facts.logprobs is not None:
-            fields.prompt_logprobs = concatenated(_FIRST_TOKEN, logprobs or ranked_run(facts, shared=False))
+            fields.prompt_logprobs = concatenated(_FIRST_TOKEN, logprobs or prompt_logprob_items(facts, shared=False))
     return fields
 
 
-def ranked_run(facts: PromptFacts, shared: bool) -> Run[_ById]:
-    return Run(facts.logprobs or (), _by_id, shared)
+def prompt_logprob_items(facts: PromptFacts, shared: bool) -> LazyItems[_ById]:
+    """The items of `prompt_logprobs`, from the prompt's second token on."""
+    return LazyItems(facts.logprobs or (), _by_id, shared)
 
 
 def _by_id(candidates: list[RankedToken]) -> dict[int, PromptLogprob]:

@@ -29,7 +29,7 @@ _STEPS: dict[str, Callable[[Schema], Schema]] = {
     "the outline": functools.partial(outline, depth=2),
     "the top level": functools.partial(outline, depth=1),
 }
-"""How much of a schema that is not strict to try to compile, in order. If none compiles, its `root_type` is left."""
+"""Ever looser versions of a schema that is not strict, tried in order. If none compiles, its `root_type` is used."""
 
 
 class Grammars(NamedTuple):
@@ -128,7 +128,7 @@ def _text_and_calls(lark: Lark, content: str | None, tools: Toolset, call_format
 
 
 def _messages(lark: Lark, content: str | None, tools: Toolset, call_formats: ToolCallFormats) -> str:
-    """The same as Harmony's messages. A call stops short of `<|call|>`, which is an end-of-sequence token."""
+    """Like `_text_and_calls`, for Harmony. A call stops short of `<|call|>`, which is an end-of-sequence token."""
     call = either(calls_rule(lark, call_format, tools) for call_format in call_formats)
     if tools.forced:
         return call

@@ -91,7 +91,7 @@ def outline(schema: Any, depth: int) -> Schema:
 
 
 def root_type(schema: Schema) -> Schema:
-    """The least that is left of a schema: any value of the types that it mentions, or else any object."""
+    """The loosest form of a schema: any value of the types that it mentions, or else any object."""
     mentioned = declared_types(schema, schema)
     types = [each for each in _TYPES if each in mentioned] or ["object"]
     return {"type": types if len(types) > 1 else types[0]}

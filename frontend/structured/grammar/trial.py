@@ -30,9 +30,9 @@ _HOLD_NAMED = ("$defs", "definitions", "properties", "patternProperties")
 _HOLD_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems", "additionalProperties")
 _STRUCTURE = (*_HOLD_NAMED, *_HOLD_LISTED, "$id", "$anchor", "$ref")
 _RANKS = {each: -2 for each in _STRUCTURE if not each.startswith("additional")} | {"type": -1, "required": -1}
-"""Of keywords that cannot be enforced together, the lowest stays, and among equals the outermost. Any other is 0."""
+"""Of keywords that conflict, the one of lowest rank stays, or of equals the outermost. Unlisted ones have rank 0."""
 _FALLBACKS = {"patternProperties": "additionalProperties", "prefixItems": "items", "properties": "additionalProperties"}
-"""Each value applies to what its key does not cover, so without its key it would forbid too much."""
+"""When a keyword here is dropped, so is its fallback, which would otherwise apply to more and forbid too much."""
 
 
 def main() -> str | None:
@@ -165,7 +165,7 @@ def _target(reference: Any, root: Part) -> Any:
 
 
 def _subschemas(root: Part) -> Iterator[Part]:
-    """Yields a schema and all those within it, the outer ones first. A subschema that is none is replaced by `true`."""
+    """Yields a schema and all those within it, the outer ones first. A malformed subschema is replaced by `true`."""
     pending = deque([root])
     while pending:
         yield (node := pending.popleft())

@@ -32,7 +32,7 @@ class ParserConfig(Struct, frozen=True):
     tools: Toolset | None = None
     call_formats: ToolCallFormats = (HERMES,)
     past_calls: int = 0  # in the conversation, for formats that number their calls
-    constrained: bool = False  # a grammar holds the answer, and takes every closing tag at its word
+    constrained: bool = False  # a grammar holds the answer, so no closing tag can be a mere quotation
 
     @property
     def harmony(self) -> bool:

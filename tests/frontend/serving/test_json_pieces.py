@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenyard.frontend.serving.json_pieces import PIECE_ITEMS, Run, concatenated, lazy_list, pieces
+from tokenyard.frontend.serving.json_pieces import PIECE_ITEMS, LazyItems, concatenated, lazy_list, pieces
 
 VALUES = st.recursive(
     st.none() | st.integers(-9, 9) | st.text("a\0,]", max_size=3),
@@ -14,7 +14,7 @@ VALUES = st.recursive(
 def lazily(value, cut):
     """The same value, with each list in two runs of small pieces."""
     if isinstance(value, list):
-        runs = [Run(part, lambda item: lazily(item, cut), piece_items=2) for part in (value[:cut], value[cut:])]
+        runs = [LazyItems(part, lambda item: lazily(item, cut), piece_items=2) for part in (value[:cut], value[cut:])]
         return concatenated(*runs)
     return {key: lazily(item, cut) for key, item in value.items()} if isinstance(value, dict) else value
 
@@ -34,6 +34,6 @@ def test_items_are_made_only_as_their_piece_is_asked_for():
 
 def test_a_shared_run_is_made_once():
     made = []
-    run = Run(range(200), lambda number: made.append(number) or number, shared=True)
+    run = LazyItems(range(200), lambda number: made.append(number) or number, shared=True)
     assert json.loads(b"".join(pieces([concatenated(run)] * 3))) == [list(range(200))] * 3
     assert len(made) == 200
