@@ -29,7 +29,7 @@ def prompt_steps(make_engine):
         engine, sizes = make_engine(**options), []
         engine.stats.prefill_tokens_per_s.add(paced_tokens, PACED_STEP_S)
         engine.stats.decode_step_s.add(decode_step_s)
-        engine.stats.record = lambda step, _: sizes.append(sum(chunk.end - chunk.start for chunk in step.chunks))
+        engine.stats.record = lambda step, *_: sizes.append(sum(chunk.end - chunk.start for chunk in step.chunks))
         if beside_stream:
             engine.add(request([1], 20))
             while not engine.step():

@@ -80,7 +80,7 @@ def test_every_request_ends_no_slot_is_withheld_and_nothing_is_left_behind(size,
     for _ in range(sum(job.left for job in jobs) + 1):
         slots.step()
     assert Counter(slots.ended) == Counter(jobs)
-    assert (len(slots.policy), slots.policy._flows, slots.policy._places) == (0, {}, {})
+    assert (len(slots.policy), slots.policy._flows, slots.policy._entries) == (0, {}, {})
 
 
 @settings(max_examples=20)
