@@ -1,4 +1,4 @@
-"""`tokenyard serve --ray-address` on two hosts, with the commands of docs/cluster.md."""
+"""`tokenyard serve --ray-address` on two hosts, with the commands of docs/guides/cluster.md."""
 
 import json
 import shutil

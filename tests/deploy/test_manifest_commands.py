@@ -21,7 +21,7 @@ from tokenyard.deploy.flags.keys import check_key_variables
 from tokenyard.deploy.flags.options import FrontendOptions, SupervisorOptions
 from tokenyard.deploy.planning.checks import check_fleet
 
-PAGE = DEPLOY.parent / "docs/deployment.md"
+PAGES = [DEPLOY.parent / "docs" / name for name in ("guides/kubernetes.md", "deployment.md")]
 TOKENYARD = typer.main.get_command(app)
 
 PARSE_AS_RAY_START = """
@@ -80,13 +80,13 @@ def test_ray_accepts_every_nodes_flags(processes):
     subprocess.run([sys.executable, "-c", PARSE_AS_RAY_START], input=json.dumps(nodes), text=True, check=True)
 
 
-def test_every_variable_in_the_manifests_and_their_page_is_one_that_tokenyard_reads():
+def test_every_variable_in_the_manifests_and_their_pages_is_one_that_tokenyard_reads():
     flags = [flag for command in TOKENYARD.commands.values() for flag in command.params]
     known = {f"TOKENYARD_{name.lstrip('-').replace('-', '_').upper()}" for flag in flags for name in flag.opts}
     manifests = [
         path for pattern in ("*.yaml", "*.tpl", "*.txt", "*.sh", "Dockerfile") for path in DEPLOY.rglob(pattern)
     ]
-    text = "".join(path.read_text() for path in [*manifests, PAGE])
+    text = "".join(path.read_text() for path in [*manifests, *PAGES])
     assert set(re.findall(r"TOKENYARD_[A-Z_]+", text)) - known == {"TOKENYARD_SECRET"}
 
 
@@ -113,7 +113,8 @@ def test_the_number_of_workers_never_depends_on_which_nodes_have_joined(values, 
 
 
 def test_the_pages_examples_for_helm_and_kuberay_are_accepted(tmp_path):
-    values, ray_cluster = map(yaml.safe_load, re.findall(r"```yaml(.*?)```", PAGE.read_text(), re.DOTALL))
+    text = "".join(page.read_text() for page in PAGES)
+    values, ray_cluster = map(yaml.safe_load, re.findall(r"```yaml(.*?)```", text, re.DOTALL))
     assert parse(of_chart(values, tmp_path)["supervisor"]).params["prefill_workers"] == 1
     _, sidecar = ray_cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
     assert parse(Process(["tokenyard", *sidecar["args"]], {})).params["ray_address"] == "auto"
