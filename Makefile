@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPONENTS := protocol frontend router worker deploy bench
 
-.PHONY: serve tools test test-slow soak gpu-check lint types
+.PHONY: serve tools test test-slow soak gpu-check lint types docs
 
 serve: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve $(ARGS)
@@ -39,6 +39,10 @@ gpu-check:
 	$(if $(filter all engine,$(PARTS)),$(GPU_TESTS) tests/worker/ops/cuda $(addprefix --ignore=,$(KERNEL_TESTS) $(PRODUCT_TESTS)) || failed=1;) \
 	$(if $(SPEED_PARTS),$(PYTHON) -m tokenyard.bench.gpu $(SPEED_PARTS) || failed=1;) \
 	exit $$failed
+
+# Rewrites the tables of flags and series in docs/ from the code.
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.reference_tables
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
