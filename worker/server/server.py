@@ -39,6 +39,7 @@ class WorkerServer:
         self._blocks: ZmqBlockServer | None = None
         self._nixl_reader: NixlReader | None = None
         self._tiers: list[TierStore] = []
+        self._modelled_bytes_per_byte = 1  # more where the simulated engine's dummy bytes stand for KV
         self._listener: Listener[ToWorker] = Listener(listening, ToWorker, self._receive)
         info = WorkerInfo(
             settings.id,
@@ -76,6 +77,7 @@ class WorkerServer:
                 connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, connect, tiers)))
                 self._blocks = blocks = self._serve_blocks(connector, engine, nixl)
                 stack.callback(blocks.close)
+                self._modelled_bytes_per_byte = modelled_block_bytes(engine) // engine.block_bytes
                 token_bytes = modelled_block_bytes(engine) // engine.card.block_size
                 if engine.card.shares_blocks:
                     lending = {
@@ -126,8 +128,10 @@ class WorkerServer:
     def _send_heartbeat(self) -> None:
         for tier in self._tiers:
             self._publisher.record_blocks(tier.name, *tier.take_changes())
+        scale = self._modelled_bytes_per_byte
         self._publisher.tier_use = tuple(
-            TierUse(tier.name, tier.capacity_bytes, tier.used_bytes, tier.blocks_loaded) for tier in self._tiers
+            TierUse(tier.name, tier.capacity_bytes * scale, tier.used_bytes * scale, tier.blocks_loaded)
+            for tier in self._tiers
         )
         self._publisher.send_heartbeat()
 

@@ -14,7 +14,7 @@ from tokenyard.worker.models.layers.attention import Attention
 from tokenyard.worker.models.layers.decoder_layer import DecoderLayer
 from tokenyard.worker.models.layers.feed_forward import DenseFeedForward
 from tokenyard.worker.models.layers.norm import RMSNorm
-from tokenyard.worker.models.registry import FAMILIES, Family
+from tokenyard.worker.models.registry import TEXT_MODELS, Family
 
 KV_HEADS = [2, 1, 2]  # by layer
 TOKEN_BYTES = 2 * sum(KV_HEADS) * 16 * 4
@@ -50,7 +50,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def start(folders, make_engine, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", Family(build))
+    monkeypatch.setitem(TEXT_MODELS, "llama", Family(build))
     return lambda: make_engine(folders[0], max_num_batched_tokens=23, kv_cache_memory_bytes=320 * TOKEN_BYTES)
 
 

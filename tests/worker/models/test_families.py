@@ -47,7 +47,7 @@ PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0
         ("qwen3_5", {"text_config": {"hidden_act": "gelu"}}, "the hidden_act 'gelu'"),
         ("qwen3_5_text", {"num_hidden_layers": 1}, "the layer_types ['linear_attention']"),
         ("qwen3_next", {"shared_expert_intermediate_size": 0}, "the shared_expert_intermediate_size 0"),
-        ("qwen3_vl", {}, "the model_type 'qwen3_vl'"),
+        ("qwen2_5_vl", {}, "the model_type 'qwen2_5_vl'"),
     ],
 )
 def test_arithmetic_that_is_not_implemented_takes_the_transformers_path(tmp_path, model_type, fields, reason):

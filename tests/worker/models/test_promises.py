@@ -102,9 +102,10 @@ def test_the_same_bits_with_speculation(fresh, adapter):
     assert len(fast) < len(plain)
 
 
-def test_the_same_bits_after_preemption(fresh, seeded, alone):
+def test_the_same_bits_after_preemption(fresh, seeded, adapter, alone):
     """The crowd alone just fits, so a preemption is that of the request which came last."""
     engine = fresh(blocks=21, window_blocks=21, drafts=0)
+    run_one(engine, request([1], 1, adapter=adapter))  # or the crowd may fill the pool while the adapter loads
     crowd = [request(random_prompt(15, each), 30) for each in range(1, 8)]
     assert answer(run_one(engine, seeded(), crowd)) == alone
     assert engine.scheduler.preemptions > 0

@@ -42,7 +42,7 @@ def folder(request, tmp_path_factory):
 def meta_engine(folder, capability=90, **settings):
     ops = CudaOps(MetaDevice(dry_run.CARDS[capability]), torch.bfloat16, 1)
     ops.graph_sizes = (1, 16)
-    with mock.patch.object(native_sizing, "_least_of_ranks", lambda _, value: value):  # which reads a tensor
+    with mock.patch.object(native_sizing, "least_of_ranks", lambda _, value: value):  # which reads a tensor
         return load(EngineSettings(str(folder), max_num_seqs=2, max_num_batched_tokens=32, **settings), ops=ops)
 
 
