@@ -28,4 +28,6 @@ def test_each_route_with_a_body_has_an_example_that_works_as_it_is(model):
         site.add_worker(replace(CARD, max_model_len=64, dimensions=1), model="reranker").encode = lambda _: [0]
         statuses = {path: site.post(path, example).status for path, example in EXAMPLES.items()}
         paths = site.get("/openapi.json").json["paths"]
-    assert statuses == {path: 200 for path in paths if "requestBody" in paths[path].get("post", {})}
+    with_body = {path for path in paths if "requestBody" in paths[path].get("post", {})}
+    need_an_adapter = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}  # so no body can work on every server
+    assert statuses == dict.fromkeys(with_body - need_an_adapter, 200)
