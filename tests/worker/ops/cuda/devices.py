@@ -18,6 +18,21 @@ from tokenyard.worker.ops.cuda.device import DeviceProperties
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
+def create_dot(_, a, b, sums, *options):
+    """Adds in one order for every row, as a GPU does. The interpreter calls BLAS, which on some CPUs does not."""
+
+    def widened(each):
+        if each.dtype.scalar.is_fp8():
+            return interpreter._convert_float(each.data, each.dtype, tl.float16, None).view(np.float16)
+        return each.data
+
+    operands = (np.ascontiguousarray(widened(each), sums.data.dtype) for each in (a, b))
+    return interpreter.TensorHandle(np.einsum("...ik,...kj->...ij", *operands) + sums.data, sums.dtype.scalar)
+
+
+interpreter.InterpreterBuilder.create_dot = create_dot
+
+
 def _computes_bfloat16_in_float32(method):
     """The interpreter holds bfloat16 as integers, and would compute with those. This widens, and rounds the result."""
 
