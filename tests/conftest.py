@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 from pathlib import Path
@@ -19,6 +20,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that a test runs in this process sets the level, and later tests expect to see only warnings."""
+    yield
+    logging.getLogger("tokenyard").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
