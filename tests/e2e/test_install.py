@@ -73,7 +73,7 @@ def test_an_install_serves_a_chat(source, pins, smollm2, tmp_path):
         checked = run(python.with_name("tokenyard"), "check", smollm2, "--max-model-len=32", cwd=tmp_path)
         assert checked.endswith("Result      passed")
     if pins:
-        run(python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *CLOSE_TO_LIBRARIES, cwd=CHECKOUT)
+        subprocess.check_call([python, "-m", "pytest", "-qx", "-pno:cacheprovider", *CLOSE_TO_LIBRARIES], cwd=CHECKOUT)
 
     with serving(smollm2, program=[python.with_name("tokenyard")], cwd=tmp_path) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
