@@ -4,6 +4,7 @@ Each install gets an environment of its own. To save fetching torch again, that 
 runs the tests, though not its Tokenyard; pip still checks them against the package's requirements.
 """
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -73,7 +74,10 @@ def test_an_install_serves_a_chat(source, pins, smollm2, tmp_path):
         checked = run(python.with_name("tokenyard"), "check", smollm2, "--max-model-len=32", cwd=tmp_path)
         assert checked.endswith("Result      passed")
     if pins:
-        subprocess.check_call([python, "-m", "pytest", "-qx", "-pno:cacheprovider", *CLOSE_TO_LIBRARIES], cwd=CHECKOUT)
+        # The variables that this folder's fixtures set would change the defaults that those tests expect.
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("TOKENYARD_")}
+        command = [python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *CLOSE_TO_LIBRARIES]
+        subprocess.check_call(command, cwd=CHECKOUT, env=variables)
 
     with serving(smollm2, program=[python.with_name("tokenyard")], cwd=tmp_path) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
