@@ -10,7 +10,6 @@ from tests.worker.kv_transfer.test_windows import PROMPT, SIZES, answer
 from tests.worker.requests import random_prompt, request, tokens_of
 from tests.worker.server.fleet import TOKENS, running_fleet
 from tokenyard.protocol.prompt import Prompt, block_hashes
-from tokenyard.protocol.routing import CacheEvents
 from tokenyard.worker.engine.perf_stats import PerfStats
 from tokenyard.worker.kv_cache.prefixes import PrefixRules
 
@@ -73,18 +72,11 @@ async def test_an_evicted_chat_goes_on_from_a_tier_here_and_on_a_peer(
     card = probe.info.card
     hashes, prefixes = block_hashes(Prompt(PROMPT), card), PrefixRules(card.windows, card.block_size, card.has_state)
 
-    def held_in(place):
-        held = set()
-        for events in probe.all(CacheEvents):
-            if events.tier == place:
-                held = held.union(events.stored).difference(events.removed)
-        return held
-
     await probe.generate(request(PROMPT, 1))
-    await until(lambda: prefixes.longest_hit(hashes, held_in(tier).__contains__) * 16 >= hit)
+    await until(lambda: prefixes.longest_hit(hashes, probe.held_in(tier).__contains__) * 16 >= hit)
     for seed in range(10, 20):
         await probe.generate(request(random_prompt(100, seed), 1))
-    await until(lambda: held_in(None).isdisjoint(prefixes.all_keys(hashes)))
+    await until(lambda: probe.held_in(None).isdisjoint(prefixes.all_keys(hashes)))
     next_turn = PROMPT[:280] + random_prompt(30, seed=1)
     _, *computed = await answer(peer, next_turn, cache_salt="fresh")
     assert await answer(peer, next_turn, fetch_from=probe.info.blocks_address) == (hit, *computed)

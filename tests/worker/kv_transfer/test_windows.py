@@ -11,7 +11,7 @@ from tests.worker.server.fleet import TOKENS, running_fleet
 from tests.worker.server.probe import listening
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.prompt import Prompt, block_hashes
-from tokenyard.protocol.routing import CacheEvents, Load
+from tokenyard.protocol.routing import Load
 from tokenyard.worker.engine.perf_stats import PerfStats
 from tokenyard.worker.kv_cache.prefixes import PrefixRules
 
@@ -83,11 +83,7 @@ async def test_an_evicted_chat_goes_on_from_a_tier_here_and_on_a_peer(
     hashes, prefixes = block_hashes(Prompt(PROMPT), card), PrefixRules(card.windows, card.block_size)
 
     def hit_in(place):
-        held = set()
-        for events in probe.all(CacheEvents):
-            if events.tier == place:
-                held = held.union(events.stored).difference(events.removed)
-        return prefixes.longest_hit(hashes, held.__contains__)
+        return prefixes.longest_hit(hashes, probe.held_in(place).__contains__)
 
     async def evict(first_seed):
         for seed in range(first_seed, first_seed + 8):

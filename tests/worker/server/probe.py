@@ -6,7 +6,7 @@ import socket
 from tests.waiting import until
 from tests.worker.requests import random_prompt
 from tokenyard.protocol.generation import Deltas, FromWorker
-from tokenyard.protocol.routing import Hello, Load, ToRouter
+from tokenyard.protocol.routing import CacheEvents, Hello, Load, ToRouter
 from tokenyard.protocol.sockets.dialer import Dialer
 from tokenyard.protocol.sockets.listener import Listener
 from tokenyard.worker.settings import EngineSettings, WorkerSettings
@@ -37,6 +37,14 @@ class Probe:
 
     def all(self, kind):
         return [each for each in self.heard if isinstance(each, kind)]
+
+    def held_in(self, tier):
+        """The hashes that the worker has announced in a tier, or with None in its own cache."""
+        held = set()
+        for events in self.all(CacheEvents):
+            if events.tier == tier:
+                held = held.union(events.stored).difference(events.removed)
+        return held
 
     def deltas(self, generate):
         return [delta for each in self.all(Deltas) for delta in each.deltas if delta.attempt == generate.attempt]
