@@ -1,6 +1,6 @@
 # From the root of the checkout:
-#   docker build -f deploy/Dockerfile -t tokenyard:0.1.0-cuda .
-#   docker build -f deploy/Dockerfile -t tokenyard:0.1.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX_URL=... .
+#   docker build -f deploy/Dockerfile -t tokenyard:0.2.0-cuda .
+#   docker build -f deploy/Dockerfile -t tokenyard:0.2.0-cpu --build-arg DEVICE=cpu --build-arg TORCH_INDEX_URL=... .
 
 ARG DEVICE=cuda
 
