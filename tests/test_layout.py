@@ -93,7 +93,7 @@ def test_the_scheduler_the_sockets_and_the_simulated_runner_load_no_torch():
     assert "torch" not in modules_loaded_by(*modules, "tokenyard.worker.runner.simulated")
 
 
-@pytest.mark.parametrize("component", ORDER)
+@pytest.mark.parametrize("component", [*ORDER, "deploy"])
 def test_the_tests_mirror_the_tree(component):
     def packages(root):
         return {path.parent.name for path in (root / component).glob("*/__init__.py")}

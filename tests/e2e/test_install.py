@@ -24,7 +24,7 @@ CLOSE_TO_LIBRARIES = [
     "tests/frontend/asgi/test_connections.py",
     "tests/frontend/api/test_operations.py",
     "tests/protocol/test_bad_frames.py",
-    "tests/deploy/test_options.py",
+    "tests/deploy/flags/test_options.py",
     "tests/bench/test_credentials.py",
 ]
 """The tests that lean most on the details of uvicorn, FastAPI, ZeroMQ, msgspec, Typer and aiohttp."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.deploy.test_vllm_flags import CARDS, YARN
+from tests.deploy.flags.test_vllm_flags import CARDS, YARN
 from tests.e2e.fleet import serving
 from tests.worker.checkpoints import edit_config
 from tests.worker.requests import random_prompt

@@ -7,7 +7,7 @@ import pytest
 
 from tests.adapters import write_adapter
 from tests.deploy import hub_double
-from tests.deploy.test_download import use_hub_at
+from tests.deploy.planning.test_download import use_hub_at
 from tokenyard.deploy.adapters import reading
 from tokenyard.deploy.adapters.catalog import AdapterPlan
 from tokenyard.deploy.adapters.modules_flag import adapters_by_model

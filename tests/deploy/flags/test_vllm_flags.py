@@ -274,7 +274,7 @@ def test_the_page_for_switching_shows_the_table():
         unless = f" Accepted: {', '.join(f'`{value}`' for value in row.accepted)}." if row.accepted else ""
         return f"| {flags} | {re.sub(r'--[a-z0-9-]+', lambda flag: f'`{flag[0]}`', row.text)}{unless} |"
 
-    page = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
     for row in ROWS:
         heading = "Translated" if row.translate else "Ignored" if row.accepted is None else "Refused"
         assert line(row) in page.partition(f"### {heading}")[2].partition("\n#")[0]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.deploy.hub_double import MODEL
-from tests.deploy.test_download import environment, hub  # noqa: F401
+from tests.deploy.planning.test_download import environment, hub  # noqa: F401
 from tokenyard.deploy.flags.options import ServeOptions
 from tokenyard.deploy.planning import checks
 from tokenyard.deploy.planning.preparation import prepare_workers

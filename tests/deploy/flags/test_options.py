@@ -179,7 +179,7 @@ def test_help_imports_no_heavy_library():
 
 @pytest.mark.parametrize("options", [ServeOptions, FrontendOptions, RouterOptions, SupervisorOptions, WorkerOptions])
 def test_every_flag_is_documented(options):
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
     names = [field.name for field in dataclasses.fields(options) if field.name not in ("model", "more_models")]
     assert [name for name in names if f"`--{name.replace('_', '-')}" not in page] == []
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.deploy.hub_double import MODEL
-from tests.deploy.test_download import hub  # noqa: F401
+from tests.deploy.planning.test_download import hub  # noqa: F401
 from tests.worker.driver_double import build_driver
 from tokenyard.deploy.flags.options import ServeOptions
 from tokenyard.deploy.planning.download import find_model
