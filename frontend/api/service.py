@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from ...protocol.model import ModelCard
-from ...protocol.quotas import Quota
 from ...protocol.shared_counters import SharedCounters
 from ..asgi.access import AccessPolicy
 from ..asgi.bodies import read_body
@@ -141,6 +140,7 @@ class Service:
         model = self.models_for(http).generator(body.model, body.skill)
         self._mark_in_use(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
+        await self._claim_quota(http, request_metrics)
         small = len(raw) <= INLINE_BODY_BYTES
         request = await _run(partial(body.request, self.as_served(model)), inline=small)
         cache_salt = caller.cache_prefix + request.cache_salt
@@ -154,7 +154,7 @@ class Service:
             planned = await _run(make_plan, inline=small)
         if caller.quota is not None:
             tokens = sum(len(choices[0].prompt.tokens) for choices in planned.worker_requests)
-            await self._acquire_quota(http, caller.quota, request_metrics, tokens)
+            await self._claim_quota(http, request_metrics, tokens)
         generation = Generation(planned, model, card, self.client.dispatcher, request_metrics)
         simulated = self.membership.simulated(model.base_name)
         return GenerationResponse(generation, partial(body.writer, model), body.stream, simulated, self._direct_writes)
@@ -168,10 +168,10 @@ class Service:
         model = self.models_for(http).pooler(body.model, *body.skills)
         self._mark_in_use(model)
         request_metrics, card = self._request_metrics(http, model), self.card(model)
+        await self._claim_quota(http, request_metrics)
         pooling_inputs = await _run(partial(body.pooling_inputs, model, card), inline=len(raw) <= INLINE_BODY_BYTES)
         tokens = sum(len(pooling_input.tokens) for pooling_input in pooling_inputs)
-        if caller.quota is not None:
-            await self._acquire_quota(http, caller.quota, request_metrics, tokens)
+        await self._claim_quota(http, request_metrics, tokens)
         dispatcher, disconnect = self.client.dispatcher, wait_for_disconnect(http.receive)
         outputs = await pool(
             pooling_inputs, model.name, card, caller.tenant, priority, dispatcher, request_metrics, disconnect
@@ -195,12 +195,20 @@ class Service:
         context.request_metrics = RequestMetrics(self.metrics, key, model.name, context.id, context.arrived_s, base)
         return context.request_metrics
 
-    async def _acquire_quota(
-        self, http: HttpRequest, quota: Quota, metrics: RequestMetrics, prompt_tokens: int
-    ) -> None:
-        """Counts a request against its key's limits until it ends, or raises `OverLimit`."""
-        lease = await self.client.quotas.acquire(quota, prompt_tokens, lambda: metrics.completion_tokens)
-        RequestContext.of(http).lease = lease
+    async def _claim_quota(self, http: HttpRequest, metrics: RequestMetrics, prompt_tokens: int = 0) -> None:
+        """Counts a request against its key's limits, if it has any, until it ends. Raises `OverLimit` to refuse it.
+
+        A request claims twice. The first claim has no tokens, and refuses a key before any work is done for it. The
+        second replaces it once the prompts are tokenized, so that requests which passed the first together cannot all
+        overdraw the bucket.
+        """
+        context = RequestContext.of(http)
+        if (quota := context.caller.quota) is None:
+            return
+        if earlier := context.lease:
+            context.lease = None
+            earlier.release(served=False)
+        context.lease = await self.client.quotas.acquire(quota, prompt_tokens, lambda: metrics.completion_tokens)
 
 
 def _asked_priority(http: HttpRequest, in_body: int) -> int:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -9,6 +11,7 @@ from huggingface_hub import snapshot_download
 from tests.frontend.site import MODEL, Client, listen, running_site
 from tests.frontend.tenants import GENERATING, bearing, named
 from tests.waiting import wait_until
+from tokenyard.frontend.api import service
 from tokenyard.frontend.api.service import Service
 from tokenyard.frontend.fleet.client import FleetClient
 from tokenyard.frontend.inputs.model import load_any_model
@@ -21,6 +24,7 @@ ACCESS = Access(
     named_keys=[
         named("single", max_concurrent_requests=1),
         *(named(name, tokens_per_minute=10) for name in ("spent", "split", "streaming", "refused", "embedding")),
+        *(named(name, tokens_per_minute=10) for name in ("unread", "burst")),
         named("counted", models=(MODEL,)),
     ],
 )
@@ -95,6 +99,22 @@ def test_a_key_that_has_spent_its_tokens_is_told_when_it_has_more(fleet):
     reply = ask(fleet, "spent")
     assert reply.status == 429 and "10 tokens a minute" in reply.text
     assert 50 <= int(reply.headers["retry-after"]) <= 60  # for the 9 that it owes and one more, at 6 s each
+
+
+def test_a_key_over_its_limit_has_nothing_tokenized(fleet, monkeypatch):
+    assert ask(fleet, "unread", prompt_tokens=50).status == 200
+    monkeypatch.setattr(service, "_run", None)  # all rendering and tokenizing goes through it
+    for path, body in (GENERATING | {"/v1/embeddings": EMBEDDING}).items():
+        assert fleet.post(path, body, bearing("unread")).status == 429
+
+
+def test_prompts_that_are_tokenized_together_cannot_all_overdraw_the_bucket(fleet, monkeypatch):
+    together, plan = threading.Barrier(3, timeout=30), service.plan
+    monkeypatch.setattr(service, "INLINE_BODY_BYTES", 0)
+    monkeypatch.setattr(service, "plan", lambda *arguments: (together.wait(), plan(*arguments))[1])
+    with ThreadPoolExecutor(3) as clients:
+        statuses = clients.map(lambda _: ask(fleet, "burst", prompt_tokens=50).status, range(3))
+    assert sorted(statuses) == [200, 429, 429]
 
 
 def test_tokens_spent_through_one_frontend_count_at_another(fleet, other):
