@@ -88,10 +88,14 @@ class PerfStats:
         step_s = max(PACED_STEP_S, PACED_DECODE_STEPS * (self.decode_step_s.value or 0))
         return round(step_s * (self.prefill_tokens_per_s.value or 0))
 
-    def backlog_s(self, occupancy: Occupancy) -> float:
-        """How long until all the sequences that are waiting now have started."""
+    def backlog_s(self, occupancy: Occupancy, mean_max_tokens: float) -> float:
+        """How long until all the sequences that are waiting now have started.
+
+        Their answers are taken to be as long as recent ones, as far as the `mean_max_tokens` of the worker's requests
+        allows.
+        """
         turns = occupancy.waiting / max(occupancy.running, 1)
-        turn_s = (self.output_tokens.value or 0) * (self.decode_step_s.value or 0)
+        turn_s = min(self.output_tokens.value or 0, mean_max_tokens) * (self.decode_step_s.value or 0)
         return self.prefill_s(occupancy.queued_tokens) + turns * turn_s
 
     def _prefill_cost(self) -> tuple[float, float | None]:

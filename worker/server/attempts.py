@@ -32,6 +32,7 @@ class AttemptState:
     tenant: TenantState
     request_id: str
     position: int  # the number of tokens generated so far
+    max_tokens: int
     arrived_s: float
     queued_s: float = 0.0
 
@@ -43,6 +44,7 @@ class Attempts:
         self._held: dict[AttemptId, AttemptState] = {}
         self._tenants: dict[str, TenantState] = {}
         self._heard_s: dict[Peer, float] = {}
+        self._total_max_tokens = 0
 
     def __len__(self) -> int:
         return len(self._held)
@@ -53,19 +55,26 @@ class Attempts:
     def __getitem__(self, attempt: AttemptId) -> AttemptState:
         return self._held[attempt]
 
+    @property
+    def mean_max_tokens(self) -> float:
+        return self._total_max_tokens / max(len(self._held), 1)
+
     def hear(self, peer: Peer, now_s: float) -> None:
         self._heard_s[peer] = now_s
 
     def add(self, owner: Peer, request: WorkerRequest, now_s: float) -> None:
         position = len(request.generated) if isinstance(request, Generate) else 0
+        max_tokens = request.stopping.max_tokens if isinstance(request, Generate) else 0
+        self._total_max_tokens += max_tokens
         tenant = self._tenants.setdefault(request.tenant.id, TenantState(request.tenant.id))
         tenant.weight, tenant.num_attempts = request.tenant.weight, tenant.num_attempts + 1
         if request.sheddable:
             tenant.sheddable[request.attempt] = request.priority
-        self._held[request.attempt] = AttemptState(owner, tenant, request.request_id, position, now_s)
+        self._held[request.attempt] = AttemptState(owner, tenant, request.request_id, position, max_tokens, now_s)
 
     def remove(self, attempt: AttemptId) -> AttemptState:
         held = self._held.pop(attempt)
+        self._total_max_tokens -= held.max_tokens
         held.tenant.sheddable.pop(attempt, None)
         held.tenant.num_attempts -= 1
         if not held.tenant.num_attempts:

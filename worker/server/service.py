@@ -123,7 +123,8 @@ class Service:
             return True
         if (shed := self._attempts.choose_shed(request, room=max(held - waiting, 0) + self._max_waiting)) is None:
             return True
-        backlog_s = self._engine.stats.backlog_s(structs.replace(self._occupancy, waiting=waiting))
+        occupancy = structs.replace(self._occupancy, waiting=waiting)
+        backlog_s = self._engine.stats.backlog_s(occupancy, self._attempts.mean_max_tokens)
         refusal = Refused(shed, f"The queue is full, with {waiting} waiting.", backlog_s)
         if shed == request.attempt:
             self._refuse(peer, request, refusal)

@@ -21,7 +21,9 @@ def test_prefill_and_decode_are_measured_apart_and_predict_the_backlog():
     rates = stats.rates()
     assert (rates.decode_step_s, rates.fetch_tokens_per_s) == (0.25, None)
     assert rates.prefill_fixed_s + 100 / rates.prefill_tokens_per_s == pytest.approx(0.5)
-    assert stats.backlog_s(Occupancy(running=2, waiting=6, queued_tokens=400)) == 400 / 200 + 3 * 8 * 0.25
+    occupancy = Occupancy(running=2, waiting=6, queued_tokens=400)
+    assert stats.backlog_s(occupancy, mean_max_tokens=100) == 400 / 200 + 3 * 8 * 0.25
+    assert stats.backlog_s(occupancy, mean_max_tokens=2) == 400 / 200 + 3 * 2 * 0.25
 
 
 def test_a_slow_fetch_is_forgotten_in_time(monkeypatch):

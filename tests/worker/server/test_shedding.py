@@ -9,6 +9,8 @@ from tests.worker.requests import request
 from tests.worker.server.probe import ENDLESS, PROMPT
 from tokenyard.protocol.generation import Accepted, Deltas, Ping, Refused, Sibling, Tenant
 from tokenyard.protocol.routing import Load
+from tokenyard.worker.engine.perf_stats import PerfStats
+from tokenyard.worker.runner.simulated_timing import Timing
 from tokenyard.worker.server.attempts import Attempts
 
 pytestmark = pytest.mark.anyio
@@ -36,6 +38,19 @@ async def test_a_full_queue_sheds_the_newest_that_the_heaviest_tenant_can_still_
         await probe.ask(each, Accepted)
     [refused] = probe.all(Refused)
     assert refused.attempt == queued[1].attempt and refused.retry_after_s is not None
+    probe.frontend.send(Ping([]))
+
+
+async def test_the_wait_for_short_answers_is_not_judged_by_earlier_long_ones(start, monkeypatch):
+    monkeypatch.setattr(Timing, "step_s", lambda *_: 0)
+    monkeypatch.setattr(PerfStats, "record", lambda stats, *_: stats.decode_step_s.add(1))
+    probe = await start(kind="simulated", max_num_seqs=1, max_waiting=1)
+    await probe.generate(request(PROMPT, 500))
+    await probe.emptied()
+    siblings = [Sibling(choice, choice, []) for choice in range(1, 1000)]
+    probe.frontend.send(request(PROMPT, 5, siblings=siblings))
+    refused = await probe.ask(request(PROMPT), Refused)
+    assert 0 < refused.retry_after_s <= 1000 * 5  # each waiting choice takes five steps of a second
     probe.frontend.send(Ping([]))
 
 
