@@ -8,6 +8,7 @@ import contextlib
 import math
 import tempfile
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Literal
 
 import typer
@@ -17,7 +18,7 @@ from ...protocol.secret import new_secret
 from ..client import Client, connect
 from ..script import run_script
 from ..serving import serving
-from .scenarios import FLOOD, Scenarios, Waits
+from .scenarios import FLOOD, WARM_UP_SHARE, Scenarios, Waits
 from .traffic import BULK_CHOICES, BULK_PROMPTS
 
 WEIGHTS = {"light": 1, "greedy": 1, "favoured": 3}
@@ -25,13 +26,16 @@ SLOTS, MAX_WAITING = 8, 16  # of each worker; so few that a client on the same m
 MAX_SHARE_ERROR = 0.1
 MIN_THROUGHPUT = 0.95
 
+WINDOWS = ("own keys", "one key", "one key", "own keys", "own keys", "one key")
+"""The order of the measurements of throughput. They alternate because a machine's speed drifts by several percent."""
+
 
 def main(
     model: Annotated[str, typer.Argument()] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     engine: Literal["simulated", "torch"] = "simulated",
     workers: Annotated[int, typer.Option(min=1)] = 2,
     output_tokens: Annotated[int, typer.Option(min=4, help="Of a greedy key's mean request.")] = 192,
-    seconds: Annotated[float, typer.Option(min=1, help="Of each measurement.")] = 12,
+    seconds: Annotated[float, typer.Option(min=1, help="Of a flood. The other measurements scale with it.")] = 12,
 ) -> None:
     flags = {"engine": engine, "workers": workers, "max-num-seqs": SLOTS, "max-waiting": MAX_WAITING}
     arguments = [model, *(f"--{name}={value}" for name, value in flags.items())]
@@ -56,8 +60,11 @@ async def _run(arguments: list[str], scenarios: Scenarios, duration_s: float) ->
 
 
 async def _check_shares(scenarios: Scenarios, greedy: Client, favoured: Client, duration_s: float) -> bool:
-    fair = await scenarios.shares([greedy, favoured], duration_s)
-    one_key = await scenarios.shares([greedy, greedy], duration_s)
+    senders = {"own keys": [greedy, favoured], "one key": [greedy, greedy]}
+    windows: dict[str, list[list[float]]] = {kind: [] for kind in senders}  # each has a rate for each sender
+    for kind in WINDOWS:
+        windows[kind].append(await scenarios.shares(senders[kind], duration_s / 2, WARM_UP_SHARE * duration_s))
+    fair, one_key = ([fmean(rates) for rates in zip(*each, strict=True)] for each in windows.values())
     wanted = WEIGHTS["favoured"] / WEIGHTS["greedy"]
     ratio, throughput = _ratio(fair[1], fair[0]), _ratio(sum(fair), sum(one_key))
     is_shared, is_fast = abs(ratio / wanted - 1) <= MAX_SHARE_ERROR, throughput >= MIN_THROUGHPUT
@@ -65,6 +72,8 @@ async def _check_shares(scenarios: Scenarios, greedy: Client, favoured: Client, 
     print(f"  own keys: tokens 1:{ratio:.2f} {_verdict(is_shared)}")
     print(f"            {sum(fair):.0f} tokens/s, {throughput:.1%} of one key's {_verdict(is_fast)}")
     print(f"  one key:  tokens 1:{_ratio(one_key[1], one_key[0]):.2f}, {sum(one_key):.0f} tokens/s")
+    for kind, each in windows.items():
+        print(f"  tokens/s in each window with {kind}: {', '.join(f'{sum(rates):.0f}' for rates in each)}")
     return is_shared and is_fast
 
 

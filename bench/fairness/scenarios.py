@@ -61,9 +61,10 @@ class Scenarios:
         from_s, until_s = _window(duration_s)
         return await _waits(light, from_s, until_s, self._greedy(greedy).in_bulk(until_s))
 
-    async def shares(self, clients: list[Client], duration_s: float) -> list[float]:
+    async def shares(self, clients: list[Client], duration_s: float, warm_up_s: float) -> list[float]:
         """The tokens a second that each of some greedy senders gets."""
-        senders, (from_s, until_s) = list(map(self._greedy, clients)), _window(duration_s)
+        senders, from_s = list(map(self._greedy, clients)), time.perf_counter() + warm_up_s
+        until_s = from_s + duration_s
         await asyncio.gather(*(each.at_rate(until_s, GREED * self.requests_per_s) for each in senders))
         return [each.tokens_per_s(from_s, until_s) for each in senders]
 
