@@ -239,6 +239,7 @@ class Delta(Struct, frozen=True, array_like=True, gc=False):
     prompt: PromptReport | None = None  # set at position 0
     outputs: bytes | None = None  # for a `PoolingRequest`: each input's embedding or logit, in order
     fault: str | None = None  # the cause, for the client, of an error that the request itself caused
+    failure: str | None = None  # the cause, for the client, of any other error that has a known one
 
 
 class Deltas(Struct, frozen=True, tag=True):

@@ -193,7 +193,8 @@ class Dispatcher:
         if delta.fault is not None:
             return self._fail(choice.job, InvalidRequest(delta.fault))
         if delta.finish is FinishReason.ERROR:
-            return self._fail(choice.job, WorkerFailed("The worker failed while it was computing this request."))
+            cause = delta.failure or "The worker failed while it was computing this request."
+            return self._fail(choice.job, WorkerFailed(cause))
         if delta.position != len(choice.generated):
             return self._resume([choice], "lost_message", handle)
         if choice.job.identity is None:

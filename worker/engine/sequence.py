@@ -1,10 +1,14 @@
 """One request as the scheduler sees it: its tokens, and how many of them have their KV."""
 
+import math
+
 from ...protocol.blocks import BlockHash
 from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from ...protocol.model import ModelCard
 from ...protocol.prompt import block_hashes
+from .failure import fail_not_finite
 from .grammar import GrammarMatcher
+from .step import NO_TOKEN
 
 
 class Sequence:
@@ -88,7 +92,12 @@ class Sequence:
         """
         self.num_output_placeholders -= 1
         attempt, tokens, report = self.request.attempt, self.tokens, None
-        if not (position := len(tokens) - self._num_prompt_tokens):
+        position = len(tokens) - self._num_prompt_tokens
+        if accepted[0] == NO_TOKEN:
+            return fail_not_finite(self.request, position)
+        if not position:
+            if any(math.isnan(each.logprob) for each in self.prompt_logprobs or ()):
+                return fail_not_finite(self.request)
             report, self.prompt_logprobs = PromptReport(self.num_cached_tokens or 0, self.prompt_logprobs), None
             if not self.request.stopping.max_tokens:  # the request was for its prompt alone
                 return Delta(attempt, position, [], None, FinishReason.LENGTH, report)

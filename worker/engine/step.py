@@ -10,6 +10,9 @@ from ...protocol.generation import Generate, TokenLogprobs
 from ..kv_cache.manager import BlockIds, NewBlocks, ReqIndex
 from ..kv_cache.states import StateSlots
 
+NO_TOKEN = -1
+"""What is sampled from logits that hold NaN or +inf. The fault thus reaches the host with the tokens, at no cost."""
+
 
 class Limits(Struct, frozen=True):
     """The sizes that a runner was built for, which the scheduler keeps within."""
@@ -59,11 +62,14 @@ class Chunk(Struct, frozen=True, array_like=True, gc=False):
         return [joined and joined[place * size : (place + 1) * size] for place in range(self.num_samples)]
 
     def accepted(self, sampled: list[int]) -> list[int]:
-        """Of the chunk's samples, those that count: up to and including the first that differs from its draft token."""
+        """Of the chunk's samples, those that count: up to and including the first that differs from its draft token.
+
+        `NO_TOKEN` counts only as the first, so that the tokens before it are delivered before the sequence fails.
+        """
         count = 1
         while self.tokens and count < len(sampled) and sampled[count - 1] == self.tokens[count]:
             count += 1
-        return sampled[:count]
+        return sampled[: count - 1 if count > 1 and sampled[count - 1] == NO_TOKEN else count]
 
 
 class SchedulerOutput(Struct, frozen=True, tag=True):

@@ -107,6 +107,12 @@ class GroupPools:
             pool.discard(self._unwritten(group))
         self._in_flight.clear()
 
+    def evict(self, hashes: Sequence[BlockHash]) -> None:
+        """Evicts a prefix's blocks and snapshots, but for those that a request holds."""
+        for key in self.prefixes.all_keys(hashes):
+            if (block := (pool := self._pools[group_of(key)]).find(key)) is not None:
+                pool.discard([block])
+
     def written_blocks(self, keys: Sequence[BlockKey]) -> BlockIds:
         """The leading blocks of one group's `keys` that a transfer may read: up to one that is missing or planned."""
         group = group_of(keys[0]) if keys else 0

@@ -1,4 +1,4 @@
-"""The models whose activations pass 65,504, the largest number in float16. Their logits are then NaN, with no error."""
+"""The models whose activations pass 65,504, the largest number in float16. Their logits would be NaN."""
 
 from .hf_config import HFConfig
 

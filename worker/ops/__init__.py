@@ -228,7 +228,7 @@ class Ops(Protocol):
         """Samples a token for each row, as int32. `logits` may be overwritten.
 
         settings: each row's temperature, top_k, top_p and min_p, and then its `noise`. Tokens tied at a cut-off are
-        kept. At a temperature of 0 the token is the first of the likeliest.
+        kept. At a temperature of 0 the token is the first of the likeliest. A row with NaN or +inf gives `NO_TOKEN`.
         """
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:

@@ -4,12 +4,13 @@ import logging
 import time
 from collections.abc import Callable
 
+import numpy as np
 from msgspec import structs
 
 from ...protocol.generation import AttemptId, Delta, PoolingInput, PoolingRequest, WorkerRequest
 from ...protocol.model import ModelCard
 from ...protocol.routing import Occupancy
-from ..engine.failure import describe, fail
+from ..engine.failure import describe, fail, fail_not_finite
 from ..engine.grammar import GrammarMatcher
 from ..engine.perf_stats import PerfStats
 from ..engine.report import OnStart, Report
@@ -69,7 +70,11 @@ class PoolingEngine:
         except Exception as error:  # each model type has its own ways to fail
             return self._recover(batch, error)
         self.stats.prefill_tokens_per_s.add(sum(len(each.tokens) for each in inputs), time.perf_counter() - started_s)
-        return self._batcher.commit(batch, outputs)
+        requests = {entry.attempt: self._batcher.request(entry.attempt) for entry in batch}
+        return [
+            delta if _is_finite(delta.outputs or b"") else fail_not_finite(requests[delta.attempt])
+            for delta in self._batcher.commit(batch, outputs)
+        ]
 
     def _recover(self, batch: list[BatchEntry], error: Exception) -> list[Delta]:
         """After a batch has raised an exception, runs each of its requests alone, and ends those that raise again."""
@@ -88,3 +93,7 @@ class PoolingEngine:
         queued = self._batcher.queued_tokens()
         occupancy = Occupancy(waiting=len(queued), queued_tokens=sum(queued.values()))
         return Report(deltas, arrived, list(queued), occupancy, tenants=self._batcher.tenant_loads(queued))
+
+
+def _is_finite(outputs: bytes) -> bool:
+    return bool(np.isfinite(np.frombuffer(outputs, "<f4")).all())

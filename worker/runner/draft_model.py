@@ -6,7 +6,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from ..engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
+from ..engine.step import NO_TOKEN, Chunk, Limits, NewRequestData, SchedulerOutput
 from ..models.decoder import Decoder
 from .draft_cache import DraftCache, DraftSequence, Guess, Outcome
 from .input_batch import ChunkArrays
@@ -87,9 +87,14 @@ class DraftModel:
         self._sampler.update_states(step)
         tokens, logprobs = self._sampler(batch, row_ends, {})()
         return [
-            [Guess(token, math.exp(each.logprob)) for token, each in zip(sampled, logprobs[req_index], strict=True)]
+            [_guess(token, each.logprob) for token, each in zip(sampled, logprobs[req_index], strict=True)]
             for req_index, sampled in tokens.items()
         ]
+
+
+def _guess(token: int, logprob: float) -> Guess:
+    """Where the draft model's logits are NaN, it guesses blindly. That costs time, and fails no request."""
+    return Guess(0, 0.0) if token == NO_TOKEN else Guess(token, math.exp(logprob))
 
 
 def _as_of(sequence: DraftSequence, chunk: Chunk) -> NewRequestData:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count, islice, pairwise
 
-from ..engine.step import FIXED_ROWS, DraftToken, SchedulerOutput
+from ..engine.step import FIXED_ROWS, NO_TOKEN, DraftToken, SchedulerOutput
 from ..kv_cache.manager import ReqIndex
 
 _LONG_MATCH = 8  # longer matches count as this long
@@ -39,7 +39,9 @@ class NgramProposer:
         drafts, spare_rows = {}, self._max_drafts + 1 - len(sampled)
         for chunk in step.chunks:
             if chunk.num_samples:
-                self._tokens[chunk.req_index] += chunk.accepted(sampled[chunk.req_index])
+                accepted = chunk.accepted(sampled[chunk.req_index])
+                # `NO_TOKEN` ends its request, but a draft model may read these tokens before the runner hears of that.
+                self._tokens[chunk.req_index] += [0] if accepted[0] == NO_TOKEN else accepted
                 if spare_rows > 0:
                     drafts[chunk.req_index] = list(islice(self._index(chunk.req_index).drafts(), spare_rows))
         return drafts

@@ -124,10 +124,11 @@ class Sampler:
         for place, (row, sample) in enumerate(asking.items()):
             if sample.request.after_sampling:
                 reported[place] = processed_logits(logits[row], self._settings[row])
-        count_tokens(tokens := self._sample(logits))
+        tokens = self._sample(logits)
+        count_tokens(indices := tokens.clamp(min=0))  # `NO_TOKEN` ends its request, but must not index anything
         if not asking:
             return tokens, dict
-        wait = sample_logprobs(self._ops, reported, tokens[asking_rows], [each.request for each in asking.values()])
+        wait = sample_logprobs(self._ops, reported, indices[asking_rows], [each.request for each in asking.values()])
 
         def logprobs() -> _Logprobs:
             by_request: _Logprobs = {}

@@ -146,6 +146,15 @@ def test_an_error_in_one_choice_fails_the_request_and_frees_the_others(world):
     assert not worker.runs
 
 
+def test_the_client_is_told_the_cause_of_a_failure_if_the_worker_knows_it(world):
+    worker = world.add("a")
+    submission = under_way(world)
+    last = Delta(worker.requests[0].attempt, 3, [], finish=FinishReason.ERROR, failure="The model computed NaN.")
+    world.hear("a", Deltas([last]))
+    world.tick()
+    assert [(error.status, str(error)) for error in submission.errors] == [(500, f"Server error. {last.failure}")]
+
+
 def test_a_router_that_is_silent_or_has_forgotten_the_workers_stops_nothing(world):
     first, second = world.add("a"), world.add("b")
     world.router_up = False

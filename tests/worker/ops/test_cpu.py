@@ -6,6 +6,7 @@ import torch
 from tests.worker.ops import reference
 from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for, planned
 from tokenyard.protocol.blocks import BLOCK_SIZE
+from tokenyard.worker.engine.step import NO_TOKEN
 from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.ops.cpu.device import PlainCpuOps
@@ -193,6 +194,16 @@ def test_a_greedy_sample_takes_the_first_of_the_likeliest(ops):
     logits = torch.randn(2, 999)
     logits[0, [998]] = logits[1, [40, 700]] = 50
     assert ops.sample(logits, torch.tensor([[0, 999, 1, 0, 0.9]] * 2)).tolist() == [998, 40]
+
+
+@pytest.mark.parametrize("ops_class", [CpuOps, PlainCpuOps])
+@pytest.mark.parametrize("cuts", [(0, 999, 1, 0), (1, 40, 0.5, 0)])
+def test_one_logit_that_is_nan_or_infinite_leaves_its_row_with_no_token(ops_class, cuts):
+    logits = torch.zeros(5, 999)
+    logits[:, 7] = 50
+    logits[0, 0], logits[1, 500], logits[2, 998], logits[3, 3] = torch.nan, torch.inf, torch.nan, -torch.inf
+    tokens = ops_class(torch.float32).sample(logits, torch.tensor([[*cuts, 0.5]] * 5))
+    assert tokens.tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7, 7]
 
 
 def test_a_captured_function_follows_its_inputs_through_kernels_and_torch_alike(ops):

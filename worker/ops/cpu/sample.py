@@ -5,12 +5,14 @@ A token's weight is its probability over that of the likeliest token.
 
 import numpy as np
 
+from ...engine.step import NO_TOKEN
 from ..arrays import Floats, Ints
 from .arithmetic import ONE, ZERO, exponentiate, maximum
 from .jit import kernel, reduction, routine
 from .thread_pool import TaskQueue, parallel_for
 
 _RUN = 256  # the cumulative distribution is searched in runs of this many tokens, and then within one
+_INFINITY = np.float32(np.inf)
 
 
 @kernel
@@ -28,6 +30,8 @@ def _sample_row(row: int, logits: Floats, settings: Floats, tokens: Ints) -> Non
 def _sample_token(weights: Floats, settings: Floats) -> int:
     """Samples from one row. `weights` holds its logits at first, and is overwritten."""
     temperature, top_k, top_p, min_p, uniform = settings
+    if _has_nan_or_inf(weights):
+        return NO_TOKEN
     if temperature == 0:
         return _first(weights, maximum(weights))
     exponentiate(weights, ONE / temperature)
@@ -37,6 +41,15 @@ def _sample_token(weights: Floats, settings: Floats) -> int:
     if top_p < 1:
         least = max(least, _threshold(weights, top_p * _mass(weights, least), by_count=False))
     return _quantile(weights, max(least, min_p), uniform)
+
+
+@routine
+def _has_nan_or_inf(logits: Floats) -> bool:
+    """-inf does not count, since it marks a banned token. The loop has no early exit, so that it is vectorised."""
+    all_below = True
+    for i in range(len(logits)):
+        all_below &= logits[i] < _INFINITY
+    return not all_below
 
 
 @routine

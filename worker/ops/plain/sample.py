@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...engine.step import NO_TOKEN
 from ..noise import GUMBEL_MULTIPLIERS
 from .pointwise import widened
 
@@ -27,12 +28,12 @@ def sample_by_inverse_cdf(logits: Tensor, settings: Tensor) -> Tensor:
     """Samples with `UniformNoise`."""
     through = processed_logits(logits, settings).exp().cumsum(1, dtype=torch.float64)
     sampled = (through <= settings[:, 4:] * through[:, -1:]).sum(1)
-    return _unless_greedy(sampled, logits, settings)
+    return _final_tokens(sampled, logits, settings)
 
 
 def sample_by_gumbel_max(logits: Tensor, settings: Tensor) -> Tensor:
     """Samples with `GumbelNoise`."""
-    return _unless_greedy(perturbed_logits(logits, settings).argmax(1), logits, settings)
+    return _final_tokens(perturbed_logits(logits, settings).argmax(1), logits, settings)
 
 
 def perturbed_logits(logits: Tensor, settings: Tensor) -> Tensor:
@@ -50,5 +51,7 @@ def _mix(words: Tensor) -> Tensor:
     return words ^ words >> 15
 
 
-def _unless_greedy(sampled: Tensor, logits: Tensor, settings: Tensor) -> Tensor:
-    return torch.where(settings[:, 0] == 0, logits.argmax(1), sampled).int()
+def _final_tokens(sampled: Tensor, logits: Tensor, settings: Tensor) -> Tensor:
+    """The `sampled` tokens, except in the rows that are greedy and those that hold NaN or +inf."""
+    peaks, likeliest = logits.max(1)  # the peak is NaN if any logit is
+    return torch.where(peaks < torch.inf, torch.where(settings[:, 0] == 0, likeliest, sampled), NO_TOKEN).int()
