@@ -1,7 +1,7 @@
 """Rereads a running server's settings with the same code as its start, and reads the adapters that requests name.
 
 Each read runs in a child process. That starts in the folder in which the server was started, holds up no stream, and
-can be killed halfway through a download.
+can be killed halfway through a download, or when it hangs on a mount that has stopped answering.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import sys
 from typing import TypeAlias, TypeVar
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from ...frontend.settings import FrontendSettings
@@ -24,6 +25,9 @@ from .invocation import Invocation
 from .security import check_still_secure
 
 Settings = TypeVar("Settings")
+
+STALL_S = 30.0
+"""A read that makes no progress for this long is given up. Its whole time has no limit, since it may download."""
 
 
 class _ReadFrontend(Struct, frozen=True, tag=True):
@@ -97,7 +101,7 @@ async def _in_child(task: _Task, folder: str, result_type: type[Settings]) -> Se
     except OSError as error:
         raise SetupError(f"Cannot read from the server's folder, {folder}: {error.strerror}.") from error
     try:
-        output, _ = await process.communicate(msgspec.json.encode(task))
+        output = await _output_unless_stalled(process, msgspec.json.encode(task))
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
@@ -108,6 +112,31 @@ async def _in_child(task: _Task, folder: str, result_type: type[Settings]) -> Se
     if isinstance(result, str):
         raise SetupError(result)
     return result
+
+
+async def _output_unless_stalled(process: asyncio.subprocess.Process, task: bytes) -> bytes:
+    """Sends a child its task, and waits for its output. Raises `SetupError` if the child stalls."""
+    exchange, activity = asyncio.create_task(process.communicate(task)), None
+    try:
+        while not (await asyncio.wait([exchange], timeout=STALL_S))[0]:
+            before, activity = activity, _activity(process.pid)
+            if activity == before:
+                raise SetupError(
+                    f"Reading the files made no progress for {STALL_S:g} s. Check that the mounts which hold the "
+                    "config, the models and the adapters still answer."
+                )
+        return exchange.result()[0]
+    finally:
+        exchange.cancel()
+
+
+def _activity(pid: int) -> list[object]:
+    """Counters that change whenever a process or one of its descendants computes, or wakes from a wait."""
+    counters: list[object] = []
+    with contextlib.suppress(psutil.Error):  # one of them has just ended
+        for each in (root := psutil.Process(pid)), *root.children(recursive=True):
+            counters += each.cpu_times(), each.num_ctx_switches()
+    return counters
 
 
 def _options_now(invocation: Invocation) -> ProcessOptions:
