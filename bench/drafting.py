@@ -19,7 +19,7 @@ from ..protocol.errors import SetupError
 from ..protocol.generation import Generate, Sampling, Stopping
 from ..protocol.prompt import Prompt
 from ..worker.engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
-from ..worker.kv_cache.manager import BlockIds
+from ..worker.kv_cache.allocation import BlockIds
 from ..worker.runner.model_runner import ModelRunner
 from ..worker.settings import EngineSettings
 from ..worker.startup.loading import LoadedModel, load

@@ -16,7 +16,7 @@ from ...protocol.model import ModelCard
 from ...protocol.secret import current_secret, use_secret
 from ...worker.engine.engine import Engine
 from ...worker.engine.step import Limits
-from ...worker.kv_cache.manager import BlockIds
+from ...worker.kv_cache.allocation import BlockIds
 from ...worker.kv_transfer.connector import CHUNK_BYTES, CHUNKS_IN_FLIGHT
 from ...worker.kv_transfer.transport import ZmqBlockServer, ZmqTransport
 from ...worker.runner.simulated import SimulatedRunner

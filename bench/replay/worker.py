@@ -14,7 +14,7 @@ from ...worker.engine.perf_stats import PerfStats
 from ...worker.engine.scheduler import Scheduler
 from ...worker.engine.step import Limits, ModelRunnerOutput, SchedulerOutput
 from ...worker.engine.transfers import KVLoadRequest
-from ...worker.kv_cache.manager import ReqIndex
+from ...worker.kv_cache.allocation import ReqIndex
 from .clock import Clock
 from .host_tier import VirtualHostTier
 from .settings import Setup

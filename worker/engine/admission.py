@@ -7,7 +7,8 @@ from msgspec import structs
 
 from ...protocol.generation import AttemptId
 from ...protocol.model import ModelCard
-from ..kv_cache.manager import KVCacheManager, ReqIndex
+from ..kv_cache.allocation import ReqIndex
+from ..kv_cache.manager import KVCacheManager
 from .adapter_slots import AdapterSlots
 from .group_transfers import GroupTransfers
 from .policy import FairPolicy, Flow

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...protocol.blocks import BlockHash, BlockKey
 from ...protocol.generation import AttemptId
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.allocation import BlockIds
 from ..kv_cache.prefixes import Holds
 from ..kv_cache.wire_sizes import WireSizes, runs
 from .scheduler import Scheduler

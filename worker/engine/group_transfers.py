@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 
 from ...protocol.blocks import BlockKey, group_of
 from ...protocol.generation import AttemptId
-from ..kv_cache.manager import BlockIds, KVCacheManager, ReqIndex
+from ..kv_cache.allocation import BlockIds, ReqIndex
+from ..kv_cache.manager import KVCacheManager
 from ..kv_cache.prefixes import keys_of
 from .sequence import Sequence
 from .transfers import KVLoadRequest, Transfers, WrittenPrefix

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from ...protocol.blocks import ONE_FULL_GROUP, Windows
 from ...protocol.generation import Generate, TokenLogprobs
-from ..kv_cache.manager import BlockIds, NewBlocks, ReqIndex
+from ..kv_cache.allocation import BlockIds, ReqIndex
+from ..kv_cache.manager import NewBlocks
 from ..kv_cache.states import StateSlots
 
 NO_TOKEN = -1

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from ...protocol.blocks import BlockHash, BlockKey, group_of
 from ...protocol.generation import AttemptId
-from ..kv_cache.manager import BlockIds, KVCacheManager, ReqIndex
+from ..kv_cache.allocation import BlockIds, ReqIndex
+from ..kv_cache.manager import KVCacheManager
 from ..kv_cache.pools import Lease
 from .sequence import Sequence
 

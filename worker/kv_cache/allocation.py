@@ -8,6 +8,9 @@ from ...protocol.blocks import BlockHash, BlockKey
 from .block_pool import BlockId
 from .states import RequestState
 
+BlockIds: TypeAlias = list[list[BlockId]]
+"""Some blocks of each cache group."""
+
 ReqIndex: TypeAlias = int
 """A running request's place in the batch: its row in the block tables and in the runner's other per-request state."""
 

@@ -4,15 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from ...protocol.blocks import ONE_FULL_GROUP, BlockHash, BlockKey, Windows, group_of, key_prefix
-from .allocation import Allocation, ReqIndex, TokenRange
+from .allocation import Allocation, BlockIds, ReqIndex, TokenRange
 from .block_pool import BlockId
-from .pools import BlockIds, GroupPools, StepInFlight
+from .pools import GroupPools, StepInFlight
 from .prefixes import keys_of
 from .spec import window_span
 from .states import RequestState, StateManager, StateSlots
 from .window_pool import WindowPool
-
-__all__ = ["BlockIds", "KVCacheManager", "NewBlocks", "ReqIndex"]
 
 
 class NewBlocks(NamedTuple):

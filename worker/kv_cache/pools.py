@@ -5,17 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ...protocol.blocks import ONE_FULL_GROUP, BlockHash, BlockKey, Windows, group_of
-from .allocation import Allocation, ReqIndex, TokenRange
+from .allocation import Allocation, BlockIds, ReqIndex, TokenRange
 from .block_pool import BlockId, BlockPool
 from .prefixes import Holds, PrefixRules
 from .states import StateSlots
 from .window_pool import WindowPool
-
-BlockIds: TypeAlias = list[list[BlockId]]
-"""Some blocks of each cache group."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ..engine.step import SchedulerOutput
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.allocation import BlockIds
 from ..ops import Ops
 from ..ops.arrays import Ints
 from .input_batch import ChunkArrays

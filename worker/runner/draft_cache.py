@@ -13,8 +13,9 @@ from ...protocol.generation import Generate
 from ...protocol.model import ModelCard
 from ...protocol.prompt import block_hashes
 from ..engine.step import Chunk, Limits
+from ..kv_cache.allocation import ReqIndex
 from ..kv_cache.block_pool import BlockId, BlockPool
-from ..kv_cache.manager import NewBlocks, ReqIndex
+from ..kv_cache.manager import NewBlocks
 from ..kv_cache.states import StateSlots
 
 _CARD = ModelCard("draft", BLOCK_SIZE, 0, 0)  # only to start the chain of hashes

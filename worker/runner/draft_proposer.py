@@ -8,7 +8,7 @@ from msgspec import structs
 from ...protocol.generation import Generate, Sampling, Stopping
 from ...protocol.prompt import Prompt
 from ..engine.step import Chunk, DraftToken, SchedulerOutput
-from ..kv_cache.manager import ReqIndex
+from ..kv_cache.allocation import ReqIndex
 from .draft_cache import DraftSequence
 from .draft_model import SCORED_TOKENS, DraftModel
 from .draft_payoff import Payoff

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...protocol.prompt import Prompt
 from ..engine.image_runs import RunKey, runs_from
 from ..engine.step import SchedulerOutput
-from ..kv_cache.manager import ReqIndex
+from ..kv_cache.allocation import ReqIndex
 from ..models.batch import BatchImages, ForwardBatch
 from ..models.decoder import Decoder
 from ..ops.arrays import Ints

@@ -8,8 +8,8 @@ from msgspec import structs
 from torch import Tensor
 
 from ..engine.step import Limits
+from ..kv_cache.allocation import BlockIds
 from ..kv_cache.block_pool import BlockId
-from ..kv_cache.manager import BlockIds
 from ..kv_cache.spec import KVCacheGroup, KVCacheSpec, LayerSpec, PagedSpec, StateGroup, group_layers, group_states
 from ..models.decoder import Decoder
 from ..models.layers.attention import Attention

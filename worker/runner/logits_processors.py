@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...protocol.generation import Generate, Sampling
 from ..engine.step import NewRequestData
-from ..kv_cache.manager import ReqIndex
+from ..kv_cache.allocation import ReqIndex
 from ..ops import Ops
 
 _BAN = -1e30  # finite, so that a grammar can end before `min_tokens` if it has to

@@ -8,7 +8,7 @@ import torch
 
 from ...protocol.generation import TokenLogprobs
 from ..engine.step import Bitmasks, Chunk, Limits, ModelRunnerOutput, SchedulerOutput
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.allocation import BlockIds
 from .backend import ModelBackend
 from .input_batch import ChunkArrays
 from .logprobs import prompt_logprobs

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..engine.image_runs import RunKey
 from ..engine.step import Limits, SchedulerOutput
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.allocation import BlockIds
 from ..models.batch import ForwardBatch
 from ..models.decoder import Decoder
 from ..models.mixer import Planner

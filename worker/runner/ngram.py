@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count, islice, pairwise
 
 from ..engine.step import FIXED_ROWS, NO_TOKEN, DraftToken, SchedulerOutput
-from ..kv_cache.manager import ReqIndex
+from ..kv_cache.allocation import ReqIndex
 
 _LONG_MATCH = 8  # longer matches count as this long
 _LEARNING_RATE = 1 / 8

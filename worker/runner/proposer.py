@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ..engine.step import DraftToken, SchedulerOutput
-from ..kv_cache.manager import ReqIndex
+from ..kv_cache.allocation import ReqIndex
 from ..ops.arrays import Ints
 
 

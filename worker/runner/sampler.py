@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...protocol.generation import Generate, Sampling, TokenLogprobs
 from ..engine.step import Bitmasks, Limits, SchedulerOutput
-from ..kv_cache.manager import ReqIndex
+from ..kv_cache.allocation import ReqIndex
 from ..ops.arrays import Floats, Ints, count_up_to
 from ..ops.plain.sample import processed_logits
 from .backend import ModelBackend

@@ -19,7 +19,7 @@ from ...protocol.prompt import PromptImage
 from ..engine.engine import Engine
 from ..engine.image_runs import EncodeWork, Pixels, RunKey
 from ..engine.step import Bitmasks, ModelRunnerOutput, SchedulerOutput
-from ..kv_cache.manager import BlockIds, ReqIndex
+from ..kv_cache.allocation import BlockIds, ReqIndex
 from .ngram import NgramProposer
 from .simulated_timing import Timing
 

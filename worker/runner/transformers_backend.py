@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine.step import Chunk, SchedulerOutput
-from ..kv_cache.manager import BlockIds, ReqIndex
+from ..kv_cache.allocation import BlockIds, ReqIndex
 from ..models.transformers_module import Module
 from ..ops import Ops
 from ..ops.arrays import Ints

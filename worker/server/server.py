@@ -39,7 +39,7 @@ class WorkerServer:
         self._blocks: ZmqBlockServer | None = None
         self._nixl_reader: NixlReader | None = None
         self._tiers: list[TierStore] = []
-        self._modelled_bytes_per_byte = 1  # more where the simulated engine's dummy bytes stand for KV
+        self._engine: AnyEngine | None = None  # once it has loaded
         self._listener: Listener[ToWorker] = Listener(listening, ToWorker, self._receive)
         info = WorkerInfo(
             settings.id,
@@ -67,7 +67,8 @@ class WorkerServer:
         reports: asyncio.Queue[Report],
     ) -> None:
         """Serves an engine until it has drained."""
-        engine, connector, self._tiers = loop.engine, None, tiers
+        self._engine = engine = loop.engine
+        connector, self._tiers = None, tiers
         lending: dict[str, object] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(loop.stop)
@@ -77,7 +78,6 @@ class WorkerServer:
                 connector = stack.enter_context(contextlib.closing(KVConnector(engine, loop.wake, connect, tiers)))
                 self._blocks = blocks = self._serve_blocks(connector, engine, nixl)
                 stack.callback(blocks.close)
-                self._modelled_bytes_per_byte = modelled_block_bytes(engine) // engine.block_bytes
                 token_bytes = modelled_block_bytes(engine) // engine.card.block_size
                 if engine.card.shares_blocks:
                     lending = {
@@ -128,12 +128,14 @@ class WorkerServer:
     def _send_heartbeat(self) -> None:
         for tier in self._tiers:
             self._publisher.record_blocks(tier.name, *tier.take_changes())
-        scale = self._modelled_bytes_per_byte
-        self._publisher.tier_use = tuple(
-            TierUse(tier.name, tier.capacity_bytes * scale, tier.used_bytes * scale, tier.blocks_loaded)
-            for tier in self._tiers
-        )
+        self._publisher.tier_use = tuple(map(self._use_of, self._tiers))
         self._publisher.send_heartbeat()
+
+    def _use_of(self, tier: TierStore) -> TierUse:
+        """A tier's size and use. Those of a simulated engine are scaled up to the KV that its dummy bytes stand for."""
+        assert isinstance(self._engine, Engine)
+        scale = modelled_block_bytes(self._engine) // self._engine.block_bytes
+        return TierUse(tier.name, tier.capacity_bytes * scale, tier.used_bytes * scale, tier.blocks_loaded)
 
     async def _drained(self, service: Service) -> None:
         await self._drain_asked.wait()

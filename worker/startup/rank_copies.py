@@ -14,7 +14,7 @@ import msgspec
 
 from ..engine.failure import describe
 from ..engine.step import Runner
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.allocation import BlockIds
 
 
 class _Copy(msgspec.Struct, frozen=True):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from ...protocol.secret import current_secret, derived_key
 from ..engine.engine import Engine
 from ..engine.step import Bitmasks, ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
-from ..kv_cache.manager import BlockIds
+from ..kv_cache.allocation import BlockIds
 from ..memory import freeze_gc
 from ..models.tensor_parallel import TPGroup
 from ..ops.cuda.requirements import check_requirements
