@@ -16,7 +16,8 @@ from torch import Tensor
 from ..deploy.planning.download import find_model
 from ..protocol.errors import SetupError
 from ..worker.hf_overrides import read_fields
-from ..worker.models.checkpoint import Checkpoint, weight_files
+from ..worker.models.checkpoint import Checkpoint
+from ..worker.models.weight_paths import weight_files
 from ..worker.ops.quantization import GROUP
 from .random_models import int4_config
 from .script import run_script

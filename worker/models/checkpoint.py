@@ -11,32 +11,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 from .tensor_reader import OutlineReader, Part, TensorReader
 from .weight_file import FLOATS, StoredTensor, WeightFile, unreadable
+from .weight_paths import weight_files
 
 log = logging.getLogger(__name__)
 
 _ALL = slice(None)
-_WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _BASE_PREFIX = "model."  # transformers accepts a tensor's name that lacks this prefix, or has it once more
 _STALE_BUFFER = "rotary_emb.inv_freq"  # older versions of transformers saved it, and newer ones compute it
 _WEIGHT_ENDINGS = ("weight", "weight_packed", "_proj", "_blocks")  # of a matrix's name, in any format
 _LAYER_NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _NAMES_SHOWN = 8
-
-
-class _Index(Struct):
-    weight_map: dict[str, str]
-
-
-class _Config(Struct):
-    transformers_weights: str | None = None  # the file or the index to load, in place of the usual ones
 
 
 class Selection(NamedTuple):
@@ -92,7 +82,7 @@ class Checkpoint:
         return entry
 
     def check_quantization(self, quant_method: str | None) -> None:
-        """Raises `SetupError` unless some weight is quantised exactly when the config names a method."""
+        """Raises `SetupError` if the config and the tensors disagree on whether the weights are quantised."""
         packed = next(
             (each for each in self.tensors if each.name.endswith(_WEIGHT_ENDINGS) and not each.is_float), None
         )
@@ -213,29 +203,8 @@ class Checkpoint:
         return self._entries[found[0]] if found else None
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The weight files that transformers would load from a folder. The model's identity covers these."""
-    config = config_path(folder)
-    if (named := read_json(config, _Config).transformers_weights) is not None:
-        if not named.endswith((".safetensors", ".safetensors.index.json")):
-            raise SetupError(f"{config} has the transformers_weights {named!r}. Only safetensors weights are loaded.")
-        path = _inside(folder, named, config)
-    elif not (path := folder / _WHOLE_FILE).exists() and not (path := folder / _INDEX_FILE).exists():
-        raise SetupError(f"{folder} has neither {_WHOLE_FILE} nor {_INDEX_FILE}. Only safetensors weights are loaded.")
-    if path.suffix != ".json":
-        return [path]
-    return [_inside(folder, name, path) for name in sorted(set(read_json(path, _Index).weight_map.values()))]
-
-
 def _spellings(name: str) -> set[str]:
     return {name, name.removeprefix(_BASE_PREFIX), _BASE_PREFIX + name}
-
-
-def _inside(folder: Path, name: str, source: Path) -> Path:
-    """The path of a file that `source` names, which has to be inside the folder."""
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise SetupError(f"{source} names the file {name}, which is outside the model's folder. Move it in.")
-    return folder / name
 
 
 def _listed(names: list[str]) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...protocol.errors import SetupError
 from ..ops.experts import ExpertWeights
 from ..ops.quantization import QuantizedWeight
-from .formats.base import StoredMatrix
+from .formats.matrix import StoredMatrix
 from .tensor_parallel import Split
 from .weight_reader import WeightReader
 
@@ -78,16 +78,16 @@ class Stacked(NamedTuple):
 
     gate_up: str  # [experts, 2 * width, hidden_size], the gate's half first
     down: str  # [experts, hidden_size, width]
+    is_transposed: bool = False  # the last two axes of each are swapped
 
     def is_in(self, stored: StoredExperts) -> bool:
         return stored.has(self.gate_up)
 
     def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
         width, hidden = stored.width, stored.hidden_size
-        return ExpertWeights(
-            stored.read(stored.matrix(self.gate_up, 2 * width, hidden, expert)),
-            stored.read(stored.matrix(self.down, hidden, width, expert)),
-        )
+        both = stored.matrix(self.gate_up, 2 * width, hidden, expert), stored.matrix(self.down, hidden, width, expert)
+        gate_up, down = (stored.read(each._replace(is_transposed=self.is_transposed)) for each in both)
+        return ExpertWeights(gate_up, down)
 
 
 class StackedTransposed:
@@ -100,15 +100,7 @@ class StackedTransposed:
         return name in checkpoint and checkpoint.stored(name).shape[1:] == shape
 
     def read(self, stored: StoredExperts, expert: int) -> ExpertWeights:
-        width, hidden = stored.width, stored.hidden_size
-        return ExpertWeights(
-            _read_transposed(stored, stored.matrix(_STACKED.gate_up, 2 * width, hidden, expert)),
-            _read_transposed(stored, stored.matrix(_STACKED.down, hidden, width, expert)),
-        )
-
-
-def _read_transposed(stored: StoredExperts, matrix: StoredMatrix) -> Tensor | QuantizedWeight:
-    return stored.read(matrix._replace(is_transposed=True))
+        return _STACKED._replace(is_transposed=True).read(stored, expert)
 
 
 class Interleaved:
@@ -129,9 +121,7 @@ class Interleaved:
 
     def _read(self, stored: StoredExperts, matrix: StoredMatrix) -> tuple[Tensor | QuantizedWeight, Tensor]:
         bias = matrix.read(f"{matrix.name}_bias", (matrix.outputs.size,))
-        if stored.weights.is_quantized(matrix):
-            return stored.read(matrix), bias
-        return _read_transposed(stored, matrix), bias
+        return stored.read(matrix._replace(is_transposed=not stored.weights.is_quantized(matrix))), bias
 
 
 def _even_rows_first(interleaved: Tensor) -> Tensor:
@@ -139,7 +129,7 @@ def _even_rows_first(interleaved: Tensor) -> Tensor:
 
 
 Layouts: TypeAlias = tuple[ExpertLayout, ...]
-"""Those that a family may be stored in. The first is the published one."""
+"""The layouts that a family's experts may be stored in. Its published checkpoints use the first."""
 
 _SEPARATE = Separate("gate_proj", "up_proj", "down_proj")  # as quantisers save any family
 _STACKED = Stacked("experts.gate_up_proj", "experts.down_proj")  # as transformers holds any family

@@ -9,7 +9,7 @@ from ..ops.experts import Activation, Experts
 from .checkpoint import Checkpoint
 from .config import ModelConfig
 from .expert_layouts import Layouts, StoredExperts, expert_reader
-from .formats.base import StoredMatrix
+from .formats.matrix import StoredMatrix
 from .lora_sites import LoraSites
 from .partition import Partition
 from .tensor_parallel import Split, TPGroup

@@ -13,7 +13,8 @@ from ..ops import Linear, Ops
 from ..ops.lazy_matrix import LazyMatrix
 from ..ops.quantization import QuantizedWeight
 from .checkpoint import Checkpoint, Selection
-from .formats.base import CheckpointFormat, HostWeight, StoredMatrix
+from .formats.base import CheckpointFormat
+from .formats.matrix import HostWeight, StoredMatrix
 from .formats.rounding import Rounding
 from .formats.scales import held_inputs
 from .formats.stacking import pad_outputs, stack
@@ -28,7 +29,7 @@ _SINGLE_RANK = TPGroup()
 
 
 class WeightReader(NamedTuple):
-    """A checkpoint with its format, and the rounding that `--quantize` asks for. None is floating point, for both."""
+    """Reads a checkpoint's matrices. `checkpoint_format` is set if it is quantised, and `rounding` by `--quantize`."""
 
     checkpoint: Checkpoint
     ops: Ops
@@ -99,7 +100,7 @@ class WeightReader(NamedTuple):
         return self.rounding(weight, self.ops.device) if self.rounding and self.rounding.applies_to(name) else weight
 
     def _is_large(self, matrix: StoredMatrix) -> bool:
-        """A tensor of the wrong shape is not, so that it is refused before any memory is taken for it."""
+        """Whether to read a matrix in slabs. One of the wrong shape is not, so that it is refused before allocating."""
         if self.is_quantized(matrix):
             return False
         stored = self.checkpoint.stored(matrix.name)

@@ -11,7 +11,7 @@ from ...protocol.peft import values_digest
 from ..machine import format_bytes
 from ..models.checkpoint import Checkpoint
 from ..models.decoder import Decoder
-from ..models.formats.base import StoredMatrix
+from ..models.formats.matrix import StoredMatrix
 from ..models.tensor_parallel import Split
 from ..ops import Ops
 from ..runner.adapter_pool import AdapterPool, slot_bytes

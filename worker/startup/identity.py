@@ -17,8 +17,8 @@ from ...protocol.errors import SetupError
 from ...protocol.identity import changed_while_loading, digest_of, text_files, tokenizer_digest
 from ...protocol.model import ModelCard
 from ..machine import usable_cores
-from ..models.checkpoint import weight_files
 from ..models.tensor_parallel import TPGroup
+from ..models.weight_paths import weight_files
 from ..ops import Ops
 from ..ops.dtypes import type_name
 from ..settings import EngineSettings

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .base import CheckpointFormat, HostWeight, StoredMatrix, is_listed
+from .base import CheckpointFormat, is_listed
+from .matrix import HostWeight, StoredMatrix
 from .packing import WORD, unpack, word_count, words_with
 from .scales import Block, held_weight
 

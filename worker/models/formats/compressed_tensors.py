@@ -10,7 +10,8 @@ from torch import Tensor
 from ....protocol.errors import SetupError
 from ...ops.quantization import Element
 from ..weight_file import FLOATS
-from .base import CheckpointFormat, HostWeight, StoredMatrix, check_patterns
+from .base import CheckpointFormat, check_patterns
+from .matrix import HostWeight, StoredMatrix
 from .packing import ELEMENTS, WORD, held_values, sort_by_group, unpack, word_count, words_with
 from .scales import Block, held_weight, read_scales
 
@@ -18,7 +19,7 @@ _PACKED = "pack-quantized"
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
 
 
-class _Numbers(Struct, frozen=True):
+class _QuantizationArgs(Struct, frozen=True):
     """How weights or activations are quantised."""
 
     num_bits: int = 8
@@ -31,7 +32,7 @@ class _Numbers(Struct, frozen=True):
 
     @property
     def block(self) -> Block | None:
-        """None for a strategy that is not supported."""
+        """The weights that share a scale, or None if the strategy is not supported."""
         match self.strategy, self.group_size, self.block_structure:
             case ("tensor", _, _) | (None, None, _):
                 return Block(None, None)
@@ -50,8 +51,8 @@ class _Numbers(Struct, frozen=True):
 
 class _Scheme(Struct, frozen=True):
     targets: list[str]  # modules' names, `re:` patterns for them, or classes
-    weights: _Numbers | None = None
-    input_activations: _Numbers | None = None
+    weights: _QuantizationArgs | None = None
+    input_activations: _QuantizationArgs | None = None
     format: str | None = None
 
 
@@ -89,15 +90,15 @@ class CompressedTensors(CheckpointFormat, frozen=True, kw_only=True):
 
     def read(self, matrix: StoredMatrix) -> HostWeight:
         scheme = self._scheme_for(matrix)
-        numbers, activations = scheme.weights, scheme.input_activations
-        assert numbers and numbers.block
-        block = numbers.block
-        element, values = _read_values(matrix, numbers, is_packed=(scheme.format or self.format) == _PACKED)
+        args, activations = scheme.weights, scheme.input_activations
+        assert args and args.block
+        block = args.block
+        element, values = _read_values(matrix, args, is_packed=(scheme.format or self.format) == _PACKED)
         scales = read_scales(matrix, f"{matrix.name}_scale", block, FLOATS)
-        weight = held_weight(matrix, element, values, scales, block, _read_zero_points(matrix, numbers, block))
+        weight = held_weight(matrix, element, values, scales, block, _read_zero_points(matrix, args, block))
         if element == "fp8" and activations and (activations.type, activations.num_bits) == ("float", 8):
             weight = weight._replace(fp8_activations=True)
-        if numbers.has_group_order or f"{matrix.name}_g_idx" in matrix.checkpoint:
+        if args.has_group_order or f"{matrix.name}_g_idx" in matrix.checkpoint:
             groups = matrix.read(f"{matrix.name}_g_idx", (matrix.inputs.size,), [torch.int32, torch.int64])
             if (groups != -1).any():  # older versions save -1 for no order
                 return sort_by_group(matrix, weight, groups, block.inputs or matrix.inputs.size)
@@ -108,16 +109,16 @@ class CompressedTensors(CheckpointFormat, frozen=True, kw_only=True):
         return [scheme for scheme in (self.config_groups or {}).values() if scheme.weights]
 
     def _unsupported_in(self, scheme: _Scheme) -> str | None:
-        numbers, layout = scheme.weights, scheme.format or self.format
-        assert numbers
+        args, layout = scheme.weights, scheme.format or self.format
+        assert args
         if layout not in (_PACKED, *_UNPACKED):
             return f"the format {layout!r}"
         kinds = [("int", 4), ("int", 8)] + [("float", 8)] * (layout != _PACKED)
-        if (numbers.type, numbers.num_bits) not in kinds:
-            return f"{numbers.type} weights of {numbers.num_bits} bits"
-        if (block := numbers.block) is None:
-            return f"the strategy {numbers.strategy!r}"
-        if not numbers.symmetric and (layout, numbers.num_bits, block.outputs) != (_PACKED, 4, 1):
+        if (args.type, args.num_bits) not in kinds:
+            return f"{args.type} weights of {args.num_bits} bits"
+        if (block := args.block) is None:
+            return f"the strategy {args.strategy!r}"
+        if not args.symmetric and (layout, args.num_bits, block.outputs) != (_PACKED, 4, 1):
             return "zero points that are not for packed 4-bit groups or channels"
         return block.unsupported()
 
@@ -142,21 +143,21 @@ def _matches(target: str, module: str) -> bool:
     return bool(re.match(target.removeprefix("re:"), module)) if target.startswith("re:") else target == module
 
 
-def _read_values(matrix: StoredMatrix, numbers: _Numbers, is_packed: bool) -> tuple[Element, Tensor]:
-    if numbers.type == "float":
+def _read_values(matrix: StoredMatrix, args: _QuantizationArgs, is_packed: bool) -> tuple[Element, Tensor]:
+    if args.type == "float":
         return "fp8", matrix.read_weight([torch.float8_e4m3fn])
     if not is_packed:
         return "int8", matrix.read_weight([torch.int8])
-    (outputs, inputs), bits, columns = matrix.shape, numbers.num_bits, matrix.columns
+    (outputs, inputs), bits, columns = matrix.shape, args.num_bits, matrix.columns
     shape = outputs, word_count(inputs, bits)
     words = matrix.read(f"{matrix.name}_packed", shape, WORD, matrix.outputs.held, words_with(columns, bits))
     return ELEMENTS[bits], held_values(words, bits, columns)
 
 
-def _read_zero_points(matrix: StoredMatrix, numbers: _Numbers, block: Block) -> Tensor | None:
+def _read_zero_points(matrix: StoredMatrix, args: _QuantizationArgs, block: Block) -> Tensor | None:
     """[outputs, groups]. They are packed along the outputs, and have the same offset as the weights."""
     name, (outputs, groups) = f"{matrix.name}_zero_point", block.grid(matrix)
-    if not numbers.symmetric:
+    if not args.symmetric:
         return unpack(matrix.read(name, (word_count(outputs, 4), groups), WORD).T, 4).T
     if name in matrix.checkpoint:  # older versions save zeros
         stored = matrix.read(name, matrix.stored_shape(name), [matrix.checkpoint.stored(name).dtype])

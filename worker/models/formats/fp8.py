@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 
 from ..weight_file import FLOATS
-from .base import CheckpointFormat, HostWeight, StoredMatrix, is_listed
+from .base import CheckpointFormat, is_listed
+from .matrix import HostWeight, StoredMatrix
 from .scales import Block, held_weight, read_scales
 
 
@@ -39,13 +40,13 @@ class Fp8(CheckpointFormat, frozen=True, kw_only=True):
 
 
 def _scale_name(matrix: StoredMatrix) -> str:
-    """Either name is that of a number to multiply by."""
+    """The name of a matrix's scales. Despite its name, `_scale_inv` multiplies the weights just as `_scale` does."""
     inverse = f"{matrix.name}_scale_inv"
     return inverse if inverse in matrix.checkpoint else f"{matrix.name}_scale"
 
 
 def _block_of_rows(matrix: StoredMatrix, scale_name: str) -> Block:
-    """With no block size in the config, the number of scales tells what they are for."""
+    """The weights that share a scale, worked out from the number of scales if the config gives no block size."""
     scales = math.prod(matrix.stored_shape(scale_name))
     if scales == 2 and matrix.expert is not None:  # one for an expert's gate, and one for its up projection
         return Block(matrix.outputs.size // 2, None)

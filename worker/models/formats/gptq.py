@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ....protocol.errors import SetupError
-from .base import CheckpointFormat, HostWeight, StoredMatrix, check_patterns
+from .base import CheckpointFormat, check_patterns
+from .matrix import HostWeight, StoredMatrix
 from .packing import ELEMENTS, WORD, held_values, sort_by_group, unpack, word_count, words_with
 from .scales import Block, held_weight
 
@@ -20,7 +21,7 @@ class Gptq(CheckpointFormat, frozen=True, kw_only=True):
     group_size: int = 128
     sym: bool = True
     desc_act: bool = False
-    static_groups: bool = False  # with these, `desc_act` leaves no trace in the tensors
+    static_groups: bool = False  # if set, the inputs are stored in order even under `desc_act`
     checkpoint_format: str | None = None
     format: str = "gptq"  # the newer name of `checkpoint_format`
     is_marlin_format: bool = False
@@ -83,7 +84,8 @@ class Gptq(CheckpointFormat, frozen=True, kw_only=True):
         name, outputs = f"{matrix.module}.qzeros", matrix.outputs.size
         words = matrix.read(name, (groups, word_count(outputs, self.bits)), WORD)
         if not self.sym:
-            # For `gptq`, GPTQModel has taken 1 from each by subtracting whole words, so a 0 has borrowed.
+            # The `gptq` layout stores each zero point minus 1. GPTQModel subtracts from whole words, so a 0 borrows
+            # from its neighbour, and the 1s have to be added back to whole words too.
             return unpack(words + _ONES[self.bits] * (self._layout == "gptq"), self.bits)[:, :outputs].T
         stored, middle = unpack(words, self.bits)[:, :outputs], 1 << (self.bits - 1)
         if not stored.is_meta and not any((stored == zero).all() for zero in (middle, middle - 1)):  # in either format

@@ -3,7 +3,8 @@
 import torch
 
 from ...ops.quantization import GROUP
-from .base import CheckpointFormat, HostWeight, StoredMatrix, is_listed
+from .base import CheckpointFormat, is_listed
+from .matrix import HostWeight, StoredMatrix
 from .scales import Block, held_weight
 
 _BLOCK = Block(1, GROUP)
@@ -19,7 +20,7 @@ class Mxfp4(CheckpointFormat, frozen=True, kw_only=True):
         return f"{matrix.name}_blocks" in matrix.checkpoint
 
     def read(self, matrix: StoredMatrix) -> HostWeight:
-        """Only experts have this format, and ranks hold those whole."""
+        """Reads the whole matrix, since only experts have this format, and no expert is divided among ranks."""
         grid = _BLOCK.grid(matrix)
         values = matrix.read(f"{matrix.name}_blocks", (*grid, GROUP // 2), [torch.uint8]).flatten(1)
         scales = matrix.read(f"{matrix.name}_scales", grid, [torch.uint8])

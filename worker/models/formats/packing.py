@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ....protocol.errors import SetupError
 from ...ops.quantization import Element, QuantizedWeight, nibbles
-from .base import HostWeight, StoredMatrix
+from .matrix import HostWeight, StoredMatrix
 
 WORD = (torch.int32,)
 """The type of a packed tensor."""
@@ -36,14 +36,17 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def held_values(words: Tensor, bits: int, columns: range) -> Tensor:
-    """The `values` of a `QuantizedWeight`, from the `words_with` these columns. Stored numbers are never negative."""
+    """Cuts `QuantizedWeight.values` for these columns out of the words that `words_with` selected.
+
+    Checkpoints store 8-bit numbers plus 128, which is taken off here. 4-bit numbers stay as they are stored.
+    """
     first = columns.start * bits % 32 // 8
     values = as_bytes(words)[:, first : first + len(columns) * bits // 8]
     return values if bits == 4 else (values ^ 128).view(torch.int8)
 
 
 def sort_by_group(matrix: StoredMatrix, weight: QuantizedWeight, groups: Tensor, group_size: int) -> HostWeight:
-    """Brings together, in place, the columns that share a scale. groups: [inputs], the scale that each input has."""
+    """Undoes act-order: sorts the columns in place by their group. groups: [inputs], the checkpoint's `g_idx`."""
     in_order = torch.arange(len(groups)) // group_size
     if torch.equal(groups.long(), in_order):
         return HostWeight(weight)

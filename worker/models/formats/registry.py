@@ -57,7 +57,7 @@ def read_format(folder: Path, overrides: Mapping[str, Any] | None = None) -> Che
 
 
 def skip_unused_tensors(checkpoint: Checkpoint) -> None:
-    """Forgets what a quantised checkpoint has beside its weights, and says so."""
+    """Has a quantised checkpoint skip its stored shapes, and its static scales of activations and KV."""
     checkpoint.skip_where(lambda name: name.endswith(".weight_shape"))  # the config implies it
     if names := checkpoint.skip_where(lambda name: name.endswith(_STATIC_SCALES)):
         log.info(

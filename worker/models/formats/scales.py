@@ -9,7 +9,7 @@ from torch import Tensor
 from ....protocol.errors import SetupError
 from ...ops.quantization import GROUP, Element, QuantizedWeight
 from ..tensor_parallel import Split
-from .base import StoredMatrix
+from .matrix import StoredMatrix
 
 
 class Block(NamedTuple):
@@ -20,7 +20,7 @@ class Block(NamedTuple):
 
     @classmethod
     def of_group(cls, group_size: int) -> "Block":
-        """So many inputs of one output, where -1 is all of them."""
+        """The block for a config's `group_size`: that many inputs of one output, or all its inputs for -1."""
         return cls(1, None if group_size == -1 else group_size)
 
     def grid(self, matrix: StoredMatrix) -> tuple[int, int]:
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 def read_scales(matrix: StoredMatrix, name: str, block: Block, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    """The whole grid of scales, from a tensor that may lack the axes which have one block."""
+    """Reads a matrix's scales as [blocks of outputs, blocks of inputs]. They may be stored as a vector or a scalar."""
     grid, stored = block.grid(matrix), matrix.stored_shape(name)
     is_squeezed = grid[1] == 1 and len(stored) < 2 and math.prod(stored) == grid[0]
     return matrix.read(name, stored if is_squeezed else grid, dtypes).reshape(grid)
@@ -51,9 +51,9 @@ def held_weight(
     block: Block,
     zero_points: Tensor | None = None,
 ) -> QuantizedWeight:
-    """Joins the held `values` with their share of the scales and zero points, which are those of the whole matrix.
+    """Makes this rank's weight from its own `values`, and from the whole matrix's `scales` and `zero_points`.
 
-    Where the held part begins inside a block, the blocks are made smaller and their scales repeated.
+    Where the rank's part begins inside a block, the blocks are made smaller and their scales repeated.
     """
     rows, columns = matrix.rows, matrix.columns
     height, width = block.outputs or matrix.outputs.size, block.inputs or matrix.inputs.size

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.quantization import QuantizedWeight
-from .base import HostWeight
+from .matrix import HostWeight
 from .scales import with_block_height
 
 
 def stack(parts: Sequence[HostWeight]) -> list[HostWeight]:
-    """Joins each run of neighbours that one kernel can multiply by."""
+    """Concatenates consecutive matrices that have the same format, so that each run takes one product."""
     if len(parts) == 1:
         return list(parts)
     runs = [list(run) for _, run in groupby(parts, _kind)]
@@ -22,7 +22,7 @@ def stack(parts: Sequence[HostWeight]) -> list[HostWeight]:
 
 
 def pad_outputs(weight: Tensor | QuantizedWeight, rows: int) -> Tensor | QuantizedWeight:
-    """Adds so many rows of zeros."""
+    """Appends `rows` rows of zeros to a weight."""
     if isinstance(weight, Tensor):
         return F.pad(weight, (0, 0, 0, rows))
     blocks = -(-(weight.shape[0] + rows) // weight.block[0]) - len(weight.scales)

@@ -13,7 +13,7 @@ from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, WRITER
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tokenyard.protocol.generation import Sampling
 from tokenyard.worker.models.checkpoint import Checkpoint
-from tokenyard.worker.models.formats.base import StoredMatrix
+from tokenyard.worker.models.formats.matrix import StoredMatrix
 from tokenyard.worker.models.partition import Partition, Projection
 from tokenyard.worker.models.tensor_parallel import Split, TPGroup
 from tokenyard.worker.ops.cpu.device import PlainCpuOps
