@@ -52,8 +52,8 @@ class Decoder:
     ) -> None:
         """`build_layer` takes a layer's number, and the prefix of its tensors' names.
 
-        `norm` is the last norm, if it is not a plain one. `per_layer_inputs` takes the embedded tokens, and gives the
-        batch's field of that name.
+        `norm` is the last norm, if it is not a plain one. `per_layer_inputs` takes the embedded tokens, and gives
+        `ForwardBatch.per_layer_inputs`.
         """
         config = loader.config
         self.config, self.ops, self.tp, self.lora_sites = config, loader.ops, loader.tp, loader.lora_sites
@@ -72,7 +72,7 @@ class Decoder:
         self.mixers = [layer.mixer for layer in self._layers]
 
     def cos_sin_caches(self, positions: int) -> dict[int, Tensor]:
-        """The batch's field of that name, on the device. Layers with the same rotary embedding share a tensor."""
+        """Makes `ForwardBatch.cos_sin_caches`. Layers with the same rotary embedding share a tensor."""
         rotaries = {layer: mixer.rotary for layer, mixer in enumerate(self.mixers) if mixer.rotary}
         caches = {each: each.cos_sin_cache(positions).to(self.ops.device) for each in dict.fromkeys(rotaries.values())}
         return {layer: caches[rotary] for layer, rotary in rotaries.items()}

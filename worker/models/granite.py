@@ -1,20 +1,14 @@
 """Granite: Llama with a multiplier on the embedding, the attention scores, each branch's output and the logits."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
-from torch import Tensor
-
-from .batch import ForwardBatch
 from .decoder import Decoder
 from .hf_config import HFConfig
 from .layers.attention import Attention
-from .layers.decoder_layer import DecoderLayer
+from .layers.decoder_layer import DecoderLayer, FeedForward
 from .layers.feed_forward import DenseFeedForward
 from .layers.norm import RMSNorm
 from .loader import Loader
-
-FeedForward: TypeAlias = Callable[[Tensor, ForwardBatch], Tensor]
 
 
 def build(hf_config: HFConfig, loader: Loader) -> Decoder:

@@ -1,4 +1,4 @@
-"""What a family's `build` and the layers are given, to read their tensors with."""
+"""The object through which a family's `build` and its layers read their weights."""
 
 from typing import NamedTuple
 

@@ -1,5 +1,8 @@
-"""Mistral: Llama with no biases, and the same sliding window, if any, in every layer."""
+"""Mistral and Ministral: Llama with no biases, and perhaps a sliding window."""
 
+from collections.abc import Callable
+
+from .config import layer_window
 from .decoder import Decoder
 from .hf_config import HFConfig
 from .layers.attention import Attention
@@ -10,11 +13,20 @@ from .loader import Loader
 
 
 def build(hf_config: HFConfig, loader: Loader) -> Decoder:
+    """`mistral`, which has the same window in every layer."""
+    return _decoder(loader, lambda layer: hf_config.sliding_window)
+
+
+def build_ministral(hf_config: HFConfig, loader: Loader) -> Decoder:
+    """`ministral`, which has a window in only those layers that the config names."""
+    return _decoder(loader, lambda layer: layer_window(hf_config, layer))
+
+
+def _decoder(loader: Loader, window_of: Callable[[int], int | None]) -> Decoder:
     def layer(index: int, prefix: str) -> DecoderLayer:
-        window = hf_config.sliding_window
         return DecoderLayer(
             RMSNorm(loader, f"{prefix}input_layernorm."),
-            Attention(loader, f"{prefix}self_attn.", index, window=window),
+            Attention(loader, f"{prefix}self_attn.", index, window=window_of(index)),
             RMSNorm(loader, f"{prefix}post_attention_layernorm."),
             DenseFeedForward(loader, f"{prefix}mlp."),
         )

@@ -21,10 +21,17 @@ def build_vl(hf_config: HFConfig, loader: Loader) -> Decoder:
     return _build(hf_config, loader, expert_layouts.QWEN_VL, renormalize=True)
 
 
+def is_dense(hf_config: HFConfig, layer: int) -> bool:
+    """Whether a layer has a dense feed-forward in place of experts, here and in Qwen3-Next."""
+    if not hf_config.num_experts or layer in hf_config.mlp_only_layers:
+        return True
+    return bool((layer + 1) % hf_config.decoder_sparse_step)
+
+
 def _build(hf_config: HFConfig, loader: Loader, layouts: expert_layouts.Layouts, renormalize: bool) -> Decoder:
     def feed_forward(index: int, prefix: str) -> DenseFeedForward | MixtureOfExperts:
         experts, width = hf_config.num_experts, hf_config.moe_intermediate_size
-        if not experts or index in hf_config.mlp_only_layers or (index + 1) % hf_config.decoder_sparse_step:
+        if is_dense(hf_config, index):
             return DenseFeedForward(loader, prefix)
         routing = Routing(hf_config.num_experts_per_tok, renormalize=renormalize)
         return MixtureOfExperts(loader, prefix, layouts, routing, experts=experts, width=width)

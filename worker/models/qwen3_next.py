@@ -24,6 +24,7 @@ from .layers.norm import RMSNorm
 from .loader import Loader
 from .mixer import Mixer
 from .partition import Partition, Projection
+from .qwen3_moe import is_dense
 from .tensor_parallel import Split, TPGroup
 
 LAYER_TYPES = ["full_attention", "linear_attention"]
@@ -34,8 +35,7 @@ _ASSUMED: dict[str, list[object]] = {"output_gate_type": ["silu", "swish"], "att
 
 def build(hf_config: HFConfig, loader: Loader) -> Decoder:
     def feed_forward(index: int, prefix: str) -> DenseFeedForward | MixtureOfExperts:
-        is_dense = not hf_config.num_experts or index in hf_config.mlp_only_layers
-        if is_dense or (index + 1) % hf_config.decoder_sparse_step:
+        if is_dense(hf_config, index):
             return DenseFeedForward(loader, prefix)
         return mixture(hf_config, loader, prefix, hf_config.norm_topk_prob)
 

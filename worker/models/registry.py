@@ -13,7 +13,6 @@ from . import (
     granite,
     granitemoe,
     llama,
-    ministral,
     mistral,
     mixtral,
     phi3,
@@ -36,12 +35,12 @@ class Family(NamedTuple):
 
     build: Callable[[HFConfig, Loader], Decoder]
     needs: Mapping[str, Sequence[object]] = {"hidden_act": ["silu"]}  # the values that are implemented, by key
-    positive: tuple[str, ...] = ()  # the keys for which that is any number above zero
+    positive: tuple[str, ...] = ()  # the keys whose value may be any number above zero
     rope_types: Sequence[str] = ROPE_TYPES
     partial_rotary: bool = False  # transformers' module heeds `partial_rotary_factor`
     layer_types: Sequence[str] = LAYER_TYPES
     by_layer_type: tuple[str, ...] = ()  # the keys that a `per_layer_config` may set
-    unused: Callable[[HFConfig], list[str]] = lambda hf_config: []  # the starts of names, after `ModelConfig.prefix`
+    unused: Callable[[HFConfig], list[str]] = lambda hf_config: []  # tensors to skip, after `ModelConfig.prefix`
     check: Callable[[HFConfig, TPGroup], None] = lambda hf_config, tp: None  # refuses sizes that only this family has
 
 
@@ -74,7 +73,7 @@ FAMILIES = {
     "granite": Family(granite.build, positive=_GRANITE),
     "granitemoe": Family(granitemoe.build, positive=(*_GRANITE, "num_local_experts", "num_experts_per_tok")),
     "llama": Family(llama.build),
-    "ministral": Family(ministral.build),
+    "ministral": Family(mistral.build_ministral),
     "mistral": Family(mistral.build),
     "mixtral": Family(mixtral.build),
     "phi3": Family(phi3.build, rope_types=["default", "longrope"], partial_rotary=True),
@@ -93,7 +92,7 @@ TEXT_MODELS = FAMILIES | {
     "qwen3_vl_moe_text": Family(qwen3_moe.build_vl, positive=("decoder_sparse_step",)),
     "qwen3_vl_text": Family(qwen3.build),
 }
-"""The same, with the types that come only inside a multimodal one."""
+"""`FAMILIES`, and the text models that come only inside a multimodal type."""
 
 MULTIMODAL = {
     "gemma3": ["gemma3_text"],
@@ -136,7 +135,7 @@ def unsupported_reason(hf_config: HFConfig) -> str | None:
 
 
 def _demands(text: HFConfig, family: Family) -> Iterator[tuple[str, object, bool]]:
-    """Each value that changes the arithmetic, after its key, and whether it is implemented."""
+    """Yields (key, value, whether it is implemented) for each config value that changes the arithmetic."""
     for key, supported in family.needs.items():
         yield key, (value := getattr(text, key)), value in supported
     for key in family.positive:

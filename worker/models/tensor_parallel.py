@@ -58,9 +58,7 @@ class TPGroup(Struct, frozen=True):
 
 @wrap_torch_function(lambda x, dim: (x,))  # so that a CPU's graph records it as one call
 def _concatenate_ranks(x: Tensor, dim: int) -> Tensor:
-    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, x)
-    return torch.cat(parts, dim)
+    return torch.cat(_gather(x), dim)
 
 
 @wrap_torch_function(lambda x: (x,))  # likewise
@@ -69,6 +67,11 @@ def _add_in_rank_order(x: Tensor) -> None:
 
     Gloo's and NCCL's own add the ranks in an order that depends on a number's place in the tensor.
     """
+    first, *others = _gather(x)
+    x.copy_(sum(others, start=first))
+
+
+def _gather(x: Tensor) -> list[Tensor]:
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, x)
-    x.copy_(sum(parts[1:], start=parts[0]))
+    return parts

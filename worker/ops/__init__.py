@@ -27,7 +27,7 @@ class AttentionMetadata(NamedTuple):
     positions: Tensor  # [rows]
     req_indices: Tensor  # [rows]: which of `block_tables` is that of each token's sequence
     block_tables: Tensor  # [sequences, blocks]: each sequence's blocks, in order
-    plan: Tensor  # begins with what `PagedAttention.plan` gave for these rows
+    plan: Tensor  # begins with what `AttentionPlanner.plan` gave for these rows
     # [rows]: the last position that each row attends to, if some see past their own, as in a bidirectional image. Its
     # KV is stored by this step or an earlier one. Along a sequence these never decrease, and the plan is made from them
     # in place of the positions.
@@ -75,12 +75,8 @@ class Linear(Protocol):
         """Looks up rows of the weight. An index that is out of range gives zeros. [rows] -> [rows, inputs]"""
 
 
-class PagedAttention(Protocol):
-    """The attention kernels for one `AttentionShape`. They hold no KV, and work on the tensors that they are given.
-
-    qkv: [rows, (heads + 2 * kv_heads) * head_size], with the queries first and the values last. In a layer that reads
-    another's KV it has only the queries, and nothing is stored.
-    """
+class AttentionPlanner(Protocol):
+    """The part of an attention's kernels that lays out a step's work on the host."""
 
     def plan(self, counts: Ints, positions: Ints) -> Ints:
         """Divides a step's work among programs, once for all layers. Kernels that do so themselves return nothing.
@@ -89,7 +85,15 @@ class PagedAttention(Protocol):
         """
 
     def max_plan_size(self, rows: int) -> int:
-        """The most numbers that the plan for so many rows can have."""
+        """The most numbers that the plan for so many rows can have. At 0, no plan is asked for."""
+
+
+class PagedAttention(AttentionPlanner, Protocol):
+    """The attention kernels for one `AttentionShape`. They hold no KV, and work on the tensors that they are given.
+
+    qkv: [rows, (heads + 2 * kv_heads) * head_size], with the queries first and the values last. In a layer that reads
+    another's KV it has only the queries, and nothing is stored.
+    """
 
     def rotate_and_store(self, qkv: Tensor, cos_sin_cache: Tensor, kv: LayerKV, metadata: AttentionMetadata) -> None:
         """Applies the rotary embedding to the queries in place, and writes the rotated keys and the values to `kv`.
@@ -116,16 +120,11 @@ class PagedAttention(Protocol):
         """
 
 
-class PagedLatentAttention(Protocol):
+class PagedLatentAttention(AttentionPlanner, Protocol):
     """One layer's latent attention. It holds the matrix that makes keys and values of latents, and no cache.
 
     queries: [rows, heads * query_size]. cache: [blocks, BLOCK_SIZE, cached_size]. The sizes are a `LatentShape`'s.
     """
-
-    def plan(self, counts: Ints, positions: Ints) -> Ints:
-        """This and `max_plan_size` are as in `PagedAttention`."""
-
-    def max_plan_size(self, rows: int) -> int: ...
 
     def rotate_and_store(
         self,

@@ -11,8 +11,7 @@ from torch import Tensor
 from ...protocol.blocks import BLOCK_SIZE
 from ..engine.step import Chunk, Limits
 from ..kv_cache.manager import NewBlocks
-from ..models.mixer import Planner
-from ..ops import AttentionMetadata, Ops
+from ..ops import AttentionMetadata, AttentionPlanner, Ops
 from ..ops.arrays import Ints, count_up_to, ints
 
 
@@ -40,7 +39,7 @@ class InputBatch:
     spare block, which are the first past the limits.
     """
 
-    def __init__(self, ops: Ops, limits: Limits, planners: list[Planner], max_rows: int) -> None:
+    def __init__(self, ops: Ops, limits: Limits, planners: list[AttentionPlanner], max_rows: int) -> None:
         """`planners` has the kernels of each cache group."""
         self._ops, self._planners = ops, planners
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)

@@ -12,7 +12,7 @@ from ..engine.step import Limits, SchedulerOutput
 from ..kv_cache.allocation import BlockIds
 from ..models.batch import ForwardBatch
 from ..models.decoder import Decoder
-from ..models.mixer import Planner
+from ..ops import AttentionPlanner
 from ..ops.arrays import Ints
 from ..ops.gated_delta import StatePlanner
 from ..ops.lora import LoraBatch
@@ -48,7 +48,7 @@ class NativeBackend:
         most_tokens = min(limits.step_tokens, limits.sequences * limits.model_len)
         sizes = sizes_up_to(ops.graph_sizes, most_tokens)
         max_rows = max([most_tokens, *sizes])
-        planners = [cast(Planner, model.mixers[group.layers[0]].kernels) for group in self._kv_cache.groups]
+        planners = [cast(AttentionPlanner, model.mixers[group.layers[0]].kernels) for group in self._kv_cache.groups]
         self._inputs = InputBatch(ops, limits, planners, max_rows)
         self._state_inputs = None
         if states := self._kv_cache.states:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch import Tensor
 
 from ..batch import ForwardBatch
 from ..mixer import Mixer
 from .norm import RMSNorm
+
+FeedForward: TypeAlias = Callable[[Tensor, ForwardBatch], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +20,7 @@ class DecoderLayer:
     mixer_norm: RMSNorm
     mixer: Mixer
     feed_forward_norm: RMSNorm
-    feed_forward: Callable[[Tensor, ForwardBatch], Tensor]
+    feed_forward: FeedForward
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
         x = self.mixer(self.mixer_norm(x, residual), batch)

@@ -29,7 +29,7 @@ class ColumnParallelLinear:
         self._linear, self._lora = loader.linear(prefix, partition), loader.lora_sites.add(prefix, partition)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        """[rows, hidden_size] -> [rows, this rank's outputs]"""
+        """[rows, inputs] -> [rows, this rank's outputs]"""
         return self._lora(self._linear(x), x, batch.lora)
 
 
@@ -51,16 +51,11 @@ class RowParallelLinear:
         return self._lora(self._linear(x), x, batch.lora)
 
 
-class ReplicatedLinear:
+class ReplicatedLinear(ColumnParallelLinear):
     """A small projection that every rank holds whole."""
 
     def __init__(self, loader: Loader, prefix: str, name: str, outputs: int, inputs: int, bias: bool = False) -> None:
-        partition = Partition([Projection(name, Split.whole(outputs))], Split.whole(inputs), bias)
-        self._linear, self._lora = loader.linear(prefix, partition), loader.lora_sites.add(prefix, partition)
-
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]"""
-        return self._lora(self._linear(x), x, batch.lora)
+        super().__init__(loader, prefix, [Projection(name, Split.whole(outputs))], bias, inputs)
 
 
 class UnroundedLinear:
