@@ -1,4 +1,4 @@
-"""Memory while a model loads: a lack of it becomes an error with the numbers, and garbage is freed at the end."""
+"""A worker's own memory: a lack of it becomes an error with the numbers, and freed memory is returned or kept."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,8 @@ import torch
 
 from ..protocol.errors import SetupError
 from .machine import MemoryShortage, format_bytes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options of `mallopt`
 
 
 @contextlib.contextmanager
@@ -43,3 +45,11 @@ def release_freed_memory() -> None:
     """Returns freed heap memory to the system. glibc would keep that of the weights' temporary copies."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each layer's activations back to the system, for the next to fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

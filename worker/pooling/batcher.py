@@ -79,7 +79,7 @@ class Batcher:
             self._remove(pending)
 
     def plan(self) -> list[BatchEntry]:
-        """Takes the next batch, which has to be committed before any other call. It is empty if there is no work."""
+        """Takes the next batch, which is empty if there is no work. Commit it or cancel its requests before another."""
         if not self._pending:
             return []
         flows = self._policy.flows()

@@ -3,17 +3,14 @@
 Unlike torch's, those kernels keep their speed on small batches and on shared cores.
 """
 
-import ctypes
-import platform
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..memory import keep_freed_memory
 from ..models.transformers_module import Module
 from ..ops import Linear, Ops
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class CpuLinears:
@@ -21,7 +18,7 @@ class CpuLinears:
 
     def __init__(self, module: Module, ops: Ops) -> None:
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need
-        _keep_freed_memory()
+        keep_freed_memory()
         self._padded_shape: torch.Size | None = None
         self._real_rows = self._sources = torch.empty(0)
         for layer in module.modules():
@@ -43,11 +40,3 @@ class CpuLinears:
         else:
             y = linear(rows.contiguous())
         return y.view(*x.shape[:-1], -1)
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from handing each layer's activations back to the system, for the next to fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

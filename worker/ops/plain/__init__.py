@@ -15,14 +15,14 @@ from ..quantization import QuantizedWeight
 from . import pointwise
 from .attention import PlainAttention, empty_kv
 from .experts import PlainExperts, PlainRouter
-from .gated_delta import PlainGatedDelta, sigmoid_gate
+from .gated_delta import PlainGatedDelta
 from .latent import PlainLatentAttention
 from .linear import PlainLinear, QuantizedLinear
 from .lora import PlainLora
 
 
 class PlainOps:
-    """The part of `Ops` that computes, but for `sample`, which goes with a device's kind of noise."""
+    """The computing methods of `Ops`. A device's subclass adds its memory, and the `sample` that suits its noise."""
 
     device: torch.device
     dtype: torch.dtype
@@ -34,7 +34,7 @@ class PlainOps:
     rms_norm = staticmethod(pointwise.rms_norm)
     qk_norm = staticmethod(pointwise.qk_norm)
     act_and_mul = staticmethod(pointwise.act_and_mul)
-    sigmoid_gate = staticmethod(sigmoid_gate)
+    sigmoid_gate = staticmethod(pointwise.sigmoid_gate)
     soft_cap = staticmethod(pointwise.soft_cap)
     log_softmax = staticmethod(pointwise.log_softmax)
 

@@ -47,7 +47,7 @@ def rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
 
 
 class Unplanned:
-    """The planning half of a `PagedAttention` that works from the rows' positions alone."""
+    """The `AttentionPlanner` of kernels that need no plan, since they work from the rows' positions alone."""
 
     def plan(self, counts: Ints, positions: Ints) -> Ints:
         return np.zeros(0, np.int32)
@@ -130,7 +130,7 @@ class PlainAttention(Unplanned):
 
 
 def _batches(req_indices: list[int]) -> list[tuple[slice, int]]:
-    """Cuts the rows into runs of sequences that have equally many rows. Returns each run, and its sequences' number."""
+    """Cuts the rows into runs of sequences that have equally many rows. Returns each, with how many it has."""
     totals = [len(list(rows)) for _, rows in groupby(req_indices)]
     counts = [min(total - first, _MAX_ROWS) for total in totals for first in range(0, total, _MAX_ROWS)]
     batches, end = [], 0

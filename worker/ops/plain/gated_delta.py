@@ -15,10 +15,6 @@ from .pointwise import rms_norm, widened
 _MAX_SEQUENCES, _MAX_TOKENS = 16, 64
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor) -> None:
-    x.copy_(widened(x) * widened(gates).sigmoid())
-
-
 class PlainGatedDelta(UnplannedDelta):
     """`GatedDelta` on any device. It waits for the device in every layer, to see the metadata."""
 

@@ -1,5 +1,7 @@
 """Linear layers that torch multiplies: with cuBLAS, on a GPU."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +12,7 @@ from .attention import FP8
 _PIECE_OUTPUTS = 1024  # dequantised at a time, to bound the copies in float32
 
 FP8_STEP = 1 / torch.finfo(FP8).max
-"""A block of activations has this share of its largest size as its scale."""
+"""The scale of a block of activations is its largest absolute value times this."""
 
 LEAST_FP8_SCALE = 1e-30  # for a block of zeros
 
@@ -21,6 +23,12 @@ def round_to_fp8(x: Tensor, block: int) -> Tensor:
     blocks = torch.unflatten(F.pad(x.float(), (0, -x.shape[1] % block)), 1, (-1, block))
     scales = (blocks.abs().amax(2, keepdim=True) * FP8_STEP).clamp(min=LEAST_FP8_SCALE)
     return ((blocks * scales.reciprocal()).to(FP8).float() * scales).flatten(1)[:, : x.shape[1]]
+
+
+def look_up(indices: Tensor, num_rows: int, read_rows: Callable[[Tensor], Tensor]) -> Tensor:
+    """The rows of a table at these indices, with zeros for an index that is out of range."""
+    held = indices.clamp(0, num_rows - 1)
+    return read_rows(held) * (held == indices)[:, None]
 
 
 class PlainLinear:
@@ -34,8 +42,7 @@ class PlainLinear:
         return F.linear(x, self.weight, self.bias)
 
     def embedding(self, indices: Tensor) -> Tensor:
-        held = indices.clamp(0, len(self.weight) - 1)
-        return F.embedding(held, self.weight) * (held == indices)[:, None]
+        return look_up(indices, len(self.weight), lambda held: F.embedding(held, self.weight))
 
 
 class QuantizedLinear:
@@ -56,5 +63,4 @@ class QuantizedLinear:
         return (y if self.bias is None else y.add_(self.bias)).to(self._dtype)
 
     def embedding(self, indices: Tensor) -> Tensor:
-        held = indices.clamp(0, self.weight.shape[0] - 1)
-        return (self.weight.dequantize(held) * (held == indices)[:, None]).to(self._dtype)
+        return look_up(indices, self.weight.shape[0], self.weight.dequantize).to(self._dtype)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..lora import RANK_BLOCK, LoraBatch, LoraShape, unpack_part
+from .linear import look_up
 
 
 class PlainLora(NamedTuple):
@@ -28,9 +29,5 @@ class PlainLora(NamedTuple):
                 start, rank = (RANK_BLOCK * each for each in part[slot])
                 if rank:
                     a, b = unpack_part(batch.factors[slot, start:], inputs, target.shape[1], rank)
-                    target[rows] += F.linear(_look_up(own, a) if is_lookup else F.linear(own, a), b)
-
-
-def _look_up(indices: Tensor, a: Tensor) -> Tensor:
-    held = indices.clamp(0, a.shape[1] - 1)
-    return a.T[held] * (held == indices)[:, None]
+                    reduced = look_up(own, inputs, a.T.__getitem__) if is_lookup else F.linear(own, a)
+                    target[rows] += F.linear(reduced, b)

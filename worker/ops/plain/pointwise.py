@@ -1,4 +1,4 @@
-"""Norms, the gated activation and log-softmax, as `Ops` describes them."""
+"""Norms, gates, the soft cap and log-softmax, as `Ops` describes them."""
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +38,10 @@ def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
             gates = gates.clamp(max=OAI_LIMIT)
             gates, ups = gates * (OAI_ALPHA * gates).sigmoid(), ups.clamp(-OAI_LIMIT, OAI_LIMIT) + 1
     return (gates * ups).to(x.dtype)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> None:
+    x.copy_(widened(x) * widened(gates).sigmoid())
 
 
 def soft_cap(x: Tensor, cap: float) -> None:
