@@ -9,6 +9,7 @@ from tests.worker.checkpoints import make_checkpoint, reference_greedy, referenc
 from tests.worker.kv_transfer.test_windows import PROMPT, SIZES, answer
 from tests.worker.requests import random_prompt, request, tokens_of
 from tests.worker.server.fleet import TOKENS, running_fleet
+from tests.worker.server.probe import tier_settings
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.worker.engine.perf_stats import PerfStats
 from tokenyard.worker.kv_cache.prefixes import PrefixRules
@@ -63,9 +64,7 @@ async def test_an_evicted_chat_goes_on_from_a_tier_here_and_on_a_peer(
     start, folders, tmp_path, monkeypatch, model, tier, hit
 ):
     monkeypatch.setattr(PerfStats, "record", lambda *_: None)  # so that no tier is skipped as slow
-    flags = (
-        {"kv_offloading_bytes": 2**23} if tier == "host" else {"kv_disk_path": str(tmp_path), "kv_disk_bytes": 2**23}
-    )
+    flags = tier_settings(tier, tmp_path)
     probe, peer = await asyncio.gather(
         start(folders[model], kv_cache_memory_bytes=260_000, **SIZES, **flags), start(folders[model], **SIZES)
     )

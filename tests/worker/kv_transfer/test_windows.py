@@ -8,7 +8,7 @@ from tests.waiting import until, wait_until
 from tests.worker.checkpoints import make_checkpoint, reference_greedy, reference_model
 from tests.worker.requests import logprobs_of, random_prompt, request, tokens_of
 from tests.worker.server.fleet import TOKENS, running_fleet
-from tests.worker.server.probe import listening
+from tests.worker.server.probe import listening, tier_settings
 from tokenyard.protocol.addresses import address_of
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import Load
@@ -73,9 +73,7 @@ async def test_an_evicted_chat_goes_on_from_a_tier_here_and_on_a_peer(
     start, folders, tmp_path, monkeypatch, model, tier
 ):
     monkeypatch.setattr(PerfStats, "record", lambda *_: None)  # so that no tier is skipped as slow
-    flags = (
-        {"kv_offloading_bytes": 2**23} if tier == "host" else {"kv_disk_path": str(tmp_path), "kv_disk_bytes": 2**23}
-    )
+    flags = tier_settings(tier, tmp_path)
     probe, peer = await asyncio.gather(
         start(folders[model], kv_cache_memory_bytes=300_000, **SIZES, **flags), start(folders[model], **SIZES)
     )

@@ -21,6 +21,11 @@ def listening():
     return socket.create_server(("127.0.0.1", 0))
 
 
+def tier_settings(tier, folder):
+    """The settings that give a worker a small "host" tier, or a small "disk" tier in `folder`."""
+    return {"kv_offloading_bytes": 2**23} if tier == "host" else {"kv_disk_path": str(folder), "kv_disk_bytes": 2**23}
+
+
 class Probe:
     """Plays the router and a frontend to one worker, and keeps all that it says."""
 
