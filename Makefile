@@ -40,7 +40,7 @@ gpu-check:
 	$(if $(SPEED_PARTS),$(PYTHON) -m tokenyard.bench.gpu $(SPEED_PARTS) || failed=1;) \
 	exit $$failed
 
-# Rewrites the tables of flags and series in docs/ from the code.
+# Rewrites the generated tables in docs/ from the code.
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.reference_tables
 

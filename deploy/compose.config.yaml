@@ -1,5 +1,5 @@
 # docker compose -f deploy/compose.yaml -f deploy/compose.config.yaml --profile cpu up --build
-# Takes the models and flags from deploy/config/fleet.toml, which `tokenyard reload` rereads: see docs/reloading.md.
+# Takes the models and flags from deploy/config/fleet.toml, which `tokenyard reload` rereads: see docs/deployment.md.
 
 # The whole folder is mounted, since a mounted file does not follow an editor that replaces it.
 x-configured: &configured

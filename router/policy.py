@@ -205,6 +205,7 @@ def _fetch_s(workers: WorkerTable, tokens: Column, peer: Row) -> Column:
     """Estimates how long each worker would take to fetch `tokens` from `peer`.
 
     A fetch shares the peer's link with the fetches under way, and waits for a step of the reader's before and after.
+    Every block is taken to move, which overestimates the time for a prefix that is longer than a model's window.
     """
     rates, under_way = workers.fetch_tokens_per_s, workers.outgoing_tokens[peer]
     if not under_way:  # only one fetch at a time tries an unmeasured link, which may prove to be very slow

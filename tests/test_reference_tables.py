@@ -1,4 +1,4 @@
-"""The manual's tables of flags and of series are those that the code gives."""
+"""The manual's generated tables are those that the code gives."""
 
 from tests.reference_tables import DOCS, MARKED, TABLES, regenerated
 

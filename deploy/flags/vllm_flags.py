@@ -1,7 +1,7 @@
 """The flags of `vllm serve` that are not Tokenyard's own, and what becomes of each.
 
 A flag is translated if one of ours does the same, ignored with a notice if it cannot change an answer, and otherwise
-refused. docs/vllm.md shows this table. To implement a flag, add it to options.py and remove it here.
+refused. `make docs` lists them in docs/vllm.md. To implement a flag, add it to options.py and remove it here.
 """
 
 import re

@@ -99,7 +99,11 @@ def render_open(template: ChatTemplate, messages: list[ChatMessage], variables: 
 
 
 def _reasoning_state(prompt: str, variables: dict[str, Any], model: Model) -> ReasoningState | None:
-    """Whether the answer starts inside its reasoning, by how the prompt ends. None if it can have no reasoning."""
+    """Whether the answer starts inside its reasoning, by how the prompt ends. None if it can have no reasoning.
+
+    It starts in reasoning after an opening tag, and in content after a closing tag. After neither, there is reasoning
+    only if the model opens with its tag, unless the format `starts_inside`.
+    """
     ending = prompt.rstrip()
     if (format := model.reasoning_format) is None or ending.endswith(format.closing):
         return None

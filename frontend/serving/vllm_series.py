@@ -3,6 +3,9 @@
 Those tools take each scraped address for one engine, and add the addresses up. But all of a fleet's frontends stand
 before the same workers. So a frontend reports only its own share of the running and waiting sequences, and the sum over
 the frontends is the fleet's.
+
+There are no `spec_decode_` series, since the workers' own series count drafts. There is no `lora_requests_info`, since
+every frontend serves every adapter.
 """
 
 from collections import Counter

@@ -1,4 +1,8 @@
-"""Turns tokens into text as they come, at a cost per token that does not grow with the sequence."""
+"""Turns tokens into text as they come, at a cost per token that does not grow with the sequence.
+
+This takes the place of the library's `DecodeStream`, so that a character leaves with the token that completes it, and
+usage ends exactly at a stop string.
+"""
 
 import codecs
 from collections.abc import Sequence

@@ -48,7 +48,11 @@ class KVNeeds(Struct, frozen=True):
         return blocks * self.full_bytes + min(blocks, self.least_window_blocks) * self.window_bytes
 
     def fit(self, settings: EngineSettings, wanted: int, budget_bytes: int) -> tuple[int, int, int]:
-        """The context to serve from a cache of this size, and the blocks of each full and each window group."""
+        """The context to serve from a cache of this size, and the blocks of each full and each window group.
+
+        The window groups get their `least_window_blocks` first, and the full groups one whole context next.
+        `_window_share` divides the rest.
+        """
         longest = budget_bytes // (self.full_bytes + self.window_bytes)
         if longest >= self.least_window_blocks:
             rest = budget_bytes - self.least_window_blocks * self.window_bytes

@@ -55,6 +55,7 @@ class StateNeeds(Struct, frozen=True):
         return structs.replace(limits, state_slots=slots, sequences=sequences), budget_bytes - slots * self.slot_bytes
 
     def _slots(self, settings: EngineSettings, kv: KVNeeds, wanted: int, budget_bytes: int) -> int:
+        """The states get `least_slots` first, and the KV one whole context next. The rest is shared as is typical."""
         if (needed := LEAST_SLOTS * self.slot_bytes + kv.context_bytes(settings.max_model_len or 2)) > budget_bytes:
             raise too_small(
                 settings,

@@ -19,6 +19,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/embedding", include_in_schema=False)
     @app.post("/embeddings", include_in_schema=False)
     async def native_embeddings(http: HttpRequest) -> Response:
+        """A vector for each input, in llama.cpp's dialect."""
         return await service.pool(http, NativeEmbeddingRequest.decode)
 
     @app.post("/v1/rerank", openapi_extra=schemas.operation(Ranking, RerankRequest))

@@ -1,4 +1,7 @@
-"""Gives a tool loop's reasoning to a template that reads reasoning only from the assistant's text."""
+"""Gives a tool loop's reasoning to a template that reads reasoning only from the assistant's text.
+
+OLMo 3 Think and LFM2 expect it there, between the model's tags.
+"""
 
 import functools
 

@@ -287,6 +287,8 @@ class CallReader:
         """Passes a raw parameter value to `sink`, and returns whether it was complete.
 
         Nothing in a value is escaped, so its closing tag counts only if another parameter or the call's end follows.
+        If the format `may_omit_end_tag`, a value also ends at the call's end, or at a line that opens a declared
+        parameter which is still `unseen`. A string in such a format therefore cannot hold either.
         """
         cursor, ends = self._cursor, words(call_format.end)
         tags = form.end, form.end.strip()

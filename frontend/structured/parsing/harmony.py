@@ -57,7 +57,11 @@ class HarmonyReader:
             header = yield from self.read_analysis(reasoning)
 
     def _call(self, recipient: str, calls: CallReader) -> Scan[bool]:
-        """Reads a message as a call, and returns whether it was one. The model may address built-in tools too."""
+        """Reads a message as a call, and returns whether it was one.
+
+        A call goes to `functions.NAME`, or to an offered tool by its bare name. Any other recipient is one of the
+        model's built-in tools, which are not run.
+        """
         name = recipient.removeprefix(FUNCTIONS)
         return bool(name) and (name != recipient or calls.offers(name)) and (yield from calls.json_call(name))
 

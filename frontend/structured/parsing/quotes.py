@@ -3,6 +3,9 @@
 A call is quoted if a fence or span is open where it starts, and is closed after it. A fence or span that is never
 closed quotes nothing. So from a call inside an open one, the text is held back until it closes or the text ends.
 Text is searched for delimiters only when a call turns up, so text without calls streams at no extra cost.
+
+Delimiters in the reasoning or in a call's own arguments count for nothing. Where it is unclear where a fence ends, a
+call that a fence follows is taken to be quoted, because not running a call is the safer mistake.
 """
 
 import re

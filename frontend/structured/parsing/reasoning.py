@@ -1,6 +1,7 @@
 """Finds where a model's reasoning ends: at its closing tag, or at calls that the model makes without closing it.
 
-A tag that the reasoning only quotes does not end it, and neither does a call that it only drafts.
+A tag that the reasoning only quotes does not end it, and neither does a call that it only drafts. A call is a draft if
+text or the closing tag follows it, so calls in the reasoning are sent only when the answer ends.
 """
 
 import re

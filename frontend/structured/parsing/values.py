@@ -81,7 +81,11 @@ class Signature:
 
 
 class ValueWriter:
-    """Streams a raw parameter value as JSON, holding its text back only until its start shows the type."""
+    """Streams a raw parameter value as JSON, holding its text back only until its start shows the type.
+
+    A declared string is never trimmed or converted. A value whose type stays in doubt is held until its end: one with
+    no declared type, or one that may be a string and starts like another of its types.
+    """
 
     def __init__(self, types: set[str], write: Sink) -> None:
         self._types = types

@@ -3,7 +3,6 @@
 import logging
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import typer
@@ -266,15 +265,3 @@ def test_the_table_hides_none_of_our_flags_and_lists_none_twice():
     own = {name for each in typer.main.get_command(app).commands["serve"].params for name in flag_names(each)}
     assert own & ROW_OF.keys() == {"--served-model-name"}
     assert sum(len(row.metavars) for row in ROWS) == len(ROW_OF)
-
-
-def test_the_page_for_switching_shows_the_table():
-    def line(row):
-        flags = ", ".join(f"`{flag}`" for flag in row.metavars)
-        unless = f" Accepted: {', '.join(f'`{value}`' for value in row.accepted)}." if row.accepted else ""
-        return f"| {flags} | {re.sub(r'--[a-z0-9-]+', lambda flag: f'`{flag[0]}`', row.text)}{unless} |"
-
-    page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
-    for row in ROWS:
-        heading = "Translated" if row.translate else "Ignored" if row.accepted is None else "Refused"
-        assert line(row) in page.partition(f"### {heading}")[2].partition("\n#")[0]

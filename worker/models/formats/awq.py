@@ -14,6 +14,8 @@ _PIECE_WORDS = 1 << 16  # rearranged at a time, so that the copies stay in the c
 
 
 class Awq(CheckpointFormat, frozen=True, kw_only=True):
+    """4-bit weights in the version `gemm`, with a scale and a zero point for each group or output."""
+
     bits: int = 4
     group_size: int = 128
     zero_point: bool = True

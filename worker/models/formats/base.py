@@ -9,7 +9,10 @@ from .matrix import HostWeight, StoredMatrix
 
 
 class CheckpointFormat(Struct, frozen=True, kw_only=True):
-    """A `quantization_config`. A subclass has the fields that it reads, and knows its tensors' names and layout."""
+    """A `quantization_config`. A subclass has the fields that it reads, and knows its tensors' names and layout.
+
+    A subclass's docstring is its row in docs/quantization.md.
+    """
 
     quant_method: str
 

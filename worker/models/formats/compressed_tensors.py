@@ -57,6 +57,8 @@ class _Scheme(Struct, frozen=True):
 
 
 class CompressedTensors(CheckpointFormat, frozen=True, kw_only=True):
+    """FP8, int8 (W8A8, W8A16) or 4-bit (W4A16) weights, in one or several `config_groups`, with any `actorder`."""
+
     config_groups: dict[str, _Scheme] | None = None
     format: str = "dense"
     ignore: list[str] | None = None

@@ -12,6 +12,8 @@ from .scales import Block, held_weight, read_scales
 
 
 class Fp8(CheckpointFormat, frozen=True, kw_only=True):
+    """FP8 (e4m3) weights, with a scale for each tensor, output or block."""
+
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[int, int] | None = None
     fmt: str = "e4m3"

@@ -17,6 +17,8 @@ _ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each place, by the nu
 
 
 class Gptq(CheckpointFormat, frozen=True, kw_only=True):
+    """4-bit or symmetric 8-bit weights, also with `gptq_v2`, `desc_act` and `dynamic`."""
+
     bits: int
     group_size: int = 128
     sym: bool = True

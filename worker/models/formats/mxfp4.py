@@ -11,6 +11,8 @@ _BLOCK = Block(1, GROUP)
 
 
 class Mxfp4(CheckpointFormat, frozen=True, kw_only=True):
+    """4-bit floats in gpt-oss's experts. It is that family's only format, and no other family has it."""
+
     modules_to_not_convert: list[str] | None = None
 
     def excludes(self, module: str) -> bool:
