@@ -9,6 +9,7 @@ from msgspec import structs
 from tests.adapters import store_adapter, write_adapter
 from tests.worker.checkpoints import MULTIMODAL_VARIANTS, VARIANTS, make_checkpoint, reference_logits, reference_model
 from tests.worker.images import WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
+from tests.worker.matrix import matrix
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, WRITERS, quantize_checkpoint
 from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one, tokens_of
@@ -57,10 +58,7 @@ def check(tmp_path, folder, twin=None, settings=None, **options):
 QUICK = ["llama", "phi3", "qwen3_next", "qwen3_5", "deepseek_v3", "gemma4_text", "gemma4_text-experts", "granite"]
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS | MULTIMODAL_VARIANTS],
-)
+@pytest.mark.parametrize("variant", matrix(VARIANTS | MULTIMODAL_VARIANTS, quick=QUICK))
 def test_each_family_gives_pefts_logits(tmp_path, variant):
     check(tmp_path, make_checkpoint(tmp_path / "model", variant))
 

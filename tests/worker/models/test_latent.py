@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.worker.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.worker.matrix import matrix
 from tests.worker.models.formats import writers
 from tests.worker.models.formats.test_dense import assert_logprobs_of_twin, source_of
 from tests.worker.models.test_layouts import logprobs, start, warnings
@@ -49,7 +50,7 @@ def in_the_older_spelling(config):
     return config | OWN_CODE_KEYS | {"auto_map": OWN_CODE}
 
 
-@pytest.mark.parametrize("variant", ["deepseek_v3", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
+@pytest.mark.parametrize("variant", matrix(["deepseek_v3", *OTHERS], quick=["deepseek_v3"]))
 def test_the_logits_match_transformers_over_1500_tokens(tmp_path, make_engine, variant):
     folder = make_checkpoint(tmp_path, variant, max_position_embeddings=2048)
     assert_like_transformers(folder, make_engine(folder, max_num_batched_tokens=333), random_prompt(1500))

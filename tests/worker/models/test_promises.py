@@ -14,6 +14,7 @@ from msgspec import structs
 
 from tests.adapters import store_adapter
 from tests.worker.checkpoints import make_checkpoint, reference_model
+from tests.worker.matrix import matrix
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, quantize_checkpoint
 from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one
@@ -32,13 +33,17 @@ SNAPSHOT_TOKENS = 64
 SEEDED = partial(request, PROMPT, 24, SAMPLING, logprobs=3)
 
 
-# Each of these has the layers of a family in the quick suite.
-SLOW = ["glm4_moe_lite", "youtu", "qwen3_5_text", "qwen3_5_moe_text"]
-QUICK = [*(family for family in FAMILIES if family not in SLOW), "gemma4_text-experts", "gemma3", "gptq act-order"]
-QUICK += ["qwen3_next with an adapter", "gptq act-order with an adapter"]
+MORE = [
+    "gemma4_text-experts",
+    "gemma3",
+    "gptq act-order",
+    "qwen3_next with an adapter",
+    "gptq act-order with an adapter",
+]
+QUICK = ["llama", "gpt_oss", "deepseek_v3", "qwen3_next with an adapter", "gptq act-order"]  # each kind of layer
 
 
-@pytest.fixture(scope="module", params=[*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
+@pytest.fixture(scope="module", params=matrix([*FAMILIES, *MORE], quick=QUICK))
 def settings(request, tmp_path_factory):
     folder, variant = tmp_path_factory.mktemp(request.param), request.param.removesuffix(" with an adapter")
     if writer := ACT_ORDER_WRITERS.get(variant):  # the format that asks most of the code around the kernels

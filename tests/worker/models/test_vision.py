@@ -12,6 +12,7 @@ from tests.adapters import store_adapter
 from tests.frontend.images.pictures import noise, saved
 from tests.worker.checkpoints import IMAGE_TOKEN, VOCAB_SIZE, edit_tensors, make_checkpoint, reference_model
 from tests.worker.images import PROCESSORS, TALL, WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
+from tests.worker.matrix import matrix
 from tests.worker.models.formats.writers import WRITERS, quantize_checkpoint, transformers_fp8
 from tests.worker.models.test_layouts import warnings, without
 from tests.worker.models.test_promises import assert_close
@@ -28,7 +29,6 @@ from tokenyard.worker.startup.ranks import follow, lead
 from tokenyard.worker.startup.startup import start_engine
 
 SAMPLING = Sampling(seed=5, temperature=0.9, logit_bias={IMAGE_TOKEN: -100})
-SLOW = ["idefics3", "qwen3_5_moe", "qwen3_vl_moe"]  # each has the parts of another
 
 
 def settings_for(folder, **settings):
@@ -52,10 +52,15 @@ def test_the_worker_and_the_frontend_know_the_same_families():
     assert VISION_FAMILIES.keys() == LAYOUTS.keys() == PROCESSORS.keys()
 
 
+@pytest.mark.parametrize("variant", PROCESSORS)
+def test_the_logits_are_those_of_transformers(tmp_path, caplog, variant):
+    folder = make_vision_checkpoint(tmp_path, variant)
+    assert_like_transformers(load(settings_for(folder)).engine(), folder, two_images(variant))
+    assert not warnings(caplog)
+
+
 class TestEachFamily:
-    @pytest.fixture(
-        scope="class", params=[pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in PROCESSORS]
-    )
+    @pytest.fixture(scope="class", params=matrix(PROCESSORS, quick=["gemma3", "qwen3_5"]))
     @staticmethod
     def variant(request):
         return request.param
@@ -80,11 +85,7 @@ class TestEachFamily:
     def alone(fresh, seeded):
         return answer(run_one(fresh(speculate=0), seeded()))
 
-    def test_the_logits_are_those_of_transformers(self, variant, folder, fresh, caplog):
-        assert_like_transformers(fresh(), folder, two_images(variant))
-        assert not warnings(caplog)
-
-    def test_so_are_those_of_the_plain_kernels(self, variant, folder, fresh):
+    def test_the_plain_kernels_give_the_logits_of_transformers(self, variant, folder, fresh):
         assert_like_transformers(fresh(kernels="torch", max_num_batched_tokens=20), folder, two_images(variant))
 
     @pytest.mark.parametrize("step_tokens", [7, 29])

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.worker.checkpoints import edit_tensors, make_checkpoint, reference_logits, reference_model
+from tests.worker.matrix import matrix
 from tests.worker.models.formats import writers
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, WRITERS, quantize_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
@@ -23,6 +24,7 @@ from tokenyard.worker.startup.model_source import ModelSource
 
 LAYER, HIDDEN, WIDTH = "model.layers.0.", *SIZES.values()
 PROMPT = random_prompt(40)
+QUICK = ["compressed-tensors W4A16_ASYM", "fp8 blocks", "awq", "gptq"]
 
 
 def source_of(folder, **settings):
@@ -70,7 +72,7 @@ def mlp_output(tp):
     return Partition([Projection("mlp.down_proj", Split.whole(HIDDEN))], tp.split(WIDTH), bias=True)
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", matrix(WRITERS, quick=QUICK))
 def test_each_rank_reads_its_part_of_the_twin_even_from_the_middle_of_a_block(written, name):
     for tp in TPGroup(), TPGroup(0, 2), TPGroup(1, 2), TPGroup(1, 4), TPGroup(3, 4):
         for partition in attention_inputs, mlp_inputs, mlp_output:
@@ -91,7 +93,7 @@ def test_ranks_divide_the_sorted_inputs_of_a_matrix_in_act_order(written, monkey
     assert torch.equal(total.T, load_file(twin / "model.safetensors")[f"{LAYER}mlp.down_proj.weight"])
 
 
-@pytest.mark.parametrize("name", WRITERS | ACT_ORDER_WRITERS)
+@pytest.mark.parametrize("name", matrix(WRITERS | ACT_ORDER_WRITERS, quick=QUICK))
 def test_any_outputs_can_be_stacked_as_from_a_fused_tensor(written, name):
     parts = [Projection("mlp.up_proj", Split(WIDTH, slice(*ends))) for ends in [(3, 141), (130, 135), (3, 141)]]
     assert_reads_as_twin(*written(name), Partition(parts, Split.whole(HIDDEN), bias=True))
@@ -110,11 +112,12 @@ def test_a_model_has_the_logprobs_of_its_twin_in_transformers_and_no_tensor_goes
     written, make_engine, caplog, name
 ):
     quantized, twin = written(name)
+    caplog.clear()  # of the warnings of the library that wrote it
     assert_logprobs_of_twin(make_engine(quantized, kernels="torch"), twin)
     assert [each.message for each in caplog.records if each.levelno >= logging.WARNING] == []
 
 
-@pytest.mark.parametrize("name", ["compressed-tensors mixed", "gptq act-order"])
+@pytest.mark.parametrize("name", matrix(["compressed-tensors mixed", "gptq act-order"], quick=["gptq act-order"]))
 def test_the_kernels_match_the_twin_and_give_the_same_bits_alone_and_in_a_crowd(written, make_engine, name):
     def answer(crowd, **settings):
         seeded = request(random_prompt(60), 20, Sampling(seed=1), logprobs=3)
@@ -127,7 +130,7 @@ def test_the_kernels_match_the_twin_and_give_the_same_bits_alone_and_in_a_crowd(
     assert answer([]) == answer(crowd, max_num_batched_tokens=29) == answer([], max_num_batched_tokens=1)
 
 
-@pytest.mark.parametrize("name", WRITERS | ACT_ORDER_WRITERS)
+@pytest.mark.parametrize("name", matrix(WRITERS | ACT_ORDER_WRITERS, quick=QUICK))
 def test_a_matrix_is_read_from_an_outline_in_the_same_shapes(written, name):
     def shapes(reader):
         [(weight, order)] = reader.read([down_projection(reader)] * 2)

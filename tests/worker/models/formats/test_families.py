@@ -8,11 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.worker.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.worker.matrix import matrix
 from tests.worker.models.formats import writers
 from tests.worker.models.formats.test_dense import LAYER, assert_logprobs_of_twin, source_of
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, WRITERS, edit_quantization, quantize_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one
 from tokenyard.protocol.errors import SetupError
+from tokenyard.worker.models.formats.registry import FORMATS
 from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.ops.cpu.device import PlainCpuOps
 from tokenyard.worker.ops.quantization import quantize
@@ -85,9 +87,20 @@ CASES = {
     "phi3 in FP8": ("phi3", WRITERS["compressed-tensors FP8"]),
     "gemma3, nested, in W8A8": ("gemma3", WRITERS["compressed-tensors W8A8"]),
 }
+QUICK = ["qwen3_moe in awq, with its routers", "granitemoe in stacked fp8 blocks", "gpt_oss in mxfp4"]
+QUICK += ["qwen3_5, nested, in gptq", "phi3 in FP8"]
 
 
-@pytest.mark.parametrize("case", CASES)
+def test_the_quick_suite_has_every_format():
+    """test_dense.py runs each of `WRITERS`. A format that holds only experts needs a quick case here."""
+    matrices = {f"{LAYER}mlp.down_proj.weight": torch.randn(128, 128)}
+    stacks = {f"{LAYER}mlp.experts.down_proj": torch.randn(2, 128, 128)}
+    configs = [writer(matrices)[2] for writer in WRITERS.values()]
+    configs += [writer(stacks)[2] for _, writer, *chosen in map(CASES.get, QUICK) if chosen == [is_stack]]
+    assert {config["quant_method"] for config in configs} == FORMATS.keys()
+
+
+@pytest.mark.parametrize("case", matrix(CASES, quick=QUICK))
 def test_a_family_has_the_logprobs_of_its_twin_in_transformers(write, make_engine, caplog, case):
     sizes = {"num_experts": 8} if "routers" in case else {}  # AWQ packs eight outputs into a word
     quantized, twin = write(*CASES[case], **sizes)
@@ -96,7 +109,7 @@ def test_a_family_has_the_logprobs_of_its_twin_in_transformers(write, make_engin
     assert_logprobs_of_twin(engine, twin)
 
 
-@pytest.mark.parametrize("case", ["gpt_oss in mxfp4", "glm4_moe in W4A16"])
+@pytest.mark.parametrize("case", matrix(["gpt_oss in mxfp4", "glm4_moe in W4A16"], quick=["gpt_oss in mxfp4"]))
 def test_the_kernels_match_the_twin_and_give_the_same_bits_alone_and_in_a_crowd(write, make_engine, case):
     quantized, twin = write(*CASES[case])
     assert_logprobs_of_twin(make_engine(quantized), twin)
@@ -123,7 +136,7 @@ def test_experts_are_read_in_the_layout_that_the_checkpoint_has(tmp_path, make_e
     assert_logprobs_of_twin(make_engine(other, kernels="torch"), published)
 
 
-@pytest.mark.parametrize("variant", ["qwen3_moe", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("variant", matrix(["qwen3_moe", "granitemoe", "gpt_oss"], quick=["qwen3_moe"]))
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_quantize_rounds_experts_but_not_routers(tmp_path, make_engine, variant, kind):
     def rounded(name, weight):

@@ -1,0 +1,13 @@
+"""Divides a test's cases between the quick suite and the slow one.
+
+The quick suite compares every family and every format with transformers, in tests that take whole tables. Other tests
+of the same tables run a few cases there, and the rest, with any new row, in the slow suite.
+"""
+
+import pytest
+
+
+def matrix(cases, *, quick):
+    """The parameters for all of `cases`, of which those that are not in `quick` are marked as slow."""
+    assert set(quick) <= set(cases), f"no such case: {set(quick) - set(cases)}"
+    return [each if each in quick else pytest.param(each, marks=pytest.mark.slow) for each in cases]
