@@ -56,6 +56,14 @@ class Browser:
         """Presses the keys in whichever element has the focus."""
         self.driver.switch_to.active_element.send_keys(*keys)
 
+    def double_click(self, selector):
+        """Numbers the clicks itself. The driver's own double click becomes two single ones on a busy machine."""
+        box = self.run("return arguments[0].getBoundingClientRect().toJSON()", self.find(selector))
+        mouse = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2, "button": "left"}
+        for count in 1, 2:
+            for kind in "mousePressed", "mouseReleased":
+                self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", mouse | {"type": kind, "clickCount": count})
+
     def send(self, message):
         wait_until(lambda: self.texts("#model") not in ([], [""]) and self.texts("#send"))
         self.find("#message").send_keys(message, Keys.ENTER)

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from selenium.webdriver import ActionChains
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
@@ -82,14 +81,14 @@ def test_a_double_click_sends_once_or_stops_once_and_an_unanswered_message_comes
     worker.pause_at = 1
     page.sees("#health", "Serving")
     page.find("#message").send_keys("Count")
-    ActionChains(page.driver).double_click(page.find("#send")).perform()
+    page.double_click("#send")
     page.sees(".answer .text", "One")
     worker.pause_at = None
     page.sees(".answer .text", "One two three")
     worker.pause_at = 0
     page.send("Again")
     wait_until(lambda: worker.runs)
-    ActionChains(page.driver).click(page.find("h1")).double_click(page.find("#stop")).perform()
+    page.double_click("#stop")
     wait_until(lambda: page.texts(".figures")[1:] == ["Stopped"])
     assert (page.texts(".question"), page.find("#message").get_property("value")) == (["Count", "Again"], "Again")
 
