@@ -4,14 +4,19 @@ import asyncio
 import time
 
 POLL_S = 0.01
+SLOWEST_POLL_S = 0.1
 
 
-def wait_until(condition, timeout_s=30, poll_s=POLL_S):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout_s
+def wait_until(condition, timeout_s=30, poll_s=None):
+    """The first true value of `condition()`.
+
+    Unless `poll_s` is given, the polls thin out after half a second, so that they leave the cores to what is awaited.
+    """
+    began_s = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
-        time.sleep(poll_s)
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, f"still false after {timeout_s} s: {condition}"
+        time.sleep(poll_s or min(max(waited_s / 50, POLL_S), SLOWEST_POLL_S))
     return value
 
 
