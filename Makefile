@@ -12,11 +12,16 @@ serve: $(INSTALLED)
 tools:
 	.ci/install-tools
 
+# Two processes take the files in turn; ARGS="-n 8" starts more. Idle threads must not spin on each other's cores, and
+# the many processes that tests start should find their bytecode cached.
+PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
+
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # Ten minutes on the real model, then ten on the simulated engine. SOAK_SEED picks other requests and blows.
 soak: $(INSTALLED)
