@@ -45,6 +45,26 @@ class _WorkerLoad:
     unannounced: dict[AttemptId, list[BlockHash]] = field(default_factory=dict)  # in transit or prefilling
     fetches: dict[AttemptId, KVFetch] = field(default_factory=dict)  # planned for unannounced attempts
     moving: dict[AttemptId, int] = field(default_factory=dict)  # the tokens that those are to load or fetch
+    # These two sum up `in_transit`, so that a placement costs no more in a burst, or while a worker is silent.
+    reserved: dict[Tenant, TenantLoad] = field(default_factory=dict)
+    reserved_adapters: set[AdapterId] = field(default_factory=set)
+
+    def reserve(self, attempt: AttemptId, reservation: _Reservation) -> None:
+        if attempt in self.in_transit:
+            self.keep_only(self.in_transit | {attempt: reservation})
+            return
+        self.in_transit[attempt] = reservation
+        tenant, requests, tokens = reservation.tenant, reservation.requests, reservation.tokens
+        if before := self.reserved.get(tenant):
+            requests, tokens = requests + before.requests, tokens + before.queued_tokens
+        self.reserved[tenant] = TenantLoad(tenant, requests, tokens)
+        if reservation.adapter:
+            self.reserved_adapters.add(reservation.adapter)
+
+    def keep_only(self, in_transit: dict[AttemptId, _Reservation]) -> None:
+        self.in_transit, self.reserved, self.reserved_adapters = {}, {}, set()
+        for attempt, reservation in in_transit.items():
+            self.reserve(attempt, reservation)
 
 
 class LoadTracker:
@@ -80,8 +100,9 @@ class LoadTracker:
     ) -> None:
         """Counts a request that has just been placed: its load, its prompt's blocks and its fetch."""
         worker_load = self._loads[row]
-        worker_load.in_transit[route.attempt] = _Reservation(
-            route.tenant, route.choices, uncached_tokens, now_s + RESERVATION_TIMEOUT_S, route.adapter
+        expires_s = now_s + RESERVATION_TIMEOUT_S
+        worker_load.reserve(
+            route.attempt, _Reservation(route.tenant, route.choices, uncached_tokens, expires_s, route.adapter)
         )
         blocks = route.blocks[self._table.kv_key[row]]
         self._blocks.add(row, worker_load.unannounced.setdefault(route.attempt, blocks))
@@ -98,11 +119,12 @@ class LoadTracker:
         """Records a worker's `Load`, and ends the reservations that it includes or that have timed out."""
         worker_load = self._loads[row]
         arrived = {*load.arrived, *load.prefilling}  # the `Load` that told of an arrival may have been lost
-        worker_load.in_transit = {
+        still_in_transit = {
             attempt: reservation
             for attempt, reservation in worker_load.in_transit.items()
             if attempt not in arrived and now_s < reservation.expires_s
         }
+        worker_load.keep_only(still_in_transit)
         for attempt in set(worker_load.unannounced).difference(worker_load.in_transit, load.prefilling):
             self._release(row, attempt)
         worker_load.rates, worker_load.tenants = load.rates, load.tenants
@@ -126,7 +148,8 @@ class LoadTracker:
         """Ends an attempt's reservation of its fetch, and of the blocks that no other reserved prompt shares."""
         worker_load = self._loads[row]
         blocks = worker_load.unannounced.pop(attempt)
-        self._blocks.remove(row, blocks[_longest_shared(blocks, worker_load.unannounced.values()) :])
+        if blocks:
+            self._blocks.remove(row, blocks[_longest_shared(blocks, worker_load.unannounced.values()) :])
         worker_load.moving.pop(attempt, None)
         if fetch := worker_load.fetches.pop(attempt, None):
             self._table.outgoing_tokens[fetch.peer] -= fetch.tokens
@@ -134,16 +157,14 @@ class LoadTracker:
     def _update_table(self, row: Row) -> None:
         worker_load = self._loads[row]
         requests = tokens = 0
-        for reservation in worker_load.in_transit.values():
-            requests += reservation.requests
-            tokens += reservation.tokens
+        for reserved in worker_load.reserved.values():
+            requests += reserved.requests
+            tokens += reserved.queued_tokens
         self._table.set_load(row, worker_load.reported, requests, tokens)
         if self._table.max_lora_rank.item(row):
-            adapters = {each.adapter for each in worker_load.in_transit.values() if each.adapter}
-            self._table.set_adapters(row, worker_load.reported, adapters)
-        keyed = [each for each in worker_load.in_transit.values() if each.tenant.id]
-        reserved = [TenantLoad(each.tenant, each.requests, each.tokens) for each in keyed]
-        self.tenants.set_loads(row, worker_load.tenants + reserved)
+            self._table.set_adapters(row, worker_load.reported, worker_load.reserved_adapters)
+        keyed = [each for each in worker_load.reserved.values() if each.tenant.id]
+        self.tenants.set_loads(row, worker_load.tenants + keyed)
         # A worker reports the tokens that it is trying to load, and the router knows how many it expects to be found.
         unsent = sum(moving for attempt, moving in worker_load.moving.items() if attempt in worker_load.in_transit)
         under_way = min(sum(worker_load.moving.values()) - unsent, worker_load.reported.loading_tokens)

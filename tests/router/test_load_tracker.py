@@ -1,6 +1,10 @@
+import cProfile
+import pstats
+
 import pytest
 
 from tests.router.messages import blocks_of, hello, load, route
+from tokenyard.protocol.generation import Tenant
 from tokenyard.protocol.routing import Occupancy
 from tokenyard.router.load_tracker import RESERVATION_TIMEOUT_S, LoadTracker
 from tokenyard.router.table import WorkerTable
@@ -81,3 +85,13 @@ def test_a_request_that_is_placed_twice_is_reserved_once(tracker):
     assert tracked_load(tracker) == (2, 64, 4)
     tracker.reconcile(ROW, load("a", arrived=[1]), now_s=1)
     assert tracked_load(tracker) == (0, 0, 0)
+
+
+def test_a_placement_does_no_more_work_when_many_others_are_on_their_way(tracker):
+    def calls_to_place(attempt):
+        placed, profile = route(attempt, PROMPT, tenant=Tenant("search")), cProfile.Profile()
+        profile.runcall(tracker.reserve, ROW, placed, uncached_tokens=64, now_s=0)
+        return pstats.Stats(profile).total_calls
+
+    calls = [calls_to_place(attempt) for attempt in range(2, 102)]
+    assert calls[-1] == calls[2] and tracked_load(tracker) == (102, 101 * 64, 4)
