@@ -1,11 +1,13 @@
 """Applies a reload to a running frontend: its models, its keys and its certificate."""
 
 import asyncio
+import gc
 import ssl
 from collections.abc import Container
 from typing import NamedTuple
 
 from ..protocol.adapter import AdapterId
+from ..protocol.heap import release_freed_memory
 from ..protocol.reloading import Version
 from ..protocol.routing import WorkerId
 from .api.service import Service
@@ -26,7 +28,9 @@ class Revision(NamedTuple):
     @classmethod
     def load(cls, settings: FrontendSettings, loaded: list[LoadedModel]) -> "Revision":
         """Reads the files, except those of a `loaded` model that is unchanged. Raises `SetupError` for a bad one."""
-        return cls(settings, load_models(settings.models, loaded), load_context(settings.tls) if settings.tls else None)
+        models = load_models(settings.models, loaded)
+        release_freed_memory()  # even a model that is unchanged has had its tokenizer's files read
+        return cls(settings, models, load_context(settings.tls) if settings.tls else None)
 
     @property
     def tokenizers(self) -> dict[str, str]:
@@ -87,7 +91,9 @@ class Frontend:
         if versions.advance(service.membership.ready_count):
             service.use_models(ModelRegistry(each.model for each in versions.serving))
             self._choose_workers(withheld)
-        versions.release(service.models_in_use.values())
+        if versions.release(service.models_in_use.values()):
+            gc.collect()  # an ended request's exception may hold its model in a cycle
+            release_freed_memory()
 
     def _choose_workers(self, withheld: Container[WorkerId]) -> None:
         usable = dict(model.version for model in self._versions.serving), self._versions.known, withheld

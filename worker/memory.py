@@ -1,17 +1,14 @@
-"""A worker's own memory: a lack of it becomes an error with the numbers, and freed memory is returned or kept."""
+"""Memory while a model loads: a lack of it becomes an error with the numbers, and garbage is freed at the end."""
 
 import contextlib
-import ctypes
 import gc
-import platform
 from collections.abc import Iterator
 
 import torch
 
 from ..protocol.errors import SetupError
+from ..protocol.heap import release_freed_memory
 from .machine import MemoryShortage, format_bytes
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options of `mallopt`
 
 
 @contextlib.contextmanager
@@ -39,17 +36,3 @@ def freeze_gc() -> None:
     gc.collect()
     gc.freeze()
     release_freed_memory()
-
-
-def release_freed_memory() -> None:
-    """Returns freed heap memory to the system. glibc would keep that of the weights' temporary copies."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each layer's activations back to the system, for the next to fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

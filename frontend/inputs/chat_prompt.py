@@ -10,7 +10,7 @@ from ..images.placing import PlacedImages
 from ..structured.parsing.formats import END_THINK, THINK, ReasoningFormat
 from ..structured.parsing.parser import ParserConfig
 from ..text.chat_template import ChatMessage
-from ..text.control import ControlTokens, control_tokens, unescape
+from ..text.control import ControlTokens, unescape
 from .conversation import Conversation, render
 from .model import Model
 
@@ -42,7 +42,7 @@ def chat_prompt(conversation: Conversation, model: Model, field: str, parse_spec
     """
     template, tools = model.template_for(conversation.tools is not None), conversation.tools
     source = template.source if template else ""
-    control = control_tokens(model.tokenizer, source)
+    control = model.control_tokens(model.tokenizer, source)
     if not parse_special:
         messages = [_escaped(message, control, END_THINK in source, model) for message in conversation.messages]
         if conversation.continues and model.reasoning_format:

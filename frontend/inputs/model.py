@@ -1,6 +1,8 @@
 """Loads what a frontend needs from a model's folder: the tokenizer, templates and configs, but not the weights."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -18,6 +20,7 @@ from ..structured.parsing.formats import ReasoningFormat, ToolCallFormats
 from ..structured.parsing.selection import ModelHints, choose_call_formats, choose_reasoning_format
 from ..text.blocklist import Blocklist
 from ..text.chat_template import ChatTemplate
+from ..text.control import ControlTokens
 from ..text.infill import FAMILIES, Infiller
 from ..text.template_files import read_templates
 from ..text.tokenizer import Tokenizer
@@ -53,6 +56,10 @@ class Model:
     takes_adapters: bool = False
     adapter: ServedAdapter | None = None  # if set, this is `base` served under the adapter's name
     base: "Model | None" = None
+    # Each model has its own cache, since a global one would keep every tokenizer that a reload has replaced.
+    control_tokens: Callable[[Tokenizer, str], ControlTokens] = field(
+        default_factory=lambda: functools.cache(ControlTokens), compare=False
+    )
 
     def with_adapter(self, adapter: ServedAdapter) -> "Model":
         """The model that a request gets by naming the adapter. It shares this one's tokenizer and templates."""

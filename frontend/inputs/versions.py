@@ -109,9 +109,10 @@ class ModelVersions:
         self.serving = serving
         return True
 
-    def release(self, in_use: Iterable[AnyModel]) -> None:
-        """Forgets the models that take no more requests, once no open request has them `in_use`."""
-        if self._retired:
+    def release(self, in_use: Iterable[AnyModel]) -> bool:
+        """Forgets the models that take no more requests, once no open request has them `in_use`. True if any went."""
+        if count := len(self._retired):
             bases = (each.base if isinstance(each, Model) and each.base else each for each in in_use)
             used = set(map(id, bases)) - {id(each.model) for each in self.serving}
             self._retired = [each for each in self._retired if id(each.model) in used]
+        return len(self._retired) < count

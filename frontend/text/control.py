@@ -124,12 +124,6 @@ class ControlTokens:
         return aliased, pieces | {ids[name]: [token] for token, name in names.items()}
 
 
-@functools.cache
-def control_tokens(tokenizer: Tokenizer, template_source: str) -> ControlTokens:
-    """The cached `ControlTokens` for a tokenizer and a template."""
-    return ControlTokens(tokenizer, template_source)
-
-
 def unescape(text: str) -> str:
     """Removes the flags that `ControlTokens.escape` put in."""
     return text.replace(FLAG, "")

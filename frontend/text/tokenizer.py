@@ -42,11 +42,13 @@ class Tokenizer:
         self.markers = {  # the id of each marker, by its text
             each.content: token for token, each in added.items() if each.special or _TAG.fullmatch(each.content)
         }
-        self.decode_token = functools.cache(self._decode_token)
-        self.special_in = functools.cache(self._special_in)
         self._marker = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, reverse=True))) or '(?!)'})")
         self._anchor = self.encode("a")  # decoded before a token, so that the token keeps its leading space
         self._anchor_chars = len(backend.decode(self._anchor))
+        # A cached method would make a cycle, and a tokenizer that a reload has replaced would then never be freed.
+        self.decode_token = functools.cache(functools.partial(_decode_token, backend, self._anchor, self._anchor_chars))
+        special_ids = {text: token for text, token in self.markers.items() if token in self.special}
+        self.special_in = functools.cache(functools.partial(_special_in, self._marker, special_ids))
         framed = backend.encode("a")
         self.opening, self.closing = _around(framed, 0)  # what `add_special_tokens` puts before and after a text
         self.bos = self.opening or ([vocabulary[bos]] if bos in vocabulary else [])  # what a prompt opens with
@@ -97,16 +99,21 @@ class Tokenizer:
         """Splits a text into alternating plain text and markers, with plain text first and last."""
         return self._marker.split(text)
 
-    def _special_in(self, texts: tuple[str, ...]) -> frozenset[int]:
-        """The ids of the special tokens that occur in any of the texts."""
-        return self.special & {self.markers[marker] for text in texts for marker in self.split_markers(text)[1::2]}
 
-    def _decode_token(self, token: int, opening: bool = False) -> DecodedToken:
-        """Decodes one token. If it is `opening` a text, SentencePiece drops its leading space."""
-        anchor, anchor_chars = ([], 0) if opening else (self._anchor, self._anchor_chars)
-        text = self.backend.decode([*anchor, token], skip_special_tokens=False)[anchor_chars:]
-        raw = piece_bytes(self.backend.id_to_token(token) or "") if "\ufffd" in text else None
-        return DecodedToken(token, text, text.encode() if raw is None else raw)
+def _special_in(marker: re.Pattern[str], special_ids: dict[str, int], texts: tuple[str, ...]) -> frozenset[int]:
+    """The ids of the special tokens that occur in any of the texts."""
+    return frozenset(special_ids[each] for text in texts for each in marker.findall(text) if each in special_ids)
+
+
+def _decode_token(
+    backend: tokenizers.Tokenizer, anchor: list[int], anchor_chars: int, token: int, opening: bool = False
+) -> DecodedToken:
+    """Decodes one token after the `anchor`. If it is `opening` a text, SentencePiece drops its leading space."""
+    if opening:
+        anchor, anchor_chars = [], 0
+    text = backend.decode([*anchor, token], skip_special_tokens=False)[anchor_chars:]
+    raw = piece_bytes(backend.id_to_token(token) or "") if "\ufffd" in text else None
+    return DecodedToken(token, text, text.encode() if raw is None else raw)
 
 
 def _around(encoding: tokenizers.Encoding, text: int) -> tuple[list[int], list[int]]:

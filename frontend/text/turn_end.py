@@ -6,7 +6,7 @@ from collections.abc import Set
 
 from ..core.errors import InvalidRequest
 from .chat_template import ChatMessage, ChatTemplate
-from .control import control_tokens
+from .control import ControlTokens
 from .tokenizer import Tokenizer
 
 _ANSWER = "zqanswer"
@@ -19,7 +19,7 @@ def missing_turn_end(template: ChatTemplate, tokenizer: Tokenizer, eos_tokens: S
     turn after turn.
     """
     question, answer = ChatMessage("user", "Hi"), ChatMessage("assistant", _ANSWER)
-    control = control_tokens(tokenizer, template.source).token_texts
+    control = ControlTokens(tokenizer, template.source).token_texts
     # Some templates, such as GLM's, close a turn only by opening the next.
     for messages in ([question, answer], [question, answer, question]):
         with contextlib.suppress(InvalidRequest):

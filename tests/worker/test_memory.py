@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.worker.checkpoints import edit_config
-from tokenyard.worker.memory import release_freed_memory
+from tokenyard.protocol.heap import release_freed_memory
 from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.ops.cpu import CpuOps

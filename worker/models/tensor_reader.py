@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from ..memory import release_freed_memory
+from ...protocol.heap import release_freed_memory
 from .weight_file import StoredTensor
 
 THREADS = 8

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..memory import keep_freed_memory
+from ...protocol.heap import keep_freed_memory
 from ..models.transformers_module import Module
 from ..ops import Linear, Ops
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from ...protocol.blocks import BLOCK_SIZE
+from ...protocol.heap import release_freed_memory
 from ...protocol.model import ModelCard
 from ..engine.adapter_loader import LoadAdapter
 from ..engine.engine import Engine
 from ..engine.step import Limits, Runner
-from ..memory import fitting_in_memory, release_freed_memory
+from ..memory import fitting_in_memory
 from ..models.checkpoint import Checkpoint
 from ..models.decoder import MATRIX_ENDINGS
 from ..models.registry import unsupported_reason

@@ -23,7 +23,7 @@ def with_known_effort(variables: dict[str, Any], template: ChatTemplate) -> dict
     return variables | {"reasoning_effort": nearest}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)  # bounded, since each reload may bring new templates
 def _known_levels(template: ChatTemplate) -> list[str]:
     """The levels that a template neither refuses nor replaces with its default, as it would a meaningless word."""
 
