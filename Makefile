@@ -23,9 +23,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow $(ARGS)
 
-# Ten minutes on the real model, then ten on the simulated engine. SOAK_SEED picks other requests and blows.
+# Three parts of ten minutes each. SOAK_SEED picks other requests and faults, and SOAK_REQUESTS makes the first two go on
+# until they have had so many. The soak has time limits of its own, so pytest's is off.
 soak: $(INSTALLED)
-	SOAK_SECONDS=600 $(BIN)/pytest -s tests/soak $(ARGS)
+	SOAK_SECONDS=600 $(BIN)/pytest -s -o faulthandler_timeout=0 -m slow tests/soak $(ARGS)
 
 # Installs nothing: the environment if there is one, or else $(PYTHON), is shown the checkout through a link.
 # PART is all, or any of kernels, products, engine and the parts in docs/gpu-check.md. Each is stopped before 8 minutes.

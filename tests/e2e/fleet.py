@@ -27,6 +27,7 @@ _READY = re.compile(r"^Serving (.+) at (https?://\S+) ", re.MULTILINE)
 
 class Server:
     def __init__(self, command, log_path, env, cwd):
+        self.key = "unused"  # what `open` sends by default
         self._log_path = log_path
         self._mark = uuid.uuid4().hex
         # Ray's workers overwrite their environment in /proc with a title, unless they are told not to.
@@ -55,13 +56,18 @@ class Server:
             model=self.model, messages=messages, max_tokens=tokens, extra_body={"ignore_eos": True}, **fields
         )
 
+    def open(self, path, data=None, timeout_s=60, key=None):
+        """The response to a GET or, with `data`, a POST. Raises `HTTPError` for an error status."""
+        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {key or self.key}"})
+        return urllib.request.urlopen(request, timeout=timeout_s)
+
     def resumptions(self, cause):
-        with urllib.request.urlopen(f"{self.url}/metrics", timeout=60) as response:
+        with self.open("/metrics") as response:
             lines = [line for line in response.read().decode().splitlines() if cause in line]
         return sum(float(line.split()[-1]) for line in lines if line.startswith("tokenyard_resumptions_total{"))
 
     def fleet(self):
-        with urllib.request.urlopen(f"{self.url}/fleet", timeout=60) as response:
+        with self.open("/fleet") as response:
             return json.load(response)
 
     def workers(self, state="ready"):

@@ -1,117 +1,124 @@
-"""A mixed load while faults are injected. `make soak` runs it at full length; by default it is one round of faults."""
+"""A mixed load while faults are injected. By default it is one round of faults.
 
-import asyncio
+It goes on until it has lasted SOAK_SECONDS and has sent SOAK_REQUESTS. `make soak` runs it at full length.
+"""
+
 import contextlib
 import os
-import random
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections import Counter
 
-import aiohttp
 import pytest
 
 from tests.e2e.fleet import serving
-from tests.soak.fault_injector import FaultInjector
-from tests.soak.traffic import Traffic, seeded_requests
+from tests.soak.deployment import ADAPTERS, ADMIN_KEY, TENANTS, Deployment, write_models
+from tests.soak.fault_injector import FAULTS, Pace
+from tests.soak.footprint import has_leaked
+from tests.soak.mix import contrasting_requests
+from tests.soak.stages import Load, Soak
 from tests.waiting import wait_until
 from tokenyard.protocol.descriptors import allow_all_descriptors
+from tokenyard.protocol.routing import TIERS
 
 pytestmark = pytest.mark.slow
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 0))
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", 0))
 SEED = int(os.environ.get("SOAK_SEED", 0))
-WORKERS = 3
-WARM_UP_S = 15
-KV_MIB = 128
-SLACK_MIB = 24  # an allocator keeps some of what a burst needed
+IS_LONG = SECONDS or REQUESTS
+WARM_UP_S = 5
+
+# The pool holds fewer prefixes than host memory, and that fewer than the disk.
+REAL = {"device": "cpu", "kv-cache-memory-bytes": "1M", "kv-offloading-size": 4 / 1024, "kv-disk-size": 32 / 1024}
+SIMULATED = {"engine": "simulated", "simulated-step-ms": 30}
+SIMULATED |= {"kv-cache-memory-bytes": "3G", "kv-offloading-size": 8, "kv-disk-size": 48}
+LOADS = {"real": Load(REAL, 24, 4, 10), "simulated": Load(SIMULATED, 1000, 1000, 2000, 84)}
 
 
-class Load(NamedTuple):
-    flags: tuple
-    clients: int
-    distinct_requests: int
-    longest: int
-    requests_per_s: float = 0  # at the least, in a soak of full length
-
-
-LOADS = {
-    "real": Load(("--device", "cpu", "--kv-cache-memory-bytes", KV_MIB * 2**20), 10, 20, 60),
-    "simulated": Load(("--engine", "simulated", "--simulated-step-ms", 150, "--max-num-seqs", 1024), 1000, 400, 60, 84),
-}
-
-
-def footprint(server):
-    """The MiB and the open descriptors of each kind of process, at the largest."""
-    processes = {process.pid: process for process in server.processes()}
-    kinds = {kind: server.children(kind) for kind in ("frontend", "router", "supervisor")}
-    kinds |= {"launcher": [processes[server.process.pid]]}
-    kinds |= {"worker": [process for process in processes.values() if process.name().startswith("ray::Rank")]}
-    return {
-        kind: (len(group), max(each.memory_info().rss for each in group) >> 20, max(each.num_fds() for each in group))
-        for kind, group in kinds.items()
-    }
-
-
-async def drive(server, load, meanwhile):
-    """Runs the clients for as long as `meanwhile` runs, on a thread."""
-    rng, over = random.Random(SEED), asyncio.Event()
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        traffic = Traffic(session, server.url, seeded_requests(load.distinct_requests, load.longest, rng))
-        await traffic.learn_answers()
-        clients = asyncio.gather(*(traffic.client(random.Random(rng.random()), over) for _ in range(load.clients)))
-        try:
-            await asyncio.to_thread(meanwhile)
-        finally:
-            over.set()
-            await clients
-    return traffic
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, smollm2):
+    return write_models(tmp_path_factory.mktemp("models"), smollm2)
 
 
 @pytest.mark.parametrize("name", LOADS)
-def test_no_request_fails_or_differs_and_nothing_leaks(smollm2, name):
+def test_no_request_fails_or_differs_and_nothing_leaks(models, tmp_path, name):
     load = LOADS[name]
+    deployment = Deployment(tmp_path / "fleet.yaml", models, load.settings, load.limited_clients // 2)
+    deployment.write()
     allow_all_descriptors()
-    with serving(smollm2, "--workers", WORKERS, "--log-level", "warning", *load.flags) as server:
-        injector = FaultInjector(server, WORKERS)
+    with serving("--config", deployment.path) as server:
+        server.key = ADMIN_KEY
+        soak = Soak(server, deployment, load, SEED)
+        traffic = soak.traffic
+        soak.learn_twins()
+        soak.run_clients(lambda: time.sleep(WARM_UP_S))
+        before = soak.at_rest()
 
-        def disturb():
-            until = threading.Event()
-            threading.Timer(SECONDS, until.set).start()
-            with ThreadPoolExecutor(2) as threads:
-                jobs = injector.disturb_workers, injector.disturb_router
-                for done in [threads.submit(job, random.Random(SEED + n), until) for n, job in enumerate(jobs)]:
-                    done.result()
-
-        def at_rest():
-            injector.wait_until_all_ready()
-            server.wait_until_idle()
-            return footprint(server)
-
-        warming = asyncio.run(drive(server, load, lambda: time.sleep(WARM_UP_S)))
-        before, began_s = at_rest(), time.monotonic()
-        traffic = asyncio.run(drive(server, load, disturb))
-        took_s = time.monotonic() - began_s
+        # One quick round, with freezes just long enough to be noticed. It leaves the second versions being served.
+        soak.disturb(Pace(pause_s=(1, 2), freeze_s=(6, 7), repeats=False))
+        soak.learn_twins()
+        traffic.compare_the_rest()
+        if IS_LONG:  # its freezes are from too short to notice, to long enough to be replaced
+            soak.disturb(Pace(pause_s=(3, 20), freeze_s=(1, 20), repeats=True), SECONDS, REQUESTS)
+            traffic.compare_the_rest()
+        soak.use_whole_limit()
 
         def leaks():
-            after = at_rest()
-            return {
-                kind: (before[kind], after[kind])
-                for kind, (count, mib, descriptors) in before.items()
-                if after[kind][0] != count
-                or after[kind][1] > mib + SLACK_MIB + KV_MIB * (kind == "worker" and name == "real")
-                or after[kind][2] > descriptors
-            }
+            return {kind: after for kind, after in soak.at_rest().items() if has_leaked(before[kind], after)}
 
         with contextlib.suppress(AssertionError):  # connections take a moment to close; the assertion is below
             wait_until(lambda: not leaks(), poll_s=1)
-        print(f"\n{name}: {traffic.succeeded.total()} requests in {took_s:.0f} s, up to {traffic.most_open} at once")
-        print(dict(traffic.succeeded), dict(injector.injected), sep="\n")
-        print("(processes, MiB, descriptors) before and after:", before, footprint(server), sep="\n")
-        assert not warming.faults + traffic.faults
-        assert len(traffic.succeeded) == 4 and len(injector.injected) == 5
-        assert traffic.most_open == load.clients
-        assert traffic.succeeded.total() >= load.requests_per_s * SECONDS
+        happened = tally(soak)
+        soak.print_progress()
+        print(*(f"{what}: {dict(counts)}" for what, counts in happened.items()), sep="\n")
+        print(*(f"{kind}: {before[kind]} -> {after}" for kind, after in soak.at_rest().items()), sep="\n")
+
+        assert not traffic.faults
         assert not leaks()
         assert "Traceback" not in server.log
+        assert happened["requests by tenant"] == traffic.admitted
+        assert_contrasts(traffic.twins)
+        assert_all_happened(happened, traffic)
+        assert traffic.most_open > load.clients - load.limited_clients
+        assert traffic.succeeded.total() >= max(load.requests_per_s * SECONDS, REQUESTS)
+
+
+def assert_contrasts(twins):
+    """No two versions, adapters or images of one model give the same answer, so a mix-up of them would show."""
+    contrasting = set(contrasting_requests())
+    texts = [(request.model, twin.texts[0]) for (request, _), twin in twins.items() if request in contrasting]
+    assert len(set(texts)) == len(texts) > len(contrasting)
+
+
+def tally(soak):
+    """What has happened, by the clients' counts and the server's."""
+    answers, counters = Counter(), soak.counters
+    counters.scrape()
+    for (request, _), count in soak.traffic.matched.items():
+        answers.update({request.model: count, request.adapter: count, "image": count * (request.image is not None)})
+    del answers[None]
+    return {
+        "faults injected": soak.injector.injected,
+        "clients": soak.traffic.succeeded + Counter(refused=soak.traffic.refused),
+        "answers": +answers,
+        "requests by tenant": counters.total("key_requests", "key"),
+        "blocks loaded": counters.total("worker_tier_blocks_loaded", "model", "tier"),
+        "blocks fetched": counters.total("worker_blocks_fetched", "model"),
+        "preemptions": counters.total("worker_preemptions", "model"),
+        "resumptions": counters.total("resumptions", "cause"),
+    }
+
+
+def assert_all_happened(happened, traffic):
+    wanted = {
+        "faults injected": FAULTS,
+        "clients": ["ordinary", "cancelling", "slow", "whole", "refused"],
+        "answers": ["image", *(name for model, adapters in ADAPTERS.items() for name in (model, *adapters))],
+        "requests by tenant": TENANTS,
+        "blocks loaded": [f"{model} {tier}" for model in ADAPTERS for tier in TIERS],
+        "resumptions": ["crash"],
+    }
+    if IS_LONG:  # one drain may find no peer with room, and the shared disk leaves little to fetch
+        wanted |= {"resumptions": ["crash", "drain"], "blocks fetched": list(ADAPTERS), "preemptions": list(ADAPTERS)}
+    assert not [(what, name) for what, names in wanted.items() for name in names if not happened[what][name]]
+    assert {version for _, version in traffic.matched} == {version for _, version in traffic.twins}
