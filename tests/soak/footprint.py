@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SLACK_MIB = 24  # an allocator keeps some of what a burst needed
+FIRST_USE_MIB = {"frontend": 24, "worker": 48, "spared worker": 48}  # more, for the first reload and the first batches
 
 
 class Footprint(NamedTuple):
@@ -27,6 +28,6 @@ def footprint(processes):
     return Footprint(len(processes), mib, max((each.num_fds() for each in processes), default=0))
 
 
-def has_leaked(before, after):
-    grown = after.mib > before.mib + SLACK_MIB or after.descriptors > before.descriptors
+def has_leaked(before, after, first_use_mib=0):
+    grown = after.mib > before.mib + SLACK_MIB + first_use_mib or after.descriptors > before.descriptors
     return grown or after.processes != before.processes

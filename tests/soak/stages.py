@@ -1,20 +1,23 @@
 """The stages of a soak: learning the twins, running clients while faults are injected, and coming to rest."""
 
 import asyncio
+import contextlib
 import random
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+import psutil
 import uvloop
 
 from tests.soak.counters import Counters
 from tests.soak.deployment import LIMITED, UNLIMITED
 from tests.soak.fault_injector import FaultInjector
-from tests.soak.footprint import footprint, footprints
+from tests.soak.footprint import footprints, has_leaked
 from tests.soak.mix import contrasting_requests, long_requests, short_requests
 from tests.soak.reloader import Reloader
 from tests.soak.traffic import Traffic
+from tests.waiting import wait_until
 
 SCRAPE_S, PROGRESS_S = 2, 30
 
@@ -38,7 +41,7 @@ class Soak:
     def __init__(self, server, deployment, load, seed):
         self._server, self._load, self._rng = server, load, random.Random(seed)
         self._began_s = self._printed_s = time.monotonic()
-        reloader = Reloader(server, deployment)
+        self.reloader = reloader = Reloader(server, deployment)
         requests = contrasting_requests() + long_requests(self._rng) + short_requests(load.short_requests, self._rng)
         self.traffic = Traffic(server.url, reloader.keys, requests)
         self.injector = FaultInjector(server, reloader)
@@ -95,9 +98,10 @@ class Soak:
     def print_progress(self):
         self._printed_s = time.monotonic()
         took_s, right = self._printed_s - self._began_s, _total(self.traffic.succeeded)
-        mib, injected = footprint(self._server.children("frontend")).mib, _total(self.injector.injected)
+        pids = {"frontend": self._server.children("frontend")[0].pid, "spared worker": self.injector.spared["pid"]}
+        mib = {kind: psutil.Process(pid).memory_info().rss >> 20 for kind, pid in pids.items()}
         answers = f"{right:,} right answers ({right / took_s:.0f} a second), failed: {dict(self.traffic.faults) or 0}"
-        print(f"{took_s:.0f} s: {answers}, faults injected: {injected}, the frontend's MiB: {mib}", flush=True)
+        print(f"{took_s:.0f} s: {answers}, faults injected: {_total(self.injector.injected)}, MiB: {mib}", flush=True)
 
     def use_whole_limit(self):
         """Raises `OverLimit` if a request that has ended still counts against its tenant."""
@@ -110,6 +114,18 @@ class Soak:
         self.injector.wait_until_all_ready()
         self._server.wait_until_idle()
         return footprints(self._server, self.injector.spared["pid"])
+
+    def leaks_since(self, before, first_use_mib):
+        """The kinds of process whose footprints have not returned to those `before`. It prints them all."""
+
+        def leaks():
+            after = self.at_rest()
+            return [kind for kind in after if has_leaked(before[kind], after[kind], first_use_mib.get(kind, 0))]
+
+        with contextlib.suppress(AssertionError):  # connections take a moment to close
+            wait_until(lambda: not leaks(), poll_s=1)
+        print(*(f"{kind}: {before[kind]} -> {after}" for kind, after in self.at_rest().items()), sep="\n")
+        return leaks()
 
     def _new_rng(self):
         return random.Random(self._rng.random())

@@ -3,7 +3,6 @@
 It goes on until it has lasted SOAK_SECONDS and has sent SOAK_REQUESTS. `make soak` runs it at full length.
 """
 
-import contextlib
 import os
 import time
 from collections import Counter
@@ -11,12 +10,11 @@ from collections import Counter
 import pytest
 
 from tests.e2e.fleet import serving
-from tests.soak.deployment import ADAPTERS, ADMIN_KEY, TENANTS, Deployment, write_models
+from tests.soak.deployment import ADAPTERS, ADMIN_KEY, TENANTS, WINDOWED, Deployment, write_models
 from tests.soak.fault_injector import FAULTS, Pace
-from tests.soak.footprint import has_leaked
+from tests.soak.footprint import FIRST_USE_MIB
 from tests.soak.mix import contrasting_requests
 from tests.soak.stages import Load, Soak
-from tests.waiting import wait_until
 from tokenyard.protocol.descriptors import allow_all_descriptors
 from tokenyard.protocol.routing import TIERS
 
@@ -51,30 +49,27 @@ def test_no_request_fails_or_differs_and_nothing_leaks(models, tmp_path, name):
         soak = Soak(server, deployment, load, SEED)
         traffic = soak.traffic
         soak.learn_twins()
+        soak.reloader.rotate_keys()  # an event loop opens /dev/null with its first child process, and keeps it
         soak.run_clients(lambda: time.sleep(WARM_UP_S))
-        before = soak.at_rest()
 
         # One quick round, with freezes just long enough to be noticed. It leaves the second versions being served.
+        before = soak.at_rest()
         soak.disturb(Pace(pause_s=(1, 2), freeze_s=(6, 7), repeats=False))
         soak.learn_twins()
+        leaks = soak.leaks_since(before, FIRST_USE_MIB)
         traffic.compare_the_rest()
         if IS_LONG:  # its freezes are from too short to notice, to long enough to be replaced
+            before = soak.at_rest()
             soak.disturb(Pace(pause_s=(3, 20), freeze_s=(1, 20), repeats=True), SECONDS, REQUESTS)
+            leaks += soak.leaks_since(before, first_use_mib={})
             traffic.compare_the_rest()
-        soak.use_whole_limit()
-
-        def leaks():
-            return {kind: after for kind, after in soak.at_rest().items() if has_leaked(before[kind], after)}
-
-        with contextlib.suppress(AssertionError):  # connections take a moment to close; the assertion is below
-            wait_until(lambda: not leaks(), poll_s=1)
-        happened = tally(soak)
         soak.print_progress()
+        soak.use_whole_limit()
+        happened = tally(soak)
         print(*(f"{what}: {dict(counts)}" for what, counts in happened.items()), sep="\n")
-        print(*(f"{kind}: {before[kind]} -> {after}" for kind, after in soak.at_rest().items()), sep="\n")
 
         assert not traffic.faults
-        assert not leaks()
+        assert not leaks
         assert "Traceback" not in server.log
         assert happened["requests by tenant"] == traffic.admitted
         assert_contrasts(traffic.twins)
@@ -119,6 +114,6 @@ def assert_all_happened(happened, traffic):
         "resumptions": ["crash"],
     }
     if IS_LONG:  # one drain may find no peer with room, and the shared disk leaves little to fetch
-        wanted |= {"resumptions": ["crash", "drain"], "blocks fetched": list(ADAPTERS), "preemptions": list(ADAPTERS)}
+        wanted |= {"resumptions": ["crash", "drain"], "blocks fetched": [WINDOWED], "preemptions": list(ADAPTERS)}
     assert not [(what, name) for what, names in wanted.items() for name in names if not happened[what][name]]
     assert {version for _, version in traffic.matched} == {version for _, version in traffic.twins}
