@@ -45,7 +45,7 @@ class AdapterLoader:
         return ended
 
     def wait(self) -> bool:
-        """Waits until `take_ended` has something to give. Returns False at once if it never will."""
+        """Waits for the oldest pending load to end. Returns False at once if no load is pending."""
         futures.wait(self._pending[:1])
         return bool(self._pending)
 

@@ -15,7 +15,7 @@ from .tier import TierStore
 
 
 def open_tiers(settings: EngineSettings, engine: AnyEngine) -> list[TierStore]:
-    """The quickest first. A simulated engine's hold as many blocks as they would of the model that it stands for."""
+    """Opens a worker's tiers, the quickest first. A simulated engine's are sized as for the KV that it stands for."""
     if not (settings.kv_offloading_bytes or settings.kv_disk_path):
         return []
     if not isinstance(engine, Engine) or not engine.card.shares_blocks:

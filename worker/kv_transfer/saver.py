@@ -67,7 +67,7 @@ class Saver:
         tier.touch(prefix)
 
     def _save_chunk(self, hashes: list[BlockHash]) -> bool:
-        """Whether all of it could be read."""
+        """Copies these blocks to the tier. Returns False if one is in no source, or if the saver has been closed."""
         while hashes:
             if self._closed or not (contents := next(filter(None, (read(hashes) for read in self._sources)), None)):
                 return False
