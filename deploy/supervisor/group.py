@@ -156,5 +156,6 @@ class Group:
         except RayError as error:
             if getattr(error, "actor_init_failed", False):
                 cause = str(error).strip().splitlines()[-1]
-                raise WorkerFailed(f"Worker {worker} did not start: {cause}. Has its node this Tokenyard?") from error
+                advice = f"Install Tokenyard {version('tokenyard')} on its node, if that has another release or none."
+                raise WorkerFailed(f"Worker {worker} did not start: {cause}. {advice}") from error
             raise WorkerFailed(f"Worker {worker} died: it was killed, ran out of memory, or lost its node.") from error

@@ -15,6 +15,9 @@ from ..secret import current_secret, derived_key
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 """Where ZeroMQ asks whether to admit a peer (RFC 27). If nothing is bound there, ZeroMQ admits anyone."""
 
+REFUSAL_ADVICE = "Give every process the same TOKENYARD_SECRET and release: Tokenyard 0.1 has no secret on loopback."
+"""Ends the warning about a failed handshake, which comes before any message could tell the peer's version."""
+
 _USER = b"tokenyard"
 
 

@@ -14,7 +14,7 @@ from ..rate_limited_log import RateLimitedLog
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec
-from .credentials import Credentials
+from .credentials import REFUSAL_ADVICE, Credentials
 from .options import open_socket
 
 Message = TypeVar("Message")
@@ -119,9 +119,10 @@ class Dialer(Generic[Message]):
         self._refusals += 1
         if self._refusals >= _REFUSALS:
             self._warnings.warn(
-                "%s refuses this process, which has %s. Give every process the same TOKENYARD_SECRET. Still trying.",
+                "%s refuses this process, which has %s. %s Still trying.",
                 self._address,
                 "no secret" if self._credentials is None else "a secret that it does not accept",
+                REFUSAL_ADVICE,
             )
 
     def _reconnect(self) -> None:

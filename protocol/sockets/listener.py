@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import msgspec
 import zmq
 
+from .. import wire
 from ..addresses import Address, address_of
 from ..rate_limited_log import RateLimitedLog
 from ..secret import require_secret
 from .channel import Channel, Monitor
 from .codec import Codec
-from .credentials import ZAP_ENDPOINT, Credentials
+from .credentials import REFUSAL_ADVICE, ZAP_ENDPOINT, Credentials
 from .options import open_socket
 
 Message = TypeVar("Message")
@@ -68,7 +69,7 @@ class Listener(Generic[Message]):
 
     def _receive(self, frames: list[bytes]) -> None:
         peer = frames[0]
-        self._replies[peer] = []
+        self._replies[peer] = [] if wire.other_version(frames[1]) is None else [wire.VERSION_FRAME]
         self._codec.deliver(frames[1:], functools.partial(self._on_message, peer))
         if replies := self._replies.pop(peer):
             self._channel.send([peer, *replies])
@@ -81,7 +82,7 @@ class Listener(Generic[Message]):
                 self._handshaking.clear()
             case zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
                 self._handshaking.clear()
-                self._warnings.warn("%s refused a peer whose TOKENYARD_SECRET is not the same.", self.address)
+                self._warnings.warn("%s refused a peer whose secret is not the same. %s", self.address, REFUSAL_ADVICE)
             case zmq.EVENT_DISCONNECTED if value in self._handshaking:
                 self._handshaking.remove(value)
                 self._warnings.warn("%s dropped a connection that is not in the protocol.", self.address)
