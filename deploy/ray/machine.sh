@@ -8,7 +8,8 @@ export PATH="$PWD/venv/bin:$PATH:/usr/sbin"
 install() {
     [[ -d venv ]] || python3 -m venv venv
     pip uninstall --yes --quiet tokenyard  # or a new wheel of the same version would be passed over
-    pip install --constraint constraints.txt dist/*.whl "$@"
+    # The wheel that was built last: those of other releases stay in the folder.
+    pip install --constraint constraints.txt "$(ls -t dist/*.whl | head -n 1)" "$@"
     # `ray down` and `ray exec` expect ray on the PATH.
     local line="export PATH=\"$PWD/venv/bin:\$PATH\""
     grep -qsxF "$line" ~/.bashrc || echo "$line" >> ~/.bashrc

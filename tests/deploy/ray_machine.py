@@ -1,4 +1,4 @@
-"""Runs the commands of a `ray up` file in a home of their own, where `tokenyard` and `ray` only record their calls."""
+"""Runs the commands of a `ray up` file in a home of their own, where the programs that they start only record calls."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ class Machine:
         self._home = home
         self.folder = home / "tokenyard"
         (self.folder / "venv/bin").mkdir(parents=True)
-        for program in ("tokenyard", "ray"):
+        for program in ("tokenyard", "ray", "pip"):
             (self.folder / "venv/bin" / program).write_text(_RECORDER)
             (self.folder / "venv/bin" / program).chmod(0o755)
         copies = {local: home / remote.removeprefix("~/") for remote, local in self._config["file_mounts"].items()}
@@ -43,6 +43,11 @@ class Machine:
 
     def __exit__(self, *_):
         self._run("~/tokenyard/machine.sh stop")
+
+    def install(self):
+        """Runs the script's install, and returns the calls that it made."""
+        self._run("~/tokenyard/machine.sh install")
+        return self._calls()
 
     def start(self, kind):
         """Runs the start commands of a "head" or a "worker", and returns the calls that they made."""

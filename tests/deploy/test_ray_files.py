@@ -1,6 +1,7 @@
 """The files for `ray up`. Nothing here starts Ray, or reaches a cloud or another machine."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -77,3 +78,14 @@ def test_the_head_does_not_serve_without_an_api_key(tmp_path):
     with Machine(FILES[0], tmp_path, {}) as machine, pytest.raises(subprocess.CalledProcessError) as refused:
         machine.start("head")
     assert "TOKENYARD_API_KEY: is not in deploy/.env" in refused.value.stderr
+
+
+@pytest.mark.parametrize("built", [("0.1.0", "0.2.0"), ("0.2.0", "0.1.0")], ids=["upgrade", "downgrade"])
+def test_of_two_releases_wheels_only_the_one_built_last_is_installed(built, tmp_path):
+    wheels = [f"dist/tokenyard-{release}-py3-none-any.whl" for release in built]
+    with Machine(FILES[0], tmp_path, {}) as machine:
+        (machine.folder / "dist").mkdir()
+        for time_s, wheel in enumerate(wheels):
+            (machine.folder / wheel).touch()
+            os.utime(machine.folder / wheel, (time_s, time_s))
+        assert [word for word in machine.install()[-1].argv if word.endswith(".whl")] == wheels[-1:]
