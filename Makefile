@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPONENTS := protocol frontend router worker deploy bench
 
-.PHONY: serve tools test test-slow soak gpu-check lint types docs
+.PHONY: serve tools test test-slow soak upgrade-check gpu-check lint types docs
 
 serve: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve $(ARGS)
@@ -27,6 +27,10 @@ test-slow: $(INSTALLED)
 # until they have had so many. The soak has time limits of its own, so pytest's is off.
 soak: $(INSTALLED)
 	SOAK_SECONDS=600 $(BIN)/pytest -s -o faulthandler_timeout=0 -m slow tests/soak $(ARGS)
+
+# The previous release, from git's history, against this one. docs/compatibility.md says what is checked.
+upgrade-check: $(INSTALLED)
+	$(BIN)/pytest -o python_files='check_*.py' tests/upgrade $(ARGS)
 
 # Installs nothing: the environment if there is one, or else $(PYTHON), is shown the checkout through a link.
 # PART is all, or any of kernels, products, engine and the parts in docs/gpu-check.md. Each is stopped before 8 minutes.
