@@ -5,6 +5,7 @@ from collections.abc import Callable
 from .admission import Admission
 from .policy import Flow
 from .sequence import Sequence
+from .spreading import FloodSpreader
 from .step import Chunk
 
 MAX_BLOCKED_FLOWS = 4
@@ -21,6 +22,7 @@ class PrefillPlanner:
     def __init__(
         self,
         admission: Admission,
+        step_tokens: int,
         schedule_prompt: Callable[[Sequence, int], tuple[Chunk | None, int]],
         cost: Callable[[Sequence], int],
     ) -> None:
@@ -30,26 +32,33 @@ class PrefillPlanner:
         """
         self._admission, self._policy = admission, admission.policy
         self._schedule_prompt, self._cost = schedule_prompt, cost
+        self._spreader = FloodSpreader(self._policy, step_tokens)
         # These are about the step that is being planned.
         self._chunks: dict[Sequence, Chunk] = {}
         self._unplanned: set[Sequence] = set()  # running prompts that have no chunk yet
-        self._blocked: set[Flow[Sequence]] = set()  # flows whose next sequence does not fit
+        self._blocked: set[Flow[Sequence]] = set()  # flows whose next sequence does not fit, or must wait a step
 
     def plan(self, prefilling: list[Sequence], budget: int) -> dict[Sequence, Chunk]:
         """The prompts' chunks for one step. `prefilling` has the running sequences that could compute one."""
         self._chunks, self._unplanned, self._blocked = {}, set(prefilling), set()
-        while budget > 0 and (sequence := self._next()):
+        while budget > 0 and (sequence := self._next(budget)):
             if sequence.is_loading:
                 continue
-            if self._cost(sequence) > budget:
-                budget -= self._plan_shorter(sequence, budget // 2)
-            if budget > 0:
-                budget -= self._plan(sequence, budget)
+            allowed, spent = self._spreader.allowance(self._policy.flow_of(sequence), budget), 0
+            if self._cost(sequence) > allowed:
+                spent = self._plan_shorter(sequence, allowed // 2)
+            if allowed > spent:
+                spent += self._plan(sequence, allowed - spent)
+            budget -= spent
+        self._spreader.end_step()
         return self._chunks
 
-    def _next(self) -> Sequence | None:
+    def _next(self, budget: int) -> Sequence | None:
         """The prompt whose turn it is, which by then is running."""
         for flow in self._policy.flows():
+            if not self._spreader.allowance(flow, budget):
+                self._blocked.add(flow)  # so the free slots are kept for it
+                continue
             if running := self._unplanned_in(flow):
                 self._unplanned.remove(running[0])
                 return running[0]
@@ -84,6 +93,7 @@ class PrefillPlanner:
         if chunk:
             self._chunks[sequence] = chunk
         self._policy.charge(sequence, spent)
+        self._spreader.record(self._policy.flow_of(sequence), spent)
         return spent
 
     def _unplanned_in(self, flow: Flow[Sequence]) -> list[Sequence]:

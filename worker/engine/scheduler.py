@@ -48,7 +48,7 @@ class Scheduler:
         self.transfers, self.adapters = self._admission.transfers, self._admission.adapters
         self._drafts = DraftPlanner(self.kv_cache, self._running, limits, card.vocab_size)
         self.images = ImagePlanner(image_encoder, self._running) if image_encoder else None
-        self._prefills = PrefillPlanner(self._admission, self._schedule_prompt, self._prompt_cost)
+        self._prefills = PrefillPlanner(self._admission, limits.step_tokens, self._schedule_prompt, self._prompt_cost)
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
         self._isolated: list[Sequence] = []  # they were running when a step failed; see `rollback`
 
