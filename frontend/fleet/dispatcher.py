@@ -36,6 +36,7 @@ from ..core.errors import (
     Unavailable,
     WorkerFailed,
 )
+from .full_queues import FullQueues
 from .jobs import NO_CRASHES, Admitted, Assignment, Attempt, Cause, Choice, Job, Progress, Resumed, WorkerHandle
 from .membership import Membership
 from .network import Network
@@ -71,6 +72,7 @@ class Dispatcher:
         self._network = network
         self._rng = rng
         self._placer = Placer(network, self.membership, self._new_id, self._launch)
+        self._full_queues = FullQueues()
         self._now_s = 0.0
         self._next_heartbeat_s = 0.0
 
@@ -80,7 +82,10 @@ class Dispatcher:
 
     def submit(self, job: Job) -> None:
         """Starts a job. Only its first prompt is sent at first, so that a request is refused whole or not at all."""
-        self._placer.place(_first_to_start(job.prompts[0]), self._now_s)
+        if refused := self._full_queues.refusal(job):
+            job.post(_refusal(refused))
+        else:
+            self._placer.place(_first_to_start(job.prompts[0]), self._now_s)
 
     def pause(self, job: Job) -> list[Choice]:
         """Takes an admitted job's unfinished choices off the fleet, and returns them for `proceed`."""
@@ -104,6 +109,7 @@ class Dispatcher:
     def tick(self, now_s: float) -> None:
         """Advances the clock: marks silent workers dead, fails jobs that found no worker, and sends heartbeats."""
         self._now_s = now_s
+        self._full_queues.clear()
         handles = self.membership.handles.values()
         self._mark_dead([handle for handle in handles if now_s - handle.heard_s >= SILENCE_S], "has fallen silent")
         self._retry_placements()
@@ -141,6 +147,7 @@ class Dispatcher:
             case Refused() if attempt := _current(handle, message.attempt):
                 if message.retry_after_s is not None:  # a full queue has shed the job, which counts as never served
                     attempt.choice.job.admitted = False
+                self._full_queues.record(attempt.choice.job, message)
                 self._fail(attempt.choice.job, _refusal(message))
             case WrongModel():
                 self._mark_dead([handle], "has been replaced by one with another model")
