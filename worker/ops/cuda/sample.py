@@ -22,12 +22,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...engine.step import NO_TOKEN
 from ..noise import GUMBEL_MULTIPLIERS
 from .tiling import padded, warps_for
 
 _STRIPE = tl.constexpr(64)
 _MAX_STRIPES = 64  # in a run
 _LOWEST = tl.constexpr(-3e38)  # the peak of no tokens; finite, so that it makes no NaN
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, GUMBEL_MULTIPLIERS)
 
 
@@ -149,6 +151,7 @@ def _perturb(
     """One program finds a run's best token, after the cuts and with noise. scores, candidates: [rows, RUNS]."""
     row = tl.program_id(0)
     token, x = _load_run(logits, VOCAB, RUNS, STRIPES)
+    is_broken = ~(x < float("inf"))
     if tl.load(settings + 6 * row) > 0:
         scale, _, _, _ = _cuts(settings)
         x, least = (x - tl.load(bounds + 2 * row)) * scale, tl.load(bounds + 2 * row + 1)
@@ -157,7 +160,8 @@ def _perturb(
         x += _gumbel(token, tl.load(settings + 6 * row + 4), tl.load(settings + 6 * row + 5))
     best = tl.max(x)
     tl.store(scores + row * RUNS + tl.program_id(1), best)
-    tl.store(candidates + row * RUNS + tl.program_id(1), tl.min(tl.where(x == best, token, VOCAB)))
+    offered = tl.where(is_broken, _NO_TOKEN, tl.where(x == best, token, VOCAB))
+    tl.store(candidates + row * RUNS + tl.program_id(1), tl.min(offered))
 
 
 @triton.jit
@@ -169,10 +173,11 @@ def _pick(
     RUNS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One program takes the best of a row's candidates. Even logits of NaN give a token of the vocabulary."""
+    """One program takes the best of a row's candidates, unless any of them is `NO_TOKEN`."""
     run, inside = tl.program_id(0) * RUNS + tl.arange(0, WIDE), tl.arange(0, WIDE) < RUNS
     own = tl.load(scores + run, inside, other=-float("inf"))
-    best = tl.where(own == tl.max(own), tl.load(candidates + run, inside, other=VOCAB), VOCAB)
+    offered = tl.load(candidates + run, inside, other=VOCAB)
+    best = tl.where((own == tl.max(own)) | (offered == _NO_TOKEN), offered, VOCAB)
     tl.store(tokens + tl.program_id(0), tl.minimum(tl.min(best), VOCAB - 1))
 
 

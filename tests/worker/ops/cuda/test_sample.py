@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tests.worker.ops import reference
+from tokenyard.worker.engine.step import NO_TOKEN
 from tokenyard.worker.ops.cuda.sample import sample
 from tokenyard.worker.ops.noise import GumbelNoise
 from tokenyard.worker.ops.plain.sample import _mix, perturbed_logits, sample_by_gumbel_max
@@ -102,7 +103,15 @@ def test_a_greedy_sample_takes_the_first_of_the_likeliest(sampled):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, under the interpreter
-@pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_of_the_vocabulary(sampled, broken):
-    tokens = sampled(torch.full([1000], broken), with_noise([(0, ALL, 1, 0), (1, ALL, 0.5, 0)]))
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_one_broken_logit_gives_no_token(sampled, broken):
+    logits = torch.randn(3, 9000)
+    logits[0, 0] = logits[1, 8999] = broken
+    first, second, whole = sampled(logits, with_noise([(0, ALL, 1, 0), (1, ALL, 0.5, 0), (0, ALL, 1, 0)]))
+    assert (first, second, whole) == (NO_TOKEN, NO_TOKEN, logits[2].argmax())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_logits_that_are_all_ruled_out_still_give_a_token_of_the_vocabulary(sampled):
+    tokens = sampled(torch.full([1000], -torch.inf), with_noise([(0, ALL, 1, 0), (1, ALL, 0.5, 0)]))
     assert all(0 <= token < 1000 for token in tokens)
