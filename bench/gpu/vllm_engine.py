@@ -9,7 +9,7 @@ from ...worker.settings import EngineSettings
 from ..engine_timing import Run, check_outputs
 
 VLLM_VARIABLES = {
-    # By default it reports usage, and looks for its outward address.
+    # By default it reports usage, and looks for its outward address. Its torch store binds every interface regardless.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",

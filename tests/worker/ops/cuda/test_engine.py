@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.worker.checkpoints import VOCAB_SIZE, make_checkpoint, reference_greedy, reference_model
+from tests.worker.engine.test_not_finite import DAMAGED, assert_failed, damage
 from tests.worker.ops.cuda.devices import HostDevice
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of
 from tests.worker.runner.modelled_time import modelled_time
@@ -52,6 +53,16 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, device, cuda_engine, 
         assert tokens_of(streams[each.attempt]) == reference_greedy(model, each.prompt.tokens, each.stopping.max_tokens)
     if isinstance(device, HostDevice):
         assert set(device.replayed_rows()) == {1, 4, 20} and set(device.replayed_rows("_sample_plainly")) == {1, 4}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, under the interpreter
+def test_nan_fails_one_request_though_its_next_step_is_already_launched(tmp_path, cuda_engine):
+    folder = damage(make_checkpoint(tmp_path, tie_word_embeddings=False), "model.embed_tokens.weight")
+    engine, broken, healthy = cuda_engine(folder), request([3, DAMAGED], 3), request([3, 4], 3)
+    streams = engine.run([broken, healthy])
+    assert_failed(streams[broken.attempt])
+    assert tokens_of(streams[healthy.attempt]) == reference_greedy(reference_model(folder), [3, 4], 3)
 
 
 @pytest.mark.slow
