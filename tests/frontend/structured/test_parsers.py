@@ -366,4 +366,5 @@ def work(config, text):
 def test_twice_the_text_is_twice_the_work(name, text):
     head = text.partition("Brest")[0]
     for shape in (lambda n: head + "Brest " * n, lambda n: head * (n // 10), lambda n: text[:12] + " " * 6 * n):
+        work(parser_config(name), shape(200))  # compiles the format's patterns, unless an earlier test has
         assert work(parser_config(name), shape(400)) < 2.2 * work(parser_config(name), shape(200))
