@@ -24,6 +24,7 @@ from tests.frontend.families import (
 )
 from tests.frontend.site import MODEL
 from tests.frontend.structured.request_grammar import DAYS, PATTERNED, SHORT, RequestGrammar, llguidance_tokenizer
+from tests.matrix import matrix
 from tests.waiting import wait_until
 from tokenyard.frontend.core.errors import InvalidRequest
 from tokenyard.frontend.structured.grammar import answer, checker
@@ -49,7 +50,7 @@ FINAL = "<|channel|>final<|message|>"
 AS_DAYS = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
 
 
-@pytest.fixture(params=["markers as tokens", "markers as text"])
+@pytest.fixture(params=matrix(["markers as tokens", "markers as text"], quick=["markers as tokens"]))
 def tokenizer(request, model):
     return with_markers(model.tokenizer, True) if request.param == "markers as tokens" else model.tokenizer
 

@@ -7,9 +7,9 @@ import torch
 from msgspec import structs
 
 from tests.adapters import store_adapter, write_adapter
+from tests.matrix import matrix
 from tests.worker.checkpoints import MULTIMODAL_VARIANTS, VARIANTS, make_checkpoint, reference_logits, reference_model
 from tests.worker.images import WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
-from tests.worker.matrix import matrix
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, WRITERS, quantize_checkpoint
 from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one, tokens_of
@@ -87,7 +87,9 @@ def test_so_does_a_hybrid_model_on_plain_torch(tmp_path):
     check(tmp_path, make_checkpoint(tmp_path / "model", "qwen3_next"), settings={"kernels": "torch"})
 
 
-@pytest.mark.parametrize("writer", ["compressed-tensors mixed", "fp8 blocks", "gptq act-order"])
+@pytest.mark.parametrize(
+    "writer", matrix(["compressed-tensors mixed", "fp8 blocks", "gptq act-order"], quick=["gptq act-order"])
+)
 def test_so_does_an_adapter_over_packed_weights(tmp_path, writer):
     plain = make_checkpoint(tmp_path / "plain", **SIZES)
     check(tmp_path, *quantize_checkpoint(plain, tmp_path, (WRITERS | ACT_ORDER_WRITERS)[writer]))

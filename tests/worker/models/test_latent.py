@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
+from tests.matrix import matrix
 from tests.worker.checkpoints import edit_config, edit_tensors, make_checkpoint
-from tests.worker.matrix import matrix
 from tests.worker.models.formats import writers
 from tests.worker.models.formats.test_dense import assert_logprobs_of_twin, source_of
 from tests.worker.models.test_layouts import logprobs, start, warnings

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from msgspec import structs
 
 from tests.adapters import store_adapter
+from tests.matrix import matrix
 from tests.worker.checkpoints import make_checkpoint, reference_model
-from tests.worker.matrix import matrix
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, quantize_checkpoint
 from tests.worker.peft_adapters import save_with_peft
 from tests.worker.requests import answer, random_prompt, request, run_one

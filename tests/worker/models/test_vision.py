@@ -10,9 +10,9 @@ from msgspec import structs
 
 from tests.adapters import store_adapter
 from tests.frontend.images.pictures import noise, saved
+from tests.matrix import matrix
 from tests.worker.checkpoints import IMAGE_TOKEN, VOCAB_SIZE, edit_tensors, make_checkpoint, reference_model
 from tests.worker.images import PROCESSORS, TALL, WIDE, asking, image_prompt, make_vision_checkpoint, reference_logprobs
-from tests.worker.matrix import matrix
 from tests.worker.models.formats.writers import WRITERS, quantize_checkpoint, transformers_fp8
 from tests.worker.models.test_layouts import warnings, without
 from tests.worker.models.test_promises import assert_close

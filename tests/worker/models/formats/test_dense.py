@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.matrix import matrix
 from tests.worker.checkpoints import edit_tensors, make_checkpoint, reference_logits, reference_model
-from tests.worker.matrix import matrix
 from tests.worker.models.formats import writers
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, SIZES, WRITERS, quantize_checkpoint
 from tests.worker.requests import logprobs_of, random_prompt, request, run_one, tokens_of

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.matrix import matrix
 from tests.worker.checkpoints import edit_config, edit_tensors, make_checkpoint
-from tests.worker.matrix import matrix
 from tests.worker.models.formats import writers
 from tests.worker.models.formats.test_dense import LAYER, assert_logprobs_of_twin, source_of
 from tests.worker.models.formats.writers import ACT_ORDER_WRITERS, WRITERS, edit_quantization, quantize_checkpoint

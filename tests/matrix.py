@@ -1,7 +1,7 @@
 """Divides a test's cases between the quick suite and the slow one.
 
-The quick suite compares every family and every format with transformers, in tests that take whole tables. Other tests
-of the same tables run a few cases there, and the rest, with any new row, in the slow suite.
+The quick suite has every family and every format once, in a test that takes the whole table. Other tests of the same
+table run a few cases there, and the rest, with any new row, in the slow suite.
 """
 
 import pytest
