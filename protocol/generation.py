@@ -13,6 +13,9 @@ AttemptId: TypeAlias = int
 
 MAX_TOP_LOGPROBS = 20
 
+NO_TOKEN = -1
+"""What is sampled from logits that hold NaN or +inf. The fault thus reaches the host with the tokens, at no cost."""
+
 OUTPUT_BYTES = 4
 """The size of one number in an embedding, or of one score. Both are sent as little-endian float32."""
 

@@ -3,12 +3,11 @@
 import math
 
 from ...protocol.blocks import BlockHash
-from ...protocol.generation import Delta, FinishReason, Generate, PromptReport, TokenLogprobs
+from ...protocol.generation import NO_TOKEN, Delta, FinishReason, Generate, PromptReport, TokenLogprobs
 from ...protocol.model import ModelCard
 from ...protocol.prompt import block_hashes
 from .failure import fail_not_finite
 from .grammar import GrammarMatcher
-from .step import NO_TOKEN
 
 
 class Sequence:

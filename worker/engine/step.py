@@ -6,13 +6,10 @@ from typing import NamedTuple, Protocol, TypeAlias
 from msgspec import Struct
 
 from ...protocol.blocks import ONE_FULL_GROUP, Windows
-from ...protocol.generation import Generate, TokenLogprobs
+from ...protocol.generation import NO_TOKEN, Generate, TokenLogprobs
 from ..kv_cache.allocation import BlockIds, ReqIndex
 from ..kv_cache.manager import NewBlocks
 from ..kv_cache.states import StateSlots
-
-NO_TOKEN = -1
-"""What is sampled from logits that hold NaN or +inf. The fault thus reaches the host with the tokens, at no cost."""
 
 
 class Limits(Struct, frozen=True):

@@ -6,7 +6,8 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from ..engine.step import NO_TOKEN, Chunk, Limits, NewRequestData, SchedulerOutput
+from ...protocol.generation import NO_TOKEN
+from ..engine.step import Chunk, Limits, NewRequestData, SchedulerOutput
 from ..models.decoder import Decoder
 from .draft_cache import DraftCache, DraftSequence, Guess, Outcome
 from .input_batch import ChunkArrays

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import count, islice, pairwise
 
-from ..engine.step import FIXED_ROWS, NO_TOKEN, DraftToken, SchedulerOutput
+from ...protocol.generation import NO_TOKEN
+from ..engine.step import FIXED_ROWS, DraftToken, SchedulerOutput
 from ..kv_cache.allocation import ReqIndex
 
 _LONG_MATCH = 8  # longer matches count as this long

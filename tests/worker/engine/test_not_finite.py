@@ -8,9 +8,9 @@ import torch
 from tests.worker.checkpoints import edit_tensors, make_checkpoint, make_encoder
 from tests.worker.requests import GREEDY, answer, pooling_request, request, run_one, tokens_of
 from tests.worker.runner.modelled_time import modelled_time
-from tokenyard.protocol.generation import FinishReason, Sampling
+from tokenyard.protocol.generation import NO_TOKEN, FinishReason, Sampling
 from tokenyard.worker.engine.failure import NOT_FINITE
-from tokenyard.worker.engine.step import NO_TOKEN, Chunk
+from tokenyard.worker.engine.step import Chunk
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.startup import start_engine
 

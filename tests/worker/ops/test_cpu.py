@@ -6,7 +6,7 @@ import torch
 from tests.worker.ops import reference
 from tests.worker.ops.paging import attend_in_steps, cos_sin_cache_for, planned
 from tokenyard.protocol.blocks import BLOCK_SIZE
-from tokenyard.worker.engine.step import NO_TOKEN
+from tokenyard.protocol.generation import NO_TOKEN
 from tokenyard.worker.ops import AttentionMetadata, AttentionShape
 from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.ops.cpu.device import PlainCpuOps

@@ -12,6 +12,7 @@ from numba.core.registry import cpu_target
 
 from ....protocol.blocks import BLOCK_SIZE
 from ....protocol.errors import SetupError
+from ....protocol.generation import NO_TOKEN
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +27,7 @@ def _cache_folder() -> Path:
     Numba checks only the file that defines a kernel, so the folder's name is a hash of everything a kernel can call.
     """
     paths = sorted(Path(__file__).parent.glob("*.py"))
-    sources = hashlib.sha256(b"".join([b"%d" % BLOCK_SIZE, *map(Path.read_bytes, paths)]))
+    sources = hashlib.sha256(b"".join([b"%d %d" % (BLOCK_SIZE, NO_TOKEN), *map(Path.read_bytes, paths)]))
     caches = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(caches, "tokenyard", "kernels", sources.hexdigest()[:16])
     try:

@@ -5,7 +5,7 @@ A token's weight is its probability over that of the likeliest token.
 
 import numpy as np
 
-from ...engine.step import NO_TOKEN
+from ....protocol.generation import NO_TOKEN
 from ..arrays import Floats, Ints
 from .arithmetic import ONE, ZERO, exponentiate, maximum
 from .jit import kernel, reduction, routine

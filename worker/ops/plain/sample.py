@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...engine.step import NO_TOKEN
+from ....protocol.generation import NO_TOKEN
 from ..noise import GUMBEL_MULTIPLIERS
 from .pointwise import widened
 
