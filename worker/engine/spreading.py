@@ -30,11 +30,11 @@ class FloodSpreader:
         self._least_tokens = max(LEAST_STEP_SHARE * step_tokens, 1)
         self._mean_tokens = 0.0
         self._planned_tokens = 0  # of all prompts, in the step that is being planned
-        self._steps_left = 0
+        self._steps_left: dict[int, int] = {}  # of spreading, by the priority of the light tenant that it is for
 
     def allowance(self, flow: Flow[Sequence], budget: int) -> int:
         """How much of the step's remaining budget a flow may spend."""
-        if not (self._steps_left and _is_flood(flow)):
+        if not (_is_flood(flow) and any(priority <= flow.priority for priority in self._steps_left)):
             return budget
         limit = int(max(PEAK_TO_MEAN * self._mean_tokens, self._least_tokens))
         return min(max(limit - self._planned_tokens, 0), budget)
@@ -42,12 +42,13 @@ class FloodSpreader:
     def record(self, flow: Flow[Sequence], tokens: int) -> None:
         """Counts prompt tokens that have been planned, and starts to spread if they are a light tenant's."""
         self._planned_tokens += tokens
-        if self._steps_left < SPREAD_STEPS and self._is_light(flow):
-            self._steps_left = SPREAD_STEPS
+        if self._steps_left.get(flow.priority) != SPREAD_STEPS and self._is_light(flow):
+            self._steps_left[flow.priority] = SPREAD_STEPS
 
     def end_step(self) -> None:
         self._mean_tokens = _MEMORY * self._mean_tokens + (1 - _MEMORY) * self._planned_tokens
-        self._planned_tokens, self._steps_left = 0, max(self._steps_left - 1, 0)
+        self._planned_tokens = 0
+        self._steps_left = {priority: left - 1 for priority, left in self._steps_left.items() if left > 1}
 
     def _is_light(self, flow: Flow[Sequence]) -> bool:
         """Whether a flow has no queue, and runs beside a flood that has a worse priority or had more slots."""

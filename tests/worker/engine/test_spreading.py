@@ -65,6 +65,15 @@ def test_with_no_light_tenant_a_flood_refills_its_slots_at_once(claim, requests)
     assert max(flood.run(100)[20:]) >= SLOTS // 2 * PROMPT_TOKENS
 
 
+def test_a_flood_is_not_spread_for_a_light_tenant_of_a_worse_priority_beside_another_flood():
+    flood = Flood()
+    flood.add(tenant=LIGHT)
+    flood.run(20)
+    for _ in range(40):
+        flood.add(tenant=Tenant("urgent"), priority=-1)
+    assert flood.run(1) == [SLOTS * PROMPT_TOKENS]
+
+
 def test_spreading_ends_some_time_after_the_light_tenant_has_left(monkeypatch):
     monkeypatch.setattr(spreading, "SPREAD_STEPS", 10)
     flood = Flood()
