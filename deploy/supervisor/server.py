@@ -43,6 +43,7 @@ class _ManagedWorker:
     task: asyncio.Task[None] = field(init=False)  # starts the worker, and ends when the worker does
     dialer: Dialer[Pong | DrainAsked] | None = None  # once it listens
     retired: bool = False
+    lora: LoraSupport | None = None  # from its card; kept here, since a new router lists no worker for a moment
 
 
 class Supervisor:
@@ -134,10 +135,9 @@ class Supervisor:
     def lora_supports(self, plan: Plan) -> dict[str, set[LoraSupport]]:
         current = {fingerprint(pool, self._fleet_config) for pool in plan.pools}
         supports: dict[str, set[LoraSupport]] = {}
-        for worker, member in (self._members or {}).items():
-            card, managed = member.worker.card, self._workers.get(worker)
-            if card and card.lora and managed and managed.group.label.fingerprint in current:
-                supports.setdefault(member.worker.model, set()).add(card.lora)
+        for managed in self._workers.values():
+            if managed.lora and managed.group.label.fingerprint in current:
+                supports.setdefault(managed.pool.model_name, set()).add(managed.lora)
         return supports
 
     async def _decide(self) -> None:
@@ -178,6 +178,7 @@ class Supervisor:
                 outdated = group.label.fingerprint != fingerprint(pool, self._fleet_config)
                 self._reconciler.adopt(worker, pool, group.node, outdated, self._now_s, info.state == "draining")
                 self._manage(worker, pool, group, group.watch)
+                self._workers[worker].lora = info.card.lora
                 self._connect(worker, info.address)
             else:
                 log.info("Removing worker %s, which an earlier supervisor left.", worker)
@@ -288,6 +289,8 @@ class Supervisor:
         self._members = members = {member.worker.id: member for member in fleet.members}
         for worker, member in members.items():
             if card := member.worker.card:
+                if managed := self._workers.get(worker):
+                    managed.lora = card.lora
                 self._reconciler.loaded(worker, self._now_s)
                 busy = member.occupancy.running + member.occupancy.waiting > 0
                 self._reconciler.reported(worker, card.identity, card.max_model_len, busy, card.tokenizer)
