@@ -19,7 +19,7 @@ from . import pointwise
 from .attention import CpuAttention, empty_kv
 from .device import CpuDevice
 from .experts import CpuExperts
-from .gated_delta import CpuGatedDelta, sigmoid_gate
+from .gated_delta import CpuGatedDelta
 from .graph import CpuGraph
 from .latent import CpuLatentAttention
 from .linear import PackedLinear
@@ -36,7 +36,7 @@ class CpuOps(CpuDevice):
 
     dtype = kv_dtype = torch.float32
     default_drafts = TILE_ROWS - 1  # multiplying one tile of rows takes no longer than reading the weights
-    graph_sizes = tuple(range(1, 33))  # with no gaps, since padding is not free; each is recorded at its first use
+    graph_sizes = tuple(range(1, 97))  # with no gaps, since padding is not free; each is recorded at its first use
     numerics = "cpu float32"
 
     log_softmax = staticmethod(plain.log_softmax)
@@ -80,7 +80,7 @@ class CpuOps(CpuDevice):
         return CpuGatedDelta(self.thread_pool, shape, weights)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> None:
-        self.thread_pool.run(sigmoid_gate, x.numpy(), gates.numpy())
+        self.thread_pool.run(pointwise.sigmoid_gate, x.numpy(), gates.numpy())
 
     def fused_add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty(x.shape)

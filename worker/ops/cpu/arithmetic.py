@@ -46,6 +46,12 @@ def exponentiate(x: Floats, scale: np.float32) -> np.float32:
     return peak
 
 
+@routine
+def inverse_rms(x: Floats, eps: float) -> np.float32:
+    """The factor by which an RMS norm multiplies `x`."""
+    return np.float32(1 / np.sqrt(sum_of_squares(x) / len(x) + eps))
+
+
 @reduction
 def maximum(x: Floats) -> np.float32:
     peak = x[0]

@@ -10,10 +10,11 @@ from ..arrays import Floats, Ints
 from ..plain.attention import Unplanned
 from .arithmetic import ONE, ZERO, exponentiate, total
 from .jit import inner, kernel, routine
-from .simd import PANEL, TILE_ROWS, product
+from .simd import PANEL, TILE_ROWS, prefetch_start, product
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
-_BLOCKS_AHEAD = 2  # to prefetch, since the hardware cannot tell where the next block lies
+_BLOCKS_AHEAD = 4  # how far ahead blocks are prefetched, since the hardware cannot tell where the next one lies
+_BLOCKS_LOOKED_UP = 32  # so many of the next task's blocks have their pages looked up in advance
 
 _NO_SINKS = np.zeros(0, np.float32)
 
@@ -185,9 +186,15 @@ def _attend_head(
         end += 1
     group = out.shape[1] // len(keys)
     rows, queries = slice(first, end), slice(head * group, (head + 1) * group)
-    places = block_tables[req_indices[first]], positions[first], last_keys[rows]
-    softmax = window, np.float32(scale), sinks[queries]
-    _attend_tile(heads[rows, queries], keys[head], values[head], *places, *softmax, out[rows, queries])
+    blocks = _blocks_read(block_tables[req_indices[first]], positions[first], last_keys[end - 1], window)
+    next_head, next_row = divmod((task + end - first) % (len(keys) * len(heads)), len(heads))
+    next_blocks = _blocks_read(block_tables[req_indices[next_row]], positions[next_row], last_keys[next_row], window)
+    for block in next_blocks[:_BLOCKS_LOOKED_UP]:  # each is in a page of its own, and TLB misses are cheaper together
+        prefetch_start(keys[next_head, block])
+        prefetch_start(values[next_head, block])
+    cached, following = (keys[head], values[head], blocks), (keys[next_head], next_blocks)
+    softmax = positions[first], last_keys[rows], window, np.float32(scale), sinks[queries]
+    _attend_tile(heads[rows, queries], *cached, *following, *softmax, out[rows, queries])
 
 
 @routine
@@ -199,11 +206,19 @@ def _continues_tile(row: int, positions: Ints, req_indices: Ints, tile_tokens: i
 
 
 @routine
+def _blocks_read(table: Ints, start: int, last_key: int, window: int) -> Ints:
+    """The part of a block table that queries from position `start` on read. Earlier blocks may have been released."""
+    return table[max(start + 1 - window, 0) // BLOCK_SIZE : last_key // BLOCK_SIZE + 1]
+
+
+@routine
 def _attend_tile(
     queries: Floats,
     keys: Floats,
     values: Floats,
-    table: Ints,
+    blocks: Ints,
+    next_keys: Floats,
+    next_blocks: Ints,
     start: int,
     last_keys: Ints,
     window: int,
@@ -213,57 +228,72 @@ def _attend_tile(
 ) -> None:
     """Attention for one sequence's tokens from position `start` on, and the query heads that share one KV head.
 
-    queries, out: [tokens, group, head_size]. keys, values: that KV head's blocks. table: the sequence's block table.
-    Blocks that lie wholly before the first token's window are not read, so they may have been released.
+    queries, out: [tokens, group, head_size]. keys, values: that KV head's cache, of which `blocks` are read.
+    The prefetches run on through the keys, the values and then the next task's keys, so that memory is never idle.
     """
     tokens, group, size = queries.shape
-    rows, end = tokens * group, last_keys[tokens - 1] + 1
-    first_block = max(start + 1 - window, 0) // BLOCK_SIZE
-    blocks = table[first_block : -(-end // BLOCK_SIZE)]
-    start, end = start - first_block * BLOCK_SIZE, end - first_block * BLOCK_SIZE
+    rows, first_key = tokens * group, max(start + 1 - window, 0) // BLOCK_SIZE * BLOCK_SIZE
     flat = np.empty((rows, size), np.float32)
     for row in range(rows):
         _scale(queries[row // group, row % group], ONE, flat[row])
-    width = (len(blocks) | 1) * BLOCK_SIZE  # an odd number of cache lines, so that the rows do not evict each other
-    scores = np.empty((rows, width), np.float32)
+    # Room for a whole last product, in an odd number of cache lines, so that the rows do not evict each other.
+    scores = np.empty((rows, (len(blocks) + 1 | 1) * BLOCK_SIZE), np.float32)
     _score(flat, keys, values, blocks, scores)
 
     norms = np.empty(rows, np.float32)
     for row in range(rows):
-        high = last_keys[row // group] + 1 - first_block * BLOCK_SIZE
-        low = max(start + row // group + 1 - window, 0)
-        peak = exponentiate(scores[row, low:high], scale)
+        low, high = max(start + row // group + 1 - window, 0) - first_key, last_keys[row // group] + 1 - first_key
+        peak, mass = _weigh(scores[row][: len(blocks) * BLOCK_SIZE], low, high, scale)
         sink = np.exp(sinks[row % group] - peak * scale) if len(sinks) else ZERO  # if infinite, the result is rightly 0
-        norms[row] = ONE / (total(scores[row, low:high]) + sink)
-        scores[row, :low] = 0  # a term of zero leaves a sum's bits as they are
-        scores[row, high:end] = 0
+        norms[row] = ONE / (mass + sink)
 
     sums = np.zeros((rows, values.shape[2]), np.float32)
-    _add_weighted_values(scores, values, blocks, end, sums)
+    _add_weighted_values(scores, values, blocks, last_keys[tokens - 1] + 1 - first_key, next_keys, next_blocks, sums)
     for row in range(rows):
         _scale(sums[row], norms[row], out[row // group, row % group])
 
 
 @inner
 def _score(queries: Floats, keys: Floats, values: Floats, blocks: Ints, scores: Floats) -> None:
-    """scores = queries @ keys, block by block. The first values are prefetched during the last keys."""
-    for block in range(len(blocks)):
-        later = block + _BLOCKS_AHEAD
-        ahead = keys[blocks[later]] if later < len(blocks) else values[blocks[later % len(blocks)]]
+    """scores = queries @ keys, a panel's width at a time. An odd last block is paired with itself."""
+    count = len(blocks)
+    for block in range(0, count, PANEL // BLOCK_SIZE):
+        later, partner = block + _BLOCKS_AHEAD, min(block + 1, count - 1)
+        first = keys[blocks[later]] if later < count else values[blocks[min(later - count, count - 1)]]
+        second = keys[blocks[later + 1]] if later + 1 < count else values[blocks[min(later + 1 - count, count - 1)]]
         for top in range(0, len(queries), TILE_ROWS):
             band = slice(top, top + TILE_ROWS)
-            _multiply_keys(scores[band, block * BLOCK_SIZE :], queries[band], keys[blocks[block]], ahead)
+            target = scores[band, block * BLOCK_SIZE :]
+            if PANEL > BLOCK_SIZE:
+                _multiply_keys(target, queries[band], (keys[blocks[block]], keys[blocks[partner]]), (first, second))
+            else:
+                _multiply_keys(target, queries[band], keys[blocks[block]], first)
 
 
 @inner
-def _add_weighted_values(scores: Floats, values: Floats, blocks: Ints, end: int, sums: Floats) -> None:
+def _weigh(scores: Floats, low: int, high: int, scale: np.float32) -> tuple[np.float32, np.float32]:
+    """Turns a row's scores from `low` to `high` into a softmax's numerators. Returns the top score, and their sum.
+
+    The others become zero, and a term of zero leaves a sum's bits as they are.
+    """
+    scores[:low] = scores[high:] = -np.inf
+    return exponentiate(scores, scale), total(scores[low:high])
+
+
+@inner
+def _add_weighted_values(
+    scores: Floats, values: Floats, blocks: Ints, end: int, next_keys: Floats, next_blocks: Ints, sums: Floats
+) -> None:
     """sums += scores @ values, over the first `end` tokens of the blocks."""
-    panels = sums.shape[1] // PANEL
-    for block in range(len(blocks)):
+    count, panels = len(blocks), sums.shape[1] // PANEL
+    for block in range(count):
         stored = values[blocks[block], : end - block * BLOCK_SIZE]  # what lies beyond may not even be finite
-        ahead = values[blocks[min(block + _BLOCKS_AHEAD, len(blocks) - 1)]].reshape(panels, BLOCK_SIZE * PANEL)
+        later, last = block + _BLOCKS_AHEAD, len(next_blocks) - 1
+        ahead = values[blocks[later]] if later < count else next_keys[next_blocks[min(later - count, last)]]
+        share = -(-len(ahead) // panels)
         for top in range(0, len(sums), TILE_ROWS):
             band = slice(top, top + TILE_ROWS)
             weights = scores[band, block * BLOCK_SIZE :]
             for panel in range(panels):
-                _add_values(sums[band, panel * PANEL :], weights, stored[:, panel * PANEL :], ahead[panel])
+                columns = slice(panel * PANEL, None)
+                _add_values(sums[band, columns], weights, stored[:, columns], ahead[panel * share :][:share])

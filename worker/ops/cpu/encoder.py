@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..arrays import Floats, Ints
-from .arithmetic import ONE, ZERO, exp, exponentiate, sum_of_squares, total
+from .arithmetic import ONE, ZERO, exp, exponentiate, inverse_rms, total
 from .jit import kernel, routine
 from .simd import PANEL, TILE_ROWS, multiply_add, product
 from .thread_pool import TaskQueue, parallel_for
@@ -56,7 +56,7 @@ def _fused_add_layer_norm(
     mean = np.float32(total(out) / width)
     for i in range(width):
         out[i] -= mean
-    factor = np.float32(1 / np.sqrt(sum_of_squares(out) / width + eps))
+    factor = inverse_rms(out, eps)
     for i in range(width):
         out[i] = out[i] * factor * scale[i] + shift[i]
 

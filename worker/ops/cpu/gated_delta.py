@@ -10,12 +10,12 @@ from torch import Tensor
 from ..arrays import Floats, Ints
 from ..gated_delta import L2_EPS, DeltaShape, DeltaState, DeltaWeights, UnplannedDelta
 from ..state import NO_SLOT, StateMetadata
-from .arithmetic import ZERO, sigmoid, sum_of_squares
+from .arithmetic import ZERO, inverse_rms, sigmoid, sum_of_squares
 from .jit import inner, kernel, reduction, routine
 from .simd import multiply_add
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
-_BAND_NUMBERS = 4096  # of a state, which stay in the L1 cache while all of a chunk's tokens pass
+_BAND_NUMBERS = 4096  # so many of a state's numbers stay in the L1 cache while all of a chunk's tokens pass
 
 
 class CpuGatedDelta(UnplannedDelta):
@@ -163,7 +163,7 @@ def _recur_head(
                 _copy(states[targets[row], head][top : top + height], band)
     for row in range(first_row, end_row):
         results, gates = out[row][head * size :][:size], qkvz[row][mixed.shape[1] + head * size :]
-        factor = np.float32(1 / math.sqrt(sum_of_squares(results) / size + eps))
+        factor = inverse_rms(results, eps)
         for i in range(size):
             results[i] = results[i] * factor * norm[i] * (gates[i] * sigmoid(gates[i]))
 
@@ -203,20 +203,3 @@ def _copy(target: Floats, source: Floats) -> None:
 @routine
 def _softplus(x: np.float32) -> float:
     return max(float(x), 0.0) + math.log1p(math.exp(-abs(float(x))))
-
-
-@kernel
-def sigmoid_gate(queue: TaskQueue, x: Floats, gates: Floats) -> None:
-    """One task does a row of x *= sigmoid(gates). x: [rows, width]. gates: the same, or [rows, 1]."""
-    parallel_for(queue, _gate_row, len(x), (x, gates))
-
-
-@inner
-def _gate_row(row: int, x: Floats, gates: Floats) -> None:
-    if gates.shape[1] == 1:
-        factor = sigmoid(gates[row, 0])
-        for i in range(x.shape[1]):
-            x[row, i] *= factor
-    else:
-        for i in range(x.shape[1]):
-            x[row, i] *= sigmoid(gates[row, i])

@@ -1,5 +1,6 @@
 """How the CPU kernels are compiled, and where they are cached."""
 
+import fcntl
 import hashlib
 import os
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from ....protocol.blocks import BLOCK_SIZE
@@ -43,9 +45,25 @@ def _cache_folder() -> Path:
 numba.config.CACHE_DIR = str(_cache_folder())
 
 
+class _LockedCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache of one kernel, saved under a lock.
+
+    Without it, processes that save different signatures at once may pick one file name. One signature would then load
+    the other's code from then on.
+    """
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        Path(self.cache_path).mkdir(parents=True, exist_ok=True)
+        with Path(self.cache_path, "lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            super().save_overload(sig, data)
+
+
 def kernel(function: Function) -> Function:
     """Compiles an entry point, which Python calls. It releases the GIL, and its code is cached on disk."""
-    return cast(Function, numba.njit(function, nogil=True, cache=True, **_NO_CHECKS))
+    dispatcher = numba.njit(function, nogil=True, **_NO_CHECKS)
+    dispatcher._cache = _LockedCache(function)  # as `cache=True` does with Numba's own
+    return cast(Function, dispatcher)
 
 
 def routine(function: Function) -> Function:

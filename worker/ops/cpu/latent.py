@@ -9,7 +9,7 @@ from .. import AttentionMetadata
 from ..arrays import Floats, Ints
 from ..latent import LATENT_NORM_EPS, LatentShape
 from ..plain.attention import Unplanned
-from .arithmetic import ONE, exp, maximum, sum_of_squares, total
+from .arithmetic import ONE, exp, inverse_rms, maximum, total
 from .attention import row_places
 from .encoding import Encoding
 from .jit import inner, kernel, routine
@@ -19,8 +19,8 @@ from .simd import PANEL, TILE_ROWS, multiply_add, product
 from .storage import Arena
 from .thread_pool import TaskQueue, ThreadPool, parallel_for
 
-_HEADS = 16  # that a task takes. They are the lanes of its scores, so the cache needs no transposed copy
-_SPAN_BLOCKS = 8  # are scored and then summed, while they are still in the L2 cache
+_HEADS = 16  # heads in one task. They fill the vector lanes of its scores, so the cache needs no transposed copy
+_SPAN_BLOCKS = 8  # blocks that are scored and then summed, while they are still in the L2 cache
 _EVEN_ROWS = min(TILE_ROWS, 8)  # cuts 16 rows into tiles of about equal heights
 
 _multiply_panel = product(PANEL)
@@ -136,7 +136,7 @@ def _rotate_and_store_row(
 ) -> None:
     position, latent_size = positions[row], len(norm_weight)
     entry = cache[block_tables[req_indices[row], position // BLOCK_SIZE], position % BLOCK_SIZE]
-    factor = np.float32(1 / np.sqrt(sum_of_squares(compressed[row][:latent_size]) / latent_size + LATENT_NORM_EPS))
+    factor = inverse_rms(compressed[row][:latent_size], LATENT_NORM_EPS)
     for i in range(latent_size):
         entry[i] = compressed[row, i] * factor * norm_weight[i]
     for i in range(latent_size, len(entry)):
@@ -229,10 +229,8 @@ def _attend_heads(
 def _score(by_lane: Floats, cache: Floats, blocks: Ints, count: int, scores: Floats) -> None:
     """scores = entries @ by_lane, for the first `count` tokens of the blocks. Each tile prefetches the next block's."""
     for block in range(-(-count // BLOCK_SIZE)):
-        stored, ahead = (
-            cache[blocks[block]][: count - block * BLOCK_SIZE],
-            cache[blocks[min(block + 1, len(blocks) - 1)]],
-        )
+        stored = cache[blocks[block]][: count - block * BLOCK_SIZE]
+        ahead = cache[blocks[min(block + 1, len(blocks) - 1)]]
         for top in range(0, len(stored), _EVEN_ROWS):
             tile = slice(top, top + _EVEN_ROWS)
             _multiply_queries(scores[block * BLOCK_SIZE + top :], stored[tile], by_lane, ahead[tile])

@@ -22,9 +22,9 @@ from .thread_pool import TaskQueue, ThreadPool, parallel_for
 NUMBER_BYTES = 3
 
 _ENCODING = Encoding("float24")
-_BAND_COLUMNS = 8 * OUTPUT_BLOCK  # of a tile's terms, which stay in the L1 cache until they are added
+_BAND_COLUMNS = 8 * OUTPUT_BLOCK  # so many columns of a tile's terms stay in the L1 cache until they are added
 _AHEAD_BYTES = 4096  # the factors are prefetched this far before their use
-_A_ROWS, _B_ROWS = min(TILE_ROWS, 8), min(TILE_ROWS * PANEL // OUTPUT_BLOCK, 8)  # that are multiplied at once
+_A_ROWS, _B_ROWS = min(TILE_ROWS, 8), min(TILE_ROWS * PANEL // OUTPUT_BLOCK, 8)  # rows multiplied at once
 
 _multiply_a = product(RANK_BLOCK, heights=range(1, _A_ROWS + 1))
 _multiply_b = product(OUTPUT_BLOCK, heights=range(1, _B_ROWS + 1))
@@ -85,7 +85,7 @@ def _add_lookups(
     bounds: Ints,
     inputs: int,
 ) -> None:
-    """The same, where `x` has an index for each row."""
+    """As `_add_products`, for an embedding: `x` has a token for each row."""
     arguments = y, x, factors, encoding, places, tiles, bounds, inputs
     parallel_for(queue, _add_lookup, len(tiles) * (len(bounds) - 1), arguments)
 
@@ -94,7 +94,7 @@ def _add_lookups(
 def _add_product(
     task: int, y: Floats, x: Floats, factors: Panels, encoding: Encoding, places: Ints, tiles: Ints, bounds: Ints
 ) -> None:
-    rows, a, rank, columns = _work(task, factors, places, tiles, bounds)
+    rows, a, rank, columns = _task_inputs(task, factors, places, tiles, bounds)
     if len(rows) and rank:
         gathered, hidden = np.empty((len(rows), x.shape[1]), np.float32), np.empty((len(rows), rank), np.float32)
         _shrink(hidden, gathered, x, rows, a, encoding)
@@ -114,7 +114,7 @@ def _add_lookup(
     bounds: Ints,
     inputs: int,
 ) -> None:
-    rows, a, rank, columns = _work(task, factors, places, tiles, bounds)
+    rows, a, rank, columns = _task_inputs(task, factors, places, tiles, bounds)
     if len(rows) and rank:
         hidden, one = np.zeros((len(rows), rank), np.float32), np.ones((1, 1), np.float32)
         for place, row in enumerate(rows):
@@ -126,7 +126,7 @@ def _add_lookup(
 
 
 @routine
-def _work(task: int, factors: Panels, places: Ints, tiles: Ints, bounds: Ints) -> tuple[Ints, Panels, int, Ints]:
+def _task_inputs(task: int, factors: Panels, places: Ints, tiles: Ints, bounds: Ints) -> tuple[Ints, Panels, int, Ints]:
     """A task's rows, its slot's bytes from its part on, the part's rank, and the part's two bounds."""
     tile, part = divmod(task, len(bounds) - 1)
     slot, rows = tiles[tile, TILE_SLOT], tiles[tile][TILE_FIRST_ROW:][: tiles[tile, TILE_COUNT]]

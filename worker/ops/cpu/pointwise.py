@@ -1,4 +1,4 @@
-"""Norms, the gated activations and the soft cap, row by row."""
+"""Norms, gates, gated activations and the soft cap, row by row."""
 
 import math
 from typing import TypeAlias
@@ -7,8 +7,8 @@ import numpy as np
 
 from ..arrays import Floats
 from ..experts import OAI_ALPHA, OAI_LIMIT, Activation
-from .arithmetic import ONE, exp, sigmoid, sum_of_squares
-from .jit import kernel, routine
+from .arithmetic import ONE, exp, inverse_rms, sigmoid
+from .jit import inner, kernel, routine
 from .thread_pool import TaskQueue, parallel_for
 
 Coefficients: TypeAlias = tuple[float, float, float, float]
@@ -38,7 +38,7 @@ def fused_add_rms_norm(queue: TaskQueue, x: Floats, residual: Floats, weight: Fl
 def _fused_add_rms_norm(row: int, x: Floats, residual: Floats, weight: Floats, eps: float, out: Floats) -> None:
     for i in range(len(weight)):
         residual[row, i] += x[row, i]
-    factor = _inverse_rms(residual[row], eps)
+    factor = inverse_rms(residual[row], eps)
     for i in range(len(weight)):
         out[row, i] = residual[row, i] * factor * weight[i]
 
@@ -53,7 +53,7 @@ def rms_norm(queue: TaskQueue, x: Floats, weight: Floats, eps: float, out: Float
 def _rms_norm(row: int, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
     for i in range(len(weight)):  # a copy is summed, so that the order of the sum does not depend on x's strides
         out[row, i] = x[row, i]
-    factor = _inverse_rms(out[row], eps)
+    factor = inverse_rms(out[row], eps)
     for i in range(len(weight)):
         out[row, i] = out[row, i] * factor * weight[i]
 
@@ -67,14 +67,9 @@ def qk_norm(queue: TaskQueue, heads: Floats, weight: Floats, eps: float) -> None
 @routine
 def _qk_norm(row: int, heads: Floats, weight: Floats, eps: float) -> None:
     for head in range(len(weight)):
-        factor = _inverse_rms(heads[row, head], eps)
+        factor = inverse_rms(heads[row, head], eps)
         for i in range(weight.shape[1]):
             heads[row, head, i] = heads[row, head, i] * factor * weight[head, i]
-
-
-@routine
-def _inverse_rms(x: Floats, eps: float) -> np.float32:
-    return np.float32(1 / np.sqrt(sum_of_squares(x) / len(x) + eps))
 
 
 @kernel
@@ -113,3 +108,20 @@ def _soft_cap(task: int, x: Floats, cap: np.float32, pieces: int) -> None:
         decay = exp(abs(numbers[i]) * rate)
         size = cap * (ONE - decay) / (ONE + decay)
         numbers[i] = size if numbers[i] > 0 else -size if numbers[i] < 0 else numbers[i]
+
+
+@kernel
+def sigmoid_gate(queue: TaskQueue, x: Floats, gates: Floats) -> None:
+    """One task does a row of x *= sigmoid(gates). x: [rows, width]. gates: the same, or [rows, 1]."""
+    parallel_for(queue, _gate_row, len(x), (x, gates))
+
+
+@inner
+def _gate_row(row: int, x: Floats, gates: Floats) -> None:
+    if gates.shape[1] == 1:
+        factor = sigmoid(gates[row, 0])
+        for i in range(x.shape[1]):
+            x[row, i] *= factor
+    else:
+        for i in range(x.shape[1]):
+            x[row, i] *= sigmoid(gates[row, i])

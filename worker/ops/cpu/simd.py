@@ -1,4 +1,4 @@
-"""The little that is written in LLVM's portable vector code: one matrix product, and a few single instructions.
+"""The matrix product that all the kernels share, and a few single instructions, in LLVM's portable vector code.
 
 Each element of a product is one chain of fp32 multiply-adds, in the order of the inner dimension. So its bits do not
 depend on which other rows are computed with it, nor on how the work is divided among threads.
@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 
 from .encoding import PanelReader
 from .jit import AVX512, IS_AMD
+from .storage import LINE_BYTES
 
 PANEL = 32 if AVX512 else 16
 """Columns of weights that are multiplied at once: two registers' worth."""
@@ -25,7 +26,7 @@ TILE_ROWS = 12 if AVX512 else 6
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FIRST = _I64(0)
 _ANY_HEIGHT = range(1, TILE_ROWS + 1)
-_STREAMS = 8  # that a product which is bound by memory prefetches in; more gain nothing
+_STREAMS = 8  # a product that is bound by memory prefetches from this many places; more gain nothing
 
 
 def product(width: int, accumulate: bool = False, heights: range = _ANY_HEIGHT, memory_bound: bool = False) -> Any:
@@ -33,20 +34,20 @@ def product(width: int, accumulate: bool = False, heights: range = _ANY_HEIGHT, 
 
     `a` has one of these `heights`. `b` is a matrix of float32 or, given its encoding, a panel. It may also be a tuple
     of them that stand side by side.
-    `ahead` is a contiguous array to fetch into the cache meanwhile. If the product is `memory_bound`, that is done
-    at the highest rate, at some cost to the arithmetic.
+    `ahead` is a contiguous array, or a tuple of equal ones, to fetch into the cache meanwhile. If the product is
+    `memory_bound`, that is done at the highest rate, at some cost to the arithmetic.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         c, a, b, ahead, (encoding, _) = zip(signature.args, arguments, strict=True)
-        is_tuple = isinstance(b[0], types.UniTuple)
-        parts = list(zip(b[0], cgutils.unpack_tuple(builder, b[1]), strict=True)) if is_tuple else [b]
+        parts = _members(builder, *b)
         out, left = _Rows(context, builder, *c), _Rows(context, builder, *a)
         depth = left.columns if encoding != types.none else _Rows(context, builder, *parts[0]).count
         rights = _Weights(context, builder, parts, encoding, width, depth)
-        prefetcher = _Prefetcher(
-            context, builder, *ahead, parts=len(parts), steps=depth, interleave=memory_bound and not IS_AMD
-        )
+        row_bytes = 4 * width if encoding == types.none else encoding.encoding.row_bytes(width)
+        lines = len(parts) * -(-row_bytes // LINE_BYTES)
+        interleave = memory_bound and not IS_AMD
+        prefetcher = _Prefetcher(context, builder, _members(builder, *ahead), lines, depth, interleave)
         vector = ir.VectorType(_F32, width)
 
         def emit_tile(height: int) -> None:
@@ -76,6 +77,13 @@ def product(width: int, accumulate: bool = False, heights: range = _ANY_HEIGHT, 
         return types.void(c, a, b, ahead or types.none, encoding or types.none), emit
 
     return intrinsic(signature)
+
+
+def _members(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
+    """The type and the value of each array in an argument that is an array, a tuple of arrays or None."""
+    if isinstance(kind, types.UniTuple):
+        return list(zip(kind, cgutils.unpack_tuple(builder, value), strict=True))
+    return [(kind, value)] if isinstance(kind, types.Array) else []
 
 
 def _emit_dequantize(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -125,10 +133,8 @@ class _Weights:
         """The loop's body gets the index, and that row of each matrix in float32."""
         context, builder, encoding, depth = self._context, self._builder, self._encoding, self._depth
         if encoding is None:
-            matrices, floats = (
-                [_Rows(context, builder, *part) for part in self._parts],
-                ir.VectorType(_F32, self._width),
-            )
+            matrices = [_Rows(context, builder, *part) for part in self._parts]
+            floats = ir.VectorType(_F32, self._width)
             with cgutils.for_range(builder, depth) as loop:
                 yield loop.index, [builder.load(each.pointer(loop.index, floats), align=1) for each in matrices]
             return
@@ -148,24 +154,24 @@ class _Weights:
 
 
 class _Prefetcher:
-    """Emits the prefetches of an array, or nothing for None, at an even pace over the `steps` of a loop.
+    """Emits the prefetches of some arrays of one size, at an even pace over the `steps` of a loop.
 
-    A core fetches more in several streams than in one. So the array is cut into `parts`, and each step fetches from all
-    of them, into the L2 cache. To `interleave`, they are cut further, into streams that take turns, and are fetched
-    into the L1 cache. On an Ice Lake Xeon that reads a third more, though neither change does much without the other.
+    Each step fetches as many cache `lines` as it reads, into the L2 cache. They come from different parts of the
+    arrays, since a core fetches more in several streams than in one. To `interleave`, the parts are cut further, into
+    streams that take turns, and are fetched into the L1 cache. On an Ice Lake Xeon that reads a third more, though
+    neither change does much without the other.
     """
 
-    def __init__(
-        self, context: Any, builder: Any, kind: Any, value: Any, parts: int, steps: Any, interleave: bool
-    ) -> None:
+    def __init__(self, context: Any, builder: Any, arrays: list[Any], lines: int, steps: Any, interleave: bool) -> None:
         self._builder, self._interleave, self._starts = builder, interleave, []
-        if isinstance(kind, types.Array):
-            array = context.make_array(kind)(context, builder, value)
+        for kind, value in arrays:
+            array, parts = context.make_array(kind)(context, builder, value), lines // len(arrays)
             length = builder.udiv(builder.mul(array.nitems, array.itemsize), _I64(parts))
             start = builder.bitcast(array.data, cgutils.voidptr_t)
-            self._starts = [builder.gep(start, [builder.mul(length, _I64(part))]) for part in range(parts)]
+            self._starts += [builder.gep(start, [builder.mul(length, _I64(part))]) for part in range(parts)]
+        if arrays:
             self._step_bytes = builder.udiv(builder.add(length, builder.sub(steps, _I64(1))), steps)
-            turns = _STREAMS // parts
+            turns = _STREAMS // lines
             self._stream_bytes = builder.udiv(length, _I64(turns))
             self._last_stream = builder.mul(self._stream_bytes, _I64(turns - 1))
             self._offset = cgutils.alloca_once_value(builder, _FIRST)
@@ -173,11 +179,10 @@ class _Prefetcher:
     def fetch(self, step: Any) -> None:
         if not self._starts:
             return
-        builder, read, data = self._builder, _I32(0), _I32(1)
+        builder = self._builder
         offset = self._take_turn() if self._interleave else builder.mul(step, self._step_bytes)
         for start in self._starts:
-            locality = _I32(3 if self._interleave else 2)
-            _call(builder, "prefetch.p0", builder.gep(start, [offset]), read, locality, data, returns=ir.VoidType())
+            _prefetch_line(builder, builder.gep(start, [offset]), into_l1=self._interleave)
 
     def _take_turn(self) -> Any:
         """The offset to fetch. The next is at the same place in the next stream, or a step further in the first."""
@@ -187,6 +192,21 @@ class _Prefetcher:
         jump = builder.select(builder.icmp_unsigned("<", offset, self._last_stream), self._stream_bytes, back)
         builder.store(builder.add(offset, jump), self._offset)
         return offset
+
+
+def _prefetch_line(builder: Any, address: Any, into_l1: bool = False) -> None:
+    """Emits a prefetch of one cache line, into the L2 cache unless `into_l1`."""
+    read, locality, data = _I32(0), _I32(3 if into_l1 else 2), _I32(1)
+    _call(builder, "prefetch.p0", address, read, locality, data, returns=ir.VoidType())
+
+
+def _emit_prefetch_start(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    _prefetch_line(builder, builder.bitcast(array.data, cgutils.voidptr_t))
+
+
+prefetch_start = intrinsic(lambda _, array: (types.void(array), _emit_prefetch_start))
+"""`prefetch_start(array)` prefetches an array's first cache line, which also brings its page into the TLB."""
 
 
 def _splat(builder: Any, scalar: Any, width: int) -> Any:

@@ -10,13 +10,15 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
+"""The size of a cache line."""
+
 _SLAB_BYTES = 256 << 20
 
 
 def aligned(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """The array without its elements before the first boundary of a cache line."""
-    return array[-array.ctypes.data % _LINE_BYTES // array.itemsize :]
+    return array[-array.ctypes.data % LINE_BYTES // array.itemsize :]
 
 
 class Arena:
@@ -28,7 +30,7 @@ class Arena:
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._rest):
-            self._rest = aligned(np.empty(max(size, _SLAB_BYTES) + _LINE_BYTES, np.uint8))
+            self._rest = aligned(np.empty(max(size, _SLAB_BYTES) + LINE_BYTES, np.uint8))
         taken, self._rest = self._rest[:size], aligned(self._rest[size:])
         return torch.from_numpy(taken).view(dtype).view(shape)
 
@@ -53,7 +55,7 @@ class Scratch:
         used = math.prod(shape) * np.dtype(dtype).itemsize
         size = 1 << (used - 1).bit_length()
         unused = self._unused[size]
-        buffer = unused.pop() if unused else aligned(np.empty(size + _LINE_BYTES, np.uint8))
+        buffer = unused.pop() if unused else aligned(np.empty(size + LINE_BYTES, np.uint8))
         self._buffers[buffer.ctypes.data] = buffer
         view = buffer[:used].view(dtype).reshape(shape)
         weakref.finalize(view, unused.append, buffer).atexit = False
