@@ -61,6 +61,7 @@ class Row(NamedTuple):
     ours: Probe
     against: Probe | None
     bar: float  # for the ratio, or with nothing to be against, for the figure
+    compares_gaps: bool = False  # the p99 gap between tokens in the probes' runs, in place of their rates
 
     @property
     def probes(self) -> list[Probe]:
@@ -69,7 +70,11 @@ class Row(NamedTuple):
     @property
     def is_a_ceiling(self) -> bool:
         """Whether lower is better, so that the bar is an upper limit."""
-        return self.ours.work in UNITS
+        return self.compares_gaps or self.ours.work in UNITS
+
+    @property
+    def unit(self) -> str:
+        return " ms" if self.compares_gaps else UNITS.get(self.ours.work, "")
 
     def missing_peer(self, given: Collection[str]) -> str | None:
         """The name of the peer that this row needs, if it is not among those `given`."""
@@ -77,15 +82,20 @@ class Row(NamedTuple):
         return peer if peer and SERVERS[peer].flags is None and peer not in given else None
 
 
-def _row(name: str, title: str, work: str, ours: str, against: str, bar: float) -> Row:
-    return Row(name, title, Probe(ours, work), Probe(against, work), bar)
+def _row(name: str, title: str, work: str, ours: str, against: str, bar: float, gaps: bool = False) -> Row:
+    return Row(name, title, Probe(ours, work), Probe(against, work), bar, gaps)
 
 
 ROW_GROUPS = [
     [
-        _row("single", "`single`", "single", "plain", "llama-f16", 1.1),
-        _row("batch", "`batch`", "batch", "plain", "llama-f16", 1.3),
-        _row("prefix", "`prefix`", "prefix", "plain", "llama-f16", 2.5),
+        _row("single", "`single`", "single", "plain", "llama-f16", 1.4),
+        _row("batch", "`batch`", "batch", "plain", "llama-f16", 2),
+        _row("prefix", "`prefix`", "prefix", "plain", "llama-f16", 4),
+        _row("mixed", "`mixed`", "mixed", "default", "llama-f16", 1),
+        *(
+            _row(f"gap-{work}", f"p99 gap in `{work}`", work, "default", "llama-f16", 1, gaps=True)
+            for work in ("batch", "mixed")
+        ),
         Row("top-p", "`batch` at 0.7, top-p 0.9", Probe("plain", "batch", sampled=True), Probe("plain", "batch"), 0.9),
         _row("rewrite", "`rewrite` with speculation", "rewrite", "default", "plain", 1.8),
         *(

@@ -66,14 +66,15 @@ class GroupRunner:
         seed = -run if probe.sampled else run  # or it would find the greedy run's prompts in the same server's cache
         async with connect(parse_url(url), _SAMPLED if probe.sampled else GREEDY) as client:
             await client.warm_up()
-            rate = (await measure(client, probe.work, seed)).output_tokens_per_s or 0
+            figures = await measure(client, probe.work, seed)
         config = SERVERS[probe.server]
         shape = read_json(config_path(find_model(config.model, None, weights=False)), ModelShape)
+        rate, demand_per_s = figures.output_tokens_per_s or 0, None
         if is_bound_by_memory(probe.work):
-            per_token = bytes_per_token(shape, config.weight_bytes)
-        else:
-            per_token = flops_per_token(shape, probe.work)
-        return Sample(probe, run, rate, rate * per_token, client.simulated)
+            demand_per_s = rate * bytes_per_token(shape, config.weight_bytes)
+        elif figures.background_requests is None:  # the rate leaves out background load
+            demand_per_s = rate * flops_per_token(shape, probe.work)
+        return Sample(probe, run, rate, demand_per_s, client.simulated, gap_p99_ms=figures.gap_p99_ms)
 
     async def _overheads(self, probes: Sequence[Probe], runs: Sequence[int]) -> AsyncIterator[Sample]:
         async with self._servers(probes) as servers:

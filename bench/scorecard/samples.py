@@ -18,6 +18,7 @@ class Sample(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     demand_per_s: float | None = None  # the bytes or the arithmetic that a rate implies
     simulated: bool = False
     failure: str | None = None
+    gap_p99_ms: float | None = None  # between a stream's tokens, in the run that gave a rate
 
 
 class Machine(msgspec.Struct, frozen=True, tag=True):

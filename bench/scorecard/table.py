@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from statistics import median
 
-from .rows import SERVERS, UNITS, Probe, Row
+from msgspec import structs
+
+from .rows import SERVERS, Probe, Row
 from .samples import Machine, Sample
 from .shares import is_bound_by_memory
 
@@ -33,7 +35,9 @@ def _best_of(readings: Sequence[Machine]) -> Machine | None:
 
 
 def _cells(row: Row, samples: Sequence[Sample], peers: Collection[str], machine: Machine | None) -> list[str]:
-    bar = f"{'≤' if row.is_a_ceiling else '≥'} {row.bar:g}{_TIMES if row.against else UNITS[row.ours.work]}"
+    bar = f"{'≤' if row.is_a_ceiling else '≥'} {row.bar:g}{_TIMES if row.against else row.unit}"
+    if row.compares_gaps:
+        samples = [structs.replace(sample, value=sample.gap_p99_ms) for sample in samples]
     sides = _paired_runs([row.ours, row.against] if row.against else [row.ours], samples)
     failures = [sample.failure for sample in samples if sample.probe in row.probes and sample.failure]
     if not sides[0]:
@@ -74,11 +78,11 @@ def _name(against: Probe, row: Row) -> str:
 
 
 def _figure(value: float, row: Row) -> str:
-    return f"{value:,.{3 if row.ours.work == 'perplexity' else 1}f}{UNITS.get(row.ours.work, '')}"
+    return f"{value:,.{3 if row.ours.work == 'perplexity' else 1}f}{row.unit}"
 
 
 def _shares(row: Row, sides: Sequence[Sequence[Sample]], machine: Machine) -> str:
-    if row.ours.work in UNITS:
+    if row.is_a_ceiling or sides[0][0].demand_per_s is None:
         return ""
     by_memory = is_bound_by_memory(row.ours.work)
     limit, name = (machine.bytes_per_s, "bandwidth") if by_memory else (machine.flops_per_s, "arithmetic")

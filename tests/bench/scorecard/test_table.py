@@ -22,14 +22,14 @@ def series(probe, *values, demand=None):
 
 
 def test_a_row_has_the_medians_their_ratio_and_the_shares():
-    runs = series(OURS, 60, 90, 66, demand=7e9) + series(THEIRS, 50, 60, 55, demand=5e9)
+    runs = series(OURS, 75, 120, 82.5, demand=7e9) + series(THEIRS, 50, 60, 55, demand=5e9)
     assert cells("single", [Machine(8e9, 1e11), *runs, Machine(1e10, 1e11)]) == {
         "Work": "`single`",
-        "Tokenyard": "66.0",
+        "Tokenyard": "82.5",
         "Against": "55.0 (llama.cpp, F16)",
-        "Ratio": f"1.20{X}",
-        "Each run": "1.20, 1.50, 1.20",
-        "Bar": f"≥ 1.1{X}",
+        "Ratio": f"1.50{X}",
+        "Each run": "1.50, 2.00, 1.50",
+        "Bar": f"≥ 1.4{X}",
         "Verdict": "met",
         "Share of the machine": "70% and 50% of bandwidth",
     }
@@ -37,10 +37,18 @@ def test_a_row_has_the_medians_their_ratio_and_the_shares():
 
 @pytest.mark.parametrize(
     ("row", "ours", "verdict"),
-    [("batch", 129, "**missed**"), ("token-cpu", 69, "met"), ("token-cpu", 71, "**missed**"), ("start", 19, "met")],
+    [("batch", 199, "**missed**"), ("token-cpu", 69, "met"), ("token-cpu", 71, "**missed**"), ("start", 19, "met")],
 )
 def test_a_rate_has_to_reach_its_bar_and_a_cost_to_stay_under_it(row, ours, verdict):
     assert cells(row, series(ROWS[row].ours, ours) + series(ROWS[row].against, 100))["Verdict"] == verdict
+
+
+def test_a_row_of_gaps_reads_them_from_the_runs_that_gave_the_rates():
+    ours, theirs = ROWS["mixed"].ours, ROWS["mixed"].against
+    runs = [Machine(1e10, 1e11), Sample(ours, 0, 90, gap_p99_ms=150), Sample(theirs, 0, 30, gap_p99_ms=100)]
+    gaps, rates = cells("gap-mixed", runs), cells("mixed", runs)
+    assert (gaps["Tokenyard"], gaps["Ratio"], gaps["Verdict"]) == ("150.0 ms", f"1.50{X}", "**missed**")
+    assert (rates["Ratio"], rates["Verdict"], rates["Share of the machine"]) == (f"3.00{X}", "met", "")
 
 
 def test_only_runs_that_both_sides_finished_are_compared():
@@ -56,7 +64,8 @@ def test_a_row_without_figures_says_why():
 
 def test_rows_share_their_runs_and_each_workload_is_done_with_before_the_next():
     probes = turns(ROW_GROUPS[0])
-    assert [probe.work for probe in probes] == ["single"] * 3 + ["batch"] * 4 + ["prefix"] * 3 + ["rewrite"] * 2
+    works = ["single"] * 3 + ["batch"] * 4 + ["prefix"] * 3 + ["mixed"] * 2 + ["rewrite"] * 2
+    assert [probe.work for probe in probes] == works
     assert len(set(probes)) == len(probes)
 
 
