@@ -14,10 +14,10 @@ FETCH_RATE_LIFE_S = 60.0
 MAX_FIXED_SHARE = 0.9
 """The most of a prefill step that counts as its fixed cost. What is left of a very short one is mostly noise."""
 
-PACED_STEP_S = 0.125
+PACED_STEP_S = 0.08
 """About how long others' prompts may keep a stream from its next token."""
 
-PACED_DECODE_STEPS = 3
+PACED_DECODE_STEPS = 2
 """A paced step may last this many decode steps, or a slow model would spend most of it reading its weights."""
 
 

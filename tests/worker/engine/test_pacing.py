@@ -42,7 +42,7 @@ def prompt_steps(make_engine):
 
 def test_a_prompt_beside_a_stream_goes_in_at_the_workers_pace(prompt_steps):
     assert prompt_steps(3001) == [3001, 3001, 3001, 1001]
-    assert prompt_steps(1000, decode_step_s=PACED_STEP_S)[0] == 3000
+    assert prompt_steps(1000, decode_step_s=PACED_STEP_S)[0] == 2000
 
 
 def test_a_prompt_keeps_an_eighth_of_a_step_on_a_slow_worker_and_gets_only_a_full_one_on_a_fast_worker(prompt_steps):
