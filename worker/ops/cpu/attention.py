@@ -192,9 +192,9 @@ def _attend_head(
     for block in next_blocks[:_BLOCKS_LOOKED_UP]:  # each is in a page of its own, and TLB misses are cheaper together
         prefetch_start(keys[next_head, block])
         prefetch_start(values[next_head, block])
-    cached, following = (keys[head], values[head], blocks), (keys[next_head], next_blocks)
+    cached = keys[head], values[head], blocks, keys[next_head], next_blocks
     softmax = positions[first], last_keys[rows], window, np.float32(scale), sinks[queries]
-    _attend_tile(heads[rows, queries], *cached, *following, *softmax, out[rows, queries])
+    _attend_tile(heads[rows, queries], *cached, *softmax, out[rows, queries])
 
 
 @routine
