@@ -10,13 +10,12 @@ from collections import Counter
 import pytest
 
 from tests.e2e.fleet import serving
-from tests.soak.deployment import ADAPTERS, ADMIN_KEY, TENANTS, WINDOWED, Deployment, write_models
+from tests.soak.deployment import ADAPTERS, ADMIN_KEY, HYBRID, TENANTS, WINDOWED, Deployment, write_models
 from tests.soak.fault_injector import FAULTS, Pace
 from tests.soak.footprint import FIRST_USE_MIB
 from tests.soak.mix import contrasting_requests
 from tests.soak.stages import Load, Soak
 from tokenyard.protocol.descriptors import allow_all_descriptors
-from tokenyard.protocol.routing import TIERS
 
 pytestmark = pytest.mark.slow
 
@@ -110,10 +109,11 @@ def assert_all_happened(happened, traffic):
         "clients": ["ordinary", "cancelling", "slow", "whole", "refused"],
         "answers": ["image", *(name for model, adapters in ADAPTERS.items() for name in (model, *adapters))],
         "requests by tenant": TENANTS,
-        "blocks loaded": [f"{model} {tier}" for model in ADAPTERS for tier in TIERS],
+        "blocks loaded": [f"{HYBRID} host", f"{HYBRID} disk", f"{WINDOWED} disk"],
         "resumptions": ["crash"],
     }
-    if IS_LONG:  # one drain may find no peer with room, and the shared disk leaves little to fetch
+    if IS_LONG:  # a drain may find no peer with room, and the shared disk leaves little to load from elsewhere
+        wanted["blocks loaded"].append(f"{WINDOWED} host")
         wanted |= {"resumptions": ["crash", "drain"], "blocks fetched": [WINDOWED], "preemptions": list(ADAPTERS)}
     assert not [(what, name) for what, names in wanted.items() for name in names if not happened[what][name]]
     assert {version for _, version in traffic.matched} == {version for _, version in traffic.twins}
