@@ -22,7 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...engine.step import NO_TOKEN
+from ....protocol.generation import NO_TOKEN
 from ..noise import GUMBEL_MULTIPLIERS
 from .tiling import padded, warps_for
 

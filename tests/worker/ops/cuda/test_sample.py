@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.worker.ops import reference
-from tokenyard.worker.engine.step import NO_TOKEN
+from tokenyard.protocol.generation import NO_TOKEN
 from tokenyard.worker.ops.cuda.sample import sample
 from tokenyard.worker.ops.noise import GumbelNoise
 from tokenyard.worker.ops.plain.sample import _mix, perturbed_logits, sample_by_gumbel_max
