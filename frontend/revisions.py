@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ssl
 from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..protocol.adapter import AdapterId
@@ -49,6 +50,8 @@ class Frontend:
         self._service = service
         self._versions = ModelVersions(revision.models)
         self._usable: tuple[object, ...] = ()  # the latest arguments to `FleetClient.use`
+        # glibc gives each thread a heap of its own, and parsing a tokenizer leaves a few MiB in the one that it used.
+        self._loading_thread = ThreadPoolExecutor(1, "reload")
 
     @property
     def models(self) -> list[str]:
@@ -74,7 +77,8 @@ class Frontend:
 
     async def load(self, settings: FrontendSettings) -> Revision:
         """Loads a revision on a thread, and changes nothing. Raises `SetupError`."""
-        return await asyncio.to_thread(Revision.load, settings, self._versions.wanted)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._loading_thread, Revision.load, settings, self._versions.wanted)
 
     def apply(self, revision: Revision) -> None:
         """Applies the keys and the certificate at once. `follow_workers` applies each model once it has workers."""
