@@ -14,6 +14,9 @@ from ..user_secret import user_state_folder
 from . import environment
 from .head_state import keep_state_in
 
+_HEAD_TRIES = 90
+"""How often a node looks for its head, 2 s apart. A head that starts on a busy machine can outlast Ray's 20 tries."""
+
 
 def start_node(arguments: list[str], state_dir: Path | None) -> NoReturn:
     """Executes `ray start`. The user's `arguments` come last, so they override the defaults here."""
@@ -24,7 +27,8 @@ def start_node(arguments: list[str], state_dir: Path | None) -> NoReturn:
         f"--resources={json.dumps(environment.RESOURCES)}",
         *(["--include-dashboard=false"] if "--head" in arguments else []),
     ]
-    variables = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": f"{DRAIN_S:g}", **environment.WAIT_FOR_HEAD, **os.environ}
+    waits = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": f"{DRAIN_S:g}", "RAY_NUM_REDIS_GET_RETRIES": str(_HEAD_TRIES)}
+    variables = {**waits, **environment.WAIT_FOR_HEAD, **os.environ}
     if "--head" in arguments:
         variables |= _head_storage(state_dir)
     elif state_dir:
