@@ -16,7 +16,7 @@ from ..worker.ops.cpu.jit import kernel
 from ..worker.ops.cpu.simd import PANEL, TILE_ROWS, product
 
 _READ_BYTES = 1 << 30  # far more than the caches hold
-_STREAMS = 4  # a core fetches more from several places at once than from one
+_STREAMS = 1, 4  # some cores fetch most from one place, and others from several at once
 _INNER = 256  # so that both operands stay in the L1 cache
 _PRODUCTS = 50_000
 _TRIALS = 40
@@ -34,10 +34,15 @@ class Peaks(NamedTuple):
 def measure() -> Peaks:
     """Measures both peaks. It takes a few seconds on all the cores, which should be otherwise idle."""
     cores = usable_cores()
-    memory = np.ones((cores, _STREAMS, _READ_BYTES // (8 * cores * _STREAMS)), np.int64)
-    reading_s = _least_time_s(cores, lambda core: _read(memory[core]))
+    memory = np.ones((cores, max(_STREAMS), _READ_BYTES // (8 * cores * max(_STREAMS))), np.int64)
+    reading_s = min(_reading_s(memory.reshape(cores, streams, -1)) for streams in _STREAMS)
     multiplying_s = _least_time_s(cores, lambda _: _multiply_often())
     return Peaks(memory.nbytes / reading_s, 2 * cores * _PRODUCTS * TILE_ROWS * _INNER * PANEL / multiplying_s)
+
+
+def _reading_s(memory: npt.NDArray[np.int64]) -> float:
+    """The shortest time in which each core reads its part of `memory`, [cores, streams, words]."""
+    return _least_time_s(len(memory), lambda core: _read(memory[core]))
 
 
 def _least_time_s(cores: int, work: Callable[[int], object]) -> float:
@@ -56,10 +61,10 @@ def _least_time_s(cores: int, work: Callable[[int], object]) -> float:
 
 @kernel
 def _read(streams: npt.NDArray[np.int64]) -> int:
-    """Reads every cache line of `streams`, [_STREAMS, words], from all the streams at once."""
+    """Reads every cache line of `streams`, [streams, words], from all the streams at once."""
     total = 0
     for i in range(0, streams.shape[1], 8):  # one word brings in its whole cache line
-        for stream in range(_STREAMS):
+        for stream in range(len(streams)):
             total += streams[stream, i]
     return total
 
