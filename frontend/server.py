@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import socket
+import sys
 from collections.abc import Callable, Coroutine
 from types import FrameType
 from typing import Any
@@ -31,6 +32,12 @@ The loop accepts one for each descriptor, and an iteration under load lasts mill
 
 YOUNG_OBJECTS = 20_000
 """Allocations between garbage collections. At Python's default, most objects that one scans are still in use."""
+
+SWITCH_INTERVAL_S = 0.0005
+"""How long a thread that works on a large request may keep the GIL from the event loop.
+
+The loop gives up the GIL at every socket call, so at Python's default of 5 ms one token can wait dozens of times that.
+"""
 
 
 class HttpServer(uvicorn.Server):
@@ -105,6 +112,7 @@ async def serve(
         server = HttpServer(service, settings.collector, reload, frontend.certificates, settings.keep_alive_s)
         gc.freeze()  # or each full collection would stall the streams to walk through the libraries
         gc.set_threshold(YOUNG_OBJECTS)
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         async with asyncio.TaskGroup() as tasks:
             following = tasks.create_task(follow(frontend)) if follow else None
             await server.serve(descriptors_of(listening))

@@ -14,7 +14,7 @@ from starlette.requests import Request as HttpRequest
 from ...protocol.model import ModelCard
 from ...protocol.shared_counters import SharedCounters
 from ..asgi.access import AccessPolicy
-from ..asgi.bodies import read_body
+from ..asgi.bodies import decoded, read_body
 from ..asgi.context import RequestContext
 from ..asgi.direct_writes import DirectWrites
 from ..asgi.responses import GenerationResponse, JsonResponse, wait_for_disconnect
@@ -134,7 +134,7 @@ class Service:
     async def generate(self, http: HttpRequest, decode: Callable[[bytes], ApiRequest]) -> GenerationResponse:
         """Serves a generation request, whose body `decode` reads in the route's dialect."""
         raw = await read_body(http)
-        body = decode(raw)
+        body = await decoded(raw, decode)
         caller = RequestContext.of(http).caller
         priority = caller.priority(_asked_priority(http, body.priority))
         model = self.models_for(http).generator(body.model, body.skill)
@@ -162,7 +162,7 @@ class Service:
     async def pool(self, http: HttpRequest, decode: Callable[[bytes], PoolingApiRequest]) -> JsonResponse:
         """Serves a request for embeddings or reranking, whose body `decode` reads."""
         raw = await read_body(http)
-        body = decode(raw)
+        body = await decoded(raw, decode)
         caller = RequestContext.of(http).caller
         priority = caller.priority(_asked_priority(http, body.priority))
         model = self.models_for(http).pooler(body.model, *body.skills)

@@ -1,11 +1,12 @@
 """Reads JSON bodies into structs, with errors that name the field."""
 
+import asyncio
 import contextlib
 import gc
 import json
 import math
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -29,6 +30,9 @@ Brackets inside strings count too, since they are counted before the body is par
 EXPLAINED_BYTES = 256 * 2**10
 """The largest malformed body that is parsed again to name the field at fault. A larger one would stall the streams."""
 
+INLINE_DECODED_BYTES = 256 * 2**10
+"""The largest body that is decoded on the event loop. A larger one goes to a thread, so that other streams go on."""
+
 _DEPTH_RULE = f"The body must be a JSON object that is nested at most {MAX_DEPTH} deep."
 
 _BAD_VALUE = re.compile(rb"NaN|Infinity|\xed[\xa0-\xbf]")  # the last is a surrogate that is encoded, and not escaped
@@ -48,6 +52,11 @@ async def read_body(http: HttpRequest) -> bytes:
         if not message["more_body"]:
             return bytes(body)
     raise ClientLeft("The client left before it had sent the body.")
+
+
+async def decoded(raw: bytes, decode: Callable[[bytes], Shape]) -> Shape:
+    """`decode(raw)`, which runs on a thread if the body is large."""
+    return decode(raw) if len(raw) <= INLINE_DECODED_BYTES else await asyncio.to_thread(decode, raw)
 
 
 def decode_body(

@@ -118,5 +118,7 @@ class RequestMiddleware:
             headers["WWW-Authenticate"] = "Bearer"
         context = RequestContext.of(http)
         context.refusal = error
+        # An error from a thread is in a cycle with its future, which would keep the request's data until a collection.
+        cause.__traceback__ = None
         self._metrics.refused(error, context.caller.name)
         return JsonResponse(self._error_body(path, error), error.status, headers)

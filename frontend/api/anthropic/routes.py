@@ -6,7 +6,7 @@ from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from msgspec import Struct
 
-from ...asgi.bodies import read_body
+from ...asgi.bodies import decoded, read_body
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
 from ...core.prompts import check_chars
@@ -31,7 +31,7 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post(f"{PREFIX}/count_tokens", openapi_extra=schemas.operation(TokenCount, MessagesRequest, error=FaultBody))
     async def count_tokens(http: HttpRequest) -> Response:
         """The length of the prompt that the same body would give, even if the context has no room for it."""
-        body = MessagesRequest.decode(await read_body(http))
+        body = await decoded(await read_body(http), MessagesRequest.decode)
         model = service.models_for(http).generator(body.model, body.skill)
         conversation = await service.conversation(http, body, model)
 

@@ -6,7 +6,7 @@ from functools import partial
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 
-from ...asgi.bodies import decode_body, read_body
+from ...asgi.bodies import decode_body, decoded, read_body
 from ...asgi.responses import JsonResponse
 from ...asgi.schemas import Schemas
 from ...inputs.model import AnyModel, Model
@@ -50,14 +50,14 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/tokenize", openapi_extra=operation(Tokenized, TokenizeRequest))
     async def tokenize(http: HttpRequest) -> Response:
         """The token ids of a text, or of the prompt that the same body would give in a chat completion."""
-        body = TokenizeRequest.decode(raw := await read_body(http))
+        body = await decoded(raw := await read_body(http), TokenizeRequest.decode)
         model: AnyModel
         if body.messages is None:
             model = service.models_for(http).any(body.model)
             tokens = await asyncio.to_thread(body.text_tokens, model.tokenizer)
         else:
             model = service.models_for(http).generator(body.model, "chat")
-            chat = ChatRequest.decode(raw)
+            chat = await decoded(raw, ChatRequest.decode)
             conversation = await service.conversation(http, chat, model)
             tokens = await asyncio.to_thread(body.chat_tokens, conversation, chat.parse_special, model)
         card = service.membership.cards.get(model.base_name)
@@ -67,13 +67,13 @@ def add_routes(app: FastAPI, service: Service, schemas: Schemas) -> None:
     @app.post("/detokenize", openapi_extra=operation(Detokenized, DetokenizeRequest))
     async def detokenize(http: HttpRequest) -> Response:
         """The text of some token ids, special ones included."""
-        body = decode_body(await read_body(http), DetokenizeRequest, {})
+        body = await decoded(await read_body(http), partial(decode_body, shape=DetokenizeRequest, unsupported={}))
         return JsonResponse(await asyncio.to_thread(body.answer, service.models_for(http).any(body.model)))
 
     @app.post("/apply-template", openapi_extra=operation(Templated, ChatRequest))
     async def template(http: HttpRequest) -> Response:
         """The prompt that the same body would give in a chat completion."""
-        body = ChatRequest.decode(await read_body(http))
+        body = await decoded(await read_body(http), ChatRequest.decode)
         model = service.models_for(http).generator(body.model, body.skill)
         conversation = await service.conversation(http, body, model)
         return JsonResponse(await asyncio.to_thread(apply_template, conversation, body.parse_special, model))

@@ -1,6 +1,7 @@
 """Requests whose fields multiply: what their choices share is sent once, and their answers are whole."""
 
 import contextlib
+import gc
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from tests.waiting import wait_until
 from tokenyard.frontend.asgi import responses
 from tokenyard.frontend.core import answer_size
 from tokenyard.frontend.serving import generation
+from tokenyard.frontend.text.chat_template import ChatMessage
 
 PROMPT = list(WORDS[100:300])
 COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -51,6 +53,21 @@ def test_each_choice_echoes_its_prompt_though_only_one_scores_it(site, worker):
         assert logprobs["text_offset"][200] == len(site.tokenizer.decode(prompt))
         assert [list(each) for each in choice["prompt_logprobs"][1:]] == [[str(token)] for token in prompt[1:]]
     assert folded(chunks_of(site.post("/v1/completions", body | {"stream": True}).text)) == texts_and_logprobs(whole)
+
+
+def test_a_flood_of_messages_is_freed_as_soon_as_it_is_refused(site):
+    def held():
+        return sum(type(each) is ChatMessage and each.content == "Flood" for each in gc.get_objects())
+
+    # The collector lists only structs that hold a container, hence the call.
+    answer = {"role": "assistant", "content": "Flood", "tool_calls": [{"function": {"name": "f"}}]}
+    body = {"messages": [answer, {"role": "user", "content": "Go on."}] * 2500}
+    gc.disable()  # so that a cycle would stay
+    try:
+        assert site.post("/v1/chat/completions", body).json["error"]["code"] == "context_length_exceeded"
+        wait_until(lambda: not held())
+    finally:
+        gc.enable()
 
 
 def test_a_worker_gets_each_prompt_once_and_the_grammar_once(site, worker):
