@@ -151,18 +151,18 @@ def _multiply_group(
     item, later = task * group_count[0] // len(groups), (task + 1) * group_count[0] // len(groups)
     if item == later:
         return
-    group, first = divmod(2 * item, panels.shape[1])
-    next_group, next_first = divmod(2 * later, panels.shape[1])
+    half = panels.shape[1] // 2  # a task takes a panel from each half, so that a thread reads two unbroken streams
+    (group, first), (next_group, next_first) = divmod(item, half), divmod(later, half)
     expert, rows = groups[group, 0], slice(groups[group, 1], groups[group, 2])
-    pair = panels[expert][first : first + 2]
-    following = panels[groups[next_group % group_count[0], 0]][next_first : next_first + 2]
+    own, second, following = panels[expert], first + half, panels[groups[next_group % group_count[0], 0]]
     if len(x[rows]) <= FEW_ROWS:
-        multiply_pair(y[rows, first * PANEL :], x[rows], pair, encoding, following)
+        ahead = following[next_first], following[next_first + half]
+        multiply_pair(y[rows], x[rows], own, first, second, encoding, ahead)
     else:
-        for half in range(2):
-            ahead = following[0] if half else pair[1]
-            multiply_band(y[rows, (first + half) * PANEL :], x[rows], pair[half], encoding, ahead)
-    add_bias(y[rows], biases[expert], first * PANEL, 2 * PANEL)
+        multiply_band(y[rows, first * PANEL :], x[rows], own[first], encoding, own[second])
+        multiply_band(y[rows, second * PANEL :], x[rows], own[second], encoding, following[next_first])
+    for panel in first, second:
+        add_bias(y[rows], biases[expert], panel * PANEL, PANEL)
 
 
 @kernel

@@ -83,15 +83,22 @@ def _linear(queue: TaskQueue, x: Floats, panels: Panels, encoding: Encoding, bia
 def _linear_pair(
     task: int, x: Floats, panels: Panels, encoding: Encoding, bias: Floats, y: Floats, threads: int, pairs: int
 ) -> None:
-    """Multiplies by the next two panels of a thread's share, or by its odd last one, so that the shares are even."""
+    """Multiplies by the next panel of each half of a thread's share, so that the thread reads two unbroken streams.
+
+    The shares are even, so the first half may have one panel more.
+    """
     share, pair = divmod(task, pairs)
-    first, end = len(panels) * share // threads + 2 * pair, len(panels) * (share + 1) // threads
-    own, following = panels[first : min(first + 2, end)], panels[first + 2 : min(first + 4, end)]
-    if len(own) == 2:
-        multiply_pair(y[:, first * PANEL :], x, own, encoding, following)
-    elif len(own) == 1:
-        _multiply_few_rows(y[:, first * PANEL :], x, own[0], None, encoding)
-    add_bias(y, bias, first * PANEL, len(own) * PANEL)
+    start, end = len(panels) * share // threads, len(panels) * (share + 1) // threads
+    middle = (start + end + 1) // 2
+    first, second = start + pair, middle + pair
+    if second < end:
+        following = panels[first + 1], panels[min(second + 1, end - 1)]
+        multiply_pair(y, x, panels, first, second, encoding, following)
+        add_bias(y, bias, second * PANEL, PANEL)
+    elif first < middle:
+        _multiply_few_rows(y[:, first * PANEL :], x, panels[first], None, encoding)
+    if first < middle:
+        add_bias(y, bias, first * PANEL, PANEL)
 
 
 @routine
@@ -104,9 +111,12 @@ def _linear_band(task: int, x: Floats, panels: Panels, encoding: Encoding, bias:
 
 
 @inner
-def multiply_pair(y: Floats, x: Floats, pair: Panels, encoding: Encoding, following: Panels) -> None:
-    """Multiplies up to FEW_ROWS rows by two panels, into y's first columns, and prefetches the `following` two."""
-    _multiply_few_rows(y, x, (pair[0], pair[1]), following, encoding)
+def multiply_pair(
+    y: Floats, x: Floats, panels: Panels, first: int, second: int, encoding: Encoding, following: tuple[Panels, Panels]
+) -> None:
+    """Multiplies up to FEW_ROWS rows by two of the panels, into their columns of y, and prefetches the `following`."""
+    targets = y[:, first * PANEL :], y[:, second * PANEL :]
+    _multiply_few_rows(targets, x, (panels[first], panels[second]), following, encoding)
 
 
 @routine

@@ -6,14 +6,15 @@ depend on which other rows are computed with it, nor on how the work is divided 
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .encoding import PanelReader
+from .encoding import Encoding, PanelReader
 from .jit import AVX512, IS_AMD
 from .storage import LINE_BYTES
 
@@ -27,32 +28,39 @@ _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FIRST = _I64(0)
 _ANY_HEIGHT = range(1, TILE_ROWS + 1)
 _STREAMS = 8  # a product that is bound by memory prefetches from this many places; more gain nothing
+_NEAR_BYTES = 4096  # how far a near prefetch runs ahead of the reading; from 3 to 6 KiB is as good
+
+_Pattern: TypeAlias = Literal["even", "interleaved", "near"]  # see `_Prefetcher`
 
 
 def product(width: int, accumulate: bool = False, heights: range = _ANY_HEIGHT, memory_bound: bool = False) -> Any:
     """Builds `f(c, a, b, ahead=None, encoding=None)`, which sets `c[:, :width]` to `a @ b[:, :width]`, or adds that.
 
     `a` has one of these `heights`. `b` is a matrix of float32 or, given its encoding, a panel. It may also be a tuple
-    of them that stand side by side.
+    of them, whose results stand side by side in `c`, or go to a tuple of as many arrays.
     `ahead` is a contiguous array, or a tuple of equal ones, to fetch into the cache meanwhile. If the product is
-    `memory_bound`, that is done at the highest rate, at some cost to the arithmetic.
+    `memory_bound`, that is done at the highest rate, at some cost to the arithmetic. Some cores reach that rate
+    by fetching the memory that follows `b`, and then `ahead` is not used.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         c, a, b, ahead, (encoding, _) = zip(signature.args, arguments, strict=True)
         parts = _members(builder, *b)
-        out, left = _Rows(context, builder, *c), _Rows(context, builder, *a)
+        outs, left = [_Rows(context, builder, *each) for each in _members(builder, *c)], _Rows(context, builder, *a)
         depth = left.columns if encoding != types.none else _Rows(context, builder, *parts[0]).count
         rights = _Weights(context, builder, parts, encoding, width, depth)
         row_bytes = 4 * width if encoding == types.none else encoding.encoding.row_bytes(width)
         lines = len(parts) * -(-row_bytes // LINE_BYTES)
-        interleave = memory_bound and not IS_AMD
-        prefetcher = _Prefetcher(context, builder, _members(builder, *ahead), lines, depth, interleave)
+        pattern = _fastest_pattern(len(parts), encoding.encoding) if memory_bound else "even"
+        fetched = parts if pattern == "near" else _members(builder, *ahead)
+        prefetcher = _Prefetcher(context, builder, fetched, lines, depth, pattern)
         vector = ir.VectorType(_F32, width)
+        places_in_each = range(len(parts) // len(outs))
+        targets = [partial(out.pointer, pointee=vector, index=_I64(at)) for out in outs for at in places_in_each]
 
         def emit_tile(height: int) -> None:
             cells = [(row, part) for row in range(height) for part in range(len(parts))]
-            places = [out.pointer(_I64(row), vector, _I64(part)) for row, part in cells]
+            places = [targets[part](_I64(row)) for row, part in cells]
             starts = [builder.load(place, align=4) if accumulate else vector(0.0) for place in places]
             sums = [cgutils.alloca_once_value(builder, start) for start in starts]
             with rights.each_row() as (inner, weights):
@@ -77,6 +85,13 @@ def product(width: int, accumulate: bool = False, heights: range = _ANY_HEIGHT, 
         return types.void(c, a, b, ahead or types.none, encoding or types.none), emit
 
     return intrinsic(signature)
+
+
+def _fastest_pattern(panels: int, encoding: Encoding) -> _Pattern:
+    """How this CPU best prefetches for a product that is bound by reading so many panels side by side."""
+    if not IS_AMD:
+        return "interleaved"
+    return "near" if AVX512 and panels > 1 and encoding.scale is None else "even"
 
 
 def _members(builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
@@ -156,19 +171,28 @@ class _Weights:
 class _Prefetcher:
     """Emits the prefetches of some arrays of one size, at an even pace over the `steps` of a loop.
 
-    Each step fetches as many cache `lines` as it reads, into the L2 cache. They come from different parts of the
-    arrays, since a core fetches more in several streams than in one. To `interleave`, the parts are cut further, into
-    streams that take turns, and are fetched into the L1 cache. On an Ice Lake Xeon that reads a third more, though
-    neither change does much without the other.
+    Each step fetches as many cache `lines` as it reads, in one of three patterns:
+
+    - even: into the L2 cache, from different parts of the arrays, since a core fetches more in several streams.
+    - interleaved: into the L1 cache, with the parts cut further, into streams that take turns. On an Ice Lake Xeon
+      that reads a third more, though neither change does much without the other.
+    - near: into the L1 cache, a little ahead in the arrays that the loop is reading. On Zen 5 that reads a fifth more.
     """
 
-    def __init__(self, context: Any, builder: Any, arrays: list[Any], lines: int, steps: Any, interleave: bool) -> None:
-        self._builder, self._interleave, self._starts = builder, interleave, []
+    def __init__(
+        self, context: Any, builder: Any, arrays: list[Any], lines: int, steps: Any, pattern: _Pattern
+    ) -> None:
+        self._builder, self._pattern, self._starts = builder, pattern, []
         for kind, value in arrays:
             array, parts = context.make_array(kind)(context, builder, value), lines // len(arrays)
-            length = builder.udiv(builder.mul(array.nitems, array.itemsize), _I64(parts))
+            length = builder.mul(array.nitems, array.itemsize)
             start = builder.bitcast(array.data, cgutils.voidptr_t)
-            self._starts += [builder.gep(start, [builder.mul(length, _I64(part))]) for part in range(parts)]
+            if pattern == "near":
+                offsets = [_I64(_NEAR_BYTES + part * LINE_BYTES) for part in range(parts)]
+            else:
+                length = builder.udiv(length, _I64(parts))
+                offsets = [builder.mul(length, _I64(part)) for part in range(parts)]
+            self._starts += [builder.gep(start, [offset]) for offset in offsets]
         if arrays:
             self._step_bytes = builder.udiv(builder.add(length, builder.sub(steps, _I64(1))), steps)
             turns = _STREAMS // lines
@@ -180,9 +204,9 @@ class _Prefetcher:
         if not self._starts:
             return
         builder = self._builder
-        offset = self._take_turn() if self._interleave else builder.mul(step, self._step_bytes)
+        offset = self._take_turn() if self._pattern == "interleaved" else builder.mul(step, self._step_bytes)
         for start in self._starts:
-            _prefetch_line(builder, builder.gep(start, [offset]), into_l1=self._interleave)
+            _prefetch_line(builder, builder.gep(start, [offset]), into_l1=self._pattern != "even")
 
     def _take_turn(self) -> Any:
         """The offset to fetch. The next is at the same place in the next stream, or a step further in the first."""
