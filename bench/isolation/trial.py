@@ -72,7 +72,6 @@ class Trials:
 
     async def _send(self, case: Case, body: bytes, outcome: Outcome) -> str | None:
         """Sends the request, and returns what is wrong with its answer. Only the answer's ends are kept."""
-        print(f'{time.time()%1000:.3f} SEND {len(body)}',file=open('/tmp/sc/log','a'))
         payload = aiohttp.BytesPayload(body, content_type="application/json")
         async with self._http.post(self._url + case.path, data=payload) as response:
             await asyncio.sleep(case.unread_s)
@@ -97,7 +96,6 @@ class Trials:
                         raise aiohttp.ClientPayloadError(f"the other stream failed: {error_message(line[6:])}")
                     if line.startswith(b"data:"):
                         now_s = time.perf_counter()
-                        if last_s and now_s-last_s>.06: print(f'{time.time()%1000:.3f} GAP {1e3*(now_s-last_s):.0f}',file=open('/tmp/sc/log','a'))
                         outcome.longest_gap_s, last_s = max(outcome.longest_gap_s, now_s - (last_s or now_s)), now_s
                         token_came.set()
 
