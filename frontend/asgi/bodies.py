@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -42,6 +43,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _LOCATION = re.compile(r" - at (?:`key` in )?`\$\.(.+?)(?:\[\.\.\.\])?`$")  # how msgspec ends its messages
 _MISSING = re.compile(r"missing required field `(.+?)`")
 
+_decoding_thread = ThreadPoolExecutor(1)  # decoding holds the GIL, so more threads would only add to the peak of memory
+
 
 async def read_body(http: HttpRequest) -> bytes:
     body = bytearray()
@@ -56,7 +59,9 @@ async def read_body(http: HttpRequest) -> bytes:
 
 async def decoded(raw: bytes, decode: Callable[[bytes], Shape]) -> Shape:
     """`decode(raw)`, which runs on a thread if the body is large."""
-    return decode(raw) if len(raw) <= INLINE_DECODED_BYTES else await asyncio.to_thread(decode, raw)
+    if len(raw) <= INLINE_DECODED_BYTES:
+        return decode(raw)
+    return await asyncio.get_running_loop().run_in_executor(_decoding_thread, decode, raw)
 
 
 def decode_body(

@@ -86,6 +86,8 @@ class RequestMiddleware:
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.error("A request failed unexpectedly:\n%s", trace(error), extra={"request_id": context.id})
+            # An error from a thread or a task group is in a cycle, which would hold the request until a collection.
+            error.__traceback__ = error.__context__ = None
             if context.status is None:
                 await (await self._refuse(http, error))(scope, receive, send)
 
@@ -118,7 +120,5 @@ class RequestMiddleware:
             headers["WWW-Authenticate"] = "Bearer"
         context = RequestContext.of(http)
         context.refusal = error
-        # An error from a thread is in a cycle with its future, which would keep the request's data until a collection.
-        cause.__traceback__ = None
         self._metrics.refused(error, context.caller.name)
         return JsonResponse(self._error_body(path, error), error.status, headers)

@@ -125,13 +125,13 @@ def _data_of(url: str, field: str) -> bytes:
 
 def _pixels(data: bytes, field: str) -> int:
     """The number of pixels that a file's header declares."""
-    too_large = InvalidRequest(f"The image in `{field}` has over {MAX_PIXELS:,} pixels. Scale it down.", field)
+    too_large = f"The image in `{field}` has over {MAX_PIXELS:,} pixels. Scale it down."
     try:
         width, height = open_image(data).size
     except Pillow.DecompressionBombError as error:
-        raise too_large from error
+        raise InvalidRequest(too_large, field) from error
     except Exception as error:
         raise InvalidRequest(f"The image in `{field}` is not a PNG, JPEG, WebP or GIF file.", field) from error
     if width * height > MAX_PIXELS:
-        raise too_large
+        raise InvalidRequest(too_large, field)
     return width * height

@@ -67,6 +67,7 @@ class Generation:
             reason = FinishReason.CANCELLED if isinstance(self._failure, ClientLeft) else FinishReason.ERROR
             self._request_metrics.ended(self._usage(), [processor.finish or reason for processor in self._processors])
         self._job.close()
+        self._failure = None  # its traceback holds this object, and so the whole request
 
     @property
     def fingerprint(self) -> str:

@@ -33,6 +33,16 @@ def folded(chunks):
     return [choices[index] for index in sorted(choices)]
 
 
+@contextlib.contextmanager
+def no_collections():
+    """Turns the garbage collector off, so that whatever is in a reference cycle stays."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def texts_and_logprobs(reply):
     return [{key: choice[key] for key in ("text", "logprobs")} for choice in reply.json["choices"]]
 
@@ -62,12 +72,23 @@ def test_a_flood_of_messages_is_freed_as_soon_as_it_is_refused(site):
     # The collector lists only structs that hold a container, hence the call.
     answer = {"role": "assistant", "content": "Flood", "tool_calls": [{"function": {"name": "f"}}]}
     body = {"messages": [answer, {"role": "user", "content": "Go on."}] * 2500}
-    gc.disable()  # so that a cycle would stay
-    try:
+    with no_collections():
         assert site.post("/v1/chat/completions", body).json["error"]["code"] == "context_length_exceeded"
         wait_until(lambda: not held())
-    finally:
-        gc.enable()
+
+
+def test_a_stream_is_freed_as_soon_as_its_client_leaves(site, worker):
+    def held():
+        return sum(type(each) is generation.Generation for each in gc.get_objects())
+
+    worker.pause_at = 1
+    with no_collections():
+        before = held()
+        connection = site.send("POST", "/v1/completions", {"prompt": "x", "stream": True})
+        assert connection.getresponse().readline().startswith(b"data:")
+        assert held() == before + 1
+        connection.close()
+        wait_until(lambda: held() == before)
 
 
 def test_a_worker_gets_each_prompt_once_and_the_grammar_once(site, worker):
