@@ -258,7 +258,7 @@ class Dispatcher:
         for handle in handles:
             handle.alive = False
         for handle in handles:
-            if handle.attempts:
+            if handle.choices():
                 log.warning("Worker %s %s. Its streams will go on elsewhere.", handle.id, why)
             for choice in handle.choices():
                 choice.crashes += Fraction(1, 1 if choice.attempt and choice.attempt.answered else UNANSWERED_PER_CRASH)
