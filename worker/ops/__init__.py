@@ -218,7 +218,7 @@ class Ops(Protocol):
         """x = cap * tanh(x / cap), in place. x: [rows, width]"""
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """[rows, vocab_size] -> the same, in float32"""
+        """[rows, vocab_size] -> the same, in float32. The result may take the place of the `logits`."""
 
     def noise(self, max_requests: int) -> Noise:
         """Makes the source of the random numbers that `sample` takes."""

@@ -30,8 +30,9 @@ def prompt_logprobs(ops: Ops, logits: Tensor, tokens: Tensor, request: Generate)
     """The logprobs and ranks of some `tokens` of one request's prompt, each of which has a row of `logits`."""
     logprobs = ops.log_softmax(logits)
     theirs = logprobs.gather(1, tokens.long()[:, None])
-    own, ranks = ops.download(theirs), ops.download((logprobs >= theirs).count_nonzero(dim=1))
     likeliest = _likeliest(ops, logprobs, [request.prompt_logprobs or 0] * len(tokens))
+    # Compared in place, since torch would count booleans by copying them all to int64. float32 counts exactly.
+    own, ranks = ops.download(theirs), ops.download(logprobs.ge_(theirs).sum(dim=1).int())
     return lambda: [
         TokenLogprobs(logprob, top, rank)
         for [logprob], top, rank in zip(own().tolist(), likeliest(), ranks().tolist(), strict=True)

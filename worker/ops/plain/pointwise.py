@@ -49,4 +49,4 @@ def soft_cap(x: Tensor, cap: float) -> None:
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    return logits.log_softmax(dim=1)
+    return torch.log_softmax(logits, dim=1, out=logits)
