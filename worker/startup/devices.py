@@ -19,7 +19,7 @@ from ..ops.plain.attention import FP8
 from ..settings import EngineSettings
 from .draft_source import read_draft_source
 from .model_source import ModelSource
-from .self_check.subject import TORCH_PRODUCTS, Subject
+from .self_check.subject import LIBRARY_KERNELS, Subject
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def checked_ops(settings: EngineSettings, subject: Subject, tp: TPGroup) -> Ops:
             f"--reproducible cannot be kept on the {device.properties.name}. Its self-check failed. {causes}."
         )
     for name, failure in failures.items():
-        other = "our own kernel" if name in TORCH_PRODUCTS else "plain torch"
+        other = "our own kernel" if name in LIBRARY_KERNELS else "plain torch"
         log.warning("%s has failed the self-check, so it falls back to %s, which is slower: %s.", name, other, failure)
     options = subject.kv_dtype, subject.reproducible, failures, Launcher(verdict.tilings)
     return CudaOps(device, subject.dtype, settings.gpu_memory_fraction, *options)

@@ -85,7 +85,7 @@ def _linear_pair(
 ) -> None:
     """Multiplies by the next panel of each half of a thread's share, so that the thread reads two unbroken streams.
 
-    The shares are even, so the first half may have one panel more.
+    If a share has an odd number of panels, the last of its first half is multiplied alone.
     """
     share, pair = divmod(task, pairs)
     start, end = len(panels) * share // threads, len(panels) * (share + 1) // threads

@@ -2,8 +2,8 @@
 
 Our kernel takes a token at a time, so its bits do not depend on how a sequence is cut into steps. fla-core's chunked
 form takes 64 at a time on the tensor cores, but gives only the state at a run's end. So it is given the longest stretch
-of a long chunk in which no state has to be stored. Our kernel does the rows before that stretch, the *head*, and those
-after it, the *tail*.
+of a long chunk in which no state has to be stored. Our kernel does the leading rows before that stretch, and the
+trailing rows after it. A *chunk* is one sequence's rows in a step, and has nothing to do with the chunked form.
 
 A grid depends only on the number of rows, so one graph serves any mix of prefill and decode.
 """
@@ -32,7 +32,7 @@ ChunkedRule: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 """fla-core's `chunk_gated_delta_rule`."""
 
 ROWS_PER_CHUNKED_RUN = 256
-"""A step has room for one chunked run for each so many rows past its first. Below that, its launches would not pay."""
+"""A step may have one chunked run for each so many rows past its first. With fewer, the launches would not pay."""
 
 _MAX_CHUNKED_RUNS = 16  # each costs two copies of a state, used or not
 _LEAST_CHUNKED_ROWS = 64
@@ -54,21 +54,19 @@ def chunked_rule() -> ChunkedRule:
     return rule
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor) -> None:
-    rows, width = x.shape
-    grid = rows, cdiv(width, _NUMBERS_PER_PROGRAM)
-    kernels.gate_rows[grid](x, gates.contiguous(), width, gates.shape[1], _NUMBERS_PER_PROGRAM)
-
-
 class _Plan(NamedTuple):
-    """The sizes of a plan's parts, which lie end to end. Each is a multiple of 4, so that all are aligned."""
+    """The sizes of a plan's parts, which lie end to end. Each is a multiple of 4, so that all are aligned.
 
-    bounds: int  # the places at which the chunked runs begin, and where the last ends
-    chunked: int  # runs
-    tails: int  # a run for each of those
+    A run is three numbers: its chunk, its first row and its end. Rows are reordered to put the chunked runs first, and
+    a row's index in that order is its *place*.
+    """
+
+    bounds: int  # the place at which each chunked run begins, and then where the last ends
+    chunked: int  # the chunked runs
+    trailing: int  # for each of those, a run for the rest of its chunk
     row_chunks: int  # each row's chunk; 0 for padding
     places: int  # by row
-    heads: int  # a run for each chunk, which is all of it unless it has a chunked run
+    leading: int  # a run for each chunk, which is all of it unless it has a chunked run
 
     @classmethod
     def of(cls, rows: int) -> "_Plan":
@@ -100,15 +98,15 @@ class CudaGatedDelta:
     def plan(self, counts: Ints, target_rows: Ints, rows: int) -> Ints:
         sizes = _Plan.of(rows)
         plan = np.zeros(sum(sizes), np.int32)
-        bounds, chunked, tails, row_chunks, places, heads = np.split(plan, np.cumsum(sizes[:-1]))
-        ends, chunks, heads = counts.cumsum(), np.arange(len(counts)), heads.reshape(-1, 3)[: len(counts)]
-        heads[:, 0], heads[:, 1], heads[:, 2] = chunks, ends - counts, ends
+        bounds, chunked, trailing, row_chunks, places, leading = np.split(plan, np.cumsum(sizes[:-1]))
+        ends, chunks, leading = counts.cumsum(), np.arange(len(counts)), leading.reshape(-1, 3)[: len(counts)]
+        leading[:, 0], leading[:, 1], leading[:, 2] = chunks, ends - counts, ends
         row_chunks[: counts.sum()], places[:rows] = chunks.repeat(counts), np.arange(rows)
         if runs := self._chunked_runs(row_chunks, target_rows, rows):
             is_chunked = np.zeros(rows, np.bool_)
             for at, (chunk, first, end) in enumerate(runs):
-                chunked[3 * at :][:3], tails[3 * at :][:3] = (chunk, first, end), (chunk, end, ends[chunk])
-                heads[chunk, 2], is_chunked[first:end] = first, True
+                chunked[3 * at :][:3], trailing[3 * at :][:3] = (chunk, first, end), (chunk, end, ends[chunk])
+                leading[chunk, 2], is_chunked[first:end] = first, True
                 bounds[at + 1 :] += end - first
             places[np.argsort(~is_chunked, kind="stable")] = np.arange(rows)
         return plan
@@ -119,7 +117,7 @@ class CudaGatedDelta:
     def __call__(self, qkvz: Tensor, ba: Tensor, state: DeltaState, metadata: StateMetadata, plan: Tensor) -> Tensor:
         shape, (rows, width), chunks = self._shape, qkvz.shape, len(metadata.sources)
         sizes = _Plan.of(rows)
-        bounds, chunked, tails, row_chunks, places, heads = torch.split(plan[: sum(sizes)], list(sizes))
+        bounds, chunked, trailing, row_chunks, places, leading = torch.split(plan[: sum(sizes)], list(sizes))
         inputs = self._convolved(qkvz, ba, state.window, metadata, row_chunks, places)
 
         def recur(results: Tensor, runs: Tensor, count: int) -> None:
@@ -131,10 +129,10 @@ class CudaGatedDelta:
             )
 
         results = chunked_results = torch.empty_like(inputs[2])
-        recur(results, heads, chunks)
+        recur(results, leading, min(chunks, rows))  # the metadata may have room for more chunks than there are rows
         if count := min(self._room_for_runs(rows), chunks):
             chunked_results = self._run_chunked(inputs, state.recurrent, metadata, chunked, bounds[: count + 1])
-            recur(results, tails, count)
+            recur(results, trailing, count)
         out, lanes = qkvz.new_empty(rows, shape.value_width), padded(shape.value_size)
         kernels.gated_norm[rows, cdiv(shape.value_heads, _HEADS_PER_PROGRAM)](
             *(out, results, chunked_results, bounds, qkvz, self._weights.norm, places, self._weights.eps),

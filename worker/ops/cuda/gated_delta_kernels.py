@@ -244,12 +244,3 @@ def gated_norm(
     z = tl.load(qkvz + (row + 1) * WIDTH - HEADS * SIZE + at, inside, other=0).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] * tl.load(weight + lane, lane < SIZE, other=0)
     tl.store(out + row * (HEADS * SIZE) + at, normed * (z * sigmoid(z)), inside)
-
-
-@triton.jit
-def gate_rows(x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, LANES: tl.constexpr) -> None:
-    """One program does x *= sigmoid(gates) for LANES numbers of a row. x: [rows, WIDTH]. gates: [rows, WIDTH or 1]."""
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    at, inside = x + row * WIDTH + column, column < WIDTH
-    logits = tl.load(gates + row) if GATES == 1 else tl.load(gates + row * GATES + column, inside, other=0)
-    tl.store(at, tl.load(at, inside, other=0).to(tl.float32) * sigmoid(logits.to(tl.float32)), inside)

@@ -21,7 +21,7 @@ from . import pointwise
 from .attention import CudaAttention
 from .device import Device
 from .experts import CudaExperts
-from .gated_delta import CudaGatedDelta, chunked_rule, sigmoid_gate
+from .gated_delta import CudaGatedDelta, chunked_rule
 from .latent import CudaLatentAttention
 from .linear import TiledLinear
 from .lora import CudaLora
@@ -80,7 +80,7 @@ class CudaOps(PlainCudaOps):
             "rms_norm": pointwise.rms_norm,
             "qk_norm": pointwise.qk_norm,
             "act_and_mul": pointwise.act_and_mul,
-            "sigmoid_gate": sigmoid_gate,
+            "sigmoid_gate": pointwise.sigmoid_gate,
             "soft_cap": pointwise.soft_cap,
             "sample": sample,
         }

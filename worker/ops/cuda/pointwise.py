@@ -1,4 +1,4 @@
-"""Norms, gated activations, soft caps and log-softmax. They compute in float32, whatever they load and store."""
+"""Norms, gates, gated activations, soft caps and log-softmax. They compute in float32, whatever they load and store."""
 
 import math
 
@@ -40,6 +40,12 @@ def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
     out = x.new_empty(rows, width)
     _act_and_mul[rows, -(-width // _NUMBERS_PER_PROGRAM)](x.contiguous(), out, activation, width, _NUMBERS_PER_PROGRAM)
     return out
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> None:
+    rows, width = x.shape
+    grid = rows, -(-width // _NUMBERS_PER_PROGRAM)
+    _sigmoid_gate[grid](x, gates.contiguous(), width, gates.shape[1], _NUMBERS_PER_PROGRAM)
 
 
 def soft_cap(x: Tensor, cap: float) -> None:
@@ -159,3 +165,14 @@ def _log_softmax(logits: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, LANES: 
     for start in range(0, VOCAB, LANES):
         at, inside = first + start + lane, start + lane < VOCAB
         tl.store(out + at, tl.load(logits + at, inside) - top - log_total, inside)
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    """One program does x *= sigmoid(gates) for LANES numbers of a row. x: [rows, WIDTH]. gates: [rows, WIDTH or 1]."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    at, inside = x + row * WIDTH + column, column < WIDTH
+    logits = tl.load(gates + row) if GATES == 1 else tl.load(gates + row * GATES + column, inside, other=0)
+    tl.store(at, tl.load(at, inside, other=0).to(tl.float32) * sigmoid(logits.to(tl.float32)), inside)

@@ -16,7 +16,7 @@ from ...ops.cuda.tiling import Launcher
 from ...ops.cuda.tuner import Tuner
 from .operations import Mismatch, check_operation
 from .steps import STEP_CHECKS
-from .subject import TORCH_PRODUCTS, Check, Report, Subject, Task, Tune
+from .subject import LIBRARY_KERNELS, Check, Report, Subject, Task, Tune
 from .workloads import tuning_workloads
 
 
@@ -31,7 +31,7 @@ def main(device_name: str, descriptor: str, encoded_task: str) -> None:
 
 def _tune(device: Device, task: Tune) -> Iterator[Report]:
     tuner = Tuner(device, task.subject.reproducible, time.monotonic() + task.budget_s)
-    ops = _ops(device, task.subject, tuner, list(TORCH_PRODUCTS))  # our kernels may have to do their work
+    ops = _ops(device, task.subject, tuner, list(LIBRARY_KERNELS))  # our kernels may have to do their work
     for tuner.prefix, work in tuning_workloads(ops, task.subject, device.properties):
         if tuner.out_of_time:
             break
@@ -48,7 +48,7 @@ def _check(device: Device, task: Check) -> Iterator[Report]:
             if name in STEP_CHECKS:
                 STEP_CHECKS[name](_ops(device, task.subject, launcher, task.fallbacks), task.subject)
             else:  # torch's products are kept out of the checks of our own
-                fallbacks = [*task.fallbacks, *(product for product in TORCH_PRODUCTS if product != name)]
+                fallbacks = [*task.fallbacks, *(product for product in LIBRARY_KERNELS if product != name)]
                 plain = PlainCudaOps(device, task.subject.dtype, 1, task.subject.kv_dtype)
                 check_operation(name, _ops(device, task.subject, launcher, fallbacks), plain, task.subject)
         except Exception as error:

@@ -14,7 +14,7 @@ from ...ops.state import NO_SLOT, StateMetadata
 
 
 def random_delta(ops: Ops, shape: DeltaShape) -> GatedDelta:
-    """Each `Ops` gives the same layer for the same shape. Its heads forget in from one token to hundreds."""
+    """A random layer that depends only on `shape`. Some of its heads forget within a token, and others in hundreds."""
     generator = torch.Generator().manual_seed(0)
     conv, dt_bias, norm = (
         torch.randn(size, generator=generator)

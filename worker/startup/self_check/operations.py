@@ -19,7 +19,7 @@ from ...ops.plain.sample import perturbed_logits
 from .delta_steps import EVERY_KIND, DeltaChunk, DeltaStep, random_delta
 from .latent_step import LatentStep, random_latent_attention
 from .lora_step import LoraStep
-from .subject import TORCH_PRODUCTS, Subject
+from .subject import LIBRARY_KERNELS, Subject
 from .uses import (
     ActivationUse,
     AttentionUse,
@@ -80,7 +80,7 @@ def check_operation(name: str, ops: Ops, plain: Ops, subject: Subject) -> None:
         _sample(ops, subject)
     elif name == "log_softmax":
         logits = 4 * randn(ops, _ROWS, subject.vocab_size).float()
-        compare(ops.log_softmax(logits), plain.log_softmax(logits), torch.float32)
+        compare(ops.log_softmax(logits.clone()), plain.log_softmax(logits), torch.float32)
     for use in (use for use in subject.uses if use.operation == name):
         match use:
             case NormUse():
@@ -184,14 +184,14 @@ def _latent_attention(ops: Ops, plain_ops: Ops, use: LatentUse, reproducible: bo
     compare(out := attend(), expected, ops.dtype, stages=2)
     for row in _LONE_ROWS if reproducible else ():
         compare_bits(step.one_row(row).attend(ops, attention)[0], out[row])
-    if use.operation in TORCH_PRODUCTS and ops.graph_sizes:
+    if use.operation in LIBRARY_KERNELS and ops.graph_sizes:
         compare(ops.capture(partial(call, attend))(), expected, ops.dtype, stages=2)
 
 
 def _gated_delta(ops: Ops, plain_ops: Ops, use: DeltaUse, reproducible: bool) -> None:
     """Compares the results and every slot. The chunked form gets two prompts, and room for a third, in a graph."""
     delta, plain = (random_delta(each, use.shape) for each in (ops, plain_ops))
-    is_chunked, rows = use.operation in TORCH_PRODUCTS, ROWS_PER_CHUNKED_RUN
+    is_chunked, rows = use.operation in LIBRARY_KERNELS, ROWS_PER_CHUNKED_RUN
     prompts = [DeltaChunk(rows + 9, "snapshot", (3, rows)), DeltaChunk(rows // 2 + 1, "zeros")] if is_chunked else []
     step = DeltaStep.random(ops, use.shape, [*EVERY_KIND, *prompts], padding=2 * rows if is_chunked else 3)
     before, plain_step = step.with_own_state(), step.with_own_state()
@@ -233,7 +233,7 @@ def _compare_batches(
     if reproducible:  # rounding to 16 bits hides most changes in the order of a sum, so it takes many rows to show one
         pieces = zip(*(torch.split(each[-_EXACT_ROWS:], ROW_CLASSES[0]) for each in inputs), strict=True)
         compare_bits(torch.cat([ours(*(each.clone() for each in piece)) for piece in pieces]), whole[-_EXACT_ROWS:])
-    if operation in TORCH_PRODUCTS and ops.graph_sizes:  # the check of graphs has no step large enough to reach these
+    if operation in LIBRARY_KERNELS and ops.graph_sizes:  # the check of graphs has no step large enough to reach these
         compare_results(ops.capture(partial(call, ours, *crowd))(), expected)
 
 
@@ -275,7 +275,7 @@ def _experts(ops: Ops, plain_ops: Ops, use: ExpertsUse, reproducible: bool) -> N
 
 
 def _compare_rows(result: Tensor, expected: Tensor) -> None:
-    """For a product of FP8 activations that were themselves computed: a last bit can move one by a whole step."""
+    """Compares rows by their norms, since rounding a computed activation to FP8 can magnify one number's error."""
     errors = (result.float() - expected.float()).norm(dim=1) / (expected.float().norm(dim=1) + 1e-30)
     if not (error := float(errors.max())) <= _FP8_ROW_ERROR:
         raise Mismatch(

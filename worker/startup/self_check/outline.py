@@ -27,7 +27,7 @@ _LIMITS = Limits(blocks=16, model_len=64, sequences=4, step_tokens=16)
 
 def build_outline(source: ModelSource, ops: Ops, tp_size: int, rank: int = 0) -> Decoder:
     """One rank's share of the model. `ops` is given each matrix on the `meta` device."""
-    with _MetaSpreads():
+    with _PromoteToMeta():
         return source._replace(checkpoint=source.checkpoint.outline()).build(ops, _LoneRank(rank, tp_size))
 
 
@@ -52,7 +52,7 @@ class _LoneRank(TPGroup, frozen=True):
         return cat([x] * self.tp_size, dim)
 
 
-class _MetaSpreads(TorchFunctionMode):
+class _PromoteToMeta(TorchFunctionMode):
     """Lets a matrix on the `meta` device be combined with a vector that has been read. The result is on `meta` too."""
 
     def __torch_function__(

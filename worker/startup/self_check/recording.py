@@ -61,12 +61,6 @@ class _Host:
     def __init__(self, properties: DeviceProperties) -> None:
         self.properties = properties
 
-    def free_bytes(self) -> int:
-        return self.properties.memory_bytes
-
-    def held_bytes(self) -> int:
-        return 0
-
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
         return torch.tensor(array)
 

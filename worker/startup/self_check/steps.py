@@ -51,7 +51,7 @@ def _batch_invariance(ops: Ops, subject: Subject) -> None:
 
 
 def _requests(subject: Subject, logprobs: int | None = None) -> list[Generate]:
-    """They end at different steps. At so low a temperature, their tokens depend on the model more than on the noise."""
+    """Seeded requests that end at different steps. Their temperature is low, so that wrong logits change tokens."""
     adapters = ("a", None, "b") if "lora" in subject.checks else (None, None, None)
     return [
         Generate(

@@ -10,7 +10,7 @@ from ...ops.plain.attention import FP8
 from ...settings import EngineSettings
 from .uses import Use
 
-TORCH_PRODUCTS = "scaled_mm", "grouped_mm", "varlen_attn", "chunked_delta"
+LIBRARY_KERNELS = "scaled_mm", "grouped_mm", "varlen_attn", "chunked_delta"
 """The checks of the kernels of torch and of fla-core. If one fails, our kernel does its work."""
 
 
@@ -36,7 +36,7 @@ class Subject(Struct, frozen=True):
 
     @property
     def checks(self) -> list[str]:
-        """The operations, and then the checks of whole steps, which take the fallback of any that has failed."""
+        """The checks' names, in order. Whole steps come last, so that they use the fallback of any failed operation."""
         if not self.uses:
             return ["sample"]
         steps = ["log_softmax", "graphs", "batch_invariance"] if self.reproducible else ["graphs"]
@@ -63,7 +63,7 @@ Task: TypeAlias = Tune | Check
 
 
 class Report(Struct, frozen=True):
-    """The child's word that it has opened the card, and then each result."""
+    """A message from the child. The first is empty, and says that the card is open. Each later one has a result."""
 
     tilings: dict[str, Tiling] | None = None
     failure: str | None = None

@@ -49,8 +49,8 @@ class Verdict(msgspec.Struct, frozen=True):
 def get_verdict(subject: Subject, properties: DeviceProperties, device: str = GPU, recheck: bool = False) -> Verdict:
     """Tunes once for each card, subject and version of the software, and checks until everything has passed.
 
-    A failure is not taken from the cache, since its cause may be one that the user has mended, such as a missing
-    library. With `recheck`, nor is a pass. But a verdict that another rank reaches while this one waits is final.
+    A cached failure is checked again, since the user may have mended its cause, such as a missing library. With
+    `recheck`, so is a cached pass. A verdict that another rank reaches while this one waits is always used.
     """
     key = msgspec.json.encode([msgspec.structs.replace(subject, settings=None), properties, kernels_version()])
     asked_s = time.time()
@@ -114,7 +114,7 @@ def _child(task: Task, device: str) -> Iterator[_Receive]:
 
         def receive(timeout_s: float) -> Report:
             if not reports.poll(max(timeout_s, 0)):
-                return Report(failure=f"it had not finished after {timeout_s:.0f} s")
+                return Report(failure="it had not finished in time")
             try:
                 return msgspec.json.decode(reports.recv_bytes(), type=Report)
             except EOFError:

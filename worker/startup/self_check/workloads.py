@@ -20,7 +20,7 @@ from ...ops.quantization import QuantizedWeight
 from .delta_steps import DeltaChunk, DeltaStep, random_delta
 from .latent_step import LatentStep, random_latent_attention
 from .lora_step import LoraStep
-from .subject import TORCH_PRODUCTS, Subject
+from .subject import LIBRARY_KERNELS, Subject
 from .uses import AttentionUse, DeltaUse, ExpertsUse, LatentUse, LinearUse, LoraUse, RouterUse
 
 NO_WINDOW = 2**30
@@ -119,7 +119,7 @@ class AttentionStep(NamedTuple):
 
     @classmethod
     def of(cls, ops: Ops, use: AttentionUse, chunks: list[tuple[int, int]]) -> "AttentionStep":
-        """Like `random`, with only queries if the use has no more. Scores have the same size whatever its scale."""
+        """A random step for this use, with queries scaled so that the scores have the same size at any `scale`."""
         step, (heads, _, size) = cls.random(ops, use.shape, chunks), use.shape
         step.qkv[:, : heads * size] *= size**-0.5 / (use.scale or size**-0.5)
         if use.last_keys:  # in runs of 32, which straddle the kernels' tiles
@@ -167,7 +167,7 @@ def tuning_workloads(
 
     Those that matter most come first, since the time may run out.
     """
-    sms, uses = properties.num_sms, [use for use in subject.uses if use.operation not in TORCH_PRODUCTS]
+    sms, uses = properties.num_sms, [use for use in subject.uses if use.operation not in LIBRARY_KERNELS]
 
     def attend(use: AttentionUse, chunks: list[tuple[int, int]]) -> Tensor:
         sinks = torch.zeros(use.shape.heads, device=ops.device) if use.sinks else None
@@ -179,7 +179,7 @@ def tuning_workloads(
         return LatentStep.random(ops, use.shape, chunks).attend(ops, random_latent_attention(ops, use.shape))
 
     def recur(use: DeltaUse) -> Tensor:
-        """No state is overwritten, so every candidate starts from the same."""
+        """Each chunk writes a new slot, so every candidate tiling starts from the same state."""
         return DeltaStep.random(ops, use.shape, [DeltaChunk(1)] * sms).run(ops, random_delta(ops, use.shape))
 
     def multiply(spec: MatrixSpec, rows: int) -> Tensor:

@@ -216,7 +216,7 @@ def test_other_heads_types_and_cards_compile_before_serving_too(compiler, model,
 def test_so_do_those_of_a_hybrid_model(compiler, reproducible):
     work = compiler.submit(compile_and_serve_hybrid, "qwen3.5-27b", 90, reproducible=reproducible)
     at_start, serving = work.result()
-    kernels = {"convolve", "store_windows", "recur", "gated_norm", "gate_rows"}
+    kernels = {"convolve", "store_windows", "recur", "gated_norm", "_sigmoid_gate"}
     assert {cubin.kernel for cubin in at_start} >= kernels | (set() if reproducible else {"copy_states"})
     assert_all_are_ready_and_quick(at_start, serving, 90)
 
