@@ -134,7 +134,12 @@ class Network:
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n")
         holder = stack.enter_context(_hold(["unshare", "--user", "--map-root-user", "--net"]))
         self.inside = _entering(holder.pid, "--net")
-        _shell(self.inside, f"ip link add switch up type bridge; ip address add {SWITCH}/24 dev switch")
+        # Left to itself, a bridge takes its ports' lowest MAC address. A new host could then cut a forwarded stream.
+        _shell(
+            self.inside,
+            "ip link add switch address 02:00:00:00:00:01 up type bridge",
+            f"ip address add {SWITCH}/24 dev switch",
+        )
 
     def add_host(self, name):
         """A host at a new address. It takes over the name from any earlier host, as a new pod or container does."""
