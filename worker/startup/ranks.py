@@ -30,6 +30,8 @@ from .rank_copies import RankCopies, serve_copies
 _START_TIMEOUT = timedelta(hours=1)
 """NCCL's ranks meet in the store at their first collective, which one may reach long after another's self-check."""
 
+_THREAD_END_S = 5  # a follower's threads end with rank 0's connections, unless one is stuck in an adapter's file
+
 
 class _Sample(msgspec.Struct, frozen=True, tag=True):
     """A call of `Runner.sample`."""
@@ -111,9 +113,11 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     host = rendezvous.removeprefix("tcp://").split(":")[0]
     loaded = load(settings, _enter_group(settings, rank, host, store))
     runner = loaded.runner
+    threads = [threading.Thread(target=serve_copies, args=(runner, copies), name="kv copies", daemon=True)]
     if own := loaded.load_adapter:
-        threading.Thread(target=serve_adapter_loads, args=(own, loads), name="adapters", daemon=True).start()
-    threading.Thread(target=serve_copies, args=(runner, copies), name="kv copies", daemon=True).start()
+        threads.append(threading.Thread(target=serve_adapter_loads, args=(own, loads), name="adapters", daemon=True))
+    for thread in threads:
+        thread.start()
     freeze_gc()
     decoder = msgspec.msgpack.Decoder(_Call)
     with contextlib.suppress(EOFError):
@@ -123,6 +127,8 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
                     runner.forward(step)
                 case _Sample(bitmasks):
                     runner.sample(bitmasks)
+    for thread in threads:  # one that ended later would free the model while Python exits, and torch would abort
+        thread.join(_THREAD_END_S)
 
 
 def _connect(rendezvous: str) -> Connection:
