@@ -1,1 +1,0 @@
-"""Times the host's share of a GPU worker's decode step, with every kernel free. It needs no GPU."""
