@@ -29,19 +29,49 @@ _RESERVED_NAME = re.compile(rf"{ANONYMOUS}|(api|admin)-key-\d+")
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Limit = Annotated[int, Meta(ge=1, le=10**15)]
-_FIELDS: dict[str, tuple[Any, str]] = {
-    "name": (str, "a string"),
-    "key": (str | Annotated[list[str], Meta(min_length=1)], "a string, or a list of strings"),
-    "weight": (Annotated[float, Meta(ge=0.001, le=1000)], "a number from 0.001 to 1000"),
-    "best-priority": (Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], "a whole number"),
-    "models": (tuple[_Text, ...], "a list of models' names"),
-    "cache-group": (_Text, "a name"),
-    "admin": (bool, "true or false"),
-    "monitor": (bool, "true or false"),
-    "max-concurrent-requests": (_Limit, "a whole number above 0. For no limit, leave it out"),
-    "tokens-per-minute": (_Limit, "a whole number above 0. For no limit, leave it out"),
+_LIMIT_RULE = "a whole number above 0. For no limit, leave it out"
+
+
+class KeyField(NamedTuple):
+    """A field of a `[[keys]]` table. `make docs` lists them in docs/tenants.md."""
+
+    kind: Any
+    wanted: str  # the words for `kind`, in an error
+    meaning: str
+
+
+FIELDS = {
+    "name": KeyField(str, "a string", "What logs and metrics call it. Its usage, limits and cache outlast a new key."),
+    "key": KeyField(
+        str | Annotated[list[str], Meta(min_length=1)],
+        "a string, or a list of strings",
+        "The key, or `sha256:` and its hash in hexadecimal. Give a list while you replace a key.",
+    ),
+    "weight": KeyField(
+        Annotated[float, Meta(ge=0.001, le=1000)],
+        "a number from 0.001 to 1000",
+        "Its share of a busy fleet's tokens, relative to other keys.",
+    ),
+    "best-priority": KeyField(
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], "a whole number", "The lowest `priority` that it may ask for."
+    ),
+    "models": KeyField(
+        tuple[_Text, ...],
+        "a list of models' names",
+        "If given, the only models and adapters that it may use, where `*` matches anything. Others get a 404.",
+    ),
+    "cache-group": KeyField(
+        _Text, "a name", "Keys of one group share cached prefixes, and so can tell what each other has asked."
+    ),
+    "admin": KeyField(bool, "true or false", "It may change the fleet, like an `--admin-key`."),
+    "monitor": KeyField(
+        bool,
+        "true or false",
+        "It sees every key and model in `/metrics` and `/fleet`, as Prometheus must. Otherwise it sees its own usage.",
+    ),
+    "max-concurrent-requests": KeyField(_Limit, _LIMIT_RULE, "A limit on its open requests, whatever their `n`."),
+    "tokens-per-minute": KeyField(_Limit, _LIMIT_RULE, "A limit on its prompt and generated tokens, cached or not."),
 }
-"""The fields of a `[[keys]]` table, each with its type and the words for that type."""
 
 _NUMBERS = ("weight", "best-priority", "max-concurrent-requests", "tokens-per-minute")
 
@@ -126,13 +156,13 @@ def _listed_keys(path: Path) -> list[str]:
 def _named_key(table: dict[str, Any], place: str) -> NamedKey:
     fields: dict[str, Any] = {"monitor": False}
     for spelling, value in table.items():
-        if (field := spelling.replace("_", "-")) not in _FIELDS:
-            close = difflib.get_close_matches(field.lower(), _FIELDS, n=1)
+        if (field := spelling.replace("_", "-")) not in FIELDS:
+            close = difflib.get_close_matches(field.lower(), FIELDS, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "A flag of a config file goes above the first table."
-            raise SetupError(f"{place} has an unknown field. {hint} The fields are: {', '.join(_FIELDS)}.")
+            raise SetupError(f"{place} has an unknown field. {hint} The fields are: {', '.join(FIELDS)}.")
         if field != spelling and field in table:
             raise SetupError(f"{place} sets {field} twice, under two spellings. Keep one.")
-        kind, wanted = _FIELDS[field]
+        kind, wanted, _ = FIELDS[field]
         if field in _NUMBERS and isinstance(value, str):
             value = value.replace("_", "")
         try:

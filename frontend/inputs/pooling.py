@@ -28,13 +28,16 @@ FOREIGN_IDS_ADVICE = " LangChain sends OpenAI's ids, unless it is given check_em
 class TextOptions(Struct, frozen=True, kw_only=True):
     """The fields that say how a request's texts become tokens, as TEI and vLLM name them."""
 
-    prompt_name: Annotated[str, Meta(description="One of the checkpoint's prompts, to go before the text.")] | None = (
-        None
-    )
+    prompt_name: str | None = None
+    """One of the checkpoint's `prompts`, to go before each input or the query."""
     truncate: bool = False
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, description="-1 is the most that the model takes.")] = 0
+    """Cuts an input that is too long, which is otherwise refused. Of a pair, the longer text is cut first."""
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] = 0
+    """Cuts each input to this length, or to the model's for -1."""
     truncation_direction: Literal["Left", "left", "Right", "right"] | None = None
+    """TEI's name for `truncation_side`."""
     truncation_side: Literal["left", "right"] | None = None
+    """The end to cut. The default is the tokenizer's."""
 
     def side(self) -> str | None:
         """The end at which a text is to be cut, if the request says."""

@@ -14,7 +14,8 @@ MAX_PATTERN_TOKENS = 512
 class RepetitionLimits(Struct, frozen=True):
     """What counts as a loop: a pattern of tokens, of a size within these bounds, `min_count` times in a row."""
 
-    max_pattern_size: Annotated[int, Meta(ge=0, le=MAX_PATTERN_TOKENS, description="0 looks for no loop.")] = 0
+    max_pattern_size: Annotated[int, Meta(ge=0, le=MAX_PATTERN_TOKENS)] = 0
+    """0 looks for no loop."""
     min_pattern_size: Count = 0
     min_count: Count = 0
 

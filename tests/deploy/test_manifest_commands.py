@@ -22,6 +22,7 @@ from tokenyard.deploy.flags.options import FrontendOptions, SupervisorOptions
 from tokenyard.deploy.planning.checks import check_fleet
 
 PAGES = [DEPLOY.parent / "docs" / name for name in ("guides/kubernetes.md", "deployment.md")]
+KUBERAY = DEPLOY.parent / "examples/kuberay.yaml"
 TOKENYARD = typer.main.get_command(app)
 
 PARSE_AS_RAY_START = """
@@ -86,7 +87,7 @@ def test_every_variable_in_the_manifests_and_their_pages_is_one_that_tokenyard_r
     manifests = [
         path for pattern in ("*.yaml", "*.tpl", "*.txt", "*.sh", "Dockerfile") for path in DEPLOY.rglob(pattern)
     ]
-    text = "".join(path.read_text() for path in [*manifests, *PAGES])
+    text = "".join(path.read_text() for path in [*manifests, KUBERAY, *PAGES])
     assert set(re.findall(r"TOKENYARD_[A-Z_]+", text)) - known == {"TOKENYARD_SECRET"}
 
 
@@ -114,7 +115,7 @@ def test_the_number_of_workers_never_depends_on_which_nodes_have_joined(values, 
 
 def test_the_pages_examples_for_helm_and_kuberay_are_accepted(tmp_path):
     text = "".join(page.read_text() for page in PAGES)
-    values, ray_cluster = map(yaml.safe_load, re.findall(r"```yaml(.*?)```", text, re.DOTALL))
+    (values,) = map(yaml.safe_load, re.findall(r"```yaml(.*?)```", text, re.DOTALL))
     assert parse(of_chart(values, tmp_path)["supervisor"]).params["prefill_workers"] == 1
-    _, sidecar = ray_cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    _, sidecar = yaml.safe_load(KUBERAY.read_text())["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
     assert parse(Process(["tokenyard", *sidecar["args"]], {})).params["ray_address"] == "auto"

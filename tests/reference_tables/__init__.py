@@ -6,11 +6,11 @@ A page marks a table's place with the lines `<!-- generated: NAME -->` and `<!--
 import re
 from pathlib import Path
 
-from tests.reference_tables import api, flags, limits, models, series
+from tests.reference_tables import api, fields, flags, gpu_parts, limits, models, series
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKED = re.compile(r"(<!-- generated: ([^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-TABLES = api.TABLES | flags.TABLES | limits.TABLES | models.TABLES | series.TABLES
+TABLES = api.TABLES | fields.TABLES | flags.TABLES | gpu_parts.TABLES | limits.TABLES | models.TABLES | series.TABLES
 
 
 def regenerated(page):

@@ -14,6 +14,11 @@ from tokenyard.deploy.flags.vllm_flags import ROWS
 COMMANDS = typer.main.get_command(app).commands
 
 
+def commands():
+    rows = [(f"`{name}`", inspect.cleandoc(each.help).partition("\n")[0]) for name, each in COMMANDS.items()]
+    return table(["Command", "Use it to"], rows)
+
+
 def flag_row(flag):
     """A flag's spelling, its default and its meaning. A sentence "Default: …" in its help gives the default."""
     name, *aliases = (each for each in flag.opts if "_" not in each)
@@ -70,6 +75,7 @@ def untranslated_flags(are_refused):
 
 
 TABLES = {
+    "commands": commands(),
     "process flags": serve_flags(options.ProcessOptions),
     "model flags": serve_flags(options.ModelOptions),
     "frontend flags": serve_flags(options.HttpOptions),

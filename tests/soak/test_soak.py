@@ -1,6 +1,18 @@
 """A mixed load while faults are injected. By default it is one round of faults.
 
-It goes on until it has lasted SOAK_SECONDS and has sent SOAK_REQUESTS. `make soak` runs it at full length.
+It goes on until it has lasted SOAK_SECONDS and has sent SOAK_REQUESTS, and SOAK_SEED picks other requests and faults.
+`make soak` runs it at full length. `deployment` has the models, `mix` the requests, and `fault_injector` the faults.
+The simulated engine has no experts or windows and reads no pixels, and 97% of its requests ask for 1 to 4 tokens.
+
+It passes only if all of these hold:
+
+- No admitted request fails or falls silent.
+- Each answer has the text and logprobs of its twin: the same request to the same weights and adapter, with no fault and
+  nothing cached.
+- The server's count of each tenant's requests equals the clients'.
+- At rest no block is in use or pinned, and no process has more descriptors than before, or more memory than `footprint`
+  allows. One worker is spared all faults, so that a leak can build up in it.
+- Every fault, adapter and tenant, both versions of what is reloaded, images, and both tiers were used.
 """
 
 import os

@@ -16,5 +16,10 @@ def test_the_chart_is_of_this_release():
 
 
 def test_the_documented_images_have_the_tag_that_the_chart_looks_for():
-    pages = [ROOT / "README.md", ROOT / "deploy/Dockerfile", *(ROOT / "docs").rglob("*.md")]
+    pages = [
+        ROOT / "README.md",
+        ROOT / "deploy/Dockerfile",
+        ROOT / "examples/kuberay.yaml",
+        *(ROOT / "docs").rglob("*.md"),
+    ]
     assert {tag for page in pages for tag in re.findall(r"tokenyard:([\d.]+)-", page.read_text("utf-8"))} == {RELEASE}

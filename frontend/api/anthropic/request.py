@@ -102,19 +102,27 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool = False
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
+    """If the last is the assistant's, the answer continues it."""
     system: str | list[InputBlock] = ""
-    max_tokens: Annotated[int, Meta(ge=-1, description="0 only fills the cache. -1 is no limit.")] | None = None
+    max_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    """0 only fills the cache, and -1 is no limit."""
     min_tokens: Count | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
-    top_p: Annotated[float, Meta(ge=-1, le=1, description="-1 keeps every token.")] | None = None
+    top_p: Annotated[float, Meta(ge=-1, le=1)] | None = None
+    """-1 keeps every token."""
     stop_sequences: StopStrings | None = None
     tools: list[InputTool] = field(default_factory=list)
     tool_choice: ToolUse = ToolUse()
     thinking: ThinkingConfig | None = None
+    """Signatures are not checked. With a `display` other than `summarized`, the signature carries the reasoning."""
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # the former name of `output_config.format`
+    """Its `format` and `effort` apply. An effort with no `thinking` turns reasoning on, except from Claude Code, which
+    sends that when thinking is off."""
+    output_format: OutputFormat | None = None
+    """The former name of `output_config.format`."""
     context_management: ContextManagement = ContextManagement()
+    """It may only clear thinking."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     parse_special: ParseSpecial = False
     cache_salt: CacheSalt = ""

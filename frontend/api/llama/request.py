@@ -48,6 +48,7 @@ class NativeRequest(Settings, frozen=True, kw_only=True):
 
     model: str | None = None
     n_cmpl: _Choices | None = None
+    """The same as `n`. Several choices come as an array."""
     n: _Choices = 1
     cache_prompt: bool = True
     cache_salt: CacheSalt = ""
@@ -57,7 +58,9 @@ class NativeRequest(Settings, frozen=True, kw_only=True):
     json_schema: Schema | None = None
     response_fields: Annotated[list[str], Meta(max_length=256)] = field(default_factory=list)
     n_indent: Count = 0
+    """Stops at a line that is indented less than this."""
     t_max_predict_ms: float = 0
+    """Stops at the end of a line, this long after the first token."""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
@@ -96,6 +99,7 @@ class NativeRequest(Settings, frozen=True, kw_only=True):
 
 class NativeCompletionRequest(NativeRequest, frozen=True, kw_only=True):
     prompt: str | Annotated[list[str | int | Mixed], Meta(min_length=1)]
+    """Text, token ids, a mix of them, or a list of prompts."""
 
     @property
     def skill(self) -> Skill:
@@ -117,7 +121,8 @@ class InfillRequest(NativeRequest, frozen=True, kw_only=True):
     input_prefix: str = ""
     input_suffix: str = ""
     input_extra: Annotated[list[Snippet], Meta(max_length=1024)] = field(default_factory=list)
-    prompt: Annotated[str, Meta(description="The current line, up to the cursor.")] = ""
+    prompt: str = ""
+    """The current line, up to the cursor."""
 
     @property
     def skill(self) -> Skill:

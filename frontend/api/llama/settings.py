@@ -74,16 +74,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     top_p: Share | None = None
     min_p: Share | None = None
     repeat_penalty: RepetitionPenalty | None = None
-    repeat_last_n: Annotated[
-        int, Meta(ge=-1, description="0 turns the penalties off. Otherwise all tokens count.")
-    ] = -1
+    repeat_last_n: Annotated[int, Meta(ge=-1)] = -1
+    """0 turns the penalties off. With any other value they have no window."""
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     samplers: Annotated[list[_Word], Meta(max_length=32)] = msgspec.field(
         default_factory=lambda: ["penalties", "temperature", "top_k", "top_p", "min_p"]
     )
+    """A sampler that is not listed is off. The order is always penalties, temperature, `top_k`, `top_p`, `min_p`."""
     logit_bias: _BiasPairs | Annotated[dict[_Word, _Bias], Meta(max_length=MAX_BIASES)] = []
+    """By token id or by text. False bans a token."""
     n_predict: Annotated[int, Meta(ge=-1)] | None = None
+    """The default, like -1, is no limit. 0 only fills the cache, where llama.cpp gives one token."""
     max_tokens: Annotated[int, Meta(ge=-1)] = -1
     stop: StopStrings | None = None
     ignore_eos: bool = False

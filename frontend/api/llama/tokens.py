@@ -1,8 +1,8 @@
 """`/tokenize`, `/detokenize` and `/apply-template`. The first two also take vLLM's shapes."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
 from ...asgi.bodies import decode_body
 from ...core.errors import InvalidRequest
@@ -39,7 +39,8 @@ class TokenizeRequest(Struct, frozen=True):
     model: str | None = None
     content: str | Mixed | None = None
     prompt: str | None = None
-    messages: Annotated[list[Any], Meta(description="With any other fields of a chat completion.")] | None = None
+    messages: list[Any] | None = None
+    """With any other fields of a chat completion."""
     add_special: bool | None = None
     add_special_tokens: bool | None = None
     parse_special: bool = True

@@ -49,12 +49,16 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
 
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_tokens: MaxTokens | None = None
+    """The default, like -1, is no limit."""
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    add_generation_prompt: bool | None = None  # by default true, unless the last message is continued
+    add_generation_prompt: bool | None = None
+    """The default is true, unless the last message is continued."""
     continue_final_message: bool = False
+    """Has the answer continue the last message. A grammar covers only the new text."""
     parse_special: ParseSpecial = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """More variables for the chat template."""
     reasoning_effort: str | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
     thinking: ThinkingOptions | bool = ThinkingOptions()

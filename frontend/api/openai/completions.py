@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
 from ...core.aggregator import Answer, Completed
 from ...core.errors import InvalidRequest, Unsupported
@@ -44,11 +44,16 @@ class CompletionRequest(OpenAIRequest, frozen=True, kw_only=True):
     nullable: ClassVar[Container[str]] = ("max_tokens",)
 
     prompt: OneOrMore
-    suffix: Annotated[str, Meta(description="The text after the gap, for a model that fills in the middle.")] = ""
-    max_tokens: MaxTokens | UnsetType | None = UNSET  # by default the model's own limit, or else 16; null is no limit
+    """A string or token ids, or a list of either. Choice `j` of prompt `i` has the index `i * n + j`."""
+    suffix: str = ""
+    """The text after the gap, for a model that fills in the middle."""
+    max_tokens: MaxTokens | UnsetType | None = UNSET
+    """The default is the model's own, or else 16. Null and -1 are no limit."""
     logprobs: Alternatives | bool | None = None
     echo: bool = False
+    """Puts the prompt first, with its logprobs if asked. It allows a `max_tokens` of 0."""
     best_of: Count | None = None
+    """At most `n`, since no candidates are ranked."""
 
     @property
     def skill(self) -> Skill:

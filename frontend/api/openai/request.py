@@ -56,7 +56,8 @@ _UNSTRUCTURED = StructuredOutputs()
 
 class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
-    continuous_usage_stats: Annotated[bool, Meta(description="With `include_usage`, in every chunk.")] | None = None
+    continuous_usage_stats: bool | None = None
+    """With `include_usage`, puts the usage in every chunk."""
 
 
 class SamplingRequest(Struct, frozen=True, kw_only=True):
@@ -82,30 +83,46 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
     """The fields in which a null does not mean the same as no value."""
 
     model: str | None = None
+    """A served name. It may be left out if only one model is suitable."""
     stream: bool = False
-    seed: Annotated[Seed, Meta(description="-1 is a random seed.")] | None = None
+    seed: Seed | None = None
+    """It is used for every prompt. -1, like the default, is a random seed."""
     temperature: Temperature | None = None
+    """The default is 1. Below 0.00001, sampling is greedy."""
     top_k: TopK | None = None
     top_p: Share | None = None
+    """The default is 1, and 0 is greedy."""
     min_p: Share | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
+    """It counts the prompt too, while the other two penalties count only generated tokens."""
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
     allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    """No other token is sampled. Include the end-of-sequence token, or the answer runs to its limit."""
     bad_words: Annotated[list[_ShortText], Meta(max_length=MAX_BAD_WORDS)] = []
+    """Bans the token that would complete each word. Other capitals, or another split into tokens, get through."""
     thinking_token_budget: Budget | None = None
+    """Ends the reasoning after this many tokens, unless a tool call has begun. -1 is no limit."""
     min_tokens: Count | None = None
+    """Stop tokens and stop strings are ignored until the answer is this long."""
     ignore_eos: bool = False
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
     include_stop_str_in_output: bool = False
     repetition_detection: RepetitionLimits = RepetitionLimits()
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, description="-1 fits the context.")] | None = None
+    """Ends a choice when a pattern of `min_pattern_size` to `max_pattern_size` tokens comes `min_count` times in a
+    row."""
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    """Keeps the BOS and this many tokens of the prompt. -1 keeps as many as leave room for `max_tokens`."""
     truncation_side: Literal["left", "right"] = "left"
+    """The end of the prompt that is cut."""
     request_id: _ShortText | None = None
+    """The end of the answer's `id`. Logs use the header `X-Request-Id` instead."""
     stream_interval: Annotated[int, Meta(ge=1)] = 1
+    """The number of tokens in each write of a stream."""
     add_special_tokens: bool | None = None
+    """False leaves out the BOS. True gives it to a chat too, and adds any EOS that `tokenizer.json` adds."""
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
     priority: Priority = 0
@@ -150,12 +167,19 @@ class OpenAIRequest(SamplingRequest, frozen=True, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     max_completion_tokens: MaxTokens | None = None
-    n_predict: Annotated[int, Meta(ge=-1, description="llama.cpp's limit: 0 only fills the cache.")] | None = None
+    """It overrides `max_tokens`. Either is cut to the rest of the context, and -1 is no limit."""
+    n_predict: Annotated[int, Meta(ge=-1)] | None = None
+    """llama.cpp's limit, which overrides the other two. 0 only fills the cache."""
     logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGPROB_TOKENS)] = []
+    """With `logprobs`, the tokens to report in place of the likeliest."""
     prompt_logprobs: Alternatives | None = None
+    """Reports each prompt token with this many alternatives, in vLLM's shape. No cached prefix is used."""
     return_token_ids: bool = False
+    """Adds `token_ids`, which cover any hidden reasoning, and `prompt_token_ids`."""
     return_tokens_as_token_ids: bool = False
+    """Gives tokens in `logprobs` names such as `token_id:123`."""
     return_prompt_text: bool = False
+    """Adds `prompt_text`."""
     response_format: ResponseFormat = ResponseFormat("text")
     structured_outputs: StructuredOutputs = _UNSTRUCTURED
     guided_json: Schema | str | None = None

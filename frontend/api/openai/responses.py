@@ -39,7 +39,8 @@ class ReasoningConfig(Struct, frozen=True):
 
 
 class PromptCacheOptions(Struct, frozen=True):
-    prewarm: Annotated[bool, Meta(description="Fills the prefix cache, and generates nothing.")] | None = None
+    prewarm: bool | None = None
+    """Fills the prefix cache, and generates nothing."""
 
 
 class _AddedTools(Struct, frozen=True):
@@ -67,17 +68,25 @@ class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
     }
 
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
+    """The whole conversation, since nothing is stored."""
     instructions: str | None = None
     max_output_tokens: MaxTokens | None = None
     tools: list[dict[str, Any]] = field(default_factory=list)
+    """Of type `function`, `namespace` or `custom`. A custom tool's grammar is shown to the model, but not enforced."""
     tool_choice: ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})  # a dict, to be echoed
+    text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})
+    """Its `format` is enforced, and the rest is only echoed."""
     reasoning: ReasoningConfig = ReasoningConfig()
+    """Its `effort` and `summary` apply. With a `summary` other than `none`, the reasoning is streamed only as a
+    summary."""
     include_reasoning: bool = True
     include: list[str] = field(default_factory=list)
+    """It has no effect, except that asking for logprobs is refused."""
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
+    """Its `prewarm` only fills the cache."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    """It is echoed."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     parse_special: ParseSpecial = False
 

@@ -26,8 +26,7 @@ _NO_NORM, _INT16_RANGE, EUCLIDEAN = -1, 0, 2  # llama.cpp's `embd_normalize`; a 
 _INT16_LARGEST = 32_760
 
 Chats: TypeAlias = Annotated[
-    list[Message | Annotated[list[Message], Meta(min_length=1)]],
-    Meta(min_length=1, max_length=MAX_INPUTS, description="A chat, or a list of chats, in place of `input`."),
+    list[Message | Annotated[list[Message], Meta(min_length=1)]], Meta(min_length=1, max_length=MAX_INPUTS)
 ]
 
 
@@ -64,25 +63,25 @@ class EmbeddingRequest(PoolingBody, frozen=True, kw_only=True):
     }
 
     input: OneOrMore | None = None
+    """A string or token ids, or a list of either."""
     messages: Chats | None = None
+    """A chat or a list of chats, in place of `input`. They go through the chat template."""
     add_generation_prompt: bool = False
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
-    add_special_tokens: Annotated[bool, Meta(description="Whether to frame each input, text or ids.")] | None = None
+    add_special_tokens: bool | None = None
+    """Whether to put the model's special tokens around each input. By default text gets them, and chats do not."""
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"
     endianness: Literal["native", "little", "big"] = "little"
-    dimensions: (
-        Annotated[int, Meta(ge=1, description="Keeps the leading values, and scales them to length 1.")] | None
-    ) = None
-    normalize: Annotated[bool, Meta(description="Whether vectors have length 1, whatever the checkpoint.")] | None = (
-        None
-    )
-    use_activation: Annotated[bool, Meta(description="vLLM's name for `normalize`.")] | None = None
-    embd_normalize: (
-        Annotated[int, Meta(ge=-1, le=2**31, description="-1 is no norm, 0 the range of int16, and p the p-norm.")]
-        | None
-    ) = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    """Keeps this many leading values, which are scaled to length 1 by default."""
+    normalize: bool | None = None
+    """True scales each vector to length 1, and false skips the model's own normalisation."""
+    use_activation: bool | None = None
+    """vLLM's name for `normalize`."""
+    embd_normalize: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    """As in llama.cpp: -1 for no scaling, 0 for a largest magnitude of 32,760, or else that p-norm."""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:

@@ -1,11 +1,11 @@
 """What reranking and scoring share: pairs of a query and a document, and how a logit becomes a score."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, cast
+from typing import ClassVar, cast
 
 import numpy as np
-from msgspec import Meta
 
+from ...core.ranges import Count
 from ...serving.pooling_dialect import Outputs
 from .request import PoolingBody
 
@@ -20,11 +20,12 @@ class PairsBody(PoolingBody, frozen=True, kw_only=True):
         "softmax": [],
     }
 
-    use_activation: (
-        Annotated[bool, Meta(description="true gives the checkpoint's own activation, and false the logits.")] | None
-    ) = None
-    max_tokens_per_query: Annotated[int, Meta(ge=0, description="Keeps its first tokens. 0 keeps all.")] = 0
-    max_tokens_per_doc: Annotated[int, Meta(ge=0, description="Keeps each one's first tokens. 0 keeps all.")] = 0
+    use_activation: bool | None = None
+    """True gives what `CrossEncoder.predict` does, and false gives the logits."""
+    max_tokens_per_query: Count = 0
+    """Keeps this many of a query's first tokens. 0 keeps all."""
+    max_tokens_per_doc: Count = 0
+    """Keeps this many of each document's first tokens. 0 keeps all."""
 
 
 def reranker_scores(outputs: Outputs, sigmoid: bool) -> list[float]:

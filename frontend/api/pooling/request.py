@@ -30,7 +30,8 @@ class PoolingBody(TextOptions, frozen=True, kw_only=True):
 
     model: str | None = None
     priority: Priority = 0
-    request_id: Annotated[str, Meta(max_length=128, description="Ends the answer's `id`.")] | None = None
+    request_id: Annotated[str, Meta(max_length=128)] | None = None
+    """The end of the answer's `id`."""
 
     def _answer_id(self, prefix: str) -> str:
         return f"{prefix}-{self.request_id or secrets.token_hex(12)}"

@@ -54,11 +54,15 @@ class RerankRequest(PairsBody, frozen=True, kw_only=True):
 
     query: str
     documents: str | Documents | None = None
-    texts: Annotated[Documents, Meta(description="In place of `documents`, for TEI's bare array.")] | None = None
-    top_n: Annotated[int, Meta(description="0 or less keeps all.")] = 0
+    """With these the answer has `results`, as in the APIs of Jina, Cohere and vLLM."""
+    texts: Documents | None = None
+    """In place of `documents`. The answer is then a bare array, as in TEI's API."""
+    top_n: int = 0
+    """How many of the best documents to return. 0 or less keeps all."""
     return_documents: bool = True
     return_text: bool = False
-    raw_scores: Annotated[bool, Meta(description="Logits, in place of scores from 0 to 1.")] = False
+    raw_scores: bool = False
+    """Gives logits, in place of their sigmoids."""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:

@@ -52,9 +52,11 @@ class ScoreRequest(PairsBody, frozen=True, kw_only=True):
     """One query for all the documents, or one for each. vLLM has had several names for the two."""
 
     queries: Texts | None = None
+    """One text for all the documents, or one for each. `text_1` and `data_1` are other names for it."""
     text_1: Texts | None = None
     data_1: Texts | None = None
     documents: Texts | None = None
+    """The scores come in their order. `text_2`, `data_2` and `items` are other names for it."""
     text_2: Texts | None = None
     data_2: Texts | None = None
     items: Texts | None = None

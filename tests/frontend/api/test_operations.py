@@ -100,6 +100,19 @@ def test_the_openapi_document_has_the_real_schemas_and_their_limits(shared_site)
     assert chunk["properties"]["object"] == {"enum": ["chat.completion.chunk"]}
 
 
+def test_the_openapi_document_describes_own_inherited_and_nested_fields(shared_site):
+    schemas = shared_site.get("/openapi.json").json["components"]["schemas"]
+
+    def description(schema, field):
+        return schemas[schema]["properties"][field].get("description")
+
+    assert description("ChatRequest", "chat_template_kwargs") == "More variables for the chat template."
+    assert description("ChatRequest", "truncation_side") == "The end of the prompt that is cut."
+    assert description("RepetitionLimits", "max_pattern_size") == "0 looks for no loop."
+    assert "Claude Code, which sends" in description("MessagesRequest", "output_config")  # from two lines
+    assert description("ChatRequest", "stream") is None  # the docstrings around it are other fields'
+
+
 @pytest.fixture
 def frontend_process(site, smollm2):
     """A second frontend for the site's fleet, run as the launcher runs it."""
