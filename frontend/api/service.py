@@ -200,7 +200,7 @@ class Service:
 
         A request claims twice. The first claim has no tokens, and refuses a key before any work is done for it. The
         second replaces it once the prompts are tokenized, so that requests which passed the first together cannot all
-        overdraw the bucket.
+        overdraw the bucket. Each claim is a round trip to the router.
         """
         context = RequestContext.of(http)
         if (quota := context.caller.quota) is None:

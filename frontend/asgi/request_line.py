@@ -7,7 +7,10 @@ from ..serving.metrics import RequestMetrics
 
 
 class RequestLine(Struct, omit_defaults=True, gc=False):
-    """A log record's message. The JSON format adds each of its fields to the line."""
+    """A log record's message. The JSON format adds each of its fields to the line.
+
+    `status` is the one that was sent, so a stream that fails after its headers has 200, and a `finish` of `error`.
+    """
 
     method: str
     route: str

@@ -1,4 +1,7 @@
-"""Enforces each key's rate limits. The router decides or, while it is down, this frontend does by its own counts."""
+"""Enforces each key's rate limits. The router decides or, while it is down, this frontend does by its own counts.
+
+Without the router, each frontend applies the whole limits, so N frontends allow up to N times as much.
+"""
 
 import asyncio
 import contextlib

@@ -19,7 +19,10 @@ MAX_INPUTS = 2048
 
 MAX_BATCH_INPUTS = 64
 MAX_BATCH_TOKENS = 8192
-"""Limits on one `PoolingRequest`, so that a large request spreads over the workers, and a crash repeats little work."""
+"""Limits on one `PoolingRequest`, so that a large request spreads over the workers, and a crash repeats little work.
+
+They also keep a query from waiting for the whole of another request's corpus.
+"""
 
 
 FOREIGN_IDS_ADVICE = " LangChain sends OpenAI's ids, unless it is given check_embedding_ctx_length=False."

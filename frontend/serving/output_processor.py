@@ -92,7 +92,7 @@ class OutputProcessor:
         if self._parser is not None:
             pieces = join(self._parser.drain())
             events += pieces if self._request.include_reasoning else [p for p in pieces if not isinstance(p, Reasoning)]
-            if scored:
+            if scored:  # ids and logprobs cover the reasoning too, even if it is hidden
                 events.append(Text(self._choice, "", scored))
         elif text or scored or self.finish is None:
             events.append(Text(self._choice, text, scored or None, self.usage if self._report_tokens else None))

@@ -1,6 +1,8 @@
 """Turns what a frontend sees of a job into the spans of the router and of each worker.
 
-The frontend writes them all, on its own clock, so that a worker which is killed still has its span.
+The frontend writes them all, on its own clock, so that a worker which is killed still has its span. `prepare` covers
+reading the body, the chat template and tokenizing, `route` the search for a worker, and `attempt` one choice's time on
+one worker.
 """
 
 import time

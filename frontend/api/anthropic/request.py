@@ -105,7 +105,7 @@ class MessagesRequest(Struct, frozen=True, kw_only=True):
     """If the last is the assistant's, the answer continues it."""
     system: str | list[InputBlock] = ""
     max_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    """0 only fills the cache, and -1 is no limit."""
+    """0 only fills the cache. The default, like -1, is the model's own limit, or else none."""
     min_tokens: Count | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None

@@ -154,7 +154,10 @@ class MessagesWriter(PartsWriter):
         yield "message_stop", {}
 
     def _block(self, part: ContentDelta) -> Block:
-        """Converts a part to a block. A malformed or cut-off call becomes text, since `tool_use` needs an object."""
+        """Converts a part to a block. A malformed or cut-off call becomes text, since `tool_use` needs an object.
+
+        A call that has already begun to stream stays a `tool_use` block, but `stop_reason` is then not `tool_use`.
+        """
         match part:
             case Reasoning():
                 return self._thinking(part)

@@ -85,7 +85,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     logit_bias: _BiasPairs | Annotated[dict[_Word, _Bias], Meta(max_length=MAX_BIASES)] = []
     """By token id or by text. False bans a token."""
     n_predict: Annotated[int, Meta(ge=-1)] | None = None
-    """The default, like -1, is no limit. 0 only fills the cache, where llama.cpp gives one token."""
+    """The default, like -1, is the model's own limit, or else none. 0 only fills the cache, where llama.cpp gives one
+    token."""
     max_tokens: Annotated[int, Meta(ge=-1)] = -1
     stop: StopStrings | None = None
     ignore_eos: bool = False

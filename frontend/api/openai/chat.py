@@ -49,7 +49,7 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
 
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_tokens: MaxTokens | None = None
-    """The default, like -1, is no limit."""
+    """The default, like -1, is the model's own limit, or else none."""
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     add_generation_prompt: bool | None = None

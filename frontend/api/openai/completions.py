@@ -48,7 +48,7 @@ class CompletionRequest(OpenAIRequest, frozen=True, kw_only=True):
     suffix: str = ""
     """The text after the gap, for a model that fills in the middle."""
     max_tokens: MaxTokens | UnsetType | None = UNSET
-    """The default is the model's own, or else 16. Null and -1 are no limit."""
+    """The default is the model's own limit, or else 16. Null and -1 give the model's own limit, or else none."""
     logprobs: Alternatives | bool | None = None
     echo: bool = False
     """Puts the prompt first, with its logprobs if asked. It allows a `max_tokens` of 0."""

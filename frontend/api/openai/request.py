@@ -77,7 +77,12 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
         "routed_experts_prompt_start": [0],
         "return_weight_versions": [False],
     }
-    """Known fields that cannot be honoured, each with the harmless values that are still accepted."""
+    """Known fields that cannot be honoured, each with the harmless values that are still accepted.
+
+    Fields that cannot change the answer are not listed, and so are ignored: `length_penalty`, since there is no beam
+    search, `spaces_between_special_tokens`, since no space is added between tokens, and `return_token_offsets` and
+    `return_assistant_tokens_mask`, which vLLM also ignores on these routes.
+    """
 
     nullable: ClassVar[Container[str]] = ()
     """The fields in which a null does not mean the same as no value."""
@@ -88,15 +93,15 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
     seed: Seed | None = None
     """It is used for every prompt. -1, like the default, is a random seed."""
     temperature: Temperature | None = None
-    """The default is 1. Below 0.00001, sampling is greedy."""
+    """The default is the model's own, or else 1. Below 0.00001, sampling is greedy."""
     top_k: TopK | None = None
     top_p: Share | None = None
-    """The default is 1, and 0 is greedy."""
+    """The default is the model's own, or else 1. A value of 0 is greedy."""
     min_p: Share | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
-    """It counts the prompt too, while the other two penalties count only generated tokens."""
+    """It counts the prompt too, while the presence and frequency penalties count only generated tokens."""
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
     allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
     """No other token is sampled. Include the end-of-sequence token, or the answer runs to its limit."""
@@ -105,7 +110,7 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
     thinking_token_budget: Budget | None = None
     """Ends the reasoning after this many tokens, unless a tool call has begun. -1 is no limit."""
     min_tokens: Count | None = None
-    """Stop tokens and stop strings are ignored until the answer is this long."""
+    """Until the answer is this long, no stop token is sampled and stop strings are ignored."""
     ignore_eos: bool = False
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []
@@ -114,15 +119,15 @@ class SamplingRequest(Struct, frozen=True, kw_only=True):
     """Ends a choice when a pattern of `min_pattern_size` to `max_pattern_size` tokens comes `min_count` times in a
     row."""
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    """Keeps the BOS and this many tokens of the prompt. -1 keeps as many as leave room for `max_tokens`."""
+    """Cuts the prompt to this many tokens, including the BOS that is added. -1 leaves room for `max_tokens`."""
     truncation_side: Literal["left", "right"] = "left"
     """The end of the prompt that is cut."""
     request_id: _ShortText | None = None
-    """The end of the answer's `id`. Logs use the header `X-Request-Id` instead."""
+    """The end of the answer's `id`, or all of it in Responses. Logs use the header `X-Request-Id` instead."""
     stream_interval: Annotated[int, Meta(ge=1)] = 1
-    """The number of tokens in each write of a stream."""
+    """The number of tokens in each write of a stream, after the first."""
     add_special_tokens: bool | None = None
-    """False leaves out the BOS. True gives it to a chat too, and adds any EOS that `tokenizer.json` adds."""
+    """False adds no BOS. True adds it to a chat too, and adds any EOS that `tokenizer.json` adds."""
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
     priority: Priority = 0
@@ -167,9 +172,9 @@ class OpenAIRequest(SamplingRequest, frozen=True, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     max_completion_tokens: MaxTokens | None = None
-    """It overrides `max_tokens`. Either is cut to the rest of the context, and -1 is no limit."""
+    """It overrides `max_tokens`. Either is cut to the rest of the context."""
     n_predict: Annotated[int, Meta(ge=-1)] | None = None
-    """llama.cpp's limit, which overrides the other two. 0 only fills the cache."""
+    """llama.cpp's limit, which overrides `max_tokens` and `max_completion_tokens`. 0 only fills the cache."""
     logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGPROB_TOKENS)] = []
     """With `logprobs`, the tokens to report in place of the likeliest."""
     prompt_logprobs: Alternatives | None = None

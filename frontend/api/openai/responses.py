@@ -78,8 +78,8 @@ class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
     text: dict[str, Any] = field(default_factory=lambda: {"format": {"type": "text"}})
     """Its `format` is enforced, and the rest is only echoed."""
     reasoning: ReasoningConfig = ReasoningConfig()
-    """Its `effort` and `summary` apply. With a `summary` other than `none`, the reasoning is streamed only as a
-    summary."""
+    """Its `effort` and `summary` apply. A `summary` of `none` drops the summary, and with any other value the
+    reasoning is streamed only as a summary."""
     include_reasoning: bool = True
     include: list[str] = field(default_factory=list)
     """It has no effect, except that asking for logprobs is refused."""

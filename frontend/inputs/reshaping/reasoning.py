@@ -1,6 +1,7 @@
 """Gives a tool loop's reasoning to a template that reads reasoning only from the assistant's text.
 
-OLMo 3 Think and LFM2 expect it there, between the model's tags.
+OLMo 3 Think and LFM2 expect it there, between the model's tags. The templates of DeepSeek-R1, V3.1, V3.2-Exp and
+Gemma 4's first revision drop reasoning even within a tool loop.
 """
 
 import functools

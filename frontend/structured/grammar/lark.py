@@ -66,7 +66,8 @@ class Lark:
     def json(self, schema: Schema, strict: bool, tool: str | None = None) -> str:
         """Matches JSON that fits the schema or, unless that is `strict`, as much of it as can be enforced.
 
-        `tool` is the name of the tool that the schema belongs to, for errors.
+        Unless the schema is `strict`, a `oneOf` whose branches overlap is enforced as an `anyOf`. `tool` is the name of
+        the tool that the schema belongs to, for errors.
         """
         options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
         return self.nested(json_schema=schema | {"x-guidance": options}, tool=tool)
