@@ -62,7 +62,11 @@ class _CommonOptions:
 class BenchOptions(_CommonOptions):
     """Measure the speed of OpenAI-compatible servers.
 
-    By default it runs fixed workloads. Any flag from --request-rate on makes it a load test.
+    By default it runs fixed workloads. Any flag from --request-rate on makes it a load test, which holds every
+    request's timings in memory, at about 32 bytes a token.
+
+    Each server first gets one request that is not measured, and each request has a new connection. A request fails on
+    an error, a timeout or an incomplete stream, and the exit status is then 1.
     """
 
     request_rate: Annotated[
@@ -89,7 +93,7 @@ class BenchOptions(_CommonOptions):
     random_range_ratio: Annotated[
         float | None, _amount("SHARE", "Lengths vary by up to this share.", may_be_zero=True, most=1)
     ] = None
-    turns: Annotated[int | None, _flag("N", "Hold chats of this many turns.", min=1)] = None
+    turns: Annotated[int | None, _flag("N", "Hold chats of this many turns, with the real answers.", min=1)] = None
     think_time: Annotated[
         float | None, _amount("SECONDS", "From an answer to the chat's next turn.", may_be_zero=True)
     ] = None

@@ -21,6 +21,9 @@ def check(model: Annotated[str | None, _MODEL] = None, **flags: Any) -> None:
 
     It downloads nothing. It exits with 1 if a worker could not start, if a kernel fails the self-check, or if the
     logprobs differ from transformers' by more than rounding.
+
+    On a GPU it runs the self-check afresh, which also fills the tuner's cache for a later `serve`. Each speed is timed
+    once, at a short context and with speculation off.
     """
     from .command import run  # every command imports this module, and only this one needs torch
 

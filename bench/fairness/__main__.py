@@ -37,6 +37,10 @@ def main(
     output_tokens: Annotated[int, typer.Option(min=4, help="Of a greedy key's mean request.")] = 192,
     seconds: Annotated[float, typer.Option(min=1, help="Of a flood. The other measurements scale with it.")] = 12,
 ) -> None:
+    """Measure how a fleet is shared between keys, and exit with 1 if a target is missed.
+
+    Each p99 rests on the slowest few requests, so it varies from run to run.
+    """
     flags = {"engine": engine, "workers": workers, "max-num-seqs": SLOTS, "max-waiting": MAX_WAITING}
     arguments = [model, *(f"--{name}={value}" for name, value in flags.items())]
     if not asyncio.run(_run(arguments, Scenarios(output_tokens, workers * SLOTS), seconds)):

@@ -19,7 +19,10 @@ from .runs import GroupRunner, Peer
 from .samples import Machine, Sample
 from .table import markdown
 
-_RESULTS_HELP = "Each measurement is added to this file as it is made. The table covers all that the file holds."
+_RESULTS_HELP = (
+    "Each measurement is added to this file as it is made. The table covers all that the file holds, so start a new "
+    "file when the code changes."
+)
 
 
 def _peer(help: str) -> Any:
@@ -42,7 +45,15 @@ def main(
     results: Annotated[Path | None, typer.Option(metavar="FILE", help=_RESULTS_HELP)] = None,
     simulated: Annotated[bool, typer.Option("--simulated", help="A dry run: serve with no real model.")] = False,
 ) -> None:
-    """Measure Tokenyard beside its peers, and print a Markdown table. Keep the machine otherwise idle."""
+    """Measure Tokenyard beside its peers, and print a Markdown table. Keep the machine otherwise idle.
+
+    Start the peers yourself. The command starts Tokenyard's servers, and has them take turns with the peers. A row
+    whose peer is not given is skipped.
+
+    The last column gives each rate as a share of the machine's limit, which is its memory bandwidth for one client and
+    its arithmetic for a batch. In a virtual machine, a server's first runs of `batch` are slower, since the first touch
+    of each page of the KV cache is slow there.
+    """
     given = {
         "llama-f16": llama_f16,
         "llama-q8": llama_q8,

@@ -16,7 +16,10 @@ from .store import Store
 
 
 def plan_adapters(models: Sequence[ModelOptions], running: AdapterPlan) -> AdapterPlan:
-    """Copies the config's adapters into the store, except those unchanged since `running`. Raises `SetupError`."""
+    """Copies the config's adapters into the store, except those unchanged since `running`. Raises `SetupError`.
+
+    Each adapter's folder is looked at again, so a reload fails if one has been deleted, though requests would go on.
+    """
     store, configured, stamps = Store(running.store), [], {}
     held = store.held()
     known = {(each.name, each.root, each.model): each for each in running.configured if each.id in held}

@@ -80,7 +80,7 @@ class OutputFile:
             os.fsync(self._file.fileno())
 
     def sort(self) -> None:
-        """Puts the results of a finished batch in the input's order."""
+        """Puts the results of a finished batch in the input's order, which briefly takes twice the file's space."""
         if list(self.done) != list(self._source.entries):
             with self._writing():
                 self._rewrite(self._source.entries)

@@ -38,7 +38,11 @@ Url = Annotated[str, _flag("url", "URL", "The server's address.")]
 ApiKey = Annotated[str | None, _key_flag("api-key", "A key that the server takes, if it asks for one.")]
 AdminKey = Annotated[str | None, _key_flag("admin-key", "Needed if the server has any.")]
 _IMAGE = typer.Option("--image", metavar="FILE", help="Goes with the first message. Repeat it for several.")
-ChatModel = Annotated[str | None, _flag("model", "NAME", "A model or an adapter. By default, the first that can chat.")]
+_MODEL_HELP = (
+    "A model or an adapter. By default, the first that can chat. Pass it if TOKENYARD_MODEL is set for a server, and "
+    "names a folder or several models."
+)
+ChatModel = Annotated[str | None, _flag("model", "NAME", _MODEL_HELP)]
 
 
 def status(
@@ -105,7 +109,11 @@ def drain(
     api_key: ApiKey = None,
     admin_key: AdminKey = None,
 ) -> None:
-    """Move a worker's streams elsewhere, then replace it."""
+    """Move a worker's streams elsewhere, then replace it.
+
+    The command returns at once. The worker exits when its streams have moved or finished, and the supervisor starts its
+    replacement.
+    """
     import asyncio
 
     asyncio.run(_as_operator(url, api_key, admin_key).drain(worker))
@@ -116,7 +124,7 @@ def reload(url: Url = _LOCAL_URL, api_key: ApiKey = None, admin_key: AdminKey = 
     """Have a fleet reread its config, keys and certificate.
 
     It waits until the models have followed, and says what has changed. A bad config changes nothing, and the exit
-    status is then 1. Ctrl-C stops the wait, and not the reload.
+    status is then 1. Ctrl-C or a proxy's timeout stops the wait, and not the reload.
     """
     import asyncio
 

@@ -32,8 +32,8 @@ def gather_keys(
 ) -> Keys:
     """The API keys from every source.
 
-    If all of them are named, a plain one is added for this process's own use. A warning is logged for each pattern of a
-    key that matches none of the `models`, if those are known.
+    If all of them are named, a plain one is added for this process's own use, which logs and metrics call `api-key-1`.
+    A warning is logged for each pattern of a key that matches none of the `models`, if those are known.
     """
     check_key_variables()
     in_file = read_key_file(file) if file else Keys([], [])

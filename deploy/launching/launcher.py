@@ -66,6 +66,9 @@ class Launcher:
 
         `work`, if given, runs after `become_ready`, and its end also stops the launcher. Once the server is ready, each
         SIGHUP runs `reload`. Raises `SetupError` if `work` does, or if a child fails before the server is ready.
+
+        A SIGHUP that comes while the children start is kept until the server is ready. One that comes before this call,
+        as during the first downloads, ends the process.
         """
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stopping.set)

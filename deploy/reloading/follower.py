@@ -74,7 +74,7 @@ class Follower:
                 await self._check(proposal, self._directive.from_supervisor)
 
     async def _check(self, proposal: Proposal, supervised: bool) -> None:
-        """Rereads the config, and loads what it names."""
+        """Rereads the config, and loads what it names. This frontend's streams pause while a tokenizer is parsed."""
         result: Revision | str
         try:
             result = await self._frontend.load(await self._reread(self._frontend.settings))

@@ -116,7 +116,10 @@ class AdapterManager:
         return changes or f"The adapter {request.name} has these contents already."
 
     async def follow(self, plan: Plan) -> str:
-        """Applies a reload's adapters once its new workers have loaded. Returns what changed, in sentences."""
+        """Applies a reload's adapters once its new workers have loaded. Returns what changed, in sentences.
+
+        The reload fails unless every adapter, including those that requests loaded, suits the new weights and limits.
+        """
         return await self._commit(self._catalog.following(plan.adapters), plan)
 
     def forget(self) -> None:

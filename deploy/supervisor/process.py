@@ -68,6 +68,8 @@ def supervise(
     """Runs the supervisor, in a process that has joined Ray.
 
     SIGTERM leaves the workers serving, for the next supervisor to adopt. SIGINT removes them, and SIGHUP reloads.
+    After SIGKILL to `serve` on a cluster, the workers stay until a fleet of that name starts again.
+
     `remember` is told each plan that a reload puts in force.
     """
     import ray
