@@ -46,7 +46,11 @@ def zeromq_to(address: str) -> Transport:
 
 
 class ZmqTransport:
-    """A `KVTransport` to a peer's `ZmqBlockServer`."""
+    """A `KVTransport` to a peer's `ZmqBlockServer`.
+
+    A snapshot of a recurrent state is never split across replies, and one that outgrows NIXL's buffers also comes this
+    way. So its fetch fails if it is over `wire.MAX_BYTES`, or if no reply comes for `SILENCE_S`.
+    """
 
     def __init__(self, address: str) -> None:
         self._numbers = itertools.count()

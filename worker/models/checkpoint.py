@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...protocol.errors import SetupError
 from .tensor_reader import OutlineReader, Part, TensorReader
-from .weight_file import FLOATS, StoredTensor, WeightFile, unreadable
+from .weight_file import DOWNLOAD_AGAIN, FLOATS, StoredTensor, WeightFile, unreadable
 from .weight_paths import weight_files
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class Checkpoint:
     def stored(self, name: str) -> StoredTensor:
         """Raises `SetupError` if there is no such tensor."""
         if (entry := self._find(name)) is None:
-            raise SetupError(f"The weights in {self.folder} lack {name}.")
+            raise SetupError(f"The weights in {self.folder} lack {name}. {DOWNLOAD_AGAIN}")
         return entry
 
     def check_quantization(self, quant_method: str | None) -> None:
@@ -89,7 +89,8 @@ class Checkpoint:
         if packed and not quant_method:
             raise SetupError(
                 f"{packed.name} in {packed.path} is stored as {packed.type_name}, and config.json has no "
-                "quantization_config. Weights that are not quantised have to be BF16, F16 or F32."
+                "quantization_config. Weights that are not quantised have to be BF16, F16 or F32. For an early GPTQ "
+                'checkpoint, copy quantize_config.json into that key, and add "quant_method": "gptq".'
             )
         if quant_method and not packed:
             raise SetupError(
@@ -183,7 +184,8 @@ class Checkpoint:
         (entry := self.stored(name)).check_type(dtypes)
         if entry.shape != shape:
             raise SetupError(
-                f"{entry.name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}."
+                f"{entry.name} in {entry.path} has the shape {entry.shape}, but config.json implies {shape}. "
+                f"{DOWNLOAD_AGAIN}"
             )
         self._read.add(entry)
         return Part.of(entry, rows, columns)

@@ -47,7 +47,7 @@ def _decoder(hf_config: HFConfig, loader: Loader, has_experts: Callable[[int], b
         if (value := getattr(hf_config, key, assumed)) != assumed:
             raise SetupError(
                 f"config.json has the {key} {value!r}, and only {assumed!r} is implemented. Code that comes with a "
-                "model is never run."
+                "model is never run, so use another checkpoint."
             )
     latent, plain, rotary, value = (getattr(hf_config, key) for key in SIZES)
     shape = LatentShape(loader.config.heads, latent, plain, rotary, value, bool(hf_config.rope_interleave))

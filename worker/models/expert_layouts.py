@@ -15,6 +15,7 @@ from .weight_reader import WeightReader
 
 # A matrix's tensor has one of these after the name that it would have in floating point, or in place of its `weight`.
 _PACKED_ENDINGS, _PACKED_WEIGHT = ("", "_packed", "_blocks"), ".qweight"
+_USE_ANOTHER = "Use another quantisation of the model, or one that is not quantised."
 
 
 class StoredExperts(NamedTuple):
@@ -41,10 +42,14 @@ class StoredExperts(NamedTuple):
         """Reads matrices one under another. The experts' kernels take them only as one, with its inputs in order."""
         (weight, input_order), *others = self.weights.read(matrices)
         if input_order is not None:
-            raise SetupError(f"{matrices[0].module} is quantised in act-order, which is not supported in experts.")
+            raise SetupError(
+                f"{matrices[0].module} is quantised in act-order, which is not supported in experts. {_USE_ANOTHER}"
+            )
         if others:
             names = " and ".join(matrix.module for matrix in matrices)
-            raise SetupError(f"{names} are stored in different formats, which is not supported in experts.")
+            raise SetupError(
+                f"{names} are stored in different formats, which is not supported in experts. {_USE_ANOTHER}"
+            )
         return weight
 
 
@@ -153,7 +158,7 @@ def expert_reader(stored: StoredExperts, layouts: Layouts) -> Callable[[int], Ex
         if len(first_by_format) > 1:
             raise SetupError(
                 f"The experts {' and '.join(map(str, first_by_format.values()))} of {stored.prefix.rstrip('.')} are "
-                "stored in different formats, which is not supported within a layer."
+                f"stored in different formats, which is not supported within a layer. {_USE_ANOTHER}"
             )
         return weights
 

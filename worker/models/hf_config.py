@@ -50,7 +50,10 @@ def read_hf_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> 
     if "auto_map" in fields:
         built_in = set(map(_normalised, dir(transformers)))
         if own := [name for name in hf_config.architectures or [] if _normalised(name) not in built_in]:
-            raise SetupError(f"{path} asks for {own[0]}, from code that comes with the model. That is never run.")
+            raise SetupError(
+                f"{path} asks for {own[0]}, from code that comes with the model. That is never run. A newer version "
+                "of transformers may have the class."
+            )
     return hf_config
 
 

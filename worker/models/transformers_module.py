@@ -14,6 +14,7 @@ from ..settings import EngineSettings
 from .checkpoint import Checkpoint
 from .hf_config import HFConfig, one_line
 from .tying import warn_of_untied_head
+from .weight_file import DOWNLOAD_AGAIN
 
 Module: TypeAlias = Any
 """One of transformers' models. Each takes and returns what its type needs."""
@@ -55,9 +56,12 @@ def _read_module(auto_class: Any, checkpoint: Checkpoint, hf_config: HFConfig, d
     # transformers fills in with random numbers whatever it does not find. An embedder's pooler is never used.
     unused = ("pooler.",) if module.base_model is module else ()
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
-        raise SetupError(f"The weights in {folder} lack {missing[0]}.")
+        raise SetupError(f"The weights in {folder} lack {missing[0]}. {DOWNLOAD_AGAIN}")
     for name, stored, implied in sorted(report["mismatched_keys"]):
-        raise SetupError(f"{name} in {folder} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}.")
+        raise SetupError(
+            f"{name} in {folder} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}. "
+            f"{DOWNLOAD_AGAIN}"
+        )
     checkpoint.report_unread(report["unexpected_keys"])
     if module.get_expanded_tied_weights_keys().keys() - module.all_tied_weights_keys.keys():
         warn_of_untied_head(folder)

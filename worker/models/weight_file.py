@@ -36,6 +36,9 @@ DTYPES = {
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 """The types of whatever is not quantised."""
 
+DOWNLOAD_AGAIN = "Download the weights and config.json again, from one revision."
+"""The remedy for a missing or damaged file, and for tensors that do not match the config."""
+
 _LENGTH_BYTES = 8  # a file opens with its header's length
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -145,4 +148,4 @@ class WeightFile:
 
 
 def unreadable(path: Path, cause: object) -> SetupError:
-    return SetupError(f"{path} cannot be read; it may be an unfinished download: {cause}.")
+    return SetupError(f"{path} cannot be read; it may be an unfinished download: {cause}. {DOWNLOAD_AGAIN}")

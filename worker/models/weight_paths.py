@@ -8,6 +8,7 @@ from ...protocol.checkpoint import config_path, read_json
 from ...protocol.errors import SetupError
 
 _WHOLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_ONLY_SAFETENSORS = "Only safetensors weights are loaded, so convert pickled or GGUF weights to that format."
 
 
 class _Index(Struct):
@@ -23,10 +24,10 @@ def weight_files(folder: Path) -> list[Path]:
     config = config_path(folder)
     if (named := read_json(config, _Config).transformers_weights) is not None:
         if not named.endswith((".safetensors", ".safetensors.index.json")):
-            raise SetupError(f"{config} has the transformers_weights {named!r}. Only safetensors weights are loaded.")
+            raise SetupError(f"{config} has the transformers_weights {named!r}. {_ONLY_SAFETENSORS}")
         path = _inside(folder, named, config)
     elif not (path := folder / _WHOLE_FILE).exists() and not (path := folder / _INDEX_FILE).exists():
-        raise SetupError(f"{folder} has neither {_WHOLE_FILE} nor {_INDEX_FILE}. Only safetensors weights are loaded.")
+        raise SetupError(f"{folder} has neither {_WHOLE_FILE} nor {_INDEX_FILE}. {_ONLY_SAFETENSORS}")
     if path.suffix != ".json":
         return [path]
     return [_inside(folder, name, path) for name in sorted(set(read_json(path, _Index).weight_map.values()))]

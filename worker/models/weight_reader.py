@@ -163,7 +163,10 @@ class _StackedLinears(NamedTuple):
 
 
 class _ReorderedLinear(NamedTuple):
-    """A `Linear` whose columns have been sorted, so that its inputs must be too."""
+    """A `Linear` whose columns have been sorted, so that its inputs must be too.
+
+    Ranks that divide the inputs must first gather them, so act-order costs two more collectives in each layer.
+    """
 
     linear: Linear
     order: Tensor  # the input that each column multiplies

@@ -14,7 +14,10 @@ from ..ops import Linear, Ops
 
 
 class CpuLinears:
-    """Replaces the `forward` of each `torch.nn.Linear` in a module. The module then keeps this object alive."""
+    """Replaces the `forward` of each `torch.nn.Linear` in a module. The module then keeps this object alive.
+
+    The kernels pack a copy of each weight, and the module keeps its own, so these weights are held twice.
+    """
 
     def __init__(self, module: Module, ops: Ops) -> None:
         torch.set_num_threads(1)  # torch's idle threads would spin on the cores that the kernels need

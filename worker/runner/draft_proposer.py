@@ -20,6 +20,8 @@ class DraftModelProposer:
     """A `Proposer` that runs a draft model after each small step that only decodes, for as long as `Payoff` says.
 
     At other times it only *probes* now and then: it scores the draft model on tokens already generated.
+
+    The draft model sees only tokens, so it guesses worse where an image, an adapter or a grammar decides the answer.
     """
 
     def __init__(self, model: DraftModel, max_drafts: int) -> None:

@@ -29,7 +29,9 @@ class _Job:
 class TowerEncoder:
     """The `ImageEncoder` of a real model. Only the first rank has one.
 
-    Each run goes through the tower by itself, so its bits depend on nothing but its pixels.
+    Each run goes through the tower by itself, so its bits depend on nothing but its pixels. Encodings never move
+    between workers, so a request that resumes inside an image has it encoded again. With a recurrent model that is
+    usual after a remote prefill, since the last snapshot lies some tokens before the end of the prompt.
     """
 
     def __init__(self, tower: Tower, model: Decoder, context: int) -> None:

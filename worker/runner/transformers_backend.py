@@ -69,7 +69,7 @@ def advance(module: Module, cache: Cache, tokens: Tensor, rows: int, takes_chunk
     """Feeds tokens to a module. Returns the logits of the last `rows` of them, and the cache after them all.
 
     The cache that is passed in must not be used again. Unless the module `takes_chunks`, only its first call gets more
-    than one token.
+    than one token. For such a module, as Mamba's is, a larger `--max-num-batched-tokens` speeds up long prompts.
     """
     logits = []
     for piece in torch.split(tokens[None], len(tokens) if takes_chunks or not cache else 1, dim=1):

@@ -16,6 +16,8 @@ _NARROW_WINDOW = 2
 _MAX_DEVIATION = 0.3
 """Rounding does not explain a deviation this large, as a share of the logits' own spread."""
 
+_TRY_NEWER = "Try a newer version of transformers."
+
 
 class ProbeResult(NamedTuple):
     """How a module may be fed, and what its cache takes."""
@@ -46,7 +48,9 @@ def probe(module: Module, vocab_size: int) -> ProbeResult:
     try:
         expected, cache = advance(module, {}, tokens, _CHUNK_TOKENS)
         if not cache:
-            raise SetupError(f"transformers' {name} keeps no cache between tokens, so it cannot be served.")
+            raise SetupError(
+                f"transformers' {name} keeps no cache between tokens, so it cannot be served. {_TRY_NEWER}"
+            )
         in_a_chunk, singly = (_deviation(module, tokens, expected, takes_chunks) for takes_chunks in (True, False))
         shorter, longer = _cache_bytes(advance(module, {}, tokens[:_CHUNK_TOKENS], 1)[1]), _cache_bytes(cache)
         window, window_token_bytes, is_masked = _probe_window(module, tokens, expected, longer - shorter)
@@ -54,7 +58,7 @@ def probe(module: Module, vocab_size: int) -> ProbeResult:
         raise SetupError(f"transformers' {name} cannot be run on text alone, in steps: {one_line(error)}") from error
     if not min(in_a_chunk, singly) < _MAX_DEVIATION:
         raise SetupError(
-            f"transformers' {name} gives other logits with its cache than without, so it cannot be served."
+            f"transformers' {name} gives other logits with its cache than without, so it cannot be served. {_TRY_NEWER}"
         )
     sequence_bytes, token_bytes = max(2 * shorter - longer, 0), max((longer - shorter) // _CHUNK_TOKENS, 1)
     takes_chunks, max_context = in_a_chunk < 4 * singly + 1e-3, window if window_token_bytes and not is_masked else None

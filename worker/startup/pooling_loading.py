@@ -82,7 +82,8 @@ def _refuse_relative_positions(folder: Path, hf_config: HFConfig) -> None:
     """Refuses relative position embeddings, which transformers 5 has dropped from BERT and would silently ignore."""
     if (kind := getattr(hf_config, "position_embedding_type", None)) in ("relative_key", "relative_key_query"):
         raise SetupError(
-            f"{folder / 'config.json'} has the position_embedding_type {kind!r}, which transformers no longer runs."
+            f"{folder / 'config.json'} has the position_embedding_type {kind!r}, which transformers no longer runs. "
+            "Use another checkpoint."
         )
 
 

@@ -80,7 +80,8 @@ def _auto_class(hf_config: HFConfig) -> Any:
             return transformers.AutoModelForImageTextToText
     name = (hf_config.architectures or [hf_config.model_type])[0]
     raise SetupError(
-        f"{name} is not a decoder that generates text. Nor is it a reranker, or an embedder with a modules.json."
+        f"{name} is not a decoder that generates text. Nor is it a reranker, or an embedder with a modules.json. "
+        "To embed with it, save it from sentence-transformers."
     )
 
 
