@@ -91,9 +91,8 @@ def main(
         config = AutoConfig.for_model("qwen3", **_HEADS, **_SIZES)
         AutoModelForCausalLM.from_config(config).save_pretrained(model)  # type: ignore[no-untyped-call]
         times_ms = [1000 * time_step_s(model, rows, steps) for _ in range(rounds)]
-    print(
-        f"{statistics.median(times_ms):.2f} ms for a step of {rows} rows ({min(times_ms):.2f} to {max(times_ms):.2f})"
-    )
+    median_ms = statistics.median(times_ms)
+    print(f"{median_ms:.2f} ms for a step of {rows} rows ({min(times_ms):.2f} to {max(times_ms):.2f})")
 
 
 if __name__ == "__main__":

@@ -104,7 +104,9 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer:
 
 def _read_backend(folder: Path, settings: _Settings) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
-    if not path.exists() and any(name in str(settings.auto_map) for name in kimi_tokenizer.CLASSES):
+    if not path.exists():
+        if not any(name in str(settings.auto_map) for name in kimi_tokenizer.CLASSES):
+            raise SetupError(f"{folder} has no tokenizer.json. Save one with transformers.")
         names = {key: token.content for key, token in (settings.added_tokens_decoder or {}).items()}
         return kimi_tokenizer.read_kimi_tokenizer(folder, names)
     text = read_text(path)

@@ -67,7 +67,7 @@ FIELDS = {
     "monitor": KeyField(
         bool,
         "true or false",
-        "It sees every key and model in `/metrics` and `/fleet`, as Prometheus must. Otherwise it sees its own usage.",
+        "It sees all of `/metrics` and `/fleet`, as Prometheus must. Others see their usage and their models' totals.",
     ),
     "max-concurrent-requests": KeyField(_Limit, _LIMIT_RULE, "A limit on its open requests, whatever their `n`."),
     "tokens-per-minute": KeyField(_Limit, _LIMIT_RULE, "A limit on its prompt and generated tokens, cached or not."),

@@ -74,7 +74,7 @@ def test_the_digest_follows_the_tokens_and_not_the_line_ends(folder):
         ("tiktoken.model", lambda text: text.replace("AQ== 1\n", "AA== 1\n"), "Line 2 of .* a new token"),
         ("tiktoken.model", lambda _: "", "lacks a token for some byte"),
         ("tokenizer_config.json", lambda text: text.replace(str(TOOLS), "9999"), "the id 9999 in tokenizer_config"),
-        ("tokenizer_config.json", lambda text: text.replace("_kimi", "_other"), "Cannot read .*tokenizer.json"),
+        ("tokenizer_config.json", lambda text: text.replace("_kimi", "_other"), "has no tokenizer.json"),
     ],
 )
 def test_a_damaged_file_or_another_makers_code_is_refused(folder, file, change, complaint):
