@@ -1,7 +1,6 @@
 """The stages of a soak: learning the twins, running clients while faults are injected, and coming to rest."""
 
 import asyncio
-import contextlib
 import random
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -17,7 +16,7 @@ from tests.soak.footprint import footprints, has_leaked
 from tests.soak.mix import contrasting_requests, long_requests, short_requests
 from tests.soak.reloader import Reloader
 from tests.soak.traffic import Traffic
-from tests.waiting import wait_until
+from tokenyard.worker.engine.loop import RELEASE_AFTER_IDLE_S
 
 SCRAPE_S, PROGRESS_S = 2, 30
 
@@ -110,22 +109,25 @@ class Soak:
         self._send(lambda: asyncio.gather(*(self.traffic.ask(request, LIMITED, "last") for request in requests)))
 
     def at_rest(self):
-        """The footprints, once every worker is ready and has no sequence and no block in use or pinned."""
+        """Waits until every worker is ready, and has no sequence and no block in use or pinned."""
         self.injector.wait_until_all_ready()
         self._server.wait_until_idle()
+
+    def resting_footprints(self):
+        """The footprints once the workers have returned their freed memory, in which a leak could otherwise hide."""
+        self.at_rest()
+        time.sleep(RELEASE_AFTER_IDLE_S + 1)
         return footprints(self._server, self.injector.spared["pid"])
 
     def leaks_since(self, before, first_use_mib):
         """The kinds of process whose footprints have not returned to those `before`. It prints them all."""
-
-        def leaks():
-            after = self.at_rest()
-            return [kind for kind in after if has_leaked(before[kind], after[kind], first_use_mib.get(kind, 0))]
-
-        with contextlib.suppress(AssertionError):  # connections take a moment to close
-            wait_until(lambda: not leaks(), poll_s=1)
-        print(*(f"{kind}: {before[kind]} -> {after}" for kind, after in self.at_rest().items()), sep="\n")
-        return leaks()
+        for _ in range(5):  # connections take a moment to close
+            after = self.resting_footprints()
+            leaks = [kind for kind in after if has_leaked(before[kind], after[kind], first_use_mib.get(kind, 0))]
+            if not leaks:
+                break
+        print(*(f"{kind}: {before[kind]} -> {after[kind]}" for kind in before), sep="\n")
+        return leaks
 
     def _new_rng(self):
         return random.Random(self._rng.random())

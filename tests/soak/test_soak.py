@@ -64,13 +64,13 @@ def test_no_request_fails_or_differs_and_nothing_leaks(models, tmp_path, name):
         soak.run_clients(lambda: time.sleep(WARM_UP_S))
 
         # One quick round, with freezes just long enough to be noticed. It leaves the second versions being served.
-        before = soak.at_rest()
+        before = soak.resting_footprints()
         soak.disturb(Pace(pause_s=(1, 2), freeze_s=(6, 7), repeats=False))
         soak.learn_twins()
         leaks = soak.leaks_since(before, FIRST_USE_MIB)
         traffic.compare_the_rest()
         if IS_LONG:  # its freezes are from too short to notice, to long enough to be replaced
-            before = soak.at_rest()
+            before = soak.resting_footprints()
             soak.disturb(Pace(pause_s=(3, 20), freeze_s=(1, 20), repeats=True), SECONDS, REQUESTS)
             leaks += soak.leaks_since(before, first_use_mib={})
             traffic.compare_the_rest()

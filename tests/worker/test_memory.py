@@ -2,20 +2,23 @@
 
 import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.waiting import wait_until
 from tests.worker.checkpoints import edit_config
 from tokenyard.protocol.heap import release_freed_memory
+from tokenyard.worker.engine import loop
 from tokenyard.worker.models.checkpoint import Checkpoint
 from tokenyard.worker.models.tensor_parallel import TPGroup
 from tokenyard.worker.ops.cpu import CpuOps
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.model_source import ModelSource
+from tokenyard.worker.startup.simulation import simulated_engine
 from tokenyard.worker.startup.startup import start_engine
 
 
@@ -44,6 +47,22 @@ def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_kv_cache(
     one_copy = Checkpoint(smollm2).parameters * weight_bytes
     assert one_copy * 0.95 < settled < one_copy + 40e6
     assert peak < one_copy + 120e6
+
+
+def test_an_idle_worker_returns_the_memory_that_a_burst_has_freed(tiny, monkeypatch):
+    monkeypatch.setattr(loop, "RELEASE_AFTER_IDLE_S", 0.01)
+    engine_loop = loop.EngineLoop(simulated_engine(EngineSettings(str(tiny))))
+    burst = [b"x" * size for size in [40_000] * 4000]
+    peak = status_bytes("VmRSS")
+    del burst[1::2]  # 80 MB in holes, which `free` cannot return
+    assert status_bytes("VmRSS") > peak - 20e6
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(engine_loop.run, lambda _: None)
+        try:
+            wait_until(lambda: status_bytes("VmRSS") < peak - 50e6)
+        finally:
+            engine_loop.stop()
+        running.result()
 
 
 def save_awq_experts(folder, vocab_size, layers, hidden=1024, width=512, experts=112):
