@@ -61,6 +61,23 @@ def test_each_kind_of_chunk_follows_the_equations(device, shape):
     assert_follows_the_equations(ops, random_delta(ops, shape), shape, step)
 
 
+def test_the_recurrence_launches_no_more_runs_than_its_plan_holds(device):
+    """With one row in each chunk and a multiple of four rows, the plan has no room for the metadata's spare chunk."""
+    ops, launches = CudaOps(device, torch.float32, 1), []
+    delta = random_delta(ops, SMALL)
+    launch = delta._launcher
+
+    def launcher(tunable, grid, outputs, *arguments):
+        if tunable is delta._recur:
+            runs = arguments[-8]
+            launches.append((grid({"LINES": 8})[2], len(runs) // 3))
+        launch(tunable, grid, outputs, *arguments)
+
+    delta._launcher = launcher
+    DeltaStep.random(ops, SMALL, [DeltaChunk(1)] * 4).run(ops, delta)
+    assert launches == [(4, 4)]
+
+
 def test_a_prompt_has_the_bits_of_decoding(device, half):
     ops = CudaOps(device, half, 1, reproducible=True)
     step = DeltaStep.random(ops, SMALL, [DeltaChunk(1), DeltaChunk(5, "zeros", (2,))])
