@@ -58,5 +58,5 @@ def config_path(folder: Path) -> Path:
     if (folder / "adapter_config.json").exists():
         raise SetupError(f"{folder} holds an adapter. Serve its base model, with --enable-lora --lora-modules.")
     if not path.exists():
-        raise SetupError(f"{folder} has no config.json. A model is that and safetensors weights, so convert a GGUF.")
+        raise SetupError(f"{folder} has no config.json. A model needs one, and safetensors weights. GGUF is not read.")
     return path

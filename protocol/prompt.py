@@ -13,11 +13,7 @@ from .model import ModelCard
 
 
 class PromptImage(Struct, frozen=True, array_like=True):
-    """An image, and the prompt's tokens whose embeddings come from it.
-
-    Its encoding does not move between workers, so a request that resumes in the middle of the image encodes it again.
-    With Qwen3.5, that usually happens after a remote prefill.
-    """
+    """An image, and the prompt's tokens whose embeddings come from it."""
 
     digest: bytes  # of `data`
     data: bytes  # the file, which `pixels.rgb_pixels` decodes

@@ -39,8 +39,8 @@ ApiKey = Annotated[str | None, _key_flag("api-key", "A key that the server takes
 AdminKey = Annotated[str | None, _key_flag("admin-key", "Needed if the server has any.")]
 _IMAGE = typer.Option("--image", metavar="FILE", help="Goes with the first message. Repeat it for several.")
 _MODEL_HELP = (
-    "A model or an adapter. By default, the first that can chat. Pass it if TOKENYARD_MODEL is set for a server, and "
-    "names a folder or several models."
+    "A model or an adapter. The default is TOKENYARD_MODEL, or else the first model that can chat. Pass it if that "
+    "variable names a folder or several models."
 )
 ChatModel = Annotated[str | None, _flag("model", "NAME", _MODEL_HELP)]
 

@@ -41,7 +41,11 @@ class KeyField(NamedTuple):
 
 
 FIELDS = {
-    "name": KeyField(str, "a string", "What logs and metrics call it. Its usage, limits and cache outlast a new key."),
+    "name": KeyField(
+        str,
+        "a string",
+        "Its name in logs and metrics. The name keeps its usage, limits and cache when the key is replaced.",
+    ),
     "key": KeyField(
         str | Annotated[list[str], Meta(min_length=1)],
         "a string, or a list of strings",

@@ -16,7 +16,7 @@ from tests.soak.footprint import footprints, has_leaked
 from tests.soak.mix import contrasting_requests, long_requests, short_requests
 from tests.soak.reloader import Reloader
 from tests.soak.traffic import Traffic
-from tokenyard.worker.engine.loop import RELEASE_AFTER_IDLE_S
+from tokenyard.protocol.heap import RELEASE_AFTER_IDLE_S
 
 SCRAPE_S, PROGRESS_S = 2, 30
 

@@ -50,7 +50,7 @@ def test_a_worker_holds_one_copy_of_the_weights_and_none_of_its_unused_kv_cache(
 
 
 def test_an_idle_worker_returns_the_memory_that_a_burst_has_freed(tiny, monkeypatch):
-    monkeypatch.setattr(loop, "RELEASE_AFTER_IDLE_S", 0.01)
+    monkeypatch.setattr("tokenyard.protocol.heap.RELEASE_AFTER_IDLE_S", 0.01)
     engine_loop = loop.EngineLoop(simulated_engine(EngineSettings(str(tiny))))
     burst = [b"x" * size for size in [40_000] * 4000]
     peak = status_bytes("VmRSS")

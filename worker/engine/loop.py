@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec import structs
 
 from ...protocol.generation import AttemptId, Delta, WorkerRequest
-from ...protocol.heap import release_freed_memory
+from ...protocol.heap import wait_for_work
 from ...protocol.model import ModelCard
 from .failure import fail
 from .grammar import GrammarMatcher
@@ -21,9 +21,6 @@ _PINNED_POLL_S = 1.0  # how often an idle loop looks for leases that have expire
 
 COMMANDS_S = 0.02
 """How long a turn may spend on commands. The rest wait for a step, so that a burst of long prompts stops no stream."""
-
-RELEASE_AFTER_IDLE_S = 5.0
-"""When an idle worker returns freed memory to the system. Otherwise it would keep what its largest burst had needed."""
 
 
 class AnyEngine(Protocol):
@@ -101,14 +98,10 @@ class EngineLoop:
             self._arrived, self._failed = [], []
             self._turn_started_s = None
             if deltas is None and not self._commands and not self._stopped:
-                self._wait_for_work(bool(report.occupancy.blocks_pinned))
-
-    def _wait_for_work(self, has_leases: bool) -> None:
-        if has_leases:
-            self._wake.wait(_PINNED_POLL_S)
-        elif not self._wake.wait(RELEASE_AFTER_IDLE_S):
-            release_freed_memory()
-            self._wake.wait()
+                if report.occupancy.blocks_pinned:
+                    self._wake.wait(_PINNED_POLL_S)
+                else:
+                    wait_for_work(self._wake.wait)
 
     def _run_commands(self, until_s: float) -> None:
         while self._commands:

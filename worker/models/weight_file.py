@@ -90,8 +90,10 @@ class WeightFile:
         self.path = path
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
-        except OSError as error:
+        except FileNotFoundError as error:
             raise unreadable(path, error.strerror) from error
+        except OSError as error:
+            raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
         weakref.finalize(self, os.close, self._descriptor)
 
     def tensors(self) -> list[StoredTensor]:

@@ -15,6 +15,7 @@ import msgspec
 import psutil
 import torch.distributed as dist
 
+from ...protocol.heap import wait_for_work
 from ...protocol.secret import current_secret, derived_key
 from ..engine.engine import Engine
 from ..engine.step import Bitmasks, ModelRunnerOutput, Runner, RunnerLost, SchedulerOutput
@@ -122,6 +123,7 @@ def follow(settings: EngineSettings, rank: int, rendezvous: str) -> None:
     decoder = msgspec.msgpack.Decoder(_Call)
     with contextlib.suppress(EOFError):
         while True:
+            wait_for_work(leader.poll)
             match decoder.decode(leader.recv_bytes()):
                 case SchedulerOutput() as step:
                     runner.forward(step)

@@ -75,7 +75,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     min_p: Share | None = None
     repeat_penalty: RepetitionPenalty | None = None
     repeat_last_n: Annotated[int, Meta(ge=-1)] = -1
-    """0 turns the penalties off. With any other value they have no window."""
+    """0 turns the penalties off. With any other value they count all tokens, and not only the last ones."""
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     samplers: Annotated[list[_Word], Meta(max_length=32)] = msgspec.field(

@@ -38,7 +38,7 @@ MAX_BAD_WORDS = 1024
 MAX_LOGPROB_TOKENS = 128
 
 Alternatives: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-MaxTokens: TypeAlias = Annotated[int, Meta(ge=-1, description="-1 is no limit.")]
+MaxTokens: TypeAlias = Annotated[int, Meta(ge=-1, description="-1 is the model's own limit, or else none.")]
 _ShortText: TypeAlias = Annotated[str, Meta(max_length=256)]
 
 _SAMPLING_FIELDS = (
@@ -182,7 +182,7 @@ class OpenAIRequest(SamplingRequest, frozen=True, kw_only=True):
     return_token_ids: bool = False
     """Adds `token_ids`, which cover any hidden reasoning, and `prompt_token_ids`."""
     return_tokens_as_token_ids: bool = False
-    """Gives tokens in `logprobs` names such as `token_id:123`."""
+    """In `logprobs`, writes each token as `token_id:123`."""
     return_prompt_text: bool = False
     """Adds `prompt_text`."""
     response_format: ResponseFormat = ResponseFormat("text")
