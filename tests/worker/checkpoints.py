@@ -17,6 +17,7 @@ from transformers import (
 
 VOCAB_SIZE = 211
 IMAGE_TOKEN = 205
+DAMAGED = 77  # the token whose embedding `damage` makes NaN
 SPECIAL = ["<|endoftext|>", "<|start|>", "<|end|>"]
 
 _SMALL = {
@@ -261,3 +262,12 @@ def reference_greedy(model, prompt, count):
     for _ in range(count):
         tokens.append(reference_logits(model, tokens)[-1].argmax().item())
     return tokens[len(prompt) :]
+
+
+def damage(folder, tensor_name):
+    def change(tensors):
+        tensors[tensor_name][DAMAGED] = torch.nan
+        return tensors
+
+    edit_tensors(folder, change)
+    return folder

@@ -135,7 +135,7 @@ class Scheduler:
             if delta.finish:
                 self.cancel(delta.attempt)
                 if delta.failure:  # a weight of 0 times NaN is NaN, so even the KV before the cause may be spoilt
-                    self.kv_cache.evict(sequence.block_hashes)
+                    self.transfers.evict(sequence)
             elif self._constrained and sequence.grammar:
                 constrained.append(sequence)
         self._drafts.end_step(chunks, output)

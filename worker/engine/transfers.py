@@ -31,6 +31,7 @@ class WrittenPrefix(Struct, frozen=True):
 
     hashes: list[BlockKey]
     offer_to: str | None = None
+    is_spoilt: bool = False  # they may hold NaN, so the tiers are to evict them instead
 
 
 class Transfers:
@@ -75,6 +76,13 @@ class Transfers:
         """Has `take_saves` return the sequence's computed blocks, once so many steps have ended."""
         if (self.is_in_tier or offer_to) and (hashes := sequence.block_hashes[: sequence.num_computed_blocks]):
             self._saves.append((after_steps, WrittenPrefix(hashes, offer_to)))
+
+    def evict(self, sequence: Sequence) -> None:
+        """Takes an ended sequence's blocks out of the pool at once, and out of the tiers after its last save."""
+        self._kv_cache.evict(sequence.block_hashes)
+        if self.is_in_tier:
+            keys = self._kv_cache.prefixes.all_keys(sequence.block_hashes)
+            self._saves.append((self._kv_cache.steps_launched, WrittenPrefix(keys, is_spoilt=True)))
 
     def take_loads(self) -> list[KVLoadRequest]:
         """The fetches that can start now. Each is returned once."""

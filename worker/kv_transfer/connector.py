@@ -20,7 +20,7 @@ from ...protocol.transfer import Offer
 from ..engine.engine import Engine
 from ..engine.failure import describe
 from ..engine.perf_stats import MovingRatio
-from ..engine.transfers import KVLoadRequest
+from ..engine.transfers import KVLoadRequest, WrittenPrefix
 from ..kv_cache.prefixes import Holds
 from .saver import Saver
 from .shared_clock import SharedClock
@@ -94,9 +94,9 @@ class KVConnector:
         if task := self._loads.pop(attempt, None):
             task.cancel()
 
-    def save(self, prefix: list[BlockHash]) -> None:
+    def update_tiers(self, prefix: WrittenPrefix) -> None:
         for saver in self._savers:
-            saver.save(prefix)
+            (saver.evict if prefix.is_spoilt else saver.save)(prefix.hashes)
 
     def take_offer(self, offer: Offer) -> None:
         """Fetches the start of a prompt into the pool's cache, while the peer computes the rest."""

@@ -80,6 +80,11 @@ class DiskTier(TierStore):
             else:
                 self._record([block_hash], held=True)
 
+    def evict(self, hashes: list[BlockHash]) -> None:
+        for block_hash in hashes:
+            self._file(block_hash).unlink(missing_ok=True)
+        self._record(hashes, held=False)
+
     def refresh(self) -> None:
         if (began_s := time.monotonic()) < self._next_listing_s or not self._has_changed():
             return

@@ -41,6 +41,12 @@ class HostTier(TierStore):
             for key in filter(self._blocks.__contains__, reversed(prefix)):
                 self._blocks.move_to_end(key)
 
+    def evict(self, hashes: list[BlockHash]) -> None:
+        with self._lock:
+            for key in filter(self._blocks.__contains__, hashes):
+                self._free_bytes += len(self._blocks.pop(key))
+            self._record(hashes, held=False)
+
     def refresh(self) -> None:
         """Does nothing, since no other process shares this memory."""
 

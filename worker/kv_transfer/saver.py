@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...protocol.blocks import BlockHash
 from ...protocol.rate_limited_log import RateLimitedLog
@@ -29,35 +30,43 @@ class Saver:
         self._tier = tier
         self._sources = sources
         self._chunk_bytes = chunk_bytes
-        self._queue: queue.Queue[list[BlockHash]] = queue.Queue(_MAX_QUEUED)
+        self._queue: queue.Queue[Callable[[], None]] = queue.Queue(_MAX_QUEUED)
         self._warnings = RateLimitedLog()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name=f"kv {tier.name} saves", daemon=True)
         self._thread.start()
 
     def save(self, prefix: list[BlockHash]) -> None:
-        try:
-            self._queue.put_nowait(prefix)
-        except queue.Full:
-            self._warnings.warn("The %s tier cannot keep up, so some blocks are not saved.", self._tier.name)
+        self._enqueue(partial(self._save, prefix))
+
+    def evict(self, hashes: list[BlockHash]) -> None:
+        """Takes blocks out of the tier, after the saves that are queued already."""
+        self._enqueue(partial(self._tier.evict, hashes))
 
     def close(self) -> None:
         self._closed = True
         with contextlib.suppress(queue.Full):
-            self._queue.put_nowait([])
+            self._queue.put_nowait(lambda: None)
         self._thread.join(_CLOSE_WAIT_S)
+
+    def _enqueue(self, job: Callable[[], None]) -> None:
+        try:
+            self._queue.put_nowait(job)
+        except queue.Full:
+            self._warnings.warn("The %s tier cannot keep up, so some blocks are not saved.", self._tier.name)
 
     def _run(self) -> None:
         while not self._closed:
             try:
                 with contextlib.suppress(queue.Empty):
-                    self._save(self._tier.sizes.leading(self._queue.get(timeout=REFRESH_S), self._tier.capacity_bytes))
+                    self._queue.get(timeout=REFRESH_S)()
                 self._tier.refresh()
             except Exception as error:
                 self._warnings.warn("Some blocks are not saved to the %s tier: %r.", self._tier.name, error)
 
     def _save(self, prefix: list[BlockHash]) -> None:
         tier = self._tier
+        prefix = tier.sizes.leading(prefix, tier.capacity_bytes)
         tier.touch(prefix)  # so that saving its end does not evict its start
         if not (missing := [each for each in prefix if each not in tier]):
             return

@@ -52,6 +52,10 @@ class TierStore(ABC):
         """Marks a prefix as just used. Its end will be evicted first, since that is useless without its start."""
 
     @abstractmethod
+    def evict(self, hashes: list[BlockHash]) -> None:
+        """Removes those of these blocks that it has."""
+
+    @abstractmethod
     def refresh(self) -> None:
         """Finds what other processes have stored or evicted."""
 

@@ -103,7 +103,7 @@ class Service:
                 if load.attempt in self._attempts:
                     self._connector.start(load)
             for prefix in report.saves:
-                self._connector.save(prefix.hashes)
+                self._connector.update_tiers(prefix)
 
     def drop_abandoned(self) -> None:
         self._drop(self._attempts.abandoned(time.monotonic()), "its frontend has fallen silent")

@@ -3,9 +3,8 @@
 import shutil
 
 import pytest
-import torch
 
-from tests.worker.checkpoints import edit_tensors, make_checkpoint, make_encoder
+from tests.worker.checkpoints import DAMAGED, damage, make_checkpoint, make_encoder
 from tests.worker.requests import GREEDY, answer, pooling_request, request, run_one, tokens_of
 from tests.worker.runner.modelled_time import modelled_time
 from tokenyard.protocol.generation import NO_TOKEN, FinishReason, Sampling
@@ -14,20 +13,8 @@ from tokenyard.worker.engine.step import Chunk
 from tokenyard.worker.settings import EngineSettings
 from tokenyard.worker.startup.startup import start_engine
 
-DAMAGED = 77
-"""The token whose embedding is NaN."""
-
 PROMPT = list(range(3, 40))
 PENALISED = Sampling(seed=1, frequency_penalty=1, logit_bias={DAMAGED: -100})
-
-
-def damage(folder, tensor_name):
-    def change(tensors):
-        tensors[tensor_name][DAMAGED] = torch.nan
-        return tensors
-
-    edit_tensors(folder, change)
-    return folder
 
 
 @pytest.fixture(scope="module")

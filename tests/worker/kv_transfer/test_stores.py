@@ -70,6 +70,17 @@ def test_the_blocks_of_two_groups_share_a_tier_by_their_sizes(kind, tmp_path):
     assert tier.read(large + small) == kv_of(large + small[:3])
 
 
+@pytest.mark.parametrize("kind", ["host", "disk"])
+def test_a_tier_evicts_what_it_is_told_to_and_uses_the_room_again(kind, tmp_path):
+    tier = HostTier(8 * BLOCK_BYTES, SIZES) if kind == "host" else disk(tmp_path, blocks=10)
+    kept, spoilt = save(tier, prefix(1)), save(tier, prefix(2))
+    tier.take_changes()
+    tier.evict(spoilt + prefix(4))
+    assert tier.take_changes() == ([], spoilt)
+    later = save(tier, prefix(3))
+    assert [tier.read(each) for each in (kept, spoilt, later)] == [kv_of(kept), b"", kv_of(later)]
+
+
 def test_a_prefix_longer_than_its_tier_keeps_its_start():
     tier, hashes = HostTier(5 * BLOCK_BYTES, SIZES), prefix(1, 9)
     saver = Saver(tier, [kv_of], chunk_bytes=2 * BLOCK_BYTES)

@@ -7,12 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 from tests.waiting import until
-from tests.worker.checkpoints import make_encoder
+from tests.worker.checkpoints import DAMAGED, damage, make_checkpoint, make_encoder
 from tests.worker.requests import logprobs_of, random_prompt, request, tokens_of
 from tokenyard.protocol.errors import SetupError
 from tokenyard.protocol.model import ModelCard
 from tokenyard.protocol.prompt import Prompt, block_hashes
 from tokenyard.protocol.routing import CacheEvents, Load
+from tokenyard.worker.engine.failure import NOT_FINITE
 from tokenyard.worker.engine.perf_stats import PerfStats
 from tokenyard.worker.kv_transfer import connector
 from tokenyard.worker.kv_transfer.disk_tier import DiskTier
@@ -33,11 +34,13 @@ def flags(tier, path, kind="torch"):
     return own | {"kind": kind, "kv_cache_memory_bytes": 20 * BLOCK_BYTES[kind]}
 
 
-async def announced(probe, tier, prompt=PROMPT):
+async def announced(probe, tier, prompt=PROMPT, change="stored"):
     wanted = set(block_hashes(Prompt(prompt), probe.info.card))
-    await until(
-        lambda: wanted <= {block for each in probe.all(CacheEvents) if each.tier == tier for block in each.stored}
-    )
+
+    def changed():
+        return {block for each in probe.all(CacheEvents) if each.tier == tier for block in getattr(each, change)}
+
+    await until(lambda: wanted <= changed())
 
 
 async def answer(probe, **fields):
@@ -79,6 +82,18 @@ async def test_a_sibling_and_a_successor_load_what_a_worker_saved_and_compute_wh
     victim.write_bytes(sound[:100] + bytes(100) + sound[200:])
     assert await answer(await start(**flags("disk", tmp_path))) == (160, *computed)
     await until(lambda: victim.exists() and victim.read_bytes() == sound)
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+async def test_a_request_that_computes_nan_takes_its_prefix_out_of_the_tiers(start, tmp_path, tier):
+    folder = make_checkpoint(tmp_path / "model", tie_word_embeddings=False)
+    probe, prompt = await start(damage(folder, "model.embed_tokens.weight"), **flags(tier, tmp_path)), [*range(3, 70)]
+    computed = tokens_of(await probe.generate(request(prompt, 1)))
+    await announced(probe, tier, prompt)
+    assert (await probe.generate(request([*prompt, DAMAGED], 1)))[-1].failure == NOT_FINITE
+    await announced(probe, tier, prompt, change="removed")
+    deltas = await probe.generate(request(prompt, 1))
+    assert (deltas[0].prompt.cached_tokens, tokens_of(deltas)) == (0, computed)
 
 
 async def test_a_peer_fetches_what_is_only_in_a_workers_tier(start, tmp_path):
