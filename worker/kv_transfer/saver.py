@@ -13,7 +13,7 @@ from .tier import TierStore
 REFRESH_S = 1.0
 """How often a tier may look for what other workers have saved."""
 
-_MAX_QUEUED = 1024
+MAX_QUEUED = 1024
 _CLOSE_WAIT_S = 5.0
 
 
@@ -30,30 +30,26 @@ class Saver:
         self._tier = tier
         self._sources = sources
         self._chunk_bytes = chunk_bytes
-        self._queue: queue.Queue[Callable[[], None]] = queue.Queue(_MAX_QUEUED)
+        self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._warnings = RateLimitedLog()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name=f"kv {tier.name} saves", daemon=True)
         self._thread.start()
 
     def save(self, prefix: list[BlockHash]) -> None:
-        self._enqueue(partial(self._save, prefix))
+        if self._queue.qsize() < MAX_QUEUED:
+            self._queue.put(partial(self._save, prefix))
+        else:
+            self._warnings.warn("The %s tier cannot keep up, so some blocks are not saved.", self._tier.name)
 
     def evict(self, hashes: list[BlockHash]) -> None:
-        """Takes blocks out of the tier, after the saves that are queued already."""
-        self._enqueue(partial(self._tier.evict, hashes))
+        """Takes blocks out of the tier after the saves that are queued already, however many those are."""
+        self._queue.put(partial(self._tier.evict, hashes))
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(queue.Full):
-            self._queue.put_nowait(lambda: None)
+        self._queue.put(lambda: None)
         self._thread.join(_CLOSE_WAIT_S)
-
-    def _enqueue(self, job: Callable[[], None]) -> None:
-        try:
-            self._queue.put_nowait(job)
-        except queue.Full:
-            self._warnings.warn("The %s tier cannot keep up, so some blocks are not saved.", self._tier.name)
 
     def _run(self) -> None:
         while not self._closed:

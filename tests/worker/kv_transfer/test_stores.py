@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import stat
+import threading
 
 import pytest
 
@@ -16,7 +17,7 @@ from tokenyard.worker.kv_transfer import disk_folder, disk_tier
 from tokenyard.worker.kv_transfer.disk_folder import DiskFolder
 from tokenyard.worker.kv_transfer.disk_tier import DiskTier
 from tokenyard.worker.kv_transfer.host_tier import HostTier
-from tokenyard.worker.kv_transfer.saver import Saver
+from tokenyard.worker.kv_transfer.saver import MAX_QUEUED, Saver
 
 BLOCK_BYTES, FILE_BYTES = 8000, 8192
 SIZES = WireSizes(BLOCK_BYTES, 2 * BLOCK_BYTES)
@@ -88,6 +89,20 @@ def test_a_prefix_longer_than_its_tier_keeps_its_start():
     wait_until(lambda: hashes[4] in tier)
     saver.close()
     assert tier.read(hashes) == kv_of(hashes[:5])
+
+
+def test_a_saver_that_is_too_far_behind_to_save_still_evicts():
+    tier, may_read = HostTier(20 * BLOCK_BYTES, SIZES), threading.Event()
+    spoilt, waiting, late = save(tier, prefix(1)), prefix(2), prefix(3)
+    saver = Saver(tier, [lambda hashes: may_read.wait() and kv_of(hashes)], chunk_bytes=2 * BLOCK_BYTES)
+    for _ in range(MAX_QUEUED + 1):
+        saver.save(waiting)
+    saver.save(late)
+    saver.evict(spoilt)
+    may_read.set()
+    wait_until(lambda: spoilt[0] not in tier)
+    saver.close()
+    assert [tier.read(each) for each in (spoilt, waiting, late)] == [b"", kv_of(waiting), b""]
 
 
 def test_workers_share_a_disk_and_its_size_but_only_blocks_of_their_own_key(tmp_path):
