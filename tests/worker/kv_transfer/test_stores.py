@@ -92,10 +92,18 @@ def test_a_prefix_longer_than_its_tier_keeps_its_start():
 
 
 def test_a_saver_that_is_too_far_behind_to_save_still_evicts():
-    tier, may_read = HostTier(20 * BLOCK_BYTES, SIZES), threading.Event()
+    tier, is_reading, may_read = HostTier(20 * BLOCK_BYTES, SIZES), threading.Event(), threading.Event()
     spoilt, waiting, late = save(tier, prefix(1)), prefix(2), prefix(3)
-    saver = Saver(tier, [lambda hashes: may_read.wait() and kv_of(hashes)], chunk_bytes=2 * BLOCK_BYTES)
-    for _ in range(MAX_QUEUED + 1):
+
+    def stalled_source(hashes):
+        is_reading.set()
+        may_read.wait()
+        return kv_of(hashes)
+
+    saver = Saver(tier, [stalled_source], chunk_bytes=2 * BLOCK_BYTES)
+    saver.save(waiting)
+    wait_until(is_reading.is_set)  # from here on, nothing leaves the queue
+    for _ in range(MAX_QUEUED):
         saver.save(waiting)
     saver.save(late)
     saver.evict(spoilt)
